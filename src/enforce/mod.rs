@@ -1,0 +1,1 @@
+//! The kernel's mechanisms, one in each module. Nothing here knows about tiers.

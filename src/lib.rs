@@ -1,0 +1,17 @@
+//! Stockade, an OCI container runtime for code that nobody reviewed.
+//!
+//! The command line is the interface. This library exports only its entry point.
+
+#![allow(dead_code, unused_imports, unused_macros)]
+
+mod bundle;
+mod enforce;
+mod error;
+mod log;
+mod sys;
+
+/// Runs the command on this process's command line, and returns its exit status.
+pub fn main() -> std::process::ExitCode {
+    log::error("no command is built yet");
+    std::process::ExitCode::FAILURE
+}

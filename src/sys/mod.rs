@@ -1,0 +1,3 @@
+//! The only `unsafe` code: thin wrappers, each with its safety argument.
+
+#![allow(unsafe_code)]
