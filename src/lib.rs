@@ -8,6 +8,7 @@ mod bundle;
 mod enforce;
 mod error;
 mod log;
+mod setup;
 mod sys;
 
 /// Runs the command on this process's command line, and returns its exit status.

@@ -1,0 +1,235 @@
+//! Stockade's runtime handlers in containerd's `config.toml`.
+
+use std::path::Path;
+
+use toml_edit::{Array, DocumentMut, Item, Table, TableLike, Value};
+
+use crate::error::{Context, Error, Result, bail, ensure};
+use crate::log;
+
+pub const DEFAULT_FILE: &str = "/etc/containerd/config.toml";
+
+const SHIM: &str = "io.containerd.runc.v2";
+const TIER_ANNOTATION: &str = "dev.stockade.tier";
+
+/// The layout of the file. containerd 1 reads version 2, and containerd 2 reads both.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Version {
+    #[value(name = "2")]
+    Two = 2,
+    #[value(name = "3")]
+    Three = 3,
+}
+
+impl Version {
+    fn plugin(self) -> &'static str {
+        match self {
+            Self::Two => "io.containerd.grpc.v1.cri",
+            Self::Three => "io.containerd.cri.v1.runtime",
+        }
+    }
+}
+
+/// Adds a handler for each binary in `folder`. Every other key and every comment stays.
+pub fn merge(existing: &str, folder: &Path, wanted: Option<Version>) -> Result<String> {
+    let mut file: DocumentMut = existing
+        .parse()
+        .map_err(|error| Error::new(format!("{error}").trim_end()))?;
+    let version = settle_version(&mut file, wanted)?;
+    warn_if_cri_is_disabled(&file);
+
+    let cri = table(
+        file.as_table_mut(),
+        &["plugins", version.plugin(), "containerd"],
+    )?;
+    let default = cri.get("default_runtime_name").and_then(Item::as_str);
+    let default = default.unwrap_or("runc").to_owned();
+    let runtimes = table(cri, &["runtimes"])?;
+    // Naming any runtime discards containerd 1's built-in list, and it won't start without its default.
+    if version == Version::Two && default == "runc" && !runtimes.contains_key("runc") {
+        set(table(runtimes, &["runc"])?, "runtime_type", SHIM);
+    }
+    let systemd = runtimes
+        .get(&default)
+        .and_then(|runtime| runtime.get("options")?.get("SystemdCgroup")?.as_bool());
+
+    for (name, path) in super::handlers(folder)? {
+        let runtime = table(runtimes, &[name])?;
+        set(runtime, "runtime_type", SHIM);
+        pass_tier_annotation(runtime).with_context(|| format!("runtime {name}"))?;
+        let options = table(runtime, &["options"])?;
+        set(options, "BinaryName", &path);
+        // The kubelet words cgroup paths for one driver, so all of a node's handlers must agree.
+        if let Some(systemd) = systemd {
+            options.entry("SystemdCgroup").or_insert(systemd.into());
+        }
+    }
+    Ok(file.to_string())
+}
+
+/// The file's version. A file with no settings yet is given one.
+fn settle_version(file: &mut DocumentMut, wanted: Option<Version>) -> Result<Version> {
+    if file.is_empty() {
+        let version = wanted.unwrap_or(Version::Two);
+        file.insert("version", (version as i64).into());
+        return Ok(version);
+    }
+    let version = match file.get("version").map(Item::as_integer) {
+        Some(Some(2)) => Version::Two,
+        Some(Some(3)) => Version::Three,
+        None | Some(Some(1)) => bail!(
+            "the file is of config version 1, whose plugins have other names. \
+             Start from the output of `containerd config default`"
+        ),
+        Some(_) => bail!(
+            "the file's version is{}, and only 2 and 3 are known",
+            file["version"]
+        ),
+    };
+    ensure!(
+        wanted.is_none_or(|wanted| wanted == version),
+        "the file is of config version {}: leave out --config-version",
+        version as i64
+    );
+    Ok(version)
+}
+
+fn warn_if_cri_is_disabled(file: &DocumentMut) {
+    let disabled = file.get("disabled_plugins").and_then(Item::as_array);
+    let mut names = disabled.into_iter().flatten().filter_map(Value::as_str);
+    if let Some(name) = names.find(|name| name.split('.').any(|part| part == "cri")) {
+        log::warn(format_args!(
+            "disabled_plugins holds {name}, so containerd will not offer these handlers"
+        ));
+    }
+}
+
+/// Lets a pod ask for a stricter tier than its class gives.
+fn pass_tier_annotation(runtime: &mut dyn TableLike) -> Result<()> {
+    let patterns = runtime
+        .entry("pod_annotations")
+        .or_insert(Array::new().into())
+        .as_array_mut()
+        .context("pod_annotations must be an array")?;
+    if !patterns
+        .iter()
+        .any(|one| one.as_str() == Some(TIER_ANNOTATION))
+    {
+        patterns.push(TIER_ANNOTATION);
+    }
+    Ok(())
+}
+
+/// The table at `path`, made if missing. A new one gets a header only once it holds a value.
+fn table<'a>(mut parent: &'a mut dyn TableLike, path: &[&str]) -> Result<&'a mut dyn TableLike> {
+    for key in path {
+        if !parent.contains_key(key) {
+            let mut new = Table::new();
+            new.set_implicit(true);
+            parent.insert(key, new.into());
+        }
+        parent = parent
+            .get_mut(key)
+            .and_then(Item::as_table_like_mut)
+            .with_context(|| format!("{key} must be a table"))?;
+    }
+    Ok(parent)
+}
+
+/// Keeps the comment beside an old value, and the quoting of one that is already right.
+fn set(table: &mut dyn TableLike, key: &str, text: &str) {
+    match table.get_mut(key).and_then(Item::as_value_mut) {
+        Some(old) if old.as_str() == Some(text) => {}
+        Some(old) => {
+            let decor = old.decor().clone();
+            *old = text.into();
+            *old.decor_mut() = decor;
+        }
+        None => drop(table.insert(key, text.into())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OPERATORS: &str = "\
+# Managed by hand.
+version = 3
+
+[plugins.'io.containerd.cri.v1.runtime'.containerd]
+  default_runtime_name = 'crun' # faster
+
+  [plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.crun]
+    options = { SystemdCgroup = true }
+
+  [plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.stockade-standard]
+    pod_annotations = ['team.*']
+    options.BinaryName = '/old' # pinned
+
+# Scraped every minute.
+[metrics]
+  address = '127.0.0.1:1338'
+";
+
+    fn merged(existing: &str, version: Option<Version>) -> Result<String> {
+        merge(existing, Path::new("/usr/local/bin"), version)
+    }
+
+    fn runtimes(text: &str, version: Version) -> toml::Value {
+        let file: toml::Table = toml::from_str(text).unwrap();
+        file["plugins"][version.plugin()]["containerd"]["runtimes"].clone()
+    }
+
+    #[test]
+    fn the_shipped_files_are_what_setup_prints() {
+        let two = include_str!("../../integration/containerd/config-v2.toml");
+        let three = include_str!("../../integration/containerd/config-v3.toml");
+        assert_eq!(merged("", None).unwrap(), two);
+        assert_eq!(merged("", Some(Version::Three)).unwrap(), three);
+    }
+
+    #[test]
+    fn the_operators_lines_and_comments_stay() {
+        let text = merged(OPERATORS, None).unwrap();
+        let expected = OPERATORS
+            .replace("'/old'", "\"/usr/local/bin/stockade-standard\"")
+            .replace("'team.*'", "'team.*', \"dev.stockade.tier\"");
+        let mut lines = text.lines();
+        for line in expected.lines() {
+            assert!(lines.any(|kept| kept == line), "lost {line:?} in:\n{text}");
+        }
+        assert_eq!(merged(&text, None).unwrap(), text);
+    }
+
+    #[test]
+    fn handlers_take_the_default_runtimes_cgroup_driver() {
+        let runtimes = runtimes(&merged(OPERATORS, None).unwrap(), Version::Three);
+        for name in crate::setup::HANDLERS {
+            assert_eq!(runtimes[name]["options"]["SystemdCgroup"], true.into());
+        }
+    }
+
+    #[test]
+    fn inline_tables_are_merged_into() {
+        let inline = "version = 2\nplugins = { 'io.containerd.grpc.v1.cri' = { x = 1 } }\n";
+        assert_eq!(
+            runtimes(&merged(inline, None).unwrap(), Version::Two),
+            runtimes(&merged("", None).unwrap(), Version::Two)
+        );
+    }
+
+    #[test]
+    fn a_file_that_cant_be_merged_is_an_error_that_names_the_cause() {
+        for (text, version, cause) in [
+            ("disabled_plugins = ['cri']", None, "config version 1"),
+            ("version = 9", None, "version is 9"),
+            ("version = 2", Some(Version::Three), "config version 2"),
+            ("version = 2\nplugins = 1", None, "plugins must be a table"),
+            ("version = 2\n[plugins", None, "line 2"),
+        ] {
+            let error = merged(text, version).unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+}
