@@ -1,3 +1,4 @@
 //! The only `unsafe` code: thin wrappers, each with its safety argument.
 
 #![allow(unsafe_code)]
+pub mod tap;
