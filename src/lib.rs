@@ -7,9 +7,12 @@
 mod bundle;
 mod enforce;
 mod error;
+mod input;
 mod log;
+mod policy;
 mod setup;
 mod sys;
+mod units;
 
 /// Runs the command on this process's command line, and returns its exit status.
 pub fn main() -> std::process::ExitCode {

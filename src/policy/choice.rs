@@ -1,0 +1,167 @@
+//! Chooses the tier and the backend: the strictest that anyone entitled to ask has asked for.
+
+use serde::{Deserialize, Serialize};
+
+use super::{BackendKind, Joins, Owner, Peer, Policy, Tier};
+use crate::bundle::{NamespaceKind, Spec};
+use crate::error::{Error, Result};
+use crate::input::suggest;
+
+pub const TIER_ANNOTATION: &str = "dev.stockade.tier";
+
+/// How the runtime was called. The operator controls this, and the workload does not.
+#[derive(Clone, Debug, Default)]
+pub struct Handler {
+    /// The binary's name, without its folder.
+    pub name: String,
+    pub tier: Option<String>,
+    pub backend: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Choice {
+    pub tier: Tier,
+    pub tier_source: String,
+    pub backend: BackendKind,
+    pub backend_source: String,
+    /// The container whose guest this one runs in. Its namespaces' inodes prove the link.
+    pub sandbox: Option<String>,
+}
+
+/// Something asked for, and who asked.
+type Asked<T> = (T, String);
+
+impl Handler {
+    fn backend(&self) -> Result<Option<Asked<BackendKind>>> {
+        let flag = self
+            .backend
+            .as_deref()
+            .map(str::parse)
+            .transpose()
+            .map_err(|error| {
+                Error::refused(
+                    Tier::Untrusted,
+                    "can't run on the backend that --backend names",
+                    error,
+                )
+            })?;
+        Ok(if self.name == "stockade-microvm" {
+            Some((BackendKind::Microvm, format!("the handler {}", self.name)))
+        } else {
+            flag.map(|backend| (backend, "--backend".into()))
+        })
+    }
+
+    fn tiers(&self) -> Result<Vec<Asked<Tier>>> {
+        let mut asked = Vec::new();
+        if let Some(name) = &self.tier {
+            asked.push((Tier::named(name, "in --tier")?, "--tier".into()));
+        }
+        if let Some(name) = self
+            .name
+            .strip_prefix("stockade-")
+            .filter(|&name| name != "microvm")
+        {
+            let tier = Tier::named(name, "").map_err(|_| {
+                let cause = format!("is unknown (in the handler's name, {:?})", self.name);
+                let fix = suggest(name, &["trusted", "standard", "untrusted", "microvm"]);
+                Error::refused(format_args!("{name:?}"), cause, fix)
+            })?;
+            asked.push((tier, format!("the handler {}", self.name)));
+        }
+        asked.extend(self.backend()?.map(|(_, source)| (Tier::Untrusted, source)));
+        Ok(asked)
+    }
+}
+
+pub fn choose(policy: &Policy, handler: &Handler, spec: &Spec, joins: &Joins) -> Result<Choice> {
+    let mut asked = handler.tiers()?;
+    if asked.is_empty() {
+        asked.push((policy.default_tier, "the policy's default_tier".into()));
+    }
+    asked.push((policy.minimum_tier, "the policy's minimum_tier".into()));
+    if let Some(name) = spec.annotation(TIER_ANNOTATION) {
+        let source = format!("the annotation {TIER_ANNOTATION}");
+        asked.push((Tier::named(name, format_args!("in {source}"))?, source));
+    }
+    let joined = joined_peers(joins);
+    for peer in joined.iter().copied().chain(&joins.named_sandbox) {
+        asked.push((peer.tier, format!("the sandbox {} that it joins", peer.id)));
+    }
+    // Of equals, the first to ask is named.
+    let strictest = asked
+        .into_iter()
+        .reduce(|best, next| if next.0 > best.0 { next } else { best });
+    let (tier, tier_source) = strictest.unwrap_or((Tier::Untrusted, String::new()));
+
+    let (backend, backend_source) = match (tier, handler.backend()?, policy.untrusted_backend) {
+        (Tier::Trusted | Tier::Standard, ..) => (BackendKind::Native, format!("tier {tier}")),
+        (_, Some(asked), _) => asked,
+        (_, None, Some(backend)) => (backend, "the policy's tiers.untrusted.backend".into()),
+        (_, None, None) => (BackendKind::Runsc, "the default for tier untrusted".into()),
+    };
+    let mut choice = Choice {
+        tier,
+        tier_source,
+        backend,
+        backend_source,
+        sandbox: None,
+    };
+    for peer in joined.iter().copied().chain(&joins.named_sandbox) {
+        choice.fit_sandbox(peer)?;
+    }
+    for peer in joined.into_iter().filter(|peer| peer.backend.is_guest()) {
+        choice.enter_guest(peer)?;
+    }
+    Ok(choice)
+}
+
+/// The containers that the bundle really joins. Merely borrowing the network or the host name of a
+/// native container, outside a pod, does not make it a sandbox.
+fn joined_peers(joins: &Joins) -> Vec<&Peer> {
+    use NamespaceKind::{Ipc, Mount, Pid};
+    let peers = joins
+        .namespaces
+        .iter()
+        .filter_map(|(kind, owner)| match owner {
+            Owner::Container(peer)
+                if peer.backend.is_guest() || matches!(kind, Pid | Ipc | Mount) =>
+            {
+                Some(peer)
+            }
+            _ => None,
+        });
+    peers.collect()
+}
+
+impl Choice {
+    fn fit_sandbox(&mut self, peer: &Peer) -> Result<()> {
+        if self.backend > peer.backend {
+            let cause = format!(
+                "needs the {} backend, and the sandbox {} that it joins runs on {}",
+                self.backend, peer.id, peer.backend
+            );
+            let fix = "Give the whole pod this tier, with its RuntimeClass or its annotation.";
+            return Err(Error::refused(self.tier, cause, fix));
+        }
+        if self.backend < peer.backend {
+            self.backend = peer.backend;
+            self.backend_source = format!("the sandbox {} that it joins", peer.id);
+        }
+        Ok(())
+    }
+
+    fn enter_guest(&mut self, peer: &Peer) -> Result<()> {
+        let guest = peer.sandbox.as_ref().unwrap_or(&peer.id);
+        let first = self.sandbox.get_or_insert_with(|| guest.clone());
+        if first != guest {
+            let cause = format!("can't join the namespaces of two guests, {first} and {guest}");
+            return Err(Error::refused(
+                self.tier,
+                cause,
+                "Join those of one container.",
+            ));
+        }
+        Ok(())
+    }
+}

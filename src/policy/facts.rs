@@ -1,0 +1,73 @@
+//! What the policy needs to know about the host. Gathering it is the caller's job.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::{BackendKind, Tier};
+use crate::bundle::NamespaceKind;
+
+/// A Stockade container that already exists.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Peer {
+    pub id: String,
+    pub tier: Tier,
+    pub backend: BackendKind,
+    /// The container that owns the guest it runs in, if that is another one.
+    pub sandbox: Option<String>,
+}
+
+/// Whose namespace a path leads to, going by its inode.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Owner {
+    Host,
+    Container(Peer),
+    Other,
+}
+
+/// What a bundle attaches itself to.
+#[derive(Clone, Debug, Default)]
+pub struct Joins {
+    pub namespaces: BTreeMap<NamespaceKind, Owner>,
+    /// The pod sandbox that the annotations name. They can be forged, so this only ever tightens.
+    pub named_sandbox: Option<Peer>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceId {
+    pub block: bool,
+    pub major: u32,
+    pub minor: u32,
+}
+
+/// What a path on the host leads to.
+#[derive(Clone, Debug, Default)]
+pub struct HostFile {
+    /// With every symbolic link followed.
+    pub real: PathBuf,
+    /// Guarded paths that are the same file, or on the same kernel filesystem.
+    pub aliases: Vec<PathBuf>,
+    pub device: Option<DeviceId>,
+    pub is_socket: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Facts {
+    pub joins: Joins,
+    /// The root, the bind sources, and the guarded and allowed paths, as far as they exist.
+    pub files: BTreeMap<PathBuf, HostFile>,
+    /// Stockade's state, policy and audit log.
+    pub own_files: Vec<PathBuf>,
+    pub bundle: PathBuf,
+    pub no_pivot: bool,
+    /// 0 if the kernel has no Landlock.
+    pub landlock_abi: u32,
+    /// The CPU quota of the parent cgroup.
+    pub parent_cpus: Option<f64>,
+}
+
+impl Facts {
+    /// Where `path` really leads, or itself if it does not exist.
+    pub(super) fn real<'a>(&'a self, path: &'a Path) -> &'a Path {
+        self.files.get(path).map_or(path, |file| &file.real)
+    }
+}

@@ -1,0 +1,232 @@
+//! Refuses a bundle that asks for a way into the host.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use super::confine::Confiner;
+use super::{DeviceId, Facts, Owner, host_paths};
+use crate::bundle::{DEFAULT_DEVICES, Device, DeviceRule, Mount, NamespaceKind, Spec};
+use crate::error::{Error, Result};
+
+/// The kernel's filesystems that a container may have, each at its usual place.
+const KERNEL_FILESYSTEMS: [(&str, &str); 6] = [
+    ("proc", "/proc"),
+    ("sysfs", "/sys"),
+    ("cgroup", "/sys/fs/cgroup"),
+    ("cgroup2", "/sys/fs/cgroup"),
+    ("devpts", "/dev/pts"),
+    ("mqueue", "/dev/mqueue"),
+];
+
+pub(super) fn refuse(confiner: &Confiner, spec: &Spec, facts: &Facts) -> Result<()> {
+    let check = Check { confiner, facts };
+    check.namespaces(spec)?;
+    if facts.no_pivot {
+        return check.deny(
+            "--no-pivot leaves the host's mounts within reach",
+            "Drop that flag",
+        );
+    }
+    if spec.linux.rootfs_propagation.ends_with("shared") {
+        return check.deny(
+            "the root has shared propagation",
+            "Make it private or a slave",
+        );
+    }
+    if let Some(name) = spec.linux.net_devices.keys().next() {
+        return check.deny(
+            format!("it takes the host's network device {name:?}"),
+            "Remove it",
+        );
+    }
+    check.root(&spec.root.path)?;
+    spec.mounts
+        .iter()
+        .try_for_each(|mount| check.mount(mount))?;
+    spec.linux
+        .devices
+        .iter()
+        .try_for_each(|device| check.device(device))?;
+    spec.linux
+        .resources
+        .devices
+        .iter()
+        .try_for_each(|rule| check.device_rule(rule))
+}
+
+struct Check<'a> {
+    confiner: &'a Confiner<'a>,
+    facts: &'a Facts,
+}
+
+impl Check<'_> {
+    fn deny(&self, what: impl Display, fix: impl Display) -> Result<()> {
+        let cause = format!("allows no host access, and {what}");
+        Err(Error::refused(
+            self.confiner.tier,
+            cause,
+            format!("{fix}, or use the trusted tier."),
+        ))
+    }
+
+    fn deny_unless_listed(&self, what: impl Display, key: &str) -> Result<()> {
+        self.deny(
+            what,
+            format!("Remove it, list it in {}", self.confiner.setting(key)),
+        )
+    }
+
+    fn namespaces(&self, spec: &Spec) -> Result<()> {
+        use NamespaceKind::{Ipc, Mount, Network, Pid, Uts};
+        for kind in [Mount, Pid, Network, Ipc, Uts] {
+            if spec.creates(kind) {
+                continue;
+            }
+            let fix = format!("Give it a {kind} namespace of its own");
+            match self.facts.joins.namespaces.get(&kind) {
+                Some(Owner::Container(_)) => {}
+                Some(Owner::Other) if matches!(kind, Network | Uts) => {}
+                Some(Owner::Other) => {
+                    let what =
+                        format!("the {kind} namespace that it joins is no Stockade container's");
+                    return self.deny(what, fix);
+                }
+                Some(Owner::Host) | None => {
+                    return self.deny(
+                        format!("the bundle asks for the host's {kind} namespace"),
+                        fix,
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn root(&self, path: &Path) -> Result<()> {
+        match host_paths::root_exposes(path, self.facts) {
+            Some(exposed) if !self.is_allowed_path(path) => {
+                let what = format!("its root {} exposes {exposed}", path.display());
+                self.deny(what, "Give it a root filesystem of its own")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn mount(&self, mount: &Mount) -> Result<()> {
+        let (kind, at) = (mount.kind.as_str(), &mount.destination);
+        if mount.has_option("shared") || mount.has_option("rshared") {
+            let what = format!("the mount at {at} has shared propagation");
+            return self.deny(what, "Make it private or a slave");
+        }
+        if mount.has_option("remount") {
+            return self.deny(format!("it remounts {at}"), "Remove that mount");
+        }
+        if mount.is_bind() {
+            return self.bind(mount);
+        }
+        let is_usual = KERNEL_FILESYSTEMS
+            .iter()
+            .any(|&(name, place)| name == kind && *at == *place);
+        if kind != "tmpfs" && !is_usual {
+            let what = format!("it mounts a filesystem of type {kind:?} at {at}");
+            return self.deny(what, "Mount it on the host and bind it");
+        }
+        if is_usual && at.is_within("/sys") && !mount.is_read_only() {
+            let what =
+                format!("its {kind} mount at {at} is writable, as a privileged container's is");
+            return self.deny(what, "Mount it read-only");
+        }
+        Ok(())
+    }
+
+    fn bind(&self, mount: &Mount) -> Result<()> {
+        let source = Path::new(&mount.source);
+        let device = self.facts.files.get(source).and_then(|file| file.device);
+        if self.is_allowed_path(source) || device.is_some_and(|id| self.is_allowed_device(id)) {
+            return Ok(());
+        }
+        let binds = format!("it binds {} at {}", source.display(), mount.destination);
+        if device.is_some() {
+            return self
+                .deny_unless_listed(format!("{binds}, which is a device"), "allowed_devices");
+        }
+        match host_paths::bind_exposes(source, self.facts) {
+            Some(exposed) => self
+                .deny_unless_listed(format!("{binds}, exposing {exposed}"), "allowed_host_paths"),
+            None => Ok(()),
+        }
+    }
+
+    fn device(&self, device: &Device) -> Result<()> {
+        let Device {
+            path, major, minor, ..
+        } = device;
+        let id = DeviceId {
+            block: device.kind == "b",
+            major: *major,
+            minor: *minor,
+        };
+        if device.kind == "p" || self.is_allowed_device(id) {
+            return Ok(());
+        }
+        let what = format!("it asks for the device {path} ({major}:{minor})");
+        self.deny_unless_listed(what, "allowed_devices")
+    }
+
+    fn device_rule(&self, rule: &DeviceRule) -> Result<()> {
+        let number = |n: Option<i64>| n.and_then(|n| u32::try_from(n).ok());
+        let (major, minor) = (number(rule.major), number(rule.minor));
+        let harmless = match (rule.kind.as_str(), major, minor) {
+            // The right to make a node is not the right to open it.
+            _ if !rule.allow || rule.access == "m" => true,
+            // The console and the terminals, which come from the container's own devpts.
+            ("c", Some(5), Some(1 | 2)) | ("c", Some(136), _) => true,
+            (kind @ ("b" | "c"), Some(major), Some(minor)) => self.is_allowed_device(DeviceId {
+                block: kind == "b",
+                major,
+                minor,
+            }),
+            _ => false,
+        };
+        if harmless {
+            return Ok(());
+        }
+        let show = |n: Option<u32>| n.map_or("*".into(), |n| n.to_string());
+        let what = format!("a rule allows the devices {}:{}", show(major), show(minor));
+        self.deny_unless_listed(what, "allowed_devices")
+    }
+
+    fn is_allowed_path(&self, path: &Path) -> bool {
+        let real = self.facts.real(path);
+        self.confiner
+            .rules
+            .allowed_host_paths
+            .iter()
+            .any(|ok| real.starts_with(self.facts.real(ok)))
+    }
+
+    /// Devices are compared by number, since a bundle may give one any name.
+    fn is_allowed_device(&self, id: DeviceId) -> bool {
+        let is_default = |&(_, major, minor): &(&str, u32, u32)| {
+            id == DeviceId {
+                block: false,
+                major,
+                minor,
+            }
+        };
+        let is_listed = |path| {
+            self.facts
+                .files
+                .get(path)
+                .is_some_and(|file| file.device == Some(id))
+        };
+        DEFAULT_DEVICES.iter().any(is_default)
+            || id
+                == (DeviceId {
+                    block: false,
+                    major: 5,
+                    minor: 2,
+                })
+            || self.confiner.rules.allowed_devices.iter().any(is_listed)
+    }
+}

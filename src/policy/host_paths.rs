@@ -1,0 +1,184 @@
+//! The paths on the host that a confined container may not be given.
+
+use std::path::{Path, PathBuf};
+
+use super::{Facts, HostFile};
+
+/// Refused, along with every folder that holds one. What lies beneath is fine.
+const SYSTEM_FOLDERS: [&str; 2] = ["/etc", "/run"];
+
+/// Refused, along with everything above and beneath.
+const KERNEL_FOLDERS: [&str; 3] = ["/proc", "/sys", "/dev"];
+
+/// Refused, along with every folder that holds one. A socket with one of these names is refused
+/// wherever it is.
+const ENGINE_SOCKETS: [&str; 6] = [
+    "/run/docker.sock",
+    "/run/containerd/containerd.sock",
+    "/run/containerd/containerd.sock.ttrpc",
+    "/run/crio/crio.sock",
+    "/run/podman/podman.sock",
+    "/run/cri-dockerd.sock",
+];
+
+/// Refused, along with everything above and beneath, except what belongs to one container.
+const ENGINE_FOLDERS: [&str; 5] = [
+    "/var/lib/docker",
+    "/var/lib/containerd",
+    "/var/lib/kubelet",
+    "/run/containerd",
+    "/run/docker",
+];
+
+/// Inside an engine's folder, each entry of a folder with one of these names belongs to one
+/// container, pod or volume.
+const PER_CONTAINER: [&str; 9] = [
+    "containers",
+    "executor",
+    "image-volumes",
+    "overlay2",
+    "overlayfs",
+    "plugins",
+    "pods",
+    "sandboxes",
+    "volumes",
+];
+
+/// Every path that the checks compare against, besides Stockade's own files.
+pub fn guarded_paths() -> impl Iterator<Item = &'static Path> {
+    let tables = [
+        &SYSTEM_FOLDERS[..],
+        &KERNEL_FOLDERS,
+        &ENGINE_SOCKETS,
+        &ENGINE_FOLDERS,
+    ];
+    tables.into_iter().flatten().map(Path::new)
+}
+
+/// What a container would reach with `path` as its root. Engines keep roots in their own folders.
+pub(super) fn root_exposes(path: &Path, facts: &Facts) -> Option<String> {
+    names(path, facts).find_map(|name| holds_guarded(name, facts).or_else(|| is_kernel(name)))
+}
+
+/// What a container would reach through a bind of `path`, if it is anything guarded.
+pub(super) fn bind_exposes(path: &Path, facts: &Facts) -> Option<String> {
+    let file = facts.files.get(path);
+    if file.is_some_and(is_engine_socket) {
+        return Some("an engine's socket".into());
+    }
+    root_exposes(path, facts)
+        .or_else(|| names(path, facts).find_map(|name| is_private(name, facts)))
+}
+
+fn names<'a>(path: &'a Path, facts: &'a Facts) -> impl Iterator<Item = &'a Path> {
+    let aliases = facts
+        .files
+        .get(path)
+        .into_iter()
+        .flat_map(|file| &file.aliases);
+    [facts.real(path)]
+        .into_iter()
+        .chain(aliases.map(PathBuf::as_path))
+}
+
+fn holds_guarded(name: &Path, facts: &Facts) -> Option<String> {
+    if name == Path::new("/") {
+        return Some("the host's root".into());
+    }
+    let holds =
+        |guarded: &&Path| guarded.starts_with(name) || facts.real(guarded).starts_with(name);
+    let own = facts.own_files.iter().map(PathBuf::as_path).find(holds);
+    let host = || guarded_paths().find(|guarded| holds(guarded));
+    host()
+        .map(|guarded| format!("the host's {}", guarded.display()))
+        .or_else(|| own.map(|own| format!("Stockade's own {}", own.display())))
+}
+
+fn is_kernel(name: &Path) -> Option<String> {
+    // What somebody keeps in a folder of their own in /dev/shm is ordinary data.
+    if name
+        .parent()
+        .is_some_and(|parent| parent.starts_with("/dev/shm"))
+    {
+        return None;
+    }
+    let folder = KERNEL_FOLDERS
+        .iter()
+        .find(|folder| name.starts_with(folder))?;
+    Some(format!("part of the host's {folder}"))
+}
+
+fn is_private(name: &Path, facts: &Facts) -> Option<String> {
+    if let Some(own) = facts
+        .own_files
+        .iter()
+        .find(|own| name.starts_with(facts.real(own)))
+    {
+        return Some(format!("Stockade's own {}", own.display()));
+    }
+    ENGINE_FOLDERS.iter().find_map(|folder| {
+        let engine = facts.real(Path::new(folder));
+        let mut parents = name.strip_prefix(engine).ok()?.parent()?.iter();
+        let per_container =
+            parents.any(|parent| PER_CONTAINER.iter().any(|known| parent == *known));
+        let in_bundle = facts.bundle.starts_with(engine) && name.starts_with(&facts.bundle);
+        (!per_container && !in_bundle).then(|| format!("the engine's data in {folder}"))
+    })
+}
+
+fn is_engine_socket(file: &HostFile) -> bool {
+    let name = file.real.file_name();
+    file.is_socket
+        && ENGINE_SOCKETS
+            .iter()
+            .any(|socket| Path::new(socket).file_name() == name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn exposes(path: &str) -> bool {
+        let facts = Facts {
+            own_files: vec!["/srv/state".into()],
+            ..Facts::default()
+        };
+        bind_exposes(Path::new(path), &facts).is_some()
+    }
+
+    #[test]
+    fn a_guarded_path_and_whatever_holds_it_are_refused() {
+        for path in [
+            "/",
+            "/etc",
+            "/run",
+            "/var",
+            "/var/lib",
+            "/var/lib/docker",
+            "/var/lib/docker/containers",
+            "/var/lib/kubelet/pki/kubelet.key",
+            "/run/containerd/s",
+            "/proc/1",
+            "/dev/shm",
+            "/srv",
+            "/srv/state/other",
+        ] {
+            assert!(exposes(path), "{path}");
+        }
+    }
+
+    #[test]
+    fn what_belongs_to_one_container_is_fine() {
+        for path in [
+            "/etc/ssl/certs",
+            "/run/app",
+            "/var/lib/docker/volumes/data/_data",
+            "/srv/statement",
+            "/var/lib/docker/containers/1/hosts",
+            "/var/lib/kubelet/pods/1/etc-hosts",
+            "/run/containerd/io.containerd.grpc.v1.cri/sandboxes/1/shm",
+        ] {
+            assert!(!exposes(path), "{path}");
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! A tier's edits to what a container sees of the filesystem.
+
+use std::path::Path;
+
+use super::confine::Confiner;
+use super::{Facts, Token};
+use crate::bundle::{ContainerPath, Mount, Spec};
+
+const TOKEN_FOLDERS: [&str; 2] = [
+    "/var/run/secrets/kubernetes.io/serviceaccount",
+    "/run/secrets/kubernetes.io/serviceaccount",
+];
+
+/// Files that describe the host's memory, keys, timing or hardware.
+pub const MASKED_PATHS: [&str; 12] = [
+    "/proc/acpi",
+    "/proc/asound",
+    "/proc/interrupts",
+    "/proc/kcore",
+    "/proc/keys",
+    "/proc/latency_stats",
+    "/proc/sched_debug",
+    "/proc/scsi",
+    "/proc/timer_list",
+    "/proc/timer_stats",
+    "/sys/devices/virtual/powercap",
+    "/sys/firmware",
+];
+
+/// Files that change the host's kernel.
+pub const READ_ONLY_PATHS: [&str; 5] = [
+    "/proc/bus",
+    "/proc/fs",
+    "/proc/irq",
+    "/proc/sys",
+    "/proc/sysrq-trigger",
+];
+
+pub(super) fn remove_token(confiner: &mut Confiner, spec: &mut Spec) {
+    if confiner.rules.service_account_token == Token::Keep {
+        return;
+    }
+    let is_token = |mount: &mut Mount| {
+        TOKEN_FOLDERS
+            .iter()
+            .any(|at| mount.destination.is_within(at))
+    };
+    for token in spec.mounts.extract_if(.., is_token) {
+        let change = format!("{} removed", token.destination);
+        confiner.changed("mounts", change, "gets no Kubernetes service-account token");
+    }
+}
+
+/// Replaces each host path by the one that was checked, which has no symbolic links. The backend
+/// then follows none, so a link swapped in after the check leads nowhere.
+pub(super) fn pin_sources(spec: &mut Spec, facts: &Facts) {
+    spec.root.path = facts.real(&spec.root.path).into();
+    for mount in spec.mounts.iter_mut().filter(|mount| mount.is_bind()) {
+        mount.source = facts
+            .real(Path::new(&mount.source))
+            .to_string_lossy()
+            .into();
+    }
+}
+
+/// A plain `ro` leaves the mounts beneath a recursive bind writable.
+pub(super) fn deepen_read_only(confiner: &mut Confiner, spec: &mut Spec) {
+    for mount in &mut spec.mounts {
+        if mount.has_option("rbind") && mount.is_read_only() && !mount.has_option("rro") {
+            mount.options.push("rro".into());
+            let change = format!("{} made read-only recursively", mount.destination);
+            confiner.changed(
+                "mounts",
+                change,
+                "leaves nothing writable beneath a read-only mount",
+            );
+        }
+    }
+}
+
+pub(super) fn protect_root(confiner: &mut Confiner, spec: &mut Spec) {
+    if !confiner.rules.read_only_root {
+        return;
+    }
+    if !std::mem::replace(&mut spec.root.readonly, true) {
+        confiner.changed("root.readonly", "set", "has read_only_root");
+    }
+    for path in &confiner.rules.writable_paths {
+        let tmpfs = Mount::new(
+            path.as_str(),
+            "tmpfs",
+            "tmpfs",
+            &["nosuid", "nodev", "mode=1777"],
+        );
+        if add_yielding(spec, tmpfs) {
+            let change = format!("tmpfs added at {path}");
+            confiner.changed("mounts", change, "lists it in writable_paths");
+        }
+    }
+}
+
+/// Adds one of the tier's mounts so that it hides nothing of the bundle's: not at all where the
+/// bundle has a mount at that place or a volume above it, and before the mounts beneath it.
+pub(super) fn add_yielding(spec: &mut Spec, mount: Mount) -> bool {
+    let place = &mount.destination;
+    let is_above = |other: &Mount| place.is_within(other.destination.as_str());
+    let above = spec.mounts.iter().rposition(is_above);
+    let covered = above.map(|index| &spec.mounts[index]).is_some_and(|other| {
+        other.destination == *place || (other.is_bind() && other.destination != *"/")
+    });
+    if !covered {
+        // As early as possible, since links such as /var/run can put any later mount beneath it.
+        spec.mounts
+            .insert(above.map_or(0, |index| index + 1), mount);
+    }
+    !covered
+}
+
+pub(super) fn hide_kernel_files(confiner: &mut Confiner, spec: &mut Spec) {
+    let mut add = |field: &str, list: &mut Vec<ContainerPath>, usual: &[&str]| {
+        let listed = |path: &str| list.iter().any(|known| *known == *path);
+        let missing: Vec<&str> = usual.iter().copied().filter(|path| !listed(path)).collect();
+        if !missing.is_empty() {
+            let change = format!("added {}", missing.join(", "));
+            confiner.changed(field, change, "keeps the host's kernel files out of reach");
+            list.extend(missing.into_iter().map(ContainerPath::new));
+        }
+    };
+    add(
+        "linux.maskedPaths",
+        &mut spec.linux.masked_paths,
+        &MASKED_PATHS,
+    );
+    add(
+        "linux.readonlyPaths",
+        &mut spec.linux.readonly_paths,
+        &READ_ONLY_PATHS,
+    );
+}

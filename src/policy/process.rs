@@ -1,0 +1,177 @@
+//! A tier's rules for a process: no root, no capabilities, and no way to regain either.
+
+use super::RootUser;
+use super::confine::Confiner;
+use crate::bundle::{ContainerPath, IdMapping, Mount, NamespaceKind, Process, Spec, User};
+use crate::error::{Error, Result};
+
+/// The home of the user that replaces root.
+pub const HOME: &str = "/home/stockade";
+
+/// Confines the container's first process. Returns whether it was moved off uid 0.
+pub(super) fn confine_init(confiner: &mut Confiner, spec: &mut Spec) -> Result<bool> {
+    let Some(mut process) = spec.process.take() else {
+        return Ok(false);
+    };
+    let remapped = confine(confiner, spec, &mut process)?;
+    if remapped {
+        if !spec.mounts.iter().any(|mount| mount.destination == *HOME) {
+            let User { uid, gid, .. } = process.user;
+            let (uid, gid) = (format!("uid={uid}"), format!("gid={gid}"));
+            let home = Mount::new(
+                HOME,
+                "tmpfs",
+                "tmpfs",
+                &["nosuid", "nodev", "mode=700", &uid, &gid],
+            );
+            if super::mounts::add_yielding(spec, home) {
+                let change = format!("tmpfs added at {HOME}");
+                confiner.changed("mounts", change, "gives its user a home");
+            }
+        }
+        point_home(confiner, spec, &mut process);
+        confiner.changed(
+            "mounts",
+            "/etc/passwd covered by a copy",
+            "gives its user a name",
+        );
+    }
+    spec.process = Some(process);
+    Ok(remapped)
+}
+
+pub(super) fn confine_exec(confiner: &mut Confiner, spec: &Spec, exec: &mut Process) -> Result<()> {
+    let has_home = || is_writable_mount(spec, &ContainerPath::new(HOME));
+    if confine(confiner, spec, exec)? && has_home() {
+        point_home(confiner, spec, exec);
+    }
+    Ok(())
+}
+
+fn confine(confiner: &mut Confiner, spec: &Spec, process: &mut Process) -> Result<bool> {
+    let kept = &confiner.rules.keep_capabilities;
+    let mut dropped: Vec<String> = Vec::new();
+    for set in process.capabilities.get_or_insert_default().sets_mut() {
+        dropped.extend(set.extract_if(.., |name| !kept.contains(name)));
+    }
+    dropped.sort_unstable();
+    dropped.dedup();
+    if !dropped.is_empty() {
+        let change = format!("dropped {}", dropped.join(", "));
+        confiner.changed("process.capabilities", change, "grants no capabilities");
+    }
+    if !std::mem::replace(&mut process.no_new_privileges, true) {
+        confiner.changed(
+            "process.noNewPrivileges",
+            "set",
+            "lets no program gain privileges",
+        );
+    }
+    let remapped = leave_root(confiner, spec, &mut process.user)?;
+    if remapped {
+        carry_capabilities(confiner, process);
+    }
+    Ok(remapped)
+}
+
+/// Root has its permitted capabilities after `execve`. Anyone else has only the ambient ones, so
+/// without this `keep_capabilities` would do nothing for a root that was moved.
+fn carry_capabilities(confiner: &mut Confiner, process: &mut Process) {
+    let sets = process.capabilities.get_or_insert_default();
+    let held = sets
+        .permitted
+        .iter()
+        .filter(|name| sets.bounding.contains(name));
+    let held: Vec<String> = held.cloned().collect();
+    if !held.is_empty() {
+        let change = format!("made ambient: {}", held.join(", "));
+        confiner.changed(
+            "process.capabilities",
+            change,
+            "keeps these for a user that is not root",
+        );
+        (sets.inheritable, sets.ambient) = (held.clone(), held);
+    }
+}
+
+/// Whether an id is the host's root, given the mappings of the container's user namespace, if any.
+fn is_root(mappings: Option<&[IdMapping]>, id: u32) -> bool {
+    // An id that the mappings don't hold can't be used at all, so it counts as root.
+    mappings.map_or(id == 0, |ranges| {
+        IdMapping::to_host(ranges, id).map_or(id == 0, |host| host == 0)
+    })
+}
+
+fn leave_root(confiner: &mut Confiner, spec: &Spec, user: &mut User) -> Result<bool> {
+    let namespaced = spec.namespace(NamespaceKind::User).is_some();
+    let uids = namespaced.then_some(spec.linux.uid_mappings.as_slice());
+    let gids = namespaced.then_some(spec.linux.gid_mappings.as_slice());
+    let (root_uid, root_gid) = (is_root(uids, user.uid), is_root(gids, user.gid));
+    let (uid, gid) = confiner.rules.user;
+    let refusal = |cause: &str, fix: String| Err(Error::refused(confiner.tier, cause, fix));
+    match confiner.rules.root_user {
+        RootUser::Keep => return Ok(false),
+        RootUser::Refuse if root_uid || root_gid => {
+            let setting = confiner.setting("root_user = \"remap\"");
+            let fix = format!("Run it as another user and group, or set {setting}.");
+            return refusal("does not run a workload as root (uid or gid 0)", fix);
+        }
+        _ if (root_uid && is_root(uids, uid)) || (root_gid && is_root(gids, gid)) => {
+            let cause = format!("moves root to {uid}:{gid}, which the user namespace maps to root");
+            return refusal(
+                &cause,
+                "Map that user to an unprivileged one on the host.".into(),
+            );
+        }
+        RootUser::Refuse | RootUser::Remap => {}
+    }
+    const RULE: &str = "does not run as root";
+    if root_uid {
+        confiner.changed(
+            "process.user.uid",
+            format_args!("{} became {uid}", user.uid),
+            RULE,
+        );
+        user.uid = uid;
+    }
+    if root_gid {
+        confiner.changed(
+            "process.user.gid",
+            format_args!("{} became {gid}", user.gid),
+            RULE,
+        );
+        user.gid = gid;
+    }
+    if user
+        .additional_gids
+        .extract_if(.., |gid| is_root(gids, *gid))
+        .count()
+        > 0
+    {
+        confiner.changed("process.user.additionalGids", "root's group removed", RULE);
+    }
+    Ok(root_uid)
+}
+
+fn point_home(confiner: &mut Confiner, spec: &Spec, process: &mut Process) {
+    let usable = |home: &str| {
+        home == HOME
+            || (home.starts_with('/') && is_writable_mount(spec, &ContainerPath::new(home)))
+    };
+    if !process.var("HOME").is_some_and(usable) {
+        process.set_var("HOME", HOME);
+        confiner.changed(
+            "process.env",
+            format_args!("HOME set to {HOME}"),
+            "gives its user a home",
+        );
+    }
+}
+
+fn is_writable_mount(spec: &Spec, path: &ContainerPath) -> bool {
+    let top = spec
+        .mounts
+        .iter()
+        .rfind(|mount| path.is_within(mount.destination.as_str()));
+    top.is_some_and(|mount| !mount.is_read_only())
+}

@@ -1,0 +1,95 @@
+//! Tiers and backends, each ordered from weakest to strongest.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result, bail};
+use crate::input::suggest;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Tier {
+    Trusted,
+    Standard,
+    Untrusted,
+}
+
+impl Tier {
+    pub const ALL: [Self; 3] = [Self::Trusted, Self::Standard, Self::Untrusted];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Trusted => "trusted",
+            Self::Standard => "standard",
+            Self::Untrusted => "untrusted",
+        }
+    }
+
+    /// Looks a tier up. `origin` says where the name was found, for the refusal.
+    pub fn named(name: &str, origin: impl fmt::Display) -> Result<Self> {
+        Self::ALL
+            .into_iter()
+            .find(|tier| tier.name() == name)
+            .ok_or_else(|| {
+                let fix = suggest(name, &Self::ALL.map(Self::name));
+                Error::refused(
+                    format_args!("{name:?}"),
+                    format_args!("is unknown ({origin})"),
+                    fix,
+                )
+            })
+    }
+}
+
+impl fmt::Display for Tier {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(self.name())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BackendKind {
+    Native,
+    Runsc,
+    Microvm,
+}
+
+impl BackendKind {
+    /// Whether the workload runs on a kernel other than the host's.
+    pub fn is_guest(self) -> bool {
+        self != Self::Native
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Native => "native",
+            Self::Runsc => "runsc",
+            Self::Microvm => "microvm",
+        }
+    }
+}
+
+impl FromStr for BackendKind {
+    type Err = Error;
+
+    /// Only `untrusted` has a choice of backend, and `native` is never one.
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "runsc" => Ok(Self::Runsc),
+            "microvm" => Ok(Self::Microvm),
+            _ => bail!(
+                "unknown backend {name:?}. {}",
+                suggest(name, &["runsc", "microvm"])
+            ),
+        }
+    }
+}
+
+impl fmt::Display for BackendKind {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(self.name())
+    }
+}

@@ -1,0 +1,87 @@
+//! Sizes and durations, in the spellings of Docker, Kubernetes and systemd.
+
+use std::time::Duration;
+
+use crate::error::{Context, Result, ensure};
+
+const UNITS: [&str; 5] = ["", "K", "M", "G", "T"];
+
+/// Parses `512m`, `512Mi`, `512 MB`, `1.5GiB` or plain bytes. Units are powers of 1024, as in Docker.
+pub fn size(text: &str) -> Result<u64> {
+    let invalid = || format!("{text:?} is not a size, such as 512m or 2GiB");
+    let upper = text.trim().to_ascii_uppercase();
+    let digits = upper
+        .find(|c: char| !c.is_ascii_digit() && c != '.')
+        .unwrap_or(upper.len());
+    let (number, unit) = upper.split_at(digits);
+    let unit = unit.trim_start();
+    let unit = unit.strip_suffix('B').unwrap_or(unit);
+    let unit = unit
+        .strip_suffix('I')
+        .filter(|rest| !rest.is_empty())
+        .unwrap_or(unit);
+    let power = UNITS
+        .iter()
+        .position(|&known| known == unit)
+        .with_context(invalid)?;
+    let number: f64 = number.parse().ok().with_context(invalid)?;
+    let bytes = number * (1u64 << (10 * power)) as f64;
+    ensure!(bytes < i64::MAX as f64, "{text:?} is too large");
+    Ok(bytes as u64)
+}
+
+/// A size in the largest unit that divides it.
+pub fn show_size(bytes: u64) -> String {
+    let divides = |power: &usize| bytes > 0 && bytes.is_multiple_of(1 << (10 * power));
+    match (1..UNITS.len()).rfind(divides) {
+        Some(power) => format!("{} {}iB", bytes >> (10 * power), UNITS[power]),
+        None => format!("{bytes} bytes"),
+    }
+}
+
+/// Parses `90s`, `1h30m`, `500ms` or plain seconds. It must be positive and at most ten years.
+pub fn duration(text: &str) -> Result<Duration> {
+    let parsed = match text.trim().parse::<f64>() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        // Lower case, because humantime reads `M` as months.
+        Err(_) => humantime::parse_duration(&text.trim().to_ascii_lowercase()).ok(),
+    };
+    parsed
+        .filter(|time| !time.is_zero() && time.as_secs() <= 3653 * 86400)
+        .with_context(|| format!("{text:?} is not a duration, such as 90s or 1h"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_take_the_usual_spellings() {
+        for text in [
+            "512m",
+            "512M",
+            "512Mi",
+            "512MiB",
+            "512 mb",
+            "0.5g",
+            "536870912",
+            "536870912b",
+        ] {
+            assert_eq!(size(text).unwrap(), 512 << 20, "{text}");
+        }
+        for text in ["", "m", "-1", "5x", "1,5g", "5i", "1e3", "99999999999t"] {
+            assert!(size(text).is_err(), "{text}");
+        }
+        assert_eq!(show_size(3 << 29), "1536 MiB");
+    }
+
+    #[test]
+    fn durations_take_the_usual_spellings() {
+        for text in ["90s", "1m30s", "1M 30S", "90", "1.5m", "90000ms"] {
+            assert_eq!(duration(text).unwrap(), Duration::from_secs(90), "{text}");
+        }
+        for text in ["", "0", "-1", "soon", "nan", "inf", "1e18"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+    }
+}
