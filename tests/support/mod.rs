@@ -1,0 +1,116 @@
+//! A black-box harness: tests drive the built binary as an engine would, on the real kernel.
+//!
+//! ```text
+//! let runtime = Runtime::new(Target::Standard);
+//! let container = runtime.start(&Bundle::idle());
+//! assert_eq!(container.exec(["id", "-u"]).ok(), "65532");
+//! drop(container);
+//! runtime.assert_nothing_left();
+//! ```
+//!
+//! | Variable | Effect |
+//! |---|---|
+//! | `STOCKADE_ISOLATED=1` | Required. `scripts/isolate` sets it, and so may a throw-away VM. |
+//! | `STOCKADE_TEST_SYSTEMD=1` | Every runtime gets `--systemd-cgroup`, and cgroup paths to match. |
+//! | `STOCKADE_TEST_BINARY` | The binary under test, instead of the one that cargo built. |
+//! | `STOCKADE_TEST_PATIENCE` | Seconds before a command or a wait fails (default 90). |
+//! | `CI=true` | A test that would be skipped fails. |
+
+// Each test binary uses its own part of the harness.
+#![allow(dead_code, unused_imports, unused_macros)]
+
+mod bundle;
+mod command;
+mod container;
+pub mod host;
+pub mod programs;
+mod runtime;
+mod terminal;
+
+use std::{
+    env,
+    io::{self, Write},
+    thread,
+    time::{Duration, Instant},
+};
+
+pub use bundle::Bundle;
+pub use command::{Cmd, Output, Report, Running, Stream};
+pub use container::{Container, Detached};
+pub use runtime::{Runtime, Target};
+pub use serde_json::{Value, json};
+pub use terminal::{ConsoleSocket, Terminal};
+
+/// How long anything may take. Tests wait on conditions, so this only ends a hang.
+pub fn patience() -> Duration {
+    let seconds = env::var("STOCKADE_TEST_PATIENCE").map_or(90, |text| text.parse().unwrap());
+    Duration::from_secs(seconds)
+}
+
+/// Polls until `attempt` gives a value, or patience runs out.
+pub fn poll<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+    let deadline = Instant::now() + patience();
+    let mut pause = Duration::from_millis(1);
+    loop {
+        let result = attempt();
+        if result.is_some() || Instant::now() > deadline {
+            return result;
+        }
+        thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(50));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let held = poll(|| condition().then_some(())).is_some();
+    assert!(held, "timed out waiting until {what}");
+}
+
+#[track_caller]
+pub fn assert_contains(text: &str, part: &str) {
+    assert!(text.contains(part), "expected {part:?} in:\n{text}");
+}
+
+pub fn report_skip(reason: &str) {
+    let in_ci = env::var("CI").is_ok_and(|value| value == "true");
+    assert!(!in_ci, "this test can't run, and CI skips none: {reason}");
+    // Straight to the descriptor: the test runner hides what a passing test prints.
+    let test = thread::current();
+    let line = format!("SKIPPED {}: {reason}\n", test.name().unwrap_or_default());
+    io::stderr().write_all(line.as_bytes()).unwrap();
+}
+
+/// Leaves the test as skipped, with the reason, unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($reason:tt)+) => {
+        if !$condition {
+            return $crate::support::report_skip(&format!($($reason)+));
+        }
+    };
+}
+
+/// Makes each function a test per target, named `function::target`.
+///
+/// ```text
+/// on! { [trusted, standard, runsc, microvm]
+///     fn the_exit_status_is_the_workloads(runtime) { ... }
+/// }
+/// ```
+macro_rules! on {
+    ($targets:tt $($(#[$doc:meta])* fn $name:ident($runtime:ident) $body:block)+) => {$(
+        $(#[$doc])*
+        fn $name($runtime: &$crate::support::Runtime) $body
+        $crate::support::on!(@tests $name $targets);
+    )+};
+    (@tests $name:ident [$($target:ident),+]) => {
+        mod $name {$(
+            #[test]
+            fn $target() {
+                $crate::support::Target::named(stringify!($target)).test(super::$name);
+            }
+        )+}
+    };
+}
+
+pub(crate) use {on, require};
