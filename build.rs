@@ -7,10 +7,12 @@
 
 use std::{env, fs, io, path::PathBuf};
 
-const SHADOWS: [(&str, &str); 3] = [
+const SHADOWS: [(&str, &str); 4] = [
     ("libc.so", "GROUP(-l:libc.a -l:libgcc_eh.a -l:libgcc.a)"),
     ("libgcc_s.so", "GROUP(-l:libgcc_eh.a -l:libgcc.a)"),
     ("libm.so", "INPUT(-l:libm.a)"),
+    // Only the unit tests link it, to compare filters.
+    ("libseccomp.so", "INPUT(-l:libseccomp.a)"),
 ];
 
 fn main() -> io::Result<()> {

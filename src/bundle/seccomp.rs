@@ -14,6 +14,13 @@ pub struct Seccomp {
     pub syscalls: Vec<SyscallRule>,
 }
 
+impl Seccomp {
+    /// An empty object asks for no filter, as it does in runc.
+    pub fn is_empty(&self) -> bool {
+        self.default_action.is_empty() && self.syscalls.is_empty()
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct SyscallRule {

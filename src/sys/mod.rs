@@ -1,4 +1,5 @@
 //! The only `unsafe` code: thin wrappers, each with its safety argument.
 
 #![allow(unsafe_code)]
+pub mod seccomp;
 pub mod tap;

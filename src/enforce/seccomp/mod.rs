@@ -1,0 +1,25 @@
+//! Compiles OCI seccomp profiles into one BPF program.
+//!
+//! ```text
+//! profile, file -> decision -> compile -> graph -> filter
+//!                     '-> export (for runsc), explain
+//! ```
+
+mod action;
+mod compile;
+mod condition;
+mod decision;
+mod explain;
+mod export;
+mod file;
+mod filter;
+mod graph;
+mod profile;
+mod syscall;
+
+pub use action::ACTIONS;
+pub use condition::OPERATORS;
+pub use explain::{Case, Explanation, explain};
+pub use export::merge;
+pub use filter::Filter;
+pub use profile::{ARCHITECTURES, FLAGS, Listener, Profile};

@@ -1,0 +1,47 @@
+//! `seccomp(2)`, with flags and without setting no_new_privs.
+
+use std::{
+    io,
+    os::fd::{FromRawFd, OwnedFd, RawFd},
+};
+
+/// The kernel's `struct sock_filter`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Instruction {
+    pub code: u16,
+    pub jt: u8,
+    pub jf: u8,
+    pub k: u32,
+}
+
+/// Adds a filter to the calling thread. Returns the listener if `flags` asks for one.
+pub fn set_filter(program: &[Instruction], flags: libc::c_ulong) -> io::Result<Option<OwnedFd>> {
+    let invalid = || io::Error::from_raw_os_error(libc::EINVAL);
+    // With TSYNC, a positive result is a failure: the id of a thread that could not be confined.
+    if flags & libc::SECCOMP_FILTER_FLAG_TSYNC != 0 {
+        return Err(invalid());
+    }
+    let header = libc::sock_fprog {
+        len: program.len().try_into().map_err(|_| invalid())?,
+        filter: program.as_ptr().cast_mut().cast(),
+    };
+    // SAFETY: `header` points to `len` instructions with the layout of `sock_filter`. The kernel
+    // only reads them, and keeps no pointer.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_seccomp,
+            libc::SECCOMP_SET_MODE_FILTER,
+            flags,
+            &raw const header,
+        )
+    };
+    if result < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    if flags & libc::SECCOMP_FILTER_FLAG_NEW_LISTENER == 0 {
+        return Ok(None);
+    }
+    // SAFETY: with this flag, the result is a new descriptor that nothing else owns.
+    Ok(Some(unsafe { OwnedFd::from_raw_fd(result as RawFd) }))
+}
