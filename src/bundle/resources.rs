@@ -128,3 +128,135 @@ pub struct Rdma {
     pub hca_handles: Option<u32>,
     pub hca_objects: Option<u32>,
 }
+
+impl Resources {
+    /// The limits that are really asked for, without the device rules. Engines send zero for
+    /// "unset" in `create` and for "unchanged" in `update`.
+    pub fn limits(&self) -> Self {
+        let mut limits = Self::default();
+        limits.merge(self);
+        limits
+    }
+
+    /// Takes over each limit that `changes` sets. Device rules never change.
+    pub fn merge(&mut self, changes: &Self) {
+        self.memory.merge(&changes.memory);
+        self.cpu.merge(&changes.cpu);
+        take_nonzero(&mut self.pids.limit, changes.pids.limit);
+        self.block_io.merge(&changes.block_io);
+        take_each(&mut self.hugepage_limits, &changes.hugepage_limits, |it| {
+            it.page_size.clone()
+        });
+        take_nonzero(&mut self.network.class_id, changes.network.class_id);
+        take_each(
+            &mut self.network.priorities,
+            &changes.network.priorities,
+            |it| it.name.clone(),
+        );
+        self.rdma.extend(changes.rdma.clone());
+        self.unified.extend(changes.unified.clone());
+    }
+}
+
+impl Memory {
+    fn merge(&mut self, changes: &Self) {
+        // Lifting the limit on memory lifts the one on memory and swap with it.
+        if changes.limit == Some(-1) {
+            self.swap = None;
+        }
+        take_nonzero(&mut self.limit, changes.limit);
+        take_nonzero(&mut self.reservation, changes.reservation);
+        take_nonzero(&mut self.swap, changes.swap);
+        take_nonzero(&mut self.kernel, changes.kernel);
+        take_nonzero(&mut self.kernel_tcp, changes.kernel_tcp);
+        take_nonzero(&mut self.disable_oom_killer, changes.disable_oom_killer);
+        take_nonzero(&mut self.check_before_update, changes.check_before_update);
+        // Zero is a real swappiness, so engines send an unsigned -1 for "unset".
+        let swappiness = changes.swappiness.filter(|it| *it != u64::MAX);
+        self.swappiness = swappiness.or(self.swappiness);
+    }
+}
+
+impl Cpu {
+    fn merge(&mut self, changes: &Self) {
+        take_nonzero(&mut self.shares, changes.shares);
+        take_nonzero(&mut self.quota, changes.quota);
+        take_nonzero(&mut self.period, changes.period);
+        take_nonzero(&mut self.realtime_runtime, changes.realtime_runtime);
+        take_nonzero(&mut self.realtime_period, changes.realtime_period);
+        self.burst = changes.burst.or(self.burst);
+        self.idle = changes.idle.or(self.idle);
+        for (list, changed) in [
+            (&mut self.cpus, &changes.cpus),
+            (&mut self.mems, &changes.mems),
+        ] {
+            if !changed.is_empty() {
+                list.clone_from(changed);
+            }
+        }
+    }
+}
+
+impl BlockIo {
+    fn merge(&mut self, changes: &Self) {
+        take_nonzero(&mut self.weight, changes.weight);
+        take_nonzero(&mut self.leaf_weight, changes.leaf_weight);
+        take_each(&mut self.weight_device, &changes.weight_device, |it| {
+            (it.major, it.minor)
+        });
+        for device in &mut self.weight_device {
+            device.weight.take_if(|it| *it == 0);
+            device.leaf_weight.take_if(|it| *it == 0);
+        }
+        for (devices, changed) in [
+            (
+                &mut self.throttle_read_bps_device,
+                &changes.throttle_read_bps_device,
+            ),
+            (
+                &mut self.throttle_write_bps_device,
+                &changes.throttle_write_bps_device,
+            ),
+            (
+                &mut self.throttle_read_iops_device,
+                &changes.throttle_read_iops_device,
+            ),
+            (
+                &mut self.throttle_write_iops_device,
+                &changes.throttle_write_iops_device,
+            ),
+        ] {
+            take_each(devices, changed, |it| (it.major, it.minor));
+        }
+    }
+}
+
+fn take_nonzero<T: Copy + Default + PartialEq>(value: &mut Option<T>, change: Option<T>) {
+    *value = change.filter(|it| *it != T::default()).or(*value);
+}
+
+/// Replaces the entries that have the same key, and adds the others.
+fn take_each<T: Clone, K: PartialEq>(list: &mut Vec<T>, changes: &[T], key: impl Fn(&T) -> K) {
+    for change in changes {
+        list.retain(|entry| key(entry) != key(change));
+        list.push(change.clone());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn an_update_changes_only_the_limits_that_it_sets() {
+        let resources = |memory: i64, quota: i64, allow: bool| -> Resources {
+            let value = json!({"memory": {"limit": memory}, "cpu": {"quota": quota}, "devices": [{"allow": allow}]});
+            from_value(value).unwrap()
+        };
+        let mut stored = resources(4096, 1000, false);
+        stored.merge(&resources(0, 2000, true));
+        assert_eq!(stored, resources(4096, 2000, false));
+    }
+}

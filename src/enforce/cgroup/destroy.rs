@@ -1,0 +1,95 @@
+//! Removes a cgroup, from whatever state a crash left it in.
+
+use std::path::Path;
+
+use rustix::io::Errno;
+
+use super::owner::Owner;
+use super::{Cgroup, Hierarchy, files, processes};
+use crate::error::{Context, Result, ensure};
+
+impl Cgroup {
+    /// Kills what is left and removes the folders. What belongs to another container is spared.
+    pub fn destroy(&self) -> Result<()> {
+        match (self.owner()?, self.anchor()) {
+            (Owner::ThisContainer, Some(anchor)) => self.destroy_own(anchor),
+            (Owner::Unknown, Some(_)) => self.destroy_unclaimed(),
+            _ => Ok(()),
+        }
+    }
+
+    fn destroy_own(&self, anchor: &Hierarchy) -> Result<()> {
+        if let Some(scope) = &self.scope {
+            // Left to itself, systemd would send SIGTERM and wait.
+            self.empty(anchor)?;
+            scope.stop()?;
+        }
+        // The anchor goes last: its mark is what lets a later attempt finish the job.
+        for hierarchy in self.hierarchies.iter().rev() {
+            if !remove(&hierarchy.path)? {
+                self.empty(anchor)?;
+                remove_emptied(hierarchy, hierarchy == anchor)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The creation ended before the claim, or systemd has removed the folders that it manages.
+    fn destroy_unclaimed(&self) -> Result<()> {
+        if let Some(scope) = &self.scope {
+            scope.forget_failure();
+        }
+        // Whoever froze an unclaimed cgroup still wants it.
+        if !self.is_frozen() {
+            for hierarchy in self.hierarchies.iter().rev() {
+                // What can't be removed is in use or was never ours.
+                let _ = rustix::fs::rmdir(&hierarchy.path);
+            }
+        }
+        Ok(())
+    }
+
+    fn empty(&self, anchor: &Hierarchy) -> Result<()> {
+        let emptied = files::eventually(|| {
+            let empty = self.pids()?.is_empty();
+            if !empty {
+                self.kill_all(libc::SIGKILL)?;
+            }
+            Ok(empty)
+        })?;
+        let path = anchor.path.display();
+        ensure!(emptied, "processes in the cgroup {path} outlived SIGKILL");
+        Ok(())
+    }
+}
+
+/// A dying process is no longer listed, but keeps its cgroup busy for a moment.
+fn remove_emptied(hierarchy: &Hierarchy, is_anchor: bool) -> Result<()> {
+    let folder = &hierarchy.path;
+    // The container's processes are dead, so any in a further hierarchy are somebody else's.
+    let foreign =
+        || Ok::<_, crate::error::Error>(!is_anchor && !processes::list(folder)?.is_empty());
+    let done = files::eventually(|| Ok(foreign()? || remove_tree(folder)?))?;
+    ensure!(done, "remove the cgroup {}: it is busy", folder.display());
+    Ok(())
+}
+
+/// Removes a cgroup and all beneath it. Returns false if one of them holds a process.
+pub fn remove_tree(top: &Path) -> Result<bool> {
+    for folder in files::subtree(top).iter().rev() {
+        if !remove(folder)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn remove(folder: &Path) -> Result<bool> {
+    match rustix::fs::rmdir(folder) {
+        Ok(()) | Err(Errno::NOENT | Errno::NODEV) => Ok(true),
+        Err(Errno::BUSY) => Ok(false),
+        // A read-only mount is reported before a missing folder is.
+        Err(_) if !folder.exists() => Ok(true),
+        Err(errno) => Err(errno).with_context(|| format!("remove the cgroup {}", folder.display())),
+    }
+}

@@ -1,0 +1,240 @@
+//! The transient scope unit that holds a container when systemd manages the cgroups.
+//!
+//! systemd makes the cgroup and is told its limits, since it writes what it knows again at every
+//! reload. The limits are still written directly as well, because it ignores a write that fails.
+
+mod annotations;
+mod bus;
+mod properties;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+use zbus::zvariant::Value;
+
+use self::bus::{Bus, MANAGER};
+use super::devices::DevicePolicy;
+use super::settings::Setting;
+use super::{Cgroup, locate};
+use crate::error::{Context, Result, bail, ensure};
+use crate::log;
+
+type Property = (String, Value<'static>);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Scope {
+    unit: String,
+    slice: String,
+    /// Whether the manager is the user's own.
+    pub user: bool,
+    /// Further properties of the unit, as the bundle's annotations spell them.
+    annotated: BTreeMap<String, String>,
+}
+
+impl Cgroup {
+    /// Takes the unit's further properties from the `org.systemd.property.*` annotations.
+    pub fn annotate(&mut self, annotations: &BTreeMap<String, String>) -> Result<()> {
+        let Some(scope) = &mut self.scope else {
+            return Ok(());
+        };
+        for (key, text) in annotations {
+            if let Some(name) = key.strip_prefix("org.systemd.property.") {
+                annotations::parse(name, text)?;
+                scope.annotated.insert(name.into(), text.clone());
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Scope {
+    /// Reads `slice:prefix:name`. Also returns the scope's folder beneath a hierarchy's root.
+    pub fn locate(path: &str, id: &str, user: bool) -> Result<(Self, PathBuf)> {
+        let (slice, prefix, name) = match path.split(':').collect::<Vec<_>>()[..] {
+            [""] => ("", "stockade", id),
+            [slice, prefix, name] => (slice, prefix, name),
+            _ => bail!(
+                "expected cgroupsPath to be of format \"slice:prefix:name\" for systemd cgroups, got {path:?} instead"
+            ),
+        };
+        ensure!(
+            !name.ends_with(".slice"),
+            "cgroupsPath {path:?} names a slice, and a container needs a scope"
+        );
+        let scope = Self {
+            // `+` is the one character of a container's id that a unit's name can't have.
+            unit: format!("{prefix}-{name}.scope").replace('+', "\\x2b"),
+            slice: match slice {
+                "" if user => "user.slice".into(),
+                "" => "system.slice".into(),
+                slice => slice.into(),
+            },
+            user,
+            annotated: BTreeMap::new(),
+        };
+        let valid = |it: u8| it.is_ascii_alphanumeric() || b"_.-\\".contains(&it);
+        for name in [&scope.unit, &scope.slice] {
+            ensure!(
+                name.bytes().all(valid),
+                "{name:?} is not a valid name for a systemd unit"
+            );
+        }
+        let beneath_manager = slice_folder(&scope.slice)?.join(folder_name(&scope.unit));
+        let manager = Bus::connect(user)?.manager_property("ControlGroup");
+        let manager = locate::beneath(&manager.context("ask systemd for its cgroup")?)?;
+        Ok((scope, manager.join(beneath_manager)))
+    }
+
+    /// Returns once `pid` is in the scope.
+    pub fn start(
+        &self,
+        pid: Pid,
+        settings: &[Setting],
+        devices: &DevicePolicy,
+        v2: bool,
+    ) -> Result<()> {
+        let mut properties = properties::of_scope(&self.slice, pid, v2);
+        properties.extend(properties::of_limits(settings)?);
+        if !self.user {
+            properties.extend(properties::of_devices(devices, v2)?);
+        }
+        for (name, text) in &self.annotated {
+            properties.push(annotations::parse(name, text)?);
+        }
+        self.with_bus("start", |bus| {
+            let no_other_units: &[(&str, &[Property])] = &[];
+            let arguments = (&self.unit, "replace", &properties, no_other_units);
+            let mut reply = bus.call(MANAGER, "StartTransientUnit", &arguments)?;
+            // A failed unit keeps its name, and one that has just emptied has not yet given it up.
+            super::files::eventually(|| {
+                if reply.is_error("UnitExists") {
+                    self.reset_failure(bus)?;
+                    reply = bus.call(MANAGER, "StartTransientUnit", &arguments)?;
+                }
+                Ok(!reply.is_error("UnitExists"))
+            })?;
+            bus.finish_job(reply)
+        })
+    }
+
+    pub fn set(&self, settings: &[Setting]) -> Result<()> {
+        let arguments = (&self.unit, true, properties::of_limits(settings)?);
+        self.with_bus("update", |bus| {
+            bus.call(MANAGER, "SetUnitProperties", &arguments)?
+                .checked()
+                .map(drop)
+        })
+    }
+
+    /// Moves `pid` into `folder`, which is the scope's or one beneath it.
+    pub fn attach(&self, pid: Pid, folder: &Path) -> Result<()> {
+        let top = folder_name(&self.unit);
+        let beneath = folder.iter().skip_while(|part| **part != *top).skip(1);
+        let beneath = Path::new("/").join(beneath.collect::<PathBuf>());
+        let arguments = (
+            &self.unit,
+            &*beneath.to_string_lossy(),
+            vec![pid.as_raw().unsigned_abs()],
+        );
+        self.with_bus("add a process to", |bus| {
+            bus.call(MANAGER, "AttachProcessesToUnit", &arguments)?
+                .checked()
+                .map(drop)
+        })
+    }
+
+    pub fn stop(&self) -> Result<()> {
+        self.with_bus("stop", |bus| {
+            let reply = bus.call(MANAGER, "StopUnit", &(&self.unit, "replace"))?;
+            if !reply.is_error("NoSuchUnit") {
+                bus.finish_job(reply)?;
+                self.reset_failure(bus)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Removes the unit if it ended in failure, as after an OOM kill. A running one is untouched.
+    pub fn forget_failure(&self) {
+        // A user's manager ends with their last session, and takes its units with it.
+        if let Err(error) = self.with_bus("reset", |bus| self.reset_failure(bus)) {
+            log::warn(error);
+        }
+    }
+
+    fn reset_failure(&self, bus: &mut Bus) -> Result<()> {
+        let reply = bus.call(MANAGER, "ResetFailedUnit", &(&self.unit,))?;
+        if reply.is_error("NoSuchUnit") {
+            Ok(())
+        } else {
+            reply.checked().map(drop)
+        }
+    }
+
+    fn with_bus(&self, verb: &str, talk: impl FnOnce(&mut Bus) -> Result<()>) -> Result<()> {
+        Bus::connect(self.user)
+            .and_then(|mut bus| talk(&mut bus))
+            .with_context(|| format!("{verb} the systemd unit {}", self.unit))
+    }
+}
+
+/// A slice's name spells its ancestry: `a-b.slice` is `a.slice/a-b.slice`.
+fn slice_folder(slice: &str) -> Result<PathBuf> {
+    let stem = match slice.strip_suffix(".slice") {
+        Some("-") => return Ok(PathBuf::new()),
+        Some(stem) if !stem.split('-').any(str::is_empty) => stem,
+        _ => bail!("invalid slice name {slice:?}"),
+    };
+    let ends = stem
+        .match_indices('-')
+        .map(|(index, _)| index)
+        .chain([stem.len()]);
+    Ok(ends
+        .map(|end| folder_name(&format!("{}.slice", &stem[..end])))
+        .collect())
+}
+
+/// systemd escapes a name that could be taken for one of the kernel's files.
+fn folder_name(unit: &str) -> String {
+    const CONTROLLERS: [&str; 8] = [
+        "cpu", "cpuacct", "cpuset", "io", "blkio", "memory", "devices", "pids",
+    ];
+    let stem = unit.rsplit_once('.').map_or(unit, |(stem, _)| stem);
+    let escaped =
+        unit.starts_with(['_', '.']) || unit.starts_with("cgroup.") || CONTROLLERS.contains(&stem);
+    format!("{}{unit}", if escaped { "_" } else { "" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slices_name_gives_its_folder() {
+        for (slice, folder) in [
+            ("-.slice", ""),
+            ("a-b-c.slice", "a.slice/a-b.slice/a-b-c.slice"),
+            ("cpu-x.slice", "_cpu.slice/cpu-x.slice"),
+        ] {
+            assert_eq!(slice_folder(slice).unwrap(), Path::new(folder));
+        }
+    }
+
+    #[test]
+    fn a_path_that_names_no_scope_is_an_error() {
+        for path in [
+            "/a/b",
+            "a:b",
+            "a--b.slice:p:n",
+            "a:p:n",
+            "../a.slice:p:n",
+            ":p:../n",
+            ":p:n.slice",
+        ] {
+            let error = Scope::locate(path, "id", false).unwrap_err().to_string();
+            assert!(!error.contains("connect"), "{path}: {error}");
+        }
+    }
+}
