@@ -5,9 +5,8 @@ use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use crate::error::{Context, Error, Result, ensure};
-
-const MAX_BYTES: u64 = 16 << 20;
+use crate::error::{Context, Result, ensure};
+use crate::input::{self, MIB};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -29,7 +28,7 @@ pub fn update(path: &Path, merge: impl FnOnce(&str) -> Result<String>) -> Result
     let old = read(&path).with_context(|| format!("read {shown}"))?;
 
     let raw = old.as_ref().map_or("", |(text, _)| text);
-    let text = raw.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let text = raw.replace("\r\n", "\n");
     let mut merged = merge(&text).context(&shown)?;
     if merged == text {
         return Ok(Outcome::Unchanged);
@@ -78,12 +77,7 @@ fn read(path: &Path) -> Result<Option<(String, Metadata)>> {
         found => found?,
     };
     ensure!(metadata.is_file(), "it is not a regular file");
-    ensure!(
-        metadata.len() <= MAX_BYTES,
-        "it is larger than {} MiB",
-        MAX_BYTES >> 20
-    );
-    let text = String::from_utf8(fs::read(path)?).map_err(|_| Error::new("it is not UTF-8"))?;
+    let text = input::read_text(File::open(path)?, 16 * MIB)?;
     Ok(Some((text, metadata)))
 }
 
@@ -174,7 +168,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("config");
         fs::write(&path, "a\n").unwrap();
-        let error = update(&path, |_| Err(Error::new("junk"))).unwrap_err();
+        let error = update(&path, |_| Err(crate::error::Error::new("junk"))).unwrap_err();
         assert!(error.to_string().ends_with("/config: junk"), "{error}");
         assert_eq!(text(&path), "a\n");
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);

@@ -1,0 +1,68 @@
+# shellcheck shell=bash
+# The images that the engines' tests run, made of Debian's packages. $tools/images/NAME.tar is
+# localhost/NAME:latest, for `docker load`, `podman load` and `ctr images import`.
+
+: "${tools:?}"
+
+fill_busybox() {
+  local applet
+  mkdir bin etc root
+  mkdir -m 1777 tmp
+  cp /bin/busybox bin/
+  for applet in $(bin/busybox --list | grep -vx busybox); do ln -s busybox "bin/$applet"; done
+  add_accounts
+}
+
+# Like Kubernetes' own pause image, it holds one static program and no /etc.
+fill_pause() {
+  cp /bin/busybox sleep
+}
+
+# Unpacked and never configured, which takes seconds where an installation takes minutes.
+fill_debian() {
+  local archive archives=$PWD.archives
+  mkdir -p "$archives/partial"
+  in_suite trixie apt-get install -y --download-only --no-install-recommends -o "Dir::Cache::Archives=$archives" \
+    base-files bash coreutils dash git grep npm python3-pip python3-setuptools python3-wheel sed >/dev/null
+  for archive in "$archives"/*.deb; do dpkg -x "$archive" .; done
+  rm -rf "$archives" usr/share/{doc,locale,man}
+  add_accounts
+  # Without byte code, every start of pip would compile it again.
+  chroot . python3 -m compileall -q /usr/lib/python3{,.13} >&2
+}
+
+add_accounts() {
+  printf '%s\n' root:x:0:0:root:/root:/bin/sh nobody:x:65534:65534:nobody:/nonexistent:/bin/sh >etc/passwd
+  printf '%s\n' root:x:0: nogroup:x:65534: >etc/group
+}
+
+# image NAME CONFIG: builds it with fill_NAME, unless the archive was made by this very recipe.
+image() {
+  local name=$1 config=$2 archive=$tools/images/$1.tar work=$tools/images/$1.partial recipe digest
+  recipe=$(declare -f "fill_$name" add_accounts && echo "$config")
+  [ ! -e "$archive" ] || [ "$(cat "$archive.recipe" 2>/dev/null)" != "$recipe" ] || return 0
+  begin "building the $name image"
+  rm -rf "$work"
+  mkdir -p "$work/root"
+  (cd "$work/root" && "fill_$name")
+  tar -C "$work/root" --numeric-owner -cf "$work/layer.tar" .
+  digest=$(sha256sum <"$work/layer.tar")
+  cat >"$work/image.json" <<JSON
+{"os": "linux", "architecture": "$(dpkg --print-architecture)", "config": $config,
+ "rootfs": {"type": "layers", "diff_ids": ["sha256:${digest%% *}"]}}
+JSON
+  cat >"$work/manifest.json" <<JSON
+[{"RepoTags": ["localhost/$name:latest"], "Config": "image.json", "Layers": ["layer.tar"]}]
+JSON
+  tar -C "$work" -cf "$work/archive.tar" manifest.json image.json layer.tar
+  mv "$work/archive.tar" "$archive"
+  echo "$recipe" >"$archive.recipe"
+  rm -r "$work"
+}
+
+build_images() {
+  install_packages busybox-static
+  image busybox '{"Env": ["PATH=/bin"], "Cmd": ["sh"]}'
+  image pause '{"Entrypoint": ["/sleep", "3650d"], "User": "65535:65535"}'
+  image debian '{"Env": ["PATH=/usr/local/bin:/usr/bin"], "Cmd": ["bash"], "User": "root"}'
+}
