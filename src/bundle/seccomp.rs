@@ -1,16 +1,18 @@
 //! The `linux.seccomp` object of `config.json`.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Seccomp {
     pub default_action: String,
     pub default_errno_ret: Option<u32>,
+    #[serde(deserialize_with = "list")]
     pub architectures: Vec<String>,
     pub flags: Option<Vec<String>>,
     pub listener_path: String,
     pub listener_metadata: String,
+    #[serde(deserialize_with = "list")]
     pub syscalls: Vec<SyscallRule>,
 }
 
@@ -24,9 +26,11 @@ impl Seccomp {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct SyscallRule {
+    #[serde(deserialize_with = "list")]
     pub names: Vec<String>,
     pub action: String,
     pub errno_ret: Option<u32>,
+    #[serde(deserialize_with = "list")]
     pub args: Vec<SyscallArg>,
 }
 
@@ -37,4 +41,9 @@ pub struct SyscallArg {
     pub value: u64,
     pub value_two: u64,
     pub op: String,
+}
+
+/// Go writes an empty list as `null`.
+fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<Vec<T>, D::Error> {
+    Option::deserialize(input).map(Option::unwrap_or_default)
 }

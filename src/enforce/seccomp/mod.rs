@@ -16,6 +16,8 @@ mod filter;
 mod graph;
 mod profile;
 mod syscall;
+#[cfg(test)]
+mod tests;
 
 pub use action::ACTIONS;
 pub use condition::OPERATORS;
