@@ -49,7 +49,7 @@ impl Test {
         }
     }
 
-    pub fn holds(self, argument: u64) -> bool {
+    fn holds(self, argument: u64) -> bool {
         match self {
             Self::Masked { mask, value } => argument & mask == value,
             Self::Not(value) => argument != value,
@@ -61,7 +61,7 @@ impl Test {
     }
 
     /// No argument outside these inclusive bounds passes. `None` if none passes at all.
-    pub fn bounds(self) -> Option<(u64, u64)> {
+    fn bounds(self) -> Option<(u64, u64)> {
         Some(match self {
             Self::Masked { mask, value } => (value, value | !mask),
             Self::Not(_) => (0, u64::MAX),

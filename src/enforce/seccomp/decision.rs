@@ -1,7 +1,6 @@
 //! What several profiles together do with each call of one ABI.
 //!
-//! This is the one definition of the merge. The program, the profile for runsc and `explain` are
-//! all read off it.
+//! This is the one definition of the merge. The program and `explain` are both read off it.
 
 use super::{
     action::Action,

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! profile, file -> decision -> compile -> graph -> filter
-//!                     '-> export (for runsc), explain
+//!                     '-> explain
 //! ```
 
 mod action;
@@ -10,7 +10,6 @@ mod compile;
 mod condition;
 mod decision;
 mod explain;
-mod export;
 mod file;
 mod filter;
 mod graph;
@@ -22,6 +21,5 @@ mod tests;
 pub use action::ACTIONS;
 pub use condition::OPERATORS;
 pub use explain::{Case, Explanation, explain};
-pub use export::merge;
 pub use filter::Filter;
 pub use profile::{ARCHITECTURES, FLAGS, Listener, Profile};

@@ -167,7 +167,7 @@ fn unambiguous() -> impl Strategy<Value = Seccomp> {
             for (mut names, action) in bulk {
                 let multiplexed = |name| Syscall::named(name).unwrap().multiplexed().is_some();
                 names.retain(|name| {
-                    !CONTESTED.contains(name) && !(multiplexed(name) && taken.contains(name))
+                    !(CONTESTED.contains(name) || multiplexed(name) && taken.contains(name))
                 });
                 taken.extend(&names);
                 rules.push(generate::rule(&names, action, Vec::new()));

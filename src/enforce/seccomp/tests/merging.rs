@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use serde_json::json;
 
 use super::{
-    super::{compile, explain, merge, syscall::SLOTS},
+    super::{compile, explain, syscall::SLOTS},
     Abi, Action, Call, ENOSYS, EPERM, Filter, Profile, Syscall, from_bundle,
     generate::{self, ABIS},
     outcome,
@@ -24,7 +24,7 @@ fn holds(arg: &SyscallArg, args: [u64; 6]) -> bool {
     }
 }
 
-/// The actions of the rules that match a native call, in their order.
+/// The actions of the rules that match a native call.
 fn matching<'a>(spec: &'a Seccomp, name: &'a str, args: [u64; 6]) -> impl Iterator<Item = Action> {
     let matches = move |rule: &&SyscallRule| {
         let mut results = rule.args.iter().map(|arg| holds(arg, args));
@@ -108,28 +108,6 @@ proptest! {
             match matching(&spec, names[call.number as usize], call.args).max() {
                 Some(strictest) => assert_eq!(actual, strictest, "{call:x?}"),
                 None => assert!([ENOSYS, default].contains(&actual)),
-            }
-        }
-    }
-
-    #[test]
-    fn the_profile_for_runsc_decides_as_the_filter_does(specs in prop::collection::vec(generate::tangled(), 1..3)) {
-        let (profiles, names) = (read(&specs), names_by_number());
-        let (filter, merged) = (Filter::compile(&profiles).unwrap(), merge(&profiles));
-        // Ranges that meet on several arguments at once can take more rules than are allowed.
-        prop_assume!(!merged.as_ref().is_err_and(|error| error.to_string().ends_with("4096 rules")));
-        let merged = merged.unwrap();
-        let default = Action::parse(&merged.default_action, merged.default_errno_ret).unwrap();
-        for call in generate::calls(Abi::NATIVE, &specs) {
-            let name = names[call.number as usize];
-            let expected = match call.run(&filter.program) {
-                Action::Log => Action::Allow,
-                Action::KillProcess => Action::KillThread,
-                action => action,
-            };
-            // A profile can't name a gap in the table.
-            if !name.is_empty() || call.number as usize >= SLOTS {
-                assert_eq!(matching(&merged, name, call.args).next().unwrap_or(default), expected, "{call:x?}");
             }
         }
     }

@@ -4,7 +4,7 @@ use libc::{SECCOMP_FILTER_FLAG_LOG as LOG, SECCOMP_FILTER_FLAG_SPEC_ALLOW as SPE
 use serde_json::{Value, json};
 
 use super::{
-    super::{ACTIONS, ARCHITECTURES, FLAGS, OPERATORS, merge},
+    super::{ACTIONS, ARCHITECTURES, FLAGS, OPERATORS},
     Action, ENOSYS, EPERM, Filter, Profile, from_bundle, outcome,
 };
 use crate::bundle::Seccomp;
@@ -184,12 +184,6 @@ fn notifying(path: &str) -> Profile {
 fn one_agent_never_answers_for_anothers_profile() {
     let error = Filter::compile(&[notifying("/one"), notifying("/other")]).unwrap_err();
     assert!(error.to_string().contains("different listeners"));
-    assert!(
-        merge(&[notifying("/one")])
-            .unwrap_err()
-            .to_string()
-            .contains("runsc has no SCMP_ACT_NOTIFY")
-    );
 }
 
 #[test]
