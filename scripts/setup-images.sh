@@ -27,6 +27,8 @@ fill_debian() {
   for archive in "$archives"/*.deb; do dpkg -x "$archive" .; done
   rm -rf "$archives" usr/share/{doc,locale,man}
   add_accounts
+  # pip reads this even when it is offline.
+  cat usr/share/ca-certificates/mozilla/*.crt >etc/ssl/certs/ca-certificates.crt
   # Without byte code, every start of pip would compile it again.
   chroot . python3 -m compileall -q /usr/lib/python3{,.13} >&2
 }
