@@ -45,6 +45,17 @@ impl Error {
         Self::new(format!("refused: tier {tier} {cause}.\n{fix}")).with_kind(Kind::Refused)
     }
 
+    /// Short enough for one atomic write to a pipe. The cause is at the end, so the middle goes.
+    pub fn abridged(&self) -> Self {
+        const KEPT: usize = 300;
+        let text: Vec<char> = self.message.chars().collect();
+        if text.len() <= 2 * KEPT {
+            return self.clone();
+        }
+        let parts = [&text[..KEPT], &['…'], &text[text.len() - KEPT..]];
+        Self::new(parts.concat().into_iter().collect::<String>()).with_kind(self.kind)
+    }
+
     pub fn with_kind(self, kind: Kind) -> Self {
         Self { kind, ..self }
     }

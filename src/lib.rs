@@ -4,13 +4,20 @@
 
 #![allow(dead_code, unused_imports, unused_macros)]
 
+mod backend;
 mod bundle;
 mod enforce;
 mod error;
+mod gate;
+mod hooks;
+mod host;
 mod input;
 mod log;
+mod plan;
 mod policy;
 mod setup;
+mod socket;
+mod store;
 mod sys;
 mod units;
 

@@ -2,6 +2,10 @@
 
 #![allow(unsafe_code)]
 pub mod bpf;
+pub mod fd;
+pub mod mount;
 pub mod pidfd;
+pub mod process;
 pub mod seccomp;
 pub mod tap;
+pub mod task;

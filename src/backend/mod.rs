@@ -1,0 +1,102 @@
+//! What runs a workload: the host's kernel, gVisor or a microVM, behind one interface.
+
+pub mod native;
+
+use std::os::fd::OwnedFd;
+
+use nix::unistd::Pid;
+
+use crate::bundle::{Process, Resources};
+use crate::enforce::cgroup::Stats;
+use crate::error::{Error, Result};
+use crate::gate::Gate;
+use crate::plan::{Plan, ProcessPlan};
+use crate::policy::{BackendKind, Decision};
+use crate::store::Container;
+
+/// The descriptors that a new process gets.
+#[derive(Debug, Default)]
+pub struct Io {
+    /// What replaces each of the caller's standard streams.
+    pub stdio: [Option<OwnedFd>; 3],
+    /// How many of the caller's descriptors, from 3 on, it keeps.
+    pub preserved: u32,
+    /// More descriptors, which get the numbers after those.
+    pub extra: Vec<OwnedFd>,
+}
+
+/// A process that stands for the workload. It is a child of the caller, takes the workload's
+/// signals and exits with its status.
+#[derive(Debug)]
+pub struct Spawned {
+    pub pid: Pid,
+    /// The master of its terminal, if it has one.
+    pub terminal: Option<OwnedFd>,
+}
+
+/// One more process for a container, already confined by the policy.
+pub struct Exec<'a> {
+    pub process: &'a Process,
+    pub plan: &'a ProcessPlan,
+    /// The values of `exec --cgroup`.
+    pub cgroups: &'a [String],
+}
+
+/// The methods that have a default act on the container's cgroup on the host.
+pub trait Backend {
+    /// Refuses if this node can't run the backend. It changes nothing.
+    fn check(&self, _decision: &Decision) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes the cgroup and the process, records that with `set_init`, and runs the create hooks.
+    /// The process then waits at the gate. After a failure the caller calls `destroy`.
+    fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned>;
+
+    /// Returns once the process is ready and waiting at the gate.
+    fn exec(&self, container: &Container, exec: Exec, io: Io, gate: Gate) -> Result<Spawned>;
+
+    /// Signals the first process, or with `all` every process. It may find none.
+    fn kill(&self, container: &Container, signal: i32, all: bool) -> Result<()>;
+
+    fn pause(&self, container: &Container) -> Result<()> {
+        container.record.cgroup.freeze()
+    }
+
+    fn resume(&self, container: &Container) -> Result<()> {
+        container.record.cgroup.thaw()
+    }
+
+    fn is_paused(&self, container: &Container) -> bool {
+        container.record.cgroup.is_frozen()
+    }
+
+    /// Pids on the host, as `ps --format json` gives them to engines.
+    fn processes(&self, container: &Container) -> Result<Vec<Pid>> {
+        container.record.cgroup.pids()
+    }
+
+    /// The record still has the resources from before these changes.
+    fn update(&self, container: &Container, changes: &Resources) -> Result<()> {
+        container.record.cgroup.update(changes)
+    }
+
+    fn stats(&self, container: &Container) -> Result<Stats> {
+        container.record.cgroup.stats()
+    }
+
+    /// Removes whatever the backend made outside the cgroup and the state folder, however far
+    /// `create` got. The first process is dead by now, and the cgroup is destroyed next.
+    fn destroy(&self, container: &Container) -> Result<()>;
+}
+
+pub fn of(decision: &Decision) -> Result<&'static dyn Backend> {
+    match decision.choice.backend {
+        BackendKind::Native => Ok(&native::Native),
+        other => Err(Error::refused(
+            decision.choice.tier,
+            format!("needs the {other} backend, and this build has none"),
+            "Use another build.",
+        )),
+    }
+}

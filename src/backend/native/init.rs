@@ -1,0 +1,204 @@
+//! Makes a container's first process: the child's side, up to where it is inside its root.
+
+use std::cell::Cell;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use nix::sys::prctl;
+use nix::unistd::getpid;
+
+use super::channel::{Channel, Message};
+use super::confine::{self, Child, Ending};
+use super::launch::Launch;
+use crate::backend::Io;
+use crate::bundle::{IdMapping, NamespaceKind};
+use crate::enforce::cgroup::Hierarchy;
+use crate::enforce::namespaces::{self, Handle};
+use crate::enforce::procfs::Procfs;
+use crate::enforce::rootfs::{self, Root, Source, Switch};
+use crate::enforce::terminal::Terminal;
+use crate::enforce::{credentials, network, tuning};
+use crate::error::{Context, Result};
+use crate::gate::Gate;
+use crate::hooks::Stage;
+
+struct Init<'a> {
+    launch: &'a Launch<'a>,
+    channel: &'a Channel,
+    /// The runtime's first answer says that the cgroup is made.
+    heard_of_cgroup: Cell<bool>,
+    in_cgroup: Cell<bool>,
+}
+
+pub fn main(launch: &Launch, joined: Vec<Handle>, channel: Channel, io: Io, gate: Gate) -> u8 {
+    let ending = Ending {
+        subject: launch.subject,
+        dies_with_caller: launch.dies_with_caller,
+        reports_exec_failure: launch.reports_exec_failure,
+    };
+    confine::become_workload(&launch.plan.process, channel, io, gate, ending, |child| {
+        let init = Init {
+            launch,
+            channel: child.channel,
+            heard_of_cgroup: false.into(),
+            in_cgroup: false.into(),
+        };
+        init.enter_namespaces(child, joined)?;
+        init.enter_root(child)
+    })
+}
+
+impl Init<'_> {
+    fn enter_namespaces(&self, child: &Child, joined: Vec<Handle>) -> Result<()> {
+        use NamespaceKind::{Ipc, Mount, Network, Pid, Time, User, Uts};
+        let namespaces = &self.launch.plan.namespaces;
+        // A cgroup is joined through the host's mounts and with the host's privileges.
+        let leaves_host = [User, Time, NamespaceKind::Cgroup]
+            .iter()
+            .any(|&kind| namespaces.joins(kind));
+        if self.launch.forks_twice() || leaves_host || !namespaces.creates(Mount) {
+            self.enter_cgroup()?;
+        }
+        if namespaces.has(User) && !child.rootless {
+            rustix::thread::set_thread_groups(&[]).context("drop the host's groups")?;
+        }
+        namespaces::join(&joined)?;
+        namespaces.unshare(&[User])?;
+        namespaces.unshare(&[Time])?;
+        if namespaces.creates(User) || !namespaces.time_offsets.is_empty() {
+            // Only then do the files in /proc belong to an ordinary user. No container sees it yet.
+            prctl::set_dumpable(true).context("become dumpable")?;
+            self.channel.ask(&Message::NeedsMappings)?;
+            prctl::set_dumpable(false).context("become non-dumpable")?;
+        }
+        if namespaces.has(User) {
+            self.become_namespace_root()?;
+        }
+        namespaces.unshare(&[Mount, Network, Ipc, Uts])?;
+        if self.launch.forks_twice() {
+            namespaces.unshare(&[Pid])?;
+            child.continue_in_sibling()?;
+        }
+        if namespaces.creates(Network) {
+            network::raise_loopback()?;
+        }
+        Ok(())
+    }
+
+    /// Files can only be made by a user that the namespace maps. Its capabilities stay either way.
+    fn become_namespace_root(&self) -> Result<()> {
+        let plan = self.launch.plan;
+        let (ids, own) = (&plan.namespaces.ids, &plan.process.credentials);
+        let root_or =
+            |mappings: &[IdMapping], id| IdMapping::to_host(mappings, 0).map_or(id, |_| 0);
+        credentials::set_ids(root_or(&ids.uids, own.uid), root_or(&ids.gids, own.gid))
+    }
+
+    fn enter_cgroup(&self) -> Result<()> {
+        if !self.heard_of_cgroup.replace(true) {
+            self.channel.await_answer()?;
+            self.launch
+                .placing
+                .cgroup()
+                .map_or(Ok(()), |cgroup| cgroup.join())?;
+        }
+        Ok(())
+    }
+
+    /// Enters the cgroup, which then becomes the root of a new cgroup namespace.
+    fn settle(&self) -> Result<()> {
+        self.enter_cgroup()?;
+        if !self.in_cgroup.replace(true) {
+            self.launch
+                .plan
+                .namespaces
+                .unshare(&[NamespaceKind::Cgroup])?;
+        }
+        Ok(())
+    }
+
+    fn enter_root(&self, child: &Child) -> Result<(Root, Option<Terminal>)> {
+        let Launch { plan, subject, .. } = self.launch;
+        let switch = match (
+            plan.namespaces.has(NamespaceKind::Mount),
+            self.launch.no_pivot,
+        ) {
+            (false, _) => Switch::Chroot,
+            (true, true) => Switch::Move,
+            (true, false) => Switch::Pivot,
+        };
+        child.join_keyring(self.launch.keyring.as_deref())?;
+        let built = plan
+            .rootfs
+            .as_ref()
+            .map(|rootfs| rootfs.build(switch, self))
+            .transpose()?;
+        self.settle()?;
+        tuning::set_affinity(None)?;
+        self.set_names()?;
+        if self.launch.stops_when_mounted() {
+            self.channel.ask(&Message::Mounted)?;
+        }
+        self.set_sysctls(child.procfs)?;
+        let Some(built) = built else {
+            let root = Root::at(Path::new("/"))?;
+            let terminal = plan
+                .process
+                .terminal
+                .map(|size| Terminal::open(&root, size))
+                .transpose()?;
+            return Ok((root, terminal));
+        };
+        if let Some(subject) = subject.filter(|subject| !subject.hooks.create_container.is_empty())
+        {
+            rustix::process::fchdir(built.root.as_fd()).context("enter the root filesystem")?;
+            subject.run(Stage::CreateContainer, Some(getpid()))?;
+        }
+        built.make_working_folder(&plan.process.cwd)?;
+        let terminal = plan
+            .process
+            .terminal
+            .map(|size| Terminal::open(&built.root, size))
+            .transpose()?;
+        if let Some(terminal) = &terminal {
+            terminal.bind_console(&built.root)?;
+        }
+        Ok((built.enter(switch)?, terminal))
+    }
+
+    fn set_names(&self) -> Result<()> {
+        let plan = self.launch.plan;
+        if !plan.hostname.is_empty() {
+            rustix::system::sethostname(plan.hostname.as_bytes()).context("set the hostname")?;
+        }
+        if !plan.domainname.is_empty() {
+            rustix::system::setdomainname(plan.domainname.as_bytes())
+                .context("set the domainname")?;
+        }
+        Ok(())
+    }
+
+    /// This comes after the runtime's hooks, which may add the devices that a sysctl names.
+    fn set_sysctls(&self, procfs: &Procfs) -> Result<()> {
+        let mut sysctls = self.launch.plan.sysctls.iter();
+        sysctls.try_for_each(|(path, value)| procfs.write(path, value).context("set a sysctl"))
+    }
+}
+
+impl rootfs::Host for Init<'_> {
+    fn open(&self, source: Source) -> Result<OwnedFd> {
+        self.enter_cgroup()?;
+        self.channel
+            .ask(&Message::Open(source))?
+            .context("the runtime sent no descriptor")
+    }
+
+    fn cgroups(&self) -> Result<&[Hierarchy]> {
+        self.settle()?;
+        Ok(self
+            .launch
+            .placing
+            .cgroup()
+            .map_or(&[], |cgroup| cgroup.hierarchies()))
+    }
+}

@@ -1,0 +1,127 @@
+//! Containers on the host's own kernel.
+//!
+//! [`Launch`] and [`Entry`] know nothing of the state store, so the same code also jails a VMM and
+//! confines the workload inside a guest. The order of confinement is in `confine`.
+
+mod channel;
+mod confine;
+mod entry;
+mod init;
+mod launch;
+mod supervisor;
+
+use std::ffi::CString;
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use rustix::fs::{AtFlags, CWD, StatxFlags};
+use rustix::mount::UnmountFlags;
+
+pub use entry::Entry;
+pub use launch::{Launch, Placing};
+
+use super::{Backend, Exec, Io, Spawned};
+use crate::bundle::NamespaceKind;
+use crate::error::{Context, Result};
+use crate::gate::Gate;
+use crate::plan::Plan;
+use crate::store::{Container, Record};
+
+/// For a container in the host's mount namespace: the id of the mount that its root folder was on
+/// before. Its mounts outlive it, and this tells `destroy` whether they were made.
+const MOUNT_BEFORE: &str = "mount-before";
+
+pub struct Native;
+
+impl Backend for Native {
+    fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
+        let record = &container.record;
+        if !plan.namespaces.has(NamespaceKind::Mount) {
+            let before = mount_id(&record.spec.root.path).context("examine the root filesystem")?;
+            container
+                .folder
+                .write(MOUNT_BEFORE, before.as_bytes(), 0o600)?;
+        }
+        let on_fork = |pid| {
+            container.set_init(pid)?;
+            record
+                .resctrl
+                .as_ref()
+                .map_or(Ok(()), |group| group.join(pid))
+        };
+        let launch = Launch {
+            subject: Some(container.hooks()),
+            keyring: keyring(record),
+            no_pivot: record.options.no_pivot,
+            dies_with_caller: record.options.throw_away,
+            reports_exec_failure: record.options.throw_away,
+            on_fork: &on_fork,
+            ..Launch::new(plan, Placing::Make(&record.cgroup))
+        };
+        launch.spawn(io, gate)
+    }
+
+    fn exec(&self, container: &Container, exec: Exec, io: Io, gate: Gate) -> Result<Spawned> {
+        let record = &container.record;
+        let init = container.expect_running()?;
+        let cgroup = record.cgroup.for_exec(init.pid, exec.cgroups)?;
+        let entry = Entry {
+            subject: Some(container.hooks()),
+            keyring: keyring(record),
+            ..Entry::new(exec.plan, &init, &cgroup)
+        };
+        let spawned = entry.spawn(io, gate)?;
+        record
+            .resctrl
+            .as_ref()
+            .map_or(Ok(()), |group| group.join(spawned.pid))?;
+        Ok(spawned)
+    }
+
+    fn kill(&self, container: &Container, signal: i32, all: bool) -> Result<()> {
+        let Record { cgroup, spec, .. } = &container.record;
+        // Only a pid namespace of its own dies with its first process, and on cgroup v1 a frozen
+        // process does not die until it is thawed.
+        let is_fatal = signal == libc::SIGKILL;
+        let all = all || (is_fatal && (!spec.creates(NamespaceKind::Pid) || cgroup.is_frozen()));
+        if all && !cgroup.hierarchies().is_empty() {
+            cgroup.kill_all(signal)?;
+            if !is_fatal {
+                return Ok(());
+            }
+        }
+        container
+            .folder
+            .running()?
+            .map_or(Ok(()), |init| init.signal(signal))
+    }
+
+    fn destroy(&self, container: &Container) -> Result<()> {
+        let spec = &container.record.spec;
+        if spec.namespace(NamespaceKind::Mount).is_some() {
+            return Ok(());
+        }
+        let (root, before) = (&spec.root.path, container.folder.read(MOUNT_BEFORE)?);
+        if before.is_some_and(|before| {
+            !before.is_empty() && mount_id(root).is_ok_and(|now| now.as_bytes() != before)
+        }) {
+            rustix::mount::unmount(root, UnmountFlags::DETACH)
+                .with_context(|| format!("unmount {}", root.display()))?;
+        }
+        Ok(())
+    }
+}
+
+fn keyring(record: &Record) -> Option<CString> {
+    CString::new(format!("_ses.{}", record.id))
+        .ok()
+        .filter(|_| !record.options.no_new_keyring)
+}
+
+fn mount_id(path: &Path) -> Result<String> {
+    Ok(
+        rustix::fs::statx(CWD.as_fd(), path, AtFlags::empty(), StatxFlags::MNT_ID)?
+            .stx_mnt_id
+            .to_string(),
+    )
+}

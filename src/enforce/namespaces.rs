@@ -1,0 +1,266 @@
+//! Making and joining namespaces.
+
+use std::fmt::Write;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use nix::errno::Errno;
+use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::waitpid;
+use nix::unistd::{Pid, getegid, geteuid};
+use rustix::fs::{Mode, OFlags};
+
+use crate::bundle::{IdMapping, NamespaceKind};
+use crate::error::{Context, Result, bail, ensure};
+use crate::sys;
+
+const NSFS_MAGIC: i64 = 0x6e73_6673;
+
+/// The namespaces of one container.
+#[derive(Clone, Debug, Default)]
+pub struct Namespaces {
+    pub new: Vec<NamespaceKind>,
+    pub joined: Vec<(NamespaceKind, PathBuf)>,
+    /// The user namespace's mappings, whether it is new or joined.
+    pub ids: IdMaps,
+    /// What to write to `timens_offsets`.
+    pub time_offsets: String,
+}
+
+impl Namespaces {
+    pub fn creates(&self, kind: NamespaceKind) -> bool {
+        self.new.contains(&kind)
+    }
+
+    pub fn joins(&self, kind: NamespaceKind) -> bool {
+        self.joined.iter().any(|(joined, _)| *joined == kind)
+    }
+
+    pub fn has(&self, kind: NamespaceKind) -> bool {
+        self.creates(kind) || self.joins(kind)
+    }
+
+    /// Makes those of `kinds` that are to be new. Pid and time namespaces hold only later children.
+    pub fn unshare(&self, kinds: &[NamespaceKind]) -> Result<()> {
+        let flags = kinds
+            .iter()
+            .filter(|&&kind| self.creates(kind))
+            .map(|&kind| flag(kind));
+        let flags = flags.fold(CloneFlags::empty(), CloneFlags::union);
+        if flags.is_empty() {
+            return Ok(());
+        }
+        unshare(flags).with_context(|| format!("create namespaces ({flags:?})"))
+    }
+}
+
+pub fn flag(kind: NamespaceKind) -> CloneFlags {
+    match kind {
+        NamespaceKind::User => CloneFlags::CLONE_NEWUSER,
+        NamespaceKind::Mount => CloneFlags::CLONE_NEWNS,
+        NamespaceKind::Pid => CloneFlags::CLONE_NEWPID,
+        NamespaceKind::Network => CloneFlags::CLONE_NEWNET,
+        NamespaceKind::Ipc => CloneFlags::CLONE_NEWIPC,
+        NamespaceKind::Uts => CloneFlags::CLONE_NEWUTS,
+        NamespaceKind::Cgroup => CloneFlags::CLONE_NEWCGROUP,
+        NamespaceKind::Time => CloneFlags::from_bits_retain(libc::CLONE_NEWTIME),
+    }
+}
+
+/// An open namespace. Holding it keeps the one that was checked from being swapped for another.
+#[derive(Debug)]
+pub struct Handle {
+    pub kind: NamespaceKind,
+    file: OwnedFd,
+}
+
+impl Handle {
+    pub fn open(kind: NamespaceKind, path: &Path) -> Result<Self> {
+        let failed = || format!("open the {kind} namespace {}", path.display());
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
+        let file = rustix::fs::open(path, flags, Mode::empty()).with_context(failed)?;
+        let is_namespace = rustix::fs::fstatfs(&file).with_context(failed)?.f_type == NSFS_MAGIC;
+        ensure!(is_namespace, "{}: it is not a namespace", failed());
+        Ok(Self { kind, file })
+    }
+
+    pub fn of(pid: Pid, kind: NamespaceKind) -> Result<Self> {
+        Self::open(
+            kind,
+            Path::new(&format!("/proc/{pid}/ns/{}", kind.proc_name())),
+        )
+    }
+
+    /// The number that identifies the namespace on this host.
+    pub fn inode(&self) -> Result<u64> {
+        Ok(rustix::fs::fstat(&self.file)
+            .context("examine a namespace")?
+            .st_ino)
+    }
+
+    /// The kernel checks that the namespace is of the expected kind.
+    pub fn enter(&self) -> Result<(), Errno> {
+        setns(&self.file, flag(self.kind))
+    }
+}
+
+impl AsFd for Handle {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+/// The inode of a process's namespace. `process` is a pid, or `self`.
+pub fn inode_of(process: impl std::fmt::Display, kind: NamespaceKind) -> Option<u64> {
+    let stat = rustix::fs::stat(format!("/proc/{process}/ns/{}", kind.proc_name()));
+    stat.ok().map(|stat| stat.st_ino)
+}
+
+/// Joins them all. Root can enter any namespace only before it enters a user namespace, and an
+/// ordinary user can enter those of its container only afterwards, so both orders are tried.
+pub fn join(handles: &[Handle]) -> Result<()> {
+    let failed = |handle: &Handle| format!("join the {} namespace", handle.kind);
+    let user = handles
+        .iter()
+        .find(|handle| handle.kind == NamespaceKind::User);
+    // Entering one's own user namespace is an error.
+    let user = user.filter(|user| user.inode().ok() != inode_of("self", NamespaceKind::User));
+    let mut later = Vec::from_iter(user);
+    for handle in handles
+        .iter()
+        .filter(|handle| handle.kind != NamespaceKind::User)
+    {
+        match handle.enter() {
+            Err(Errno::EPERM) if user.is_some() => later.push(handle),
+            result => result.with_context(|| failed(handle))?,
+        }
+    }
+    later
+        .into_iter()
+        .try_for_each(|handle| handle.enter().with_context(|| failed(handle)))
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct IdMaps {
+    pub uids: Vec<IdMapping>,
+    pub gids: Vec<IdMapping>,
+}
+
+impl IdMaps {
+    /// Gives the new user namespace of `pid` these mappings.
+    pub fn write(&self, pid: Pid) -> Result<()> {
+        write_map(pid, "uid", &self.uids, geteuid().as_raw())?;
+        write_map(pid, "gid", &self.gids, getegid().as_raw())
+    }
+
+    /// The mappings of an existing user namespace. Only a process inside can show them.
+    pub fn read(namespace: &Handle) -> Result<Self> {
+        let enter = || {
+            namespace.enter().is_ok() || namespace.inode().ok() == inode_of("self", namespace.kind)
+        };
+        with_helper(CloneFlags::empty(), enter, |pid| {
+            Ok(Self {
+                uids: read_map(pid, "uid")?,
+                gids: read_map(pid, "gid")?,
+            })
+        })
+        .context("read the mappings of the user namespace")
+    }
+
+    /// A user namespace that has these mappings and no process, for an idmapped mount.
+    pub fn namespace(&self) -> Result<Handle> {
+        with_helper(
+            CloneFlags::CLONE_NEWUSER,
+            || true,
+            |pid| {
+                self.write(pid)?;
+                Handle::of(pid, NamespaceKind::User)
+            },
+        )
+    }
+}
+
+/// Calls `inspect` while a child that has run `enter` is waiting.
+fn with_helper<T>(
+    flags: CloneFlags,
+    enter: impl FnOnce() -> bool,
+    inspect: impl FnOnce(Pid) -> Result<T>,
+) -> Result<T> {
+    use std::io::{Read, Write};
+    let (mut ours, theirs) = std::os::unix::net::UnixStream::pair().context("make a socket")?;
+    let child = || {
+        let entered = enter() && sys::fd::keep_only(0, &[theirs.as_fd()]).is_ok();
+        u8::from(entered && (&theirs).write_all(&[0]).is_ok() && (&theirs).read(&mut [0]).is_ok())
+    };
+    let pid = sys::process::clone(flags, None, child).context("start a helper process")?;
+    drop(theirs);
+    let entered = ours
+        .read_exact(&mut [0])
+        .ok()
+        .context("can't enter the namespace");
+    let result = entered.and_then(|()| inspect(pid));
+    kill(pid, Signal::SIGKILL)
+        .and_then(|()| waitpid(pid, None))
+        .context("end a helper process")?;
+    result
+}
+
+fn read_map(pid: Pid, kind: &str) -> Result<Vec<IdMapping>> {
+    let text = fs::read_to_string(format!("/proc/{pid}/{kind}_map"))?;
+    let numbers: Vec<u32> = text
+        .split_whitespace()
+        .filter_map(|word| word.parse().ok())
+        .collect();
+    let range = |&[container_id, host_id, size]: &[u32; 3]| IdMapping {
+        container_id,
+        host_id,
+        size,
+    };
+    Ok(numbers.as_chunks().0.iter().map(range).collect())
+}
+
+fn write_map(pid: Pid, kind: &str, ranges: &[IdMapping], own_id: u32) -> Result<()> {
+    let mut text = String::new();
+    for IdMapping {
+        container_id,
+        host_id,
+        size,
+    } in ranges
+    {
+        let _ = writeln!(text, "{container_id} {host_id} {size}");
+    }
+    let write = |name: &str, text: &str| {
+        let file = File::options()
+            .write(true)
+            .open(format!("/proc/{pid}/{name}"));
+        file.and_then(|mut file| std::io::Write::write_all(&mut file, text.as_bytes()))
+            .with_context(|| format!("write the user namespace's {name}"))
+    };
+    if geteuid().is_root() {
+        return write(&format!("{kind}_map"), &text);
+    }
+    // An ordinary user may map its own id alone, and its group only once setgroups is denied.
+    if matches!(ranges, [only] if only.size == 1 && only.host_id == own_id) {
+        if kind == "gid" {
+            write("setgroups", "deny")?;
+        }
+        return write(&format!("{kind}_map"), &text);
+    }
+    let tool = format!("new{kind}map");
+    let output = Command::new(&tool)
+        .arg(pid.to_string())
+        .args(text.split_whitespace())
+        .output();
+    let output =
+        output.with_context(|| format!("run {tool}, which maps more than one's own id"))?;
+    if !output.status.success() {
+        bail!(
+            "{tool} failed: {}",
+            String::from_utf8_lossy(&output.stderr).trim()
+        );
+    }
+    Ok(())
+}

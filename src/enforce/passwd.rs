@@ -1,0 +1,73 @@
+//! The image's `/etc/passwd`. It supplies a home folder and a name, and never a setting.
+
+use super::rootfs::Root;
+use crate::bundle::ContainerPath;
+use crate::error::Result;
+use crate::input::MIB;
+
+const SIZE_LIMIT: u64 = 8 * MIB;
+
+pub struct Passwd(Vec<u8>);
+
+impl Passwd {
+    /// An image with no such file has no users.
+    pub fn read(root: &Root) -> Result<Self> {
+        Ok(Self(
+            root.read(&ContainerPath::new("/etc/passwd"), SIZE_LIMIT)?
+                .unwrap_or_default(),
+        ))
+    }
+
+    /// The home folder of the first user with this uid.
+    pub fn home(&self, uid: u32) -> Option<&[u8]> {
+        let home = self.entry(uid)?.split(|&byte| byte == b':').nth(5)?;
+        (!home.is_empty() && !home.contains(&0)).then_some(home)
+    }
+
+    /// The file with a user called `stockade` added, unless it has that uid already.
+    pub fn with_user(mut self, uid: u32, gid: u32, home: &str) -> Vec<u8> {
+        if self.entry(uid).is_none() {
+            if self.0.last().is_some_and(|&byte| byte != b'\n') {
+                self.0.push(b'\n');
+            }
+            self.0
+                .extend(format!("stockade:x:{uid}:{gid}::{home}:/bin/sh\n").bytes());
+        }
+        self.0
+    }
+
+    fn entry(&self, uid: u32) -> Option<&[u8]> {
+        let uid = uid.to_string();
+        let has_uid =
+            |line: &&[u8]| line.split(|&byte| byte == b':').nth(2) == Some(uid.as_bytes());
+        let lines = self.0.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
+        lines.filter(|line| !line.starts_with(b"#")).find(has_uid)
+    }
+}
+
+impl From<Vec<u8>> for Passwd {
+    fn from(contents: Vec<u8>) -> Self {
+        Self(contents)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn junk_lines_are_passed_over() {
+        let passwd = Passwd::from(
+            b"#x:x:7:7::/comment:\n\xff\n:::\nme:x:7:7::/home/me:/bin/sh\r\n".to_vec(),
+        );
+        assert_eq!(passwd.home(7), Some(&b"/home/me"[..]));
+        assert_eq!(passwd.home(0), None);
+    }
+
+    #[test]
+    fn a_user_is_added_once_on_a_line_of_its_own() {
+        let added = Passwd::from(b"root:x:0:0::/root:".to_vec()).with_user(9, 8, "/h");
+        assert_eq!(added, b"root:x:0:0::/root:\nstockade:x:9:8::/h:/bin/sh\n");
+        assert_eq!(Passwd::from(added.clone()).with_user(9, 8, "/h"), added);
+    }
+}

@@ -1,0 +1,113 @@
+//! Finds and executes the workload's program. The errors use the words that engines look for.
+
+use std::ffi::{CString, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Access, AtFlags, CWD, FileType};
+use rustix::io::Errno;
+
+use super::passwd::Passwd;
+use super::rootfs::Root;
+use crate::error::{Context, Error, Kind, Result};
+
+const DEFAULT_PATH: &[u8] = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+#[derive(Clone, Debug)]
+pub struct Program {
+    /// Never empty.
+    pub args: Vec<CString>,
+    /// With each name once.
+    pub env: Vec<CString>,
+}
+
+impl Program {
+    fn var(&self, name: &str) -> Option<&[u8]> {
+        let value = |entry| {
+            CString::as_bytes(entry)
+                .strip_prefix(name.as_bytes())?
+                .strip_prefix(b"=")
+        };
+        self.env.iter().find_map(value)
+    }
+
+    /// Takes `HOME` from the container's passwd file if it is unset or empty.
+    pub fn default_home(&mut self, root: &Root, uid: u32) -> Result<()> {
+        if self.var("HOME").is_none_or(<[u8]>::is_empty) {
+            let passwd = Passwd::read(root).context("find the user's home")?;
+            let entry = [b"HOME=", passwd.home(uid).unwrap_or(b"/")].concat();
+            self.env.retain(|entry| entry.as_bytes() != b"HOME=");
+            self.env.extend(CString::new(entry));
+        }
+        Ok(())
+    }
+
+    /// Looks for the program as the current user, from the working folder.
+    pub fn find(&self) -> Result<CString> {
+        let name = Path::new(OsStr::from_bytes(self.args[0].as_bytes()));
+        let failure =
+            |kind, cause: String| Error::new(format!("exec: {name:?}: {cause}")).with_kind(kind);
+        let found = if self.args[0].as_bytes().contains(&b'/') {
+            check(name)
+                .map(|()| name.into())
+                .map_err(|errno| match errno {
+                    Errno::ISDIR => {
+                        failure(kind(errno), "is a directory: permission denied".into())
+                    }
+                    Errno::ACCESS => failure(kind(errno), "permission denied".into()),
+                    _ => failure(
+                        kind(errno),
+                        format!("stat {}: {}", name.display(), Error::from(errno)),
+                    ),
+                })
+        } else {
+            let folders = self
+                .var("PATH")
+                .unwrap_or(DEFAULT_PATH)
+                .split(|&byte| byte == b':');
+            let mut paths = folders.map(|folder| Path::new(OsStr::from_bytes(folder)).join(name));
+            paths.find(|path| check(path).is_ok()).ok_or_else(|| {
+                failure(
+                    Kind::ProgramMissing,
+                    "executable file not found in $PATH".into(),
+                )
+            })
+        };
+        let path: PathBuf = found?;
+        CString::new(path.into_os_string().into_encoded_bytes())
+            .ok()
+            .context("a path has a NUL")
+    }
+
+    /// Returns only if it fails.
+    pub fn execute(&self, path: &CString) -> Error {
+        let Err(errno) = nix::unistd::execve(path, &self.args, &self.env);
+        let errno = Errno::from_raw_os_error(errno as i32);
+        Error::new(format!(
+            "exec {}: {}",
+            path.to_string_lossy(),
+            Error::from(errno)
+        ))
+        .with_kind(kind(errno))
+    }
+}
+
+fn check(path: &Path) -> Result<(), Errno> {
+    let mode = rustix::fs::stat(path)?.st_mode;
+    if FileType::from_raw_mode(mode).is_dir() {
+        return Err(Errno::ISDIR);
+    }
+    match rustix::fs::accessat(CWD, path, Access::EXEC_OK, AtFlags::EACCESS) {
+        // An outer filter may not know faccessat2.
+        Err(Errno::NOSYS | Errno::PERM) if mode & 0o111 != 0 => Ok(()),
+        Err(Errno::NOSYS | Errno::PERM) => Err(Errno::ACCESS),
+        result => result,
+    }
+}
+
+fn kind(errno: Errno) -> Kind {
+    match errno {
+        Errno::NOENT | Errno::NOTDIR => Kind::ProgramMissing,
+        _ => Kind::ProgramNotExecutable,
+    }
+}

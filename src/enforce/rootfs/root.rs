@@ -1,0 +1,168 @@
+//! Resolves paths inside a root filesystem that somebody hostile may have made.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+
+use crate::bundle::ContainerPath;
+use crate::error::{Context, Result, ensure};
+use crate::input;
+
+/// As many symbolic links as the kernel follows.
+const MAX_LINKS: u32 = 40;
+
+/// A container's root folder. No link or `..` leads out of it, and what is opened through it is
+/// from then on used by descriptor alone.
+pub struct Root(OwnedFd);
+
+impl Root {
+    /// `path` is a folder on the host, or `/` once inside the container.
+    pub fn at(path: &Path) -> Result<Self> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let folder = rustix::fs::open(path, flags, Mode::empty());
+        folder
+            .map(Self)
+            .with_context(|| format!("open the root filesystem {}", path.display()))
+    }
+
+    /// A handle (`O_PATH`) to what `path` leads to.
+    pub fn open(&self, path: &ContainerPath) -> Result<OwnedFd> {
+        self.open_as(path, OFlags::PATH)
+    }
+
+    pub fn open_as(&self, path: &ContainerPath, flags: OFlags) -> Result<OwnedFd> {
+        self.resolve(path.as_str().as_bytes(), flags, ResolveFlags::empty())
+            .with_context(|| format!("open {path}"))
+    }
+
+    /// Like `open`, for what may not exist.
+    pub fn find(&self, path: &ContainerPath) -> Result<Option<OwnedFd>> {
+        match self.resolve(
+            path.as_str().as_bytes(),
+            OFlags::PATH,
+            ResolveFlags::empty(),
+        ) {
+            Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
+            result => result.map(Some).with_context(|| format!("open {path}")),
+        }
+    }
+
+    /// Reads a regular file of at most `limit` bytes, if there is one. Nothing else is opened for
+    /// reading: a FIFO would block, and opening a device acts on the host.
+    pub fn read(&self, path: &ContainerPath, limit: u64) -> Result<Option<Vec<u8>>> {
+        let Some(handle) = self.find(path)? else {
+            return Ok(None);
+        };
+        let seen = rustix::fs::fstat(&handle)?;
+        if FileType::from_raw_mode(seen.st_mode) == FileType::CharacterDevice {
+            // Masked with /dev/null.
+            return Ok(None);
+        }
+        let is_file = FileType::from_raw_mode(seen.st_mode).is_file();
+        ensure!(is_file, "the container's {path} is not a regular file");
+        let file = self.open_as(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?;
+        let opened = rustix::fs::fstat(&file)?;
+        let is_same = (opened.st_dev, opened.st_ino) == (seen.st_dev, seen.st_ino);
+        ensure!(
+            is_same,
+            "the container's {path} was replaced while it was being opened"
+        );
+        let contents = input::read_bytes(File::from(file), limit);
+        contents
+            .map(Some)
+            .with_context(|| format!("read the container's {path}"))
+    }
+
+    /// Opens what is at `path`, making a folder and its parents if there is nothing.
+    pub fn create_folder(&self, path: &ContainerPath) -> Result<OwnedFd> {
+        let made = self.create(path.as_str().as_bytes(), FileType::Directory, MAX_LINKS);
+        made.with_context(|| format!("make the folder {path}"))
+    }
+
+    /// Opens what is at `path`, making an empty file and its parents if there is nothing.
+    pub fn create_file(&self, path: &ContainerPath) -> Result<OwnedFd> {
+        let made = self.create(path.as_str().as_bytes(), FileType::RegularFile, MAX_LINKS);
+        made.with_context(|| format!("make the file {path}"))
+    }
+
+    /// Like `create_folder`, where no part of the path may be a symbolic link.
+    pub fn create_real_folder(&self, path: &ContainerPath) -> Result<OwnedFd> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY;
+        let open = || self.resolve(path.as_str().as_bytes(), flags, ResolveFlags::NO_SYMLINKS);
+        let folder = match open() {
+            Err(Errno::NOENT) => self.create_folder(path).map(|_| open())?,
+            found => found,
+        };
+        folder.with_context(|| format!("{path} must be mounted on ordinary directory, not a link"))
+    }
+
+    fn resolve(&self, path: &[u8], flags: OFlags, extra: ResolveFlags) -> Result<OwnedFd, Errno> {
+        let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS | extra;
+        let open = || {
+            rustix::fs::openat2(
+                &self.0,
+                path,
+                flags | OFlags::CLOEXEC,
+                Mode::empty(),
+                resolve,
+            )
+        };
+        // The kernel gives up on a `..` if anything on the host was renamed or mounted meanwhile.
+        let mut attempts = std::iter::repeat_with(open).take(1000);
+        attempts
+            .find(|result| !matches!(result, Err(Errno::AGAIN)))
+            .unwrap_or(Err(Errno::AGAIN))
+    }
+
+    fn create(&self, path: &[u8], kind: FileType, links: u32) -> Result<OwnedFd, Errno> {
+        match self.resolve(path, OFlags::PATH, ResolveFlags::empty()) {
+            Err(Errno::NOENT) => {}
+            result => return result,
+        }
+        let slash = path
+            .iter()
+            .rposition(|&byte| byte == b'/')
+            .ok_or(Errno::NOENT)?;
+        let (parent, name) = (&path[..slash.max(1)], &path[slash + 1..]);
+        if parent == path {
+            return Err(Errno::NOENT);
+        }
+        let folder = self.create(parent, FileType::Directory, links)?;
+        let made = match (name, kind) {
+            (b"" | b"." | b"..", _) => Ok(()),
+            (_, FileType::Directory) => rustix::fs::mkdirat(&folder, name, Mode::from(0o755)),
+            _ => rustix::fs::mknodat(&folder, name, kind, Mode::from(0o644), 0),
+        };
+        match made {
+            // A link to nothing yet: make what it names, still inside the root.
+            Err(Errno::EXIST) => {
+                if let Ok(target) = rustix::fs::readlinkat(&folder, name, Vec::new()) {
+                    let base = if target.as_bytes().starts_with(b"/") {
+                        &[]
+                    } else {
+                        &path[..=slash]
+                    };
+                    let target = [base, target.as_bytes()].concat();
+                    self.create(&target, kind, links.checked_sub(1).ok_or(Errno::LOOP)?)?;
+                }
+            }
+            made => made?,
+        }
+        self.resolve(path, OFlags::PATH, ResolveFlags::empty())
+    }
+}
+
+impl From<OwnedFd> for Root {
+    fn from(folder: OwnedFd) -> Self {
+        Self(folder)
+    }
+}
+
+impl AsFd for Root {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

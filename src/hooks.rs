@@ -1,0 +1,130 @@
+//! Runs a bundle's hooks, each with the container's state on its standard input.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Read, Seek, Write};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use nix::unistd::Pid;
+use oci_spec::runtime::{ContainerState, State};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::bundle::{Hook, Hooks, OCI_VERSION};
+use crate::error::{Context, Result, bail, ensure};
+use crate::host::Running;
+use crate::log;
+
+/// How much of a failed hook's output goes into the error.
+const OUTPUT_LIMIT: u64 = 2048;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stage {
+    Prestart,
+    CreateRuntime,
+    CreateContainer,
+    StartContainer,
+    Poststart,
+    Poststop,
+}
+
+/// The container that hooks and a seccomp agent are told about.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub id: &'a str,
+    pub bundle: &'a Path,
+    pub annotations: &'a BTreeMap<String, String>,
+    pub hooks: &'a Hooks,
+}
+
+impl Subject<'_> {
+    pub fn state(&self, status: ContainerState, pid: Option<Pid>) -> State {
+        let annotations = self.annotations.clone().into_iter().collect();
+        let mut state = State::default();
+        state
+            .set_version(OCI_VERSION.into())
+            .set_id(self.id.into())
+            .set_status(status)
+            .set_pid(pid.map(Pid::as_raw))
+            .set_bundle(self.bundle.into())
+            .set_annotations((!self.annotations.is_empty()).then_some(annotations));
+        state
+    }
+
+    /// Runs one stage in order, and stops at a failure. After `poststop` there is nothing left to
+    /// stop, so there a failure is only logged.
+    pub fn run(&self, stage: Stage, pid: Option<Pid>) -> Result<()> {
+        use ContainerState::{Created, Creating, Running, Stopped};
+        let (name, hooks, status) = match stage {
+            Stage::Prestart => ("prestart", &self.hooks.prestart, Creating),
+            Stage::CreateRuntime => ("createRuntime", &self.hooks.create_runtime, Creating),
+            Stage::CreateContainer => ("createContainer", &self.hooks.create_container, Creating),
+            Stage::StartContainer => ("startContainer", &self.hooks.start_container, Created),
+            Stage::Poststart => ("poststart", &self.hooks.poststart, Running),
+            Stage::Poststop => ("poststop", &self.hooks.poststop, Stopped),
+        };
+        for (index, hook) in hooks.iter().enumerate() {
+            let state = serde_json::to_vec(&self.state(status, pid))?;
+            // Those that run in the runtime's namespaces start in the bundle, as under runc.
+            let inside = matches!(stage, Stage::CreateContainer | Stage::StartContainer);
+            let folder = Some(self.bundle).filter(|bundle| !inside && bundle.is_dir());
+            match run(hook, &state, folder)
+                .with_context(|| format!("error running {name} hook #{index}"))
+            {
+                Err(error) if stage == Stage::Poststop => log::warn(error),
+                result => result?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Files in memory stand in for pipes, so that a hook can't block the runtime by not reading, or by
+/// leaving a daemon behind that holds its output.
+fn run(hook: &Hook, state: &[u8], folder: Option<&Path>) -> Result<()> {
+    let buffer = || {
+        memfd_create("hook", MemfdFlags::CLOEXEC)
+            .map(File::from)
+            .context("make a buffer")
+    };
+    let (mut input, mut output) = (buffer()?, buffer()?);
+    input.write_all(state)?;
+    input.rewind()?;
+    let mut command = Command::new(&hook.path);
+    if let [name, rest @ ..] = hook.args.as_slice() {
+        command.arg0(name).args(rest);
+    }
+    command
+        .env_clear()
+        .envs(hook.env.iter().filter_map(|entry| entry.split_once('=')));
+    command
+        .stdin(input)
+        .stdout(output.try_clone()?)
+        .stderr(output.try_clone()?);
+    if let Some(folder) = folder {
+        command.current_dir(folder);
+    }
+    let mut child = command
+        .spawn()
+        .with_context(|| format!("run {}", hook.path.display()))?;
+    if let Some(seconds) = hook.timeout {
+        let process = Running::open(Pid::from_raw(child.id() as i32))?;
+        if !process.exits_within(Duration::from_secs(seconds.unsigned_abs()))? {
+            child.kill().and_then(|()| child.wait())?;
+            bail!("hook ran past specified timeout of {seconds}s");
+        }
+    }
+    let status = child.wait()?;
+    let mut text = Vec::new();
+    output
+        .rewind()
+        .and_then(|()| output.take(OUTPUT_LIMIT).read_to_end(&mut text))?;
+    ensure!(
+        status.success(),
+        "{status}, output: {:?}",
+        String::from_utf8_lossy(&text).trim()
+    );
+    Ok(())
+}

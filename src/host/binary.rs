@@ -1,0 +1,113 @@
+//! Keeps containers away from the runtime's own binary.
+//!
+//! A container can make the runtime execute `/proc/self/exe` as its entrypoint, and so get a handle
+//! to the file on the host (CVE-2019-5736). A command that enters a container therefore first
+//! executes itself again from where that handle is useless.
+
+use std::env;
+use std::ffi::{CString, OsString};
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use nix::fcntl::AtFlags;
+use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags, StatVfsMountFlags};
+
+use crate::enforce::rootfs::clone_tree;
+use crate::error::{Context, Result, bail, ensure};
+use crate::sys::mount::{Attributes, set_attributes};
+
+const SELF: &str = "/proc/self/exe";
+
+/// Carries the binary's real path across the second execution. It decides nothing.
+const ORIGIN: &str = "STOCKADE_BINARY";
+
+const SEALS: SealFlags = SealFlags::WRITE
+    .union(SealFlags::SHRINK)
+    .union(SealFlags::GROW)
+    .union(SealFlags::SEAL);
+
+/// The path that this binary was started from.
+pub fn own_binary() -> Result<PathBuf> {
+    let link = fs::read_link(SELF).context("find Stockade's own binary")?;
+    match env::var_os(ORIGIN) {
+        Some(origin) if is_protected(&link) => Ok(origin.into()),
+        _ => Ok(link),
+    }
+}
+
+/// Returns once this process runs from a file that nobody can write through it.
+pub fn protect_binary() -> Result<()> {
+    let link = fs::read_link(SELF).context("find Stockade's own binary")?;
+    if is_protected(&link) {
+        return Ok(());
+    }
+    ensure!(
+        !is_nameless(&link),
+        "Stockade's protected copy of its binary is writable"
+    );
+    // Mounting takes root. A copy in memory is slower, and open to anyone.
+    let binary = read_only_mount()
+        .or_else(|_| sealed_copy())
+        .context("protect Stockade's binary")?;
+    let strings = |items: Vec<OsString>| -> Vec<CString> {
+        items
+            .into_iter()
+            .filter_map(|item| CString::new(item.into_vec()).ok())
+            .collect()
+    };
+    let variables = env::vars_os()
+        .filter(|(name, _)| name != ORIGIN)
+        .chain([(ORIGIN.into(), link.into())]);
+    let variables = variables
+        .map(|(name, value)| [name, value].join("=".as_ref()))
+        .collect();
+    let (args, variables) = (strings(env::args_os().collect()), strings(variables));
+    let Err(errno) = nix::unistd::execveat(&binary, c"", &args, &variables, AtFlags::AT_EMPTY_PATH);
+    bail!("execute Stockade's protected binary: {errno}")
+}
+
+/// A file that is the root of a mount in no namespace has the path `/`.
+fn is_nameless(link: &Path) -> bool {
+    link == Path::new("/") || link == Path::new("/memfd:stockade (deleted)")
+}
+
+fn is_protected(link: &Path) -> bool {
+    let read_only =
+        || rustix::fs::statvfs(SELF).is_ok_and(|fs| fs.f_flag.contains(StatVfsMountFlags::RDONLY));
+    let sealed = || {
+        let seals = File::open(SELF)
+            .ok()
+            .and_then(|file| rustix::fs::fcntl_get_seals(file).ok());
+        seals.is_some_and(|seals| seals.contains(SEALS))
+    };
+    is_nameless(link) && (read_only() || sealed())
+}
+
+/// The mount leaves its namespace when `execve` closes this descriptor. From then on the kernel
+/// lets nobody change or copy it, not even with CAP_SYS_ADMIN.
+fn read_only_mount() -> Result<OwnedFd> {
+    let file = rustix::fs::open(SELF, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let mount = clone_tree(file.as_fd(), false)?;
+    let read_only = Attributes {
+        set: libc::MOUNT_ATTR_RDONLY,
+        ..Attributes::default()
+    };
+    set_attributes(mount.as_fd(), false, read_only)?;
+    Ok(mount)
+}
+
+fn sealed_copy() -> Result<OwnedFd> {
+    let create = |extra| {
+        rustix::fs::memfd_create(
+            "stockade",
+            MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | extra,
+        )
+    };
+    // Kernels before 6.3 do not know the flag, and their copies are always executable.
+    let mut copy = File::from(create(MemfdFlags::EXEC).or_else(|_| create(MemfdFlags::empty()))?);
+    std::io::copy(&mut File::open(SELF)?, &mut copy)?;
+    rustix::fs::fcntl_add_seals(&copy, SEALS)?;
+    Ok(copy.into())
+}

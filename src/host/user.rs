@@ -1,0 +1,37 @@
+//! Who is running Stockade.
+
+use std::env;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use crate::bundle::NamespaceKind;
+use crate::enforce::namespaces::inode_of;
+
+/// The kernel gives its first user namespace a fixed inode.
+const INITIAL_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
+
+pub fn in_user_namespace() -> bool {
+    static ANSWER: OnceLock<bool> = OnceLock::new();
+    let inode = || inode_of("self", NamespaceKind::User);
+    *ANSWER.get_or_init(|| inode().is_some_and(|inode| inode != INITIAL_USER_NAMESPACE))
+}
+
+/// Whether the caller lacks real root: an ordinary user, or root of a namespace such as podman's.
+pub fn is_rootless() -> bool {
+    !nix::unistd::geteuid().is_root() || in_user_namespace()
+}
+
+/// Stockade's folder beneath one of an ordinary user's XDG folders, or beneath `default` in their
+/// home. Real root has none: its environment never moves anything.
+pub fn xdg_folder(variable: &str, default: Option<&str>) -> Option<PathBuf> {
+    if !is_rootless() {
+        return None;
+    }
+    let absolute = |name| {
+        env::var_os(name)
+            .map(PathBuf::from)
+            .filter(|path| path.is_absolute())
+    };
+    let base = absolute(variable).or_else(|| Some(absolute("HOME")?.join(default?)))?;
+    Some(base.join("stockade"))
+}

@@ -1,0 +1,101 @@
+//! Pure: turns a confined spec into data that is ready to execute. Whatever can be found wrong with
+//! a spec without touching the machine is found here, before anything is made.
+
+mod devices;
+mod mounts;
+mod namespaces;
+mod process;
+mod sysctl;
+mod tuning;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use mounts::option_names;
+pub use process::ProcessPlan;
+pub use tuning::{MEMORY_POLICY_FLAGS, MEMORY_POLICY_MODES};
+
+use crate::bundle::{NamespaceKind, NetDevice, Resources, Spec};
+use crate::enforce::namespaces::Namespaces;
+use crate::enforce::rootfs::Rootfs;
+use crate::enforce::seccomp::Filter;
+use crate::error::{Context, Result, ensure};
+
+/// The confinement that a spec has no field for.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Layers {
+    pub landlock: bool,
+    /// The bundle's profile and the tier's, merged. The spec's own `seccomp` is not looked at.
+    pub filter: Option<Filter>,
+    /// Follow no link in a host path, and never loosen a flag of a bind's source.
+    pub strict: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub namespaces: Namespaces,
+    /// `None` for a confined container that joins another's mount namespace, and so its root.
+    pub rootfs: Option<Rootfs>,
+    /// With the complete list of device rules.
+    pub resources: Resources,
+    /// Whether the container manages cgroups of its own.
+    pub delegates_cgroup: bool,
+    pub hostname: String,
+    pub domainname: String,
+    /// Paths beneath `/proc`, and their values.
+    pub sysctls: Vec<(String, String)>,
+    pub net_devices: BTreeMap<String, NetDevice>,
+    pub process: ProcessPlan,
+}
+
+impl Plan {
+    pub fn new(spec: &Spec, layers: &Layers) -> Result<Self> {
+        let process = spec
+            .process
+            .as_ref()
+            .context("process property must not be empty")?;
+        let namespaces = namespaces::plan(spec)?;
+        let shares_root = layers.strict && namespaces.joins(NamespaceKind::Mount);
+        let writable_cgroups = spec.mounts.iter().any(|mount| {
+            mount.destination == *"/sys/fs/cgroup"
+                && mount.kind.starts_with("cgroup")
+                && !mount.is_read_only()
+        });
+        for (name, device) in &spec.linux.net_devices {
+            ensure!(
+                is_interface_name(name),
+                "linux.netDevices: invalid network device name {name:?}"
+            );
+            let new = &device.name;
+            ensure!(
+                new.is_empty() || is_interface_name(new),
+                "linux.netDevices: invalid network device name {new:?}"
+            );
+        }
+        Ok(Self {
+            rootfs: (!shares_root)
+                .then(|| mounts::plan(spec, layers.strict))
+                .transpose()?,
+            resources: Resources {
+                devices: devices::rules(spec),
+                ..spec.linux.resources.clone()
+            },
+            delegates_cgroup: writable_cgroups && namespaces.creates(NamespaceKind::Cgroup),
+            hostname: spec.hostname.clone(),
+            domainname: spec.domainname.clone(),
+            sysctls: sysctl::plan(spec)?,
+            net_devices: spec.linux.net_devices.clone(),
+            process: ProcessPlan::new(process, spec, layers)?,
+            namespaces,
+        })
+    }
+}
+
+fn is_interface_name(name: &str) -> bool {
+    let is_forbidden = |c: char| c == '/' || c == ':' || c.is_whitespace();
+    (1..libc::IFNAMSIZ).contains(&name.len())
+        && name != "."
+        && name != ".."
+        && !name.contains(is_forbidden)
+}

@@ -1,0 +1,109 @@
+//! A stored container: its record, and the facts beside it.
+
+use nix::unistd::Pid;
+
+use super::{Folder, Record, Store};
+use crate::error::{Context, Result};
+use crate::hooks::Subject;
+use crate::host::{ProcessId, Running};
+use crate::policy::Peer;
+
+pub(super) const RECORD: &str = "state.json";
+const INIT: &str = "init.json";
+
+#[derive(Debug)]
+pub struct Container {
+    pub folder: Folder,
+    pub record: Record,
+}
+
+impl Folder {
+    /// The container's first process or its monitor, as recorded. It may have exited.
+    pub fn init(&self) -> Result<Option<ProcessId>> {
+        // Until its one write has happened the file is empty, and the process has not run.
+        let bytes = self.read(INIT)?.filter(|bytes| !bytes.is_empty());
+        let parsed = bytes
+            .map(|bytes| serde_json::from_slice(&bytes))
+            .transpose();
+        parsed.with_context(|| format!("{} is damaged", self.path().join(INIT).display()))
+    }
+
+    /// That process, while it lives.
+    pub fn running(&self) -> Result<Option<Running>> {
+        self.init()?.map_or(Ok(None), |init| init.find())
+    }
+
+    pub fn record_bytes(&self) -> Result<Option<Vec<u8>>> {
+        self.read(RECORD)
+    }
+}
+
+impl Container {
+    /// `None` if the record is not written yet, or is gone already.
+    pub fn load(folder: Folder) -> Result<Option<Self>> {
+        let Some(bytes) = folder.record_bytes()? else {
+            return Ok(None);
+        };
+        let record = Record::parse(&bytes)
+            .with_context(|| format!("read {}", folder.path().join(RECORD).display()))?;
+        Ok(Some(Self { folder, record }))
+    }
+
+    /// Call it with the lock held.
+    pub fn save(&self) -> Result<()> {
+        self.folder.replace(
+            RECORD,
+            &serde_json::to_vec(&self.record).context("encode the state")?,
+        )
+    }
+
+    /// Records the first process, or the monitor. Do it before that process may do anything.
+    pub fn set_init(&self, pid: Pid) -> Result<()> {
+        self.folder
+            .write(INIT, &serde_json::to_vec(&ProcessId::of(pid)?)?, 0o600)
+    }
+
+    /// Fails with the words that engines look for if the container has stopped.
+    pub fn expect_running(&self) -> Result<Running> {
+        self.folder.running()?.context("container not running")
+    }
+
+    /// The container whose guest this one runs in, if it is another's.
+    pub fn sandbox(&self) -> Result<Option<Self>> {
+        let store = Store::new(
+            self.folder
+                .path()
+                .parent()
+                .context("the state has no root")?,
+        )?;
+        self.record
+            .decision
+            .choice
+            .sandbox
+            .as_deref()
+            .map(|id| store.get(id))
+            .transpose()
+    }
+
+    pub fn hooks(&self) -> Subject<'_> {
+        let Record {
+            id, bundle, spec, ..
+        } = &self.record;
+        Subject {
+            id,
+            bundle,
+            annotations: &spec.annotations,
+            hooks: &spec.hooks,
+        }
+    }
+
+    pub fn as_peer(&self) -> Peer {
+        let choice = &self.record.decision.choice;
+        Peer {
+            id: self.record.id.clone(),
+            tier: choice.tier,
+            backend: choice.backend,
+            sandbox: choice.sandbox.clone(),
+        }
+    }
+}

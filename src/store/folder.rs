@@ -1,0 +1,114 @@
+//! One container's folder. It is held by descriptor, so that a command can't stray into a newer
+//! container that took the same id.
+
+use std::fs::File;
+use std::io::{ErrorKind, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, FlockOperation, Mode, OFlags};
+use rustix::io::{Errno, retry_on_intr};
+
+use crate::error::{Context, Result};
+use crate::input::{self, MIB};
+
+#[derive(Debug)]
+pub struct Folder {
+    path: PathBuf,
+    fd: OwnedFd,
+}
+
+impl Folder {
+    pub(super) fn open(path: PathBuf) -> Result<Option<Self>> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        match rustix::fs::open(&path, flags, Mode::empty()) {
+            Ok(fd) => Ok(Some(Self { path, fd })),
+            Err(Errno::NOENT) => Ok(None),
+            Err(errno) => Err(errno).with_context(|| format!("open {}", path.display())),
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Waits for the lock. Returns false if the folder has been deleted meanwhile.
+    pub fn lock(&self) -> Result<bool> {
+        let failed = || format!("lock {}", self.path.display());
+        retry_on_intr(|| rustix::fs::flock(&self.fd, FlockOperation::LockExclusive))
+            .with_context(failed)?;
+        let ours = rustix::fs::fstat(&self.fd).with_context(failed)?;
+        Ok(rustix::fs::stat(&self.path)
+            .is_ok_and(|now| (now.st_dev, now.st_ino) == (ours.st_dev, ours.st_ino)))
+    }
+
+    /// Releases the lock for the children that inherited it too, as closing would not.
+    pub fn unlock(&self) -> Result<()> {
+        rustix::fs::flock(&self.fd, FlockOperation::Unlock)
+            .with_context(|| format!("unlock {}", self.path.display()))
+    }
+
+    /// Whether another command is at work here. Ask only while not holding the lock.
+    pub fn is_busy(&self) -> bool {
+        let probe = rustix::fs::openat(
+            &self.fd,
+            ".",
+            OFlags::RDONLY | OFlags::CLOEXEC,
+            Mode::empty(),
+        );
+        probe.and_then(|probe| rustix::fs::flock(probe, FlockOperation::NonBlockingLockShared))
+            == Err(Errno::WOULDBLOCK)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        rustix::fs::statat(&self.fd, name, AtFlags::SYMLINK_NOFOLLOW).is_ok()
+    }
+
+    pub fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        let failed = || format!("read {}", self.path.join(name).display());
+        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        match rustix::fs::openat(&self.fd, name, flags, Mode::empty()) {
+            Err(Errno::NOENT) => Ok(None),
+            file => input::read_bytes(File::from(file.with_context(failed)?), 64 * MIB)
+                .map(Some)
+                .with_context(failed),
+        }
+    }
+
+    /// Writes a file with exactly this mode. A reader may see it empty.
+    pub fn write(&self, name: &str, contents: &[u8], mode: u32) -> Result<()> {
+        let flags =
+            OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let write = || -> Result<()> {
+            let file = rustix::fs::openat(&self.fd, name, flags, Mode::from(mode))?;
+            if mode & 0o077 != 0 {
+                // The caller's umask may have taken those bits away.
+                rustix::fs::fchmod(&file, Mode::from(mode))?;
+            }
+            Ok(File::from(file).write_all(contents)?)
+        };
+        write().with_context(|| format!("write {}", self.path.join(name).display()))
+    }
+
+    /// Writes a private file so that a reader sees all of it or what was there before.
+    pub fn replace(&self, name: &str, contents: &[u8]) -> Result<()> {
+        let draft = format!("{name}.new");
+        self.write(&draft, contents, 0o600)?;
+        rustix::fs::renameat(&self.fd, &draft, &self.fd, name)
+            .with_context(|| format!("replace {}", self.path.join(name).display()))
+    }
+
+    /// Call it with the lock held.
+    pub fn remove(&self) -> Result<()> {
+        match std::fs::remove_dir_all(&self.path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            result => result.with_context(|| format!("remove {}", self.path.display())),
+        }
+    }
+}
+
+impl AsFd for Folder {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}

@@ -1,0 +1,122 @@
+//! The state store: a folder for each container, which holds facts and never a status.
+//!
+//! | File | Written | Holds |
+//! |---|---|---|
+//! | `state.json` | before anything else is made | the [`Record`] |
+//! | `init.json` | as soon as there is a process | its pid and start time |
+//! | `start.fifo`, `report.fifo` | by `create` | the gate |
+//!
+//! Changes are made under a lock on the folder. Reading needs none.
+
+mod container;
+mod folder;
+mod record;
+
+use std::fs::{self, DirBuilder};
+use std::io::ErrorKind;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+pub use container::Container;
+pub use folder::Folder;
+pub use record::{FORMAT, Record, RunOptions};
+
+use crate::error::{Context, Result, bail, ensure};
+
+#[derive(Clone, Debug)]
+pub struct Store {
+    root: PathBuf,
+}
+
+impl Store {
+    pub fn new(root: &Path) -> Result<Self> {
+        let root =
+            std::path::absolute(root).with_context(|| format!("find the state folder {root:?}"))?;
+        Ok(Self { root })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Where the container's folder is, or would be.
+    pub fn path(&self, id: &str) -> Result<PathBuf> {
+        ensure!(!id.is_empty(), "container id cannot be empty");
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "_+-.".contains(c);
+        ensure!(
+            id.len() <= 255 && id.chars().all(is_allowed) && id != "." && id != "..",
+            "invalid container ID format: {id:?} must be at most 255 letters, digits or _+-."
+        );
+        Ok(self.root.join(id))
+    }
+
+    /// Claims an id, and returns its folder locked.
+    pub fn reserve(&self, id: &str) -> Result<Folder> {
+        let path = self.path(id)?;
+        // A user namespace has to pass through to the files that are mounted from here.
+        let make = |path: &Path, recursive| {
+            DirBuilder::new()
+                .mode(0o711)
+                .recursive(recursive)
+                .create(path)
+        };
+        let made = make(&path, false).or_else(|error| match error.kind() {
+            ErrorKind::NotFound => make(&self.root, true).and_then(|()| make(&path, false)),
+            _ => Err(error),
+        });
+        match made {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                bail!("container with given ID already exists: {id}")
+            }
+            made => made.with_context(|| format!("make the state folder {}", path.display()))?,
+        }
+        let lost = || format!("container {id} was deleted while it was being created");
+        let folder = Folder::open(path)?.with_context(lost)?;
+        // A delete, and then another create, may have got in since the folder was made.
+        ensure!(
+            folder.lock()? && !folder.has(container::RECORD),
+            "{}",
+            lost()
+        );
+        Ok(folder)
+    }
+
+    pub fn folder(&self, id: &str) -> Result<Option<Folder>> {
+        Folder::open(self.path(id)?)
+    }
+
+    pub fn find(&self, id: &str) -> Result<Option<Container>> {
+        Ok(self.folder(id)?.map(Container::load).transpose()?.flatten())
+    }
+
+    pub fn get(&self, id: &str) -> Result<Container> {
+        self.find(id)?
+            .with_context(|| format!("container does not exist: {id}"))
+    }
+
+    /// Like `get`, with the lock held, and the record as it is under the lock.
+    pub fn lock(&self, id: &str) -> Result<Container> {
+        let locked = match self.folder(id)? {
+            Some(folder) if folder.lock()? => Container::load(folder)?,
+            _ => None,
+        };
+        locked.with_context(|| format!("container does not exist: {id}"))
+    }
+
+    /// In order. A root that does not exist has no containers.
+    pub fn ids(&self) -> Result<Vec<String>> {
+        let entries = match fs::read_dir(&self.root) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.with_context(|| format!("read {}", self.root.display()))?,
+        };
+        let folders = entries
+            .flatten()
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        let mut ids: Vec<String> = folders
+            .filter_map(|entry| entry.file_name().into_string().ok())
+            .collect();
+        ids.retain(|id| self.path(id).is_ok());
+        ids.sort();
+        Ok(ids)
+    }
+}

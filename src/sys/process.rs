@@ -1,0 +1,95 @@
+//! Making and ending processes, and resetting their signals.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
+
+use nix::errno::Errno;
+use nix::sched::CloneFlags;
+use nix::unistd::Pid;
+
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+
+/// The highest signal number on Linux.
+pub const LAST_SIGNAL: i32 = 64;
+
+/// Like [`fork`], but the child runs `child` and exits with its result, so it never returns into
+/// its parent's code.
+pub fn clone(
+    flags: CloneFlags,
+    cgroup: Option<BorrowedFd>,
+    child: impl FnOnce() -> u8,
+) -> io::Result<Pid> {
+    match fork(flags, cgroup)? {
+        Some(pid) => Ok(pid),
+        None => exit(catch_unwind(AssertUnwindSafe(child)).unwrap_or(u8::MAX)),
+    }
+}
+
+/// Forks into new namespaces, and into the v2 cgroup folder `cgroup`. The child gets `None`.
+///
+/// The caller must have no other thread: one could hold a lock, such as the allocator's, that
+/// nothing in the child would ever release.
+pub fn fork(flags: CloneFlags, cgroup: Option<BorrowedFd>) -> io::Result<Option<Pid>> {
+    let shares_memory = CloneFlags::CLONE_VM | CloneFlags::CLONE_THREAD | CloneFlags::CLONE_FILES;
+    if flags.intersects(shares_memory) {
+        return Err(Errno::EINVAL.into());
+    }
+    // A sibling inherits its exit signal, and clone3 rejects one.
+    let exit_signal = if flags.contains(CloneFlags::CLONE_PARENT) {
+        0
+    } else {
+        libc::SIGCHLD
+    };
+    // `struct clone_args`: flags first, the exit signal fifth and the cgroup last.
+    let mut arguments = [0u64; 11];
+    arguments[0] = u64::from(flags.bits() as u32) | cgroup.map_or(0, |_| CLONE_INTO_CGROUP);
+    arguments[4] = exit_signal as u64;
+    arguments[10] = cgroup.map_or(0, |folder| folder.as_raw_fd() as u64);
+    // SAFETY: the kernel only reads `arguments`, whose size is given. Without CLONE_VM and
+    // CLONE_FILES the child has its own copy of all memory and descriptors, as after fork.
+    let pid = unsafe {
+        libc::syscall(
+            libc::SYS_clone3,
+            arguments.as_ptr(),
+            size_of_val(&arguments),
+        )
+    };
+    Ok(Some(Errno::result(pid)?)
+        .filter(|&pid| pid != 0)
+        .map(|pid| Pid::from_raw(pid as i32)))
+}
+
+/// Ends the process at once, with no destructors and no flushing.
+pub fn exit(status: u8) -> ! {
+    // SAFETY: `_exit` takes no pointer and does not return.
+    unsafe { libc::_exit(status.into()) }
+}
+
+/// Gives one signal its default action.
+pub fn reset_signal(signal: i32) -> io::Result<()> {
+    // The kernel's `struct sigaction`, all zero: SIG_DFL, no flags and an empty mask.
+    let default = [0u64; 4];
+    let no_old = ptr::null_mut::<u64>();
+    // SAFETY: the kernel only reads `default`, which is as large as its structure on every
+    // supported architecture. The default action runs none of this program's code.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_rt_sigaction,
+            signal,
+            default.as_ptr(),
+            no_old,
+            8usize,
+        )
+    };
+    Ok(Errno::result(result).map(drop)?)
+}
+
+/// Unblocks every signal and gives it its default action. Both would survive `execve`.
+pub fn reset_signals() -> io::Result<()> {
+    (1..=LAST_SIGNAL)
+        .filter(|&signal| signal != libc::SIGKILL && signal != libc::SIGSTOP)
+        .try_for_each(reset_signal)?;
+    Ok(nix::sys::signal::SigSet::empty().thread_set_mask()?)
+}
