@@ -1,5 +1,7 @@
 //! What runs a workload: the host's kernel, gVisor or a microVM, behind one interface.
 
+pub mod dns;
+pub mod monitor;
 pub mod native;
 
 use std::os::fd::OwnedFd;

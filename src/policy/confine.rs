@@ -51,6 +51,9 @@ pub fn confine(mut spec: Spec, choice: Choice, policy: &Policy, facts: &Facts) -
         host_access::refuse(confiner, &spec, facts)?;
         mounts::pin_sources(&mut spec, facts);
         mounts::deepen_read_only(confiner, &mut spec);
+        if choice.backend.is_guest() && choice.sandbox.is_none() {
+            limits::size_pod(confiner, &mut spec);
+        }
         limits::confine(confiner, &mut spec.linux.resources, facts.parent_cpus)?;
         remapped_root = process::confine_init(confiner, &mut spec)?;
         mounts::protect_root(confiner, &mut spec);

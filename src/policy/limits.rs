@@ -1,7 +1,7 @@
 //! A tier's caps and defaults for processes, memory and CPU.
 
 use super::confine::Confiner;
-use crate::bundle::Resources;
+use crate::bundle::{Resources, Spec};
 use crate::error::{Error, Result};
 use crate::units::{self, show_size};
 
@@ -14,6 +14,44 @@ const DEFAULT_PERIOD: u64 = 100_000;
 /// A limit of 0 or -1 counts as unset.
 fn set(limit: Option<i64>) -> Option<i64> {
     limit.filter(|&limit| limit > 0)
+}
+
+/// A pod's first container is a placeholder with no limits, but its guest holds the whole pod. The
+/// pod's limits are in annotations. They fill in only what the bundle leaves unset.
+pub(super) fn size_pod(confiner: &mut Confiner, spec: &mut Spec) {
+    const RULE: &str = "gives a pod's guest the pod's limits";
+    if spec.annotation("io.kubernetes.cri.container-type") != Some("sandbox") {
+        return;
+    }
+    let [memory, quota, period, shares] =
+        ["memory", "cpu-quota", "cpu-period", "cpu-shares"].map(|name| {
+            let value = spec.annotation(&format!("io.kubernetes.cri.sandbox-{name}"));
+            set(value?.parse().ok())
+        });
+    let resources = &mut spec.linux.resources;
+    if let (None, Some(bytes)) = (set(resources.memory.limit), memory) {
+        (resources.memory.limit, resources.memory.swap) = (memory, memory);
+        let change = format!("set to {}, with no swap", show_size(bytes.unsigned_abs()));
+        confiner.changed(MEMORY, change, RULE);
+    }
+    if let (None, Some(time)) = (set(resources.cpu.quota), quota) {
+        let period = period.map_or(DEFAULT_PERIOD, i64::unsigned_abs);
+        (resources.cpu.quota, resources.cpu.period) = (quota, Some(period));
+        confiner.changed(
+            QUOTA,
+            format_args!("set to {time} of every {period} µs"),
+            RULE,
+        );
+    }
+    if let Some(shares) = shares.map(i64::unsigned_abs)
+        && resources.cpu.shares.replace(shares) != Some(shares)
+    {
+        confiner.changed(
+            "linux.resources.cpu.shares",
+            format_args!("set to {shares}"),
+            RULE,
+        );
+    }
 }
 
 pub(super) fn confine(

@@ -17,6 +17,7 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 use rustix::mount::UnmountFlags;
 
+pub(super) use channel::{Channel, Message};
 pub use entry::Entry;
 pub use launch::{Launch, Placing};
 

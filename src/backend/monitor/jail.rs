@@ -1,0 +1,112 @@
+//! Confinement for Stockade's own processes that stay beside a guest and parse what it sends.
+
+use std::collections::BTreeMap;
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use nix::sched::{CloneFlags, unshare};
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, UnmountFlags,
+};
+use rustix::thread::{CapabilitySet, CapabilitySets};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
+};
+
+use crate::enforce::rootfs::{self, Root};
+use crate::error::{Context, Error, Result};
+
+/// What all of them need. None can open a file, start a program or make a process.
+const COMMON_CALLS: &[i64] = &[
+    // Descriptors that are open already.
+    libc::SYS_read,
+    libc::SYS_write,
+    libc::SYS_recvfrom,
+    libc::SYS_sendto,
+    libc::SYS_ppoll,
+    libc::SYS_close,
+    libc::SYS_fcntl,
+    // The allocator.
+    libc::SYS_brk,
+    libc::SYS_mmap,
+    libc::SYS_mremap,
+    libc::SYS_munmap,
+    libc::SYS_madvise,
+    // Time limits, and being stopped and continued.
+    libc::SYS_clock_gettime,
+    libc::SYS_restart_syscall,
+    libc::SYS_exit_group,
+];
+
+/// A terminal's size, a pipe's contents, and non-blocking mode.
+const IOCTLS: [u64; 3] = [libc::TIOCGWINSZ, libc::FIONREAD, libc::FIONBIO];
+
+/// Gives this process a mount namespace whose mounts never reach the host.
+pub fn own_mounts() -> Result<()> {
+    unshare(CloneFlags::CLONE_NEWNS).context("create a mount namespace")?;
+    let slave = MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC;
+    rustix::mount::mount_change("/", slave).context("keep mounts from reaching the host")
+}
+
+/// Leaves this process with an empty root, no capabilities, and only the common system calls and
+/// those in `calls`. Any other fails with EPERM.
+///
+/// The empty root matters to engines too: one that copies files through `/proc/PID/root` of the
+/// pid that it was given must not find the host's there.
+pub fn enter(calls: &[i64]) -> Result<()> {
+    // Processes that this one started may still be using its namespace.
+    own_mounts()?;
+    empty_root().context("enter an empty root")?;
+    let none = CapabilitySet::empty();
+    let sets = CapabilitySets {
+        effective: none,
+        permitted: none,
+        inheritable: none,
+    };
+    rustix::thread::set_capabilities(None, sets).context("drop the capabilities")?;
+    install_filter(calls).map_err(|error| Error::new(format!("install a seccomp filter: {error}")))
+}
+
+fn empty_root() -> Result<()> {
+    let tmpfs = rustix::mount::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    rustix::mount::fsconfig_create(&tmpfs)?;
+    let empty = rustix::mount::fsmount(
+        &tmpfs,
+        FsMountFlags::FSMOUNT_CLOEXEC,
+        MountAttrFlags::MOUNT_ATTR_RDONLY,
+    )?;
+    // Any folder will do as the place, and this one exists wherever Stockade runs.
+    rootfs::attach(empty.as_fd(), Root::at(Path::new("/proc"))?.as_fd())?;
+    rustix::process::fchdir(&empty)?;
+    rustix::process::pivot_root(".", ".")?;
+    Ok(rustix::mount::unmount(".", UnmountFlags::DETACH)?)
+}
+
+fn install_filter(calls: &[i64]) -> Result<(), seccompiler::Error> {
+    let request = |&request: &u64| {
+        SeccompRule::new(vec![SeccompCondition::new(
+            1,
+            SeccompCmpArgLen::Dword,
+            SeccompCmpOp::Eq,
+            request,
+        )?])
+    };
+    let mut allowed: BTreeMap<_, _> = COMMON_CALLS
+        .iter()
+        .chain(calls)
+        .map(|&call| (call, Vec::new()))
+        .collect();
+    allowed.insert(
+        libc::SYS_ioctl,
+        IOCTLS.iter().map(request).collect::<Result<_, _>>()?,
+    );
+    let denied = SeccompAction::Errno(libc::EPERM as u32);
+    let filter = SeccompFilter::new(
+        allowed,
+        denied,
+        SeccompAction::Allow,
+        std::env::consts::ARCH.try_into()?,
+    )?;
+    seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
+}

@@ -1,0 +1,197 @@
+//! The host process that stands for a workload in a guest.
+//!
+//! Engines expect a pid. They wait for it, signal it, read its cgroup, and reach the container's
+//! network namespace through it. So each container and each exec in a guest gets a monitor, which
+//! holds the standard streams, forwards signals, and exits with the workload's status.
+
+mod child;
+pub mod jail;
+mod limits;
+mod stdio;
+mod watch;
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use nix::sched::CloneFlags;
+use nix::unistd::Pid;
+use rustix::termios::Winsize;
+
+pub use limits::with_overhead;
+pub use stdio::{Stdio, release_callers};
+
+use super::native::{Channel, Message};
+use super::{Exec, Io, Spawned};
+use crate::bundle::Resources;
+use crate::enforce::cgroup::Cgroup;
+use crate::error::{Context, Error, Result, bail};
+use crate::gate::Gate;
+use crate::hooks::Stage;
+use crate::host::{self, Running};
+use crate::plan::{Plan, ProcessPlan};
+use crate::store::Container;
+use crate::{log, sys};
+
+/// A backend's side of one workload. Every method runs in the monitor, which first closes all the
+/// descriptors that it inherited but the container's folder. So a `Guest` opens none before
+/// `create`.
+///
+/// The workload must die when the monitor does, even by SIGKILL. That is up to the backend.
+pub trait Guest {
+    /// Gets as far as it can without running the workload. The monitor is in the container's
+    /// cgroup and its network, ipc and uts namespaces, and in a mount namespace of its own. The
+    /// create hooks have run.
+    fn create(&mut self, stdio: Stdio) -> Result<()>;
+
+    /// Returns once the workload has been executed. All signals are blocked.
+    fn start(&mut self) -> Result<()>;
+
+    /// What the other methods need beyond the common calls of [`jail`], which follows `start`.
+    fn system_calls(&self) -> &[i64];
+
+    /// Readable when `status` has something to look at.
+    fn events(&self) -> BorrowedFd<'_>;
+
+    /// The workload's exit status, once all of its output is in its pipes or its terminal.
+    fn status(&mut self) -> Result<Option<u8>>;
+
+    /// A signal from the terminal, such as the one for ^C, is for the foreground process group.
+    fn signal(&mut self, signal: i32, from_terminal: bool);
+
+    fn resize(&mut self, size: Winsize);
+}
+
+/// What a monitor is to stand for.
+#[derive(Clone, Copy)]
+struct Job<'a> {
+    container: &'a Container,
+    process: &'a ProcessPlan,
+    cgroup: &'a Cgroup,
+    role: Role<'a>,
+}
+
+#[derive(Clone, Copy)]
+enum Role<'a> {
+    First(&'a Plan),
+    /// With the container's own monitor.
+    Exec(&'a Running),
+}
+
+/// Starts the monitor of a container's first process, in a new cgroup with `resources`.
+pub fn create(
+    container: &Container,
+    plan: &Plan,
+    resources: &Resources,
+    io: Io,
+    gate: Gate,
+    guest: &mut dyn Guest,
+) -> Result<Spawned> {
+    let cgroup = &container.record.cgroup;
+    let job = Job {
+        container,
+        process: &plan.process,
+        cgroup,
+        role: Role::First(plan),
+    };
+    job.refuse_descriptors(&io)?;
+    job.spawn(cgroup.prepare(resources)?, io, gate, guest, |pid| {
+        container.set_init(pid)?;
+        cgroup.apply(pid, resources)?;
+        container
+            .record
+            .resctrl
+            .as_ref()
+            .map_or(Ok(()), |group| group.join(pid))
+    })
+}
+
+/// Starts the monitor of one more process in a container.
+pub fn exec(
+    container: &Container,
+    exec: &Exec,
+    io: Io,
+    gate: Gate,
+    guest: &mut dyn Guest,
+) -> Result<Spawned> {
+    let first = container.expect_running()?;
+    if !exec.cgroups.is_empty() {
+        bail!("--cgroup can't place a process that runs in a guest");
+    }
+    let cgroup = &container.record.cgroup;
+    let job = Job {
+        container,
+        process: exec.plan,
+        cgroup,
+        role: Role::Exec(&first),
+    };
+    job.refuse_descriptors(&io)?;
+    job.spawn(cgroup.open()?, io, gate, guest, |pid| cgroup.admit(pid))
+}
+
+impl Job<'_> {
+    fn refuse_descriptors(&self, io: &Io) -> Result<()> {
+        if io.preserved == 0 && io.extra.is_empty() {
+            return Ok(());
+        }
+        Err(Error::refused(
+            self.container.record.decision.choice.tier,
+            "passes no descriptor of the host into its guest but the standard streams",
+            "Drop --preserve-fds and socket activation, or use the standard tier.",
+        ))
+    }
+
+    /// `place` runs while the monitor waits.
+    fn spawn(
+        self,
+        cgroup: Option<OwnedFd>,
+        io: Io,
+        gate: Gate,
+        guest: &mut dyn Guest,
+        place: impl FnOnce(Pid) -> Result<()>,
+    ) -> Result<Spawned> {
+        let (ours, theirs) = Channel::pair()?;
+        let life = move || child::main(self, theirs, io, gate, guest);
+        let pid = sys::process::clone(CloneFlags::empty(), cgroup.as_ref().map(AsFd::as_fd), life);
+        let pid = pid.context("start the monitor")?;
+        let terminal = place(pid).and_then(|()| self.serve(&ours, pid));
+        if terminal.is_err() {
+            discard(pid)?;
+        }
+        Ok(Spawned {
+            pid,
+            terminal: terminal?,
+        })
+    }
+
+    /// Answers the monitor until it waits at the gate. Returns its terminal's master.
+    fn serve(&self, channel: &Channel, pid: Pid) -> Result<Option<OwnedFd>> {
+        channel.answer(None)?;
+        let mut terminal = None;
+        loop {
+            let died = "the monitor was OOM-killed (memory limit too low?), or killed from outside";
+            match channel.receive()?.context(died)? {
+                (Message::Ready, _) => return Ok(terminal),
+                (Message::Failed(error), _) => return Err(error),
+                (Message::Warning(text), _) => log::warn(text),
+                (Message::Terminal, master) => terminal = master,
+                (Message::Mounted, _) => {
+                    let subject = self.container.hooks();
+                    subject.run(Stage::Prestart, Some(pid))?;
+                    subject.run(Stage::CreateRuntime, Some(pid))?;
+                    channel.answer(None)?;
+                }
+                (other, _) => bail!("unexpected message {other:?}"),
+            }
+        }
+    }
+}
+
+/// Kills and reaps a child. A frozen one can't die yet, and is left to whoever destroys its cgroup.
+fn discard(pid: Pid) -> Result<()> {
+    let child = Running::open(pid).context("find the monitor")?;
+    child.signal(libc::SIGKILL)?;
+    if child.exits_within(Duration::from_secs(2))? {
+        host::wait(pid)?;
+    }
+    Ok(())
+}
