@@ -1,6 +1,7 @@
 //! What runs a workload: the host's kernel, gVisor or a microVM, behind one interface.
 
 pub mod dns;
+pub mod microvm;
 pub mod monitor;
 pub mod native;
 
@@ -95,6 +96,7 @@ pub trait Backend {
 pub fn of(decision: &Decision) -> Result<&'static dyn Backend> {
     match decision.choice.backend {
         BackendKind::Native => Ok(&native::Native),
+        BackendKind::Microvm => Ok(&microvm::Microvm),
         other => Err(Error::refused(
             decision.choice.tier,
             format!("needs the {other} backend, and this build has none"),

@@ -39,7 +39,7 @@ pub(super) fn main(job: Job, channel: Channel, io: Io, gate: Gate, guest: &mut d
         }
     };
     drop(channel);
-    let started = watch.until_open(&gate).and_then(|ended| {
+    let started = watch.until_open(&gate, guest).and_then(|ended| {
         if ended.is_none() {
             guest.start()?;
             jail::enter(guest.system_calls()).context("confine the monitor")?;

@@ -59,6 +59,14 @@ pub trait Guest {
     fn signal(&mut self, signal: i32, from_terminal: bool);
 
     fn resize(&mut self, size: Winsize);
+
+    /// Between `create` and `start`: readable if the guest has died.
+    fn lifeline(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// The monitor's last act, once all output has been delivered.
+    fn before_exit(&mut self) {}
 }
 
 /// What a monitor is to stand for.

@@ -1,6 +1,6 @@
 //! A monitor's loop: streams, signals, and the workload's end.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use nix::sys::signal::SigSet;
 use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
@@ -37,17 +37,23 @@ impl Watch {
         })
     }
 
-    /// Waits for `start`. Returns the status to exit with if a signal came first.
-    pub fn until_open(&self, gate: &Gate) -> Result<Option<u8>> {
+    /// Waits for `start`. Returns the status to exit with if a signal or the guest's death came
+    /// first.
+    pub fn until_open(&self, gate: &Gate, guest: &dyn Guest) -> Result<Option<u8>> {
         loop {
             let [start, _] = gate.descriptors();
-            let mut polled = [
-                PollFd::new(&start, PollFlags::IN),
-                PollFd::new(&self.signals, PollFlags::IN),
-            ];
+            let watched = [start, self.signals.as_fd()]
+                .into_iter()
+                .chain(guest.lifeline());
+            let mut polled: Vec<_> = watched
+                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+                .collect();
             retry_on_intr(|| poll(&mut polled, None)).context("wait to be started")?;
             if !polled[0].revents().is_empty() {
                 return gate.wait().map(|()| None);
+            }
+            if polled[1].revents().is_empty() {
+                return Ok(Some(128 + libc::SIGKILL as u8));
             }
             let signal = self.next_signal()?.ssi_signo as i32;
             if FATAL.contains(&signal) {
@@ -77,6 +83,7 @@ impl Watch {
                 && let Some(status) = guest.status()?
             {
                 self.pumps.into_iter().for_each(Pump::drain);
+                guest.before_exit();
                 return Ok(status);
             }
         }

@@ -11,14 +11,14 @@ use cgroups_rs::fs::cpuset::CpuSetController;
 use cgroups_rs::fs::hugetlb::HugeTlbController;
 use cgroups_rs::fs::memory::MemController;
 use cgroups_rs::fs::pid::PidController;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::{Cgroup, Hierarchy, files};
 use crate::error::{Context, Result};
 
 /// A controller that the container lacks gives an empty object.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Stats {
     cpu: Value,
     cpuset: Value,

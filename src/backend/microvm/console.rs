@@ -1,0 +1,92 @@
+//! What QEMU, virtiofsd and the guest's kernel print, kept to explain a failure.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{MemfdFlags, SealFlags};
+
+use crate::error::{Context, Error, Result};
+
+const CAPACITY: usize = 64 * 1024;
+const LINES_SHOWN: usize = 8;
+const MAX_TEXT: usize = 2000;
+
+/// A file in memory that can't grow. Nobody has to drain it, and a guest can't fill a disk with it.
+pub struct Console(File);
+
+impl Console {
+    pub fn new() -> Result<Self> {
+        let make = || -> Result<Self> {
+            let file = File::from(rustix::fs::memfd_create(
+                "console",
+                MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+            )?);
+            file.set_len(CAPACITY as u64)?;
+            rustix::fs::fcntl_add_seals(
+                &file,
+                SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL,
+            )?;
+            Ok(Self(file))
+        };
+        make().context("make the microVM's console")
+    }
+
+    pub fn writer(&self) -> Result<OwnedFd> {
+        Ok(self.0.try_clone()?.into())
+    }
+
+    /// Adds the lines that say most about a failure: those up to a kernel panic, or else the last.
+    pub fn explain(&self, error: Error) -> Error {
+        let mut bytes = vec![0; CAPACITY];
+        let length = self.0.read_at(&mut bytes, 0).unwrap_or(0);
+        let text = String::from_utf8_lossy(&bytes[..length]);
+        let text = text.split('\0').next().unwrap_or_default();
+        let mut lines: Vec<_> = text
+            .lines()
+            .map(str::trim)
+            .filter(|line| !line.is_empty())
+            .collect();
+        if let Some(panic) = lines.iter().position(|line| line.contains("Kernel panic")) {
+            lines.truncate(panic + 1);
+        }
+        let shown = lines[lines.len().saturating_sub(LINES_SHOWN)..].join(" | ");
+        if shown.is_empty() {
+            return error;
+        }
+        Error::new(format!("{error}. Its console says: {}", printable(&shown)))
+            .with_kind(error.kind)
+    }
+}
+
+/// Text from the guest, bounded and with nothing that a terminal or a log would act on.
+pub fn printable(text: &str) -> String {
+    let safe = |c: char| {
+        if c.is_control() {
+            char::REPLACEMENT_CHARACTER
+        } else {
+            c
+        }
+    };
+    text.chars().take(MAX_TEXT).map(safe).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn a_guest_can_neither_grow_the_console_nor_send_escapes_through_it() {
+        let console = Console::new().unwrap();
+        let mut writer = File::from(console.writer().unwrap());
+        writer.write_all(b"one\r\n\x1b[2Jtwo\n").unwrap();
+        let explained = console.explain(Error::new("it failed")).to_string();
+        assert_eq!(
+            explained,
+            "it failed. Its console says: one | \u{fffd}[2Jtwo"
+        );
+        assert!(writer.write_all(&[b'x'; CAPACITY]).is_err());
+    }
+}

@@ -1,0 +1,240 @@
+//! The one folder that a VM sees of the host.
+//!
+//! ```text
+//! containers/ID/rootfs     a container's root
+//! containers/ID/N          the file that its mount number N binds
+//! containers/ID/KEY        an empty file: it uses that volume
+//! volumes/KEY              a folder that containers bind
+//! ```
+//!
+//! On the host these are only mount points. The mounts are in virtiofsd's namespace, so they go
+//! when it does, and removing a mount point removes its mount. The export itself is read-only to
+//! virtiofsd, so every name in it is ours.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use nix::sched::{CloneFlags, setns};
+use rustix::fs::{CWD, FileType, StatVfsMountFlags};
+use rustix::io::Errno;
+use rustix::mount::MoveMountFlags;
+
+use super::protocol::SHARED;
+use super::virtiofsd;
+use crate::bundle::{ContainerPath, Spec};
+use crate::enforce::rootfs::{Root, clone_tree, open_source};
+use crate::error::{Context, Result, bail};
+use crate::host::{self, Running};
+use crate::sys;
+use crate::sys::mount::{Attributes, set_attributes};
+
+const CONTAINERS: &str = "containers";
+const VOLUMES: &str = "volumes";
+
+/// Holds the export's lock.
+pub struct Export {
+    path: PathBuf,
+    _lock: File,
+}
+
+/// A detached copy of a host's mount, on its way into the export.
+struct Share {
+    tree: OwnedFd,
+    is_folder: bool,
+    /// Equal for two binds of the same thing. The guest must see those as one, or a socket, a lock
+    /// or a mapping in a pod's volume would not be shared by its containers.
+    key: String,
+}
+
+impl Export {
+    pub fn make(path: &Path) -> Result<()> {
+        let folders = [path.into(), path.join(CONTAINERS), path.join(VOLUMES)];
+        folders
+            .iter()
+            .try_for_each(fs::create_dir)
+            .context("make the export")
+    }
+
+    pub fn lock(path: PathBuf) -> Result<Self> {
+        let lock = File::open(&path).context("open the export")?;
+        rustix::fs::flock(&lock, rustix::fs::FlockOperation::LockExclusive)
+            .context("lock the export")?;
+        Ok(Self { path, _lock: lock })
+    }
+
+    /// Shares the root and the binds of `spec`, and changes it to name them as the guest does.
+    pub fn add(&self, id: &str, spec: &mut Spec, server: &Running) -> Result<()> {
+        let home = Path::new(CONTAINERS).join(id);
+        fs::create_dir(self.path.join(&home)).context("add the container to the export")?;
+        if spec.root.readonly {
+            make_mount_points(spec)?;
+        }
+        let mut pending = Vec::new();
+        let mut place = |share: Share, name: PathBuf| -> Result<PathBuf> {
+            let point = self.path.join(&name);
+            match if share.is_folder {
+                fs::create_dir(point)
+            } else {
+                File::create_new(point).map(drop)
+            } {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+                made => pending.push(made.map(|()| (share.tree, name.clone()))?),
+            }
+            Ok(Path::new(SHARED).join(name))
+        };
+
+        let root = Share::open(&spec.root.path, true, spec.root.readonly);
+        let shared = root.and_then(|root| place(root, home.join("rootfs")));
+        spec.root.path = shared
+            .with_context(|| format!("share the root filesystem {}", spec.root.path.display()))?;
+        for (index, mount) in spec
+            .mounts
+            .iter_mut()
+            .enumerate()
+            .filter(|(_, mount)| mount.is_bind())
+        {
+            let share = Share::open(
+                Path::new(&mount.source),
+                mount.has_option("rbind"),
+                mount.is_read_only(),
+            );
+            let shared = share.and_then(|share| {
+                if !share.is_folder {
+                    return place(share, home.join(index.to_string()));
+                }
+                File::create(self.path.join(&home).join(&share.key))?;
+                let name = Path::new(VOLUMES).join(&share.key);
+                place(share, name)
+            });
+            let shared = shared
+                .with_context(|| format!("mount {} at {}", mount.source, mount.destination))?;
+            mount.source = shared.to_string_lossy().into();
+        }
+        attach(&pending, server).context("mount into the export")
+    }
+
+    /// Takes back a container's shares, and each volume that no other container uses.
+    pub fn remove(&self, id: &str) -> Result<()> {
+        let remove = || -> std::io::Result<()> {
+            match fs::remove_dir_all(self.path.join(CONTAINERS).join(id)) {
+                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+                removed => removed?,
+            }
+            let others = list(&self.path.join(CONTAINERS))?;
+            for volume in list(&self.path.join(VOLUMES))? {
+                let key = volume.file_name().unwrap_or_default();
+                if !others.iter().any(|home| home.join(key).exists()) {
+                    fs::remove_dir(volume)?;
+                }
+            }
+            Ok(())
+        };
+        remove().context("remove the container from the export")
+    }
+}
+
+impl Share {
+    /// The guest's own `ro` binds only an honest guest. This one is in the host's kernel.
+    fn open(path: &Path, recursive: bool, read_only: bool) -> Result<Self> {
+        let source = open_source(None, path, true)?;
+        let stat = rustix::fs::fstat(&source)?;
+        let is_folder = match FileType::from_raw_mode(stat.st_mode) {
+            FileType::Directory => true,
+            FileType::RegularFile => false,
+            _ => bail!("only a folder or a regular file can be shared with a microVM"),
+        };
+        let read_only = read_only
+            || rustix::fs::fstatvfs(&source)?
+                .f_flag
+                .contains(StatVfsMountFlags::RDONLY);
+        let tree = clone_tree(source.as_fd(), recursive)?;
+        let set = libc::MOUNT_ATTR_NODEV
+            | libc::MOUNT_ATTR_NOSUID
+            | if read_only {
+                libc::MOUNT_ATTR_RDONLY
+            } else {
+                0
+            };
+        // Private, because a mount that propagated in later would not be read-only.
+        set_attributes(
+            tree.as_fd(),
+            true,
+            Attributes {
+                set,
+                propagation: libc::MS_PRIVATE,
+                ..Attributes::default()
+            },
+        )?;
+        let key = format!(
+            "{}-{}-{}{}",
+            stat.st_dev,
+            stat.st_ino,
+            u8::from(recursive),
+            u8::from(read_only)
+        );
+        Ok(Self {
+            tree,
+            is_folder,
+            key,
+        })
+    }
+}
+
+/// The guest can't make them in a root that is read-only on the host.
+fn make_mount_points(spec: &Spec) -> Result<()> {
+    let root =
+        Root::from(open_source(None, &spec.root.path, true).context("open the root filesystem")?);
+    let is_on_root = |path: &ContainerPath, earlier: usize| {
+        !spec.mounts[..earlier]
+            .iter()
+            .any(|mount| path.is_within(mount.destination.as_str()))
+    };
+    for (index, mount) in spec.mounts.iter().enumerate() {
+        let is_file = mount.is_bind() && Path::new(&mount.source).is_file();
+        let create = if is_file {
+            Root::create_file
+        } else {
+            Root::create_folder
+        };
+        if is_on_root(&mount.destination, index) {
+            create(&root, &mount.destination)?;
+        }
+    }
+    let cwd = spec
+        .process
+        .as_ref()
+        .map(|process| ContainerPath::new(&process.cwd));
+    cwd.filter(|cwd| is_on_root(cwd, spec.mounts.len()))
+        .map_or(Ok(()), |cwd| root.create_folder(&cwd).map(drop))
+}
+
+/// Mounts can only be made from inside their namespace, so a child goes there.
+fn attach(trees: &[(OwnedFd, PathBuf)], server: &Running) -> Result<()> {
+    let inside = || -> Result<(), Errno> {
+        setns(server, CloneFlags::CLONE_NEWNS)
+            .map_err(|errno| Errno::from_raw_os_error(errno as i32))?;
+        trees.iter().try_for_each(|(tree, name)| {
+            let point = Path::new(virtiofsd::EXPORT).join(name);
+            rustix::mount::move_mount(
+                tree,
+                c"",
+                CWD,
+                point,
+                MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
+            )
+        })
+    };
+    let child = || inside().map_or_else(|errno| errno.raw_os_error() as u8, |()| 0);
+    match host::wait(sys::process::clone(CloneFlags::empty(), None, child)?)? {
+        0 => Ok(()),
+        errno => Err(Errno::from_raw_os_error(errno.into()).into()),
+    }
+}
+
+fn list(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
+    fs::read_dir(folder)?
+        .map(|entry| Ok(entry?.path()))
+        .collect()
+}

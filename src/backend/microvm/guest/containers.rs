@@ -1,0 +1,79 @@
+//! What the sessions of one guest share: a small file for each container.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+use crate::enforce::cgroup::{Cgroup, Placement};
+use crate::error::{Context, Result};
+use crate::host::{ProcessId, Running};
+
+#[derive(Serialize, Deserialize)]
+pub struct Container {
+    pub cgroup: Cgroup,
+    init: ProcessId,
+}
+
+impl Container {
+    pub fn locate_cgroup(id: &str) -> Result<Cgroup> {
+        // An id could be the name of one of a cgroup's files, such as cpu.stat.
+        let path = format!("/container-{}", std::process::id());
+        Cgroup::locate(&Placement {
+            id,
+            path: &path,
+            systemd: false,
+            rootless: false,
+            required: true,
+        })
+    }
+
+    pub fn record(id: &str, cgroup: &Cgroup, init: Pid) -> Result<()> {
+        let container = Self {
+            cgroup: cgroup.clone(),
+            init: ProcessId::of(init)?,
+        };
+        fs::write(file(id), serde_json::to_vec(&container)?)
+            .context("record the container in the guest")
+    }
+
+    pub fn get(id: &str) -> Result<Self> {
+        Self::find(id)?.context("container not running")
+    }
+
+    pub fn running(&self) -> Result<Running> {
+        self.init.find()?.context("container not running")
+    }
+
+    pub fn kill(&self, signal: i32, all: bool) -> Result<()> {
+        if all {
+            return self.cgroup.kill_all(signal);
+        }
+        self.init.find()?.map_or(Ok(()), |init| init.signal(signal))
+    }
+
+    pub fn delete(id: &str) -> Result<()> {
+        let Some(container) = Self::find(id)? else {
+            return Ok(());
+        };
+        container.cgroup.destroy()?;
+        fs::remove_file(file(id)).context("forget the container in the guest")?;
+        // For each file that we have cached, virtiofsd holds one open on the host.
+        fs::write("/proc/sys/vm/drop_caches", "2").context("release the container's files")
+    }
+
+    fn find(id: &str) -> Result<Option<Self>> {
+        match fs::read(file(id)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            bytes => Ok(Some(serde_json::from_slice(
+                &bytes.context("read the container's record in the guest")?,
+            )?)),
+        }
+    }
+}
+
+fn file(id: &str) -> PathBuf {
+    PathBuf::from("/run").join(id)
+}

@@ -1,0 +1,192 @@
+//! A workload in the guest, confined by the native backend.
+
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
+
+use super::super::protocol::{Channel, Reply, Request, Workload};
+use super::containers::Container;
+use super::terminal::Terminal;
+use crate::backend::native::{Entry, Launch, Placing};
+use crate::backend::{Io, Spawned};
+use crate::bundle::Spec;
+use crate::enforce::cgroup::Cgroup;
+use crate::error::{Context, Result, bail};
+use crate::gate::{Gate, Starter};
+use crate::hooks::Subject;
+use crate::host::{self, Running};
+use crate::plan::{Plan, ProcessPlan};
+
+pub struct Process {
+    child: Running,
+    starter: Option<Starter>,
+    terminal: Option<Terminal>,
+    /// The cgroup that ends with this process, if it is a container's first.
+    cgroup: Option<Cgroup>,
+    /// The shares that are bound into its container.
+    shares: Vec<PathBuf>,
+}
+
+impl Process {
+    pub fn create(workload: Workload, stdio: [OwnedFd; 3]) -> Result<Self> {
+        let Workload {
+            id,
+            mut spec,
+            layers,
+            joins,
+        } = workload;
+        for (kind, owner) in joins {
+            let pid = Container::get(&owner)?.running()?.pid;
+            let namespaces = spec.linux.namespaces.iter_mut();
+            for namespace in namespaces.filter(|namespace| namespace.kind == kind) {
+                namespace.path = format!("/proc/{pid}/ns/{}", kind.proc_name()).into();
+            }
+        }
+        let shares = mount_shares(&spec);
+        let plan = Plan::new(&spec, &layers)?;
+        let cgroup = Container::locate_cgroup(&id)?;
+        let (gate, starter) = Gate::direct()?;
+        let launch = Launch {
+            subject: Some(Subject {
+                id: &id,
+                bundle: Path::new("/"),
+                annotations: &spec.annotations,
+                hooks: &spec.hooks,
+            }),
+            reports_exec_failure: false,
+            on_fork: &|pid| Container::record(&id, &cgroup, pid),
+            ..Launch::new(&plan, Placing::Make(&cgroup))
+        };
+        let spawned = launch.spawn(io(&stdio)?, gate)?;
+        Ok(Self {
+            cgroup: Some(cgroup),
+            shares,
+            ..Self::new(spawned, starter, stdio)?
+        })
+    }
+
+    pub fn exec(workload: Workload, stdio: [OwnedFd; 3]) -> Result<Self> {
+        let Workload {
+            id, spec, layers, ..
+        } = workload;
+        let process = spec.process.as_ref().context("an exec needs a process")?;
+        let plan = ProcessPlan::new(process, &spec, &layers)?;
+        let container = Container::get(&id)?;
+        let init = container.running()?;
+        let cgroup = container.cgroup.for_exec(init.pid, &[])?;
+        let (gate, starter) = Gate::direct()?;
+        Self::new(
+            Entry::new(&plan, &init, &cgroup).spawn(io(&stdio)?, gate)?,
+            starter,
+            stdio,
+        )
+    }
+
+    fn new(spawned: Spawned, starter: Starter, [stdin, stdout, _]: [OwnedFd; 3]) -> Result<Self> {
+        Ok(Self {
+            child: Running::open(spawned.pid).context("watch the workload")?,
+            starter: Some(starter),
+            terminal: spawned
+                .terminal
+                .map(|master| Terminal::relay(master, stdin, stdout))
+                .transpose()?,
+            cgroup: None,
+            shares: Vec::new(),
+        })
+    }
+
+    /// Follows the host's requests until the process ends. If the host leaves first, it is killed.
+    pub fn attend(mut self, channel: &Channel) -> Result<()> {
+        let followed = self.follow(channel);
+        self.child.signal(libc::SIGKILL)?;
+        // Without a pid namespace of its own, nothing else would end the rest of the container.
+        self.cgroup
+            .as_ref()
+            .map_or(Ok(()), |cgroup| cgroup.kill_all(libc::SIGKILL))?;
+        let status = host::wait(self.child.pid)?;
+        self.terminal.map_or(Ok(()), Terminal::finish)?;
+        if followed? {
+            let was_killed = i32::from(status) == 128 + libc::SIGKILL;
+            let out_of_memory =
+                was_killed && self.cgroup.is_some_and(|cgroup| cgroup.oom_kills() > 0);
+            channel.send(&Reply::Exited {
+                status,
+                out_of_memory,
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether the host is still there.
+    fn follow(&mut self, channel: &Channel) -> Result<bool> {
+        channel.send(&Reply::Done)?;
+        loop {
+            let mut fds = [
+                PollFd::new(channel, PollFlags::IN),
+                PollFd::new(&self.child, PollFlags::IN),
+            ];
+            rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
+            if fds[0].revents().is_empty() {
+                return Ok(true);
+            }
+            match channel.receive()? {
+                None => return Ok(false),
+                Some(Request::Start) => {
+                    channel.send(&self.start().map_or_else(Reply::Failed, |()| Reply::Done))?
+                }
+                Some(Request::Signal(signal)) => self.child.signal(signal)?,
+                Some(Request::Resize(size)) => self
+                    .terminal
+                    .as_ref()
+                    .map_or(Ok(()), |it| it.resize(size))?,
+                Some(_) => bail!("that request needs a session of its own"),
+            }
+        }
+    }
+
+    fn start(&mut self) -> Result<()> {
+        // Docker rewrites resolv.conf and hosts between `create` and `start`, sooner than the size
+        // that we cached expires. A share that can't be examined has nothing cached.
+        for share in &self.shares {
+            let _ = rustix::fs::statx(
+                CWD,
+                share,
+                AtFlags::STATX_FORCE_SYNC,
+                StatxFlags::BASIC_STATS,
+            );
+        }
+        self.starter
+            .take()
+            .context("the process has been started already")?
+            .start()
+    }
+}
+
+fn io(stdio: &[OwnedFd; 3]) -> Result<Io> {
+    let [stdin, stdout, stderr] = stdio.each_ref().map(OwnedFd::try_clone);
+    Ok(Io {
+        stdio: [Some(stdin?), Some(stdout?), Some(stderr?)],
+        ..Io::default()
+    })
+}
+
+/// Each shared folder becomes a filesystem of its own when it is first opened, which keeps the
+/// inode numbers of the host's filesystems apart. The backend reports a share that is missing.
+fn mount_shares(spec: &Spec) -> Vec<PathBuf> {
+    let binds = spec
+        .mounts
+        .iter()
+        .filter(|mount| mount.is_bind())
+        .map(|mount| PathBuf::from(&mount.source));
+    let shares: Vec<_> = binds.chain([spec.root.path.clone()]).collect();
+    for share in &shares {
+        let _ = rustix::fs::open(
+            share,
+            OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
+            Mode::empty(),
+        );
+    }
+    shares
+}

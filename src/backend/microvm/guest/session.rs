@@ -1,0 +1,55 @@
+//! Serves one session of the host's.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+
+use rustix::time::{ClockId, Timespec, clock_settime};
+
+use super::super::network;
+use super::super::protocol::{Channel, Reply, Request};
+use super::boot;
+use super::containers::Container;
+use super::process::Process;
+use crate::error::{Context, Result, bail};
+
+/// Well above the largest bundle that the host accepts.
+const MAX_REQUEST: usize = 64 << 20;
+
+pub fn serve(control: UnixStream, stdio: [OwnedFd; 3]) -> Result<()> {
+    let channel = Channel::new(control, MAX_REQUEST, None)?;
+    let process = match channel.receive()? {
+        None => return Ok(()),
+        Some(Request::Create(workload)) => Process::create(*workload, stdio),
+        Some(Request::Exec(workload)) => Process::exec(*workload, stdio),
+        Some(request) => return channel.send(&answer(request).unwrap_or_else(Reply::Failed)),
+    };
+    match process {
+        Ok(process) => process.attend(&channel),
+        Err(error) => channel.send(&Reply::Failed(error)),
+    }
+}
+
+fn answer(request: Request) -> Result<Reply> {
+    match request {
+        Request::SetClock(now) => {
+            let now = Timespec::try_from(now)
+                .ok()
+                .context("the host's time is out of range")?;
+            clock_settime(ClockId::Realtime, now).context("set the clock")?;
+        }
+        Request::Network(layout) => {
+            boot::load_network_drivers()?;
+            network::configure(&layout)?;
+        }
+        Request::Kill { id, signal, all } => Container::get(&id)?.kill(signal, all)?,
+        Request::Freeze { id, frozen: true } => Container::get(&id)?.cgroup.freeze()?,
+        Request::Freeze { id, frozen: false } => Container::get(&id)?.cgroup.thaw()?,
+        Request::Update { id, changes } => Container::get(&id)?.cgroup.update(&changes)?,
+        Request::Stats { id } => {
+            return Ok(Reply::Stats(Box::new(Container::get(&id)?.cgroup.stats()?)));
+        }
+        Request::Delete { id } => Container::delete(&id)?,
+        _ => bail!("that request needs a process"),
+    }
+    Ok(Reply::Done)
+}

@@ -1,0 +1,97 @@
+//! Runs a helper of the VM as a native container of its own, in the caller's cgroup.
+//!
+//! It has every namespace to itself, so no network, and sees the system's programs and libraries
+//! read-only. It dies with the caller.
+
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use super::console::Console;
+use crate::backend::Io;
+use crate::backend::native::{Launch, Placing};
+use crate::bundle::{Mount, Namespace, NamespaceKind, Process, Root, Spec};
+use crate::error::{Context, Result};
+use crate::gate::Gate;
+use crate::host::Running;
+use crate::plan::{Layers, Plan};
+
+/// The user of QEMU and of the relay. No workload of a confined tier has this id by default.
+pub const USER: u32 = 65533;
+
+const SYSTEM: [&str; 4] = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache"];
+
+/// The first of `places` that holds a program. Nothing in the caller's environment has a say.
+pub fn find_program(places: &[&str]) -> Option<PathBuf> {
+    places.iter().map(PathBuf::from).find(|path| path.is_file())
+}
+
+pub fn read_only_bind(source: &Path, destination: &str) -> Mount {
+    Mount::new(
+        destination,
+        "bind",
+        &source.to_string_lossy(),
+        &["rbind", "rro", "rnosuid", "rnodev", "rprivate"],
+    )
+}
+
+/// The spec that the helpers start from. `root` is an empty folder.
+pub fn spec(root: &Path, process: Process) -> Spec {
+    use NamespaceKind::{Cgroup, Ipc, Network, Pid, Uts};
+    let mut spec = Spec {
+        root: Root {
+            path: root.into(),
+            readonly: true,
+        },
+        process: Some(Process {
+            cwd: "/".into(),
+            no_new_privileges: true,
+            ..process
+        }),
+        mounts: vec![Mount::new(
+            "/dev",
+            "tmpfs",
+            "tmpfs",
+            &["ro", "nosuid", "noexec", "mode=755"],
+        )],
+        ..Spec::default()
+    };
+    let present = SYSTEM.into_iter().filter(|path| Path::new(path).exists());
+    spec.mounts
+        .extend(present.map(|path| read_only_bind(Path::new(path), path)));
+    spec.linux.namespaces = [NamespaceKind::Mount, Pid, Network, Ipc, Uts, Cgroup]
+        .map(Namespace::new)
+        .into();
+    spec
+}
+
+/// Returns once the program has been executed. `extra` become its descriptors from 3 on.
+pub fn run(
+    spec: &Spec,
+    layers: &Layers,
+    console: &Console,
+    extra: Vec<OwnedFd>,
+) -> Result<Running> {
+    std::fs::create_dir(&spec.root.path).context("make the jail's root")?;
+    let null = std::fs::File::open("/dev/null").context("open /dev/null")?;
+    let stdio = [
+        Some(null.into()),
+        Some(console.writer()?),
+        Some(console.writer()?),
+    ];
+    let plan = Plan::new(spec, layers)?;
+    let (gate, starter) = Gate::direct()?;
+    let launch = Launch {
+        dies_with_caller: true,
+        ..Launch::new(&plan, Placing::Inherit)
+    };
+    let spawned = launch.spawn(
+        Io {
+            stdio,
+            extra,
+            ..Io::default()
+        },
+        gate,
+    )?;
+    starter.start()?;
+    Ok(Running::open(spawned.pid)?)
+}

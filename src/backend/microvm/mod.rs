@@ -1,0 +1,237 @@
+//! A workload on a kernel of its own.
+//!
+//! ```text
+//!  host                                         | guest
+//!  monitor ---.                                 |        .--- session --- workload
+//!  exec's monitor --- relay === QEMU's serial port === init --- session --- exec
+//!  kill, pause, ... -'                          |
+//!  rootfs and volumes --- virtiofsd ============ virtio-fs === /shared
+//!  the engine's veth --- tc --- tap ============ virtio-net == eth0
+//! ```
+//!
+//! The native backend jails QEMU and virtiofsd on the host, and confines the workload in the guest.
+
+mod console;
+mod export;
+pub mod guest;
+mod image;
+mod jail;
+mod machine;
+mod network;
+mod processor;
+mod protocol;
+mod qemu;
+mod relay;
+mod remote;
+mod session;
+mod size;
+mod translate;
+mod virtiofsd;
+
+use std::os::fd::AsFd;
+
+use nix::sched::CloneFlags;
+use rustix::fs::AtFlags;
+
+use self::machine::Machine;
+use self::processor::Processor;
+use self::protocol::{Reply, Request};
+use self::remote::{Remote, Role};
+use self::size::Size;
+use super::{Backend, Exec, Io, Spawned, monitor};
+use crate::bundle::{NamespaceKind, Resources};
+use crate::enforce::cgroup::Stats;
+use crate::enforce::namespaces::Handle;
+use crate::error::{Context, Error, Result, bail, ensure};
+use crate::gate::{Gate, Starter};
+use crate::plan::Plan;
+use crate::policy::{Accelerator, Decision};
+use crate::store::Container;
+use crate::units::show_size;
+use crate::{host, log, sys};
+
+// Empty files in a container's folder.
+const PAUSED: &str = "paused";
+const TOOK_NETWORK: &str = "took-network";
+
+pub struct Microvm;
+
+impl Backend for Microvm {
+    fn check(&self, decision: &Decision) -> Result<()> {
+        let refuse = |cause: String, fix: &str| Error::refused(decision.choice.tier, cause, fix);
+        let (settings, policy) = (&decision.microvm, decision.policy_path.display());
+        let use_runsc = format!("or set backend = \"runsc\" under [tiers.untrusted] in {policy}.");
+        if !cfg!(target_arch = "x86_64") || host::is_rootless() {
+            return Err(refuse(
+                "needs a microVM, and that takes root on x86-64".into(),
+                &format!("Run it there, {use_runsc}"),
+            ));
+        }
+        if settings.accelerator == Accelerator::Kvm {
+            Processor::probe().and_then(|processor| processor.check_kvm()).map_err(|error| {
+                let cause = format!("needs hardware virtualisation for its microVM, and KVM can't provide it: {error}");
+                refuse(cause, &format!("Use a node that has VT-x or AMD-V, {use_runsc}"))
+            })?;
+        }
+        for (name, places, package) in [
+            ("QEMU", &qemu::PLACES[..], "qemu-system-x86"),
+            ("virtiofsd", &virtiofsd::PLACES, "virtiofsd"),
+        ] {
+            if jail::find_program(places).is_none() {
+                let cause = format!(
+                    "needs {name} for its microVM, and it is at none of {}",
+                    places.join(", ")
+                );
+                return Err(refuse(cause, &format!("Install {package}.")));
+            }
+        }
+        image::check(&settings.image).map_err(|error| {
+            let fix =
+                format!("Run `make guest-image install`, or set [microvm] image in {policy}.");
+            refuse(
+                format!("needs a guest image for its microVM: {error}"),
+                &fix,
+            )
+        })
+    }
+
+    fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
+        let record = &container.record;
+        translate::check(record)?;
+        let vm = record
+            .decision
+            .choice
+            .sandbox
+            .is_none()
+            .then(|| Size::of(record))
+            .transpose()?;
+        let resources = size::host_cgroup(record, &plan.resources, vm);
+        let mut remote = Remote::new(container, vm.map_or(Role::Member, Role::Owner))?;
+        monitor::create(container, plan, &resources, io, gate, &mut remote)
+    }
+
+    fn exec(&self, container: &Container, exec: Exec, io: Io, gate: Gate) -> Result<Spawned> {
+        monitor::exec(
+            container,
+            &exec,
+            io,
+            gate,
+            &mut Remote::new(container, Role::Exec(exec.process))?,
+        )
+    }
+
+    fn kill(&self, container: &Container, signal: i32, all: bool) -> Result<()> {
+        let Some(monitor) = container.folder.running()? else {
+            return Ok(());
+        };
+        // SIGKILL asks nothing of the guest: a VM dies with the monitor of the container that owns it.
+        if signal == libc::SIGKILL || Starter::in_folder(container.folder.as_fd())?.is_some() {
+            return monitor.signal(signal);
+        }
+        let sent = tell(container, |id| Request::Kill { id, signal, all });
+        // The signal itself may have ended the VM before the guest could say that it was sent.
+        sent.or_else(|error| {
+            monitor
+                .exits_within(std::time::Duration::from_secs(1))?
+                .then_some(())
+                .ok_or(error)
+        })
+    }
+
+    fn pause(&self, container: &Container) -> Result<()> {
+        tell(container, |id| Request::Freeze { id, frozen: true })?;
+        container.folder.write(PAUSED, b"", 0o600)
+    }
+
+    fn resume(&self, container: &Container) -> Result<()> {
+        tell(container, |id| Request::Freeze { id, frozen: false })?;
+        rustix::fs::unlinkat(&container.folder, PAUSED, AtFlags::empty())
+            .context("record that the container runs")
+    }
+
+    fn is_paused(&self, container: &Container) -> bool {
+        container.folder.has(PAUSED)
+    }
+
+    fn update(&self, container: &Container, changes: &Resources) -> Result<()> {
+        let record = &container.record;
+        let booted = Machine::of(container)?.facts()?.size.memory;
+        let asked = changes.memory.limit.unwrap_or(0).max(0) as u64;
+        ensure!(
+            asked <= booted,
+            "can't raise the memory limit to {}: the microVM was booted with room for {}",
+            show_size(asked),
+            show_size(booted)
+        );
+        tell(container, |id| Request::Update {
+            id,
+            changes: Box::new(size::for_guest(changes)),
+        })?;
+        record.cgroup.update(&size::for_host(record, changes))
+    }
+
+    fn stats(&self, container: &Container) -> Result<Stats> {
+        match Machine::of(container)?.ask(&Request::Stats {
+            id: container.record.id.clone(),
+        })? {
+            Reply::Stats(stats) => Ok(*stats),
+            _ => bail!("the microVM sent no statistics"),
+        }
+    }
+
+    fn destroy(&self, container: &Container) -> Result<()> {
+        match container.sandbox() {
+            Ok(None) => give_back_network(container),
+            Ok(Some(sandbox)) => leave(container, &sandbox),
+            // The VM went with its sandbox, and the export with the sandbox's folder.
+            Err(_) => Ok(()),
+        }
+    }
+}
+
+fn tell(container: &Container, request: impl FnOnce(String) -> Request) -> Result<()> {
+    Machine::of(container)?.tell(&request(container.record.id.clone()))
+}
+
+/// Takes a container out of another's VM.
+fn leave(container: &Container, sandbox: &Container) -> Result<()> {
+    let (machine, id) = (Machine::owned_by(sandbox), &container.record.id);
+    if let Some(monitor) = sandbox.folder.running()?
+        && let Err(error) = machine.tell(&Request::Delete { id: id.clone() })
+    {
+        log::warn(format_args!(
+            "the microVM may still be running {id}, so it is killed: {error}"
+        ));
+        monitor.signal(libc::SIGKILL)?;
+    }
+    if machine.has_export() {
+        machine.export()?.remove(id)
+    } else {
+        Ok(())
+    }
+}
+
+/// A network namespace that the engine made outlives the VM, and may be used again.
+fn give_back_network(container: &Container) -> Result<()> {
+    let namespace = container.record.spec.namespace(NamespaceKind::Network);
+    let path = namespace
+        .and_then(|namespace| namespace.joined())
+        .filter(|_| container.folder.has(TOOK_NETWORK));
+    let Some(Ok(namespace)) = path.map(|path| Handle::open(NamespaceKind::Network, path)) else {
+        return Ok(());
+    };
+    // The taps go only once QEMU has.
+    container.record.cgroup.destroy()?;
+    let child = || {
+        namespace
+            .enter()
+            .map_err(Error::from)
+            .and_then(|()| network::give_back())
+            .map_err(log::warn)
+            .is_err()
+            .into()
+    };
+    let status = host::wait(sys::process::clone(CloneFlags::empty(), None, child)?)?;
+    ensure!(status == 0, "the network namespace could not be restored");
+    Ok(())
+}

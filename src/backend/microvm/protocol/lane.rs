@@ -1,0 +1,167 @@
+//! The two ends of a lane, and the credit between them.
+//!
+//! A sender may have at most [`WINDOW`] bytes on their way. So a slow reader stalls its own writer
+//! and nobody else, and neither side can be made to queue without bound.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::Errno;
+
+use super::frame::{Frame, Lane, SessionId};
+use crate::error::{Result, ensure};
+
+pub const WINDOW: usize = 256 * 1024;
+
+/// Reads a descriptor, and sends what it has credit for.
+pub struct Source {
+    pub lane: Lane,
+    fd: Option<OwnedFd>,
+    credit: usize,
+    /// Once the session is closing: how many more bytes belong to it.
+    left: Option<usize>,
+}
+
+impl Source {
+    pub fn new(lane: Lane, fd: Option<OwnedFd>) -> Self {
+        Self {
+            lane,
+            fd,
+            credit: WINDOW,
+            left: None,
+        }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.fd.is_none()
+    }
+
+    /// The descriptor, if it may be read now.
+    pub fn waiting(&self) -> Option<BorrowedFd<'_>> {
+        self.fd
+            .as_ref()
+            .filter(|_| self.credit > 0)
+            .map(AsFd::as_fd)
+    }
+
+    pub fn grant(&mut self, bytes: usize) -> Result<()> {
+        ensure!(
+            bytes <= WINDOW - self.credit,
+            "credit was given for bytes that were never sent"
+        );
+        self.credit += bytes;
+        Ok(())
+    }
+
+    pub fn stop(&mut self) {
+        self.fd = None;
+    }
+
+    /// Stops after what has been written so far, even if a stray process keeps the pipe open.
+    pub fn stop_when_drained(&mut self) {
+        match self.fd.as_ref().map(rustix::io::ioctl_fionread) {
+            Some(Ok(bytes @ 1..)) => self.left = Some(bytes as usize),
+            _ => self.stop(),
+        }
+    }
+
+    pub fn pump(&mut self, session: SessionId, scratch: &mut [u8], out: &mut Vec<u8>) {
+        let Some(fd) = self.waiting() else { return };
+        let room = scratch
+            .len()
+            .min(self.credit)
+            .min(self.left.unwrap_or(usize::MAX));
+        match rustix::io::read(fd, &mut scratch[..room]) {
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            // A terminal that hung up answers EIO where a pipe answers 0.
+            Ok(0) | Err(_) => {
+                self.stop();
+                Frame::End(self.lane).encode(session, out);
+            }
+            Ok(count) => {
+                Frame::Data(self.lane, &scratch[..count]).encode(session, out);
+                self.credit -= count;
+                self.left = self.left.map(|left| left - count);
+                if self.left == Some(0) {
+                    self.stop();
+                }
+            }
+        }
+    }
+}
+
+/// Writes what arrives to a descriptor, and gives credit for what it has written.
+pub struct Sink {
+    pub lane: Lane,
+    fd: Option<OwnedFd>,
+    queue: Vec<u8>,
+    /// Bytes that have left the queue, and that the sender has not been told of.
+    owed: usize,
+    ended: bool,
+}
+
+impl Sink {
+    pub fn new(lane: Lane, fd: Option<OwnedFd>) -> Self {
+        Self {
+            lane,
+            fd,
+            queue: Vec::new(),
+            owed: 0,
+            ended: false,
+        }
+    }
+
+    /// The descriptor, if there is something to write to it.
+    pub fn waiting(&self) -> Option<BorrowedFd<'_>> {
+        self.fd
+            .as_ref()
+            .filter(|_| !self.queue.is_empty())
+            .map(AsFd::as_fd)
+    }
+
+    pub fn accept(&mut self, payload: &[u8]) -> Result<()> {
+        ensure!(!self.ended, "data arrived after the end of its stream");
+        let room = WINDOW - self.queue.len() - self.owed;
+        ensure!(payload.len() <= room, "data arrived without credit");
+        match self.fd {
+            Some(_) => self.queue.extend_from_slice(payload),
+            None => self.owed += payload.len(),
+        }
+        Ok(())
+    }
+
+    pub fn end(&mut self) {
+        self.ended = true;
+        self.close_if_finished();
+    }
+
+    pub fn pump(&mut self, session: SessionId, out: &mut Vec<u8>) {
+        let Some(fd) = self.waiting() else { return };
+        match rustix::io::write(fd, &self.queue) {
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Ok(count) => {
+                self.queue.drain(..count);
+                self.owed += count;
+                self.close_if_finished();
+            }
+            Err(_) => {
+                self.fd = None;
+                self.owed += std::mem::take(&mut self.queue).len();
+                Frame::Reset(self.lane).encode(session, out);
+            }
+        }
+    }
+
+    /// Credit is given in large steps, so that a keystroke costs one frame and not two.
+    pub fn repay(&mut self, session: SessionId, out: &mut Vec<u8>) {
+        if self.owed >= WINDOW / 4 {
+            Frame::Credit(self.lane, self.owed as u32).encode(session, out);
+            self.owed = 0;
+        }
+    }
+
+    fn close_if_finished(&mut self) {
+        if self.ended && self.queue.is_empty() {
+            self.fd = None;
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! A workload in the VM, as its monitor drives it.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::termios::{self, OptionalActions, Winsize};
+
+use super::console::Console;
+use super::machine::Machine;
+use super::protocol::{Reply, Request};
+use super::session::Session;
+use super::size::{self, Size};
+use super::{TOOK_NETWORK, network, translate};
+use crate::backend::monitor::{Guest, Stdio};
+use crate::bundle::{ConsoleSize, NamespaceKind, Process};
+use crate::error::{Context, Error, Result, bail};
+use crate::host::Running;
+use crate::input::MIB;
+use crate::log;
+use crate::store::Container;
+
+/// What a workload's status is when its VM ends under it.
+const KILLED: u8 = 128 + libc::SIGKILL as u8;
+
+#[derive(Clone, Copy)]
+pub enum Role<'a> {
+    /// The first process of a container that boots a VM.
+    Owner(Size),
+    /// The first process of a container in another's VM.
+    Member,
+    Exec(&'a Process),
+}
+
+pub struct Remote<'a> {
+    container: &'a Container,
+    machine: Machine,
+    role: Role<'a>,
+    session: Option<Session>,
+    console: Option<Console>,
+    qemu: Option<Running>,
+    awaits_network: bool,
+    status: Option<u8>,
+    out_of_memory: bool,
+}
+
+impl<'a> Remote<'a> {
+    pub fn new(container: &'a Container, role: Role<'a>) -> Result<Self> {
+        Ok(Self {
+            container,
+            machine: Machine::of(container)?,
+            role,
+            session: None,
+            console: None,
+            qemu: None,
+            awaits_network: false,
+            status: None,
+            out_of_memory: false,
+        })
+    }
+
+    fn boot(&mut self, size: Size) -> Result<()> {
+        let console = self.console.insert(Console::new()?);
+        self.qemu = Some(
+            self.machine
+                .boot(self.container, size, console)
+                .map_err(|error| console.explain(error))?,
+        );
+        // CNI and older Dockers have set up the network by now. Docker 28 does it before `start`.
+        self.awaits_network = !self.take_network()?;
+        Ok(())
+    }
+
+    /// Returns whether there was one.
+    fn take_network(&self) -> Result<bool> {
+        if !self.container.record.spec.creates(NamespaceKind::Network) {
+            self.container.folder.write(TOOK_NETWORK, b"", 0o600)?;
+        }
+        let layout = network::take_over()?;
+        let is_present = !layout.links.is_empty();
+        if is_present {
+            self.machine
+                .tell(&Request::Network(Box::new(layout)))
+                .context("set up the guest's network")?;
+        }
+        Ok(is_present)
+    }
+
+    fn share(&self) -> Result<Request> {
+        let mut workload = translate::first(self.container)?;
+        let server = self.machine.facts()?.virtiofsd.find()?;
+        let server = server.context("container not running: its microVM has ended")?;
+        self.machine
+            .export()?
+            .add(&workload.id, &mut workload.spec, &server)?;
+        Ok(Request::Create(Box::new(workload)))
+    }
+
+    fn session(&self) -> Result<&Session> {
+        self.session
+            .as_ref()
+            .context("the workload has not been created")
+    }
+
+    /// A guest that no longer listens shows as the end of the session.
+    fn notify(&self, request: &Request) {
+        let _ = self.session().and_then(|session| session.send(request));
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        match &self.console {
+            Some(console) => console.explain(error),
+            None => error,
+        }
+    }
+}
+
+impl Guest for Remote<'_> {
+    fn create(&mut self, stdio: Stdio) -> Result<()> {
+        if let Ok(mut settings) = termios::tcgetattr(&stdio[0]) {
+            // The terminal in the guest does the echoing, the line editing and the signals.
+            settings.make_raw();
+            termios::tcsetattr(&stdio[0], OptionalActions::Now, &settings)
+                .context("make the terminal raw")?;
+        }
+        let request = match self.role {
+            Role::Owner(size) => self.boot(size).and_then(|()| self.share())?,
+            Role::Member => self.share()?,
+            Role::Exec(process) => {
+                Request::Exec(Box::new(translate::exec(&self.container.record, process)))
+            }
+        };
+        self.session
+            .insert(self.machine.session(Some(stdio))?)
+            .ask(&request)
+            .map(drop)
+    }
+
+    fn start(&mut self) -> Result<()> {
+        if self.awaits_network {
+            self.take_network()?;
+        }
+        match self.session()?.ask(&Request::Start)? {
+            Reply::Done => Ok(()),
+            _ => bail!("the container's process died before it was started"),
+        }
+    }
+
+    fn system_calls(&self) -> &[i64] {
+        &[libc::SYS_pread64]
+    }
+
+    fn events(&self) -> BorrowedFd<'_> {
+        self.session
+            .as_ref()
+            .map_or(self.container.folder.as_fd(), AsFd::as_fd)
+    }
+
+    fn lifeline(&self) -> Option<BorrowedFd<'_>> {
+        self.session.as_ref().map(AsFd::as_fd)
+    }
+
+    /// The relay ends the session only once all of its output has been delivered.
+    fn status(&mut self) -> Result<Option<u8>> {
+        match (self.session()?.receive()?, self.status) {
+            (
+                Some(Reply::Exited {
+                    status,
+                    out_of_memory,
+                }),
+                None,
+            ) => {
+                (self.status, self.out_of_memory) = (Some(status), out_of_memory);
+                Ok(None)
+            }
+            (Some(_), _) => bail!("the microVM sent a message that nobody asked for"),
+            (None, Some(status)) => Ok(Some(status)),
+            (None, None) => {
+                if self.console.is_some() {
+                    log::error(self.explain(Error::new("the microVM ended before its workload")));
+                }
+                Ok(Some(KILLED))
+            }
+        }
+    }
+
+    fn signal(&mut self, signal: i32, _from_terminal: bool) {
+        self.notify(&Request::Signal(signal));
+    }
+
+    fn resize(&mut self, size: Winsize) {
+        self.notify(&Request::Resize(ConsoleSize {
+            height: size.ws_row,
+            width: size.ws_col,
+        }));
+    }
+
+    /// Engines learn of an OOM kill only from the host's cgroup, which knows nothing of the guest's.
+    /// So the monitor runs its cgroup out of memory, and ends as its workload did.
+    fn before_exit(&mut self) {
+        let process = self.container.record.spec.process.as_ref();
+        // Where nothing may be killed, the kernel would make us wait for memory without end.
+        if !self.out_of_memory
+            || process.is_some_and(|process| process.oom_score_adj == Some(-1000))
+        {
+            return;
+        }
+        let limit = match self.role {
+            Role::Owner(size) => size::host_memory(Some(size)),
+            Role::Member => size::host_memory(None),
+            Role::Exec(_) => return,
+        };
+        for _ in 0..=limit / MIB {
+            if self
+                .qemu
+                .as_ref()
+                .is_some_and(|qemu| qemu.exits_within(Duration::ZERO) != Ok(false))
+            {
+                return;
+            }
+            std::hint::black_box(vec![1u8; MIB as usize].leak());
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! The host's side of a conversation with the guest.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use super::console::printable;
+use super::protocol::{Channel, Reply, Request};
+use crate::error::{Context, Error, Result};
+
+const MAX_REPLY: usize = 64 * 1024;
+
+pub struct Session(Channel);
+
+impl Session {
+    pub fn new(control: UnixStream, patience: Duration) -> Result<Self> {
+        Channel::new(control, MAX_REPLY, Some(patience)).map(Self)
+    }
+
+    pub fn send(&self, request: &Request) -> Result<()> {
+        self.0.send(request).context("write to the microVM")
+    }
+
+    /// The next reply, or `None` once the session is over. A failure in the guest is an error.
+    pub fn receive(&self) -> Result<Option<Reply>> {
+        match self.0.receive().context("hear from the microVM")? {
+            Some(Reply::Failed(error)) => {
+                Err(Error::new(printable(&error.to_string())).with_kind(error.kind))
+            }
+            reply => Ok(reply),
+        }
+    }
+
+    pub fn ask(&self, request: &Request) -> Result<Reply> {
+        self.send(request)?;
+        self.receive()?
+            .context("container not running: its microVM has ended")
+    }
+}
+
+impl AsFd for Session {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,108 @@
+//! The file server of one VM.
+//!
+//! It acts for every user of the guest, so it has to be root. It keeps only the capabilities that
+//! bear on owning and opening files, and it can reach no files but the export's.
+
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+
+use rustix::process::{Resource, getrlimit};
+
+use super::console::Console;
+use super::jail;
+use crate::bundle::{Capabilities, Mount, Process, Rlimit};
+use crate::error::{Context, Result};
+use crate::host::Running;
+use crate::plan::Layers;
+
+/// The one written in Rust, and then the one that QEMU shipped until its version 8.
+pub const PLACES: [&str; 4] = [
+    "/usr/local/libexec/virtiofsd",
+    "/usr/libexec/virtiofsd",
+    "/usr/lib/virtiofsd",
+    "/usr/lib/qemu/virtiofsd",
+];
+
+/// Where the export lies in the jail.
+pub const EXPORT: &str = "/export";
+
+/// The last two let it enter the export and shed capabilities, and it then drops them.
+const CAPABILITIES: [&str; 8] = [
+    "CAP_CHOWN",
+    "CAP_DAC_OVERRIDE",
+    "CAP_FOWNER",
+    "CAP_FSETID",
+    "CAP_SETGID",
+    "CAP_SETUID",
+    "CAP_SETPCAP",
+    "CAP_SYS_CHROOT",
+];
+
+/// In the spelling that both programs take. Each then installs a seccomp filter of its own.
+const OPTIONS: [&str; 4] = [
+    "sandbox=chroot",
+    "cache=auto",
+    "announce_submounts",
+    "modcaps=-mknod:-setfcap",
+];
+
+pub fn program() -> Option<PathBuf> {
+    jail::find_program(&PLACES)
+}
+
+pub fn start(
+    root: &Path,
+    export: &Path,
+    listener: UnixListener,
+    console: &Console,
+) -> Result<Running> {
+    let program = program()
+        .context("virtiofsd is gone")?
+        .to_string_lossy()
+        .into_owned();
+    let mut args = vec![
+        program,
+        "--fd=3".into(),
+        "--rlimit-nofile=0".into(),
+        "-o".into(),
+        format!("source={EXPORT}"),
+    ];
+    args.extend(
+        OPTIONS
+            .iter()
+            .flat_map(|&option| ["-o".into(), option.into()]),
+    );
+
+    let names = Vec::from(CAPABILITIES.map(String::from));
+    let capabilities = Capabilities {
+        bounding: names.clone(),
+        effective: names.clone(),
+        permitted: names,
+        ..Capabilities::default()
+    };
+    // It holds a descriptor for every file that the guest has cached.
+    let files = getrlimit(Resource::Nofile).maximum.unwrap_or(1 << 20);
+    let rlimits = vec![Rlimit {
+        kind: "RLIMIT_NOFILE".into(),
+        hard: files,
+        soft: files,
+    }];
+
+    let mut spec = jail::spec(
+        root,
+        Process {
+            args,
+            capabilities: Some(capabilities),
+            rlimits,
+            ..Process::default()
+        },
+    );
+    spec.mounts.push(Mount::new(
+        "/proc",
+        "proc",
+        "proc",
+        &["ro", "nosuid", "nodev", "noexec", "subset=pid"],
+    ));
+    spec.mounts.push(jail::read_only_bind(export, EXPORT));
+    jail::run(&spec, &Layers::default(), console, vec![listener.into()])
+}
