@@ -103,6 +103,7 @@ fn run(hook: &Hook, state: &[u8], folder: Option<&Path>) -> Result<()> {
         .stdin(input)
         .stdout(output.try_clone()?)
         .stderr(output.try_clone()?);
+    crate::sys::process::unblock_signals_in(&mut command);
     if let Some(folder) = folder {
         command.current_dir(folder);
     }

@@ -4,8 +4,11 @@
 
 #![allow(dead_code, unused_imports, unused_macros)]
 
+mod audit;
 mod backend;
 mod bundle;
+mod cli;
+mod container;
 mod enforce;
 mod error;
 mod gate;
@@ -15,6 +18,7 @@ mod input;
 mod log;
 mod plan;
 mod policy;
+mod sandbox;
 mod setup;
 mod socket;
 mod store;
@@ -23,6 +27,5 @@ mod units;
 
 /// Runs the command on this process's command line, and returns its exit status.
 pub fn main() -> std::process::ExitCode {
-    log::error("no command is built yet");
-    std::process::ExitCode::FAILURE
+    cli::main().into()
 }

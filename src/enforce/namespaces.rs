@@ -24,6 +24,8 @@ const NSFS_MAGIC: i64 = 0x6e73_6673;
 pub struct Namespaces {
     pub new: Vec<NamespaceKind>,
     pub joined: Vec<(NamespaceKind, PathBuf)>,
+    /// The inode that a joined namespace had when the policy judged it.
+    pub expected_inodes: Vec<(NamespaceKind, u64)>,
     /// The user namespace's mappings, whether it is new or joined.
     pub ids: IdMaps,
     /// What to write to `timens_offsets`.
@@ -41,6 +43,22 @@ impl Namespaces {
 
     pub fn has(&self, kind: NamespaceKind) -> bool {
         self.creates(kind) || self.joins(kind)
+    }
+
+    /// Opens the namespaces to join. A path such as `/proc/PID/ns/net` can come to mean another.
+    pub fn open_joined(&self) -> Result<Vec<Handle>> {
+        let open = |(kind, path): &(NamespaceKind, PathBuf)| {
+            let handle = Handle::open(*kind, path)?;
+            if let Some((_, inode)) = self.expected_inodes.iter().find(|(known, _)| known == kind) {
+                ensure!(
+                    handle.inode()? == *inode,
+                    "the {kind} namespace {} has been replaced",
+                    path.display()
+                );
+            }
+            Ok(handle)
+        };
+        self.joined.iter().map(open).collect()
     }
 
     /// Makes those of `kinds` that are to be new. Pid and time namespaces hold only later children.

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub use mounts::option_names;
 pub use process::ProcessPlan;
+pub use sysctl::namespace_of as sysctl_namespace;
 pub use tuning::{MEMORY_POLICY_FLAGS, MEMORY_POLICY_MODES};
 
 use crate::bundle::{NamespaceKind, NetDevice, Resources, Spec};

@@ -14,8 +14,9 @@ pub const TIER_ANNOTATION: &str = "dev.stockade.tier";
 pub struct Handler {
     /// The binary's name, without its folder.
     pub name: String,
-    pub tier: Option<String>,
-    pub backend: Option<String>,
+    /// Every `--tier` and `--backend`.
+    pub tiers: Vec<String>,
+    pub backends: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,18 +34,16 @@ type Asked<T> = (T, String);
 
 impl Handler {
     fn backend(&self) -> Result<Option<Asked<BackendKind>>> {
-        let flag = self
-            .backend
-            .as_deref()
-            .map(str::parse)
-            .transpose()
-            .map_err(|error| {
-                Error::refused(
-                    Tier::Untrusted,
-                    "can't run on the backend that --backend names",
-                    error,
-                )
-            })?;
+        let flags: Result<Vec<BackendKind>> =
+            self.backends.iter().map(|name| name.parse()).collect();
+        let refuse = |error| {
+            Error::refused(
+                Tier::Untrusted,
+                "can't run on the backend that --backend names",
+                error,
+            )
+        };
+        let flag = flags.map_err(refuse)?.into_iter().max();
         Ok(if self.name == "stockade-microvm" {
             Some((BackendKind::Microvm, format!("the handler {}", self.name)))
         } else {
@@ -54,7 +53,7 @@ impl Handler {
 
     fn tiers(&self) -> Result<Vec<Asked<Tier>>> {
         let mut asked = Vec::new();
-        if let Some(name) = &self.tier {
+        for name in &self.tiers {
             asked.push((Tier::named(name, "in --tier")?, "--tier".into()));
         }
         if let Some(name) = self

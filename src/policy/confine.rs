@@ -38,7 +38,7 @@ impl Confiner<'_> {
 pub fn confine(mut spec: Spec, choice: Choice, policy: &Policy, facts: &Facts) -> Result<Confined> {
     let tier = choice.tier;
     let mut changes = Changes::default();
-    let (mut landlock, mut remapped_root) = (false, false);
+    let (mut landlock, mut adds_passwd_entry) = (false, false);
     if let Some(rules) = policy.rules(tier) {
         let confiner = &mut Confiner {
             tier,
@@ -55,7 +55,7 @@ pub fn confine(mut spec: Spec, choice: Choice, policy: &Policy, facts: &Facts) -
             limits::size_pod(confiner, &mut spec);
         }
         limits::confine(confiner, &mut spec.linux.resources, facts.parent_cpus)?;
-        remapped_root = process::confine_init(confiner, &mut spec)?;
+        adds_passwd_entry = process::confine_init(confiner, &mut spec)?;
         mounts::protect_root(confiner, &mut spec);
         mounts::hide_kernel_files(confiner, &mut spec);
         landlock = needs_landlock(confiner, choice.backend, facts)?;
@@ -65,7 +65,7 @@ pub fn confine(mut spec: Spec, choice: Choice, policy: &Policy, facts: &Facts) -
         relaxations: policy.relaxations(tier, choice.backend),
         choice,
         landlock,
-        remapped_root,
+        adds_passwd_entry,
         runsc: policy.runsc.clone(),
         microvm: policy.microvm.clone(),
         policy_path: policy.path.clone(),

@@ -38,8 +38,8 @@ pub struct Decision {
     pub rules: Option<Rules>,
     /// Whether the workload runs under Landlock, on the host's kernel or on the microVM's.
     pub landlock: bool,
-    /// Whether root was moved to the tier's user, who then needs a passwd entry.
-    pub remapped_root: bool,
+    /// Whether the image's passwd file is covered by a copy that has the tier's user.
+    pub adds_passwd_entry: bool,
     pub runsc: RunscSettings,
     pub microvm: MicrovmSettings,
     pub policy_path: PathBuf,

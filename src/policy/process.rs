@@ -8,36 +8,46 @@ use crate::error::{Error, Result};
 /// The home of the user that replaces root.
 pub const HOME: &str = "/home/stockade";
 
-/// Confines the container's first process. Returns whether it was moved off uid 0.
+/// Confines the container's first process. Returns whether its user needs a passwd entry.
 pub(super) fn confine_init(confiner: &mut Confiner, spec: &mut Spec) -> Result<bool> {
     let Some(mut process) = spec.process.take() else {
         return Ok(false);
     };
-    let remapped = confine(confiner, spec, &mut process)?;
-    if remapped {
-        if !spec.mounts.iter().any(|mount| mount.destination == *HOME) {
-            let User { uid, gid, .. } = process.user;
-            let (uid, gid) = (format!("uid={uid}"), format!("gid={gid}"));
-            let home = Mount::new(
-                HOME,
-                "tmpfs",
-                "tmpfs",
-                &["nosuid", "nodev", "mode=700", &uid, &gid],
+    // In another container's mount namespace there is nothing to mount.
+    let moves_in = confine(confiner, spec, &mut process)? && spec.creates(NamespaceKind::Mount);
+    if moves_in {
+        let User { uid, gid, .. } = process.user;
+        let (uid, gid) = (format!("uid={uid}"), format!("gid={gid}"));
+        let home = Mount::new(
+            HOME,
+            "tmpfs",
+            "tmpfs",
+            &["nosuid", "nodev", "mode=700", &uid, &gid],
+        );
+        if super::mounts::add_yielding(spec, home) {
+            confiner.changed(
+                "mounts",
+                format_args!("tmpfs added at {HOME}"),
+                "gives its user a home",
             );
-            if super::mounts::add_yielding(spec, home) {
-                let change = format!("tmpfs added at {HOME}");
-                confiner.changed("mounts", change, "gives its user a home");
-            }
         }
         point_home(confiner, spec, &mut process);
+    }
+    spec.process = Some(process);
+    let passwd = ContainerPath::new("/etc/passwd");
+    let adds_entry = moves_in
+        && !spec
+            .mounts
+            .iter()
+            .any(|mount| passwd.is_within(mount.destination.as_str()));
+    if adds_entry {
         confiner.changed(
             "mounts",
             "/etc/passwd covered by a copy",
             "gives its user a name",
         );
     }
-    spec.process = Some(process);
-    Ok(remapped)
+    Ok(adds_entry)
 }
 
 pub(super) fn confine_exec(confiner: &mut Confiner, spec: &Spec, exec: &mut Process) -> Result<()> {

@@ -32,6 +32,15 @@ impl Folder {
         &self.path
     }
 
+    /// Its path with no symbolic link in it.
+    pub fn real_path(&self) -> Result<PathBuf> {
+        let link = format!(
+            "/proc/self/fd/{}",
+            std::os::fd::AsRawFd::as_raw_fd(&self.fd)
+        );
+        std::fs::read_link(link).with_context(|| format!("resolve {}", self.path.display()))
+    }
+
     /// Waits for the lock. Returns false if the folder has been deleted meanwhile.
     pub fn lock(&self) -> Result<bool> {
         let failed = || format!("lock {}", self.path.display());
@@ -48,7 +57,7 @@ impl Folder {
             .with_context(|| format!("unlock {}", self.path.display()))
     }
 
-    /// Whether another command is at work here. Ask only while not holding the lock.
+    /// Whether a command, even this one, holds the lock.
     pub fn is_busy(&self) -> bool {
         let probe = rustix::fs::openat(
             &self.fd,

@@ -50,18 +50,22 @@ impl Store {
         Ok(self.root.join(id))
     }
 
+    /// Like `path`, with no symbolic link in it. It makes the root if need be.
+    pub fn real_path(&self, id: &str) -> Result<PathBuf> {
+        let root = make_folder(&self.root, true).and_then(|()| self.root.canonicalize());
+        Self {
+            root: root.with_context(|| format!("make the state folder {}", self.root.display()))?,
+        }
+        .path(id)
+    }
+
     /// Claims an id, and returns its folder locked.
     pub fn reserve(&self, id: &str) -> Result<Folder> {
         let path = self.path(id)?;
-        // A user namespace has to pass through to the files that are mounted from here.
-        let make = |path: &Path, recursive| {
-            DirBuilder::new()
-                .mode(0o711)
-                .recursive(recursive)
-                .create(path)
-        };
-        let made = make(&path, false).or_else(|error| match error.kind() {
-            ErrorKind::NotFound => make(&self.root, true).and_then(|()| make(&path, false)),
+        let made = make_folder(&path, false).or_else(|error| match error.kind() {
+            ErrorKind::NotFound => {
+                make_folder(&self.root, true).and_then(|()| make_folder(&path, false))
+            }
             _ => Err(error),
         });
         match made {
@@ -119,4 +123,12 @@ impl Store {
         ids.sort();
         Ok(ids)
     }
+}
+
+/// Others may pass through: a user namespace has to reach the files that are mounted from here.
+fn make_folder(path: &Path, with_parents: bool) -> std::io::Result<()> {
+    DirBuilder::new()
+        .mode(0o711)
+        .recursive(with_parents)
+        .create(path)
 }

@@ -61,6 +61,24 @@ pub fn fork(flags: CloneFlags, cgroup: Option<BorrowedFd>) -> io::Result<Option<
         .map(|pid| Pid::from_raw(pid as i32)))
 }
 
+/// Like [`clone`] with no flags, for inside a container, where the filter denies clone3.
+pub fn plain_fork(child: impl FnOnce() -> u8) -> io::Result<Pid> {
+    // SAFETY: as for `fork` above, the caller has no other thread.
+    match unsafe { nix::unistd::fork() }? {
+        nix::unistd::ForkResult::Parent { child } => Ok(child),
+        nix::unistd::ForkResult::Child => {
+            exit(catch_unwind(AssertUnwindSafe(child)).unwrap_or(u8::MAX))
+        }
+    }
+}
+
+/// Makes `command` start with no signal blocked, whatever its caller has blocked.
+pub fn unblock_signals_in(command: &mut std::process::Command) {
+    let unblock = || Ok(nix::sys::signal::SigSet::empty().thread_set_mask()?);
+    // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
+    unsafe { std::os::unix::process::CommandExt::pre_exec(command, unblock) };
+}
+
 /// Ends the process at once, with no destructors and no flushing.
 pub fn exit(status: u8) -> ! {
     // SAFETY: `_exit` takes no pointer and does not return.

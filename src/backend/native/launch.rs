@@ -75,12 +75,7 @@ impl<'a> Launch<'a> {
     /// Returns once the process is fully confined and waits at the gate.
     pub fn spawn(&self, io: Io, gate: Gate) -> Result<Spawned> {
         let plan = self.plan;
-        let joined = plan
-            .namespaces
-            .joined
-            .iter()
-            .map(|(kind, path)| Handle::open(*kind, path));
-        let joined = joined.collect::<Result<Vec<_>>>()?;
+        let joined = plan.namespaces.open_joined()?;
         let folder = match self.placing {
             Placing::Make(cgroup) => cgroup.prepare(&plan.resources)?,
             Placing::Join(cgroup) => cgroup.open()?,

@@ -1,0 +1,109 @@
+//! `stockade create`, and the options that it shares with `run` and `exec`.
+
+use std::env;
+use std::path::PathBuf;
+
+use super::Global;
+use super::global::Selection;
+use crate::bundle::Bundle;
+use crate::container::{self, Attach, Create};
+use crate::error::Result;
+use crate::store::RunOptions;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The folder that holds config.json
+    #[arg(short, long, value_name = "DIR", default_value = ".")]
+    bundle: PathBuf,
+    #[command(flatten)]
+    attach: AttachArgs,
+    /// Enter the root without pivot_root, on a host that runs from a ramdisk (trusted tier only)
+    #[arg(long)]
+    no_pivot: bool,
+    /// Keep the caller's session keyring
+    #[arg(long)]
+    no_new_keyring: bool,
+    /// A name for the container, unique under this root
+    id: String,
+}
+
+#[derive(clap::Args)]
+pub struct AttachArgs {
+    /// Send the terminal's master to this Unix socket
+    #[arg(long, value_name = "PATH")]
+    console_socket: Option<PathBuf>,
+    /// Send a pidfd of the process to this Unix socket
+    #[arg(long, value_name = "PATH")]
+    pidfd_socket: Option<PathBuf>,
+    /// Write the pid of the process to this file
+    #[arg(long, value_name = "FILE")]
+    pid_file: Option<PathBuf>,
+    /// Pass on this many descriptors after standard error
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    preserve_fds: u16,
+}
+
+impl AttachArgs {
+    pub fn attach(self, detach: bool) -> Attach {
+        let Self {
+            console_socket,
+            pidfd_socket,
+            pid_file,
+            preserve_fds,
+        } = self;
+        Attach {
+            detach,
+            console_socket,
+            pidfd_socket,
+            pid_file,
+            preserve_fds: preserve_fds.into(),
+        }
+    }
+}
+
+pub fn run(args: Args, global: &Global) -> Result<u8> {
+    args.with_request(global, true, container::create)
+        .map(|()| 0)
+}
+
+impl Args {
+    pub fn with_request<T>(
+        self,
+        global: &Global,
+        detach: bool,
+        act: impl FnOnce(Create) -> Result<T>,
+    ) -> Result<T> {
+        let runtime = &global.runtime(&Selection::default())?;
+        let policy = &runtime.policy()?;
+        let mut bundle = Bundle::load(&self.bundle)?;
+        let mut attach = self.attach.attach(detach);
+        pass_activated_sockets(&mut bundle, &mut attach);
+        let options = RunOptions {
+            no_pivot: self.no_pivot,
+            no_new_keyring: self.no_new_keyring,
+            throw_away: false,
+        };
+        act(Create {
+            runtime,
+            policy,
+            id: &self.id,
+            bundle,
+            options,
+            attach,
+            furnish: &|_| Ok(()),
+        })
+    }
+}
+
+/// systemd's socket activation: sockets meant for this process go on to the container.
+fn pass_activated_sockets(bundle: &mut Bundle, attach: &mut Attach) {
+    let number = |name| env::var(name).ok()?.parse::<u32>().ok();
+    let count = number("LISTEN_FDS").filter(|&count| {
+        count <= u16::MAX.into() && number("LISTEN_PID") == Some(std::process::id())
+    });
+    if let (Some(count), Some(process)) = (count, &mut bundle.spec.process) {
+        attach.preserve_fds += count;
+        process.set_var("LISTEN_FDS", &count.to_string());
+        process.set_var("LISTEN_PID", "1");
+    }
+}

@@ -1,0 +1,74 @@
+//! `stockade events`.
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use serde::Serialize;
+
+use super::Global;
+use crate::enforce::cgroup::Stats;
+use crate::error::{Context, Result};
+use crate::{backend, units};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How often to print statistics
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = units::duration)]
+    interval: Duration,
+    /// Print the statistics once, and exit
+    #[arg(long)]
+    stats: bool,
+    /// The container's id
+    id: String,
+}
+
+#[derive(Serialize)]
+struct Event<'a> {
+    r#type: &'a str,
+    id: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    data: Option<Stats>,
+}
+
+pub fn run(args: Args, global: &Global) -> Result<u8> {
+    let container = global.store()?.get(&args.id)?;
+    let init = container.expect_running()?;
+    let backend = backend::of(&container.record.decision)?;
+    // Unlike other output, this has to stop when its reader is gone.
+    let emit = |r#type, data| -> Result<()> {
+        let line = serde_json::to_string(&Event {
+            r#type,
+            id: &args.id,
+            data,
+        })?;
+        writeln!(std::io::stdout(), "{line}").context("write an event")
+    };
+    if args.stats {
+        return emit("stats", Some(backend.stats(&container)?)).map(|()| 0);
+    }
+    let mut oom = container.record.cgroup.watch_oom()?;
+    let mut due = Instant::now() + args.interval;
+    loop {
+        let left = Timespec::try_from(due.saturating_duration_since(Instant::now())).ok();
+        let mut watched = [
+            PollFd::new(&init, PollFlags::IN),
+            PollFd::new(&oom, PollFlags::IN),
+        ];
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, left.as_ref()))
+            .context("wait for events")?;
+        let has_exited = !watched[0].revents().is_empty();
+        let events = oom.read()?;
+        (0..events.kills).try_for_each(|_| emit("oom", None))?;
+        if has_exited || events.gone {
+            return Ok(0);
+        }
+        if Instant::now() >= due {
+            due = Instant::now() + args.interval;
+            match backend.stats(&container) {
+                Err(_) if init.exits_within(Duration::ZERO)? => {}
+                stats => emit("stats", Some(stats?))?,
+            }
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The options that come before the command.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use crate::container::Runtime;
+use crate::error::{Context, Result};
+use crate::policy::Handler;
+use crate::store::Store;
+use crate::{host, log};
+
+const DEFAULT_ROOT: &str = "/run/stockade";
+
+/// The options that are followed by a value.
+const VALUED: [&str; 8] = [
+    "--root",
+    "--log",
+    "--log-format",
+    "--policy",
+    "--tier",
+    "--backend",
+    "--rootless",
+    "--criu",
+];
+
+#[derive(clap::Args)]
+pub struct Global {
+    /// The folder for the containers' state [default: /run/stockade, or $XDG_RUNTIME_DIR/stockade]
+    #[arg(long, value_name = "DIR")]
+    pub root: Option<PathBuf>,
+    /// The policy [default: /etc/stockade/policy.toml]
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    #[command(flatten)]
+    selection: Selection,
+    /// Write diagnostics to this file
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+    /// The format of diagnostics
+    #[arg(long, value_name = "FORMAT", value_enum, default_value_t)]
+    log_format: log::Format,
+    /// Log more detail
+    #[arg(long)]
+    debug: bool,
+    /// Have systemd make cgroups, with a cgroupsPath of the form slice:prefix:name
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", default_value = "false", hide_default_value = true, hide_possible_values = true, value_name = "BOOL", action = clap::ArgAction::Set)]
+    systemd_cgroup: bool,
+    /// Whether to manage without the right to make cgroups
+    #[arg(long, value_name = "WHEN", value_parser = ["auto", "true", "false"], default_value = "auto")]
+    rootless: String,
+    /// Accepted and ignored, as by runc
+    #[arg(long, hide = true)]
+    criu: Option<PathBuf>,
+}
+
+/// Asks for a tier. Given more than once, before or after the command, the strictest holds.
+#[derive(clap::Args, Default)]
+#[command(about = None, long_about = None)]
+pub struct Selection {
+    /// The least tier to run in: trusted, standard or untrusted
+    #[arg(long, value_name = "TIER")]
+    tier: Vec<String>,
+    /// Run in the untrusted tier on this backend: runsc or microvm
+    #[arg(long, value_name = "BACKEND")]
+    backend: Vec<String>,
+}
+
+impl Global {
+    pub(super) fn start_log(&self) -> Result<()> {
+        log::init(self.log.as_deref(), self.log_format, self.debug)
+    }
+
+    pub fn store(&self) -> Result<Store> {
+        let own = || host::xdg_folder("XDG_RUNTIME_DIR", Some(".local/state"));
+        Store::new(
+            &self
+                .root
+                .clone()
+                .or_else(own)
+                .unwrap_or_else(|| DEFAULT_ROOT.into()),
+        )
+    }
+
+    /// `more` is what the command's own options ask for.
+    pub fn runtime(&self, more: &Selection) -> Result<Runtime> {
+        let called = env::args_os()
+            .next()
+            .context("the binary was called with no name")?;
+        let name = Path::new(&called)
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into();
+        let both = |field: fn(&Selection) -> &Vec<String>| {
+            [&field(&self.selection)[..], field(more)].concat()
+        };
+        Ok(Runtime {
+            store: self.store()?,
+            handler: Handler {
+                name,
+                tiers: both(|asked| &asked.tier),
+                backends: both(|asked| &asked.backend),
+            },
+            policy_file: self.policy.clone(),
+            systemd_cgroup: self.systemd_cgroup,
+            rootless: self.rootless.parse().ok(),
+        })
+    }
+}
+
+/// The command's name, without the cost of parsing everything.
+pub(super) fn command_name() -> Option<String> {
+    let mut words = env::args_os()
+        .skip(1)
+        .map(|word| word.to_string_lossy().into_owned());
+    while let Some(word) = words.next() {
+        if VALUED.contains(&word.as_str()) {
+            words.next();
+        } else if !word.starts_with('-') {
+            return Some(word);
+        }
+    }
+    None
+}

@@ -1,0 +1,87 @@
+//! `stockade kill`.
+
+use nix::sys::signal::Signal;
+
+use super::Global;
+use crate::container;
+use crate::error::{Context, Result};
+use crate::sys::process::LAST_SIGNAL;
+
+/// The first real-time signal that glibc leaves to programs.
+const RTMIN: i32 = 34;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Signal every process, and not only the first
+    #[arg(short, long)]
+    all: bool,
+    /// The container's id
+    id: String,
+    /// A name, such as KILL or SIGRTMIN+3, or a number
+    #[arg(default_value = "TERM")]
+    signal: String,
+}
+
+pub fn run(args: Args, global: &Global) -> Result<u8> {
+    let signal =
+        parse(&args.signal).with_context(|| format!("unknown signal {:?}", args.signal))?;
+    container::kill(&global.store()?, &args.id, signal, args.all).map(|()| 0)
+}
+
+fn parse(text: &str) -> Option<i32> {
+    let upper = text.to_ascii_uppercase();
+    let name = upper.strip_prefix("SIG").unwrap_or(&upper);
+    let offset = |rest: &str| {
+        if rest.is_empty() {
+            Some(0)
+        } else {
+            rest.parse::<i8>().ok().map(i32::from)
+        }
+    };
+    let number = match name.split_at_checked(5) {
+        Some(("RTMIN", rest)) => RTMIN + offset(rest)?,
+        Some(("RTMAX", rest)) => LAST_SIGNAL + offset(rest)?,
+        _ => text.parse().ok().or_else(|| {
+            format!("SIG{name}")
+                .parse::<Signal>()
+                .ok()
+                .map(|signal| signal as i32)
+        })?,
+    };
+    (0..=LAST_SIGNAL).contains(&number).then_some(number)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse;
+
+    #[test]
+    fn a_signal_is_a_name_or_a_number() {
+        let parsed = [
+            "9",
+            "kill",
+            "SIGKILL",
+            "SIGRTMIN+3",
+            "rtmax",
+            "65",
+            "-1",
+            "KIL",
+            "",
+        ]
+        .map(parse);
+        assert_eq!(
+            parsed,
+            [
+                Some(9),
+                Some(9),
+                Some(9),
+                Some(37),
+                Some(64),
+                None,
+                None,
+                None,
+                None
+            ]
+        );
+    }
+}

@@ -1,0 +1,78 @@
+//! `stockade list`.
+
+use super::Global;
+use super::output::{self, Format};
+use crate::container::State;
+use crate::error::{Context, Result};
+use crate::log;
+use crate::store::Store;
+
+const COLUMNS: [&str; 8] = [
+    "ID", "PID", "STATUS", "BUNDLE", "CREATED", "OWNER", "TIER", "BACKEND",
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The format of the list
+    #[arg(short, long, value_enum, default_value_t)]
+    format: Format,
+    /// Print only the ids
+    #[arg(short, long)]
+    quiet: bool,
+}
+
+pub fn run(args: Args, global: &Global) -> Result<u8> {
+    let store = global.store()?;
+    if let Some(root) = &global.root {
+        root.metadata()
+            .with_context(|| format!("open {}", root.display()))?;
+    }
+    let users = std::fs::read_to_string("/etc/passwd").unwrap_or_default();
+    // One damaged container must not hide the others.
+    let load = |id: &String| {
+        describe(&store, id, &users)
+            .inspect_err(|error| log::warn(error))
+            .ok()
+            .flatten()
+    };
+    let (states, rows): (Vec<State>, Vec<Vec<String>>) =
+        store.ids()?.iter().filter_map(load).unzip();
+    match args.format {
+        _ if args.quiet => states.iter().try_for_each(|state| output::line(&state.id)),
+        // runc prints null for none.
+        Format::Json => output::json(&Some(states).filter(|states| !states.is_empty())),
+        Format::Table => output::line(&output::table(
+            &[vec![COLUMNS.map(String::from).into()], rows].concat(),
+        )),
+    }
+    .map(|()| 0)
+}
+
+/// `None` for a container that was deleted meanwhile.
+fn describe(store: &Store, id: &str, users: &str) -> Result<Option<(State, Vec<String>)>> {
+    let Some(container) = store.find(id)? else {
+        return Ok(None);
+    };
+    let mut state = State::of(&container)?;
+    // A static binary can't ask the name service.
+    let uid = rustix::fs::fstat(&container.folder)?.st_uid.to_string();
+    let entry = users
+        .lines()
+        .find(|line| line.split(':').nth(2) == Some(&uid));
+    state.owner = entry
+        .and_then(|line| line.split(':').next())
+        .map_or(format!("#{uid}"), Into::into);
+    let choice = &container.record.decision.choice;
+    let cells: [&dyn ToString; 8] = [
+        &state.id,
+        &state.pid,
+        &state.status,
+        &state.bundle.display(),
+        &state.created,
+        &state.owner,
+        &choice.tier,
+        &choice.backend,
+    ];
+    let row = cells.map(ToString::to_string).into();
+    Ok(Some((state, row)))
+}

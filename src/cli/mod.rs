@@ -1,0 +1,159 @@
+//! The command line: one file for each command, which parses, calls the library and prints.
+
+mod create;
+mod delete;
+mod r#do;
+mod events;
+mod exec;
+mod features;
+mod global;
+mod kill;
+mod list;
+mod output;
+mod pause;
+mod ps;
+mod run;
+mod spec;
+mod start;
+mod state;
+mod update;
+
+use std::ffi::OsString;
+
+use clap::{Parser, Subcommand};
+
+pub use global::Global;
+
+use crate::error::{Error, Result};
+use crate::{host, log, sandbox, sys};
+
+/// Engines parse the first line.
+const VERSION: &str = concat!("version ", env!("CARGO_PKG_VERSION"), "\nspec: 1.3.0");
+
+/// An OCI container runtime for code that nobody reviewed. It enforces a tier, or refuses.
+#[derive(Parser)]
+#[command(name = "stockade", version = VERSION, disable_version_flag = true, args_override_self = true)]
+struct Cli {
+    #[command(flatten)]
+    global: Global,
+    /// Print the version
+    #[arg(short = 'v', long, action = clap::ArgAction::Version)]
+    version: (),
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run one command in a throw-away sandbox
+    Do(r#do::Args),
+    /// Create a container, which then waits for `start`
+    Create(create::Args),
+    /// Run the program of a created container
+    Start(Id),
+    /// Create and start a container
+    Run(run::Args),
+    /// Run one more process in a container
+    Exec(exec::Args),
+    /// Send a signal to a container
+    Kill(kill::Args),
+    /// Remove a container and all that it holds
+    Delete(delete::Args),
+    /// Print the state of a container
+    State(Id),
+    /// List the containers
+    List(list::Args),
+    /// List the processes of a container
+    Ps(ps::Args),
+    /// Freeze every process of a container
+    Pause(Id),
+    /// Thaw a paused container
+    Resume(Id),
+    /// Change the resource limits of a container
+    Update(update::Args),
+    /// Print a container's statistics and OOM kills as they happen
+    Events(events::Args),
+    /// Print what this runtime implements
+    Features,
+    /// Write a config.json to start from
+    Spec(spec::Args),
+    /// Not supported
+    #[command(alias = "restore")]
+    Checkpoint(Rest),
+    #[command(name = sandbox::init::COMMAND, hide = true)]
+    SandboxInit(Rest),
+}
+
+#[derive(clap::Args)]
+struct Id {
+    /// The container's id
+    id: String,
+}
+
+#[derive(clap::Args)]
+struct Rest {
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true, hide = true)]
+    arguments: Vec<OsString>,
+}
+
+pub fn main() -> u8 {
+    let name = global::command_name();
+    // runc's own failures are 255 in `exec`, and those of `do` must differ from the command's.
+    let failure = match name.as_deref() {
+        Some("do") => r#do::FAILED,
+        Some("exec") => 255,
+        _ => 1,
+    };
+    // This executes the binary again, so it is cheapest before anything else is done. If it fails,
+    // the command tries once more, and reports that in the log.
+    if matches!(name.as_deref(), Some("create" | "run" | "exec" | "do")) {
+        let _ = host::protect_binary();
+    }
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return if error.use_stderr() { failure } else { 0 };
+        }
+    };
+    dispatch(cli).unwrap_or_else(|error| {
+        log::error(error);
+        failure
+    })
+}
+
+fn dispatch(
+    Cli {
+        global, command, ..
+    }: Cli,
+) -> Result<u8> {
+    global.start_log()?;
+    // With SIGCHLD ignored, as a caller may leave it, no child could be waited for.
+    sys::process::reset_signal(libc::SIGCHLD)?;
+    let global = &global;
+    match command {
+        Command::Do(args) => r#do::run(args, global),
+        Command::Create(args) => create::run(args, global),
+        Command::Start(Id { id }) => start::run(&id, global),
+        Command::Run(args) => run::run(args, global),
+        Command::Exec(args) => exec::run(args, global),
+        Command::Kill(args) => kill::run(args, global),
+        Command::Delete(args) => delete::run(args, global),
+        Command::State(Id { id }) => state::run(&id, global),
+        Command::List(args) => list::run(args, global),
+        Command::Ps(args) => ps::run(args, global),
+        Command::Pause(Id { id }) => pause::pause(&id, global),
+        Command::Resume(Id { id }) => pause::resume(&id, global),
+        Command::Update(args) => update::run(args, global),
+        Command::Events(args) => events::run(args, global),
+        Command::Features => features::run(),
+        Command::Spec(args) => spec::run(args),
+        Command::Checkpoint(_) => Err(Error::new("checkpoint and restore are not supported")),
+        Command::SandboxInit(Rest { arguments }) => {
+            sandbox::init::run(arguments).or_else(|error| {
+                log::error(error);
+                Ok(r#do::FAILED)
+            })
+        }
+    }
+}

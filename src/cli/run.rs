@@ -1,0 +1,28 @@
+//! `stockade run`.
+
+use super::{Global, create};
+use crate::container;
+use crate::error::Result;
+
+#[derive(clap::Args)]
+#[group(id = "run")]
+pub struct Args {
+    #[command(flatten)]
+    create: create::Args,
+    /// Return once the container has started
+    #[arg(short, long)]
+    detach: bool,
+    /// Do not delete the container when it exits
+    #[arg(long)]
+    keep: bool,
+    /// Accepted as by runc. Stockade never becomes a subreaper
+    #[arg(long)]
+    no_subreaper: bool,
+}
+
+pub fn run(args: Args, global: &Global) -> Result<u8> {
+    let outcome = args.create.with_request(global, args.detach, |request| {
+        container::run(request, args.keep, None)
+    });
+    outcome.map(container::Outcome::status)
+}

@@ -1,0 +1,133 @@
+//! `stockade spec`.
+
+use std::fs::File;
+use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use crate::bundle::OCI_VERSION;
+use crate::error::{Context, Result, bail};
+use crate::policy::{MASKED_PATHS, READ_ONLY_PATHS};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The folder to write config.json in
+    #[arg(short, long, value_name = "DIR", default_value = ".")]
+    bundle: PathBuf,
+    /// Write one that an ordinary user can run in the trusted tier
+    #[arg(long)]
+    rootless: bool,
+}
+
+pub fn run(args: Args) -> Result<u8> {
+    let path = args.bundle.join("config.json");
+    let text = serde_json::to_string_pretty(&example(args.rootless))? + "\n";
+    match File::create_new(&path).and_then(|mut file| file.write_all(text.as_bytes())) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            bail!("File {} exists. Remove it first", path.display())
+        }
+        result => result
+            .map(|()| 0)
+            .with_context(|| format!("write {}", path.display())),
+    }
+}
+
+/// The same choices as runc's example, since scripts edit it by position and by value.
+fn example(rootless: bool) -> Value {
+    let capabilities = ["CAP_AUDIT_WRITE", "CAP_KILL", "CAP_NET_BIND_SERVICE"];
+    let mut namespaces = vec!["pid", "network", "ipc", "uts", "mount"];
+    if rustix::fs::statfs("/sys/fs/cgroup").is_ok_and(|fs| fs.f_type == libc::CGROUP2_SUPER_MAGIC) {
+        namespaces.push("cgroup");
+    }
+    let mut linux = json!({"maskedPaths": MASKED_PATHS, "readonlyPaths": READ_ONLY_PATHS});
+    if rootless {
+        namespaces.retain(|&kind| kind != "network");
+        namespaces.push("user");
+        let own = |id: u32| json!([{"containerID": 0, "hostID": id, "size": 1}]);
+        linux["uidMappings"] = own(nix::unistd::geteuid().as_raw());
+        linux["gidMappings"] = own(nix::unistd::getegid().as_raw());
+    } else {
+        linux["resources"] = json!({"devices": [{"allow": false, "access": "rwm"}]});
+    }
+    linux["namespaces"] = namespaces
+        .into_iter()
+        .map(|kind| json!({"type": kind}))
+        .collect();
+    json!({
+        "ociVersion": OCI_VERSION,
+        "process": {
+            "terminal": true,
+            "user": {"uid": 0, "gid": 0},
+            "args": ["sh"],
+            "env": ["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "TERM=xterm"],
+            "cwd": "/",
+            "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
+            "rlimits": [{"type": "RLIMIT_NOFILE", "hard": 1024, "soft": 1024}],
+            "noNewPrivileges": true,
+        },
+        "root": {"path": "rootfs", "readonly": true},
+        "hostname": "stockade",
+        "mounts": mounts(rootless),
+        "linux": linux,
+    })
+}
+
+fn mounts(rootless: bool) -> Vec<Value> {
+    let mount = |at: &str, kind: &str, source: &str, options: &str| json!({"destination": at, "type": kind, "source": source, "options": options.split_terminator(',').collect::<Vec<_>>()});
+    // An ordinary user has no group 5, and may mount sysfs only in a network namespace of their own.
+    let (tty_group, sysfs) = match rootless {
+        true => (
+            "",
+            mount("/sys", "none", "/sys", "rbind,nosuid,noexec,nodev,ro"),
+        ),
+        false => (
+            ",gid=5",
+            mount("/sys", "sysfs", "sysfs", "nosuid,noexec,nodev,ro"),
+        ),
+    };
+    vec![
+        mount("/proc", "proc", "proc", ""),
+        mount(
+            "/dev",
+            "tmpfs",
+            "tmpfs",
+            "nosuid,strictatime,mode=755,size=65536k",
+        ),
+        mount(
+            "/dev/pts",
+            "devpts",
+            "devpts",
+            &format!("nosuid,noexec,newinstance,ptmxmode=0666,mode=0620{tty_group}"),
+        ),
+        mount(
+            "/dev/shm",
+            "tmpfs",
+            "shm",
+            "nosuid,noexec,nodev,mode=1777,size=65536k",
+        ),
+        mount("/dev/mqueue", "mqueue", "mqueue", "nosuid,noexec,nodev"),
+        sysfs,
+        mount(
+            "/sys/fs/cgroup",
+            "cgroup",
+            "cgroup",
+            "nosuid,noexec,nodev,relatime,ro",
+        ),
+    ]
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn another_implementation_reads_both_examples() {
+        for rootless in [false, true] {
+            let parsed: oci_spec::runtime::Spec =
+                serde_json::from_value(super::example(rootless)).unwrap();
+            assert_eq!(
+                parsed.linux().as_ref().unwrap().uid_mappings().is_some(),
+                rootless
+            );
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Connects a new process to its caller: stdio, terminal, pid file and sockets.
+
+use std::fs;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::unistd::Pid;
+use rustix::fs::{FileType, OFlags};
+use rustix::process::Uid;
+
+use super::Outcome;
+use super::foreground::Foreground;
+use crate::backend::{Io, Spawned};
+use crate::error::{Context, Result, ensure};
+use crate::host::{self, Running};
+use crate::plan::ProcessPlan;
+use crate::store::Record;
+use crate::{socket, sys};
+
+/// The flags that `create`, `run` and `exec` share.
+#[derive(Clone, Debug, Default)]
+pub struct Attach {
+    pub detach: bool,
+    pub console_socket: Option<PathBuf>,
+    pub pidfd_socket: Option<PathBuf>,
+    pub pid_file: Option<PathBuf>,
+    pub preserve_fds: u32,
+}
+
+/// A child of this process that waits at its gate.
+pub(super) struct Attached {
+    process: Running,
+    foreground: Option<Foreground>,
+}
+
+impl Attach {
+    pub(super) fn check(&self, terminal: bool) -> Result<()> {
+        let has_socket = self.console_socket.is_some();
+        let needs_socket = self.detach && terminal;
+        ensure!(
+            has_socket || !needs_socket,
+            "cannot allocate tty if stockade will detach without setting console socket"
+        );
+        ensure!(
+            needs_socket || !has_socket,
+            "cannot use console socket if stockade will not detach or allocate tty"
+        );
+        // A number that is not open would come to be one of the runtime's own.
+        for number in (3..).take(self.preserve_fds as usize) {
+            ensure!(
+                sys::fd::is_inherited(number),
+                "--preserve-fds: descriptor {number} is not open"
+            );
+        }
+        sys::fd::close_on_exec_from(self.preserve_fds + 3)
+            .context("mark the caller's descriptors close-on-exec")
+    }
+
+    /// Makes the process with `spawn`, calls `record_it`, and then tells the caller about it. After
+    /// a failure the process is gone. `role` is what runc sends with a pidfd.
+    pub(super) fn spawn(
+        &self,
+        record: &Record,
+        plan: &ProcessPlan,
+        role: &str,
+        spawn: impl FnOnce(Io) -> Result<Spawned>,
+        record_it: impl FnOnce() -> Result<()>,
+    ) -> Result<Attached> {
+        let mut io = Io {
+            preserved: self.preserve_fds,
+            ..Io::default()
+        };
+        let mut foreground = (!self.detach).then(Foreground::new).transpose()?;
+        // A monitor has pipes of its own.
+        if plan.terminal.is_none() && !record.decision.choice.backend.is_guest() {
+            if let Some(foreground) = &mut foreground {
+                foreground.pipe_streams(&mut io)?;
+            }
+            if plan.host_uid != nix::unistd::geteuid().as_raw() {
+                hand_over_streams(&io, plan.host_uid);
+            }
+        }
+        let Spawned { pid, terminal } = spawn(io)?;
+        let process = Running::open(pid).context("hold the container's process")?;
+        let announce = || -> Result<()> {
+            match (terminal, &mut foreground, &self.console_socket) {
+                (Some(master), Some(foreground), _) => foreground.use_terminal(master)?,
+                (Some(master), None, Some(path)) => {
+                    socket::deliver(path, b"/dev/ptmx", master.as_fd())
+                        .context("--console-socket")?
+                }
+                _ => {}
+            }
+            if let Some(path) = &self.pidfd_socket {
+                socket::deliver(path, role.as_bytes(), process.as_fd())
+                    .context("--pidfd-socket")?;
+            }
+            self.pid_file
+                .as_deref()
+                .map_or(Ok(()), |path| write_pid_file(path, pid))?;
+            record_it().inspect_err(|_| drop(self.pid_file.as_ref().map(fs::remove_file)))
+        };
+        announce().inspect_err(|_| abandon(&process))?;
+        Ok(Attached {
+            process,
+            foreground,
+        })
+    }
+}
+
+impl Attached {
+    /// Waits for the process, unless it is detached.
+    pub fn wait(self, timeout: Option<Duration>) -> Result<Outcome> {
+        self.foreground
+            .map_or(Ok(Outcome::Exited(0)), |foreground| {
+                foreground.wait(&self.process, timeout)
+            })
+    }
+
+    pub fn abandon(&self) {
+        abandon(&self.process);
+    }
+}
+
+/// Kills and reaps a process after a failure, which is the error that gets reported.
+fn abandon(process: &Running) {
+    if process.signal(libc::SIGKILL).is_ok()
+        && process.exits_within(Duration::from_secs(2)) == Ok(true)
+    {
+        let _ = host::wait(process.pid);
+    }
+}
+
+/// Opening `/dev/stdout` checks the owner of what is behind it, so pipes and log files become the
+/// user's. A file that is only to be read never does: its owner could make it writable.
+fn hand_over_streams(io: &Io, uid: u32) {
+    let inherited = [
+        rustix::stdio::stdin(),
+        rustix::stdio::stdout(),
+        rustix::stdio::stderr(),
+    ];
+    for (number, (replacement, inherited)) in io.stdio.iter().zip(inherited).enumerate() {
+        let stream = replacement.as_ref().map_or(inherited, AsFd::as_fd);
+        let is_written = || {
+            number > 0
+                && rustix::fs::fcntl_getfl(stream)
+                    .is_ok_and(|flags| flags & OFlags::RWMODE != OFlags::RDONLY)
+        };
+        let kind = rustix::fs::fstat(stream).map(|stat| FileType::from_raw_mode(stat.st_mode));
+        if kind.is_ok_and(|kind| kind.is_fifo() || (kind.is_file() && is_written())) {
+            // Where the runtime may not, the descriptor itself still works.
+            let _ = rustix::fs::fchown(stream, Some(Uid::from_raw(uid)), None);
+        }
+    }
+}
+
+/// Whoever watches for the file never sees it half written.
+fn write_pid_file(path: &Path, pid: Pid) -> Result<()> {
+    let name = path
+        .file_name()
+        .with_context(|| format!("--pid-file {path:?} has no name"))?;
+    let draft = path.with_file_name(format!(".{}.{pid}", name.to_string_lossy()));
+    let written = fs::File::create_new(&draft)
+        .and_then(|mut file| std::io::Write::write_all(&mut file, pid.to_string().as_bytes()))
+        .and_then(|()| fs::rename(&draft, path));
+    written
+        .inspect_err(|_| drop(fs::remove_file(&draft)))
+        .with_context(|| format!("write the pid file {}", path.display()))
+}

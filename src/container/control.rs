@@ -1,0 +1,136 @@
+//! `start`, `kill`, `pause`, `resume` and `update`.
+
+use std::os::fd::AsFd;
+
+use super::create::note_refusal;
+use super::{Status, delete, status};
+use crate::audit::{Entry, Event};
+use crate::bundle::{IntelRdt, NamespaceKind, Resources};
+use crate::error::{Context, Result, bail, ensure};
+use crate::gate::Starter;
+use crate::hooks::Stage;
+use crate::store::{Container, Store};
+use crate::{backend, log};
+
+/// Signals that end a process which has no handler, unless it is the first of a pid namespace.
+const ENDING_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+
+pub fn start(store: &Store, id: &str) -> Result<()> {
+    let container = store.lock(id)?;
+    match status(&container)?.0 {
+        Status::Created => {}
+        Status::Running => bail!("cannot start an already running container"),
+        Status::Stopped => bail!("cannot start a container that has stopped"),
+        other => bail!("cannot start a container in the {other} state"),
+    }
+    // The specification has a container whose hook failed stopped and destroyed.
+    open_gate(&container, None).inspect_err(|_| {
+        let remove = |exists| {
+            if exists {
+                delete::destroy(&container, None)
+            } else {
+                Ok(())
+            }
+        };
+        container
+            .folder
+            .lock()
+            .and_then(remove)
+            .unwrap_or_else(log::warn);
+    })
+}
+
+/// Lets the workload run, and releases the lock, since a hook may call the runtime.
+pub(super) fn open_gate(container: &Container, starter: Option<Starter>) -> Result<()> {
+    let starter = match starter {
+        Some(starter) => starter,
+        None => Starter::in_folder(container.folder.as_fd())?
+            .context("cannot start a container that has stopped")?,
+    };
+    starter.start()?;
+    container.folder.unlock()?;
+    if container.record.spec.hooks.poststart.is_empty() {
+        return Ok(());
+    }
+    let pid = container
+        .folder
+        .init()?
+        .map(|init| nix::unistd::Pid::from_raw(init.pid));
+    container.hooks().run(Stage::Poststart, pid)
+}
+
+/// It takes no lock, so that it works on a container that another command is stuck on.
+pub fn kill(store: &Store, id: &str, signal: i32, all: bool) -> Result<()> {
+    let container = store.get(id)?;
+    let backend = backend::of(&container.record.decision)?;
+    match status(&container)?.0 {
+        Status::Stopped => {
+            // Outside a pid namespace of its own, a container's other processes outlive the first.
+            let may_have_others =
+                !container.record.spec.creates(NamespaceKind::Pid) && signal == libc::SIGKILL;
+            let has_others = may_have_others && !container.record.cgroup.pids()?.is_empty();
+            ensure!(all || has_others, "container not running");
+            container.record.cgroup.kill_all(signal)
+        }
+        Status::Created if ENDING_SIGNALS.contains(&signal) => {
+            backend.kill(&container, libc::SIGKILL, all)
+        }
+        _ => backend.kill(&container, signal, all),
+    }
+}
+
+pub fn pause(store: &Store, id: &str) -> Result<()> {
+    let container = store.lock(id)?;
+    match status(&container)?.0 {
+        Status::Running | Status::Created => {
+            backend::of(&container.record.decision)?.pause(&container)
+        }
+        other => bail!("container not running: it is {other}"),
+    }
+}
+
+pub fn resume(store: &Store, id: &str) -> Result<()> {
+    let container = store.lock(id)?;
+    match status(&container)?.0 {
+        Status::Paused => backend::of(&container.record.decision)?.resume(&container),
+        other => bail!("container not paused: it is {other}"),
+    }
+}
+
+pub fn update(
+    store: &Store,
+    id: &str,
+    mut changes: Resources,
+    rdt: Option<IntelRdt>,
+) -> Result<()> {
+    let mut container = store.lock(id)?;
+    container.expect_running()?;
+    let record = &container.record;
+    let log = record.audit_log.as_deref();
+    // The rules for devices were judged at `create`, and Kubernetes sends "deny all" with a resize.
+    changes.devices.clear();
+    let held = record
+        .decision
+        .confine_update(&record.spec.linux.resources, &mut changes);
+    let held =
+        held.inspect_err(|error| note_refusal(Entry::about(Event::Refusal, record), error, log))?;
+    for change in &held.0 {
+        log::warn(format_args!(
+            "{} {}: {}",
+            change.field, change.change, change.reason
+        ));
+    }
+    let mut entry = Entry::about(Event::Update, record);
+    entry.changes = &held.0;
+    entry.require(log)?;
+    if let Some(rdt) = rdt {
+        record
+            .resctrl
+            .as_ref()
+            .context("the container was created without linux.intelRdt")?
+            .update(&rdt)?;
+    }
+    backend::of(&record.decision)?.update(&container, &changes)?;
+    container.record.spec.linux.resources.merge(&changes);
+    container.save()
+}

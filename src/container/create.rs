@@ -1,0 +1,224 @@
+//! `create` and `run`.
+
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::time::Duration;
+
+use nix::unistd::Pid;
+
+use super::attach::{Attach, Attached};
+use super::decide::{Decided, Stopped, as_refusal, decide};
+use super::{Runtime, control, delete};
+use crate::audit::{self, Entry, Event, Pod};
+use crate::bundle::{Bundle, Mount};
+use crate::enforce::passwd::Passwd;
+use crate::enforce::rootfs::Root;
+use crate::error::{Context, Error, Kind, Result};
+use crate::gate::{Gate, Starter};
+use crate::plan::Plan;
+use crate::policy::{self, Policy};
+use crate::store::{Container, Folder, RunOptions};
+use crate::{backend, host, log};
+
+const PASSWD: &str = "passwd";
+
+pub struct Create<'a> {
+    pub runtime: &'a Runtime,
+    pub policy: &'a Policy,
+    pub id: &'a str,
+    pub bundle: Bundle,
+    pub options: RunOptions,
+    pub attach: Attach,
+    /// Adds files to the new state folder, before anything is mounted from it.
+    pub furnish: &'a dyn Fn(&Path) -> Result<()>,
+}
+
+/// How a process that was waited for ended.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outcome {
+    Exited(u8),
+    TimedOut,
+}
+
+impl Outcome {
+    /// The status to exit with. That for a timeout is the one that timeout(1) uses.
+    pub fn status(self) -> u8 {
+        match self {
+            Self::Exited(status) => status,
+            Self::TimedOut => 124,
+        }
+    }
+}
+
+/// A container that waits at its gate, with its folder still locked.
+struct Made {
+    container: Container,
+    attached: Attached,
+    /// Present if the gate is not in the state folder.
+    starter: Option<Starter>,
+}
+
+pub fn create(request: Create) -> Result<()> {
+    make(request, false)?.container.folder.unlock()
+}
+
+/// Creates and starts a container. Unless it is detached, also waits for it and then, unless
+/// `keep` is set, deletes it.
+pub fn run(request: Create, keep: bool, timeout: Option<Duration>) -> Result<Outcome> {
+    let detach = request.attach.detach;
+    // A hook may ask for the container's state, and only a gate in the folder shows as "created".
+    let is_direct = request
+        .bundle
+        .spec
+        .hooks
+        .stages()
+        .iter()
+        .all(|stage| stage.is_empty());
+    let Made {
+        container,
+        attached,
+        starter,
+    } = make(request, is_direct)?;
+    let outcome = control::open_gate(&container, starter).and_then(|()| attached.wait(timeout));
+    if outcome.is_ok() && (detach || keep) {
+        return outcome;
+    }
+    let status = match outcome {
+        Ok(Outcome::Exited(status)) => Some(status),
+        _ => None,
+    };
+    // Somebody else may have deleted it meanwhile.
+    let removed = container.folder.lock().and_then(|exists| match exists {
+        true => delete::destroy(&container, status),
+        false => Ok(()),
+    });
+    removed.unwrap_or_else(log::error);
+    outcome
+}
+
+fn make(request: Create, is_direct: bool) -> Result<Made> {
+    let Create {
+        runtime,
+        policy,
+        id,
+        bundle,
+        options,
+        attach,
+        furnish,
+    } = request;
+    host::protect_binary()?;
+    runtime.store.path(id)?;
+    attach.check(
+        bundle
+            .spec
+            .process
+            .as_ref()
+            .is_some_and(|process| process.terminal),
+    )?;
+    let annotations = bundle.spec.annotations.clone();
+    let mut decided =
+        decide(runtime, policy, id, bundle, options).map_err(|Stopped { error, choice }| {
+            let mut entry = Entry::new(Event::Refusal, id);
+            (entry.tier, entry.backend) =
+                choice.map(|choice| (choice.tier, choice.backend)).unzip();
+            entry.pod = Pod::of(&annotations);
+            note_refusal(entry, &error, audit::path(policy).as_deref());
+            error
+        })?;
+
+    let folder = runtime.store.reserve(id)?;
+    let plan = furnish(folder.path())
+        .and_then(|()| add_passwd(&mut decided, &folder))
+        .and_then(|()| decided.plan());
+    let container = Container {
+        folder,
+        record: decided.record,
+    };
+    let plan = plan.and_then(|plan| container.save().map(|()| plan));
+    let plan = plan.inspect_err(|_| container.folder.remove().unwrap_or_else(log::warn))?;
+
+    match bring_up(&container, &plan, attach, is_direct) {
+        Ok((attached, starter)) => Ok(Made {
+            container,
+            attached,
+            starter,
+        }),
+        Err(error) => {
+            let record = &container.record;
+            let error = as_refusal(error, record.decision.choice.tier);
+            note_refusal(
+                Entry::about(Event::Refusal, record),
+                &error,
+                record.audit_log.as_deref(),
+            );
+            delete::discard(&container).unwrap_or_else(log::warn);
+            Err(error)
+        }
+    }
+}
+
+fn bring_up(
+    container: &Container,
+    plan: &Plan,
+    attach: Attach,
+    is_direct: bool,
+) -> Result<(Attached, Option<Starter>)> {
+    let record = &container.record;
+    plan.process.warnings.iter().for_each(log::warn);
+    if let (Some(group), Some(rdt)) = (&record.resctrl, &record.spec.linux.intel_rdt) {
+        group.create(rdt)?;
+    }
+    let (gate, starter) = match is_direct {
+        true => Gate::direct().map(|(gate, starter)| (gate, Some(starter)))?,
+        false => (Gate::in_folder(container.folder.as_fd())?, None),
+    };
+    let backend = backend::of(&record.decision)?;
+    let attached = attach.spawn(
+        record,
+        &plan.process,
+        "standard",
+        |io| backend.create(container, plan, io, gate),
+        || {
+            let mut entry = Entry::about(Event::Create, record);
+            entry.changes = &record.decision.changes.0;
+            entry.require(record.audit_log.as_deref())
+        },
+    )?;
+    if !is_direct {
+        Gate::publish(container.folder.as_fd())?;
+    }
+    Ok((attached, starter))
+}
+
+pub(super) fn note_refusal(mut entry: Entry, error: &Error, log: Option<&Path>) {
+    if error.kind == Kind::Refused {
+        entry.reason = Some(error.to_string());
+        entry.note(log);
+    }
+}
+
+/// Covers the image's passwd file with a copy that has the tier's user.
+fn add_passwd(decided: &mut Decided, folder: &Folder) -> Result<()> {
+    let record = &mut decided.record;
+    let wanted =
+        record.decision.adds_passwd_entry || (record.options.throw_away && record.layers.strict);
+    let Some(process) = record.spec.process.as_ref().filter(|_| wanted) else {
+        return Ok(());
+    };
+    let passwd = Passwd::read(&Root::at(&record.spec.root.path)?)?;
+    folder.write(
+        PASSWD,
+        &passwd.with_user(process.user.uid, process.user.gid, policy::HOME),
+        0o644,
+    )?;
+    let source = folder.real_path()?.join(PASSWD);
+    let source = source
+        .to_str()
+        .context("the state folder's name is not UTF-8")?;
+    let options = ["bind", "ro", "nosuid", "nodev", "noexec"];
+    record
+        .spec
+        .mounts
+        .insert(0, Mount::new("/etc/passwd", "bind", source, &options));
+    Ok(())
+}

@@ -1,0 +1,112 @@
+//! `delete`: removes a container, however far its `create` got.
+
+use std::time::Duration;
+
+use super::{Status, status};
+use crate::audit::{Entry, Event};
+use crate::error::{Error, Result, bail, ensure};
+use crate::hooks::Stage;
+use crate::host::Running;
+use crate::store::{Container, FORMAT, Folder, Record, Store};
+use crate::{backend, log};
+
+const KILL_PATIENCE: Duration = Duration::from_secs(30);
+
+pub fn delete(store: &Store, id: &str, force: bool) -> Result<()> {
+    let missing = || {
+        if force {
+            Ok(())
+        } else {
+            Err(Error::new(format!("container does not exist: {id}")))
+        }
+    };
+    let Some(folder) = store.folder(id)? else {
+        return missing();
+    };
+    if force && folder.is_busy() {
+        // Whoever has the lock may be waiting for a process that hangs.
+        if let Ok(Some(init)) = folder.running() {
+            init.signal(libc::SIGKILL)?;
+        }
+    }
+    if !folder.lock()? {
+        return missing();
+    }
+    let record = match folder
+        .record_bytes()?
+        .map(|bytes| (Record::parse(&bytes), Record::format_of(&bytes)))
+    {
+        Some((Ok(record), _)) => record,
+        // Nothing is made before the record is written.
+        None => return folder.remove().and_then(|()| missing()),
+        Some((Err(error), format)) if force && format.is_none_or(|format| format <= FORMAT) => {
+            log::warn(format_args!(
+                "the state of {id}: {error}. Its cgroup is unknown, and may be left"
+            ));
+            return remove_damaged(&folder);
+        }
+        Some((Err(error), _)) => bail!("read {}/state.json: {error}", folder.path().display()),
+    };
+    let container = Container { folder, record };
+    if !force && let (status @ (Status::Running | Status::Paused), _) = status(&container)? {
+        bail!("cannot delete container {id} that is not stopped: {status}");
+    }
+    destroy(&container, None)
+}
+
+/// Call it with the lock held.
+pub(super) fn destroy(container: &Container, exit_status: Option<u8>) -> Result<()> {
+    let record = &container.record;
+    let mut entry = Entry::about(Event::Delete, record);
+    entry.exit_status = exit_status;
+    entry.oom_killed = Some(record.cgroup.oom_kills() > 0);
+    // Whoever knows the exit status has reaped the first process.
+    remove(container, exit_status.is_none())?;
+    entry.note(record.audit_log.as_deref());
+    container.hooks().run(Stage::Poststop, None)
+}
+
+/// Undoes a `create` that failed.
+pub(super) fn discard(container: &Container) -> Result<()> {
+    remove(container, true)?;
+    container.hooks().run(Stage::Poststop, None)
+}
+
+/// The folder goes last, so that after a crash the next `delete` still knows what to remove.
+fn remove(container: &Container, may_be_running: bool) -> Result<()> {
+    let record = &container.record;
+    let backend = backend::of(&record.decision)?;
+    // If the pid's file is damaged, the cgroup still has the process.
+    if may_be_running && let Ok(Some(init)) = container.folder.running() {
+        if let Err(error) = backend.kill(container, libc::SIGKILL, true) {
+            log::debug(error);
+            record.cgroup.kill_all(libc::SIGKILL)?;
+            init.signal(libc::SIGKILL)?;
+        }
+        await_exit(&init)?;
+    }
+    backend.destroy(container)?;
+    record.cgroup.destroy()?;
+    record
+        .resctrl
+        .as_ref()
+        .map_or(Ok(()), |group| group.remove())?;
+    container.folder.remove()
+}
+
+fn remove_damaged(folder: &Folder) -> Result<()> {
+    if let Ok(Some(init)) = folder.running() {
+        init.signal(libc::SIGKILL)?;
+        await_exit(&init)?;
+    }
+    folder.remove()
+}
+
+fn await_exit(init: &Running) -> Result<()> {
+    ensure!(
+        init.exits_within(KILL_PATIENCE)?,
+        "container init still running: pid {} survives SIGKILL",
+        init.pid
+    );
+    Ok(())
+}

@@ -1,0 +1,97 @@
+//! `exec`: one more process, confined as the container was at `create`.
+
+use super::create::note_refusal;
+use super::decide::as_refusal;
+use super::{Attach, Outcome, Status, status};
+use crate::audit::{Entry, Event};
+use crate::backend::{self, Exec};
+use crate::bundle::Process;
+use crate::error::{Result, bail};
+use crate::gate::Gate;
+use crate::plan::ProcessPlan;
+use crate::store::{Container, Record};
+use crate::{host, log};
+
+/// It takes no lock: in a paused container it waits, and `resume` has to get through.
+pub fn exec(
+    container: &Container,
+    process: Process,
+    cgroups: &[String],
+    ignore_paused: bool,
+    attach: &Attach,
+) -> Result<Outcome> {
+    host::protect_binary()?;
+    attach.check(process.terminal)?;
+    match status(container)?.0 {
+        Status::Stopped => bail!("cannot exec in a stopped container (container not running)"),
+        Status::Creating => bail!("cannot exec in a container that is still being created"),
+        Status::Paused if !ignore_paused => {
+            bail!("cannot exec in a paused container (use --ignore-paused to override)")
+        }
+        _ => {}
+    }
+    let record = &container.record;
+    enter(container, process, cgroups, attach).map_err(|error| {
+        let error = as_refusal(error, record.decision.choice.tier);
+        note_refusal(
+            Entry::about(Event::Refusal, record),
+            &error,
+            record.audit_log.as_deref(),
+        );
+        error
+    })
+}
+
+fn enter(
+    container: &Container,
+    mut process: Process,
+    cgroups: &[String],
+    attach: &Attach,
+) -> Result<Outcome> {
+    let record = &container.record;
+    inherit(&mut process, record);
+    let changes = record.decision.confine_exec(&record.spec, &mut process)?;
+    let plan = ProcessPlan::new(&process, &record.spec, &record.layers)?;
+    plan.warnings.iter().for_each(log::warn);
+    let (gate, starter) = Gate::direct()?;
+    let backend = backend::of(&record.decision)?;
+    let exec = Exec {
+        process: &process,
+        plan: &plan,
+        cgroups,
+    };
+    let attached = attach.spawn(
+        record,
+        &plan,
+        "setns",
+        |io| backend.exec(container, exec, io, gate),
+        || {
+            let mut entry = Entry::about(Event::Exec, record);
+            entry.changes = &changes.0;
+            entry.require(record.audit_log.as_deref())
+        },
+    )?;
+    starter.start().inspect_err(|_| attached.abandon())?;
+    attached.wait(None)
+}
+
+/// What a process file leaves out comes from the container's first process.
+fn inherit(process: &mut Process, record: &Record) {
+    let Some(first) = &record.spec.process else {
+        return;
+    };
+    fn or<T: Clone + Default + PartialEq>(field: &mut T, inherited: &T) {
+        if *field == T::default() {
+            field.clone_from(inherited);
+        }
+    }
+    or(&mut process.capabilities, &first.capabilities);
+    or(&mut process.rlimits, &first.rlimits);
+    or(&mut process.apparmor_profile, &first.apparmor_profile);
+    or(&mut process.selinux_label, &first.selinux_label);
+    or(&mut process.oom_score_adj, &first.oom_score_adj);
+    or(&mut process.scheduler, &first.scheduler);
+    or(&mut process.io_priority, &first.io_priority);
+    or(&mut process.exec_cpu_affinity, &first.exec_cpu_affinity);
+    or(&mut process.user.umask, &first.user.umask);
+}

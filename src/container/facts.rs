@@ -1,0 +1,115 @@
+//! Looks at the host paths that a confined bundle names, for the policy to judge.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{FileType, Mode, OFlags, Stat};
+use rustix::io::Errno;
+
+use crate::bundle::Spec;
+use crate::error::{Context, Result};
+use crate::policy::{self, DeviceId, HostFile, Rules};
+
+/// A file on one of these is as good as the usual mount of it, wherever it is mounted.
+const KERNEL_FILESYSTEMS: [(i64, &str); 9] = [
+    (libc::PROC_SUPER_MAGIC, "/proc"),
+    (libc::NSFS_MAGIC, "/proc"),
+    (libc::SYSFS_MAGIC, "/sys"),
+    (libc::CGROUP_SUPER_MAGIC, "/sys"),
+    (libc::CGROUP2_SUPER_MAGIC, "/sys"),
+    (libc::DEBUGFS_MAGIC, "/sys"),
+    (libc::TRACEFS_MAGIC, "/sys"),
+    (libc::BPF_FS_MAGIC, "/sys"),
+    (libc::DEVPTS_SUPER_MAGIC, "/dev"),
+];
+
+type Identity = (u64, u64);
+
+pub(super) fn files(
+    spec: &Spec,
+    rules: &Rules,
+    own_files: &[PathBuf],
+) -> Result<BTreeMap<PathBuf, HostFile>> {
+    let mut files = BTreeMap::new();
+    // Guarded paths and the folders above them, by inode: a bind on the host gives them more names.
+    let mut landmarks: BTreeMap<PathBuf, Identity> = BTreeMap::new();
+    for path in policy::guarded_paths()
+        .map(Path::to_path_buf)
+        .chain(own_files.iter().cloned())
+    {
+        let Ok(Some((file, identity))) = examine(&path, false) else {
+            continue;
+        };
+        landmarks.insert(file.real.clone(), identity);
+        for folder in file.real.ancestors().skip(1) {
+            if !landmarks.contains_key(folder)
+                && let Ok(stat) = rustix::fs::stat(folder)
+            {
+                landmarks.insert(folder.into(), identity_of(&stat));
+            }
+        }
+        files.insert(path, file);
+    }
+    for path in rules
+        .allowed_devices
+        .iter()
+        .chain(&rules.allowed_host_paths)
+    {
+        files.extend(examine(path, false)?.map(|(file, _)| (path.clone(), file)));
+    }
+    let binds = spec
+        .mounts
+        .iter()
+        .filter(|mount| mount.is_bind())
+        .map(|mount| Path::new(&mount.source));
+    for path in binds.chain([spec.root.path.as_path()]) {
+        // What is missing now fails later, when it is mounted.
+        let Some((mut file, identity)) = examine(path, true)? else {
+            continue;
+        };
+        let same = landmarks.iter().filter(|(_, known)| **known == identity);
+        file.aliases.extend(same.map(|(name, _)| name.clone()));
+        files.insert(path.into(), file);
+    }
+    Ok(files)
+}
+
+fn identity_of(stat: &Stat) -> Identity {
+    (stat.st_dev, stat.st_ino)
+}
+
+fn examine(path: &Path, with_filesystem: bool) -> Result<Option<(HostFile, Identity)>> {
+    let examine = || -> Result<_> {
+        let handle = match rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
+            Err(Errno::NOENT) => return Ok(None),
+            handle => handle?,
+        };
+        let stat = rustix::fs::fstat(&handle)?;
+        let kind = FileType::from_raw_mode(stat.st_mode);
+        let (major, minor) = (
+            rustix::fs::major(stat.st_rdev),
+            rustix::fs::minor(stat.st_rdev),
+        );
+        let magic = with_filesystem
+            .then(|| rustix::fs::fstatfs(&handle))
+            .transpose()?
+            .map(|fs| fs.f_type);
+        let kernel = KERNEL_FILESYSTEMS
+            .iter()
+            .filter(|(known, _)| Some(*known) == magic);
+        let file = HostFile {
+            real: fs::read_link(format!("/proc/self/fd/{}", handle.as_raw_fd()))?,
+            aliases: kernel.map(|(_, usual)| usual.into()).collect(),
+            device: (kind.is_char_device() || kind.is_block_device()).then_some(DeviceId {
+                block: kind.is_block_device(),
+                major,
+                minor,
+            }),
+            is_socket: kind.is_socket(),
+        };
+        Ok(Some((file, identity_of(&stat))))
+    };
+    examine().with_context(|| format!("examine {}", path.display()))
+}

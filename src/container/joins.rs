@@ -1,0 +1,130 @@
+//! Finds out whose namespaces a bundle joins. Only inodes are believed.
+
+use std::path::Path;
+
+use crate::bundle::{NamespaceKind, Spec};
+use crate::enforce::namespaces::{Handle, IdMaps, inode_of};
+use crate::error::Result;
+use crate::policy::{Joins, Owner, Peer};
+use crate::store::{Container, Store};
+
+const SANDBOX_ANNOTATIONS: [&str; 2] = [
+    "io.kubernetes.cri.sandbox-id",
+    "io.kubernetes.cri-o.SandboxID",
+];
+
+/// The kernel's first ipc, uts, user, pid and cgroup namespaces have fixed inodes.
+const INITIAL_INODES: std::ops::RangeInclusive<u64> = 0xEFFF_FFF8..=0xEFFF_FFFF;
+
+/// Also returns the inode of each, and puts a joined user namespace's real mappings in `spec`.
+pub(super) fn gather(store: &Store, spec: &mut Spec) -> Result<(Joins, Vec<(NamespaceKind, u64)>)> {
+    let named = SANDBOX_ANNOTATIONS
+        .iter()
+        .find_map(|key| spec.annotation(key));
+    let named = named
+        .filter(|id| store.path(id).is_ok())
+        .map(|id| store.find(id))
+        .transpose()?
+        .flatten();
+    let mut joins = Joins {
+        named_sandbox: named.as_ref().map(Container::as_peer),
+        ..Joins::default()
+    };
+    let mut inodes = Vec::new();
+    for namespace in &spec.linux.namespaces {
+        let (kind, Some(path)) = (namespace.kind, namespace.joined()) else {
+            continue;
+        };
+        let handle = Handle::open(kind, path)?;
+        let inode = handle.inode()?;
+        if kind == NamespaceKind::User {
+            let IdMaps { uids, gids } = IdMaps::read(&handle)?;
+            (spec.linux.uid_mappings, spec.linux.gid_mappings) = (uids, gids);
+        }
+        let wanted = Wanted {
+            kind,
+            inode,
+            pid: pid_in(path),
+        };
+        joins
+            .namespaces
+            .insert(kind, wanted.owner(store, named.as_ref())?);
+        inodes.push((kind, inode));
+    }
+    Ok((joins, inodes))
+}
+
+struct Wanted {
+    kind: NamespaceKind,
+    inode: u64,
+    /// The process through which the bundle names it, if it does.
+    pid: Option<i32>,
+}
+
+impl Wanted {
+    fn owner(&self, store: &Store, named: Option<&Container>) -> Result<Owner> {
+        let is_hosts = INITIAL_INODES.contains(&self.inode)
+            || ["self", "1"]
+                .iter()
+                .any(|process| inode_of(process, self.kind) == Some(self.inode));
+        // A monitor is in the host's pid namespace, and naming it means the one inside its guest.
+        let counts = |container: &Container| -> Result<bool> {
+            let Some(init) = container.folder.running()? else {
+                return Ok(false);
+            };
+            let is_monitor = container.record.decision.choice.backend.is_guest()
+                && self.pid == Some(init.pid.as_raw());
+            Ok(inode_of(init.pid, self.kind) == Some(self.inode) && (is_monitor || !is_hosts))
+        };
+        if let Some(sandbox) = named
+            && counts(sandbox)?
+        {
+            return Ok(Owner::Container(sandbox.as_peer()));
+        }
+        // Looking through every container is slow, and a network that CNI made belongs to none.
+        let matters = matches!(
+            self.kind,
+            NamespaceKind::Pid | NamespaceKind::Ipc | NamespaceKind::Mount
+        );
+        let mut strictest: Option<Peer> = None;
+        for id in if matters || self.pid.is_some() {
+            store.ids()?
+        } else {
+            Vec::new()
+        } {
+            let Some(folder) = store.folder(&id)? else {
+                continue;
+            };
+            let Ok(Some(init)) = folder.init() else {
+                continue;
+            };
+            let is_candidate = if is_hosts {
+                self.pid == Some(init.pid)
+            } else {
+                inode_of(init.pid, self.kind) == Some(self.inode)
+            };
+            if is_candidate
+                && let Some(container) = Container::load(folder)?
+                && counts(&container)?
+            {
+                strictest = strictest
+                    .into_iter()
+                    .chain([container.as_peer()])
+                    .max_by_key(|peer| (peer.tier, peer.backend));
+            }
+        }
+        Ok(strictest.map_or(
+            if is_hosts { Owner::Host } else { Owner::Other },
+            Owner::Container,
+        ))
+    }
+}
+
+fn pid_in(path: &Path) -> Option<i32> {
+    path.to_str()?
+        .strip_prefix("/proc/")?
+        .split_once("/ns/")?
+        .0
+        .parse()
+        .ok()
+}

@@ -1,0 +1,39 @@
+//! The lifecycle of a container, whatever its backend.
+
+mod attach;
+mod control;
+mod create;
+mod decide;
+mod delete;
+mod exec;
+mod facts;
+mod foreground;
+mod joins;
+mod relay;
+mod status;
+mod trusted_file;
+
+use std::path::PathBuf;
+
+pub use attach::Attach;
+pub use control::{kill, pause, resume, start, update};
+pub use create::{Create, Outcome, create, run};
+pub use decide::{Decided, decide};
+pub use delete::delete;
+pub use exec::exec;
+pub use status::{State, Status, status};
+
+use crate::policy::Handler;
+use crate::store::Store;
+
+/// How the runtime was called: the global options.
+#[derive(Clone, Debug)]
+pub struct Runtime {
+    pub store: Store,
+    pub handler: Handler,
+    /// `--policy`. Unlike the default file, it has to exist.
+    pub policy_file: Option<PathBuf>,
+    pub systemd_cgroup: bool,
+    /// `--rootless`, if it is not left to be detected.
+    pub rootless: Option<bool>,
+}

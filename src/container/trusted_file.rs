@@ -1,0 +1,66 @@
+//! Reads the files in which the operator says what the tiers mean.
+
+use std::fs::OpenOptions;
+use std::io::ErrorKind;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use super::Runtime;
+use crate::enforce::seccomp::Profile;
+use crate::error::{Context, Error, Kind, Result, ensure};
+use crate::host;
+use crate::input::{self, MIB};
+use crate::policy::{DEFAULT_PATH, Policy};
+
+/// How a user namespace shows an owner that it does not map, such as the host's root.
+const OVERFLOW_UID: u32 = 65534;
+
+impl Runtime {
+    pub fn policy(&self) -> Result<Policy> {
+        let path = self
+            .policy_file
+            .as_deref()
+            .unwrap_or(Path::new(DEFAULT_PATH));
+        let load = || match path.symlink_metadata() {
+            // A link that leads nowhere is not the absence of a policy.
+            Err(error) if error.kind() == ErrorKind::NotFound && self.policy_file.is_none() => {
+                Ok(Policy::default())
+            }
+            _ => Policy::parse(&read(path)?, &std::path::absolute(path)?),
+        };
+        load().map_err(|error| {
+            let text = error.to_string().replace("refused: ", "");
+            let message = format!(
+                "refused: no tier can be enforced with the policy {}: {text}",
+                path.display()
+            );
+            Error::new(message).with_kind(Kind::Refused)
+        })
+    }
+}
+
+pub(super) fn seccomp_profile(path: &Path) -> Result<Profile> {
+    read(path)
+        .and_then(|text| Profile::parse(&text))
+        .with_context(|| format!("seccomp_profile {}", path.display()))
+}
+
+fn read(path: &Path) -> Result<String> {
+    let file = OpenOptions::new()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)?;
+    let facts = file.metadata()?;
+    ensure!(facts.is_file(), "it is not a regular file");
+    let (mode, owner) = (facts.mode() & 0o777, facts.uid());
+    ensure!(
+        mode & 0o022 == 0,
+        "it is writable by others (mode {mode:o}). Run chmod go-w on it"
+    );
+    let is_ours = owner == 0 || owner == nix::unistd::geteuid().as_raw();
+    ensure!(
+        is_ours || (owner == OVERFLOW_UID && host::in_user_namespace()),
+        "it is writable by others, since uid {owner} owns it. Run chown root on it"
+    );
+    input::read_text(file, MIB)
+}

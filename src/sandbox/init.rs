@@ -1,0 +1,72 @@
+//! The first process of a sandbox. The kernel shields pid 1 from signals and leaves it every
+//! orphan, which an ordinary command does not expect, so the command runs as this one's child.
+
+use std::env;
+use std::ffi::{CString, OsString};
+use std::os::unix::ffi::OsStringExt;
+
+use nix::sys::signal::SigSet;
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::process::WaitOptions;
+
+use crate::enforce::program::Program;
+use crate::error::{Context, Kind, Result, ensure};
+use crate::{host, log, sys};
+
+/// The hidden subcommand that runs it.
+pub const COMMAND: &str = "sandbox-init";
+
+/// Returns the command's status, or 126 or 127 if it could not be executed.
+pub fn run(command: Vec<OsString>) -> Result<u8> {
+    ensure!(!command.is_empty(), "no command was given");
+    let strings = |items: Vec<OsString>| {
+        items
+            .into_iter()
+            .filter_map(|item| CString::new(item.into_vec()).ok())
+            .collect()
+    };
+    let variables = env::vars_os()
+        .map(|(name, value)| [name, value].join("=".as_ref()))
+        .collect();
+    let program = Program {
+        args: strings(command),
+        env: strings(variables),
+    };
+    let all = SigSet::all();
+    let signals = all
+        .thread_block()
+        .and_then(|()| SignalFd::with_flags(&all, SfdFlags::SFD_CLOEXEC))
+        .context("catch signals")?;
+    let child = sys::process::plain_fork(|| execute(&program)).context("start the command")?;
+    loop {
+        let Some(signal) = signals.read_signal().context("wait for a signal")? else {
+            continue;
+        };
+        if signal.ssi_signo as i32 == libc::SIGCHLD {
+            while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+                if pid.as_raw_pid() == child.as_raw() {
+                    return Ok(host::exit_status(status));
+                }
+            }
+        } else if signal.ssi_code != libc::SI_KERNEL
+            && let Ok(signal) = nix::sys::signal::Signal::try_from(signal.ssi_signo as i32)
+        {
+            // What the kernel sends for a terminal, the command has had already. If this fails the
+            // command has exited, and SIGCHLD is on its way.
+            let _ = nix::sys::signal::kill(child, signal);
+        }
+    }
+}
+
+fn execute(program: &Program) -> u8 {
+    let ready = sys::process::reset_signals()
+        .context("reset the signals")
+        .and_then(|()| program.find());
+    let error = ready.map_or_else(|error| error, |path| program.execute(&path));
+    log::error(&error);
+    if error.kind == Kind::ProgramMissing {
+        127
+    } else {
+        126
+    }
+}

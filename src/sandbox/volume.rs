@@ -1,0 +1,57 @@
+//! `-v SRC:DST[:ro]`.
+
+use std::path::Path;
+use std::str::FromStr;
+
+use crate::bundle::{ContainerPath, Mount};
+use crate::error::{Context, Error, Result, bail, ensure};
+
+#[derive(Clone, Debug)]
+pub struct Volume {
+    source: String,
+    destination: ContainerPath,
+    read_only: bool,
+}
+
+impl FromStr for Volume {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (source, destination, read_only) = match text.split(':').collect::<Vec<_>>()[..] {
+            [source, destination] | [source, destination, "rw"] => (source, destination, false),
+            [source, destination, "ro"] => (source, destination, true),
+            _ => bail!("a volume is SRC:DST or SRC:DST:ro"),
+        };
+        ensure!(
+            destination.starts_with('/'),
+            "the destination {destination:?} is not an absolute path"
+        );
+        let real = Path::new(source)
+            .canonicalize()
+            .with_context(|| format!("find {source:?}"))?;
+        let source = real
+            .to_str()
+            .with_context(|| format!("{real:?} is not UTF-8"))?
+            .into();
+        Ok(Self {
+            source,
+            destination: ContainerPath::new(destination),
+            read_only,
+        })
+    }
+}
+
+impl Volume {
+    pub(super) fn mount(&self) -> Mount {
+        let mut mount = Mount::new(
+            self.destination.as_str(),
+            "bind",
+            &self.source,
+            &["rbind", "nosuid", "nodev"],
+        );
+        if self.read_only {
+            mount.options.extend(["ro".into(), "rro".into()]);
+        }
+        mount
+    }
+}
