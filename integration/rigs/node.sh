@@ -77,13 +77,14 @@ install_stockade() {
   for handler in trusted standard untrusted microvm; do ln -s stockade "$bin/stockade-$handler"; done
   # A link of the node's own, which a test may remove.
   ln -s "$runsc" $bin/runsc
+  [ ! -d "$tools/kernel" ] || "$rigs/../../scripts/guest-image" "$tools/kernel" "$1" /var/lib/stockade/guest >&2
   cat >/etc/stockade/policy.toml <<TOML
 ${RIG_POLICY:-}
 [runsc]
 path = "$bin/runsc"
 
 [microvm]
-image = "$(readlink -m "$rigs/../../target/guest")"
+image = "/var/lib/stockade/guest"
 accelerator = "tcg"
 TOML
 }

@@ -27,7 +27,7 @@ pub const ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 53, 1);
 pub const PORT: u16 = 53;
 pub const RESOLV_CONF: &str = "/etc/resolv.conf";
 
-const RESOLVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(127, 0, 0, 11), PORT);
+pub const RESOLVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(127, 0, 0, 11), PORT);
 /// With more under way, the oldest is dropped. Its client asks again.
 const MOST_EXCHANGES: usize = 128;
 const LONGEST_MESSAGE: usize = 65_537;
@@ -84,6 +84,7 @@ fn redirect(text: &str, address: Ipv4Addr) -> Option<String> {
 }
 
 pub struct Relay {
+    upstream: SocketAddrV4,
     datagrams: UdpSocket,
     listener: TcpListener,
     exchanges: Vec<Exchange>,
@@ -104,12 +105,22 @@ enum Exchange {
 impl Relay {
     /// Serves the two sockets from a jailed process, which dies with the caller.
     pub fn spawn(datagrams: UdpSocket, listener: TcpListener) -> Result<()> {
+        Self::spawn_towards(RESOLVER, datagrams, listener)
+    }
+
+    /// The same, with another resolver than Docker's.
+    pub fn spawn_towards(
+        upstream: SocketAddrV4,
+        datagrams: UdpSocket,
+        listener: TcpListener,
+    ) -> Result<()> {
         let parent = getpid();
         let unblock = datagrams
             .set_nonblocking(true)
             .and_then(|()| listener.set_nonblocking(true));
         unblock.context("set up the DNS relay's sockets")?;
         let relay = Self {
+            upstream,
             datagrams,
             listener,
             exchanges: Vec::new(),
@@ -162,16 +173,16 @@ impl Relay {
 
     fn ask(&self, buffer: &mut [u8]) -> std::io::Result<Exchange> {
         let (length, client) = self.datagrams.recv_from(buffer)?;
-        let resolver = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
+        let resolver = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
         resolver.set_nonblocking(true)?;
-        resolver.connect(RESOLVER)?;
+        resolver.connect(self.upstream)?;
         resolver.send(&buffer[..length])?;
         Ok(Exchange::Datagram { resolver, client })
     }
 
     fn connect(&self) -> std::io::Result<[Exchange; 2]> {
         let (client, _) = self.listener.accept()?;
-        let resolver = TcpStream::connect_timeout(&RESOLVER.into(), CONNECT_PATIENCE)?;
+        let resolver = TcpStream::connect_timeout(&self.upstream.into(), CONNECT_PATIENCE)?;
         client.set_nonblocking(true)?;
         resolver.set_nonblocking(true)?;
         let (client, resolver) = (Rc::new(client), Rc::new(resolver));

@@ -110,7 +110,16 @@ pub fn runsc() -> Option<PathBuf> {
     places.into_iter().find(|path| path.exists())
 }
 
-/// Where `make guest-image` leaves the microVM's kernel and initramfs.
+/// A microVM's kernel and initramfs, with the binary under test as init.
 pub fn guest_image() -> PathBuf {
-    Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("guest")
+    static IMAGE: LazyLock<PathBuf> = LazyLock::new(|| {
+        let image = scratch().join("guest");
+        let build = Cmd::new(repository().join("scripts/guest-image"));
+        build
+            .args([&tool("kernel"), &stockade(), &image])
+            .run()
+            .ok();
+        image
+    });
+    IMAGE.clone()
 }

@@ -58,7 +58,10 @@ impl Target {
                 programs::tool("bin/runc").exists(),
                 "no runc: run scripts/setup",
             ),
-            Self::Microvm => (programs::guest_image().exists(), "run make guest-image"),
+            Self::Microvm => (
+                programs::tool("kernel").exists(),
+                "no guest kernel: run scripts/setup vm",
+            ),
         };
         (!present).then_some(obstacle)
     }

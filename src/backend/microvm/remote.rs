@@ -75,14 +75,17 @@ impl<'a> Remote<'a> {
         if !self.container.record.spec.creates(NamespaceKind::Network) {
             self.container.folder.write(TOOK_NETWORK, b"", 0o600)?;
         }
-        let layout = network::take_over()?;
-        let is_present = !layout.links.is_empty();
-        if is_present {
-            self.machine
-                .tell(&Request::Network(Box::new(layout)))
-                .context("set up the guest's network")?;
+        let with_resolver = network::resolver::is_wanted(&self.container.record.spec)?;
+        let layout = network::take_over(with_resolver)?;
+        if layout.links.is_empty() {
+            return Ok(false);
         }
-        Ok(is_present)
+        let requests = [Request::Network(Box::new(layout))].into_iter();
+        let mut requests = requests.chain(with_resolver.then_some(Request::Resolver));
+        requests
+            .try_for_each(|request| self.machine.tell(&request))
+            .context("set up the guest's network")?;
+        Ok(true)
     }
 
     fn share(&self) -> Result<Request> {

@@ -21,12 +21,23 @@ pub fn serve(control: UnixStream, stdio: [OwnedFd; 3]) -> Result<()> {
         None => return Ok(()),
         Some(Request::Create(workload)) => Process::create(*workload, stdio),
         Some(Request::Exec(workload)) => Process::exec(*workload, stdio),
+        Some(Request::Resolver) => return host_resolver(channel),
         Some(request) => return channel.send(&answer(request).unwrap_or_else(Reply::Failed)),
     };
     match process {
         Ok(process) => process.attend(&channel),
         Err(error) => channel.send(&Reply::Failed(error)),
     }
+}
+
+/// The relay lives as long as this process does.
+fn host_resolver(channel: Channel) -> Result<()> {
+    channel
+        .send(&network::resolver::serve_in_guest().map_or_else(Reply::Failed, |()| Reply::Done))?;
+    drop(channel);
+    rustix::process::wait(rustix::process::WaitOptions::empty())
+        .map(drop)
+        .context("wait for the DNS relay")
 }
 
 fn answer(request: Request) -> Result<Reply> {

@@ -8,7 +8,7 @@ use libc::{
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::{MAX_INTERFACES, TAP_PREFIX, initial_mac};
+use super::{CARDS, ETHERNET_MTU, MAX_INTERFACES, TAP_PREFIX, initial_mac, resolver};
 use crate::enforce::netlink::{Body, Netlink};
 use crate::error::{Context, Result, ensure};
 use crate::log;
@@ -41,7 +41,7 @@ impl Link {
             name: String::from_utf8_lossy(link.get(IFLA_IFNAME).unwrap_or_default())
                 .trim_end_matches('\0')
                 .into(),
-            mtu: link.number(IFLA_MTU).unwrap_or(1500),
+            mtu: link.number(IFLA_MTU).unwrap_or(ETHERNET_MTU),
             mac: link.get(IFLA_ADDRESS).unwrap_or_default().to_vec(),
             hardware: u16::from_ne_bytes(link.field(2)),
             up: u32::from_ne_bytes(link.field(8)) & libc::IFF_UP as u32 != 0,
@@ -118,12 +118,26 @@ impl Layout {
         })
     }
 
+    pub fn add_resolver(&mut self, tap: u32) {
+        let mac = initial_mac(self.links.len()).into();
+        let name = resolver::CARD.into();
+        self.links.push(Link {
+            index: tap,
+            name,
+            mtu: ETHERNET_MTU,
+            mac,
+            hardware: libc::ARPHRD_ETHER,
+            up: true,
+        });
+        self.addresses.push(resolver::address(tap, resolver::GUEST));
+    }
+
     /// Configures the guest's network cards, and returns the names of those that are left over.
     pub fn apply(&self, netlink: &Netlink) -> Result<Vec<String>> {
         // The kernel's names for the cards are the very ones that engines choose.
         let present = Link::all(netlink)?;
         let (mut cards, mut spare) = (Vec::new(), Vec::new());
-        for slot in 0..MAX_INTERFACES {
+        for slot in 0..CARDS {
             let card = present.iter().find(|link| link.mac == initial_mac(slot));
             let index = card
                 .with_context(|| format!("network card {slot} is missing"))?

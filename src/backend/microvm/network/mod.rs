@@ -6,6 +6,7 @@
 
 mod layout;
 mod redirect;
+pub mod resolver;
 
 use std::os::fd::OwnedFd;
 
@@ -17,8 +18,11 @@ use crate::error::{Context, Result};
 use crate::sys;
 
 /// The machine has no hotplug, and Docker adds interfaces only after `create` has booted it. So
-/// every VM gets this many cards.
-pub const MAX_INTERFACES: usize = 4;
+/// every VM gets a card for this many, and one for the resolver.
+const MAX_INTERFACES: usize = 4;
+const CARDS: usize = MAX_INTERFACES + 1;
+
+const ETHERNET_MTU: u32 = 1500;
 
 const TAP_PREFIX: &str = "stockade";
 
@@ -35,33 +39,51 @@ pub fn make_taps() -> Result<Vec<OwnedFd>> {
         }
         other => other.context("make a tap with /dev/net/tun"),
     };
-    (0..MAX_INTERFACES).map(make).collect()
+    (0..CARDS).map(make).collect()
 }
 
-/// Hands the namespace's traffic to the taps, and returns what the guest has to repeat.
-pub fn take_over() -> Result<Layout> {
+/// Hands the namespace's traffic to the taps, and returns what the guest has to repeat. With
+/// `with_resolver`, the next card leads to Docker's resolver.
+pub fn take_over(with_resolver: bool) -> Result<Layout> {
     let netlink = Netlink::open().context("open a routing socket")?;
-    let layout = Layout::read(&netlink)?;
+    let mut layout = Layout::read(&netlink)?;
     let present = Link::all(&netlink)?;
-    for (slot, link) in layout.links.iter().enumerate() {
-        let name = format!("{TAP_PREFIX}{slot}");
-        let tap = present.iter().find(|tap| tap.name == name);
-        let tap = tap
-            .with_context(|| format!("the tap {name} is gone"))?
-            .index;
+    let raise_tap = |slot: usize, mtu: u32| -> Result<u32> {
+        let tap = present
+            .iter()
+            .find(|tap| tap.name == format!("{TAP_PREFIX}{slot}"));
+        let tap = tap.with_context(|| format!("tap {slot} is gone"))?.index;
         // A tap's own limit is 14 bytes below that of a veth.
-        let raise = Link::raise(tap).with(libc::IFLA_MTU, link.mtu.min(65521).to_ne_bytes());
+        let raise = Link::raise(tap).with(libc::IFLA_MTU, mtu.min(65521).to_ne_bytes());
         netlink
             .change(libc::RTM_SETLINK, raise)
-            .and_then(|()| redirect::remove(&netlink, link.index))
-            .and_then(|()| redirect::add(&netlink, link.index, tap))
-            .and_then(|()| redirect::add(&netlink, tap, link.index))
+            .with_context(|| format!("bring up tap {slot}"))?;
+        Ok(tap)
+    };
+    for (slot, link) in layout.links.iter().enumerate() {
+        let tap = raise_tap(slot, link.mtu)?;
+        let mut inward = redirect::FOR_RESOLVER
+            .iter()
+            .filter(|_| with_resolver)
+            .chain([&redirect::EVERYTHING]);
+        redirect::remove(&netlink, link.index)
+            .and_then(|()| inward.try_for_each(|rule| rule.add(&netlink, link.index, tap)))
+            .and_then(|()| redirect::EVERYTHING.add(&netlink, tap, link.index))
             .with_context(|| {
                 format!(
                     "redirect {} to the microVM with tc's u32 and mirred",
                     link.name
                 )
             })?;
+    }
+    if with_resolver && !layout.links.is_empty() {
+        let tap = raise_tap(layout.links.len(), ETHERNET_MTU)?;
+        let address = resolver::address(tap, *resolver::HOST.ip());
+        netlink
+            .create(libc::RTM_NEWADDR, address)
+            .context("give the resolver's tap its address")?;
+        resolver::serve_on_host()?;
+        layout.add_resolver(tap);
     }
     Ok(layout)
 }

@@ -32,6 +32,8 @@ pub enum Request {
 
     SetClock(std::time::Duration),
     Network(Box<Layout>),
+    /// Answers at 127.0.0.11 from now on.
+    Resolver,
     Kill {
         id: String,
         signal: i32,
