@@ -24,6 +24,7 @@ use clap::{Parser, Subcommand};
 
 pub use global::Global;
 
+use crate::backend::microvm;
 use crate::error::{Error, Result};
 use crate::{host, log, sandbox, sys};
 
@@ -82,6 +83,8 @@ enum Command {
     Checkpoint(Rest),
     #[command(name = sandbox::init::COMMAND, hide = true)]
     SandboxInit(Rest),
+    #[command(hide = true)]
+    GuestInit,
 }
 
 #[derive(clap::Args)]
@@ -149,6 +152,7 @@ fn dispatch(
         Command::Features => features::run(),
         Command::Spec(args) => spec::run(args),
         Command::Checkpoint(_) => Err(Error::new("checkpoint and restore are not supported")),
+        Command::GuestInit => microvm::guest::main().map(|never| match never {}),
         Command::SandboxInit(Rest { arguments }) => {
             sandbox::init::run(arguments).or_else(|error| {
                 log::error(error);
