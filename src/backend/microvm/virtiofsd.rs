@@ -10,10 +10,11 @@ use rustix::process::{Resource, getrlimit};
 
 use super::console::Console;
 use super::jail;
-use crate::bundle::{Capabilities, Mount, Process, Rlimit};
+use crate::bundle::{Capabilities, ContainerPath, Mount, Process, Rlimit};
 use crate::error::{Context, Result};
 use crate::host::Running;
 use crate::plan::Layers;
+use crate::policy::MASKED_PATHS;
 
 /// The one written in Rust, and then the one that QEMU shipped until its version 8.
 pub const PLACES: [&str; 4] = [
@@ -101,8 +102,9 @@ pub fn start(
         "/proc",
         "proc",
         "proc",
-        &["ro", "nosuid", "nodev", "noexec", "subset=pid"],
+        &["ro", "nosuid", "nodev", "noexec"],
     ));
+    spec.linux.masked_paths = MASKED_PATHS.map(ContainerPath::new).into();
     spec.mounts.push(jail::read_only_bind(export, EXPORT));
     jail::run(&spec, &Layers::default(), console, vec![listener.into()])
 }
