@@ -1,5 +1,6 @@
 //! The command line: one file for each command, which parses, calls the library and prints.
 
+mod completions;
 mod create;
 mod delete;
 mod r#do;
@@ -13,6 +14,7 @@ mod output;
 mod pause;
 mod ps;
 mod run;
+mod setup;
 mod spec;
 mod start;
 mod state;
@@ -78,6 +80,10 @@ enum Command {
     Features,
     /// Write a config.json to start from
     Spec(spec::Args),
+    /// Connect Docker, containerd or Kubernetes to Stockade
+    Setup(setup::Args),
+    /// Print shell completions, or write the manual pages
+    Completions(completions::Args),
     /// Not supported
     #[command(alias = "restore")]
     Checkpoint(Rest),
@@ -151,6 +157,8 @@ fn dispatch(
         Command::Events(args) => events::run(args, global),
         Command::Features => features::run(),
         Command::Spec(args) => spec::run(args),
+        Command::Setup(args) => setup::run(args),
+        Command::Completions(args) => completions::run(args),
         Command::Checkpoint(_) => Err(Error::new("checkpoint and restore are not supported")),
         Command::GuestInit => microvm::guest::main().map(|never| match never {}),
         Command::SandboxInit(Rest { arguments }) => {
