@@ -29,3 +29,15 @@ lint:
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	shellcheck --external-sources $(SCRIPTS)
+
+# MEASURES picks some, as in `make bench MEASURES="run exec"`. See docs/performance.md.
+.PHONY: bench bench-vm
+bench:
+	scripts/setup build run peers engines
+	cargo bench --locked --bench compare -- --out target/bench $(MEASURES)
+
+BENCH = $(shell cargo bench --locked --bench compare --no-run 2>&1 | sed -n 's/.*Executable.*(\(.*\))/\1/p')
+bench-vm:
+	scripts/setup build run peers vm
+	STOCKADE_ISOLATED=1 scripts/vm $(abspath $(BENCH)) --quick run
+	STOCKADE_ISOLATED=1 STOCKADE_TEST_SYSTEMD=1 scripts/vm --systemd $(abspath $(BENCH)) --quick run

@@ -1,0 +1,70 @@
+//! The bundles that every runtime is given: what Docker would send, with pids and memory limits.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use serde_json::{Value, json};
+
+use crate::Result;
+use crate::runtime::succeed;
+
+pub const SCRATCH: &str = "/tmp/compare";
+const TEMPLATE: &str = include_str!("config.json");
+const PROFILE: &str = include_str!("../../tests/support/engine-seccomp.json");
+
+/// The root filesystem: busybox, and the two programs in this folder.
+pub fn rootfs() -> Result<PathBuf> {
+    let root = Path::new(SCRATCH).join("rootfs");
+    if root.exists() {
+        return Ok(root);
+    }
+    for folder in ["bin", "dev", "etc", "proc", "sys", "data"] {
+        fs::create_dir_all(root.join(folder))?;
+    }
+    fs::set_permissions(root.join("data"), Permissions::from_mode(0o1777))?;
+    fs::write(root.join("etc/passwd"), "root:x:0:0::/root:/bin/sh\n")?;
+    fs::copy("/bin/busybox", root.join("bin/busybox"))?;
+    for applet in ["true", "sleep"] {
+        symlink("busybox", root.join("bin").join(applet))?;
+    }
+    for program in ["floor", "work"] {
+        let source = format!("{}/benches/compare/{program}.c", env!("CARGO_MANIFEST_DIR"));
+        succeed(
+            Command::new("cc")
+                .args(["-static", "-O2", &source, "-o"])
+                .arg(root.join("bin").join(program)),
+        )?;
+    }
+    Ok(root)
+}
+
+pub struct Bundle(pub Value);
+
+impl Bundle {
+    pub fn new(command: &[&str]) -> Result<Self> {
+        let mut config: Value = serde_json::from_str(TEMPLATE)?;
+        config["root"]["path"] = json!(rootfs()?);
+        config["process"]["args"] = json!(command);
+        Ok(Self(config))
+    }
+
+    pub fn with_profile(mut self) -> Result<Self> {
+        self.0["linux"]["seccomp"] = serde_json::from_str(PROFILE)?;
+        Ok(self)
+    }
+
+    /// Writes it to a folder of its own.
+    pub fn write(&self) -> Result<PathBuf> {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let folder = PathBuf::from(format!(
+            "{SCRATCH}/bundle-{}",
+            COUNT.fetch_add(1, Ordering::Relaxed)
+        ));
+        fs::create_dir_all(&folder)?;
+        fs::write(folder.join("config.json"), self.0.to_string())?;
+        Ok(folder)
+    }
+}

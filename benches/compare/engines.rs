@@ -1,0 +1,63 @@
+//! A start as a user of Docker sees it.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::Result;
+use crate::bundle::rootfs;
+use crate::report::{Pace, Report, contender};
+use crate::runtime::{Runtime, time};
+
+/// The daemon stays until the isolation ends, so this comes last.
+pub fn docker(report: &mut Report) -> Result<()> {
+    rootfs()?;
+    let peers = json!({"runtimes": {
+        "peer-crun": {"path": Runtime::peer("crun")?.program},
+        "peer-runc": {"path": Runtime::peer("runc")?.program},
+    }});
+    fs::create_dir_all("/etc/docker")?;
+    fs::write("/etc/docker/daemon.json", peers.to_string())?;
+    let rig = concat!(env!("CARGO_MANIFEST_DIR"), "/integration/rigs/docker");
+    time(
+        Command::new(rig)
+            .arg(Runtime::stockade("standard")?.program)
+            .arg("28"),
+    )?;
+    let run = |handler: &str| {
+        let options = [
+            "run",
+            "--rm",
+            "--network=none",
+            "--pids-limit=128",
+            "--memory=256m",
+            "--runtime",
+        ];
+        time(Command::new("/run/rig/docker").args(options).args([
+            handler,
+            "localhost/busybox",
+            "true",
+        ]))
+    };
+    let handlers = [
+        "stockade-standard",
+        "stockade-trusted",
+        "stockade-untrusted",
+        "peer-crun",
+        "peer-runc",
+    ];
+    let contenders =
+        handlers.map(|handler| contender(handler.trim_start_matches("peer-"), || run(handler)));
+    report
+        .race(
+            "docker run --rm --network=none, end to end",
+            "ms",
+            30,
+            Pace::Paused,
+            contenders.into(),
+        )?
+        .ratio("stockade-standard", "crun", None)
+        .ratio("stockade-standard", "runc", None);
+    Ok(())
+}

@@ -1,0 +1,162 @@
+//! How long one command takes.
+
+use std::path::Path;
+use std::process::Command;
+
+use crate::Result;
+use crate::bundle::{Bundle, rootfs};
+use crate::report::Target::AtMost;
+use crate::report::{Contender, Pace, Report, contender};
+use crate::runtime::{Runtime, time};
+
+pub const HEADLINE: &str = "run, Docker-style profile, after a pause";
+
+const PACES: [(Pace, &str); 2] = [
+    (Pace::Paused, "after a pause"),
+    (Pace::BackToBack, "back to back"),
+];
+
+fn with_peers(tier: &str) -> Result<[Runtime; 3]> {
+    Ok([
+        Runtime::stockade(tier)?,
+        Runtime::peer("crun")?,
+        Runtime::peer("runc")?,
+    ])
+}
+
+fn runs<'a>(runtimes: &'a [Runtime], bundle: &'a Path) -> Vec<Contender<'a>> {
+    runtimes
+        .iter()
+        .map(|runtime| contender(&runtime.name, || runtime.time_run(bundle)))
+        .collect()
+}
+
+pub fn run(report: &mut Report) -> Result<()> {
+    let (root, plain) = (rootfs()?, Bundle::new(&["/bin/true"])?);
+    let cases = [
+        (
+            "standard",
+            "Docker-style profile",
+            Bundle(plain.0.clone()).with_profile()?.write()?,
+            0.25,
+        ),
+        ("trusted", "no seccomp", plain.write()?, 0.33),
+    ];
+    for (pace, when) in PACES {
+        for (tier, filter, bundle, after_pause) in &cases {
+            let runtimes = with_peers(tier)?;
+            let mut contenders = runs(&runtimes, bundle);
+            contenders.push(contender("floor", || {
+                time(
+                    Command::new(root.join("bin/floor"))
+                        .arg(&root)
+                        .arg("/bin/true"),
+                )
+            }));
+            let (ours, is_paused) = (&runtimes[0].name, pace == Pace::Paused);
+            report
+                .race(
+                    &format!("run, {filter}, {when}"),
+                    "ms",
+                    200,
+                    pace,
+                    contenders,
+                )?
+                .ratio(
+                    ours,
+                    "crun",
+                    Some(AtMost(if is_paused { *after_pause } else { 0.5 })),
+                )
+                .ratio(ours, "runc", None)
+                .ratio(
+                    ours,
+                    "floor",
+                    (is_paused && *tier == "standard").then_some(AtMost(3.0)),
+                );
+        }
+    }
+    Ok(())
+}
+
+pub fn lifecycle(report: &mut Report) -> Result<()> {
+    let bundle = Bundle::new(&["/bin/true"])?.with_profile()?.write()?;
+    let (log, pid_file) = (bundle.join("log.json"), bundle.join("pid"));
+    let mut runtimes = with_peers("standard")?;
+    for runtime in &mut runtimes {
+        runtime.options.extend([
+            format!("--log={}", log.display()),
+            "--log-format=json".into(),
+        ]);
+    }
+    let once = |runtime: &Runtime| -> Result<f64> {
+        let (create, id) = runtime.launch("create", &bundle);
+        let mut arguments: Vec<_> = create.get_args().collect();
+        arguments.splice(
+            arguments.len() - 1..arguments.len() - 1,
+            ["--pid-file".as_ref(), pid_file.as_os_str()],
+        );
+        let created = time(Command::new(&runtime.program).args(arguments))?;
+        Ok(created + time(&mut runtime.command(&["start", &id]))? + runtime.delete(&id)?)
+    };
+    for (pace, when) in PACES {
+        let contenders = runtimes
+            .iter()
+            .map(|runtime| contender(&runtime.name, || once(runtime)))
+            .collect();
+        let table = report.race(
+            &format!("create, start and delete, {when}"),
+            "ms",
+            100,
+            pace,
+            contenders,
+        )?;
+        table.ratio("stockade standard", "crun", Some(AtMost(0.4)));
+    }
+    Ok(())
+}
+
+pub fn exec(report: &mut Report) -> Result<()> {
+    let bundle = Bundle::new(&["/bin/sleep", "1000"])?
+        .with_profile()?
+        .write()?;
+    let runtimes = with_peers("standard")?;
+    let ids = runtimes
+        .iter()
+        .map(|runtime| runtime.start(&bundle))
+        .collect::<Result<Vec<_>>>()?;
+    for (pace, when) in PACES {
+        let contenders = runtimes.iter().zip(&ids).map(|(runtime, id)| {
+            contender(&runtime.name, || {
+                time(&mut runtime.command(&["exec", id, "/bin/true"]))
+            })
+        });
+        let table = report.race(
+            &format!("exec, {when}"),
+            "ms",
+            100,
+            pace,
+            contenders.collect(),
+        )?;
+        table.ratio("stockade standard", "crun", Some(AtMost(0.5)));
+    }
+    runtimes
+        .iter()
+        .zip(&ids)
+        .try_for_each(|(runtime, id)| runtime.delete(id).map(drop))
+}
+
+pub fn untrusted(report: &mut Report) -> Result<()> {
+    let bundle = Bundle::new(&["/bin/true"])?.with_profile()?.write()?;
+    let runtimes = [Runtime::stockade("untrusted")?, Runtime::peer("runsc")?];
+    for (pace, when) in PACES {
+        let table = report.race(
+            &format!("run under gVisor, {when}"),
+            "ms",
+            40,
+            pace,
+            runs(&runtimes, &bundle),
+        )?;
+        table.ratio("stockade untrusted", "runsc", Some(AtMost(1.1)));
+    }
+    Ok(())
+}

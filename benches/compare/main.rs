@@ -1,0 +1,74 @@
+//! Measures Stockade beside crun, runc, runsc and the kernel's floor, interleaved in one run.
+//!
+//!     cargo bench --bench compare -- [--quick] [--out DIR] [MEASURE...]
+//!
+//! docs/performance.md gives the method.
+
+mod bundle;
+mod chart;
+mod engines;
+mod latency;
+mod report;
+mod resources;
+mod runtime;
+mod scale;
+
+use std::path::PathBuf;
+use std::{env, fs};
+
+use report::Report;
+
+pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+type Measure = fn(&mut Report) -> Result<()>;
+
+const MEASURES: [(&str, Measure); 13] = [
+    ("run", latency::run),
+    ("lifecycle", latency::lifecycle),
+    ("exec", latency::exec),
+    ("untrusted", latency::untrusted),
+    ("peak", resources::peak),
+    ("smallest", resources::smallest),
+    ("monitor", resources::monitor),
+    ("syscalls", resources::syscalls),
+    ("workloads", resources::workloads),
+    ("mounts", scale::mounts),
+    ("throughput", scale::throughput),
+    ("crowd", scale::crowd),
+    ("docker", engines::docker),
+];
+
+fn main() -> Result<()> {
+    if env::var_os("STOCKADE_ISOLATED").is_none() {
+        return Err("the benchmark changes the machine: run it with `make bench`".into());
+    }
+    let (mut report, mut out, mut wanted) = (Report::default(), None, Vec::new());
+    let mut arguments = env::args().skip(1);
+    while let Some(argument) = arguments.next() {
+        match argument.as_str() {
+            "--bench" => {}
+            "--quick" => report.quick = true,
+            "--out" => out = arguments.next().map(PathBuf::from),
+            name if MEASURES.iter().any(|(known, _)| *known == name) => wanted.push(argument),
+            other => return Err(format!("there is no measure {other}").into()),
+        }
+    }
+    report.describe_machine()?;
+    for (name, measure) in MEASURES {
+        if wanted.is_empty() || wanted.iter().any(|asked| asked == name) {
+            measure(&mut report).map_err(|error| format!("{name}: {error}"))?;
+        }
+    }
+    if let Some(folder) = out {
+        fs::create_dir_all(&folder)?;
+        fs::write(
+            folder.join("results.json"),
+            serde_json::to_string_pretty(&report)?,
+        )?;
+        if let Some(svg) = chart::draw(&report) {
+            fs::write(folder.join("start-up.svg"), svg)?;
+        }
+        println!("The results are in {}", folder.display());
+    }
+    Ok(())
+}

@@ -1,0 +1,217 @@
+//! Takes samples in turns, and reports them as tables and as JSON.
+
+use std::fs;
+use std::thread::sleep;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::Result;
+use crate::runtime::Runtime;
+
+/// A contender's name, and how to take one sample of it.
+pub type Contender<'a> = (String, Box<dyn FnMut() -> Result<f64> + 'a>);
+
+pub fn contender<'a>(name: &str, sample: impl FnMut() -> Result<f64> + 'a) -> Contender<'a> {
+    (name.into(), Box::new(sample))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pace {
+    /// Each contender in turn runs a few times in a row, so that it meets its own clean-up.
+    BackToBack,
+    /// After 30 ms of idling, as when an agent asks for one command at a time.
+    Paused,
+}
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    #[serde(skip)]
+    pub quick: bool,
+    machine: Vec<String>,
+    pub tables: Vec<Table>,
+}
+
+#[derive(Serialize)]
+pub struct Table {
+    pub title: String,
+    unit: &'static str,
+    pub rows: Vec<Row>,
+    comparisons: Vec<Comparison>,
+}
+
+#[derive(Serialize)]
+pub struct Row {
+    pub name: String,
+    samples: usize,
+    pub median: f64,
+    p99: f64,
+}
+
+#[derive(Serialize)]
+struct Comparison {
+    what: String,
+    value: f64,
+    target: Option<Target>,
+    met: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    AtMost(f64),
+    AtLeast(f64),
+}
+
+impl Report {
+    pub fn describe_machine(&mut self) -> Result<()> {
+        let processors = fs::read_to_string("/proc/cpuinfo")?;
+        let model = processors
+            .lines()
+            .find_map(|line| line.strip_prefix("model name\t: "));
+        let cgroups = if fs::exists("/sys/fs/cgroup/cgroup.controllers")? {
+            "v2"
+        } else {
+            "v1"
+        };
+        self.machine = vec![
+            format!(
+                "{} x {}",
+                std::thread::available_parallelism()?,
+                model.unwrap_or("unknown CPU")
+            ),
+            format!(
+                "Linux {}",
+                fs::read_to_string("/proc/sys/kernel/osrelease")?.trim()
+            ),
+            format!("cgroup {cgroups}"),
+        ];
+        for peer in ["crun", "runc", "runsc"] {
+            self.machine.push(Runtime::peer(peer)?.version()?);
+        }
+        println!("{}", self.machine.join(", "));
+        Ok(())
+    }
+
+    /// `full`, or a tenth of it for a quick run.
+    pub fn count(&self, full: usize) -> usize {
+        if self.quick { full.div_ceil(10) } else { full }
+    }
+
+    /// Samples the contenders in turns, so that drift in the machine falls on all alike.
+    pub fn race(
+        &mut self,
+        title: &str,
+        unit: &'static str,
+        rounds: usize,
+        pace: Pace,
+        mut contenders: Vec<Contender>,
+    ) -> Result<&mut Table> {
+        let rounds = self.count(rounds);
+        let streak = if pace == Pace::BackToBack {
+            rounds.div_ceil(20)
+        } else {
+            1
+        };
+        let mut samples = vec![Vec::new(); contenders.len()];
+        // Every cache is warm, crun's of compiled filters among them.
+        contenders
+            .iter_mut()
+            .try_for_each(|(_, sample)| sample().map(drop))?;
+        for round in 0..rounds.div_ceil(streak) {
+            // The order turns, so that nobody always follows the same neighbour.
+            for turn in 0..contenders.len() {
+                let index = (turn + round) % contenders.len();
+                for _ in 0..streak {
+                    if pace == Pace::Paused {
+                        sleep(Duration::from_millis(30));
+                    }
+                    samples[index].push(contenders[index].1()?);
+                }
+            }
+        }
+        Ok(self.table(
+            title,
+            unit,
+            contenders
+                .into_iter()
+                .map(|(name, _)| name)
+                .zip(samples)
+                .collect(),
+        ))
+    }
+
+    pub fn table(
+        &mut self,
+        title: &str,
+        unit: &'static str,
+        samples: Vec<(String, Vec<f64>)>,
+    ) -> &mut Table {
+        println!(
+            "\n{title:<58} {:>10} {:>10} {:>6}",
+            format!("median {unit}"),
+            "p99",
+            "n"
+        );
+        let rows = samples.into_iter().map(|(name, mut values)| {
+            values.sort_by(f64::total_cmp);
+            let at = |fraction: f64| {
+                values[((values.len() as f64 * fraction).ceil() as usize).max(1) - 1]
+            };
+            let row = Row {
+                name,
+                samples: values.len(),
+                median: at(0.5),
+                p99: at(0.99),
+            };
+            println!(
+                "  {:<56} {:>10.2} {:>10.2} {:>6}",
+                row.name, row.median, row.p99, row.samples
+            );
+            row
+        });
+        let index = self.tables.len();
+        self.tables.push(Table {
+            title: title.into(),
+            unit,
+            rows: rows.collect(),
+            comparisons: Vec::new(),
+        });
+        &mut self.tables[index]
+    }
+}
+
+impl Table {
+    pub fn median(&self, name: &str) -> f64 {
+        self.rows
+            .iter()
+            .find(|row| row.name == name)
+            .map_or(f64::NAN, |row| row.median)
+    }
+
+    /// The ratio of two medians.
+    pub fn ratio(&mut self, ours: &str, theirs: &str, target: Option<Target>) -> &mut Self {
+        self.judge(
+            &format!("{ours} / {theirs}"),
+            self.median(ours) / self.median(theirs),
+            target,
+        )
+    }
+
+    pub fn judge(&mut self, what: &str, value: f64, target: Option<Target>) -> &mut Self {
+        let (bound, met) = match target {
+            Some(Target::AtMost(limit)) => (format!("at most {limit:.2}"), Some(value <= limit)),
+            Some(Target::AtLeast(limit)) => (format!("at least {limit:.2}"), Some(value >= limit)),
+            None => (String::new(), None),
+        };
+        let verdict = met.map_or("", |met| if met { ": met" } else { ": MISSED" });
+        println!("  > {what:<54} {value:>10.2}   {bound}{verdict}");
+        self.comparisons.push(Comparison {
+            what: what.into(),
+            value,
+            target,
+            met,
+        });
+        self
+    }
+}

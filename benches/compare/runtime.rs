@@ -1,0 +1,140 @@
+//! The runtimes under comparison, and how one call is timed.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Instant;
+use std::{env, io};
+
+use crate::Result;
+use crate::bundle::SCRATCH;
+
+/// The flags that Stockade gives runsc, as far as they bear on a start.
+const RUNSC_FLAGS: [&str; 6] = [
+    "--platform=systrap",
+    "--directfs=false",
+    "--overlay2=none",
+    "--host-fifo=open",
+    "--host-uds=none",
+    "--network=sandbox",
+];
+
+#[derive(Clone)]
+pub struct Runtime {
+    pub name: String,
+    pub program: PathBuf,
+    pub options: Vec<String>,
+}
+
+impl Runtime {
+    /// With every protection and the audit log on.
+    pub fn stockade(tier: &str) -> Result<Self> {
+        let built =
+            env::var("STOCKADE_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_stockade").into());
+        Self::new(
+            &format!("stockade {tier}"),
+            "stockade",
+            Path::new(&built),
+            &["--tier", tier],
+        )
+    }
+
+    pub fn peer(name: &str) -> Result<Self> {
+        // conda-forge's crun has neither eBPF nor systemd, so on cgroup v2 it is Debian's.
+        let is_v2 = Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
+        let path = env::var_os("PATH").unwrap_or_default();
+        let folders = (is_v2 && name == "crun")
+            .then(|| "/usr/bin".into())
+            .into_iter()
+            .chain(env::split_paths(&path));
+        let program = folders
+            .map(|folder: PathBuf| folder.join(name))
+            .find(|program| program.exists());
+        let program =
+            program.ok_or_else(|| format!("{name} is missing: run scripts/setup peers"))?;
+        Self::new(
+            name,
+            name,
+            &program,
+            if name == "runsc" { &RUNSC_FLAGS } else { &[] },
+        )
+    }
+
+    fn new(name: &str, family: &str, program: &Path, options: &[&str]) -> Result<Self> {
+        let mut options: Vec<String> = options.iter().map(|&option| option.into()).collect();
+        options.push(format!("--root=/run/compare/{family}"));
+        if env::var_os("STOCKADE_TEST_SYSTEMD").is_some() {
+            options.push("--systemd-cgroup".into());
+        }
+        Ok(Self {
+            name: name.into(),
+            program: program.canonicalize()?,
+            options,
+        })
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(&self.program);
+        command.args(&self.options).args(arguments);
+        command
+    }
+
+    /// `run` or `create`, with a new id, which is returned too.
+    pub fn launch(&self, verb: &str, bundle: &Path) -> (Command, String) {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let id = format!("compare-{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        let mut command = self.command(&[verb, "--bundle"]);
+        command.arg(bundle).arg(&id);
+        (command, id)
+    }
+
+    pub fn time_run(&self, bundle: &Path) -> Result<f64> {
+        time(&mut self.launch("run", bundle).0)
+    }
+
+    /// Leaves a container running, and returns its id.
+    pub fn start(&self, bundle: &Path) -> Result<String> {
+        let (mut create, id) = self.launch("create", bundle);
+        time(&mut create)?;
+        time(&mut self.command(&["start", &id]))?;
+        Ok(id)
+    }
+
+    pub fn delete(&self, id: &str) -> Result<f64> {
+        time(&mut self.command(&["delete", "--force", id]))
+    }
+
+    pub fn version(&self) -> Result<String> {
+        let text = succeed(Command::new(&self.program).arg("--version"))?;
+        Ok(text.lines().next().unwrap_or_default().into())
+    }
+}
+
+/// Milliseconds from before the spawn to after the exit. A failure is an error, never a sample.
+pub fn time(command: &mut Command) -> Result<f64> {
+    // A file, since a container that lives on would keep a pipe open.
+    let errors = format!("{SCRATCH}/errors-{:?}", std::thread::current().id());
+    command
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(File::create(&errors)?);
+    let started = Instant::now();
+    let status = command.status()?;
+    let elapsed = started.elapsed().as_secs_f64() * 1e3;
+    if !status.success() {
+        return Err(format!("{command:?}: {status}: {}", fs::read_to_string(errors)?).into());
+    }
+    Ok(elapsed)
+}
+
+/// The standard output of a command that has to succeed.
+pub fn succeed(command: &mut Command) -> Result<String> {
+    let output = command
+        .output()
+        .map_err(|error: io::Error| format!("{command:?}: {error}"))?;
+    if !output.status.success() {
+        return Err(format!("{command:?}: {}", String::from_utf8_lossy(&output.stderr)).into());
+    }
+    Ok(String::from_utf8(output.stdout)?)
+}
