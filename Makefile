@@ -31,13 +31,16 @@ lint:
 	shellcheck --external-sources $(SCRIPTS)
 
 # MEASURES picks some, as in `make bench MEASURES="run exec"`. See docs/performance.md.
+# Only what is measured needs an optimised build.
+BENCH = cargo bench --locked --profile dev --bench compare
+BENCH_PROGRAM = $(abspath $(shell $(BENCH) --no-run 2>&1 | sed -n 's/.*Executable.*(\(.*\))/\1/p'))
 .PHONY: bench bench-vm
-bench:
-	scripts/setup build run peers engines
-	cargo bench --locked --bench compare -- --out target/bench $(MEASURES)
+bench bench-vm: export STOCKADE_TEST_BINARY = $(abspath target/release/stockade)
+bench: build
+	scripts/setup run peers engines
+	$(BENCH) -- --out target/bench $(MEASURES)
 
-BENCH = $(shell cargo bench --locked --bench compare --no-run 2>&1 | sed -n 's/.*Executable.*(\(.*\))/\1/p')
-bench-vm:
-	scripts/setup build run peers vm
-	STOCKADE_ISOLATED=1 scripts/vm $(abspath $(BENCH)) --quick run
-	STOCKADE_ISOLATED=1 STOCKADE_TEST_SYSTEMD=1 scripts/vm --systemd $(abspath $(BENCH)) --quick run
+bench-vm: build
+	scripts/setup run peers vm
+	STOCKADE_ISOLATED=1 scripts/vm $(BENCH_PROGRAM) --quick run
+	STOCKADE_ISOLATED=1 STOCKADE_TEST_SYSTEMD=1 scripts/vm --systemd $(BENCH_PROGRAM) --quick run
