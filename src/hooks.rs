@@ -5,8 +5,8 @@ use std::fs::File;
 use std::io::{Read, Seek, Write};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Command;
-use std::time::Duration;
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 use oci_spec::runtime::{ContainerState, State};
@@ -111,8 +111,7 @@ fn run(hook: &Hook, state: &[u8], folder: Option<&Path>) -> Result<()> {
         .spawn()
         .with_context(|| format!("run {}", hook.path.display()))?;
     if let Some(seconds) = hook.timeout {
-        let process = Running::open(Pid::from_raw(child.id() as i32))?;
-        if !process.exits_within(Duration::from_secs(seconds.unsigned_abs()))? {
+        if !exits_within(&mut child, Duration::from_secs(seconds.unsigned_abs()))? {
             child.kill().and_then(|()| child.wait())?;
             bail!("hook ran past specified timeout of {seconds}s");
         }
@@ -128,4 +127,17 @@ fn run(hook: &Hook, state: &[u8], folder: Option<&Path>) -> Result<()> {
         String::from_utf8_lossy(&text).trim()
     );
     Ok(())
+}
+
+fn exits_within(child: &mut Child, time: Duration) -> Result<bool> {
+    match Running::open(Pid::from_raw(child.id() as i32)) {
+        // gVisor has no pidfds.
+        Err(rustix::io::Errno::NOSYS) => {}
+        process => return process?.exits_within(time),
+    }
+    let started = Instant::now();
+    while child.try_wait()?.is_none() && started.elapsed() < time {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    Ok(child.try_wait()?.is_some())
 }

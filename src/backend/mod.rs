@@ -4,6 +4,7 @@ pub mod dns;
 pub mod microvm;
 pub mod monitor;
 pub mod native;
+pub mod runsc;
 
 use std::os::fd::OwnedFd;
 
@@ -11,7 +12,7 @@ use nix::unistd::Pid;
 
 use crate::bundle::{Process, Resources};
 use crate::enforce::cgroup::Stats;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::gate::Gate;
 use crate::plan::{Plan, ProcessPlan};
 use crate::policy::{BackendKind, Decision};
@@ -97,10 +98,6 @@ pub fn of(decision: &Decision) -> Result<&'static dyn Backend> {
     match decision.choice.backend {
         BackendKind::Native => Ok(&native::Native),
         BackendKind::Microvm => Ok(&microvm::Microvm),
-        other => Err(Error::refused(
-            decision.choice.tier,
-            format!("needs the {other} backend, and this build has none"),
-            "Use another build.",
-        )),
+        BackendKind::Runsc => Ok(&runsc::Runsc),
     }
 }

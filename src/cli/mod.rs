@@ -21,12 +21,14 @@ mod state;
 mod update;
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
 pub use global::Global;
 
 use crate::backend::microvm;
+use crate::backend::runsc::launcher;
 use crate::error::{Error, Result};
 use crate::{host, log, sandbox, sys};
 
@@ -91,6 +93,8 @@ enum Command {
     SandboxInit(Rest),
     #[command(hide = true)]
     GuestInit,
+    #[command(name = launcher::COMMAND, hide = true)]
+    GvisorLaunch { folder: Option<PathBuf> },
 }
 
 #[derive(clap::Args)]
@@ -161,6 +165,7 @@ fn dispatch(
         Command::Completions(args) => completions::run(args),
         Command::Checkpoint(_) => Err(Error::new("checkpoint and restore are not supported")),
         Command::GuestInit => microvm::guest::main().map(|never| match never {}),
+        Command::GvisorLaunch { folder } => launcher::main(folder.as_deref()),
         Command::SandboxInit(Rest { arguments }) => {
             sandbox::init::run(arguments).or_else(|error| {
                 log::error(error);

@@ -5,15 +5,15 @@ use crate::bundle::ContainerPath;
 use crate::error::Result;
 use crate::input::MIB;
 
-const SIZE_LIMIT: u64 = 8 * MIB;
-
 pub struct Passwd(Vec<u8>);
 
 impl Passwd {
+    pub const SIZE_LIMIT: u64 = 8 * MIB;
+
     /// An image with no such file has no users.
     pub fn read(root: &Root) -> Result<Self> {
         Ok(Self(
-            root.read(&ContainerPath::new("/etc/passwd"), SIZE_LIMIT)?
+            root.read(&ContainerPath::new("/etc/passwd"), Self::SIZE_LIMIT)?
                 .unwrap_or_default(),
         ))
     }

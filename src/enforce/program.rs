@@ -33,8 +33,16 @@ impl Program {
 
     /// Takes `HOME` from the container's passwd file if it is unset or empty.
     pub fn default_home(&mut self, root: &Root, uid: u32) -> Result<()> {
+        self.default_home_from(|| Passwd::read(root), uid)
+    }
+
+    pub fn default_home_from(
+        &mut self,
+        read: impl FnOnce() -> Result<Passwd>,
+        uid: u32,
+    ) -> Result<()> {
         if self.var("HOME").is_none_or(<[u8]>::is_empty) {
-            let passwd = Passwd::read(root).context("find the user's home")?;
+            let passwd = read().context("find the user's home")?;
             let entry = [b"HOME=", passwd.home(uid).unwrap_or(b"/")].concat();
             self.env.retain(|entry| entry.as_bytes() != b"HOME=");
             self.env.extend(CString::new(entry));

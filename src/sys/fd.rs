@@ -1,7 +1,7 @@
 //! The descriptor table as a whole.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 
@@ -42,4 +42,16 @@ pub fn place(fd: BorrowedFd, number: RawFd) -> io::Result<()> {
 pub fn is_inherited(number: RawFd) -> bool {
     // SAFETY: F_GETFD takes no pointer and changes nothing, whatever the number.
     unsafe { libc::fcntl(number, libc::F_GETFD) == 0 }
+}
+
+/// Takes ownership of a descriptor, other than a standard stream, that the caller passed.
+pub fn adopt(number: RawFd) -> io::Result<OwnedFd> {
+    if number < 3 || !is_inherited(number) {
+        return Err(Errno::EBADF.into());
+    }
+    // SAFETY: it is open and has no owner: every descriptor that this program owns is
+    // close-on-exec, as this one is from the next line on.
+    let fd = unsafe { OwnedFd::from_raw_fd(number) };
+    rustix::io::fcntl_setfd(&fd, rustix::io::FdFlags::CLOEXEC)?;
+    Ok(fd)
 }

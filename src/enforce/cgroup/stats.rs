@@ -28,6 +28,13 @@ pub struct Stats {
     hugetlb: Value,
 }
 
+impl Stats {
+    /// For a guest, whose processes the host's cgroup does not count.
+    pub fn set_pids(&mut self, current: usize, limit: Option<i64>) {
+        self.pids = json!({"current": current, "limit": limit});
+    }
+}
+
 impl Cgroup {
     pub fn stats(&self) -> Result<Stats> {
         let anchor = self.anchor().context("the container has no cgroup")?;

@@ -1,0 +1,69 @@
+//! The `config.json` that runsc gets.
+//!
+//! It is written from nothing, not edited from the bundle's. So no annotation, hook or path of the
+//! workload's can reach runsc unless it is named here.
+
+use serde_json::{Value, json};
+
+use super::stage::Stage;
+use super::{OWNER, is_member, launcher};
+use crate::bundle::{Mount, NamespaceKind};
+use crate::enforce::credentials::capability_names;
+use crate::plan::Plan;
+use crate::store::Record;
+
+/// `launcher` is the command line of the first process.
+pub fn of(record: &Record, plan: &Plan, stage: &Stage, launcher: &[String]) -> Value {
+    let spec = &record.spec;
+    let capabilities = capability_names(launcher::capabilities(
+        plan.process.credentials.capabilities,
+    ));
+    // gVisor gives all of a sandbox's first processes and execs one set of rlimits, and resets it
+    // to these whenever one starts.
+    let cap = launcher::process_rlimit(record, &plan.process);
+    let mut namespaces = Vec::new();
+    if spec.creates(NamespaceKind::Pid) {
+        namespaces.push(json!({"type": "pid"}));
+    }
+    let annotations = if is_member(record) {
+        json!({"io.kubernetes.cri.container-type": "container", "io.kubernetes.cri.sandbox-id": OWNER})
+    } else {
+        namespaces.push(
+            json!({"type": "network", "path": format!("/proc/{}/ns/net", std::process::id())}),
+        );
+        json!({})
+    };
+    let devices = spec.linux.devices.iter().map(|device| {
+        json!({
+            "path": device.path, "type": device.kind, "major": device.major, "minor": device.minor,
+            "fileMode": device.file_mode.unwrap_or(0o666), "uid": device.uid, "gid": device.gid,
+        })
+    });
+    json!({
+        "ociVersion": "1.0.2",
+        "process": {
+            "terminal": plan.process.terminal.is_some(),
+            "user": {"uid": 0, "gid": 0},
+            "args": launcher,
+            "env": launcher::ENVIRONMENT,
+            "cwd": "/",
+            "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
+            "rlimits": [{"type": "RLIMIT_NPROC", "soft": cap.soft, "hard": cap.hard}],
+            "noNewPrivileges": true,
+        },
+        "root": {"path": stage.root(), "readonly": spec.root.readonly},
+        "hostname": spec.hostname,
+        "mounts": kernel_mounts().iter().chain(&stage.mounts).collect::<Vec<_>>(),
+        "annotations": annotations,
+        "linux": {"namespaces": namespaces, "devices": devices.collect::<Vec<_>>()},
+    })
+}
+
+/// runsc adds `/proc` and `/dev/pts` by itself. Only with the second of these does the container
+/// get a cgroup in the guest, which holds its process cap.
+fn kernel_mounts() -> [Mount; 2] {
+    [
+        Mount::new("/sys", "sysfs", "sysfs", &["ro", "noexec"]),
+        Mount::new("/sys/fs/cgroup", "cgroup", "cgroup", &["ro", "noexec"]),
+    ]
+}

@@ -1,0 +1,228 @@
+//! Calls to a running sandbox, over the socket that runsc's own commands use.
+//!
+//! Running `runsc wait`, `kill` and `exec` instead would keep a 20 MiB process beside every
+//! container and every exec, and the monitor could never give up the right to start programs.
+//! A call is one JSON object each way. The sandbox may have been broken into, so an answer is
+//! bounded in size and in time.
+
+use std::io::{self, BufReader, IoSlice, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Value, json};
+
+use super::launcher;
+use crate::error::{Context, Result, bail, ensure};
+use crate::socket;
+
+const LONGEST_ANSWER: u64 = 4 << 20;
+/// A call shares the container's CPU quota with a workload that may be using all of it.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+/// Standard streams, and the launcher's two pipes.
+const MOST_FILES: usize = 5;
+
+/// Who gets a signal. The numbers are gVisor's.
+#[derive(Clone, Copy)]
+pub enum Delivery {
+    Process = 0,
+    Container = 1,
+    ForegroundGroup = 2,
+}
+
+/// A container's first process, or one that `exec` added.
+#[derive(Clone, Debug)]
+pub struct Task {
+    pub container: String,
+    /// In the guest. 0 stands for the first process.
+    pub pid: i32,
+}
+
+impl Task {
+    pub fn first(container: String) -> Self {
+        Self { container, pid: 0 }
+    }
+}
+
+#[derive(Deserialize)]
+struct Answer<T> {
+    success: bool,
+    #[serde(default)]
+    err: String,
+    result: Option<T>,
+}
+
+#[derive(Deserialize)]
+pub struct GuestProcess {
+    #[serde(default)]
+    pub threads: Vec<i32>,
+}
+
+pub struct Control(UnixStream);
+
+impl Control {
+    pub fn connect(path: &Path) -> Result<Self> {
+        // Engines stop retrying only on these words.
+        let control = socket::connect(path)
+            .map(Self)
+            .context("container not running in a gVisor sandbox")?;
+        control.set_patience(PATIENCE)?;
+        Ok(control)
+    }
+
+    pub fn set_patience(&self, patience: Duration) -> Result<()> {
+        let limit = Some(patience);
+        let set = self
+            .0
+            .set_read_timeout(limit)
+            .and_then(|()| self.0.set_write_timeout(limit));
+        set.context("set a time limit on the gVisor sandbox's socket")
+    }
+
+    /// A sandbox does not exit while a connection is open, in this process or in a child.
+    pub fn close(&self) {
+        // It fails only if the sandbox has gone already.
+        let _ = self.0.shutdown(std::net::Shutdown::Both);
+    }
+
+    pub fn signal(&self, task: &Task, signal: i32, to: Delivery) -> Result<()> {
+        let argument =
+            json!({"CID": task.container, "PID": task.pid, "Signo": signal, "Mode": to as u8});
+        self.call::<IgnoredAny>("containerManager.Signal", argument, &[])
+            .map(drop)
+    }
+
+    /// Asks for the task's exit status. The socket is readable once [`Control::exit_status`] has it.
+    pub fn await_exit(&self, task: &Task) -> Result<()> {
+        match task.pid {
+            0 => self.send("containerManager.Wait", json!(task.container), &[]),
+            pid => self.send(
+                "containerManager.WaitPID",
+                json!({"CID": task.container, "PID": pid}),
+                &[],
+            ),
+        }
+    }
+
+    /// As a shell reports it: 128 more than the number of a fatal signal.
+    pub fn exit_status(&self) -> Result<u8> {
+        let status: i32 = self.receive()?.context("gVisor sent no exit status")?;
+        Ok(match libc::WTERMSIG(status) {
+            0 => libc::WEXITSTATUS(status) as u8,
+            signal => 128 + signal as u8,
+        })
+    }
+
+    /// Starts `command` in a container as the guest's root. `files` become
+    /// its descriptors from 0 up.
+    pub fn execute(
+        &self,
+        container: &str,
+        command: &[String],
+        capabilities: u64,
+        files: &[BorrowedFd],
+        terminal: bool,
+    ) -> Result<Task> {
+        let argument = json!({
+            "ContainerID": container,
+            "argv": command,
+            "envv": launcher::ENVIRONMENT,
+            "wd": "/",
+            "KUID": 0,
+            "KGID": 0,
+            "Capabilities": {
+                "PermittedCaps": capabilities,
+                "EffectiveCaps": capabilities,
+                "BoundingCaps": capabilities,
+            },
+            "StdioIsPty": terminal,
+            "GuestFDs": (0..files.len()).collect::<Vec<_>>(),
+        });
+        let pid = self.call("containerManager.ExecuteAsync", argument, files)?;
+        let pid = pid
+            .filter(|&pid| pid > 0)
+            .context("gVisor named no process")?;
+        Ok(Task {
+            container: container.into(),
+            pid,
+        })
+    }
+
+    pub fn processes(&self, container: &str) -> Result<Vec<GuestProcess>> {
+        Ok(self
+            .call("containerManager.Processes", json!(container), &[])?
+            .unwrap_or_default())
+    }
+
+    /// Announces a container that is to share the sandbox and have this terminal.
+    pub fn add_with_terminal(&self, container: &str, terminal: BorrowedFd) -> Result<()> {
+        self.call::<IgnoredAny>(
+            "containerManager.CreateSubcontainer",
+            json!({"CID": container}),
+            &[terminal],
+        )
+        .map(drop)
+    }
+
+    /// Kills and forgets a container that shares another's sandbox.
+    pub fn remove(&self, container: &str) -> Result<()> {
+        self.call::<IgnoredAny>(
+            "containerManager.DestroySubcontainer",
+            json!(container),
+            &[],
+        )
+        .map(drop)
+    }
+
+    fn call<T: DeserializeOwned>(
+        &self,
+        method: &str,
+        argument: Value,
+        files: &[BorrowedFd],
+    ) -> Result<Option<T>> {
+        self.send(method, argument, files)?;
+        self.receive()
+    }
+
+    fn send(&self, method: &str, argument: Value, files: &[BorrowedFd]) -> Result<()> {
+        let call = json!({"method": method, "arg": argument}).to_string();
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_FILES))];
+        let mut attached = SendAncillaryBuffer::new(&mut space);
+        ensure!(
+            files.is_empty() || attached.push(SendAncillaryMessage::ScmRights(files)),
+            "too many descriptors for {method}"
+        );
+        let bytes = [IoSlice::new(call.as_bytes())];
+        rustix::net::sendmsg(&self.0, &bytes, &mut attached, SendFlags::NOSIGNAL)
+            .map_err(io::Error::from)
+            .and_then(|sent| (&self.0).write_all(&call.as_bytes()[sent..]))
+            .context("container not running: call its gVisor sandbox")
+    }
+
+    fn receive<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        let reader = BufReader::with_capacity(1024, (&self.0).take(LONGEST_ANSWER));
+        let answer = match Answer::deserialize(&mut serde_json::Deserializer::from_reader(reader)) {
+            Ok(answer) => answer,
+            Err(error) if error.io_error_kind() == Some(io::ErrorKind::WouldBlock) => {
+                bail!("the gVisor sandbox does not answer")
+            }
+            Err(error) if error.is_eof() || error.is_io() => {
+                bail!("container not running: its gVisor sandbox has ended")
+            }
+            Err(error) => return Err(error).context("read the gVisor sandbox's answer"),
+        };
+        ensure!(answer.success, "gVisor: {}", answer.err.escape_debug());
+        Ok(answer.result)
+    }
+}
+
+impl AsFd for Control {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

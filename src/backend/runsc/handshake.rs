@@ -1,0 +1,168 @@
+//! What a monitor and the launcher say to each other, over one pipe each way.
+//!
+//! The launcher reports that it is there, and waits. The monitor makes sure that it can watch and
+//! kill it, and only then sends its errand. Executing the workload closes the launcher's pipe.
+//!
+//! A container keeps the launcher that it started with, so after an upgrade these messages pass
+//! between two releases. Like the stored record, they may only gain fields that have a default.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use serde::{Deserialize, Serialize};
+
+use super::control::PATIENCE;
+use super::guest_limits::GuestLimits;
+use crate::bundle::{Process, Spec};
+use crate::error::{Context, Error, Result, bail, ensure};
+use crate::log;
+use crate::plan::Layers;
+
+/// The names of the two pipes, for a launcher that finds them in a folder.
+pub const REQUEST: &str = "request";
+pub const REPORTS: &str = "reports";
+
+/// The launcher's first byte.
+pub const PRESENT: u8 = b'\n';
+
+const LONGEST_REPORTS: usize = 64 << 10;
+
+#[derive(Serialize, Deserialize)]
+pub enum Errand {
+    Launch(Box<Request>),
+    /// For `update`. The sandbox's own call for this does not work.
+    SetLimits(GuestLimits),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Request {
+    pub process: Process,
+    pub layers: Layers,
+    /// Only what applies inside the guest. For an exec, only what applies to a process.
+    pub spec: Spec,
+    pub process_cap: (u64, u64),
+    /// What only a container's first process does.
+    pub setup: Option<Setup>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Setup {
+    /// For the state that hooks get.
+    pub id: String,
+    pub bundle: std::path::PathBuf,
+    /// Paths beneath `/proc`, and their values.
+    pub sysctls: Vec<(String, String)>,
+    pub limits: GuestLimits,
+    pub mounts_tmp: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Report {
+    Warning(String),
+    /// All that remains is to execute the workload, if there is one. A failure may still follow.
+    Done,
+    Failed(Error),
+}
+
+/// The monitor's ends of the pipes. They don't block.
+pub struct Handshake {
+    pub request: File,
+    pub reports: File,
+}
+
+impl Handshake {
+    /// `ended` is readable if the launcher has died.
+    pub fn await_launcher(&self, ended: BorrowedFd) -> Result<()> {
+        await_ready(
+            &self.reports,
+            PollFlags::IN,
+            Some(ended),
+            Some(Instant::now()),
+        )?;
+        let mut first = [0];
+        let present = (&self.reports)
+            .read(&mut first)
+            .is_ok_and(|count| count == 1 && first == [PRESENT]);
+        ensure!(
+            present,
+            "Stockade's launcher did not start in the gVisor sandbox"
+        );
+        Ok(())
+    }
+
+    /// Returns once the errand is done, or the workload has been executed.
+    pub fn send(self, errand: &Errand, ended: BorrowedFd) -> Result<()> {
+        // A hook may take as long as it likes.
+        let has_hooks = matches!(errand, Errand::Launch(request) if !request.spec.hooks.start_container.is_empty());
+        let since = (!has_hooks).then(Instant::now);
+        let bytes = serde_json::to_vec(errand)?;
+        let mut rest = &bytes[..];
+        while !rest.is_empty() {
+            await_ready(&self.request, PollFlags::OUT, Some(ended), since)?;
+            rest = &rest[(&self.request)
+                .write(rest)
+                .context("instruct the launcher")?..];
+        }
+        drop(self.request);
+
+        let (mut reports, mut chunk) = (Vec::new(), [0; 1024]);
+        loop {
+            await_ready(&self.reports, PollFlags::IN, None, since)?;
+            match (&self.reports)
+                .read(&mut chunk)
+                .context("hear from the launcher")?
+            {
+                0 => return conclude(&reports),
+                count => reports.extend(&chunk[..count]),
+            }
+            ensure!(
+                reports.len() <= LONGEST_REPORTS,
+                "the launcher's report is too long"
+            );
+        }
+    }
+}
+
+fn conclude(reports: &[u8]) -> Result<()> {
+    let mut done = false;
+    for report in serde_json::Deserializer::from_slice(reports).into_iter() {
+        match report.context("read the launcher's report")? {
+            Report::Warning(text) => log::warn(text),
+            Report::Done => done = true,
+            Report::Failed(error) => return Err(error),
+        }
+    }
+    ensure!(
+        done,
+        "the process died in the gVisor sandbox before it could start"
+    );
+    Ok(())
+}
+
+/// Fails if `ended` is readable and `pipe` isn't ready, or if patience runs out, counted from `since`.
+fn await_ready(
+    pipe: &File,
+    event: PollFlags,
+    ended: Option<BorrowedFd>,
+    since: Option<Instant>,
+) -> Result<()> {
+    let ended = ended.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+    let mut polled: Vec<_> = [PollFd::new(pipe, event)]
+        .into_iter()
+        .chain(ended)
+        .collect();
+    let left =
+        since.and_then(|since| Timespec::try_from(PATIENCE.saturating_sub(since.elapsed())).ok());
+    match rustix::io::retry_on_intr(|| poll(&mut polled, left.as_ref()))
+        .context("wait for the launcher")?
+    {
+        0 => bail!("the gVisor sandbox does not answer"),
+        _ if polled[0].revents().is_empty() => {
+            bail!("container not running: it ended before the process could start")
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,112 @@
+//! Starts one more process in a running container.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::pipe::{PipeFlags, pipe_with};
+
+use super::control::{Control, Delivery, Task};
+use super::guest_limits::GuestLimits;
+use super::handshake::{Errand, Handshake};
+use super::undertaker::Remains;
+use super::workload::{Origin, Watched};
+use super::{STARTED, connect, guest_id, launcher};
+use crate::backend::Exec;
+use crate::backend::monitor::Stdio;
+use crate::enforce::credentials::Capabilities;
+use crate::error::{Context, Result};
+use crate::store::Container;
+
+pub struct Joined<'a> {
+    pub container: &'a Container,
+    pub exec: &'a Exec<'a>,
+}
+
+impl Origin for Joined<'_> {
+    fn prepare(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn launch(&mut self, stdio: Stdio) -> Result<Watched> {
+        let Self { container, exec } = *self;
+        let (control, plan) = (connect(container)?, exec.plan);
+        let streams = stdio.each_ref().map(AsFd::as_fd);
+        let (task, handshake) = summon(
+            &control,
+            container,
+            streams,
+            plan.terminal.is_some(),
+            plan.credentials.capabilities,
+        )?;
+        drop(stdio);
+        let watched = Watched::new(
+            container,
+            task.clone(),
+            Remains::Guest(control, task, Delivery::Process),
+        )?;
+        handshake.await_launcher(watched.ended())?;
+        handshake.send(
+            &launcher::request(&container.record, exec.process, plan, None),
+            watched.ended(),
+        )?;
+        Ok(watched)
+    }
+}
+
+/// Has the launcher change the limits of a running container in the guest.
+pub fn set_limits(container: &Container, limits: GuestLimits) -> Result<()> {
+    let control = connect(container)?;
+    let (unused, _) = pipe_with(PipeFlags::CLOEXEC).context("make a pipe")?;
+    let (task, handshake) = summon(
+        &control,
+        container,
+        [unused.as_fd(); 3],
+        false,
+        Capabilities::default(),
+    )?;
+    control.await_exit(&task)?;
+    handshake.await_launcher(control.as_fd())?;
+    handshake.send(&Errand::SetLimits(limits), control.as_fd())?;
+    control.exit_status().map(drop)
+}
+
+/// Starts a launcher in the container.
+fn summon(
+    control: &Control,
+    container: &Container,
+    [input, output, errors]: [BorrowedFd; 3],
+    terminal: bool,
+    kept: Capabilities,
+) -> Result<(Task, Handshake)> {
+    let pipe = || pipe_with(PipeFlags::CLOEXEC).context("make a pipe");
+    let ((their_request, request), (reports, their_reports)) = (pipe()?, pipe()?);
+    for end in [&request, &reports] {
+        rustix::io::ioctl_fionbio(end, true).context("set up a pipe")?;
+    }
+    let folder = container
+        .folder
+        .read(STARTED)?
+        .context("container not running")?;
+    let command = launcher::command(&String::from_utf8_lossy(&folder));
+    let files = [
+        input,
+        output,
+        errors,
+        their_request.as_fd(),
+        their_reports.as_fd(),
+    ];
+    let id = guest_id(&container.record);
+    let task = control.execute(
+        &id,
+        &command,
+        launcher::capabilities(kept),
+        &files,
+        terminal,
+    )?;
+    Ok((
+        task,
+        Handshake {
+            request: request.into(),
+            reports: reports.into(),
+        },
+    ))
+}

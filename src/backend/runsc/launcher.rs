@@ -1,0 +1,285 @@
+//! Confines a process from inside the gVisor sandbox, and then becomes it.
+//!
+//! runsc gives an exec no seccomp filter, turns every errno of a filter into EPERM, and ignores
+//! masked paths, read-only paths, the umask and `startContainer` hooks. So every process starts as
+//! this binary instead. It starts as the guest's root, which keeps the container's other processes
+//! from tracing it before it is confined.
+
+use std::convert::Infallible;
+use std::fs::{self, File};
+use std::io::{BufReader, Write};
+use std::os::unix::fs::FileTypeExt;
+use std::path::Path;
+
+use caps::Capability::*;
+use nix::sys::prctl;
+use nix::sys::resource::Resource;
+use rustix::fs::{Mode, OFlags};
+
+use super::guest_root;
+use super::handshake::{self, Errand, Report, Request, Setup};
+use crate::bundle::{Hooks, Linux, Process, Spec};
+use crate::enforce::credentials::{Capabilities, Credentials};
+use crate::enforce::passwd::Passwd;
+use crate::enforce::rlimits::{self, Rlimit};
+use crate::error::{Context, Error, Kind, Result};
+use crate::hooks::{Stage, Subject};
+use crate::plan::ProcessPlan;
+use crate::store::Record;
+use crate::{input, sys};
+
+/// The hidden command. A first process gets the folder with its pipes as an argument, and an exec
+/// gets them as descriptors 3 and 4.
+pub const COMMAND: &str = "gvisor-launch";
+
+/// Without a HOME, gVisor reads the image's passwd file, which may never end.
+pub(super) const ENVIRONMENT: [&str; 1] = ["HOME=/"];
+
+/// gVisor neither enforces these nor lets a process set them.
+const UNSETTABLE: [Resource; 6] = [
+    Resource::RLIMIT_LOCKS,
+    Resource::RLIMIT_MSGQUEUE,
+    Resource::RLIMIT_NICE,
+    Resource::RLIMIT_RTPRIO,
+    Resource::RLIMIT_RTTIME,
+    Resource::RLIMIT_SIGPENDING,
+];
+
+/// The launcher's name in its folder.
+pub(super) const BINARY: &str = "stockade";
+
+/// The command line of the launcher in `folder`, a path in the container.
+pub(super) fn command(folder: &str) -> Vec<String> {
+    vec![format!("{folder}/{BINARY}"), COMMAND.into()]
+}
+
+/// What the launcher starts with: what it needs, and what the workload is to keep.
+pub(super) fn capabilities(kept: Capabilities) -> u64 {
+    let own = [
+        CAP_CHOWN,
+        CAP_DAC_OVERRIDE,
+        CAP_FOWNER,
+        CAP_NET_ADMIN,
+        CAP_SETGID,
+        CAP_SETPCAP,
+        CAP_SETUID,
+        CAP_SYS_ADMIN,
+        CAP_SYS_RESOURCE,
+    ];
+    // runsc allows no raw sockets.
+    own.iter().fold(kept.bounding | kept.permitted, |mask, it| {
+        mask | it.bitmask()
+    }) & !CAP_NET_RAW.bitmask()
+}
+
+/// The tier's cap, which holds for each user across the sandbox. A container's own cap, which may
+/// be lower and can be updated, is on its cgroup in the guest.
+pub(super) fn process_rlimit(record: &Record, process: &ProcessPlan) -> Rlimit {
+    let (resource, ceiling) = (
+        Resource::RLIMIT_NPROC,
+        super::process_ceiling(record).into(),
+    );
+    let asked = process
+        .rlimits
+        .iter()
+        .find(|limit| limit.resource == resource);
+    let (soft, hard) = asked.map_or((ceiling, ceiling), |asked| {
+        (asked.soft.min(ceiling), asked.hard.min(ceiling))
+    });
+    Rlimit {
+        resource,
+        soft,
+        hard,
+    }
+}
+
+/// What the launcher is told. The guest learns nothing of the host that it has no use for.
+pub(super) fn request(
+    record: &Record,
+    process: &Process,
+    plan: &ProcessPlan,
+    setup: Option<Setup>,
+) -> Errand {
+    let whole = &record.spec;
+    let linux = Linux {
+        personality: whole.linux.personality.clone(),
+        memory_policy: whole.linux.memory_policy.clone(),
+        ..Linux::default()
+    };
+    let mut spec = Spec {
+        linux,
+        ..Spec::default()
+    };
+    if setup.is_some() {
+        spec.linux
+            .masked_paths
+            .clone_from(&whole.linux.masked_paths);
+        spec.linux
+            .readonly_paths
+            .clone_from(&whole.linux.readonly_paths);
+        spec.domainname.clone_from(&whole.domainname);
+        if !whole.hooks.start_container.is_empty() {
+            spec.hooks = Hooks {
+                start_container: whole.hooks.start_container.clone(),
+                ..Hooks::default()
+            };
+            spec.annotations.clone_from(&whole.annotations);
+        }
+    }
+    let Rlimit { soft, hard, .. } = process_rlimit(record, plan);
+    Errand::Launch(Box::new(Request {
+        process: process.clone(),
+        layers: record.layers.clone(),
+        spec,
+        process_cap: (soft, hard),
+        setup,
+    }))
+}
+
+pub fn main(folder: Option<&Path>) -> Result<u8> {
+    let (errands, mut reports) = open_pipes(folder)?;
+    prctl::set_dumpable(false).context("become non-dumpable")?;
+    reports
+        .write_all(&[handshake::PRESENT])
+        .context("report to the monitor")?;
+    let outcome = match serde_json::from_reader(BufReader::new(errands))
+        .context("read the monitor's request")
+    {
+        Ok(Errand::Launch(request)) => launch(&request, &reports).map(drop),
+        Ok(Errand::SetLimits(limits)) => limits.set_again(),
+        Err(error) => Err(error),
+    };
+    let status = outcome.is_err().into();
+    report(
+        &reports,
+        &outcome.map_or_else(Report::Failed, |()| Report::Done),
+    )?;
+    Ok(status)
+}
+
+/// The order of confinement.
+fn launch(request: &Request, reports: &File) -> Result<Infallible> {
+    let mut plan = ProcessPlan::new(&request.process, &request.spec, &request.layers)?;
+    if let Some(setup) = &request.setup {
+        guest_root::set_up(&request.spec, setup, &plan).map_err(unenforceable)?;
+    }
+    let (uid, limits) = (plan.credentials.uid, limits(&plan, request.process_cap));
+    plan.program.default_home_from(read_passwd, uid)?;
+    give_streams(&plan.credentials)?;
+    rustix::process::umask(Mode::from(plan.umask));
+    plan.tuning.apply()?;
+    rlimits::make_room(&limits).map_err(unenforceable)?;
+    let cwd = &plan.cwd;
+    std::env::set_current_dir(cwd.as_str())
+        .with_context(|| format!("chdir to cwd (\"{cwd}\") set in config.json failed"))?;
+
+    for warning in assume(plan.credentials.clone()).map_err(unenforceable)? {
+        report(reports, &Report::Warning(warning))?;
+    }
+    prctl::set_no_new_privs()
+        .context("set no_new_privs")
+        .map_err(unenforceable)?;
+    let path = plan.program.find()?;
+    // Rust ignores it, and an ignored signal stays ignored.
+    sys::process::reset_signal(libc::SIGPIPE).context("reset the signals")?;
+    rlimits::apply(&limits).map_err(unenforceable)?;
+    plan.filter
+        .as_ref()
+        .context("the tier has no seccomp filter")?
+        .install()
+        .map_err(unenforceable)?;
+
+    if let Some(Setup { id, bundle, .. }) = &request.setup {
+        let Spec {
+            annotations, hooks, ..
+        } = &request.spec;
+        Subject {
+            id,
+            bundle,
+            annotations,
+            hooks,
+        }
+        .run(Stage::StartContainer, Some(nix::unistd::getpid()))?;
+    }
+    report(reports, &Report::Done)?;
+    Err(plan.program.execute(&path))
+}
+
+fn open_pipes(folder: Option<&Path>) -> Result<(File, File)> {
+    let pipes = match folder {
+        Some(folder) => File::open(folder.join(handshake::REQUEST)).and_then(|request| {
+            Ok((
+                request,
+                File::options()
+                    .write(true)
+                    .open(folder.join(handshake::REPORTS))?,
+            ))
+        }),
+        None => {
+            sys::fd::adopt(3).and_then(|request| Ok((request.into(), sys::fd::adopt(4)?.into())))
+        }
+    };
+    pipes.context("only Stockade runs this command, inside a gVisor sandbox")
+}
+
+fn report(mut reports: &File, report: &Report) -> Result<()> {
+    reports
+        .write_all(&serde_json::to_vec(report)?)
+        .context("report to the monitor")
+}
+
+fn limits(plan: &ProcessPlan, (soft, hard): (u64, u64)) -> Vec<Rlimit> {
+    let cap = Rlimit {
+        resource: Resource::RLIMIT_NPROC,
+        soft,
+        hard,
+    };
+    let is_kept =
+        |limit: &Rlimit| limit.resource != cap.resource && !UNSETTABLE.contains(&limit.resource);
+    plan.rlimits
+        .iter()
+        .copied()
+        .filter(is_kept)
+        .chain([cap])
+        .collect()
+}
+
+/// gVisor has no `openat2`, and this process is inside the root already.
+fn read_passwd() -> Result<Passwd> {
+    let path = Path::new("/etc/passwd");
+    match fs::metadata(path) {
+        Ok(found) if found.is_file() => {
+            let file = rustix::fs::open(path, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+            input::read_bytes(File::from(file), Passwd::SIZE_LIMIT).map(Passwd::from)
+        }
+        Ok(found) if !found.file_type().is_char_device() => Err(Error::new(
+            "the container's /etc/passwd is not a regular file",
+        )),
+        _ => Ok(Vec::new().into()),
+    }
+}
+
+/// Lets the user open `/dev/stdout` and its kin. The owner changes only in the guest.
+fn give_streams(user: &Credentials) -> Result<()> {
+    use rustix::stdio::{stderr, stdin, stdout};
+    let give = |stream| std::os::unix::fs::fchown(stream, Some(user.uid), Some(user.gid));
+    [stdin(), stdout(), stderr()]
+        .into_iter()
+        .try_for_each(give)
+        .context("give the standard streams to the user")
+}
+
+fn assume(mut credentials: Credentials) -> Result<Vec<String>> {
+    let sets = &mut credentials.capabilities;
+    let mut warnings = Vec::new();
+    if sets.inheritable != 0 && rustix::thread::clear_ambient_capability_set().is_err() {
+        warnings.push("this gVisor has no ambient capabilities, so only root keeps any".into());
+        (sets.inheritable, sets.ambient) = (0, 0);
+    }
+    warnings.extend(credentials.assume(false)?);
+    Ok(warnings)
+}
+
+fn unenforceable(error: Error) -> Error {
+    error.with_kind(Kind::Unenforceable)
+}

@@ -1,0 +1,308 @@
+//! Containers in a gVisor sandbox.
+//!
+//! `create` assembles the filesystem in the monitor's mount namespace and looks for the program.
+//! The sandbox boots at `start`, because runsc copies the network's settings once, and Docker
+//! makes them between the two commands. runsc itself applies little of a spec to an exec, so every
+//! process starts as the `launcher`, which confines it from inside the guest.
+//!
+//! In the container's state folder, `runsc/` is the bundle and the state root that runsc is given.
+
+mod config;
+mod control;
+mod first;
+mod guest_limits;
+mod guest_root;
+mod handshake;
+mod joined;
+pub mod launcher;
+mod network;
+mod program;
+mod stage;
+mod undertaker;
+mod workload;
+
+use std::path::PathBuf;
+use std::time::{Duration, UNIX_EPOCH};
+
+pub use program::locate;
+
+use self::control::{Control, Delivery, Task};
+use self::guest_limits::GuestLimits;
+use super::{Backend, Exec, Io, Spawned, monitor};
+use crate::bundle::{DeviceRule, NamespaceKind, Resources, Spec};
+use crate::enforce::cgroup::Stats;
+use crate::enforce::namespaces::{Handle, inode_of};
+use crate::error::{Context, Error, Result, ensure};
+use crate::gate::Gate;
+use crate::host;
+use crate::plan::Plan;
+use crate::policy::Decision;
+use crate::store::{Container, Record};
+
+/// What the sandbox's kernel, its file server and the monitor may use on top of the memory limit.
+pub const MEMORY_OVERHEAD: i64 = 48 << 20;
+
+/// Reaching the host's cap on threads kills the whole sandbox, so it lies far above what the
+/// guest's own cap can lead to: each guest thread takes up to four on the host.
+const HOST_THREADS_EACH: i64 = 8;
+const HOST_THREADS_BASE: i64 = 512;
+
+/// runsc's name for the container that owns a sandbox.
+const OWNER: &str = "sandbox";
+const FOLDER: &str = "runsc";
+/// Written once the first process is confined and running. It names the launcher's folder.
+const STARTED: &str = "runsc.started";
+
+pub struct Runsc;
+
+impl Backend for Runsc {
+    fn check(&self, decision: &Decision) -> Result<()> {
+        locate(decision)?;
+        if host::is_rootless() {
+            let fix = "Run Stockade as root, or use the standard tier.";
+            return Err(Error::refused(
+                decision.choice.tier,
+                "needs root to run gVisor",
+                fix,
+            ));
+        }
+        Ok(())
+    }
+
+    fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
+        refuse_unsupported(container, plan)?;
+        let mut resources = host_limits(&container.record, &plan.resources);
+        if container.record.decision.runsc.platform == "kvm" {
+            let (kind, access) = ("c".into(), "rw".into());
+            resources.devices.push(DeviceRule {
+                allow: true,
+                kind,
+                major: Some(10),
+                minor: Some(232),
+                access,
+            });
+        }
+        let mut guest = workload::Workload::new(first::First::new(container, plan)?);
+        monitor::create(container, plan, &resources, io, gate, &mut guest)
+    }
+
+    fn exec(&self, container: &Container, exec: Exec, io: Io, gate: Gate) -> Result<Spawned> {
+        container.expect_running()?;
+        ensure!(
+            has_started(container),
+            "cannot exec in a container that is not started: gVisor boots at start"
+        );
+        let mut guest = workload::Workload::new(joined::Joined {
+            container,
+            exec: &exec,
+        });
+        monitor::exec(container, &exec, io, gate, &mut guest)
+    }
+
+    fn kill(&self, container: &Container, signal: i32, all: bool) -> Result<()> {
+        let cgroup = &container.record.cgroup;
+        if signal == libc::SIGKILL {
+            // This asks nothing of the sandbox. One that is another container's ends this one's
+            // processes when their file server dies.
+            cgroup.kill_all(signal)?;
+        }
+        let Some(monitor) = container.folder.running()? else {
+            return Ok(());
+        };
+        let is_forwardable = signal == libc::SIGKILL || !(all || signal == libc::SIGSTOP);
+        if is_forwardable || !has_started(container) || cgroup.is_frozen() {
+            return monitor.signal(signal);
+        }
+        send(
+            container,
+            signal,
+            if all {
+                Delivery::Container
+            } else {
+                Delivery::Process
+            },
+        )
+    }
+
+    /// A container in another's sandbox has no host process to freeze but its monitor and file server.
+    fn pause(&self, container: &Container) -> Result<()> {
+        if is_member(&container.record) && has_started(container) {
+            send(container, libc::SIGSTOP, Delivery::Container)?;
+        }
+        container.record.cgroup.freeze()
+    }
+
+    fn resume(&self, container: &Container) -> Result<()> {
+        container.record.cgroup.thaw()?;
+        if is_member(&container.record) && has_started(container) {
+            send(container, libc::SIGCONT, Delivery::Container)?;
+        }
+        Ok(())
+    }
+
+    fn update(&self, container: &Container, changes: &Resources) -> Result<()> {
+        let record = &container.record;
+        let (changes, is_frozen) = (changes.limits(), record.cgroup.is_frozen());
+        let moves_cap =
+            changes.pids.limit.is_some() && changes.pids != record.spec.linux.resources.pids;
+        ensure!(
+            !(is_frozen && moves_cap),
+            "cannot change the process cap of a paused gVisor container: resume it first"
+        );
+        record.cgroup.update(&host_limits(record, &changes))?;
+        if has_started(container) && !is_frozen {
+            joined::set_limits(container, GuestLimits::of(&changes))?;
+        }
+        Ok(())
+    }
+
+    fn stats(&self, container: &Container) -> Result<Stats> {
+        let record = &container.record;
+        let mut stats = record.cgroup.stats()?;
+        if has_started(container) && !record.cgroup.is_frozen() {
+            let processes = connect(container)?.processes(&guest_id(record))?;
+            let threads = processes.iter().map(|process| process.threads.len()).sum();
+            stats.set_pids(threads, record.spec.linux.resources.pids.limit);
+        }
+        Ok(stats)
+    }
+
+    /// A sandbox goes with its owner's cgroup. Any other container has to be taken out of it.
+    fn destroy(&self, container: &Container) -> Result<()> {
+        if !is_member(&container.record) {
+            return Ok(());
+        }
+        container.record.cgroup.kill_all(libc::SIGKILL)?;
+        // The sandbox may be gone or frozen, or never have heard of the container. Its processes
+        // are dead or doomed either way, and this only frees their memory.
+        let removed = connect(container).and_then(|control| {
+            control.set_patience(Duration::from_secs(5))?;
+            control.remove(&guest_id(&container.record))
+        });
+        removed.unwrap_or_else(crate::log::debug);
+        Ok(())
+    }
+}
+
+fn refuse_unsupported(container: &Container, plan: &Plan) -> Result<()> {
+    let Record {
+        spec,
+        decision,
+        layers,
+        ..
+    } = &container.record;
+    let refuse = |what: &str, fix: &str| {
+        let cause = format!("runs on gVisor, which can't {what}");
+        Err(Error::refused(
+            decision.choice.tier,
+            cause,
+            format!("{fix}, or use the standard tier."),
+        ))
+    };
+    if has_id_mappings(spec) {
+        return refuse(
+            "use a user namespace or an idmapped mount",
+            "Remove it (the sandbox has one of its own)",
+        );
+    }
+    if layers
+        .filter
+        .as_ref()
+        .is_some_and(|filter| filter.notifies())
+    {
+        return refuse("notify a seccomp agent", "Remove SCMP_ACT_NOTIFY");
+    }
+    if plan.namespaces.joins(NamespaceKind::Mount) {
+        return refuse(
+            "join another container's mount namespace",
+            "Share a volume instead",
+        );
+    }
+    if !is_member(&container.record) {
+        return Ok(());
+    }
+    let sandbox = container
+        .sandbox()?
+        .context("the container has no sandbox")?;
+    let owner = sandbox.expect_running().context("join the sandbox")?;
+    ensure!(
+        has_started(&sandbox),
+        "the sandbox {} has not been started",
+        sandbox.record.id
+    );
+    let network = spec
+        .namespace(NamespaceKind::Network)
+        .and_then(|namespace| namespace.joined());
+    let network = network
+        .map(|path| Handle::open(NamespaceKind::Network, path)?.inode())
+        .transpose()?;
+    if network != inode_of(owner.pid, NamespaceKind::Network) {
+        return refuse(
+            "give two networks to containers that share a sandbox",
+            "Join its network namespace too",
+        );
+    }
+    Ok(())
+}
+
+fn has_id_mappings(spec: &Spec) -> bool {
+    let is_mapped = |mount: &crate::bundle::Mount| {
+        !mount.uid_mappings.is_empty() || mount.has_option("idmap") || mount.has_option("ridmap")
+    };
+    spec.namespace(NamespaceKind::User).is_some() || spec.mounts.iter().any(is_mapped)
+}
+
+/// The most processes that the container can ever be allowed, whatever `update` does.
+fn process_ceiling(record: &Record) -> u32 {
+    record
+        .decision
+        .rules
+        .as_ref()
+        .map_or(u32::MAX, |rules| rules.pids_max)
+}
+
+fn host_limits(record: &Record, limits: &Resources) -> Resources {
+    /// The kernel takes no larger `pids.max`.
+    const MOST: i64 = 4 << 20;
+    let threads = HOST_THREADS_BASE + HOST_THREADS_EACH * i64::from(process_ceiling(record));
+    monitor::with_overhead(limits, MEMORY_OVERHEAD, threads.min(MOST))
+}
+
+/// Whether the container runs in another one's sandbox.
+fn is_member(record: &Record) -> bool {
+    record.decision.choice.sandbox.is_some()
+}
+
+fn has_started(container: &Container) -> bool {
+    container.folder.has(STARTED)
+}
+
+/// runsc's name for the container. The real id may be too long for runsc's file names, and a
+/// sandbox never takes a name twice, though an id may come back.
+fn guest_id(record: &Record) -> String {
+    if !is_member(record) {
+        return OWNER.into();
+    }
+    let created = record
+        .created
+        .duration_since(UNIX_EPOCH)
+        .unwrap_or_default();
+    format!(
+        "member-{:x}-{}",
+        created.as_nanos(),
+        &record.id[..record.id.len().min(12)]
+    )
+}
+
+fn folder(container: &Container) -> PathBuf {
+    container.folder.path().join(FOLDER)
+}
+
+/// A member's folder has a link to its sandbox's socket.
+fn connect(container: &Container) -> Result<Control> {
+    Control::connect(&folder(container).join(format!("runsc-{OWNER}.sock")))
+}
+
+fn send(container: &Container, signal: i32, to: Delivery) -> Result<()> {
+    connect(container)?.signal(&Task::first(guest_id(&container.record)), signal, to)
+}

@@ -1,0 +1,174 @@
+//! Finds and runs the `runsc` program.
+
+use std::convert::Infallible;
+use std::os::fd::AsFd;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use nix::sched::CloneFlags;
+use rustix::mount::MountFlags;
+use serde::Deserialize;
+
+use crate::backend::monitor::{Stdio, jail};
+use crate::error::{Context, Error, Kind, Result};
+use crate::host::Running;
+use crate::policy::Decision;
+use crate::{host, input, sys};
+
+/// Never the caller's `PATH`, which would let it choose the sandbox. Refusals name the last.
+const USUAL_PLACES: [&str; 4] = [
+    "/usr/local/sbin/runsc",
+    "/usr/local/bin/runsc",
+    "/usr/sbin/runsc",
+    "/usr/bin/runsc",
+];
+
+const FLAGS: [&str; 8] = [
+    // The working folder by a short name: with a long one, runsc puts its socket in /run or /tmp.
+    "--root=/proc/self/cwd",
+    "--log=log.json",
+    "--log-format=json",
+    // It inherits the monitor's cgroup.
+    "--ignore-cgroups",
+    // The sandbox's kernel then runs as nobody, and can't open a file of the host.
+    "--directfs=false",
+    // Writes must reach the root filesystem, where the engine keeps them.
+    "--overlay2=none",
+    // For the launcher's two pipes. Sockets of the host stay out of reach.
+    "--host-fifo=open",
+    "--host-uds=none",
+];
+
+const LOG: &str = "log.json";
+
+/// What some builds say in every network namespace on a recent kernel.
+const MISTAKEN_FOR_HOST: &str = "root network namespace";
+
+/// The `runsc` that the policy means, if it can be executed.
+pub fn locate(decision: &Decision) -> Result<PathBuf> {
+    let usual = || {
+        USUAL_PLACES
+            .into_iter()
+            .map(Path::new)
+            .find(|path| path.exists())
+    };
+    let path = decision
+        .runsc
+        .path
+        .as_deref()
+        .or_else(usual)
+        .unwrap_or(Path::new(USUAL_PLACES[3]));
+    let problem = match std::fs::metadata(path) {
+        Ok(file) if file.is_file() && file.permissions().mode() & 0o111 != 0 => {
+            return Ok(path.into());
+        }
+        Ok(_) => "is not an executable file".into(),
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => "does not exist".into(),
+        Err(error) => format!("can't be reached ({})", Error::from(error)),
+    };
+    Err(Error::refused(
+        decision.choice.tier,
+        format!("needs runsc, and {} {problem}", path.display()),
+        format!(
+            "Install gVisor, or set [runsc] path in {}.",
+            decision.policy_path.display()
+        ),
+    ))
+}
+
+/// runsc, as it is run for one container.
+pub struct Program<'a> {
+    pub path: &'a Path,
+    /// Its bundle and its state root.
+    pub folder: &'a Path,
+    pub flags: Vec<String>,
+    /// What the container gets.
+    pub stdio: &'a Stdio,
+}
+
+impl Program<'_> {
+    pub fn run(&self, args: &[&str]) -> Result<()> {
+        self.run_after(|| Ok(()), args)
+    }
+
+    /// Starts a sandbox that takes over the network namespace, which is known not to be the host's.
+    pub fn start_networked(&self, id: &str) -> Result<()> {
+        match self.run(&["start", id]) {
+            // Builds up to July 2024 tell the host's by a sysctl that every namespace has now.
+            Err(error) if error.to_string().contains(MISTAKEN_FOR_HOST) => {
+                self.run_after(hide_core_sysctls, &["start", id])
+            }
+            result => result,
+        }
+    }
+
+    fn run_after(&self, prepare: fn() -> Result<()>, args: &[&str]) -> Result<()> {
+        let log = self.folder.join(LOG);
+        std::fs::write(&log, "").with_context(|| format!("write {}", log.display()))?;
+        let child = || {
+            let Err(error) = prepare().and_then(|()| self.execute(args));
+            // The status still says that it failed.
+            let _ = std::fs::write(
+                &log,
+                serde_json::json!({"msg": error.to_string()}).to_string(),
+            );
+            1
+        };
+        let pid = sys::process::clone(CloneFlags::empty(), None, child).context("start runsc")?;
+        let process = Running::open(pid).context("wait for runsc")?;
+        let cause = if process.exits_within(super::control::PATIENCE)? {
+            match host::wait(pid)? {
+                0 => return Ok(()),
+                137 => "it was OOM-killed (memory limit too low?), or killed from outside".into(),
+                status => logged_errors(&log).unwrap_or_else(|| format!("exit status {status}")),
+            }
+        } else {
+            process.signal(libc::SIGKILL)?;
+            "it did not finish in time".into()
+        };
+        let message = format!("{} {}: {cause}", self.path.display(), args[0]);
+        Err(Error::new(message).with_kind(Kind::Unenforceable))
+    }
+
+    fn execute(&self, args: &[&str]) -> Result<Infallible> {
+        for (number, stream) in (0..).zip(self.stdio) {
+            sys::fd::place(stream.as_fd(), number)?;
+        }
+        // Away from the monitor's terminal, whose signals are the workload's.
+        rustix::process::setsid()?;
+        sys::process::reset_signals()?;
+        let mut command = Command::new(self.path);
+        command
+            .args(FLAGS)
+            .args(&self.flags)
+            .args(args)
+            .env_clear()
+            .current_dir(self.folder);
+        Err(command.exec().into())
+    }
+}
+
+fn hide_core_sysctls() -> Result<()> {
+    jail::own_mounts()?;
+    rustix::mount::mount(
+        "tmpfs",
+        "/proc/sys/net/core",
+        "tmpfs",
+        MountFlags::RDONLY,
+        None,
+    )
+    .context("cover /proc/sys/net/core")
+}
+
+fn logged_errors(log: &Path) -> Option<String> {
+    #[derive(Deserialize)]
+    struct Line {
+        msg: String,
+    }
+    let text = input::read_path(log, input::MIB).ok()?;
+    let lines = serde_json::Deserializer::from_str(&text).into_iter::<Line>();
+    let messages: Vec<String> = lines.map_while(Result::ok).map(|line| line.msg).collect();
+    (!messages.is_empty()).then(|| messages.join("; "))
+}

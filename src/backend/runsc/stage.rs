@@ -1,0 +1,267 @@
+//! The files that runsc serves to a container, gathered in the monitor's mount namespace.
+//!
+//! runsc resolves paths by name, at `start`. So the root is built at `create` by the native
+//! backend's code, through descriptors, and runsc is given mounts that nobody else can see or swap.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use nix::sched::CloneFlags;
+use rustix::fs::{AtFlags, FileType, OFlags, StatxAttributes, StatxFlags};
+use rustix::mount::MountFlags;
+
+use crate::bundle::{ContainerPath, Mount};
+use crate::enforce::cgroup::Hierarchy;
+use crate::enforce::rootfs::{self, Flags, Host, Root, Rootfs, Source, Switch, What};
+use crate::error::{Context, Result, bail};
+use crate::gate::Gate;
+use crate::plan::{Plan, ProcessPlan};
+use crate::sys::mount::{Attributes, set_attributes};
+use crate::{host, sys};
+
+const ROOT: &str = "root";
+
+pub struct Stage {
+    folder: PathBuf,
+    /// For runsc's `config.json`. No destination has a symbolic link in it.
+    pub mounts: Vec<Mount>,
+}
+
+impl Stage {
+    /// Fails as the native backend would if the root can't be built or lacks the program.
+    pub fn build(folder: PathBuf, plan: &Plan) -> Result<Self> {
+        std::fs::create_dir(&folder).with_context(|| format!("make {}", folder.display()))?;
+        // The sandbox can write to the launcher's folder in here.
+        let limits = c"mode=700,size=2m,nr_inodes=16k";
+        rustix::mount::mount("tmpfs", &folder, "tmpfs", MountFlags::NOSUID, limits)
+            .with_context(|| format!("mount a tmpfs on {}", folder.display()))?;
+        let rootfs = host_part(
+            plan.rootfs
+                .as_ref()
+                .context("the plan has no root filesystem")?,
+        );
+        let built = rootfs.build(Switch::Pivot, &NoHelp)?;
+        refuse_linked_kernel_folders(&built.root)?;
+        built.make_working_folder(&plan.process.cwd)?;
+        find_program(&built.root, &plan.process)?;
+
+        let mut stage = Self {
+            folder,
+            mounts: Vec::new(),
+        };
+        stage.expose(ROOT, built.root.as_fd())?;
+        for (index, mount) in rootfs.mounts.iter().enumerate() {
+            stage
+                .add(&built.root, index, mount)
+                .with_context(|| format!("pass {} to gVisor", mount.destination))?;
+        }
+        Ok(stage)
+    }
+
+    pub fn root(&self) -> PathBuf {
+        self.folder.join(ROOT)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
+    }
+
+    /// Binds the file or folder `name` of the stage into the container.
+    pub fn bind(&mut self, name: &str, destination: &str, options: &[&str]) {
+        let source = self.path(name);
+        self.push(Mount::new(
+            destination,
+            "bind",
+            &source.to_string_lossy(),
+            &[&["rbind"], options].concat(),
+        ));
+    }
+
+    /// Puts a file of the host on the stage, read-only.
+    pub fn expose_read_only(&self, name: &str, file: &Path) -> Result<()> {
+        let failed = || format!("mount {} for gVisor", file.display());
+        let file = rootfs::open_source(None, file, false).with_context(failed)?;
+        let read_only = Attributes {
+            set: libc::MOUNT_ATTR_RDONLY,
+            ..Attributes::default()
+        };
+        set_attributes(self.expose(name, file.as_fd())?.as_fd(), true, read_only)
+            .with_context(failed)
+    }
+
+    /// runsc orders mounts by the length of their destination, so of two at one place either could win.
+    fn push(&mut self, mount: Mount) {
+        self.mounts
+            .retain(|earlier| earlier.destination != mount.destination);
+        self.mounts.push(mount);
+    }
+
+    fn add(&mut self, root: &Root, index: usize, mount: &rootfs::Mount) -> Result<()> {
+        // A later mount may have hidden this one.
+        let Some(top) = root.find(&mount.destination)? else {
+            return Ok(());
+        };
+        let seen = rustix::fs::statx(&top, c"", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS)?;
+        if !seen.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
+            return Ok(());
+        }
+        let destination = place_in(root, &top)?;
+        let attributes = mount.flags.to_attributes().set | mount.recursive.set;
+        let flags = [
+            (libc::MOUNT_ATTR_RDONLY, "ro"),
+            (libc::MOUNT_ATTR_NOEXEC, "noexec"),
+        ];
+        let mut options: Vec<&str> = flags
+            .iter()
+            .filter(|(flag, _)| attributes & flag != 0)
+            .map(|it| it.1)
+            .collect();
+        match &mount.what {
+            // The guest's own tmpfs is faster. The host's has worked out the owner, mode and size.
+            What::Filesystem {
+                data,
+                copy_up: false,
+                ..
+            } => {
+                let filesystem = rustix::fs::fstatvfs(&top)?;
+                let size = format!("size={}", filesystem.f_blocks * filesystem.f_frsize);
+                let mode = format!("mode={:o}", seen.stx_mode & 0o7777);
+                let (uid, gid) = (
+                    format!("uid={}", seen.stx_uid),
+                    format!("gid={}", seen.stx_gid),
+                );
+                options.extend([mode.as_str(), &uid, &gid]);
+                options.extend(
+                    (data.contains("size=") && filesystem.f_blocks > 0).then_some(size.as_str()),
+                );
+                self.push(Mount::new(destination.as_str(), "tmpfs", "tmpfs", &options));
+            }
+            _ => {
+                self.expose(&index.to_string(), top.as_fd())?;
+                self.bind(&index.to_string(), destination.as_str(), &options);
+            }
+        }
+        Ok(())
+    }
+
+    fn expose(&self, name: &str, source: BorrowedFd) -> Result<OwnedFd> {
+        let expose = || -> Result<OwnedFd> {
+            let (stage, name) = (Root::at(&self.folder)?, ContainerPath::new(name));
+            let is_folder = FileType::from_raw_mode(rustix::fs::fstat(source)?.st_mode).is_dir();
+            let target = if is_folder {
+                stage.create_folder(&name)
+            } else {
+                stage.create_file(&name)
+            }?;
+            let tree = rootfs::clone_tree(source, true)?;
+            rootfs::attach(tree.as_fd(), target.as_fd())?;
+            Ok(tree)
+        };
+        expose().with_context(|| format!("mount {}", self.path(name).display()))
+    }
+}
+
+/// The binds and tmpfs mounts. The guest's kernel provides the other filesystems and the devices.
+fn host_part(rootfs: &Rootfs) -> Rootfs {
+    let is_on_host = |mount: &&rootfs::Mount| match &mount.what {
+        What::Bind { .. } => true,
+        What::Filesystem { kind, .. } => kind == "tmpfs",
+        What::Cgroups { .. } => false,
+    };
+    let mut mounts: Vec<_> = rootfs.mounts.iter().filter(is_on_host).cloned().collect();
+    // The launcher's mount point goes there, and must not be left in the image.
+    if !mounts.iter().any(|mount| mount.destination == *"/dev") {
+        let what = What::Filesystem {
+            kind: "tmpfs".into(),
+            source: "tmpfs".into(),
+            data: "mode=755".into(),
+            copy_up: false,
+        };
+        let (flags, recursive) = (Flags::default(), Flags::default());
+        mounts.insert(
+            0,
+            rootfs::Mount {
+                destination: ContainerPath::new("/dev"),
+                what,
+                flags,
+                recursive,
+                propagation: Vec::new(),
+            },
+        );
+    }
+    Rootfs {
+        mounts,
+        devices: None,
+        propagation: None,
+        ..rootfs.clone()
+    }
+}
+
+/// Through a link, the image could choose where these go, and so what gets masked and what
+/// the launcher's path leads to.
+fn refuse_linked_kernel_folders(root: &Root) -> Result<()> {
+    match ["dev", "proc", "sys"]
+        .into_iter()
+        .find(|name| rustix::fs::readlinkat(root, *name, Vec::new()).is_ok())
+    {
+        Some(name) => bail!("/{name} must be mounted on ordinary directory, not a link"),
+        None => Ok(()),
+    }
+}
+
+/// Where `file` is in the container, with the image's links followed.
+fn place_in(root: &Root, file: &OwnedFd) -> Result<ContainerPath> {
+    let path = |fd: BorrowedFd| std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd()));
+    let (top, file) = (path(root.as_fd())?, path(file.as_fd())?);
+    let inside = file.strip_prefix(top).ok().and_then(Path::to_str);
+    inside
+        .map(ContainerPath::new)
+        .context("its real path is not UTF-8, or lies outside the root")
+}
+
+/// Engines expect a missing program to fail `create`. This looks for it as its user will.
+fn find_program(root: &Root, process: &ProcessPlan) -> Result<()> {
+    if process.program.args[0].as_bytes().starts_with(b"/proc/") {
+        return Ok(());
+    }
+    let (gate, starter) = Gate::direct()?;
+    let look = || -> Result<()> {
+        rustix::process::fchdir(root)?;
+        rustix::process::chroot(".")?;
+        let cwd = root.open_as(&process.cwd, OFlags::PATH | OFlags::DIRECTORY);
+        let entered = cwd.and_then(|cwd| Ok(rustix::process::fchdir(cwd)?));
+        entered.with_context(|| {
+            format!(
+                "chdir to cwd (\"{}\") set in config.json failed",
+                process.cwd
+            )
+        })?;
+        process.credentials.assume(false)?;
+        process.program.find().map(drop)
+    };
+    let child = move || {
+        gate.wait()
+            .and_then(|()| look())
+            .map_err(|error| gate.fail(&error))
+            .is_err()
+            .into()
+    };
+    let pid =
+        sys::process::clone(CloneFlags::empty(), None, child).context("look for the program")?;
+    let found = starter.start();
+    host::wait(pid)?;
+    found
+}
+
+/// The monitor is root on the host, so there is nothing that it has to ask for.
+struct NoHelp;
+
+impl Host for NoHelp {
+    fn open(&self, _: Source) -> Result<OwnedFd> {
+        bail!("permission denied")
+    }
+
+    fn cgroups(&self) -> Result<&[Hierarchy]> {
+        Ok(&[])
+    }
+}

@@ -1,0 +1,149 @@
+//! A running process in the sandbox, as its monitor sees it.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::termios::Winsize;
+
+use super::control::{Control, Delivery, Task};
+use super::undertaker::{Remains, Undertaker};
+use crate::backend::monitor::{Guest, Stdio};
+use crate::error::{Context, Result};
+use crate::host;
+use crate::store::Container;
+
+/// The status of a workload whose sandbox died under it, as when the host's OOM killer chose it.
+const KILLED: u8 = 128 + libc::SIGKILL as u8;
+
+/// How long a sandbox gets to write back its files once its first process has ended.
+const SHUTDOWN: Duration = Duration::from_secs(10);
+
+/// How a process comes to be: as a container's first, or by joining one.
+pub trait Origin {
+    fn prepare(&mut self) -> Result<()>;
+
+    /// Returns once the workload has been executed.
+    fn launch(&mut self, stdio: Stdio) -> Result<Watched>;
+}
+
+/// A process that dies with this one.
+pub struct Watched {
+    task: Task,
+    /// Readable once the process has ended.
+    exit: Control,
+    calls: Control,
+    remains: Remains,
+    undertaker: Undertaker,
+}
+
+impl Watched {
+    pub fn new(container: &Container, task: Task, remains: Remains) -> Result<Self> {
+        let undertaker = Undertaker::hire(&remains)?;
+        // Only gVisor answers this, so a program that merely has its name gets no further.
+        let calls = super::connect(container)?;
+        calls.processes(&task.container)?;
+        let exit = super::connect(container)?;
+        exit.await_exit(&task)?;
+        Ok(Self {
+            task,
+            exit,
+            calls,
+            remains,
+            undertaker,
+        })
+    }
+
+    pub fn ended(&self) -> BorrowedFd<'_> {
+        self.exit.as_fd()
+    }
+
+    fn finish(&self) -> Result<u8> {
+        let status = self.exit.exit_status().unwrap_or(KILLED);
+        self.exit.close();
+        self.calls.close();
+        match &self.remains {
+            Remains::Sandbox(sandbox) => {
+                if !sandbox.exits_within(SHUTDOWN)? {
+                    self.remains.kill()?;
+                }
+                host::wait(sandbox.pid)?;
+            }
+            // In a shared pid namespace the others outlive the first. The sandbox may be gone.
+            Remains::Guest(_, _, Delivery::Container) => drop(self.remains.kill()),
+            Remains::Guest(..) => {}
+        }
+        self.undertaker.dismiss()?;
+        Ok(status)
+    }
+}
+
+pub struct Workload<O> {
+    origin: O,
+    stdio: Option<Stdio>,
+    watched: Option<Watched>,
+}
+
+impl<O> Workload<O> {
+    pub fn new(origin: O) -> Self {
+        Self {
+            origin,
+            stdio: None,
+            watched: None,
+        }
+    }
+
+    fn watched(&self) -> &Watched {
+        self.watched
+            .as_ref()
+            .expect("the monitor starts a workload before it watches it")
+    }
+}
+
+impl<O: Origin> Guest for Workload<O> {
+    fn create(&mut self, stdio: Stdio) -> Result<()> {
+        self.stdio = Some(stdio);
+        self.origin.prepare()
+    }
+
+    fn start(&mut self) -> Result<()> {
+        let stdio = self
+            .stdio
+            .take()
+            .context("the workload was started twice")?;
+        self.watched = Some(self.origin.launch(stdio)?);
+        Ok(())
+    }
+
+    fn system_calls(&self) -> &[i64] {
+        &[
+            libc::SYS_sendmsg,
+            libc::SYS_shutdown,
+            libc::SYS_pidfd_send_signal,
+            libc::SYS_wait4,
+        ]
+    }
+
+    fn events(&self) -> BorrowedFd<'_> {
+        self.watched().ended()
+    }
+
+    fn status(&mut self) -> Result<Option<u8>> {
+        self.watched().finish().map(Some)
+    }
+
+    fn signal(&mut self, signal: i32, from_terminal: bool) {
+        let Watched { task, calls, .. } = self.watched();
+        let to = if from_terminal {
+            Delivery::ForegroundGroup
+        } else {
+            Delivery::Process
+        };
+        // It fails when the process has just ended, and then its status is about to arrive.
+        let _ = calls.signal(task, signal, to);
+    }
+
+    /// The guest reads the size from the same terminal.
+    fn resize(&mut self, _: Winsize) {
+        self.signal(libc::SIGWINCH, true);
+    }
+}
