@@ -20,12 +20,14 @@
 #![allow(dead_code, unused_imports, unused_macros)]
 
 mod bundle;
+pub mod cgroups;
 mod command;
 mod container;
 pub mod host;
 pub mod programs;
 mod runtime;
 mod terminal;
+pub mod user;
 
 use std::{
     env,

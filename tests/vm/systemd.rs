@@ -1,0 +1,129 @@
+//! Scopes of the system's manager, and of a user's.
+
+use crate::support::{cgroups::*, user::User, *};
+
+fn systemctl(args: &[&str]) -> String {
+    Cmd::new("systemctl").args(args).run().ok()
+}
+
+fn property(id: &str, name: &str) -> String {
+    systemctl(&["show", "--value", "-p", name, &format!("test-{id}.scope")])
+}
+
+on! { [trusted]
+    fn the_container_is_in_a_delegated_scope_that_delete_removes(runtime) {
+        let id = runtime.new_id();
+        let bundle = Bundle::idle().annotate("org.systemd.property.TimeoutStopUSec", "uint64 7000000");
+        let container = runtime.start(&bundle.set("/linux/cgroupsPath", format!("pods-a.slice:test:{id}")));
+        assert!(container.cgroup("").ends_with(format!("pods.slice/pods-a.slice/test-{id}.scope")));
+        assert_eq!(property(&id, "Delegate"), "yes");
+        assert_eq!(property(&id, "TimeoutStopUSec"), "7s");
+        drop(container);
+        assert_eq!(property(&id, "LoadState"), "not-found");
+    }
+
+    fn limits_and_device_rules_survive_an_update_and_a_reload_with_no_gap(runtime) {
+        let watcher = "while :; do echo >/dev/null || echo lost; cat /c2 2>&1 | grep -v permitted; sleep 0.2; done";
+        let resources = json!({
+            "pids": {"limit": 30}, "memory": memory(64),
+            "cpu": {"quota": 150_000, "period": 200_000, "shares": 512, "cpus": "0"},
+            "blockIO": {"throttleReadBpsDevice": [{"major": 7, "minor": 0, "rate": MIB}]},
+            "unified": {"memory.high": "60M"},
+            "devices": [{"allow": true, "type": "c", "major": UNUSED_MAJOR, "minor": 1, "access": "r"}],
+        });
+        let container = runtime.start(&limited(with_device_nodes(Bundle::sh(watcher)), resources));
+        container.update(json!({"pids": {"limit": 25}})).ok();
+        let files = ["pids.max", "memory.max", "memory.swap.max", "memory.high", "cpu.max", "cpu.weight", "cpuset.cpus", "io.max"];
+        let values = || files.map(|file| container.cgroup_value(file, file));
+        let before = values();
+        systemctl(&["daemon-reload"]);
+        assert_eq!(property(&container.id, "TasksMax"), "25");
+        assert_eq!(values(), before);
+        assert_eq!(before[..3], ["25", "67108864", "0"]);
+        let report = container.sh("probe try read:/c1 write:/c1 read:/c2").report();
+        report.has(&[("read:/c1", "ENXIO"), ("write:/c1", "EPERM"), ("read:/c2", "EPERM")]);
+        assert_eq!(container.io.stdout.text(), "");
+    }
+
+    fn an_id_can_be_used_again_after_an_oom_kill_has_failed_its_unit(runtime) {
+        // systemd before 253 has no OOMPolicy for a scope, and fails one whose time has run out.
+        let hog = limited(Bundle::sh("read line; exec probe hog 64"), json!({"memory": memory(24)}));
+        let container = runtime.start(&hog);
+        let id = container.id.clone();
+        container.io.send("\n");
+        container.wait().exits(137);
+        wait_until("the unit has ended", || property(&id, "ActiveState") != "active");
+        eprintln!("STATE {} {}", property(&id, "ActiveState"), property(&id, "Result"));
+        drop(container);
+        assert_eq!(property(&id, "LoadState"), "not-found");
+        let again = runtime.cmd(["run", "--bundle"]).arg(Bundle::sh("echo again").write(&id));
+        assert_eq!(again.arg(&id).run().ok(), "again");
+    }
+
+    fn a_failed_unit_that_nobody_reset_does_not_block_its_name(runtime) {
+        let bundle = Bundle::idle().annotate("org.systemd.property.RuntimeMaxSec", "1");
+        let failed = runtime.create(&bundle.annotate("org.systemd.property.KillSignal", "9"));
+        wait_until("the unit has failed", || property(&failed.id, "ActiveState") == "failed");
+        let successor = Bundle::sh("echo ran").set("/linux/cgroupsPath", path_named(&failed.id));
+        assert_eq!(runtime.run(&successor).ok(), "ran");
+    }
+
+    fn systemd_is_reached_through_the_broker_where_its_own_socket_is_not_shared(runtime) {
+        let run = runtime.run_cmd(&Bundle::new(["cat", "/proc/self/cgroup"]), &[]);
+        let hidden = run.after("mount --bind /dev/null /run/systemd/private");
+        assert_contains(&hidden.under(Cmd::new("unshare").arg("--mount")).run().ok(), ".scope");
+    }
+}
+
+on! { [standard]
+    fn a_confined_workload_cannot_set_its_units_properties(runtime) {
+        let bundle = Bundle::idle().annotate("org.systemd.property.TimeoutStopUSec", "uint64 7000000");
+        let container = runtime.create(&bundle);
+        assert_eq!(property(&container.id, "TasksMax"), "512");
+        assert_ne!(property(&container.id, "TimeoutStopUSec"), "7s");
+    }
+}
+
+#[test]
+fn an_ordinary_user_runs_do_with_its_limits_enforced() {
+    let user = User::with_manager();
+    let probe = format!("{}:/probe:ro", programs::probe().display());
+    let script = "cat /proc/self/cgroup >&2; /probe fork 40; exec /probe hog 200";
+    let command = user.cmd(["do", "--pids", "10", "--memory", "32M", "-v", &probe]);
+    let output = command.args(["--", "sh", "-c", script]).run();
+    assert_contains(&output.exits(137).stdout, "error=EAGAIN");
+    assert_contains(
+        &host::read(user.home.join("state/stockade/audit.jsonl")),
+        "standard",
+    );
+    assert!(user.state_root().is_dir());
+    user.assert_nothing_left();
+}
+
+#[test]
+fn an_ordinary_users_confined_container_gets_a_scope_and_every_command_works() {
+    let user = User::with_manager();
+    let id = user.start("standard", &user.bundle(Bundle::idle()));
+    let call = |args: &[&str]| user.cmd(args).run();
+    let pid = call(&["state", &id]).json()["pid"].as_u64().unwrap();
+    let cgroup = host::cgroup_of(pid.try_into().unwrap(), "");
+    assert!(cgroup.starts_with("/sys/fs/cgroup/user.slice/user-1000.slice/user@1000.service"));
+    assert_eq!(host::read(cgroup.join("pids.max")), "512");
+    call(&["update", "--pids-limit", "5", &id]).ok();
+    let report = call(&["exec", &id, "probe", "fork", "20"]).report();
+    report.has(&[("forked", "3"), ("error", "EAGAIN")]);
+    call(&["pause", &id]).ok();
+    assert_eq!(host::read(cgroup.join("cgroup.freeze")), "1");
+    call(&["delete", "--force", &id]).ok();
+    user.assert_nothing_left();
+}
+
+#[test]
+fn a_controller_that_is_not_delegated_to_the_user_is_an_error() {
+    let user = User::with_manager();
+    let pages = json!({"hugepageLimits": [{"pageSize": "2MB", "limit": 0}]});
+    let bundle = limited(user.bundle(Bundle::sh("echo ran")), pages);
+    let output = user.launch(["--tier", "trusted", "--systemd-cgroup", "run"], &bundle);
+    assert_eq!(output.fails("hugetlb.2MB.max").stdout, "");
+    user.assert_nothing_left();
+}
