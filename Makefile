@@ -6,7 +6,7 @@ export PATH := $(STOCKADE_TOOLS)/bin:$(PATH)
 # Found by their first line, since most have no extension.
 SCRIPTS = $(shell git grep --untracked -nIE '^.(!/.*[/ ](ba)?sh$$| shellcheck shell=)' | sed -n 's/:1:.*//p')
 
-.PHONY: build guest-image run test test-containers lint
+.PHONY: build guest-image run test test-containers test-vm lint
 .NOTPARALLEL:
 
 build:
@@ -18,16 +18,21 @@ guest-image: build
 	scripts/guest-image $(STOCKADE_TOOLS)/kernel target/release/stockade target/guest
 
 # Other suites join by becoming prerequisites of `test`.
-test: test-containers
+test: test-containers test-vm
 
 test-containers:
 	scripts/setup test vm
 	cargo test --locked --lib --test containers
 
+test-vm:
+	scripts/setup test vm
+	scripts/test-vm
+
 lint:
 	scripts/setup lint
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --test vm -- -D warnings
 	shellcheck --external-sources $(SCRIPTS)
 
 # MEASURES picks some, as in `make bench MEASURES="run exec"`. See docs/performance.md.

@@ -46,14 +46,14 @@ on! { [trusted]
     }
 
     fn an_id_can_be_used_again_after_an_oom_kill_has_failed_its_unit(runtime) {
-        // systemd before 253 has no OOMPolicy for a scope, and fails one whose time has run out.
         let hog = limited(Bundle::sh("read line; exec probe hog 64"), json!({"memory": memory(24)}));
-        let container = runtime.start(&hog);
+        let container = runtime.start(&hog.annotate("org.systemd.property.OOMPolicy", "'stop'"));
         let id = container.id.clone();
         container.io.send("\n");
         container.wait().exits(137);
-        wait_until("the unit has ended", || property(&id, "ActiveState") != "active");
-        eprintln!("STATE {} {}", property(&id, "ActiveState"), property(&id, "Result"));
+        // The unit stays as evidence until the container is deleted.
+        wait_until("the unit has failed", || property(&id, "ActiveState") == "failed");
+        assert_eq!(property(&id, "Result"), "oom-kill");
         drop(container);
         assert_eq!(property(&id, "LoadState"), "not-found");
         let again = runtime.cmd(["run", "--bundle"]).arg(Bundle::sh("echo again").write(&id));
