@@ -11,6 +11,7 @@ mod cli;
 mod container;
 mod enforce;
 mod error;
+mod evidence;
 mod gate;
 mod hooks;
 mod host;

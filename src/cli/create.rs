@@ -74,8 +74,8 @@ impl Args {
         act: impl FnOnce(Create) -> Result<T>,
     ) -> Result<T> {
         let runtime = &global.runtime(&Selection::default())?;
-        let policy = &runtime.policy()?;
         let mut bundle = Bundle::load(&self.bundle)?;
+        let policy = &runtime.policy_for(&self.id, &bundle.spec)?;
         let mut attach = self.attach.attach(detach);
         pass_activated_sockets(&mut bundle, &mut attach);
         let options = RunOptions {

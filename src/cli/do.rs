@@ -3,7 +3,7 @@
 use std::env;
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use super::Global;
 use super::global::Selection;
@@ -11,7 +11,7 @@ use crate::bundle::{Bundle, ContainerPath, Spec};
 use crate::container::{self, Attach, Create, Outcome};
 use crate::error::{Context, Result, ensure};
 use crate::policy::{self, Joins};
-use crate::sandbox::{Sandbox, Skeleton, Volume};
+use crate::sandbox::{self, Sandbox, Skeleton, Volume};
 use crate::store::RunOptions;
 use crate::{log, units};
 
@@ -70,7 +70,8 @@ fn memory(text: &str) -> Result<u64> {
 
 pub fn run(args: Args, global: &Global) -> Result<u8> {
     let runtime = &global.runtime(&args.selection)?;
-    let policy = &runtime.policy()?;
+    let id = &sandbox::new_id("do");
+    let policy = &runtime.policy_for(id, &Spec::default())?;
     // An error here comes up again in the decision itself, which records it.
     let choice = policy::choose(
         policy,
@@ -80,11 +81,6 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     );
     let rules = choice.ok().and_then(|choice| policy.rules(choice.tier));
 
-    let nanoseconds = SystemTime::UNIX_EPOCH
-        .elapsed()
-        .unwrap_or_default()
-        .subsec_nanos();
-    let id = &format!("do-{}-{nanoseconds:08x}", std::process::id());
     let folder = runtime.store.real_path(id)?;
     let skeleton = args.rootfs.is_none().then(Skeleton::survey);
     let root = match &args.rootfs {
@@ -134,11 +130,15 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
         },
     };
     let outcome = container::run(request, false, args.timeout)?;
-    if let (Outcome::TimedOut, Some(timeout)) = (outcome, args.timeout) {
-        log::error(format_args!(
-            "timed out after {}",
-            humantime::format_duration(timeout)
-        ));
-    }
-    Ok(outcome.status())
+    let (time, limit) = match outcome {
+        Outcome::Exited(status) => return Ok(status),
+        Outcome::TimedOut => (args.timeout, "--timeout"),
+        Outcome::Reclaimed => (
+            rules.and_then(|rules| rules.max_lifetime),
+            "the policy's max_lifetime",
+        ),
+    };
+    let time = humantime::format_duration(time.unwrap_or_default());
+    log::error(format_args!("timed out after {time} ({limit})"));
+    Ok(Outcome::TimedOut.status())
 }

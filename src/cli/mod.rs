@@ -6,6 +6,7 @@ mod delete;
 mod r#do;
 mod events;
 mod exec;
+mod explain;
 mod features;
 mod global;
 mod kill;
@@ -13,6 +14,7 @@ mod list;
 mod output;
 mod pause;
 mod ps;
+mod report;
 mod run;
 mod setup;
 mod spec;
@@ -52,6 +54,8 @@ struct Cli {
 enum Command {
     /// Run one command in a throw-away sandbox
     Do(r#do::Args),
+    /// Show how a bundle would be confined, and run nothing
+    Explain(explain::Args),
     /// Create a container, which then waits for `start`
     Create(create::Args),
     /// Run the program of a created container
@@ -146,6 +150,7 @@ fn dispatch(
     let global = &global;
     match command {
         Command::Do(args) => r#do::run(args, global),
+        Command::Explain(args) => explain::run(args, global),
         Command::Create(args) => create::run(args, global),
         Command::Start(Id { id }) => start::run(&id, global),
         Command::Run(args) => run::run(args, global),

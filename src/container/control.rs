@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 
-use super::create::note_refusal;
+use super::create::refuse;
 use super::{Status, delete, status};
 use crate::audit::{Entry, Event};
 use crate::bundle::{IntelRdt, NamespaceKind, Resources};
@@ -47,7 +47,10 @@ pub(super) fn open_gate(container: &Container, starter: Option<Starter>) -> Resu
         None => Starter::in_folder(container.folder.as_fd())?
             .context("cannot start a container that has stopped")?,
     };
-    starter.start()?;
+    // A guest may find only now that it can't enforce the tier.
+    starter
+        .start()
+        .map_err(|error| refuse(&container.record, error))?;
     container.folder.unlock()?;
     if container.record.spec.hooks.poststart.is_empty() {
         return Ok(());
@@ -112,8 +115,7 @@ pub fn update(
     let held = record
         .decision
         .confine_update(&record.spec.linux.resources, &mut changes);
-    let held =
-        held.inspect_err(|error| note_refusal(Entry::about(Event::Refusal, record), error, log))?;
+    let held = held.map_err(|error| refuse(record, error))?;
     for change in &held.0 {
         log::warn(format_args!(
             "{} {}: {}",
@@ -122,6 +124,7 @@ pub fn update(
     }
     let mut entry = Entry::about(Event::Update, record);
     entry.changes = &held.0;
+    entry.set_update(&record.spec.linux.resources, &changes)?;
     entry.require(log)?;
     if let Some(rdt) = rdt {
         record

@@ -8,19 +8,22 @@ use nix::unistd::Pid;
 
 use super::attach::{Attach, Attached};
 use super::decide::{Decided, Stopped, as_refusal, decide};
-use super::{Runtime, control, delete};
+use super::{Runtime, control, delete, lifetime};
 use crate::audit::{self, Entry, Event, Pod};
 use crate::bundle::{Bundle, Mount};
 use crate::enforce::passwd::Passwd;
 use crate::enforce::rootfs::Root;
-use crate::error::{Context, Error, Kind, Result};
+use crate::error::{Context, Error, Result};
 use crate::gate::{Gate, Starter};
 use crate::plan::Plan;
 use crate::policy::{self, Policy};
-use crate::store::{Container, Folder, RunOptions};
+use crate::store::{Container, Folder, Record, RunOptions};
 use crate::{backend, host, log};
 
 const PASSWD: &str = "passwd";
+
+/// The exit status after SIGKILL.
+pub(super) const KILLED: u8 = 128 + libc::SIGKILL as u8;
 
 pub struct Create<'a> {
     pub runtime: &'a Runtime,
@@ -38,6 +41,8 @@ pub struct Create<'a> {
 pub enum Outcome {
     Exited(u8),
     TimedOut,
+    /// Killed at the end of its `max_lifetime`.
+    Reclaimed,
 }
 
 impl Outcome {
@@ -46,6 +51,7 @@ impl Outcome {
         match self {
             Self::Exited(status) => status,
             Self::TimedOut => 124,
+            Self::Reclaimed => KILLED,
         }
     }
 }
@@ -80,13 +86,29 @@ pub fn run(request: Create, keep: bool, timeout: Option<Duration>) -> Result<Out
         starter,
     } = make(request, is_direct)?;
     let outcome = control::open_gate(&container, starter).and_then(|()| attached.wait(timeout));
-    if outcome.is_ok() && (detach || keep) {
+    if outcome.is_ok() && detach {
         return outcome;
     }
     let status = match outcome {
         Ok(Outcome::Exited(status)) => Some(status),
         _ => None,
     };
+    let outcome = match (outcome, timeout) {
+        _ if lifetime::is_reclaimed(&container) => Ok(Outcome::Reclaimed),
+        (Ok(Outcome::TimedOut), Some(timeout)) => {
+            let reason = format!(
+                "--timeout of {} is over",
+                humantime::format_duration(timeout)
+            );
+            lifetime::note(&container.record, reason);
+            Ok(Outcome::TimedOut)
+        }
+        (outcome, _) => outcome,
+    };
+    if let (true, Some(status)) = (keep, status) {
+        container.folder.exit_recorder()(status);
+        return outcome;
+    }
     // Somebody else may have deleted it meanwhile.
     let removed = container.folder.lock().and_then(|exists| match exists {
         true => delete::destroy(&container, status),
@@ -122,9 +144,21 @@ fn make(request: Create, is_direct: bool) -> Result<Made> {
             (entry.tier, entry.backend) =
                 choice.map(|choice| (choice.tier, choice.backend)).unzip();
             entry.pod = Pod::of(&annotations);
-            note_refusal(entry, &error, audit::path(policy).as_deref());
+            entry.note_if_refused(&error, audit::path(&policy.audit_log).as_deref());
             error
         })?;
+    // The container's line is written last, so whatever acts outside it before then has to wait for
+    // proof that there will be one.
+    let record = &decided.record;
+    if record
+        .spec
+        .hooks
+        .stages()
+        .iter()
+        .any(|stage| !stage.is_empty())
+    {
+        audit::reserve(record.decision.choice.tier, record.audit_log.as_deref())?;
+    }
 
     let folder = runtime.store.reserve(id)?;
     let plan = furnish(folder.path())
@@ -144,13 +178,7 @@ fn make(request: Create, is_direct: bool) -> Result<Made> {
             starter,
         }),
         Err(error) => {
-            let record = &container.record;
-            let error = as_refusal(error, record.decision.choice.tier);
-            note_refusal(
-                Entry::about(Event::Refusal, record),
-                &error,
-                record.audit_log.as_deref(),
-            );
+            let error = refuse(&container.record, error);
             delete::discard(&container).unwrap_or_else(log::warn);
             Err(error)
         }
@@ -179,6 +207,7 @@ fn bring_up(
         "standard",
         |io| backend.create(container, plan, io, gate),
         || {
+            lifetime::enforce(container)?;
             let mut entry = Entry::about(Event::Create, record);
             entry.changes = &record.decision.changes.0;
             entry.require(record.audit_log.as_deref())
@@ -190,11 +219,11 @@ fn bring_up(
     Ok((attached, starter))
 }
 
-pub(super) fn note_refusal(mut entry: Entry, error: &Error, log: Option<&Path>) {
-    if error.kind == Kind::Refused {
-        entry.reason = Some(error.to_string());
-        entry.note(log);
-    }
+/// Makes a refusal of an error that amounts to one, and records it.
+pub(super) fn refuse(record: &Record, error: Error) -> Error {
+    let error = as_refusal(error, record.decision.choice.tier);
+    Entry::about(Event::Refusal, record).note_if_refused(&error, record.audit_log.as_deref());
+    error
 }
 
 /// Covers the image's passwd file with a copy that has the tier's user.

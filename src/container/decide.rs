@@ -98,7 +98,7 @@ impl Inputs<'_> {
     fn confine(&self, bundle: Bundle, joins: Joins) -> Result<(Record, Vec<(String, Profile)>)> {
         let Bundle { path, spec } = bundle;
         keep_sysctls_inside(&spec, &joins)?;
-        let audit_log = audit::path(self.policy);
+        let audit_log = audit::path(&self.policy.audit_log);
         let mut cgroup = Cgroup::locate(&Placement {
             id: self.id,
             path: &spec.linux.cgroups_path,

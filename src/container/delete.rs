@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::{Status, status};
+use super::create::KILLED;
+use super::{Status, lifetime, status};
 use crate::audit::{Entry, Event};
 use crate::error::{Error, Result, bail, ensure};
 use crate::hooks::Stage;
@@ -58,7 +59,9 @@ pub fn delete(store: &Store, id: &str, force: bool) -> Result<()> {
 pub(super) fn destroy(container: &Container, exit_status: Option<u8>) -> Result<()> {
     let record = &container.record;
     let mut entry = Entry::about(Event::Delete, record);
-    entry.exit_status = exit_status;
+    entry.exit_status = exit_status
+        .or_else(|| container.folder.exit_status())
+        .or_else(|| lifetime::is_reclaimed(container).then_some(KILLED));
     entry.oom_killed = Some(record.cgroup.oom_kills() > 0);
     // Whoever knows the exit status has reaped the first process.
     remove(container, exit_status.is_none())?;
@@ -87,6 +90,7 @@ fn remove(container: &Container, may_be_running: bool) -> Result<()> {
     }
     backend.destroy(container)?;
     record.cgroup.destroy()?;
+    lifetime::dismiss(container)?;
     record
         .resctrl
         .as_ref()

@@ -1,9 +1,8 @@
 //! `exec`: one more process, confined as the container was at `create`.
 
-use super::create::note_refusal;
-use super::decide::as_refusal;
+use super::create::refuse;
 use super::{Attach, Outcome, Status, status};
-use crate::audit::{Entry, Event};
+use crate::audit::{Entry, Event, Layers};
 use crate::backend::{self, Exec};
 use crate::bundle::Process;
 use crate::error::{Result, bail};
@@ -30,16 +29,7 @@ pub fn exec(
         }
         _ => {}
     }
-    let record = &container.record;
-    enter(container, process, cgroups, attach).map_err(|error| {
-        let error = as_refusal(error, record.decision.choice.tier);
-        note_refusal(
-            Entry::about(Event::Refusal, record),
-            &error,
-            record.audit_log.as_deref(),
-        );
-        error
-    })
+    enter(container, process, cgroups, attach).map_err(|error| refuse(&container.record, error))
 }
 
 fn enter(
@@ -67,6 +57,7 @@ fn enter(
         |io| backend.exec(container, exec, io, gate),
         || {
             let mut entry = Entry::about(Event::Exec, record);
+            entry.layers = Some(Layers::of_process(record, &process));
             entry.changes = &changes.0;
             entry.require(record.audit_log.as_deref())
         },

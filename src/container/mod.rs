@@ -9,6 +9,7 @@ mod exec;
 mod facts;
 mod foreground;
 mod joins;
+mod lifetime;
 mod relay;
 mod status;
 mod trusted_file;
@@ -21,6 +22,7 @@ pub use create::{Create, Outcome, create, run};
 pub use decide::{Decided, decide};
 pub use delete::delete;
 pub use exec::exec;
+pub use lifetime::{is_reclaimed, reclaimer};
 pub use status::{State, Status, status};
 
 use crate::policy::Handler;

@@ -6,21 +6,48 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use super::Runtime;
+use crate::audit::{self, Entry, Event, Pod};
+use crate::bundle::Spec;
 use crate::enforce::seccomp::Profile;
 use crate::error::{Context, Error, Kind, Result, ensure};
 use crate::host;
 use crate::input::{self, MIB};
-use crate::policy::{DEFAULT_PATH, Policy};
+use crate::policy::{AuditLog, DEFAULT_PATH, Policy};
 
 /// How a user namespace shows an owner that it does not map, such as the host's root.
 const OVERFLOW_UID: u32 = 65534;
 
 impl Runtime {
-    pub fn policy(&self) -> Result<Policy> {
-        let path = self
-            .policy_file
+    pub fn policy_path(&self) -> &Path {
+        self.policy_file
             .as_deref()
-            .unwrap_or(Path::new(DEFAULT_PATH));
+            .unwrap_or(Path::new(DEFAULT_PATH))
+    }
+
+    /// Like `policy`, for a container that is about to be made: a refusal is recorded.
+    pub fn policy_for(&self, id: &str, spec: &Spec) -> Result<Policy> {
+        self.policy().inspect_err(|error| {
+            let mut entry = Entry::new(Event::Refusal, id);
+            entry.pod = Pod::of(&spec.annotations);
+            let log = self.salvage_audit_log().unwrap_or(AuditLog::Default);
+            entry.note_if_refused(error, audit::path(&log).as_deref());
+        })
+    }
+
+    /// A policy with a mistake elsewhere still says where the log is. One that others can write
+    /// has no say.
+    fn salvage_audit_log(&self) -> Option<AuditLog> {
+        let text = read(self.policy_path()).ok()?;
+        let mut top_level = text
+            .lines()
+            .map(str::trim_start)
+            .take_while(|line| !line.starts_with('['));
+        let line = top_level.find(|line| line.starts_with("audit_log"))?;
+        Some(Policy::parse(line, self.policy_path()).ok()?.audit_log)
+    }
+
+    pub fn policy(&self) -> Result<Policy> {
+        let path = self.policy_path();
         let load = || match path.symlink_metadata() {
             // A link that leads nowhere is not the absence of a policy.
             Err(error) if error.kind() == ErrorKind::NotFound && self.policy_file.is_none() => {

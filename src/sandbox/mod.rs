@@ -6,6 +6,7 @@ mod skeleton;
 mod volume;
 
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 pub use skeleton::Skeleton;
 pub use volume::Volume;
@@ -24,6 +25,12 @@ const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 
 /// On the tmpfs at `/dev`, so that no root filesystem needs a place for it.
 const INIT: &str = "/dev/init";
+
+/// An id that no other container has.
+pub fn new_id(prefix: &str) -> String {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    format!("{prefix}-{}-{:08x}", std::process::id(), now.subsec_nanos())
+}
 
 pub struct Sandbox {
     pub command: Vec<String>,

@@ -1,6 +1,10 @@
 //! A stored container: its record, and the facts beside it.
 
+use std::fs::File;
+use std::io::Write;
+
 use nix::unistd::Pid;
+use rustix::fs::{Mode, OFlags};
 
 use super::{Folder, Record, Store};
 use crate::error::{Context, Result};
@@ -10,6 +14,7 @@ use crate::policy::Peer;
 
 pub(super) const RECORD: &str = "state.json";
 const INIT: &str = "init.json";
+const EXIT_STATUS: &str = "exit-status";
 
 #[derive(Debug)]
 pub struct Container {
@@ -31,6 +36,18 @@ impl Folder {
     /// That process, while it lives.
     pub fn running(&self) -> Result<Option<Running>> {
         self.init()?.map_or(Ok(None), |init| init.find())
+    }
+
+    /// Returns a way to leave the exit status for `delete`, which opens nothing when it is used.
+    /// The status is only for the audit log, so a failure loses it and stops nothing.
+    pub fn exit_recorder(&self) -> impl FnOnce(u8) + use<> {
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let file = rustix::fs::openat(self, EXIT_STATUS, flags, Mode::from(0o600));
+        |status| drop(file.map(|file| File::from(file).write_all(status.to_string().as_bytes())))
+    }
+
+    pub fn exit_status(&self) -> Option<u8> {
+        serde_json::from_slice(&self.read(EXIT_STATUS).ok()??).ok()
     }
 
     pub fn record_bytes(&self) -> Result<Option<Vec<u8>>> {

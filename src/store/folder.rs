@@ -32,6 +32,16 @@ impl Folder {
         &self.path
     }
 
+    /// The same folder, by a descriptor that has no share in this one's lock.
+    pub fn reopen(&self) -> Result<Self> {
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+        let fd = rustix::fs::openat(&self.fd, ".", flags, Mode::empty());
+        Ok(Self {
+            fd: fd.with_context(|| format!("open {}", self.path.display()))?,
+            path: self.path.clone(),
+        })
+    }
+
     /// Its path with no symbolic link in it.
     pub fn real_path(&self) -> Result<PathBuf> {
         let link = format!(

@@ -5,6 +5,8 @@
 //! | `state.json` | before anything else is made | the [`Record`] |
 //! | `init.json` | as soon as there is a process | its pid and start time |
 //! | `start.fifo`, `report.fifo` | by `create` | the gate |
+//! | `exit-status` | by a monitor, or by `run --keep` | the first process's exit status |
+//! | `reclaimer.json`, `reclaimed` | with a `max_lifetime` | the process that enforces it, and whether it has |
 //!
 //! Changes are made under a lock on the folder. Reading needs none.
 

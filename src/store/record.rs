@@ -4,7 +4,7 @@
 //! a type in here needs a new format number and a migration.
 
 use std::path::PathBuf;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +45,10 @@ pub struct RunOptions {
 }
 
 impl Record {
+    pub fn max_lifetime(&self) -> Option<Duration> {
+        self.decision.rules.as_ref()?.max_lifetime
+    }
+
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let parsed = serde_json::from_slice::<Self>(bytes);
         let format = parsed

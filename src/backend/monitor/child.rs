@@ -39,6 +39,18 @@ pub(super) fn main(job: Job, channel: Channel, io: Io, gate: Gate, guest: &mut d
         }
     };
     drop(channel);
+    // The jail will let it open nothing.
+    let is_first = matches!(job.role, Role::First(_));
+    let recorder = is_first.then(|| job.container.folder.exit_recorder());
+    let status = serve(watch, gate, guest);
+    if let Some(record) = recorder {
+        record(status);
+    }
+    status
+}
+
+/// Returns the status to exit with.
+fn serve(watch: Watch, gate: Gate, guest: &mut dyn Guest) -> u8 {
     let started = watch.until_open(&gate, guest).and_then(|ended| {
         if ended.is_none() {
             guest.start()?;

@@ -1,0 +1,212 @@
+//! The audit log: one line of JSON for each decision. It never holds an argument or an
+//! environment value, since those hold secrets.
+
+mod file;
+mod layers;
+mod pod;
+
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use serde::{Serialize, Serializer};
+use serde_json::Value;
+
+pub use layers::{Isolation, Layers};
+pub use pod::Pod;
+
+use crate::bundle::Resources;
+use crate::error::{Context, Error, Kind, Result};
+use crate::policy::{AuditLog, BackendKind, Change, Tier};
+use crate::store::Record;
+use crate::{host, log};
+
+const VERSION: u32 = 1;
+const SYSTEM_LOG: &str = "/var/log/stockade/audit.jsonl";
+
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Event {
+    Create,
+    Exec,
+    Update,
+    Refusal,
+    Reclaim,
+    Delete,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Entry<'a> {
+    version: u32,
+    #[serde(serialize_with = "now")]
+    time: (),
+    event: Event,
+    id: &'a str,
+    /// Unknown for a refusal that came before the choice of tier.
+    pub tier: Option<Tier>,
+    pub backend: Option<BackendKind>,
+    /// Unknown for a refusal that came before the bundle was confined.
+    pub layers: Option<Layers>,
+    pub changes: &'a [Change],
+    relaxations: &'a [String],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<Pod>,
+    /// The container whose guest this one runs in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sandbox: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    resources: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_status: Option<u8>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub oom_killed: Option<bool>,
+}
+
+/// Where the log is, or `None` if it is off.
+pub fn path(setting: &AuditLog) -> Option<PathBuf> {
+    match setting {
+        AuditLog::Off => None,
+        AuditLog::File(path) => Some(path.clone()),
+        AuditLog::Default => {
+            let own = host::xdg_folder("XDG_STATE_HOME", Some(".local/state"));
+            Some(own.map_or(SYSTEM_LOG.into(), |folder| folder.join("audit.jsonl")))
+        }
+    }
+}
+
+/// Refuses a confined tier unless the log has room for a line. It makes the log if need be.
+pub fn reserve(tier: Tier, log: Option<&Path>) -> Result<()> {
+    demand(tier, log, file::reserve)
+}
+
+/// Like [`reserve`], as far as that can be told without making anything.
+pub fn foresee(tier: Tier, log: Option<&Path>) -> Result<()> {
+    demand(tier, log, file::foresee)
+}
+
+fn demand(tier: Tier, log: Option<&Path>, act: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    if tier == Tier::Trusted {
+        return Ok(());
+    }
+    attempt(log, act).map_err(|error| {
+        let fix = "Make it writable, or set audit_log in the policy.";
+        Error::refused(tier, format!("runs nothing unrecorded: {error}"), fix)
+    })
+}
+
+fn attempt(log: Option<&Path>, act: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    log.map_or(Ok(()), |path| {
+        act(path).with_context(|| format!("write the audit log {}", path.display()))
+    })
+}
+
+impl<'a> Entry<'a> {
+    pub fn new(event: Event, id: &'a str) -> Self {
+        Self {
+            version: VERSION,
+            time: (),
+            event,
+            id,
+            tier: None,
+            backend: None,
+            layers: None,
+            changes: &[],
+            relaxations: &[],
+            pod: None,
+            sandbox: None,
+            resources: None,
+            reason: None,
+            exit_status: None,
+            oom_killed: None,
+        }
+    }
+
+    pub fn about(event: Event, record: &'a Record) -> Self {
+        let choice = &record.decision.choice;
+        Self {
+            tier: Some(choice.tier),
+            backend: Some(choice.backend),
+            layers: Layers::of(record),
+            relaxations: &record.decision.relaxations,
+            pod: Pod::of(&record.spec.annotations),
+            sandbox: choice.sandbox.as_deref(),
+            ..Self::new(event, &record.id)
+        }
+    }
+
+    /// Adds the limits that an update sets, and shows the layers as they are with those.
+    pub fn set_update(&mut self, before: &Resources, changes: &Resources) -> Result<()> {
+        let mut after = before.clone();
+        after.merge(changes);
+        if let Some(layers) = &mut self.layers {
+            layers.set_limits(&after);
+        }
+        let mut set = serde_json::to_value(changes.limits())?;
+        keep_what_is_set(&mut set);
+        self.resources = Some(set);
+        Ok(())
+    }
+
+    /// For what must not happen unrecorded: in a confined tier, a failure is a refusal.
+    pub fn require(&self, log: Option<&Path>) -> Result<()> {
+        match self.tier.filter(|&tier| tier > Tier::Trusted) {
+            Some(tier) => demand(tier, log, |path| self.append(path)),
+            None => {
+                self.note(log);
+                Ok(())
+            }
+        }
+    }
+
+    /// For what goes ahead whether or not it can be recorded.
+    pub fn note(&self, log: Option<&Path>) {
+        attempt(log, |path| self.append(path)).unwrap_or_else(log::warn);
+    }
+
+    /// Records `error` as the reason, if it is a refusal. Other failures are not decisions.
+    pub fn note_if_refused(mut self, error: &Error, log: Option<&Path>) {
+        if error.kind == Kind::Refused {
+            self.reason = Some(error.to_string());
+            // The refusal itself is what the caller has to see, and it may be about this log.
+            attempt(log, |path| self.append(path)).unwrap_or_else(log::debug);
+        }
+    }
+
+    fn append(&self, path: &Path) -> Result<()> {
+        let mut line = to_ascii(serde_json::to_string(self)?);
+        line.push('\n');
+        file::append(path, line.as_bytes())
+    }
+}
+
+/// A line's time is when it is written, so that the log is in order.
+fn now<S: Serializer>((): &(), out: S) -> Result<S::Ok, S::Error> {
+    out.collect_str(&humantime::format_rfc3339_micros(SystemTime::now()))
+}
+
+/// Escapes what JSON lets through and a terminal or an editor would act on: DEL, the C1 controls,
+/// line separators, and the marks that reverse text.
+pub fn to_ascii(json: String) -> String {
+    if json.is_ascii() && !json.contains('\x7f') {
+        return json;
+    }
+    let escape = |unit: u16| match u8::try_from(unit) {
+        Ok(byte) if byte < 0x7f => char::from(byte).to_string(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    json.encode_utf16().map(escape).collect()
+}
+
+/// Returns whether anything is left.
+fn keep_what_is_set(value: &mut Value) -> bool {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| keep_what_is_set(field));
+            !fields.is_empty()
+        }
+        Value::Array(items) => !items.is_empty(),
+        Value::String(text) => !text.is_empty(),
+        other => !other.is_null(),
+    }
+}

@@ -1,0 +1,47 @@
+//! Who a container is to Kubernetes, as its annotations claim.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::Serialize;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Pod {
+    name: String,
+    namespace: Option<String>,
+    uid: Option<String>,
+    container: Option<String>,
+}
+
+impl Pod {
+    pub fn of(annotations: &BTreeMap<String, String>) -> Option<Self> {
+        let get = |containerd: &str, cri_o: &str| {
+            let found = annotations.get(containerd);
+            found.or_else(|| annotations.get(cri_o)).cloned()
+        };
+        Some(Self {
+            name: get("io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name")?,
+            namespace: get(
+                "io.kubernetes.cri.sandbox-namespace",
+                "io.kubernetes.pod.namespace",
+            ),
+            uid: get("io.kubernetes.cri.sandbox-uid", "io.kubernetes.pod.uid"),
+            container: get(
+                "io.kubernetes.cri.container-name",
+                "io.kubernetes.container.name",
+            ),
+        })
+    }
+}
+
+/// `namespace/pod/container`, as far as those are known.
+impl fmt::Display for Pod {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = [
+            self.namespace.as_deref(),
+            Some(&self.name),
+            self.container.as_deref(),
+        ];
+        out.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join("/"))
+    }
+}

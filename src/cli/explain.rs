@@ -1,0 +1,176 @@
+//! `stockade explain`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::Global;
+use super::global::Selection;
+use super::output::Format;
+use super::report::{self, Cell, Page, Style, plain};
+use crate::audit::{Isolation, Layers};
+use crate::error::Result;
+use crate::evidence::explain::{Explanation, Syscall, explain};
+use crate::store::RunOptions;
+use crate::units::show_size;
+
+#[derive(clap::Args)]
+#[command(after_help = "Exits with 1 if the bundle would be refused.")]
+pub struct Args {
+    /// The folder that holds config.json
+    #[arg(short, long, value_name = "DIR", default_value = ".")]
+    bundle: PathBuf,
+    #[command(flatten)]
+    selection: Selection,
+    /// Also say what the seccomp filter does with this system call
+    #[arg(long, value_name = "NAME")]
+    syscall: Option<String>,
+    /// As for create
+    #[arg(long)]
+    no_pivot: bool,
+    /// The format of the explanation
+    #[arg(short, long, value_enum, default_value_t)]
+    format: Format,
+}
+
+pub fn run(args: Args, global: &Global) -> Result<u8> {
+    let options = RunOptions {
+        no_pivot: args.no_pivot,
+        ..RunOptions::default()
+    };
+    let runtime = global.runtime(&args.selection)?;
+    let explanation = explain(&runtime, &args.bundle, options, args.syscall.as_deref())?;
+    report::print(args.format, &explanation, lay_out)?;
+    Ok(explanation.refusal.is_some().into())
+}
+
+fn lay_out(page: &mut Page, it: &Explanation) {
+    let chosen = |label, name: Option<&str>, source: &Option<String>| {
+        let source = format!("from {}", source.as_ref()?);
+        Some(vec![Style::Heading.of(label), plain(name?), plain(source)])
+    };
+    let pod = it
+        .pod
+        .as_ref()
+        .map(|pod| vec![Style::Heading.of("pod"), plain(pod)]);
+    let head = [
+        chosen("tier", it.tier.map(|tier| tier.name()), &it.tier_source),
+        chosen(
+            "backend",
+            it.backend.map(|backend| backend.name()),
+            &it.backend_source,
+        ),
+        pod,
+    ];
+    page.table(head.into_iter().flatten());
+    let changes = it.changes.iter();
+    page.section(
+        &["FIELD", "CHANGE", "REASON"],
+        changes.map(|change| {
+            vec![
+                plain(&change.field),
+                plain(&change.change),
+                plain(&change.reason),
+            ]
+        }),
+    );
+    let applied = it
+        .layers
+        .iter()
+        .flat_map(|layers| applied(layers, &it.seccomp_profiles));
+    let applied = applied.map(|(layer, how)| vec![plain(layer), Style::Good.of("yes"), plain(how)]);
+    let absent = it.not_applied.iter();
+    let absent = absent.map(|it| vec![plain(it.layer), Style::Notice.of("no"), plain(&it.reason)]);
+    page.section(&["LAYER", "APPLIES", "DETAIL"], applied.chain(absent));
+    for (heading, texts) in [
+        ("RELAXED BY THE POLICY", &it.relaxations),
+        ("WARNING", &it.warnings),
+    ] {
+        page.section(
+            &[heading],
+            texts.iter().map(|text| vec![Style::Notice.of(text)]),
+        );
+    }
+    page.section(
+        &["SYSCALL", "WHEN", "ACTION", "DECIDED BY"],
+        it.syscall.iter().flat_map(cases),
+    );
+    let refusal = it.refusal.iter().flat_map(|text| report::sentences(text));
+    page.table(refusal.map(|text| vec![Style::Bad.of(text)]));
+}
+
+fn applied(layers: &Layers, profiles: &[String]) -> Vec<(&'static str, String)> {
+    let capabilities = match Vec::from_iter(layers.capabilities.iter().cloned()) {
+        kept if kept.is_empty() => "none are kept".into(),
+        kept => format!("only {}", kept.join(" ")),
+    };
+    let namespaces = [
+        (Isolation::New, "new"),
+        (Isolation::Joined, "joined"),
+        (Isolation::Inherited, "inherited"),
+    ];
+    let namespaces = namespaces.into_iter().filter_map(|(wanted, label)| {
+        let kinds = layers.namespaces.iter().filter(|(_, how)| **how == wanted);
+        let names: Vec<&str> = kinds.map(|(kind, _)| kind.name()).collect();
+        (!names.is_empty()).then(|| format!("{label}: {}", names.join(" ")))
+    });
+    let when = |applies: bool, text: &str| applies.then(|| text.to_owned());
+    let lifetime = |seconds| {
+        format!(
+            "killed after {}",
+            humantime::format_duration(Duration::from_secs_f64(seconds))
+        )
+    };
+    [
+        (
+            "user",
+            Some(format!("uid {}, gid {}", layers.uid, layers.gid)),
+        ),
+        ("capabilities", Some(capabilities)),
+        (
+            "namespaces",
+            Some(namespaces.collect::<Vec<_>>().join("; ")),
+        ),
+        (
+            "no_new_privs",
+            when(layers.no_new_privs, "no program gains privileges"),
+        ),
+        ("seccomp", when(layers.seccomp, &profiles.join(" and "))),
+        (
+            "landlock",
+            when(layers.landlock, "writes only to writable mounts"),
+        ),
+        (
+            "read_only_root",
+            when(layers.read_only_root, "the image can't be written"),
+        ),
+        ("pids", layers.pids.map(|count| format!("at most {count}"))),
+        (
+            "memory",
+            layers
+                .memory
+                .map(|bytes| format!("at most {}", show_size(bytes))),
+        ),
+        ("cpus", layers.cpus.map(|cpus| format!("at most {cpus}"))),
+        ("max_lifetime", layers.max_lifetime.map(lifetime)),
+    ]
+    .into_iter()
+    .filter_map(|(layer, how)| Some((layer, how?)))
+    .collect()
+}
+
+fn cases(call: &Syscall) -> impl Iterator<Item = Vec<Cell>> {
+    call.cases.iter().map(|case| {
+        let when = match &case.conditions[..] {
+            [] if call.cases.len() == 1 => "always".into(),
+            [] => "otherwise".into(),
+            conditions => conditions.join(" and "),
+        };
+        let profile = case.profile.as_deref().unwrap_or("there is no filter");
+        vec![
+            plain(call.name),
+            plain(when),
+            plain(&case.action),
+            plain(profile),
+        ]
+    })
+}

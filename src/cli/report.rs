@@ -1,0 +1,106 @@
+//! The readable output of `explain`, `verify` and `doctor`.
+
+use std::env;
+use std::io::{self, IsTerminal};
+
+use serde::Serialize;
+
+use super::output::{self, Format, printable};
+use crate::audit;
+use crate::error::Result;
+
+/// The numbers are a terminal's codes for them.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Style {
+    Plain = 0,
+    Heading = 1,
+    Bad = 31,
+    Good = 32,
+    Notice = 33,
+}
+
+pub struct Cell(String, Style);
+
+impl Style {
+    pub fn of(self, text: impl ToString) -> Cell {
+        Cell(printable(&text.to_string()), self)
+    }
+}
+
+pub fn plain(text: impl ToString) -> Cell {
+    Style::Plain.of(text)
+}
+
+pub fn headings(names: &[&str]) -> Vec<Cell> {
+    names.iter().map(|name| Style::Heading.of(name)).collect()
+}
+
+/// Tables, with an empty line between them.
+pub struct Page {
+    tables: Vec<String>,
+    is_coloured: bool,
+}
+
+impl Page {
+    /// A row's last cell is not padded, and does not widen its column.
+    pub fn table(&mut self, rows: impl IntoIterator<Item = Vec<Cell>>) {
+        let rows: Vec<Vec<Cell>> = rows.into_iter().collect();
+        let width = |column: usize| {
+            let padded = rows.iter().filter(|row| column + 1 < row.len());
+            padded
+                .map(|row| row[column].0.chars().count() + 2)
+                .max()
+                .unwrap_or(0)
+        };
+        let widths: Vec<usize> = (0..rows.iter().map(Vec::len).max().unwrap_or(0))
+            .map(width)
+            .collect();
+        let lay_out = |row: &Vec<Cell>| {
+            let cells = row.iter().zip(&widths).map(|(Cell(text, style), width)| {
+                let padding = " ".repeat(width.saturating_sub(text.chars().count()));
+                match self.is_coloured && *style != Style::Plain {
+                    true => format!("\x1b[{}m{text}\x1b[0m{padding}", *style as u8),
+                    false => format!("{text}{padding}"),
+                }
+            });
+            cells.collect::<String>().trim_end().to_owned()
+        };
+        let lines: Vec<String> = rows.iter().map(lay_out).collect();
+        if !lines.is_empty() {
+            self.tables.push(lines.join("\n"));
+        }
+    }
+
+    /// A table under headings, or nothing if it has no rows.
+    pub fn section(&mut self, names: &[&str], rows: impl IntoIterator<Item = Vec<Cell>>) {
+        let mut rows = rows.into_iter().peekable();
+        if rows.peek().is_some() {
+            self.table([headings(names)].into_iter().chain(rows));
+        }
+    }
+}
+
+/// Prints `value` as JSON, or as `lay_out` puts it on a page.
+pub fn print<T: Serialize>(
+    format: Format,
+    value: &T,
+    lay_out: impl FnOnce(&mut Page, &T),
+) -> Result<()> {
+    if format == Format::Json {
+        return output::line(&audit::to_ascii(serde_json::to_string_pretty(value)?));
+    }
+    let is_unwanted = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
+        || env::var_os("TERM").is_some_and(|name| name == "dumb");
+    let mut page = Page {
+        tables: Vec::new(),
+        is_coloured: io::stdout().is_terminal() && !is_unwanted,
+    };
+    lay_out(&mut page, value);
+    output::line(&page.tables.join("\n\n"))
+}
+
+/// A refusal's two sentences, the cause and the fix. A workload's text is only ever in the first.
+pub fn sentences(refusal: &str) -> impl Iterator<Item = &str> {
+    let (cause, fix) = refusal.rsplit_once('\n').unwrap_or((refusal, ""));
+    [cause, fix].into_iter().filter(|text| !text.is_empty())
+}

@@ -1,0 +1,170 @@
+//! `max_lifetime`: a container that has one gets a reclaimer, a process that sleeps beside it.
+//!
+//! The reclaimer stays in the runtime's namespaces and cgroup, where the workload can't see it,
+//! starve it or freeze it, and where `pause` does not stop its clock.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use nix::sched::CloneFlags;
+use nix::sys::signal::SigSet;
+use rustix::pipe::{PipeFlags, pipe_with};
+
+use crate::audit::{Entry, Event};
+use crate::backend::{self, monitor};
+use crate::bundle::NamespaceKind;
+use crate::error::{Context, Kind, Result};
+use crate::host::{self, ProcessId, Running};
+use crate::store::{Container, Folder, Record};
+use crate::{log, sys};
+
+const RECLAIMER: &str = "reclaimer.json";
+/// An empty file, made before the kill.
+const RECLAIMED: &str = "reclaimed";
+
+/// How long `delete` lets a reclaimer that has struck finish its line in the audit log.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Starts the clock of a container whose first process waits at its gate.
+pub(super) fn enforce(container: &Container) -> Result<()> {
+    let Some(lifetime) = container.record.max_lifetime() else {
+        return Ok(());
+    };
+    start(container, lifetime)
+        .context("start the reclaimer for max_lifetime")
+        .map_err(|error| error.with_kind(Kind::Unenforceable))
+}
+
+fn start(container: &Container, lifetime: Duration) -> Result<()> {
+    let init = container.expect_running()?;
+    // The caller's descriptor of the folder holds the lock, and would keep it after a crash.
+    let own = Container {
+        folder: container.folder.reopen()?,
+        record: container.record.clone(),
+    };
+    let (settled, settling) = pipe_with(PipeFlags::CLOEXEC)?;
+    let pid = sys::process::clone(CloneFlags::empty(), None, move || {
+        let is_over = detach(&own, &init, settling).and_then(|()| outlives(&own, &init, lifetime));
+        // A container that can't be watched does not run unwatched.
+        let reason = match is_over {
+            Ok(false) => return 0,
+            Ok(true) => format!(
+                "max_lifetime of {} is over",
+                humantime::format_duration(lifetime)
+            ),
+            Err(error) => format!("max_lifetime can't be enforced: {error}"),
+        };
+        reclaim(own, &init, reason)
+            .map_err(log::error)
+            .is_err()
+            .into()
+    })?;
+    let identity = serde_json::to_vec(&ProcessId::of(pid)?)?;
+    container.folder.replace(RECLAIMER, &identity)?;
+    File::from(settled).read_to_end(&mut Vec::new())?;
+    Ok(())
+}
+
+/// Lets go of the caller: its session, its streams and its working folder. Closing `settling`
+/// tells it so.
+fn detach(container: &Container, init: &Running, settling: OwnedFd) -> Result<()> {
+    SigSet::all().thread_block()?;
+    rustix::process::setsid()?;
+    nix::sys::prctl::set_name(c"stockade-clock")?;
+    std::env::set_current_dir("/")?;
+    // It takes CAP_SYS_RESOURCE. Without that, this is still among the host's smallest processes.
+    let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");
+    monitor::release_callers()?;
+    let kept = [container.folder.as_fd(), init.as_fd(), settling.as_fd()];
+    Ok(sys::fd::keep_only(3, &kept)?)
+}
+
+/// Waits until the container has ended or its time is up, and returns whether it is still there.
+fn outlives(container: &Container, init: &Running, lifetime: Duration) -> Result<bool> {
+    let started = Instant::now();
+    if !init.exits_within(lifetime)? {
+        return Ok(true);
+    }
+    // In another's pid namespace, the other processes do not die with the first.
+    let Record {
+        spec,
+        decision,
+        cgroup,
+        ..
+    } = &container.record;
+    if spec.creates(NamespaceKind::Pid)
+        || decision.choice.backend.is_guest()
+        || cgroup.pids()?.is_empty()
+    {
+        return Ok(false);
+    }
+    std::thread::sleep(lifetime.saturating_sub(started.elapsed()));
+    Ok(!cgroup.pids()?.is_empty())
+}
+
+/// Nothing that fails here may keep the container alive, so the kill depends on no file.
+fn reclaim(mut container: Container, init: &Running, reason: String) -> Result<()> {
+    // For the limits after any update.
+    if let Ok(Some(Ok(record))) = container
+        .folder
+        .record_bytes()
+        .map(|bytes| bytes.as_deref().map(Record::parse))
+    {
+        container.record = record;
+    }
+    let record = &container.record;
+    container
+        .folder
+        .write(RECLAIMED, b"", 0o600)
+        .unwrap_or_else(log::warn);
+    let killed = [
+        backend::of(&record.decision)
+            .and_then(|backend| backend.kill(&container, libc::SIGKILL, true)),
+        record.cgroup.kill_all(libc::SIGKILL),
+        init.signal(libc::SIGKILL),
+    ];
+    note(record, reason);
+    killed.into_iter().collect()
+}
+
+pub(super) fn note(record: &Record, reason: String) {
+    let mut entry = Entry::about(Event::Reclaim, record);
+    entry.reason = Some(reason);
+    entry.note(record.audit_log.as_deref());
+}
+
+pub fn is_reclaimed(container: &Container) -> bool {
+    container.record.max_lifetime().is_some() && container.folder.has(RECLAIMED)
+}
+
+/// The container's reclaimer, while it lives.
+pub fn reclaimer(folder: &Folder) -> Result<Option<Running>> {
+    let Some(bytes) = folder.read(RECLAIMER)? else {
+        return Ok(None);
+    };
+    let identity: ProcessId =
+        serde_json::from_slice(&bytes).with_context(|| format!("read {RECLAIMER}"))?;
+    identity.find()
+}
+
+/// Ends the reclaimer of a container whose processes are dead.
+pub(super) fn dismiss(container: &Container) -> Result<()> {
+    if container.record.max_lifetime().is_none() {
+        return Ok(());
+    }
+    // One whose file is damaged ends by itself, once it sees that the container has.
+    let Ok(Some(reclaimer)) = reclaimer(&container.folder) else {
+        return Ok(());
+    };
+    if is_reclaimed(container) {
+        reclaimer.exits_within(PATIENCE)?;
+    }
+    reclaimer.signal(libc::SIGKILL)?;
+    if reclaimer.exits_within(PATIENCE)? {
+        // It is a child only of the command that made the container.
+        let _ = host::wait(reclaimer.pid);
+    }
+    Ok(())
+}

@@ -1,0 +1,189 @@
+//! What `create` would decide about a bundle, by the code that `create` uses. Nothing is made.
+
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use crate::audit::{self, Layers, Pod};
+use crate::bundle::Bundle;
+use crate::container::{self, Decided, Runtime};
+use crate::enforce::seccomp::{self, Profile};
+use crate::error::{Error, Kind, Result};
+use crate::policy::{BackendKind, Change, Choice, LandlockRule, Tier};
+use crate::store::{Record, RunOptions};
+
+/// Stands in for the container's id, which only names things.
+const ID: &str = "explain";
+
+#[derive(Default, Serialize)]
+pub struct Explanation {
+    version: u32,
+    pub bundle: PathBuf,
+    pub tier: Option<Tier>,
+    pub tier_source: Option<String>,
+    pub backend: Option<BackendKind>,
+    pub backend_source: Option<String>,
+    pub sandbox: Option<String>,
+    pub pod: Option<Pod>,
+    pub refusal: Option<String>,
+    pub changes: Vec<Change>,
+    pub layers: Option<Layers>,
+    pub not_applied: Vec<Absence>,
+    pub seccomp_profiles: Vec<String>,
+    pub relaxations: Vec<String>,
+    pub warnings: Vec<String>,
+    pub syscall: Option<Syscall>,
+}
+
+/// A layer that will not apply.
+#[derive(Serialize)]
+pub struct Absence {
+    /// Its key in `layers`.
+    pub layer: &'static str,
+    pub reason: String,
+}
+
+#[derive(Serialize)]
+pub struct Syscall {
+    pub name: &'static str,
+    pub number: u32,
+    /// The first that matches decides.
+    pub cases: Vec<Case>,
+}
+
+#[derive(Serialize)]
+pub struct Case {
+    pub conditions: Vec<String>,
+    pub action: String,
+    /// `None` if there is no filter.
+    pub profile: Option<String>,
+}
+
+/// A refusal is part of the explanation. A bundle that no tier could run is an error.
+pub fn explain(
+    runtime: &Runtime,
+    bundle: &Path,
+    options: RunOptions,
+    syscall: Option<&str>,
+) -> Result<Explanation> {
+    let bundle = Bundle::load(bundle)?;
+    let mut explanation = Explanation {
+        version: super::VERSION,
+        bundle: bundle.path.clone(),
+        pod: Pod::of(&bundle.spec.annotations),
+        ..Explanation::default()
+    };
+    match explanation.fill(runtime, bundle, options, syscall) {
+        Err(error) if error.kind == Kind::Refused => explanation.refusal = Some(error.to_string()),
+        result => result?,
+    }
+    Ok(explanation)
+}
+
+impl Explanation {
+    fn fill(
+        &mut self,
+        runtime: &Runtime,
+        bundle: Bundle,
+        options: RunOptions,
+        syscall: Option<&str>,
+    ) -> Result<()> {
+        let policy = runtime.policy()?;
+        let decided = container::decide(runtime, &policy, ID, bundle, options).map_err(
+            |stopped| -> Error {
+                if let Some(choice) = stopped.choice {
+                    self.relaxations = policy.relaxations(choice.tier, choice.backend);
+                    self.set_choice(*choice);
+                }
+                stopped.error
+            },
+        )?;
+        let record = &decided.record;
+        let decision = &record.decision;
+        self.set_choice(decision.choice.clone());
+        self.relaxations.clone_from(&decision.relaxations);
+        self.changes.clone_from(&decision.changes.0);
+        self.layers = Layers::of(record);
+        if let Some(layers) = &self.layers {
+            self.not_applied = absences(record, layers);
+        }
+        self.seccomp_profiles = decided
+            .profiles
+            .iter()
+            .map(|(name, _)| name.clone())
+            .collect();
+        self.syscall = syscall.map(|name| judge(&decided, name)).transpose()?;
+        self.warnings = decided.plan()?.process.warnings;
+        audit::foresee(decision.choice.tier, record.audit_log.as_deref())
+    }
+
+    fn set_choice(&mut self, choice: Choice) {
+        self.tier = Some(choice.tier);
+        self.tier_source = Some(choice.tier_source);
+        self.backend = Some(choice.backend);
+        self.backend_source = Some(choice.backend_source);
+        self.sandbox = choice.sandbox;
+    }
+}
+
+fn absences(record: &Record, layers: &Layers) -> Vec<Absence> {
+    let decision = &record.decision;
+    let tier = decision.choice.tier;
+    let unasked = |what: &str| match decision.rules {
+        Some(_) => format!("neither the bundle nor the policy sets {what}"),
+        None => format!("the bundle does not set {what}, and tier {tier} adds nothing"),
+    };
+    let no_landlock = match decision.rules.as_ref().map(|rules| rules.landlock) {
+        None => format!("tier {tier} has none"),
+        _ if decision.choice.backend == BackendKind::Runsc => "gVisor has none".into(),
+        Some(LandlockRule::Off) => "the policy turns it off".into(),
+        Some(_) => "this kernel lacks it, and the policy says \"if-available\"".into(),
+    };
+    let no_lifetime = match decision.rules {
+        Some(_) => "the policy sets none".into(),
+        None => format!("tier {tier} has none"),
+    };
+    [
+        ("no_new_privs", layers.no_new_privs, unasked("it")),
+        ("seccomp", layers.seccomp, unasked("a profile")),
+        ("landlock", layers.landlock, no_landlock),
+        ("read_only_root", layers.read_only_root, unasked("it")),
+        ("pids", layers.pids.is_some(), unasked("a limit")),
+        ("memory", layers.memory.is_some(), unasked("a limit")),
+        ("cpus", layers.cpus.is_some(), unasked("a quota")),
+        ("max_lifetime", layers.max_lifetime.is_some(), no_lifetime),
+    ]
+    .into_iter()
+    .filter(|(_, applies, _)| !applies)
+    .map(|(layer, _, reason)| Absence { layer, reason })
+    .collect()
+}
+
+fn judge(decided: &Decided, name: &str) -> Result<Syscall> {
+    let (names, profiles): (Vec<String>, Vec<Profile>) = decided.profiles.iter().cloned().unzip();
+    if profiles.is_empty() {
+        // Any profile will do to look the call up.
+        let call = seccomp::explain(&[Profile::standard()?], name)?;
+        let allowed = Case {
+            conditions: Vec::new(),
+            action: "allow".into(),
+            profile: None,
+        };
+        return Ok(Syscall {
+            name: call.syscall,
+            number: call.number,
+            cases: vec![allowed],
+        });
+    }
+    let call = seccomp::explain(&profiles, name)?;
+    let cases = call.cases.into_iter().map(|case| Case {
+        conditions: case.conditions,
+        action: case.action,
+        profile: names.get(case.profile).cloned(),
+    });
+    Ok(Syscall {
+        name: call.syscall,
+        number: call.number,
+        cases: cases.collect(),
+    })
+}
