@@ -5,3 +5,4 @@ mod support;
 
 mod cgroups;
 mod harness;
+mod microvm;

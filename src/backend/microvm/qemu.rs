@@ -81,8 +81,10 @@ impl Qemu<'_> {
 
     fn arguments(&self) -> Result<Vec<String>> {
         let (mib, cpus) = (self.size.ram() >> 20, self.size.cpus);
-        let mut kernel =
-            String::from("console=ttyS0 quiet panic=-1 reboot=t pci=off rdinit=/stockade");
+        let mut kernel = String::from(
+            "console=ttyS0 quiet panic=-1 reboot=t pci=off rdinit=/stockade \
+             lsm=landlock audit=0 cryptomgr.notests",
+        );
         let processor = match self.settings.accelerator {
             // A workload has no use for virtual machines of its own, and nesting is a large surface.
             Accelerator::Kvm => "-accel kvm -cpu host,-vmx,-svm",
@@ -92,8 +94,11 @@ impl Qemu<'_> {
                     .tsc_khz
                     .context("/proc/cpuinfo does not give the clock's rate")?;
                 kernel += &format!(" tsc_early_khz={khz} tsc=reliable no_timer_check");
-                // QEMU 7.2 gets cmpxchg16b wrong with one CPU, which crashes the kernel.
-                "-accel tcg,tb-size=64 -cpu max,-cx16"
+                // Hardening is slow to emulate, and emulation is no boundary to begin with.
+                kernel += " mitigations=off init_on_alloc=0";
+                // QEMU 7.2 gets cmpxchg16b wrong with one CPU, which crashes the kernel. With erms
+                // and fsrm, memory would be copied one emulated byte at a time.
+                "-accel tcg,tb-size=64 -cpu max,-cx16,-erms,-fsrm,-la57"
             }
         };
         let mut words = format!(

@@ -104,6 +104,12 @@ impl<'a> Remote<'a> {
             .context("the workload has not been created")
     }
 
+    fn ask(&self, request: &Request) -> Result<Reply> {
+        self.session()?.send(request)?;
+        let reply = self.session()?.receive()?;
+        reply.ok_or_else(|| self.explain(Error::new("container not running: its microVM hung up")))
+    }
+
     /// A guest that no longer listens shows as the end of the session.
     fn notify(&self, request: &Request) {
         let _ = self.session().and_then(|session| session.send(request));
@@ -132,17 +138,15 @@ impl Guest for Remote<'_> {
                 Request::Exec(Box::new(translate::exec(&self.container.record, process)))
             }
         };
-        self.session
-            .insert(self.machine.session(Some(stdio))?)
-            .ask(&request)
-            .map(drop)
+        self.session = Some(self.machine.session(Some(stdio))?);
+        self.ask(&request).map(drop)
     }
 
     fn start(&mut self) -> Result<()> {
         if self.awaits_network {
             self.take_network()?;
         }
-        match self.session()?.ask(&Request::Start)? {
+        match self.ask(&Request::Start)? {
             Reply::Done => Ok(()),
             _ => bail!("the container's process died before it was started"),
         }
