@@ -50,7 +50,9 @@ struct Cli {
     command: Command,
 }
 
+// Deferred, so that only the options of the command that was called are built.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run one command in a throw-away sandbox
     Do(r#do::Args),
@@ -121,7 +123,7 @@ pub fn main() -> u8 {
         Some("exec") => 255,
         _ => 1,
     };
-    // This executes the binary again, so it is cheapest before anything else is done. If it fails,
+    // This maps or executes the binary again, so it is cheapest before anything else. If it fails,
     // the command tries once more, and reports that in the log.
     if matches!(name.as_deref(), Some("create" | "run" | "exec" | "do")) {
         let _ = host::protect_binary();

@@ -1,21 +1,24 @@
 //! Keeps containers away from the runtime's own binary.
 //!
 //! A container can make the runtime execute `/proc/self/exe` as its entrypoint, and so get a handle
-//! to the file on the host (CVE-2019-5736). A command that enters a container therefore first
-//! executes itself again from where that handle is useless.
+//! to the file on the host (CVE-2019-5736). A command that enters a container therefore first makes
+//! that link lead to where such a handle is useless.
 
+use std::convert::Infallible;
 use std::env;
 use std::ffi::{CString, OsString};
 use std::fs::{self, File};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use nix::fcntl::AtFlags;
 use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags, StatVfsMountFlags};
 
 use crate::enforce::rootfs::clone_tree;
 use crate::error::{Context, Result, bail, ensure};
+use crate::sys;
 use crate::sys::mount::{Attributes, set_attributes};
 
 const SELF: &str = "/proc/self/exe";
@@ -28,25 +31,48 @@ const SEALS: SealFlags = SealFlags::WRITE
     .union(SealFlags::GROW)
     .union(SealFlags::SEAL);
 
+/// The binary's real path, once the process is protected.
+static PROTECTED: OnceLock<PathBuf> = OnceLock::new();
+
 /// The path that this binary was started from.
 pub fn own_binary() -> Result<PathBuf> {
-    let link = fs::read_link(SELF).context("find Stockade's own binary")?;
-    match env::var_os(ORIGIN) {
-        Some(origin) if is_protected(&link) => Ok(origin.into()),
-        _ => Ok(link),
-    }
+    PROTECTED.get().cloned().map_or_else(current_link, Ok)
 }
 
-/// Returns once this process runs from a file that nobody can write through it.
+/// Returns once this process runs from a file that nobody can write through it. The process must
+/// have one thread.
 pub fn protect_binary() -> Result<()> {
-    let link = fs::read_link(SELF).context("find Stockade's own binary")?;
-    if is_protected(&link) {
+    if PROTECTED.get().is_some() {
         return Ok(());
     }
+    let mut link = current_link()?;
+    if is_nameless(&link) {
+        link = env::var_os(ORIGIN).map_or(link, Into::into);
+    } else if switch_in_place().is_err() {
+        let Err(error) = execute_again(link);
+        return Err(error);
+    }
     ensure!(
-        !is_nameless(&link),
+        is_protected(&current_link()?),
         "Stockade's protected copy of its binary is writable"
     );
+    PROTECTED.get_or_init(|| link);
+    Ok(())
+}
+
+fn current_link() -> Result<PathBuf> {
+    fs::read_link(SELF).context("find Stockade's own binary")
+}
+
+/// The quick way, which takes root and a kernel with checkpoint support.
+fn switch_in_place() -> Result<()> {
+    let mount = read_only_mount()?;
+    let file = File::open(format!("/proc/self/fd/{}", mount.as_raw_fd()))?;
+    drop(mount);
+    Ok(sys::executable::replace(file.as_fd())?)
+}
+
+fn execute_again(link: PathBuf) -> Result<Infallible> {
     // Mounting takes root. A copy in memory is slower, and open to anyone.
     let binary = read_only_mount()
         .or_else(|_| sealed_copy())
@@ -85,7 +111,7 @@ fn is_protected(link: &Path) -> bool {
     is_nameless(link) && (read_only() || sealed())
 }
 
-/// The mount leaves its namespace when `execve` closes this descriptor. From then on the kernel
+/// The mount leaves its namespace when this descriptor is closed. From then on the kernel
 /// lets nobody change or copy it, not even with CAP_SYS_ADMIN.
 fn read_only_mount() -> Result<OwnedFd> {
     let file = rustix::fs::open(SELF, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 pub mod bpf;
+pub mod executable;
 pub mod fd;
 pub mod mount;
 pub mod pidfd;
