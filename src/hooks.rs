@@ -1,9 +1,10 @@
 //! Runs a bundle's hooks, each with the container's state on its standard input.
 
 use std::collections::BTreeMap;
+use std::ffi::CString;
 use std::fs::File;
 use std::io::{Read, Seek, Write};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
@@ -56,6 +57,18 @@ impl Subject<'_> {
     /// Runs one stage in order, and stops at a failure. After `poststop` there is nothing left to
     /// stop, so there a failure is only logged.
     pub fn run(&self, stage: Stage, pid: Option<Pid>) -> Result<()> {
+        self.run_with(stage, pid, None)
+    }
+
+    /// As under runc, a hook with no `env` gets the workload's, or else the runtime's own. What
+    /// runs from the image never gets the runtime's.
+    pub fn run_with(
+        &self,
+        stage: Stage,
+        pid: Option<Pid>,
+        workloads: Option<&[CString]>,
+    ) -> Result<()> {
+        let inherited = workloads.or((stage == Stage::StartContainer).then_some(&[]));
         use ContainerState::{Created, Creating, Running, Stopped};
         let (name, hooks, status) = match stage {
             Stage::Prestart => ("prestart", &self.hooks.prestart, Creating),
@@ -70,7 +83,7 @@ impl Subject<'_> {
             // Those that run in the runtime's namespaces start in the bundle, as under runc.
             let inside = matches!(stage, Stage::CreateContainer | Stage::StartContainer);
             let folder = Some(self.bundle).filter(|bundle| !inside && bundle.is_dir());
-            match run(hook, &state, folder)
+            match run(hook, &state, folder, inherited)
                 .with_context(|| format!("error running {name} hook #{index}"))
             {
                 Err(error) if stage == Stage::Poststop => log::warn(error),
@@ -83,7 +96,12 @@ impl Subject<'_> {
 
 /// Files in memory stand in for pipes, so that a hook can't block the runtime by not reading, or by
 /// leaving a daemon behind that holds its output.
-fn run(hook: &Hook, state: &[u8], folder: Option<&Path>) -> Result<()> {
+fn run(
+    hook: &Hook,
+    state: &[u8],
+    folder: Option<&Path>,
+    inherited: Option<&[CString]>,
+) -> Result<()> {
     let buffer = || {
         memfd_create("hook", MemfdFlags::CLOEXEC)
             .map(File::from)
@@ -96,9 +114,17 @@ fn run(hook: &Hook, state: &[u8], folder: Option<&Path>) -> Result<()> {
     if let [name, rest @ ..] = hook.args.as_slice() {
         command.arg0(name).args(rest);
     }
-    command
-        .env_clear()
-        .envs(hook.env.iter().filter_map(|entry| entry.split_once('=')));
+    if !hook.env.is_empty() {
+        let entries = hook.env.iter();
+        command
+            .env_clear()
+            .envs(entries.filter_map(|entry| entry.split_once('=')));
+    } else if let Some(inherited) = inherited {
+        let entries = inherited.iter().filter_map(|entry| entry.to_str().ok());
+        command
+            .env_clear()
+            .envs(entries.filter_map(|entry| entry.split_once('=')));
+    }
     command
         .stdin(input)
         .stdout(output.try_clone()?)
@@ -123,7 +149,11 @@ fn run(hook: &Hook, state: &[u8], folder: Option<&Path>) -> Result<()> {
         .and_then(|()| output.take(OUTPUT_LIMIT).read_to_end(&mut text))?;
     ensure!(
         status.success(),
-        "{status}, output: {:?}",
+        "{}, output: {:?}",
+        match status.signal() {
+            Some(libc::SIGSYS) => "signal: bad system call, denied by seccomp".into(),
+            _ => status.to_string(),
+        },
         String::from_utf8_lossy(&text).trim()
     );
     Ok(())

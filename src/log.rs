@@ -74,9 +74,11 @@ fn emit(level: &str, message: &dyn fmt::Display) -> bool {
                 serde_json::json!({"level": level, "msg": message, "time": time})
             )
         }
-        (Format::Text, Some(_)) => format!("time=\"{time}\" level={level} msg={message:?}\n"),
         (Format::Text, None) if level == "error" => format!("stockade: {message}\n"),
-        (Format::Text, None) => format!("stockade: level={level} {message}\n"),
+        (Format::Text, None) if level == "warning" => {
+            format!("stockade: level={level} {message}\n")
+        }
+        (Format::Text, _) => format!("time=\"{time}\" level={level} msg={message:?}\n"),
     };
     let append = |path: &PathBuf| open(path)?.write_all(line.as_bytes());
     let in_file = sink.file.as_ref().is_some_and(|path| append(path).is_ok());

@@ -87,7 +87,7 @@ fn mounts(rootless: bool) -> Vec<Value> {
         ),
     };
     vec![
-        mount("/proc", "proc", "proc", ""),
+        json!({"destination": "/proc", "type": "proc", "source": "proc"}),
         mount(
             "/dev",
             "tmpfs",

@@ -3,7 +3,7 @@
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::sys::task::{self, Schedule};
 
 #[derive(Clone, Debug, Default)]
@@ -19,19 +19,39 @@ pub struct Tuning {
 impl Tuning {
     pub fn apply(&self) -> Result<()> {
         if let Some(schedule) = self.schedule {
-            task::set_schedule(schedule).context("set process.scheduler")?;
+            task::set_schedule(schedule).map_err(|error| {
+                let denied = std::io::Error::from(error);
+                let hint = match denied.raw_os_error() {
+                    Some(libc::EPERM) if is_pinned() => {
+                        " (a deadline process scheduler can't be used together with AllowedCPUs)"
+                    }
+                    _ => "",
+                };
+                Error::new(format!(
+                    "set process.scheduler{hint}: {}",
+                    Error::from(denied)
+                ))
+            })?;
         }
         if let Some((class, level)) = self.io_priority {
             task::set_io_priority(class, level).context("set process.ioPriority")?;
         }
         if let Some((mode, nodes)) = &self.memory_policy {
-            task::set_memory_policy(*mode, nodes).context("set linux.memoryPolicy")?;
+            task::set_memory_policy(*mode, nodes)
+                .context("set_mempolicy for linux.memoryPolicy")?;
         }
         if let Some(domain) = self.personality {
             task::set_personality(domain).context("set linux.personality")?;
         }
         Ok(())
     }
+}
+
+/// The kernel admits a deadline task only if it may run on every CPU.
+fn is_pinned() -> bool {
+    let online = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_CONF);
+    let allowed = rustix::thread::sched_getaffinity(None).map(|cpus| cpus.count());
+    matches!((allowed, online), (Ok(allowed), Ok(Some(online))) if i64::from(allowed) < online)
 }
 
 /// Pins the process to `cpus`. With none it gets all of its cpuset, not its caller's pinning.

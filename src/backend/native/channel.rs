@@ -19,6 +19,8 @@ pub enum Message {
     Forked(i32),
     /// Answered with a descriptor.
     Open(Source),
+    /// Comes with the detached copy of the bind with this index, which waits for its mappings.
+    Idmap(usize),
     /// The mounts are made, and wait for the runtime's hooks.
     Mounted,
     /// Comes with the terminal's master.

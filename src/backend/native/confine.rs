@@ -144,7 +144,7 @@ fn start(gate: &Gate, ending: Ending, program: &Program, path: &CString) -> Resu
         .subject
         .filter(|subject| !subject.hooks.start_container.is_empty())
     {
-        subject.run(Stage::StartContainer, Some(getpid()))?;
+        subject.run_with(Stage::StartContainer, Some(getpid()), Some(&program.env))?;
     }
     let error = program.execute(path);
     if !ending.reports_exec_failure {

@@ -79,7 +79,7 @@ impl<'a> Entry<'a> {
         let subject = self
             .subject
             .map(|subject| (subject, ContainerState::Running, Some(self.init.pid)));
-        supervisor.finish(self.plan, subject, |_, _| Ok(None))
+        supervisor.finish(self.plan, subject, |_, _, _| Ok(None))
     }
 
     fn locate(&self) -> Result<Inside> {

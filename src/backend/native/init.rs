@@ -1,7 +1,7 @@
 //! Makes a container's first process: the child's side, up to where it is inside its root.
 
 use std::cell::Cell;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use nix::sys::prctl;
@@ -191,6 +191,12 @@ impl rootfs::Host for Init<'_> {
         self.channel
             .ask(&Message::Open(source))?
             .context("the runtime sent no descriptor")
+    }
+
+    fn idmap(&self, index: usize, tree: BorrowedFd) -> Result<()> {
+        self.enter_cgroup()?;
+        self.channel.send_with(&Message::Idmap(index), tree)?;
+        self.channel.await_answer().map(drop)
     }
 
     fn cgroups(&self) -> Result<&[Hierarchy]> {

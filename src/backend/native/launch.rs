@@ -16,7 +16,7 @@ use crate::bundle::NamespaceKind;
 use crate::enforce::cgroup::Cgroup;
 use crate::enforce::namespaces::Handle;
 use crate::enforce::network;
-use crate::enforce::rootfs::{Root, Source, idmapped_tree, open_source};
+use crate::enforce::rootfs::{Root, Rootfs, Source, open_source, set_idmap};
 use crate::error::{Context, Result};
 use crate::gate::Gate;
 use crate::hooks::{Stage, Subject};
@@ -100,8 +100,8 @@ impl<'a> Launch<'a> {
         let subject = self
             .subject
             .map(|subject| (subject, ContainerState::Creating, None));
-        supervisor.finish(&plan.process, subject, |message, pid| {
-            self.serve(message, pid)
+        supervisor.finish(&plan.process, subject, |message, fd, pid| {
+            self.serve(message, fd, pid)
         })
     }
 
@@ -136,7 +136,7 @@ impl<'a> Launch<'a> {
         }
     }
 
-    fn serve(&self, message: Message, pid: Pid) -> Result<Option<OwnedFd>> {
+    fn serve(&self, message: Message, fd: Option<OwnedFd>, pid: Pid) -> Result<Option<OwnedFd>> {
         let namespaces = &self.plan.namespaces;
         match message {
             Message::NeedsMappings => {
@@ -153,6 +153,14 @@ impl<'a> Launch<'a> {
             }
             Message::Forked(_) => (self.on_fork)(pid)?,
             Message::Open(source) => return self.open(source, pid).map(Some),
+            Message::Idmap(index) => {
+                let tree = fd.context("the mount to be id-mapped was lost")?;
+                let container = Handle::of(pid, NamespaceKind::User)?;
+                let rootfs = self.rootfs()?;
+                let path = Source::Bind(index).path(rootfs)?;
+                set_idmap(rootfs, index, tree.as_fd(), container.as_fd())
+                    .with_context(|| format!("make an id-mapped mount of {}", path.display()))?;
+            }
             Message::Mounted => {
                 network::move_devices(&self.plan.net_devices, pid)?;
                 if let Some(subject) = self.subject {
@@ -165,18 +173,16 @@ impl<'a> Launch<'a> {
         Ok(None)
     }
 
-    fn open(&self, source: Source, pid: Pid) -> Result<OwnedFd> {
-        let rootfs = self
-            .plan
+    fn rootfs(&self) -> Result<&Rootfs> {
+        self.plan
             .rootfs
             .as_ref()
-            .context("the plan has no root filesystem")?;
+            .context("the plan has no root filesystem")
+    }
+
+    fn open(&self, source: Source, pid: Pid) -> Result<OwnedFd> {
+        let rootfs = self.rootfs()?;
         let path = source.path(rootfs)?;
-        if let Source::Idmapped(index) = source {
-            let container = Handle::of(pid, NamespaceKind::User)?;
-            return idmapped_tree(rootfs, index, container.as_fd())
-                .with_context(|| format!("make an id-mapped mount of {}", path.display()));
-        }
         // The child can only mount what lies in its own namespace, where the flags are locked too.
         let root = Root::at(Path::new(&format!("/proc/{pid}/root")))?;
         open_source(Some(root.as_fd()), path, rootfs.strict)

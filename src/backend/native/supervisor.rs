@@ -54,7 +54,7 @@ impl Supervisor {
         mut self,
         plan: &ProcessPlan,
         subject: Option<(Subject, ContainerState, Option<Pid>)>,
-        mut handle: impl FnMut(Message, Pid) -> Result<Option<OwnedFd>>,
+        mut handle: impl FnMut(Message, Option<OwnedFd>, Pid) -> Result<Option<OwnedFd>>,
     ) -> Result<Spawned> {
         let mut terminal = None;
         loop {
@@ -85,12 +85,12 @@ impl Supervisor {
                 Message::Forked(real) => {
                     self.pid = Some(Pid::from_raw(real));
                     host::wait(pid)?;
-                    handle(message, Pid::from_raw(real))?;
+                    handle(message, None, Pid::from_raw(real))?;
                     self.channel.answer(None)?;
                 }
                 _ => self
                     .channel
-                    .answer(handle(message, pid)?.as_ref().map(AsFd::as_fd))?,
+                    .answer(handle(message, fd, pid)?.as_ref().map(AsFd::as_fd))?,
             }
         }
     }

@@ -137,7 +137,7 @@ pub fn beneath(path: &str) -> Result<PathBuf> {
     let parts = path.split('/').filter(|part| !matches!(*part, "" | "."));
     ensure!(
         parts.clone().all(|part| part != ".."),
-        "{path:?} is not a sub cgroup path: it holds \"..\""
+        "bad sub cgroup path {path:?}: it holds \"..\""
     );
     Ok(parts.collect())
 }

@@ -22,7 +22,7 @@ pub use devices::Node;
 pub use operation::{Flags, IdMap, Mount, Propagation, What};
 pub use protect::{make_read_only, mask};
 pub use root::Root;
-pub use source::{Source, idmapped_tree, open_source};
+pub use source::{Source, open_source, set_idmap};
 pub use switch::Switch;
 
 use super::cgroup::Hierarchy;
@@ -49,6 +49,9 @@ pub struct Rootfs {
 pub trait Host {
     /// Opens a path on the host that the container's user namespace may not reach.
     fn open(&self, source: Source) -> Result<OwnedFd>;
+
+    /// Applies the mappings of the bind with this index to `tree`, which only the host may do.
+    fn idmap(&self, index: usize, tree: BorrowedFd) -> Result<()>;
 
     /// Enters the container's cgroups if the process is not there yet, and returns them.
     fn cgroups(&self) -> Result<&[Hierarchy]>;

@@ -41,10 +41,10 @@ pub(super) fn mount(built: &mut Built, index: usize, host: &dyn Host) -> Result<
         What::Bind {
             recursive, idmap, ..
         } => {
-            let tree = match idmap {
-                Some(_) => host.open(Source::Idmapped(index))?,
-                None => clone_tree(Source::Bind(index).open(plan, host)?.as_fd(), *recursive)?,
-            };
+            let tree = clone_tree(Source::Bind(index).open(plan, host)?.as_fd(), *recursive)?;
+            if idmap.is_some() {
+                host.idmap(index, tree.as_fd())?;
+            }
             bind(&built.root, mount, tree, plan.strict)?
         }
         What::Filesystem {
@@ -139,7 +139,7 @@ fn set_bind_flags(tree: BorrowedFd, flags: Flags, strict: bool) -> Result<()> {
     } else {
         apply(clear | RESTRICTIONS)
     } {
-        Err(Errno::EPERM) if !strict => apply(clear),
+        Err(Errno::EPERM) if !strict => apply(clear | libc::MOUNT_ATTR_NOSYMFOLLOW),
         result => result,
     }
     .context("set the mount's flags")

@@ -61,8 +61,12 @@ impl Mount {
             What::Filesystem { kind, .. } => kind.into(),
             What::Cgroups { .. } => "cgroup".into(),
         };
+        let label = match &self.what {
+            What::Filesystem { data, .. } if data.contains("context=") => " with an SELinux label",
+            _ => "",
+        };
         format!(
-            "error mounting {source:?} to rootfs at \"{}\"",
+            "error mounting {source:?} to rootfs at \"{}\"{label}",
             self.destination
         )
     }

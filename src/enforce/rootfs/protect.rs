@@ -26,14 +26,20 @@ pub fn make_read_only(root: &Root, paths: &[ContainerPath]) -> Result<()> {
 
 /// Covers a file with `/dev/null`, and a folder with an empty one. It changes the working folder.
 pub fn mask(root: &Root, paths: &[ContainerPath]) -> Result<()> {
-    let mut null = None;
+    let (mut null, mut empty) = (None, None);
     for path in paths {
         let Some(place) = root.find(path)? else {
             continue;
         };
         let mut cover = || -> Result<()> {
             if is_folder(place.as_fd())? {
-                return mount_on(place.as_fd(), "tmpfs", "tmpfs", libc::MS_RDONLY, "");
+                // One filesystem serves them all: a bind is cheaper to make and to tear down.
+                if let Some(empty) = &empty {
+                    return Ok(bind(OwnedFd::as_fd(empty), place.as_fd())?);
+                }
+                mount_on(place.as_fd(), "tmpfs", "tmpfs", libc::MS_RDONLY, "")?;
+                empty = Some(root.open(path)?);
+                return Ok(());
             }
             let null = match &mut null {
                 Some(null) => null,

@@ -7,7 +7,7 @@ use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::{Host, Rootfs, What, clone_tree};
+use super::{Host, Rootfs, What};
 use crate::error::{Context, Result};
 use crate::sys::mount::{Attributes, set_attributes};
 
@@ -17,20 +17,16 @@ pub enum Source {
     Root,
     /// The source of the bind with this index.
     Bind(usize),
-    /// That bind as a detached, idmapped mount, which only the host can make.
-    Idmapped(usize),
 }
 
 impl Source {
     pub fn path(self, plan: &Rootfs) -> Result<&Path> {
         match self {
             Self::Root => Ok(&plan.path),
-            Self::Bind(index) | Self::Idmapped(index) => {
-                match plan.mounts.get(index).map(|m| &m.what) {
-                    Some(What::Bind { source, .. }) => Ok(source),
-                    _ => None.context("no such bind in the plan"),
-                }
-            }
+            Self::Bind(index) => match plan.mounts.get(index).map(|m| &m.what) {
+                Some(What::Bind { source, .. }) => Ok(source),
+                _ => None.context("no such bind in the plan"),
+            },
         }
     }
 
@@ -54,35 +50,23 @@ pub fn open_source(root: Option<BorrowedFd>, path: &Path, strict: bool) -> Resul
     rustix::fs::openat2(root.unwrap_or(CWD), path, flags, Mode::empty(), resolve)
 }
 
-/// The bind with this index as a detached mount that applies its mappings, or else `container`'s.
-pub fn idmapped_tree(plan: &Rootfs, index: usize, container: BorrowedFd) -> Result<OwnedFd> {
+/// Gives `tree`, the detached copy of the bind with this index, its mappings or else `container`'s.
+pub fn set_idmap(
+    plan: &Rootfs,
+    index: usize,
+    tree: BorrowedFd,
+    container: BorrowedFd,
+) -> Result<()> {
     let Some(What::Bind {
-        source,
-        recursive,
-        idmap: Some(idmap),
+        idmap: Some(idmap), ..
     }) = plan.mounts.get(index).map(|m| &m.what)
     else {
         return None.context("no such idmapped bind in the plan");
     };
-    let file = open_source(None, source, plan.strict)
-        .with_context(|| format!("open {}", source.display()))?;
-    let tree = clone_tree(file.as_fd(), *recursive).context("copy the mount")?;
-    // A copy made on the host is a peer of the host's mount, and would carry mounts back to it.
-    if plan
-        .propagation
-        .is_none_or(|propagation| propagation.kind != libc::MS_SHARED)
-    {
-        let slave = Attributes {
-            propagation: libc::MS_SLAVE,
-            ..Attributes::default()
-        };
-        set_attributes(tree.as_fd(), true, slave).context("make the mount a slave")?;
-    }
     let own = idmap.ids.as_ref().map(|ids| ids.namespace()).transpose()?;
     let mapping = Attributes {
         idmap: Some(own.as_ref().map_or(container, AsFd::as_fd)),
         ..Attributes::default()
     };
-    set_attributes(tree.as_fd(), idmap.recursive, mapping).context("set MOUNT_ATTR_IDMAP")?;
-    Ok(tree)
+    set_attributes(tree, idmap.recursive, mapping).context("set MOUNT_ATTR_IDMAP")
 }

@@ -57,6 +57,13 @@ pub(super) fn prepare(plan: &Rootfs, switch: Switch, host: &dyn Host) -> Result<
     }
     let tree = clone_tree(folder.as_fd(), true).context("copy the root filesystem's mount")?;
     attach(tree.as_fd(), folder.as_fd()).context("mount the root filesystem")?;
+    if plan
+        .propagation
+        .is_none_or(|asked| asked.kind != libc::MS_SLAVE)
+    {
+        // Otherwise what the host mounts in that folder later would appear in the container.
+        propagate(tree.as_fd(), libc::MS_PRIVATE, false).context("make the root private")?;
+    }
     Ok(tree.into())
 }
 

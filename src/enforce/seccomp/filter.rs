@@ -54,6 +54,7 @@ impl Filter {
             // The kernel rejects this flag without a listener.
             None => flags &= !SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV,
         }
+        crate::log::debug(format_args!("seccomp filter flags: {flags}"));
         Ok(Self {
             program: compile::program(profiles, Abi::NATIVE)?,
             flags,
