@@ -67,7 +67,9 @@ pub struct Selection {
 
 impl Global {
     pub(super) fn start_log(&self) -> Result<()> {
-        log::init(self.log.as_deref(), self.log_format, self.debug)
+        log::init(self.log.as_deref(), self.log_format, self.debug)?;
+        log::debug(concat!("stockade ", env!("CARGO_PKG_VERSION")));
+        Ok(())
     }
 
     pub fn store(&self) -> Result<Store> {

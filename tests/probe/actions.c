@@ -90,8 +90,9 @@ static void try_one(const char *request) {
 /* Each in a child, so that one can't affect the next, and a filter that kills is reported too. */
 int try_actions(char **args) {
     for (int status; *args; args++) {
-        if (must(fork(), "fork") == 0) try_one(*args);
-        must(wait(&status), "wait");
+        pid_t child = must(fork(), "fork");
+        if (child == 0) try_one(*args);
+        must(waitpid(child, &status, 0), "wait");
         if (WIFSIGNALED(status)) printf("%s=SIG%s\n", *args, sigabbrev_np(WTERMSIG(status)));
         else if (WEXITSTATUS(status)) return WEXITSTATUS(status);
     }

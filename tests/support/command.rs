@@ -46,6 +46,12 @@ impl Cmd {
         self
     }
 
+    /// Replaces the program, and keeps the arguments.
+    pub fn program(mut self, program: impl AsRef<OsStr>) -> Self {
+        self.words[0] = program.as_ref().into();
+        self
+    }
+
     /// Runs this command as the last arguments of another, such as `strace` or `setpriv`.
     pub fn under(mut self, outer: Cmd) -> Self {
         self.words.splice(..0, outer.words);

@@ -199,7 +199,11 @@ fn launch(request: &Request, reports: &File) -> Result<Infallible> {
             annotations,
             hooks,
         }
-        .run(Stage::StartContainer, Some(nix::unistd::getpid()))?;
+        .run_with(
+            Stage::StartContainer,
+            Some(nix::unistd::getpid()),
+            Some(&plan.program.env),
+        )?;
     }
     report(reports, &Report::Done)?;
     Err(plan.program.execute(&path))

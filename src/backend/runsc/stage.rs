@@ -261,6 +261,10 @@ impl Host for NoHelp {
         bail!("permission denied")
     }
 
+    fn idmap(&self, _: usize, _: std::os::fd::BorrowedFd) -> Result<()> {
+        bail!("the runsc backend has no id-mapped mounts")
+    }
+
     fn cgroups(&self) -> Result<&[Hierarchy]> {
         Ok(&[])
     }
