@@ -31,7 +31,8 @@ impl Passwd {
                 self.0.push(b'\n');
             }
             // git takes an author's name from the fifth field, and won't commit without one.
-self.0.extend(format!("stockade:x:{uid}:{gid}:Stockade:{home}:/bin/sh\n").bytes());
+            self.0
+                .extend(format!("stockade:x:{uid}:{gid}:Stockade:{home}:/bin/sh\n").bytes());
         }
         self.0
     }
@@ -67,7 +68,10 @@ mod tests {
     #[test]
     fn a_user_is_added_once_on_a_line_of_its_own() {
         let added = Passwd::from(b"root:x:0:0::/root:".to_vec()).with_user(9, 8, "/h");
-        assert_eq!(added, b"root:x:0:0::/root:\nstockade:x:9:8:Stockade:/h:/bin/sh\n");
+        assert_eq!(
+            added,
+            b"root:x:0:0::/root:\nstockade:x:9:8:Stockade:/h:/bin/sh\n"
+        );
         assert_eq!(Passwd::from(added.clone()).with_user(9, 8, "/h"), added);
     }
 }
