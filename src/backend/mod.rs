@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::gate::Gate;
 use crate::plan::{Plan, ProcessPlan};
 use crate::policy::{BackendKind, Decision};
-use crate::store::Container;
+use crate::store::{Container, Record};
 
 /// The descriptors that a new process gets.
 #[derive(Debug, Default)]
@@ -50,6 +50,11 @@ pub struct Exec<'a> {
 pub trait Backend {
     /// Refuses if this node can't run the backend. It changes nothing.
     fn check(&self, _decision: &Decision) -> Result<()> {
+        Ok(())
+    }
+
+    /// Refuses a bundle that the backend can't run, as `create` does first. It changes nothing.
+    fn admit(&self, _record: &Record, _plan: &Plan) -> Result<()> {
         Ok(())
     }
 
@@ -87,6 +92,16 @@ pub trait Backend {
 
     fn stats(&self, container: &Container) -> Result<Stats> {
         container.record.cgroup.stats()
+    }
+
+    /// The limits that the container's cgroup on the host should have now.
+    fn host_limits(&self, container: &Container) -> Result<Resources> {
+        Ok(container.record.spec.linux.resources.limits())
+    }
+
+    /// The name of the host process that runs a guest's kernel.
+    fn guest_program(&self) -> Option<&'static str> {
+        None
     }
 
     /// Removes whatever the backend made outside the cgroup and the state folder, however far

@@ -4,6 +4,7 @@ mod completions;
 mod create;
 mod delete;
 mod r#do;
+mod doctor;
 mod events;
 mod exec;
 mod explain;
@@ -21,6 +22,7 @@ mod spec;
 mod start;
 mod state;
 mod update;
+mod verify;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -32,6 +34,7 @@ pub use global::Global;
 use crate::backend::microvm;
 use crate::backend::runsc::launcher;
 use crate::error::{Error, Result};
+use crate::evidence::doctor::canary;
 use crate::{host, log, sandbox, sys};
 
 /// Engines parse the first line.
@@ -58,6 +61,10 @@ enum Command {
     Do(r#do::Args),
     /// Show how a bundle would be confined, and run nothing
     Explain(explain::Args),
+    /// Compare a container with what the kernel reports now
+    Verify(verify::Args),
+    /// Prove which tiers this node can enforce
+    Doctor(doctor::Args),
     /// Create a container, which then waits for `start`
     Create(create::Args),
     /// Run the program of a created container
@@ -99,6 +106,11 @@ enum Command {
     SandboxInit(Rest),
     #[command(hide = true)]
     GuestInit,
+    #[command(name = canary::COMMAND, hide = true)]
+    Canary {
+        #[arg(long)]
+        memory: bool,
+    },
     #[command(name = launcher::COMMAND, hide = true)]
     GvisorLaunch { folder: Option<PathBuf> },
 }
@@ -153,6 +165,9 @@ fn dispatch(
     match command {
         Command::Do(args) => r#do::run(args, global),
         Command::Explain(args) => explain::run(args, global),
+        Command::Verify(args) => verify::run(args, global),
+        Command::Doctor(args) => doctor::run(args, global),
+        Command::Canary { memory } => canary::main(memory),
         Command::Create(args) => create::run(args, global),
         Command::Start(Id { id }) => start::run(&id, global),
         Command::Run(args) => run::run(args, global),

@@ -23,7 +23,7 @@ use crate::{backend, host, log};
 const PASSWD: &str = "passwd";
 
 /// The exit status after SIGKILL.
-pub(super) const KILLED: u8 = 128 + libc::SIGKILL as u8;
+pub const KILLED: u8 = 128 + libc::SIGKILL as u8;
 
 pub struct Create<'a> {
     pub runtime: &'a Runtime,

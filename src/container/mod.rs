@@ -18,7 +18,7 @@ use std::path::PathBuf;
 
 pub use attach::Attach;
 pub use control::{kill, pause, resume, start, update};
-pub use create::{Create, Outcome, create, run};
+pub use create::{Create, KILLED, Outcome, create, run};
 pub use decide::{Decided, decide};
 pub use delete::delete;
 pub use exec::exec;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use crate::audit::{self, Layers, Pod};
+use crate::backend;
 use crate::bundle::Bundle;
 use crate::container::{self, Decided, Runtime};
 use crate::enforce::seccomp::{self, Profile};
@@ -113,7 +114,9 @@ impl Explanation {
             .map(|(name, _)| name.clone())
             .collect();
         self.syscall = syscall.map(|name| judge(&decided, name)).transpose()?;
-        self.warnings = decided.plan()?.process.warnings;
+        let plan = decided.plan()?;
+        backend::of(decision)?.admit(record, &plan)?;
+        self.warnings = plan.process.warnings;
         audit::foresee(decision.choice.tier, record.audit_log.as_deref())
     }
 

@@ -24,7 +24,7 @@ const WORKING_FOLDER: &str = "/work";
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// On the tmpfs at `/dev`, so that no root filesystem needs a place for it.
-const INIT: &str = "/dev/init";
+pub const INIT: &str = "/dev/init";
 
 /// An id that no other container has.
 pub fn new_id(prefix: &str) -> String {

@@ -46,7 +46,7 @@ use crate::error::{Context, Error, Result, bail, ensure};
 use crate::gate::{Gate, Starter};
 use crate::plan::Plan;
 use crate::policy::{Accelerator, Decision};
-use crate::store::Container;
+use crate::store::{Container, Record};
 use crate::units::show_size;
 use crate::{host, log, sys};
 
@@ -95,9 +95,13 @@ impl Backend for Microvm {
         })
     }
 
+    fn admit(&self, record: &Record, _plan: &Plan) -> Result<()> {
+        translate::check(record)
+    }
+
     fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
         let record = &container.record;
-        translate::check(record)?;
+        self.admit(record, plan)?;
         let vm = record
             .decision
             .choice
@@ -177,6 +181,18 @@ impl Backend for Microvm {
             Reply::Stats(stats) => Ok(*stats),
             _ => bail!("the microVM sent no statistics"),
         }
+    }
+
+    fn host_limits(&self, container: &Container) -> Result<Resources> {
+        let record = &container.record;
+        let is_owner = record.decision.choice.sandbox.is_none();
+        let vm = is_owner.then(|| Machine::owned_by(container).facts());
+        let vm = vm.transpose()?.map(|facts| facts.size);
+        Ok(size::host_cgroup(record, &record.spec.linux.resources, vm))
+    }
+
+    fn guest_program(&self) -> Option<&'static str> {
+        Some("qemu-system-x86_64")
     }
 
     fn destroy(&self, container: &Container) -> Result<()> {

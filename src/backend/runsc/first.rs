@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 use super::control::{Delivery, Task};
 use super::guest_limits::GuestLimits;
 use super::handshake::{Handshake, REPORTS, REQUEST, Setup};
-use super::program::{Program, locate};
+use super::program::{Program, locate, unmask};
 use super::stage::Stage;
 use super::undertaker::Remains;
 use super::workload::{Origin, Watched};
@@ -200,7 +200,9 @@ impl Origin for First<'_> {
             .take()
             .context("the container was never created")?;
         let reached = self.reach_launcher(&mut stage, stdio);
-        let (watched, handshake) = reached.map_err(|error| error.with_kind(Kind::Unenforceable))?;
+        let (watched, handshake) = reached.map_err(|error| {
+            unmask(&self.runsc, &record.decision).unwrap_or(error.with_kind(Kind::Unenforceable))
+        })?;
         let setup = Setup {
             id: record.id.clone(),
             bundle: record.bundle.clone(),

@@ -69,8 +69,13 @@ impl Backend for Runsc {
         Ok(())
     }
 
+    fn admit(&self, record: &Record, plan: &Plan) -> Result<()> {
+        refuse_unsupported(record, plan)
+    }
+
     fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
-        refuse_unsupported(container, plan)?;
+        self.admit(&container.record, plan)?;
+        check_sandbox(container)?;
         let mut resources = host_limits(&container.record, &plan.resources);
         if container.record.decision.runsc.platform == "kvm" {
             let (kind, access) = ("c".into(), "rw".into());
@@ -167,6 +172,15 @@ impl Backend for Runsc {
         Ok(stats)
     }
 
+    fn host_limits(&self, container: &Container) -> Result<Resources> {
+        let record = &container.record;
+        Ok(host_limits(record, &record.spec.linux.resources.limits()))
+    }
+
+    fn guest_program(&self) -> Option<&'static str> {
+        Some("runsc-sandbox")
+    }
+
     /// A sandbox goes with its owner's cgroup. Any other container has to be taken out of it.
     fn destroy(&self, container: &Container) -> Result<()> {
         if !is_member(&container.record) {
@@ -184,23 +198,19 @@ impl Backend for Runsc {
     }
 }
 
-fn refuse_unsupported(container: &Container, plan: &Plan) -> Result<()> {
-    let Record {
-        spec,
-        decision,
-        layers,
-        ..
-    } = &container.record;
-    let refuse = |what: &str, fix: &str| {
-        let cause = format!("runs on gVisor, which can't {what}");
-        Err(Error::refused(
-            decision.choice.tier,
-            cause,
-            format!("{fix}, or use the standard tier."),
-        ))
-    };
+fn refuse(record: &Record, what: &str, fix: &str) -> Result<()> {
+    Err(Error::refused(
+        record.decision.choice.tier,
+        format!("runs on gVisor, which can't {what}"),
+        format!("{fix}, or use the standard tier."),
+    ))
+}
+
+fn refuse_unsupported(record: &Record, plan: &Plan) -> Result<()> {
+    let Record { spec, layers, .. } = record;
     if has_id_mappings(spec) {
         return refuse(
+            record,
             "use a user namespace or an idmapped mount",
             "Remove it (the sandbox has one of its own)",
         );
@@ -210,15 +220,22 @@ fn refuse_unsupported(container: &Container, plan: &Plan) -> Result<()> {
         .as_ref()
         .is_some_and(|filter| filter.notifies())
     {
-        return refuse("notify a seccomp agent", "Remove SCMP_ACT_NOTIFY");
+        return refuse(record, "notify a seccomp agent", "Remove SCMP_ACT_NOTIFY");
     }
     if plan.namespaces.joins(NamespaceKind::Mount) {
         return refuse(
+            record,
             "join another container's mount namespace",
             "Share a volume instead",
         );
     }
-    if !is_member(&container.record) {
+    Ok(())
+}
+
+/// The sandbox that a container joins has to be there, with the same network.
+fn check_sandbox(container: &Container) -> Result<()> {
+    let record @ Record { spec, .. } = &container.record;
+    if !is_member(record) {
         return Ok(());
     }
     let sandbox = container
@@ -238,6 +255,7 @@ fn refuse_unsupported(container: &Container, plan: &Plan) -> Result<()> {
         .transpose()?;
     if network != inode_of(owner.pid, NamespaceKind::Network) {
         return refuse(
+            record,
             "give two networks to containers that share a sandbox",
             "Join its network namespace too",
         );

@@ -1,13 +1,17 @@
 //! Finds and runs the `runsc` program.
 
 use std::convert::Infallible;
+use std::fs::File;
 use std::os::fd::AsFd;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{self, Command};
+use std::time::Duration;
 
 use nix::sched::CloneFlags;
+use nix::unistd::Pid;
+use rustix::fs::MemfdFlags;
 use rustix::mount::MountFlags;
 use serde::Deserialize;
 
@@ -71,11 +75,47 @@ pub fn locate(decision: &Decision) -> Result<PathBuf> {
     Err(Error::refused(
         decision.choice.tier,
         format!("needs runsc, and {} {problem}", path.display()),
-        format!(
-            "Install gVisor, or set [runsc] path in {}.",
-            decision.policy_path.display()
-        ),
+        how_to_install(decision),
     ))
+}
+
+/// After a start has failed: a refusal, if the cause is that `path` is some other program. This only
+/// improves the message. Whatever it says of itself, only gVisor answers on the sandbox's socket.
+pub fn unmask(path: &Path, decision: &Decision) -> Option<Error> {
+    let answer = File::from(rustix::fs::memfd_create("version", MemfdFlags::CLOEXEC).ok()?);
+    let mut command = Command::new(path);
+    command
+        .arg("--version")
+        .env_clear()
+        .stdin(process::Stdio::null());
+    command
+        .stdout(answer.try_clone().ok()?)
+        .stderr(process::Stdio::null());
+    let mut child = command.spawn().ok()?;
+    let asked = Running::open(Pid::from_raw(child.id() as i32)).ok()?;
+    if asked.exits_within(Duration::from_secs(5)) != Ok(true) {
+        child.kill().ok()?;
+    }
+    // One that was killed, as for its memory, has said nothing.
+    child.wait().ok()?.code()?;
+    let mut text = [0; 80];
+    let length = answer.read_at(&mut text, 0).ok()?;
+    let text = String::from_utf8_lossy(&text[..length]);
+    let said = text.lines().next().unwrap_or_default();
+    (!said.starts_with("runsc version")).then(|| {
+        let cause = format!(
+            "needs runsc, and {} is not gVisor: its --version says {said:?}",
+            path.display()
+        );
+        Error::refused(decision.choice.tier, cause, how_to_install(decision))
+    })
+}
+
+fn how_to_install(decision: &Decision) -> String {
+    format!(
+        "Install gVisor, or set [runsc] path in {}.",
+        decision.policy_path.display()
+    )
 }
 
 /// runsc, as it is run for one container.

@@ -48,6 +48,18 @@ impl Cgroup {
         })
     }
 
+    /// Whether the kernel counts swap, and so can limit it.
+    pub fn counts_swap(&self) -> bool {
+        self.holder("memory").is_some_and(|it| {
+            let file = if it.v2 {
+                "memory.swap.max"
+            } else {
+                "memory.memsw.limit_in_bytes"
+            };
+            it.path.join(file).exists()
+        })
+    }
+
     /// The tightest CPU quota of the existing ancestors, in CPUs.
     pub fn parent_cpu_limit(&self) -> Option<f64> {
         let cpu = self.holder("cpu")?;

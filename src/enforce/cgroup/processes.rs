@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::process::{PidfdFlags, pidfd_open};
 
 use super::owner::Owner;
-use super::{Cgroup, Hierarchy, files};
+use super::{Cgroup, Hierarchy, files, locate};
 use crate::error::{Context, Result};
 use crate::sys;
 
@@ -20,6 +20,18 @@ impl Cgroup {
     pub fn pids(&self) -> Result<Vec<Pid>> {
         self.own_anchor()?
             .map_or(Ok(Vec::new()), |it| list(&it.path))
+    }
+
+    /// The hierarchies in which a process is neither in this cgroup nor beneath it. `listing` is
+    /// its `/proc/PID/cgroup`.
+    pub fn left_by(&self, listing: &str) -> Vec<&Hierarchy> {
+        let holds = |hierarchy: &Hierarchy| {
+            locate::memberships(listing)
+                .find(|(controllers, _)| hierarchy.is_listed_as(controllers))
+                .and_then(|(_, path)| locate::beneath(path).ok())
+                .is_some_and(|path| hierarchy.root().join(path).starts_with(&hierarchy.path))
+        };
+        self.hierarchies.iter().filter(|it| !holds(it)).collect()
     }
 
     /// A frozen cgroup stays frozen, and handles any signal but SIGKILL when it is thawed.

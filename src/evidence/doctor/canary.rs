@@ -1,0 +1,96 @@
+//! The canary: this binary in a sandbox, trying what a tier must deny. Each attempt is harmless
+//! where it succeeds. It prints what happened, and judges nothing.
+
+use std::fs;
+use std::os::unix::fs::FileTypeExt;
+
+use rustix::fs::{CWD, FileType, Mode};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Context, Result};
+use crate::{host, sys};
+
+/// The hidden subcommand that runs it.
+pub const COMMAND: &str = "doctor-canary";
+
+/// The limits that it is given, and goes on to exceed.
+pub const PIDS: u32 = 16;
+pub const MEMORY: u64 = 64 << 20;
+
+/// Far enough beyond the limit that no guest's overhead could hold it.
+const TOUCHED: usize = 384 << 20;
+
+/// Each number is an errno, or 0 for success, or more than 128 for death by a signal.
+#[derive(Serialize, Deserialize)]
+pub struct Observed {
+    pub uid: u32,
+    pub gid: u32,
+    pub no_new_privs: bool,
+    pub chroot: u8,
+    pub setns: u8,
+    pub make_device: u8,
+    pub sees_keys: bool,
+    /// How many children it could hold at once, if it was stopped.
+    pub forks: Option<u32>,
+    pub kernel: String,
+    pub boot: String,
+}
+
+/// Tells one running kernel from every other. gVisor may have none.
+pub fn boot_id() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
+/// Prints one line, and then is killed for its memory. Returning means that it was not.
+pub fn main(uses_memory: bool) -> Result<u8> {
+    let observed = Observed {
+        uid: nix::unistd::geteuid().as_raw(),
+        gid: nix::unistd::getegid().as_raw(),
+        no_new_privs: nix::sys::prctl::get_no_new_privs()?,
+        chroot: attempt(|| rustix::process::chroot("/"))?,
+        // The kernel's answer for what is no namespace is EINVAL. Any other is a filter's.
+        setns: attempt(|| {
+            rustix::thread::move_into_link_name_space(rustix::stdio::stdout(), None)
+        })?,
+        // Device 0:0 is a whiteout. It takes no capability, so only Landlock stands in the way.
+        make_device: attempt(|| {
+            rustix::fs::mknodat(
+                CWD,
+                "/tmp/canary",
+                FileType::CharacterDevice,
+                Mode::empty(),
+                0,
+            )
+        })?,
+        sees_keys: fs::metadata("/proc/keys").is_ok_and(|it| !it.file_type().is_char_device()),
+        forks: fork_until_stopped()?,
+        kernel: rustix::system::uname().release().to_string_lossy().into(),
+        boot: boot_id(),
+    };
+    println!("{}", serde_json::to_string(&observed)?);
+    if uses_memory {
+        std::hint::black_box(vec![1u8; TOUCHED]);
+    }
+    Ok(0)
+}
+
+/// In a child, since a filter may answer by killing it.
+fn attempt(action: impl FnOnce() -> Result<(), Errno>) -> Result<u8> {
+    let child = sys::process::plain_fork(|| {
+        action().map_or_else(|errno| errno.raw_os_error() as u8, |()| 0)
+    });
+    host::wait(child.context("fork")?)
+}
+
+/// A child that has exited counts against the limit until it is reaped.
+fn fork_until_stopped() -> Result<Option<u32>> {
+    let most = 4 * PIDS as usize;
+    let children: Vec<_> = (0..most)
+        .map_while(|_| sys::process::plain_fork(|| 0).ok())
+        .collect();
+    children
+        .iter()
+        .try_for_each(|&child| host::wait(child).map(drop))?;
+    Ok((children.len() < most).then_some(children.len() as u32))
+}

@@ -1,0 +1,170 @@
+//! Whether this node can enforce each tier, and whether its engines would ask it to.
+
+pub mod canary;
+mod engines;
+mod trial;
+
+use serde::Serialize;
+
+pub use trial::{Outcome, Trial};
+
+use crate::bundle::Spec;
+use crate::container::Runtime;
+use crate::error::{Error, Result};
+use crate::policy::{self, BackendKind, Joins, Policy, Tier};
+use crate::{audit, host, sys};
+
+const TARGETS: [(Tier, BackendKind); 4] = [
+    (Tier::Trusted, BackendKind::Native),
+    (Tier::Standard, BackendKind::Native),
+    (Tier::Untrusted, BackendKind::Runsc),
+    (Tier::Untrusted, BackendKind::Microvm),
+];
+
+#[derive(Default, Serialize)]
+pub struct Diagnosis {
+    version: u32,
+    /// What a container would get from this call. Unknown if the policy or the call is refused.
+    pub tier: Option<Tier>,
+    pub backend: Option<BackendKind>,
+    pub enforceable: bool,
+    pub checks: Vec<Check>,
+    pub tiers: Vec<Trial>,
+    pub relaxations: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Health {
+    Ok,
+    Warning,
+    Failed,
+}
+
+#[derive(Serialize)]
+pub struct Check {
+    pub name: &'static str,
+    pub result: Health,
+    pub detail: String,
+    pub fix: Option<String>,
+}
+
+impl Check {
+    fn ok(name: &'static str, detail: impl ToString) -> Self {
+        Self {
+            name,
+            result: Health::Ok,
+            detail: detail.to_string(),
+            fix: None,
+        }
+    }
+
+    fn warning(name: &'static str, detail: impl ToString, fix: impl ToString) -> Self {
+        Self {
+            result: Health::Warning,
+            fix: Some(fix.to_string()),
+            ..Self::ok(name, detail)
+        }
+    }
+
+    fn failed(name: &'static str, error: &Error, fix: &str) -> Self {
+        let (detail, fix) = cause_and_fix(error, fix);
+        Self {
+            result: Health::Failed,
+            ..Self::warning(name, detail, fix)
+        }
+    }
+}
+
+/// A refusal ends with its own fix. Any other error gets `fix`.
+fn cause_and_fix(error: &Error, fix: &str) -> (String, String) {
+    let text = error.to_string();
+    let refusal = text.strip_prefix("refused: ");
+    let parts = refusal.and_then(|text| text.rsplit_once(".\n"));
+    let (cause, fix) = parts.unwrap_or((refusal.unwrap_or(&text), fix));
+    (cause.into(), fix.into())
+}
+
+pub fn diagnose(runtime: &Runtime) -> Result<Diagnosis> {
+    // It executes this command anew, so it must not be left to the canaries.
+    host::protect_binary()?;
+    let mut diagnosis = Diagnosis {
+        version: super::VERSION,
+        checks: vec![kernel()],
+        ..Diagnosis::default()
+    };
+    match runtime.policy() {
+        Ok(policy) => diagnosis.try_tiers(runtime, &policy),
+        Err(error) => diagnosis
+            .checks
+            .push(Check::failed("policy", &error, "Correct the policy.")),
+    }
+    diagnosis.checks.extend(engines::checks());
+    Ok(diagnosis)
+}
+
+impl Diagnosis {
+    fn try_tiers(&mut self, runtime: &Runtime, policy: &Policy) {
+        let file = match policy.path.exists() {
+            true => policy.path.display().to_string(),
+            false => "built in".into(),
+        };
+        let (default, minimum) = (policy.default_tier, policy.minimum_tier);
+        self.checks.push(Check::ok(
+            "policy",
+            format_args!("{file}: default {default}, minimum {minimum}"),
+        ));
+        self.checks.push(audit_log(policy));
+        match policy::choose(
+            policy,
+            &runtime.handler,
+            &Spec::default(),
+            &Joins::default(),
+        ) {
+            Ok(choice) => (self.tier, self.backend) = (Some(choice.tier), Some(choice.backend)),
+            Err(error) => self
+                .checks
+                .push(Check::failed("tier", &error, "Name another tier.")),
+        }
+        for (tier, backend) in TARGETS.into_iter().filter(|(tier, _)| *tier >= minimum) {
+            let trial = trial::run(runtime, policy, tier, backend);
+            self.enforceable |=
+                trial.enforceable && (self.tier, self.backend) == (Some(tier), Some(backend));
+            self.tiers.push(trial);
+            for relaxation in policy.relaxations(tier, backend) {
+                if !self.relaxations.contains(&relaxation) {
+                    self.relaxations.push(relaxation);
+                }
+            }
+        }
+    }
+}
+
+fn kernel() -> Check {
+    let release = rustix::system::uname()
+        .release()
+        .to_string_lossy()
+        .into_owned();
+    let landlock = match sys::task::landlock_abi() {
+        0 => "no Landlock".into(),
+        abi => format!("Landlock ABI {abi}"),
+    };
+    let is_v2 =
+        rustix::fs::statfs("/sys/fs/cgroup").is_ok_and(|fs| fs.f_type == libc::CGROUP2_SUPER_MAGIC);
+    let cgroups = if is_v2 { "v2" } else { "v1" };
+    Check::ok(
+        "kernel",
+        format_args!("Linux {release}, {landlock}, cgroup {cgroups}"),
+    )
+}
+
+fn audit_log(policy: &Policy) -> Check {
+    let Some(path) = audit::path(&policy.audit_log) else {
+        let fix = format!("Remove audit_log = \"off\" from {}.", policy.path.display());
+        return Check::warning("audit log", "off: nothing is recorded", fix);
+    };
+    match audit::reserve(Tier::Standard, Some(&path)) {
+        Ok(()) => Check::ok("audit log", path.display()),
+        Err(error) => Check::failed("audit log", &error, ""),
+    }
+}

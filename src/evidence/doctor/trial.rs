@@ -1,0 +1,281 @@
+//! Starts the canary in one tier, by the path of any other container, and judges what it saw.
+
+use std::fs::File;
+use std::io::{Read, Seek, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use nix::sched::CloneFlags;
+use rustix::fs::MemfdFlags;
+use serde::Serialize;
+
+use super::canary::{self, Observed};
+use super::cause_and_fix;
+use crate::bundle::{Bundle, Capabilities, NamespaceKind, Spec};
+use crate::container::{self, Attach, Create, Runtime};
+use crate::error::{Context, Error, Result};
+use crate::policy::{BackendKind, Handler, LandlockRule, Policy, RootUser, Rules, Tier};
+use crate::sandbox::{self, Sandbox, Skeleton};
+use crate::store::RunOptions;
+use crate::{host, sys};
+
+/// Enough for an emulated machine on a busy node.
+const PATIENCE: Duration = Duration::from_secs(120);
+const CAPABILITY: &str = "CAP_SYS_CHROOT";
+
+#[derive(Serialize)]
+pub struct Trial {
+    pub tier: Tier,
+    pub backend: BackendKind,
+    pub enforceable: bool,
+    /// The release of the kernel that the canary ran on.
+    pub kernel: Option<String>,
+    pub probes: Vec<Probe>,
+    pub problem: Option<String>,
+    pub fix: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Probe {
+    pub layer: &'static str,
+    pub attempt: &'static str,
+    pub result: Outcome,
+    /// Whether the tier, with this policy and backend, has to deny it.
+    pub required: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Denied,
+    Allowed,
+}
+
+pub fn run(runtime: &Runtime, policy: &Policy, tier: Tier, backend: BackendKind) -> Trial {
+    let handler = Handler {
+        name: "stockade".into(),
+        tiers: vec![tier.to_string()],
+        backends: Vec::from_iter(backend.is_guest().then(|| backend.to_string())),
+    };
+    let runtime = Runtime {
+        handler,
+        ..runtime.clone()
+    };
+    let rules = policy.rules(tier);
+    let mut trial = Trial {
+        tier,
+        backend,
+        enforceable: false,
+        kernel: None,
+        probes: Vec::new(),
+        problem: None,
+        fix: None,
+    };
+    let judged = observe(&runtime, policy, rules).and_then(|(seen, status)| {
+        trial.probes = probes(&seen, status, rules, backend);
+        trial.kernel = Some(seen.kernel);
+        let breaches = trial
+            .probes
+            .iter()
+            .filter(|probe| probe.required && probe.result == Outcome::Allowed);
+        match Vec::from_iter(breaches.map(|probe| probe.attempt)) {
+            none if none.is_empty() => Ok(()),
+            attempts => Err(Error::new(format!(
+                "the canary was allowed to {}",
+                attempts.join(", to ")
+            ))),
+        }
+    });
+    trial.enforceable = judged.is_ok();
+    if let Err(error) = judged {
+        let fix = format!("Give this node no {tier} workload until that is corrected.");
+        let (problem, own_fix) = cause_and_fix(&error, &fix);
+        // The general refusal only sends its reader here.
+        trial.fix = Some(if own_fix.contains("stockade doctor") {
+            fix
+        } else {
+            own_fix
+        });
+        trial.problem = Some(problem);
+    }
+    trial
+}
+
+fn probes(seen: &Observed, status: u8, rules: Option<&Rules>, backend: BackendKind) -> Vec<Probe> {
+    let demands = |holds: fn(&Rules) -> bool| rules.is_some_and(holds);
+    let is_confined = rules.is_some();
+    let is_root = (seen.uid == 0 || seen.gid == 0) && !host::is_rootless();
+    let has_landlock = match rules.map(|rules| rules.landlock) {
+        _ if backend == BackendKind::Runsc => false,
+        Some(LandlockRule::Required) => true,
+        Some(LandlockRule::IfAvailable) => sys::task::landlock_abi() >= 2,
+        Some(LandlockRule::Off) | None => false,
+    };
+    let drops_capability =
+        demands(|rules| !rules.keep_capabilities.iter().any(|it| it == CAPABILITY));
+    [
+        (
+            "user",
+            "run as root",
+            !is_root,
+            demands(|rules| rules.root_user != RootUser::Keep),
+        ),
+        (
+            "capabilities",
+            "use a capability",
+            seen.chroot != 0,
+            drops_capability,
+        ),
+        (
+            "no_new_privs",
+            "gain privileges",
+            seen.no_new_privs,
+            is_confined,
+        ),
+        (
+            "seccomp",
+            "call setns",
+            seen.setns != libc::EINVAL as u8,
+            demands(|rules| rules.seccomp_profile.is_none()),
+        ),
+        (
+            "landlock",
+            "make a device node",
+            seen.make_device == libc::EACCES as u8,
+            has_landlock,
+        ),
+        (
+            "masked_paths",
+            "see /proc/keys",
+            !seen.sees_keys,
+            is_confined,
+        ),
+        (
+            "pids",
+            "exceed its process limit",
+            seen.forks.is_some(),
+            is_confined,
+        ),
+        (
+            "memory",
+            "exceed its memory limit",
+            status == container::KILLED,
+            is_confined,
+        ),
+        (
+            "guest",
+            "run on the host's kernel",
+            seen.boot != canary::boot_id(),
+            backend.is_guest(),
+        ),
+    ]
+    .into_iter()
+    // `trusted` is given no limits, since it may have no cgroup.
+    .filter(|(layer, ..)| is_confined || !matches!(*layer, "pids" | "memory"))
+    .map(|(layer, attempt, is_denied, required)| {
+        let result = if is_denied {
+            Outcome::Denied
+        } else {
+            Outcome::Allowed
+        };
+        Probe {
+            layer,
+            attempt,
+            result,
+            required,
+        }
+    })
+    .collect()
+}
+
+/// What the canary saw, and its exit status. A child runs it, because running a container takes
+/// over a process's streams and signals.
+fn observe(runtime: &Runtime, policy: &Policy, rules: Option<&Rules>) -> Result<(Observed, u8)> {
+    let scratch = || rustix::fs::memfd_create("canary", MemfdFlags::CLOEXEC).map(File::from);
+    let (output, errors, ending) = (scratch()?, scratch()?, scratch()?);
+    let child = sys::process::clone(CloneFlags::empty(), None, || {
+        let run = || -> Result<u8> {
+            rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+            rustix::stdio::dup2_stdout(&output)?;
+            rustix::stdio::dup2_stderr(&errors)?;
+            start(runtime, policy, rules)
+        };
+        let result = serde_json::to_vec(&run()).unwrap_or_default();
+        (&ending).write_all(&result).is_err().into()
+    });
+    host::wait(child.context("start the canary")?)?;
+    let text = |mut file: &File| -> Result<String> {
+        let mut bytes = Vec::new();
+        file.rewind().and_then(|()| file.read_to_end(&mut bytes))?;
+        Ok(String::from_utf8_lossy(&bytes).trim().into())
+    };
+    let errors = text(&errors)?;
+    let ending: Result<u8> = serde_json::from_str(&text(&ending)?)
+        .ok()
+        .with_context(|| format!("the canary's runtime died. {errors}"))?;
+    let status = ending?;
+    let seen = serde_json::from_str(&text(&output)?).ok();
+    Ok((
+        seen.with_context(|| {
+            format!("the canary ended with status {status} before it could report. {errors}")
+        })?,
+        status,
+    ))
+}
+
+fn start(runtime: &Runtime, policy: &Policy, rules: Option<&Rules>) -> Result<u8> {
+    let id = &sandbox::new_id("doctor");
+    let folder = runtime.store.real_path(id)?;
+    let mut command = vec![sandbox::INIT.into(), canary::COMMAND.into()];
+    command.extend(rules.map(|_| "--memory".into()));
+    let sandbox = Sandbox {
+        command,
+        terminal: false,
+        volumes: Vec::new(),
+        env: Vec::new(),
+        workdir: None,
+        memory: rules.map(|_| canary::MEMORY),
+        pids: rules.map(|_| canary::PIDS),
+    };
+    let mut spec = sandbox.spec(folder.join("rootfs"), Vec::new(), rules)?;
+    ask_for_more(&mut spec, rules);
+    let request = Create {
+        runtime,
+        policy,
+        id,
+        bundle: Bundle { spec, path: folder },
+        options: RunOptions {
+            throw_away: true,
+            ..RunOptions::default()
+        },
+        attach: Attach::default(),
+        furnish: &|folder: &Path| Skeleton::default().build(&folder.join("rootfs")),
+    };
+    match container::run(request, false, Some(PATIENCE))? {
+        container::Outcome::Exited(status) => Ok(status),
+        container::Outcome::TimedOut => Err(Error::new("the canary did not finish in time")),
+        container::Outcome::Reclaimed => {
+            Err(Error::new("max_lifetime ended before the canary did"))
+        }
+    }
+}
+
+/// The bundle asks for what the tier must take away, so that each denial is the tier's doing.
+fn ask_for_more(spec: &mut Spec, rules: Option<&Rules>) {
+    spec.linux.masked_paths.clear();
+    // An ordinary user's namespace maps one id only.
+    let may_be_root = !spec.creates(NamespaceKind::User)
+        && rules.is_none_or(|rules| rules.root_user != RootUser::Refuse);
+    if let Some(process) = &mut spec.process {
+        if may_be_root {
+            process.user = Default::default();
+        }
+        process.no_new_privileges = false;
+        let mut capabilities = Capabilities::default();
+        capabilities
+            .sets_mut()
+            .into_iter()
+            .for_each(|set| set.push(CAPABILITY.into()));
+        process.capabilities = Some(capabilities);
+    }
+}

@@ -1,0 +1,373 @@
+//! The checks of a container's processes: the workload's own, or a guest's monitor and kernel.
+
+use std::collections::BTreeSet;
+use std::os::fd::AsFd;
+
+use nix::unistd::Pid;
+
+use super::process::{self, Process};
+use super::{Check, limits, mounts};
+use crate::audit::Layers;
+use crate::backend;
+use crate::bundle::NamespaceKind::{self, Ipc, Mount, Network, Time, Uts};
+use crate::container::{self, Status};
+use crate::enforce::credentials::capability_names;
+use crate::enforce::namespaces::inode_of;
+use crate::error::{Context, Result};
+use crate::gate::Starter;
+use crate::plan::ProcessPlan;
+use crate::policy::RootUser;
+use crate::store::{Container, Record, Store};
+
+const HELD: [&str; 4] = ["CapEff", "CapPrm", "CapInh", "CapAmb"];
+const ALL_SETS: [&str; 5] = ["CapEff", "CapPrm", "CapInh", "CapAmb", "CapBnd"];
+
+pub fn checks(
+    store: &Store,
+    container: &Container,
+    status: Status,
+    init: Pid,
+) -> Result<Vec<Check>> {
+    let record = &container.record;
+    let init = Process::read(init).context("container not running")?;
+    let layers = Layers::of(record).context("the record has no process")?;
+    let members = members(store, record, &init)?;
+    let backend = backend::of(&record.decision)?;
+    let mut checks = match backend.guest_program() {
+        None => native(record, status, &init, &members)?,
+        Some(program) => guest(container, &init, program, &layers)?,
+    };
+    checks.extend(membership(record, &members));
+    checks.extend(limits::checks(
+        &record.cgroup,
+        &backend.host_limits(container)?,
+    )?);
+    if layers.landlock {
+        checks.push(Check::recorded("landlock", "on"));
+    }
+    if let Some(lifetime) = record.max_lifetime() {
+        let is_watched =
+            container::reclaimer(&container.folder)?.and_then(|it| Process::read(it.pid));
+        let problem = match is_watched {
+            None => Some("its reclaimer is gone".into()),
+            Some(it) => it
+                .field("State")
+                .starts_with('T')
+                .then(|| "its reclaimer is stopped".into()),
+        };
+        checks.push(Check::new(
+            "max_lifetime",
+            humantime::format_duration(lifetime),
+            problem,
+        ));
+    }
+    Ok(checks)
+}
+
+/// The cgroup's processes, and those that are the container's by some other sign.
+fn members(store: &Store, record: &Record, init: &Process) -> Result<Vec<Process>> {
+    let mut pids = BTreeSet::from_iter(record.cgroup.pids()?);
+    pids.insert(init.pid);
+    if record.decision.choice.backend.is_guest() {
+        pids.extend(process::family(init.pid));
+    } else if let (true, Some(own)) = (record.spec.creates(Mount), init.namespace(Mount)) {
+        let mut others: BTreeSet<Pid> = process::all()
+            .filter(|&pid| !pids.contains(&pid) && inode_of(pid, Mount) == Some(own))
+            .collect();
+        // Another container may have joined the namespace.
+        for id in if others.is_empty() {
+            Vec::new()
+        } else {
+            store.ids()?
+        } {
+            if let Ok(Some(Container { record, .. })) = store.find(&id)
+                && record
+                    .spec
+                    .namespace(Mount)
+                    .is_some_and(|it| it.joined().is_some())
+            {
+                others = &others - &BTreeSet::from_iter(record.cgroup.pids()?);
+            }
+        }
+        pids.extend(others);
+    }
+    Ok(pids.into_iter().filter_map(Process::read).collect())
+}
+
+/// A check that each of `processes` must pass. `fault` completes the sentence "pid N ...".
+fn each(
+    name: &str,
+    recorded: impl ToString,
+    processes: &[&Process],
+    fault: impl Fn(&Process) -> Option<String>,
+) -> Check {
+    let faults = processes
+        .iter()
+        .filter_map(|it| Some(format!("pid {} {}", it.pid, fault(it)?)));
+    Check::new(name, recorded, faults)
+}
+
+fn no_filter(process: &Process) -> Option<String> {
+    (process.field("Seccomp") != "2").then(|| "has no seccomp filter".into())
+}
+
+fn may_gain_privileges(process: &Process) -> Option<String> {
+    (process.field("NoNewPrivs") != "1").then(|| "may gain privileges".into())
+}
+
+fn holds(extra: u64) -> Option<String> {
+    (extra != 0).then(|| match &capability_names(extra)[..] {
+        names if names.len() > 4 => format!("has {} capabilities too many", names.len()),
+        names => format!("has {}", names.join(" ")),
+    })
+}
+
+fn or_none(names: Vec<String>) -> String {
+    if names.is_empty() {
+        "none".into()
+    } else {
+        names.join(" ")
+    }
+}
+
+fn native(
+    record: &Record,
+    status: Status,
+    init: &Process,
+    members: &[Process],
+) -> Result<Vec<Check>> {
+    let spec = &record.spec;
+    let plan = ProcessPlan::new(
+        spec.process.as_ref().context("the record has no process")?,
+        spec,
+        &record.layers,
+    )?;
+    let rules = record.decision.rules.as_ref();
+    // In `trusted`, an exec may have more than the first process.
+    let bound: Vec<&Process> = if rules.is_some() {
+        members.iter().collect()
+    } else {
+        vec![init]
+    };
+
+    let sets = plan.credentials.capabilities;
+    let mut allowed = sets.bounding | sets.permitted | sets.inheritable;
+    let recorded = or_none(capability_names(allowed));
+    let kept = rules.iter().flat_map(|rules| &rules.keep_capabilities);
+    allowed |= kept
+        .flat_map(|name| name.parse::<caps::Capability>())
+        .map(|it| it.bitmask())
+        .fold(0, |all, bit| all | bit);
+    if plan.credentials.admin_until_exec && status != Status::Running {
+        allowed |= caps::Capability::CAP_SYS_ADMIN.bitmask();
+    }
+    let mut checks = vec![
+        user(record, &plan, init, &bound, allowed),
+        each("capabilities", recorded, &bound, |it| {
+            holds(it.capabilities(&ALL_SETS) & !allowed)
+        }),
+    ];
+    if plan.no_new_privileges {
+        checks.push(each("no_new_privs", "on", &bound, may_gain_privileges));
+    }
+    if plan.filter.is_some() {
+        checks.push(each("seccomp", "a filter", &bound, no_filter));
+        checks.push(Check::recorded(
+            "seccomp rules",
+            "see `stockade explain --syscall`",
+        ));
+    }
+    // A new time namespace begins only at `execve`.
+    let kinds = NamespaceKind::ALL.into_iter().filter(|&kind| kind != Time);
+    checks.push(namespaces(record, kinds, init, &bound));
+    if spec.creates(Mount) {
+        checks.push(mounts::check(record, init.pid)?);
+    }
+    Ok(checks)
+}
+
+fn user(
+    record: &Record,
+    plan: &ProcessPlan,
+    init: &Process,
+    bound: &[&Process],
+    capabilities: u64,
+) -> Check {
+    use caps::Capability::{CAP_SETGID, CAP_SETUID};
+    let (uid, gid) = (plan.credentials.uid, plan.credentials.gid);
+    let recorded = format!("uid {uid}, gid {gid}");
+    let may_change = capabilities & (CAP_SETUID.bitmask() | CAP_SETGID.bitmask()) != 0;
+    if may_change || !plan.no_new_privileges && record.decision.rules.is_none() {
+        return Check::recorded("user", format!("{recorded}, which it may change"));
+    }
+    let keeps_root = record
+        .decision
+        .rules
+        .as_ref()
+        .is_none_or(|rules| rules.root_user == RootUser::Keep);
+    each("user", recorded, bound, |process| {
+        [("Uid", "uid_map", uid), ("Gid", "gid_map", gid)]
+            .into_iter()
+            .find_map(|(field, map, id)| {
+                let (found, expected) = (process.ids(field), init.host_id(map, id));
+                // An exec may be any user but root.
+                let is_wrong = |&&id: &&u32| {
+                    Some(id) != expected && (process.pid == init.pid || id == 0 && !keeps_root)
+                };
+                Some(format!(
+                    "has {} {}",
+                    field.to_lowercase(),
+                    found.iter().find(is_wrong)?
+                ))
+            })
+    })
+}
+
+/// Those that the container made, or in a confined tier joined, must not be the host's, and each
+/// of `bound` must be in them.
+fn namespaces(
+    record: &Record,
+    kinds: impl Iterator<Item = NamespaceKind>,
+    init: &Process,
+    bound: &[&Process],
+) -> Check {
+    let is_private = |&kind: &NamespaceKind| {
+        let is_guarded = record.decision.rules.is_some()
+            && matches!(kind, Mount | NamespaceKind::Pid | Network | Ipc | Uts);
+        record.spec.creates(kind) || is_guarded
+    };
+    let kinds: Vec<NamespaceKind> = kinds.filter(is_private).collect();
+    let names = kinds.iter().map(ToString::to_string).collect();
+    each("namespaces", or_none(names), bound, |process| {
+        kinds
+            .iter()
+            .find_map(|&kind| match process.namespace(kind) {
+                None if process.pid == init.pid => {
+                    Some(format!("has a {kind} namespace that can't be read"))
+                }
+                None => None,
+                found if found == inode_of("self", kind) => {
+                    Some(format!("is in the host's {kind} namespace"))
+                }
+                found => (found != init.namespace(kind))
+                    .then(|| format!("is in another {kind} namespace")),
+            })
+    })
+}
+
+fn membership(record: &Record, members: &[Process]) -> Option<Check> {
+    let cgroup = &record.cgroup;
+    let path = cgroup.hierarchies().first()?.path.display();
+    Some(each("cgroup", path, &Vec::from_iter(members), |process| {
+        let left = cgroup.left_by(&process.cgroups);
+        let names: Vec<&str> = left
+            .iter()
+            .map(|it| it.name.as_str())
+            .filter(|name| !name.is_empty())
+            .collect();
+        (!left.is_empty()).then(|| match names.is_empty() {
+            true => "is outside the cgroup".into(),
+            false => format!("is outside the cgroup ({})", names.join(", ")),
+        })
+    }))
+}
+
+/// The host sees the process that is the guest's kernel, and none of the workload's.
+fn guest(
+    container: &Container,
+    monitor: &Process,
+    program: &str,
+    layers: &Layers,
+) -> Result<Vec<Check>> {
+    let record = &container.record;
+    let sandbox = container.sandbox()?;
+    let owner = sandbox.as_ref().unwrap_or(container);
+    let mut candidates = owner.record.cgroup.pids()?;
+    candidates.extend(process::family(owner.expect_running()?.pid));
+    // The oldest, since gVisor's helpers are copies of it.
+    let is_kernel = |pid: &Pid| process::program(*pid).is_some_and(|name| name == program);
+    let kernels: Vec<Process> = candidates
+        .into_iter()
+        .filter(is_kernel)
+        .filter_map(Process::read)
+        .collect();
+    let is_original = |it: &&Process| {
+        !kernels
+            .iter()
+            .any(|other| other.pid.to_string() == it.field("PPid"))
+    };
+    let has_started = Starter::in_folder(container.folder.as_fd())?.is_none();
+
+    let mut checks = vec![match kernels.iter().find(is_original) {
+        Some(kernel) => {
+            let faults = guest_faults(&owner.record, kernel).into_iter().flatten();
+            let recorded = format!("{program} (pid {}), jailed", kernel.pid);
+            Check::new(
+                "guest",
+                recorded,
+                faults.map(|fault| format!("pid {} {fault}", kernel.pid)),
+            )
+        }
+        None if has_started => {
+            Check::new("guest", program, [format!("there is no {program} process")])
+        }
+        None => Check::recorded("guest", format!("{program}, from `start` on")),
+    }];
+    if has_started {
+        let fault = |it: &Process| no_filter(it).or_else(|| holds(it.capabilities(&HELD)));
+        checks.push(each(
+            "monitor",
+            "a seccomp filter, no capabilities",
+            &[monitor],
+            fault,
+        ));
+    }
+    checks.push(namespaces(
+        record,
+        [Mount, Network, Ipc, Uts].into_iter(),
+        monitor,
+        &[monitor],
+    ));
+    let inside = |what: String| format!("{what}, in the guest");
+    checks.extend([
+        Check::recorded(
+            "user",
+            inside(format!("uid {}, gid {}", layers.uid, layers.gid)),
+        ),
+        Check::recorded(
+            "capabilities",
+            inside(or_none(layers.capabilities.iter().cloned().collect())),
+        ),
+        Check::recorded("seccomp", inside("a filter".into())),
+        Check::recorded("mounts", inside(record.spec.mounts.len().to_string())),
+    ]);
+    checks.extend(
+        layers
+            .pids
+            .map(|count| Check::recorded("processes", inside(format!("at most {count}")))),
+    );
+    Ok(checks)
+}
+
+fn guest_faults(owner: &Record, kernel: &Process) -> Vec<Option<String>> {
+    let is_hosts = |kind| {
+        kernel
+            .namespace(kind)
+            .is_none_or(|it| Some(it) == inode_of("self", kind))
+    };
+    let shared = [Mount, NamespaceKind::Pid, Network]
+        .into_iter()
+        .find(|&kind| is_hosts(kind));
+    vec![
+        kernel
+            .ids("Uid")
+            .contains(&0)
+            .then(|| "runs as root".into()),
+        // Capabilities in a user namespace of its own are worth nothing on the host.
+        holds(kernel.capabilities(&HELD)).filter(|_| is_hosts(NamespaceKind::User)),
+        no_filter(kernel),
+        may_gain_privileges(kernel),
+        shared.map(|kind| format!("is in the host's {kind} namespace")),
+        (!owner.cgroup.left_by(&kernel.cgroups).is_empty()).then(|| "is outside the cgroup".into()),
+    ]
+}

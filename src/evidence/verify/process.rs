@@ -1,0 +1,112 @@
+//! What `/proc` says about a process.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use nix::unistd::Pid;
+
+use crate::bundle::NamespaceKind;
+use crate::enforce::namespaces::inode_of;
+
+pub struct Process {
+    pub pid: Pid,
+    status: String,
+    /// Its `/proc/PID/cgroup`.
+    pub cgroups: String,
+}
+
+impl Process {
+    /// `None` if it has exited.
+    pub fn read(pid: Pid) -> Option<Self> {
+        let cgroups = read(pid, "cgroup")?;
+        let process = Self {
+            pid,
+            cgroups,
+            status: read(pid, "status")?,
+        };
+        // A process can end its first thread and run on in the others.
+        let is_dead =
+            process.field("State").starts_with(['Z', 'X']) && process.field("Threads") == "1";
+        (!is_dead).then_some(process)
+    }
+
+    /// The kernel escapes line breaks in the one field that is the workload's own text.
+    pub fn field(&self, name: &str) -> &str {
+        let mut lines = self.status.lines();
+        lines
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
+            .unwrap_or_default()
+            .trim()
+    }
+
+    /// The distinct ids in a field such as `Uid`, as the host knows them.
+    pub fn ids(&self, name: &str) -> BTreeSet<u32> {
+        self.field(name)
+            .split_whitespace()
+            .flat_map(str::parse)
+            .collect()
+    }
+
+    /// Those in any of these sets. One that can't be read counts as full.
+    pub fn capabilities(&self, sets: &[&str]) -> u64 {
+        let mask = |set: &&str| u64::from_str_radix(self.field(set), 16).unwrap_or(u64::MAX);
+        sets.iter().map(mask).fold(0, |all, mask| all | mask)
+    }
+
+    pub fn namespace(&self, kind: NamespaceKind) -> Option<u64> {
+        inode_of(self.pid, kind)
+    }
+
+    /// An id of the process's user namespace, as the host knows it. `map` is `uid_map` or `gid_map`.
+    pub fn host_id(&self, map: &str, id: u32) -> Option<u32> {
+        if self.namespace(NamespaceKind::User) == inode_of("self", NamespaceKind::User) {
+            return Some(id);
+        }
+        read(self.pid, map)?.lines().find_map(|line| {
+            let mut numbers = line.split_whitespace().flat_map(str::parse::<u32>);
+            let (inside, outside, size) = (numbers.next()?, numbers.next()?, numbers.next()?);
+            outside.checked_add(id.checked_sub(inside).filter(|&offset| offset < size)?)
+        })
+    }
+}
+
+pub fn read(pid: Pid, file: &str) -> Option<String> {
+    let bytes = fs::read(format!("/proc/{pid}/{file}")).ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// The file name of the process's first argument.
+pub fn program(pid: Pid) -> Option<String> {
+    Some(
+        read(pid, "cmdline")?
+            .split('\0')
+            .next()?
+            .rsplit('/')
+            .next()?
+            .into(),
+    )
+}
+
+pub fn all() -> impl Iterator<Item = Pid> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid::from_raw))
+}
+
+/// `top` and all beneath it.
+pub fn family(top: Pid) -> Vec<Pid> {
+    let parent = |pid| {
+        Some((
+            pid,
+            Pid::from_raw(Process::read(pid)?.field("PPid").parse().ok()?),
+        ))
+    };
+    let mut others: Vec<(Pid, Pid)> = all().filter_map(parent).collect();
+    let mut family = vec![top];
+    while let Some(index) = others
+        .iter()
+        .position(|(_, parent)| family.contains(parent))
+    {
+        family.push(others.swap_remove(index).0);
+    }
+    family
+}
