@@ -68,7 +68,7 @@ on! { [trusted]
         let exec_in = |path| container.cmd("exec", &["--cgroup", path]).args(["cat", "/proc/self/cgroup"]).run();
         let child = if host::has_cgroup_v2() { "child" } else { "pids,memory:child" };
         assert_contains(&exec_in(child).ok(), "/child");
-        exec_in("..").fails("not a sub cgroup");
+        exec_in("..").fails("bad sub cgroup path");
         exec_in("missing").fails("no such file");
         exec_in("nonsense:child").fails("unknown controller");
     }

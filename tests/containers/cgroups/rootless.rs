@@ -50,3 +50,28 @@ fn the_confined_tiers_are_refused_without_a_delegated_cgroup() {
     command.exits(125).refused("standard", "delegated");
     user.assert_nothing_left();
 }
+
+#[test]
+fn the_bundle_that_spec_writes_for_a_user_runs() {
+    let user = User::without_manager();
+    let image = user.bundle(Bundle::idle());
+    let bundle = user.home.to_str().unwrap();
+    user.cmd(["spec", "--rootless", "--bundle", bundle])
+        .run()
+        .ok();
+    let path = user.home.join("config.json");
+    let mut config: Value = host::read(&path).parse().unwrap();
+    config["root"]["path"] = json!(image.rootfs());
+    config["process"]["terminal"] = json!(false);
+    host::write(&path, config.to_string(), 0o644);
+    let run = user.cmd([
+        "--tier",
+        "trusted",
+        "run",
+        "--bundle",
+        bundle,
+        &user.container(),
+    ]);
+    assert_eq!(run.input("id -u").run().ok(), "0");
+    user.assert_nothing_left();
+}
