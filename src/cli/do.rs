@@ -81,6 +81,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     );
     let rules = choice.ok().and_then(|choice| policy.rules(choice.tier));
 
+    container::sweep(&runtime.store, sandbox::caller_of);
     let folder = runtime.store.real_path(id)?;
     let skeleton = args.rootfs.is_none().then(Skeleton::survey);
     let root = match &args.rootfs {

@@ -167,7 +167,7 @@ impl Inputs<'_> {
             .collect();
         Ok(Facts {
             joins,
-            files: facts::files(spec, rules, &own_files)?,
+            files: facts::files(spec, self.options.throw_away, rules, &own_files)?,
             own_files,
             bundle: bundle.into(),
             no_pivot: self.options.no_pivot,

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use nix::unistd::Pid;
+
 use super::create::KILLED;
 use super::{Status, lifetime, status};
 use crate::audit::{Entry, Event};
@@ -53,6 +55,25 @@ pub fn delete(store: &Store, id: &str, force: bool) -> Result<()> {
         bail!("cannot delete container {id} that is not stopped: {status}");
     }
     destroy(&container, None)
+}
+
+/// Removes the throw-away sandboxes whose callers were killed before they could.
+pub fn sweep(store: &Store, caller_of: fn(&str) -> Option<Pid>) {
+    let is_over = |it: Container| {
+        it.record.options.throw_away && matches!(status(&it), Ok((Status::Stopped, _)))
+    };
+    let is_abandoned = |id: &String| {
+        caller_of(id).is_some_and(|pid| nix::sys::signal::kill(pid, None) == Err(nix::Error::ESRCH))
+            && store.find(id).is_ok_and(|found| found.is_some_and(is_over))
+    };
+    for id in store
+        .ids()
+        .unwrap_or_default()
+        .into_iter()
+        .filter(is_abandoned)
+    {
+        delete(store, &id, true).unwrap_or_else(log::warn);
+    }
 }
 
 /// Call it with the lock held.

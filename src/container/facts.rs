@@ -5,11 +5,11 @@ use std::fs;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{FileType, Mode, OFlags, Stat};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
 use crate::bundle::Spec;
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, ensure};
 use crate::policy::{self, DeviceId, HostFile, Rules};
 
 /// A file on one of these is as good as the usual mount of it, wherever it is mounted.
@@ -27,8 +27,10 @@ const KERNEL_FILESYSTEMS: [(i64, &str); 9] = [
 
 type Identity = (u64, u64);
 
+/// With `makes_root`, the root may be one that is made afterwards, in the state folder.
 pub(super) fn files(
     spec: &Spec,
+    makes_root: bool,
     rules: &Rules,
     own_files: &[PathBuf],
 ) -> Result<BTreeMap<PathBuf, HostFile>> {
@@ -65,13 +67,26 @@ pub(super) fn files(
         .filter(|mount| mount.is_bind())
         .map(|mount| Path::new(&mount.source));
     for path in binds.chain([spec.root.path.as_path()]) {
-        // What is missing now fails later, when it is mounted.
         let Some((mut file, identity)) = examine(path, true)? else {
+            // It could come to exist before it is mounted, and lead anywhere.
+            ensure!(
+                makes_root && path == spec.root.path,
+                "open {}: no such file or directory",
+                path.display()
+            );
             continue;
         };
         let same = landmarks.iter().filter(|(_, known)| **known == identity);
         file.aliases.extend(same.map(|(name, _)| name.clone()));
         files.insert(path.into(), file);
+    }
+    for home in spec.mounts.iter().filter_map(policy::home_in) {
+        files.extend(
+            examine(&home, false)
+                .ok()
+                .flatten()
+                .map(|(file, _)| (home, file)),
+        );
     }
     Ok(files)
 }
@@ -99,6 +114,10 @@ fn examine(path: &Path, with_filesystem: bool) -> Result<Option<(HostFile, Ident
         let kernel = KERNEL_FILESYSTEMS
             .iter()
             .filter(|(known, _)| Some(*known) == magic);
+        let holds_socket = |name| {
+            let entry = rustix::fs::statat(&handle, name, AtFlags::SYMLINK_NOFOLLOW);
+            entry.is_ok_and(|entry| FileType::from_raw_mode(entry.st_mode).is_socket())
+        };
         let file = HostFile {
             real: fs::read_link(format!("/proc/self/fd/{}", handle.as_raw_fd()))?,
             aliases: kernel.map(|(_, usual)| usual.into()).collect(),
@@ -108,6 +127,9 @@ fn examine(path: &Path, with_filesystem: bool) -> Result<Option<(HostFile, Ident
                 minor,
             }),
             is_socket: kind.is_socket(),
+            holds_engine_socket: with_filesystem
+                && kind.is_dir()
+                && policy::engine_socket_names().any(holds_socket),
         };
         Ok(Some((file, identity_of(&stat))))
     };

@@ -49,14 +49,14 @@ impl Foreground {
         })
     }
 
-    /// Puts a pipe in place of each stream that is a file or a terminal. Opening `/dev/stdout`
-    /// would otherwise truncate the caller's file, or fail for a user who does not own it.
+    /// Puts a pipe in place of each stream but a device such as `/dev/null`. Through `/dev/stdin`
+    /// the process could otherwise write to its caller's pipe, which may be a shell's script, and
+    /// through `/dev/stdout` truncate its caller's file.
     pub fn pipe_streams(&mut self, io: &mut Io) -> Result<()> {
         let identity = |stream: BorrowedFd| {
             let stat = rustix::fs::fstat(stream).ok()?;
             let kind = FileType::from_raw_mode(stat.st_mode);
-            (kind.is_file() || (kind.is_char_device() && stream.is_terminal()))
-                .then_some((stat.st_dev, stat.st_ino))
+            (!kind.is_char_device() || stream.is_terminal()).then_some((stat.st_dev, stat.st_ino))
         };
         let pipe = || pipe_with(PipeFlags::CLOEXEC).context("make a pipe");
         if identity(stdin()).is_some() {

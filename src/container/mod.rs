@@ -20,7 +20,7 @@ pub use attach::Attach;
 pub use control::{kill, pause, resume, start, update};
 pub use create::{Create, KILLED, Outcome, create, run};
 pub use decide::{Decided, decide};
-pub use delete::delete;
+pub use delete::{delete, sweep};
 pub use exec::exec;
 pub use lifetime::{is_reclaimed, reclaimer};
 pub use status::{State, Status, status};

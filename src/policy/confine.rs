@@ -4,7 +4,7 @@ use super::{
     BackendKind, Changes, Choice, Confined, Decision, Facts, LandlockRule, Policy, Rules,
     TIER_ANNOTATION, Tier, host_access, limits, mounts, process,
 };
-use crate::bundle::{Process, Resources, Spec};
+use crate::bundle::{NamespaceKind, Process, Resources, Spec};
 use crate::error::{Error, Result};
 
 /// The first Landlock version with the right to rename across folders.
@@ -48,6 +48,7 @@ pub fn confine(mut spec: Spec, choice: Choice, policy: &Policy, facts: &Facts) -
         };
         drop_annotations(confiner, &mut spec);
         mounts::remove_token(confiner, &mut spec);
+        host_access::drop_console_rule(confiner, &mut spec, facts);
         host_access::refuse(confiner, &spec, facts)?;
         mounts::pin_sources(&mut spec, facts);
         mounts::deepen_read_only(confiner, &mut spec);
@@ -55,9 +56,17 @@ pub fn confine(mut spec: Spec, choice: Choice, policy: &Policy, facts: &Facts) -
             limits::size_pod(confiner, &mut spec);
         }
         limits::confine(confiner, &mut spec.linux.resources, facts.parent_cpus)?;
-        adds_passwd_entry = process::confine_init(confiner, &mut spec)?;
-        mounts::protect_root(confiner, &mut spec);
-        mounts::hide_kernel_files(confiner, &mut spec);
+        adds_passwd_entry = process::confine_init(confiner, &mut spec, facts)?;
+        if spec.creates(NamespaceKind::Mount) {
+            mounts::protect_root(confiner, &mut spec);
+            mounts::hide_kernel_files(confiner, &mut spec);
+        } else {
+            confiner.changed(
+                "mounts",
+                "none made, nor a root",
+                "runs it in the root of the container that it joins",
+            );
+        }
         landlock = needs_landlock(confiner, choice.backend, facts)?;
     }
     let decision = Decision {

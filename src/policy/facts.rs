@@ -48,6 +48,8 @@ pub struct HostFile {
     pub aliases: Vec<PathBuf>,
     pub device: Option<DeviceId>,
     pub is_socket: bool,
+    /// It is a folder with a socket of an engine's name directly inside.
+    pub holds_engine_socket: bool,
 }
 
 #[derive(Clone, Debug, Default)]

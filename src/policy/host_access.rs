@@ -42,6 +42,9 @@ pub(super) fn refuse(confiner: &Confiner, spec: &Spec, facts: &Facts) -> Result<
     check.root(&spec.root.path)?;
     spec.mounts
         .iter()
+        .try_for_each(|mount| check.second_view(mount, &spec.root.path))?;
+    spec.mounts
+        .iter()
         .try_for_each(|mount| check.mount(mount))?;
     spec.linux
         .devices
@@ -52,6 +55,34 @@ pub(super) fn refuse(confiner: &Confiner, spec: &Spec, facts: &Facts) -> Result<
         .devices
         .iter()
         .try_for_each(|rule| check.device_rule(rule))
+}
+
+/// Docker allows 5:1 to every container. That is the host's console, which a node in the image would
+/// reach, and not the container's own `/dev/console`.
+pub(super) fn drop_console_rule(confiner: &mut Confiner, spec: &mut Spec, facts: &Facts) {
+    let console = DeviceId {
+        block: false,
+        major: 5,
+        minor: 1,
+    };
+    let is_console = |rule: &mut DeviceRule| {
+        rule.allow && rule.kind == "c" && (rule.major, rule.minor) == (Some(5), Some(1))
+    };
+    if !(Check { confiner, facts }).is_allowed_device(console)
+        && spec
+            .linux
+            .resources
+            .devices
+            .extract_if(.., is_console)
+            .count()
+            > 0
+    {
+        confiner.changed(
+            "linux.resources.devices",
+            "the rule for 5:1 removed",
+            "has no use of the host's console",
+        );
+    }
 }
 
 struct Check<'a> {
@@ -84,6 +115,16 @@ impl Check<'_> {
             }
             let fix = format!("Give it a {kind} namespace of its own");
             match self.facts.joins.namespaces.get(&kind) {
+                // Its mounts, which the joiner would live with, were never held to this tier.
+                Some(Owner::Container(peer)) if kind == Mount && peer.tier < self.confiner.tier => {
+                    return self.deny(
+                        format!(
+                            "it joins the mounts of the {} container {}",
+                            peer.tier, peer.id
+                        ),
+                        fix,
+                    );
+                }
                 Some(Owner::Container(_)) => {}
                 Some(Owner::Other) if matches!(kind, Network | Uts) => {}
                 Some(Owner::Other) => {
@@ -110,6 +151,24 @@ impl Check<'_> {
             }
             _ => Ok(()),
         }
+    }
+
+    /// By the time of a bind, these folders of the root hold the kernel's filesystems, unmasked.
+    fn second_view(&self, mount: &Mount, root: &Path) -> Result<()> {
+        let (source, root) = (
+            self.facts.real(Path::new(&mount.source)),
+            self.facts.real(root),
+        );
+        let is_kernel = |inside: &Path| ["proc", "sys"].iter().any(|name| inside.starts_with(name));
+
+        if mount.is_bind() && source.strip_prefix(root).is_ok_and(is_kernel) {
+            let what = format!(
+                "its bind at {} shows its own /proc or /sys again, unmasked",
+                mount.destination
+            );
+            return self.deny(what, "Remove that mount");
+        }
+        Ok(())
     }
 
     fn mount(&self, mount: &Mount) -> Result<()> {
@@ -179,8 +238,8 @@ impl Check<'_> {
         let harmless = match (rule.kind.as_str(), major, minor) {
             // The right to make a node is not the right to open it.
             _ if !rule.allow || rule.access == "m" => true,
-            // The console and the terminals, which come from the container's own devpts.
-            ("c", Some(5), Some(1 | 2)) | ("c", Some(136), _) => true,
+            // The terminals, which come from the container's own devpts.
+            ("c", Some(136), _) => true,
             (kind @ ("b" | "c"), Some(major), Some(minor)) => self.is_allowed_device(DeviceId {
                 block: kind == "b",
                 major,

@@ -11,7 +11,7 @@ const SYSTEM_FOLDERS: [&str; 2] = ["/etc", "/run"];
 const KERNEL_FOLDERS: [&str; 3] = ["/proc", "/sys", "/dev"];
 
 /// Refused, along with every folder that holds one. A socket with one of these names is refused
-/// wherever it is.
+/// wherever it is, and so is its folder.
 const ENGINE_SOCKETS: [&str; 6] = [
     "/run/docker.sock",
     "/run/containerd/containerd.sock",
@@ -38,7 +38,7 @@ const PER_CONTAINER: [&str; 9] = [
     "image-volumes",
     "overlay2",
     "overlayfs",
-    "plugins",
+    "propagated-mount",
     "pods",
     "sandboxes",
     "volumes",
@@ -63,7 +63,7 @@ pub(super) fn root_exposes(path: &Path, facts: &Facts) -> Option<String> {
 /// What a container would reach through a bind of `path`, if it is anything guarded.
 pub(super) fn bind_exposes(path: &Path, facts: &Facts) -> Option<String> {
     let file = facts.files.get(path);
-    if file.is_some_and(is_engine_socket) {
+    if file.is_some_and(has_engine_socket) {
         return Some("an engine's socket".into());
     }
     root_exposes(path, facts)
@@ -126,12 +126,15 @@ fn is_private(name: &Path, facts: &Facts) -> Option<String> {
     })
 }
 
-fn is_engine_socket(file: &HostFile) -> bool {
-    let name = file.real.file_name();
-    file.is_socket
-        && ENGINE_SOCKETS
-            .iter()
-            .any(|socket| Path::new(socket).file_name() == name)
+pub fn engine_socket_names() -> impl Iterator<Item = &'static str> {
+    ENGINE_SOCKETS
+        .iter()
+        .filter_map(|socket| socket.rsplit('/').next())
+}
+
+fn has_engine_socket(file: &HostFile) -> bool {
+    let is_named = |known| file.real.file_name().is_some_and(|name| name == known);
+    file.holds_engine_socket || (file.is_socket && engine_socket_names().any(is_named))
 }
 
 #[cfg(test)]

@@ -63,12 +63,24 @@ pub(super) fn pin_sources(spec: &mut Spec, facts: &Facts) {
     }
 }
 
-/// A plain `ro` leaves the mounts beneath a recursive bind writable.
+/// A plain `ro` leaves the mounts beneath a bind writable: those that it has, and those that the
+/// host makes there later.
 pub(super) fn deepen_read_only(confiner: &mut Confiner, spec: &mut Spec) {
-    for mount in &mut spec.mounts {
-        if mount.has_option("rbind") && mount.is_read_only() && !mount.has_option("rro") {
-            mount.options.push("rro".into());
-            let change = format!("{} made read-only recursively", mount.destination);
+    for mount in spec
+        .mounts
+        .iter_mut()
+        .filter(|mount| mount.is_bind() && mount.is_read_only())
+    {
+        let is_shallow = mount.has_option("rbind") && !mount.has_option("rro");
+        let propagation = mount
+            .options
+            .iter()
+            .rfind(|option| option.ends_with("private") || option.ends_with("slave"));
+        let is_open = propagation.is_none_or(|last| last != "rprivate");
+        mount.options.extend(is_shallow.then(|| "rro".into()));
+        mount.options.extend(is_open.then(|| "rprivate".into()));
+        if is_shallow || is_open {
+            let change = format!("{} made read-only all the way down", mount.destination);
             confiner.changed(
                 "mounts",
                 change,
@@ -92,7 +104,7 @@ pub(super) fn protect_root(confiner: &mut Confiner, spec: &mut Spec) {
             "tmpfs",
             &["nosuid", "nodev", "mode=1777"],
         );
-        if add_yielding(spec, tmpfs) {
+        if add_yielding(spec, tmpfs, true) {
             let change = format!("tmpfs added at {path}");
             confiner.changed("mounts", change, "lists it in writable_paths");
         }
@@ -100,13 +112,14 @@ pub(super) fn protect_root(confiner: &mut Confiner, spec: &mut Spec) {
 }
 
 /// Adds one of the tier's mounts so that it hides nothing of the bundle's: not at all where the
-/// bundle has a mount at that place or a volume above it, and before the mounts beneath it.
-pub(super) fn add_yielding(spec: &mut Spec, mount: Mount) -> bool {
+/// bundle has a mount at that place, or a volume above it that `volume_serves`, and before the
+/// mounts beneath it.
+pub(super) fn add_yielding(spec: &mut Spec, mount: Mount, volume_serves: bool) -> bool {
     let place = &mount.destination;
     let is_above = |other: &Mount| place.is_within(other.destination.as_str());
     let above = spec.mounts.iter().rposition(is_above);
     let covered = above.map(|index| &spec.mounts[index]).is_some_and(|other| {
-        other.destination == *place || (other.is_bind() && other.destination != *"/")
+        other.destination == *place || (other.is_bind() && (volume_serves || other.is_read_only()))
     });
     if !covered {
         // As early as possible, since links such as /var/run can put any later mount beneath it.

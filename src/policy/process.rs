@@ -1,15 +1,29 @@
 //! A tier's rules for a process: no root, no capabilities, and no way to regain either.
 
-use super::RootUser;
+use std::path::{Path, PathBuf};
+
 use super::confine::Confiner;
+use super::{Facts, RootUser};
 use crate::bundle::{ContainerPath, IdMapping, Mount, NamespaceKind, Process, Spec, User};
 use crate::error::{Error, Result};
 
 /// The home of the user that replaces root.
 pub const HOME: &str = "/home/stockade";
 
+/// Where that home would be on the host, if `mount` is a volume at the folder above it.
+pub fn home_in(mount: &Mount) -> Option<PathBuf> {
+    let name = HOME
+        .strip_prefix(mount.destination.as_str())?
+        .strip_prefix('/')?;
+    mount.is_bind().then(|| Path::new(&mount.source).join(name))
+}
+
 /// Confines the container's first process. Returns whether its user needs a passwd entry.
-pub(super) fn confine_init(confiner: &mut Confiner, spec: &mut Spec) -> Result<bool> {
+pub(super) fn confine_init(
+    confiner: &mut Confiner,
+    spec: &mut Spec,
+    facts: &Facts,
+) -> Result<bool> {
     let Some(mut process) = spec.process.take() else {
         return Ok(false);
     };
@@ -24,7 +38,12 @@ pub(super) fn confine_init(confiner: &mut Confiner, spec: &mut Spec) -> Result<b
             "tmpfs",
             &["nosuid", "nodev", "mode=700", &uid, &gid],
         );
-        if super::mounts::add_yielding(spec, home) {
+        let volume_has_one = spec
+            .mounts
+            .iter()
+            .filter_map(home_in)
+            .any(|home| facts.files.contains_key(&home));
+        if super::mounts::add_yielding(spec, home, volume_has_one) {
             confiner.changed(
                 "mounts",
                 format_args!("tmpfs added at {HOME}"),

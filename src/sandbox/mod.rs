@@ -8,6 +8,8 @@ mod volume;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use nix::unistd::Pid;
+
 pub use skeleton::Skeleton;
 pub use volume::Volume;
 
@@ -30,6 +32,12 @@ pub const INIT: &str = "/dev/init";
 pub fn new_id(prefix: &str) -> String {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     format!("{prefix}-{}-{:08x}", std::process::id(), now.subsec_nanos())
+}
+
+/// The process that made an id with [`new_id`].
+pub fn caller_of(id: &str) -> Option<Pid> {
+    let pid = id.split('-').nth(1)?.parse().ok().filter(|&pid| pid > 0)?;
+    Some(Pid::from_raw(pid))
 }
 
 pub struct Sandbox {
@@ -158,15 +166,19 @@ impl Sandbox {
         ];
         mounts.extend(system);
         mounts.extend(self.volumes.iter().map(Volume::mount));
-        let is_mounted = mounts
+        let above = mounts
             .iter()
-            .any(|mount| cwd.is_within(mount.destination.as_str()));
-        let exists = || {
-            Root::at(root)
-                .and_then(|root| root.find(cwd))
-                .is_ok_and(|found| found.is_some())
+            .filter(|mount| cwd.is_within(mount.destination.as_str()));
+        let is_new = match above.max_by_key(|mount| mount.destination.as_str().len()) {
+            Some(mount) => mount.kind == "tmpfs" && mount.destination != *cwd,
+            None if self.workdir.is_none() => true,
+            // The default root is not built yet.
+            None => match Root::at(root) {
+                Ok(root) => root.find(cwd)?.is_none(),
+                Err(_) => !Skeleton::will_have(cwd),
+            },
         };
-        if !is_mounted && cwd.split().is_some() && (self.workdir.is_none() || !exists()) {
+        if is_new {
             mounts.push(own(cwd.as_str()));
         }
         // Runtimes such as the JVM size themselves by the limits that they find here.

@@ -5,7 +5,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use super::HOSTNAME;
-use crate::bundle::Mount;
+use crate::bundle::{ContainerPath, Mount};
 use crate::error::{Context, Result};
 
 const PROGRAM_FOLDERS: [&str; 7] = [
@@ -57,13 +57,20 @@ impl Skeleton {
         skeleton
     }
 
+    /// Whether a folder is there without a mount of its own: the root, `/etc`, or behind a link.
+    pub fn will_have(folder: &ContainerPath) -> bool {
+        *folder == *"/"
+            || *folder == *"/etc"
+            || PROGRAM_FOLDERS.iter().any(|top| folder.is_within(top))
+    }
+
     fn share(&mut self, path: &str) {
         if Path::new(path).exists() {
             self.mounts.push(Mount::new(
                 path,
                 "bind",
                 path,
-                &["rbind", "ro", "rro", "nosuid", "nodev"],
+                &["rbind", "ro", "rro", "rprivate", "nosuid", "nodev"],
             ));
         }
     }

@@ -50,7 +50,9 @@ impl Volume {
             &["rbind", "nosuid", "nodev"],
         );
         if self.read_only {
-            mount.options.extend(["ro".into(), "rro".into()]);
+            mount
+                .options
+                .extend(["ro", "rro", "rprivate"].map(String::from));
         }
         mount
     }

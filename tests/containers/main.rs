@@ -3,6 +3,8 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod budget;
 mod cgroups;
 mod harness;
 mod microvm;
+mod ways_out;

@@ -28,6 +28,13 @@ const PROC_OVERRIDES: [&str; 11] = [
     "/proc/uptime",
 ];
 
+/// The flags that take something away, and that a strict plan never clears.
+const RESTRICTIONS: u64 = libc::MOUNT_ATTR_RDONLY
+    | libc::MOUNT_ATTR_NOSUID
+    | libc::MOUNT_ATTR_NODEV
+    | libc::MOUNT_ATTR_NOEXEC
+    | libc::MOUNT_ATTR_NOSYMFOLLOW;
+
 pub(super) fn mount(built: &mut Built, index: usize, host: &dyn Host) -> Result<()> {
     let plan = built.plan;
     let mount = &plan.mounts[index];
@@ -94,7 +101,7 @@ pub(super) fn mount(built: &mut Built, index: usize, host: &dyn Host) -> Result<
             )?
         }
     };
-    finish(top.as_fd(), mount)
+    finish(top.as_fd(), mount, plan.strict)
 }
 
 fn bind(root: &Root, mount: &Mount, tree: OwnedFd, strict: bool) -> Result<OwnedFd> {
@@ -114,11 +121,6 @@ fn bind(root: &Root, mount: &Mount, tree: OwnedFd, strict: bool) -> Result<Owned
 /// A bind with no flags keeps those of its source. One that names any gets exactly those, as with
 /// `mount -o remount,bind`, except for what a user namespace may not clear.
 fn set_bind_flags(tree: BorrowedFd, flags: Flags, strict: bool) -> Result<()> {
-    const RESTRICTIONS: u64 = libc::MOUNT_ATTR_RDONLY
-        | libc::MOUNT_ATTR_NOSUID
-        | libc::MOUNT_ATTR_NODEV
-        | libc::MOUNT_ATTR_NOEXEC
-        | libc::MOUNT_ATTR_NOSYMFOLLOW;
     if (flags.set | flags.clear) & !libc::MS_REMOUNT == 0 {
         return Ok(());
     }
@@ -172,7 +174,7 @@ fn tmpfs(root: &Root, mount: &Mount, source: &str, data: &str, copy_up: bool) ->
 }
 
 /// Applies the options that can only be set on a mount that exists.
-fn finish(top: BorrowedFd, mount: &Mount) -> Result<()> {
+fn finish(top: BorrowedFd, mount: &Mount, strict: bool) -> Result<()> {
     for propagation in &mount.propagation {
         let change = Attributes {
             propagation: propagation.kind,
@@ -182,6 +184,7 @@ fn finish(top: BorrowedFd, mount: &Mount) -> Result<()> {
     }
     if mount.recursive != Flags::default() {
         let Flags { set, clear } = mount.recursive;
+        let clear = if strict { clear & !RESTRICTIONS } else { clear };
         let change = Attributes {
             set,
             clear,
