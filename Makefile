@@ -13,6 +13,11 @@ build:
 	scripts/setup build
 	cargo build --release --locked
 
+run:
+	scripts/setup run
+	cargo build --release --locked
+	scripts/isolate examples/tiers/run $(abspath target/release/stockade)
+
 guest-image: build
 	scripts/setup vm
 	scripts/guest-image $(STOCKADE_TOOLS)/kernel target/release/stockade target/guest

@@ -21,6 +21,7 @@ mod setup;
 mod spec;
 mod start;
 mod state;
+mod switches;
 mod update;
 mod verify;
 
@@ -140,7 +141,7 @@ pub fn main() -> u8 {
     if matches!(name.as_deref(), Some("create" | "run" | "exec" | "do")) {
         let _ = host::protect_binary();
     }
-    let cli = match Cli::try_parse() {
+    let cli = match switches::parse::<Cli>() {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();
