@@ -60,9 +60,9 @@ on! { [runsc]
         container.wait_for("ready");
         let exec = container.exec_detached(&[], &["sh", "-c", script]);
         exec.wait_for("ready");
-        host::kill(exec.pid, Signal::TERM);
+        host::kill(exec.pid, Signal::SIGTERM);
         exec.wait().exits(7);
-        host::kill(container.pid, Signal::USR1);
+        host::kill(container.pid, Signal::SIGUSR1);
         container.wait_for("one");
         container.kill("TERM").ok();
         container.wait().exits(7);
@@ -175,7 +175,7 @@ on! { [runsc]
         let container = runtime.start(&Bundle::idle());
         let helpers = helpers(container.pid);
         assert!(!helpers.is_empty());
-        host::kill(container.pid, Signal::KILL);
+        host::kill(container.pid, Signal::SIGKILL);
         wait_until("the guest is gone", || !helpers.iter().any(|&pid| host::is_alive(pid)));
         assert_eq!(container.status(), "stopped");
     }
@@ -184,7 +184,7 @@ on! { [runsc]
         let container = runtime.start(&Bundle::idle());
         let exec = container.exec_detached(&[], &["tail", "-f", "/dev/null"]);
         assert_eq!(count(&container, "tail"), 1);
-        host::kill(exec.pid, Signal::KILL);
+        host::kill(exec.pid, Signal::SIGKILL);
         wait_until("the exec is gone", || count(&container, "tail") == 0);
         assert_eq!(count(&container, "sleep"), 1);
     }

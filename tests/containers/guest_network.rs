@@ -16,10 +16,19 @@ struct Neighbour {
 
 impl Neighbour {
     fn of(container: &Container) -> Self {
-        let holder = Cmd::new("unshare").args(["--net", "sh", "-c", "echo ready; exec cat"]).spawn();
+        let holder = Cmd::new("unshare")
+            .args(["--net", "sh", "-c", "echo ready; exec cat"])
+            .spawn();
         holder.stdout.wait_for("ready");
-        let pair = format!("ip link add eth0 type veth peer eth0 netns {}", container.pid);
-        sh_in(holder.pid(), &format!("{pair} && ip address add 10.0.0.1/24 dev eth0 && ip link set eth0 up")).ok();
+        let pair = format!(
+            "ip link add eth0 type veth peer eth0 netns {}",
+            container.pid
+        );
+        sh_in(
+            holder.pid(),
+            &format!("{pair} && ip address add 10.0.0.1/24 dev eth0 && ip link set eth0 up"),
+        )
+        .ok();
         let inside = "ip address add 10.0.0.2/24 dev eth0 && ip link set eth0 up && ip route add default via 10.0.0.1";
         sh_in(container.pid, inside).ok();
         Self { holder }
@@ -34,13 +43,19 @@ impl Drop for Neighbour {
 }
 
 fn sh_in(pid: u32, script: &str) -> Output {
-    Cmd::new("nsenter").args(["--net", "--target", &pid.to_string(), "sh", "-c", script]).run()
+    Cmd::new("nsenter")
+        .args(["--net", "--target", &pid.to_string(), "sh", "-c", script])
+        .run()
 }
 
 /// Runs `work` on a thread in the network namespace of `pid`.
 fn in_network<T: Send>(pid: u32, work: impl FnOnce() -> T + Send) -> T {
     let enter = || {
-        setns(File::open(format!("/proc/{pid}/ns/net")).unwrap(), CloneFlags::CLONE_NEWNET).unwrap();
+        setns(
+            File::open(format!("/proc/{pid}/ns/net")).unwrap(),
+            CloneFlags::CLONE_NEWNET,
+        )
+        .unwrap();
         work()
     };
     thread::scope(|scope| scope.spawn(enter).join().unwrap())

@@ -70,7 +70,7 @@ on! { [runsc]
         let bundle = member(&pod, Bundle::new(["tail", "-f", "/dev/null"]));
         let app = runtime.start(&bundle.join("pid", pod.namespace("pid")));
         assert_eq!(count(&pod, "tail"), 1);
-        host::kill(app.pid, Signal::KILL);
+        host::kill(app.pid, Signal::SIGKILL);
         wait_until("the member is gone", || count(&pod, "tail") == 0);
         assert_eq!(pod.status(), "running");
     }

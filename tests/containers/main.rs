@@ -5,6 +5,10 @@ mod support;
 
 mod budget;
 mod cgroups;
+mod guest;
+mod guest_gvisor;
+mod guest_network;
+mod guest_pods;
 mod harness;
 mod microvm;
 mod ways_out;
