@@ -109,10 +109,21 @@ on! { [runsc]
             let report = container.exec(["probe", "fork", "600"]).report();
             report.has(&[("error", "EAGAIN")]).number("forked")
         };
-        assert_eq!(forks(), 18);
+        // gVisor may leave the exec itself out of the count.
+        assert!((18..=19).contains(&forks()));
         container.call("update", &["--pids-limit", "30"]).ok();
-        assert_eq!(forks(), 28);
+        assert!((28..=29).contains(&forks()));
         assert_eq!(container.status(), "running");
+    }
+
+    fn a_lowered_process_cap_binds_what_runs_already_however_often_it_tries(runtime) {
+        let script = "probe fork 600; echo ready; read line; for try in 1 2 3 4 5 6; do probe fork 600; done; exit";
+        let mut container = runtime.start(&Bundle::sh(script).set("/linux/resources/pids/limit", 40));
+        assert_eq!(container.wait_for("ready"), "forked=38\nerror=EAGAIN\nready\n");
+        container.call("update", &["--pids-limit", "10"]).ok();
+        container.init.io.close_stdin();
+        let output = container.wait().stdout;
+        assert_eq!(output.matches("forked=8\n").count(), 6, "{output}");
     }
 
     fn the_whole_memory_limit_is_the_workloads_and_more_is_fatal(runtime) {

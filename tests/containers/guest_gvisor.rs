@@ -52,7 +52,7 @@ on! { [runsc]
         container.sh("echo 99 >/sys/fs/cgroup/pids/pids.max").fails("Read-only");
         container.sh("ulimit -u 999").fails("not permitted");
         container.sh("cd /dev/.stockade-*; rm -f stockade || mv stockade x || echo >>stockade").fails("stockade");
-        container.exec(["probe", "fork", "99"]).report().has(&[("forked", "10")]);
+        container.exec(["probe", "fork", "99"]).report().has(&[("forked", "9")]);
     }
 
     fn an_image_cannot_choose_what_the_launchers_path_leads_to(runtime) {
@@ -65,6 +65,8 @@ on! { [runsc]
         let pod = runtime.start(&Bundle::idle());
         let half_joined = Bundle::new(["true"]).join("ipc", pod.namespace("ipc"));
         runtime.run(&half_joined).refused("untrusted", "two networks");
+        let capped = half_joined.join("network", pod.namespace("net")).set("/linux/resources/pids/limit", 9);
+        runtime.run(&capped).refused("untrusted", "lower process cap");
     }
 
     fn exec_waits_for_start(runtime) {

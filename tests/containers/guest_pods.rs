@@ -50,13 +50,15 @@ on! { [runsc]
     }
 
     fn a_member_and_its_execs_are_confined_and_capped(runtime) {
-        let pod = runtime.start(&sandbox());
+        let pod = runtime.start(&sandbox().set("/linux/resources/pids/limit", 20));
         let script = "id -u; probe try userns; probe fork 600; exec sleep 3600";
-        let app = runtime.start(&member(&pod, Bundle::sh(script)).set("/linux/resources/pids/limit", 20));
-        assert_eq!(app.wait_for("error"), "65532\nuserns=EPERM\nforked=18\nerror=EAGAIN\n");
+        let app = runtime.start(&member(&pod, Bundle::sh(script)));
+        let output = app.wait_for("EAGAIN");
+        assert!(output.starts_with("65532\nuserns=EPERM\nforked=18\n"), "{output}");
         wait_until("the bomb has ended", || count(&app, "probe") == 0);
         app.exec(["probe", "try", "userns"]).report().has(&[("userns", "EPERM")]);
-        app.exec(["probe", "fork", "600"]).report().has(&[("forked", "18"), ("error", "EAGAIN")]);
+        let report = app.exec(["probe", "fork", "600"]).report();
+        assert!((17..20).contains(&report.has(&[("error", "EAGAIN")]).number("forked")));
     }
 
     fn the_pods_memory_limit_binds_its_guest(runtime) {

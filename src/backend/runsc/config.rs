@@ -12,15 +12,13 @@ use crate::enforce::credentials::capability_names;
 use crate::plan::Plan;
 use crate::store::Record;
 
-/// `launcher` is the command line of the first process.
+/// `launcher` is the command line of the first process. There are no rlimits, since gVisor would
+/// put them back for every first process whenever an exec starts.
 pub fn of(record: &Record, plan: &Plan, stage: &Stage, launcher: &[String]) -> Value {
     let spec = &record.spec;
     let capabilities = capability_names(launcher::capabilities(
         plan.process.credentials.capabilities,
     ));
-    // gVisor gives all of a sandbox's first processes and execs one set of rlimits, and resets it
-    // to these whenever one starts.
-    let cap = launcher::process_rlimit(record, &plan.process);
     let mut namespaces = Vec::new();
     if spec.creates(NamespaceKind::Pid) {
         namespaces.push(json!({"type": "pid"}));
@@ -48,7 +46,6 @@ pub fn of(record: &Record, plan: &Plan, stage: &Stage, launcher: &[String]) -> V
             "env": launcher::ENVIRONMENT,
             "cwd": "/",
             "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
-            "rlimits": [{"type": "RLIMIT_NPROC", "soft": cap.soft, "hard": cap.hard}],
             "noNewPrivileges": true,
         },
         "root": {"path": stage.root(), "readonly": spec.root.readonly},
@@ -60,7 +57,7 @@ pub fn of(record: &Record, plan: &Plan, stage: &Stage, launcher: &[String]) -> V
 }
 
 /// runsc adds `/proc` and `/dev/pts` by itself. Only with the second of these does the container
-/// get a cgroup in the guest, which holds its process cap.
+/// get a cgroup in the guest, which shows its limits.
 fn kernel_mounts() -> [Mount; 2] {
     [
         Mount::new("/sys", "sysfs", "sysfs", &["ro", "noexec"]),

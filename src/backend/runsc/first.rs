@@ -16,7 +16,9 @@ use super::program::{Program, locate, unmask};
 use super::stage::Stage;
 use super::undertaker::Remains;
 use super::workload::{Origin, Watched};
-use super::{STARTED, config, connect, folder, guest_id, is_member, launcher, network};
+use super::{
+    STARTED, config, connect, folder, guest_id, is_member, launcher, network, process_cap,
+};
 use crate::backend::dns;
 use crate::backend::monitor::Stdio;
 use crate::error::{Context, Kind, Result};
@@ -141,18 +143,6 @@ impl<'a> First<'a> {
         ))
     }
 
-    /// `update` may have changed them since `create`.
-    fn current_limits(&self) -> Result<GuestLimits> {
-        let bytes = self
-            .container
-            .folder
-            .record_bytes()?
-            .context("the container was deleted")?;
-        Ok(GuestLimits::of(
-            &Record::parse(&bytes)?.spec.linux.resources,
-        ))
-    }
-
     /// Brings the launcher up. No code of the workload has run yet.
     fn reach_launcher(&self, stage: &mut Stage, stdio: Stdio) -> Result<(Watched, Handshake)> {
         let (container, id) = (self.container, guest_id(&self.container.record));
@@ -203,10 +193,18 @@ impl Origin for First<'_> {
         let (watched, handshake) = reached.map_err(|error| {
             unmask(&self.runsc, &record.decision).unwrap_or(error.with_kind(Kind::Unenforceable))
         })?;
+        // `update` may have changed them since `create`.
+        let bytes = self
+            .container
+            .folder
+            .record_bytes()?
+            .context("the container was deleted")?;
+        let limits = Record::parse(&bytes)?.spec.linux.resources;
+        let cap = process_cap(self.container, &limits)?;
         let setup = Setup {
             id: record.id.clone(),
             bundle: record.bundle.clone(),
-            limits: self.current_limits()?,
+            limits: GuestLimits::of(&limits),
             sysctls: self.plan.sysctls.clone(),
             mounts_tmp: stage
                 .mounts
@@ -219,7 +217,7 @@ impl Origin for First<'_> {
             .as_ref()
             .context("the container has no process")?;
         handshake.send(
-            &launcher::request(record, process, &self.plan.process, Some(setup)),
+            &launcher::request(record, process, cap, Some(setup)),
             watched.ended(),
         )?;
         for name in [REQUEST, REPORTS] {

@@ -1,22 +1,81 @@
-//! A container's cgroup inside the guest.
-//!
-//! gVisor enforces `pids.max`, for the first process and every exec together. Memory and CPU are
-//! enforced on the host, and are shown here for the runtimes that size themselves by them.
+//! A container's limits inside the guest.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::Write;
 
 use nix::sched::{CloneFlags, unshare};
+use nix::sys::resource::Resource;
+use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_remount};
+use rustix::process::{Pid, prlimit};
 use serde::{Deserialize, Serialize};
 
 use crate::bundle::Resources;
-use crate::error::{Context, Result, ensure};
+use crate::enforce::rlimits::Rlimit;
+use crate::error::{Context, Result, bail, ensure};
 
+const MOST_ROUNDS: usize = 100;
 const MOUNT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 3] = ["pids", "memory", "cpu"];
 
-/// Files beneath the mount, and their values.
+/// The most processes and threads that each user may have in a sandbox.
+///
+/// It is an rlimit, because gVisor checks `pids.max` on only some forks, and a cap on the host would
+/// kill the sandbox. It is the sandbox's and not one container's, because gVisor gives the first
+/// processes of all containers, and all execs, a single set of rlimits.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct ProcessCap(u64);
+
+impl ProcessCap {
+    pub fn of(limits: &Resources) -> Option<Self> {
+        let limit = limits.pids.limit.filter(|&limit| limit > 0)?;
+        // The first process was born as root, and gVisor goes on counting it as root's.
+        Some(Self(limit.unsigned_abs() - 1))
+    }
+
+    /// The lower of this and what the process asks for.
+    pub fn as_rlimit(self, asked: &[Rlimit]) -> Rlimit {
+        let resource = Resource::RLIMIT_NPROC;
+        let asked = asked.iter().find(|limit| limit.resource == resource);
+        let (soft, hard) = asked.map_or((self.0, self.0), |asked| (asked.soft, asked.hard));
+        Rlimit {
+            resource,
+            soft: soft.min(self.0),
+            hard: hard.min(self.0),
+        }
+    }
+
+    /// Sets it for every process, over and over until none has been born with the old one.
+    pub fn impose(self) -> Result<()> {
+        let limit = rustix::process::Rlimit {
+            current: Some(self.0),
+            maximum: Some(self.0),
+        };
+        for _ in 0..MOST_ROUNDS {
+            let mut settled = true;
+            for entry in fs::read_dir("/proc").context("list the guest's processes")? {
+                let pid = entry?
+                    .file_name()
+                    .to_str()
+                    .and_then(|name| Pid::from_raw(name.parse().ok()?));
+                match pid.map(|pid| prlimit(Some(pid), rustix::process::Resource::Nproc, limit)) {
+                    None | Some(Err(Errno::SRCH)) => {}
+                    Some(old) => {
+                        settled &= old.context("set the process cap in the guest")?.maximum
+                            == limit.maximum
+                    }
+                }
+            }
+            if settled {
+                return Ok(());
+            }
+        }
+        bail!("the guest makes processes faster than their cap can be changed")
+    }
+}
+
+/// The files of the container's cgroup in the guest, and their values. They enforce nothing, and are
+/// there for the programs that size themselves by them.
 #[derive(Serialize, Deserialize)]
 pub struct GuestLimits(Vec<(String, i64)>);
 
@@ -36,13 +95,13 @@ impl GuestLimits {
     }
 
     /// In a new container. A workload that stays root owns the files, so they end up read-only.
-    pub fn set_first(&self) -> Result<()> {
+    pub fn show_first(&self) -> Result<()> {
         self.write()?;
         remount(MountFlags::RDONLY)
     }
 
     /// In a running container, which must not see them writable even for a moment.
-    pub fn set_again(&self) -> Result<()> {
+    pub fn show_again(&self) -> Result<()> {
         unshare(CloneFlags::CLONE_NEWNS).context("create a mount namespace in the guest")?;
         remount(MountFlags::empty())?;
         self.write()

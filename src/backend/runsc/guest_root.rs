@@ -47,7 +47,7 @@ pub fn set_up(spec: &Spec, setup: &Setup, plan: &ProcessPlan) -> Result<()> {
             result => result.with_context(|| format!("set the sysctl /proc/{path} in gVisor"))?,
         }
     }
-    setup.limits.set_first()?;
+    setup.limits.show_first()?;
     for path in &spec.linux.readonly_paths {
         make_read_only(path).with_context(|| format!("make {path} read-only"))?;
     }

@@ -15,7 +15,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 
 use super::control::PATIENCE;
-use super::guest_limits::GuestLimits;
+use super::guest_limits::{GuestLimits, ProcessCap};
 use crate::bundle::{Process, Spec};
 use crate::error::{Context, Error, Result, bail, ensure};
 use crate::log;
@@ -33,8 +33,8 @@ const LONGEST_REPORTS: usize = 64 << 10;
 #[derive(Serialize, Deserialize)]
 pub enum Errand {
     Launch(Box<Request>),
-    /// For `update`. The sandbox's own call for this does not work.
-    SetLimits(GuestLimits),
+    /// For `update`.
+    SetLimits(GuestLimits, Option<ProcessCap>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -43,7 +43,7 @@ pub struct Request {
     pub layers: Layers,
     /// Only what applies inside the guest. For an exec, only what applies to a process.
     pub spec: Spec,
-    pub process_cap: (u64, u64),
+    pub process_cap: ProcessCap,
     /// What only a container's first process does.
     pub setup: Option<Setup>,
 }

@@ -5,11 +5,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::control::{Control, Delivery, Task};
-use super::guest_limits::GuestLimits;
+use super::guest_limits::{GuestLimits, ProcessCap};
 use super::handshake::{Errand, Handshake};
 use super::undertaker::Remains;
 use super::workload::{Origin, Watched};
-use super::{STARTED, connect, guest_id, launcher};
+use super::{STARTED, connect, guest_id, launcher, process_cap};
 use crate::backend::Exec;
 use crate::backend::monitor::Stdio;
 use crate::enforce::credentials::Capabilities;
@@ -29,6 +29,7 @@ impl Origin for Joined<'_> {
     fn launch(&mut self, stdio: Stdio) -> Result<Watched> {
         let Self { container, exec } = *self;
         let (control, plan) = (connect(container)?, exec.plan);
+        let cap = process_cap(container, &container.record.spec.linux.resources)?;
         let streams = stdio.each_ref().map(AsFd::as_fd);
         let (task, handshake) = summon(
             &control,
@@ -45,7 +46,7 @@ impl Origin for Joined<'_> {
         )?;
         handshake.await_launcher(watched.ended())?;
         handshake.send(
-            &launcher::request(&container.record, exec.process, plan, None),
+            &launcher::request(&container.record, exec.process, cap, None),
             watched.ended(),
         )?;
         Ok(watched)
@@ -53,7 +54,11 @@ impl Origin for Joined<'_> {
 }
 
 /// Has the launcher change the limits of a running container in the guest.
-pub fn set_limits(container: &Container, limits: GuestLimits) -> Result<()> {
+pub fn set_limits(
+    container: &Container,
+    limits: GuestLimits,
+    cap: Option<ProcessCap>,
+) -> Result<()> {
     let control = connect(container)?;
     let (unused, _) = pipe_with(PipeFlags::CLOEXEC).context("make a pipe")?;
     let (task, handshake) = summon(
@@ -65,7 +70,7 @@ pub fn set_limits(container: &Container, limits: GuestLimits) -> Result<()> {
     )?;
     control.await_exit(&task)?;
     handshake.await_launcher(control.as_fd())?;
-    handshake.send(&Errand::SetLimits(limits), control.as_fd())?;
+    handshake.send(&Errand::SetLimits(limits, cap), control.as_fd())?;
     control.exit_status().map(drop)
 }
 

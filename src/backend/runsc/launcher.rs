@@ -16,6 +16,7 @@ use nix::sys::prctl;
 use nix::sys::resource::Resource;
 use rustix::fs::{Mode, OFlags};
 
+use super::guest_limits::ProcessCap;
 use super::guest_root;
 use super::handshake::{self, Errand, Report, Request, Setup};
 use crate::bundle::{Hooks, Linux, Process, Spec};
@@ -72,32 +73,11 @@ pub(super) fn capabilities(kept: Capabilities) -> u64 {
     }) & !CAP_NET_RAW.bitmask()
 }
 
-/// The tier's cap, which holds for each user across the sandbox. A container's own cap, which may
-/// be lower and can be updated, is on its cgroup in the guest.
-pub(super) fn process_rlimit(record: &Record, process: &ProcessPlan) -> Rlimit {
-    let (resource, ceiling) = (
-        Resource::RLIMIT_NPROC,
-        super::process_ceiling(record).into(),
-    );
-    let asked = process
-        .rlimits
-        .iter()
-        .find(|limit| limit.resource == resource);
-    let (soft, hard) = asked.map_or((ceiling, ceiling), |asked| {
-        (asked.soft.min(ceiling), asked.hard.min(ceiling))
-    });
-    Rlimit {
-        resource,
-        soft,
-        hard,
-    }
-}
-
 /// What the launcher is told. The guest learns nothing of the host that it has no use for.
 pub(super) fn request(
     record: &Record,
     process: &Process,
-    plan: &ProcessPlan,
+    process_cap: ProcessCap,
     setup: Option<Setup>,
 ) -> Errand {
     let whole = &record.spec;
@@ -126,12 +106,11 @@ pub(super) fn request(
             spec.annotations.clone_from(&whole.annotations);
         }
     }
-    let Rlimit { soft, hard, .. } = process_rlimit(record, plan);
     Errand::Launch(Box::new(Request {
         process: process.clone(),
         layers: record.layers.clone(),
         spec,
-        process_cap: (soft, hard),
+        process_cap,
         setup,
     }))
 }
@@ -146,7 +125,9 @@ pub fn main(folder: Option<&Path>) -> Result<u8> {
         .context("read the monitor's request")
     {
         Ok(Errand::Launch(request)) => launch(&request, &reports).map(drop),
-        Ok(Errand::SetLimits(limits)) => limits.set_again(),
+        Ok(Errand::SetLimits(limits, cap)) => cap
+            .map_or(Ok(()), ProcessCap::impose)
+            .and_then(|()| limits.show_again()),
         Err(error) => Err(error),
     };
     let status = outcome.is_err().into();
@@ -232,12 +213,8 @@ fn report(mut reports: &File, report: &Report) -> Result<()> {
         .context("report to the monitor")
 }
 
-fn limits(plan: &ProcessPlan, (soft, hard): (u64, u64)) -> Vec<Rlimit> {
-    let cap = Rlimit {
-        resource: Resource::RLIMIT_NPROC,
-        soft,
-        hard,
-    };
+fn limits(plan: &ProcessPlan, cap: ProcessCap) -> Vec<Rlimit> {
+    let cap = cap.as_rlimit(&plan.rlimits);
     let is_kept =
         |limit: &Rlimit| limit.resource != cap.resource && !UNSETTABLE.contains(&limit.resource);
     plan.rlimits

@@ -27,7 +27,7 @@ use std::time::{Duration, UNIX_EPOCH};
 pub use program::locate;
 
 use self::control::{Control, Delivery, Task};
-use self::guest_limits::GuestLimits;
+use self::guest_limits::{GuestLimits, ProcessCap};
 use super::{Backend, Exec, Io, Spawned, monitor};
 use crate::bundle::{DeviceRule, NamespaceKind, Resources, Spec};
 use crate::enforce::cgroup::Stats;
@@ -154,9 +154,14 @@ impl Backend for Runsc {
             !(is_frozen && moves_cap),
             "cannot change the process cap of a paused gVisor container: resume it first"
         );
+        ensure!(
+            !(is_member(record) && moves_cap),
+            "the containers of a gVisor sandbox share one process cap: update the first"
+        );
         record.cgroup.update(&host_limits(record, &changes))?;
         if has_started(container) && !is_frozen {
-            joined::set_limits(container, GuestLimits::of(&changes))?;
+            let cap = ProcessCap::of(&changes).filter(|_| moves_cap);
+            joined::set_limits(container, GuestLimits::of(&changes), cap)?;
         }
         Ok(())
     }
@@ -247,6 +252,12 @@ fn check_sandbox(container: &Container) -> Result<()> {
         "the sandbox {} has not been started",
         sandbox.record.id
     );
+    if spec.linux.resources.pids.limit < sandbox.record.spec.linux.resources.pids.limit {
+        return refuse(
+            "give one container a lower process cap than its sandbox has",
+            "Set the cap on the sandbox",
+        );
+    }
     let network = spec
         .namespace(NamespaceKind::Network)
         .and_then(|namespace| namespace.joined());
@@ -270,25 +281,40 @@ fn has_id_mappings(spec: &Spec) -> bool {
     spec.namespace(NamespaceKind::User).is_some() || spec.mounts.iter().any(is_mapped)
 }
 
-/// The most processes that the container can ever be allowed, whatever `update` does.
-fn process_ceiling(record: &Record) -> u32 {
-    record
-        .decision
-        .rules
-        .as_ref()
-        .map_or(u32::MAX, |rules| rules.pids_max)
-}
-
 fn host_limits(record: &Record, limits: &Resources) -> Resources {
     /// The kernel takes no larger `pids.max`.
     const MOST: i64 = 4 << 20;
-    let threads = HOST_THREADS_BASE + HOST_THREADS_EACH * i64::from(process_ceiling(record));
+    // The tier's cap, which no update can pass.
+    let ceiling = record
+        .decision
+        .rules
+        .as_ref()
+        .map_or(MOST, |rules| rules.pids_max.into());
+    let threads = HOST_THREADS_BASE + HOST_THREADS_EACH * ceiling;
     monitor::with_overhead(limits, MEMORY_OVERHEAD, threads.min(MOST))
 }
 
 /// Whether the container runs in another one's sandbox.
 fn is_member(record: &Record) -> bool {
     record.decision.choice.sandbox.is_some()
+}
+
+/// Looks at the record of the container that owns the sandbox.
+fn with_owner<T>(container: &Container, look: impl FnOnce(&Record) -> T) -> Result<T> {
+    let sandbox = container.sandbox().context("container not running")?;
+    Ok(look(&sandbox.as_ref().unwrap_or(container).record))
+}
+
+/// `own` is what the container's limits are now.
+fn process_cap(container: &Container, own: &Resources) -> Result<ProcessCap> {
+    let cap = if is_member(&container.record) {
+        with_owner(container, |owner| {
+            ProcessCap::of(&owner.spec.linux.resources)
+        })?
+    } else {
+        ProcessCap::of(own)
+    };
+    cap.context("the sandbox has no process cap")
 }
 
 fn has_started(container: &Container) -> bool {

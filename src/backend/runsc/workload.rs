@@ -8,12 +8,17 @@ use rustix::termios::Winsize;
 use super::control::{Control, Delivery, Task};
 use super::undertaker::{Remains, Undertaker};
 use crate::backend::monitor::{Guest, Stdio};
+use crate::enforce::cgroup::OomCounter;
 use crate::error::{Context, Result};
 use crate::host;
 use crate::store::Container;
 
 /// The status of a workload whose sandbox died under it, as when the host's OOM killer chose it.
 const KILLED: u8 = 128 + libc::SIGKILL as u8;
+
+/// The host's OOM killer usually chooses the process that holds a guest process's memory. gVisor
+/// then ends that guest process with this status.
+const STUB_LOST: u8 = 1;
 
 /// How long a sandbox gets to write back its files once its first process has ended.
 const SHUTDOWN: Duration = Duration::from_secs(10);
@@ -34,6 +39,8 @@ pub struct Watched {
     calls: Control,
     remains: Remains,
     undertaker: Undertaker,
+    /// The OOM kills in the sandbox's cgroup, and how many there were before this process.
+    oom: Option<(OomCounter, u64)>,
 }
 
 impl Watched {
@@ -44,7 +51,10 @@ impl Watched {
         calls.processes(&task.container)?;
         let exit = super::connect(container)?;
         exit.await_exit(&task)?;
+        let counter = super::with_owner(container, |owner| owner.cgroup.oom_counter())?;
+        let before = counter.as_ref().map(OomCounter::kills);
         Ok(Self {
+            oom: counter.zip(before),
             task,
             exit,
             calls,
@@ -58,7 +68,15 @@ impl Watched {
     }
 
     fn finish(&self) -> Result<u8> {
-        let status = self.exit.exit_status().unwrap_or(KILLED);
+        let was_oom = || {
+            self.oom
+                .as_ref()
+                .is_some_and(|(counter, before)| counter.kills() > *before)
+        };
+        let status = match self.exit.exit_status() {
+            Ok(STUB_LOST) if was_oom() => KILLED,
+            status => status.unwrap_or(KILLED),
+        };
         self.exit.close();
         self.calls.close();
         match &self.remains {
@@ -118,6 +136,7 @@ impl<O: Origin> Guest for Workload<O> {
         &[
             libc::SYS_sendmsg,
             libc::SYS_shutdown,
+            libc::SYS_pread64,
             libc::SYS_pidfd_send_signal,
             libc::SYS_wait4,
         ]

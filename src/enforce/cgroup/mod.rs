@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 
 pub use limits::Limits;
 pub use locate::Placement;
-pub use oom::{OomEvents, OomWatch};
+pub use oom::{OomCounter, OomEvents, OomWatch};
 pub use stats::Stats;
 
 /// Where every host mounts its cgroups.

@@ -24,7 +24,25 @@ pub struct OomEvents {
     pub gone: bool,
 }
 
+/// The count of kills, for a process that can no longer open files.
+pub struct OomCounter(OwnedFd);
+
+impl OomCounter {
+    pub fn kills(&self) -> u64 {
+        let mut text = [0; 512];
+        let length = rustix::io::pread(&self.0, &mut text[..], 0).unwrap_or(0);
+        files::field(&String::from_utf8_lossy(&text[..length]), "oom_kill").unwrap_or(0)
+    }
+}
+
 impl Cgroup {
+    pub fn oom_counter(&self) -> Option<OomCounter> {
+        let memory = self.holder("memory")?;
+        files::open(&memory.path.join(counter_file(memory)), OFlags::RDONLY)
+            .ok()
+            .map(OomCounter)
+    }
+
     pub fn oom_kills(&self) -> u64 {
         self.holder("memory").and_then(kills).unwrap_or(0)
     }
@@ -79,13 +97,19 @@ impl AsFd for OomWatch {
     }
 }
 
-fn kills(memory: &Hierarchy) -> Option<u64> {
-    let file = if memory.v2 {
+fn counter_file(memory: &Hierarchy) -> &'static str {
+    if memory.v2 {
         "memory.events"
     } else {
         "memory.oom_control"
-    };
-    files::field(&files::try_read(&memory.path, file).ok()?, "oom_kill")
+    }
+}
+
+fn kills(memory: &Hierarchy) -> Option<u64> {
+    files::field(
+        &files::try_read(&memory.path, counter_file(memory)).ok()?,
+        "oom_kill",
+    )
 }
 
 fn watch_v1(memory: &Hierarchy) -> Result<OwnedFd, Errno> {
