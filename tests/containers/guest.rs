@@ -166,7 +166,8 @@ on! { [runsc]
         let line = |index: u64| format!("{:063x}\n", index.wrapping_mul(0x9e37_79b9_7f4a_7c15));
         let input: String = (0..100 * MIB / 64).map(line).collect();
         let output = runtime.run_cmd(&Bundle::new(["cat"]), &[]).input(input.clone()).run();
-        assert!(output.exits(0).stdout == input, "{} bytes came back, or they differ", output.stdout.len());
+        assert_eq!((output.code, &*output.stderr, output.stdout.len()), (0, "", input.len()));
+        assert!(output.stdout == input, "the bytes differ");
     }
 
     fn a_terminal_carries_keys_size_and_interrupts(runtime) {

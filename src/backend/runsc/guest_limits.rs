@@ -60,6 +60,9 @@ impl ProcessCap {
                     .and_then(|name| Pid::from_raw(name.parse().ok()?));
                 match pid.map(|pid| prlimit(Some(pid), rustix::process::Resource::Nproc, limit)) {
                     None | Some(Err(Errno::SRCH)) => {}
+                    // To raise a limit gVisor asks for the target's privilege, not the caller's. So
+                    // a child that was forked under a lower cap keeps it.
+                    Some(Err(Errno::PERM)) => {}
                     Some(old) => {
                         settled &= old.context("set the process cap in the guest")?.maximum
                             == limit.maximum
