@@ -4,10 +4,10 @@
 //! which the caller shares, and a guest that was broken into could do more with a host file or
 //! terminal than read and write it. It gets pipes or a terminal of the monitor's own.
 
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::pipe::{PIPE_BUF, PipeFlags};
 use rustix::pty::OpenptFlags;
@@ -20,23 +20,31 @@ use crate::error::{Context, Result};
 /// Standard input, output and error.
 pub type Stdio = [OwnedFd; 3];
 
-const CHUNK: usize = 32 * 1024;
+const CHUNK: usize = 64 * 1024;
 
 /// Copies one stream between the caller and the guest.
 pub(super) struct Pump {
     from: OwnedFd,
     to: OwnedFd,
     is_input: bool,
+    /// How much can be written without blocking, once `to` polls as writable.
+    most: usize,
     pending: Vec<u8>,
     written: usize,
 }
 
 impl Pump {
     fn new(from: OwnedFd, to: OwnedFd, is_input: bool) -> Self {
+        let (to, most) = if is_input {
+            (to, CHUNK)
+        } else {
+            for_large_writes(to)
+        };
         Self {
             from,
             to,
             is_input,
+            most,
             pending: Vec::new(),
             written: 0,
         }
@@ -71,9 +79,8 @@ impl Pump {
 
     fn flush(&mut self) -> rustix::io::Result<usize> {
         let rest = &self.pending[self.written..];
-        // The caller's descriptors block. One that polls as writable takes this much at once.
-        let most = if self.is_input { rest.len() } else { PIPE_BUF };
-        let count = rustix::io::write(&self.to, &rest[..rest.len().min(most)])?;
+
+        let count = rustix::io::write(&self.to, &rest[..rest.len().min(self.most)])?;
         self.written += count;
         if self.written == self.pending.len() {
             self.pending.clear();
@@ -98,6 +105,26 @@ impl Pump {
                 unread = unread.saturating_sub(self.pending.len().max(1));
             }
         }
+    }
+}
+
+/// The caller's descriptors block, which would hold up signals, and their flags are the caller's
+/// too. A pipe can be opened anew with flags of its own.
+fn for_large_writes(output: OwnedFd) -> (OwnedFd, usize) {
+    let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let is_writable = rustix::fs::fcntl_getfl(&output)
+        .is_ok_and(|flags| flags.intersects(OFlags::WRONLY | OFlags::RDWR));
+    match rustix::fs::fstat(&output).map(|stat| FileType::from_raw_mode(stat.st_mode)) {
+        Ok(FileType::RegularFile) => (output, CHUNK),
+        Ok(FileType::Fifo) if is_writable => {
+            let reopened = rustix::fs::open(
+                format!("/proc/self/fd/{}", output.as_raw_fd()),
+                flags,
+                Mode::empty(),
+            );
+            reopened.map_or((output, PIPE_BUF), |own| (own, CHUNK))
+        }
+        _ => (output, PIPE_BUF),
     }
 }
 

@@ -254,6 +254,7 @@ fn check_sandbox(container: &Container) -> Result<()> {
     );
     if spec.linux.resources.pids.limit < sandbox.record.spec.linux.resources.pids.limit {
         return refuse(
+            record,
             "give one container a lower process cap than its sandbox has",
             "Set the cap on the sandbox",
         );
