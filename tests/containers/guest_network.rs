@@ -86,6 +86,7 @@ on! { [runsc]
         let neighbour = Neighbour::of(&container);
         container.call("start", &[]).ok();
         assert_eq!(sh_in(neighbour.holder.pid(), FETCH).ok(), "page");
+        assert_eq!(container.io.stderr.text(), "");
     }
 
     fn dockers_resolver_answers_a_guest_and_can_still_ask_outside(runtime) {

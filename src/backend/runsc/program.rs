@@ -15,7 +15,7 @@ use rustix::fs::MemfdFlags;
 use rustix::mount::MountFlags;
 use serde::Deserialize;
 
-use crate::backend::monitor::{Stdio, jail};
+use crate::backend::monitor::{Stdio, jail, release_callers};
 use crate::error::{Context, Error, Kind, Result};
 use crate::host::Running;
 use crate::policy::Decision;
@@ -129,22 +129,29 @@ pub struct Program<'a> {
 }
 
 impl Program<'_> {
+    /// Runs a command that hands the container its standard streams.
     pub fn run(&self, args: &[&str]) -> Result<()> {
-        self.run_after(|| Ok(()), args)
+        let hand_over = || {
+            let mut streams = (0..).zip(self.stdio);
+            Ok(streams.try_for_each(|(number, stream)| sys::fd::place(stream.as_fd(), number))?)
+        };
+        self.run_after(&hand_over, args)
     }
 
     /// Starts a sandbox that takes over the network namespace, which is known not to be the host's.
+    /// It has its streams already, and a first attempt's complaint must not end up in them.
     pub fn start_networked(&self, id: &str) -> Result<()> {
-        match self.run(&["start", id]) {
+        match self.run_after(&release_callers, &["start", id]) {
             // Builds up to July 2024 tell the host's by a sysctl that every namespace has now.
-            Err(error) if error.to_string().contains(MISTAKEN_FOR_HOST) => {
-                self.run_after(hide_core_sysctls, &["start", id])
-            }
+            Err(error) if error.to_string().contains(MISTAKEN_FOR_HOST) => self.run_after(
+                &|| release_callers().and_then(|()| hide_core_sysctls()),
+                &["start", id],
+            ),
             result => result,
         }
     }
 
-    fn run_after(&self, prepare: fn() -> Result<()>, args: &[&str]) -> Result<()> {
+    fn run_after(&self, prepare: &dyn Fn() -> Result<()>, args: &[&str]) -> Result<()> {
         let log = self.folder.join(LOG);
         std::fs::write(&log, "").with_context(|| format!("write {}", log.display()))?;
         let child = || {
@@ -173,9 +180,6 @@ impl Program<'_> {
     }
 
     fn execute(&self, args: &[&str]) -> Result<Infallible> {
-        for (number, stream) in (0..).zip(self.stdio) {
-            sys::fd::place(stream.as_fd(), number)?;
-        }
         // Away from the monitor's terminal, whose signals are the workload's.
         rustix::process::setsid()?;
         sys::process::reset_signals()?;
