@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use rustix::fs::{Mode, OFlags};
+
 use crate::error::{Context, Result, bail, ensure};
 
 pub const MIB: u64 = 1 << 20;
@@ -12,6 +14,18 @@ pub const MIB: u64 = 1 << 20;
 pub fn read_path(path: &Path, limit: u64) -> Result<String> {
     let file = File::open(path).with_context(|| format!("open {}", path.display()))?;
     read_text(file, limit).with_context(|| format!("read {}", path.display()))
+}
+
+/// Like `read_path`, for a file that the caller did not name: a FIFO in its place can't hang us.
+pub fn read_regular(path: &Path, limit: u64) -> Result<String> {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = rustix::fs::open(path, flags, Mode::empty());
+    let file = File::from(file.with_context(|| format!("open {}", path.display()))?);
+    let read = || {
+        ensure!(file.metadata()?.is_file(), "it is not a regular file");
+        read_text(&file, limit)
+    };
+    read().with_context(|| format!("read {}", path.display()))
 }
 
 /// Reads at most `limit` bytes of UTF-8, or of UTF-16 with a byte-order mark, without the mark.

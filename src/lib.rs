@@ -12,6 +12,8 @@ mod container;
 mod enforce;
 mod error;
 mod evidence;
+#[cfg(any(fuzzing, test))]
+pub mod fuzz;
 mod gate;
 mod hooks;
 mod host;

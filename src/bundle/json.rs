@@ -6,6 +6,7 @@ use serde_json::Value;
 use crate::error::{Error, Result, bail};
 
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
+    super::shape::check(text)?;
     // Well-formed input takes one pass. serde would also take a list for an object.
     if text.trim_start().starts_with('{')
         && !text.contains("\\u0000")

@@ -4,14 +4,17 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::{Process, Resources, Spec, json};
-use crate::error::{Context, Result, ensure};
+use crate::error::{Context, Result, bail, ensure};
 use crate::input::{self, MIB};
 
 /// Engines send about 20 KiB, and the kernel takes at most 6 MiB of arguments and environment.
 const SIZE_LIMIT: u64 = 8 * MIB;
 
-/// For mounts, devices, rules, paths and hooks, whose cost grows faster than their text.
+/// For mounts, devices, paths and hooks, whose cost grows faster than their text.
 const COUNT_LIMIT: usize = 16_384;
+
+/// For the lists in `linux.resources`, where each entry is compared with every other.
+const RULE_LIMIT: usize = 4096;
 
 pub struct Bundle {
     /// Absolute.
@@ -25,7 +28,7 @@ impl Bundle {
             .canonicalize()
             .with_context(|| format!("open the bundle {}", path.display()))?;
         let file = path.join("config.json");
-        let text = input::read_path(&file, SIZE_LIMIT)?;
+        let text = input::read_regular(&file, SIZE_LIMIT)?;
         let spec = Spec::parse(&text, &path).with_context(|| file.display())?;
         Ok(Self { path, spec })
     }
@@ -72,17 +75,12 @@ impl Spec {
             ("annotations", self.annotations.len()),
             ("hooks", hooks.iter().map(|stage| stage.len()).sum()),
             ("linux.devices", linux.devices.len()),
-            ("linux.resources.devices", linux.resources.devices.len()),
             ("linux.maskedPaths", linux.masked_paths.len()),
             ("linux.readonlyPaths", linux.readonly_paths.len()),
             ("linux.namespaces", linux.namespaces.len()),
         ];
-        for (field, count) in counts {
-            ensure!(
-                count <= COUNT_LIMIT,
-                "{field}: it has {count} entries, and the limit is {COUNT_LIMIT}"
-            );
-        }
+        check_counts(&counts, COUNT_LIMIT)?;
+        linux.resources.validate()?;
         for (index, namespace) in linux.namespaces.iter().enumerate() {
             let kind = namespace.kind;
             let is_first = linux.namespaces[..index]
@@ -110,12 +108,45 @@ impl Spec {
 
 impl Process {
     pub fn load(path: &Path) -> Result<Self> {
-        json::parse(&input::read_path(path, SIZE_LIMIT)?).with_context(|| path.display())
+        Self::parse(&input::read_path(path, SIZE_LIMIT)?).with_context(|| path.display())
+    }
+
+    pub fn parse(text: &str) -> Result<Self> {
+        json::parse(text)
     }
 }
 
 impl Resources {
     pub fn read(source: impl Read) -> Result<Self> {
-        json::parse(&input::read_text(source, SIZE_LIMIT)?)
+        let resources: Self = json::parse(&input::read_text(source, SIZE_LIMIT)?)?;
+        resources.validate().map(|()| resources)
+    }
+
+    fn validate(&self) -> Result<()> {
+        let io = &self.block_io;
+        let throttled = io.throttle_read_bps_device.len()
+            + io.throttle_write_bps_device.len()
+            + io.throttle_read_iops_device.len()
+            + io.throttle_write_iops_device.len();
+        let counts = [
+            ("linux.resources.devices", self.devices.len()),
+            (
+                "linux.resources.blockIO",
+                io.weight_device.len() + throttled,
+            ),
+            ("linux.resources.hugepageLimits", self.hugepage_limits.len()),
+            (
+                "linux.resources.network.priorities",
+                self.network.priorities.len(),
+            ),
+        ];
+        check_counts(&counts, RULE_LIMIT)
+    }
+}
+
+fn check_counts(counts: &[(&str, usize)], limit: usize) -> Result<()> {
+    match counts.iter().find(|(_, count)| *count > limit) {
+        Some((field, count)) => bail!("{field}: it has {count} entries, and the limit is {limit}"),
+        None => Ok(()),
     }
 }

@@ -6,6 +6,7 @@ mod path;
 mod process;
 mod resources;
 mod seccomp;
+mod shape;
 mod spec;
 
 pub use load::Bundle;

@@ -28,7 +28,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     container::kill(&global.store()?, &args.id, signal, args.all).map(|()| 0)
 }
 
-fn parse(text: &str) -> Option<i32> {
+pub fn parse(text: &str) -> Option<i32> {
     let upper = text.to_ascii_uppercase();
     let name = upper.strip_prefix("SIG").unwrap_or(&upper);
     let offset = |rest: &str| {

@@ -31,6 +31,8 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 
 pub use global::Global;
+#[cfg(any(fuzzing, test))]
+pub use kill::parse as parse_signal;
 
 use crate::backend::microvm;
 use crate::backend::runsc::launcher;

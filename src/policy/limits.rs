@@ -8,6 +8,7 @@ use crate::units::{self, show_size};
 const PIDS: &str = "linux.resources.pids.limit";
 const MEMORY: &str = "linux.resources.memory.limit";
 const SWAP: &str = "linux.resources.memory.swap";
+const SWAP_KEY: &str = "memory.swap.max";
 const QUOTA: &str = "linux.resources.cpu.quota";
 const DEFAULT_PERIOD: u64 = 100_000;
 
@@ -75,7 +76,7 @@ pub(super) fn confine(
             .min(rules.memory_max.unwrap_or(u64::MAX));
         resources.memory.limit = Some(bytes as i64);
         resources.memory.swap = resources.memory.limit;
-        resources.unified.remove("memory.swap.max");
+        resources.unified.remove(SWAP_KEY);
         let change = format!("set to {}, with no swap", show_size(bytes));
         confiner.changed(MEMORY, change, "limits memory where the bundle does not");
     }
@@ -122,13 +123,17 @@ pub(super) fn confine_update(
             "never runs without a memory limit",
         );
     }
-    if lifts(update.memory.swap) && current.memory.swap == current.memory.limit {
-        update.memory.swap = set(update.memory.limit);
-        confiner.changed(
-            SWAP,
-            "left at none",
-            "does not let an update make swap unlimited",
-        );
+    let swap_key = |it: &Resources| it.unified.get(SWAP_KEY).map(|text| text.trim().to_owned());
+    let is_figure = |text: String| text.starts_with(|first: char| first.is_ascii_digit());
+    if swap_key(current).map_or(set(current.memory.swap).is_some(), is_figure) {
+        let lifts_key = swap_key(update).is_some_and(|text| !is_figure(text));
+        if lifts_key {
+            update.unified.remove(SWAP_KEY);
+        }
+        if update.memory.swap.take_if(|swap| *swap < 0).is_some() || lifts_key {
+            let rule = "does not let an update make swap unlimited";
+            confiner.changed(SWAP, "left limited", rule);
+        }
     }
     // A container that has no swap gets none by a new limit, and v1 needs both to move together.
     if update.memory.swap.unwrap_or(0) == 0 && current.memory.swap == current.memory.limit {
@@ -172,7 +177,7 @@ fn cap(confiner: &mut Confiner, resources: &mut Resources) {
         memory.swap = Some(ceiling);
         confiner.changed(SWAP, &lowered, "has memory_max");
     }
-    if resources.unified.remove("memory.swap.max").is_some() {
+    if resources.unified.remove(SWAP_KEY).is_some() {
         confiner.changed(
             "linux.resources.unified",
             "memory.swap.max removed",

@@ -12,6 +12,10 @@ mod host_paths;
 mod limits;
 mod mounts;
 mod process;
+#[cfg(any(fuzzing, test))]
+pub mod promises;
+#[cfg(test)]
+mod properties;
 mod rules;
 mod settings;
 mod tier;

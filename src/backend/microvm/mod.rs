@@ -19,7 +19,7 @@ mod jail;
 mod machine;
 mod network;
 mod processor;
-mod protocol;
+pub mod protocol;
 mod qemu;
 mod relay;
 mod remote;

@@ -1,0 +1,201 @@
+//! Entry points for `fuzz/`, which cover every parser of this project's own. No release has them.
+//!
+//! An error is a fine answer to any input. A panic, a hang or a broken promise is a finding.
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use crate::backend::microvm::protocol::{Channel, Ends, Mux, Reply, Side};
+use crate::bundle::{Process, Resources, Spec};
+use crate::enforce::cgroup::Cgroup;
+use crate::enforce::passwd::Passwd;
+use crate::enforce::seccomp::{Filter, Profile, explain};
+use crate::error::Result;
+use crate::plan::{Layers, Plan, ProcessPlan};
+use crate::policy::{self, Confined, Facts, Handler, Policy, Tier, promises};
+use crate::sandbox::Volume;
+use crate::store::Record;
+use crate::{cli, input, setup, units};
+
+const SAMPLE: &str = include_str!("../fuzz/seeds/bundle/container");
+
+pub type Target = fn(&[u8]);
+
+/// The target that takes the inputs in `fuzz/seeds/NAME`.
+pub fn target(name: &str) -> Option<Target> {
+    match name {
+        "bundle" => Some(bundle),
+        "seccomp" => Some(seccomp),
+        "settings" => Some(settings),
+        "runtime" => Some(runtime),
+        _ => None,
+    }
+}
+
+fn text(bytes: &[u8]) -> String {
+    input::read_text(bytes, input::MIB).unwrap_or_default()
+}
+
+fn spec(text: &str) -> Result<Spec> {
+    Spec::parse(text, Path::new("/bundle"))
+}
+
+/// A `config.json`, a process file and a resources file, a line each, through policy and plan.
+fn bundle(bytes: &[u8]) {
+    static POLICY: LazyLock<Policy> = LazyLock::new(|| {
+        let text = "[tiers.untrusted]\nmemory_max = '1g'\nread_only_root = true\nkeep_capabilities = ['kill']";
+        Policy::parse(text, Path::new("/policy")).expect("a valid policy")
+    });
+    let text = text(bytes);
+    let mut lines = text.lines();
+    let [config, process, changes] = [(); 3].map(|()| lines.next().unwrap_or_default());
+    let Ok(spec) = spec(config) else { return };
+    Cgroup::fuzz(&spec);
+    for container in Tier::ALL
+        .iter()
+        .filter_map(|&tier| confine(&spec, tier, &POLICY))
+    {
+        let (spec, decision) = (container.spec(), container.decision());
+        let layers = Layers {
+            landlock: decision.landlock,
+            filter: None,
+            strict: decision.rules.is_some(),
+        };
+        let _ = Plan::new(spec, &layers);
+        if let Ok(process) = Process::parse(process)
+            && let Some(process) = promises::exec(&container, process)
+        {
+            let _ = ProcessPlan::new(&process, spec, &layers);
+        }
+        if let Ok(changes) = Resources::read(changes.as_bytes()) {
+            promises::update(&container, &mut spec.linux.resources.clone(), changes);
+        }
+    }
+}
+
+fn confine(spec: &Spec, tier: Tier, policy: &Policy) -> Option<Confined> {
+    let handler = Handler {
+        tiers: vec![tier.to_string()],
+        ..Handler::default()
+    };
+    let facts = Facts {
+        landlock_abi: 6,
+        ..Facts::default()
+    };
+    let choice = policy::choose(policy, &handler, spec, &facts.joins).ok()?;
+    assert!(choice.tier >= tier);
+    promises::confine(spec.clone(), &choice, policy, &facts)
+}
+
+/// A profile, read as a bundle's and as an operator's, compiled alone and with a tier's.
+fn seccomp(bytes: &[u8]) {
+    static TIER: LazyLock<Profile> = LazyLock::new(|| Profile::standard().expect("built in"));
+    let text = text(bytes);
+    let of_bundle = serde_json::from_str(&text).map_err(Into::into);
+    let of_bundle = of_bundle.and_then(|profile| Profile::from_spec(&profile));
+    let of_operator = Profile::parse(&text).map(|profile| vec![profile]);
+    let merged = of_bundle.map(|profile| vec![profile, TIER.clone()]);
+    for profiles in [of_operator, merged].into_iter().flatten() {
+        if let Ok(filter) = Filter::compile(&profiles) {
+            let _ = explain(&profiles, "socket");
+            assert_eq!(stored(&filter), filter);
+        }
+    }
+}
+
+/// What an operator or an image writes. The first byte picks the parser.
+fn settings(bytes: &[u8]) {
+    let Some((parser, bytes)) = bytes.split_first() else {
+        return;
+    };
+    let (text, folder) = (text(bytes), Path::new("/usr/bin"));
+    match parser {
+        b'P' => {
+            if let Ok(policy) = Policy::parse(&text, folder) {
+                let spec = spec(SAMPLE.lines().next().unwrap_or_default()).expect("a valid sample");
+                for tier in Tier::ALL {
+                    confine(&spec, tier, &policy);
+                }
+            }
+        }
+        b'U' => {
+            let _ = (
+                units::duration(&text),
+                text.parse::<Volume>(),
+                cli::parse_signal(&text),
+            );
+            // Beyond that, a size is rounded like a float.
+            if let Ok(size @ ..0x20_0000_0000_0000) = units::size(&text) {
+                let shown = units::show_size(size).replace("bytes", "");
+                assert_eq!(units::size(&shown), Ok(size));
+            }
+        }
+        b'W' => {
+            let once = Passwd::from(bytes.to_vec()).with_user(7, 8, "/home");
+            let passwd = Passwd::from(once.clone());
+            assert!(passwd.home(7).is_none_or(|home| !home.contains(&0)));
+            assert_eq!(passwd.with_user(7, 8, "/home"), once);
+        }
+        b'D' => merges_once(&text, |text| setup::docker::merge(text, folder)),
+        b'C' => merges_once(&text, |text| setup::containerd::merge(text, folder, None)),
+        b'K' => merges_once(&text, setup::kubernetes::merge),
+        _ => {}
+    }
+}
+
+fn merges_once(text: &str, merge: impl Fn(&str) -> Result<String>) {
+    if let Ok(merged) = merge(text) {
+        assert_eq!(merge(&merged), Ok(merged));
+    }
+}
+
+/// What Stockade itself wrote, or a guest claims that it did: a record, a reply or frames.
+fn runtime(bytes: &[u8]) {
+    if let Ok(record) = Record::parse(bytes) {
+        let _ = Plan::new(&record.spec, &record.layers);
+        assert_eq!(stored(&record).spec, record.spec);
+    }
+    let from_guest = || {
+        let (ours, mut theirs) = UnixStream::pair().expect("a socket pair");
+        theirs.write_all(bytes).expect("room in the socket");
+        ours
+    };
+    let channel = Channel::new(from_guest(), 1 << 16, None).expect("a channel");
+    while let Ok(Some(_)) = channel.receive::<Reply>() {}
+
+    let mut mux = Mux::new(Side::Host, from_guest().into()).expect("a link");
+    let null = || std::fs::File::open("/dev/null").expect("/dev/null").into();
+    for stdio in [None, Some([null(), null(), null()])] {
+        let control = null();
+        mux.open(Ends { control, stdio }).expect("a session");
+    }
+    while mux.turn(&[], None).is_ok() {}
+}
+
+/// A value as it comes back from the state folder.
+fn stored<T: serde::Serialize + serde::de::DeserializeOwned>(value: &T) -> T {
+    let json = serde_json::to_vec(value).expect("encoding");
+    serde_json::from_slice(&json).expect("decoding")
+}
+
+#[test]
+fn every_seed_and_every_past_finding_passes_its_target() {
+    let entries = |folder: &Path| {
+        folder
+            .read_dir()
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+    };
+    let mut count = 0;
+    for folder in entries(&Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/seeds")) {
+        let run = target(folder.file_name().unwrap().to_str().unwrap()).unwrap();
+        for seed in entries(&folder) {
+            println!("{}", seed.display());
+            run(&std::fs::read(seed).unwrap());
+            count += 1;
+        }
+    }
+    assert!(count > 0);
+}

@@ -1,0 +1,222 @@
+//! Seeded property tests: whatever a workload asks for, the policy keeps its `promises`.
+
+use std::collections::BTreeMap;
+
+use proptest::collection::{btree_map, vec};
+use proptest::option;
+use proptest::prelude::*;
+use proptest::sample::{select, subsequence};
+use proptest::test_runner::{Config, RngSeed};
+
+use super::*;
+use crate::bundle::{
+    Capabilities, IdMapping, Mount, Namespace, NamespaceKind, Process, Resources, Spec,
+};
+
+fn word(words: &'static [&'static str]) -> impl Strategy<Value = String> {
+    select(words).prop_map(String::from)
+}
+
+/// The values that mean "unset", and those on both sides of each cap.
+fn limit() -> impl Strategy<Value = Option<i64>> {
+    const EDGES: &[i64] = &[i64::MIN, -2, -1, 0, 1, 256, 513, 1 << 30, 1 << 33, i64::MAX];
+    option::of(select(EDGES))
+}
+
+fn id() -> impl Strategy<Value = u32> {
+    select(&[0, 0, 1, 1000, 65532, 100_000][..])
+}
+
+fn capabilities() -> impl Strategy<Value = Vec<String>> {
+    vec(
+        word(&["CAP_SYS_ADMIN", "CAP_NET_RAW", "CAP_CHOWN", "chown"]),
+        0..3,
+    )
+}
+
+prop_compose! {
+    fn resources()(
+        limits in [limit(), limit(), limit(), limit(), limit()],
+        unified in btree_map(
+            word(&["pids.max", "memory.max", "memory.swap.max", "cpu.max", "memory.high"]),
+            word(&["max", " max\n", "-1", "0", "7", "9999999999", "8G", "max 1000", "5000 0"]),
+            0..3,
+        ),
+    ) -> Resources {
+        let mut it = Resources { unified, ..Resources::default() };
+        [it.pids.limit, it.memory.limit, it.memory.swap, it.cpu.quota, _] = limits;
+        it.cpu.period = limits[4].map(i64::unsigned_abs);
+        it
+    }
+
+}
+
+prop_compose! {
+    fn process()(
+        ids in (id(), id(), vec(id(), 0..3)),
+        sets in option::of([capabilities(), capabilities(), capabilities(), capabilities(), capabilities()]),
+        no_new_privileges in any::<bool>(),
+        env in vec(word(&["HOME=/root", "HOME=/data/me", "HOME=", "A=b"]), 0..3),
+    ) -> Process {
+        let mut it = Process { no_new_privileges, env, ..Process::default() };
+        (it.user.uid, it.user.gid, it.user.additional_gids) = ids;
+        it.capabilities = sets.map(|[bounding, effective, inheritable, permitted, ambient]| {
+            Capabilities { bounding, effective, inheritable, permitted, ambient }
+        });
+        it
+    }
+}
+
+prop_compose! {
+    fn mount()(
+        place in select(&[
+            "/", "/tmp", "/var", "/run", "/home", "/home/stockade/x", "/data", "/etc/passwd",
+            "/run/secrets/kubernetes.io/serviceaccount", "var/run//secrets/kubernetes.io/serviceaccount/token",
+        ][..]),
+        source in prop_oneof![12 => Just("/volume"), 1 => select(&["/", "/etc/", "/run", "/dev"][..])],
+        kind in select(&["bind", "tmpfs"][..]),
+        options in subsequence(&["rbind", "ro", "rw", "rrw", "nosuid"][..], 0..4),
+    ) -> Mount {
+        Mount::new(place, kind, source, &options)
+    }
+}
+
+fn annotations() -> impl Strategy<Value = BTreeMap<String, String>> {
+    let tiers = &["trusted", "standard", "untrusted"];
+    let numbers = &["-1", "0", "1", "100000", "99999999999999", "max"];
+    let entry = prop_oneof![
+        (word(&[TIER_ANNOTATION]), word(tiers)),
+        (
+            word(&["dev.stockade.backend"]),
+            word(&["native", "runsc", "microvm"])
+        ),
+        (
+            word(&["io.kubernetes.cri.container-type"]),
+            word(&["sandbox"])
+        ),
+        (
+            word(&["org.systemd.property.TasksMax", "dev.gvisor.flag.network"]),
+            word(numbers)
+        ),
+        (word(&["io.kubernetes.cri.sandbox-memory"]), word(numbers)),
+        (
+            word(&[
+                "io.kubernetes.cri.sandbox-cpu-quota",
+                "io.kubernetes.cri.sandbox-cpu-period"
+            ]),
+            word(numbers)
+        ),
+    ];
+    vec(entry, 0..6).prop_map(BTreeMap::from_iter)
+}
+
+prop_compose! {
+    fn spec()(
+        process in process(),
+        resources in resources(),
+        annotations in annotations(),
+        mounts in vec(mount(), 0..4),
+        mappings in option::of(vec((id(), id(), select(&[1, 65536][..])), 1..3)),
+    ) -> Spec {
+        use NamespaceKind::*;
+        let mut it = Spec { process: Some(process), annotations, mounts, ..Spec::default() };
+        it.root.path = "/bundle/rootfs".into();
+        it.linux.resources = resources;
+        it.linux.namespaces = [Mount, Pid, Network, Ipc, Uts].map(Namespace::new).into();
+        if let Some(mappings) = mappings {
+            let range = |(container_id, host_id, size)| IdMapping { container_id, host_id, size };
+            it.linux.uid_mappings = mappings.into_iter().map(range).collect();
+            it.linux.gid_mappings = it.linux.uid_mappings.clone();
+            it.linux.namespaces.push(Namespace::new(User));
+        }
+        it
+    }
+}
+
+prop_compose! {
+    fn policy()(
+        tiers in [select(&Tier::ALL[..]), select(&Tier::ALL[..])],
+        keys in subsequence(&[
+            "pids_max = 20", "memory_max = '512m'", "cpu_default = 0.5", "read_only_root = true",
+            "keep_capabilities = ['chown']", "user = '1000:1'", "writable_paths = ['/var/x', '/var', '/home']",
+        ][..], 0..5),
+        root_user in select(&["remap", "remap", "remap", "refuse", "keep"][..]),
+    ) -> Policy {
+        let keys = format!("root_user = '{root_user}'\n{}", keys.join("\n"));
+        let text = format!(
+            "default_tier = '{}'\nminimum_tier = '{}'\n[tiers.standard]\n{keys}\n[tiers.untrusted]\n{keys}",
+            tiers[0], tiers[1],
+        );
+        Policy::parse(&text, DEFAULT_PATH.as_ref()).unwrap()
+    }
+}
+
+prop_compose! {
+    fn handler()(
+        name in word(&["stockade", "stockade-trusted", "stockade-standard", "stockade-untrusted", "stockade-microvm"]),
+        tiers in vec(word(&["trusted", "standard", "untrusted"]), 0..2),
+    ) -> Handler {
+        Handler { name, tiers, backends: Vec::new() }
+    }
+}
+
+fn confined(spec: Spec, handler: &Handler, policy: &Policy) -> Option<Confined> {
+    let facts = Facts {
+        landlock_abi: 6,
+        ..Facts::default()
+    };
+    let choice = choose(policy, handler, &spec, &facts.joins).unwrap();
+    promises::confine(spec, &choice, policy, &facts)
+}
+
+/// Refusals are discarded, and too many of them fail the test.
+fn container() -> impl Strategy<Value = Confined> {
+    (spec(), handler(), policy()).prop_filter_map("refused", |(spec, handler, policy)| {
+        confined(spec, &handler, &policy)
+    })
+}
+
+proptest! {
+    #![proptest_config(Config {
+        cases: 1000,
+        max_global_rejects: 3000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    })]
+
+    #[test]
+    fn a_confined_bundle_keeps_the_promises_and_confining_it_again_changes_nothing(
+        spec in spec(), handler in handler(), policy in policy(),
+    ) {
+        prop_assume!(confined(spec, &handler, &policy).is_some());
+    }
+
+    #[test]
+    fn no_annotation_lowers_the_tier_or_picks_the_backend(
+        annotations in annotations(), handler in handler(), policy in policy(),
+    ) {
+        let choose = |annotations| {
+            let spec = Spec { annotations, ..Spec::default() };
+            choose(&policy, &handler, &spec, &Joins::default()).unwrap()
+        };
+        let (plain, annotated) = (choose(BTreeMap::new()), choose(annotations));
+        prop_assert!(annotated.tier >= plain.tier && plain.tier >= policy.minimum_tier);
+        let is_raised_to_a_guest = annotated.tier == Tier::Untrusted && plain.tier < Tier::Untrusted;
+        let expected = if is_raised_to_a_guest { BackendKind::Runsc } else { plain.backend };
+        prop_assert_eq!(annotated.backend, expected);
+    }
+
+    #[test]
+    fn no_exec_loosens_a_tier(container in container(), process in process()) {
+        prop_assume!(promises::exec(&container, process).is_some());
+    }
+
+    #[test]
+    fn no_series_of_updates_loosens_a_tier(container in container(), updates in vec(resources(), 1..5)) {
+        let mut current = container.spec().linux.resources.clone();
+        for changes in updates {
+            promises::update(&container, &mut current, changes);
+        }
+    }
+}
