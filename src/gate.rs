@@ -3,7 +3,7 @@
 //! The waiting side needs only `read` and `write`, so it can wait fully confined.
 
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 
 use rustix::fs::{FileType, Mode, OFlags};
@@ -118,7 +118,11 @@ impl Starter {
     /// Returns once the workload has been executed, or with the reason why it was not.
     pub fn start(self) -> Result<()> {
         rustix::fs::fcntl_setfl(&self.report, OFlags::empty()).context("wait for the container")?;
-        let opened = (&self.start).write_all(&[0]);
+        let opened = match (&self.start).write_all(&[0]) {
+            // It has died, and may have said why. After any other failure it still waits.
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => false,
+            written => written.map(|()| true).context("start the container")?,
+        };
         let mut report = Vec::new();
         (&self.report)
             .take(libc::PIPE_BUF as u64)
@@ -127,10 +131,7 @@ impl Starter {
         if !report.is_empty() {
             return Err(serde_json::from_slice(&report).context("read the container's report")?);
         }
-        ensure!(
-            opened.is_ok(),
-            "the container's process died before it was started"
-        );
+        ensure!(opened, "the container's process died before it was started");
         Ok(())
     }
 }
