@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::error::{Error, Result, bail};
+use crate::error::{Error, Result, bail, ensure};
 
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
     super::shape::check(text)?;
@@ -14,6 +14,7 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
     {
         return Ok(parsed);
     }
+    ensure!(!text.trim().is_empty(), "it is empty");
     let mut value: Value = serde_json::from_str(text)?;
     if !value.is_object() {
         bail!("it is not a JSON object");
@@ -89,6 +90,7 @@ mod tests {
             ),
             ("{\n,", "line 2"),
             ("[]", "not a JSON object"),
+            ("\r\n", "it is empty"),
         ] {
             let error = parse::<Spec>(text).unwrap_err().to_string();
             assert!(error.contains(expected), "{text}: {error}");

@@ -64,8 +64,9 @@ impl Policy {
 
 fn read_rules(keys: &mut Section, rules: &mut Rules) -> Result<()> {
     keys.set("pids_max", &mut rules.pids_max, |value| {
-        let count = value
-            .as_integer()
+        let count = scalar(value)
+            .parse::<i64>()
+            .ok()
             .filter(|count| (1..=PIDS_LIMIT).contains(count));
         let count =
             count.with_context(|| format!("{value} is not a number from 1 to {PIDS_LIMIT}"));
@@ -320,7 +321,7 @@ mod tests {
 
     #[test]
     fn a_tier_s_keys_change_only_that_tier() {
-        let text = "[tiers.untrusted]\nbackend = 'microvm'\nmemory_max = '8GiB'\ncpu_default = 4\n\
+        let text = "[tiers.untrusted]\nbackend = 'microvm'\nmemory_max = '8GiB'\ncpu_default = 4\npids_max = '256'\n\
                     user = '1000:100'\nkeep_capabilities = ['net_raw']";
         let policy = parse(text).unwrap();
         assert_eq!(policy.standard, Rules::standard());
