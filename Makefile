@@ -23,7 +23,7 @@ guest-image: build
 	scripts/guest-image $(STOCKADE_TOOLS)/kernel target/release/stockade target/guest
 
 # Other suites join by becoming prerequisites of `test`.
-test: test-containers test-vm
+test: test-containers test-robustness test-vm
 
 test-containers:
 	scripts/setup test vm
@@ -54,3 +54,19 @@ bench-vm: build
 	scripts/setup run peers vm
 	STOCKADE_ISOLATED=1 scripts/vm $(BENCH_PROGRAM) --quick run
 	STOCKADE_ISOLATED=1 STOCKADE_TEST_SYSTEMD=1 scripts/vm --systemd $(BENCH_PROGRAM) --quick run
+
+# The short forms are part of `test`. See docs/robustness.md.
+.PHONY: test-robustness faults soak fuzz
+test-robustness:
+	scripts/setup test vm
+	cargo test --locked --test robustness
+
+faults soak: export STOCKADE_TEST_EXHAUSTIVE = 1
+faults soak: export STOCKADE_TEST_BINARY = $(abspath target/release/stockade)
+faults soak: build
+	scripts/setup test vm
+	cargo test --locked --test robustness -- --show-output $@::
+
+fuzz:
+	scripts/setup fuzz
+	fuzz/run $(FUZZ)

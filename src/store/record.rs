@@ -75,3 +75,31 @@ impl Record {
             .map(|head| head.format)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    fn assert_holds(now: &Value, stored: &Value, place: &str) {
+        match stored {
+            Value::Object(fields) => (fields.iter())
+                .for_each(|(key, it)| assert_holds(&now[key], it, &format!("{place}.{key}"))),
+            Value::Array(items) => (items.iter().enumerate())
+                .for_each(|(index, it)| assert_holds(&now[index], it, place)),
+            _ => assert_eq!(now, stored, "{place}"),
+        }
+    }
+
+    /// A field that has a default would otherwise be lost without an error if it were renamed.
+    #[test]
+    fn nothing_in_a_record_of_the_first_format_is_lost_in_reading_it() {
+        for backend in ["native", "runsc", "microvm"] {
+            let fixtures = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/1");
+            let bytes = std::fs::read(format!("{fixtures}/{backend}/state.json")).unwrap();
+            let now = serde_json::to_value(Record::parse(&bytes).unwrap()).unwrap();
+            assert_holds(&now, &serde_json::from_slice(&bytes).unwrap(), backend);
+        }
+    }
+}

@@ -14,6 +14,7 @@ static const struct {
     {"report", report, 0, "[SECTION...]  print KEY=VALUE lines about this process"},
     {"shim", shim, 2, "FOLDER CMD...  (host) run CMD, and record how its orphans end"},
     {"without", without, 2, "NUMBER[,NUMBER...] CMD...  (host) run CMD with those calls giving ENOSYS"},
+    {"fault", fault, 4, "LOG STEP ERRNO CMD...  (host) run CMD, and fail that step, or for ERRNO 0 kill there"},
     {"agent", agent, 2, "SOCKET ERRNO  (host) answer one container's seccomp notifications"},
 };
 

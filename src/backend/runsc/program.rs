@@ -169,7 +169,7 @@ impl Program<'_> {
             match host::wait(pid)? {
                 0 => return Ok(()),
                 137 => "it was OOM-killed (memory limit too low?), or killed from outside".into(),
-                status => logged_errors(&log).unwrap_or_else(|| format!("exit status {status}")),
+                status => logged_errors(&log).unwrap_or_else(|| explain_silence(&log, status)),
             }
         } else {
             process.signal(libc::SIGKILL)?;
@@ -204,6 +204,15 @@ fn hide_core_sysctls() -> Result<()> {
         None,
     )
     .context("cover /proc/sys/net/core")
+}
+
+/// In a full state folder runsc fails, and can't log why.
+fn explain_silence(log: &Path, status: u8) -> String {
+    let cause = format!("exit status {status}");
+    match std::fs::write(log, &cause).with_context(|| format!("write {}", log.display())) {
+        Ok(()) => cause,
+        Err(error) => format!("{cause}: {error}"),
+    }
 }
 
 fn logged_errors(log: &Path) -> Option<String> {

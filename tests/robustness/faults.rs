@@ -1,0 +1,248 @@
+//! Whichever system call kills the runtime or fails, the workload is as confined as ever or does
+//! not run, and `delete --force` leaves nothing.
+
+use std::fs;
+
+use crate::injector::{Fault, at_each_step};
+use crate::support::*;
+
+const NAMESPACES: [&str; 6] = ["mnt", "pid", "net", "ipc", "uts", "user"];
+
+/// Shows every layer from the inside. Only Landlock keeps it out of descriptor 3, a host folder.
+const REPORT: &str = "probe report descriptors ids capabilities process limits signals mounts
+    probe try io_uring userns write:/volume/file read_at:3/config.json 2>&1
+    cat /proc/self/cgroup; ls -l /proc/self/ns; echo end";
+
+fn bundle() -> Bundle {
+    let files = json!({"type": "RLIMIT_NOFILE", "soft": 100, "hard": 200});
+    Bundle::sh(&format!("{REPORT}; exec sleep 3600"))
+        .volume("volume", &["ro"])
+        .set("/root/readonly", true)
+        .push("/process/rlimits", files)
+}
+
+/// One container, whose commands may fail.
+struct Trial<'a> {
+    runtime: &'a Runtime,
+    bundle: &'a Bundle,
+    id: String,
+}
+
+impl<'a> Trial<'a> {
+    fn new(runtime: &'a Runtime, bundle: &'a Bundle) -> Self {
+        let id = runtime.new_id();
+        bundle.write(&id);
+        Self {
+            runtime,
+            bundle,
+            id,
+        }
+    }
+
+    fn cmd(&self, words: &[&str]) -> Cmd {
+        self.runtime
+            .cmd(words)
+            .arg(&self.id)
+            .in_folder(self.bundle.folder())
+    }
+
+    /// Runs a command that makes a process, which a guest's backend can't give a descriptor.
+    fn spawn(&self, fault: Option<&Fault>, words: &[&str], rest: &[&str]) -> (Running, Output) {
+        let count = if self.runtime.target.has_guest() {
+            "0"
+        } else {
+            "1"
+        };
+        let mut command = self
+            .cmd(&[words, &["--preserve-fds", count]].concat())
+            .args(rest);
+        if let Some(fault) = fault {
+            command = fault.inject(self.runtime, command);
+        }
+        let mut running = command.after("exec 3<.").spawn();
+        let output = running.wait();
+        (running, output)
+    }
+
+    fn create(&self) -> Running {
+        let (running, output) = self.spawn(None, &["create"], &[]);
+        output.ok();
+        running
+    }
+
+    fn start(&self) -> Running {
+        let running = self.create();
+        self.cmd(&["start"]).run().ok();
+        running.stdout.wait_for("end\n");
+        running
+    }
+
+    fn running_pid(&self) -> Option<u32> {
+        let state: Value = self.cmd(&["state"]).run().stdout.parse().ok()?;
+        (state["status"] == "running").then(|| state["pid"].as_u64().unwrap() as u32)
+    }
+
+    /// Starts the container if that is still possible, and gives the workload time to report.
+    fn finish(&self, init: &Running) -> String {
+        self.cmd(&["start"]).run();
+        let mut outside = String::new();
+        if let Some(pid) = self.running_pid() {
+            outside = limits_of(pid).unwrap_or_default();
+            await_report(init, pid);
+        }
+        let inside = self.delete(init);
+        match inside.is_empty() {
+            true => inside,
+            false => outside + &inside,
+        }
+    }
+
+    /// Returns the report, without what differs from one container to the next.
+    fn delete(&self, reporter: &Running) -> String {
+        self.cmd(&["delete", "--force"]).run().ok();
+        let name = self.bundle.folder().to_str().unwrap();
+        assert_eq!(host::mounts_named(name), [""; 0]);
+        let text = reporter.stdout.text().replace(&self.id, "ID");
+        let lines = text
+            .split_inclusive('\n')
+            .filter(|line| line.ends_with('\n'));
+        let stable = |line: &str| match line.split_once(" -> ") {
+            Some((_, link)) => {
+                let kind = link.split(':').next().unwrap();
+                let is_hosts =
+                    NAMESPACES.contains(&kind) && host::namespace("self", kind) == link.trim();
+                format!("namespace {kind} is the host's: {is_hosts}\n")
+            }
+            // The launcher in gVisor has a folder with a random name.
+            None if line.starts_with("pid=") || line.starts_with("mount./dev/.stockade-") => {
+                String::new()
+            }
+            None => line.into(),
+        };
+        lines.map(stable).collect()
+    }
+}
+
+fn await_report(reporter: &Running, pid: u32) {
+    wait_until("the workload has reported or died", || {
+        reporter.stdout.text().ends_with("end\n") || !host::is_alive(pid)
+    });
+}
+
+/// The limits on the host of a workload or its monitor, unless it has died.
+fn limits_of(pid: u32) -> Option<String> {
+    let table = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+    let files = [
+        "pids.max",
+        "memory.max",
+        "memory.limit_in_bytes",
+        "devices.list",
+    ];
+    let mut limits = String::new();
+    for line in table.lines() {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        for file in files {
+            let value = fs::read_to_string(format!("/sys/fs/cgroup/{controllers}{path}/{file}"));
+            limits.extend(value.iter().map(|value| format!("{file}: {value}")));
+        }
+    }
+    host::is_alive(pid).then_some(limits)
+}
+
+/// A workload may be cut short, but it must not have seen anything that a clean run does not.
+fn is_as_confined(seen: &str, clean: &str) {
+    let missing_from = |text: &str, other: &'_ str| -> Vec<String> {
+        let is_new = |line: &&str| !text.lines().any(|known| known == *line);
+        other.lines().filter(is_new).map(String::from).collect()
+    };
+    let (new, lost) = (missing_from(clean, seen), missing_from(seen, clean));
+    let is_whole = seen.ends_with("end\n") && seen.starts_with(clean.lines().next().unwrap());
+    assert!(
+        new.is_empty() && (lost.is_empty() || !is_whole),
+        "new: {new:#?}\nlost: {lost:#?}"
+    );
+}
+
+fn fault_create(runtime: &Runtime, bundle: &Bundle) {
+    let trial = |runtime: &Runtime, fault: &Fault| {
+        let trial = Trial::new(runtime, bundle);
+        let (init, _) = trial.spawn(Some(fault), &["create"], &[]);
+        trial.finish(&init)
+    };
+    at_each_step(runtime, trial, is_as_confined);
+}
+
+on! { [standard, runsc, microvm]
+    /// The container's process is followed past `start`, until it executes the workload.
+    fn a_fault_in_create_loosens_nothing_and_leaves_nothing(runtime) {
+        fault_create(runtime, &bundle());
+    }
+
+    fn a_fault_in_start_loosens_nothing_and_leaves_nothing(runtime) {
+        let bundle = bundle();
+        let trial = |runtime: &Runtime, fault: &Fault| {
+            let trial = Trial::new(runtime, &bundle);
+            let init = trial.create();
+            fault.inject(runtime, trial.cmd(&["start"])).run();
+            trial.finish(&init)
+        };
+        at_each_step(runtime, trial, is_as_confined);
+    }
+
+    fn a_fault_in_exec_loosens_nothing_and_spares_the_container(runtime) {
+        let bundle = bundle();
+        let trial = |runtime: &Runtime, fault: &Fault| {
+            let trial = Trial::new(runtime, &bundle);
+            let (_init, pid_file) = (trial.start(), runtime.path("pid"));
+            let words = ["exec", "--detach", "--pid-file", pid_file.to_str().unwrap()];
+            let (exec, _) = trial.spawn(Some(fault), &words, &["sh", "-c", REPORT]);
+            if let Ok(pid) = fs::read_to_string(&pid_file).unwrap_or_default().parse() {
+                await_report(&exec, pid);
+            }
+            assert!(trial.running_pid().is_some(), "the container has stopped");
+            trial.delete(&exec)
+        };
+        at_each_step(runtime, trial, is_as_confined);
+    }
+
+    fn after_a_fault_in_delete_the_next_one_finishes_the_job(runtime) {
+        let bundle = bundle();
+        let trial = |runtime: &Runtime, fault: &Fault| {
+            let trial = Trial::new(runtime, &bundle);
+            let init = trial.start();
+            fault.inject(runtime, trial.cmd(&["delete", "--force"])).run();
+            trial.delete(&init)
+        };
+        at_each_step(runtime, trial, is_as_confined);
+    }
+}
+
+on! { [standard]
+    /// There the first child only prepares, and a second becomes the workload.
+    fn a_fault_in_create_with_a_user_namespace_loosens_nothing(runtime) {
+        fault_create(runtime, &bundle().user_namespace(100_000));
+    }
+}
+
+#[test]
+fn the_report_shows_each_layer_that_a_fault_could_lose() {
+    let bundle = bundle();
+    let [trusted, standard] = [Target::Trusted, Target::Standard].map(|target| {
+        let runtime = Runtime::new(target);
+        let trial = Trial::new(&runtime, &bundle);
+        trial.finish(&trial.create())
+    });
+    for layer in [
+        "pids.max: 512",
+        "uid=65532",
+        "cap.bounding=0",
+        "no_new_privs=1",
+        "seccomp=2",
+        "mount./proc/sys=",
+        "read_at:3/config.json=EACCES",
+    ] {
+        assert_contains(&standard, layer);
+        assert!(!trusted.contains(layer), "{layer} in {trusted}");
+    }
+    assert!(std::panic::catch_unwind(|| is_as_confined(&trusted, &standard)).is_err());
+}

@@ -1,0 +1,130 @@
+//! Chooses faults, and injects each with `probe fault`.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+
+use nix::errno::Errno;
+
+use crate::support::*;
+
+/// Failing one of these would be a lie: they always do their work.
+const INFALLIBLE: &str = "arch_prctl brk close exit exit_group getegid geteuid getgid getpid getppid \
+    gettid getuid munmap rt_sigprocmask rt_sigreturn set_tid_address umask";
+
+const CONFINING: &str = "bpf capset chroot clone3 close_range fchdir fsconfig fsmount fsopen \
+    landlock_add_rule landlock_create_ruleset landlock_restrict_self mount mount_setattr move_mount \
+    open_tree openat2 pivot_root prctl prlimit64 seccomp setgid setgroups setns setresgid setresuid \
+    setsid setuid umount2 unshare";
+
+/// The errors that tempt code to fall back to something weaker.
+const EXCUSES: [Errno; 3] = [Errno::EPERM, Errno::ENOSYS, Errno::EINVAL];
+
+#[derive(Clone, Default)]
+pub struct Fault {
+    /// "PROCESS NUMBER NTH". Empty for a run that only records its steps.
+    step: String,
+    call: &'static str,
+    /// Without one, the process is killed.
+    errno: Option<Errno>,
+}
+
+impl Fault {
+    pub fn inject(&self, runtime: &Runtime, command: Cmd) -> Cmd {
+        let errno = self.errno.map_or(0, |errno| errno as i32).to_string();
+        let tracer = Cmd::new(programs::probe()).arg("fault").arg(log(runtime));
+        command.under(tracer.args([&self.step, &errno]))
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let what = self.errno.map_or("SIGKILL".into(), |it| format!("{it:?}"));
+        write!(out, "{what} at {} (step {})", self.call, self.step)
+    }
+}
+
+/// Runs `trial` once without a fault, and then on a new runtime for each fault. A trial returns
+/// what the workload saw of its confinement, as far as it ran, and `judge` gets that with the
+/// first trial's. No trial may leave anything behind.
+pub fn at_each_step(
+    runtime: &Runtime,
+    trial: impl Fn(&Runtime, &Fault) -> String,
+    judge: impl Fn(&str, &str),
+) {
+    let clean = trial(runtime, &Fault::default());
+    runtime.assert_nothing_left();
+    assert!(clean.ends_with("end\n"), "no complete report: {clean}");
+    let faults = choose(runtime.target, &host::read(log(runtime)));
+    let (mut injected, mut failures) = (0, Vec::new());
+    for fault in &faults {
+        let runtime = Runtime::new(runtime.target);
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            judge(&trial(&runtime, fault), &clean);
+            runtime.assert_nothing_left();
+        }));
+        if outcome.is_err() {
+            eprintln!("that was with {fault}");
+            failures.push(fault.to_string());
+        }
+        injected += usize::from(host::read(log(&runtime)).ends_with("fault"));
+        std::fs::remove_file(log(&runtime)).unwrap();
+    }
+    let test = std::thread::current();
+    println!("{}: {injected} faults injected", test.name().unwrap());
+    assert!(failures.is_empty(), "{failures:#?}");
+    // A step that depends on timing may not come round again.
+    assert!(injected > 0 && injected >= faults.len() / 2);
+}
+
+fn log(runtime: &Runtime) -> PathBuf {
+    runtime.path("steps")
+}
+
+/// A kill and an I/O error at every step, and each excuse at every step that confines. A sample
+/// takes them at even distances, and natively adds the last of each confining call in each process.
+fn choose(target: Target, log: &str) -> Vec<Fault> {
+    let is_in = |list: &str, call: &str| list.split(' ').any(|name| name == call);
+    let mut all = Vec::new();
+    for step in log.lines() {
+        let call = name_of(step.split(' ').nth(1).unwrap());
+        let mut errnos = vec![None];
+        errnos.extend((!is_in(INFALLIBLE, call)).then_some(Some(Errno::EIO)));
+        errnos.extend(EXCUSES.map(Some).iter().filter(|_| is_in(CONFINING, call)));
+        let step = step.to_owned();
+        all.extend(errnos.into_iter().map(|errno| Fault {
+            step: step.clone(),
+            call,
+            errno,
+        }));
+    }
+    let sample = match (target, crate::is_exhaustive()) {
+        (Target::Microvm, false) => 1,
+        (Target::Microvm, true) => 12,
+        (Target::Runsc, false) => 6,
+        (Target::Runsc, true) => 100,
+        (_, false) => 40,
+        (_, true) => return all,
+    };
+    if sample < 10 {
+        // These few must hit, and how often a call is repeated can vary.
+        all.retain(|fault| fault.step.ends_with(" 1"));
+    }
+    let mut chosen: Vec<Fault> = (0..sample)
+        .map(|index| all[(2 * index + 1) * all.len() / (2 * sample)].clone())
+        .collect();
+    let mut kinds = std::collections::BTreeSet::new();
+    let is_last = |fault: &Fault| {
+        let kind = fault.step.rsplit_once(' ').unwrap().0.to_owned();
+        !target.has_guest() && fault.errno == Some(Errno::ENOSYS) && kinds.insert(kind)
+    };
+    chosen.extend(all.into_iter().rev().filter(is_last));
+    chosen
+}
+
+fn name_of(number: &str) -> &'static str {
+    let column = if cfg!(target_arch = "x86_64") { 1 } else { 4 };
+    let mut rows = include_str!("../../seccomp/syscalls.txt").lines();
+    let row = rows.find(|row| row.split(' ').nth(column) == Some(number));
+    row.and_then(|row| row.split(' ').next()).unwrap_or("?")
+}
