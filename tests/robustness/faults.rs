@@ -163,36 +163,34 @@ fn is_as_confined(seen: &str, clean: &str) {
     );
 }
 
-fn fault_create(runtime: &Runtime, bundle: &Bundle) {
-    let trial = |runtime: &Runtime, fault: &Fault| {
+fn fault_create(runtime: &Runtime, bundle: fn() -> Bundle) {
+    let trial = |runtime: &Runtime, bundle: &Bundle, fault: &Fault| {
         let trial = Trial::new(runtime, bundle);
         let (init, _) = trial.spawn(Some(fault), &["create"], &[]);
         trial.finish(&init)
     };
-    at_each_step(runtime, trial, is_as_confined);
+    at_each_step(runtime, bundle, trial, is_as_confined);
 }
 
 on! { [standard, runsc, microvm]
     /// The container's process is followed past `start`, until it executes the workload.
     fn a_fault_in_create_loosens_nothing_and_leaves_nothing(runtime) {
-        fault_create(runtime, &bundle());
+        fault_create(runtime, bundle);
     }
 
     fn a_fault_in_start_loosens_nothing_and_leaves_nothing(runtime) {
-        let bundle = bundle();
-        let trial = |runtime: &Runtime, fault: &Fault| {
-            let trial = Trial::new(runtime, &bundle);
+        let trial = |runtime: &Runtime, bundle: &Bundle, fault: &Fault| {
+            let trial = Trial::new(runtime, bundle);
             let init = trial.create();
             fault.inject(runtime, trial.cmd(&["start"])).run();
             trial.finish(&init)
         };
-        at_each_step(runtime, trial, is_as_confined);
+        at_each_step(runtime, bundle, trial, is_as_confined);
     }
 
     fn a_fault_in_exec_loosens_nothing_and_spares_the_container(runtime) {
-        let bundle = bundle();
-        let trial = |runtime: &Runtime, fault: &Fault| {
-            let trial = Trial::new(runtime, &bundle);
+        let trial = |runtime: &Runtime, bundle: &Bundle, fault: &Fault| {
+            let trial = Trial::new(runtime, bundle);
             let (_init, pid_file) = (trial.start(), runtime.path("pid"));
             let words = ["exec", "--detach", "--pid-file", pid_file.to_str().unwrap()];
             let (exec, _) = trial.spawn(Some(fault), &words, &["sh", "-c", REPORT]);
@@ -202,25 +200,24 @@ on! { [standard, runsc, microvm]
             assert!(trial.running_pid().is_some(), "the container has stopped");
             trial.delete(&exec)
         };
-        at_each_step(runtime, trial, is_as_confined);
+        at_each_step(runtime, bundle, trial, is_as_confined);
     }
 
     fn after_a_fault_in_delete_the_next_one_finishes_the_job(runtime) {
-        let bundle = bundle();
-        let trial = |runtime: &Runtime, fault: &Fault| {
-            let trial = Trial::new(runtime, &bundle);
+        let trial = |runtime: &Runtime, bundle: &Bundle, fault: &Fault| {
+            let trial = Trial::new(runtime, bundle);
             let init = trial.start();
             fault.inject(runtime, trial.cmd(&["delete", "--force"])).run();
             trial.delete(&init)
         };
-        at_each_step(runtime, trial, is_as_confined);
+        at_each_step(runtime, bundle, trial, is_as_confined);
     }
 }
 
 on! { [standard]
     /// There the first child only prepares, and a second becomes the workload.
     fn a_fault_in_create_with_a_user_namespace_loosens_nothing(runtime) {
-        fault_create(runtime, &bundle().user_namespace(100_000));
+        fault_create(runtime, || bundle().user_namespace(100_000));
     }
 }
 

@@ -3,6 +3,9 @@
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
 
 use nix::errno::Errno;
 
@@ -49,29 +52,47 @@ impl fmt::Display for Fault {
 /// first trial's. No trial may leave anything behind.
 pub fn at_each_step(
     runtime: &Runtime,
-    trial: impl Fn(&Runtime, &Fault) -> String,
-    judge: impl Fn(&str, &str),
+    bundle: fn() -> Bundle,
+    trial: fn(&Runtime, &Bundle, &Fault) -> String,
+    judge: fn(&str, &str),
 ) {
-    let clean = trial(runtime, &Fault::default());
+    let (target, clean) = (runtime.target, trial(runtime, &bundle(), &Fault::default()));
     runtime.assert_nothing_left();
     assert!(clean.ends_with("end\n"), "no complete report: {clean}");
-    let faults = choose(runtime.target, &host::read(log(runtime)));
-    let (mut injected, mut failures) = (0, Vec::new());
-    for fault in &faults {
-        let runtime = Runtime::new(runtime.target);
+    let faults = choose(target, &host::read(log(runtime)));
+    let (injected, failures) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
+    let try_one = |bundle: &Bundle, fault: &Fault| {
+        let runtime = Runtime::new(target);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            judge(&trial(&runtime, fault), &clean);
+            judge(&trial(&runtime, bundle, fault), &clean);
+            let was_reached = host::read(log(&runtime)).ends_with("fault");
+            injected.fetch_add(was_reached.into(), Ordering::Relaxed);
             runtime.assert_nothing_left();
         }));
         if outcome.is_err() {
             eprintln!("that was with {fault}");
-            failures.push(fault.to_string());
+            failures.lock().unwrap().push(fault.to_string());
         }
-        injected += usize::from(host::read(log(&runtime)).ends_with("fault"));
-        std::fs::remove_file(log(&runtime)).unwrap();
-    }
-    let test = std::thread::current();
-    println!("{}: {injected} faults injected", test.name().unwrap());
+    };
+    // A traced process mostly waits for its tracer, so several fit on a core.
+    let workers = if crate::is_exhaustive() && !target.has_guest() {
+        6
+    } else {
+        1
+    };
+    thread::scope(|scope| {
+        for share in faults.chunks(faults.len().div_ceil(workers)) {
+            scope.spawn(|| {
+                let bundle = bundle();
+                share.iter().for_each(|fault| try_one(&bundle, fault));
+            });
+        }
+    });
+    let (injected, failures) = (injected.into_inner(), failures.into_inner().unwrap());
+    println!(
+        "{}: {injected} faults injected",
+        thread::current().name().unwrap()
+    );
     assert!(failures.is_empty(), "{failures:#?}");
     // A step that depends on timing may not come round again.
     assert!(injected > 0 && injected >= faults.len() / 2);
