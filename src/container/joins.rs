@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::bundle::{NamespaceKind, Spec};
-use crate::enforce::namespaces::{Handle, IdMaps, inode_of};
+use crate::enforce::namespaces::{Handle, IdMaps, inode_of, own_inode};
 use crate::error::Result;
 use crate::policy::{Joins, Owner, Peer};
 use crate::store::{Container, Store};
@@ -64,9 +64,7 @@ struct Wanted {
 impl Wanted {
     fn owner(&self, store: &Store, named: Option<&Container>) -> Result<Owner> {
         let is_hosts = INITIAL_INODES.contains(&self.inode)
-            || ["self", "1"]
-                .iter()
-                .any(|process| inode_of(process, self.kind) == Some(self.inode));
+            || [own_inode(self.kind)?, inode_of(1, self.kind)].contains(&Some(self.inode));
         // A monitor is in the host's pid namespace, and naming it means the one inside its guest.
         let counts = |container: &Container| -> Result<bool> {
             let Some(init) = container.folder.running()? else {

@@ -137,6 +137,16 @@ pub fn inode_of(process: impl std::fmt::Display, kind: NamespaceKind) -> Option<
     stat.ok().map(|stat| stat.st_ino)
 }
 
+/// The caller's own, for decisions that must not take an error for an answer. `None` only on a kernel
+/// that is built without this kind, which none is for mounts.
+pub fn own_inode(kind: NamespaceKind) -> Result<Option<u64>> {
+    match rustix::fs::stat(format!("/proc/self/ns/{}", kind.proc_name())) {
+        Err(rustix::io::Errno::NOENT) if kind != NamespaceKind::Mount => Ok(None),
+        stat => (stat.map(|stat| Some(stat.st_ino)))
+            .with_context(|| format!("examine the runtime's {kind} namespace")),
+    }
+}
+
 /// Joins them all. Root can enter any namespace only before it enters a user namespace, and an
 /// ordinary user can enter those of its container only afterwards, so both orders are tried.
 pub fn join(handles: &[Handle]) -> Result<()> {

@@ -219,6 +219,21 @@ on! { [standard]
     fn a_fault_in_create_with_a_user_namespace_loosens_nothing(runtime) {
         fault_create(runtime, || bundle().user_namespace(100_000));
     }
+
+    /// It once took the error to mean that the kernel has no such namespace, and stayed in the host's.
+    fn exec_fails_if_it_cannot_examine_a_namespace(runtime) {
+        let container = runtime.start(&Bundle::idle());
+        let strace = Cmd::new("strace").args(["-P", "/proc/self/ns/net", "-e", "inject=%%stat:error=EIO"]);
+        let output = container.cmd("exec", &[]).args(["echo", "ran"]).under(strace).run();
+        assert_eq!(output.fails("network namespace: input/output error").stdout, "");
+    }
+
+    fn start_does_not_hang_if_it_cannot_open_the_gate(runtime) {
+        let container = runtime.create(&Bundle::idle());
+        let gate = runtime.root().join(&container.id).join("start.fifo");
+        let strace = Cmd::new("strace").arg("-P").arg(gate).args(["-e", "inject=write:error=EIO"]);
+        container.cmd("start", &[]).under(strace).run().fails("input/output error");
+    }
 }
 
 #[test]

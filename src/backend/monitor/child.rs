@@ -150,7 +150,7 @@ fn shed_descriptors(job: Job, channel: &Channel, io: Io, gate: &Gate) -> Result<
 }
 
 fn enter_namespaces(plan: &Plan) -> Result<()> {
-    let hosts_network = namespaces::inode_of("self", Network);
+    let hosts_network = namespaces::own_inode(Network)?;
     let joined = plan
         .namespaces
         .joined
@@ -163,7 +163,7 @@ fn enter_namespaces(plan: &Plan) -> Result<()> {
     plan.namespaces.unshare(&SHOWN)?;
     // A guest takes over the interfaces that it finds, and a path can change after its check.
     ensure!(
-        namespaces::inode_of("self", Network) != hosts_network,
+        namespaces::own_inode(Network)? != hosts_network,
         "a guest can't have the host's network namespace"
     );
     if plan.namespaces.creates(Network) {

@@ -13,7 +13,7 @@ use super::supervisor::Supervisor;
 use crate::backend::{Io, Spawned};
 use crate::bundle::NamespaceKind;
 use crate::enforce::cgroup::Cgroup;
-use crate::enforce::namespaces::{self, Handle, inode_of};
+use crate::enforce::namespaces::{self, Handle, own_inode};
 use crate::enforce::rootfs::Root;
 use crate::enforce::terminal::Terminal;
 use crate::enforce::tuning;
@@ -87,8 +87,7 @@ impl<'a> Entry<'a> {
         let open = || -> Result<Inside> {
             let mut namespaces = Vec::new();
             for kind in NamespaceKind::ALL {
-                // A kernel may be built without a kind of namespace.
-                let Some(own) = inode_of("self", kind) else {
+                let Some(own) = own_inode(kind)? else {
                     continue;
                 };
                 let theirs = Handle::of(pid, kind)?;
