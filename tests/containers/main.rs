@@ -5,6 +5,7 @@ mod support;
 
 mod budget;
 mod cgroups;
+mod evidence;
 mod guest;
 mod guest_gvisor;
 mod guest_network;

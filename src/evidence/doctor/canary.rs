@@ -83,12 +83,15 @@ fn attempt(action: impl FnOnce() -> Result<(), Errno>) -> Result<u8> {
     host::wait(child.context("fork")?)
 }
 
-/// A child that has exited counts against the limit until it is reaped.
+/// The children wait until the last has been tried.
 fn fork_until_stopped() -> Result<Option<u32>> {
     let most = 4 * PIDS as usize;
+    let (waiting, release) = rustix::pipe::pipe()?;
+    let wait = || rustix::io::read(&waiting, &mut [0]).is_err().into();
     let children: Vec<_> = (0..most)
-        .map_while(|_| sys::process::plain_fork(|| 0).ok())
+        .map_while(|_| sys::process::plain_fork(wait).ok())
         .collect();
+    rustix::io::write(&release, &vec![0; children.len()])?;
     children
         .iter()
         .try_for_each(|&child| host::wait(child).map(drop))?;

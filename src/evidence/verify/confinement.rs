@@ -284,13 +284,13 @@ fn guest(
     let owner = sandbox.as_ref().unwrap_or(container);
     let mut candidates = owner.record.cgroup.pids()?;
     candidates.extend(process::family(owner.expect_running()?.pid));
-    // The oldest, since gVisor's helpers are copies of it.
     let is_kernel = |pid: &Pid| process::program(*pid).is_some_and(|name| name == program);
     let kernels: Vec<Process> = candidates
         .into_iter()
         .filter(is_kernel)
         .filter_map(Process::read)
         .collect();
+    // A child that it has just forked has the same name.
     let is_original = |it: &&Process| {
         !kernels
             .iter()
@@ -355,9 +355,8 @@ fn guest_faults(owner: &Record, kernel: &Process) -> Vec<Option<String>> {
             .namespace(kind)
             .is_none_or(|it| Some(it) == inode_of("self", kind))
     };
-    let shared = [Mount, NamespaceKind::Pid, Network]
-        .into_iter()
-        .find(|&kind| is_hosts(kind));
+    // On its usual platform, gVisor stays in the pid namespace that it was started in.
+    let shared = [Mount, Network].into_iter().find(|&kind| is_hosts(kind));
     vec![
         kernel
             .ids("Uid")
