@@ -1,7 +1,11 @@
 //! How long one command takes.
 
+use std::fs;
 use std::path::Path;
 use std::process::Command;
+
+use nix::sys::{prctl, wait::waitpid};
+use nix::unistd::Pid;
 
 use crate::Result;
 use crate::bundle::{Bundle, rootfs};
@@ -88,6 +92,8 @@ pub fn lifecycle(report: &mut Report) -> Result<()> {
             "--log-format=json".into(),
         ]);
     }
+    // Like a shim, it reaps the container before it deletes it.
+    prctl::set_child_subreaper(true)?;
     let once = |runtime: &Runtime| -> Result<f64> {
         let (create, id) = runtime.launch("create", &bundle);
         let mut arguments: Vec<_> = create.get_args().collect();
@@ -96,7 +102,12 @@ pub fn lifecycle(report: &mut Report) -> Result<()> {
             ["--pid-file".as_ref(), pid_file.as_os_str()],
         );
         let created = time(Command::new(&runtime.program).args(arguments))?;
-        Ok(created + time(&mut runtime.command(&["start", &id]))? + runtime.delete(&id)?)
+        let started = time(&mut runtime.command(&["start", &id]))?;
+        waitpid(
+            Pid::from_raw(fs::read_to_string(&pid_file)?.trim().parse()?),
+            None,
+        )?;
+        Ok(created + started + time(&mut runtime.command(&["delete", &id]))?)
     };
     for (pace, when) in PACES {
         let contenders = runtimes
@@ -112,7 +123,7 @@ pub fn lifecycle(report: &mut Report) -> Result<()> {
         )?;
         table.ratio("stockade standard", "crun", Some(AtMost(0.4)));
     }
-    Ok(())
+    Ok(prctl::set_child_subreaper(false)?)
 }
 
 pub fn exec(report: &mut Report) -> Result<()> {

@@ -45,7 +45,8 @@ pub struct Row {
     pub name: String,
     samples: usize,
     pub median: f64,
-    p99: f64,
+    /// Only from 100 samples up, since with fewer it would be the maximum.
+    p99: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -86,8 +87,20 @@ impl Report {
             ),
             format!("cgroup {cgroups}"),
         ];
-        for peer in ["crun", "runc", "runsc"] {
-            self.machine.push(Runtime::peer(peer)?.version()?);
+        for (peer, oldest) in [("crun", [1, 27]), ("runc", [1, 4]), ("runsc", [0, 0])] {
+            let version = Runtime::peer(peer)?.version()?;
+            let numbers = version
+                .rsplit(' ')
+                .next()
+                .unwrap_or_default()
+                .split('.')
+                .map_while(|part| part.parse::<u32>().ok());
+            let is_old = peer != "runsc" && numbers.lt(oldest);
+            self.machine.push(if is_old {
+                format!("{version} (older than the targets are set against)")
+            } else {
+                version
+            });
         }
         println!("{}", self.machine.join(", "));
         Ok(())
@@ -162,11 +175,12 @@ impl Report {
                 name,
                 samples: values.len(),
                 median: at(0.5),
-                p99: at(0.99),
+                p99: (values.len() >= 100).then(|| at(0.99)),
             };
+            let p99 = row.p99.map_or("-".into(), |p99| format!("{p99:.2}"));
             println!(
-                "  {:<56} {:>10.2} {:>10.2} {:>6}",
-                row.name, row.median, row.p99, row.samples
+                "  {:<56} {:>10.2} {p99:>10} {:>6}",
+                row.name, row.median, row.samples
             );
             row
         });

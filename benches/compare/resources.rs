@@ -43,7 +43,7 @@ pub fn peak(report: &mut Report) -> Result<()> {
         .collect();
     report
         .race(
-            "peak resident memory of run",
+            "peak resident memory of run, in its largest process",
             "KiB",
             20,
             Pace::BackToBack,
@@ -79,28 +79,44 @@ pub fn smallest(report: &mut Report) -> Result<()> {
 
 pub fn monitor(report: &mut Report) -> Result<()> {
     let runtime = Runtime::stockade("untrusted")?;
-    let id = runtime.start(
-        &Bundle::new(&["/bin/sleep", "1000"])?
-            .with_profile()?
-            .write()?,
-    )?;
-    let state: Value = serde_json::from_str(&succeed(&mut runtime.command(&["state", &id]))?)?;
+    let bundle = Bundle::new(&["/bin/sleep", "1000"])?
+        .with_profile()?
+        .write()?;
+    // With a single monitor, the pages of the binary would count as its own.
+    let ids = [runtime.start(&bundle)?, runtime.start(&bundle)?];
+    let state: Value = serde_json::from_str(&succeed(&mut runtime.command(&["state", &ids[0]]))?)?;
     let memory = fs::read_to_string(format!("/proc/{}/smaps_rollup", state["pid"]))?;
-    runtime.delete(&id)?;
-    // Pages of the binary count as private too while one process maps them, but all monitors share them.
-    let anonymous = memory
-        .lines()
-        .find_map(|line| line.strip_prefix("Anonymous:")?.trim().strip_suffix(" kB"));
-    let kib = anonymous
-        .ok_or("smaps_rollup has no Anonymous line")?
-        .parse()?;
-    report
-        .table(
-            "private memory of an idle monitor",
-            "KiB",
-            vec![("monitor".into(), vec![kib])],
-        )
-        .judge("in MiB", kib / 1024.0, Some(AtMost(1.0)));
+    ids.iter().try_for_each(|id| runtime.delete(id).map(drop))?;
+    let field = |name: &str| -> Option<f64> {
+        memory.lines().find_map(|line| {
+            line.strip_prefix(name)?
+                .trim()
+                .strip_suffix(" kB")?
+                .parse()
+                .ok()
+        })
+    };
+    let private = field("Private_Clean:")
+        .zip(field("Private_Dirty:"))
+        .map(|(clean, dirty)| clean + dirty);
+    let rows = [
+        ("private", private),
+        ("anonymous, shared with its helper too", field("Anonymous:")),
+    ];
+    let rows = rows
+        .into_iter()
+        .map(|(name, kib)| Some((name.into(), vec![kib?])));
+    let table = report.table(
+        "memory of an idle monitor",
+        "KiB",
+        rows.collect::<Option<_>>()
+            .ok_or("smaps_rollup lacks a line")?,
+    );
+    table.judge(
+        "private, in MiB",
+        table.median("private") / 1024.0,
+        Some(AtMost(1.0)),
+    );
     Ok(())
 }
 

@@ -10,14 +10,16 @@ use std::{env, io};
 use crate::Result;
 use crate::bundle::SCRATCH;
 
-/// The flags that Stockade gives runsc, as far as they bear on a start.
-const RUNSC_FLAGS: [&str; 6] = [
+/// The flags that Stockade gives runsc for these bundles, except `--ignore-cgroups`: on its own,
+/// runsc has to make the cgroup for the limits to hold.
+const RUNSC_FLAGS: [&str; 7] = [
     "--platform=systrap",
     "--directfs=false",
     "--overlay2=none",
+    "--file-access=shared",
     "--host-fifo=open",
     "--host-uds=none",
-    "--network=sandbox",
+    "--network=none",
 ];
 
 #[derive(Clone)]
