@@ -169,6 +169,7 @@ impl Inputs<'_> {
             joins,
             files: facts::files(spec, self.options.throw_away, rules, &own_files)?,
             own_files,
+            replaceable_binary: facts::replaceable_binary(spec, rules)?,
             bundle: bundle.into(),
             no_pivot: self.options.no_pivot,
             landlock_abi: sys::task::landlock_abi(),

@@ -10,7 +10,8 @@ use rustix::io::Errno;
 
 use crate::bundle::Spec;
 use crate::error::{Context, Result, ensure};
-use crate::policy::{self, DeviceId, HostFile, Rules};
+use crate::host;
+use crate::policy::{self, DeviceId, HostFile, RootUser, Rules};
 
 /// A file on one of these is as good as the usual mount of it, wherever it is mounted.
 const KERNEL_FILESYSTEMS: [(i64, &str); 9] = [
@@ -89,6 +90,23 @@ pub(super) fn files(
         );
     }
     Ok(files)
+}
+
+pub(super) fn replaceable_binary(spec: &Spec, rules: &Rules) -> Result<Option<PathBuf>> {
+    if spec
+        .mounts
+        .iter()
+        .all(|mount| !mount.is_bind() || mount.is_read_only())
+    {
+        return Ok(None);
+    }
+    let binary = host::own_binary()?;
+    let is_privileged = rules.root_user == RootUser::Keep || !rules.keep_capabilities.is_empty();
+    let is_roots = |path: &Path| {
+        let is_closed = |mode| mode & 0o022 == 0 || mode & libc::S_ISVTX != 0;
+        rustix::fs::stat(path).is_ok_and(|stat| stat.st_uid == 0 && is_closed(stat.st_mode))
+    };
+    Ok((is_privileged || !binary.ancestors().all(is_roots)).then_some(binary))
 }
 
 fn identity_of(stat: &Stat) -> Identity {

@@ -59,6 +59,8 @@ pub struct Facts {
     pub files: BTreeMap<PathBuf, HostFile>,
     /// Stockade's state, policy and audit log.
     pub own_files: Vec<PathBuf>,
+    /// Stockade's binary, unless only root can replace it and the tier lets nobody be root.
+    pub replaceable_binary: Option<PathBuf>,
     pub bundle: PathBuf,
     pub no_pivot: bool,
     /// 0 if the kernel has no Landlock.

@@ -209,6 +209,15 @@ impl Check<'_> {
             return self
                 .deny_unless_listed(format!("{binds}, which is a device"), "allowed_devices");
         }
+        let binary = self.facts.replaceable_binary.as_ref();
+        if !mount.is_read_only()
+            && binary.is_some_and(|binary| binary.starts_with(self.facts.real(source)))
+        {
+            return self.deny(
+                format!("{binds}, through which it could replace Stockade's binary"),
+                "Make that mount read-only",
+            );
+        }
         match host_paths::bind_exposes(source, self.facts) {
             Some(exposed) => self
                 .deny_unless_listed(format!("{binds}, exposing {exposed}"), "allowed_host_paths"),

@@ -83,6 +83,15 @@ on! {
         runtime.run(&joiner).refused("standard", "joins the mounts of the trusted container");
     }
 
+    fn a_workload_that_could_replace_the_binary_gets_no_writable_bind_of_it(runtime) {
+        let folder = programs::stockade().with_file_name("");
+        let bundle = |access| Bundle::sh("test -e /tools/stockade").bind(&folder, "/tools", &["rbind", access]);
+        runtime.run(&bundle("rw")).ok();
+        runtime.tier_policy("root_user = 'keep'");
+        runtime.run(&bundle("rw")).refused("standard", "could replace Stockade's binary");
+        runtime.run(&bundle("ro")).ok();
+    }
+
     fn a_volume_at_home_still_leaves_the_user_a_home(runtime) {
         let bundle = Bundle::sh("cd && touch file && pwd");
         let volume = bundle.path("homes");
