@@ -5,11 +5,16 @@ mod support;
 
 mod budget;
 mod cgroups;
+mod commands;
+mod differential;
 mod evidence;
 mod guest;
 mod guest_gvisor;
 mod guest_network;
 mod guest_pods;
 mod harness;
+mod invariants;
 mod microvm;
+mod spec;
+mod tiers;
 mod ways_out;

@@ -1,0 +1,10 @@
+//! The command line. Tests that also run on runc show that their expectations are runc's.
+
+mod exec;
+mod inspect;
+mod lifecycle;
+mod options;
+mod signals;
+mod stdio;
+mod terminal;
+mod throwaway;

@@ -1,0 +1,118 @@
+//! `stockade do`: one command on the host's programs, with no bundle.
+
+use crate::support::{host::Signal, *};
+
+fn sandbox(runtime: &Runtime, flags: &[&str], command: &[&str]) -> Cmd {
+    runtime.cmd(["do"]).args(flags).arg("--").args(command)
+}
+
+fn sh(runtime: &Runtime, flags: &[&str], script: &str) -> Output {
+    sandbox(runtime, flags, &["sh", "-ec", script]).run()
+}
+
+/// The flag's value that puts the prober at `/probe`.
+fn prober() -> String {
+    format!("{}:/probe:ro", programs::probe().display())
+}
+
+on! { [standard, runsc]
+    fn do_runs_python_with_threads_and_subprocesses(runtime) {
+        let program = "import concurrent.futures as f, multiprocessing, subprocess\n\
+            run = lambda n: int(subprocess.check_output(['echo', str(n)]))\n\
+            print(sum(f.ThreadPoolExecutor(4).map(run, range(8))))\n\
+            with multiprocessing.get_context('fork').Pool(2) as pool: print(pool.map(abs, [-1, -2]))";
+        let output = sandbox(runtime, &[], &["/usr/bin/python3", "-c", program]).run();
+        assert_eq!(output.ok(), "28\n[1, 2]");
+    }
+
+    fn do_runs_git(runtime) {
+        let script = "git init -q a; cd a; echo text >file; git add file
+            git -c user.name=n -c user.email=n@example.com commit -qm first
+            git clone -q . ../b; git -C ../b log --format=%s";
+        assert_eq!(sh(runtime, &[], script).ok(), "first");
+    }
+
+    fn do_compiles_and_runs_c(runtime) {
+        let source = "#include <stdio.h>\nint main(void) { puts(\"built\"); return 3; }";
+        let compile = sandbox(runtime, &[], &["sh", "-c", "cc -xc - -o program && ./program"]);
+        assert_eq!(compile.input(source).run().exits(3).stdout, "built\n");
+    }
+
+    fn do_shows_none_of_the_callers_files_environment_or_network(runtime) {
+        let secret = runtime.path("secret");
+        host::write(&secret, "", 0o644);
+        let script = format!(
+            "ls -A; touch new; env | grep SECRET || true
+            for path in {secret:?} /etc/shadow /root/* /var/log/*; do test ! -e $path || echo $path; done
+            touch /usr/new 2>/dev/null && echo wrote
+            sed -n 's/^ *\\(.*\\):.*/\\1/p' /proc/net/dev; id -u; whoami >/dev/null"
+        );
+        let command = sandbox(runtime, &[], &["sh", "-ec", &script]).env("SECRET", "1");
+        assert_eq!(command.in_folder(runtime.path("")).run().ok(), "lo\n65532");
+    }
+
+    fn do_has_a_working_loopback(runtime) {
+        let program = "import socket; server = socket.create_server(('localhost', 0))\n\
+                       print(socket.create_connection(server.getsockname()).getpeername()[0])";
+        let output = sandbox(runtime, &[], &["/usr/bin/python3", "-c", program]).run();
+        assert_eq!(output.ok(), "127.0.0.1");
+    }
+
+    fn do_takes_volumes_variables_and_a_working_folder(runtime) {
+        let folder = runtime.path("volume");
+        host::write(folder.join("in"), "text", 0o644);
+        host::set_mode(&folder, 0o777);
+        let volumes = ["/data", "/fixed:ro"].map(|place| format!("{}:{place}", folder.display()));
+        let flags = ["-v", &volumes[0], "-v", &volumes[1], "-e", "NAME=out", "-w", "/data"];
+        sh(runtime, &flags, "cp /fixed/in $NAME; touch /fixed/new").fails("Read-only file system");
+        assert_eq!(host::read(folder.join("out")), "text");
+    }
+
+    fn do_runs_in_another_root_that_it_cannot_write(runtime) {
+        let bundle = Bundle::idle().file("/marker", "image", 0o666);
+        let root = bundle.rootfs();
+        let flags = ["--rootfs", root.to_str().unwrap()];
+        assert_eq!(sh(runtime, &flags, "touch new; cat /marker").ok(), "image");
+        sh(runtime, &flags, "echo changed >/marker").fails("Read-only file system");
+    }
+
+    fn do_holds_its_limits(runtime) {
+        let flags = ["--pids", "20", "--memory", "128m", "-v", &prober()];
+        let report = sandbox(runtime, &flags, &["/probe", "fork", "100"]).run().report();
+        assert!((10..=20).contains(&report.number("forked")), "{report:?}");
+        sandbox(runtime, &flags, &["/probe", "hog", "16"]).run().ok();
+        sandbox(runtime, &flags, &["/probe", "hog", "1024"]).run().exits(137);
+    }
+
+    fn do_tells_its_own_failures_from_the_commands(runtime) {
+        sh(runtime, &[], "exit 42").exits(42);
+        sh(runtime, &["--timeout", "1s"], "trap '' TERM; sleep 3600").exits(124);
+        sh(runtime, &["-v", "/etc:/host:ro"], "echo ran").exits(125).refused(runtime.target.tier(), "/etc");
+        for flags in [["--memory", "lots"], ["-v", "/absent:/a"], ["--novel", "1"]] {
+            sh(runtime, &flags, "true").exits(125);
+        }
+        sandbox(runtime, &[], &["/etc/passwd"]).run().exits(126);
+        sandbox(runtime, &[], &["absent"]).run().exits(127);
+    }
+
+    fn do_ends_and_cleans_up_when_it_is_told_to_stop(runtime) {
+        let mut running = sandbox(runtime, &[], &["sh", "-c", "echo up; exec sleep 3600"]).spawn();
+        running.stdout.wait_for("up");
+        running.signal(Signal::SIGTERM);
+        running.wait().exits(143);
+    }
+}
+
+#[test]
+fn do_takes_its_tier_after_the_command_name_and_defaults_to_standard() {
+    let runtime = Runtime::new(Target::Standard);
+    let uid = |flags: &[&str]| {
+        let command = runtime.called("stockade").arg("do").args(flags);
+        command.args(["--", "id", "-u"]).run()
+    };
+    assert_eq!(uid(&[]).ok(), "65532");
+    assert_eq!(uid(&["--tier", "trusted"]).ok(), "0");
+    uid(&["--tier", "strict"])
+        .exits(125)
+        .refused("strict", "unknown");
+}

@@ -1,0 +1,111 @@
+//! The effective tier is the strictest that the policy, the handler, the bundle or its pod asks for.
+
+use super::witness;
+use crate::support::*;
+
+const ANNOTATION: &str = "dev.stockade.tier";
+
+/// Prints its tier, judging only by what it can see.
+fn detective() -> Bundle {
+    let on_host = host::read("/proc/sys/kernel/osrelease");
+    Bundle::sh(&format!(
+        "if [ $(uname -r) != {on_host} ]; then echo untrusted; \
+         elif [ $(id -u) = 0 ]; then echo trusted; else echo standard; fi"
+    ))
+}
+
+fn run_as(runtime: &Runtime, name: &str, flags: &[&str], bundle: &Bundle) -> Output {
+    let command = runtime.called(name).args(flags).arg("run");
+    runtime.with_bundle(command, bundle).run()
+}
+
+// These tests name the tier themselves. The target only says that runsc is needed.
+on! { [runsc]
+    fn the_handler_is_the_stricter_of_the_name_and_the_flag(runtime) {
+        for (name, flags, expected) in [
+            ("stockade", &[][..], "standard"),
+            ("runc", &[], "standard"),
+            ("stockade-trusted", &[], "trusted"),
+            ("stockade-standard", &[], "standard"),
+            ("stockade-untrusted", &[], "untrusted"),
+            ("stockade", &["--tier", "trusted"], "trusted"),
+            ("stockade-trusted", &["--tier", "standard"], "standard"),
+            ("stockade-untrusted", &["--tier", "trusted"], "untrusted"),
+        ] {
+            assert_eq!(run_as(runtime, name, flags, &detective()).ok(), expected, "{name} {flags:?}");
+        }
+    }
+
+    fn the_policy_gives_the_default_and_the_minimum(runtime) {
+        for (policy, name, expected) in [
+            ("default_tier = 'trusted'", "stockade", "trusted"),
+            ("default_tier = 'untrusted'", "stockade", "untrusted"),
+            ("default_tier = 'untrusted'", "stockade-trusted", "trusted"),
+            ("minimum_tier = 'standard'", "stockade-trusted", "standard"),
+            ("minimum_tier = 'untrusted'", "stockade", "untrusted"),
+        ] {
+            assert_eq!(run_as(runtime.policy(policy), name, &[], &detective()).ok(), expected, "{policy}");
+        }
+    }
+
+    fn an_annotation_only_tightens(runtime) {
+        for (name, asked, expected) in [
+            ("stockade-trusted", "standard", "standard"),
+            ("stockade-standard", "untrusted", "untrusted"),
+            ("stockade-standard", "trusted", "standard"),
+            ("stockade-untrusted", "standard", "untrusted"),
+        ] {
+            assert_eq!(run_as(runtime, name, &[], &detective().annotate(ANNOTATION, asked)).ok(), expected);
+        }
+    }
+
+    fn later_commands_follow_the_stored_tier_whatever_they_are_called_by(runtime) {
+        for tier in ["trusted", "standard", "untrusted"] {
+            let create = runtime.called("stockade").args(["--tier", tier, "create"]);
+            let container = runtime.launch(create, &Bundle::idle());
+            runtime.called("stockade-standard").args(["start", &container.id]).run().ok();
+            let script = detective().config["process"]["args"][2].take();
+            let exec = runtime.called("stockade-trusted").args(["exec", &container.id, "sh", "-c"]);
+            assert_eq!(exec.arg(script.as_str().unwrap()).run().ok(), tier);
+        }
+    }
+
+    fn a_container_that_joins_another_takes_the_stricter_tier(runtime) {
+        let start = |name| runtime.launch(runtime.called(name).args(["run", "-d"]), &Bundle::idle());
+        for (first, second, expected) in [
+            ("stockade-standard", "stockade-trusted", "standard"),
+            ("stockade-trusted", "stockade-standard", "standard"),
+            ("stockade-untrusted", "stockade-trusted", "untrusted"),
+        ] {
+            let sandbox = start(first);
+            for kind in ["pid", "ipc"] {
+                let bundle = detective().join(kind, sandbox.namespace(kind));
+                let bundle = bundle.join("network", sandbox.namespace("net"));
+                assert_eq!(run_as(runtime, second, &[], &bundle).ok(), expected, "{first} {kind}");
+            }
+        }
+    }
+
+    fn a_container_that_needs_a_stronger_backend_than_its_sandbox_is_refused(runtime) {
+        let sandbox = runtime.launch(runtime.called("stockade").args(["run", "-d"]), &Bundle::idle());
+        runtime.run(&witness().join("ipc", sandbox.namespace("ipc"))).refused("untrusted", &sandbox.id);
+    }
+}
+
+on! { [standard]
+    fn an_unknown_tier_is_refused_wherever_it_is_named(runtime) {
+        run_as(runtime, "stockade", &["--tier", "strict"], &witness()).refused("strict", "unknown");
+        run_as(runtime, "stockade-untrsted", &[], &witness()).refused("untrsted", "untrusted");
+        run_as(runtime, "stockade-", &[], &witness()).refused("tier", "unknown");
+        runtime.run(&witness().annotate(ANNOTATION, "Trusted")).refused("Trusted", ANNOTATION);
+        run_as(runtime, "stockade", &["--backend", "chroot"], &witness()).refused("tier", "--backend");
+    }
+
+    fn asking_for_the_microvm_never_gives_anything_else(runtime) {
+        runtime.policy("[microvm]\nimage = '/absent'");
+        for (name, flags) in [("stockade-microvm", &[][..]), ("stockade-trusted", &["--backend", "microvm"])] {
+            let output = run_as(runtime, name, flags, &witness());
+            assert_contains(&output.refused("untrusted", "").stderr.to_lowercase(), "microvm");
+        }
+    }
+}
