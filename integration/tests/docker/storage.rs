@@ -1,0 +1,36 @@
+//! Volumes and `docker cp`.
+
+use std::fs;
+
+use super::{Container, docker, run};
+use crate::rig::{self, Handler};
+
+crate::in_each_tier!(
+    a_bind_is_shared_with_the_host_and_can_be_read_only,
+    a_named_volume_outlives_its_container,
+    cp_moves_files_in_and_out_of_a_running_container,
+);
+
+fn a_bind_is_shared_with_the_host_and_can_be_read_only(handler: Handler) {
+    let folder = rig::shared_folder();
+    fs::write(format!("{folder}/in"), "text").unwrap();
+    let options = format!("-v {folder}:/rw -v {folder}:/ro:ro");
+    let client = run(handler, &options).sh("cp /ro/in /rw/out && touch /ro/new");
+    client.fails_with(&["Read-only file system"]);
+    assert_eq!(fs::read_to_string(format!("{folder}/out")).unwrap(), "text");
+}
+
+fn a_named_volume_outlives_its_container(handler: Handler) {
+    // A new volume takes the mode of the image's folder, and anyone can write to /tmp.
+    let options = format!("-v {}:/tmp", rig::unique("volume"));
+    run(handler, &options).sh("echo kept >/tmp/file").ok();
+    assert_eq!(run(handler, &options).words("cat /tmp/file").ok(), "kept");
+}
+
+fn cp_moves_files_in_and_out_of_a_running_container(handler: Handler) {
+    let container = Container::idle_after(handler, "", "echo made >/tmp/out");
+    let (name, folder) = (&container.name, rig::shared_folder());
+    docker(format!("cp {name}:/tmp/out {folder}/copy")).ok();
+    docker(format!("cp {folder}/copy {name}:/etc/in")).ok();
+    assert_eq!(container.exec("cat /etc/in").ok(), "made");
+}

@@ -1,0 +1,59 @@
+//! The ValidatingAdmissionPolicy that `stockade setup kubernetes` prints.
+
+use serde_json::json;
+
+use crate::kubectl;
+use crate::pod::{container, manifest};
+use crate::rig::{self, Cmd, Handler};
+
+fn namespace(label: &str) -> String {
+    let name = rig::unique("namespace");
+    kubectl("create namespace").arg(&name).ok();
+    kubectl(format!("label namespace {name} {label}")).ok();
+    kubectl("create serviceaccount default --namespace")
+        .arg(&name)
+        .ok();
+    name
+}
+
+fn submit(namespace: &str, class: Option<Handler>) -> Cmd {
+    let spec = json!({"containers": [container("main", "true", json!({}))]});
+    let mut pod = manifest(Handler::Trusted, spec);
+    pod["spec"]["runtimeClassName"] = class.map(|class| class.to_string()).into();
+    let create = kubectl("create --dry-run=server --filename - --namespace");
+    create.arg(namespace).input(pod.to_string())
+}
+
+fn admits_only(label: &str, admitted: &[Handler]) {
+    let namespace = namespace(label);
+    // The API server takes a moment to load a new policy and to see a new label.
+    rig::await_text("refused", || submit(&namespace, None).run().stderr);
+    for class in [
+        Handler::Trusted,
+        Handler::Standard,
+        Handler::Untrusted,
+        Handler::Microvm,
+    ] {
+        let client = submit(&namespace, Some(class));
+        if admitted.contains(&class) {
+            client.ok();
+        } else {
+            client.fails_with(&["refused", "runtimeClassName", "stockade-untrusted"]);
+        }
+    }
+}
+
+#[test]
+fn a_labelled_namespace_rejects_unconfined_pods_and_another_does_not() {
+    let confining = [Handler::Standard, Handler::Untrusted, Handler::Microvm];
+    admits_only("dev.stockade.minimum-tier=standard", &confining);
+    submit(&namespace("unrelated=label"), None).ok();
+}
+
+#[test]
+fn untrusted_or_a_mistyped_tier_admits_only_the_untrusted_classes() {
+    for tier in ["untrusted", "standrad"] {
+        let label = format!("dev.stockade.minimum-tier={tier}");
+        admits_only(&label, &[Handler::Untrusted, Handler::Microvm]);
+    }
+}

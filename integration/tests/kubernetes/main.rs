@@ -1,0 +1,13 @@
+//! Stockade under a real kubelet and API server, chosen by `runtimeClassName`.
+
+mod admission;
+mod confinement;
+mod pod;
+#[path = "../rig/mod.rs"]
+pub mod rig;
+mod workload;
+
+fn kubectl(words: impl AsRef<str>) -> rig::Cmd {
+    rig::start("kubernetes", "");
+    rig::Cmd::new("kubectl").words(words)
+}

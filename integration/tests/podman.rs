@@ -1,0 +1,36 @@
+//! Stockade under podman, which calls it through conmon.
+
+pub mod rig;
+
+use rig::{BIN, BUSYBOX, Cmd, Handler, IDLE};
+
+in_each_tier!(
+    run_passes_stdin_and_status,
+    a_detached_container_can_be_entered_and_stopped
+);
+
+fn podman(handler: Handler, words: impl AsRef<str>) -> Cmd {
+    rig::start("podman", "");
+    Cmd::new(format!("podman --runtime {BIN}/{handler}")).words(words)
+}
+
+fn run_passes_stdin_and_status(handler: Handler) {
+    let client = podman(handler, format!("run --rm -i {BUSYBOX} sh"));
+    let outcome = client
+        .input(format!("{}; exit 3\n", Handler::PROBE))
+        .exits(3);
+    handler.assert_applied(&outcome.stdout);
+}
+
+fn a_detached_container_can_be_entered_and_stopped(handler: Handler) {
+    let id = podman(handler, format!("run --detach {BUSYBOX}"))
+        .sh(IDLE)
+        .ok();
+    let on_it = |command: &str| podman(handler, command).arg(&id);
+    rig::await_text("ready", || on_it("logs").ok());
+    handler.assert_applied(&on_it("exec").sh(Handler::PROBE).ok());
+    on_it("exec -t").sh("test -t 1 && exit 5").exits(5);
+    on_it("stop --time 120").ok();
+    assert_eq!(on_it("inspect --format {{.State.ExitCode}}").ok(), "7");
+    on_it("rm").ok();
+}

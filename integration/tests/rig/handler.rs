@@ -1,0 +1,72 @@
+//! The names that an engine knows Stockade by, and what a workload sees under each.
+
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Handler {
+    Trusted,
+    Standard,
+    Untrusted,
+    Microvm,
+}
+
+impl Handler {
+    /// A script whose output tells the tiers apart.
+    pub const PROBE: &str =
+        "echo $(id -u) $(uname -r) $(awk '/^CapBnd/ {print $2}' /proc/self/status)";
+
+    pub fn confines(self) -> bool {
+        self != Self::Trusted
+    }
+
+    pub fn has_guest_kernel(self) -> bool {
+        matches!(self, Self::Untrusted | Self::Microvm)
+    }
+
+    /// Checks what [`Self::PROBE`] printed in a container that asked for root.
+    #[track_caller]
+    pub fn assert_applied(self, probed: &str) {
+        let [uid, kernel, capabilities] = probed.split_whitespace().collect::<Vec<_>>()[..] else {
+            panic!("the probe printed {probed:?}");
+        };
+        let host = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+        assert_eq!(uid, if self.confines() { "65532" } else { "0" }, "{probed}");
+        assert_eq!(
+            capabilities == "0000000000000000",
+            self.confines(),
+            "{probed}"
+        );
+        assert_eq!(kernel != host.trim(), self.has_guest_kernel(), "{probed}");
+    }
+}
+
+impl fmt::Display for Handler {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "stockade-{}", format!("{self:?}").to_lowercase())
+    }
+}
+
+/// Makes a test for each tier out of each function that takes a [`Handler`].
+#[macro_export]
+macro_rules! in_each_tier {
+    ($($case:ident),+ $(,)?) => {$(
+        mod $case {
+            use $crate::rig::Handler;
+
+            #[test]
+            fn trusted() {
+                super::$case(Handler::Trusted);
+            }
+
+            #[test]
+            fn standard() {
+                super::$case(Handler::Standard);
+            }
+
+            #[test]
+            fn untrusted() {
+                super::$case(Handler::Untrusted);
+            }
+        }
+    )+};
+}
