@@ -37,7 +37,7 @@ lint:
 	scripts/setup lint
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
-	cargo clippy --locked --test vm -- -D warnings
+	cargo clippy --locked --test vm --test kubernetes $(ENGINES:%=--test %) -- -D warnings
 	shellcheck --external-sources $(SCRIPTS)
 
 # MEASURES picks some, as in `make bench MEASURES="run exec"`. See docs/performance.md.
@@ -70,3 +70,39 @@ faults soak: build
 fuzz:
 	scripts/setup fuzz
 	fuzz/run $(FUZZ)
+
+ENGINES = docker_20 docker_28 containerd_1 containerd_2 podman
+.PHONY: test-engines test-kubernetes
+test: test-engines
+test-engines:
+	scripts/setup engines vm
+	cargo test --locked $(ENGINES:%=--test %)
+
+# These mostly wait for the kubelet, so more of them run at once than there may be cores.
+test-kubernetes:
+	scripts/setup kubernetes vm
+	cargo test --locked --test kubernetes -- --test-threads 4
+
+PREFIX ?= /usr/local
+.PHONY: install dist test-packages
+
+# A file target, so that `sudo make install` after `make build` builds nothing as root.
+target/release/stockade: Cargo.toml Cargo.lock build.rs $(shell find src seccomp integration/kubernetes -type f)
+	$(MAKE) build
+
+# The guest image goes where the default policy looks for it, whatever the prefix.
+install: target/release/stockade
+	scripts/install $< "$(DESTDIR)$(PREFIX)"
+	[ ! -d target/guest ] || install -D -m 644 -t "$(DESTDIR)/var/lib/stockade/guest" target/guest/*
+
+dist: build
+	rm -rf target/dist
+	scripts/dist target/release/stockade target/dist
+
+# `cargo install` builds the last commit. It shares the compiled dependencies and overwrites
+# target/release/stockade, so it comes before `dist`, which puts this tree's binary back.
+test-packages:
+	scripts/setup test
+	cargo install --locked --force --target-dir target --root target/cargo-install --git "file://$(CURDIR)" stockade
+	$(MAKE) dist
+	integration/tests/packages target/dist target/cargo-install
