@@ -136,11 +136,11 @@ fn run(
     let mut child = command
         .spawn()
         .with_context(|| format!("run {}", hook.path.display()))?;
-    if let Some(seconds) = hook.timeout {
-        if !exits_within(&mut child, Duration::from_secs(seconds.unsigned_abs()))? {
-            child.kill().and_then(|()| child.wait())?;
-            bail!("hook ran past specified timeout of {seconds}s");
-        }
+    if let Some(seconds) = hook.timeout
+        && !exits_within(&mut child, Duration::from_secs(seconds.unsigned_abs()))?
+    {
+        child.kill().and_then(|()| child.wait())?;
+        bail!("hook ran past specified timeout of {seconds}s");
     }
     let status = child.wait()?;
     let mut text = Vec::new();

@@ -2,8 +2,6 @@
 //!
 //! The command line is the interface. This library exports only its entry point.
 
-#![allow(dead_code, unused_imports, unused_macros)]
-
 mod audit;
 mod backend;
 mod bundle;

@@ -26,7 +26,7 @@ pub fn size(text: &str) -> Result<u64> {
         .with_context(invalid)?;
     let number: f64 = number.parse().ok().with_context(invalid)?;
     let bytes = number * (1u64 << (10 * power)) as f64;
-    ensure!(bytes < i64::MAX as f64, "{text:?} is too large");
+    ensure!((bytes as u64) < i64::MAX as u64, "{text:?} is too large");
     Ok(bytes as u64)
 }
 

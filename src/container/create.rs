@@ -4,8 +4,6 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
 
-use nix::unistd::Pid;
-
 use super::attach::{Attach, Attached};
 use super::decide::{Decided, Stopped, as_refusal, decide};
 use super::{Runtime, control, delete, lifetime};

@@ -22,7 +22,7 @@ pub use create::{Create, KILLED, Outcome, create, run};
 pub use decide::{Decided, decide};
 pub use delete::{delete, sweep};
 pub use exec::exec;
-pub use lifetime::{is_reclaimed, reclaimer};
+pub use lifetime::reclaimer;
 pub use status::{State, Status, status};
 
 use crate::policy::Handler;

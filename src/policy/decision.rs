@@ -55,10 +55,12 @@ pub struct Confined {
 }
 
 impl Confined {
+    #[cfg(any(test, fuzzing))]
     pub fn spec(&self) -> &Spec {
         &self.spec
     }
 
+    #[cfg(any(test, fuzzing))]
     pub fn decision(&self) -> &Decision {
         &self.decision
     }

@@ -8,7 +8,7 @@ use crate::support::*;
 fn live(stockade: &Cmd, bundle: &Bundle, id: &str, index: usize) {
     let folder = bundle.write(id);
     let call = |words: &[&str]| stockade.clone().args(words).in_folder(folder);
-    if index % 4 != 0 {
+    if !index.is_multiple_of(4) {
         let output = call(&["run", id]).input(format!("{id}\n")).run();
         return assert_eq!(output.exits(7).stdout.trim_end(), id);
     }

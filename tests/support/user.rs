@@ -107,7 +107,7 @@ impl User {
 
     #[track_caller]
     pub fn assert_nothing_left(&self) {
-        assert_eq!(host::entries(&self.state_root()), [Path::new(""); 0]);
+        assert_eq!(host::entries(&self.state_root()), Vec::<PathBuf>::new());
         let left = || {
             (
                 host::cgroups_named(&self.container()),

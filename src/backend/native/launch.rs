@@ -26,8 +26,7 @@ use crate::plan::Plan;
 pub enum Placing<'a> {
     /// Make this cgroup, with the plan's resources.
     Make(&'a Cgroup),
-    /// Enter one that exists.
-    Join(&'a Cgroup),
+
     /// Stay in the caller's.
     Inherit,
 }
@@ -35,7 +34,7 @@ pub enum Placing<'a> {
 impl<'a> Placing<'a> {
     pub(super) fn cgroup(self) -> Option<&'a Cgroup> {
         match self {
-            Self::Make(cgroup) | Self::Join(cgroup) => Some(cgroup),
+            Self::Make(cgroup) => Some(cgroup),
             Self::Inherit => None,
         }
     }
@@ -78,7 +77,7 @@ impl<'a> Launch<'a> {
         let joined = plan.namespaces.open_joined()?;
         let folder = match self.placing {
             Placing::Make(cgroup) => cgroup.prepare(&plan.resources)?,
-            Placing::Join(cgroup) => cgroup.open()?,
+
             Placing::Inherit => None,
         };
         let mut flags = CloneFlags::empty();
@@ -131,7 +130,7 @@ impl<'a> Launch<'a> {
                 }
                 Ok(())
             }
-            Placing::Join(cgroup) => cgroup.admit(pid),
+
             Placing::Inherit => Ok(()),
         }
     }

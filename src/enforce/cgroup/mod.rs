@@ -24,9 +24,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-pub use limits::Limits;
 pub use locate::Placement;
-pub use oom::{OomCounter, OomEvents, OomWatch};
+pub use oom::OomCounter;
 pub use stats::Stats;
 
 /// Where every host mounts its cgroups.

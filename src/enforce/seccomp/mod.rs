@@ -20,6 +20,6 @@ mod tests;
 
 pub use action::ACTIONS;
 pub use condition::OPERATORS;
-pub use explain::{Case, Explanation, explain};
+pub use explain::explain;
 pub use filter::Filter;
-pub use profile::{ARCHITECTURES, FLAGS, Listener, Profile};
+pub use profile::{ARCHITECTURES, FLAGS, Profile};
