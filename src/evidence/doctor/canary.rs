@@ -19,7 +19,7 @@ pub const PIDS: u32 = 16;
 pub const MEMORY: u64 = 64 << 20;
 
 /// Far enough beyond the limit that no guest's overhead could hold it.
-const TOUCHED: usize = 384 << 20;
+const TOUCHED_MIB: usize = 384;
 
 /// Each number is an errno, or 0 for success, or more than 128 for death by a signal.
 #[derive(Serialize, Deserialize)]
@@ -53,14 +53,14 @@ pub fn main(uses_memory: bool) -> Result<u8> {
         setns: attempt(|| {
             rustix::thread::move_into_link_name_space(rustix::stdio::stdout(), None)
         })?,
-        // Device 0:0 is a whiteout. It takes no capability, so only Landlock stands in the way.
+        // Landlock answers first, with EACCES. The lack of CAP_MKNOD would give EPERM.
         make_device: attempt(|| {
             rustix::fs::mknodat(
                 CWD,
                 "/tmp/canary",
                 FileType::CharacterDevice,
                 Mode::empty(),
-                0,
+                rustix::fs::makedev(1, 3),
             )
         })?,
         sees_keys: fs::metadata("/proc/keys").is_ok_and(|it| !it.file_type().is_char_device()),
@@ -70,7 +70,8 @@ pub fn main(uses_memory: bool) -> Result<u8> {
     };
     println!("{}", serde_json::to_string(&observed)?);
     if uses_memory {
-        std::hint::black_box(vec![1u8; TOUCHED]);
+        // In pieces: a small guest would turn down one request for more than all its memory.
+        std::hint::black_box(vec![vec![1u8; 1 << 20]; TOUCHED_MIB]);
     }
     Ok(0)
 }

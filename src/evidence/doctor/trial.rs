@@ -140,7 +140,7 @@ fn probes(seen: &Observed, status: u8, rules: Option<&Rules>, backend: BackendKi
         ),
         (
             "landlock",
-            "make a device node",
+            "get mknod past Landlock",
             seen.make_device == libc::EACCES as u8,
             has_landlock,
         ),

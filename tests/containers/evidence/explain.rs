@@ -8,9 +8,9 @@ fn explain(runtime: &Runtime, bundle: &Bundle) -> Cmd {
 
 on! { [trusted, standard, runsc, microvm]
     fn explain_and_the_audit_log_agree_with_a_probe_inside(runtime) {
-        // Only Landlock denies a whiteout, which takes no capability.
+        // Landlock denies a device node with EACCES, before the lack of a capability gives EPERM.
         let script = "probe report ids capabilities; probe try userns; probe fork 60; \
-                      echo device=$(mknod /dev/shm/whiteout c 0 0 2>&1)";
+                      echo device=$(mknod /dev/shm/null c 1 3 2>&1)";
         let bundle = Bundle::sh(script).set("/linux/resources/pids/limit", 40);
         let explained = findings(explain(runtime, &bundle), 0);
         let call = findings(explain(runtime, &bundle).args(["--syscall", "unshare"]), 0);
