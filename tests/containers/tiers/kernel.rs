@@ -14,6 +14,13 @@ on! { [standard, runsc]
         }
     }
 
+    fn a_fifo_can_be_made_but_no_device(runtime) {
+        let bundle = Bundle::sh("mkfifo /dev/shm/fifo && probe try mknod:/dev/shm/node");
+        let bundle = bundle.grant(&["CAP_MKNOD"]);
+        assert_eq!(control(&bundle).ok(), "mknod:/dev/shm/node=ok");
+        assert_ne!(runtime.run(&bundle).ok(), "mknod:/dev/shm/node=ok");
+    }
+
     fn a_bundle_that_allows_everything_loosens_nothing(runtime) {
         let rule = json!({"names": ["unshare"], "action": "SCMP_ACT_ALLOW"});
         let profile = json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [rule]});
