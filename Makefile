@@ -93,6 +93,8 @@ target/release/stockade: Cargo.toml Cargo.lock build.rs $(shell find src seccomp
 # The guest image goes where the default policy looks for it, whatever the prefix.
 install: target/release/stockade
 	scripts/install $< "$(DESTDIR)$(PREFIX)"
+	[ ! -d target/guest ] || [ -z "$$(find target/guest -name 'initr*' ! -newer $<)" ] || \
+	  echo "warning: target/guest is older than the binary: run make guest-image" >&2
 	[ ! -d target/guest ] || install -D -m 644 -t "$(DESTDIR)/var/lib/stockade/guest" target/guest/*
 
 dist: build

@@ -60,8 +60,9 @@ pub fn merge(existing: &str, folder: &Path, wanted: Option<Version>) -> Result<S
         let options = table(runtime, &["options"])?;
         set(options, "BinaryName", &path);
         // The kubelet words cgroup paths for one driver, so all of a node's handlers must agree.
-        if let Some(systemd) = systemd {
-            options.entry("SystemdCgroup").or_insert(systemd.into());
+        let current = options.get("SystemdCgroup").and_then(Item::as_bool);
+        if let Some(systemd) = systemd.filter(|&systemd| current != Some(systemd)) {
+            options.insert("SystemdCgroup", systemd.into());
         }
     }
     Ok(file.to_string())

@@ -67,6 +67,14 @@ on! { [runsc]
         runtime.start(&member(&pod, Bundle::probe("hog 600"))).wait().exits(137);
     }
 
+    fn the_pods_cpu_limit_binds_its_guest(runtime) {
+        let bundle = sandbox().annotate("io.kubernetes.cri.sandbox-cpu-quota", "150000");
+        let pod = runtime.start(&bundle.annotate("io.kubernetes.cri.sandbox-cpu-period", "100000"));
+        let file = if host::has_cgroup_v2() { "cpu.max" } else { "cpu.cfs_quota_us" };
+        let quota = host::read(host::cgroup_of(pod.pid, "cpu").join(file));
+        assert_eq!(quota.split_whitespace().next(), Some("150000"));
+    }
+
     fn a_member_dies_with_its_monitor_and_the_pod_lives(runtime) {
         let pod = runtime.start(&sandbox());
         let bundle = member(&pod, Bundle::new(["tail", "-f", "/dev/null"]));
