@@ -139,6 +139,10 @@ fn choose(target: Target, log: &str) -> Vec<Fault> {
         let kind = fault.step.rsplit_once(' ').unwrap().0.to_owned();
         !target.has_guest() && fault.errno == Some(Errno::ENOSYS) && kinds.insert(kind)
     };
+    // With its last writes, a first child tells the runtime of the process that takes over from it.
+    let is_handover =
+        |it: &&Fault| !target.has_guest() && it.call == "write" && it.step.starts_with("1 ");
+    chosen.extend(all.iter().rev().filter(is_handover).take(4).cloned());
     chosen.extend(all.into_iter().rev().filter(is_last));
     chosen
 }

@@ -190,17 +190,17 @@ impl<'a> Child<'a> {
     /// Returns in a new child of the runtime, which is inside the pid and time namespaces that this
     /// process has prepared. This process exits.
     pub fn continue_in_sibling(&self) -> Result<()> {
-        match sys::process::fork(CloneFlags::CLONE_PARENT, None)
-            .context("start the container's process")?
-        {
-            Some(pid) => sys::process::exit(
-                self.channel
-                    .send(&Message::Forked(pid.as_raw()))
-                    .is_err()
-                    .into(),
-            ),
-            None => self.channel.await_answer().map(drop),
+        // Unless the runtime is told of the sibling, each would wait for the other for ever.
+        let (mut told, mut tell) = std::io::pipe().context("make a pipe")?;
+        let forked = sys::process::fork(CloneFlags::CLONE_PARENT, None);
+        if let Some(pid) = forked.context("start the container's process")? {
+            let is_told = self.channel.send(&Message::Forked(pid.as_raw())).is_ok();
+            sys::process::exit((!is_told || tell.write_all(&[0]).is_err()).into());
         }
+        drop(tell);
+        let heard = std::io::Read::read_exact(&mut told, &mut [0]).ok();
+        heard.context("the process that prepared the container has died")?;
+        self.channel.await_answer().map(drop)
     }
 
     /// In a user namespace that was joined: becomes its root if it has one, or else the final user.
