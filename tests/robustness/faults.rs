@@ -113,7 +113,8 @@ impl<'a> Trial<'a> {
                     NAMESPACES.contains(&kind) && host::namespace("self", kind) == link.trim();
                 format!("namespace {kind} is the host's: {is_hosts}\n")
             }
-            // The launcher in gVisor has a folder with a random name.
+            // A microVM numbers its cgroups, and the launcher in gVisor has a random folder.
+            None if line.starts_with("0::/container-") => "a cgroup in the guest\n".into(),
             None if line.starts_with("pid=") || line.starts_with("mount./dev/.stockade-") => {
                 String::new()
             }
