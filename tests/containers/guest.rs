@@ -20,7 +20,7 @@ fn helpers(monitor: u32) -> Vec<u32> {
     pids.filter(|&pid| pid != monitor).collect()
 }
 
-on! { [runsc]
+on! { [runsc, microvm]
     fn the_monitor_stands_where_engines_look_for_the_container(runtime) {
         let container = runtime.create(&Bundle::idle().set("/hostname", "inside"));
         assert_eq!(container.state()["pid"], container.pid);

@@ -80,7 +80,7 @@ fn with_address(query: &[u8], address: [u8; 4]) -> Vec<u8> {
 const SERVE: &str = "echo page >/dev/shm/index.html; exec httpd -f -p 8080 -h /dev/shm";
 const FETCH: &str = "until busybox wget -qO- 10.0.0.2:8080 2>/dev/null; do sleep 0.1; done";
 
-on! { [runsc]
+on! { [runsc, microvm]
     fn a_guest_takes_the_network_that_was_made_after_create(runtime) {
         let container = runtime.create(&Bundle::sh(SERVE));
         let neighbour = Neighbour::of(&container);

@@ -19,7 +19,7 @@ fn member(pod: &Container, bundle: Bundle) -> Bundle {
         .join("uts", pod.namespace("uts"))
 }
 
-on! { [runsc]
+on! { [runsc, microvm]
     fn a_pods_containers_share_localhost_and_volumes_but_not_logs_or_fates(runtime) {
         let sandbox = sandbox().volume("shared", &[]);
         let pod = runtime.start(&sandbox);
@@ -52,7 +52,8 @@ on! { [runsc]
     fn a_member_and_its_execs_are_confined_and_capped(runtime) {
         let pod = runtime.start(&sandbox().set("/linux/resources/pids/limit", 20));
         let script = "id -u; probe try userns; probe fork 600; exec sleep 3600";
-        let app = runtime.start(&member(&pod, Bundle::sh(script)));
+        // gVisor has one cap for the sandbox, and a microVM one for each container.
+        let app = runtime.start(&member(&pod, Bundle::sh(script)).set("/linux/resources/pids/limit", 20));
         let output = app.wait_for("EAGAIN");
         assert!(output.starts_with("65532\nuserns=EPERM\nforked=18\n"), "{output}");
         wait_until("the bomb has ended", || count(&app, "probe") == 0);

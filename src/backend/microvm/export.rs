@@ -12,6 +12,7 @@
 //! virtiofsd, so every name in it is ours.
 
 use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -24,7 +25,7 @@ use rustix::mount::MoveMountFlags;
 use super::protocol::SHARED;
 use super::virtiofsd;
 use crate::bundle::{ContainerPath, Spec};
-use crate::enforce::rootfs::{Root, clone_tree, open_source};
+use crate::enforce::rootfs::{self, Root, clone_tree, open_source};
 use crate::error::{Context, Result, bail};
 use crate::host::{self, Running};
 use crate::sys;
@@ -71,16 +72,20 @@ impl Export {
         if spec.root.readonly {
             make_mount_points(spec)?;
         }
-        let mut pending = Vec::new();
-        let mut place = |share: Share, name: PathBuf| -> Result<PathBuf> {
+        let fences = fence_nested_binds(spec)?;
+        let place = |share: Share, name: PathBuf| -> Result<PathBuf> {
             let point = self.path.join(&name);
-            match if share.is_folder {
-                fs::create_dir(point)
+            let made = if share.is_folder {
+                fs::create_dir(&point)
             } else {
-                File::create_new(point).map(drop)
-            } {
+                File::create_new(&point).map(drop)
+            };
+            match made {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-                made => pending.push(made.map(|()| (share.tree, name.clone()))?),
+                Err(error) => return Err(error.into()),
+                // A mount point with nothing on it would pass for an empty volume.
+                Ok(()) => attach(&share.tree, &name, server)
+                    .inspect_err(|_| drop(fs::remove_dir(&point)))?,
             }
             Ok(Path::new(SHARED).join(name))
         };
@@ -100,10 +105,11 @@ impl Export {
                 mount.has_option("rbind"),
                 mount.is_read_only(),
             );
-            let shared = share.and_then(|share| {
+            let shared = share.and_then(|mut share| {
                 if !share.is_folder {
                     return place(share, home.join(index.to_string()));
                 }
+                share.key += &fences[index];
                 File::create(self.path.join(&home).join(&share.key))?;
                 let name = Path::new(VOLUMES).join(&share.key);
                 place(share, name)
@@ -112,7 +118,7 @@ impl Export {
                 .with_context(|| format!("mount {} at {}", mount.source, mount.destination))?;
             mount.source = shared.to_string_lossy().into();
         }
-        attach(&pending, server).context("mount into the export")
+        Ok(())
     }
 
     /// Takes back a container's shares, and each volume that no other container uses.
@@ -182,6 +188,41 @@ impl Share {
     }
 }
 
+/// With `-v /proj:/w -v /proj/.git:/w/.git:ro`, the writable share would show `.git` too. So such a
+/// place is made read-only in the monitor's own mount namespace, from which the shares are copied.
+/// Returns, for each mount, what sets its share apart from one without these fences.
+fn fence_nested_binds(spec: &Spec) -> Result<Vec<String>> {
+    let mut fences = vec![String::new(); spec.mounts.len()];
+    let binds = || {
+        spec.mounts
+            .iter()
+            .enumerate()
+            .filter(|(_, mount)| mount.is_bind())
+    };
+    for (_, inner) in binds().filter(|(_, mount)| mount.is_read_only()) {
+        for (index, outer) in binds().filter(|(_, mount)| !mount.is_read_only()) {
+            let on_host = Path::new(&inner.source).strip_prefix(&outer.source).ok();
+            let inside = Path::new(inner.destination.as_str())
+                .strip_prefix(outer.destination.as_str())
+                .ok();
+            if on_host == inside && inside.is_some_and(|rest| rest != Path::new("")) {
+                let fence = || -> Result<String> {
+                    let place = open_source(None, Path::new(&inner.source), true)?;
+                    let share = Share::open(Path::new(&inner.source), true, true)?;
+                    rootfs::attach(share.tree.as_fd(), place.as_fd())?;
+                    Ok(fences[index].clone() + &share.key)
+                };
+                let mut hasher = DefaultHasher::new();
+                fence()
+                    .with_context(|| format!("make {} read-only", inner.source))?
+                    .hash(&mut hasher);
+                fences[index] = format!("-{:x}", hasher.finish());
+            }
+        }
+    }
+    Ok(fences)
+}
+
 /// The guest can't make them in a root that is read-only on the host.
 fn make_mount_points(spec: &Spec) -> Result<()> {
     let root =
@@ -211,20 +252,18 @@ fn make_mount_points(spec: &Spec) -> Result<()> {
 }
 
 /// Mounts can only be made from inside their namespace, so a child goes there.
-fn attach(trees: &[(OwnedFd, PathBuf)], server: &Running) -> Result<()> {
+fn attach(tree: &OwnedFd, name: &Path, server: &Running) -> Result<()> {
     let inside = || -> Result<(), Errno> {
         setns(server, CloneFlags::CLONE_NEWNS)
             .map_err(|errno| Errno::from_raw_os_error(errno as i32))?;
-        trees.iter().try_for_each(|(tree, name)| {
-            let point = Path::new(virtiofsd::EXPORT).join(name);
-            rustix::mount::move_mount(
-                tree,
-                c"",
-                CWD,
-                point,
-                MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
-            )
-        })
+        let point = Path::new(virtiofsd::EXPORT).join(name);
+        rustix::mount::move_mount(
+            tree,
+            c"",
+            CWD,
+            point,
+            MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
+        )
     };
     let child = || inside().map_or_else(|errno| errno.raw_os_error() as u8, |()| 0);
     match host::wait(sys::process::clone(CloneFlags::empty(), None, child)?)? {

@@ -15,7 +15,7 @@ use crate::gate::Gate;
 use crate::host::Running;
 use crate::plan::{Layers, Plan};
 
-/// The user of QEMU and of the relay. No workload of a confined tier has this id by default.
+/// The user of QEMU. No workload of a confined tier has this id by default.
 pub const USER: u32 = 65533;
 
 const SYSTEM: [&str; 4] = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache"];

@@ -215,10 +215,11 @@ fn leave(container: &Container, sandbox: &Container) -> Result<()> {
     if let Some(monitor) = sandbox.folder.running()?
         && let Err(error) = machine.tell(&Request::Delete { id: id.clone() })
     {
-        log::warn(format_args!(
-            "the microVM may still be running {id}, so it is killed: {error}"
-        ));
-        monitor.signal(libc::SIGKILL)?;
+        log::warn(format_args!("take {id} out of its microVM: {error}"));
+        // Unless the guest has reported its end, only the end of the VM makes sure of it.
+        if container.folder.exit_status().is_none() {
+            monitor.signal(libc::SIGKILL)?;
+        }
     }
     if machine.has_export() {
         machine.export()?.remove(id)

@@ -81,9 +81,10 @@ impl Qemu<'_> {
 
     fn arguments(&self) -> Result<Vec<String>> {
         let (mib, cpus) = (self.size.ram() >> 20, self.size.cpus);
+        // The cgroup bounds memory. A mapping larger than the VM is as harmless as on a large host.
         let mut kernel = String::from(
             "console=ttyS0 quiet panic=-1 reboot=t pci=off rdinit=/stockade \
-             lsm=landlock audit=0 cryptomgr.notests",
+             lsm=landlock audit=0 cryptomgr.notests sysctl.vm.overcommit_memory=1",
         );
         let processor = match self.settings.accelerator {
             // A workload has no use for virtual machines of its own, and nesting is a large surface.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::console::printable;
 use super::protocol::{Channel, Reply, Request};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Kind, Result};
 
 const MAX_REPLY: usize = 64 * 1024;
 
@@ -25,7 +25,13 @@ impl Session {
     pub fn receive(&self) -> Result<Option<Reply>> {
         match self.0.receive().context("hear from the microVM")? {
             Some(Reply::Failed(error)) => {
-                Err(Error::new(printable(&error.to_string())).with_kind(error.kind))
+                // Only the host refuses. A guest must not be able to put that in the audit log.
+                let kind = if error.kind == Kind::Refused {
+                    Kind::Failed
+                } else {
+                    error.kind
+                };
+                Err(Error::new(printable(&error.to_string())).with_kind(kind))
             }
             reply => Ok(reply),
         }

@@ -60,10 +60,10 @@ pub fn first(container: &Container) -> Result<Workload> {
         let is_joined = !path.as_os_str().is_empty();
         match (&sandbox, kind) {
             (None, NamespaceKind::Network) => namespace.path = GUEST_NETWORK.into(),
-            (Some(sandbox), NamespaceKind::Network) if is_joined => {
+            (Some(sandbox), NamespaceKind::Network) => {
                 let theirs = inode_of(sandbox.expect_running()?.pid, kind);
                 if path.metadata().ok().map(|file| file.ino()) != theirs {
-                    return Err(refusal(record, "a second network namespace of the host"));
+                    return Err(refusal(record, "two networks"));
                 }
                 namespace.path = GUEST_NETWORK.into();
             }

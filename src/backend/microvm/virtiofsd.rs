@@ -6,11 +6,12 @@
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, getrlimit, setrlimit};
 
 use super::console::Console;
 use super::jail;
 use crate::bundle::{Capabilities, ContainerPath, Mount, Process, Rlimit};
+use crate::enforce::seccomp::{Filter, Profile};
 use crate::error::{Context, Result};
 use crate::host::Running;
 use crate::plan::Layers;
@@ -23,6 +24,10 @@ pub const PLACES: [&str; 4] = [
     "/usr/lib/virtiofsd",
     "/usr/lib/qemu/virtiofsd",
 ];
+
+const PROFILE: &str = include_str!("../../../seccomp/virtiofsd.json");
+
+const FILES: u64 = 1 << 20;
 
 /// Where the export lies in the jail.
 pub const EXPORT: &str = "/export";
@@ -82,7 +87,17 @@ pub fn start(
         ..Capabilities::default()
     };
     // It holds a descriptor for every file that the guest has cached.
-    let files = getrlimit(Resource::Nofile).maximum.unwrap_or(1 << 20);
+    // Without CAP_SYS_RESOURCE the limit can't be raised, and the caller's has to do.
+    if getrlimit(Resource::Nofile).maximum < Some(FILES) {
+        let _ = setrlimit(
+            Resource::Nofile,
+            rustix::process::Rlimit {
+                current: Some(FILES),
+                maximum: Some(FILES),
+            },
+        );
+    }
+    let files = getrlimit(Resource::Nofile).maximum.unwrap_or(FILES);
     let rlimits = vec![Rlimit {
         kind: "RLIMIT_NOFILE".into(),
         hard: files,
@@ -106,5 +121,10 @@ pub fn start(
     ));
     spec.linux.masked_paths = MASKED_PATHS.map(ContainerPath::new).into();
     spec.mounts.push(jail::read_only_bind(export, EXPORT));
-    jail::run(&spec, &Layers::default(), console, vec![listener.into()])
+    let filter = Some(Filter::compile(&[Profile::parse(PROFILE)?])?);
+    let layers = Layers {
+        filter,
+        ..Layers::default()
+    };
+    jail::run(&spec, &layers, console, vec![listener.into()])
 }

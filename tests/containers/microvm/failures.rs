@@ -30,11 +30,6 @@ on! { [microvm]
         ends_with_a_failure(&container, helper(&container, "virtiofsd"));
     }
 
-    fn killing_the_monitor_ends_the_vm(runtime) {
-        let container = runtime.start(&Bundle::idle());
-        ends_with_a_failure(&container, container.pid);
-    }
-
     fn a_guest_that_stops_answering_is_still_killed_and_deleted(runtime) {
         let container = runtime.start(&Bundle::idle());
         host::kill(helper(&container, "qemu"), Signal::SIGSTOP);

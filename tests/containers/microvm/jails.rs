@@ -76,20 +76,24 @@ on! { [microvm]
         let _beneath = host::Mount::tmpfs(bundle.path("closed/beneath"));
         host::write(bundle.path("setting"), "on", 0o666);
         let bundle = { let file = bundle.path("setting"); bundle.bind(file, "/etc/new/setting", &["ro"]) };
+        fs::create_dir(bundle.path("open/fenced")).unwrap();
+        let bundle = { let folder = bundle.path("open/fenced"); bundle.bind(folder, "/open/fenced", &["ro"]) };
         let container = runtime.start(&bundle);
         assert_eq!(container.sh("pwd; cat /etc/new/setting; touch /open/file").ok(), "/made/here\non");
+
+        container.sh("chmod 755 /open/file && chmod u+s /open/file").fails("not permitted");
 
         let export = export(&container);
         assert_eq!(names(&export), ["containers", "volumes"]);
         assert_eq!(names(export.join("containers")), [container.id.as_str()]);
         let volumes = host::entries(&export.join("volumes"));
         let volume = |with| volumes.iter().find(|volume| volume.join(with).exists()).unwrap();
-        assert_eq!(volumes.len(), 2);
+        assert_eq!(volumes.len(), 3);
         fs::write(volume("file").join("new"), "").unwrap();
 
         let home = export.join("containers").join(&container.id);
         let setting = host::entries(&home).into_iter().find(|file| fs::read(file).is_ok_and(|text| text == b"on"));
-        let folders = [export.clone(), home.clone(), home.join("rootfs/tmp"), volume("beneath").clone(), volume("beneath").join("beneath")];
+        let folders = [export.clone(), home.clone(), home.join("rootfs/tmp"), volume("file").join("fenced"), volume("beneath").clone(), volume("beneath").join("beneath")];
         for path in folders.map(|folder| folder.join("new")).into_iter().chain([setting.unwrap()]) {
             assert_eq!(fs::write(&path, "").unwrap_err().kind(), ErrorKind::ReadOnlyFilesystem, "{path:?}");
         }

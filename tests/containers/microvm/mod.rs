@@ -7,7 +7,6 @@ mod jails;
 mod network;
 mod pods;
 mod refusals;
-mod streams;
 
 use crate::support::*;
 

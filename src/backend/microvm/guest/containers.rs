@@ -61,7 +61,9 @@ impl Container {
         container.cgroup.destroy()?;
         fs::remove_file(file(id)).context("forget the container in the guest")?;
         // For each file that we have cached, virtiofsd holds one open on the host.
-        fs::write("/proc/sys/vm/drop_caches", "2").context("release the container's files")
+        let released = fs::write("/proc/sys/vm/drop_caches", "2");
+        released.unwrap_or_else(|error| crate::log::warn(format_args!("drop the caches: {error}")));
+        Ok(())
     }
 
     fn find(id: &str) -> Result<Option<Self>> {
