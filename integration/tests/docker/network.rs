@@ -29,3 +29,8 @@ fn names_resolve_on_a_user_defined_network(handler: Handler) {
         "hello"
     );
 }
+
+#[test]
+fn a_microvm_serves_and_connects_over_the_bridge() {
+    a_container_serves_and_connects_over_the_bridge(Handler::Microvm);
+}

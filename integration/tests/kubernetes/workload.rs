@@ -119,3 +119,8 @@ fn a_container_past_the_memory_limit_is_oom_killed(handler: Handler) {
     );
     pod.await_log("hog", "fits");
 }
+
+#[test]
+fn a_pod_of_two_containers_runs_in_a_microvm() {
+    a_pod_of_two_containers_runs_serves_and_is_deleted(Handler::Microvm);
+}
