@@ -20,7 +20,8 @@ use rustix::fs::{Mode, OFlags};
 use super::monitor::{jail, release_callers};
 use crate::bundle::Spec;
 use crate::error::{Context, Result, ensure};
-use crate::{input, log, sys};
+use crate::gate::Gate;
+use crate::{input, sys};
 
 /// Where a guest finds the relay.
 pub const ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 53, 1);
@@ -125,23 +126,34 @@ impl Relay {
             listener,
             exchanges: Vec::new(),
         };
-        let serve = move || -> Result<()> {
-            nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
-            ensure!(getppid() == parent, "its monitor has ended");
-            sys::fd::keep_only(3, &[relay.datagrams.as_fd(), relay.listener.as_fd()])?;
-            release_callers()?;
-            jail::enter(CALLS)?;
-            relay.serve()
-        };
-        let child = || {
-            serve()
-                .context("the DNS relay")
-                .map_err(log::warn)
-                .is_err()
-                .into()
+        let (gate, starter) = Gate::direct()?;
+        let child = move || {
+            let confine = || -> Result<()> {
+                nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+                ensure!(getppid() == parent, "its monitor has ended");
+                let [start, report] = gate.descriptors();
+                sys::fd::keep_only(
+                    3,
+                    &[
+                        relay.datagrams.as_fd(),
+                        relay.listener.as_fd(),
+                        start,
+                        report,
+                    ],
+                )?;
+                gate.wait()?;
+                release_callers()?;
+                jail::enter(CALLS)
+            };
+            if let Err(error) = confine() {
+                gate.fail(&error);
+                return 1;
+            }
+            drop(gate);
+            relay.serve().is_err().into()
         };
         sys::process::clone(CloneFlags::empty(), None, child).context("start the DNS relay")?;
-        Ok(())
+        starter.start().context("confine the DNS relay")
     }
 
     /// A query that fails is dropped, as a network might drop it.

@@ -170,6 +170,21 @@ on! { [runsc, microvm]
         assert!(output.stdout == input, "the bytes differ");
     }
 
+    fn output_that_is_lost_is_a_failure(runtime) {
+        let run = runtime.run_cmd(&Bundle::new(["echo", "result"]), &[]);
+        run.after("exec >/dev/full").run().exits(255).fails("no space left");
+    }
+
+    fn a_container_whose_output_nobody_reads_can_be_stopped(runtime) {
+        let bundle = Bundle::sh("trap '' TERM; head -c 100000 /dev/zero; echo written >&2");
+        let stuck = bundle.path("stuck");
+        let run = runtime.cmd(["run", "--detach"]).after(&format!("mkfifo {stuck:?}; exec 1<>{stuck:?}"));
+        let container = runtime.launch(run, &bundle);
+        container.io.stderr.wait_for("written");
+        wait_until("it has stopped", || container.kill("TERM").code != 0);
+        container.wait().exits(0);
+    }
+
     fn a_terminal_carries_keys_size_and_interrupts(runtime) {
         let (first, second) = (ConsoleSocket::listen(), ConsoleSocket::listen());
         let create = runtime.cmd(["create", "--console-socket", first.path()]);

@@ -69,6 +69,48 @@ on! { [runsc]
         runtime.run(&capped).refused("untrusted", "lower process cap");
     }
 
+    fn a_member_cannot_be_paused_alone_nor_join_another_members_pids(runtime) {
+        let pod = runtime.start(&Bundle::idle());
+        let member = || Bundle::idle().join("network", pod.namespace("net"));
+        let app = runtime.start(&member());
+        app.io.stderr.wait_for("sees this container's processes");
+        app.call("pause", &[]).fails("only a whole sandbox");
+        runtime.run(&member().join("pid", app.namespace("pid"))).refused("untrusted", "pid namespace");
+    }
+
+    fn a_borrowed_network_is_given_back_and_never_taken_from_a_process(runtime) {
+        let name = host::unique_name();
+        let inside = |script: &str| Cmd::new("ip").args(["netns", "exec", &name, "sh", "-c", script]);
+        Cmd::new("ip").args(["netns", "add", &name]).run().ok();
+        let pair = "ip link add e0 type veth peer e1; ip address add 10.9.0.2/24 dev e0";
+        inside(&format!("{pair}; ip link set lo up; ip link set e0 up; ip route add default via 10.9.0.1")).run().ok();
+        let settings = || inside("ip -4 -brief address; ip route; ip rule").run().ok();
+        let before = settings();
+        host::write(runtime.path("resolv.conf"), "nameserver 127.0.0.11\n", 0o644);
+        let bundle = Bundle::new(["ip", "address"]).join("network", format!("/run/netns/{name}"));
+        let bundle = bundle.bind(runtime.path("resolv.conf"), "/etc/resolv.conf", &[]);
+        assert_contains(&runtime.run(&bundle).ok(), "10.9.0.2");
+        assert_eq!(settings(), before);
+
+        let mut holder = inside("echo ready; exec cat").spawn();
+        holder.stdout.wait_for("ready");
+        let taker = Bundle::new(["true"]).join("network", format!("/proc/{}/ns/net", holder.pid()));
+        runtime.run(&taker).refused("untrusted", "share a network");
+        holder.close_stdin();
+        holder.wait().ok();
+        Cmd::new("ip").args(["netns", "delete", &name]).run().ok();
+    }
+
+    fn a_read_only_path_is_read_only_to_the_file_server_too(runtime) {
+        let bundle = Bundle::idle().volume("data", &[]).push("/linux/readonlyPaths", "/data");
+        let container = runtime.start(&bundle);
+        container.sh("touch /data/file").fails("Read-only");
+        let processes = host::processes_named(&container.id);
+        let (server, _) = processes.iter().find(|(_, line)| line.starts_with("runsc-gofer")).unwrap();
+        let refused = fs::write(format!("/proc/{server}/root/data/file"), "").unwrap_err();
+        assert_eq!(refused.kind(), std::io::ErrorKind::ReadOnlyFilesystem);
+    }
+
     fn exec_waits_for_start(runtime) {
         let container = runtime.create(&Bundle::idle());
         container.exec(["true"]).fails("not started");

@@ -97,21 +97,6 @@ on! { [runsc, microvm]
         assert_ne!(waiting.call("start", &[]).code, 0);
     }
 
-    fn a_member_pauses_alone(runtime) {
-        let pod = runtime.start(&sandbox());
-        let ticker = Bundle::sh("while :; do echo >>/out/ticks; sleep 0.01; done").volume("out", &[]);
-        let bundle = member(&pod, ticker);
-        let app = runtime.start(&bundle);
-        let ticks = || std::fs::metadata(bundle.path("out/ticks")).map_or(0, |file| file.len());
-        wait_until("it ticks", || ticks() > 0);
-        app.call("pause", &[]).ok();
-        let before = ticks();
-        pod.exec(["sleep", "0.5"]).ok();
-        assert_eq!((ticks(), &*app.status()), (before, "paused"));
-        app.call("resume", &[]).ok();
-        wait_until("it ticks again", || ticks() > before);
-    }
-
     fn a_member_can_have_a_terminal(runtime) {
         let (pod, socket) = (runtime.start(&sandbox()), ConsoleSocket::listen());
         let bundle = member(&pod, Bundle::new(["sh"]).set("/process/terminal", true));

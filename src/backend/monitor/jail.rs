@@ -101,6 +101,16 @@ fn install_filter(calls: &[i64]) -> Result<(), seccompiler::Error> {
         libc::SYS_ioctl,
         IOCTLS.iter().map(request).collect::<Result<_, _>>()?,
     );
+    // Other families, such as vsock, are not bound by a network namespace.
+    if let Some(rules) = allowed.get_mut(&libc::SYS_socket) {
+        let family = SeccompCondition::new(
+            0,
+            SeccompCmpArgLen::Dword,
+            SeccompCmpOp::Eq,
+            libc::AF_INET as u64,
+        )?;
+        rules.push(SeccompRule::new(vec![family])?);
+    }
     let denied = SeccompAction::Errno(libc::EPERM as u32);
     let filter = SeccompFilter::new(
         allowed,

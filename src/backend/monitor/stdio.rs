@@ -6,7 +6,7 @@
 
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags};
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::pipe::{PIPE_BUF, PipeFlags};
@@ -59,14 +59,20 @@ impl Pump {
         }
     }
 
-    /// Reads or writes once. Returns false when either side has closed.
-    pub fn step(&mut self) -> bool {
+    /// Reads or writes once. Returns false when either side has closed, and an error if output
+    /// was lost for another reason, such as a full disk.
+    pub fn step(&mut self) -> Result<bool> {
         let moved = if self.pending.is_empty() {
             self.fill()
         } else {
             self.flush()
         };
-        matches!(moved, Ok(1..) | Err(Errno::AGAIN | Errno::INTR))
+        match moved {
+            Ok(1..) | Err(Errno::AGAIN | Errno::INTR) => Ok(true),
+            Ok(0) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(false),
+            Err(_) if self.is_input => Ok(false),
+            Err(errno) => Err(errno).context("write the workload's output"),
+        }
     }
 
     fn fill(&mut self) -> rustix::io::Result<usize> {
@@ -79,7 +85,6 @@ impl Pump {
 
     fn flush(&mut self) -> rustix::io::Result<usize> {
         let rest = &self.pending[self.written..];
-
         let count = rustix::io::write(&self.to, &rest[..rest.len().min(self.most)])?;
         self.written += count;
         if self.written == self.pending.len() {
@@ -91,20 +96,23 @@ impl Pump {
 
     /// Delivers what the workload wrote before it ended. A process that it left behind may write
     /// for ever, so this takes only what the pipe holds now.
-    pub fn drain(mut self) {
+    ///
+    /// `wait` returns once its argument is ready, or false to give up.
+    pub fn drain(mut self, wait: impl Fn(PollFd) -> Result<bool>) -> Result<()> {
         if self.is_input {
-            return;
+            return Ok(());
         }
         let mut unread = rustix::io::ioctl_fionread(&self.from).unwrap_or(0) as usize;
         while unread > 0 || !self.pending.is_empty() {
             let reads = self.pending.is_empty();
-            if (!reads && poll(&mut [self.awaited()], None).is_err()) || !self.step() {
-                return;
+            if (!reads && !wait(self.awaited())?) || !self.step()? {
+                break;
             }
             if reads {
                 unread = unread.saturating_sub(self.pending.len().max(1));
             }
         }
+        Ok(())
     }
 }
 

@@ -64,6 +64,7 @@ impl Watch {
 
     /// Returns the workload's status.
     pub fn until_exit(mut self, guest: &mut dyn Guest) -> Result<u8> {
+        let mut lost = Ok(());
         loop {
             let others = [
                 PollFd::new(&self.signals, PollFlags::IN),
@@ -75,16 +76,39 @@ impl Watch {
 
             let mut ready = ready.into_iter();
             let mut is_ready = || ready.next() == Some(true);
-            self.pumps.retain_mut(|pump| !is_ready() || pump.step());
+            self.pumps.retain_mut(|pump| {
+                !is_ready() || pump.step().map_err(|error| lost = Err(error)) == Ok(true)
+            });
             if is_ready() {
                 self.forward(self.next_signal()?, guest);
             }
             if is_ready()
                 && let Some(status) = guest.status()?
             {
-                self.pumps.into_iter().for_each(Pump::drain);
+                for pump in std::mem::take(&mut self.pumps) {
+                    lost = lost.and(pump.drain(|awaited| self.wait_unless_told_to_stop(awaited)));
+                }
                 guest.before_exit();
-                return Ok(status);
+                // A workload whose output was lost must not seem to have succeeded.
+                return if status == 0 {
+                    lost.map(|()| status)
+                } else {
+                    Ok(status)
+                };
+            }
+        }
+    }
+
+    /// A reader that never reads must not make the container unstoppable.
+    fn wait_unless_told_to_stop(&self, awaited: PollFd) -> Result<bool> {
+        let mut polled = [awaited, PollFd::new(&self.signals, PollFlags::IN)];
+        loop {
+            retry_on_intr(|| poll(&mut polled, None)).context("wait to write the output")?;
+            if !polled[0].revents().is_empty() {
+                return Ok(true);
+            }
+            if FATAL.contains(&(self.next_signal()?.ssi_signo as i32)) {
+                return Ok(false);
             }
         }
     }

@@ -21,6 +21,7 @@ use super::{
 };
 use crate::backend::dns;
 use crate::backend::monitor::Stdio;
+use crate::bundle::NamespaceKind;
 use crate::error::{Context, Kind, Result};
 use crate::host::{self, Running};
 use crate::input;
@@ -102,7 +103,22 @@ impl<'a> First<'a> {
         nix::sys::prctl::set_child_subreaper(true).context("become a subreaper")?;
         let pid_file = format!("--pid-file={PID_FILE}");
         if network::has_interfaces()? {
-            let link = relays_dns.then(network::ResolverLink::add).transpose()?;
+            let record = &self.container.record;
+            let joined = record
+                .spec
+                .namespace(NamespaceKind::Network)
+                .and_then(|namespace| namespace.joined());
+            if joined.is_some_and(|path| path.starts_with("/proc")) {
+                super::refuse(
+                    record,
+                    "share a network with a process outside its sandbox",
+                    "Give it a network of its own",
+                )?;
+            }
+            let settings = network::Settings::save(self.container)?;
+            let link = relays_dns
+                .then(|| network::ResolverLink::add(settings))
+                .transpose()?;
             let runsc = self.program(stdio, true);
             runsc.run(&["create", &pid_file, id])?;
             runsc.start_networked(id)?;
@@ -191,6 +207,9 @@ impl Origin for First<'_> {
             .context("the container was never created")?;
         let reached = self.reach_launcher(&mut stage, stdio);
         let (watched, handshake) = reached.map_err(|error| {
+            if error.kind == Kind::Refused {
+                return error;
+            }
             unmask(&self.runsc, &record.decision).unwrap_or(error.with_kind(Kind::Unenforceable))
         })?;
         // `update` may have changed them since `create`.

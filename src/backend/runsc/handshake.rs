@@ -130,9 +130,11 @@ fn conclude(reports: &[u8]) -> Result<()> {
     let mut done = false;
     for report in serde_json::Deserializer::from_slice(reports).into_iter() {
         match report.context("read the launcher's report")? {
-            Report::Warning(text) => log::warn(text),
+            Report::Warning(text) => log::warn(printable(&text)),
             Report::Done => done = true,
-            Report::Failed(error) => return Err(error),
+            Report::Failed(error) => {
+                return Err(Error::new(printable(&error.to_string())).with_kind(error.kind));
+            }
         }
     }
     ensure!(
@@ -140,6 +142,11 @@ fn conclude(reports: &[u8]) -> Result<()> {
         "the process died in the gVisor sandbox before it could start"
     );
     Ok(())
+}
+
+/// The sandbox may have been broken into, and its words go to a log or a terminal.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
 }
 
 /// Fails if `ended` is readable and `pipe` isn't ready, or if patience runs out, counted from `since`.

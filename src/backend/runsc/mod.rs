@@ -34,10 +34,10 @@ use crate::enforce::cgroup::Stats;
 use crate::enforce::namespaces::{Handle, inode_of};
 use crate::error::{Context, Error, Result, ensure};
 use crate::gate::Gate;
-use crate::host;
 use crate::plan::Plan;
 use crate::policy::Decision;
 use crate::store::{Container, Record};
+use crate::{host, log};
 
 /// What the sandbox's kernel, its file server and the monitor may use on top of the memory limit.
 pub const MEMORY_OVERHEAD: i64 = 48 << 20;
@@ -129,20 +129,13 @@ impl Backend for Runsc {
         )
     }
 
-    /// A container in another's sandbox has no host process to freeze but its monitor and file server.
+    /// SIGSTOP is all that gVisor has for one container of a sandbox, and a workload can undo it.
     fn pause(&self, container: &Container) -> Result<()> {
-        if is_member(&container.record) && has_started(container) {
-            send(container, libc::SIGSTOP, Delivery::Container)?;
-        }
+        ensure!(
+            !is_member(&container.record),
+            "gVisor can pause only a whole sandbox: pause its first container"
+        );
         container.record.cgroup.freeze()
-    }
-
-    fn resume(&self, container: &Container) -> Result<()> {
-        container.record.cgroup.thaw()?;
-        if is_member(&container.record) && has_started(container) {
-            send(container, libc::SIGCONT, Delivery::Container)?;
-        }
-        Ok(())
     }
 
     fn update(&self, container: &Container, changes: &Resources) -> Result<()> {
@@ -188,17 +181,19 @@ impl Backend for Runsc {
 
     /// A sandbox goes with its owner's cgroup. Any other container has to be taken out of it.
     fn destroy(&self, container: &Container) -> Result<()> {
+        container.record.cgroup.kill_all(libc::SIGKILL)?;
         if !is_member(&container.record) {
+            // The engine may have removed the namespace, or what was in it.
+            network::give_back(container).unwrap_or_else(log::warn);
             return Ok(());
         }
-        container.record.cgroup.kill_all(libc::SIGKILL)?;
         // The sandbox may be gone or frozen, or never have heard of the container. Its processes
         // are dead or doomed either way, and this only frees their memory.
         let removed = connect(container).and_then(|control| {
             control.set_patience(Duration::from_secs(5))?;
             control.remove(&guest_id(&container.record))
         });
-        removed.unwrap_or_else(crate::log::debug);
+        removed.unwrap_or_else(log::debug);
         Ok(())
     }
 }
@@ -258,6 +253,28 @@ fn check_sandbox(container: &Container) -> Result<()> {
             "give one container a lower process cap than its sandbox has",
             "Set the cap on the sandbox",
         );
+    }
+    let pids = spec
+        .namespace(NamespaceKind::Pid)
+        .and_then(|namespace| namespace.joined());
+    if pids.is_some_and(|path| !path.starts_with(format!("/proc/{}", owner.pid))) {
+        return refuse(
+            record,
+            "share any pid namespace but that of the sandbox's first container",
+            "Join that one",
+        );
+    }
+    if pids.is_none()
+        && sandbox
+            .record
+            .spec
+            .annotation("io.kubernetes.cri.container-type")
+            != Some("sandbox")
+    {
+        let owner = &sandbox.record.id;
+        log::warn(format_args!(
+            "in gVisor, {owner} sees this container's processes, and shares its ipc and uts namespaces"
+        ));
     }
     let network = spec
         .namespace(NamespaceKind::Network)

@@ -45,6 +45,15 @@ impl Stage {
         built.make_working_folder(&plan.process.cwd)?;
         find_program(&built.root, &plan.process)?;
 
+        // The launcher does the same in the guest, but only this binds a sandbox that was broken into.
+        let mut on_host = rootfs.read_only_paths.clone();
+        on_host.retain(|path| {
+            !["/proc", "/sys", "/dev"]
+                .iter()
+                .any(|kernels| path.is_within(kernels))
+        });
+        rootfs::make_read_only(&built.root, &on_host)?;
+
         let mut stage = Self {
             folder,
             mounts: Vec::new(),
