@@ -112,6 +112,7 @@ pub fn choose(policy: &Policy, handler: &Handler, spec: &Spec, joins: &Joins) ->
     for peer in joined.into_iter().filter(|peer| peer.backend.is_guest()) {
         choice.enter_guest(peer)?;
     }
+    choice.leave_network_alone(joins)?;
     Ok(choice)
 }
 
@@ -148,6 +149,23 @@ impl Choice {
             self.backend_source = format!("the sandbox {} that it joins", peer.id);
         }
         Ok(())
+    }
+
+    /// A guest takes over the interfaces that it finds, so it can't share them with the host's kernel.
+    fn leave_network_alone(&self, joins: &Joins) -> Result<()> {
+        match joins.namespaces.get(&NamespaceKind::Network) {
+            Some(Owner::Container(peer))
+                if self.backend == BackendKind::Microvm && !peer.backend.is_guest() =>
+            {
+                let cause = format!(
+                    "runs in a microVM here, which would take all the traffic of the container {}",
+                    peer.id
+                );
+                let fix = "Give it a network of its own, or run both in the microVM.";
+                Err(Error::refused(self.tier, cause, fix))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn enter_guest(&mut self, peer: &Peer) -> Result<()> {

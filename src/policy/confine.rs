@@ -55,6 +55,9 @@ pub fn confine(mut spec: Spec, choice: Choice, policy: &Policy, facts: &Facts) -
         if choice.backend.is_guest() && choice.sandbox.is_none() {
             limits::size_pod(confiner, &mut spec);
         }
+        if choice.backend.is_guest() {
+            drop_labels(confiner, &mut spec);
+        }
         limits::confine(confiner, &mut spec.linux.resources, facts.parent_cpus)?;
         adds_passwd_entry = process::confine_init(confiner, &mut spec, facts)?;
         if spec.creates(NamespaceKind::Mount) {
@@ -129,6 +132,22 @@ fn drop_annotations(confiner: &mut Confiner, spec: &mut Spec) {
         confiner.changed("annotations", format_args!("{key} removed"), rule);
         false
     });
+}
+
+fn drop_labels(confiner: &mut Confiner, spec: &mut Spec) {
+    let mut labels = vec![("linux.mountLabel", &mut spec.linux.mount_label)];
+    if let Some(process) = &mut spec.process {
+        labels.push(("process.apparmorProfile", &mut process.apparmor_profile));
+        labels.push(("process.selinuxLabel", &mut process.selinux_label));
+    }
+    for (field, label) in labels.into_iter().filter(|(_, label)| !label.is_empty()) {
+        let change = format!("{} removed", std::mem::take(label));
+        confiner.changed(
+            field,
+            change,
+            "runs on a kernel without the host's policies",
+        );
+    }
 }
 
 fn needs_landlock(confiner: &Confiner, backend: BackendKind, facts: &Facts) -> Result<bool> {

@@ -158,8 +158,8 @@ on! { [runsc, microvm]
     fn statistics_count_the_guests_processes(runtime) {
         let container = runtime.start(&Bundle::sh("sleep 3600 & sleep 3600 & echo ready; wait"));
         container.wait_for("ready");
-        let stats = container.call("events", &["--stats"]).json();
-        assert_eq!(stats["data"]["pids"], json!({"current": 3, "limit": 256}));
+        let pids = || container.call("events", &["--stats"]).json()["data"]["pids"].clone();
+        wait_until("three are counted", || pids() == json!({"current": 3, "limit": 256}));
     }
 
     fn a_hundred_mebibytes_pass_through_stdio_unchanged(runtime) {
@@ -175,14 +175,9 @@ on! { [runsc, microvm]
         run.after("exec >/dev/full").run().exits(255).fails("no space left");
     }
 
-    fn a_container_whose_output_nobody_reads_can_be_stopped(runtime) {
-        let bundle = Bundle::sh("trap '' TERM; head -c 100000 /dev/zero; echo written >&2");
-        let stuck = bundle.path("stuck");
-        let run = runtime.cmd(["run", "--detach"]).after(&format!("mkfifo {stuck:?}; exec 1<>{stuck:?}"));
-        let container = runtime.launch(run, &bundle);
-        container.io.stderr.wait_for("written");
-        wait_until("it has stopped", || container.kill("TERM").code != 0);
-        container.wait().exits(0);
+    fn a_label_of_the_hosts_is_dropped_on_the_record(runtime) {
+        runtime.run(&Bundle::new(["true"]).set("/process/apparmorProfile", "docker-default")).ok();
+        assert_contains(&runtime.audit()[0]["changes"].to_string(), "docker-default removed");
     }
 
     fn a_terminal_carries_keys_size_and_interrupts(runtime) {

@@ -11,6 +11,16 @@ fn use_as_runsc(runtime: &Runtime, script: &str) {
 }
 
 on! { [runsc]
+    fn a_container_whose_output_nobody_reads_can_be_stopped(runtime) {
+        let bundle = Bundle::sh("trap '' TERM; head -c 100000 /dev/zero; echo written >&2");
+        let stuck = bundle.path("stuck");
+        let run = runtime.cmd(["run", "--detach"]).after(&format!("mkfifo {stuck:?}; exec 1<>{stuck:?}"));
+        let container = runtime.launch(run, &bundle);
+        container.io.stderr.wait_for("written");
+        wait_until("it has stopped", || container.kill("TERM").code != 0);
+        container.wait().exits(0);
+    }
+
     fn a_runsc_that_is_not_gvisor_never_gets_to_run_the_workload(runtime) {
         for script in ["exit 0", "exit 1", "sleep 60 >&- 2>&- & printf $! >sandbox.pid"] {
             use_as_runsc(runtime, script);

@@ -73,7 +73,9 @@ on! { [runsc, microvm]
         let pod = runtime.start(&bundle.annotate("io.kubernetes.cri.sandbox-cpu-period", "100000"));
         let file = if host::has_cgroup_v2() { "cpu.max" } else { "cpu.cfs_quota_us" };
         let quota = host::read(host::cgroup_of(pod.pid, "cpu").join(file));
-        assert_eq!(quota.split_whitespace().next(), Some("150000"));
+        // A microVM's devices and kernel get a quarter of a CPU on top.
+        let expected = if runtime.target == Target::Microvm { "175000" } else { "150000" };
+        assert_eq!(quota.split_whitespace().next(), Some(expected));
     }
 
     fn a_member_dies_with_its_monitor_and_the_pod_lives(runtime) {

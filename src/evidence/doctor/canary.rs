@@ -54,13 +54,14 @@ pub fn main(uses_memory: bool) -> Result<u8> {
             rustix::thread::move_into_link_name_space(rustix::stdio::stdout(), None)
         })?,
         // Landlock answers first, with EACCES. The lack of CAP_MKNOD would give EPERM.
+        // 1:7 is the one device that no tier's filter answers for.
         make_device: attempt(|| {
             rustix::fs::mknodat(
                 CWD,
                 "/tmp/canary",
                 FileType::CharacterDevice,
                 Mode::empty(),
-                rustix::fs::makedev(1, 3),
+                rustix::fs::makedev(1, 7),
             )
         })?,
         sees_keys: fs::metadata("/proc/keys").is_ok_and(|it| !it.file_type().is_char_device()),

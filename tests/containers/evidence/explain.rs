@@ -10,7 +10,7 @@ on! { [trusted, standard, runsc, microvm]
     fn explain_and_the_audit_log_agree_with_a_probe_inside(runtime) {
         // Landlock denies a device node with EACCES, before the lack of a capability gives EPERM.
         let script = "probe report ids capabilities; probe try userns; probe fork 60; \
-                      echo device=$(mknod /dev/shm/null c 1 3 2>&1)";
+                      echo device=$(mknod /dev/shm/full c 1 7 2>&1)";
         let bundle = Bundle::sh(script).set("/linux/resources/pids/limit", 40);
         let explained = findings(explain(runtime, &bundle), 0);
         let call = findings(explain(runtime, &bundle).args(["--syscall", "unshare"]), 0);

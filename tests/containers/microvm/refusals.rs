@@ -51,6 +51,12 @@ on! { [microvm]
         runtime.run(&leaves_a_mark().user_namespace(100_000)).refused("untrusted", "a user namespace");
     }
 
+    fn a_native_containers_network_is_not_taken_from_it(runtime) {
+        let native = runtime.launch(runtime.called("stockade-standard").arg("create"), &Bundle::idle());
+        let joiner = leaves_a_mark().join("network", native.namespace("net"));
+        runtime.run(&joiner).refused("untrusted", "would take all the traffic");
+    }
+
     fn the_guests_init_does_nothing_on_a_host(runtime) {
         runtime.cmd(["guest-init"]).run().fails("can't be run by hand");
     }
