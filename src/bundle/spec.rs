@@ -87,12 +87,18 @@ impl Mount {
         self.kind == "bind" || self.has_option("bind") || self.has_option("rbind")
     }
 
-    /// The last option of a pair wins, and the recursive pair is applied after the plain one.
     pub fn is_read_only(&self) -> bool {
-        let last = |pair: [&str; 2]| self.options.iter().rfind(|o| pair.contains(&o.as_str()));
-        last(["rro", "rrw"])
-            .or_else(|| last(["ro", "rw"]))
-            .is_some_and(|o| o.ends_with('o'))
+        self.is_set("ro", "rw")
+    }
+
+    /// Whether the option `on` holds against its opposite. The last of a pair wins, and the
+    /// recursive pair is applied after the plain one.
+    pub fn is_set(&self, on: &str, off: &str) -> bool {
+        let last = |prefix| {
+            let names = self.options.iter().filter_map(|it| it.strip_prefix(prefix));
+            names.rev().find(|&name| name == on || name == off)
+        };
+        last("r").or_else(|| last("")) == Some(on)
     }
 }
 

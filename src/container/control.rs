@@ -6,7 +6,7 @@ use super::create::refuse;
 use super::{Status, delete, status};
 use crate::audit::{Entry, Event};
 use crate::bundle::{IntelRdt, NamespaceKind, Resources};
-use crate::error::{Context, Result, bail, ensure};
+use crate::error::{Context, Kind, Result, bail, ensure};
 use crate::gate::Starter;
 use crate::hooks::Stage;
 use crate::store::{Container, Store};
@@ -133,7 +133,15 @@ pub fn update(
             .context("the container was created without linux.intelRdt")?
             .update(&rdt)?;
     }
-    backend::of(&record.decision)?.update(&container, &changes)?;
+    let backend = backend::of(&record.decision)?;
+    if let Err(error) = backend.update(&container, &changes) {
+        // The kernel may have taken some of the values, and the log has the line already.
+        let before = record.spec.linux.resources.limits();
+        backend
+            .update(&container, &before)
+            .unwrap_or_else(log::debug);
+        return Err(refuse(record, error.with_kind(Kind::Unenforceable)));
+    }
     container.record.spec.linux.resources.merge(&changes);
     container.save()
 }

@@ -39,6 +39,7 @@ fn enter(
     attach: &Attach,
 ) -> Result<Outcome> {
     let record = &container.record;
+    super::lifetime::ensure_watched(container)?;
     inherit(&mut process, record);
     let changes = record.decision.confine_exec(&record.spec, &mut process)?;
     let plan = ProcessPlan::new(&process, &record.spec, &record.layers)?;

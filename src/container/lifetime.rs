@@ -15,7 +15,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use crate::audit::{Entry, Event};
 use crate::backend::{self, monitor};
 use crate::bundle::NamespaceKind;
-use crate::error::{Context, Kind, Result};
+use crate::error::{Context, Error, Kind, Result};
 use crate::host::{self, ProcessId, Running};
 use crate::store::{Container, Folder, Record};
 use crate::{log, sys};
@@ -147,6 +147,19 @@ pub fn reclaimer(folder: &Folder) -> Result<Option<Running>> {
     let identity: ProcessId =
         serde_json::from_slice(&bytes).with_context(|| format!("read {RECLAIMER}"))?;
     identity.find()
+}
+
+/// Nothing more is started in a container that would now outlive its time.
+pub(super) fn ensure_watched(container: &Container) -> Result<()> {
+    let record = &container.record;
+    if record.max_lifetime().is_none() || reclaimer(&container.folder)?.is_some() {
+        return Ok(());
+    }
+    Err(Error::refused(
+        record.decision.choice.tier,
+        "has a max_lifetime, and this container's reclaimer is gone",
+        "Delete the container, and make a new one.",
+    ))
 }
 
 /// Ends the reclaimer of a container whose processes are dead.

@@ -90,7 +90,7 @@ impl Explanation {
         syscall: Option<&str>,
     ) -> Result<()> {
         let policy = runtime.policy()?;
-        let decided = container::decide(runtime, &policy, ID, bundle, options).map_err(
+        let decided = container::decide(runtime, &policy, ID, bundle, options, |_, _| ()).map_err(
             |stopped| -> Error {
                 if let Some(choice) = stopped.choice {
                     self.relaxations = policy.relaxations(choice.tier, choice.backend);

@@ -53,7 +53,7 @@ fn node(device: &Device) -> Result<Node> {
 }
 
 /// Nothing, then what the bundle says, then the default devices, which always work.
-pub(super) fn rules(spec: &Spec) -> Vec<DeviceRule> {
+pub fn rules(spec: &Spec) -> Vec<DeviceRule> {
     let rule =
         |allow, kind: &str, major: Option<u32>, minor: Option<u32>, access: &str| DeviceRule {
             allow,

@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+pub use devices::rules as device_rules;
 pub use mounts::option_names;
 pub use process::ProcessPlan;
 pub use sysctl::namespace_of as sysctl_namespace;

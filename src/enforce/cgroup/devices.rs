@@ -149,6 +149,21 @@ impl DevicePolicy {
 }
 
 impl Cgroup {
+    /// The grants to read or write that the kernel lists and `rules` do not make. Only v1 lists any.
+    pub fn devices_beyond(&self, rules: &[DeviceRule]) -> Result<Option<Vec<String>>> {
+        let policy = DevicePolicy::reduce(rules)?;
+        let is_listed = !policy.allow_by_default && !self.rootless;
+        let Some(v1) = self.v1("devices").filter(|_| is_listed) else {
+            return Ok(None);
+        };
+        let granted: Vec<String> = policy.exceptions.iter().map(ToString::to_string).collect();
+        let list = files::read(&v1.path, "devices.list")?;
+        let is_extra = |line: &&str| !line.ends_with(" m") && !granted.iter().any(|it| it == line);
+        Ok(Some(
+            list.lines().filter(is_extra).map(String::from).collect(),
+        ))
+    }
+
     pub(super) fn restrict_devices(&self, policy: &DevicePolicy) -> Result<()> {
         if policy.allows_everything() {
             return Ok(());

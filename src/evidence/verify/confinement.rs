@@ -15,7 +15,7 @@ use crate::enforce::credentials::capability_names;
 use crate::enforce::namespaces::inode_of;
 use crate::error::{Context, Result};
 use crate::gate::Starter;
-use crate::plan::ProcessPlan;
+use crate::plan::{self, ProcessPlan};
 use crate::policy::RootUser;
 use crate::store::{Container, Record, Store};
 
@@ -183,6 +183,15 @@ fn native(
     if spec.creates(Mount) {
         checks.push(mounts::check(record, init.pid)?);
     }
+    if rules.is_some() {
+        let recorded = "only those that the bundle may use";
+        checks.push(
+            match record.cgroup.devices_beyond(&plan::device_rules(spec))? {
+                Some(extra) => Check::new("devices", recorded, extra),
+                None => Check::recorded("devices", recorded),
+            },
+        );
+    }
     Ok(checks)
 }
 
@@ -206,6 +215,9 @@ fn user(
         .as_ref()
         .is_none_or(|rules| rules.root_user == RootUser::Keep);
     each("user", recorded, bound, |process| {
+        if !keeps_root && process.ids("Groups").contains(&0) {
+            return Some("is in group 0".into());
+        }
         [("Uid", "uid_map", uid), ("Gid", "gid_map", gid)]
             .into_iter()
             .find_map(|(field, map, id)| {

@@ -9,7 +9,7 @@ use nix::unistd::Pid;
 use rustix::fs::{AtFlags, StatxFlags};
 
 use super::{Check, process};
-use crate::bundle::{ContainerPath, DEFAULT_DEVICES, Spec};
+use crate::bundle::{ContainerPath, DEFAULT_DEVICES, Mount, Spec};
 use crate::enforce::rootfs::Root;
 use crate::error::{Context, Result};
 use crate::store::Record;
@@ -18,7 +18,22 @@ use crate::store::Record;
 struct Entry {
     id: u64,
     point: PathBuf,
-    is_read_only: bool,
+    /// The mount's own options, such as `ro` and `nosuid`.
+    options: Vec<String>,
+}
+
+impl Entry {
+    fn has(&self, option: &str) -> bool {
+        self.options.iter().any(|it| it == option)
+    }
+
+    /// The restrictions that `mount` asks for, and that this no longer has.
+    fn lost<'a>(&'a self, mount: &'a Mount) -> impl Iterator<Item = String> + 'a {
+        let restrictions = ["nosuid", "nodev", "noexec"].into_iter();
+        restrictions
+            .filter(|option| mount.is_set(option, &option[2..]) && !self.has(option))
+            .map(|option| format!("{} has lost {option}", mount.destination))
+    }
 }
 
 struct Table {
@@ -68,7 +83,7 @@ fn entries(pid: Pid) -> Result<Vec<Entry>> {
         Some(Entry {
             id: fields[0].parse().ok()?,
             point: point.into(),
-            is_read_only: fields.get(5)?.starts_with("ro"),
+            options: fields.get(5)?.split(',').map(String::from).collect(),
         })
     };
     Ok(text.lines().filter_map(parse).collect())
@@ -117,10 +132,12 @@ impl Table {
                 .any(|later| path.is_within(later.destination.as_str()));
             match self.at(path)? {
                 _ if is_covered || is_masked(path) => {}
-                Found::Mount(top) if mount.is_read_only() => {
-                    faults.extend(self.writable_parts(top, mount.has_option("rro"), spec)?);
+                Found::Mount(top) => {
+                    faults.extend(top.lost(mount));
+                    if mount.is_read_only() {
+                        faults.extend(self.writable_parts(top, mount.has_option("rro"), spec)?);
+                    }
                 }
-                Found::Mount(_) => {}
                 _ => faults.push(format!("{path} is not mounted")),
             }
         }
@@ -132,7 +149,7 @@ impl Table {
             .filter(|path| !is_masked(path))
         {
             if let Found::Mount(entry) | Found::Inside(entry) = self.at(path)?
-                && !entry.is_read_only
+                && !entry.has("ro")
             {
                 faults.push(format!("{path} is writable"));
             }
@@ -163,7 +180,7 @@ impl Table {
             .entries
             .iter()
             .filter(is_part)
-            .filter(|entry| !entry.is_read_only);
+            .filter(|entry| !entry.has("ro"));
         Ok(writable
             .map(|entry| format!("{} is writable", entry.point.display()))
             .collect())

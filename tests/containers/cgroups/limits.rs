@@ -49,6 +49,17 @@ on! { [trusted]
         report.has(&[("forked", "40"), ("held", "64")]);
     }
 
+    fn a_reservation_is_set_or_said_to_have_no_effect(runtime) {
+        let container = runtime.create(&limited(Bundle::idle(), json!({"memory": {"reservation": 16 * MIB}})));
+        let is_set = container.cgroup_value("memory.soft_limit_in_bytes", "memory.low") == (16 * MIB).to_string();
+        let warning = "memory.reservation has no effect";
+        if is_set {
+            assert!(!container.io.stderr.text().contains(warning));
+        } else {
+            container.io.stderr.wait_for(warning);
+        }
+    }
+
     fn the_zeroes_that_docker_sends_are_no_limits(runtime) {
         let zeroes = json!({
             "memory": {"limit": 0, "swap": 0, "reservation": 0, "disableOOMKiller": false},
@@ -64,13 +75,12 @@ on! { [trusted]
 on! { [trusted, runc]
     fn each_resource_reaches_its_file(runtime) {
         let resources = json!({
-            "memory": {"limit": 64 * MIB, "swap": 96 * MIB, "reservation": 16 * MIB},
+            "memory": {"limit": 64 * MIB, "swap": 96 * MIB},
             "cpu": {"shares": 512, "quota": 900_000, "period": 500_000, "burst": 1000, "cpus": "0", "mems": "0"},
         });
         let container = runtime.create(&limited(Bundle::idle(), resources));
         for (v1, v2) in [
             (("memory.memsw.limit_in_bytes", 96 * MIB), ("memory.swap.max", 32 * MIB)),
-            (("memory.soft_limit_in_bytes", 16 * MIB), ("memory.low", 16 * MIB)),
             (("cpu.shares", 512), ("cpu.weight", 59)),
             (("cpu.cfs_burst_us", 1000), ("cpu.max.burst", 1000)),
             (("cpuset.cpus", 0), ("cpuset.cpus", 0)),

@@ -50,6 +50,13 @@ on! { [trusted, runc]
 }
 
 on! { [standard]
+    fn an_update_that_fails_half_way_is_undone_and_recorded(runtime) {
+        let container = runtime.start(&bundle());
+        container.update(json!({"pids": {"limit": 7}, "cpu": {"quota": 1}})).refused("standard", "invalid argument");
+        assert_eq!(container.pids_limit(), "40");
+        assert_eq!(runtime.audit().last().unwrap()["event"], "refusal");
+    }
+
     fn an_update_cannot_lift_the_tiers_cap(runtime) {
         let container = runtime.start(&bundle());
         for limit in [-1, 100_000] {

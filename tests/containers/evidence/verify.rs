@@ -137,12 +137,30 @@ on! { [standard]
         }
     }
 
-    fn a_dead_reclaimer_is_drift(runtime) {
+    fn a_lifted_mount_restriction_is_drift(runtime) {
+        let container = runtime.start(&Bundle::idle().volume("data", &["nosuid", "noexec"]));
+        as_root_inside(&container, "mount -o remount,bind,nosuid,exec none /data").run().ok();
+        assert_eq!(drift(&container, "mounts"), "/data has lost noexec");
+    }
+
+    fn a_device_granted_later_is_drift_where_the_kernel_lists_devices(runtime) {
+        let container = runtime.start(&Bundle::idle());
+        let report = findings(container.cmd("verify", &[]), 0);
+        let expected = if host::has_cgroup_v2() { "recorded" } else { "verified" };
+        assert_eq!(item(&report["checks"], "name", "devices")["result"], expected);
+        if !host::has_cgroup_v2() {
+            fs::write(host::cgroup_of(container.pid, "devices").join("devices.allow"), "c 60:9 r").unwrap();
+            assert_eq!(drift(&container, "devices"), "c 60:9 r");
+        }
+    }
+
+    fn a_dead_reclaimer_is_drift_and_ends_exec(runtime) {
         runtime.tier_policy("max_lifetime = \"1h\"");
         let container = runtime.start(&Bundle::idle());
         container.call("verify", &[]).ok();
         host::kill(lifetime::reclaimers(&container)[0], host::Signal::SIGKILL);
         assert_contains(&drift(&container, "max_lifetime"), "gone");
+        container.exec(["true"]).refused("standard", "reclaimer is gone");
     }
 
     fn verify_finds_the_engines_folders_and_tells_runcs_containers_apart(runtime) {

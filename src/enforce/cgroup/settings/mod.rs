@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use super::{Cgroup, Hierarchy, files};
 use crate::bundle::{BlockIo, Cpu, Memory, Resources};
 use crate::error::{Context, Result, bail, ensure};
+use crate::log;
 
 /// Whether the files may hold earlier limits, which constrain the order of writing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -201,6 +202,16 @@ impl Setting<'_> {
             ),
             (Err(Errno::BUSY), _) if file.ends_with("limit_in_bytes") => {
                 bail!("unable to set memory limit to {value}: more than that is in use")
+            }
+            (Ok(()), _) if file == "memory.soft_limit_in_bytes" => {
+                // Recent kernels take the value and drop it. None keeps more than was written.
+                let asked = value.parse::<u64>().ok();
+                if asked.is_some() && files::number::<u64>(folder, file) > asked {
+                    log::warn(
+                        "memory.reservation has no effect: this kernel ignores it on cgroup v1",
+                    );
+                }
+                Ok(())
             }
             (result, _) => result.with_context(|| files::writing(folder, file, value)),
         }
