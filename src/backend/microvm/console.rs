@@ -36,7 +36,8 @@ impl Console {
         Ok(self.0.try_clone()?.into())
     }
 
-    /// Adds the lines that say most about a failure: those up to a kernel panic, or else the last.
+    /// Adds the lines that say most about a failure: those from a kernel's oops on, those up to
+    /// its panic, or else the last.
     pub fn explain(&self, error: Error) -> Error {
         let mut bytes = vec![0; CAPACITY];
         let length = self.0.read_at(&mut bytes, 0).unwrap_or(0);
@@ -47,7 +48,10 @@ impl Console {
             .map(str::trim)
             .filter(|line| !line.is_empty())
             .collect();
-        if let Some(panic) = lines.iter().position(|line| line.contains("Kernel panic")) {
+        let first_with = |words| lines.iter().position(|line| line.contains(words));
+        if let Some(oops) = first_with("Oops") {
+            lines.truncate(oops + LINES_SHOWN);
+        } else if let Some(panic) = first_with("Kernel panic") {
             lines.truncate(panic + 1);
         }
         let shown = lines[lines.len().saturating_sub(LINES_SHOWN)..].join(" | ");

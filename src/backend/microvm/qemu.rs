@@ -98,8 +98,9 @@ impl Qemu<'_> {
                 // Hardening is slow to emulate, and emulation is no boundary to begin with.
                 kernel += " mitigations=off init_on_alloc=0";
                 // QEMU 7.2 gets cmpxchg16b wrong with one CPU, which crashes the kernel. With erms
-                // and fsrm, memory would be copied one emulated byte at a time.
-                "-accel tcg,tb-size=64 -cpu max,-cx16,-erms,-fsrm,-la57"
+                // and fsrm, memory would be copied one emulated byte at a time. With a thread for each
+                // CPU, one can run code that another has just patched, and the kernel panics.
+                "-accel tcg,thread=single,tb-size=64 -cpu max,-cx16,-erms,-fsrm,-la57"
             }
         };
         let mut words = format!(
