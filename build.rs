@@ -3,10 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-const SHADOWS: [(&str, &str); 3] = [
+const SHADOWS: [(&str, &str); 4] = [
     ("libc.so", "GROUP(-l:libc.a -l:libgcc_eh.a -l:libgcc.a)"),
     ("libgcc_s.so", "GROUP(-l:libgcc_eh.a -l:libgcc.a)"),
     ("libm.so", "INPUT(-l:libm.a)"),
+    // Only the unit tests ask for this one.
+    ("libseccomp.so", "INPUT(-l:libseccomp.a)"),
 ];
 
 /// Written by `benches/order/update`.

@@ -27,6 +27,6 @@ mod sys;
 mod units;
 
 /// Runs the command on this process's command line, and returns its exit status.
-pub fn main() -> std::process::ExitCode {
-    cli::main().into()
+pub fn main() -> u8 {
+    cli::main()
 }

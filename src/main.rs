@@ -1,3 +1,4 @@
-fn main() -> std::process::ExitCode {
-    stockade::main()
-}
+#![no_main]
+
+#[path = "sys/entry.rs"]
+mod entry;

@@ -12,6 +12,7 @@ use nix::unistd::Pid;
 
 use crate::bundle::{Process, Resources};
 use crate::enforce::cgroup::Stats;
+use crate::enforce::network::Upcoming;
 use crate::error::Result;
 use crate::gate::Gate;
 use crate::plan::{Plan, ProcessPlan};
@@ -27,6 +28,8 @@ pub struct Io {
     pub preserved: u32,
     /// More descriptors, which get the numbers after those.
     pub extra: Vec<OwnedFd>,
+    /// The new network namespace that the plan asks for, if it was begun early.
+    pub network: Option<Upcoming>,
 }
 
 /// A process that stands for the workload. It is a child of the caller, takes the workload's

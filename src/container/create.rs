@@ -8,13 +8,15 @@ use super::attach::{Attach, Attached};
 use super::decide::{Decided, Stopped, as_refusal, decide};
 use super::{Runtime, control, delete, lifetime};
 use crate::audit::{self, Entry, Event, Pod};
-use crate::bundle::{Bundle, Mount};
+use crate::backend::{Io, native};
+use crate::bundle::{Bundle, Mount, Spec};
+use crate::enforce::network::Upcoming;
 use crate::enforce::passwd::Passwd;
 use crate::enforce::rootfs::Root;
 use crate::error::{Context, Error, Result};
 use crate::gate::{Gate, Starter};
 use crate::plan::Plan;
-use crate::policy::{self, Policy};
+use crate::policy::{self, Choice, Policy};
 use crate::store::{Container, Folder, Record, RunOptions};
 use crate::{backend, host, log};
 
@@ -136,15 +138,22 @@ fn make(request: Create, is_direct: bool) -> Result<Made> {
             .is_some_and(|process| process.terminal),
     )?;
     let annotations = bundle.spec.annotations.clone();
-    let mut decided =
-        decide(runtime, policy, id, bundle, options).map_err(|Stopped { error, choice }| {
+    let mut network = None;
+    let head_start = |choice: &Choice, spec: &Spec| {
+        if !choice.backend.is_guest() {
+            network = native::begin_network(spec);
+        }
+    };
+    let mut decided = decide(runtime, policy, id, bundle, options, head_start).map_err(
+        |Stopped { error, choice }| {
             let mut entry = Entry::new(Event::Refusal, id);
             (entry.tier, entry.backend) =
                 choice.map(|choice| (choice.tier, choice.backend)).unzip();
             entry.pod = Pod::of(&annotations);
             entry.note_if_refused(&error, audit::path(&policy.audit_log).as_deref());
             error
-        })?;
+        },
+    )?;
     // The container's line is written last, so whatever acts outside it before then has to wait for
     // proof that there will be one.
     let record = &decided.record;
@@ -169,7 +178,10 @@ fn make(request: Create, is_direct: bool) -> Result<Made> {
     let plan = plan.and_then(|plan| container.save().map(|()| plan));
     let plan = plan.inspect_err(|_| container.folder.remove().unwrap_or_else(log::warn))?;
 
-    match bring_up(&container, &plan, attach, is_direct) {
+    let brought_up = bring_up(&container, &plan, attach, network, is_direct);
+    // Freeing it would copy pages that the child shares, while that waits at the gate.
+    std::mem::forget(plan);
+    match brought_up {
         Ok((attached, starter)) => Ok(Made {
             container,
             attached,
@@ -187,6 +199,7 @@ fn bring_up(
     container: &Container,
     plan: &Plan,
     attach: Attach,
+    network: Option<Upcoming>,
     is_direct: bool,
 ) -> Result<(Attached, Option<Starter>)> {
     let record = &container.record;
@@ -203,7 +216,7 @@ fn bring_up(
         record,
         &plan.process,
         "standard",
-        |io| backend.create(container, plan, io, gate),
+        |io| backend.create(container, plan, Io { network, ..io }, gate),
         || {
             lifetime::enforce(container)?;
             let mut entry = Entry::about(Event::Create, record);

@@ -28,12 +28,14 @@ pub struct Stopped {
     pub choice: Option<Box<Choice>>,
 }
 
+/// `on_choice` hears of the tier and the backend as soon as they are known.
 pub fn decide(
     runtime: &Runtime,
     policy: &Policy,
     id: &str,
     mut bundle: Bundle,
     options: RunOptions,
+    on_choice: impl FnOnce(&Choice, &Spec),
 ) -> Result<Decided, Stopped> {
     let early = |error| Stopped {
         error,
@@ -41,6 +43,7 @@ pub fn decide(
     };
     let (joins, inodes) = joins::gather(&runtime.store, &mut bundle.spec).map_err(early)?;
     let choice = policy::choose(policy, &runtime.handler, &bundle.spec, &joins).map_err(early)?;
+    on_choice(&choice, &bundle.spec);
     let inputs = Inputs {
         runtime,
         policy,

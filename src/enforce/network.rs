@@ -1,17 +1,46 @@
 //! What the runtime itself does in a container's network namespace.
 
 use std::collections::BTreeMap;
+use std::path::Path;
+use std::thread::JoinHandle;
 
+use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{Pid, getpid};
 
 use super::namespaces::Handle;
 use super::netlink::{Body, Netlink};
 use crate::bundle::{NamespaceKind, NetDevice};
 use crate::error::{Context, Result};
+use crate::sys;
 
 const LINK_SIZE: usize = 16;
 const ADDRESS_SIZE: usize = 8;
 const LOOPBACK_INDEX: u32 = 1;
+
+/// A new network namespace that a thread is making. No step of a start takes the kernel longer, and
+/// this way it runs beside the runtime's own work.
+#[derive(Debug)]
+pub struct Upcoming(JoinHandle<Result<Handle>>);
+
+impl Upcoming {
+    pub fn begin() -> Option<Self> {
+        let make = || {
+            unshare(CloneFlags::CLONE_NEWNET)?;
+            raise_loopback()?;
+            Handle::open(
+                NamespaceKind::Network,
+                Path::new("/proc/thread-self/ns/net"),
+            )
+        };
+        sys::thread::spawn_elsewhere(make).map(Self)
+    }
+
+    /// Ends the thread. After a failure, the container's process has to make the namespace itself,
+    /// and reports what stops it.
+    pub fn finish(self) -> Option<Handle> {
+        self.0.join().ok()?.ok()
+    }
+}
 
 /// Brings up the loopback device of the caller's namespace.
 pub fn raise_loopback() -> Result<()> {

@@ -74,7 +74,7 @@ impl Container {
         )
     }
 
-    /// Records the first process, or the monitor. Do it before that process may do anything.
+    /// Records the first process, or the monitor. Do it before that process may pass its gate.
     pub fn set_init(&self, pid: Pid) -> Result<()> {
         self.folder
             .write(INIT, &serde_json::to_vec(&ProcessId::of(pid)?)?, 0o600)

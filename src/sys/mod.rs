@@ -10,3 +10,4 @@ pub mod process;
 pub mod seccomp;
 pub mod tap;
 pub mod task;
+pub mod thread;

@@ -25,7 +25,8 @@ on! {
         runtime.run_cmd(&bundle, &[]).under(strace).run().ok();
 
         let traces: Vec<String> = host::entries(&traces).iter().map(host::read).collect();
-        assert_eq!(traces.len(), 2, "a start is the runtime and one child");
+        let threads = traces.concat().matches("CLONE_THREAD").count().min(1);
+        assert_eq!(traces.len(), 2 + threads, "a start is the runtime and one child");
         assert!(traces.iter().any(|trace| trace.contains("seccomp(SECCOMP_SET_MODE_FILTER")));
         let calls = traces.iter().flat_map(|trace| {
             trace.lines().take_while(|line| !line.starts_with("execve(\"/bin/true\""))

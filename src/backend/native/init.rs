@@ -74,13 +74,14 @@ impl Init<'_> {
         if namespaces.has(User) {
             self.become_namespace_root()?;
         }
-        namespaces.unshare(&[Mount, Network, Ipc, Uts])?;
+        namespaces.unshare(&[Mount, Ipc, Uts])?;
+        if namespaces.creates(Network) && joined.iter().all(|handle| handle.kind != Network) {
+            namespaces.unshare(&[Network])?;
+            network::raise_loopback()?;
+        }
         if self.launch.forks_twice() {
             namespaces.unshare(&[Pid])?;
             child.continue_in_sibling()?;
-        }
-        if namespaces.creates(Network) {
-            network::raise_loopback()?;
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ use crate::backend::{Io, Spawned};
 use crate::bundle::NamespaceKind;
 use crate::enforce::cgroup::Cgroup;
 use crate::enforce::namespaces::Handle;
-use crate::enforce::network;
+use crate::enforce::network::{self, Upcoming};
 use crate::enforce::rootfs::{Root, Rootfs, Source, open_source, set_idmap};
 use crate::error::{Context, Result};
 use crate::gate::Gate;
@@ -26,7 +26,6 @@ use crate::plan::Plan;
 pub enum Placing<'a> {
     /// Make this cgroup, with the plan's resources.
     Make(&'a Cgroup),
-
     /// Stay in the caller's.
     Inherit,
 }
@@ -40,7 +39,7 @@ impl<'a> Placing<'a> {
     }
 }
 
-/// The caller must have a single thread, and run from a protected binary.
+/// The caller must have no thread but that of `Io::network`, and run from a protected binary.
 pub struct Launch<'a> {
     pub plan: &'a Plan,
     pub placing: Placing<'a>,
@@ -53,7 +52,7 @@ pub struct Launch<'a> {
     /// Whether a failed `execve` goes to the gate. Otherwise it goes to the container's standard
     /// error and ends it with status 255, as under runc.
     pub reports_exec_failure: bool,
-    /// Gets the process's pid before the process may go on.
+    /// Gets the process's pid before any of its requests is served.
     pub on_fork: &'a dyn Fn(Pid) -> Result<()>,
 }
 
@@ -72,14 +71,15 @@ impl<'a> Launch<'a> {
     }
 
     /// Returns once the process is fully confined and waits at the gate.
-    pub fn spawn(&self, io: Io, gate: Gate) -> Result<Spawned> {
+    pub fn spawn(&self, mut io: Io, gate: Gate) -> Result<Spawned> {
         let plan = self.plan;
-        let joined = plan.namespaces.open_joined()?;
+        let mut joined = plan.namespaces.open_joined()?;
         let folder = match self.placing {
             Placing::Make(cgroup) => cgroup.prepare(&plan.resources)?,
-
             Placing::Inherit => None,
         };
+        // From here on there is one thread again.
+        joined.extend(io.network.take().and_then(Upcoming::finish));
         let mut flags = CloneFlags::empty();
         flags.set(
             CloneFlags::CLONE_NEWPID,
@@ -91,11 +91,11 @@ impl<'a> Launch<'a> {
 
         // Meanwhile the child makes its namespaces and mounts.
         let first = supervisor.pid()?;
+        self.place(first)?;
+        supervisor.channel.answer(None)?;
         if !self.forks_twice() {
             (self.on_fork)(first)?;
         }
-        self.place(first)?;
-        supervisor.channel.answer(None)?;
         let subject = self
             .subject
             .map(|subject| (subject, ContainerState::Creating, None));
@@ -130,7 +130,6 @@ impl<'a> Launch<'a> {
                 }
                 Ok(())
             }
-
             Placing::Inherit => Ok(()),
         }
     }

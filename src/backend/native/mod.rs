@@ -22,7 +22,8 @@ pub use entry::Entry;
 pub use launch::{Launch, Placing};
 
 use super::{Backend, Exec, Io, Spawned};
-use crate::bundle::NamespaceKind;
+use crate::bundle::{NamespaceKind, Spec};
+use crate::enforce::network::Upcoming;
 use crate::error::{Context, Result};
 use crate::gate::Gate;
 use crate::plan::Plan;
@@ -111,6 +112,13 @@ impl Backend for Native {
         }
         Ok(())
     }
+}
+
+/// A network namespace belongs to the user namespace of its maker, so a container with one of its
+/// own has to make it there.
+pub fn begin_network(spec: &Spec) -> Option<Upcoming> {
+    let is_possible = spec.namespace(NamespaceKind::User).is_none();
+    (is_possible && spec.creates(NamespaceKind::Network)).then(Upcoming::begin)?
 }
 
 fn keyring(record: &Record) -> Option<CString> {
