@@ -28,6 +28,7 @@ pub struct Gate {
 pub struct Starter {
     start: File,
     report: File,
+    is_released: bool,
 }
 
 impl Gate {
@@ -38,6 +39,7 @@ impl Gate {
         let starter = Starter {
             start: start.into(),
             report: outcome.into(),
+            is_released: false,
         };
         Ok((
             Self {
@@ -112,17 +114,29 @@ impl Starter {
             Err(Errno::NOENT) => return Ok(None),
             result => result.with_context(|| format!("open {REPORT}"))?,
         };
-        Ok(Some(Self { start, report }))
+        Ok(Some(Self {
+            start,
+            report,
+            is_released: false,
+        }))
+    }
+
+    /// Lets the process through, and does not wait for the outcome.
+    pub fn release(&mut self) -> Result<()> {
+        if !self.is_released {
+            self.is_released = match (&self.start).write_all(&[0]) {
+                // It has died, and may have said why. After any other failure it still waits.
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => false,
+                written => written.map(|()| true).context("start the container")?,
+            };
+        }
+        Ok(())
     }
 
     /// Returns once the workload has been executed, or with the reason why it was not.
-    pub fn start(self) -> Result<()> {
+    pub fn start(mut self) -> Result<()> {
+        self.release()?;
         rustix::fs::fcntl_setfl(&self.report, OFlags::empty()).context("wait for the container")?;
-        let opened = match (&self.start).write_all(&[0]) {
-            // It has died, and may have said why. After any other failure it still waits.
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => false,
-            written => written.map(|()| true).context("start the container")?,
-        };
         let mut report = Vec::new();
         (&self.report)
             .take(libc::PIPE_BUF as u64)
@@ -131,7 +145,10 @@ impl Starter {
         if !report.is_empty() {
             return Err(serde_json::from_slice(&report).context("read the container's report")?);
         }
-        ensure!(opened, "the container's process died before it was started");
+        ensure!(
+            self.is_released,
+            "the container's process died before it was started"
+        );
         Ok(())
     }
 }

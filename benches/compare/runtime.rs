@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Instant;
 use std::{env, io};
@@ -37,7 +38,7 @@ impl Runtime {
         Self::new(
             &format!("stockade {tier}"),
             "stockade",
-            Path::new(&built),
+            &install(Path::new(&built))?,
             &["--tier", tier],
         )
     }
@@ -111,6 +112,20 @@ impl Runtime {
         let text = succeed(Command::new(&self.program).arg("--version"))?;
         Ok(text.lines().next().unwrap_or_default().into())
     }
+}
+
+/// A copy beside the original, as installing makes one. The linker writes a page at a time, which
+/// leaves its file cached in pieces that are slower to map than those of any installed program.
+fn install(built: &Path) -> Result<PathBuf> {
+    static COPY: OnceLock<PathBuf> = OnceLock::new();
+    let copy = built.with_file_name("installed/stockade");
+    if COPY.get().is_none() {
+        // The test VM sees the checkout read-only.
+        if succeed(Command::new("install").arg("-D").args([built, &copy])).is_err() {
+            return Ok(built.into());
+        }
+    }
+    Ok(COPY.get_or_init(|| copy).clone())
 }
 
 /// Milliseconds from before the spawn to after the exit. A failure is an error, never a sample.

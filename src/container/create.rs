@@ -56,7 +56,7 @@ impl Outcome {
     }
 }
 
-/// A container that waits at its gate, with its folder still locked.
+/// A container that is at its gate, with its folder still locked.
 struct Made {
     container: Container,
     attached: Attached,
@@ -178,10 +178,7 @@ fn make(request: Create, is_direct: bool) -> Result<Made> {
     let plan = plan.and_then(|plan| container.save().map(|()| plan));
     let plan = plan.inspect_err(|_| container.folder.remove().unwrap_or_else(log::warn))?;
 
-    let brought_up = bring_up(&container, &plan, attach, network, is_direct);
-    // Freeing it would copy pages that the child shares, while that waits at the gate.
-    std::mem::forget(plan);
-    match brought_up {
+    match bring_up(&container, &plan, attach, network, is_direct) {
         Ok((attached, starter)) => Ok(Made {
             container,
             attached,
@@ -207,7 +204,7 @@ fn bring_up(
     if let (Some(group), Some(rdt)) = (&record.resctrl, &record.spec.linux.intel_rdt) {
         group.create(rdt)?;
     }
-    let (gate, starter) = match is_direct {
+    let (gate, mut starter) = match is_direct {
         true => Gate::direct().map(|(gate, starter)| (gate, Some(starter)))?,
         false => (Gate::in_folder(container.folder.as_fd())?, None),
     };
@@ -224,8 +221,10 @@ fn bring_up(
             entry.require(record.audit_log.as_deref())
         },
     )?;
-    if !is_direct {
-        Gate::publish(container.folder.as_fd())?;
+    match &mut starter {
+        // The workload need not wait for our way back. After a failure, `start` tries again.
+        Some(starter) => drop(starter.release()),
+        None => Gate::publish(container.folder.as_fd())?,
     }
     Ok((attached, starter))
 }

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::fd::AsRawFd;
-use std::path::{Path, PathBuf};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Component, Path, PathBuf};
 
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
 
 use crate::bundle::Spec;
@@ -113,11 +113,31 @@ fn identity_of(stat: &Stat) -> Identity {
     (stat.st_dev, stat.st_ino)
 }
 
+/// A handle to what `path` leads to, and the path that leads there with no link.
+fn locate(path: &Path) -> Result<Option<(OwnedFd, PathBuf)>> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let open = |resolve| rustix::fs::openat2(CWD, path, flags, Mode::empty(), resolve);
+    let is_plain = path.is_absolute() && path.components().all(|it| it != Component::ParentDir);
+    // Most paths are their own answer, and asking `/proc` is slow.
+    let (opened, is_real) = match open(ResolveFlags::NO_SYMLINKS) {
+        Err(Errno::LOOP) => (open(ResolveFlags::empty()), false),
+        opened => (opened, is_plain),
+    };
+    let handle = match opened {
+        Err(Errno::NOENT) => return Ok(None),
+        handle => handle?,
+    };
+    let real = match is_real {
+        true => path.components().collect(),
+        false => fs::read_link(format!("/proc/self/fd/{}", handle.as_raw_fd()))?,
+    };
+    Ok(Some((handle, real)))
+}
+
 fn examine(path: &Path, with_filesystem: bool) -> Result<Option<(HostFile, Identity)>> {
     let examine = || -> Result<_> {
-        let handle = match rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
-            Err(Errno::NOENT) => return Ok(None),
-            handle => handle?,
+        let Some((handle, real)) = locate(path)? else {
+            return Ok(None);
         };
         let stat = rustix::fs::fstat(&handle)?;
         let kind = FileType::from_raw_mode(stat.st_mode);
@@ -137,7 +157,7 @@ fn examine(path: &Path, with_filesystem: bool) -> Result<Option<(HostFile, Ident
             entry.is_ok_and(|entry| FileType::from_raw_mode(entry.st_mode).is_socket())
         };
         let file = HostFile {
-            real: fs::read_link(format!("/proc/self/fd/{}", handle.as_raw_fd()))?,
+            real,
             aliases: kernel.map(|(_, usual)| usual.into()).collect(),
             device: (kind.is_char_device() || kind.is_block_device()).then_some(DeviceId {
                 block: kind.is_block_device(),

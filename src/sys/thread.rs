@@ -13,6 +13,9 @@ pub fn spawn_elsewhere<T: Send + 'static>(work: fn() -> T) -> Option<JoinHandle<
     others.unset(sched_getcpu());
     (others.count() > 0).then_some(())?;
 
+    // SAFETY: no pointers are passed. A second arena would cost more to map than it could save.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+
     let placing = Arc::new(Mutex::new(()));
     let (placed, _until_placed) = (placing.clone(), placing.lock());
     let outliving_the_move = move || (work(), drop(placed.lock())).0;
