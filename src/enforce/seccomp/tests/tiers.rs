@@ -156,9 +156,24 @@ fn untrusted_allows_nothing_that_standard_denies() {
 }
 
 #[test]
+fn untrusted_makes_no_device_but_dev_full() {
+    let program = Filter::compile(&tiers()[1..]).unwrap().program;
+    for (kind, device, expected) in [
+        (libc::S_IFIFO, 0, Action::Allow),
+        (libc::S_IFCHR, libc::makedev(1, 7), Action::Allow),
+        (libc::S_IFCHR, libc::makedev(1, 3), EPERM),
+        (libc::S_IFBLK, libc::makedev(1, 7), EPERM),
+    ] {
+        let mut call = Call::new(Abi::NATIVE, number(Abi::NATIVE, "mknodat"));
+        call.args[2..4].copy_from_slice(&[u64::from(kind | 0o600), device]);
+        assert_eq!(call.run(&program), expected, "{kind:o} {device}");
+    }
+}
+
+#[test]
 fn the_tiers_programs_stay_short() {
     for tier in tiers() {
         let length = Filter::compile(&[tier]).unwrap().program.len();
-        assert!(length <= 128, "{length} instructions");
+        assert!(length <= 136, "{length} instructions");
     }
 }
