@@ -4,6 +4,7 @@ use std::os::unix::thread::JoinHandleExt;
 use std::sync::{Arc, Mutex};
 use std::thread::{Builder, JoinHandle};
 
+use nix::sys::signal::{SigSet, SigmaskHow};
 use rustix::thread::{sched_getaffinity, sched_getcpu};
 
 /// Runs `work` on another CPU, or returns `None` if there is none or no thread can be made. Left to
@@ -19,7 +20,14 @@ pub fn spawn_elsewhere<T: Send + 'static>(work: fn() -> T) -> Option<JoinHandle<
     let placing = Arc::new(Mutex::new(()));
     let (placed, _until_placed) = (placing.clone(), placing.lock());
     let outliving_the_move = move || (work(), drop(placed.lock())).0;
-    let thread = Builder::new().spawn(outliving_the_move).ok()?;
+    // It inherits the mask, and must not take a signal that the caller comes to wait for.
+    let mask = SigSet::all()
+        .thread_swap_mask(SigmaskHow::SIG_SETMASK)
+        .ok()?;
+    let thread = Builder::new().spawn(outliving_the_move);
+    // With valid arguments this can't fail.
+    let _ = mask.thread_set_mask();
+    let thread = thread.ok()?;
     // SAFETY: the thread can't end before the lock is released, so its handle is valid. `others`
     // wraps a `cpu_set_t`, of which only the given size is read. After a failure it runs unmoved.
     unsafe {

@@ -91,10 +91,17 @@ impl<'a> Launch<'a> {
 
         // Meanwhile the child makes its namespaces and mounts.
         let first = supervisor.pid()?;
-        self.place(first)?;
-        supervisor.channel.answer(None)?;
-        if !self.forks_twice() {
-            (self.on_fork)(first)?;
+        let announce = || match self.forks_twice() {
+            true => Ok(()),
+            false => (self.on_fork)(first),
+        };
+        let admit = || {
+            self.place(first)
+                .and_then(|()| supervisor.channel.answer(None))
+        };
+        match self.may_run_ahead() {
+            true => admit().and_then(|()| announce())?,
+            false => announce().and_then(|()| admit())?,
         }
         let subject = self
             .subject
@@ -119,6 +126,14 @@ impl<'a> Launch<'a> {
             !subject.hooks.prestart.is_empty() || !subject.hooks.create_runtime.is_empty()
         };
         self.subject.is_some_and(has_hooks) || !self.plan.net_devices.is_empty()
+    }
+
+    /// Whether the child may go on before its pid is recorded: a cgroup finds it after a crash, and
+    /// it runs no hook that could ask for the pid.
+    fn may_run_ahead(&self) -> bool {
+        let is_findable = |cgroup: &Cgroup| !cgroup.hierarchies().is_empty();
+        let has_hooks = |subject: Subject| !subject.hooks.create_container.is_empty();
+        self.placing.cgroup().is_some_and(is_findable) && !self.subject.is_some_and(has_hooks)
     }
 
     fn place(&self, pid: Pid) -> Result<()> {
