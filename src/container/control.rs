@@ -135,11 +135,14 @@ pub fn update(
     }
     let backend = backend::of(&record.decision)?;
     if let Err(error) = backend.update(&container, &changes) {
-        // The kernel may have taken some of the values, and the log has the line already.
-        let before = record.spec.linux.resources.limits();
-        backend
-            .update(&container, &before)
-            .unwrap_or_else(log::debug);
+        // A cgroup puts its own values back, but a guest may have taken its share of the new ones.
+        if record.decision.choice.backend.is_guest() {
+            let before = record.spec.linux.resources.limits();
+            backend
+                .update(&container, &before)
+                .unwrap_or_else(log::warn);
+        }
+        // The log has the line for the update already.
         return Err(refuse(record, error.with_kind(Kind::Unenforceable)));
     }
     container.record.spec.linux.resources.merge(&changes);

@@ -73,7 +73,7 @@ impl Cgroup {
         self.enable_controllers(changes)?;
         let settings = self.settings(changes, Moment::InUse)?;
         // The kernel judges first, so that systemd never remembers a value that was refused.
-        settings::write(&settings)?;
+        settings::write_or_undo(&settings)?;
         let Some(scope) = &self.scope else {
             return Ok(());
         };

@@ -52,8 +52,11 @@ on! { [trusted, runc]
 on! { [standard]
     fn an_update_that_fails_half_way_is_undone_and_recorded(runtime) {
         let container = runtime.start(&bundle());
-        container.update(json!({"pids": {"limit": 7}, "cpu": {"quota": 1}})).refused("standard", "invalid argument");
-        assert_eq!(container.pids_limit(), "40");
+        let weight = || container.cgroup_value("cpu.shares", "cpu.weight");
+        let unset = weight();
+        let changes = json!({"pids": {"limit": 7}, "cpu": {"shares": 77, "quota": 1}});
+        container.update(changes).refused("standard", "invalid argument");
+        assert_eq!((&*container.pids_limit(), weight()), ("40", unset));
         assert_eq!(runtime.audit().last().unwrap()["event"], "refusal");
     }
 

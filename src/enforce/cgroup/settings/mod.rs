@@ -181,6 +181,26 @@ pub fn write(settings: &[Setting]) -> Result<()> {
     settings.iter().try_for_each(Setting::write)
 }
 
+/// Like [`write`], but after a failure each file that holds a single value gets its old one back.
+pub fn write_or_undo(settings: &[Setting]) -> Result<()> {
+    let mut written = Vec::new();
+    let result = settings.iter().try_for_each(|setting| {
+        let old = files::try_read(setting.folder, &setting.file).ok();
+        setting.write()?;
+        written.extend(
+            old.filter(|old| old.lines().count() == 1)
+                .map(|old| (setting, old)),
+        );
+        Ok(())
+    });
+    if result.is_err() {
+        for (Setting { folder, file, .. }, old) in written.into_iter().rev() {
+            files::write(folder, file, &old).unwrap_or_else(log::warn);
+        }
+    }
+    result
+}
+
 impl Setting<'_> {
     fn write(&self) -> Result<()> {
         let Self {
