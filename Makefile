@@ -106,5 +106,5 @@ dist: build
 test-packages:
 	scripts/setup test
 	cargo install --locked --force --target-dir target --root target/cargo-install --git "file://$(CURDIR)" stockade
-	$(MAKE) dist
-	integration/tests/packages target/dist target/cargo-install
+	$(MAKE) dist guest-image install DESTDIR=target/staged PREFIX=/usr/local
+	integration/tests/packages target/dist target/cargo-install target/staged
