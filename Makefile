@@ -101,10 +101,11 @@ dist: build
 	rm -rf target/dist
 	scripts/dist target/release/stockade target/dist
 
-# `cargo install` builds the last commit. It shares the compiled dependencies and overwrites
-# target/release/stockade, so it comes before `dist`, which puts this tree's binary back.
+# `cargo install` builds the last commit. It shares the compiled dependencies, and would take an
+# earlier build of this tree for its own.
 test-packages:
 	scripts/setup test
+	cargo clean --release --package stockade
 	cargo install --locked --force --target-dir target --root target/cargo-install --git "file://$(CURDIR)" stockade
 	$(MAKE) dist guest-image install DESTDIR=target/staged PREFIX=/usr/local
 	integration/tests/packages target/dist target/cargo-install target/staged
