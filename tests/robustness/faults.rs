@@ -2,6 +2,7 @@
 //! not run, and `delete --force` leaves nothing.
 
 use std::fs;
+use std::time::{Duration, Instant};
 
 use crate::injector::{Fault, at_each_step};
 use crate::support::*;
@@ -11,7 +12,7 @@ const NAMESPACES: [&str; 6] = ["mnt", "pid", "net", "ipc", "uts", "user"];
 /// Shows every layer from the inside. Only Landlock keeps it out of descriptor 3, a host folder.
 const REPORT: &str = "probe report descriptors ids capabilities process limits signals mounts
     probe try io_uring userns write:/volume/file read_at:3/config.json 2>&1
-    cat /proc/self/cgroup; ls -l /proc/self/ns; echo end";
+    cat /proc/self/cgroup; ls -l /proc/self/ns; echo end; echo end >&2";
 
 fn bundle() -> Bundle {
     let files = json!({"type": "RLIMIT_NOFILE", "soft": 100, "hard": 200});
@@ -125,8 +126,14 @@ impl<'a> Trial<'a> {
 }
 
 fn await_report(reporter: &Running, pid: u32) {
+    // A monitor that can't write a stream gives it up, and then only the other one ends.
+    let mut over = None;
     wait_until("the workload has reported or died", || {
-        reporter.stdout.text().ends_with("end\n") || !host::is_alive(pid)
+        if reporter.stderr.text().contains("end\n") {
+            over.get_or_insert_with(Instant::now);
+        }
+        let is_lost = over.is_some_and(|since| since.elapsed() > Duration::from_secs(10));
+        reporter.stdout.text().ends_with("end\n") || is_lost || !host::is_alive(pid)
     });
 }
 

@@ -14,7 +14,7 @@ use crate::bundle::{ContainerPath, Mount};
 use crate::enforce::cgroup::Hierarchy;
 use crate::enforce::rootfs::{self, Flags, Host, Root, Rootfs, Source, Switch, What};
 use crate::error::{Context, Result, bail};
-use crate::gate::Gate;
+use crate::gate::{Gate, Starter};
 use crate::plan::{Plan, ProcessPlan};
 use crate::sys::mount::{Attributes, set_attributes};
 use crate::{host, sys};
@@ -248,7 +248,11 @@ fn find_program(root: &Root, process: &ProcessPlan) -> Result<()> {
         process.credentials.assume(false)?;
         process.program.find().map(drop)
     };
-    let child = move || {
+    let mut starter = Some(starter);
+    let child = || {
+        // With this copy closed, the child notices if the monitor dies.
+        starter = None;
+        let gate = gate;
         gate.wait()
             .and_then(|()| look())
             .map_err(|error| gate.fail(&error))
@@ -257,7 +261,7 @@ fn find_program(root: &Root, process: &ProcessPlan) -> Result<()> {
     };
     let pid =
         sys::process::clone(CloneFlags::empty(), None, child).context("look for the program")?;
-    let found = starter.start();
+    let found = starter.context("lost the gate").and_then(Starter::start);
     host::wait(pid)?;
     found
 }

@@ -51,7 +51,7 @@ impl Cgroup {
 
     fn empty(&self, anchor: &Hierarchy) -> Result<()> {
         let emptied = files::eventually(|| {
-            let empty = self.pids()?.is_empty() && !is_populated(anchor);
+            let empty = self.pids()?.is_empty() && !is_populated(anchor)?;
             if !empty {
                 self.kill_all(libc::SIGKILL)?;
             }
@@ -65,9 +65,12 @@ impl Cgroup {
 
 /// v2 stops listing a process while its last threads are still exiting. v1 goes on listing it, and
 /// there it would pass for somebody else's.
-fn is_populated(anchor: &Hierarchy) -> bool {
-    let events = files::try_read(&anchor.path, "cgroup.events");
-    events.is_ok_and(|events| files::field(&events, "populated") == Some(1))
+fn is_populated(anchor: &Hierarchy) -> Result<bool> {
+    match files::try_read(&anchor.path, "cgroup.events") {
+        Err(Errno::NOENT | Errno::NODEV) => Ok(false),
+        events => (events.map(|events| files::field(&events, "populated") == Some(1)))
+            .with_context(|| format!("examine the cgroup {}", anchor.path.display())),
+    }
 }
 
 /// A dying process is no longer listed, but keeps its cgroup busy for a moment.
