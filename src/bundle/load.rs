@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use super::{Process, Resources, Spec, json};
+use super::{ContainerPath, Process, Resources, Spec, json};
 use crate::error::{Context, Result, bail, ensure};
 use crate::input::{self, MIB};
 
@@ -40,12 +40,16 @@ impl Spec {
         let mut spec: Self = json::parse(text)?;
         spec.validate()?;
         spec.root.path = bundle.join(&spec.root.path);
-        for mount in spec
-            .mounts
-            .iter_mut()
-            .filter(|mount| mount.is_bind() && !mount.source.is_empty())
-        {
-            mount.source = bundle.join(&mount.source).to_string_lossy().into();
+        let root = ContainerPath::new(&spec.root.path.to_string_lossy());
+        for mount in &mut spec.mounts {
+            if mount.is_bind() && !mount.source.is_empty() {
+                mount.source = bundle.join(&mount.source).to_string_lossy().into();
+            }
+            // runc also takes a destination by its path on the host.
+            if mount.destination.is_within(root.as_str()) {
+                let inside = &mount.destination.as_str()[root.as_str().len()..];
+                mount.destination = ContainerPath::new(inside);
+            }
         }
         Ok(spec)
     }

@@ -7,13 +7,10 @@ use super::{Status, delete, status};
 use crate::audit::{Entry, Event};
 use crate::bundle::{IntelRdt, NamespaceKind, Resources};
 use crate::error::{Context, Kind, Result, bail, ensure};
-use crate::gate::Starter;
+use crate::gate::{ENDING_SIGNALS, Starter};
 use crate::hooks::Stage;
 use crate::store::{Container, Store};
 use crate::{backend, log};
-
-/// Signals that end a process which has no handler, unless it is the first of a pid namespace.
-const ENDING_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
 
 pub fn start(store: &Store, id: &str) -> Result<()> {
     let container = store.lock(id)?;

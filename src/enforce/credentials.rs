@@ -107,11 +107,16 @@ impl Credentials {
                 wanted.inheritable & !inheritable,
                 "can't make capabilities inheritable",
             ),
-            (wanted.ambient & !ambient, "can't raise ambient capability"),
         ];
         let warnings = shortfalls.into_iter().filter(|(mask, _)| *mask != 0);
+        let unraised = capability_names(wanted.ambient & !ambient).into_iter();
         Ok(warnings
             .map(|(mask, why)| format!("{why} {}", capability_names(mask).join(", ")))
+            .chain(unraised.map(|name| {
+                format!(
+                    "can't raise ambient capability {name}: it has to be permitted and inheritable"
+                )
+            }))
             .collect())
     }
 

@@ -7,6 +7,7 @@ use std::ptr;
 
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
+use nix::sys::signal::{SigHandler, Signal};
 use nix::unistd::Pid;
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
@@ -102,6 +103,19 @@ pub fn reset_signal(signal: i32) -> io::Result<()> {
         )
     };
     Ok(Errno::result(result).map(drop)?)
+}
+
+/// Makes each of `signals` end the process, as the default action does in any process but the first
+/// of a pid namespace. `execve` undoes it.
+pub fn exit_on(signals: &[i32]) -> io::Result<()> {
+    extern "C" fn end(signal: libc::c_int) {
+        exit(128 + signal as u8)
+    }
+    for &signal in signals {
+        // SAFETY: the handler calls only `_exit`, which is async-signal-safe.
+        unsafe { nix::sys::signal::signal(Signal::try_from(signal)?, SigHandler::Handler(end)) }?;
+    }
+    Ok(())
 }
 
 /// Unblocks every signal and gives it its default action. Both would survive `execve`.

@@ -10,10 +10,7 @@ use rustix::io::retry_on_intr;
 use super::Guest;
 use super::stdio::Pump;
 use crate::error::{Context, Result};
-use crate::gate::Gate;
-
-/// These end a container that has not started, as they would end any process.
-const FATAL: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+use crate::gate::{ENDING_SIGNALS, Gate};
 
 pub(super) struct Watch {
     pumps: Vec<Pump>,
@@ -56,7 +53,7 @@ impl Watch {
                 return Ok(Some(128 + libc::SIGKILL as u8));
             }
             let signal = self.next_signal()?.ssi_signo as i32;
-            if FATAL.contains(&signal) {
+            if ENDING_SIGNALS.contains(&signal) {
                 return Ok(Some(128 + signal as u8));
             }
         }
@@ -107,7 +104,7 @@ impl Watch {
             if !polled[0].revents().is_empty() {
                 return Ok(true);
             }
-            if FATAL.contains(&(self.next_signal()?.ssi_signo as i32)) {
+            if ENDING_SIGNALS.contains(&(self.next_signal()?.ssi_signo as i32)) {
                 return Ok(false);
             }
         }

@@ -21,7 +21,7 @@ use crate::enforce::rootfs::Root;
 use crate::enforce::terminal::Terminal;
 use crate::enforce::{credentials, landlock, rlimits};
 use crate::error::{Context, Error, Kind, Result};
-use crate::gate::Gate;
+use crate::gate::{ENDING_SIGNALS, Gate};
 use crate::hooks::{Stage, Subject};
 use crate::plan::ProcessPlan;
 use crate::{host, sys};
@@ -80,6 +80,7 @@ fn seal(
 ) -> Result<()> {
     shed_descriptors(channel, gate, io).context("close the runtime's descriptors")?;
     sys::process::reset_signals().context("reset the signals")?;
+    sys::process::exit_on(&ENDING_SIGNALS).context("catch the signals that end the wait")?;
     if ending.dies_with_caller {
         // A change of user clears this, so it comes afterwards.
         prctl::set_pdeathsig(Signal::SIGKILL).context("tie the process to its caller")?;

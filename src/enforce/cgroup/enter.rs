@@ -76,11 +76,9 @@ impl Cgroup {
         for (hierarchy, top) in self.hierarchies.iter_mut().zip(&container.hierarchies) {
             if controller.is_empty() || hierarchy.is_v1_of(controller) {
                 hierarchy.path = top.path.join(path);
-                hierarchy.path.metadata().with_context(|| {
-                    format!(
-                        "error adding pid to the cgroup {}",
-                        hierarchy.path.display()
-                    )
+                let members = hierarchy.path.join("cgroup.procs");
+                members.metadata().with_context(|| {
+                    format!("error adding pid to the cgroup: {}", members.display())
                 })?;
                 known = true;
             }

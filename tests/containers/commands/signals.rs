@@ -28,6 +28,12 @@ on! { [trusted, standard, runsc, runc]
         assert_eq!(container.status(), "stopped");
     }
 
+    fn a_signal_sent_straight_to_a_created_containers_pid_ends_it(runtime) {
+        let container = runtime.create(&Bundle::idle());
+        host::kill(container.pid, Signal::SIGTERM);
+        assert_ne!(container.wait().code, 0);
+    }
+
     fn kill_ends_a_created_or_paused_container(runtime) {
         let bundle = Bundle::idle();
         let paused = runtime.start(&bundle);

@@ -10,6 +10,13 @@ fn flags<'a>(report: &'a Report, place: &str) -> &'a str {
 }
 
 on! { [trusted, standard, runsc, runc]
+    fn a_destination_may_be_given_by_its_path_on_the_host(runtime) {
+        let bundle = Bundle::sh("cat /inside/name");
+        host::write(bundle.path("name"), "found", 0o644);
+        let destination = bundle.rootfs().join("inside/name");
+        assert_eq!(runtime.run(&bundle.bind("name", destination.to_str().unwrap(), &[])).ok(), "found");
+    }
+
     fn volumes_and_single_files_are_shared_with_the_host(runtime) {
         let script = "cat /etc/new/name /fixed/file >/out/copy; probe try write:/fixed/file";
         let bundle = Bundle::sh(script).volume("out", &[]).volume("fixed", &["ro"]);
