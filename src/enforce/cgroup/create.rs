@@ -73,18 +73,19 @@ impl Cgroup {
         self.enable_controllers(changes)?;
         let settings = self.settings(changes, Moment::InUse)?;
         // The kernel judges first, so that systemd never remembers a value that was refused.
-        settings::write_or_undo(&settings)?;
-        let Some(scope) = &self.scope else {
-            return Ok(());
-        };
-        if self.v1("devices").is_some() {
-            // On v1, systemd rewrites the device list from nothing whenever a property changes.
-            self.while_frozen(|| scope.set(&settings))?;
-        } else {
-            scope.set(&settings)?;
-        }
-        // systemd has written its own, rounded, version of the values.
-        settings::write(&settings)
+        settings::write_or_undo(&settings, || {
+            let Some(scope) = &self.scope else {
+                return Ok(());
+            };
+            if self.v1("devices").is_some() {
+                // On v1, systemd rewrites the device list from nothing whenever a property changes.
+                self.while_frozen(|| scope.set(&settings))?;
+            } else {
+                scope.set(&settings)?;
+            }
+            // systemd has written its own, rounded, version of the values.
+            settings::write(&settings)
+        })
     }
 
     /// Hands the v2 cgroup to the host user `owner`, for a container with a cgroup namespace and

@@ -52,11 +52,13 @@ on! { [trusted, runc]
 on! { [standard]
     fn an_update_that_fails_half_way_is_undone_and_recorded(runtime) {
         let container = runtime.start(&bundle());
-        let weight = || container.cgroup_value("cpu.shares", "cpu.weight");
-        let unset = weight();
-        let changes = json!({"pids": {"limit": 7}, "cpu": {"shares": 77, "quota": 1}});
+        let files = [("cpu.shares", "cpu.weight"), ("memory.oom_control", "memory.oom.group")];
+        let others = || files.map(|(v1, v2)| container.cgroup_value(v1, v2));
+        let unset = others();
+        let cpu = json!({"shares": 77, "quota": 1});
+        let changes = json!({"pids": {"limit": 7}, "memory": {"disableOOMKiller": true}, "cpu": cpu});
         container.update(changes).refused("standard", "invalid argument");
-        assert_eq!((&*container.pids_limit(), weight()), ("40", unset));
+        assert_eq!((&*container.pids_limit(), others()), ("40", unset));
         assert_eq!(runtime.audit().last().unwrap()["event"], "refusal");
     }
 

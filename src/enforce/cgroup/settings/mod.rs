@@ -181,27 +181,37 @@ pub fn write(settings: &[Setting]) -> Result<()> {
     settings.iter().try_for_each(Setting::write)
 }
 
-/// Like [`write`], but after a failure each file that holds a single value gets its old one back.
-pub fn write_or_undo(settings: &[Setting]) -> Result<()> {
+/// Writes them and then calls `confirm`. After a failure of either, the old values are put back.
+pub fn write_or_undo(settings: &[Setting], confirm: impl FnOnce() -> Result<()>) -> Result<()> {
     let mut written = Vec::new();
     let result = settings.iter().try_for_each(|setting| {
-        let old = files::try_read(setting.folder, &setting.file).ok();
-        setting.write()?;
-        written.extend(
-            old.filter(|old| old.lines().count() == 1)
-                .map(|old| (setting, old)),
-        );
-        Ok(())
+        let old = setting.current();
+        setting.write().map(|()| written.extend(old))
     });
-    if result.is_err() {
-        for (Setting { folder, file, .. }, old) in written.into_iter().rev() {
-            files::write(folder, file, &old).unwrap_or_else(log::warn);
+    result.and_then(|()| confirm()).inspect_err(|_| {
+        for (folder, file, old) in written.into_iter().rev() {
+            // The kernel ignores an empty write, and an empty value is a cpuset's default.
+            files::write(folder, file, &format!("{old}\n")).unwrap_or_else(log::warn);
         }
-    }
-    result
+    })
 }
 
 impl Setting<'_> {
+    /// The file that this would change, and what sets it as it is now. One that has a line for each
+    /// device has no such value.
+    fn current(&self) -> Option<(&Path, &str, String)> {
+        let (file, text) = match (files::try_read(self.folder, &self.file), &self.if_missing) {
+            (Err(_), IfMissing::Write(file, _)) => (*file, files::try_read(self.folder, file)),
+            (text, _) => (self.file.as_str(), text),
+        };
+        let text = text.ok()?;
+        let value = match file {
+            "memory.oom_control" => files::field(&text, "oom_kill_disable")?.to_string(),
+            _ => Some(text).filter(|text| !text.contains('\n'))?,
+        };
+        Some((self.folder, file, value))
+    }
+
     fn write(&self) -> Result<()> {
         let Self {
             folder,
