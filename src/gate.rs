@@ -71,6 +71,12 @@ impl Gate {
         rustix::fs::renameat(folder, PENDING, folder, START).context("publish the container")
     }
 
+    /// Makes sure that nobody opens it again. A process that executes its program lets go of its
+    /// two ends one after the other, and in between would still seem to be waiting.
+    pub fn retire(folder: BorrowedFd) -> Result<()> {
+        rustix::fs::unlinkat(folder, START, rustix::fs::AtFlags::empty()).context("remove the gate")
+    }
+
     pub fn is_pending(folder: BorrowedFd) -> bool {
         rustix::fs::statat(folder, PENDING, rustix::fs::AtFlags::empty()).is_ok()
     }

@@ -7,7 +7,7 @@ use super::{Status, delete, status};
 use crate::audit::{Entry, Event};
 use crate::bundle::{IntelRdt, NamespaceKind, Resources};
 use crate::error::{Context, Kind, Result, bail, ensure};
-use crate::gate::{ENDING_SIGNALS, Starter};
+use crate::gate::{ENDING_SIGNALS, Gate, Starter};
 use crate::hooks::Stage;
 use crate::store::{Container, Store};
 use crate::{backend, log};
@@ -39,6 +39,7 @@ pub fn start(store: &Store, id: &str) -> Result<()> {
 
 /// Lets the workload run, and releases the lock, since a hook may call the runtime.
 pub(super) fn open_gate(container: &Container, starter: Option<Starter>) -> Result<()> {
+    let is_in_folder = starter.is_none();
     let starter = match starter {
         Some(starter) => starter,
         None => Starter::in_folder(container.folder.as_fd())?
@@ -48,6 +49,9 @@ pub(super) fn open_gate(container: &Container, starter: Option<Starter>) -> Resu
     starter
         .start()
         .map_err(|error| refuse(&container.record, error))?;
+    if is_in_folder {
+        Gate::retire(container.folder.as_fd()).unwrap_or_else(log::warn);
+    }
     container.folder.unlock()?;
     if container.record.spec.hooks.poststart.is_empty() {
         return Ok(());
