@@ -120,10 +120,7 @@ fn install(built: &Path) -> Result<PathBuf> {
     static COPY: OnceLock<PathBuf> = OnceLock::new();
     let copy = built.with_file_name("installed/stockade");
     if COPY.get().is_none() {
-        // The test VM sees the checkout read-only.
-        if succeed(Command::new("install").arg("-D").args([built, &copy])).is_err() {
-            return Ok(built.into());
-        }
+        succeed(Command::new("install").arg("-D").args([built, &copy]))?;
     }
     Ok(COPY.get_or_init(|| copy).clone())
 }
