@@ -12,6 +12,8 @@ use super::{host, programs};
 
 /// A folder with a rootfs, and a config that is written each time the bundle is used.
 /// Settings are addressed by JSON pointer, and missing objects on the way are made.
+/// A clone has a config of its own, and the same folder.
+#[derive(Clone)]
 #[must_use]
 pub struct Bundle {
     pub config: Value,

@@ -13,6 +13,7 @@
 //! | `STOCKADE_ISOLATED=1` | Required. `scripts/isolate` sets it, and so may a throw-away VM. |
 //! | `STOCKADE_TEST_SYSTEMD=1` | Every runtime gets `--systemd-cgroup`, and cgroup paths to match. |
 //! | `STOCKADE_TEST_BINARY` | The binary under test, instead of the one that cargo built. |
+//! | `STOCKADE_TEST_LAST_RELEASE` | For the upgrade tests: the folder that `scripts/last-release` prints. |
 //! | `STOCKADE_TEST_PATIENCE` | Seconds before a command or a wait fails (default 90). |
 //! | `CI=true` | A test that would be skipped fails. |
 
@@ -24,6 +25,7 @@ pub mod cgroups;
 mod command;
 mod container;
 pub mod host;
+mod network;
 pub mod programs;
 mod runtime;
 mod terminal;
@@ -39,6 +41,7 @@ use std::{
 pub use bundle::Bundle;
 pub use command::{Cmd, Output, Report, Running, Stream};
 pub use container::{Container, Detached};
+pub use network::Network;
 pub use runtime::{Runtime, Target};
 pub use serde_json::{Value, json};
 pub use terminal::{ConsoleSocket, Terminal};

@@ -1,7 +1,7 @@
 //! The runtime under test, with a state root, a policy and an audit log of its own.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
     ffi::OsStr,
     fs,
     path::{Path, PathBuf},
@@ -38,6 +38,14 @@ impl Target {
             Self::Trusted | Self::Runc => "trusted",
             Self::Standard => "standard",
             Self::Runsc | Self::Microvm => "untrusted",
+        }
+    }
+
+    pub fn backend(self) -> &'static str {
+        match self {
+            Self::Runsc => "runsc",
+            Self::Microvm => "microvm",
+            _ => "native",
         }
     }
 
@@ -88,6 +96,8 @@ pub struct Runtime {
     pub target: Target,
     name: String,
     containers: Cell<u32>,
+    /// Set by `install`.
+    guest_image: RefCell<Option<PathBuf>>,
 }
 
 impl Runtime {
@@ -96,10 +106,21 @@ impl Runtime {
             target,
             name: host::unique_name(),
             containers: Cell::new(0),
+            guest_image: RefCell::default(),
         };
         fs::create_dir_all(runtime.path("exits")).unwrap();
         runtime.policy("");
         runtime
+    }
+
+    /// Gives this runtime a binary and a guest image of its own. Like a package manager, it renames
+    /// the new binary over any earlier one, which running processes keep.
+    pub fn install(&self, binary: &Path, guest_image: &Path) -> &Self {
+        fs::create_dir_all(self.path("installed")).unwrap();
+        programs::copy_program(binary, &self.path("installed/new"));
+        fs::rename(self.path("installed/new"), self.path("installed/stockade")).unwrap();
+        self.guest_image.replace(Some(guest_image.into()));
+        self.policy("")
     }
 
     /// Replaces the policy. The audit log and the guest image are filled in unless `toml` has them.
@@ -114,7 +135,8 @@ impl Runtime {
             } else {
                 "tcg"
             };
-            let image = programs::guest_image();
+            let image = self.guest_image.borrow().clone();
+            let image = image.unwrap_or_else(programs::guest_image);
             text += &format!("[microvm]\nimage = {image:?}\naccelerator = {accelerator:?}\n");
         }
         host::write(self.path("policy.toml"), text, 0o644);
@@ -140,6 +162,15 @@ impl Runtime {
         log.lines().map(|line| line.parse().unwrap()).collect()
     }
 
+    /// The processes that wait for the end of a container's `max_lifetime`.
+    pub fn reclaimers(&self) -> Vec<u32> {
+        let is_one = |&pid: &u32| {
+            host::status_field(pid, "Name").is_some_and(|name| name == "stockade-clock")
+        };
+        let named = host::processes_named(&self.name).into_iter();
+        named.map(|(pid, _)| pid).filter(is_one).collect()
+    }
+
     /// An unused container id that `assert_nothing_left` can trace.
     pub fn new_id(&self) -> String {
         let count = self.containers.replace(self.containers.get() + 1);
@@ -148,7 +179,8 @@ impl Runtime {
 
     /// The binary called by `name`, with the state root and policy but no tier.
     pub fn called(&self, name: &str) -> Cmd {
-        let command = self.with_state(&programs::stockade_as(name));
+        let installed = Some(self.path("installed").join(name)).filter(|path| path.exists());
+        let command = self.with_state(&installed.unwrap_or_else(|| programs::stockade_as(name)));
         command.arg("--policy").arg(self.path("policy.toml"))
     }
 

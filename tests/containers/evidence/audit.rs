@@ -18,7 +18,7 @@ on! { [trusted, standard, runsc]
         for line in &lines {
             assert_eq!((&line["version"], &line["id"]), (&json!(1), &json!(id)));
             assert_eq!(line["tier"], runtime.target.tier());
-            assert_eq!(line["backend"], backend(runtime));
+            assert_eq!(line["backend"], runtime.target.backend());
             assert_eq!((&line["pod"]["name"], &line["pod"]["container"]), (&json!("worker"), &json!("tool")));
         }
         assert_eq!(lines[1]["layers"]["uid"], 1000);
@@ -29,7 +29,7 @@ on! { [trusted, standard, runsc]
 
     fn list_and_state_show_the_tier_and_the_backend(runtime) {
         let container = runtime.create(&Bundle::idle().annotate("dev.stockade.backend", "forged"));
-        let expected = [runtime.target.tier(), backend(runtime)];
+        let expected = [runtime.target.tier(), runtime.target.backend()];
         let annotations = &container.state()["annotations"];
         assert_eq!([&annotations["dev.stockade.tier"], &annotations["dev.stockade.backend"]], expected);
         let list = runtime.cmd(["list"]).run().ok();

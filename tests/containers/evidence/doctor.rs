@@ -6,7 +6,7 @@ fn doctor(runtime: &Runtime) -> Cmd {
 
 fn trial<'a>(report: &'a Value, runtime: &Runtime) -> &'a Value {
     match runtime.target.has_guest() {
-        true => item(&report["tiers"], "backend", backend(runtime)),
+        true => item(&report["tiers"], "backend", runtime.target.backend()),
         false => item(&report["tiers"], "tier", runtime.target.tier()),
     }
 }
@@ -26,7 +26,7 @@ on! { [standard, runsc, microvm]
     fn the_canary_is_denied_what_it_is_allowed_in_trusted(runtime) {
         let report = findings(doctor(runtime), 0);
         assert_eq!(report["tier"], runtime.target.tier());
-        assert_eq!(report["backend"], backend(runtime));
+        assert_eq!(report["backend"], runtime.target.backend());
         let probes = trial(&report, runtime)["probes"].as_array().unwrap();
         let required: Vec<_> = probes.iter().filter(|probe| probe["required"] == true).collect();
         assert!(required.len() >= 8 && required.iter().all(|probe| probe["result"] == "denied"), "{report:#}");

@@ -21,7 +21,7 @@ on! { [trusted, standard, runsc, microvm]
             assert_eq!(line[key], explained[key], "{key}");
         }
         assert_eq!(line["tier"], runtime.target.tier());
-        assert_eq!(line["backend"], backend(runtime));
+        assert_eq!(line["backend"], runtime.target.backend());
         let layers = &line["layers"];
         assert_eq!(layers["uid"], inside.number("uid"));
         assert_eq!(layers["gid"], inside.number("gid"));

@@ -40,14 +40,6 @@ fn assert_mentions(text: &Value, part: &str) {
     assert_contains(text.as_str().unwrap_or_default(), part);
 }
 
-fn backend(runtime: &Runtime) -> &'static str {
-    match runtime.target {
-        Target::Runsc => "runsc",
-        Target::Microvm => "microvm",
-        _ => "native",
-    }
-}
-
 /// A pod's name that would clear a terminal, forge a line and reverse the text.
 const HOSTILE_NAME: &str = "a\x1b[2J\n{\"event\":\"forged\"}\u{9b}\u{202e}\x7f";
 

@@ -41,7 +41,7 @@ on! { [trusted, standard, runsc, microvm]
         container.call("update", &["--pids-limit", "60", "--cpu-quota", "80000"]).ok();
         let report = verify();
         assert_eq!(report["tier"], runtime.target.tier());
-        assert_eq!(report["backend"], backend(runtime));
+        assert_eq!(report["backend"], runtime.target.backend());
         let own = if runtime.target.has_guest() { "guest" } else { "seccomp" };
         for name in [own, "namespaces", "cgroup", "pids.max", "memory.max", "cpu.max"] {
             assert_eq!(item(&report["checks"], "name", name)["result"], "verified");
@@ -158,7 +158,7 @@ on! { [standard]
         runtime.tier_policy("max_lifetime = \"1h\"");
         let container = runtime.start(&Bundle::idle());
         container.call("verify", &[]).ok();
-        host::kill(lifetime::reclaimers(&container)[0], host::Signal::SIGKILL);
+        host::kill(runtime.reclaimers()[0], host::Signal::SIGKILL);
         assert_contains(&drift(&container, "max_lifetime"), "gone");
         container.exec(["true"]).refused("standard", "reclaimer is gone");
     }
