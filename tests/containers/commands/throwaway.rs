@@ -15,7 +15,7 @@ fn prober() -> String {
     format!("{}:/probe:ro", programs::probe().display())
 }
 
-on! { [standard, runsc]
+on! { [standard, runsc, microvm]
     fn do_runs_python_with_threads_and_subprocesses(runtime) {
         let program = "import concurrent.futures as f, multiprocessing, subprocess\n\
             run = lambda n: int(subprocess.check_output(['echo', str(n)]))\n\

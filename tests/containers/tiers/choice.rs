@@ -5,11 +5,13 @@ use crate::support::*;
 
 const ANNOTATION: &str = "dev.stockade.tier";
 
-/// Prints its tier, judging only by what it can see.
-fn detective() -> Bundle {
+/// Prints its tier, judging only by what it can see. A guest has to be the target's kind.
+fn detective(runtime: &Runtime) -> Bundle {
     let on_host = host::read("/proc/sys/kernel/osrelease");
+    let backend = runtime.target.backend();
     Bundle::sh(&format!(
-        "if [ $(uname -r) != {on_host} ]; then echo untrusted; \
+        "case $(uname -r) in *cloud*) guest=microvm;; *) guest=runsc;; esac; \
+         if [ $(uname -r) != {on_host} ]; then [ $guest = {backend} ] && echo untrusted; \
          elif [ $(id -u) = 0 ]; then echo trusted; else echo standard; fi"
     ))
 }
@@ -19,9 +21,16 @@ fn run_as(runtime: &Runtime, name: &str, flags: &[&str], bundle: &Bundle) -> Out
     runtime.with_bundle(command, bundle).run()
 }
 
-// These tests name the tier themselves. The target only says that runsc is needed.
-on! { [runsc]
+/// Replaces the policy with these keys, and sends `untrusted` to the target's backend.
+fn with_policy<'a>(runtime: &'a Runtime, keys: &str) -> &'a Runtime {
+    let backend = runtime.target.backend();
+    runtime.policy(&format!("{keys}\n[tiers.untrusted]\nbackend = {backend:?}"))
+}
+
+// These tests name the tier themselves. The target only says which backend `untrusted` has.
+on! { [runsc, microvm]
     fn the_handler_is_the_stricter_of_the_name_and_the_flag(runtime) {
+        with_policy(runtime, "");
         for (name, flags, expected) in [
             ("stockade", &[][..], "standard"),
             ("runc", &[], "standard"),
@@ -32,7 +41,7 @@ on! { [runsc]
             ("stockade-trusted", &["--tier", "standard"], "standard"),
             ("stockade-untrusted", &["--tier", "trusted"], "untrusted"),
         ] {
-            assert_eq!(run_as(runtime, name, flags, &detective()).ok(), expected, "{name} {flags:?}");
+            assert_eq!(run_as(runtime, name, flags, &detective(runtime)).ok(), expected, "{name} {flags:?}");
         }
     }
 
@@ -44,33 +53,36 @@ on! { [runsc]
             ("minimum_tier = 'standard'", "stockade-trusted", "standard"),
             ("minimum_tier = 'untrusted'", "stockade", "untrusted"),
         ] {
-            assert_eq!(run_as(runtime.policy(policy), name, &[], &detective()).ok(), expected, "{policy}");
+            assert_eq!(run_as(with_policy(runtime, policy), name, &[], &detective(runtime)).ok(), expected, "{policy}");
         }
     }
 
     fn an_annotation_only_tightens(runtime) {
+        with_policy(runtime, "");
         for (name, asked, expected) in [
             ("stockade-trusted", "standard", "standard"),
             ("stockade-standard", "untrusted", "untrusted"),
             ("stockade-standard", "trusted", "standard"),
             ("stockade-untrusted", "standard", "untrusted"),
         ] {
-            assert_eq!(run_as(runtime, name, &[], &detective().annotate(ANNOTATION, asked)).ok(), expected);
+            assert_eq!(run_as(runtime, name, &[], &detective(runtime).annotate(ANNOTATION, asked)).ok(), expected);
         }
     }
 
     fn later_commands_follow_the_stored_tier_whatever_they_are_called_by(runtime) {
+        with_policy(runtime, "");
         for tier in ["trusted", "standard", "untrusted"] {
             let create = runtime.called("stockade").args(["--tier", tier, "create"]);
             let container = runtime.launch(create, &Bundle::idle());
             runtime.called("stockade-standard").args(["start", &container.id]).run().ok();
-            let script = detective().config["process"]["args"][2].take();
+            let script = detective(runtime).config["process"]["args"][2].take();
             let exec = runtime.called("stockade-trusted").args(["exec", &container.id, "sh", "-c"]);
             assert_eq!(exec.arg(script.as_str().unwrap()).run().ok(), tier);
         }
     }
 
     fn a_container_that_joins_another_takes_the_stricter_tier(runtime) {
+        with_policy(runtime, "");
         let start = |name| runtime.launch(runtime.called(name).args(["run", "-d"]), &Bundle::idle());
         for (first, second, expected) in [
             ("stockade-standard", "stockade-trusted", "standard"),
@@ -79,7 +91,7 @@ on! { [runsc]
         ] {
             let sandbox = start(first);
             for kind in ["pid", "ipc"] {
-                let bundle = detective().join(kind, sandbox.namespace(kind));
+                let bundle = detective(runtime).join(kind, sandbox.namespace(kind));
                 let bundle = bundle.join("network", sandbox.namespace("net"));
                 assert_eq!(run_as(runtime, second, &[], &bundle).ok(), expected, "{first} {kind}");
             }

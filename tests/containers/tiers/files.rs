@@ -1,18 +1,21 @@
 //! What a tier changes about the filesystem.
 
-use super::control;
+use super::{Batch, control};
 use crate::support::{host::Mount, *};
 
-on! { [standard, runsc]
+on! { [standard, runsc, microvm]
     fn the_service_account_token_is_removed_unless_the_policy_keeps_it(runtime) {
+        let batch = Batch::on(runtime);
         for run in ["/var/run", "/run"] {
             let place = format!("{run}/secrets/kubernetes.io/serviceaccount");
             let bundle = Bundle::new(["cat", &format!("{place}/token")]);
             host::write(bundle.path("secrets/token"), "canary", 0o644);
             let bundle = bundle.bind("secrets", &place, &["ro"]);
             assert_eq!(control(&bundle).ok(), "canary");
-            runtime.policy("").run(&bundle).fails("No such file");
-            assert_eq!(runtime.tier_policy("service_account_token = 'keep'").run(&bundle).ok(), "canary");
+            runtime.policy("");
+            batch.run(&bundle).fails("No such file");
+            runtime.tier_policy("service_account_token = 'keep'");
+            assert_eq!(batch.run(&bundle).ok(), "canary");
         }
     }
 
@@ -20,10 +23,12 @@ on! { [standard, runsc]
         let script = "probe try write:/open write:/run/new write:/var/tmp/new; \
                       cp /bin/busybox /tmp/echo && /tmp/echo ran=yes";
         let bundle = || Bundle::sh(script).file("/open", "", 0o666).volume("var/tmp", &[]);
-        runtime.run(&bundle()).report().has(&[("write:/open", "ok")]);
+        let batch = Batch::on(runtime);
+        batch.run(&bundle()).report().has(&[("write:/open", "ok")]);
 
         let bundle = bundle();
-        let report = runtime.tier_policy("read_only_root = true").run(&bundle).report();
+        runtime.tier_policy("read_only_root = true");
+        let report = batch.run(&bundle).report();
         report.has(&[("write:/open", "EROFS"), ("write:/run/new", "ok"), ("ran", "yes")]);
         assert!(!bundle.in_image("tmp/echo").exists());
         assert!(bundle.path("var/tmp/new").exists(), "the bundle's own mount must win");
@@ -43,9 +48,7 @@ on! { [standard, runsc]
         control(&bundle).report().has(&[(setting, "ok")]);
         runtime.tier_policy("root_user = 'keep'").run(&bundle).report().has(&[(setting, "EROFS")]);
     }
-}
 
-on! { [standard]
     fn the_usual_kernel_files_are_masked(runtime) {
         let bundle = Bundle::sh("cat /proc/interrupts /proc/timer_list; ls /sys/firmware");
         assert_ne!(control(&bundle).ok(), "");

@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::net::UnixListener, path::Path};
 
-use super::{assert_refused, control, witness};
+use super::{Batch, assert_refused, control, witness};
 use crate::support::{host::Mount, *};
 
 #[track_caller]
@@ -15,7 +15,7 @@ fn binding(source: impl AsRef<Path>) -> Bundle {
     witness().bind(source, "/data", &["rro"])
 }
 
-on! { [standard, runsc]
+on! { [standard, runsc, microvm]
     fn the_hosts_namespaces_are_refused_whether_left_out_or_joined(runtime) {
         for (kind, file) in [("pid", "pid"), ("network", "net"), ("ipc", "ipc"), ("uts", "uts")] {
             assert_only_trusted_runs(runtime, &witness().without_namespace(kind), kind);
@@ -95,8 +95,9 @@ on! { [standard, runsc]
         for folder in ["/var/lib", "/var/lib/docker", "/var/lib/containerd", "/var/lib/kubelet"] {
             assert_only_trusted_runs(runtime, &binding(folder), folder);
         }
+        let batch = Batch::on(runtime);
         for own in ["/var/lib/docker/volumes/v/_data", "/var/lib/kubelet/pods/p/volumes", "/etc/hosts"] {
-            assert_eq!(runtime.run(&binding(own)).ok(), "ran");
+            assert_eq!(batch.run(&binding(own)).ok(), "ran");
         }
     }
 
@@ -113,9 +114,7 @@ on! { [standard, runsc]
         assert_eq!(runtime.run(&bundle).ok(), host::read("/etc/hosts"));
         assert_refused(runtime, &binding("/run"), "allowed_host_paths");
     }
-}
 
-on! { [standard]
     fn the_policy_can_allow_a_device_and_no_more(runtime) {
         let node = runtime.path("node");
         Cmd::new("mknod").arg(&node).args(["c", "60", "9"]).run().ok();

@@ -1,6 +1,6 @@
 //! The user, capabilities and no_new_privs.
 
-use super::{assert_refused, control, witness};
+use super::{Batch, assert_refused, control, witness};
 use crate::support::*;
 
 const POWERLESS: [(&str, &str); 6] = [
@@ -17,7 +17,7 @@ const MOVED: [(&str, &str); 2] = [
     ("resgid", "65532 65532 65532"),
 ];
 
-on! { [standard, runsc]
+on! { [standard, runsc, microvm]
     fn all_five_capability_sets_are_empty_and_no_new_privs_is_on(runtime) {
         let bundle = Bundle::probe("report capabilities")
             .push("/process/capabilities/inheritable", "CAP_KILL")
@@ -60,9 +60,10 @@ on! { [standard, runsc]
     }
 
     fn home_stays_where_the_bundle_has_a_writable_mount(runtime) {
+        let batch = Batch::on(runtime);
         for (options, expected) in [(&[][..], "/data/me"), (&["ro"], "/home/stockade")] {
             let bundle = Bundle::sh("echo $HOME").push("/process/env", "HOME=/data/me");
-            assert_eq!(runtime.run(&bundle.volume("data", options)).ok(), expected);
+            assert_eq!(batch.run(&bundle.volume("data", options)).ok(), expected);
         }
     }
 
@@ -100,10 +101,16 @@ on! { [standard, runsc]
 
     fn the_policy_can_refuse_root_or_keep_it_or_name_its_replacement(runtime) {
         let id = Bundle::sh("echo $(id -u):$(id -g)");
-        assert_eq!(runtime.tier_policy("user = '700:800'").run(&id).ok(), "700:800");
-        assert_eq!(runtime.tier_policy("root_user = 'keep'").run(&id).ok(), "0:0");
         assert_refused(runtime.tier_policy("root_user = 'refuse'"), &witness(), "root");
-        assert_eq!(runtime.run(&id.user(5, 6)).ok(), "5:6");
+        let batch = Batch::on(runtime.policy(""));
+        for (keys, bundle, expected) in [
+            ("user = '700:800'", &id, "700:800"),
+            ("root_user = 'keep'", &id, "0:0"),
+            ("root_user = 'refuse'", &id.clone().user(5, 6), "5:6"),
+        ] {
+            runtime.tier_policy(keys);
+            assert_eq!(batch.run(bundle).ok(), expected, "{keys}");
+        }
     }
 
     fn the_policy_keeps_only_capabilities_that_the_bundle_has_too(runtime) {
@@ -115,12 +122,14 @@ on! { [standard, runsc]
         let report = runtime.run(&Bundle::probe("report capabilities")).report();
         report.has(&[("cap.effective", "400"), ("cap.bounding", "400")]);
     }
-}
 
-on! { [standard]
     fn a_user_namespace_that_maps_root_to_root_does_not_keep_it(runtime) {
         let bundle = Bundle::probe("report").user_namespace(0);
         control(&bundle).report().has(&[("uid", "0")]);
-        runtime.run(&bundle).report().has(&MOVED).has(&POWERLESS);
+        if runtime.target.has_guest() {
+            assert_refused(runtime, &bundle, "user namespace");
+        } else {
+            runtime.run(&bundle).report().has(&MOVED).has(&POWERLESS);
+        }
     }
 }

@@ -3,7 +3,7 @@
 use super::control;
 use crate::support::*;
 
-on! { [standard, runsc]
+on! { [standard, runsc, microvm]
     fn the_kernels_riskiest_interfaces_are_denied(runtime) {
         let actions = "io_uring userns clone_userns clone3_userns bpf perf userfaultfd keyring mount:/tmp";
         let bundle = Bundle::probe(&format!("try {actions}")).grant(&["CAP_SYS_ADMIN"]);
@@ -44,9 +44,7 @@ on! { [standard, runsc]
         runtime.tier_policy(&format!("seccomp_profile = {:?}", runtime.path("mine.json")));
         assert_eq!(runtime.run(&Bundle::probe("try mkdir:/tmp/a")).ok(), "mkdir:/tmp/a=ENETDOWN");
     }
-}
 
-on! { [standard]
     fn only_the_usual_socket_families_are_open(runtime) {
         // AF_UNIX, AF_INET and AF_NETLINK; then AF_PACKET, with the capability that it needs.
         runtime.tier_policy("keep_capabilities = ['CAP_NET_RAW']");
@@ -63,6 +61,7 @@ on! { [standard]
         assert_ne!(&runtime.run(&bundle).report().has(&[("ptrace", "ok")])["i386"], "ok");
     }
 
+    /// A guest can't be passed a descriptor at all.
     fn landlock_alone_stops_a_read_through_a_folder_passed_from_outside(runtime) {
         host::write(runtime.path("outside/canary"), "", 0o644);
         let open = format!("exec 3<{:?}", runtime.path("outside"));
@@ -71,11 +70,18 @@ on! { [standard]
             let container = runtime.start(&Bundle::idle());
             let exec = container.cmd("exec", &flags).args(["probe", "try", "read_at:3/canary"]);
             let run = runtime.run_cmd(&Bundle::probe("try read_at:3/canary"), &flags);
-            [run, exec].map(|command| command.after(&open).run().report()["read_at:3/canary"].to_owned())
+            [run, exec].map(|command| command.after(&open).run())
         };
-        assert_eq!(attempts(&Runtime::new(Target::Trusted)), ["ok", "ok"]);
-        assert_eq!(attempts(runtime), ["EACCES", "EACCES"]);
-        assert_eq!(attempts(runtime.tier_policy("landlock = 'off'")), ["ok", "ok"]);
+        let reads = |runtime: &Runtime| attempts(runtime).map(|output| output.report()["read_at:3/canary"].to_owned());
+        assert_eq!(reads(&Runtime::new(Target::Trusted)), ["ok", "ok"]);
+        if runtime.target.has_guest() {
+            for output in attempts(runtime) {
+                output.refused("untrusted", "--preserve-fds");
+            }
+        } else {
+            assert_eq!(reads(runtime), ["EACCES", "EACCES"]);
+            assert_eq!(reads(runtime.tier_policy("landlock = 'off'")), ["ok", "ok"]);
+        }
     }
 
     fn landlock_never_allows_a_device_node(runtime) {
@@ -94,7 +100,7 @@ on! { [standard]
     }
 }
 
-on! { [runsc]
+on! { [runsc, microvm]
     fn the_workload_and_exec_run_on_the_guests_kernel(runtime) {
         let on_host = control(&Bundle::new(["uname", "-rv"])).ok();
         let in_guest = runtime.run(&Bundle::new(["uname", "-rv"])).ok();

@@ -5,7 +5,7 @@ use std::fs;
 use super::witness;
 use crate::support::*;
 
-on! { [trusted, standard]
+on! { [trusted, standard, runsc, microvm]
     fn a_policy_that_is_not_understood_stops_every_tier(runtime) {
         for (policy, words) in [
             ("defualt_tier = 'trusted'", "defualt_tier"),
@@ -51,7 +51,9 @@ on! { [standard]
         assert_eq!(uid("mount -t tmpfs -o mode=755 tmpfs /etc"), "65532");
         assert_eq!(uid(&format!("mount --bind {:?} /etc", runtime.path("etc"))), "0");
     }
+}
 
+on! { [standard, runsc, microvm]
     fn a_container_keeps_the_rules_that_it_was_created_with(runtime) {
         let container = runtime.start(&Bundle::idle());
         runtime.tier_policy("root_user = 'keep'");

@@ -16,10 +16,16 @@ const LANDLOCK: [libc::c_long; 3] = [
     libc::SYS_landlock_restrict_self,
 ];
 
-on! { [standard]
+on! { [standard, runsc, microvm]
     fn a_kernel_without_landlock_is_refused_unless_the_policy_accepts_it(runtime) {
         assert_eq!(run_without(&Runtime::new(Target::Trusted), &LANDLOCK).ok(), "ran");
-        run_without(runtime, &LANDLOCK).refused("standard", "Landlock").fails("if-available");
+        let output = run_without(runtime, &LANDLOCK);
+        if runtime.target == Target::Runsc {
+            // gVisor uses none, in the guest or around it.
+            assert_eq!(output.ok(), "ran");
+        } else {
+            output.refused(runtime.target.tier(), "Landlock").fails("if-available");
+        }
         runtime.assert_nothing_left();
         runtime.tier_policy("landlock = 'if-available'");
         assert_eq!(run_without(runtime, &LANDLOCK).ok(), "ran");
@@ -28,7 +34,12 @@ on! { [standard]
     fn a_layer_that_fails_at_the_last_moment_stops_the_workload(runtime) {
         for call in [libc::SYS_landlock_restrict_self, libc::SYS_seccomp, libc::SYS_capset] {
             let output = run_without(runtime, &[call]);
-            assert_eq!(output.fails("unction not implemented").stdout, "");
+            match (runtime.target, call) {
+                (Target::Runsc, libc::SYS_landlock_restrict_self) => assert_eq!(output.ok(), "ran"),
+                // runsc is the first to fail, and does not say why.
+                (Target::Runsc, libc::SYS_seccomp) => assert_eq!(output.refused("untrusted", "runsc run").code, 1),
+                _ => assert_eq!(output.fails("unction not implemented").stdout, ""),
+            }
             runtime.assert_nothing_left();
         }
     }
@@ -40,15 +51,19 @@ on! { [runsc]
         assert_refused(runtime, &witness(), "/absent/runsc");
         runtime.run(&witness()).fails("[runsc] path");
     }
+}
 
-    fn runsc_is_never_taken_from_the_callers_path(runtime) {
-        host::write(runtime.path("bin/runsc"), "#!/bin/sh\nexit 1", 0o755);
+on! { [runsc, microvm]
+    fn a_backends_programs_are_never_taken_from_the_callers_path(runtime) {
+        for program in ["runsc", "qemu-system-x86_64", "virtiofsd"] {
+            host::write(runtime.path("bin").join(program), "#!/bin/sh\nexit 1", 0o755);
+        }
         let run = runtime.run_cmd(&witness(), &[]).env("PATH", runtime.path("bin"));
         assert_eq!(run.run().ok(), "ran");
     }
 }
 
-on! { [standard, runsc]
+on! { [standard, runsc, microvm]
     fn a_limit_that_the_kernel_rejects_is_refused(runtime) {
         // The kernel takes no quota below a millisecond.
         assert_refused(runtime, &witness().set("/linux/resources/cpu/quota", 10), "cpu");

@@ -1,6 +1,6 @@
 //! The tiers' caps and defaults for processes, memory and CPU.
 
-use super::control;
+use super::{Batch, control};
 use crate::support::*;
 
 const GIB: u64 = 1 << 30;
@@ -20,14 +20,12 @@ fn assert_capped(output: &Output, cap: u64) {
     );
 }
 
-/// The limit on the host, which for a guest includes its backend's overhead.
+/// The limit on the host, which for a guest includes its backend's overhead. A microVM's own
+/// cgroup has the exact one.
 #[track_caller]
-fn assert_memory_limit(runtime: &Runtime, bundle: &Bundle, bytes: u64) {
+fn assert_memory_limit<'a>(runtime: &'a Runtime, bundle: &Bundle, bytes: u64) -> Container<'a> {
     let container = runtime.start(bundle);
-    let limit: u64 = container
-        .cgroup_value("memory.limit_in_bytes", "memory.max")
-        .parse()
-        .unwrap();
+    let limit = container.memory_limit();
     let overhead = if runtime.target.has_guest() {
         GIB / 2
     } else {
@@ -37,9 +35,13 @@ fn assert_memory_limit(runtime: &Runtime, bundle: &Bundle, bytes: u64) {
         (bytes..=bytes + overhead).contains(&limit),
         "{limit} for {bytes}"
     );
+    if runtime.target == Target::Microvm {
+        assert_eq!(container.stats()["memory"]["usage"]["limit"], bytes);
+    }
+    container
 }
 
-on! { [standard, runsc]
+on! { [standard, runsc, microvm]
     fn a_fork_bomb_gets_eagain_at_the_cap_and_the_sandbox_lives(runtime) {
         control(&Bundle::probe("fork 600")).report().has(&[("forked", "600")]);
         assert_capped(&runtime.run(&Bundle::probe("fork 600")), process_cap(runtime));
@@ -49,7 +51,7 @@ on! { [standard, runsc]
     }
 
     fn a_bundle_can_lower_the_process_cap_but_not_raise_or_unset_it(runtime) {
-        runtime.tier_policy("pids_max = 16");
+        let batch = Batch::on(runtime.tier_policy("pids_max = 16"));
         for (field, value, cap) in [
             ("pids/limit", json!(8), 8),
             ("pids/limit", json!(90), 16),
@@ -60,7 +62,7 @@ on! { [standard, runsc]
         ] {
             let rlimit = json!({"type": "RLIMIT_NPROC", "soft": 9000, "hard": 9000});
             let bundle = Bundle::probe("fork 100").push("/process/rlimits", rlimit);
-            assert_capped(&runtime.run(&bundle.set(&format!("/linux/resources/{field}"), value)), cap);
+            assert_capped(&batch.run(&bundle.set(&format!("/linux/resources/{field}"), value)), cap);
         }
     }
 
@@ -71,12 +73,11 @@ on! { [standard, runsc]
 
         let default = if runtime.target.has_guest() { GIB } else { 2 * GIB };
         for memory in [json!({}), json!({"limit": 0}), json!({"limit": -1, "swap": -1})] {
-            assert_memory_limit(runtime, &Bundle::idle().set("/linux/resources/memory", memory), default);
+            let container = assert_memory_limit(runtime, &Bundle::idle().set("/linux/resources/memory", memory), default);
+            let swap = container.cgroup_value("memory.memsw.limit_in_bytes", "memory.swap.max");
+            let no_swap = if host::has_cgroup_v2() { 0 } else { container.memory_limit() };
+            assert_eq!(swap, no_swap.to_string());
         }
-        let container = runtime.start(&Bundle::idle());
-        let swap = container.cgroup_value("memory.memsw.limit_in_bytes", "memory.swap.max");
-        let no_swap = || container.cgroup_value("memory.limit_in_bytes", "");
-        assert_eq!(swap, if host::has_cgroup_v2() { "0".into() } else { no_swap() });
     }
 
     fn a_bundle_may_ask_for_more_memory_up_to_the_policys_ceiling(runtime) {
@@ -104,10 +105,12 @@ on! { [standard, runsc]
             let value = runtime.start(bundle).cgroup_value("cpu.cfs_quota_us", "cpu.max");
             value.split(' ').next().unwrap().replace("max", "-1")
         };
-        assert_eq!(quota(&Bundle::idle()), if runtime.target.has_guest() { "200000" } else { "-1" });
+        // A microVM's devices and kernel get a quarter of a CPU on top.
+        let on_host = |quota: u32| (quota + if runtime.target == Target::Microvm { 25_000 } else { 0 }).to_string();
+        assert_eq!(quota(&Bundle::idle()), if runtime.target.has_guest() { on_host(200_000) } else { "-1".into() });
         runtime.tier_policy("cpu_default = 1.5");
-        assert_eq!(quota(&Bundle::idle().set("/linux/resources/cpu/quota", -1)), "150000");
+        assert_eq!(quota(&Bundle::idle().set("/linux/resources/cpu/quota", -1)), on_host(150_000));
         let own = json!({"quota": 300_000, "period": 100_000});
-        assert_eq!(quota(&Bundle::idle().set("/linux/resources/cpu", own)), "300000");
+        assert_eq!(quota(&Bundle::idle().set("/linux/resources/cpu", own)), on_host(300_000));
     }
 }
