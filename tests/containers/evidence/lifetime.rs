@@ -1,6 +1,12 @@
+//! `max_lifetime`. No test races its clock: the reclaimer is held until the scene is set.
+
+use std::fs;
 use std::time::{Duration, Instant};
 
 use super::*;
+use crate::support::host::Signal;
+
+const SHORTEST: Duration = Duration::from_secs(1);
 
 /// Ignores SIGTERM, and keeps making processes. The limit on them bounds it.
 fn stubborn() -> Bundle {
@@ -8,36 +14,92 @@ fn stubborn() -> Bundle {
     Bundle::sh(script).set("/linux/resources/pids/limit", 40)
 }
 
-/// Long enough for the test to get its container started on a busy machine.
-fn limit(runtime: &Runtime) -> Duration {
-    let seconds = if runtime.target.has_guest() { 15 } else { 4 };
-    runtime.tier_policy(&format!("max_lifetime = \"{seconds}s\""));
-    Duration::from_secs(seconds)
+fn limit(runtime: &Runtime, lifetime: Duration) {
+    runtime.tier_policy(&format!("max_lifetime = \"{}ms\"", lifetime.as_millis()));
 }
 
-pub fn reclaimers(container: &Container) -> Vec<u32> {
-    let named = host::processes_named(&container.id)
-        .into_iter()
-        .map(|(pid, _)| pid);
-    named
-        .filter(|&pid| host::status_field(pid, "Name").is_some_and(|name| name == "stockade-clock"))
-        .collect()
+/// A stopped reclaimer. It goes on when this is dropped.
+struct Hold(u32);
+
+impl Hold {
+    /// Stops the runtime's one reclaimer, unless that has already struck.
+    fn on(runtime: &Runtime) -> Option<Self> {
+        let hold = Self(*runtime.reclaimers().first()?);
+        hold.signal(Signal::SIGSTOP);
+        let is_stopped =
+            || host::status_field(hold.0, "State").is_some_and(|it| it.starts_with('T'));
+        wait_until("the reclaimer has stopped", || {
+            is_stopped() || !host::is_alive(hold.0)
+        });
+        // It makes this file before it kills anything.
+        let has_struck = host::entries(&runtime.root())
+            .iter()
+            .any(|folder| folder.join("reclaimed").exists());
+        (is_stopped() && !has_struck).then_some(hold)
+    }
+
+    fn signal(&self, signal: Signal) {
+        // One that has struck may be gone.
+        let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.0 as i32), signal);
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.signal(Signal::SIGCONT);
+    }
+}
+
+/// Repeats an attempt to get a `Hold`, each time with twice the lifetime and an empty audit log.
+/// Only a very busy machine needs a second one.
+fn in_time<T>(runtime: &Runtime, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let mut lifetime = SHORTEST;
+    while lifetime < patience() {
+        limit(runtime, lifetime);
+        fs::write(runtime.path("audit.jsonl"), "").unwrap();
+        match attempt() {
+            Some(held) => return held,
+            None => lifetime *= 2,
+        }
+    }
+    panic!("no reclaimer could be stopped before it struck");
+}
+
+fn create_held<'a>(runtime: &'a Runtime, bundle: &Bundle) -> (Container<'a>, Hold) {
+    in_time(runtime, || {
+        let container = runtime.create(bundle);
+        let hold = Hold::on(runtime)?;
+        Some((container, hold))
+    })
+}
+
+/// Starts a `run` or a `do` whose workload prints "up".
+fn spawn_held(runtime: &Runtime, command: impl Fn() -> Cmd) -> (Running, Hold) {
+    in_time(runtime, || {
+        let mut running = command().spawn();
+        wait_until("it is up or over", || {
+            running.stdout.text().contains("up") || running.has_ended()
+        });
+        let hold = Hold::on(runtime);
+        if hold.is_none() {
+            running.wait();
+        }
+        Some((running, hold?))
+    })
 }
 
 on! { [standard, runsc, microvm]
-    fn a_forking_workload_is_gone_within_a_second_of_its_lifetime(runtime) {
-        let lifetime = limit(runtime);
-        let before = Instant::now();
-        let container = runtime.create(&stubborn());
-        let (created, cgroup) = (Instant::now(), host::cgroup_of(container.pid, "pids"));
+    fn a_forking_workload_is_gone_at_the_end_of_its_lifetime(runtime) {
+        let (container, hold) = create_held(runtime, &stubborn());
+        let cgroup = container.cgroup("pids");
         container.call("start", &[]).ok();
         container.wait_for("up");
         container.kill("TERM").ok();
+        assert_eq!(container.status(), "running");
+        drop(hold);
         container.wait().exits(137);
-        let processes = || std::fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
+        let processes = || fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
         wait_until("the cgroup is empty", || processes().is_empty());
-        assert!(before.elapsed() >= lifetime);
-        assert!(created.elapsed() < lifetime + Duration::from_secs(1), "{:?}", created.elapsed());
         drop(container);
         assert_eq!(events(runtime), ["create", "reclaim", "delete"]);
         assert_mentions(&runtime.audit()[1]["reason"], "max_lifetime");
@@ -45,29 +107,29 @@ on! { [standard, runsc, microvm]
     }
 
     fn a_paused_container_is_reclaimed(runtime) {
-        limit(runtime);
-        let container = runtime.start(&Bundle::idle());
+        let (container, hold) = create_held(runtime, &Bundle::idle());
+        container.call("start", &[]).ok();
         container.call("pause", &[]).ok();
+        drop(hold);
         container.wait().exits(137);
         assert_eq!(container.status(), "stopped");
     }
-}
 
-on! { [standard, runsc]
     fn do_exits_with_124_at_the_end_of_its_lifetime(runtime) {
-        limit(runtime);
-        runtime.cmd(["do", "sleep", "3600"]).run().exits(124).fails("max_lifetime");
+        let (mut running, hold) = spawn_held(runtime, || runtime.cmd(["do", "sh", "-c", "echo up; exec sleep 3600"]));
+        drop(hold);
+        running.wait().exits(124).fails("max_lifetime");
         assert_eq!(events(runtime), ["create", "reclaim", "delete"]);
     }
 }
 
 on! { [standard]
     fn the_lifetime_outlasts_the_death_of_the_callers_process_group(runtime) {
-        limit(runtime);
-        let mut run = runtime.run_cmd(&Bundle::sh("echo up; sleep 3600"), &[]).under(Cmd::new("setsid")).spawn();
-        run.stdout.wait_for("up");
+        let bundle = Bundle::sh("echo up; sleep 3600");
+        let (mut run, hold) = spawn_held(runtime, || runtime.run_cmd(&bundle, &[]).under(Cmd::new("setsid")));
         Cmd::new("sh").args(["-c", &format!("kill -KILL -{}", run.pid())]).run().ok();
         wait_until("the caller is dead", || run.has_ended());
+        drop(hold);
         wait_until("it is reclaimed", || !logged(runtime, "reclaim").is_empty());
         let id = runtime.cmd(["list", "-q"]).run().ok();
         wait_until("it has stopped", || runtime.cmd(["state", &id]).run().json()["status"] == "stopped");
@@ -80,7 +142,7 @@ on! { [standard]
         container.io.stdout.wait_for_end();
         container.io.stderr.wait_for_end();
         container.sh("kill -KILL -1; true").ok();
-        let [reclaimer] = reclaimers(&container)[..] else { panic!("there is not one reclaimer") };
+        let [reclaimer] = runtime.reclaimers()[..] else { panic!("there is not one reclaimer") };
         assert_eq!(host::namespace(reclaimer, "pid"), host::namespace("self", "pid"));
         container.kill("KILL").ok();
         wait_until("the reclaimer has ended", || !host::is_alive(reclaimer));
@@ -88,21 +150,29 @@ on! { [standard]
     }
 
     fn a_container_without_a_lifetime_has_no_reclaimer(runtime) {
-        assert!(reclaimers(&runtime.start(&Bundle::idle())).is_empty());
+        let _container = runtime.start(&Bundle::idle());
+        assert!(runtime.reclaimers().is_empty());
     }
 
-    fn a_container_that_is_never_started_is_reclaimed(runtime) {
-        limit(runtime);
-        runtime.create(&Bundle::idle()).wait().exits(137);
+    fn a_container_that_is_never_started_is_reclaimed_and_not_early(runtime) {
+        let (bundle, lifetime) = (Bundle::idle(), 3 * SHORTEST);
+        limit(runtime, lifetime);
+        let before = Instant::now();
+        runtime.create(&bundle).wait().exits(137);
+        // Load can only make this longer.
+        assert!(before.elapsed() >= lifetime);
     }
 
     fn processes_that_outlive_the_first_in_a_shared_pid_namespace_are_reclaimed(runtime) {
         let pod = runtime.start(&Bundle::idle());
-        limit(runtime);
-        let member = runtime.start(&Bundle::sh("sleep 3599 &").join("pid", pod.namespace("pid")));
+        let (member, hold) = create_held(runtime, &Bundle::sh("sleep 3599 &").join("pid", pod.namespace("pid")));
+        member.call("start", &[]).ok();
         member.wait().exits(0);
+        let has_child = || pod.sh("ps").ok().contains("sleep 3599");
+        wait_until("its child is there", has_child);
+        drop(hold);
         wait_until("it is reclaimed", || !logged(runtime, "reclaim").is_empty());
-        wait_until("its child is gone", || !pod.sh("ps").ok().contains("sleep 3599"));
+        wait_until("its child is gone", || !has_child());
         assert_eq!(pod.status(), "running");
     }
 
