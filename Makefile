@@ -56,16 +56,21 @@ bench-vm: build
 	STOCKADE_ISOLATED=1 STOCKADE_TEST_SYSTEMD=1 scripts/vm --systemd $(BENCH_PROGRAM) --quick run
 
 # The short forms are part of `test`. See docs/robustness.md.
-.PHONY: test-robustness faults soak fuzz
+.PHONY: test-robustness test-upgrade faults soak fuzz
 test-robustness:
 	scripts/setup test vm
 	cargo test --locked --test robustness
 
 faults soak: export STOCKADE_TEST_EXHAUSTIVE = 1
-faults soak: export STOCKADE_TEST_BINARY = $(abspath target/release/stockade)
-faults soak: build
+faults soak: export STOCKADE_TEST_BINARY = $(abspath target/quick/stockade)
+faults soak:
 	scripts/setup test vm
+	cargo build --locked --profile quick
 	cargo test --locked --test robustness -- --show-output $@::
+
+test-upgrade:
+	scripts/setup test vm
+	last=$$(scripts/last-release) && STOCKADE_TEST_LAST_RELEASE=$$last cargo test --locked --test upgrade
 
 fuzz:
 	scripts/setup fuzz
