@@ -6,7 +6,7 @@ export PATH := $(STOCKADE_TOOLS)/bin:$(PATH)
 # Found by their first line, since most have no extension.
 SCRIPTS = $(shell git grep --untracked -nIE '^.(!/.*[/ ](ba)?sh$$| shellcheck shell=)' | sed -n 's/:1:.*//p')
 
-.PHONY: build guest-image run test test-containers test-vm lint
+.PHONY: build guest-image run test test-containers test-vm lint check
 .NOTPARALLEL:
 
 build:
@@ -33,12 +33,22 @@ test-vm:
 	scripts/setup test vm
 	scripts/test-vm
 
+# The fuzzer is a package of its own. Checking it links nothing, so libFuzzer need not be compiled.
 lint:
 	scripts/setup lint
 	cargo fmt --check
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	cargo clippy --locked --all-targets -- -D warnings
-	cargo clippy --locked --test vm --test kubernetes $(ENGINES:%=--test %) -- -D warnings
+	cargo clippy --locked --test '*' -- -D warnings
+	RUSTFLAGS='--cfg fuzzing' CUSTOM_LIBFUZZER_PATH=unused/libfuzzer.a \
+	  cargo clippy --locked --manifest-path fuzz/Cargo.toml -- -D warnings
 	shellcheck --external-sources $(SCRIPTS)
+
+# For before a commit. It leaves out the cases on guests, which take most of the time.
+check: lint
+	scripts/setup test vm
+	cargo test --locked --lib
+	cargo test --locked --test containers -- --skip runsc --skip microvm
 
 # MEASURES picks some, as in `make bench MEASURES="run exec"`. See docs/performance.md.
 # Only what is measured needs an optimised build.
