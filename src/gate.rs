@@ -10,7 +10,7 @@ use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 
-use crate::error::{Context, Error, Result, ensure};
+use crate::error::{Context, Error, Failure, Result, ensure};
 
 const PENDING: &str = "start.pending";
 const START: &str = "start.fifo";
@@ -89,10 +89,10 @@ impl Gate {
     }
 
     pub fn fail(&self, error: &Error) {
-        let mut report = serde_json::to_vec(error).unwrap_or_default();
+        let mut report = serde_json::to_vec(&Failure::from(error)).unwrap_or_default();
         // Nobody may be reading, and a longer write could block.
         if report.len() > libc::PIPE_BUF {
-            report = serde_json::to_vec(&error.abridged()).unwrap_or_default();
+            report = serde_json::to_vec(&Failure::from(error).abridged()).unwrap_or_default();
         }
         // The process is about to exit with a failure, which tells the same story.
         let _ = (&self.report).write_all(&report);
@@ -152,7 +152,9 @@ impl Starter {
             .read_to_end(&mut report)
             .context("wait for the container")?;
         if !report.is_empty() {
-            return Err(serde_json::from_slice(&report).context("read the container's report")?);
+            let failure: Failure =
+                serde_json::from_slice(&report).context("read the container's report")?;
+            return Err(failure.believe());
         }
         ensure!(
             self.is_released,

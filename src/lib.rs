@@ -24,6 +24,7 @@ mod setup;
 mod socket;
 mod store;
 mod sys;
+mod text;
 mod units;
 
 /// Runs the command on this process's command line, and returns its exit status.

@@ -7,9 +7,6 @@ use serde::Serialize;
 use crate::bundle::{NamespaceKind, Process, Resources};
 use crate::store::Record;
 
-/// What the kernel uses when a bundle gives a quota and no period, in microseconds.
-const DEFAULT_CPU_PERIOD: u64 = 100_000;
-
 /// A limit that is `None` is not set. In a guest, they are all the workload's own.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Layers {
@@ -76,20 +73,8 @@ impl Layers {
         layers
     }
 
-    /// A `unified` key is written last, and so overrides the field for the same limit.
     pub fn set_limits(&mut self, resources: &Resources) {
-        let word = |key: &str, index| resources.unified.get(key)?.split_whitespace().nth(index);
-        let limit = |key, field: Option<i64>| {
-            let value = word(key, 0).map_or(field, |text| {
-                crate::units::size(text).ok().map(|number| number as i64)
-            });
-            value.filter(|&value| value > 0).map(|value| value as u64)
-        };
-        self.pids = limit("pids.max", resources.pids.limit);
-        self.memory = limit("memory.max", resources.memory.limit);
-        let period = word("cpu.max", 1).and_then(|text| text.parse().ok());
-        let period = period.or(resources.cpu.period).filter(|&period| period > 0);
-        self.cpus = limit("cpu.max", resources.cpu.quota)
-            .map(|quota| quota as f64 / period.unwrap_or(DEFAULT_CPU_PERIOD) as f64);
+        let binding = resources.binding();
+        (self.pids, self.memory, self.cpus) = (binding.pids, binding.memory, binding.cpus);
     }
 }

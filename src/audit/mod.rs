@@ -15,10 +15,10 @@ pub use layers::{Isolation, Layers};
 pub use pod::Pod;
 
 use crate::bundle::Resources;
-use crate::error::{Context, Error, Kind, Result};
+use crate::error::{Context, Error, Result};
 use crate::policy::{AuditLog, BackendKind, Change, Tier};
 use crate::store::Record;
-use crate::{host, log};
+use crate::{host, log, text};
 
 const VERSION: u32 = 1;
 const SYSTEM_LOG: &str = "/var/log/stockade/audit.jsonl";
@@ -166,7 +166,7 @@ impl<'a> Entry<'a> {
 
     /// Records `error` as the reason, if it is a refusal. Other failures are not decisions.
     pub fn note_if_refused(mut self, error: &Error, log: Option<&Path>) {
-        if error.kind == Kind::Refused {
+        if error.is_refusal() {
             self.reason = Some(error.to_string());
             // The refusal itself is what the caller has to see, and it may be about this log.
             attempt(log, |path| self.append(path)).unwrap_or_else(log::debug);
@@ -174,7 +174,7 @@ impl<'a> Entry<'a> {
     }
 
     fn append(&self, path: &Path) -> Result<()> {
-        let mut line = to_ascii(serde_json::to_string(self)?);
+        let mut line = text::printable_json(serde_json::to_string(self)?);
         line.push('\n');
         file::append(path, line.as_bytes())
     }
@@ -183,19 +183,6 @@ impl<'a> Entry<'a> {
 /// A line's time is when it is written, so that the log is in order.
 fn now<S: Serializer>((): &(), out: S) -> Result<S::Ok, S::Error> {
     out.collect_str(&humantime::format_rfc3339_micros(SystemTime::now()))
-}
-
-/// Escapes what JSON lets through and a terminal or an editor would act on: DEL, the C1 controls,
-/// line separators, and the marks that reverse text.
-pub fn to_ascii(json: String) -> String {
-    if json.is_ascii() && !json.contains('\x7f') {
-        return json;
-    }
-    let escape = |unit: u16| match u8::try_from(unit) {
-        Ok(byte) if byte < 0x7f => char::from(byte).to_string(),
-        _ => format!("\\u{unit:04x}"),
-    };
-    json.encode_utf16().map(escape).collect()
 }
 
 /// Returns whether anything is left.

@@ -8,6 +8,7 @@ mod resources;
 mod seccomp;
 mod shape;
 mod spec;
+mod unified;
 
 pub use load::Bundle;
 pub use path::ContainerPath;
@@ -15,6 +16,7 @@ pub use process::*;
 pub use resources::*;
 pub use seccomp::*;
 pub use spec::*;
+pub use unified::{OVERRIDING_KEYS, SWAP_KEY};
 
 /// The version of the OCI runtime specification that Stockade implements.
 pub const OCI_VERSION: &str = "1.3.0";

@@ -178,6 +178,20 @@ impl Memory {
 }
 
 impl Cpu {
+    /// What the kernel uses where no period is given, in microseconds.
+    pub const DEFAULT_PERIOD: u64 = 100_000;
+
+    pub fn period(&self) -> u64 {
+        self.period
+            .filter(|&period| period > 0)
+            .unwrap_or(Self::DEFAULT_PERIOD)
+    }
+
+    /// The quota, in CPUs.
+    pub fn cpus(&self) -> Option<f64> {
+        Some(self.quota.filter(|&quota| quota > 0)? as f64 / self.period() as f64)
+    }
+
     fn merge(&mut self, changes: &Self) {
         take_nonzero(&mut self.shares, changes.shares);
         take_nonzero(&mut self.quota, changes.quota);

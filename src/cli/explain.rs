@@ -8,7 +8,7 @@ use super::global::Selection;
 use super::output::Format;
 use super::report::{self, Cell, Page, Style, plain};
 use crate::audit::{Isolation, Layers};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::evidence::explain::{Explanation, Syscall, explain};
 use crate::store::RunOptions;
 use crate::units::show_size;
@@ -94,8 +94,14 @@ fn lay_out(page: &mut Page, it: &Explanation) {
         &["SYSCALL", "WHEN", "ACTION", "DECIDED BY"],
         it.syscall.iter().flat_map(cases),
     );
-    let refusal = it.refusal.iter().flat_map(|text| report::sentences(text));
-    page.table(refusal.map(|text| vec![Style::Bad.of(text)]));
+    // A workload's text is only ever in the first of its two sentences.
+    if let Some((problem, fix)) = it.refusal.as_ref().map(Error::problem_and_fix) {
+        let lines = match fix {
+            "" => vec![format!("refused: {problem}")],
+            _ => vec![format!("refused: {problem}."), fix.into()],
+        };
+        page.table(lines.iter().map(|line| vec![Style::Bad.of(line)]));
+    }
 }
 
 fn applied(layers: &Layers, profiles: &[String]) -> Vec<(&'static str, String)> {

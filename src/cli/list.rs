@@ -2,6 +2,7 @@
 
 use super::Global;
 use super::output::{self, Format};
+use super::report::{Cell, Page, headings, plain};
 use crate::container::State;
 use crate::error::{Context, Result};
 use crate::log;
@@ -35,21 +36,18 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
             .ok()
             .flatten()
     };
-    let (states, rows): (Vec<State>, Vec<Vec<String>>) =
-        store.ids()?.iter().filter_map(load).unzip();
+    let (states, rows): (Vec<State>, Vec<Vec<Cell>>) = store.ids()?.iter().filter_map(load).unzip();
     match args.format {
         _ if args.quiet => states.iter().try_for_each(|state| output::line(&state.id)),
         // runc prints null for none.
         Format::Json => output::json(&Some(states).filter(|states| !states.is_empty())),
-        Format::Table => output::line(&output::table(
-            &[vec![COLUMNS.map(String::from).into()], rows].concat(),
-        )),
+        Format::Table => Page::print_like_runc([headings(&COLUMNS)].into_iter().chain(rows)),
     }
     .map(|()| 0)
 }
 
 /// `None` for a container that was deleted meanwhile.
-fn describe(store: &Store, id: &str, users: &str) -> Result<Option<(State, Vec<String>)>> {
+fn describe(store: &Store, id: &str, users: &str) -> Result<Option<(State, Vec<Cell>)>> {
     let Some(container) = store.find(id)? else {
         return Ok(None);
     };
@@ -73,6 +71,6 @@ fn describe(store: &Store, id: &str, users: &str) -> Result<Option<(State, Vec<S
         &choice.tier,
         &choice.backend,
     ];
-    let row = cells.map(ToString::to_string).into();
+    let row = cells.map(|cell| plain(cell.to_string())).into();
     Ok(Some((state, row)))
 }

@@ -54,6 +54,6 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     [heading]
         .into_iter()
         .chain(ours)
-        .try_for_each(|line| output::line(&output::printable(line)))
+        .try_for_each(|line| output::line(&crate::text::printable(line)))
         .map(|()| 0)
 }

@@ -1,13 +1,13 @@
-//! The readable output of `explain`, `verify` and `doctor`.
+//! Readable output: tables, on a page.
 
 use std::env;
 use std::io::{self, IsTerminal};
 
 use serde::Serialize;
 
-use super::output::{self, Format, printable};
-use crate::audit;
+use super::output::{self, Format};
 use crate::error::Result;
+use crate::text::{printable, printable_json};
 
 /// The numbers are a terminal's codes for them.
 #[derive(Clone, Copy, PartialEq)]
@@ -39,18 +39,31 @@ pub fn headings(names: &[&str]) -> Vec<Cell> {
 pub struct Page {
     tables: Vec<String>,
     is_coloured: bool,
+    /// The spaces between columns, and a column's least width with those.
+    spacing: (usize, usize),
 }
 
 impl Page {
+    /// One table, as runc lays it out.
+    pub fn print_like_runc(rows: impl IntoIterator<Item = Vec<Cell>>) -> Result<()> {
+        let mut page = Self {
+            tables: Vec::new(),
+            is_coloured: false,
+            spacing: (3, 12),
+        };
+        page.table(rows);
+        output::line(&page.tables.concat())
+    }
+
     /// A row's last cell is not padded, and does not widen its column.
     pub fn table(&mut self, rows: impl IntoIterator<Item = Vec<Cell>>) {
         let rows: Vec<Vec<Cell>> = rows.into_iter().collect();
+        let (gap, least) = self.spacing;
         let width = |column: usize| {
             let padded = rows.iter().filter(|row| column + 1 < row.len());
             padded
-                .map(|row| row[column].0.chars().count() + 2)
-                .max()
-                .unwrap_or(0)
+                .map(|row| row[column].0.chars().count() + gap)
+                .fold(least, usize::max)
         };
         let widths: Vec<usize> = (0..rows.iter().map(Vec::len).max().unwrap_or(0))
             .map(width)
@@ -87,20 +100,15 @@ pub fn print<T: Serialize>(
     lay_out: impl FnOnce(&mut Page, &T),
 ) -> Result<()> {
     if format == Format::Json {
-        return output::line(&audit::to_ascii(serde_json::to_string_pretty(value)?));
+        return output::line(&printable_json(serde_json::to_string_pretty(value)?));
     }
     let is_unwanted = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
         || env::var_os("TERM").is_some_and(|name| name == "dumb");
     let mut page = Page {
         tables: Vec::new(),
         is_coloured: io::stdout().is_terminal() && !is_unwanted,
+        spacing: (2, 0),
     };
     lay_out(&mut page, value);
     output::line(&page.tables.join("\n\n"))
-}
-
-/// A refusal's two sentences, the cause and the fix. A workload's text is only ever in the first.
-pub fn sentences(refusal: &str) -> impl Iterator<Item = &str> {
-    let (cause, fix) = refusal.rsplit_once('\n').unwrap_or((refusal, ""));
-    [cause, fix].into_iter().filter(|text| !text.is_empty())
 }

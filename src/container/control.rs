@@ -6,7 +6,7 @@ use super::create::refuse;
 use super::{Status, delete, status};
 use crate::audit::{Entry, Event};
 use crate::bundle::{IntelRdt, NamespaceKind, Resources};
-use crate::error::{Context, Kind, Result, bail, ensure};
+use crate::error::{Cause, Context, Result, bail};
 use crate::gate::{ENDING_SIGNALS, Gate, Starter};
 use crate::hooks::Stage;
 use crate::store::{Container, Store};
@@ -73,7 +73,9 @@ pub fn kill(store: &Store, id: &str, signal: i32, all: bool) -> Result<()> {
             let may_have_others =
                 !container.record.spec.creates(NamespaceKind::Pid) && signal == libc::SIGKILL;
             let has_others = may_have_others && !container.record.cgroup.pids()?.is_empty();
-            ensure!(all || has_others, "container not running");
+            if !all && !has_others {
+                return Err(Cause::NotRunning(None).into());
+            }
             container.record.cgroup.kill_all(signal)
         }
         Status::Created if ENDING_SIGNALS.contains(&signal) => {
@@ -89,7 +91,7 @@ pub fn pause(store: &Store, id: &str) -> Result<()> {
         Status::Running | Status::Created => {
             backend::of(&container.record.decision)?.pause(&container)
         }
-        other => bail!("container not running: it is {other}"),
+        other => None.or_not_running(format_args!("it is {other}")),
     }
 }
 
@@ -97,7 +99,7 @@ pub fn resume(store: &Store, id: &str) -> Result<()> {
     let container = store.lock(id)?;
     match status(&container)?.0 {
         Status::Paused => backend::of(&container.record.decision)?.resume(&container),
-        other => bail!("container not paused: it is {other}"),
+        other => Err(Cause::NotPaused(other.to_string()).into()),
     }
 }
 
@@ -144,7 +146,7 @@ pub fn update(
                 .unwrap_or_else(log::warn);
         }
         // The log has the line for the update already.
-        return Err(refuse(record, error.with_kind(Kind::Unenforceable)));
+        return Err(refuse(record, error.unenforceable()));
     }
     container.record.spec.linux.resources.merge(&changes);
     container.save()

@@ -8,7 +8,7 @@ use crate::bundle::{Bundle, NamespaceKind, Seccomp, Spec};
 use crate::enforce::cgroup::{Cgroup, Placement};
 use crate::enforce::resctrl;
 use crate::enforce::seccomp::{Filter, Profile};
-use crate::error::{Context, Error, Kind, Result, ensure};
+use crate::error::{Context, Error, Result, ensure};
 use crate::plan::{self, Layers, Plan};
 use crate::policy::{self, Choice, Decision, Facts, Joins, Owner, Policy, Tier};
 use crate::store::{FORMAT, Record, RunOptions};
@@ -75,18 +75,15 @@ impl Decided {
 
 /// In a confined tier, a layer that can't be applied is a refusal.
 pub(super) fn as_refusal(error: Error, tier: Tier) -> Error {
-    if error.kind != Kind::Unenforceable || tier == Tier::Trusted {
+    if !error.is_unenforceable || error.is_refusal() || tier == Tier::Trusted {
         return error;
     }
-    let cause = format!(
+    let why = format!(
         "can't be enforced here: {}",
         error.to_string().trim_end_matches('.')
     );
-    Error::refused(
-        tier,
-        cause,
-        "Correct that in the bundle or on the node. `stockade doctor` checks the node.",
-    )
+    let fix = "Correct that in the bundle or on the node. `stockade doctor` checks the node.";
+    Error::refused(tier, why, fix).unenforceable()
 }
 
 struct Inputs<'a> {
@@ -211,8 +208,7 @@ fn profiles(of_bundle: Option<Seccomp>, decision: &Decision) -> Result<Vec<(Stri
     };
     profiles.push(match (&rules.seccomp_profile, decision.choice.tier) {
         (Some(path), _) => {
-            let profile = trusted_file::seccomp_profile(path)
-                .map_err(|error| error.with_kind(Kind::Unenforceable));
+            let profile = trusted_file::seccomp_profile(path).map_err(Error::unenforceable);
             (path.display().to_string(), profile?)
         }
         (None, Tier::Untrusted) => ("seccomp/untrusted.json".into(), Profile::untrusted()?),

@@ -7,7 +7,7 @@ use nix::unistd::Pid;
 use super::create::KILLED;
 use super::{Status, lifetime, status};
 use crate::audit::{Entry, Event};
-use crate::error::{Error, Result, bail, ensure};
+use crate::error::{Cause, Result, bail, ensure};
 use crate::hooks::Stage;
 use crate::host::Running;
 use crate::store::{Container, FORMAT, Folder, Record, Store};
@@ -20,7 +20,7 @@ pub fn delete(store: &Store, id: &str, force: bool) -> Result<()> {
         if force {
             Ok(())
         } else {
-            Err(Error::new(format!("container does not exist: {id}")))
+            Err(Cause::NoSuchContainer(id.into()).into())
         }
     };
     let Some(folder) = store.folder(id)? else {

@@ -5,7 +5,7 @@ use super::{Attach, Outcome, Status, status};
 use crate::audit::{Entry, Event, Layers};
 use crate::backend::{self, Exec};
 use crate::bundle::Process;
-use crate::error::{Result, bail};
+use crate::error::{Cause, Context, Result, bail};
 use crate::gate::Gate;
 use crate::plan::ProcessPlan;
 use crate::store::{Container, Record};
@@ -22,7 +22,9 @@ pub fn exec(
     host::protect_binary()?;
     attach.check(process.terminal)?;
     match status(container)?.0 {
-        Status::Stopped => bail!("cannot exec in a stopped container (container not running)"),
+        Status::Stopped => {
+            return Err(Cause::NotRunning(None)).context("cannot exec in a stopped container");
+        }
         Status::Creating => bail!("cannot exec in a container that is still being created"),
         Status::Paused if !ignore_paused => {
             bail!("cannot exec in a paused container (use --ignore-paused to override)")

@@ -15,7 +15,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use crate::audit::{Entry, Event};
 use crate::backend::{self, monitor};
 use crate::bundle::NamespaceKind;
-use crate::error::{Context, Error, Kind, Result};
+use crate::error::{Context, Error, Result};
 use crate::host::{self, ProcessId, Running};
 use crate::store::{Container, Folder, Record};
 use crate::{log, sys};
@@ -34,7 +34,7 @@ pub(super) fn enforce(container: &Container) -> Result<()> {
     };
     start(container, lifetime)
         .context("start the reclaimer for max_lifetime")
-        .map_err(|error| error.with_kind(Kind::Unenforceable))
+        .map_err(Error::unenforceable)
 }
 
 fn start(container: &Container, lifetime: Duration) -> Result<()> {

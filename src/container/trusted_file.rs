@@ -9,7 +9,7 @@ use super::Runtime;
 use crate::audit::{self, Entry, Event, Pod};
 use crate::bundle::Spec;
 use crate::enforce::seccomp::Profile;
-use crate::error::{Context, Error, Kind, Result, ensure};
+use crate::error::{Cause, Context, Result, ensure};
 use crate::host;
 use crate::input::{self, MIB};
 use crate::policy::{AuditLog, DEFAULT_PATH, Policy};
@@ -56,12 +56,16 @@ impl Runtime {
             _ => Policy::parse(&read(path)?, &std::path::absolute(path)?),
         };
         load().map_err(|error| {
-            let text = error.to_string().replace("refused: ", "");
-            let message = format!(
-                "refused: no tier can be enforced with the policy {}: {text}",
+            let (problem, fix) = error.problem_and_fix();
+            let why = format!(
+                "no tier can be enforced with the policy {}: {problem}",
                 path.display()
             );
-            Error::new(message).with_kind(Kind::Refused)
+            Cause::Refused {
+                why,
+                fix: fix.into(),
+            }
+            .into()
         })
     }
 }

@@ -1,5 +1,6 @@
-//! Finds and executes the workload's program. The errors use the words that engines look for.
+//! Finds and executes the workload's program.
 
+use std::convert::Infallible;
 use std::ffi::{CString, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use rustix::io::Errno;
 
 use super::passwd::Passwd;
 use super::rootfs::Root;
-use crate::error::{Context, Error, Kind, Result};
+use crate::error::{Cause, Context, Result};
 
 const DEFAULT_PATH: &[u8] = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -53,50 +54,33 @@ impl Program {
     /// Looks for the program as the current user, from the working folder.
     pub fn find(&self) -> Result<CString> {
         let name = Path::new(OsStr::from_bytes(self.args[0].as_bytes()));
-        let failure =
-            |kind, cause: String| Error::new(format!("exec: {name:?}: {cause}")).with_kind(kind);
         let found = if self.args[0].as_bytes().contains(&b'/') {
-            check(name)
-                .map(|()| name.into())
-                .map_err(|errno| match errno {
-                    Errno::ISDIR => {
-                        failure(kind(errno), "is a directory: permission denied".into())
-                    }
-                    Errno::ACCESS => failure(kind(errno), "permission denied".into()),
-                    _ => failure(
-                        kind(errno),
-                        format!("stat {}: {}", name.display(), Error::from(errno)),
-                    ),
-                })
+            match check(name) {
+                Ok(()) => Ok(name.into()),
+                Err(Errno::ISDIR) => Err(Cause::ProgramIsFolder.into()),
+                Err(Errno::ACCESS) => Err(Errno::ACCESS.into()),
+                Err(errno) => Err(errno).with_context(|| format!("stat {}", name.display())),
+            }
         } else {
             let folders = self
                 .var("PATH")
                 .unwrap_or(DEFAULT_PATH)
                 .split(|&byte| byte == b':');
             let mut paths = folders.map(|folder| Path::new(OsStr::from_bytes(folder)).join(name));
-            paths.find(|path| check(path).is_ok()).ok_or_else(|| {
-                failure(
-                    Kind::ProgramMissing,
-                    "executable file not found in $PATH".into(),
-                )
-            })
+            paths
+                .find(|path| check(path).is_ok())
+                .ok_or(Cause::ProgramNotInPath.into())
         };
-        let path: PathBuf = found?;
+        let path: PathBuf = found.with_context(|| format!("exec: {name:?}"))?;
         CString::new(path.into_os_string().into_encoded_bytes())
             .ok()
             .context("a path has a NUL")
     }
 
     /// Returns only if it fails.
-    pub fn execute(&self, path: &CString) -> Error {
-        let Err(errno) = nix::unistd::execve(path, &self.args, &self.env);
-        let errno = Errno::from_raw_os_error(errno as i32);
-        Error::new(format!(
-            "exec {}: {}",
-            path.to_string_lossy(),
-            Error::from(errno)
-        ))
-        .with_kind(kind(errno))
+    pub fn execute(&self, path: &CString) -> Result<Infallible> {
+        nix::unistd::execve(path, &self.args, &self.env)
+            .with_context(|| format!("exec {}", path.to_string_lossy()))
     }
 }
 
@@ -110,12 +94,5 @@ fn check(path: &Path) -> Result<(), Errno> {
         Err(Errno::NOSYS | Errno::PERM) if mode & 0o111 != 0 => Ok(()),
         Err(Errno::NOSYS | Errno::PERM) => Err(Errno::ACCESS),
         result => result,
-    }
-}
-
-fn kind(errno: Errno) -> Kind {
-    match errno {
-        Errno::NOENT | Errno::NOTDIR => Kind::ProgramMissing,
-        _ => Kind::ProgramNotExecutable,
     }
 }

@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use crate::audit::{self, Layers, Pod};
 use crate::backend;
 use crate::bundle::Bundle;
 use crate::container::{self, Decided, Runtime};
 use crate::enforce::seccomp::{self, Profile};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Result};
 use crate::policy::{BackendKind, Change, Choice, LandlockRule, Tier};
 use crate::store::{Record, RunOptions};
 
@@ -26,7 +26,8 @@ pub struct Explanation {
     pub backend_source: Option<String>,
     pub sandbox: Option<String>,
     pub pod: Option<Pod>,
-    pub refusal: Option<String>,
+    #[serde(serialize_with = "as_text")]
+    pub refusal: Option<Error>,
     pub changes: Vec<Change>,
     pub layers: Option<Layers>,
     pub not_applied: Vec<Absence>,
@@ -34,6 +35,10 @@ pub struct Explanation {
     pub relaxations: Vec<String>,
     pub warnings: Vec<String>,
     pub syscall: Option<Syscall>,
+}
+
+fn as_text<S: Serializer>(refusal: &Option<Error>, out: S) -> Result<S::Ok, S::Error> {
+    refusal.as_ref().map(Error::to_string).serialize(out)
 }
 
 /// A layer that will not apply.
@@ -75,7 +80,7 @@ pub fn explain(
         ..Explanation::default()
     };
     match explanation.fill(runtime, bundle, options, syscall) {
-        Err(error) if error.kind == Kind::Refused => explanation.refusal = Some(error.to_string()),
+        Err(error) if error.is_refusal() => explanation.refusal = Some(error),
         result => result?,
     }
     Ok(explanation)

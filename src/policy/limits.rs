@@ -1,16 +1,14 @@
 //! A tier's caps and defaults for processes, memory and CPU.
 
 use super::confine::Confiner;
-use crate::bundle::{Resources, Spec};
+use crate::bundle::{Cpu, OVERRIDING_KEYS, Resources, SWAP_KEY, Spec};
 use crate::error::{Error, Result};
-use crate::units::{self, show_size};
+use crate::units::show_size;
 
 const PIDS: &str = "linux.resources.pids.limit";
 const MEMORY: &str = "linux.resources.memory.limit";
 const SWAP: &str = "linux.resources.memory.swap";
-const SWAP_KEY: &str = "memory.swap.max";
 const QUOTA: &str = "linux.resources.cpu.quota";
-const DEFAULT_PERIOD: u64 = 100_000;
 
 /// A limit of 0 or -1 counts as unset.
 fn set(limit: Option<i64>) -> Option<i64> {
@@ -36,7 +34,7 @@ pub(super) fn size_pod(confiner: &mut Confiner, spec: &mut Spec) {
         confiner.changed(MEMORY, change, RULE);
     }
     if let (None, Some(time)) = (set(resources.cpu.quota), quota) {
-        let period = period.map_or(DEFAULT_PERIOD, i64::unsigned_abs);
+        let period = period.map_or(Cpu::DEFAULT_PERIOD, i64::unsigned_abs);
         (resources.cpu.quota, resources.cpu.period) = (quota, Some(period));
         confiner.changed(
             QUOTA,
@@ -83,11 +81,7 @@ pub(super) fn confine(
     if let (None, Some(default)) = (set(resources.cpu.quota), rules.cpu_default) {
         // cgroup v1 rejects a quota above the parent's.
         let cpus = default.min(parent_cpus.unwrap_or(default));
-        let period = resources
-            .cpu
-            .period
-            .filter(|&period| period > 0)
-            .unwrap_or(DEFAULT_PERIOD);
+        let period = resources.cpu.period();
         resources.cpu.period = Some(period);
         resources.cpu.quota = Some(((cpus * period as f64) as i64).max(1000));
         let change = format!("set to {cpus} CPUs");
@@ -188,7 +182,7 @@ fn cap(confiner: &mut Confiner, resources: &mut Resources) {
 
 /// A `unified` key overrides the field for the same limit. Moving it there leaves one value to cap.
 fn fold_unified(confiner: &mut Confiner, resources: &mut Resources) -> Result<()> {
-    for key in ["pids.max", "memory.max", "cpu.max"] {
+    for key in OVERRIDING_KEYS {
         let Some(text) = resources.unified.remove(key) else {
             continue;
         };
@@ -196,27 +190,11 @@ fn fold_unified(confiner: &mut Confiner, resources: &mut Resources) -> Result<()
             let cause = format!("can't read {text:?} as a limit for the unified key {key}");
             Error::refused(confiner.tier, cause, "Write a number, or max.")
         };
-        let number = |word: &str| match word {
-            "max" | "-1" => Ok(-1),
-            _ if key == "memory.max" => units::size(word).map(|n| n as i64).map_err(|_| invalid()),
-            _ => word.parse::<i64>().map_err(|_| invalid()),
-        };
-        let mut words = text.split_whitespace();
-        let limit = number(words.next().ok_or_else(invalid)?)?;
-        let field = match key {
-            "pids.max" => &mut resources.pids.limit,
-            "memory.max" => &mut resources.memory.limit,
-            _ => {
-                if let Some(period) = words.next() {
-                    resources.cpu.period = Some(period.parse().map_err(|_| invalid())?);
-                }
-                &mut resources.cpu.quota
-            }
-        };
+        let before = set(*resources.overridden_by(key));
+        resources.fold(key, &text).ok_or_else(invalid)?;
         // An unset key does not undo a limit that the field sets.
-        if limit > 0 || set(*field).is_none() {
-            *field = Some(limit);
-        }
+        let field = resources.overridden_by(key);
+        *field = set(*field).or(before).or(*field);
         let change = format!("{key} moved to its own field");
         confiner.changed(
             "linux.resources.unified",

@@ -10,7 +10,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::process::WaitOptions;
 
 use crate::enforce::program::Program;
-use crate::error::{Context, Kind, Result, ensure};
+use crate::error::{Context, Result, ensure};
 use crate::{host, log, sys};
 
 /// The hidden subcommand that runs it.
@@ -62,9 +62,9 @@ fn execute(program: &Program) -> u8 {
     let ready = sys::process::reset_signals()
         .context("reset the signals")
         .and_then(|()| program.find());
-    let error = ready.map_or_else(|error| error, |path| program.execute(&path));
+    let Err(error) = ready.and_then(|path| program.execute(&path));
     log::error(&error);
-    if error.kind == Kind::ProgramMissing {
+    if error.cause.is_missing_file() {
         127
     } else {
         126

@@ -7,7 +7,7 @@ use nix::unistd::Pid;
 use rustix::fs::{Mode, OFlags};
 
 use super::{Folder, Record, Store};
-use crate::error::{Context, Result};
+use crate::error::{Cause, Context, Result};
 use crate::hooks::Subject;
 use crate::host::{ProcessId, Running};
 use crate::policy::Peer;
@@ -82,7 +82,7 @@ impl Container {
 
     /// Fails with the words that engines look for if the container has stopped.
     pub fn expect_running(&self) -> Result<Running> {
-        self.folder.running()?.context("container not running")
+        Ok(self.folder.running()?.ok_or(Cause::NotRunning(None))?)
     }
 
     /// The container whose guest this one runs in, if it is another's.

@@ -23,7 +23,7 @@ pub use container::Container;
 pub use folder::Folder;
 pub use record::{FORMAT, Record, RunOptions};
 
-use crate::error::{Context, Result, bail, ensure};
+use crate::error::{Cause, Context, Result, ensure};
 
 #[derive(Clone, Debug)]
 pub struct Store {
@@ -72,7 +72,7 @@ impl Store {
         });
         match made {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                bail!("container with given ID already exists: {id}")
+                return Err(Cause::IdTaken(id.into()).into());
             }
             made => made.with_context(|| format!("make the state folder {}", path.display()))?,
         }
@@ -97,7 +97,7 @@ impl Store {
 
     pub fn get(&self, id: &str) -> Result<Container> {
         self.find(id)?
-            .with_context(|| format!("container does not exist: {id}"))
+            .ok_or_else(|| Cause::NoSuchContainer(id.into()).into())
     }
 
     /// Like `get`, with the lock held, and the record as it is under the lock.
@@ -106,7 +106,7 @@ impl Store {
             Some(folder) if folder.lock()? => Container::load(folder)?,
             _ => None,
         };
-        locked.with_context(|| format!("container does not exist: {id}"))
+        locked.ok_or_else(|| Cause::NoSuchContainer(id.into()).into())
     }
 
     /// In order. A root that does not exist has no containers.

@@ -7,10 +7,10 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{MemfdFlags, SealFlags};
 
 use crate::error::{Context, Error, Result};
+use crate::text;
 
 const CAPACITY: usize = 64 * 1024;
 const LINES_SHOWN: usize = 8;
-const MAX_TEXT: usize = 2000;
 
 /// A file in memory that can't grow. Nobody has to drain it, and a guest can't fill a disk with it.
 pub struct Console(File);
@@ -55,24 +55,16 @@ impl Console {
             lines.truncate(panic + 1);
         }
         let shown = lines[lines.len().saturating_sub(LINES_SHOWN)..].join(" | ");
-        if shown.is_empty() {
+        if shown.is_empty() || error.is_refusal() {
             return error;
         }
-        Error::new(format!("{error}. Its console says: {}", printable(&shown)))
-            .with_kind(error.kind)
+        let mut explained = Error::new(format!(
+            "{error}. Its console says: {}",
+            text::from_guest(&shown)
+        ));
+        explained.is_unenforceable = error.is_unenforceable;
+        explained
     }
-}
-
-/// Text from the guest, bounded and with nothing that a terminal or a log would act on.
-pub fn printable(text: &str) -> String {
-    let safe = |c: char| {
-        if c.is_control() {
-            char::REPLACEMENT_CHARACTER
-        } else {
-            c
-        }
-    };
-    text.chars().take(MAX_TEXT).map(safe).collect()
 }
 
 #[cfg(test)]
@@ -89,7 +81,7 @@ mod tests {
         let explained = console.explain(Error::new("it failed")).to_string();
         assert_eq!(
             explained,
-            "it failed. Its console says: one | \u{fffd}[2Jtwo"
+            "it failed. Its console says: one | \\u{1b}[2Jtwo"
         );
         assert!(writer.write_all(&[b'x'; CAPACITY]).is_err());
     }

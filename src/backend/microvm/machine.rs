@@ -152,7 +152,7 @@ impl Machine {
         self.facts()?;
         let control = relay::connect(&self.folder.join(LINK), stdio);
         Session::new(
-            control.context("container not running: its microVM has ended")?,
+            control.or_not_running("its microVM has ended")?,
             self.patience,
         )
     }

@@ -91,7 +91,7 @@ impl<'a> Remote<'a> {
     fn share(&self) -> Result<Request> {
         let mut workload = translate::first(self.container)?;
         let server = self.machine.facts()?.virtiofsd.find()?;
-        let server = server.context("container not running: its microVM has ended")?;
+        let server = server.or_not_running("its microVM has ended")?;
         self.machine
             .export()?
             .add(&workload.id, &mut workload.spec, &server)?;
@@ -107,7 +107,9 @@ impl<'a> Remote<'a> {
     fn ask(&self, request: &Request) -> Result<Reply> {
         self.session()?.send(request)?;
         let reply = self.session()?.receive()?;
-        reply.ok_or_else(|| self.explain(Error::new("container not running: its microVM hung up")))
+        reply
+            .or_not_running("its microVM hung up")
+            .map_err(|error| self.explain(error))
     }
 
     /// A guest that no longer listens shows as the end of the session.

@@ -4,9 +4,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use super::console::printable;
 use super::protocol::{Channel, Reply, Request};
-use crate::error::{Context, Error, Kind, Result};
+use crate::error::{Context, Result};
 
 const MAX_REPLY: usize = 64 * 1024;
 
@@ -24,23 +23,14 @@ impl Session {
     /// The next reply, or `None` once the session is over. A failure in the guest is an error.
     pub fn receive(&self) -> Result<Option<Reply>> {
         match self.0.receive().context("hear from the microVM")? {
-            Some(Reply::Failed(error)) => {
-                // Only the host refuses. A guest must not be able to put that in the audit log.
-                let kind = if error.kind == Kind::Refused {
-                    Kind::Failed
-                } else {
-                    error.kind
-                };
-                Err(Error::new(printable(&error.to_string())).with_kind(kind))
-            }
+            Some(Reply::Failed(failure)) => Err(failure.distrust()),
             reply => Ok(reply),
         }
     }
 
     pub fn ask(&self, request: &Request) -> Result<Reply> {
         self.send(request)?;
-        self.receive()?
-            .context("container not running: its microVM has ended")
+        self.receive()?.or_not_running("its microVM has ended")
     }
 }
 

@@ -21,7 +21,6 @@ const MONITORS: u64 = 32 * MIB;
 const HOST_TASKS: i64 = 128;
 /// The share of a CPU that devices and the guest's kernel get on top of the workload's quota.
 const HOST_CPU: f64 = 0.25;
-const DEFAULT_PERIOD: u64 = 100_000;
 /// The most that the machine type takes.
 const MAX_CPUS: usize = 255;
 
@@ -42,7 +41,10 @@ impl Size {
             .and_then(|bytes| u64::try_from(bytes).ok());
         let available =
             nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN)?.unwrap_or(1) as usize;
-        let wanted = cpus(&limits.cpu).map_or(available, |cpus| cpus.ceil() as usize);
+        let wanted = limits
+            .cpu
+            .cpus()
+            .map_or(available, |cpus| cpus.ceil() as usize);
         Ok(Self {
             memory: memory.context("a microVM needs a memory limit")?,
             initramfs: image::resident_bytes(&record.decision.microvm.image)?,
@@ -57,11 +59,6 @@ impl Size {
             .saturating_add(self.memory / 32 + self.initramfs + GUEST_OVERHEAD);
         bytes.min(i64::MAX as u64 / 2).next_multiple_of(2 * MIB)
     }
-}
-
-fn cpus(cpu: &Cpu) -> Option<f64> {
-    let quota = cpu.quota.filter(|&quota| quota > 0)?;
-    Some(quota as f64 / cpu.period.unwrap_or(DEFAULT_PERIOD) as f64)
 }
 
 /// The `unified` keys that are about the workload rather than about the host's devices.
@@ -115,18 +112,12 @@ pub fn for_host(record: &Record, resources: &Resources) -> Resources {
             .limit
             .map(|count| count.saturating_add(HOST_TASKS)),
     };
-    let period = host
-        .cpu
-        .period
-        .or(record.spec.linux.resources.limits().cpu.period);
-    if let Some(cpus) = cpus(&Cpu {
-        period,
-        ..host.cpu.clone()
-    }) {
+    let mut cpu = host.cpu.clone();
+    cpu.period = cpu.period.or(record.spec.linux.resources.cpu.period);
+    if let Some(cpus) = cpu.cpus() {
         // cgroup v1 rejects a quota above the parent's.
         let most = record.cgroup.parent_cpu_limit().unwrap_or(f64::MAX);
-        host.cpu.quota =
-            Some(((cpus + HOST_CPU).min(most) * period.unwrap_or(DEFAULT_PERIOD) as f64) as i64);
+        host.cpu.quota = Some(((cpus + HOST_CPU).min(most) * cpu.period() as f64) as i64);
     }
     host
 }

@@ -17,7 +17,7 @@ use crate::bundle::NamespaceKind::{self, Ipc, Network, Uts};
 use crate::enforce::namespaces::{self, Handle};
 use crate::enforce::procfs::Procfs;
 use crate::enforce::{network, tuning};
-use crate::error::{Context, Kind, Result, ensure};
+use crate::error::{Context, Error, Result, ensure};
 use crate::gate::Gate;
 use crate::hooks::Stage;
 use crate::plan::Plan;
@@ -92,9 +92,7 @@ fn prepare(
             .context("set process.oomScoreAdj")?;
     }
     channel.await_answer()?;
-    job.cgroup
-        .join()
-        .map_err(|error| error.with_kind(Kind::Unenforceable))?;
+    job.cgroup.join().map_err(Error::unenforceable)?;
     tuning::set_affinity(None)?;
     jail::own_mounts()?;
     match job.role {
@@ -104,7 +102,7 @@ fn prepare(
         }
         Role::Exec(first) => {
             let flags = SHOWN.into_iter().map(namespaces::flag).collect();
-            setns(first, flags).context("container not running: join its namespaces")?;
+            setns(first, flags).or_not_running("join its namespaces")?;
         }
     }
     let (streams, watch) = match job.process.terminal {

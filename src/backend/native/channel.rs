@@ -6,7 +6,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
 use crate::enforce::rootfs::Source;
-use crate::error::{Context, Error, Result, ensure};
+use crate::error::{Context, Error, Failure, Result, ensure};
 use crate::socket;
 
 const MESSAGE_LIMIT: usize = 16 << 10;
@@ -51,7 +51,8 @@ impl Channel {
     pub fn send(&self, message: &Message) -> Result<()> {
         let mut bytes = serde_json::to_vec(message)?;
         if let (true, Message::Failed(error)) = (bytes.len() > MESSAGE_LIMIT, message) {
-            bytes = serde_json::to_vec(&Message::Failed(error.abridged()))?;
+            bytes =
+                serde_json::to_vec(&Message::Failed(Failure::from(error).abridged().believe()))?;
         }
         rustix::io::write(&self.0, &bytes)
             .map(drop)

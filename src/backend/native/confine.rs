@@ -20,7 +20,7 @@ use crate::enforce::program::Program;
 use crate::enforce::rootfs::Root;
 use crate::enforce::terminal::Terminal;
 use crate::enforce::{credentials, landlock, rlimits};
-use crate::error::{Context, Error, Kind, Result};
+use crate::error::{Context, Error, Result};
 use crate::gate::{ENDING_SIGNALS, Gate};
 use crate::hooks::{Stage, Subject};
 use crate::plan::ProcessPlan;
@@ -46,14 +46,14 @@ fn confine(child: &Child, root: &Root, terminal: Option<Terminal>) -> Result<(Pr
         .landlock
         .as_ref()
         .map(|writable| landlock::Rules::new(root, writable));
-    let landlock = landlock.transpose().map_err(unenforceable)?;
+    let landlock = landlock.transpose().map_err(Error::unenforceable)?;
 
     // The folder may be open only to root, or, as on NFS, only to the user.
     let entered = enter_working_folder(plan, root);
     for warning in plan
         .credentials
         .assume(child.rootless)
-        .map_err(unenforceable)?
+        .map_err(Error::unenforceable)?
     {
         child.channel.send(&Message::Warning(warning))?;
     }
@@ -61,11 +61,11 @@ fn confine(child: &Child, root: &Root, terminal: Option<Terminal>) -> Result<(Pr
     if plan.no_new_privileges {
         prctl::set_no_new_privs()
             .context("set no_new_privs")
-            .map_err(unenforceable)?;
+            .map_err(Error::unenforceable)?;
     }
     landlock
         .map_or(Ok(()), landlock::Rules::restrict)
-        .map_err(unenforceable)?;
+        .map_err(Error::unenforceable)?;
     let path = program.find()?;
     Ok((program, path))
 }
@@ -85,9 +85,9 @@ fn seal(
         // A change of user clears this, so it comes afterwards.
         prctl::set_pdeathsig(Signal::SIGKILL).context("tie the process to its caller")?;
     }
-    rlimits::apply(&plan.rlimits).map_err(unenforceable)?;
+    rlimits::apply(&plan.rlimits).map_err(Error::unenforceable)?;
     if let Some(filter) = &plan.filter
-        && let Some(listener) = filter.install().map_err(unenforceable)?
+        && let Some(listener) = filter.install().map_err(Error::unenforceable)?
     {
         channel.send_with(&Message::Listener, listener.as_fd())?;
     }
@@ -147,7 +147,7 @@ fn start(gate: &Gate, ending: Ending, program: &Program, path: &CString) -> Resu
     {
         subject.run_with(Stage::StartContainer, Some(getpid()), Some(&program.env))?;
     }
-    let error = program.execute(path);
+    let Err(error) = program.execute(path);
     if !ending.reports_exec_failure {
         let _ = std::io::stderr().write_all(format!("{error}\n").as_bytes());
         sys::process::exit(255);
@@ -249,8 +249,4 @@ fn shed_descriptors(channel: &mut Channel, gate: &mut Gate, io: Io) -> Result<()
         floor as u32,
         &[channel.as_fd(), start, report],
     )?)
-}
-
-fn unenforceable(error: Error) -> Error {
-    error.with_kind(Kind::Unenforceable)
 }

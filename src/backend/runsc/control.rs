@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 
 use super::launcher;
 use crate::error::{Context, Result, bail, ensure};
-use crate::socket;
+use crate::{socket, text};
 
 const LONGEST_ANSWER: u64 = 4 << 20;
 /// A call shares the container's CPU quota with a workload that may be using all of it.
@@ -67,10 +67,9 @@ pub struct Control(UnixStream);
 
 impl Control {
     pub fn connect(path: &Path) -> Result<Self> {
-        // Engines stop retrying only on these words.
         let control = socket::connect(path)
             .map(Self)
-            .context("container not running in a gVisor sandbox")?;
+            .or_not_running("reach gVisor")?;
         control.set_patience(PATIENCE)?;
         Ok(control)
     }
@@ -201,7 +200,7 @@ impl Control {
         rustix::net::sendmsg(&self.0, &bytes, &mut attached, SendFlags::NOSIGNAL)
             .map_err(io::Error::from)
             .and_then(|sent| (&self.0).write_all(&call.as_bytes()[sent..]))
-            .context("container not running: call its gVisor sandbox")
+            .or_not_running("call its gVisor sandbox")
     }
 
     fn receive<T: DeserializeOwned>(&self) -> Result<Option<T>> {
@@ -212,11 +211,11 @@ impl Control {
                 bail!("the gVisor sandbox does not answer")
             }
             Err(error) if error.is_eof() || error.is_io() => {
-                bail!("container not running: its gVisor sandbox has ended")
+                return None.or_not_running("gVisor has ended");
             }
             Err(error) => return Err(error).context("read the gVisor sandbox's answer"),
         };
-        ensure!(answer.success, "gVisor: {}", answer.err.escape_debug());
+        ensure!(answer.success, "gVisor: {}", text::from_guest(&answer.err));
         Ok(answer.result)
     }
 }

@@ -22,7 +22,7 @@ use super::{
 use crate::backend::dns;
 use crate::backend::monitor::Stdio;
 use crate::bundle::NamespaceKind;
-use crate::error::{Context, Kind, Result};
+use crate::error::{Context, Result};
 use crate::host::{self, Running};
 use crate::input;
 use crate::plan::Plan;
@@ -142,8 +142,7 @@ impl<'a> First<'a> {
             .container
             .sandbox()?
             .context("the container has no sandbox")?;
-        borrow_state(&folder(&sandbox), &self.folder)
-            .context("container not running: find its sandbox")?;
+        borrow_state(&folder(&sandbox), &self.folder).or_not_running("find its sandbox")?;
         let (runsc, control) = (self.program(stdio, true), connect(self.container)?);
         runsc.run(&["create", id])?;
         if self.plan.process.terminal.is_some() {
@@ -207,10 +206,10 @@ impl Origin for First<'_> {
             .context("the container was never created")?;
         let reached = self.reach_launcher(&mut stage, stdio);
         let (watched, handshake) = reached.map_err(|error| {
-            if error.kind == Kind::Refused {
+            if error.is_refusal() {
                 return error;
             }
-            unmask(&self.runsc, &record.decision).unwrap_or(error.with_kind(Kind::Unenforceable))
+            unmask(&self.runsc, &record.decision).unwrap_or(error.unenforceable())
         })?;
         // `update` may have changed them since `create`.
         let bytes = self

@@ -17,9 +17,9 @@ use serde::{Deserialize, Serialize};
 use super::control::PATIENCE;
 use super::guest_limits::{GuestLimits, ProcessCap};
 use crate::bundle::{Process, Spec};
-use crate::error::{Context, Error, Result, bail, ensure};
-use crate::log;
+use crate::error::{Context, Failure, Result, bail, ensure};
 use crate::plan::Layers;
+use crate::{log, text};
 
 /// The names of the two pipes, for a launcher that finds them in a folder.
 pub const REQUEST: &str = "request";
@@ -64,7 +64,7 @@ pub enum Report {
     Warning(String),
     /// All that remains is to execute the workload, if there is one. A failure may still follow.
     Done,
-    Failed(Error),
+    Failed(Failure),
 }
 
 /// The monitor's ends of the pipes. They don't block.
@@ -130,11 +130,9 @@ fn conclude(reports: &[u8]) -> Result<()> {
     let mut done = false;
     for report in serde_json::Deserializer::from_slice(reports).into_iter() {
         match report.context("read the launcher's report")? {
-            Report::Warning(text) => log::warn(printable(&text)),
+            Report::Warning(text) => log::warn(text::from_guest(&text)),
             Report::Done => done = true,
-            Report::Failed(error) => {
-                return Err(Error::new(printable(&error.to_string())).with_kind(error.kind));
-            }
+            Report::Failed(failure) => return Err(failure.distrust()),
         }
     }
     ensure!(
@@ -142,11 +140,6 @@ fn conclude(reports: &[u8]) -> Result<()> {
         "the process died in the gVisor sandbox before it could start"
     );
     Ok(())
-}
-
-/// The sandbox may have been broken into, and its words go to a log or a terminal.
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
 }
 
 /// Fails if `ended` is readable and `pipe` isn't ready, or if patience runs out, counted from `since`.
@@ -168,7 +161,7 @@ fn await_ready(
     {
         0 => bail!("the gVisor sandbox does not answer"),
         _ if polled[0].revents().is_empty() => {
-            bail!("container not running: it ended before the process could start")
+            None.or_not_running("it ended before the process could start")
         }
         _ => Ok(()),
     }

@@ -13,7 +13,7 @@ use super::{STARTED, connect, guest_id, launcher, process_cap};
 use crate::backend::Exec;
 use crate::backend::monitor::Stdio;
 use crate::enforce::credentials::Capabilities;
-use crate::error::{Context, Result};
+use crate::error::{Cause, Context, Result};
 use crate::store::Container;
 
 pub struct Joined<'a> {
@@ -90,7 +90,7 @@ fn summon(
     let folder = container
         .folder
         .read(STARTED)?
-        .context("container not running")?;
+        .ok_or(Cause::NotRunning(None))?;
     let command = launcher::command(&String::from_utf8_lossy(&folder));
     let files = [
         input,

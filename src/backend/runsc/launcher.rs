@@ -23,7 +23,7 @@ use crate::bundle::{Hooks, Linux, Process, Spec};
 use crate::enforce::credentials::{Capabilities, Credentials};
 use crate::enforce::passwd::Passwd;
 use crate::enforce::rlimits::{self, Rlimit};
-use crate::error::{Context, Error, Kind, Result};
+use crate::error::{Context, Error, Result};
 use crate::hooks::{Stage, Subject};
 use crate::plan::ProcessPlan;
 use crate::store::Record;
@@ -133,7 +133,7 @@ pub fn main(folder: Option<&Path>) -> Result<u8> {
     let status = outcome.is_err().into();
     report(
         &reports,
-        &outcome.map_or_else(Report::Failed, |()| Report::Done),
+        &outcome.map_or_else(|error| Report::Failed((&error).into()), |()| Report::Done),
     )?;
     Ok(status)
 }
@@ -142,33 +142,33 @@ pub fn main(folder: Option<&Path>) -> Result<u8> {
 fn launch(request: &Request, reports: &File) -> Result<Infallible> {
     let mut plan = ProcessPlan::new(&request.process, &request.spec, &request.layers)?;
     if let Some(setup) = &request.setup {
-        guest_root::set_up(&request.spec, setup, &plan).map_err(unenforceable)?;
+        guest_root::set_up(&request.spec, setup, &plan).map_err(Error::unenforceable)?;
     }
     let (uid, limits) = (plan.credentials.uid, limits(&plan, request.process_cap));
     plan.program.default_home_from(read_passwd, uid)?;
     give_streams(&plan.credentials)?;
     rustix::process::umask(Mode::from(plan.umask));
     plan.tuning.apply()?;
-    rlimits::make_room(&limits).map_err(unenforceable)?;
+    rlimits::make_room(&limits).map_err(Error::unenforceable)?;
     let cwd = &plan.cwd;
     std::env::set_current_dir(cwd.as_str())
         .with_context(|| format!("chdir to cwd (\"{cwd}\") set in config.json failed"))?;
 
-    for warning in assume(plan.credentials.clone()).map_err(unenforceable)? {
+    for warning in assume(plan.credentials.clone()).map_err(Error::unenforceable)? {
         report(reports, &Report::Warning(warning))?;
     }
     prctl::set_no_new_privs()
         .context("set no_new_privs")
-        .map_err(unenforceable)?;
+        .map_err(Error::unenforceable)?;
     let path = plan.program.find()?;
     // Rust ignores it, and an ignored signal stays ignored.
     sys::process::reset_signal(libc::SIGPIPE).context("reset the signals")?;
-    rlimits::apply(&limits).map_err(unenforceable)?;
+    rlimits::apply(&limits).map_err(Error::unenforceable)?;
     plan.filter
         .as_ref()
         .context("the tier has no seccomp filter")?
         .install()
-        .map_err(unenforceable)?;
+        .map_err(Error::unenforceable)?;
 
     if let Some(Setup { id, bundle, .. }) = &request.setup {
         let Spec {
@@ -187,7 +187,7 @@ fn launch(request: &Request, reports: &File) -> Result<Infallible> {
         )?;
     }
     report(reports, &Report::Done)?;
-    Err(plan.program.execute(&path))
+    plan.program.execute(&path)
 }
 
 fn open_pipes(folder: Option<&Path>) -> Result<(File, File)> {
@@ -259,8 +259,4 @@ fn assume(mut credentials: Credentials) -> Result<Vec<String>> {
     }
     warnings.extend(credentials.assume(false)?);
     Ok(warnings)
-}
-
-fn unenforceable(error: Error) -> Error {
-    error.with_kind(Kind::Unenforceable)
 }

@@ -319,7 +319,7 @@ fn is_member(record: &Record) -> bool {
 
 /// Looks at the record of the container that owns the sandbox.
 fn with_owner<T>(container: &Container, look: impl FnOnce(&Record) -> T) -> Result<T> {
-    let sandbox = container.sandbox().context("container not running")?;
+    let sandbox = container.sandbox().or_not_running("find its guest")?;
     Ok(look(&sandbox.as_ref().unwrap_or(container).record))
 }
 

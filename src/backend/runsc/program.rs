@@ -16,7 +16,7 @@ use rustix::mount::MountFlags;
 use serde::Deserialize;
 
 use crate::backend::monitor::{Stdio, jail, release_callers};
-use crate::error::{Context, Error, Kind, Result};
+use crate::error::{Context, Error, Result};
 use crate::host::Running;
 use crate::policy::Decision;
 use crate::{host, input, sys};
@@ -176,7 +176,7 @@ impl Program<'_> {
             "it did not finish in time".into()
         };
         let message = format!("{} {}: {cause}", self.path.display(), args[0]);
-        Err(Error::new(message).with_kind(Kind::Unenforceable))
+        Err(Error::new(message).unenforceable())
     }
 
     fn execute(&self, args: &[&str]) -> Result<Infallible> {

@@ -12,7 +12,7 @@ use super::owner::Owner;
 use super::settings::{self, Moment};
 use super::{Cgroup, Hierarchy, destroy, files, processes};
 use crate::bundle::Resources;
-use crate::error::{Context, Kind, Result, ensure};
+use crate::error::{Context, Error, Result, ensure};
 
 /// Enabled on a v2 host even without a limit, because engines read their statistics.
 const ACCOUNTED: [&str; 3] = ["cpu", "memory", "pids"];
@@ -41,8 +41,7 @@ impl Cgroup {
 
     /// Runs in the parent after the clone, while the child `pid` waits.
     pub fn apply(&self, pid: Pid, resources: &Resources) -> Result<()> {
-        self.populate(pid, resources)
-            .map_err(|error| error.with_kind(Kind::Unenforceable))
+        self.populate(pid, resources).map_err(Error::unenforceable)
     }
 
     fn populate(&self, pid: Pid, resources: &Resources) -> Result<()> {
@@ -190,7 +189,7 @@ fn ensure_empty(folder: &Path, except: Option<Pid>) -> Result<()> {
 fn make(hierarchy: &Hierarchy) -> Result<bool> {
     make_folder(&hierarchy.path)
         .with_context(|| format!("make the cgroup {}", hierarchy.path.display()))
-        .map_err(|error| error.with_kind(Kind::Unenforceable))
+        .map_err(Error::unenforceable)
 }
 
 fn make_folder(folder: &Path) -> Result<bool, Errno> {

@@ -10,7 +10,7 @@ use rustix::fs::{Access, AtFlags, CWD, RawDir};
 
 use super::systemd::Scope;
 use super::{Cgroup, Hierarchy, MOUNT, files, owner};
-use crate::error::{Context, Error, Kind, Result, bail, ensure};
+use crate::error::{Context, Error, Result, bail, ensure};
 
 pub struct Placement<'a> {
     pub id: &'a str,
@@ -34,7 +34,7 @@ impl Cgroup {
         };
         if hierarchies.is_empty() && (placement.required || !placement.rootless) {
             let problem = format!("no cgroup hierarchy is mounted at {MOUNT}");
-            return Err(Error::new(problem).with_kind(Kind::Unenforceable));
+            return Err(Error::new(problem).unenforceable());
         }
         Ok(Self {
             hierarchies,
@@ -185,7 +185,7 @@ fn delegated(callers: Vec<Hierarchy>, placement: &Placement) -> Result<Located> 
     }
     in_scope(callers, "", placement)
         .context("no cgroup is delegated to this user")
-        .map_err(|error| error.with_kind(Kind::Unenforceable))
+        .map_err(Error::unenforceable)
 }
 
 /// The folder itself, or its nearest ancestor that exists.

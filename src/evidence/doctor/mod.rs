@@ -67,22 +67,15 @@ impl Check {
         }
     }
 
-    fn failed(name: &'static str, error: &Error, fix: &str) -> Self {
-        let (detail, fix) = cause_and_fix(error, fix);
+    /// `usual` is the fix for an error that has none of its own.
+    fn failed(name: &'static str, error: &Error, usual: &str) -> Self {
+        let (detail, fix) = error.problem_and_fix();
+        let fix = if fix.is_empty() { usual } else { fix };
         Self {
             result: Health::Failed,
             ..Self::warning(name, detail, fix)
         }
     }
-}
-
-/// A refusal ends with its own fix. Any other error gets `fix`.
-fn cause_and_fix(error: &Error, fix: &str) -> (String, String) {
-    let text = error.to_string();
-    let refusal = text.strip_prefix("refused: ");
-    let parts = refusal.and_then(|text| text.rsplit_once(".\n"));
-    let (cause, fix) = parts.unwrap_or((refusal.unwrap_or(&text), fix));
-    (cause.into(), fix.into())
 }
 
 pub fn diagnose(runtime: &Runtime) -> Result<Diagnosis> {

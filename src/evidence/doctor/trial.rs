@@ -10,7 +10,7 @@ use rustix::fs::MemfdFlags;
 use serde::Serialize;
 
 use super::canary::{self, Observed};
-use super::cause_and_fix;
+
 use crate::bundle::{Bundle, Capabilities, NamespaceKind, Spec};
 use crate::container::{self, Attach, Create, Runtime};
 use crate::error::{Context, Error, Result};
@@ -88,13 +88,11 @@ pub fn run(runtime: &Runtime, policy: &Policy, tier: Tier, backend: BackendKind)
     });
     trial.enforceable = judged.is_ok();
     if let Err(error) = judged {
-        let fix = format!("Give this node no {tier} workload until that is corrected.");
-        let (problem, own_fix) = cause_and_fix(&error, &fix);
-        // The general refusal only sends its reader here.
-        trial.fix = Some(if own_fix.contains("stockade doctor") {
-            fix
-        } else {
-            own_fix
+        let (problem, fix) = error.problem_and_fix();
+        // The fix for what can't be enforced only sends its reader here.
+        trial.fix = Some(match fix.is_empty() || error.is_unenforceable {
+            true => format!("Give this node no {tier} workload until that is corrected."),
+            false => fix.into(),
         });
         trial.problem = Some(problem);
     }

@@ -13,7 +13,7 @@ use crate::bundle::NamespaceKind::{self, Ipc, Mount, Network, Time, Uts};
 use crate::container::{self, Status};
 use crate::enforce::credentials::capability_names;
 use crate::enforce::namespaces::inode_of;
-use crate::error::{Context, Result};
+use crate::error::{Cause, Context, Result};
 use crate::gate::Starter;
 use crate::plan::{self, ProcessPlan};
 use crate::policy::RootUser;
@@ -29,7 +29,7 @@ pub fn checks(
     init: Pid,
 ) -> Result<Vec<Check>> {
     let record = &container.record;
-    let init = Process::read(init).context("container not running")?;
+    let init = Process::read(init).ok_or(Cause::NotRunning(None))?;
     let layers = Layers::of(record).context("the record has no process")?;
     let members = members(store, record, &init)?;
     let backend = backend::of(&record.decision)?;

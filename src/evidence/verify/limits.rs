@@ -1,7 +1,6 @@
 //! The limits of the container's cgroup on the host.
 
 use super::Check;
-use crate::audit::Layers;
 use crate::bundle::Resources;
 use crate::enforce::cgroup::Cgroup;
 use crate::error::Result;
@@ -16,8 +15,7 @@ pub fn checks(cgroup: &Cgroup, recorded: &Resources) -> Result<Vec<Check>> {
         return Ok(Vec::new());
     }
     let found = cgroup.limits()?;
-    let mut expected = Layers::default();
-    expected.set_limits(recorded);
+    let expected = recorded.binding();
     // The kernel keeps whole pages, and on v2 swap is the sum of two such numbers.
     let pages = 2 * rustix::param::page_size() as u64;
     let memory = |name, expected, found| {
@@ -29,13 +27,7 @@ pub fn checks(cgroup: &Cgroup, recorded: &Resources) -> Result<Vec<Check>> {
             show_size,
         )
     };
-    let is_overridden = ["memory.max", "memory.swap.max"]
-        .iter()
-        .any(|key| recorded.unified.contains_key(*key));
-    let swap = recorded
-        .memory
-        .swap
-        .filter(|&bytes| bytes > 0 && cgroup.counts_swap() && !is_overridden);
+    let swap = expected.swap.filter(|_| cgroup.counts_swap());
     let cpus = found
         .cpu_quota
         .zip(found.cpu_period)
@@ -49,11 +41,7 @@ pub fn checks(cgroup: &Cgroup, recorded: &Resources) -> Result<Vec<Check>> {
             |count| count.to_string(),
         ),
         memory("memory.max", expected.memory, found.memory),
-        memory(
-            "memory and swap",
-            swap.map(|bytes| bytes as u64),
-            found.swap,
-        ),
+        memory("memory and swap", swap, found.swap),
         compare(
             "cpu.max",
             expected.cpus,

@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use crate::audit::Pod;
 use crate::container::{self, Status};
-use crate::error::{Result, bail, ensure};
+use crate::error::{Cause, Result, ensure};
 use crate::policy::{BackendKind, Tier};
 use crate::store::{Container, Store};
 
@@ -138,7 +138,7 @@ pub fn one(store: &Store, id: &str, only_here: bool) -> Result<Versioned<Verific
         found.len()
     );
     let Some(content) = found.first().and_then(|(store, id)| verify(store, id)) else {
-        bail!("container does not exist: {id}");
+        return Err(Cause::NoSuchContainer(id.into()).into());
     };
     Ok(Versioned {
         version: super::VERSION,

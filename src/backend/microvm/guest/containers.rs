@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use crate::enforce::cgroup::{Cgroup, Placement};
-use crate::error::{Context, Result};
+use crate::error::{Cause, Context, Result};
 use crate::host::{ProcessId, Running};
 
 #[derive(Serialize, Deserialize)]
@@ -40,11 +40,11 @@ impl Container {
     }
 
     pub fn get(id: &str) -> Result<Self> {
-        Self::find(id)?.context("container not running")
+        Ok(Self::find(id)?.ok_or(Cause::NotRunning(None))?)
     }
 
     pub fn running(&self) -> Result<Running> {
-        self.init.find()?.context("container not running")
+        Ok(self.init.find()?.ok_or(Cause::NotRunning(None))?)
     }
 
     pub fn kill(&self, signal: i32, all: bool) -> Result<()> {

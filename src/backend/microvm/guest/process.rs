@@ -134,7 +134,7 @@ impl Process {
             match channel.receive()? {
                 None => return Ok(false),
                 Some(Request::Start) => {
-                    channel.send(&self.start().map_or_else(Reply::Failed, |()| Reply::Done))?
+                    channel.send(&self.start().map_or_else(Reply::failed, |()| Reply::Done))?
                 }
                 Some(Request::Signal(signal)) => self.child.signal(signal)?,
                 Some(Request::Resize(size)) => self

@@ -22,18 +22,18 @@ pub fn serve(control: UnixStream, stdio: [OwnedFd; 3]) -> Result<()> {
         Some(Request::Create(workload)) => Process::create(*workload, stdio),
         Some(Request::Exec(workload)) => Process::exec(*workload, stdio),
         Some(Request::Resolver) => return host_resolver(channel),
-        Some(request) => return channel.send(&answer(request).unwrap_or_else(Reply::Failed)),
+        Some(request) => return channel.send(&answer(request).unwrap_or_else(Reply::failed)),
     };
     match process {
         Ok(process) => process.attend(&channel),
-        Err(error) => channel.send(&Reply::Failed(error)),
+        Err(error) => channel.send(&Reply::failed(error)),
     }
 }
 
 /// The relay lives as long as this process does.
 fn host_resolver(channel: Channel) -> Result<()> {
     channel
-        .send(&network::resolver::serve_in_guest().map_or_else(Reply::Failed, |()| Reply::Done))?;
+        .send(&network::resolver::serve_in_guest().map_or_else(Reply::failed, |()| Reply::Done))?;
     drop(channel);
     rustix::process::wait(rustix::process::WaitOptions::empty())
         .map(drop)

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::super::network::Layout;
 use crate::bundle::{ConsoleSize, NamespaceKind, Resources, Spec};
 use crate::enforce::cgroup::Stats;
-use crate::error::Error;
+use crate::error::{Error, Failure};
 use crate::plan::Layers;
 
 /// A confined process in its container, with the paths that the guest knows.
@@ -58,11 +58,17 @@ pub enum Request {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     Done,
-    Failed(Error),
+    Failed(Failure),
     Stats(Box<Stats>),
     /// The last message of a process's session.
     Exited {
         status: u8,
         out_of_memory: bool,
     },
+}
+
+impl Reply {
+    pub fn failed(error: Error) -> Self {
+        Self::Failed(Failure::from(&error))
+    }
 }

@@ -1,11 +1,9 @@
 //! The files of the v2 controllers. A bundle speaks in v1's units, which are converted here.
 
 use super::{IfMissing, Moment, Sheet, files, or_max, swap_limit};
-use crate::bundle::Resources;
+use crate::bundle::{Cpu, Resources};
 use crate::error::{Context, Result, bail, ensure};
 use crate::log;
-
-const DEFAULT_PERIOD: &str = "100000";
 
 /// These act on processes and limit nothing. The first two would pull in any process of the host.
 const NOT_LIMITS: [&str; 4] = [
@@ -71,7 +69,8 @@ pub fn cpu(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
         } else {
             String::new()
         };
-        let (quota, period) = current.split_once(' ').unwrap_or(("max", DEFAULT_PERIOD));
+        let default = Cpu::DEFAULT_PERIOD.to_string();
+        let (quota, period) = current.split_once(' ').unwrap_or(("max", &default));
         let quota = cpu.quota.map_or(quota.into(), or_max);
         let period = cpu.period.map_or(period.into(), |it| it.to_string());
         // After each write, the burst must fit in the quota.

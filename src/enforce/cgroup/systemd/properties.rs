@@ -6,6 +6,7 @@ use nix::unistd::Pid;
 use zbus::zvariant::Value;
 
 use super::{DevicePolicy, Property, Setting};
+use crate::bundle::Cpu;
 use crate::enforce::cgroup::{devices::Exception, files};
 use crate::error::{Context, Result, ensure};
 
@@ -85,11 +86,13 @@ fn of_file(file: &str, value: &str, v1_period: impl Fn() -> Option<u64>) -> Opti
         return Some(vec![property(name, number(value)?)]);
     }
     Some(match file {
-        "cpu.max" => {
-            let (quota, period) = value.split_once(' ').unwrap_or((value, "100000"));
-            cpu_quota(number(quota)?, number(period)?)?
+        "cpu.max" => match value.split_once(' ') {
+            Some((quota, period)) => cpu_quota(number(quota)?, number(period)?)?,
+            None => cpu_quota(number(value)?, Cpu::DEFAULT_PERIOD)?,
+        },
+        "cpu.cfs_quota_us" => {
+            cpu_quota(number(value)?, v1_period().unwrap_or(Cpu::DEFAULT_PERIOD))?
         }
-        "cpu.cfs_quota_us" => cpu_quota(number(value)?, v1_period().unwrap_or(100_000))?,
         "cpu.cfs_period_us" => vec![property("CPUQuotaPeriodUSec", number(value)?)],
         // systemd spells "idle" as a weight of zero.
         "cpu.idle" if value == "1" => vec![property("CPUWeight", 0_u64)],
