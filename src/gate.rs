@@ -16,9 +16,6 @@ const PENDING: &str = "start.pending";
 const START: &str = "start.fifo";
 const REPORT: &str = "report.fifo";
 
-/// The signals that end a process which waits here.
-pub const ENDING_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
-
 /// The container's side. Dropping it, as `execve` does, reports success.
 #[derive(Debug)]
 pub struct Gate {

@@ -6,17 +6,17 @@ use std::fs::File;
 use std::io::{Read, Seek, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
-use std::process::{Child, Command};
-use std::time::{Duration, Instant};
+use std::process::Command;
+use std::time::Duration;
 
 use nix::unistd::Pid;
 use oci_spec::runtime::{ContainerState, State};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::bundle::{Hook, Hooks, OCI_VERSION};
-use crate::error::{Context, Result, bail, ensure};
-use crate::host::Running;
+use crate::error::{Context, Result, ensure};
 use crate::log;
+use crate::process::Child;
 
 /// How much of a failed hook's output goes into the error.
 const OUTPUT_LIMIT: u64 = 2048;
@@ -58,6 +58,17 @@ impl Subject<'_> {
     /// stop, so there a failure is only logged.
     pub fn run(&self, stage: Stage, pid: Option<Pid>) -> Result<()> {
         self.run_with(stage, pid, None)
+    }
+
+    /// Whether there are hooks for [`Self::run_when_mounted`].
+    pub fn waits_when_mounted(&self) -> bool {
+        !self.hooks.prestart.is_empty() || !self.hooks.create_runtime.is_empty()
+    }
+
+    /// The stages that the runtime runs between a container's mounts and its change of root.
+    pub fn run_when_mounted(&self, pid: Pid) -> Result<()> {
+        self.run(Stage::Prestart, Some(pid))?;
+        self.run(Stage::CreateRuntime, Some(pid))
     }
 
     /// As under runc, a hook with no `env` gets the workload's, or else the runtime's own. What
@@ -114,16 +125,13 @@ fn run(
     if let [name, rest @ ..] = hook.args.as_slice() {
         command.arg0(name).args(rest);
     }
-    if !hook.env.is_empty() {
-        let entries = hook.env.iter();
+    let mut entries: Vec<&str> = hook.env.iter().map(String::as_str).collect();
+    if !entries.is_empty() || inherited.is_some() {
+        let inherited = inherited.filter(|_| entries.is_empty()).unwrap_or_default();
+        entries.extend(inherited.iter().filter_map(|entry| entry.to_str().ok()));
         command
             .env_clear()
-            .envs(entries.filter_map(|entry| entry.split_once('=')));
-    } else if let Some(inherited) = inherited {
-        let entries = inherited.iter().filter_map(|entry| entry.to_str().ok());
-        command
-            .env_clear()
-            .envs(entries.filter_map(|entry| entry.split_once('=')));
+            .envs(entries.iter().filter_map(|entry| entry.split_once('=')));
     }
     command
         .stdin(input)
@@ -133,16 +141,12 @@ fn run(
     if let Some(folder) = folder {
         command.current_dir(folder);
     }
-    let mut child = command
-        .spawn()
-        .with_context(|| format!("run {}", hook.path.display()))?;
-    if let Some(seconds) = hook.timeout
-        && !exits_within(&mut child, Duration::from_secs(seconds.unsigned_abs()))?
-    {
-        child.kill().and_then(|()| child.wait())?;
-        bail!("hook ran past specified timeout of {seconds}s");
+    let child = Child::spawn(&mut command)?;
+    if let Some(seconds) = hook.timeout {
+        let is_done = child.exits_within(Duration::from_secs(seconds.unsigned_abs()))?;
+        ensure!(is_done, "hook ran past specified timeout of {seconds}s");
     }
-    let status = child.wait()?;
+    let status = child.reap()?;
     let mut text = Vec::new();
     output
         .rewind()
@@ -157,17 +161,4 @@ fn run(
         String::from_utf8_lossy(&text).trim()
     );
     Ok(())
-}
-
-fn exits_within(child: &mut Child, time: Duration) -> Result<bool> {
-    match Running::open(Pid::from_raw(child.id() as i32)) {
-        // gVisor has no pidfds.
-        Err(rustix::io::Errno::NOSYS) => {}
-        process => return process?.exits_within(time),
-    }
-    let started = Instant::now();
-    while child.try_wait()?.is_none() && started.elapsed() < time {
-        std::thread::sleep(Duration::from_millis(5));
-    }
-    Ok(child.try_wait()?.is_some())
 }

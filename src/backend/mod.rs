@@ -1,12 +1,13 @@
 //! What runs a workload: the host's kernel, gVisor or a microVM, behind one interface.
 
+mod confine;
 pub mod dns;
 pub mod microvm;
 pub mod monitor;
 pub mod native;
 pub mod runsc;
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::unistd::Pid;
 
@@ -17,6 +18,7 @@ use crate::error::Result;
 use crate::gate::Gate;
 use crate::plan::{Plan, ProcessPlan};
 use crate::policy::{BackendKind, Decision};
+use crate::process::Child;
 use crate::store::{Container, Record};
 
 /// The descriptors that a new process gets.
@@ -32,11 +34,18 @@ pub struct Io {
     pub network: Option<Upcoming>,
 }
 
+impl Io {
+    /// For [`crate::process::Given`].
+    fn streams(stdio: &[Option<OwnedFd>; 3]) -> [Option<BorrowedFd<'_>>; 3] {
+        stdio.each_ref().map(|it| it.as_ref().map(AsFd::as_fd))
+    }
+}
+
 /// A process that stands for the workload. It is a child of the caller, takes the workload's
 /// signals and exits with its status.
 #[derive(Debug)]
 pub struct Spawned {
-    pub pid: Pid,
+    pub child: Child,
     /// The master of its terminal, if it has one.
     pub terminal: Option<OwnedFd>,
 }

@@ -1,15 +1,15 @@
 //! `stockade events`.
 
 use std::io::Write;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::Serialize;
 
 use super::Global;
 use crate::enforce::cgroup::Stats;
 use crate::error::{Context, Result};
-use crate::{backend, units};
+use crate::{backend, poll, units};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -50,14 +50,8 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     let mut oom = container.record.cgroup.watch_oom()?;
     let mut due = Instant::now() + args.interval;
     loop {
-        let left = Timespec::try_from(due.saturating_duration_since(Instant::now())).ok();
-        let mut watched = [
-            PollFd::new(&init, PollFlags::IN),
-            PollFd::new(&oom, PollFlags::IN),
-        ];
-        rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, left.as_ref()))
-            .context("wait for events")?;
-        let has_exited = !watched[0].revents().is_empty();
+        let left = due.saturating_duration_since(Instant::now());
+        let has_exited = poll::ready([init.as_fd(), oom.as_fd()].map(poll::input), Some(left))?[0];
         let events = oom.read()?;
         (0..events.kills).try_for_each(|_| emit("oom", None))?;
         if has_exited || events.gone {

@@ -9,12 +9,11 @@ use nix::unistd::Pid;
 use rustix::fs::{FileType, OFlags};
 use rustix::process::Uid;
 
-use super::Outcome;
-use super::foreground::Foreground;
+use super::foreground::{Foreground, Outcome};
 use crate::backend::{Io, Spawned};
 use crate::error::{Context, Result, ensure};
-use crate::host::{self, Running};
 use crate::plan::ProcessPlan;
+use crate::process::{Child, Running};
 use crate::store::Record;
 use crate::{socket, sys};
 
@@ -28,8 +27,9 @@ pub struct Attach {
     pub preserve_fds: u32,
 }
 
-/// A child of this process that waits at its gate.
+/// A child of this process that waits at its gate. Dropping it kills it.
 pub(super) struct Attached {
+    child: Child,
     process: Running,
     foreground: Option<Foreground>,
 }
@@ -81,28 +81,26 @@ impl Attach {
                 hand_over_streams(&io, plan.host_uid);
             }
         }
-        let Spawned { pid, terminal } = spawn(io)?;
+        let Spawned { child, terminal } = spawn(io)?;
+        let pid = child.pid();
         let process = Running::open(pid).context("hold the container's process")?;
-        let announce = || -> Result<()> {
-            match (terminal, &mut foreground, &self.console_socket) {
-                (Some(master), Some(foreground), _) => foreground.use_terminal(master)?,
-                (Some(master), None, Some(path)) => {
-                    socket::deliver(path, b"/dev/ptmx", master.as_fd())
-                        .context("--console-socket")?
-                }
-                _ => {}
+
+        match (terminal, &mut foreground, &self.console_socket) {
+            (Some(master), Some(foreground), _) => foreground.use_terminal(master)?,
+            (Some(master), None, Some(path)) => {
+                socket::deliver(path, b"/dev/ptmx", master.as_fd()).context("--console-socket")?
             }
-            if let Some(path) = &self.pidfd_socket {
-                socket::deliver(path, role.as_bytes(), process.as_fd())
-                    .context("--pidfd-socket")?;
-            }
-            self.pid_file
-                .as_deref()
-                .map_or(Ok(()), |path| write_pid_file(path, pid))?;
-            record_it().inspect_err(|_| drop(self.pid_file.as_ref().map(fs::remove_file)))
-        };
-        announce().inspect_err(|_| abandon(&process))?;
+            _ => {}
+        }
+        if let Some(path) = &self.pidfd_socket {
+            socket::deliver(path, role.as_bytes(), process.as_fd()).context("--pidfd-socket")?;
+        }
+        self.pid_file
+            .as_deref()
+            .map_or(Ok(()), |path| write_pid_file(path, pid))?;
+        record_it().inspect_err(|_| drop(self.pid_file.as_ref().map(fs::remove_file)))?;
         Ok(Attached {
+            child,
             process,
             foreground,
         })
@@ -112,23 +110,11 @@ impl Attach {
 impl Attached {
     /// Waits for the process, unless it is detached.
     pub fn wait(self, timeout: Option<Duration>) -> Result<Outcome> {
-        self.foreground
-            .map_or(Ok(Outcome::Exited(0)), |foreground| {
-                foreground.wait(&self.process, timeout)
-            })
-    }
-
-    pub fn abandon(&self) {
-        abandon(&self.process);
-    }
-}
-
-/// Kills and reaps a process after a failure, which is the error that gets reported.
-fn abandon(process: &Running) {
-    if process.signal(libc::SIGKILL).is_ok()
-        && process.exits_within(Duration::from_secs(2)) == Ok(true)
-    {
-        let _ = host::wait(process.pid);
+        let Some(foreground) = self.foreground else {
+            self.child.release();
+            return Ok(Outcome::Exited(0));
+        };
+        foreground.wait(self.child, &self.process, timeout)
     }
 }
 

@@ -7,8 +7,9 @@ use super::{Status, delete, status};
 use crate::audit::{Entry, Event};
 use crate::bundle::{IntelRdt, NamespaceKind, Resources};
 use crate::error::{Cause, Context, Result, bail};
-use crate::gate::{ENDING_SIGNALS, Gate, Starter};
+use crate::gate::{Gate, Starter};
 use crate::hooks::Stage;
+use crate::process::ENDING_SIGNALS;
 use crate::store::{Container, Store};
 use crate::{backend, log};
 

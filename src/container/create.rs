@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::attach::{Attach, Attached};
 use super::decide::{Decided, Stopped, as_refusal, decide};
+use super::foreground::Outcome;
 use super::{Runtime, control, delete, lifetime};
 use crate::audit::{self, Entry, Event, Pod};
 use crate::backend::{Io, native};
@@ -22,9 +23,6 @@ use crate::{backend, host, log};
 
 const PASSWD: &str = "passwd";
 
-/// The exit status after SIGKILL.
-pub const KILLED: u8 = 128 + libc::SIGKILL as u8;
-
 pub struct Create<'a> {
     pub runtime: &'a Runtime,
     pub policy: &'a Policy,
@@ -36,26 +34,6 @@ pub struct Create<'a> {
     pub furnish: &'a dyn Fn(&Path) -> Result<()>,
 }
 
-/// How a process that was waited for ended.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Outcome {
-    Exited(u8),
-    TimedOut,
-    /// Killed at the end of its `max_lifetime`.
-    Reclaimed,
-}
-
-impl Outcome {
-    /// The status to exit with. That for a timeout is the one that timeout(1) uses.
-    pub fn status(self) -> u8 {
-        match self {
-            Self::Exited(status) => status,
-            Self::TimedOut => 124,
-            Self::Reclaimed => KILLED,
-        }
-    }
-}
-
 /// A container that is at its gate, with its folder still locked.
 struct Made {
     container: Container,
@@ -65,7 +43,9 @@ struct Made {
 }
 
 pub fn create(request: Create) -> Result<()> {
-    make(request, false)?.container.folder.unlock()
+    let made = make(request, false)?;
+    made.container.folder.unlock()?;
+    made.attached.wait(None).map(drop)
 }
 
 /// Creates and starts a container. Unless it is detached, also waits for it and then, unless

@@ -4,12 +4,11 @@ use std::time::Duration;
 
 use nix::unistd::Pid;
 
-use super::create::KILLED;
 use super::{Status, lifetime, status};
 use crate::audit::{Entry, Event};
 use crate::error::{Cause, Result, bail, ensure};
 use crate::hooks::Stage;
-use crate::host::Running;
+use crate::process::{KILLED, Running};
 use crate::store::{Container, FORMAT, Folder, Record, Store};
 use crate::{backend, log};
 

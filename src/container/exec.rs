@@ -65,7 +65,7 @@ fn enter(
             entry.require(record.audit_log.as_deref())
         },
     )?;
-    starter.start().inspect_err(|_| attached.abandon())?;
+    starter.start()?;
     attached.wait(None)
 }
 

@@ -3,22 +3,15 @@
 //! The reclaimer stays in the runtime's namespaces and cgroup, where the workload can't see it,
 //! starve it or freeze it, and where `pause` does not stop its clock.
 
-use std::fs::File;
-use std::io::Read;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use nix::sched::CloneFlags;
-use nix::sys::signal::SigSet;
-use rustix::pipe::{PipeFlags, pipe_with};
-
 use crate::audit::{Entry, Event};
-use crate::backend::{self, monitor};
 use crate::bundle::NamespaceKind;
 use crate::error::{Context, Error, Result};
-use crate::host::{self, ProcessId, Running};
+use crate::process::{self, Given, ProcessId, Running, helpers};
 use crate::store::{Container, Folder, Record};
-use crate::{log, sys};
+use crate::{backend, log};
 
 const RECLAIMER: &str = "reclaimer.json";
 /// An empty file, made before the kill.
@@ -33,7 +26,7 @@ pub(super) fn enforce(container: &Container) -> Result<()> {
         return Ok(());
     };
     start(container, lifetime)
-        .context("start the reclaimer for max_lifetime")
+        .context("enforce max_lifetime")
         .map_err(Error::unenforceable)
 }
 
@@ -44,12 +37,11 @@ fn start(container: &Container, lifetime: Duration) -> Result<()> {
         folder: container.folder.reopen()?,
         record: container.record.clone(),
     };
-    let (settled, settling) = pipe_with(PipeFlags::CLOEXEC)?;
-    let pid = sys::process::clone(CloneFlags::empty(), None, move || {
-        let is_over = detach(&own, &init, settling).and_then(|()| outlives(&own, &init, lifetime));
+    let given = Given::only(&[own.folder.as_fd(), init.as_fd()]);
+    let child = helpers::RECLAIMER.start(given, || {
         // A container that can't be watched does not run unwatched.
-        let reason = match is_over {
-            Ok(false) => return 0,
+        let reason = match outlives(&own, &init, lifetime) {
+            Ok(false) => return Ok(()),
             Ok(true) => format!(
                 "max_lifetime of {} is over",
                 humantime::format_duration(lifetime)
@@ -57,28 +49,13 @@ fn start(container: &Container, lifetime: Duration) -> Result<()> {
             Err(error) => format!("max_lifetime can't be enforced: {error}"),
         };
         reclaim(own, &init, reason)
-            .map_err(log::error)
-            .is_err()
-            .into()
     })?;
-    let identity = serde_json::to_vec(&ProcessId::of(pid)?)?;
-    container.folder.replace(RECLAIMER, &identity)?;
-    File::from(settled).read_to_end(&mut Vec::new())?;
+    container.folder.replace(
+        RECLAIMER,
+        &serde_json::to_vec(&ProcessId::of(child.pid())?)?,
+    )?;
+    child.release();
     Ok(())
-}
-
-/// Lets go of the caller: its session, its streams and its working folder. Closing `settling`
-/// tells it so.
-fn detach(container: &Container, init: &Running, settling: OwnedFd) -> Result<()> {
-    SigSet::all().thread_block()?;
-    rustix::process::setsid()?;
-    nix::sys::prctl::set_name(c"stockade-clock")?;
-    std::env::set_current_dir("/")?;
-    // It takes CAP_SYS_RESOURCE. Without that, this is still among the host's smallest processes.
-    let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");
-    monitor::release_callers()?;
-    let kept = [container.folder.as_fd(), init.as_fd(), settling.as_fd()];
-    Ok(sys::fd::keep_only(3, &kept)?)
 }
 
 /// Waits until the container has ended or its time is up, and returns whether it is still there.
@@ -177,7 +154,7 @@ pub(super) fn dismiss(container: &Container) -> Result<()> {
     reclaimer.signal(libc::SIGKILL)?;
     if reclaimer.exits_within(PATIENCE)? {
         // It is a child only of the command that made the container.
-        let _ = host::wait(reclaimer.pid);
+        let _ = process::wait(reclaimer.pid);
     }
     Ok(())
 }

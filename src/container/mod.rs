@@ -10,7 +10,7 @@ mod facts;
 mod foreground;
 mod joins;
 mod lifetime;
-mod relay;
+
 mod status;
 mod trusted_file;
 
@@ -18,10 +18,11 @@ use std::path::PathBuf;
 
 pub use attach::Attach;
 pub use control::{kill, pause, resume, start, update};
-pub use create::{Create, KILLED, Outcome, create, run};
+pub use create::{Create, create, run};
 pub use decide::{Decided, decide};
 pub use delete::{delete, sweep};
 pub use exec::exec;
+pub use foreground::Outcome;
 pub use lifetime::reclaimer;
 pub use status::{State, Status, status};
 

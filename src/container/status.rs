@@ -11,8 +11,8 @@ use crate::backend;
 use crate::bundle::OCI_VERSION;
 use crate::error::Result;
 use crate::gate::{Gate, Starter};
-use crate::host::Running;
 use crate::policy::TIER_ANNOTATION;
+use crate::process::Running;
 use crate::store::Container;
 
 const BACKEND_ANNOTATION: &str = "dev.stockade.backend";

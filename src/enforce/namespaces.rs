@@ -8,14 +8,12 @@ use std::process::Command;
 
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, setns, unshare};
-use nix::sys::signal::{Signal, kill};
-use nix::sys::wait::waitpid;
 use nix::unistd::{Pid, getegid, geteuid};
 use rustix::fs::{Mode, OFlags};
 
 use crate::bundle::{IdMapping, NamespaceKind};
 use crate::error::{Context, Result, bail, ensure};
-use crate::sys;
+use crate::process::{Channel, Given, Running, helpers};
 
 const NSFS_MAGIC: i64 = 0x6e73_6673;
 
@@ -45,8 +43,8 @@ impl Namespaces {
         self.creates(kind) || self.joins(kind)
     }
 
-    /// Opens the namespaces to join. A path such as `/proc/PID/ns/net` can come to mean another.
-    pub fn open_joined(&self) -> Result<Vec<Handle>> {
+    /// Opens those of `kinds` that are to be joined. A path such as `/proc/PID/ns/net` can come to mean another.
+    pub fn open_joined(&self, kinds: &[NamespaceKind]) -> Result<Vec<Handle>> {
         let open = |(kind, path): &(NamespaceKind, PathBuf)| {
             let handle = Handle::open(*kind, path)?;
             if let Some((_, inode)) = self.expected_inodes.iter().find(|(known, _)| known == kind) {
@@ -58,7 +56,8 @@ impl Namespaces {
             }
             Ok(handle)
         };
-        self.joined.iter().map(open).collect()
+        let wanted = self.joined.iter().filter(|(kind, _)| kinds.contains(kind));
+        wanted.map(open).collect()
     }
 
     /// Makes those of `kinds` that are to be new. Pid and time namespaces hold only later children.
@@ -75,7 +74,7 @@ impl Namespaces {
     }
 }
 
-pub fn flag(kind: NamespaceKind) -> CloneFlags {
+fn flag(kind: NamespaceKind) -> CloneFlags {
     match kind {
         NamespaceKind::User => CloneFlags::CLONE_NEWUSER,
         NamespaceKind::Mount => CloneFlags::CLONE_NEWNS,
@@ -120,8 +119,16 @@ impl Handle {
     }
 
     /// The kernel checks that the namespace is of the expected kind.
-    pub fn enter(&self) -> Result<(), Errno> {
+    fn enter(&self) -> Result<(), Errno> {
         setns(&self.file, flag(self.kind))
+    }
+
+    /// Calls `make` inside the namespace, and comes back. A socket stays where it was made.
+    pub fn visit<T>(&self, make: impl FnOnce() -> Result<T>) -> Result<T> {
+        let home = Self::of(Pid::this(), self.kind)?;
+        join(std::slice::from_ref(self))?;
+        let made = make();
+        join(&[home]).and(made)
     }
 }
 
@@ -145,6 +152,24 @@ pub fn own_inode(kind: NamespaceKind) -> Result<Option<u64>> {
         stat => (stat.map(|stat| Some(stat.st_ino)))
             .with_context(|| format!("examine the runtime's {kind} namespace")),
     }
+}
+
+/// Opens those of a process's namespaces of `kinds` that are not the caller's own.
+pub fn open_of(process: &Running, kinds: &[NamespaceKind]) -> Result<Vec<Handle>> {
+    let open = |&kind: &NamespaceKind| -> Result<Option<Handle>> {
+        let Some(own) = own_inode(kind)? else {
+            return Ok(None);
+        };
+        let theirs = Handle::of(process.pid, kind)?;
+        Ok((theirs.inode()? != own).then_some(theirs))
+    };
+    process.inspect(|| {
+        kinds
+            .iter()
+            .map(open)
+            .filter_map(Result::transpose)
+            .collect()
+    })
 }
 
 /// Joins them all. Root can enter any namespace only before it enters a user namespace, and an
@@ -186,10 +211,7 @@ impl IdMaps {
 
     /// The mappings of an existing user namespace. Only a process inside can show them.
     pub fn read(namespace: &Handle) -> Result<Self> {
-        let enter = || {
-            namespace.enter().is_ok() || namespace.inode().ok() == inode_of("self", namespace.kind)
-        };
-        with_helper(CloneFlags::empty(), enter, |pid| {
+        with_helper(None, std::slice::from_ref(namespace), |pid| {
             Ok(Self {
                 uids: read_map(pid, "uid")?,
                 gids: read_map(pid, "gid")?,
@@ -200,40 +222,35 @@ impl IdMaps {
 
     /// A user namespace that has these mappings and no process, for an idmapped mount.
     pub fn namespace(&self) -> Result<Handle> {
-        with_helper(
-            CloneFlags::CLONE_NEWUSER,
-            || true,
-            |pid| {
-                self.write(pid)?;
-                Handle::of(pid, NamespaceKind::User)
-            },
-        )
+        with_helper(Some(CloneFlags::CLONE_NEWUSER), &[], |pid| {
+            self.write(pid)?;
+            Handle::of(pid, NamespaceKind::User)
+        })
     }
 }
 
-/// Calls `inspect` while a child that has run `enter` is waiting.
+/// Calls `inspect` while a child waits in these namespaces.
 fn with_helper<T>(
-    flags: CloneFlags,
-    enter: impl FnOnce() -> bool,
-    inspect: impl FnOnce(Pid) -> Result<T>,
+    new: Option<CloneFlags>,
+    joined: &[Handle],
+    inspect: impl Fn(Pid) -> Result<T>,
 ) -> Result<T> {
-    use std::io::{Read, Write};
-    let (mut ours, theirs) = std::os::unix::net::UnixStream::pair().context("make a socket")?;
-    let child = || {
-        let entered = enter() && sys::fd::keep_only(0, &[theirs.as_fd()]).is_ok();
-        u8::from(entered && (&theirs).write_all(&[0]).is_ok() && (&theirs).read(&mut [0]).is_ok())
+    let kept = Vec::from_iter(joined.iter().map(AsFd::as_fd));
+    let given = Given {
+        namespaces: new,
+        ..Given::only(&kept)
     };
-    let pid = sys::process::clone(flags, None, child).context("start a helper process")?;
-    drop(theirs);
-    let entered = ours
-        .read_exact(&mut [0])
-        .ok()
-        .context("can't enter the namespace");
-    let result = entered.and_then(|()| inspect(pid));
-    kill(pid, Signal::SIGKILL)
-        .and_then(|()| waitpid(pid, None))
-        .context("end a helper process")?;
-    result
+    let life = |channel: Channel| {
+        channel
+            .conclude(join(joined).and_then(|()| channel.ask((), None)))
+            .map(|_| 0)
+    };
+    let mut seen = None;
+    helpers::ERRAND.fork(given, life)?.finish(|(), _, pid| {
+        seen = Some(inspect(pid)?);
+        Ok(None)
+    })?;
+    seen.context("the helper process did not wait")
 }
 
 fn read_map(pid: Pid, kind: &str) -> Result<Vec<IdMapping>> {

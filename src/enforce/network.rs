@@ -5,7 +5,7 @@ use std::path::Path;
 use std::thread::JoinHandle;
 
 use nix::sched::{CloneFlags, unshare};
-use nix::unistd::{Pid, getpid};
+use nix::unistd::Pid;
 
 use super::namespaces::Handle;
 use super::netlink::{Body, Netlink};
@@ -58,7 +58,7 @@ pub fn move_devices(devices: &BTreeMap<String, NetDevice>, pid: Pid) -> Result<(
         return Ok(());
     }
     let host = Netlink::open()?;
-    let container = open_in(pid).context("enter the container's network namespace")?;
+    let container = Handle::of(pid, NamespaceKind::Network)?.visit(|| Ok(Netlink::open()?))?;
     for (name, device) in devices {
         let new_name = if device.name.is_empty() {
             name
@@ -69,15 +69,6 @@ pub fn move_devices(devices: &BTreeMap<String, NetDevice>, pid: Pid) -> Result<(
             .with_context(|| format!("move the network device {name} into the container"))?;
     }
     Ok(())
-}
-
-/// A socket stays with the namespace that it was made in.
-fn open_in(pid: Pid) -> Result<Netlink> {
-    let home = Handle::of(getpid(), NamespaceKind::Network)?;
-    Handle::of(pid, NamespaceKind::Network)?.enter()?;
-    let netlink = Netlink::open();
-    home.enter()?;
-    Ok(netlink?)
 }
 
 fn move_device(

@@ -22,6 +22,13 @@ impl Procfs {
         Ok(Self(folder))
     }
 
+    pub fn set_oom_score(&self, score: Option<i32>) -> Result<()> {
+        let write = |score: i32| self.write("self/oom_score_adj", &score.to_string());
+        score
+            .map_or(Ok(()), write)
+            .context("set process.oomScoreAdj")
+    }
+
     /// Writes `value` in one call. It refuses to cross a mount, so the file is really the kernel's.
     pub fn write(&self, path: &str, value: &str) -> Result<()> {
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_XDEV | ResolveFlags::NO_MAGICLINKS;

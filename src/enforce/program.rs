@@ -9,7 +9,6 @@ use rustix::fs::{Access, AtFlags, CWD, FileType};
 use rustix::io::Errno;
 
 use super::passwd::Passwd;
-use super::rootfs::Root;
 use crate::error::{Cause, Context, Result};
 
 const DEFAULT_PATH: &[u8] = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -33,15 +32,7 @@ impl Program {
     }
 
     /// Takes `HOME` from the container's passwd file if it is unset or empty.
-    pub fn default_home(&mut self, root: &Root, uid: u32) -> Result<()> {
-        self.default_home_from(|| Passwd::read(root), uid)
-    }
-
-    pub fn default_home_from(
-        &mut self,
-        read: impl FnOnce() -> Result<Passwd>,
-        uid: u32,
-    ) -> Result<()> {
+    pub fn default_home(&mut self, read: impl FnOnce() -> Result<Passwd>, uid: u32) -> Result<()> {
         if self.var("HOME").is_none_or(<[u8]>::is_empty) {
             let passwd = read().context("find the user's home")?;
             let entry = [b"HOME=", passwd.home(uid).unwrap_or(b"/")].concat();

@@ -1,6 +1,6 @@
 //! A terminal from the container's own devpts.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{OFlags, makedev};
 use rustix::process::Uid;
@@ -34,13 +34,7 @@ impl Terminal {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let slave = pty::ioctl_tiocgptpeer(&master, flags).context("open the terminal's slave")?;
         if size != ConsoleSize::default() {
-            let size = Winsize {
-                ws_row: size.height,
-                ws_col: size.width,
-                ws_xpixel: 0,
-                ws_ypixel: 0,
-            };
-            termios::tcsetwinsize(&master, size).context("set the terminal's size")?;
+            resize(master.as_fd(), size).context("set the terminal's size")?;
         }
         Ok(Self { master, slave })
     }
@@ -62,4 +56,14 @@ impl Terminal {
             .context("make the terminal stdio")?;
         Ok(self.master)
     }
+}
+
+pub fn resize(terminal: BorrowedFd, size: ConsoleSize) -> rustix::io::Result<()> {
+    let size = Winsize {
+        ws_row: size.height,
+        ws_col: size.width,
+        ws_xpixel: 0,
+        ws_ypixel: 0,
+    };
+    termios::tcsetwinsize(terminal, size)
 }

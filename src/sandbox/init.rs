@@ -6,12 +6,12 @@ use std::ffi::{CString, OsString};
 use std::os::unix::ffi::OsStringExt;
 
 use nix::sys::signal::SigSet;
-use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::process::WaitOptions;
 
 use crate::enforce::program::Program;
 use crate::error::{Context, Result, ensure};
-use crate::{host, log, sys};
+use crate::process::{Signals, exit_status};
+use crate::{log, sys};
 
 /// The hidden subcommand that runs it.
 pub const COMMAND: &str = "sandbox-init";
@@ -32,20 +32,14 @@ pub fn run(command: Vec<OsString>) -> Result<u8> {
         args: strings(command),
         env: strings(variables),
     };
-    let all = SigSet::all();
-    let signals = all
-        .thread_block()
-        .and_then(|()| SignalFd::with_flags(&all, SfdFlags::SFD_CLOEXEC))
-        .context("catch signals")?;
+    let signals = Signals::catch(SigSet::all())?;
     let child = sys::process::plain_fork(|| execute(&program)).context("start the command")?;
     loop {
-        let Some(signal) = signals.read_signal().context("wait for a signal")? else {
-            continue;
-        };
+        let signal = signals.next()?;
         if signal.ssi_signo as i32 == libc::SIGCHLD {
             while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
                 if pid.as_raw_pid() == child.as_raw() {
-                    return Ok(host::exit_status(status));
+                    return Ok(exit_status(status.as_raw()));
                 }
             }
         } else if signal.ssi_code != libc::SI_KERNEL

@@ -9,8 +9,8 @@ use rustix::fs::{Mode, OFlags};
 use super::{Folder, Record, Store};
 use crate::error::{Cause, Context, Result};
 use crate::hooks::Subject;
-use crate::host::{ProcessId, Running};
 use crate::policy::Peer;
+use crate::process::{ProcessId, Running};
 
 pub(super) const RECORD: &str = "state.json";
 const INIT: &str = "init.json";

@@ -16,14 +16,13 @@ pub fn close_on_exec_from(first: u32) -> io::Result<()> {
     close_range(first, u32::MAX, libc::CLOSE_RANGE_CLOEXEC)
 }
 
-/// Closes every descriptor from `first` on, except those in `keep`.
+/// Closes every descriptor from `first` on, except those in `kept`.
 ///
 /// This is for the child of [`super::process::clone`], to shed what it inherited. The owners of
 /// those descriptors are in its parent's stack frames, which it never returns to or drops.
-pub fn keep_only(mut first: u32, keep: &[BorrowedFd]) -> io::Result<()> {
-    let mut kept: Vec<u32> = keep.iter().map(|fd| fd.as_raw_fd() as u32).collect();
+pub fn keep_only(mut first: u32, mut kept: Vec<RawFd>) -> io::Result<()> {
     kept.sort_unstable();
-    for fd in kept {
+    for fd in kept.into_iter().map(RawFd::unsigned_abs) {
         if fd > first {
             close_range(first, fd - 1, 0)?;
         }

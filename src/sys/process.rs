@@ -1,9 +1,8 @@
 //! Making and ending processes, and resetting their signals.
 
-use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr;
+use std::{io, ptr};
 
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
@@ -16,16 +15,24 @@ const CLONE_INTO_CGROUP: u64 = 1 << 33;
 pub const LAST_SIGNAL: i32 = 64;
 
 /// Like [`fork`], but the child runs `child` and exits with its result, so it never returns into
-/// its parent's code.
-pub fn clone(
+/// its parent's code. `parents` is the parent's end of whatever joins the two: it is dropped in the
+/// child, which would otherwise never notice its parent's death.
+pub fn clone<P>(
     flags: CloneFlags,
     cgroup: Option<BorrowedFd>,
+    parents: P,
     child: impl FnOnce() -> u8,
-) -> io::Result<Pid> {
-    match fork(flags, cgroup)? {
-        Some(pid) => Ok(pid),
-        None => exit(catch_unwind(AssertUnwindSafe(child)).unwrap_or(u8::MAX)),
+) -> io::Result<(Pid, P)> {
+    if let Some(pid) = fork(flags, cgroup)? {
+        return Ok((pid, parents));
     }
+    drop(parents);
+    exit(catch_unwind(AssertUnwindSafe(child)).unwrap_or(u8::MAX))
+}
+
+/// [`clone`] with nothing more than a fork, as a workload would make it.
+pub fn plain_fork(child: impl FnOnce() -> u8) -> io::Result<Pid> {
+    Ok(clone(CloneFlags::empty(), None, (), child)?.0)
 }
 
 /// Forks into new namespaces, and into the v2 cgroup folder `cgroup`. The child gets `None`.
@@ -36,6 +43,14 @@ pub fn fork(flags: CloneFlags, cgroup: Option<BorrowedFd>) -> io::Result<Option<
     let shares_memory = CloneFlags::CLONE_VM | CloneFlags::CLONE_THREAD | CloneFlags::CLONE_FILES;
     if flags.intersects(shares_memory) {
         return Err(Errno::EINVAL.into());
+    }
+    // Inside a container the filter denies clone3.
+    if flags.is_empty() && cgroup.is_none() {
+        // SAFETY: the caller has no other thread.
+        return Ok(match unsafe { nix::unistd::fork() }? {
+            nix::unistd::ForkResult::Parent { child } => Some(child),
+            nix::unistd::ForkResult::Child => None,
+        });
     }
     // A sibling inherits its exit signal, and clone3 rejects one.
     let exit_signal = if flags.contains(CloneFlags::CLONE_PARENT) {
@@ -60,17 +75,6 @@ pub fn fork(flags: CloneFlags, cgroup: Option<BorrowedFd>) -> io::Result<Option<
     Ok(Some(Errno::result(pid)?)
         .filter(|&pid| pid != 0)
         .map(|pid| Pid::from_raw(pid as i32)))
-}
-
-/// Like [`clone`] with no flags, for inside a container, where the filter denies clone3.
-pub fn plain_fork(child: impl FnOnce() -> u8) -> io::Result<Pid> {
-    // SAFETY: as for `fork` above, the caller has no other thread.
-    match unsafe { nix::unistd::fork() }? {
-        nix::unistd::ForkResult::Parent { child } => Ok(child),
-        nix::unistd::ForkResult::Child => {
-            exit(catch_unwind(AssertUnwindSafe(child)).unwrap_or(u8::MAX))
-        }
-    }
 }
 
 /// Makes `command` start with no signal blocked, whatever its caller has blocked.

@@ -17,18 +17,16 @@ use std::io::ErrorKind;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use nix::sched::{CloneFlags, setns};
 use rustix::fs::{CWD, FileType, StatVfsMountFlags};
-use rustix::io::Errno;
 use rustix::mount::MoveMountFlags;
 
 use super::protocol::SHARED;
 use super::virtiofsd;
-use crate::bundle::{ContainerPath, Spec};
+use crate::bundle::{ContainerPath, NamespaceKind, Spec};
+use crate::enforce::namespaces;
 use crate::enforce::rootfs::{self, Root, clone_tree, open_source};
 use crate::error::{Context, Result, bail};
-use crate::host::{self, Running};
-use crate::sys;
+use crate::process::{Given, Running, helpers};
 use crate::sys::mount::{Attributes, set_attributes};
 
 const CONTAINERS: &str = "containers";
@@ -253,23 +251,15 @@ fn make_mount_points(spec: &Spec) -> Result<()> {
 
 /// Mounts can only be made from inside their namespace, so a child goes there.
 fn attach(tree: &OwnedFd, name: &Path, server: &Running) -> Result<()> {
-    let inside = || -> Result<(), Errno> {
-        setns(server, CloneFlags::CLONE_NEWNS)
-            .map_err(|errno| Errno::from_raw_os_error(errno as i32))?;
-        let point = Path::new(virtiofsd::EXPORT).join(name);
-        rustix::mount::move_mount(
-            tree,
-            c"",
-            CWD,
-            point,
+    let mounts = namespaces::open_of(server, &[NamespaceKind::Mount])?;
+    helpers::ERRAND.call(Given::default(), || {
+        namespaces::join(&mounts)?;
+        let (point, flags) = (
+            Path::new(virtiofsd::EXPORT).join(name),
             MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
-        )
-    };
-    let child = || inside().map_or_else(|errno| errno.raw_os_error() as u8, |()| 0);
-    match host::wait(sys::process::clone(CloneFlags::empty(), None, child)?)? {
-        0 => Ok(()),
-        errno => Err(Errno::from_raw_os_error(errno.into()).into()),
-    }
+        );
+        Ok(rustix::mount::move_mount(tree, c"", CWD, point, flags)?)
+    })
 }
 
 fn list(folder: &Path) -> std::io::Result<Vec<PathBuf>> {

@@ -12,8 +12,8 @@ use crate::backend::native::{Launch, Placing};
 use crate::bundle::{Mount, Namespace, NamespaceKind, Process, Root, Spec};
 use crate::error::{Context, Result};
 use crate::gate::Gate;
-use crate::host::Running;
 use crate::plan::{Layers, Plan};
+use crate::process::Running;
 
 /// The user of QEMU. No workload of a confined tier has this id by default.
 pub const USER: u32 = 65533;
@@ -80,11 +80,7 @@ pub fn run(
     ];
     let plan = Plan::new(spec, layers)?;
     let (gate, starter) = Gate::direct()?;
-    let launch = Launch {
-        dies_with_caller: true,
-        ..Launch::new(&plan, Placing::Inherit)
-    };
-    let spawned = launch.spawn(
+    let spawned = Launch::new(&plan, Placing::Inherit).spawn(
         Io {
             stdio,
             extra,
@@ -93,5 +89,5 @@ pub fn run(
         gate,
     )?;
     starter.start()?;
-    Ok(Running::open(spawned.pid)?)
+    Ok(Running::open(spawned.child.release())?)
 }

@@ -27,8 +27,8 @@ use super::size::Size;
 use super::{network, virtiofsd};
 use crate::backend::monitor::Stdio;
 use crate::error::{Context, Error, Result, ensure};
-use crate::host::{ProcessId, Running};
 use crate::policy::Accelerator;
+use crate::process::{ProcessId, Running};
 use crate::socket;
 use crate::store::Container;
 

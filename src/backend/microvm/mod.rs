@@ -30,7 +30,6 @@ mod virtiofsd;
 
 use std::os::fd::AsFd;
 
-use nix::sched::CloneFlags;
 use rustix::fs::AtFlags;
 
 use self::machine::Machine;
@@ -48,7 +47,7 @@ use crate::plan::Plan;
 use crate::policy::{Accelerator, Decision};
 use crate::store::{Container, Record};
 use crate::units::show_size;
-use crate::{host, log, sys};
+use crate::{host, log};
 
 // Empty files in a container's folder.
 const PAUSED: &str = "paused";
@@ -239,16 +238,5 @@ fn give_back_network(container: &Container) -> Result<()> {
     };
     // The taps go only once QEMU has.
     container.record.cgroup.destroy()?;
-    let child = || {
-        namespace
-            .enter()
-            .map_err(Error::from)
-            .and_then(|()| network::give_back())
-            .map_err(log::warn)
-            .is_err()
-            .into()
-    };
-    let status = host::wait(sys::process::clone(CloneFlags::empty(), None, child)?)?;
-    ensure!(status == 0, "the network namespace could not be restored");
-    Ok(())
+    namespace.visit(network::give_back)
 }

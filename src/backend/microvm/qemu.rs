@@ -11,9 +11,9 @@ use super::{image, jail, network};
 use crate::bundle::{ContainerPath, Device, Process, User};
 use crate::enforce::seccomp::{Filter, Profile};
 use crate::error::{Context, Result};
-use crate::host::Running;
 use crate::plan::Layers;
 use crate::policy::{Accelerator, MicrovmSettings};
+use crate::process::Running;
 
 pub const PLACES: [&str; 2] = [
     "/usr/local/bin/qemu-system-x86_64",

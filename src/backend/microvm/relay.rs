@@ -3,24 +3,17 @@
 //! Monitors and commands connect to its socket, and each connection becomes a session. It ends when
 //! QEMU or virtiofsd does, which every monitor sees as the end of its session.
 
-use std::convert::Infallible;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::Duration;
 
-use nix::sched::CloneFlags;
-use nix::sys::signal::Signal;
-use nix::unistd::{getpid, getppid};
-
 use super::console::Console;
 use super::protocol::{Ends, Mux, Side};
-use crate::backend::monitor::{Stdio, jail};
-use crate::error::{Context, Result, bail, ensure};
-use crate::host::Running;
-use crate::{log, socket, sys};
-
-const CALLS: &[i64] = &[libc::SYS_accept4, libc::SYS_recvmsg, libc::SYS_setsockopt];
+use crate::backend::monitor::Stdio;
+use crate::error::{Context, Result, bail};
+use crate::process::{Given, Running, helpers};
+use crate::socket;
 
 /// A client is Stockade itself, and sends its descriptors as soon as it has connected.
 const CLIENT_PATIENCE: Duration = Duration::from_secs(10);
@@ -36,30 +29,22 @@ pub struct Relay<'a> {
 impl Relay<'_> {
     /// It dies with the caller.
     pub fn spawn(self) -> Result<()> {
-        let (parent, console) = (getpid(), self.console.writer()?);
-        let life = move || -> Result<Infallible> {
-            nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
-            ensure!(getppid() == parent, "its monitor has ended");
-            (0..3).try_for_each(|stream| sys::fd::place(console.as_fd(), stream))?;
-            let kept = [
-                self.link.as_fd(),
-                self.listener.as_fd(),
-                self.qemu.as_fd(),
-                self.virtiofsd.as_fd(),
-            ];
-            sys::fd::keep_only(3, &kept)?;
-            // The closed descriptor must not be closed again once its number has been reused.
-            std::mem::forget(console);
-            jail::enter(CALLS)?;
-            self.serve()
+        let console = self.console.writer()?;
+        let kept = [
+            self.link.as_fd(),
+            self.listener.as_fd(),
+            self.qemu.as_fd(),
+            self.virtiofsd.as_fd(),
+        ];
+        let given = Given {
+            streams: [Some(console.as_fd()); 3],
+            ..Given::only(&kept)
         };
-        let child = || life().map_err(log::error).is_err().into();
-        sys::process::clone(CloneFlags::empty(), None, child)
-            .map(drop)
-            .context("start the relay")
+        helpers::LINK_RELAY.start(given, || self.serve())?.release();
+        Ok(())
     }
 
-    fn serve(self) -> Result<Infallible> {
+    fn serve(self) -> Result<()> {
         let mut mux = Mux::new(Side::Host, self.link)?;
         let watched = [
             self.listener.as_fd(),

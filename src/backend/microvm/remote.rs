@@ -14,13 +14,10 @@ use super::{TOOK_NETWORK, network, translate};
 use crate::backend::monitor::{Guest, Stdio};
 use crate::bundle::{ConsoleSize, NamespaceKind, Process};
 use crate::error::{Context, Error, Result, bail};
-use crate::host::Running;
 use crate::input::MIB;
 use crate::log;
+use crate::process::{Helper, KILLED, Running, helpers};
 use crate::store::Container;
-
-/// What a workload's status is when its VM ends under it.
-const KILLED: u8 = 128 + libc::SIGKILL as u8;
 
 #[derive(Clone, Copy)]
 pub enum Role<'a> {
@@ -154,8 +151,8 @@ impl Guest for Remote<'_> {
         }
     }
 
-    fn system_calls(&self) -> &[i64] {
-        &[libc::SYS_pread64]
+    fn monitor(&self) -> Helper {
+        helpers::MICROVM_MONITOR
     }
 
     fn events(&self) -> BorrowedFd<'_> {

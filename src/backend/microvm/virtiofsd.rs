@@ -13,9 +13,9 @@ use super::jail;
 use crate::bundle::{Capabilities, ContainerPath, Mount, Process, Rlimit};
 use crate::enforce::seccomp::{Filter, Profile};
 use crate::error::{Context, Result};
-use crate::host::Running;
 use crate::plan::Layers;
 use crate::policy::MASKED_PATHS;
+use crate::process::Running;
 
 /// The one written in Rust, and then the one that QEMU shipped until its version 8.
 pub const PLACES: [&str; 4] = [

@@ -5,32 +5,28 @@
 //! holds the standard streams, forwards signals, and exits with the workload's status.
 
 mod child;
-pub mod jail;
+
 mod limits;
 mod stdio;
 mod watch;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
 
-use nix::sched::CloneFlags;
 use nix::unistd::Pid;
 use rustix::termios::Winsize;
 
 pub use limits::with_overhead;
-pub use stdio::{Stdio, release_callers};
+pub use stdio::Stdio;
 
-use super::native::{Channel, Message};
 use super::{Exec, Io, Spawned};
 use crate::bundle::Resources;
 use crate::enforce::cgroup::Cgroup;
-use crate::error::{Context, Error, Result, bail};
+use crate::enforce::namespaces::{self, Handle};
+use crate::error::{Error, Result, bail};
 use crate::gate::Gate;
-use crate::hooks::Stage;
-use crate::host::{self, Running};
 use crate::plan::{Plan, ProcessPlan};
+use crate::process::{Given, Helper, Life};
 use crate::store::Container;
-use crate::{log, sys};
 
 /// A backend's side of one workload. Every method runs in the monitor, which first closes all the
 /// descriptors that it inherited but the container's folder. So a `Guest` opens none before
@@ -46,8 +42,8 @@ pub trait Guest {
     /// Returns once the workload has been executed. All signals are blocked.
     fn start(&mut self) -> Result<()>;
 
-    /// What the other methods need beyond the common calls of [`jail`], which follows `start`.
-    fn system_calls(&self) -> &[i64];
+    /// The monitor's declaration. Its jail follows `start`.
+    fn monitor(&self) -> Helper;
 
     /// Readable when `status` has something to look at.
     fn events(&self) -> BorrowedFd<'_>;
@@ -81,8 +77,8 @@ struct Job<'a> {
 #[derive(Clone, Copy)]
 enum Role<'a> {
     First(&'a Plan),
-    /// With the container's own monitor.
-    Exec(&'a Running),
+    /// With the namespaces of the container's own monitor.
+    Exec(&'a [Handle]),
 }
 
 /// Starts the monitor of a container's first process, in a new cgroup with `resources`.
@@ -121,7 +117,7 @@ pub fn exec(
     gate: Gate,
     guest: &mut dyn Guest,
 ) -> Result<Spawned> {
-    let first = container.expect_running()?;
+    let joined = namespaces::open_of(&container.expect_running()?, &child::SHOWN)?;
     if !exec.cgroups.is_empty() {
         bail!("--cgroup can't place a process that runs in a guest");
     }
@@ -130,7 +126,7 @@ pub fn exec(
         container,
         process: exec.plan,
         cgroup,
-        role: Role::Exec(&first),
+        role: Role::Exec(&joined),
     };
     job.refuse_descriptors(&io)?;
     job.spawn(cgroup.open()?, io, gate, guest, |pid| cgroup.admit(pid))
@@ -157,49 +153,24 @@ impl Job<'_> {
         guest: &mut dyn Guest,
         place: impl FnOnce(Pid) -> Result<()>,
     ) -> Result<Spawned> {
-        let (ours, theirs) = Channel::pair()?;
-        let life = move || child::main(self, theirs, io, gate, guest);
-        let pid = sys::process::clone(CloneFlags::empty(), cgroup.as_ref().map(AsFd::as_fd), life);
-        let pid = pid.context("start the monitor")?;
-        let terminal = place(pid).and_then(|()| self.serve(&ours, pid));
-        if terminal.is_err() {
-            discard(pid)?;
+        let [start, report] = gate.descriptors();
+        let mut kept = vec![start, report, self.container.folder.as_fd()];
+        let mut monitor = guest.monitor();
+        match self.role {
+            Role::Exec(joined) => kept.extend(joined.iter().map(AsFd::as_fd)),
+            Role::First(_) if self.container.record.options.throw_away => monitor.life = Life::Tied,
+            Role::First(_) => {}
         }
-        Ok(Spawned {
-            pid,
-            terminal: terminal?,
-        })
+        let given = Given {
+            streams: Io::streams(&io.stdio),
+            cgroup: cgroup.as_ref().map(AsFd::as_fd),
+            ..Given::only(&kept)
+        };
+        let starting = monitor.fork(given, |channel| child::main(self, channel, gate, guest))?;
+        place(starting.child.pid())?;
+        starting.answer(None)?;
+        let run_hooks = |(), _, pid| self.container.hooks().run_when_mounted(pid).map(|()| None);
+        let (child, terminal) = starting.finish(run_hooks)?;
+        Ok(Spawned { child, terminal })
     }
-
-    /// Answers the monitor until it waits at the gate. Returns its terminal's master.
-    fn serve(&self, channel: &Channel, pid: Pid) -> Result<Option<OwnedFd>> {
-        channel.answer(None)?;
-        let mut terminal = None;
-        loop {
-            let died = "the monitor was OOM-killed (memory limit too low?), or killed from outside";
-            match channel.receive()?.context(died)? {
-                (Message::Ready, _) => return Ok(terminal),
-                (Message::Failed(error), _) => return Err(error),
-                (Message::Warning(text), _) => log::warn(text),
-                (Message::Terminal, master) => terminal = master,
-                (Message::Mounted, _) => {
-                    let subject = self.container.hooks();
-                    subject.run(Stage::Prestart, Some(pid))?;
-                    subject.run(Stage::CreateRuntime, Some(pid))?;
-                    channel.answer(None)?;
-                }
-                (other, _) => bail!("unexpected message {other:?}"),
-            }
-        }
-    }
-}
-
-/// Kills and reaps a child. A frozen one can't die yet, and is left to whoever destroys its cgroup.
-fn discard(pid: Pid) -> Result<()> {
-    let child = Running::open(pid).context("find the monitor")?;
-    child.signal(libc::SIGKILL)?;
-    if child.exits_within(Duration::from_secs(2))? {
-        host::wait(pid)?;
-    }
-    Ok(())
 }

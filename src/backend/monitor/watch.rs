@@ -3,33 +3,30 @@
 use std::os::fd::{AsFd, OwnedFd};
 
 use nix::sys::signal::SigSet;
-use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::retry_on_intr;
+use nix::sys::signalfd::siginfo;
 
 use super::Guest;
-use super::stdio::Pump;
-use crate::error::{Context, Result};
-use crate::gate::{ENDING_SIGNALS, Gate};
+use crate::poll;
+use crate::process::{ENDING_SIGNALS, KILLED, Signals};
+use crate::pump::Pumps;
+
+use crate::error::Result;
+use crate::gate::Gate;
 
 pub(super) struct Watch {
-    pumps: Vec<Pump>,
+    pumps: Pumps,
     terminal: Option<OwnedFd>,
-    signals: SignalFd,
+    signals: Signals,
     own_pid: u32,
 }
 
 impl Watch {
     /// From here on, signals wait until they are read.
-    pub fn new(pumps: Vec<Pump>, terminal: Option<OwnedFd>) -> Result<Self> {
-        let all = SigSet::all();
-        let signals = all
-            .thread_block()
-            .and_then(|()| SignalFd::with_flags(&all, SfdFlags::SFD_CLOEXEC));
+    pub fn new(pumps: Pumps, terminal: Option<OwnedFd>) -> Result<Self> {
         Ok(Self {
             pumps,
             terminal,
-            signals: signals.context("catch signals")?,
+            signals: Signals::catch(SigSet::all())?,
             own_pid: std::process::id(),
         })
     }
@@ -42,17 +39,14 @@ impl Watch {
             let watched = [start, self.signals.as_fd()]
                 .into_iter()
                 .chain(guest.lifeline());
-            let mut polled: Vec<_> = watched
-                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
-                .collect();
-            retry_on_intr(|| poll(&mut polled, None)).context("wait to be started")?;
-            if !polled[0].revents().is_empty() {
+            let ready = poll::ready(watched.map(poll::input), None)?;
+            if ready[0] {
                 return gate.wait().map(|()| None);
             }
-            if polled[1].revents().is_empty() {
-                return Ok(Some(128 + libc::SIGKILL as u8));
+            if !ready[1] {
+                return Ok(Some(KILLED));
             }
-            let signal = self.next_signal()?.ssi_signo as i32;
+            let signal = self.signals.next()?.ssi_signo as i32;
             if ENDING_SIGNALS.contains(&signal) {
                 return Ok(Some(128 + signal as u8));
             }
@@ -61,60 +55,26 @@ impl Watch {
 
     /// Returns the workload's status.
     pub fn until_exit(mut self, guest: &mut dyn Guest) -> Result<u8> {
-        let mut lost = Ok(());
         loop {
-            let others = [
-                PollFd::new(&self.signals, PollFlags::IN),
-                PollFd::from_borrowed_fd(guest.events(), PollFlags::IN),
-            ];
-            let mut polled: Vec<_> = self.pumps.iter().map(Pump::awaited).chain(others).collect();
-            retry_on_intr(|| poll(&mut polled, None)).context("wait for the workload")?;
-            let ready: Vec<bool> = polled.iter().map(|fd| !fd.revents().is_empty()).collect();
-
-            let mut ready = ready.into_iter();
-            let mut is_ready = || ready.next() == Some(true);
-            self.pumps.retain_mut(|pump| {
-                !is_ready() || pump.step().map_err(|error| lost = Err(error)) == Ok(true)
-            });
-            if is_ready() {
-                self.forward(self.next_signal()?, guest);
+            let ready = self
+                .pumps
+                .turn(&[self.signals.as_fd(), guest.events()], None)?;
+            if ready[0] {
+                self.forward(self.signals.next()?, guest);
             }
-            if is_ready()
+            if ready[1]
                 && let Some(status) = guest.status()?
             {
-                for pump in std::mem::take(&mut self.pumps) {
-                    lost = lost.and(pump.drain(|awaited| self.wait_unless_told_to_stop(awaited)));
-                }
+                let delivered = self.pumps.finish(Some(&self.signals));
                 guest.before_exit();
                 // A workload whose output was lost must not seem to have succeeded.
                 return if status == 0 {
-                    lost.map(|()| status)
+                    delivered.map(|()| 0)
                 } else {
                     Ok(status)
                 };
             }
         }
-    }
-
-    /// A reader that never reads must not make the container unstoppable.
-    fn wait_unless_told_to_stop(&self, awaited: PollFd) -> Result<bool> {
-        let mut polled = [awaited, PollFd::new(&self.signals, PollFlags::IN)];
-        loop {
-            retry_on_intr(|| poll(&mut polled, None)).context("wait to write the output")?;
-            if !polled[0].revents().is_empty() {
-                return Ok(true);
-            }
-            if ENDING_SIGNALS.contains(&(self.next_signal()?.ssi_signo as i32)) {
-                return Ok(false);
-            }
-        }
-    }
-
-    fn next_signal(&self) -> Result<siginfo> {
-        self.signals
-            .read_signal()
-            .context("read a signal")?
-            .context("a signal was lost")
     }
 
     fn forward(&self, info: siginfo, guest: &mut dyn Guest) {

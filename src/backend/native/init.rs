@@ -7,9 +7,9 @@ use std::path::Path;
 use nix::sys::prctl;
 use nix::unistd::getpid;
 
-use super::channel::{Channel, Message};
-use super::confine::{self, Child, Ending};
+use super::child::{Newborn, become_workload};
 use super::launch::Launch;
+use super::request::Request;
 use crate::backend::Io;
 use crate::bundle::{IdMapping, NamespaceKind};
 use crate::enforce::cgroup::Hierarchy;
@@ -21,6 +21,7 @@ use crate::enforce::{credentials, network, tuning};
 use crate::error::{Context, Result};
 use crate::gate::Gate;
 use crate::hooks::Stage;
+use crate::process::Channel;
 
 struct Init<'a> {
     launch: &'a Launch<'a>,
@@ -30,26 +31,34 @@ struct Init<'a> {
     in_cgroup: Cell<bool>,
 }
 
-pub fn main(launch: &Launch, joined: Vec<Handle>, channel: Channel, io: Io, gate: Gate) -> u8 {
-    let ending = Ending {
-        subject: launch.subject,
-        dies_with_caller: launch.dies_with_caller,
-        reports_exec_failure: launch.reports_exec_failure,
-    };
-    confine::become_workload(&launch.plan.process, channel, io, gate, ending, |child| {
-        let init = Init {
-            launch,
-            channel: child.channel,
-            heard_of_cgroup: false.into(),
-            in_cgroup: false.into(),
-        };
-        init.enter_namespaces(child, joined)?;
-        init.enter_root(child)
-    })
+pub fn main(
+    launch: &Launch,
+    joined: Vec<Handle>,
+    channel: Channel,
+    io: Io,
+    gate: Gate,
+) -> Option<u8> {
+    become_workload(
+        &launch.plan.process,
+        channel,
+        io,
+        gate,
+        launch.ending,
+        |child| {
+            let init = Init {
+                launch,
+                channel: child.channel,
+                heard_of_cgroup: false.into(),
+                in_cgroup: false.into(),
+            };
+            init.enter_namespaces(child, joined)?;
+            init.enter_root(child)
+        },
+    )
 }
 
 impl Init<'_> {
-    fn enter_namespaces(&self, child: &Child, joined: Vec<Handle>) -> Result<()> {
+    fn enter_namespaces(&self, child: &Newborn, joined: Vec<Handle>) -> Result<()> {
         use NamespaceKind::{Ipc, Mount, Network, Pid, Time, User, Uts};
         let namespaces = &self.launch.plan.namespaces;
         // A cgroup is joined through the host's mounts and with the host's privileges.
@@ -68,7 +77,7 @@ impl Init<'_> {
         if namespaces.creates(User) || !namespaces.time_offsets.is_empty() {
             // Only then do the files in /proc belong to an ordinary user. No container sees it yet.
             prctl::set_dumpable(true).context("become dumpable")?;
-            self.channel.ask(&Message::NeedsMappings)?;
+            self.channel.ask(Request::Mappings, None)?;
             prctl::set_dumpable(false).context("become non-dumpable")?;
         }
         if namespaces.has(User) {
@@ -118,8 +127,8 @@ impl Init<'_> {
         Ok(())
     }
 
-    fn enter_root(&self, child: &Child) -> Result<(Root, Option<Terminal>)> {
-        let Launch { plan, subject, .. } = self.launch;
+    fn enter_root(&self, child: &Newborn) -> Result<(Root, Option<Terminal>)> {
+        let (plan, subject) = (self.launch.plan, self.launch.ending.subject);
         let switch = match (
             plan.namespaces.has(NamespaceKind::Mount),
             self.launch.no_pivot,
@@ -138,17 +147,12 @@ impl Init<'_> {
         tuning::set_affinity(None)?;
         self.set_names()?;
         if self.launch.stops_when_mounted() {
-            self.channel.ask(&Message::Mounted)?;
+            self.channel.ask(Request::Mounted, None)?;
         }
-        self.set_sysctls(child.procfs)?;
+        self.set_sysctls(&child.procfs)?;
         let Some(built) = built else {
             let root = Root::at(Path::new("/"))?;
-            let terminal = plan
-                .process
-                .terminal
-                .map(|size| Terminal::open(&root, size))
-                .transpose()?;
-            return Ok((root, terminal));
+            return child.terminal(&root).map(|terminal| (root, terminal));
         };
         if let Some(subject) = subject.filter(|subject| !subject.hooks.create_container.is_empty())
         {
@@ -156,11 +160,7 @@ impl Init<'_> {
             subject.run(Stage::CreateContainer, Some(getpid()))?;
         }
         built.make_working_folder(&plan.process.cwd)?;
-        let terminal = plan
-            .process
-            .terminal
-            .map(|size| Terminal::open(&built.root, size))
-            .transpose()?;
+        let terminal = child.terminal(&built.root)?;
         if let Some(terminal) = &terminal {
             terminal.bind_console(&built.root)?;
         }
@@ -190,14 +190,15 @@ impl rootfs::Host for Init<'_> {
     fn open(&self, source: Source) -> Result<OwnedFd> {
         self.enter_cgroup()?;
         self.channel
-            .ask(&Message::Open(source))?
+            .ask(Request::Open(source), None)?
             .context("the runtime sent no descriptor")
     }
 
     fn idmap(&self, index: usize, tree: BorrowedFd) -> Result<()> {
         self.enter_cgroup()?;
-        self.channel.send_with(&Message::Idmap(index), tree)?;
-        self.channel.await_answer().map(drop)
+        self.channel
+            .ask(Request::Idmap(index), Some(tree))
+            .map(drop)
     }
 
     fn cgroups(&self) -> Result<&[Hierarchy]> {

@@ -1,14 +1,14 @@
 //! Containers on the host's own kernel.
 //!
-//! [`Launch`] and [`Entry`] know nothing of the state store, so the same code also jails a VMM and
-//! confines the workload inside a guest. The order of confinement is in `confine`.
+//! [`Launch`] and [`ExecLaunch`] know nothing of the state store, so the same code also jails a VMM and
+//! confines the workload inside a guest.
 
-mod channel;
-mod confine;
-mod entry;
+mod child;
+mod exec;
 mod init;
 mod launch;
-mod supervisor;
+mod parent;
+mod request;
 
 use std::ffi::CString;
 use std::os::fd::AsFd;
@@ -17,8 +17,8 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 use rustix::mount::UnmountFlags;
 
-pub(super) use channel::{Channel, Message};
-pub use entry::Entry;
+pub use child::Ending;
+pub use exec::ExecLaunch;
 pub use launch::{Launch, Placing};
 
 use super::{Backend, Exec, Io, Spawned};
@@ -52,11 +52,13 @@ impl Backend for Native {
                 .map_or(Ok(()), |group| group.join(pid))
         };
         let launch = Launch {
-            subject: Some(container.hooks()),
+            ending: Ending {
+                subject: Some(container.hooks()),
+                dies_with_caller: record.options.throw_away,
+                reports_exec_failure: record.options.throw_away,
+            },
             keyring: keyring(record),
             no_pivot: record.options.no_pivot,
-            dies_with_caller: record.options.throw_away,
-            reports_exec_failure: record.options.throw_away,
             on_fork: &on_fork,
             ..Launch::new(plan, Placing::Make(&record.cgroup))
         };
@@ -67,16 +69,16 @@ impl Backend for Native {
         let record = &container.record;
         let init = container.expect_running()?;
         let cgroup = record.cgroup.for_exec(init.pid, exec.cgroups)?;
-        let entry = Entry {
+        let entry = ExecLaunch {
             subject: Some(container.hooks()),
             keyring: keyring(record),
-            ..Entry::new(exec.plan, &init, &cgroup)
+            ..ExecLaunch::new(exec.plan, &init, &cgroup)
         };
         let spawned = entry.spawn(io, gate)?;
         record
             .resctrl
             .as_ref()
-            .map_or(Ok(()), |group| group.join(spawned.pid))?;
+            .map_or(Ok(()), |group| group.join(spawned.child.pid()))?;
         Ok(spawned)
     }
 

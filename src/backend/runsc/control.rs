@@ -110,11 +110,8 @@ impl Control {
 
     /// As a shell reports it: 128 more than the number of a fatal signal.
     pub fn exit_status(&self) -> Result<u8> {
-        let status: i32 = self.receive()?.context("gVisor sent no exit status")?;
-        Ok(match libc::WTERMSIG(status) {
-            0 => libc::WEXITSTATUS(status) as u8,
-            signal => 128 + signal as u8,
-        })
+        let status = self.receive()?.context("gVisor sent no exit status")?;
+        Ok(crate::process::exit_status(status))
     }
 
     /// Starts `command` in a container as the guest's root. `files` become

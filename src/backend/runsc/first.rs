@@ -23,10 +23,10 @@ use crate::backend::dns;
 use crate::backend::monitor::Stdio;
 use crate::bundle::NamespaceKind;
 use crate::error::{Context, Result};
-use crate::host::{self, Running};
-use crate::input;
 use crate::plan::Plan;
+use crate::process::Running;
 use crate::store::{Container, Record};
+use crate::{host, input};
 
 /// On the stage: the folder with the launcher and its pipes.
 const LAUNCHER: &str = "launcher";

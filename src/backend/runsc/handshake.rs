@@ -8,10 +8,10 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFd;
 use serde::{Deserialize, Serialize};
 
 use super::control::PATIENCE;
@@ -19,7 +19,7 @@ use super::guest_limits::{GuestLimits, ProcessCap};
 use crate::bundle::{Process, Spec};
 use crate::error::{Context, Failure, Result, bail, ensure};
 use crate::plan::Layers;
-use crate::{log, text};
+use crate::{log, poll, text};
 
 /// The names of the two pipes, for a launcher that finds them in a folder.
 pub const REQUEST: &str = "request";
@@ -77,8 +77,7 @@ impl Handshake {
     /// `ended` is readable if the launcher has died.
     pub fn await_launcher(&self, ended: BorrowedFd) -> Result<()> {
         await_ready(
-            &self.reports,
-            PollFlags::IN,
+            poll::input(self.reports.as_fd()),
             Some(ended),
             Some(Instant::now()),
         )?;
@@ -101,7 +100,7 @@ impl Handshake {
         let bytes = serde_json::to_vec(errand)?;
         let mut rest = &bytes[..];
         while !rest.is_empty() {
-            await_ready(&self.request, PollFlags::OUT, Some(ended), since)?;
+            await_ready(poll::room(self.request.as_fd()), Some(ended), since)?;
             rest = &rest[(&self.request)
                 .write(rest)
                 .context("instruct the launcher")?..];
@@ -110,7 +109,7 @@ impl Handshake {
 
         let (mut reports, mut chunk) = (Vec::new(), [0; 1024]);
         loop {
-            await_ready(&self.reports, PollFlags::IN, None, since)?;
+            await_ready(poll::input(self.reports.as_fd()), None, since)?;
             match (&self.reports)
                 .read(&mut chunk)
                 .context("hear from the launcher")?
@@ -143,26 +142,11 @@ fn conclude(reports: &[u8]) -> Result<()> {
 }
 
 /// Fails if `ended` is readable and `pipe` isn't ready, or if patience runs out, counted from `since`.
-fn await_ready(
-    pipe: &File,
-    event: PollFlags,
-    ended: Option<BorrowedFd>,
-    since: Option<Instant>,
-) -> Result<()> {
-    let ended = ended.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-    let mut polled: Vec<_> = [PollFd::new(pipe, event)]
-        .into_iter()
-        .chain(ended)
-        .collect();
-    let left =
-        since.and_then(|since| Timespec::try_from(PATIENCE.saturating_sub(since.elapsed())).ok());
-    match rustix::io::retry_on_intr(|| poll(&mut polled, left.as_ref()))
-        .context("wait for the launcher")?
-    {
-        0 => bail!("the gVisor sandbox does not answer"),
-        _ if polled[0].revents().is_empty() => {
-            None.or_not_running("it ended before the process could start")
-        }
-        _ => Ok(()),
+fn await_ready(pipe: PollFd, ended: Option<BorrowedFd>, since: Option<Instant>) -> Result<()> {
+    let left = since.map(|since| PATIENCE.saturating_sub(since.elapsed()));
+    match poll::ready([pipe].into_iter().chain(ended.map(poll::input)), left)?[..] {
+        [true, ..] => Ok(()),
+        [_, true] => None.or_not_running("it ended before the process could start"),
+        _ => bail!("the gVisor sandbox does not answer"),
     }
 }

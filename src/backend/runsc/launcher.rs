@@ -19,11 +19,13 @@ use rustix::fs::{Mode, OFlags};
 use super::guest_limits::ProcessCap;
 use super::guest_root;
 use super::handshake::{self, Errand, Report, Request, Setup};
-use crate::bundle::{Hooks, Linux, Process, Spec};
-use crate::enforce::credentials::{Capabilities, Credentials};
+use crate::backend::confine::{Kernel, Sealed, confine};
+use crate::bundle::{ContainerPath, Hooks, Linux, Process, Spec};
+use crate::enforce::credentials::Capabilities;
+use crate::enforce::landlock;
 use crate::enforce::passwd::Passwd;
 use crate::enforce::rlimits::{self, Rlimit};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Result, bail, ensure};
 use crate::hooks::{Stage, Subject};
 use crate::plan::ProcessPlan;
 use crate::store::Record;
@@ -138,38 +140,24 @@ pub fn main(folder: Option<&Path>) -> Result<u8> {
     Ok(status)
 }
 
-/// The order of confinement.
 fn launch(request: &Request, reports: &File) -> Result<Infallible> {
     let mut plan = ProcessPlan::new(&request.process, &request.spec, &request.layers)?;
+    ensure!(
+        plan.filter.is_some() && plan.no_new_privileges,
+        "the tier has no seccomp filter"
+    );
     if let Some(setup) = &request.setup {
         guest_root::set_up(&request.spec, setup, &plan).map_err(Error::unenforceable)?;
     }
-    let (uid, limits) = (plan.credentials.uid, limits(&plan, request.process_cap));
-    plan.program.default_home_from(read_passwd, uid)?;
-    give_streams(&plan.credentials)?;
-    rustix::process::umask(Mode::from(plan.umask));
-    plan.tuning.apply()?;
-    rlimits::make_room(&limits).map_err(Error::unenforceable)?;
-    let cwd = &plan.cwd;
-    std::env::set_current_dir(cwd.as_str())
-        .with_context(|| format!("chdir to cwd (\"{cwd}\") set in config.json failed"))?;
-
-    for warning in assume(plan.credentials.clone()).map_err(Error::unenforceable)? {
-        report(reports, &Report::Warning(warning))?;
-    }
-    prctl::set_no_new_privs()
-        .context("set no_new_privs")
-        .map_err(Error::unenforceable)?;
-    let path = plan.program.find()?;
-    // Rust ignores it, and an ignored signal stays ignored.
-    sys::process::reset_signal(libc::SIGPIPE).context("reset the signals")?;
-    rlimits::apply(&limits).map_err(Error::unenforceable)?;
-    plan.filter
-        .as_ref()
-        .context("the tier has no seccomp filter")?
-        .install()
-        .map_err(Error::unenforceable)?;
-
+    plan.rlimits = limits(&plan, request.process_cap);
+    rlimits::make_room(&plan.rlimits).map_err(Error::unenforceable)?;
+    let Sealed { program, path, .. } = confine(
+        &plan,
+        Gvisor {
+            plan: &plan,
+            reports,
+        },
+    )?;
     if let Some(Setup { id, bundle, .. }) = &request.setup {
         let Spec {
             annotations, hooks, ..
@@ -183,11 +171,11 @@ fn launch(request: &Request, reports: &File) -> Result<Infallible> {
         .run_with(
             Stage::StartContainer,
             Some(nix::unistd::getpid()),
-            Some(&plan.program.env),
+            Some(&program.env),
         )?;
     }
     report(reports, &Report::Done)?;
-    plan.program.execute(&path)
+    program.execute(&path)
 }
 
 fn open_pipes(folder: Option<&Path>) -> Result<(File, File)> {
@@ -225,38 +213,67 @@ fn limits(plan: &ProcessPlan, cap: ProcessCap) -> Vec<Rlimit> {
         .collect()
 }
 
-/// gVisor has no `openat2`, and this process is inside the root already.
-fn read_passwd() -> Result<Passwd> {
-    let path = Path::new("/etc/passwd");
-    match fs::metadata(path) {
-        Ok(found) if found.is_file() => {
-            let file = rustix::fs::open(path, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
-            input::read_bytes(File::from(file), Passwd::SIZE_LIMIT).map(Passwd::from)
+struct Gvisor<'a> {
+    plan: &'a ProcessPlan,
+    reports: &'a File,
+}
+
+impl Kernel for Gvisor<'_> {
+    /// Lets the user open `/dev/stdout` and its kin. The owner changes only in the guest.
+    fn take_streams(&mut self) -> Result<()> {
+        use rustix::stdio::{stderr, stdin, stdout};
+        let user = &self.plan.credentials;
+        let give = |stream| std::os::unix::fs::fchown(stream, Some(user.uid), Some(user.gid));
+        [stdin(), stdout(), stderr()]
+            .into_iter()
+            .try_for_each(give)
+            .context("give the standard streams to the user")
+    }
+
+    /// gVisor has no `openat2`, and this process is inside the root already.
+    fn passwd(&self) -> Result<Passwd> {
+        let path = Path::new("/etc/passwd");
+        match fs::metadata(path) {
+            Ok(found) if found.is_file() => {
+                let file =
+                    rustix::fs::open(path, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+                input::read_bytes(File::from(file), Passwd::SIZE_LIMIT).map(Passwd::from)
+            }
+            Ok(found) if !found.file_type().is_char_device() => Err(Error::new(
+                "the container's /etc/passwd is not a regular file",
+            )),
+            _ => Ok(Vec::new().into()),
         }
-        Ok(found) if !found.file_type().is_char_device() => Err(Error::new(
-            "the container's /etc/passwd is not a regular file",
-        )),
-        _ => Ok(Vec::new().into()),
     }
-}
 
-/// Lets the user open `/dev/stdout` and its kin. The owner changes only in the guest.
-fn give_streams(user: &Credentials) -> Result<()> {
-    use rustix::stdio::{stderr, stdin, stdout};
-    let give = |stream| std::os::unix::fs::fchown(stream, Some(user.uid), Some(user.gid));
-    [stdin(), stdout(), stderr()]
-        .into_iter()
-        .try_for_each(give)
-        .context("give the standard streams to the user")
-}
-
-fn assume(mut credentials: Credentials) -> Result<Vec<String>> {
-    let sets = &mut credentials.capabilities;
-    let mut warnings = Vec::new();
-    if sets.inheritable != 0 && rustix::thread::clear_ambient_capability_set().is_err() {
-        warnings.push("this gVisor has no ambient capabilities, so only root keeps any".into());
-        (sets.inheritable, sets.ambient) = (0, 0);
+    /// The policy has removed them.
+    fn label(&self) -> Result<()> {
+        Ok(())
     }
-    warnings.extend(credentials.assume(false)?);
-    Ok(warnings)
+
+    fn landlock(&self, _: &[ContainerPath]) -> Result<landlock::Rules> {
+        bail!("the launcher was asked for Landlock")
+    }
+
+    fn enter(&self, folder: &ContainerPath) -> Result<()> {
+        Ok(std::env::set_current_dir(folder.as_str())?)
+    }
+
+    fn assume_credentials(&self) -> Result<()> {
+        let (mut credentials, mut warnings) = (self.plan.credentials.clone(), Vec::new());
+        let sets = &mut credentials.capabilities;
+        if sets.inheritable != 0 && rustix::thread::clear_ambient_capability_set().is_err() {
+            warnings.push("this gVisor has no ambient capabilities, so only root keeps any".into());
+            (sets.inheritable, sets.ambient) = (0, 0);
+        }
+        warnings.extend(credentials.assume(false)?);
+        warnings
+            .into_iter()
+            .try_for_each(|warning| report(self.reports, &Report::Warning(warning)))
+    }
+
+    /// It has only its two pipes, which are the guest's own and close on exec.
+    fn let_go(self) -> Result<()> {
+        Ok(())
+    }
 }

@@ -3,7 +3,7 @@
 //! runsc takes over each interface that is up and has an address. So a veth pair is added with
 //! only the guest's end up. Once runsc has taken that, the other end gets the relay's address.
 
-use std::net::{Ipv4Addr, TcpListener, UdpSocket};
+use std::net::Ipv4Addr;
 
 use libc::{
     IFA_ADDRESS, IFA_BROADCAST, IFA_LOCAL, IFLA_IFNAME, RTA_DST, RTA_GATEWAY, RTA_OIF, RTA_PRIORITY,
@@ -139,11 +139,7 @@ pub fn give_back(container: &Container) -> Result<()> {
     let Some(namespace) = namespace else {
         return Ok(());
     };
-    // A socket stays in the namespace where it was made.
-    let home = Handle::of(nix::unistd::getpid(), Network)?;
-    namespace.enter()?;
-    let netlink = Netlink::open();
-    home.enter()?;
+    let netlink = namespace.visit(|| Ok(Netlink::open()?))?;
     let undo = |netlink: Netlink| {
         let link = Body::of(&[0; LINK / 4]).with_text(IFLA_IFNAME, GUEST_END);
         match netlink.change(libc::RTM_DELLINK, link) {
@@ -162,9 +158,7 @@ pub fn give_back(container: &Container) -> Result<()> {
             result => result,
         }
     };
-    netlink
-        .and_then(undo)
-        .with_context(|| format!("restore the addresses of {}", path.display()))
+    undo(netlink).with_context(|| format!("restore the addresses of {}", path.display()))
 }
 
 pub struct ResolverLink {
@@ -193,11 +187,10 @@ impl ResolverLink {
             .context("give the DNS relay its address")?;
         self.restore_for_resolver()
             .context("give Docker's resolver its routes back")?;
-        let address = (dns::ADDRESS, dns::PORT);
-        let sockets =
-            UdpSocket::bind(address).and_then(|udp| Ok((udp, TcpListener::bind(address)?)));
-        let (datagrams, listener) = sockets.context("open the DNS relay's sockets")?;
-        dns::Relay::spawn(datagrams, listener)
+        dns::Relay::spawn(
+            std::net::SocketAddrV4::new(dns::ADDRESS, dns::PORT),
+            dns::RESOLVER,
+        )
     }
 
     fn add_pair(&self) -> Result<(), Errno> {

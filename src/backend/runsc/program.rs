@@ -2,24 +2,22 @@
 
 use std::convert::Infallible;
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::time::Duration;
 
-use nix::sched::CloneFlags;
-use nix::unistd::Pid;
 use rustix::fs::MemfdFlags;
 use rustix::mount::MountFlags;
 use serde::Deserialize;
 
-use crate::backend::monitor::{Stdio, jail, release_callers};
-use crate::error::{Context, Error, Result};
-use crate::host::Running;
+use crate::backend::monitor::Stdio;
+use crate::error::{Cause, Context, Error, Result, ensure};
 use crate::policy::Decision;
-use crate::{host, input, sys};
+use crate::process::{Channel, Child, Given, KILLED, helpers, own_mounts};
+use crate::{input, text};
 
 /// Never the caller's `PATH`, which would let it choose the sandbox. Refusals name the last.
 const USUAL_PLACES: [&str; 4] = [
@@ -91,13 +89,13 @@ pub fn unmask(path: &Path, decision: &Decision) -> Option<Error> {
     command
         .stdout(answer.try_clone().ok()?)
         .stderr(process::Stdio::null());
-    let mut child = command.spawn().ok()?;
-    let asked = Running::open(Pid::from_raw(child.id() as i32)).ok()?;
-    if asked.exits_within(Duration::from_secs(5)) != Ok(true) {
-        child.kill().ok()?;
-    }
+    let child = Child::spawn(&mut command).ok()?;
+    child
+        .exits_within(Duration::from_secs(5))
+        .ok()?
+        .then_some(())?;
     // One that was killed, as for its memory, has said nothing.
-    child.wait().ok()?.code()?;
+    child.reap().ok()?.code()?;
     let mut text = [0; 80];
     let length = answer.read_at(&mut text, 0).ok()?;
     let text = String::from_utf8_lossy(&text[..length]);
@@ -131,58 +129,66 @@ pub struct Program<'a> {
 impl Program<'_> {
     /// Runs a command that hands the container its standard streams.
     pub fn run(&self, args: &[&str]) -> Result<()> {
-        let hand_over = || {
-            let mut streams = (0..).zip(self.stdio);
-            Ok(streams.try_for_each(|(number, stream)| sys::fd::place(stream.as_fd(), number))?)
-        };
-        self.run_after(&hand_over, args)
+        self.run_after(
+            &|| Ok(()),
+            self.stdio.each_ref().map(|it| Some(it.as_fd())),
+            args,
+        )
     }
 
     /// Starts a sandbox that takes over the network namespace, which is known not to be the host's.
     /// It has its streams already, and a first attempt's complaint must not end up in them.
     pub fn start_networked(&self, id: &str) -> Result<()> {
-        match self.run_after(&release_callers, &["start", id]) {
+        match self.run_after(&|| Ok(()), [None; 3], &["start", id]) {
             // Builds up to July 2024 tell the host's by a sysctl that every namespace has now.
-            Err(error) if error.to_string().contains(MISTAKEN_FOR_HOST) => self.run_after(
-                &|| release_callers().and_then(|()| hide_core_sysctls()),
-                &["start", id],
-            ),
+            Err(error) if error.to_string().contains(MISTAKEN_FOR_HOST) => {
+                self.run_after(&hide_core_sysctls, [None; 3], &["start", id])
+            }
             result => result,
         }
     }
 
-    fn run_after(&self, prepare: &dyn Fn() -> Result<()>, args: &[&str]) -> Result<()> {
+    fn run_after(
+        &self,
+        prepare: &dyn Fn() -> Result<()>,
+        streams: [Option<BorrowedFd>; 3],
+        args: &[&str],
+    ) -> Result<()> {
         let log = self.folder.join(LOG);
         std::fs::write(&log, "").with_context(|| format!("write {}", log.display()))?;
-        let child = || {
-            let Err(error) = prepare().and_then(|()| self.execute(args));
-            // The status still says that it failed.
-            let _ = std::fs::write(
-                &log,
-                serde_json::json!({"msg": error.to_string()}).to_string(),
+        let life = |channel: Channel| {
+            channel
+                .conclude(prepare().and_then(|()| self.execute(args)))
+                .map(|_| 0)
+        };
+        let run = || {
+            let child = helpers::RUNSC_COMMAND
+                .fork(
+                    Given {
+                        streams,
+                        ..Given::default()
+                    },
+                    life,
+                )?
+                .executed()?;
+            ensure!(
+                child.exits_within(super::control::PATIENCE)?,
+                "it did not finish in time"
             );
-            1
-        };
-        let pid = sys::process::clone(CloneFlags::empty(), None, child).context("start runsc")?;
-        let process = Running::open(pid).context("wait for runsc")?;
-        let cause = if process.exits_within(super::control::PATIENCE)? {
-            match host::wait(pid)? {
-                0 => return Ok(()),
-                137 => "it was OOM-killed (memory limit too low?), or killed from outside".into(),
-                status => logged_errors(&log).unwrap_or_else(|| explain_silence(&log, status)),
+            match child.wait()? {
+                0 => Ok(()),
+                KILLED => Err(Cause::Killed("it".into()).into()),
+                status => Err(Error::new(
+                    logged_errors(&log).unwrap_or_else(|| explain_silence(&log, status)),
+                )),
             }
-        } else {
-            process.signal(libc::SIGKILL)?;
-            "it did not finish in time".into()
         };
-        let message = format!("{} {}: {cause}", self.path.display(), args[0]);
-        Err(Error::new(message).unenforceable())
+        run()
+            .with_context(|| format!("{} {}", self.path.display(), args[0]))
+            .map_err(Error::unenforceable)
     }
 
     fn execute(&self, args: &[&str]) -> Result<Infallible> {
-        // Away from the monitor's terminal, whose signals are the workload's.
-        rustix::process::setsid()?;
-        sys::process::reset_signals()?;
         let mut command = Command::new(self.path);
         command
             .args(FLAGS)
@@ -195,7 +201,7 @@ impl Program<'_> {
 }
 
 fn hide_core_sysctls() -> Result<()> {
-    jail::own_mounts()?;
+    own_mounts()?;
     rustix::mount::mount(
         "tmpfs",
         "/proc/sys/net/core",
@@ -223,5 +229,5 @@ fn logged_errors(log: &Path) -> Option<String> {
     let text = input::read_path(log, input::MIB).ok()?;
     let lines = serde_json::Deserializer::from_str(&text).into_iter::<Line>();
     let messages: Vec<String> = lines.map_while(Result::ok).map(|line| line.msg).collect();
-    (!messages.is_empty()).then(|| messages.join("; "))
+    (!messages.is_empty()).then(|| text::from_guest(&messages.join("; ")))
 }

@@ -6,18 +6,17 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use nix::sched::CloneFlags;
-use rustix::fs::{AtFlags, FileType, OFlags, StatxAttributes, StatxFlags};
+use rustix::fs::{AtFlags, FileType, StatxAttributes, StatxFlags};
 use rustix::mount::MountFlags;
 
+use crate::backend::confine::entering;
 use crate::bundle::{ContainerPath, Mount};
 use crate::enforce::cgroup::Hierarchy;
 use crate::enforce::rootfs::{self, Flags, Host, Root, Rootfs, Source, Switch, What};
 use crate::error::{Context, Result, bail};
-use crate::gate::{Gate, Starter};
 use crate::plan::{Plan, ProcessPlan};
+use crate::process::{Given, helpers};
 use crate::sys::mount::{Attributes, set_attributes};
-use crate::{host, sys};
 
 const ROOT: &str = "root";
 
@@ -233,37 +232,14 @@ fn find_program(root: &Root, process: &ProcessPlan) -> Result<()> {
     if process.program.args[0].as_bytes().starts_with(b"/proc/") {
         return Ok(());
     }
-    let (gate, starter) = Gate::direct()?;
-    let look = || -> Result<()> {
+    helpers::ERRAND.call(Given::default(), || {
         rustix::process::fchdir(root)?;
         rustix::process::chroot(".")?;
-        let cwd = root.open_as(&process.cwd, OFlags::PATH | OFlags::DIRECTORY);
-        let entered = cwd.and_then(|cwd| Ok(rustix::process::fchdir(cwd)?));
-        entered.with_context(|| {
-            format!(
-                "chdir to cwd (\"{}\") set in config.json failed",
-                process.cwd
-            )
-        })?;
+        root.enter(&process.cwd)
+            .with_context(|| entering(&process.cwd))?;
         process.credentials.assume(false)?;
         process.program.find().map(drop)
-    };
-    let mut starter = Some(starter);
-    let child = || {
-        // With this copy closed, the child notices if the monitor dies.
-        starter = None;
-        let gate = gate;
-        gate.wait()
-            .and_then(|()| look())
-            .map_err(|error| gate.fail(&error))
-            .is_err()
-            .into()
-    };
-    let pid =
-        sys::process::clone(CloneFlags::empty(), None, child).context("look for the program")?;
-    let found = starter.context("lost the gate").and_then(Starter::start);
-    host::wait(pid)?;
-    found
+    })
 }
 
 /// The monitor is root on the host, so there is nothing that it has to ask for.

@@ -4,18 +4,16 @@
 //! small process waits on a pipe that only the monitor holds, and acts when that closes.
 
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::Write;
 use std::os::fd::AsFd;
 
-use nix::sched::CloneFlags;
 use nix::unistd::Pid;
 use rustix::pipe::PipeFlags;
 
 use super::control::{Control, Delivery, Task};
-use crate::backend::monitor::{jail, release_callers};
+use crate::process::{self, Given, Running, helpers};
+
 use crate::error::{Context, Result};
-use crate::host::{self, Running};
-use crate::sys;
 
 /// What has to be killed for a workload to be gone.
 pub enum Remains {
@@ -46,16 +44,13 @@ impl Undertaker {
             Remains::Sandbox(sandbox) => sandbox.as_fd(),
             Remains::Guest(control, ..) => control.as_fd(),
         };
-        let wait = move || -> Result<bool> {
-            sys::fd::keep_only(3, &[watched.as_fd(), handle])?;
-            release_callers()?;
-            jail::enter(&[libc::SYS_pidfd_send_signal, libc::SYS_sendmsg])?;
-            Ok(File::from(watched).read_exact(&mut [0]).is_ok())
+        let watch = || match rustix::io::read(&watched, &mut [0]) {
+            Ok(1) => Ok(()),
+            _ => remains.kill(),
         };
         // If it can't keep watch, the workload does not run unwatched.
-        let life = || (wait() != Ok(true) && remains.kill().is_err()).into();
-        let pid = sys::process::clone(CloneFlags::empty(), None, life)
-            .context("start the monitor's undertaker")?;
+        let started = helpers::KILL_SWITCH.start(Given::only(&[watched.as_fd(), handle]), watch);
+        let pid = started.inspect_err(|_| drop(remains.kill()))?.release();
         Ok(Self {
             pid,
             lifeline: lifeline.into(),
@@ -66,6 +61,6 @@ impl Undertaker {
     pub fn dismiss(&self) -> Result<()> {
         // It fails if the undertaker has been killed, which comes to the same.
         let _ = (&self.lifeline).write_all(&[0]);
-        host::wait(self.pid).map(drop)
+        process::wait(self.pid).map(drop)
     }
 }

@@ -10,11 +10,8 @@ use super::undertaker::{Remains, Undertaker};
 use crate::backend::monitor::{Guest, Stdio};
 use crate::enforce::cgroup::OomCounter;
 use crate::error::{Context, Result};
-use crate::host;
+use crate::process::{self, Helper, KILLED, helpers};
 use crate::store::Container;
-
-/// The status of a workload whose sandbox died under it, as when the host's OOM killer chose it.
-const KILLED: u8 = 128 + libc::SIGKILL as u8;
 
 /// The host's OOM killer usually chooses the process that holds a guest process's memory. gVisor
 /// then ends that guest process with this status.
@@ -75,6 +72,7 @@ impl Watched {
         };
         let status = match self.exit.exit_status() {
             Ok(STUB_LOST) if was_oom() => KILLED,
+            // The guest died under it, as when the host's OOM killer chose that.
             status => status.unwrap_or(KILLED),
         };
         self.exit.close();
@@ -84,7 +82,7 @@ impl Watched {
                 if !sandbox.exits_within(SHUTDOWN)? {
                     self.remains.kill()?;
                 }
-                host::wait(sandbox.pid)?;
+                process::wait(sandbox.pid)?;
             }
             // In a shared pid namespace the others outlive the first. The sandbox may be gone.
             Remains::Guest(_, _, Delivery::Container) => drop(self.remains.kill()),
@@ -132,14 +130,8 @@ impl<O: Origin> Guest for Workload<O> {
         Ok(())
     }
 
-    fn system_calls(&self) -> &[i64] {
-        &[
-            libc::SYS_sendmsg,
-            libc::SYS_shutdown,
-            libc::SYS_pread64,
-            libc::SYS_pidfd_send_signal,
-            libc::SYS_wait4,
-        ]
+    fn monitor(&self) -> Helper {
+        helpers::RUNSC_MONITOR
     }
 
     fn events(&self) -> BorrowedFd<'_> {

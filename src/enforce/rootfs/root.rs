@@ -19,6 +19,13 @@ const MAX_LINKS: u32 = 40;
 pub struct Root(OwnedFd);
 
 impl Root {
+    /// Makes `path` the working folder. No link in `/proc` can lead that to the host.
+    pub fn enter(&self, path: &ContainerPath) -> Result<()> {
+        Ok(rustix::process::fchdir(
+            self.open_as(path, OFlags::PATH | OFlags::DIRECTORY)?,
+        )?)
+    }
+
     /// `path` is a folder on the host, or `/` once inside the container.
     pub fn at(path: &Path) -> Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;

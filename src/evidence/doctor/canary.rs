@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Result};
-use crate::{host, sys};
+use crate::{process, sys};
 
 /// The hidden subcommand that runs it.
 pub const COMMAND: &str = "doctor-canary";
@@ -82,7 +82,7 @@ fn attempt(action: impl FnOnce() -> Result<(), Errno>) -> Result<u8> {
     let child = sys::process::plain_fork(|| {
         action().map_or_else(|errno| errno.raw_os_error() as u8, |()| 0)
     });
-    host::wait(child.context("fork")?)
+    process::wait(child.context("fork")?)
 }
 
 /// The children wait until the last has been tried.
@@ -96,6 +96,6 @@ fn fork_until_stopped() -> Result<Option<u32>> {
     rustix::io::write(&release, &vec![0; children.len()])?;
     children
         .iter()
-        .try_for_each(|&child| host::wait(child).map(drop))?;
+        .try_for_each(|&child| process::wait(child).map(drop))?;
     Ok((children.len() < most).then_some(children.len() as u32))
 }

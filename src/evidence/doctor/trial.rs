@@ -1,15 +1,16 @@
 //! Starts the canary in one tier, by the path of any other container, and judges what it saw.
 
 use std::fs::File;
-use std::io::{Read, Seek, Write};
+use std::io::{Read, Seek};
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
 
-use nix::sched::CloneFlags;
 use rustix::fs::MemfdFlags;
 use serde::Serialize;
 
 use super::canary::{self, Observed};
+use crate::process::{Given, KILLED, helpers};
 
 use crate::bundle::{Bundle, Capabilities, NamespaceKind, Spec};
 use crate::container::{self, Attach, Create, Runtime};
@@ -157,7 +158,7 @@ fn probes(seen: &Observed, status: u8, rules: Option<&Rules>, backend: BackendKi
         (
             "memory",
             "exceed its memory limit",
-            status == container::KILLED,
+            status == KILLED,
             is_confined,
         ),
         (
@@ -190,28 +191,19 @@ fn probes(seen: &Observed, status: u8, rules: Option<&Rules>, backend: BackendKi
 /// over a process's streams and signals.
 fn observe(runtime: &Runtime, policy: &Policy, rules: Option<&Rules>) -> Result<(Observed, u8)> {
     let scratch = || rustix::fs::memfd_create("canary", MemfdFlags::CLOEXEC).map(File::from);
-    let (output, errors, ending) = (scratch()?, scratch()?, scratch()?);
-    let child = sys::process::clone(CloneFlags::empty(), None, || {
-        let run = || -> Result<u8> {
-            rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
-            rustix::stdio::dup2_stdout(&output)?;
-            rustix::stdio::dup2_stderr(&errors)?;
-            start(runtime, policy, rules)
-        };
-        let result = serde_json::to_vec(&run()).unwrap_or_default();
-        (&ending).write_all(&result).is_err().into()
-    });
-    host::wait(child.context("start the canary")?)?;
+    let (input, output, errors) = (File::open("/dev/null")?, scratch()?, scratch()?);
+    let given = Given {
+        streams: [&input, &output, &errors].map(|it| Some(it.as_fd())),
+        ..Given::default()
+    };
+    let status = helpers::ERRAND.call(given, || start(runtime, policy, rules))?;
     let text = |mut file: &File| -> Result<String> {
         let mut bytes = Vec::new();
         file.rewind().and_then(|()| file.read_to_end(&mut bytes))?;
         Ok(String::from_utf8_lossy(&bytes).trim().into())
     };
     let errors = text(&errors)?;
-    let ending: Result<u8> = serde_json::from_str(&text(&ending)?)
-        .ok()
-        .with_context(|| format!("the canary's runtime died. {errors}"))?;
-    let status = ending?;
+
     let seen = serde_json::from_str(&text(&output)?).ok();
     Ok((
         seen.with_context(|| {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::enforce::cgroup::{Cgroup, Placement};
 use crate::error::{Cause, Context, Result};
-use crate::host::{ProcessId, Running};
+use crate::process::{ProcessId, Running};
 
 #[derive(Serialize, Deserialize)]
 pub struct Container {

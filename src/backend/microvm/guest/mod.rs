@@ -7,22 +7,19 @@ mod boot;
 mod containers;
 mod process;
 mod session;
-mod terminal;
 
 use std::convert::Infallible;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use nix::sched::CloneFlags;
-use nix::sys::signal::{SigSet, Signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::signal::Signal;
 use rustix::fs::Mode;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::WaitOptions;
 
 use super::protocol::{Ends, Mux, Side};
-use crate::error::{Context, Result, ensure};
-use crate::sys;
+use crate::error::{Result, ensure};
+use crate::process::{Given, Signals, helpers};
 
 /// Returns only on failure. The kernel then panics, which ends the VM.
 pub fn main() -> Result<Infallible> {
@@ -37,16 +34,13 @@ pub fn main() -> Result<Infallible> {
     );
 
     let mut mux = Mux::new(Side::Guest, boot::boot()?.into())?;
-    let children = SigSet::from(Signal::SIGCHLD);
-    children.thread_block().context("block SIGCHLD")?;
-    let ended =
-        SignalFd::with_flags(&children, SfdFlags::SFD_CLOEXEC).context("watch for SIGCHLD")?;
+    let ended = Signals::catch(Signal::SIGCHLD.into())?;
     loop {
         if !mux
             .turn(&[ended.as_fd()], Some(&mut begin_session))?
             .is_empty()
         {
-            ended.read_signal().context("read SIGCHLD")?;
+            ended.next()?;
             while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
         }
     }
@@ -56,17 +50,15 @@ fn begin_session() -> Result<Ends> {
     let (control, theirs) = UnixStream::pair()?;
     let ((stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr)) =
         (pipe()?, pipe()?, pipe()?);
-    sys::process::clone(CloneFlags::empty(), None, || {
-        let kept = [
-            theirs.as_fd(),
-            stdin.as_fd(),
-            stdout.as_fd(),
-            stderr.as_fd(),
-        ];
-        let served = sys::fd::keep_only(3, &kept).map_err(Into::into);
-        let served = served.and_then(|()| session::serve(theirs, [stdin, stdout, stderr]));
-        served.map_err(crate::log::error).is_err().into()
-    })?;
+    let given = Given::only(&[
+        theirs.as_fd(),
+        stdin.as_fd(),
+        stdout.as_fd(),
+        stderr.as_fd(),
+    ]);
+    helpers::GUEST_SESSION
+        .start(given, || session::serve(theirs, [stdin, stdout, stderr]))?
+        .release();
     Ok(Ends {
         control: control.into(),
         stdio: Some([to_stdin, from_stdout, from_stderr]),

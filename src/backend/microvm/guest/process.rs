@@ -1,28 +1,31 @@
 //! A workload in the guest, confined by the native backend.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
 
 use super::super::protocol::{Channel, Reply, Request, Workload};
 use super::containers::Container;
-use super::terminal::Terminal;
-use crate::backend::native::{Entry, Launch, Placing};
+use crate::backend::native::{Ending, ExecLaunch, Launch, Placing};
+use crate::enforce::terminal;
+use crate::process::{self, KILLED, Running};
+use crate::pump::{Flow, Pumps};
+
 use crate::backend::{Io, Spawned};
 use crate::bundle::Spec;
 use crate::enforce::cgroup::Cgroup;
 use crate::error::{Context, Result, bail};
 use crate::gate::{Gate, Starter};
 use crate::hooks::Subject;
-use crate::host::{self, Running};
 use crate::plan::{Plan, ProcessPlan};
 
 pub struct Process {
     child: Running,
     starter: Option<Starter>,
-    terminal: Option<Terminal>,
+    /// The master of its terminal, which `pumps` join to the session's input and output.
+    terminal: Option<OwnedFd>,
+    pumps: Pumps,
     /// The cgroup that ends with this process, if it is a container's first.
     cgroup: Option<Cgroup>,
     /// The shares that are bound into its container.
@@ -49,13 +52,16 @@ impl Process {
         let cgroup = Container::locate_cgroup(&id)?;
         let (gate, starter) = Gate::direct()?;
         let launch = Launch {
-            subject: Some(Subject {
-                id: &id,
-                bundle: Path::new("/"),
-                annotations: &spec.annotations,
-                hooks: &spec.hooks,
-            }),
-            reports_exec_failure: false,
+            ending: Ending {
+                subject: Some(Subject {
+                    id: &id,
+                    bundle: Path::new("/"),
+                    annotations: &spec.annotations,
+                    hooks: &spec.hooks,
+                }),
+                dies_with_caller: false,
+                reports_exec_failure: false,
+            },
             on_fork: &|pid| Container::record(&id, &cgroup, pid),
             ..Launch::new(&plan, Placing::Make(&cgroup))
         };
@@ -78,20 +84,23 @@ impl Process {
         let cgroup = container.cgroup.for_exec(init.pid, &[])?;
         let (gate, starter) = Gate::direct()?;
         Self::new(
-            Entry::new(&plan, &init, &cgroup).spawn(io(&stdio)?, gate)?,
+            ExecLaunch::new(&plan, &init, &cgroup).spawn(io(&stdio)?, gate)?,
             starter,
             stdio,
         )
     }
 
     fn new(spawned: Spawned, starter: Starter, [stdin, stdout, _]: [OwnedFd; 3]) -> Result<Self> {
+        let mut pumps = Pumps::default();
+        if let Some(master) = &spawned.terminal {
+            pumps.join(stdin.as_fd(), master.as_fd(), Flow::Input)?;
+            pumps.join(master.as_fd(), stdout.as_fd(), Flow::Output)?;
+        }
         Ok(Self {
-            child: Running::open(spawned.pid).context("watch the workload")?,
+            child: Running::open(spawned.child.release()).context("watch the workload")?,
             starter: Some(starter),
-            terminal: spawned
-                .terminal
-                .map(|master| Terminal::relay(master, stdin, stdout))
-                .transpose()?,
+            terminal: spawned.terminal,
+            pumps,
             cgroup: None,
             shares: Vec::new(),
         })
@@ -105,12 +114,11 @@ impl Process {
         self.cgroup
             .as_ref()
             .map_or(Ok(()), |cgroup| cgroup.kill_all(libc::SIGKILL))?;
-        let status = host::wait(self.child.pid)?;
-        self.terminal.map_or(Ok(()), Terminal::finish)?;
+        let status = process::wait(self.child.pid)?;
+        self.pumps.finish(None)?;
         if followed? {
-            let was_killed = i32::from(status) == 128 + libc::SIGKILL;
             let out_of_memory =
-                was_killed && self.cgroup.is_some_and(|cgroup| cgroup.oom_kills() > 0);
+                status == KILLED && self.cgroup.is_some_and(|cgroup| cgroup.oom_kills() > 0);
             channel.send(&Reply::Exited {
                 status,
                 out_of_memory,
@@ -123,13 +131,13 @@ impl Process {
     fn follow(&mut self, channel: &Channel) -> Result<bool> {
         channel.send(&Reply::Done)?;
         loop {
-            let mut fds = [
-                PollFd::new(channel, PollFlags::IN),
-                PollFd::new(&self.child, PollFlags::IN),
-            ];
-            rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
-            if fds[0].revents().is_empty() {
-                return Ok(true);
+            match self
+                .pumps
+                .turn(&[channel.as_fd(), self.child.as_fd()], None)?[..]
+            {
+                [true, _] => {}
+                [_, true] => return Ok(true),
+                _ => continue,
             }
             match channel.receive()? {
                 None => return Ok(false),
@@ -140,7 +148,8 @@ impl Process {
                 Some(Request::Resize(size)) => self
                     .terminal
                     .as_ref()
-                    .map_or(Ok(()), |it| it.resize(size))?,
+                    .map_or(Ok(()), |it| terminal::resize(it.as_fd(), size))
+                    .context("resize the terminal")?,
                 Some(_) => bail!("that request needs a session of its own"),
             }
         }

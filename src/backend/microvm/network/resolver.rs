@@ -4,12 +4,12 @@
 //! file is left alone, and the address is made to work: a relay in the guest passes queries over a
 //! card of their own to a relay on the host.
 
-use std::net::{Ipv4Addr, SocketAddrV4, TcpListener, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 use crate::backend::dns::{self, Relay};
 use crate::bundle::Spec;
 use crate::enforce::netlink::Body;
-use crate::error::{Context, Result};
+use crate::error::Result;
 
 /// The name of that card in the guest.
 pub const CARD: &str = "resolver";
@@ -29,16 +29,9 @@ pub fn address(interface: u32, address: Ipv4Addr) -> Body {
 
 /// Each relay dies with its caller.
 pub fn serve_on_host() -> Result<()> {
-    relay(HOST, dns::RESOLVER)
+    Relay::spawn(HOST, dns::RESOLVER)
 }
 
 pub fn serve_in_guest() -> Result<()> {
-    relay(dns::RESOLVER, HOST)
-}
-
-fn relay(from: SocketAddrV4, to: SocketAddrV4) -> Result<()> {
-    let sockets =
-        UdpSocket::bind(from).and_then(|datagrams| Ok((datagrams, TcpListener::bind(from)?)));
-    let (datagrams, listener) = sockets.with_context(|| format!("listen for DNS at {from}"))?;
-    Relay::spawn_towards(to, datagrams, listener)
+    Relay::spawn(dns::RESOLVER, HOST)
 }

@@ -5,11 +5,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::error::{Context, Result, bail, ensure};
+use crate::error::{Context, Result, ensure};
+use crate::poll;
 
 pub struct Channel {
     socket: UnixStream,
@@ -77,14 +77,11 @@ pub fn fill(
     deadline: Option<Instant>,
 ) -> Result<bool> {
     while !buffer.is_empty() {
-        let ready = rustix::io::retry_on_intr(|| {
-            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            let left = left.and_then(|left| Timespec::try_from(left).ok());
-            poll(&mut [PollFd::new(socket, PollFlags::IN)], left.as_ref())
-        })?;
-        if ready == 0 {
-            bail!("it did not answer in time");
-        }
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        ensure!(
+            poll::ready([poll::input(socket.as_fd())], left)?[0],
+            "it did not answer in time"
+        );
         match socket.read(buffer) {
             Ok(0) => return Ok(false),
             Ok(count) => buffer = &mut buffer[count..],

@@ -5,10 +5,9 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::io::Errno;
-
 use super::frame::{Frame, Lane, SessionId};
 use crate::error::{Result, ensure};
+use crate::pump::{self, Outlet};
 
 pub const WINDOW: usize = 256 * 1024;
 
@@ -70,14 +69,13 @@ impl Source {
             .len()
             .min(self.credit)
             .min(self.left.unwrap_or(usize::MAX));
-        match rustix::io::read(fd, &mut scratch[..room]) {
-            Err(Errno::AGAIN | Errno::INTR) => {}
-            // A terminal that hung up answers EIO where a pipe answers 0.
-            Ok(0) | Err(_) => {
+        match pump::read(fd, &mut scratch[..room]) {
+            Some(0) => {}
+            None => {
                 self.stop();
                 Frame::End(self.lane).encode(session, out);
             }
-            Ok(count) => {
+            Some(count) => {
                 Frame::Data(self.lane, &scratch[..count]).encode(session, out);
                 self.credit -= count;
                 self.left = self.left.map(|left| left - count);
@@ -92,38 +90,40 @@ impl Source {
 /// Writes what arrives to a descriptor, and gives credit for what it has written.
 pub struct Sink {
     pub lane: Lane,
-    fd: Option<OwnedFd>,
-    queue: Vec<u8>,
+    outlet: Option<Outlet>,
     /// Bytes that have left the queue, and that the sender has not been told of.
     owed: usize,
     ended: bool,
 }
 
 impl Sink {
-    pub fn new(lane: Lane, fd: Option<OwnedFd>) -> Self {
+    pub fn new(lane: Lane, outlet: Option<Outlet>) -> Self {
         Self {
             lane,
-            fd,
-            queue: Vec::new(),
+            outlet,
             owed: 0,
             ended: false,
         }
     }
 
+    fn queued(&self) -> usize {
+        self.outlet.as_ref().map_or(0, |outlet| outlet.queue.len())
+    }
+
     /// The descriptor, if there is something to write to it.
     pub fn waiting(&self) -> Option<BorrowedFd<'_>> {
-        self.fd
+        self.outlet
             .as_ref()
-            .filter(|_| !self.queue.is_empty())
+            .filter(|_| self.queued() > 0)
             .map(AsFd::as_fd)
     }
 
     pub fn accept(&mut self, payload: &[u8]) -> Result<()> {
         ensure!(!self.ended, "data arrived after the end of its stream");
-        let room = WINDOW - self.queue.len() - self.owed;
+        let room = WINDOW - self.queued() - self.owed;
         ensure!(payload.len() <= room, "data arrived without credit");
-        match self.fd {
-            Some(_) => self.queue.extend_from_slice(payload),
+        match &mut self.outlet {
+            Some(outlet) => outlet.queue.extend_from_slice(payload),
             None => self.owed += payload.len(),
         }
         Ok(())
@@ -135,19 +135,17 @@ impl Sink {
     }
 
     pub fn pump(&mut self, session: SessionId, out: &mut Vec<u8>) {
-        let Some(fd) = self.waiting() else { return };
-        match rustix::io::write(fd, &self.queue) {
-            Err(Errno::AGAIN | Errno::INTR) => {}
-            Ok(count) => {
-                self.queue.drain(..count);
-                self.owed += count;
-                self.close_if_finished();
-            }
-            Err(_) => {
-                self.fd = None;
-                self.owed += std::mem::take(&mut self.queue).len();
-                Frame::Reset(self.lane).encode(session, out);
-            }
+        let Some(outlet) = &mut self.outlet else {
+            return;
+        };
+        // The far end is a pipe or a terminal of Stockade's own, which fails only by closing.
+        if let Ok(Some(count)) = outlet.flush() {
+            self.owed += count;
+            self.close_if_finished();
+        } else {
+            self.owed += outlet.queue.len();
+            self.outlet = None;
+            Frame::Reset(self.lane).encode(session, out);
         }
     }
 
@@ -160,8 +158,8 @@ impl Sink {
     }
 
     fn close_if_finished(&mut self) {
-        if self.ended && self.queue.is_empty() {
-            self.fd = None;
+        if self.ended && self.queued() == 0 {
+            self.outlet = None;
         }
     }
 }

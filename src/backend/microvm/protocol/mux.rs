@@ -5,14 +5,15 @@
 //! output has been delivered, so an exit status never overtakes the last line of a log.
 
 use std::collections::BTreeMap;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::Errno;
+use rustix::event::{PollFd, PollFlags};
 
 use super::frame::{Frame, Lane, MAX_PAYLOAD, SessionId};
 use super::lane::{Sink, Source, WINDOW};
 use crate::error::{Context, Result, bail, ensure};
+use crate::poll;
+use crate::pump::{self, Outlet};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
@@ -56,13 +57,12 @@ impl Session {
         ];
         let (mut sources, mut sinks) = (Vec::new(), Vec::new());
         for (lane, fd) in Lane::ALL.into_iter().zip(fds) {
-            if let Some(fd) = &fd {
-                rustix::io::ioctl_fionbio(fd, true)?;
-            }
             if lane.is_output() == (side == Side::Guest) {
+                fd.iter()
+                    .try_for_each(|fd| rustix::io::ioctl_fionbio(fd, true))?;
                 sources.push(Source::new(lane, fd));
             } else {
-                sinks.push(Sink::new(lane, fd));
+                sinks.push(Sink::new(lane, fd.map(Outlet::own).transpose()?));
             }
         }
         Ok(Self {
@@ -137,9 +137,8 @@ enum Watched {
 
 pub struct Mux {
     side: Side,
-    link: OwnedFd,
+    link: Outlet,
     incoming: Vec<u8>,
-    outgoing: Vec<u8>,
     scratch: Vec<u8>,
     sessions: BTreeMap<SessionId, Session>,
     last_opened: SessionId,
@@ -150,12 +149,10 @@ pub type Acceptor<'a> = &'a mut dyn FnMut() -> Result<Ends>;
 
 impl Mux {
     pub fn new(side: Side, link: OwnedFd) -> Result<Self> {
-        rustix::io::ioctl_fionbio(&link, true).context("make the link non-blocking")?;
         Ok(Self {
             side,
-            link,
+            link: Outlet::own(link).context("make the link non-blocking")?,
             incoming: Vec::new(),
-            outgoing: Vec::new(),
             scratch: vec![0; MAX_PAYLOAD],
             sessions: BTreeMap::new(),
             last_opened: 0,
@@ -170,7 +167,7 @@ impl Mux {
             .context("no session numbers are left")?;
         self.sessions.insert(id, Session::new(self.side, ends)?);
         self.last_opened = id;
-        Frame::Open.encode(id, &mut self.outgoing);
+        Frame::Open.encode(id, &mut self.link.queue);
         Ok(())
     }
 
@@ -191,12 +188,12 @@ impl Mux {
                     if let Some(session) = self.sessions.get_mut(&id) {
                         session
                             .source(lane)?
-                            .pump(id, &mut self.scratch, &mut self.outgoing);
+                            .pump(id, &mut self.scratch, &mut self.link.queue);
                     }
                 }
                 Watched::Sink(id, lane) => {
                     if let Some(session) = self.sessions.get_mut(&id) {
-                        session.sink(lane)?.pump(id, &mut self.outgoing);
+                        session.sink(lane)?.pump(id, &mut self.link.queue);
                     }
                 }
             }
@@ -204,52 +201,51 @@ impl Mux {
         // Twice, because credit is held back until the queue is short.
         self.write_link()?;
         self.sessions
-            .retain(|&id, session| session.advance(id, &mut self.outgoing));
+            .retain(|&id, session| session.advance(id, &mut self.link.queue));
         self.write_link()?;
         Ok(readable)
     }
 
     fn wait(&self, extra: &[BorrowedFd]) -> Result<Vec<Watched>> {
         let mut link_events = PollFlags::IN;
-        link_events.set(PollFlags::OUT, !self.outgoing.is_empty());
-        let mut fds = vec![PollFd::new(&self.link, link_events)];
-        let mut meanings = vec![Watched::Link];
-        for (index, fd) in extra.iter().enumerate() {
-            fds.push(PollFd::new(fd, PollFlags::IN));
-            meanings.push(Watched::Extra(index));
-        }
-        let link_has_room = self.outgoing.len() < WINDOW;
+        link_events.set(PollFlags::OUT, !self.link.queue.is_empty());
+        let mut watched = vec![(PollFd::new(&self.link, link_events), Watched::Link)];
+        watched.extend(
+            (0..)
+                .zip(extra)
+                .map(|(index, &fd)| (poll::input(fd), Watched::Extra(index))),
+        );
+        let link_has_room = self.link.queue.len() < WINDOW;
         for (&id, session) in &self.sessions {
             for source in session.sources.iter().filter(|_| link_has_room) {
-                if let Some(fd) = source.waiting() {
-                    fds.push(PollFd::from_borrowed_fd(fd, PollFlags::IN));
-                    meanings.push(Watched::Source(id, source.lane));
-                }
+                watched.extend(
+                    source
+                        .waiting()
+                        .map(|fd| (poll::input(fd), Watched::Source(id, source.lane))),
+                );
             }
             for sink in &session.sinks {
-                if let Some(fd) = sink.waiting() {
-                    fds.push(PollFd::from_borrowed_fd(fd, PollFlags::OUT));
-                    meanings.push(Watched::Sink(id, sink.lane));
-                }
+                watched.extend(
+                    sink.waiting()
+                        .map(|fd| (poll::room(fd), Watched::Sink(id, sink.lane))),
+                );
             }
         }
-        rustix::io::retry_on_intr(|| poll(&mut fds, None)).context("wait on the link")?;
-        let ready = fds
-            .iter()
-            .zip(meanings)
-            .filter(|(fd, _)| !fd.revents().is_empty());
-        Ok(ready.map(|(_, meaning)| meaning).collect())
+        let (fds, meanings): (Vec<_>, Vec<_>) = watched.into_iter().unzip();
+        let ready = poll::ready(fds, None)?.into_iter().zip(meanings);
+        Ok(ready
+            .filter_map(|(is_ready, meaning)| is_ready.then_some(meaning))
+            .collect())
     }
 
     fn read_link(&mut self, accept: &mut Option<Acceptor>) -> Result<()> {
         // The guest's driver hands over one page at a time.
         let mut closed = false;
         while !closed && self.incoming.len() < WINDOW {
-            match rustix::io::read(&self.link, &mut self.scratch[..]) {
-                Ok(0) | Err(Errno::CONNRESET) => closed = true,
-                Ok(count) => self.incoming.extend_from_slice(&self.scratch[..count]),
-                Err(Errno::AGAIN | Errno::INTR) => break,
-                Err(errno) => return Err(errno).context("read the link"),
+            match pump::read(self.link.as_fd(), &mut self.scratch[..]) {
+                None => closed = true,
+                Some(0) => break,
+                Some(count) => self.incoming.extend_from_slice(&self.scratch[..count]),
             }
         }
         let mut incoming = std::mem::take(&mut self.incoming);
@@ -279,7 +275,7 @@ impl Mux {
                     Ok(session) => drop(self.sessions.insert(id, session)),
                     Err(error) => {
                         crate::log::warn(format_args!("begin a session: {error}"));
-                        Frame::Close.encode(id, &mut self.outgoing);
+                        Frame::Close.encode(id, &mut self.link.queue);
                     }
                 }
             }
@@ -293,15 +289,17 @@ impl Mux {
     }
 
     fn write_link(&mut self) -> Result<()> {
-        let mut written = 0;
-        while written < self.outgoing.len() {
-            match rustix::io::write(&self.link, &self.outgoing[written..]) {
-                Ok(0) | Err(Errno::AGAIN | Errno::INTR) => break,
-                Ok(count) => written += count,
-                Err(errno) => return Err(errno).context("write the link"),
+        while !self.link.queue.is_empty() {
+            if self
+                .link
+                .flush()
+                .context("write the link")?
+                .context("the link closed")?
+                == 0
+            {
+                break;
             }
         }
-        self.outgoing.drain(..written);
         Ok(())
     }
 }

@@ -1,12 +1,11 @@
 //! Confinement for Stockade's own processes that stay beside a guest and parse what it sends.
 
 use std::collections::BTreeMap;
-use std::os::fd::AsFd;
-use std::path::Path;
 
 use nix::sched::{CloneFlags, unshare};
+use rustix::fs::CWD;
 use rustix::mount::{
-    FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, UnmountFlags,
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags,
 };
 use rustix::thread::{CapabilitySet, CapabilitySets};
 use seccompiler::{
@@ -14,7 +13,6 @@ use seccompiler::{
     SeccompRule,
 };
 
-use crate::enforce::rootfs::{self, Root};
 use crate::error::{Context, Error, Result};
 
 /// What all of them need. None can open a file, start a program or make a process.
@@ -77,7 +75,13 @@ fn empty_root() -> Result<()> {
         MountAttrFlags::MOUNT_ATTR_RDONLY,
     )?;
     // Any folder will do as the place, and this one exists wherever Stockade runs.
-    rootfs::attach(empty.as_fd(), Root::at(Path::new("/proc"))?.as_fd())?;
+    rustix::mount::move_mount(
+        &empty,
+        c"",
+        CWD,
+        "/proc",
+        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
+    )?;
     rustix::process::fchdir(&empty)?;
     rustix::process::pivot_root(".", ".")?;
     Ok(rustix::mount::unmount(".", UnmountFlags::DETACH)?)

@@ -3,16 +3,15 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::unistd::Pid;
-use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::io::{Errno, retry_on_intr};
-use rustix::process::{PidfdFlags, WaitOptions, WaitStatus};
+use rustix::io::Errno;
+use rustix::process::PidfdFlags;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Context, Result};
-use crate::sys;
+use crate::error::{Cause, Context, Result};
+use crate::{poll, sys};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProcessId {
@@ -83,17 +82,19 @@ impl Running {
         }
     }
 
+    /// Has `look` open what lies under `/proc/PID`. Had the process exited meanwhile, its pid might have
+    /// led to somebody else's.
+    pub fn inspect<T>(&self, look: impl FnOnce() -> Result<T>) -> Result<T> {
+        let seen = look();
+        match self.exits_within(Duration::ZERO)? {
+            true => Err(Cause::NotRunning(None).into()),
+            false => seen,
+        }
+    }
+
     /// Waits for the process to exit, and returns whether it did in time.
     pub fn exits_within(&self, time: Duration) -> Result<bool> {
-        let started = Instant::now();
-        let ready = retry_on_intr(|| {
-            let left = Timespec::try_from(time.saturating_sub(started.elapsed())).ok();
-            rustix::event::poll(
-                &mut [PollFd::new(&self.pidfd, PollFlags::IN)],
-                left.as_ref(),
-            )
-        });
-        Ok(ready.with_context(|| format!("wait for the process {}", self.pid))? > 0)
+        Ok(poll::ready([poll::input(self.as_fd())], Some(time))?[0])
     }
 }
 
@@ -104,23 +105,7 @@ impl AsFd for Running {
     }
 }
 
-/// Reaps a child, and returns its status as a shell would give it.
-pub fn wait(child: Pid) -> Result<u8> {
-    let reaped =
-        retry_on_intr(|| rustix::process::waitpid(Some(to_rustix(child)?), WaitOptions::empty()));
-    let (_, status) = reaped
-        .with_context(|| format!("wait for the process {child}"))?
-        .context("no status")?;
-    Ok(exit_status(status))
-}
-
-/// The exit code, or 128 plus the signal.
-pub fn exit_status(status: WaitStatus) -> u8 {
-    let killed = status.terminating_signal().map(|signal| 128 + signal);
-    killed.or(status.exit_status()).unwrap_or(255) as u8
-}
-
-fn to_rustix(pid: Pid) -> Result<rustix::process::Pid, Errno> {
+pub(super) fn to_rustix(pid: Pid) -> Result<rustix::process::Pid, Errno> {
     rustix::process::Pid::from_raw(pid.as_raw().max(0)).ok_or(Errno::SRCH)
 }
 

@@ -1,0 +1,101 @@
+//! Every kind of process that Stockade makes, with its life and its jail. A new helper goes here.
+//!
+//! A helper that is somebody else's program, as QEMU is, runs as a [`CONTAINER_PROCESS`].
+
+use libc::*;
+
+use super::helper::{Helper, Life};
+
+/// It does one thing that would change its maker for good, such as entering a root or a namespace.
+pub const ERRAND: Helper = Helper {
+    name: "a helper process",
+    life: Life::Own,
+    own_session: false,
+    null_streams: false,
+    jail: None,
+};
+
+/// Becomes a workload. Its jail is the order of confinement.
+pub const CONTAINER_PROCESS: Helper = Helper {
+    name: "container init",
+    ..ERRAND
+};
+
+/// Kills a container at the end of its `max_lifetime`. It needs the cgroups and the audit log.
+pub const RECLAIMER: Helper = Helper {
+    name: "the reclaimer",
+    life: Life::Guard(c"stockade-clock"),
+    own_session: true,
+    null_streams: true,
+    jail: None,
+};
+
+/// Passes a guest's DNS queries to one resolver.
+pub const DNS_RELAY: Helper = Helper {
+    name: "the DNS relay",
+    life: Life::Tied,
+    null_streams: true,
+    jail: Some(&[
+        SYS_socket,
+        SYS_bind,
+        SYS_connect,
+        SYS_accept4,
+        SYS_getsockopt,
+        SYS_shutdown,
+        // The standard library waits for a connection with this where it exists.
+        #[cfg(target_arch = "x86_64")]
+        SYS_poll,
+    ]),
+    ..ERRAND
+};
+
+/// Stands for a workload under gVisor. In its maker's session, a signal for that process group would
+/// reach the workload twice.
+pub const RUNSC_MONITOR: Helper = Helper {
+    name: "the monitor",
+    own_session: true,
+    jail: Some(&[
+        SYS_sendmsg,
+        SYS_shutdown,
+        SYS_pread64,
+        SYS_pidfd_send_signal,
+        SYS_wait4,
+    ]),
+    ..ERRAND
+};
+
+/// Becomes `runsc`, away from the monitor's terminal, whose signals are the workload's.
+pub const RUNSC_COMMAND: Helper = Helper {
+    name: "runsc",
+    own_session: true,
+    null_streams: true,
+    ..ERRAND
+};
+
+/// Kills a workload under gVisor whose monitor has died.
+pub const KILL_SWITCH: Helper = Helper {
+    name: "the monitor's kill switch",
+    life: Life::Guard(c"stockade-switch"),
+    jail: Some(&[SYS_pidfd_send_signal, SYS_sendmsg]),
+    ..RECLAIMER
+};
+
+/// Stands for a workload in a microVM.
+pub const MICROVM_MONITOR: Helper = Helper {
+    jail: Some(&[SYS_pread64]),
+    ..RUNSC_MONITOR
+};
+
+/// Holds the host's end of a microVM's link.
+pub const LINK_RELAY: Helper = Helper {
+    name: "the link's relay",
+    life: Life::Tied,
+    jail: Some(&[SYS_accept4, SYS_recvmsg, SYS_setsockopt]),
+    ..ERRAND
+};
+
+/// In a microVM: serves one session of the host's, and is the parent of the workload that it starts.
+pub const GUEST_SESSION: Helper = Helper {
+    name: "a session",
+    ..ERRAND
+};

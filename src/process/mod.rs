@@ -1,0 +1,20 @@
+//! Stockade's own processes: starting, detaching, jailing, watching and reaping them.
+//!
+//! Every process that the runtime forks is a [`Helper`], declared in the table in [`helpers`]. The
+//! maker must have one thread. It hears from its child until that is ready, so a step that fails in
+//! the child is the maker's error. A [`Child`] that is dropped is killed and reaped.
+
+mod channel;
+mod child;
+mod helper;
+pub mod helpers;
+mod identity;
+mod jail;
+mod signals;
+
+pub use channel::Channel;
+pub use child::{Child, KILLED, exit_status, wait};
+pub use helper::{Given, Helper, Life, release_streams};
+pub use identity::{ProcessId, Running};
+pub use jail::own_mounts;
+pub use signals::{ENDING_SIGNALS, Signals};

@@ -1,0 +1,36 @@
+//! Signals that are read like a stream, rather than handled.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use nix::sys::signal::SigSet;
+use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
+
+use crate::error::{Context, Result};
+
+/// The signals that end a process which only waits: at its gate, or for a reader of its output.
+pub const ENDING_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+
+/// Readable while a signal waits.
+pub struct Signals(SignalFd);
+
+impl Signals {
+    /// From here on, none of `set` acts on this process.
+    pub fn catch(set: SigSet) -> Result<Self> {
+        let caught = set
+            .thread_block()
+            .and_then(|()| SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC));
+        caught.map(Self).context("catch signals")
+    }
+
+    /// Waits for one.
+    pub fn next(&self) -> Result<siginfo> {
+        let signal = self.0.read_signal().context("read a signal")?;
+        signal.context("a signal was lost")
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
