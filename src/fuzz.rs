@@ -13,10 +13,11 @@ use crate::enforce::cgroup::Cgroup;
 use crate::enforce::passwd::Passwd;
 use crate::enforce::seccomp::{Filter, Profile, explain};
 use crate::error::Result;
-use crate::plan::{Layers, Plan, ProcessPlan};
-use crate::policy::{self, Confined, Facts, Handler, Policy, Tier, promises};
+use crate::plan::{Plan, ProcessPlan};
+use crate::policy::{self, Confined, Facts, Handler, Layers, Policy, Tier, invariants};
 use crate::sandbox::Volume;
 use crate::store::Record;
+use crate::store::format::{self, Mirror};
 use crate::{cli, input, setup, units};
 
 const SAMPLE: &str = include_str!("../fuzz/seeds/bundle/container");
@@ -57,20 +58,13 @@ fn bundle(bytes: &[u8]) {
         .iter()
         .filter_map(|&tier| confine(&spec, tier, &POLICY))
     {
-        let (spec, decision) = (container.spec(), container.decision());
-        let layers = Layers {
-            landlock: decision.landlock,
-            filter: None,
-            strict: decision.rules.is_some(),
-        };
-        let _ = Plan::new(spec, &layers);
-        if let Ok(process) = Process::parse(process)
-            && let Some(process) = promises::exec(&container, process)
-        {
-            let _ = ProcessPlan::new(&process, spec, &layers);
-        }
+        let _ = Plan::new(&container);
+        let exec = Process::parse(process)
+            .ok()
+            .and_then(|it| invariants::exec(&container, it));
+        let _ = exec.as_ref().map(ProcessPlan::new);
         if let Ok(changes) = Resources::read(changes.as_bytes()) {
-            promises::update(&container, &mut spec.linux.resources.clone(), changes);
+            invariants::update(container, changes);
         }
     }
 }
@@ -86,7 +80,7 @@ fn confine(spec: &Spec, tier: Tier, policy: &Policy) -> Option<Confined> {
     };
     let choice = policy::choose(policy, &handler, spec, &facts.joins).ok()?;
     assert!(choice.tier >= tier);
-    promises::confine(spec.clone(), &choice, policy, &facts)
+    invariants::confine(spec.clone(), &choice, policy, &facts)
 }
 
 /// A profile, read as a bundle's and as an operator's, compiled alone and with a tier's.
@@ -100,7 +94,17 @@ fn seccomp(bytes: &[u8]) {
     for profiles in [of_operator, merged].into_iter().flatten() {
         if let Ok(filter) = Filter::compile(&profiles) {
             let _ = explain(&profiles, "socket");
-            assert_eq!(stored(&filter), filter);
+            let layers = Layers {
+                filter: Some(filter),
+                ..Layers::default()
+            };
+            let stored = serde_json::to_vec(&format::Layers::of(&layers)).expect("encoding");
+            assert_eq!(
+                serde_json::from_slice::<format::Layers>(&stored)
+                    .expect("decoding")
+                    .back(),
+                layers
+            );
         }
     }
 }
@@ -154,8 +158,9 @@ fn merges_once(text: &str, merge: impl Fn(&str) -> Result<String>) {
 /// What Stockade itself wrote, or a guest claims that it did: a record, a reply or frames.
 fn runtime(bytes: &[u8]) {
     if let Ok(record) = Record::parse(bytes) {
-        let _ = Plan::new(&record.spec, &record.layers);
-        assert_eq!(stored(&record).spec, record.spec);
+        let _ = Plan::new(&record.confined);
+        let stored = Record::parse(&record.encode().expect("encoding")).expect("decoding");
+        assert_eq!(stored.spec(), record.spec());
     }
     let from_guest = || {
         let (ours, mut theirs) = UnixStream::pair().expect("a socket pair");
@@ -172,12 +177,6 @@ fn runtime(bytes: &[u8]) {
         mux.open(Ends { control, stdio }).expect("a session");
     }
     while mux.turn(&[], None).is_ok() {}
-}
-
-/// A value as it comes back from the state folder.
-fn stored<T: serde::Serialize + serde::de::DeserializeOwned>(value: &T) -> T {
-    let json = serde_json::to_vec(value).expect("encoding");
-    serde_json::from_slice(&json).expect("decoding")
 }
 
 #[test]

@@ -2,8 +2,9 @@
 //! environment value, since those hold secrets.
 
 mod file;
-mod layers;
+
 mod pod;
+mod summary;
 
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -11,13 +12,14 @@ use std::time::SystemTime;
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
-pub use layers::{Isolation, Layers};
 pub use pod::Pod;
+pub use summary::{Isolation, Summary};
 
 use crate::bundle::Resources;
 use crate::error::{Context, Error, Result};
-use crate::policy::{AuditLog, BackendKind, Change, Tier};
+use crate::policy::{AuditLog, BackendKind, Changes, Confined, Tier};
 use crate::store::Record;
+use crate::store::format::{Change, Mirror};
 use crate::{host, log, text};
 
 const VERSION: u32 = 1;
@@ -45,8 +47,8 @@ pub struct Entry<'a> {
     pub tier: Option<Tier>,
     pub backend: Option<BackendKind>,
     /// Unknown for a refusal that came before the bundle was confined.
-    pub layers: Option<Layers>,
-    pub changes: &'a [Change],
+    layers: Option<Summary>,
+    changes: Vec<Change>,
     relaxations: &'a [String],
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod: Option<Pod>,
@@ -111,7 +113,7 @@ impl<'a> Entry<'a> {
             tier: None,
             backend: None,
             layers: None,
-            changes: &[],
+            changes: Vec::new(),
             relaxations: &[],
             pod: None,
             sandbox: None,
@@ -123,29 +125,30 @@ impl<'a> Entry<'a> {
     }
 
     pub fn about(event: Event, record: &'a Record) -> Self {
-        let choice = &record.decision.choice;
+        let choice = record.choice();
         Self {
             tier: Some(choice.tier),
             backend: Some(choice.backend),
-            layers: Layers::of(record),
-            relaxations: &record.decision.relaxations,
-            pod: Pod::of(&record.spec.annotations),
-            sandbox: choice.sandbox.as_deref(),
+            layers: Summary::of(&record.confined),
+            relaxations: &record.decision().relaxations,
+            pod: Pod::of(&record.spec().annotations),
+            sandbox: choice.guest_owner.as_deref(),
             ..Self::new(event, &record.id)
         }
     }
 
-    /// Adds the limits that an update sets, and shows the layers as they are with those.
-    pub fn set_update(&mut self, before: &Resources, changes: &Resources) -> Result<()> {
-        let mut after = before.clone();
-        after.merge(changes);
-        if let Some(layers) = &mut self.layers {
-            layers.set_limits(&after);
-        }
+    /// Shows the layers as they are in `confined`, and lists `changes`.
+    pub fn showing(mut self, confined: &Confined, changes: &Changes) -> Self {
+        (self.layers, self.changes) = (Summary::of(confined), Mirror::of(&changes.0));
+        self
+    }
+
+    /// Adds the limits that an update sets.
+    pub fn setting(mut self, changes: &Resources) -> Result<Self> {
         let mut set = serde_json::to_value(changes.limits())?;
         keep_what_is_set(&mut set);
         self.resources = Some(set);
-        Ok(())
+        Ok(self)
     }
 
     /// For what must not happen unrecorded: in a confined tier, a failure is a refusal.

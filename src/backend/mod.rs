@@ -11,13 +11,13 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::unistd::Pid;
 
-use crate::bundle::{Process, Resources};
+use crate::bundle::{Resources, Spec};
 use crate::enforce::cgroup::Stats;
 use crate::enforce::network::Upcoming;
 use crate::error::Result;
 use crate::gate::Gate;
 use crate::plan::{Plan, ProcessPlan};
-use crate::policy::{BackendKind, Decision};
+use crate::policy::{BackendKind, Confined, Decision};
 use crate::process::Child;
 use crate::store::{Container, Record};
 
@@ -52,7 +52,8 @@ pub struct Spawned {
 
 /// One more process for a container, already confined by the policy.
 pub struct Exec<'a> {
-    pub process: &'a Process,
+    /// The container, with this process in the place of its first.
+    pub confined: &'a Confined,
     pub plan: &'a ProcessPlan,
     /// The values of `exec --cgroup`.
     pub cgroups: &'a [String],
@@ -65,9 +66,9 @@ pub trait Backend {
         Ok(())
     }
 
-    /// Refuses a bundle that the backend can't run, as `create` does first. It changes nothing.
-    fn admit(&self, _record: &Record, _plan: &Plan) -> Result<()> {
-        Ok(())
+    /// Begins the container's network namespace, if the backend can use one that is made ahead.
+    fn begin_network(&self, _spec: &Spec) -> Option<Upcoming> {
+        None
     }
 
     /// Makes the cgroup and the process, records that with `set_init`, and runs the create hooks.
@@ -97,9 +98,9 @@ pub trait Backend {
         container.record.cgroup.pids()
     }
 
-    /// The record still has the resources from before these changes.
+    /// Makes all of the changes, or none. The record still has the resources from before them.
     fn update(&self, container: &Container, changes: &Resources) -> Result<()> {
-        container.record.cgroup.update(changes)
+        container.record.cgroup.update(changes, || Ok(()))
     }
 
     fn stats(&self, container: &Container) -> Result<Stats> {
@@ -108,7 +109,7 @@ pub trait Backend {
 
     /// The limits that the container's cgroup on the host should have now.
     fn host_limits(&self, container: &Container) -> Result<Resources> {
-        Ok(container.record.spec.linux.resources.limits())
+        Ok(container.record.spec().linux.resources.limits())
     }
 
     /// The name of the host process that runs a guest's kernel.
@@ -121,10 +122,14 @@ pub trait Backend {
     fn destroy(&self, container: &Container) -> Result<()>;
 }
 
-pub fn of(decision: &Decision) -> Result<&'static dyn Backend> {
-    match decision.choice.backend {
-        BackendKind::Native => Ok(&native::Native),
-        BackendKind::Microvm => Ok(&microvm::Microvm),
-        BackendKind::Runsc => Ok(&runsc::Runsc),
+pub fn of(record: &Record) -> &'static dyn Backend {
+    of_kind(record.choice().backend)
+}
+
+pub fn of_kind(kind: BackendKind) -> &'static dyn Backend {
+    match kind {
+        BackendKind::Native => &native::Native,
+        BackendKind::Microvm => &microvm::Microvm,
+        BackendKind::Runsc => &runsc::Runsc,
     }
 }

@@ -36,6 +36,11 @@ impl Spec {
             .find(|namespace| namespace.kind == kind)
     }
 
+    /// The path of the existing namespace of this kind that the container joins.
+    pub fn joined(&self, kind: NamespaceKind) -> Option<&std::path::Path> {
+        self.namespace(kind)?.joined()
+    }
+
     /// Whether the container gets a new namespace of this kind, rather than an existing one.
     pub fn creates(&self, kind: NamespaceKind) -> bool {
         self.namespace(kind)
@@ -87,6 +92,11 @@ impl Mount {
         self.kind == "bind" || self.has_option("bind") || self.has_option("rbind")
     }
 
+    pub fn is_idmapped(&self) -> bool {
+        let has_mappings = !self.uid_mappings.is_empty() || !self.gid_mappings.is_empty();
+        has_mappings || self.has_option("idmap") || self.has_option("ridmap")
+    }
+
     pub fn is_read_only(&self) -> bool {
         self.is_set("ro", "rw")
     }
@@ -114,6 +124,10 @@ pub struct Hooks {
 }
 
 impl Hooks {
+    pub fn is_empty(&self) -> bool {
+        self.stages().iter().all(|stage| stage.is_empty())
+    }
+
     pub fn stages(&self) -> [&[Hook]; 6] {
         [
             &self.prestart,

@@ -81,7 +81,7 @@ impl Args {
         let options = RunOptions {
             no_pivot: self.no_pivot,
             no_new_keyring: self.no_new_keyring,
-            throw_away: false,
+            ..RunOptions::default()
         };
         act(Create {
             runtime,

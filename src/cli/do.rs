@@ -2,23 +2,19 @@
 
 use std::env;
 use std::io::{self, IsTerminal};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::Global;
 use super::global::Selection;
-use crate::bundle::{Bundle, ContainerPath, Spec};
-use crate::container::{self, Attach, Create, Outcome};
-use crate::error::{Context, Result, ensure};
-use crate::policy::{self, Joins};
-use crate::sandbox::{self, Sandbox, Skeleton, Volume};
-use crate::store::RunOptions;
+use crate::bundle::{ContainerPath, Spec};
+use crate::container::Outcome;
+use crate::error::{Result, ensure};
+use crate::sandbox::{self, Base, Request, Volume};
 use crate::{log, units};
 
 /// Stockade itself failed or refused.
 pub const FAILED: u8 = 125;
-
-const ROOT: &str = "rootfs";
 
 #[derive(clap::Args)]
 #[command(
@@ -72,31 +68,15 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     let runtime = &global.runtime(&args.selection)?;
     let id = &sandbox::new_id("do");
     let policy = &runtime.policy_for(id, &Spec::default())?;
-    // An error here comes up again in the decision itself, which records it.
-    let choice = policy::choose(
-        policy,
-        &runtime.handler,
-        &Spec::default(),
-        &Joins::default(),
-    );
-    let rules = choice.ok().and_then(|choice| policy.rules(choice.tier));
 
-    container::sweep(&runtime.store, sandbox::caller_of);
-    let folder = runtime.store.real_path(id)?;
-    let skeleton = args.rootfs.is_none().then(Skeleton::survey);
-    let root = match &args.rootfs {
-        Some(root) => root
-            .canonicalize()
-            .with_context(|| format!("--rootfs {}", root.display()))?,
-        None => folder.join(ROOT),
-    };
     let inherit = |entry: String| match entry.contains('=') {
         true => Some(entry),
         false => env::var(&entry)
             .ok()
             .map(|value| format!("{entry}={value}")),
     };
-    let sandbox = Sandbox {
+    let request = Request {
+        base: args.rootfs.map_or(Base::HostPrograms, Base::Folder),
         command: args.command,
         terminal: io::stdin().is_terminal()
             && io::stdout().is_terminal()
@@ -106,40 +86,14 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
         workdir: args.workdir,
         memory: args.memory,
         pids: args.pids,
+        timeout: args.timeout,
     };
-    let system = skeleton
-        .as_ref()
-        .map(|skeleton| skeleton.mounts.clone())
-        .unwrap_or_default();
-    let request = Create {
-        runtime,
-        policy,
-        id,
-        bundle: Bundle {
-            spec: sandbox.spec(root, system, rules)?,
-            path: folder,
-        },
-        options: RunOptions {
-            throw_away: true,
-            ..RunOptions::default()
-        },
-        attach: Attach::default(),
-        furnish: &|folder: &Path| {
-            skeleton
-                .as_ref()
-                .map_or(Ok(()), |skeleton| skeleton.build(&folder.join(ROOT)))
-        },
-    };
-    let outcome = container::run(request, false, args.timeout)?;
-    let (time, limit) = match outcome {
+    let (time, limit) = match request.run(runtime, policy, id, |_| ())? {
         Outcome::Exited(status) => return Ok(status),
-        Outcome::TimedOut => (args.timeout, "--timeout"),
-        Outcome::Reclaimed => (
-            rules.and_then(|rules| rules.max_lifetime),
-            "the policy's max_lifetime",
-        ),
+        Outcome::TimedOut => (args.timeout.unwrap_or_default(), "--timeout"),
+        Outcome::Reclaimed(lifetime) => (lifetime, "the policy's max_lifetime"),
     };
-    let time = humantime::format_duration(time.unwrap_or_default());
+    let time = humantime::format_duration(time);
     log::error(format_args!("timed out after {time} ({limit})"));
     Ok(Outcome::TimedOut.status())
 }

@@ -5,7 +5,8 @@ use super::global::Selection;
 use super::output::Format;
 use super::report::{self, Cell, Page, Style, plain};
 use crate::error::Result;
-use crate::evidence::doctor::{self, Check, Diagnosis, Health, Outcome, Trial};
+use crate::evidence::doctor::{self, Attempt, Check, Diagnosis, Health, Trial};
+use crate::policy::abilities::HOST_PROCESSES;
 
 #[derive(clap::Args)]
 #[command(after_help = "Exits with 1 if the selected tier can't be enforced.")]
@@ -35,7 +36,7 @@ fn lay_out(page: &mut Page, it: &Diagnosis) {
         .filter(|trial| !trial.probes.is_empty())
         .collect();
     let names = ran.iter().map(|trial| {
-        if trial.backend.is_guest() {
+        if !trial.backend.can(&HOST_PROCESSES) {
             trial.backend.name()
         } else {
             trial.tier.name()
@@ -109,7 +110,7 @@ fn trial_rows(trial: &Trial) -> Vec<Vec<Cell>> {
 fn outcome(trial: &Trial, layer: &str) -> Cell {
     match trial.probes.iter().find(|probe| probe.layer == layer) {
         None => plain("-"),
-        Some(probe) if probe.result == Outcome::Denied => Style::Good.of("denied"),
+        Some(probe) if probe.result == Attempt::Denied => Style::Good.of("denied"),
         Some(probe) if probe.required => Style::Bad.of("ALLOWED"),
         Some(_) => plain("allowed"),
     }

@@ -34,7 +34,7 @@ struct Event<'a> {
 pub fn run(args: Args, global: &Global) -> Result<u8> {
     let container = global.store()?.get(&args.id)?;
     let init = container.expect_running()?;
-    let backend = backend::of(&container.record.decision)?;
+    let backend = backend::of(&container.record);
     // Unlike other output, this has to stop when its reader is gone.
     let emit = |r#type, data| -> Result<()> {
         let line = serde_json::to_string(&Event {

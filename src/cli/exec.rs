@@ -81,7 +81,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     let process = match &args.process {
         Some(path) => Process::load(path)?,
         None => args.describe(
-            container.record.spec.process.clone().unwrap_or_default(),
+            container.record.spec().process.clone().unwrap_or_default(),
             command,
         )?,
     };

@@ -7,7 +7,7 @@ use super::Global;
 use super::global::Selection;
 use super::output::Format;
 use super::report::{self, Cell, Page, Style, plain};
-use crate::audit::{Isolation, Layers};
+use crate::audit::{Isolation, Summary};
 use crate::error::{Error, Result};
 use crate::evidence::explain::{Explanation, Syscall, explain};
 use crate::store::RunOptions;
@@ -104,7 +104,7 @@ fn lay_out(page: &mut Page, it: &Explanation) {
     }
 }
 
-fn applied(layers: &Layers, profiles: &[String]) -> Vec<(&'static str, String)> {
+fn applied(layers: &Summary, profiles: &[String]) -> Vec<(&'static str, String)> {
     let capabilities = match Vec::from_iter(layers.capabilities.iter().cloned()) {
         kept if kept.is_empty() => "none are kept".into(),
         kept => format!("only {}", kept.join(" ")),

@@ -60,7 +60,7 @@ fn describe(store: &Store, id: &str, users: &str) -> Result<Option<(State, Vec<C
     state.owner = entry
         .and_then(|line| line.split(':').next())
         .map_or(format!("#{uid}"), Into::into);
-    let choice = &container.record.decision.choice;
+    let choice = container.record.choice();
     let cells: [&dyn ToString; 8] = [
         &state.id,
         &state.pid,

@@ -23,7 +23,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
         .split_first()
         .context("container id cannot be empty")?;
     let container = global.store()?.get(id)?;
-    let pids = backend::of(&container.record.decision)?.processes(&container)?;
+    let pids = backend::of(&container.record).processes(&container)?;
     let pids: Vec<i32> = pids.into_iter().map(|pid| pid.as_raw()).collect();
     if args.format == Format::Json {
         return output::json(&pids).map(|()| 0);

@@ -13,6 +13,8 @@ use super::foreground::{Foreground, Outcome};
 use crate::backend::{Io, Spawned};
 use crate::error::{Context, Result, ensure};
 use crate::plan::ProcessPlan;
+use crate::policy::Choice;
+use crate::policy::abilities::{DESCRIPTORS, HOST_PROCESSES};
 use crate::process::{Child, Running};
 use crate::store::Record;
 use crate::{socket, sys};
@@ -67,13 +69,17 @@ impl Attach {
         spawn: impl FnOnce(Io) -> Result<Spawned>,
         record_it: impl FnOnce() -> Result<()>,
     ) -> Result<Attached> {
+        let Choice { tier, backend, .. } = *record.choice();
+        if self.preserve_fds > 0 {
+            backend.require(&DESCRIPTORS, tier)?;
+        }
         let mut io = Io {
             preserved: self.preserve_fds,
             ..Io::default()
         };
         let mut foreground = (!self.detach).then(Foreground::new).transpose()?;
         // A monitor has pipes of its own.
-        if plan.terminal.is_none() && !record.decision.choice.backend.is_guest() {
+        if plan.terminal.is_none() && backend.can(&HOST_PROCESSES) {
             if let Some(foreground) = &mut foreground {
                 foreground.pipe_streams(&mut io)?;
             }

@@ -2,14 +2,14 @@
 
 use std::os::fd::AsFd;
 
-use super::create::refuse;
+use super::refusal::refuse;
 use super::{Status, delete, status};
 use crate::audit::{Entry, Event};
 use crate::bundle::{IntelRdt, NamespaceKind, Resources};
 use crate::error::{Cause, Context, Result, bail};
 use crate::gate::{Gate, Starter};
 use crate::hooks::Stage;
-use crate::process::ENDING_SIGNALS;
+use crate::policy::Change;
 use crate::store::{Container, Store};
 use crate::{backend, log};
 
@@ -22,20 +22,8 @@ pub fn start(store: &Store, id: &str) -> Result<()> {
         other => bail!("cannot start a container in the {other} state"),
     }
     // The specification has a container whose hook failed stopped and destroyed.
-    open_gate(&container, None).inspect_err(|_| {
-        let remove = |exists| {
-            if exists {
-                delete::destroy(&container, None)
-            } else {
-                Ok(())
-            }
-        };
-        container
-            .folder
-            .lock()
-            .and_then(remove)
-            .unwrap_or_else(log::warn);
-    })
+    open_gate(&container, None)
+        .inspect_err(|_| delete::unless_gone(&container, None).unwrap_or_else(log::warn))
 }
 
 /// Lets the workload run, and releases the lock, since a hook may call the runtime.
@@ -54,7 +42,7 @@ pub(super) fn open_gate(container: &Container, starter: Option<Starter>) -> Resu
         Gate::retire(container.folder.as_fd()).unwrap_or_else(log::warn);
     }
     container.folder.unlock()?;
-    if container.record.spec.hooks.poststart.is_empty() {
+    if container.record.spec().hooks.poststart.is_empty() {
         return Ok(());
     }
     let pid = container
@@ -67,21 +55,19 @@ pub(super) fn open_gate(container: &Container, starter: Option<Starter>) -> Resu
 /// It takes no lock, so that it works on a container that another command is stuck on.
 pub fn kill(store: &Store, id: &str, signal: i32, all: bool) -> Result<()> {
     let container = store.get(id)?;
-    let backend = backend::of(&container.record.decision)?;
+    let backend = backend::of(&container.record);
     match status(&container)?.0 {
         Status::Stopped => {
             // Outside a pid namespace of its own, a container's other processes outlive the first.
             let may_have_others =
-                !container.record.spec.creates(NamespaceKind::Pid) && signal == libc::SIGKILL;
+                !container.record.spec().creates(NamespaceKind::Pid) && signal == libc::SIGKILL;
             let has_others = may_have_others && !container.record.cgroup.pids()?.is_empty();
             if !all && !has_others {
                 return Err(Cause::NotRunning(None).into());
             }
             container.record.cgroup.kill_all(signal)
         }
-        Status::Created if ENDING_SIGNALS.contains(&signal) => {
-            backend.kill(&container, libc::SIGKILL, all)
-        }
+
         _ => backend.kill(&container, signal, all),
     }
 }
@@ -89,9 +75,7 @@ pub fn kill(store: &Store, id: &str, signal: i32, all: bool) -> Result<()> {
 pub fn pause(store: &Store, id: &str) -> Result<()> {
     let container = store.lock(id)?;
     match status(&container)?.0 {
-        Status::Running | Status::Created => {
-            backend::of(&container.record.decision)?.pause(&container)
-        }
+        Status::Running | Status::Created => backend::of(&container.record).pause(&container),
         other => None.or_not_running(format_args!("it is {other}")),
     }
 }
@@ -99,7 +83,7 @@ pub fn pause(store: &Store, id: &str) -> Result<()> {
 pub fn resume(store: &Store, id: &str) -> Result<()> {
     let container = store.lock(id)?;
     match status(&container)?.0 {
-        Status::Paused => backend::of(&container.record.decision)?.resume(&container),
+        Status::Paused => backend::of(&container.record).resume(&container),
         other => Err(Cause::NotPaused(other.to_string()).into()),
     }
 }
@@ -114,22 +98,22 @@ pub fn update(
     container.expect_running()?;
     let record = &container.record;
     let log = record.audit_log.as_deref();
-    // The rules for devices were judged at `create`, and Kubernetes sends "deny all" with a resize.
-    changes.devices.clear();
-    let held = record
-        .decision
-        .confine_update(&record.spec.linux.resources, &mut changes);
-    let held = held.map_err(|error| refuse(record, error))?;
-    for change in &held.0 {
-        log::warn(format_args!(
-            "{} {}: {}",
-            change.field, change.change, change.reason
-        ));
+    let (after, held) = record
+        .confined
+        .update(&mut changes)
+        .map_err(|error| refuse(record, error))?;
+    for Change {
+        field,
+        change,
+        reason,
+    } in &held.0
+    {
+        log::warn(format_args!("{field} {change}: {reason}"));
     }
-    let mut entry = Entry::about(Event::Update, record);
-    entry.changes = &held.0;
-    entry.set_update(&record.spec.linux.resources, &changes)?;
-    entry.require(log)?;
+    Entry::about(Event::Update, record)
+        .showing(&after, &held)
+        .setting(&changes)?
+        .require(log)?;
     if let Some(rdt) = rdt {
         record
             .resctrl
@@ -137,18 +121,9 @@ pub fn update(
             .context("the container was created without linux.intelRdt")?
             .update(&rdt)?;
     }
-    let backend = backend::of(&record.decision)?;
-    if let Err(error) = backend.update(&container, &changes) {
-        // A cgroup puts its own values back, but a guest may have taken its share of the new ones.
-        if record.decision.choice.backend.is_guest() {
-            let before = record.spec.linux.resources.limits();
-            backend
-                .update(&container, &before)
-                .unwrap_or_else(log::warn);
-        }
-        // The log has the line for the update already.
-        return Err(refuse(record, error.unenforceable()));
-    }
-    container.record.spec.linux.resources.merge(&changes);
+    // The log has the line for the update already, so a failure gets one too.
+    let updated = backend::of(record).update(&container, &changes);
+    updated.map_err(|error| refuse(record, error.unenforceable()))?;
+    container.record.confined = after;
     container.save()
 }

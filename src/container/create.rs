@@ -5,23 +5,22 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::attach::{Attach, Attached};
-use super::decide::{Decided, Stopped, as_refusal, decide};
+use super::decide::{PASSWD, Stopped, decide};
 use super::foreground::Outcome;
+use super::refusal::refuse;
 use super::{Runtime, control, delete, lifetime};
 use crate::audit::{self, Entry, Event, Pod};
-use crate::backend::{Io, native};
-use crate::bundle::{Bundle, Mount, Spec};
+use crate::backend::Io;
+use crate::bundle::{Bundle, Spec};
 use crate::enforce::network::Upcoming;
 use crate::enforce::passwd::Passwd;
 use crate::enforce::rootfs::Root;
-use crate::error::{Context, Error, Result};
+use crate::error::Result;
 use crate::gate::{Gate, Starter};
 use crate::plan::Plan;
 use crate::policy::{self, Choice, Policy};
 use crate::store::{Container, Folder, Record, RunOptions};
 use crate::{backend, host, log};
-
-const PASSWD: &str = "passwd";
 
 pub struct Create<'a> {
     pub runtime: &'a Runtime,
@@ -53,13 +52,7 @@ pub fn create(request: Create) -> Result<()> {
 pub fn run(request: Create, keep: bool, timeout: Option<Duration>) -> Result<Outcome> {
     let detach = request.attach.detach;
     // A hook may ask for the container's state, and only a gate in the folder shows as "created".
-    let is_direct = request
-        .bundle
-        .spec
-        .hooks
-        .stages()
-        .iter()
-        .all(|stage| stage.is_empty());
+    let is_direct = request.bundle.spec.hooks.is_empty();
     let Made {
         container,
         attached,
@@ -74,7 +67,9 @@ pub fn run(request: Create, keep: bool, timeout: Option<Duration>) -> Result<Out
         _ => None,
     };
     let outcome = match (outcome, timeout) {
-        _ if lifetime::is_reclaimed(&container) => Ok(Outcome::Reclaimed),
+        _ if lifetime::is_reclaimed(&container) => Ok(Outcome::Reclaimed(
+            container.record.max_lifetime().unwrap_or_default(),
+        )),
         (Ok(Outcome::TimedOut), Some(timeout)) => {
             let reason = format!(
                 "--timeout of {} is over",
@@ -89,12 +84,7 @@ pub fn run(request: Create, keep: bool, timeout: Option<Duration>) -> Result<Out
         container.folder.exit_recorder()(status);
         return outcome;
     }
-    // Somebody else may have deleted it meanwhile.
-    let removed = container.folder.lock().and_then(|exists| match exists {
-        true => delete::destroy(&container, status),
-        false => Ok(()),
-    });
-    removed.unwrap_or_else(log::error);
+    delete::unless_gone(&container, status).unwrap_or_else(log::error);
     outcome
 }
 
@@ -120,36 +110,28 @@ fn make(request: Create, is_direct: bool) -> Result<Made> {
     let annotations = bundle.spec.annotations.clone();
     let mut network = None;
     let head_start = |choice: &Choice, spec: &Spec| {
-        if !choice.backend.is_guest() {
-            network = native::begin_network(spec);
-        }
+        network = backend::of_kind(choice.backend).begin_network(spec);
     };
-    let mut decided = decide(runtime, policy, id, bundle, options, head_start).map_err(
+    let decided = decide(runtime, policy, id, bundle, options, head_start).map_err(
         |Stopped { error, choice }| {
             let mut entry = Entry::new(Event::Refusal, id);
             (entry.tier, entry.backend) =
                 choice.map(|choice| (choice.tier, choice.backend)).unzip();
             entry.pod = Pod::of(&annotations);
-            entry.note_if_refused(&error, audit::path(&policy.audit_log).as_deref());
+            entry.note_if_refused(&error, audit::path(&policy.node.audit_log).as_deref());
             error
         },
     )?;
     // The container's line is written last, so whatever acts outside it before then has to wait for
     // proof that there will be one.
     let record = &decided.record;
-    if record
-        .spec
-        .hooks
-        .stages()
-        .iter()
-        .any(|stage| !stage.is_empty())
-    {
-        audit::reserve(record.decision.choice.tier, record.audit_log.as_deref())?;
+    if !record.spec().hooks.is_empty() {
+        audit::reserve(record.choice().tier, record.audit_log.as_deref())?;
     }
 
     let folder = runtime.store.reserve(id)?;
     let plan = furnish(folder.path())
-        .and_then(|()| add_passwd(&mut decided, &folder))
+        .and_then(|()| copy_passwd(record, &folder))
         .and_then(|()| decided.plan());
     let container = Container {
         folder,
@@ -180,15 +162,16 @@ fn bring_up(
     is_direct: bool,
 ) -> Result<(Attached, Option<Starter>)> {
     let record = &container.record;
+    record.confined.admit()?;
     plan.process.warnings.iter().for_each(log::warn);
-    if let (Some(group), Some(rdt)) = (&record.resctrl, &record.spec.linux.intel_rdt) {
+    if let (Some(group), Some(rdt)) = (&record.resctrl, &record.spec().linux.intel_rdt) {
         group.create(rdt)?;
     }
     let (gate, mut starter) = match is_direct {
         true => Gate::direct().map(|(gate, starter)| (gate, Some(starter)))?,
         false => (Gate::in_folder(container.folder.as_fd())?, None),
     };
-    let backend = backend::of(&record.decision)?;
+    let backend = backend::of(record);
     let attached = attach.spawn(
         record,
         &plan.process,
@@ -196,8 +179,8 @@ fn bring_up(
         |io| backend.create(container, plan, Io { network, ..io }, gate),
         || {
             lifetime::enforce(container)?;
-            let mut entry = Entry::about(Event::Create, record);
-            entry.changes = &record.decision.changes.0;
+            let entry = Entry::about(Event::Create, record)
+                .showing(&record.confined, &record.decision().changes);
             entry.require(record.audit_log.as_deref())
         },
     )?;
@@ -209,35 +192,13 @@ fn bring_up(
     Ok((attached, starter))
 }
 
-/// Makes a refusal of an error that amounts to one, and records it.
-pub(super) fn refuse(record: &Record, error: Error) -> Error {
-    let error = as_refusal(error, record.decision.choice.tier);
-    Entry::about(Event::Refusal, record).note_if_refused(&error, record.audit_log.as_deref());
-    error
-}
-
-/// Covers the image's passwd file with a copy that has the tier's user.
-fn add_passwd(decided: &mut Decided, folder: &Folder) -> Result<()> {
-    let record = &mut decided.record;
-    let wanted =
-        record.decision.adds_passwd_entry || (record.options.throw_away && record.layers.strict);
-    let Some(process) = record.spec.process.as_ref().filter(|_| wanted) else {
+/// Writes the copy of the image's passwd file, if the policy has mounted one.
+fn copy_passwd(record: &Record, folder: &Folder) -> Result<()> {
+    let process = record.spec().process.as_ref();
+    let Some(process) = process.filter(|_| record.decision().adds_passwd_entry) else {
         return Ok(());
     };
-    let passwd = Passwd::read(&Root::at(&record.spec.root.path)?)?;
-    folder.write(
-        PASSWD,
-        &passwd.with_user(process.user.uid, process.user.gid, policy::HOME),
-        0o644,
-    )?;
-    let source = folder.real_path()?.join(PASSWD);
-    let source = source
-        .to_str()
-        .context("the state folder's name is not UTF-8")?;
-    let options = ["bind", "ro", "nosuid", "nodev", "noexec"];
-    record
-        .spec
-        .mounts
-        .insert(0, Mount::new("/etc/passwd", "bind", source, &options));
-    Ok(())
+    let passwd = Passwd::read(&Root::at(&record.spec().root.path)?)?;
+    let copy = passwd.with_user(process.user.uid, process.user.gid, policy::HOME);
+    folder.write(PASSWD, &copy, 0o644)
 }

@@ -3,21 +3,20 @@
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use super::refusal::as_refusal;
 use super::{Runtime, facts, joins, trusted_file};
-use crate::bundle::{Bundle, NamespaceKind, Seccomp, Spec};
+use crate::bundle::{Bundle, NamespaceKind, Spec};
 use crate::enforce::cgroup::{Cgroup, Placement};
 use crate::enforce::resctrl;
-use crate::enforce::seccomp::{Filter, Profile};
 use crate::error::{Context, Error, Result, ensure};
-use crate::plan::{self, Layers, Plan};
-use crate::policy::{self, Choice, Decision, Facts, Joins, Owner, Policy, Tier};
-use crate::store::{FORMAT, Record, RunOptions};
+use crate::plan::{self, Plan};
+use crate::policy::{self, Choice, Facts, Joins, Owner, Policy, Profiles, Tier};
+use crate::store::{Record, RunOptions};
 use crate::{audit, backend, host, sys};
 
 pub struct Decided {
     pub record: Record,
-    /// The seccomp profiles that were merged into the filter, each with where it came from.
-    pub profiles: Vec<(String, Profile)>,
+    pub profiles: Profiles,
     /// The joined namespaces that the policy judged.
     inodes: Vec<(NamespaceKind, u64)>,
 }
@@ -66,24 +65,11 @@ pub fn decide(
 
 impl Decided {
     pub fn plan(&self) -> Result<Plan> {
-        let mut plan = Plan::new(&self.record.spec, &self.record.layers)
+        let mut plan = Plan::new(&self.record.confined)
             .with_context(|| self.record.bundle.join("config.json").display().to_string())?;
         plan.namespaces.expected_inodes.clone_from(&self.inodes);
         Ok(plan)
     }
-}
-
-/// In a confined tier, a layer that can't be applied is a refusal.
-pub(super) fn as_refusal(error: Error, tier: Tier) -> Error {
-    if !error.is_unenforceable || error.is_refusal() || tier == Tier::Trusted {
-        return error;
-    }
-    let why = format!(
-        "can't be enforced here: {}",
-        error.to_string().trim_end_matches('.')
-    );
-    let fix = "Correct that in the bundle or on the node. `stockade doctor` checks the node.";
-    Error::refused(tier, why, fix).unenforceable()
 }
 
 struct Inputs<'a> {
@@ -95,10 +81,10 @@ struct Inputs<'a> {
 }
 
 impl Inputs<'_> {
-    fn confine(&self, bundle: Bundle, joins: Joins) -> Result<(Record, Vec<(String, Profile)>)> {
+    fn confine(&self, bundle: Bundle, joins: Joins) -> Result<(Record, Profiles)> {
         let Bundle { path, spec } = bundle;
         keep_sysctls_inside(&spec, &joins)?;
-        let audit_log = audit::path(&self.policy.audit_log);
+        let audit_log = audit::path(&self.policy.node.audit_log);
         let mut cgroup = Cgroup::locate(&Placement {
             id: self.id,
             path: &spec.linux.cgroups_path,
@@ -107,40 +93,23 @@ impl Inputs<'_> {
             required: self.choice.tier > Tier::Trusted,
         })?;
         let facts = self.facts(&spec, &path, joins, &cgroup, audit_log.as_deref())?;
-        let (mut spec, decision) =
-            policy::confine(spec, self.choice.clone(), self.policy, &facts)?.into_parts();
-        backend::of(&decision)?.check(&decision)?;
-        cgroup.annotate(&spec.annotations)?;
-
-        let (names, profiles): (Vec<_>, Vec<_>) = profiles(spec.linux.seccomp.take(), &decision)?
-            .into_iter()
-            .unzip();
-        let filter = (!profiles.is_empty())
-            .then(|| Filter::compile(&profiles))
-            .transpose()?;
+        let (confined, profiles) = policy::confine(spec, self.choice.clone(), self.policy, &facts)?;
+        backend::of_kind(self.choice.backend).check(confined.decision())?;
+        cgroup.annotate(&confined.spec().annotations)?;
+        let rdt = confined.spec().linux.intel_rdt.as_ref();
         let record = Record {
-            format: FORMAT,
             id: self.id.into(),
             bundle: path,
             created: SystemTime::now(),
-            layers: Layers {
-                landlock: decision.landlock,
-                filter,
-                strict: decision.rules.is_some(),
-            },
-            resctrl: spec
-                .linux
-                .intel_rdt
-                .as_ref()
-                .map(|rdt| resctrl::Group::locate(self.id, rdt))
+            resctrl: rdt
+                .map(|it| resctrl::Group::locate(self.id, it))
                 .transpose()?,
             options: self.options,
-            spec,
-            decision,
+            confined,
             cgroup,
             audit_log,
         };
-        Ok((record, names.into_iter().zip(profiles).collect()))
+        Ok((record, profiles))
     }
 
     /// `trusted` asks nothing about the host.
@@ -165,9 +134,21 @@ impl Inputs<'_> {
             .chain(profiles.into_iter().flatten())
             .map(Into::into)
             .collect();
+        let files = facts::files(spec, self.options.builds_root, rules, &own_files)?;
+        let folder = match files.get(self.runtime.store.root()) {
+            Some(root) => root.real.join(self.id),
+            None => self.runtime.store.real_path(self.id)?,
+        };
+        let profile = rules
+            .seccomp_profile
+            .as_deref()
+            .map(trusted_file::seccomp_profile);
         Ok(Facts {
             joins,
-            files: facts::files(spec, self.options.throw_away, rules, &own_files)?,
+            files,
+            operators_profile: profile.transpose().map_err(Error::unenforceable)?,
+            passwd_copy: folder.join(PASSWD),
+            names_user: self.options.names_user,
             own_files,
             replaceable_binary: facts::replaceable_binary(spec, rules)?,
             bundle: bundle.into(),
@@ -178,6 +159,8 @@ impl Inputs<'_> {
     }
 }
 
+/// In the state folder: the copy that covers the image's passwd file.
+pub(super) const PASSWD: &str = "passwd";
 /// Where other calls of Stockade on this node keep their policy and state.
 const OWN_FOLDERS: [&str; 3] = ["/etc/stockade", "/run/stockade", "/var/lib/stockade"];
 
@@ -193,26 +176,4 @@ fn keep_sysctls_inside(spec: &Spec, joins: &Joins) -> Result<()> {
         }
     }
     Ok(())
-}
-
-fn profiles(of_bundle: Option<Seccomp>, decision: &Decision) -> Result<Vec<(String, Profile)>> {
-    let mut profiles = Vec::new();
-    if let Some(profile) = of_bundle.filter(|profile| !profile.is_empty()) {
-        profiles.push((
-            "the bundle".into(),
-            Profile::from_spec(&profile).context("linux.seccomp")?,
-        ));
-    }
-    let Some(rules) = &decision.rules else {
-        return Ok(profiles);
-    };
-    profiles.push(match (&rules.seccomp_profile, decision.choice.tier) {
-        (Some(path), _) => {
-            let profile = trusted_file::seccomp_profile(path).map_err(Error::unenforceable);
-            (path.display().to_string(), profile?)
-        }
-        (None, Tier::Untrusted) => ("seccomp/untrusted.json".into(), Profile::untrusted()?),
-        (None, _) => ("seccomp/standard.json".into(), Profile::standard()?),
-    });
-    Ok(profiles)
 }

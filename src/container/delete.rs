@@ -9,7 +9,7 @@ use crate::audit::{Entry, Event};
 use crate::error::{Cause, Result, bail, ensure};
 use crate::hooks::Stage;
 use crate::process::{KILLED, Running};
-use crate::store::{Container, FORMAT, Folder, Record, Store};
+use crate::store::{Container, Folder, Record, Store};
 use crate::{backend, log};
 
 const KILL_PATIENCE: Duration = Duration::from_secs(30);
@@ -41,7 +41,9 @@ pub fn delete(store: &Store, id: &str, force: bool) -> Result<()> {
         Some((Ok(record), _)) => record,
         // Nothing is made before the record is written.
         None => return folder.remove().and_then(|()| missing()),
-        Some((Err(error), format)) if force && format.is_none_or(|format| format <= FORMAT) => {
+        Some((Err(error), format))
+            if force && format.is_none_or(|format| format <= crate::store::format::VERSION) =>
+        {
             log::warn(format_args!(
                 "the state of {id}: {error}. Its cgroup is unknown, and may be left"
             ));
@@ -56,10 +58,10 @@ pub fn delete(store: &Store, id: &str, force: bool) -> Result<()> {
     destroy(&container, None)
 }
 
-/// Removes the throw-away sandboxes whose callers were killed before they could.
+/// Removes the sandboxes whose callers were killed before they could.
 pub fn sweep(store: &Store, caller_of: fn(&str) -> Option<Pid>) {
     let is_over = |it: Container| {
-        it.record.options.throw_away && matches!(status(&it), Ok((Status::Stopped, _)))
+        it.record.options.dies_with_caller && matches!(status(&it), Ok((Status::Stopped, _)))
     };
     let is_abandoned = |id: &String| {
         caller_of(id).is_some_and(|pid| nix::sys::signal::kill(pid, None) == Err(nix::Error::ESRCH))
@@ -75,8 +77,16 @@ pub fn sweep(store: &Store, caller_of: fn(&str) -> Option<Pid>) {
     }
 }
 
+/// Takes the lock, and removes the container unless somebody else has meanwhile.
+pub(super) fn unless_gone(container: &Container, exit_status: Option<u8>) -> Result<()> {
+    match container.folder.lock()? {
+        true => destroy(container, exit_status),
+        false => Ok(()),
+    }
+}
+
 /// Call it with the lock held.
-pub(super) fn destroy(container: &Container, exit_status: Option<u8>) -> Result<()> {
+fn destroy(container: &Container, exit_status: Option<u8>) -> Result<()> {
     let record = &container.record;
     let mut entry = Entry::about(Event::Delete, record);
     entry.exit_status = exit_status
@@ -98,7 +108,7 @@ pub(super) fn discard(container: &Container) -> Result<()> {
 /// The folder goes last, so that after a crash the next `delete` still knows what to remove.
 fn remove(container: &Container, may_be_running: bool) -> Result<()> {
     let record = &container.record;
-    let backend = backend::of(&record.decision)?;
+    let backend = backend::of(record);
     // If the pid's file is damaged, the cgroup still has the process.
     if may_be_running && let Ok(Some(init)) = container.folder.running() {
         if let Err(error) = backend.kill(container, libc::SIGKILL, true) {

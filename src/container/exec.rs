@@ -1,8 +1,8 @@
 //! `exec`: one more process, confined as the container was at `create`.
 
-use super::create::refuse;
+use super::refusal::refuse;
 use super::{Attach, Outcome, Status, status};
-use crate::audit::{Entry, Event, Layers};
+use crate::audit::{Entry, Event};
 use crate::backend::{self, Exec};
 use crate::bundle::Process;
 use crate::error::{Cause, Context, Result, bail};
@@ -43,13 +43,13 @@ fn enter(
     let record = &container.record;
     super::lifetime::ensure_watched(container)?;
     inherit(&mut process, record);
-    let changes = record.decision.confine_exec(&record.spec, &mut process)?;
-    let plan = ProcessPlan::new(&process, &record.spec, &record.layers)?;
+    let confined = &record.confined.exec(process)?;
+    let plan = ProcessPlan::new(confined)?;
     plan.warnings.iter().for_each(log::warn);
     let (gate, starter) = Gate::direct()?;
-    let backend = backend::of(&record.decision)?;
+    let backend = backend::of(record);
     let exec = Exec {
-        process: &process,
+        confined,
         plan: &plan,
         cgroups,
     };
@@ -59,9 +59,8 @@ fn enter(
         "setns",
         |io| backend.exec(container, exec, io, gate),
         || {
-            let mut entry = Entry::about(Event::Exec, record);
-            entry.layers = Some(Layers::of_process(record, &process));
-            entry.changes = &changes.0;
+            let entry =
+                Entry::about(Event::Exec, record).showing(confined, &confined.decision().changes);
             entry.require(record.audit_log.as_deref())
         },
     )?;
@@ -71,7 +70,7 @@ fn enter(
 
 /// What a process file leaves out comes from the container's first process.
 fn inherit(process: &mut Process, record: &Record) {
-    let Some(first) = &record.spec.process else {
+    let Some(first) = &record.spec().process else {
         return;
     };
     fn or<T: Clone + Default + PartialEq>(field: &mut T, inherited: &T) {

@@ -22,7 +22,7 @@ pub enum Outcome {
     Exited(u8),
     TimedOut,
     /// Killed at the end of its `max_lifetime`.
-    Reclaimed,
+    Reclaimed(Duration),
 }
 
 impl Outcome {
@@ -31,7 +31,7 @@ impl Outcome {
         match self {
             Self::Exited(status) => status,
             Self::TimedOut => 124,
-            Self::Reclaimed => KILLED,
+            Self::Reclaimed(_) => KILLED,
         }
     }
 }

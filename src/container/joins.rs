@@ -5,6 +5,7 @@ use std::path::Path;
 use crate::bundle::{NamespaceKind, Spec};
 use crate::enforce::namespaces::{Handle, IdMaps, inode_of, own_inode};
 use crate::error::Result;
+use crate::policy::abilities::HOST_PROCESSES;
 use crate::policy::{Joins, Owner, Peer};
 use crate::store::{Container, Store};
 
@@ -27,7 +28,7 @@ pub(super) fn gather(store: &Store, spec: &mut Spec) -> Result<(Joins, Vec<(Name
         .transpose()?
         .flatten();
     let mut joins = Joins {
-        named_sandbox: named.as_ref().map(Container::as_peer),
+        named_pod: named.as_ref().map(Container::as_peer),
         ..Joins::default()
     };
     let mut inodes = Vec::new();
@@ -70,7 +71,7 @@ impl Wanted {
             let Some(init) = container.folder.running()? else {
                 return Ok(false);
             };
-            let is_monitor = container.record.decision.choice.backend.is_guest()
+            let is_monitor = !container.record.choice().backend.can(&HOST_PROCESSES)
                 && self.pid == Some(init.pid.as_raw());
             Ok(inode_of(init.pid, self.kind) == Some(self.inode) && (is_monitor || !is_hosts))
         };

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use crate::audit::{Entry, Event};
 use crate::bundle::NamespaceKind;
 use crate::error::{Context, Error, Result};
-use crate::process::{self, Given, ProcessId, Running, helpers};
+use crate::policy::abilities::HOST_PROCESSES;
+use crate::process::{self, Given, Running, helpers};
 use crate::store::{Container, Folder, Record};
 use crate::{backend, log};
 
@@ -50,10 +51,7 @@ fn start(container: &Container, lifetime: Duration) -> Result<()> {
         };
         reclaim(own, &init, reason)
     })?;
-    container.folder.replace(
-        RECLAIMER,
-        &serde_json::to_vec(&ProcessId::of(child.pid())?)?,
-    )?;
+    container.folder.set_process(RECLAIMER, child.pid())?;
     child.release();
     Ok(())
 }
@@ -65,14 +63,9 @@ fn outlives(container: &Container, init: &Running, lifetime: Duration) -> Result
         return Ok(true);
     }
     // In another's pid namespace, the other processes do not die with the first.
-    let Record {
-        spec,
-        decision,
-        cgroup,
-        ..
-    } = &container.record;
-    if spec.creates(NamespaceKind::Pid)
-        || decision.choice.backend.is_guest()
+    let (record, cgroup) = (&container.record, &container.record.cgroup);
+    if record.spec().creates(NamespaceKind::Pid)
+        || !record.choice().backend.can(&HOST_PROCESSES)
         || cgroup.pids()?.is_empty()
     {
         return Ok(false);
@@ -97,8 +90,7 @@ fn reclaim(mut container: Container, init: &Running, reason: String) -> Result<(
         .write(RECLAIMED, b"", 0o600)
         .unwrap_or_else(log::warn);
     let killed = [
-        backend::of(&record.decision)
-            .and_then(|backend| backend.kill(&container, libc::SIGKILL, true)),
+        backend::of(record).kill(&container, libc::SIGKILL, true),
         record.cgroup.kill_all(libc::SIGKILL),
         init.signal(libc::SIGKILL),
     ];
@@ -118,12 +110,7 @@ pub fn is_reclaimed(container: &Container) -> bool {
 
 /// The container's reclaimer, while it lives.
 pub fn reclaimer(folder: &Folder) -> Result<Option<Running>> {
-    let Some(bytes) = folder.read(RECLAIMER)? else {
-        return Ok(None);
-    };
-    let identity: ProcessId =
-        serde_json::from_slice(&bytes).with_context(|| format!("read {RECLAIMER}"))?;
-    identity.find()
+    folder.process(RECLAIMER)?.map_or(Ok(None), |it| it.find())
 }
 
 /// Nothing more is started in a container that would now outlive its time.
@@ -133,7 +120,7 @@ pub(super) fn ensure_watched(container: &Container) -> Result<()> {
         return Ok(());
     }
     Err(Error::refused(
-        record.decision.choice.tier,
+        record.choice().tier,
         "has a max_lifetime, and this container's reclaimer is gone",
         "Delete the container, and make a new one.",
     ))

@@ -11,6 +11,7 @@ mod foreground;
 mod joins;
 mod lifetime;
 
+mod refusal;
 mod status;
 mod trusted_file;
 

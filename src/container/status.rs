@@ -51,7 +51,7 @@ pub fn status(container: &Container) -> Result<(Status, Option<Running>)> {
     };
     let status = if Gate::is_pending(folder.as_fd()) {
         Status::Creating
-    } else if backend::of(&container.record.decision)?.is_paused(container) {
+    } else if backend::of(&container.record).is_paused(container) {
         Status::Paused
     } else if Starter::in_folder(folder.as_fd())?.is_some() {
         Status::Created
@@ -80,7 +80,7 @@ impl State {
     pub fn of(container: &Container) -> Result<Self> {
         let (status, process) = status(container)?;
         let record = &container.record;
-        let (spec, choice) = (&record.spec, &record.decision.choice);
+        let (spec, choice) = (record.spec(), record.choice());
         let mut annotations = spec.annotations.clone();
         annotations.insert(TIER_ANNOTATION.into(), choice.tier.to_string());
         annotations.insert(BACKEND_ANNOTATION.into(), choice.backend.to_string());

@@ -43,7 +43,7 @@ impl Runtime {
             .map(str::trim_start)
             .take_while(|line| !line.starts_with('['));
         let line = top_level.find(|line| line.starts_with("audit_log"))?;
-        Some(Policy::parse(line, self.policy_path()).ok()?.audit_log)
+        Some(Policy::parse(line, self.policy_path()).ok()?.node.audit_log)
     }
 
     pub fn policy(&self) -> Result<Policy> {

@@ -5,7 +5,6 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use nix::unistd::Pid;
-use serde::{Deserialize, Serialize};
 
 use crate::bundle::IntelRdt;
 use crate::error::{Context, Result, ensure};
@@ -14,12 +13,12 @@ const MOUNT: &str = "/sys/fs/resctrl";
 const RDTGROUP_SUPER_MAGIC: rustix::fs::FsWord = 0x0765_5821;
 
 /// Only a description, which is stored before anything is made.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Group {
-    class: PathBuf,
+    pub class: PathBuf,
     /// A class that the bundle names is shared with others, and outlives the container.
-    shared: bool,
-    monitor: Option<PathBuf>,
+    pub shared: bool,
+    pub monitor: Option<PathBuf>,
 }
 
 impl Group {

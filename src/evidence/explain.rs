@@ -4,13 +4,14 @@ use std::path::{Path, PathBuf};
 
 use serde::{Serialize, Serializer};
 
-use crate::audit::{self, Layers, Pod};
-use crate::backend;
+use crate::audit::{self, Pod, Summary};
 use crate::bundle::Bundle;
 use crate::container::{self, Decided, Runtime};
 use crate::enforce::seccomp::{self, Profile};
 use crate::error::{Error, Result};
-use crate::policy::{BackendKind, Change, Choice, LandlockRule, Tier};
+use crate::policy::abilities::LANDLOCK;
+use crate::policy::{BackendKind, Choice, LandlockRule, Tier};
+use crate::store::format::{Change, Mirror};
 use crate::store::{Record, RunOptions};
 
 /// Stands in for the container's id, which only names things.
@@ -29,7 +30,7 @@ pub struct Explanation {
     #[serde(serialize_with = "as_text")]
     pub refusal: Option<Error>,
     pub changes: Vec<Change>,
-    pub layers: Option<Layers>,
+    pub layers: Option<Summary>,
     pub not_applied: Vec<Absence>,
     pub seccomp_profiles: Vec<String>,
     pub relaxations: Vec<String>,
@@ -105,22 +106,18 @@ impl Explanation {
             },
         )?;
         let record = &decided.record;
-        let decision = &record.decision;
+        let decision = record.decision();
         self.set_choice(decision.choice.clone());
         self.relaxations.clone_from(&decision.relaxations);
-        self.changes.clone_from(&decision.changes.0);
-        self.layers = Layers::of(record);
+        self.changes = Mirror::of(&decision.changes.0);
+        self.layers = Summary::of(&record.confined);
         if let Some(layers) = &self.layers {
             self.not_applied = absences(record, layers);
         }
-        self.seccomp_profiles = decided
-            .profiles
-            .iter()
-            .map(|(name, _)| name.clone())
-            .collect();
+        self.seccomp_profiles.clone_from(&decided.profiles.0);
         self.syscall = syscall.map(|name| judge(&decided, name)).transpose()?;
         let plan = decided.plan()?;
-        backend::of(decision)?.admit(record, &plan)?;
+        record.confined.admit()?;
         self.warnings = plan.process.warnings;
         audit::foresee(decision.choice.tier, record.audit_log.as_deref())
     }
@@ -130,20 +127,20 @@ impl Explanation {
         self.tier_source = Some(choice.tier_source);
         self.backend = Some(choice.backend);
         self.backend_source = Some(choice.backend_source);
-        self.sandbox = choice.sandbox;
+        self.sandbox = choice.guest_owner;
     }
 }
 
-fn absences(record: &Record, layers: &Layers) -> Vec<Absence> {
-    let decision = &record.decision;
-    let tier = decision.choice.tier;
+fn absences(record: &Record, layers: &Summary) -> Vec<Absence> {
+    let decision = record.decision();
+    let Choice { tier, backend, .. } = decision.choice;
     let unasked = |what: &str| match decision.rules {
         Some(_) => format!("neither the bundle nor the policy sets {what}"),
         None => format!("the bundle does not set {what}, and tier {tier} adds nothing"),
     };
     let no_landlock = match decision.rules.as_ref().map(|rules| rules.landlock) {
         None => format!("tier {tier} has none"),
-        _ if decision.choice.backend == BackendKind::Runsc => "gVisor has none".into(),
+        _ if !backend.can(&LANDLOCK) => format!("{} has none", backend.title()),
         Some(LandlockRule::Off) => "the policy turns it off".into(),
         Some(_) => "this kernel lacks it, and the policy says \"if-available\"".into(),
     };
@@ -168,7 +165,7 @@ fn absences(record: &Record, layers: &Layers) -> Vec<Absence> {
 }
 
 fn judge(decided: &Decided, name: &str) -> Result<Syscall> {
-    let (names, profiles): (Vec<String>, Vec<Profile>) = decided.profiles.iter().cloned().unzip();
+    let (names, profiles) = &decided.profiles;
     if profiles.is_empty() {
         // Any profile will do to look the call up.
         let call = seccomp::explain(&[Profile::standard()?], name)?;
@@ -183,7 +180,7 @@ fn judge(decided: &Decided, name: &str) -> Result<Syscall> {
             cases: vec![allowed],
         });
     }
-    let call = seccomp::explain(&profiles, name)?;
+    let call = seccomp::explain(profiles, name)?;
     let cases = call.cases.into_iter().map(|case| Case {
         conditions: case.conditions,
         action: case.action,

@@ -10,8 +10,6 @@ mod tuning;
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
 pub use devices::rules as device_rules;
 pub use mounts::option_names;
 pub use process::ProcessPlan;
@@ -21,18 +19,8 @@ pub use tuning::{MEMORY_POLICY_FLAGS, MEMORY_POLICY_MODES};
 use crate::bundle::{NamespaceKind, NetDevice, Resources, Spec};
 use crate::enforce::namespaces::Namespaces;
 use crate::enforce::rootfs::Rootfs;
-use crate::enforce::seccomp::Filter;
-use crate::error::{Context, Result, ensure};
-
-/// The confinement that a spec has no field for.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Layers {
-    pub landlock: bool,
-    /// The bundle's profile and the tier's, merged. The spec's own `seccomp` is not looked at.
-    pub filter: Option<Filter>,
-    /// Follow no link in a host path, and never loosen a flag of a bind's source.
-    pub strict: bool,
-}
+use crate::error::{Result, ensure};
+use crate::policy::{Confined, Layers};
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -52,11 +40,12 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(spec: &Spec, layers: &Layers) -> Result<Self> {
-        let process = spec
-            .process
-            .as_ref()
-            .context("process property must not be empty")?;
+    pub fn new(confined: &Confined) -> Result<Self> {
+        Self::unjudged(confined.spec(), confined.layers())
+    }
+
+    /// For where there is no policy: in a guest, whose host has applied it, and for the jail of a helper.
+    pub fn unjudged(spec: &Spec, layers: &Layers) -> Result<Self> {
         let namespaces = namespaces::plan(spec)?;
         let shares_root = layers.strict && namespaces.joins(NamespaceKind::Mount);
         let writable_cgroups = spec.mounts.iter().any(|mount| {
@@ -88,7 +77,7 @@ impl Plan {
             domainname: spec.domainname.clone(),
             sysctls: sysctl::plan(spec)?,
             net_devices: spec.linux.net_devices.clone(),
-            process: ProcessPlan::new(process, spec, layers)?,
+            process: ProcessPlan::unjudged(spec, layers)?,
             namespaces,
         })
     }

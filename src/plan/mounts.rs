@@ -186,7 +186,7 @@ fn idmap(entry: &bundle::Mount, spec: &Spec) -> Result<Option<IdMap>> {
     };
     let has_own = ids != IdMaps::default();
     let recursive = entry.has_option("ridmap");
-    if !has_own && !recursive && !entry.has_option("idmap") {
+    if !entry.is_idmapped() {
         return Ok(None);
     }
     ensure!(

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use nix::sys::resource::Resource;
 
-use super::{Layers, tuning};
+use super::tuning;
 use crate::bundle::{self, ConsoleSize, ContainerPath, IdMapping, NamespaceKind, Process, Spec};
 use crate::enforce::credentials::{Capabilities, Credentials};
 use crate::enforce::labels::Labels;
@@ -16,6 +16,7 @@ use crate::enforce::seccomp::Filter;
 use crate::enforce::tuning::Tuning;
 use crate::error::{Context, Result, ensure};
 use crate::input::suggest;
+use crate::policy::{Confined, Layers};
 
 const RLIMITS: [(&str, Resource); 16] = [
     ("RLIMIT_AS", Resource::RLIMIT_AS),
@@ -61,7 +62,16 @@ pub struct ProcessPlan {
 }
 
 impl ProcessPlan {
-    pub fn new(process: &Process, spec: &Spec, layers: &Layers) -> Result<Self> {
+    pub fn new(confined: &Confined) -> Result<Self> {
+        Self::unjudged(confined.spec(), confined.layers())
+    }
+
+    /// As for [`super::Plan::unjudged`].
+    pub fn unjudged(spec: &Spec, layers: &Layers) -> Result<Self> {
+        let process = spec
+            .process
+            .as_ref()
+            .context("process property must not be empty")?;
         ensure!(
             !process.cwd.is_empty(),
             "process.cwd: Cwd property must not be empty"

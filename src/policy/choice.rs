@@ -1,7 +1,6 @@
 //! Chooses the tier and the backend: the strictest that anyone entitled to ask has asked for.
 
-use serde::{Deserialize, Serialize};
-
+use super::abilities::{HOST_PROCESSES, NATIVE_NETWORK};
 use super::{BackendKind, Joins, Owner, Peer, Policy, Tier};
 use crate::bundle::{NamespaceKind, Spec};
 use crate::error::{Error, Result};
@@ -19,14 +18,14 @@ pub struct Handler {
     pub backends: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Choice {
     pub tier: Tier,
     pub tier_source: String,
     pub backend: BackendKind,
     pub backend_source: String,
     /// The container whose guest this one runs in. Its namespaces' inodes prove the link.
-    pub sandbox: Option<String>,
+    pub guest_owner: Option<String>,
 }
 
 /// Something asked for, and who asked.
@@ -76,16 +75,19 @@ impl Handler {
 pub fn choose(policy: &Policy, handler: &Handler, spec: &Spec, joins: &Joins) -> Result<Choice> {
     let mut asked = handler.tiers()?;
     if asked.is_empty() {
-        asked.push((policy.default_tier, "the policy's default_tier".into()));
+        asked.push((policy.node.default_tier, "the policy's default_tier".into()));
     }
-    asked.push((policy.minimum_tier, "the policy's minimum_tier".into()));
+    asked.push((policy.node.minimum_tier, "the policy's minimum_tier".into()));
     if let Some(name) = spec.annotation(TIER_ANNOTATION) {
         let source = format!("the annotation {TIER_ANNOTATION}");
         asked.push((Tier::named(name, format_args!("in {source}"))?, source));
     }
     let joined = joined_peers(joins);
-    for peer in joined.iter().copied().chain(&joins.named_sandbox) {
-        asked.push((peer.tier, format!("the sandbox {} that it joins", peer.id)));
+    for peer in joined.iter().copied().chain(&joins.named_pod) {
+        asked.push((
+            peer.tier,
+            format!("the container {} that it joins", peer.id),
+        ));
     }
     // Of equals, the first to ask is named.
     let strictest = asked
@@ -104,12 +106,15 @@ pub fn choose(policy: &Policy, handler: &Handler, spec: &Spec, joins: &Joins) ->
         tier_source,
         backend,
         backend_source,
-        sandbox: None,
+        guest_owner: None,
     };
-    for peer in joined.iter().copied().chain(&joins.named_sandbox) {
-        choice.fit_sandbox(peer)?;
+    for peer in joined.iter().copied().chain(&joins.named_pod) {
+        choice.fit_peer(peer)?;
     }
-    for peer in joined.into_iter().filter(|peer| peer.backend.is_guest()) {
+    for peer in joined
+        .into_iter()
+        .filter(|peer| !peer.backend.can(&HOST_PROCESSES))
+    {
         choice.enter_guest(peer)?;
     }
     choice.leave_network_alone(joins)?;
@@ -117,7 +122,7 @@ pub fn choose(policy: &Policy, handler: &Handler, spec: &Spec, joins: &Joins) ->
 }
 
 /// The containers that the bundle really joins. Merely borrowing the network or the host name of a
-/// native container, outside a pod, does not make it a sandbox.
+/// native container, outside a pod, does not make the two a pod.
 fn joined_peers(joins: &Joins) -> Vec<&Peer> {
     use NamespaceKind::{Ipc, Mount, Pid};
     let peers = joins
@@ -125,7 +130,7 @@ fn joined_peers(joins: &Joins) -> Vec<&Peer> {
         .iter()
         .filter_map(|(kind, owner)| match owner {
             Owner::Container(peer)
-                if peer.backend.is_guest() || matches!(kind, Pid | Ipc | Mount) =>
+                if !peer.backend.can(&HOST_PROCESSES) || matches!(kind, Pid | Ipc | Mount) =>
             {
                 Some(peer)
             }
@@ -135,10 +140,10 @@ fn joined_peers(joins: &Joins) -> Vec<&Peer> {
 }
 
 impl Choice {
-    fn fit_sandbox(&mut self, peer: &Peer) -> Result<()> {
+    fn fit_peer(&mut self, peer: &Peer) -> Result<()> {
         if self.backend > peer.backend {
             let cause = format!(
-                "needs the {} backend, and the sandbox {} that it joins runs on {}",
+                "needs the {} backend, and the container {} that it joins runs on {}",
                 self.backend, peer.id, peer.backend
             );
             let fix = "Give the whole pod this tier, with its RuntimeClass or its annotation.";
@@ -146,7 +151,7 @@ impl Choice {
         }
         if self.backend < peer.backend {
             self.backend = peer.backend;
-            self.backend_source = format!("the sandbox {} that it joins", peer.id);
+            self.backend_source = format!("the container {} that it joins", peer.id);
         }
         Ok(())
     }
@@ -155,7 +160,7 @@ impl Choice {
     fn leave_network_alone(&self, joins: &Joins) -> Result<()> {
         match joins.namespaces.get(&NamespaceKind::Network) {
             Some(Owner::Container(peer))
-                if self.backend == BackendKind::Microvm && !peer.backend.is_guest() =>
+                if !self.backend.can(&NATIVE_NETWORK) && peer.backend.can(&HOST_PROCESSES) =>
             {
                 let cause = format!(
                     "runs in a microVM here, which would take all the traffic of the container {}",
@@ -169,8 +174,8 @@ impl Choice {
     }
 
     fn enter_guest(&mut self, peer: &Peer) -> Result<()> {
-        let guest = peer.sandbox.as_ref().unwrap_or(&peer.id);
-        let first = self.sandbox.get_or_insert_with(|| guest.clone());
+        let guest = peer.guest_owner.as_ref().unwrap_or(&peer.id);
+        let first = self.guest_owner.get_or_insert_with(|| guest.clone());
         if first != guest {
             let cause = format!("can't join the namespaces of two guests, {first} and {guest}");
             return Err(Error::refused(

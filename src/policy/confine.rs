@@ -1,114 +1,141 @@
-//! Applies a tier's rules to a bundle, an `exec` or an `update`.
+//! Applies a tier's rules to a bundle, an `exec` or an `update`. Nothing else makes or changes a
+//! [`Confined`], and each step here records what it changes.
 
+use super::abilities::{self, HOST_PROCESSES, LANDLOCK, Otherwise, SECCOMP_AGENT};
+use super::confiner::Confiner;
+use super::decision::{Changes, Confined, Decision, Layers};
 use super::{
-    BackendKind, Changes, Choice, Confined, Decision, Facts, LandlockRule, Policy, Rules,
-    TIER_ANNOTATION, Tier, host_access, limits, mounts, process,
+    BackendKind, Choice, Facts, LandlockRule, Policy, Rules, TIER_ANNOTATION, Tier, host_access,
+    limits, mounts, process,
 };
-use crate::bundle::{NamespaceKind, Process, Resources, Spec};
-use crate::error::{Error, Result};
+use crate::bundle::{NamespaceKind, Process, Resources, Seccomp, Spec};
+use crate::enforce::seccomp::{Filter, Profile};
+use crate::error::{Context, Error, Result};
 
 /// The first Landlock version with the right to rename across folders.
 const LANDLOCK_ABI: u32 = 2;
 
-/// What the steps of confinement share: the rules, and the list of what they changed.
-pub(super) struct Confiner<'a> {
-    pub tier: Tier,
-    pub rules: &'a Rules,
-    pub policy_path: &'a std::path::Path,
-    pub changes: &'a mut Changes,
-}
+/// The seccomp profiles that were merged into a filter, and where each came from.
+pub type Profiles = (Vec<String>, Vec<Profile>);
 
-impl Confiner<'_> {
-    /// Records a change. `rule` completes the sentence "tier X ...".
-    pub fn changed(&mut self, field: &str, change: impl std::fmt::Display, rule: &str) {
-        self.changes
-            .add(field, change, format_args!("tier {} {rule}", self.tier));
-    }
-
-    /// How to tell the operator to set a key of this tier.
-    pub fn setting(&self, key: &str) -> String {
-        format!(
-            "{key} under [tiers.{}] in {}",
-            self.tier,
-            self.policy_path.display()
-        )
-    }
-}
-
-pub fn confine(mut spec: Spec, choice: Choice, policy: &Policy, facts: &Facts) -> Result<Confined> {
-    let tier = choice.tier;
-    let mut changes = Changes::default();
-    let (mut landlock, mut adds_passwd_entry) = (false, false);
-    if let Some(rules) = policy.rules(tier) {
-        let confiner = &mut Confiner {
-            tier,
-            rules,
-            policy_path: &policy.path,
-            changes: &mut changes,
-        };
-        drop_annotations(confiner, &mut spec);
-        mounts::remove_token(confiner, &mut spec);
-        host_access::drop_console_rule(confiner, &mut spec, facts);
-        host_access::refuse(confiner, &spec, facts)?;
-        mounts::pin_sources(&mut spec, facts);
-        mounts::deepen_read_only(confiner, &mut spec);
-        if choice.backend.is_guest() && choice.sandbox.is_none() {
-            limits::size_pod(confiner, &mut spec);
-        }
-        if choice.backend.is_guest() {
-            drop_labels(confiner, &mut spec);
-        }
-        limits::confine(confiner, &mut spec.linux.resources, facts.parent_cpus)?;
-        adds_passwd_entry = process::confine_init(confiner, &mut spec, facts)?;
-        if spec.creates(NamespaceKind::Mount) {
-            mounts::protect_root(confiner, &mut spec);
-            mounts::hide_kernel_files(confiner, &mut spec);
-        } else {
-            confiner.changed(
-                "mounts",
-                "none made, nor a root",
-                "runs it in the root of the container that it joins",
-            );
-        }
-        landlock = needs_landlock(confiner, choice.backend, facts)?;
-    }
-    let decision = Decision {
-        rules: policy.rules(tier).cloned(),
-        relaxations: policy.relaxations(tier, choice.backend),
+pub fn confine(
+    mut spec: Spec,
+    choice: Choice,
+    policy: &Policy,
+    facts: &Facts,
+) -> Result<(Confined, Profiles)> {
+    let mut decision = Decision {
+        rules: policy.rules(choice.tier).cloned(),
+        relaxations: policy.relaxations(choice.tier, choice.backend),
         choice,
-        landlock,
-        adds_passwd_entry,
+        adds_passwd_entry: false,
         runsc: policy.runsc.clone(),
         microvm: policy.microvm.clone(),
         policy_path: policy.path.clone(),
-        changes,
+        changes: Changes::default(),
     };
-    Ok(Confined { spec, decision })
+    let (mut landlock, mut adds_passwd_entry, choice) = (false, false, &decision.choice);
+    decision.changes = decision.apply(|confiner| {
+        let spec = &mut spec;
+        drop_annotations(confiner, spec);
+        mounts::remove_token(confiner, spec);
+        host_access::drop_console_rule(confiner, spec, facts);
+        host_access::refuse(confiner, spec, facts)?;
+        mounts::pin_sources(confiner, spec, facts);
+        mounts::deepen_read_only(confiner, spec);
+        if !choice.backend.can(&HOST_PROCESSES) && choice.guest_owner.is_none() {
+            limits::size_pod(confiner, spec);
+        }
+        fit_backend(confiner, choice.backend, spec);
+        limits::confine(confiner, &mut spec.linux.resources, facts.parent_cpus)?;
+        let has_new_user = process::confine_init(confiner, spec, facts)?;
+        if spec.creates(NamespaceKind::Mount) {
+            mounts::protect_root(confiner, spec);
+            mounts::hide_kernel_files(confiner, spec);
+        } else {
+            let rule = "runs it in the root of the container that it joins";
+            confiner.changed("mounts", "none made, nor a root", rule);
+        }
+        adds_passwd_entry =
+            (has_new_user || facts.names_user) && mounts::cover_passwd(confiner, spec, facts)?;
+        landlock = needs_landlock(confiner, choice.backend, facts)?;
+        Ok(())
+    })?;
+    decision.adds_passwd_entry = adds_passwd_entry;
+    let (names, profiles) = profiles(spec.linux.seccomp.take(), &decision, facts)?;
+    let filter = (!profiles.is_empty())
+        .then(|| Filter::compile(&profiles))
+        .transpose()?;
+    let layers = Layers {
+        landlock,
+        filter,
+        strict: decision.rules.is_some(),
+    };
+    Ok((
+        Confined {
+            spec,
+            decision,
+            layers,
+        },
+        (names, profiles),
+    ))
+}
+
+impl Confined {
+    /// Refuses what the backend can't run.
+    pub fn admit(&self) -> Result<()> {
+        let Choice { tier, backend, .. } = self.decision.choice;
+        if self.layers.filter.as_ref().is_some_and(Filter::notifies) {
+            backend.require(&SECCOMP_AGENT, tier)?;
+        }
+        abilities::ALL
+            .iter()
+            .try_for_each(|ability| match ability.otherwise {
+                Otherwise::Refuse(asks) if asks(&self.spec) => backend.require(ability, tier),
+                _ => Ok(()),
+            })
+    }
+
+    /// The container with one more process in the place of its first, and only that one's changes.
+    pub fn exec(&self, mut process: Process) -> Result<Self> {
+        let mut exec = self.clone();
+        exec.spec.process = Some(process.clone());
+        exec.decision.changes = self.decision.apply(|confiner| {
+            process::confine_exec(confiner, &self.spec, &mut process)?;
+            exec.spec.process = Some(process);
+            fit_backend(confiner, self.decision.choice.backend, &mut exec.spec);
+            Ok(())
+        })?;
+        Ok(exec)
+    }
+
+    /// Holds `update` to the tier's caps. Returns the container as it is afterwards, and what was held.
+    pub fn update(&self, update: &mut Resources) -> Result<(Self, Changes)> {
+        // The rules for devices were judged at `create`, and Kubernetes sends "deny all" with a resize.
+        update.devices.clear();
+        let current = &self.spec.linux.resources;
+        let held = self
+            .decision
+            .apply(|it| limits::confine_update(it, current, update))?;
+        let mut after = self.clone();
+        after.spec.linux.resources.merge(update);
+        Ok((after, held))
+    }
 }
 
 impl Decision {
-    /// Confines a process that is to run in the container made from `spec`.
-    pub fn confine_exec(&self, spec: &Spec, exec: &mut Process) -> Result<Changes> {
-        self.apply(|confiner| process::confine_exec(confiner, spec, exec))
-    }
-
-    /// Holds the changes that `update` asks for to the tier's caps.
-    pub fn confine_update(&self, current: &Resources, update: &mut Resources) -> Result<Changes> {
-        self.apply(|confiner| limits::confine_update(confiner, current, update))
-    }
-
-    fn apply(&self, step: impl FnOnce(&mut Confiner) -> Result<()>) -> Result<Changes> {
-        let mut changes = Changes::default();
-        if let Some(rules) = &self.rules {
-            let (tier, policy_path) = (self.choice.tier, &self.policy_path);
-            step(&mut Confiner {
-                tier,
-                rules,
-                policy_path,
-                changes: &mut changes,
-            })?;
-        }
-        Ok(changes)
+    /// `trusted` has no rules, and takes no step.
+    fn apply(&self, steps: impl FnOnce(&mut Confiner) -> Result<()>) -> Result<Changes> {
+        let Some(rules) = &self.rules else {
+            return Ok(Changes::default());
+        };
+        let mut confiner = Confiner {
+            tier: self.choice.tier,
+            rules,
+            policy_path: &self.policy_path,
+            changes: Changes::default(),
+        };
+        steps(&mut confiner).map(|()| confiner.changes)
     }
 }
 
@@ -134,40 +161,63 @@ fn drop_annotations(confiner: &mut Confiner, spec: &mut Spec) {
     });
 }
 
-fn drop_labels(confiner: &mut Confiner, spec: &mut Spec) {
-    let mut labels = vec![("linux.mountLabel", &mut spec.linux.mount_label)];
-    if let Some(process) = &mut spec.process {
-        labels.push(("process.apparmorProfile", &mut process.apparmor_profile));
-        labels.push(("process.selinuxLabel", &mut process.selinux_label));
+fn fit_backend(confiner: &mut Confiner, backend: BackendKind, spec: &mut Spec) {
+    for ability in abilities::ALL.iter().filter(|it| !backend.can(it)) {
+        if let Otherwise::Remove(field, take) = ability.otherwise
+            && let Some(taken) = take(spec).filter(|taken| !taken.is_empty())
+        {
+            confiner.changed(
+                field,
+                format_args!("{taken} removed"),
+                &backend.lack_of(ability),
+            );
+        }
     }
-    for (field, label) in labels.into_iter().filter(|(_, label)| !label.is_empty()) {
-        let change = format!("{} removed", std::mem::take(label));
-        confiner.changed(
-            field,
-            change,
-            "runs on a kernel without the host's policies",
-        );
+}
+
+impl Rules {
+    /// Whether a workload on `backend` must have Landlock, on a kernel with this version of it.
+    pub fn demands_landlock(&self, backend: BackendKind, abi: u32) -> bool {
+        let is_demanded = match self.landlock {
+            LandlockRule::Required => true,
+            LandlockRule::IfAvailable => abi >= LANDLOCK_ABI,
+            LandlockRule::Off => false,
+        };
+        is_demanded && backend.can(&LANDLOCK)
     }
 }
 
 fn needs_landlock(confiner: &Confiner, backend: BackendKind, facts: &Facts) -> Result<bool> {
-    let abi = facts.landlock_abi;
-    match confiner.rules.landlock {
-        // gVisor has no Landlock, and runsc can't run under it because it mounts and pivots.
-        _ if backend == BackendKind::Runsc => Ok(false),
-        LandlockRule::Off => Ok(false),
-        _ if abi >= LANDLOCK_ABI => Ok(true),
-        LandlockRule::IfAvailable => Ok(false),
-        LandlockRule::Required => {
-            let has = if abi == 0 {
-                "has none".into()
-            } else {
-                format!("has only ABI {abi}")
-            };
-            let cause = format!("needs Landlock ABI {LANDLOCK_ABI}, and this kernel {has}");
-            let setting = confiner.setting("landlock = \"if-available\"");
-            let fix = format!("Boot Linux 5.19 or newer with landlock in lsm=, or set {setting}.");
-            Err(Error::refused(confiner.tier, cause, fix))
-        }
+    let is_demanded = confiner.rules.demands_landlock(backend, facts.landlock_abi);
+    let has = match facts.landlock_abi {
+        abi if !is_demanded || abi >= LANDLOCK_ABI => return Ok(is_demanded),
+        0 => "has none".into(),
+        abi => format!("has only ABI {abi}"),
+    };
+    let why = format!("needs Landlock ABI {LANDLOCK_ABI}, and this kernel {has}");
+    let setting = confiner.setting("landlock = \"if-available\"");
+    let fix = format!("Boot Linux 5.19 or newer with landlock in lsm=, or set {setting}.");
+    Err(Error::refused(confiner.tier, why, fix))
+}
+
+fn profiles(of_bundle: Option<Seccomp>, decision: &Decision, facts: &Facts) -> Result<Profiles> {
+    let mut profiles = Vec::new();
+    if let Some(profile) = of_bundle.filter(|profile| !profile.is_empty()) {
+        let profile = Profile::from_spec(&profile).context("linux.seccomp")?;
+        profiles.push(("the bundle".into(), profile));
     }
+    if let Some(rules) = &decision.rules {
+        profiles.push(match (&rules.seccomp_profile, decision.choice.tier) {
+            (Some(path), _) => {
+                let profile = facts.operators_profile.clone();
+                (
+                    path.display().to_string(),
+                    profile.context("seccomp_profile was not read")?,
+                )
+            }
+            (None, Tier::Untrusted) => ("seccomp/untrusted.json".into(), Profile::untrusted()?),
+            (None, _) => ("seccomp/standard.json".into(), Profile::standard()?),
+        });
+    }
+    Ok(profiles.into_iter().unzip())
 }

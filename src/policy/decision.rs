@@ -3,13 +3,12 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Choice, MicrovmSettings, Rules, RunscSettings};
 use crate::bundle::Spec;
+use crate::enforce::seccomp::Filter;
 
 /// One edit to what the caller asked for. It never holds an environment value or an argument.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Change {
     /// The field of `config.json`.
     pub field: String,
@@ -17,7 +16,7 @@ pub struct Change {
     pub reason: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Changes(pub Vec<Change>);
 
 impl Changes {
@@ -31,13 +30,12 @@ impl Changes {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Decision {
     pub choice: Choice,
     /// The tier's rules when the container was made. `trusted` has none.
     pub rules: Option<Rules>,
-    /// Whether the workload runs under Landlock, on the host's kernel or on the microVM's.
-    pub landlock: bool,
+
     /// Whether the image's passwd file is covered by a copy that has the tier's user.
     pub adds_passwd_entry: bool,
     pub runsc: RunscSettings,
@@ -47,25 +45,44 @@ pub struct Decision {
     pub relaxations: Vec<String>,
 }
 
-/// A spec that went through the policy. Nothing else can be planned, and so nothing else can run.
+/// The confinement that a spec has no field for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Layers {
+    /// Whether the workload runs under Landlock, on the host's kernel or on the microVM's.
+    pub landlock: bool,
+    /// The bundle's profile and the tier's, merged. The spec's own `seccomp` is not looked at.
+    pub filter: Option<Filter>,
+    /// Follow no link in a host path, and never loosen a flag of a bind's source.
+    pub strict: bool,
+}
+
+/// A bundle that went through the policy. It can only be read, and nothing else can be planned.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Confined {
     pub(super) spec: Spec,
     pub(super) decision: Decision,
+    pub(super) layers: Layers,
 }
 
 impl Confined {
-    #[cfg(any(test, fuzzing))]
+    /// What the policy made earlier, as it comes back from the state folder.
+    pub fn from_record(spec: Spec, decision: Decision, layers: Layers) -> Self {
+        Self {
+            spec,
+            decision,
+            layers,
+        }
+    }
+
     pub fn spec(&self) -> &Spec {
         &self.spec
     }
 
-    #[cfg(any(test, fuzzing))]
     pub fn decision(&self) -> &Decision {
         &self.decision
     }
 
-    pub fn into_parts(self) -> (Spec, Decision) {
-        (self.spec, self.decision)
+    pub fn layers(&self) -> &Layers {
+        &self.layers
     }
 }

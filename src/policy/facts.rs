@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{BackendKind, Tier};
 use crate::bundle::NamespaceKind;
+use crate::enforce::seccomp::Profile;
 
 /// A Stockade container that already exists.
 #[derive(Clone, Debug, PartialEq)]
@@ -13,7 +14,7 @@ pub struct Peer {
     pub tier: Tier,
     pub backend: BackendKind,
     /// The container that owns the guest it runs in, if that is another one.
-    pub sandbox: Option<String>,
+    pub guest_owner: Option<String>,
 }
 
 /// Whose namespace a path leads to, going by its inode.
@@ -28,8 +29,8 @@ pub enum Owner {
 #[derive(Clone, Debug, Default)]
 pub struct Joins {
     pub namespaces: BTreeMap<NamespaceKind, Owner>,
-    /// The pod sandbox that the annotations name. They can be forged, so this only ever tightens.
-    pub named_sandbox: Option<Peer>,
+    /// The first container of the pod that the annotations name. They can be forged, so this only ever tightens.
+    pub named_pod: Option<Peer>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,6 +68,12 @@ pub struct Facts {
     pub landlock_abi: u32,
     /// The CPU quota of the parent cgroup.
     pub parent_cpus: Option<f64>,
+    /// What the key `seccomp_profile` names.
+    pub operators_profile: Option<Profile>,
+    /// Where `create` writes its copy of the image's passwd file.
+    pub passwd_copy: PathBuf,
+    /// Whether the process needs that copy even though it is not root.
+    pub names_user: bool,
 }
 
 impl Facts {

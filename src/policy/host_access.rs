@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::path::Path;
 
-use super::confine::Confiner;
+use super::confiner::Confiner;
 use super::{DeviceId, Facts, Owner, host_paths};
 use crate::bundle::{DEFAULT_DEVICES, Device, DeviceRule, Mount, NamespaceKind, Spec};
 use crate::error::{Error, Result};

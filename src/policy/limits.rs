@@ -1,6 +1,6 @@
 //! A tier's caps and defaults for processes, memory and CPU.
 
-use super::confine::Confiner;
+use super::confiner::Confiner;
 use crate::bundle::{Cpu, OVERRIDING_KEYS, Resources, SWAP_KEY, Spec};
 use crate::error::{Error, Result};
 use crate::units::show_size;

@@ -1,32 +1,37 @@
-//! Tiers and the policy file. Pure: a spec and facts go in, and a confined spec comes out.
+//! Tiers and the policy file. Pure: a spec and facts go in, and a [`Confined`] comes out.
 //!
-//! To audit a tier, read the table in `rules` and the function `confine`.
+//! Only this module makes or changes one, and it records each change with its reason. Nothing that a
+//! workload controls loosens the result. To audit a tier, read `keys` and the function `confine`.
 
+pub mod abilities;
 mod choice;
 mod confine;
+mod confiner;
 mod decision;
 mod facts;
 mod file;
 mod host_access;
 mod host_paths;
+#[cfg(any(fuzzing, test))]
+pub mod invariants;
+mod keys;
 mod limits;
 mod mounts;
+mod order;
 mod process;
-#[cfg(any(fuzzing, test))]
-pub mod promises;
 #[cfg(test)]
 mod properties;
-mod rules;
-mod settings;
+mod table;
 mod tier;
+mod values;
 
 pub use choice::{Choice, Handler, TIER_ANNOTATION, choose};
-pub use confine::confine;
-pub use decision::{Change, Changes, Confined, Decision};
+pub use confine::{Profiles, confine};
+pub use decision::{Change, Changes, Confined, Decision, Layers};
 pub use facts::{DeviceId, Facts, HostFile, Joins, Owner, Peer};
+pub use file::{DEFAULT_PATH, Policy};
 pub use host_paths::{engine_socket_names, guarded_paths};
+pub use keys::*;
 pub use mounts::{MASKED_PATHS, READ_ONLY_PATHS};
 pub use process::{HOME, home_in};
-pub use rules::{LandlockRule, RootUser, Rules, Token};
-pub use settings::{Accelerator, AuditLog, DEFAULT_PATH, MicrovmSettings, Policy, RunscSettings};
 pub use tier::{BackendKind, Tier};

@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use super::confine::Confiner;
+use super::confiner::Confiner;
 use super::{Facts, Token};
 use crate::bundle::{ContainerPath, Mount, Spec};
+use crate::error::{Context, Result};
 
 const TOKEN_FOLDERS: [&str; 2] = [
     "/var/run/secrets/kubernetes.io/serviceaccount",
@@ -53,14 +54,47 @@ pub(super) fn remove_token(confiner: &mut Confiner, spec: &mut Spec) {
 
 /// Replaces each host path by the one that was checked, which has no symbolic links. The backend
 /// then follows none, so a link swapped in after the check leads nowhere.
-pub(super) fn pin_sources(spec: &mut Spec, facts: &Facts) {
-    spec.root.path = facts.real(&spec.root.path).into();
+pub(super) fn pin_sources(confiner: &mut Confiner, spec: &mut Spec, facts: &Facts) {
+    let mut pin = |field, path: &Path| {
+        let real = facts.real(path);
+        if real != path {
+            let change = format!("{} resolved to {}", path.display(), real.display());
+            confiner.changed(field, change, "follows no link after it has judged a path");
+        }
+        real.to_owned()
+    };
+    spec.root.path = pin("root.path", &spec.root.path);
     for mount in spec.mounts.iter_mut().filter(|mount| mount.is_bind()) {
-        mount.source = facts
-            .real(Path::new(&mount.source))
+        mount.source = pin("mounts", Path::new(&mount.source))
             .to_string_lossy()
             .into();
     }
+}
+
+/// Covers the image's passwd file by a copy with the tier's user, unless the bundle mounts its own.
+/// Returns whether it did.
+pub(super) fn cover_passwd(
+    confiner: &mut Confiner,
+    spec: &mut Spec,
+    facts: &Facts,
+) -> Result<bool> {
+    let source = facts
+        .passwd_copy
+        .to_str()
+        .context("the state folder's name is not UTF-8")?;
+    let options = ["bind", "ro", "nosuid", "nodev", "noexec"];
+    let copy = Mount::new("/etc/passwd", "bind", source, &options);
+    let covers = |mount: &Mount| copy.destination.is_within(mount.destination.as_str());
+    if spec.mounts.iter().any(covers) {
+        return Ok(false);
+    }
+    spec.mounts.insert(0, copy);
+    confiner.changed(
+        "mounts",
+        "/etc/passwd covered by a copy",
+        "gives its user a name",
+    );
+    Ok(true)
 }
 
 /// A plain `ro` leaves the mounts beneath a bind writable: those that it has, and those that the

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::confine::Confiner;
+use super::confiner::Confiner;
 use super::{Facts, RootUser};
 use crate::bundle::{ContainerPath, IdMapping, Mount, NamespaceKind, Process, Spec, User};
 use crate::error::{Error, Result};
@@ -53,20 +53,7 @@ pub(super) fn confine_init(
         point_home(confiner, spec, &mut process);
     }
     spec.process = Some(process);
-    let passwd = ContainerPath::new("/etc/passwd");
-    let adds_entry = moves_in
-        && !spec
-            .mounts
-            .iter()
-            .any(|mount| passwd.is_within(mount.destination.as_str()));
-    if adds_entry {
-        confiner.changed(
-            "mounts",
-            "/etc/passwd covered by a copy",
-            "gives its user a name",
-        );
-    }
-    Ok(adds_entry)
+    Ok(moves_in)
 }
 
 pub(super) fn confine_exec(confiner: &mut Confiner, spec: &Spec, exec: &mut Process) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Seeded property tests: whatever a workload asks for, the policy keeps its `promises`.
+//! Seeded property tests: whatever a workload asks for, the policy keeps its `invariants`.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
 use crate::bundle::{
-    Capabilities, IdMapping, Mount, Namespace, NamespaceKind, Process, Resources, Spec,
+    Capabilities, IdMapping, Mount, Namespace, NamespaceKind, Process, Resources, Rlimit, Spec,
 };
 
 fn word(words: &'static [&'static str]) -> impl Strategy<Value = String> {
@@ -56,9 +56,12 @@ prop_compose! {
         ids in (id(), id(), vec(id(), 0..3)),
         sets in option::of([capabilities(), capabilities(), capabilities(), capabilities(), capabilities()]),
         no_new_privileges in any::<bool>(),
+        selinux_label in word(&["", "label"]),
+        rlimits in vec(word(&["RLIMIT_NICE", "RLIMIT_NOFILE"]), 0..2),
         env in vec(word(&["HOME=/root", "HOME=/data/me", "HOME=", "A=b"]), 0..3),
     ) -> Process {
-        let mut it = Process { no_new_privileges, env, ..Process::default() };
+        let mut it = Process { no_new_privileges, env, selinux_label, ..Process::default() };
+        it.rlimits = rlimits.into_iter().map(|kind| Rlimit { kind, soft: 1, hard: 1 }).collect();
         (it.user.uid, it.user.gid, it.user.additional_gids) = ids;
         it.capabilities = sets.map(|[bounding, effective, inheritable, permitted, ambient]| {
             Capabilities { bounding, effective, inheritable, permitted, ambient }
@@ -166,7 +169,7 @@ fn confined(spec: Spec, handler: &Handler, policy: &Policy) -> Option<Confined> 
         ..Facts::default()
     };
     let choice = choose(policy, handler, &spec, &facts.joins).unwrap();
-    promises::confine(spec, &choice, policy, &facts)
+    invariants::confine(spec, &choice, policy, &facts)
 }
 
 /// Refusals are discarded, and too many of them fail the test.
@@ -201,7 +204,7 @@ proptest! {
             choose(&policy, &handler, &spec, &Joins::default()).unwrap()
         };
         let (plain, annotated) = (choose(BTreeMap::new()), choose(annotations));
-        prop_assert!(annotated.tier >= plain.tier && plain.tier >= policy.minimum_tier);
+        prop_assert!(annotated.tier >= plain.tier && plain.tier >= policy.node.minimum_tier);
         let is_raised_to_a_guest = annotated.tier == Tier::Untrusted && plain.tier < Tier::Untrusted;
         let expected = if is_raised_to_a_guest { BackendKind::Runsc } else { plain.backend };
         prop_assert_eq!(annotated.backend, expected);
@@ -209,14 +212,11 @@ proptest! {
 
     #[test]
     fn no_exec_loosens_a_tier(container in container(), process in process()) {
-        prop_assume!(promises::exec(&container, process).is_some());
+        prop_assume!(invariants::exec(&container, process).is_some());
     }
 
     #[test]
     fn no_series_of_updates_loosens_a_tier(container in container(), updates in vec(resources(), 1..5)) {
-        let mut current = container.spec().linux.resources.clone();
-        for changes in updates {
-            promises::update(&container, &mut current, changes);
-        }
+        updates.into_iter().fold(container, invariants::update);
     }
 }

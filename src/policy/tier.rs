@@ -58,11 +58,6 @@ pub enum BackendKind {
 }
 
 impl BackendKind {
-    /// Whether the workload runs on a kernel other than the host's.
-    pub fn is_guest(self) -> bool {
-        self != Self::Native
-    }
-
     pub fn name(self) -> &'static str {
         match self {
             Self::Native => "native",

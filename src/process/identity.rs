@@ -8,18 +8,17 @@ use std::time::Duration;
 use nix::unistd::Pid;
 use rustix::io::Errno;
 use rustix::process::PidfdFlags;
-use serde::{Deserialize, Serialize};
 
 use crate::error::{Cause, Context, Result};
 use crate::{poll, sys};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ProcessId {
     pub pid: i32,
     /// In clock ticks since the boot.
-    start_time: u64,
+    pub start_time: u64,
     /// A state folder on a disk survives a reboot, after which both numbers come round again.
-    boot: String,
+    pub boot: String,
 }
 
 /// A handle to one process. A signal sent through it can reach no other.

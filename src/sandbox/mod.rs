@@ -1,29 +1,30 @@
-//! The throw-away sandbox of `stockade do`: a bundle made up on the spot. It goes through the same
-//! policy and backends as any other.
+//! A sandbox: a container whose bundle is made up on the spot from a [`Request`].
+//!
+//! `do` and `doctor` both make theirs here. It goes through the same policy and backends as any
+//! other container, dies with the command that made it, and leaves nothing behind.
 
 pub mod init;
 mod skeleton;
+mod spec;
 mod volume;
 
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use nix::unistd::Pid;
 
-pub use skeleton::Skeleton;
+use skeleton::Skeleton;
 pub use volume::Volume;
 
-use crate::bundle::{
-    ContainerPath, IdMapping, Mount, Namespace, NamespaceKind, OCI_VERSION, Process, Spec, User,
-};
-use crate::enforce::rootfs::Root;
+use crate::bundle::{Bundle, ContainerPath, Spec};
+use crate::container::{self, Attach, Create, Outcome, Runtime};
 use crate::error::{Context, Result};
-use crate::host;
-use crate::policy::{HOME, MASKED_PATHS, READ_ONLY_PATHS, Rules};
+use crate::policy::{self, Joins, Policy};
+use crate::store::RunOptions;
 
-pub const HOSTNAME: &str = "sandbox";
-const WORKING_FOLDER: &str = "/work";
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// In the state folder.
+const ROOT: &str = "rootfs";
+const HOSTNAME: &str = "sandbox";
 
 /// On the tmpfs at `/dev`, so that no root filesystem needs a place for it.
 pub const INIT: &str = "/dev/init";
@@ -35,12 +36,24 @@ pub fn new_id(prefix: &str) -> String {
 }
 
 /// The process that made an id with [`new_id`].
-pub fn caller_of(id: &str) -> Option<Pid> {
+fn caller_of(id: &str) -> Option<Pid> {
     let pid = id.split('-').nth(1)?.parse().ok().filter(|&pid| pid > 0)?;
     Some(Pid::from_raw(pid))
 }
 
-pub struct Sandbox {
+/// What a sandbox has as its root.
+#[derive(Default)]
+pub enum Base {
+    /// Nothing but its init.
+    #[default]
+    Empty,
+    HostPrograms,
+    Folder(PathBuf),
+}
+
+#[derive(Default)]
+pub struct Request {
+    pub base: Base,
     pub command: Vec<String>,
     pub terminal: bool,
     pub volumes: Vec<Volume>,
@@ -48,148 +61,62 @@ pub struct Sandbox {
     pub workdir: Option<ContainerPath>,
     pub memory: Option<u64>,
     pub pids: Option<u32>,
+    pub timeout: Option<Duration>,
 }
 
-impl Sandbox {
-    /// `root` is the root filesystem, and `system` the mounts that give it the host's programs.
-    /// `rules` are those of the tier that it will run in.
-    pub fn spec(&self, root: PathBuf, system: Vec<Mount>, rules: Option<&Rules>) -> Result<Spec> {
-        let (uid, gid) = rules.map_or((0, 0), |rules| rules.user);
-        let cwd = self
-            .workdir
-            .clone()
-            .unwrap_or_else(|| ContainerPath::new(WORKING_FOLDER));
-        let mut spec = Spec {
-            oci_version: OCI_VERSION.into(),
-            hostname: HOSTNAME.into(),
-            ..Spec::default()
-        };
-        spec.mounts = self.mounts(&root, system, &cwd, (uid, gid))?;
-        spec.root.path = root;
-        spec.root.readonly = true;
-
-        let launcher = [INIT, init::COMMAND, "--"].map(String::from);
-        let mut env = vec![
-            format!("PATH={PATH}"),
-            format!("HOME={HOME}"),
-            "LANG=C.UTF-8".into(),
-        ];
-        env.extend(self.terminal.then(|| "TERM=xterm".into()));
-        spec.process = Some(Process {
-            terminal: self.terminal,
-            user: User {
-                uid,
-                gid,
-                ..User::default()
-            },
-            args: launcher
-                .into_iter()
-                .chain(self.command.iter().cloned())
-                .collect(),
-            env: env.into_iter().chain(self.env.iter().cloned()).collect(),
-            cwd: cwd.to_string(),
-            no_new_privileges: true,
-            ..Process::default()
-        });
-
-        use NamespaceKind::{Cgroup, Ipc, Network, Pid, Uts};
-        let linux = &mut spec.linux;
-        linux.namespaces = [NamespaceKind::Mount, Pid, Network, Ipc, Uts, Cgroup]
-            .map(Namespace::new)
-            .into();
-        if !nix::unistd::geteuid().is_root() {
-            let own = |container_id, host_id| {
-                vec![IdMapping {
-                    container_id,
-                    host_id,
-                    size: 1,
-                }]
-            };
-            linux.namespaces.push(Namespace::new(NamespaceKind::User));
-            linux.uid_mappings = own(uid, nix::unistd::geteuid().as_raw());
-            linux.gid_mappings = own(gid, nix::unistd::getegid().as_raw());
-        }
-        linux.masked_paths = MASKED_PATHS.map(ContainerPath::new).into();
-        linux.readonly_paths = READ_ONLY_PATHS.map(ContainerPath::new).into();
-        linux.resources.pids.limit = self.pids.map(i64::from);
-        linux.resources.memory.limit = self.memory.map(|bytes| bytes as i64);
-        linux.resources.memory.swap = linux.resources.memory.limit;
-        Ok(spec)
-    }
-
-    fn mounts(
+impl Request {
+    /// `adjust` may change the bundle before the policy sees it.
+    pub fn run(
         &self,
-        root: &Path,
-        system: Vec<Mount>,
-        cwd: &ContainerPath,
-        user: (u32, u32),
-    ) -> Result<Vec<Mount>> {
-        let binary = host::own_binary()?;
-        let binary = binary
-            .to_str()
-            .context("the path of Stockade's binary is not UTF-8")?;
-        let (uid, gid) = (format!("uid={}", user.0), format!("gid={}", user.1));
-        let own = |at: &str| {
-            Mount::new(
-                at,
-                "tmpfs",
-                "tmpfs",
-                &["nosuid", "nodev", "mode=755", &uid, &gid],
-            )
+        runtime: &Runtime,
+        policy: &Policy,
+        id: &str,
+        adjust: impl FnOnce(&mut Spec),
+    ) -> Result<Outcome> {
+        container::sweep(&runtime.store, caller_of);
+        // An error here comes up again in the decision itself, which records it.
+        let choice = policy::choose(
+            policy,
+            &runtime.handler,
+            &Spec::default(),
+            &Joins::default(),
+        );
+        let rules = choice.ok().and_then(|choice| policy.rules(choice.tier));
+        let path = runtime.store.real_path(id)?;
+        let (root, skeleton) = match &self.base {
+            Base::Empty => (path.join(ROOT), Some(Skeleton::default())),
+            Base::HostPrograms => (path.join(ROOT), Some(Skeleton::survey())),
+            Base::Folder(root) => {
+                let real = root.canonicalize();
+                (
+                    real.with_context(|| format!("--rootfs {}", root.display()))?,
+                    None,
+                )
+            }
         };
-        let shared = |at: &str| Mount::new(at, "tmpfs", "tmpfs", &["nosuid", "nodev", "mode=1777"]);
-        let mut mounts = vec![
-            Mount::new("/proc", "proc", "proc", &["nosuid", "nodev", "noexec"]),
-            Mount::new("/dev", "tmpfs", "tmpfs", &["nosuid", "mode=755", "size=1m"]),
-            Mount::new(
-                "/dev/pts",
-                "devpts",
-                "devpts",
-                &[
-                    "nosuid",
-                    "noexec",
-                    "newinstance",
-                    "ptmxmode=0666",
-                    "mode=0620",
-                ],
-            ),
-            shared("/dev/shm"),
-            Mount::new(INIT, "bind", binary, &["bind", "ro", "nosuid", "nodev"]),
-            Mount::new(
-                "/sys",
-                "sysfs",
-                "sysfs",
-                &["ro", "nosuid", "nodev", "noexec"],
-            ),
-            shared("/tmp"),
-            own(HOME),
-        ];
-        mounts.extend(system);
-        mounts.extend(self.volumes.iter().map(Volume::mount));
-        let above = mounts
-            .iter()
-            .filter(|mount| cwd.is_within(mount.destination.as_str()));
-        let is_new = match above.max_by_key(|mount| mount.destination.as_str().len()) {
-            Some(mount) => mount.kind == "tmpfs" && mount.destination != *cwd,
-            None if self.workdir.is_none() => true,
-            // The default root is not built yet.
-            None => match Root::at(root) {
-                Ok(root) => root.find(cwd)?.is_none(),
-                Err(_) => !Skeleton::will_have(cwd),
+        let system = skeleton.iter().flat_map(|it| it.mounts.clone()).collect();
+        let mut spec = self.spec(root, system, rules)?;
+        adjust(&mut spec);
+        let build = |folder: &Path| {
+            skeleton
+                .iter()
+                .try_for_each(|it| it.build(&folder.join(ROOT)))
+        };
+        let request = Create {
+            runtime,
+            policy,
+            id,
+            bundle: Bundle { spec, path },
+            options: RunOptions {
+                dies_with_caller: true,
+                reports_exec_failure: true,
+                builds_root: skeleton.is_some(),
+                names_user: true,
+                ..RunOptions::default()
             },
+            attach: Attach::default(),
+            furnish: &build,
         };
-        if is_new {
-            mounts.push(own(cwd.as_str()));
-        }
-        // Runtimes such as the JVM size themselves by the limits that they find here.
-        mounts.push(Mount::new(
-            "/sys/fs/cgroup",
-            "cgroup",
-            "cgroup",
-            &["ro", "nosuid", "nodev", "noexec"],
-        ));
-        // A mount comes after those above it, and of two at one place the volume is on top.
-        mounts.sort_by_key(|mount| mount.destination.as_str().matches('/').count());
-        Ok(mounts)
+        container::run(request, false, self.timeout)
     }
 }

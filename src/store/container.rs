@@ -6,6 +6,7 @@ use std::io::Write;
 use nix::unistd::Pid;
 use rustix::fs::{Mode, OFlags};
 
+use super::format::{self, Mirror};
 use super::{Folder, Record, Store};
 use crate::error::{Cause, Context, Result};
 use crate::hooks::Subject;
@@ -25,12 +26,21 @@ pub struct Container {
 impl Folder {
     /// The container's first process or its monitor, as recorded. It may have exited.
     pub fn init(&self) -> Result<Option<ProcessId>> {
+        self.process(INIT)
+    }
+
+    /// The process that the file `name` records.
+    pub fn process(&self, name: &str) -> Result<Option<ProcessId>> {
         // Until its one write has happened the file is empty, and the process has not run.
-        let bytes = self.read(INIT)?.filter(|bytes| !bytes.is_empty());
-        let parsed = bytes
-            .map(|bytes| serde_json::from_slice(&bytes))
-            .transpose();
-        parsed.with_context(|| format!("{} is damaged", self.path().join(INIT).display()))
+        let bytes = self.read(name)?.filter(|bytes| !bytes.is_empty());
+        let parsed = bytes.map(|bytes| serde_json::from_slice::<format::ProcessId>(&bytes));
+        let parsed = parsed.transpose().map(Mirror::back);
+        parsed.with_context(|| format!("{} is damaged", self.path().join(name).display()))
+    }
+
+    pub fn set_process(&self, name: &str, pid: Pid) -> Result<()> {
+        let stored = format::ProcessId::of(&ProcessId::of(pid)?);
+        self.write(name, &serde_json::to_vec(&stored)?, 0o600)
     }
 
     /// That process, while it lives.
@@ -68,16 +78,13 @@ impl Container {
 
     /// Call it with the lock held.
     pub fn save(&self) -> Result<()> {
-        self.folder.replace(
-            RECORD,
-            &serde_json::to_vec(&self.record).context("encode the state")?,
-        )
+        self.folder.replace(RECORD, &self.record.encode()?)
     }
 
     /// Records the first process, or the monitor. Do it before that process may pass its gate.
     pub fn set_init(&self, pid: Pid) -> Result<()> {
-        self.folder
-            .write(INIT, &serde_json::to_vec(&ProcessId::of(pid)?)?, 0o600)
+        self.folder.set_process(INIT, pid)?;
+        self.record.join_resctrl(pid)
     }
 
     /// Fails with the words that engines look for if the container has stopped.
@@ -85,27 +92,24 @@ impl Container {
         Ok(self.folder.running()?.ok_or(Cause::NotRunning(None))?)
     }
 
-    /// The container whose guest this one runs in, if it is another's.
-    pub fn sandbox(&self) -> Result<Option<Self>> {
-        let store = Store::new(
+    /// The store that it is in.
+    pub fn store(&self) -> Result<Store> {
+        Store::new(
             self.folder
                 .path()
                 .parent()
                 .context("the state has no root")?,
-        )?;
-        self.record
-            .decision
-            .choice
-            .sandbox
-            .as_deref()
-            .map(|id| store.get(id))
-            .transpose()
+        )
+    }
+
+    /// The container whose guest this one runs in, if it is another's.
+    pub fn guest_owner(&self) -> Result<Option<Self>> {
+        let owner = self.record.choice().guest_owner.as_deref();
+        owner.map(|id| self.store()?.get(id)).transpose()
     }
 
     pub fn hooks(&self) -> Subject<'_> {
-        let Record {
-            id, bundle, spec, ..
-        } = &self.record;
+        let (Record { id, bundle, .. }, spec) = (&self.record, self.record.spec());
         Subject {
             id,
             bundle,
@@ -115,12 +119,12 @@ impl Container {
     }
 
     pub fn as_peer(&self) -> Peer {
-        let choice = &self.record.decision.choice;
+        let choice = self.record.choice();
         Peer {
             id: self.record.id.clone(),
             tier: choice.tier,
             backend: choice.backend,
-            sandbox: choice.sandbox.clone(),
+            guest_owner: choice.guest_owner.clone(),
         }
     }
 }

@@ -42,15 +42,6 @@ impl Folder {
         })
     }
 
-    /// Its path with no symbolic link in it.
-    pub fn real_path(&self) -> Result<PathBuf> {
-        let link = format!(
-            "/proc/self/fd/{}",
-            std::os::fd::AsRawFd::as_raw_fd(&self.fd)
-        );
-        std::fs::read_link(link).with_context(|| format!("resolve {}", self.path.display()))
-    }
-
     /// Waits for the lock. Returns false if the folder has been deleted meanwhile.
     pub fn lock(&self) -> Result<bool> {
         let failed = || format!("lock {}", self.path.display());

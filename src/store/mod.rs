@@ -12,6 +12,8 @@
 
 mod container;
 mod folder;
+pub mod format;
+mod mirror;
 mod record;
 
 use std::fs::{self, DirBuilder};
@@ -21,7 +23,7 @@ use std::path::{Path, PathBuf};
 
 pub use container::Container;
 pub use folder::Folder;
-pub use record::{FORMAT, Record, RunOptions};
+pub use record::{Record, RunOptions};
 
 use crate::error::{Cause, Context, Result, ensure};
 
@@ -52,13 +54,19 @@ impl Store {
         Ok(self.root.join(id))
     }
 
-    /// Like `path`, with no symbolic link in it. It makes the root if need be.
+    /// Like `path`, with no symbolic link in it.
     pub fn real_path(&self, id: &str) -> Result<PathBuf> {
-        let root = make_folder(&self.root, true).and_then(|()| self.root.canonicalize());
-        Self {
-            root: root.with_context(|| format!("make the state folder {}", self.root.display()))?,
-        }
-        .path(id)
+        let path = self.path(id)?;
+        let resolve = |known: &Path| {
+            Some(
+                known
+                    .canonicalize()
+                    .ok()?
+                    .join(path.strip_prefix(known).ok()?),
+            )
+        };
+        let real = self.root.ancestors().find_map(resolve);
+        real.with_context(|| format!("find the state folder {}", self.root.display()))
     }
 
     /// Claims an id, and returns its folder locked.

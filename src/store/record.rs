@@ -1,32 +1,24 @@
 //! What `create` decided. Later commands work from this alone, and never read `config.json` again.
-//!
-//! Every later release must open it. A new field needs `#[serde(default)]`, and any other change to
-//! a type in here needs a new format number and a migration.
 
+use std::borrow::Cow;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
+use super::format::{self, Mirror, VERSION};
 use crate::bundle::Spec;
 use crate::enforce::cgroup::Cgroup;
 use crate::enforce::resctrl;
-use crate::error::{Context, Result, ensure};
-use crate::plan::Layers;
-use crate::policy::Decision;
+use crate::error::{Context, Result, bail};
+use crate::policy::{Changes, Choice, Confined, Decision};
 
-pub const FORMAT: u32 = 1;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Record {
-    pub format: u32,
     pub id: String,
     pub bundle: PathBuf,
     pub created: SystemTime,
-    /// As confined. Its seccomp profile has become the filter in `layers`.
-    pub spec: Spec,
-    pub decision: Decision,
-    pub layers: Layers,
+    pub confined: Confined,
     pub cgroup: Cgroup,
     pub resctrl: Option<resctrl::Group>,
     pub options: RunOptions,
@@ -34,34 +26,114 @@ pub struct Record {
     pub audit_log: Option<PathBuf>,
 }
 
-/// The flags of `create` that change how a container runs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+/// How a container is to be made, beyond its bundle.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct RunOptions {
     pub no_pivot: bool,
     pub no_new_keyring: bool,
-    /// Made by `stockade do`: it dies with the command that made it.
-    pub throw_away: bool,
+    /// Should its caller be killed, the next sandbox removes what is left.
+    pub dies_with_caller: bool,
+    // The rest matter only to `create`, and are not stored.
+    /// A failed `execve` is the caller's error, rather than the container's status.
+    pub reports_exec_failure: bool,
+    /// The root does not exist yet, and is built in the state folder.
+    pub builds_root: bool,
+    /// In a confined tier, its user gets a passwd entry even if it was never root.
+    pub names_user: bool,
 }
 
 impl Record {
+    pub fn spec(&self) -> &Spec {
+        self.confined.spec()
+    }
+
+    pub fn decision(&self) -> &Decision {
+        self.confined.decision()
+    }
+
+    pub fn choice(&self) -> &Choice {
+        &self.decision().choice
+    }
+
     pub fn max_lifetime(&self) -> Option<Duration> {
-        self.decision.rules.as_ref()?.max_lifetime
+        self.decision().rules.as_ref()?.max_lifetime
+    }
+
+    /// Puts a process in the container's class of service, if it has one.
+    pub fn join_resctrl(&self, pid: nix::unistd::Pid) -> Result<()> {
+        self.resctrl.iter().try_for_each(|group| group.join(pid))
+    }
+
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        let (decision, options) = (self.decision(), self.options);
+        let state = format::State {
+            format: VERSION,
+            id: self.id.clone(),
+            bundle: self.bundle.clone(),
+            created: self.created,
+            spec: Cow::Borrowed(self.spec()),
+            decision: format::Decision {
+                choice: Mirror::of(&decision.choice),
+                rules: decision.rules.clone(),
+                landlock: self.confined.layers().landlock,
+                adds_passwd_entry: decision.adds_passwd_entry,
+                runsc: decision.runsc.clone(),
+                microvm: decision.microvm.clone(),
+                policy_path: decision.policy_path.clone(),
+                changes: Mirror::of(&decision.changes.0),
+                relaxations: decision.relaxations.clone(),
+            },
+            layers: Mirror::of(self.confined.layers()),
+            cgroup: Mirror::of(&self.cgroup),
+            resctrl: Mirror::of(&self.resctrl),
+            options: format::Options {
+                no_pivot: options.no_pivot,
+                no_new_keyring: options.no_new_keyring,
+                throw_away: options.dies_with_caller,
+            },
+            audit_log: self.audit_log.clone(),
+        };
+        serde_json::to_vec(&state).context("encode the state")
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let parsed = serde_json::from_slice::<Self>(bytes);
-        let format = parsed
-            .as_ref()
-            .map(|record| record.format)
-            .ok()
-            .or_else(|| Self::format_of(bytes));
-        ensure!(
-            format.is_none_or(|format| format <= FORMAT),
-            "its format, {}, is newer than this Stockade knows ({FORMAT}). Use the release that made it",
-            format.unwrap_or_default()
-        );
-        parsed.context("it is damaged")
+        let parsed = serde_json::from_slice::<format::State>(bytes);
+        let version = parsed.as_ref().map(|state| state.format).ok();
+        if let Some(newer) = version
+            .or_else(|| Self::format_of(bytes))
+            .filter(|&it| it > VERSION)
+        {
+            bail!(
+                "its format, {newer}, is newer than this Stockade knows ({VERSION}). Use the release that made it"
+            );
+        }
+        let state = parsed.context("it is damaged")?;
+        let (stored, options) = (state.decision, state.options);
+        let decision = Decision {
+            choice: stored.choice.back(),
+            rules: stored.rules,
+            adds_passwd_entry: stored.adds_passwd_entry,
+            runsc: stored.runsc,
+            microvm: stored.microvm,
+            policy_path: stored.policy_path,
+            changes: Changes(stored.changes.back()),
+            relaxations: stored.relaxations,
+        };
+        Ok(Self {
+            id: state.id,
+            bundle: state.bundle,
+            created: state.created,
+            confined: Confined::from_record(state.spec.into_owned(), decision, state.layers.back()),
+            cgroup: state.cgroup.back(),
+            resctrl: state.resctrl.back(),
+            options: RunOptions {
+                no_pivot: options.no_pivot,
+                no_new_keyring: options.no_new_keyring,
+                dies_with_caller: options.throw_away,
+                ..RunOptions::default()
+            },
+            audit_log: state.audit_log,
+        })
     }
 
     /// The format that a record says it has, even if nothing else in it can be understood.
@@ -70,36 +142,17 @@ impl Record {
         struct Head {
             format: u32,
         }
-        serde_json::from_slice::<Head>(bytes)
-            .ok()
-            .map(|head| head.format)
+        Some(serde_json::from_slice::<Head>(bytes).ok()?.format)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use serde_json::Value;
-
-    use super::*;
-
-    fn assert_holds(now: &Value, stored: &Value, place: &str) {
-        match stored {
-            Value::Object(fields) => (fields.iter())
-                .for_each(|(key, it)| assert_holds(&now[key], it, &format!("{place}.{key}"))),
-            Value::Array(items) => (items.iter().enumerate())
-                .for_each(|(index, it)| assert_holds(&now[index], it, place)),
-            _ => assert_eq!(now, stored, "{place}"),
-        }
-    }
-
-    /// A field that has a default would otherwise be lost without an error if it were renamed.
-    #[test]
-    fn nothing_in_a_record_of_the_first_format_is_lost_in_reading_it() {
-        for backend in ["native", "runsc", "microvm"] {
-            let fixtures = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/1");
-            let bytes = std::fs::read(format!("{fixtures}/{backend}/state.json")).unwrap();
-            let now = serde_json::to_value(Record::parse(&bytes).unwrap()).unwrap();
-            assert_holds(&now, &serde_json::from_slice(&bytes).unwrap(), backend);
-        }
+/// A field that has a default would otherwise be lost without an error if it were renamed.
+#[test]
+fn nothing_in_a_record_of_the_first_format_is_lost_in_reading_it() {
+    for backend in ["native", "runsc", "microvm"] {
+        let fixtures = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/1");
+        let stored = std::fs::read(format!("{fixtures}/{backend}/state.json")).unwrap();
+        let again = Record::parse(&stored).unwrap().encode().unwrap();
+        assert_eq!(str::from_utf8(&again), str::from_utf8(&stored));
     }
 }

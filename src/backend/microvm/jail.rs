@@ -12,7 +12,8 @@ use crate::backend::native::{Launch, Placing};
 use crate::bundle::{Mount, Namespace, NamespaceKind, Process, Root, Spec};
 use crate::error::{Context, Result};
 use crate::gate::Gate;
-use crate::plan::{Layers, Plan};
+use crate::plan::Plan;
+use crate::policy::Layers;
 use crate::process::Running;
 
 /// The user of QEMU. No workload of a confined tier has this id by default.
@@ -78,7 +79,7 @@ pub fn run(
         Some(console.writer()?),
         Some(console.writer()?),
     ];
-    let plan = Plan::new(spec, layers)?;
+    let plan = Plan::unjudged(spec, layers)?;
     let (gate, starter) = Gate::direct()?;
     let spawned = Launch::new(&plan, Placing::Inherit).spawn(
         Io {

@@ -31,6 +31,7 @@ use crate::policy::Accelerator;
 use crate::process::{ProcessId, Running};
 use crate::socket;
 use crate::store::Container;
+use crate::store::format::{self, Mirror, mirror};
 
 const FOLDER: &str = "vm";
 const FACTS: &str = "machine.json";
@@ -42,9 +43,11 @@ const EXPORT_SOCKET: &str = "export.sock";
 pub struct Facts {
     /// The version of the protocol that its relay and its guest speak, and of this file.
     protocol: u32,
-    pub size: Size,
-    pub virtiofsd: ProcessId,
+    pub size: StoredSize,
+    pub virtiofsd: format::ProcessId,
 }
+
+mirror! { StoredSize for Size { memory: u64, initramfs: u64, cpus: usize } }
 
 pub struct Machine {
     folder: PathBuf,
@@ -54,7 +57,7 @@ pub struct Machine {
 
 impl Machine {
     pub fn owned_by(owner: &Container) -> Self {
-        let seconds = match owner.record.decision.microvm.accelerator {
+        let seconds = match owner.record.decision().microvm.accelerator {
             Accelerator::Kvm => 30,
             Accelerator::Tcg => 180,
         };
@@ -67,7 +70,7 @@ impl Machine {
     /// The VM that a container runs in.
     pub fn of(container: &Container) -> Result<Self> {
         Ok(Self::owned_by(
-            container.sandbox()?.as_ref().unwrap_or(container),
+            container.guest_owner()?.as_ref().unwrap_or(container),
         ))
     }
 
@@ -90,18 +93,18 @@ impl Machine {
         .context("start virtiofsd")?;
         let facts = Facts {
             protocol: greeting::VERSION,
-            size,
-            virtiofsd: ProcessId::of(virtiofsd.pid)?,
+            size: Mirror::of(&size),
+            virtiofsd: Mirror::of(&ProcessId::of(virtiofsd.pid)?),
         };
         fs::write(self.folder.join(FACTS), serde_json::to_vec(&facts)?)
             .context("record the microVM")?;
 
         let (link, far_end) = UnixStream::pair().context("make the link")?;
-        let decision = &owner.record.decision;
+        let decision = owner.record.decision();
         let qemu = Qemu {
             settings: &decision.microvm,
             size,
-            landlock: decision.landlock,
+            landlock: owner.record.confined.layers().landlock,
             link: far_end.into(),
             export: export.into(),
             taps: network::make_taps()?,

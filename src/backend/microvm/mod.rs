@@ -45,7 +45,8 @@ use crate::error::{Context, Error, Result, bail, ensure};
 use crate::gate::{Gate, Starter};
 use crate::plan::Plan;
 use crate::policy::{Accelerator, Decision};
-use crate::store::{Container, Record};
+use crate::store::Container;
+use crate::store::format::Mirror;
 use crate::units::show_size;
 use crate::{host, log};
 
@@ -94,17 +95,12 @@ impl Backend for Microvm {
         })
     }
 
-    fn admit(&self, record: &Record, _plan: &Plan) -> Result<()> {
-        translate::check(record)
-    }
-
     fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
         let record = &container.record;
-        self.admit(record, plan)?;
+
         let vm = record
-            .decision
-            .choice
-            .sandbox
+            .choice()
+            .guest_owner
             .is_none()
             .then(|| Size::of(record))
             .transpose()?;
@@ -119,7 +115,7 @@ impl Backend for Microvm {
             &exec,
             io,
             gate,
-            &mut Remote::new(container, Role::Exec(exec.process))?,
+            &mut Remote::new(container, Role::Exec(exec.confined))?,
         )
     }
 
@@ -166,11 +162,11 @@ impl Backend for Microvm {
             show_size(asked),
             show_size(booted)
         );
-        tell(container, |id| Request::Update {
-            id,
-            changes: Box::new(size::for_guest(changes)),
-        })?;
-        record.cgroup.update(&size::for_host(record, changes))
+        // The guest's cgroup puts its own values back if it fails.
+        record.cgroup.update(&size::for_host(record, changes), || {
+            let changes = Box::new(size::for_guest(changes));
+            tell(container, |id| Request::Update { id, changes })
+        })
     }
 
     fn stats(&self, container: &Container) -> Result<Stats> {
@@ -184,10 +180,14 @@ impl Backend for Microvm {
 
     fn host_limits(&self, container: &Container) -> Result<Resources> {
         let record = &container.record;
-        let is_owner = record.decision.choice.sandbox.is_none();
+        let is_owner = record.choice().guest_owner.is_none();
         let vm = is_owner.then(|| Machine::owned_by(container).facts());
-        let vm = vm.transpose()?.map(|facts| facts.size);
-        Ok(size::host_cgroup(record, &record.spec.linux.resources, vm))
+        let vm = vm.transpose()?.map(|facts| facts.size.back());
+        Ok(size::host_cgroup(
+            record,
+            &record.spec().linux.resources,
+            vm,
+        ))
     }
 
     fn guest_program(&self) -> Option<&'static str> {
@@ -195,7 +195,7 @@ impl Backend for Microvm {
     }
 
     fn destroy(&self, container: &Container) -> Result<()> {
-        match container.sandbox() {
+        match container.guest_owner() {
             Ok(None) => give_back_network(container),
             Ok(Some(sandbox)) => leave(container, &sandbox),
             // The VM went with its sandbox, and the export with the sandbox's folder.
@@ -229,7 +229,7 @@ fn leave(container: &Container, sandbox: &Container) -> Result<()> {
 
 /// A network namespace that the engine made outlives the VM, and may be used again.
 fn give_back_network(container: &Container) -> Result<()> {
-    let namespace = container.record.spec.namespace(NamespaceKind::Network);
+    let namespace = container.record.spec().namespace(NamespaceKind::Network);
     let path = namespace
         .and_then(|namespace| namespace.joined())
         .filter(|_| container.folder.has(TOOK_NETWORK));

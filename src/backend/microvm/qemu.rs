@@ -11,8 +11,7 @@ use super::{image, jail, network};
 use crate::bundle::{ContainerPath, Device, Process, User};
 use crate::enforce::seccomp::{Filter, Profile};
 use crate::error::{Context, Result};
-use crate::plan::Layers;
-use crate::policy::{Accelerator, MicrovmSettings};
+use crate::policy::{Accelerator, Layers, MicrovmSettings};
 use crate::process::Running;
 
 pub const PLACES: [&str; 2] = [

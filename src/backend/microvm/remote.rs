@@ -12,12 +12,14 @@ use super::session::Session;
 use super::size::{self, Size};
 use super::{TOOK_NETWORK, network, translate};
 use crate::backend::monitor::{Guest, Stdio};
-use crate::bundle::{ConsoleSize, NamespaceKind, Process};
+use crate::bundle::{ConsoleSize, NamespaceKind};
 use crate::error::{Context, Error, Result, bail};
 use crate::input::MIB;
 use crate::log;
+use crate::policy::Confined;
 use crate::process::{Helper, KILLED, Running, helpers};
 use crate::store::Container;
+use crate::store::format::Mirror;
 
 #[derive(Clone, Copy)]
 pub enum Role<'a> {
@@ -25,7 +27,7 @@ pub enum Role<'a> {
     Owner(Size),
     /// The first process of a container in another's VM.
     Member,
-    Exec(&'a Process),
+    Exec(&'a Confined),
 }
 
 pub struct Remote<'a> {
@@ -69,10 +71,10 @@ impl<'a> Remote<'a> {
 
     /// Returns whether there was one.
     fn take_network(&self) -> Result<bool> {
-        if !self.container.record.spec.creates(NamespaceKind::Network) {
+        if !self.container.record.spec().creates(NamespaceKind::Network) {
             self.container.folder.write(TOOK_NETWORK, b"", 0o600)?;
         }
-        let with_resolver = network::resolver::is_wanted(&self.container.record.spec)?;
+        let with_resolver = network::resolver::is_wanted(self.container.record.spec())?;
         let layout = network::take_over(with_resolver)?;
         if layout.links.is_empty() {
             return Ok(false);
@@ -87,7 +89,7 @@ impl<'a> Remote<'a> {
 
     fn share(&self) -> Result<Request> {
         let mut workload = translate::first(self.container)?;
-        let server = self.machine.facts()?.virtiofsd.find()?;
+        let server = self.machine.facts()?.virtiofsd.back().find()?;
         let server = server.or_not_running("its microVM has ended")?;
         self.machine
             .export()?
@@ -133,9 +135,10 @@ impl Guest for Remote<'_> {
         let request = match self.role {
             Role::Owner(size) => self.boot(size).and_then(|()| self.share())?,
             Role::Member => self.share()?,
-            Role::Exec(process) => {
-                Request::Exec(Box::new(translate::exec(&self.container.record, process)))
-            }
+            Role::Exec(confined) => Request::Exec(Box::new(translate::exec(
+                &self.container.record.id,
+                confined,
+            ))),
         };
         self.session = Some(self.machine.session(Some(stdio))?);
         self.ask(&request).map(drop)
@@ -203,7 +206,7 @@ impl Guest for Remote<'_> {
     /// Engines learn of an OOM kill only from the host's cgroup, which knows nothing of the guest's.
     /// So the monitor runs its cgroup out of memory, and ends as its workload did.
     fn before_exit(&mut self) {
-        let process = self.container.record.spec.process.as_ref();
+        let process = self.container.record.spec().process.as_ref();
         // Where nothing may be killed, the kernel would make us wait for memory without end.
         if !self.out_of_memory
             || process.is_some_and(|process| process.oom_score_adj == Some(-1000))

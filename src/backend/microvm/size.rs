@@ -3,8 +3,6 @@
 //! The guest's cgroup holds the workload to its limits. The host's holds the whole VM to those
 //! limits plus its overhead, whatever becomes of the guest's kernel.
 
-use serde::{Deserialize, Serialize};
-
 use super::image;
 use crate::bundle::{Cpu, DeviceRule, Memory, Pids, Resources};
 use crate::error::{Context, Result};
@@ -24,17 +22,17 @@ const HOST_CPU: f64 = 0.25;
 /// The most that the machine type takes.
 const MAX_CPUS: usize = 255;
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub struct Size {
     /// What the workloads may use, in bytes.
     pub memory: u64,
-    initramfs: u64,
+    pub initramfs: u64,
     pub cpus: usize,
 }
 
 impl Size {
     pub fn of(record: &Record) -> Result<Self> {
-        let limits = record.spec.linux.resources.limits();
+        let limits = record.spec().linux.resources.limits();
         let memory = limits
             .memory
             .limit
@@ -47,7 +45,7 @@ impl Size {
             .map_or(available, |cpus| cpus.ceil() as usize);
         Ok(Self {
             memory: memory.context("a microVM needs a memory limit")?,
-            initramfs: image::resident_bytes(&record.decision.microvm.image)?,
+            initramfs: image::resident_bytes(&record.decision().microvm.image)?,
             cpus: wanted.min(available).clamp(1, MAX_CPUS),
         })
     }
@@ -113,7 +111,7 @@ pub fn for_host(record: &Record, resources: &Resources) -> Resources {
             .map(|count| count.saturating_add(HOST_TASKS)),
     };
     let mut cpu = host.cpu.clone();
-    cpu.period = cpu.period.or(record.spec.linux.resources.cpu.period);
+    cpu.period = cpu.period.or(record.spec().linux.resources.cpu.period);
     if let Some(cpus) = cpu.cpus() {
         // cgroup v1 rejects a quota above the parent's.
         let most = record.cgroup.parent_cpu_limit().unwrap_or(f64::MAX);

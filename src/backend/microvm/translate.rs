@@ -5,56 +5,21 @@ use std::path::Path;
 
 use super::protocol::Workload;
 use super::size;
-use crate::bundle::{Hooks, NamespaceKind, Process, Spec};
+use crate::bundle::{Hooks, NamespaceKind};
 use crate::enforce::namespaces::inode_of;
 use crate::error::{Error, Result};
-use crate::store::{Container, Record, Store};
+use crate::policy::Confined;
+use crate::store::Container;
+use crate::store::format::Mirror;
 
 /// The guest has one network, which is the one that its init is in.
 const GUEST_NETWORK: &str = "/proc/1/ns/net";
 
-/// Refuses what can't be carried into a VM, rather than running without it.
-pub fn check(record: &Record) -> Result<()> {
-    let spec = &record.spec;
-    let is_idmapped = |mount: &crate::bundle::Mount| {
-        !mount.uid_mappings.is_empty() || mount.has_option("idmap") || mount.has_option("ridmap")
-    };
-    let obstacles = [
-        (
-            spec.namespace(NamespaceKind::User).is_some(),
-            "a user namespace",
-        ),
-        (spec.mounts.iter().any(is_idmapped), "an id-mapped mount"),
-        (!spec.linux.net_devices.is_empty(), "linux.netDevices"),
-        (
-            record
-                .layers
-                .filter
-                .as_ref()
-                .is_some_and(|filter| filter.listener().is_some()),
-            "a seccomp agent",
-        ),
-    ];
-    match obstacles.into_iter().find(|(present, _)| *present) {
-        Some((_, what)) => Err(refusal(record, what)),
-        None => Ok(()),
-    }
-}
-
-fn refusal(record: &Record, what: &str) -> Error {
-    let cause = format!("runs in a microVM here, which can't have {what}");
-    Error::refused(
-        record.decision.choice.tier,
-        cause,
-        "Leave that out of the bundle.",
-    )
-}
-
 /// The first process. The host's paths in it are still to be replaced by the export.
 pub fn first(container: &Container) -> Result<Workload> {
     let record = &container.record;
-    let mut workload = workload(record, record.spec.clone());
-    let sandbox = container.sandbox()?;
+    let mut workload = workload(&record.id, &record.confined);
+    let sandbox = container.guest_owner()?;
     for namespace in &mut workload.spec.linux.namespaces {
         let (kind, path) = (namespace.kind, std::mem::take(&mut namespace.path));
         let is_joined = !path.as_os_str().is_empty();
@@ -63,7 +28,12 @@ pub fn first(container: &Container) -> Result<Workload> {
             (Some(sandbox), NamespaceKind::Network) => {
                 let theirs = inode_of(sandbox.expect_running()?.pid, kind);
                 if path.metadata().ok().map(|file| file.ino()) != theirs {
-                    return Err(refusal(record, "two networks"));
+                    let why = "runs in a microVM here, which can't have two networks";
+                    return Err(Error::refused(
+                        record.choice().tier,
+                        why,
+                        "Leave that out of the bundle.",
+                    ));
                 }
                 namespace.path = GUEST_NETWORK.into();
             }
@@ -78,23 +48,21 @@ pub fn first(container: &Container) -> Result<Workload> {
 }
 
 /// One more process. Of the mounts, only where they are matters to it.
-pub fn exec(record: &Record, process: &Process) -> Workload {
-    let mut spec = Spec {
-        process: Some(process.clone()),
-        ..record.spec.clone()
-    };
+pub fn exec(id: &str, confined: &Confined) -> Workload {
+    let mut workload = workload(id, confined);
+    let spec = &mut workload.spec;
     spec.root.path.clear();
-    spec.mounts
-        .iter_mut()
-        .for_each(|mount| mount.source.clear());
+    spec.mounts.iter_mut().for_each(|it| it.source.clear());
     spec.linux
         .namespaces
         .iter_mut()
-        .for_each(|namespace| namespace.path.clear());
-    workload(record, spec)
+        .for_each(|it| it.path.clear());
+    workload
 }
 
-fn workload(record: &Record, mut spec: Spec) -> Workload {
+/// What is left out here is applied on the host.
+fn workload(id: &str, confined: &Confined) -> Workload {
+    let mut spec = confined.spec().clone();
     spec.hooks = Hooks {
         start_container: spec.hooks.start_container,
         ..Hooks::default()
@@ -102,18 +70,11 @@ fn workload(record: &Record, mut spec: Spec) -> Workload {
     spec.linux.resources = size::for_guest(&spec.linux.resources);
     spec.linux.cgroups_path.clear();
     spec.linux.intel_rdt = None;
-    // These name the host's policies, CPUs and memory nodes.
-    spec.linux.mount_label.clear();
-    spec.linux.memory_policy = None;
-    if let Some(process) = &mut spec.process {
-        process.apparmor_profile.clear();
-        process.selinux_label.clear();
-        process.exec_cpu_affinity = None;
-    }
+
     Workload {
-        id: record.id.clone(),
+        id: id.into(),
         spec,
-        layers: record.layers.clone(),
+        layers: Mirror::of(confined.layers()),
         joins: Vec::new(),
     }
 }
@@ -130,13 +91,13 @@ fn owner_of(path: &Path, sandbox: &Container) -> Result<String> {
     if pid.is_none() || is_named(sandbox) {
         return Ok(sandbox.record.id.clone());
     }
-    let store = Store::new(sandbox.folder.path().parent().unwrap_or(Path::new("/")))?;
+    let store = sandbox.store()?;
     let mut containers = store
         .ids()?
         .into_iter()
         .filter_map(|id| store.find(&id).ok().flatten());
     let in_vm = |container: &Container| {
-        container.record.decision.choice.sandbox.as_ref() == Some(&sandbox.record.id)
+        container.record.choice().guest_owner.as_ref() == Some(&sandbox.record.id)
     };
     let owner = containers.find(|container| in_vm(container) && is_named(container));
     Ok(owner.map_or_else(|| sandbox.record.id.clone(), |owner| owner.record.id))

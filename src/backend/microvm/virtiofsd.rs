@@ -13,8 +13,7 @@ use super::jail;
 use crate::bundle::{Capabilities, ContainerPath, Mount, Process, Rlimit};
 use crate::enforce::seccomp::{Filter, Profile};
 use crate::error::{Context, Result};
-use crate::plan::Layers;
-use crate::policy::MASKED_PATHS;
+use crate::policy::{Layers, MASKED_PATHS};
 use crate::process::Running;
 
 /// The one written in Rust, and then the one that QEMU shipped until its version 8.

@@ -127,7 +127,7 @@ fn run_hooks(job: Job, channel: &Channel) -> Result<()> {
         channel.ask((), None)?;
     }
     if !subject.hooks.create_container.is_empty() {
-        std::env::set_current_dir(&job.container.record.spec.root.path)
+        std::env::set_current_dir(&job.container.record.spec().root.path)
             .context("enter the root filesystem")?;
         subject.run(Stage::CreateContainer, Some(getpid()))?;
     }

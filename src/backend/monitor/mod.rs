@@ -22,7 +22,7 @@ use super::{Exec, Io, Spawned};
 use crate::bundle::Resources;
 use crate::enforce::cgroup::Cgroup;
 use crate::enforce::namespaces::{self, Handle};
-use crate::error::{Error, Result, bail};
+use crate::error::{Result, bail};
 use crate::gate::Gate;
 use crate::plan::{Plan, ProcessPlan};
 use crate::process::{Given, Helper, Life};
@@ -97,15 +97,10 @@ pub fn create(
         cgroup,
         role: Role::First(plan),
     };
-    job.refuse_descriptors(&io)?;
+
     job.spawn(cgroup.prepare(resources)?, io, gate, guest, |pid| {
         container.set_init(pid)?;
-        cgroup.apply(pid, resources)?;
-        container
-            .record
-            .resctrl
-            .as_ref()
-            .map_or(Ok(()), |group| group.join(pid))
+        cgroup.apply(pid, resources)
     })
 }
 
@@ -128,22 +123,11 @@ pub fn exec(
         cgroup,
         role: Role::Exec(&joined),
     };
-    job.refuse_descriptors(&io)?;
+
     job.spawn(cgroup.open()?, io, gate, guest, |pid| cgroup.admit(pid))
 }
 
 impl Job<'_> {
-    fn refuse_descriptors(&self, io: &Io) -> Result<()> {
-        if io.preserved == 0 && io.extra.is_empty() {
-            return Ok(());
-        }
-        Err(Error::refused(
-            self.container.record.decision.choice.tier,
-            "passes no descriptor of the host into its guest but the standard streams",
-            "Drop --preserve-fds and socket activation, or use the standard tier.",
-        ))
-    }
-
     /// `place` runs while the monitor waits.
     fn spawn(
         self,
@@ -158,7 +142,9 @@ impl Job<'_> {
         let mut monitor = guest.monitor();
         match self.role {
             Role::Exec(joined) => kept.extend(joined.iter().map(AsFd::as_fd)),
-            Role::First(_) if self.container.record.options.throw_away => monitor.life = Life::Tied,
+            Role::First(_) if self.container.record.options.dies_with_caller => {
+                monitor.life = Life::Tied
+            }
             Role::First(_) => {}
         }
         let given = Given {

@@ -207,6 +207,6 @@ impl rootfs::Host for Init<'_> {
             .launch
             .placing
             .cgroup()
-            .map_or(&[], |cgroup| cgroup.hierarchies()))
+            .map_or(&[], |cgroup| &cgroup.hierarchies))
     }
 }

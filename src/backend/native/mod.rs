@@ -36,30 +36,32 @@ const MOUNT_BEFORE: &str = "mount-before";
 pub struct Native;
 
 impl Backend for Native {
+    /// A network namespace belongs to the user namespace of its maker, so a container with one of its
+    /// own has to make it there.
+    fn begin_network(&self, spec: &Spec) -> Option<Upcoming> {
+        let is_possible = spec.namespace(NamespaceKind::User).is_none();
+        (is_possible && spec.creates(NamespaceKind::Network)).then(Upcoming::begin)?
+    }
+
     fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
         let record = &container.record;
         if !plan.namespaces.has(NamespaceKind::Mount) {
-            let before = mount_id(&record.spec.root.path).context("examine the root filesystem")?;
+            let before =
+                mount_id(&record.spec().root.path).context("examine the root filesystem")?;
             container
                 .folder
                 .write(MOUNT_BEFORE, before.as_bytes(), 0o600)?;
         }
-        let on_fork = |pid| {
-            container.set_init(pid)?;
-            record
-                .resctrl
-                .as_ref()
-                .map_or(Ok(()), |group| group.join(pid))
-        };
+
         let launch = Launch {
             ending: Ending {
                 subject: Some(container.hooks()),
-                dies_with_caller: record.options.throw_away,
-                reports_exec_failure: record.options.throw_away,
+                dies_with_caller: record.options.dies_with_caller,
+                reports_exec_failure: record.options.reports_exec_failure,
             },
             keyring: keyring(record),
             no_pivot: record.options.no_pivot,
-            on_fork: &on_fork,
+            on_fork: &|pid| container.set_init(pid),
             ..Launch::new(plan, Placing::Make(&record.cgroup))
         };
         launch.spawn(io, gate)
@@ -75,20 +77,17 @@ impl Backend for Native {
             ..ExecLaunch::new(exec.plan, &init, &cgroup)
         };
         let spawned = entry.spawn(io, gate)?;
-        record
-            .resctrl
-            .as_ref()
-            .map_or(Ok(()), |group| group.join(spawned.child.pid()))?;
+        record.join_resctrl(spawned.child.pid())?;
         Ok(spawned)
     }
 
     fn kill(&self, container: &Container, signal: i32, all: bool) -> Result<()> {
-        let Record { cgroup, spec, .. } = &container.record;
+        let (cgroup, spec) = (&container.record.cgroup, container.record.spec());
         // Only a pid namespace of its own dies with its first process, and on cgroup v1 a frozen
         // process does not die until it is thawed.
         let is_fatal = signal == libc::SIGKILL;
         let all = all || (is_fatal && (!spec.creates(NamespaceKind::Pid) || cgroup.is_frozen()));
-        if all && !cgroup.hierarchies().is_empty() {
+        if all && !cgroup.hierarchies.is_empty() {
             cgroup.kill_all(signal)?;
             if !is_fatal {
                 return Ok(());
@@ -101,7 +100,7 @@ impl Backend for Native {
     }
 
     fn destroy(&self, container: &Container) -> Result<()> {
-        let spec = &container.record.spec;
+        let spec = container.record.spec();
         if spec.namespace(NamespaceKind::Mount).is_some() {
             return Ok(());
         }
@@ -114,13 +113,6 @@ impl Backend for Native {
         }
         Ok(())
     }
-}
-
-/// A network namespace belongs to the user namespace of its maker, so a container with one of its
-/// own has to make it there.
-pub fn begin_network(spec: &Spec) -> Option<Upcoming> {
-    let is_possible = spec.namespace(NamespaceKind::User).is_none();
-    (is_possible && spec.creates(NamespaceKind::Network)).then(Upcoming::begin)?
 }
 
 fn keyring(record: &Record) -> Option<CString> {

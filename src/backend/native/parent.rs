@@ -60,7 +60,7 @@ impl Launch<'_> {
     /// Whether the child may go on before its pid is recorded: a cgroup finds it after a crash, and
     /// it runs no hook that could ask for the pid.
     fn may_run_ahead(&self) -> bool {
-        let is_findable = |cgroup: &Cgroup| !cgroup.hierarchies().is_empty();
+        let is_findable = |cgroup: &Cgroup| !cgroup.hierarchies.is_empty();
         let has_hooks = |subject: Subject| !subject.hooks.create_container.is_empty();
         self.placing.cgroup().is_some_and(is_findable)
             && !self.ending.subject.is_some_and(has_hooks)

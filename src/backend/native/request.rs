@@ -38,7 +38,7 @@ pub fn hand_to_agent(
     let agent = plan
         .filter
         .as_ref()
-        .and_then(|filter| filter.listener())
+        .and_then(|filter| filter.listener.as_ref())
         .context("no seccomp agent is set")?;
     let mut message = ContainerProcessState::default();
     message

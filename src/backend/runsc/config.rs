@@ -15,7 +15,7 @@ use crate::store::Record;
 /// `launcher` is the command line of the first process. There are no rlimits, since gVisor would
 /// put them back for every first process whenever an exec starts.
 pub fn of(record: &Record, plan: &Plan, stage: &Stage, launcher: &[String]) -> Value {
-    let spec = &record.spec;
+    let spec = record.spec();
     let capabilities = capability_names(launcher::capabilities(
         plan.process.credentials.capabilities,
     ));

@@ -44,7 +44,7 @@ pub struct First<'a> {
 
 impl<'a> First<'a> {
     pub fn new(container: &'a Container, plan: &'a Plan) -> Result<Self> {
-        let runsc = locate(&container.record.decision)?;
+        let runsc = locate(container.record.decision())?;
         // With a name that it could predict, an image could have a volume mounted over the launcher.
         let inside = format!("/dev/.stockade-{:x}", random()?);
         Ok(Self {
@@ -61,7 +61,7 @@ impl<'a> First<'a> {
     fn write_config(&self, stage: &mut Stage) -> Result<bool> {
         let record = &self.container.record;
         // Docker rewrites the file when it connects the network, after `create`.
-        let resolv_conf = dns::resolv_conf(&record.spec, dns::ADDRESS)?;
+        let resolv_conf = dns::resolv_conf(record.spec(), dns::ADDRESS)?;
         if let Some(text) = &resolv_conf {
             let path = stage.path("resolv.conf");
             let written = fs::write(&path, text)
@@ -80,13 +80,13 @@ impl<'a> First<'a> {
     fn program<'b>(&'b self, stdio: &'b Stdio, networked: bool) -> Program<'b> {
         let record = &self.container.record;
         // An engine copies files into a writable root while the container runs.
-        let access = if record.spec.root.readonly {
+        let access = if record.spec().root.readonly {
             "exclusive"
         } else {
             "shared"
         };
         let flags = vec![
-            format!("--platform={}", record.decision.runsc.platform),
+            format!("--platform={:?}", record.decision().runsc.platform).to_lowercase(),
             format!("--file-access={access}"),
             format!("--network={}", if networked { "sandbox" } else { "none" }),
         ];
@@ -104,10 +104,7 @@ impl<'a> First<'a> {
         let pid_file = format!("--pid-file={PID_FILE}");
         if network::has_interfaces()? {
             let record = &self.container.record;
-            let joined = record
-                .spec
-                .namespace(NamespaceKind::Network)
-                .and_then(|namespace| namespace.joined());
+            let joined = record.spec().joined(NamespaceKind::Network);
             if joined.is_some_and(|path| path.starts_with("/proc")) {
                 super::refuse(
                     record,
@@ -140,7 +137,7 @@ impl<'a> First<'a> {
     fn join_pod(&self, id: &str, stdio: &Stdio) -> Result<Remains> {
         let sandbox = self
             .container
-            .sandbox()?
+            .guest_owner()?
             .context("the container has no sandbox")?;
         borrow_state(&folder(&sandbox), &self.folder).or_not_running("find its sandbox")?;
         let (runsc, control) = (self.program(stdio, true), connect(self.container)?);
@@ -209,7 +206,7 @@ impl Origin for First<'_> {
             if error.is_refusal() {
                 return error;
             }
-            unmask(&self.runsc, &record.decision).unwrap_or(error.unenforceable())
+            unmask(&self.runsc, record.decision()).unwrap_or(error.unenforceable())
         })?;
         // `update` may have changed them since `create`.
         let bytes = self
@@ -217,7 +214,7 @@ impl Origin for First<'_> {
             .folder
             .record_bytes()?
             .context("the container was deleted")?;
-        let limits = Record::parse(&bytes)?.spec.linux.resources;
+        let limits = Record::parse(&bytes)?.spec().linux.resources.clone();
         let cap = process_cap(self.container, &limits)?;
         let setup = Setup {
             id: record.id.clone(),
@@ -229,13 +226,9 @@ impl Origin for First<'_> {
                 .iter()
                 .any(|mount| mount.destination == *"/tmp"),
         };
-        let process = record
-            .spec
-            .process
-            .as_ref()
-            .context("the container has no process")?;
+
         handshake.send(
-            &launcher::request(record, process, cap, Some(setup)),
+            &launcher::request(&record.confined, cap, Some(setup)),
             watched.ended(),
         )?;
         for name in [REQUEST, REPORTS] {

@@ -33,16 +33,18 @@ impl ProcessCap {
         Some(Self(limit.unsigned_abs() - 1))
     }
 
-    /// The lower of this and what the process asks for.
-    pub fn as_rlimit(self, asked: &[Rlimit]) -> Rlimit {
+    /// Leaves a process the lower of this and what it asks for.
+    pub fn add_to(self, limits: &mut Vec<Rlimit>) {
         let resource = Resource::RLIMIT_NPROC;
-        let asked = asked.iter().find(|limit| limit.resource == resource);
-        let (soft, hard) = asked.map_or((self.0, self.0), |asked| (asked.soft, asked.hard));
-        Rlimit {
+        let asked = limits.extract_if(.., |it| it.resource == resource).last();
+        let (soft, hard) = asked.map_or((self.0, self.0), |it| {
+            (it.soft.min(self.0), it.hard.min(self.0))
+        });
+        limits.push(Rlimit {
             resource,
-            soft: soft.min(self.0),
-            hard: hard.min(self.0),
-        }
+            soft,
+            hard,
+        });
     }
 
     /// Sets it for every process, over and over until none has been born with the old one.

@@ -18,7 +18,7 @@ use super::control::PATIENCE;
 use super::guest_limits::{GuestLimits, ProcessCap};
 use crate::bundle::{Process, Spec};
 use crate::error::{Context, Failure, Result, bail, ensure};
-use crate::plan::Layers;
+use crate::store::format::Layers;
 use crate::{log, poll, text};
 
 /// The names of the two pipes, for a launcher that finds them in a folder.

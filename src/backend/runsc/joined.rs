@@ -29,7 +29,7 @@ impl Origin for Joined<'_> {
     fn launch(&mut self, stdio: Stdio) -> Result<Watched> {
         let Self { container, exec } = *self;
         let (control, plan) = (connect(container)?, exec.plan);
-        let cap = process_cap(container, &container.record.spec.linux.resources)?;
+        let cap = process_cap(container, &container.record.spec().linux.resources)?;
         let streams = stdio.each_ref().map(AsFd::as_fd);
         let (task, handshake) = summon(
             &control,
@@ -46,7 +46,7 @@ impl Origin for Joined<'_> {
         )?;
         handshake.await_launcher(watched.ended())?;
         handshake.send(
-            &launcher::request(&container.record, exec.process, cap, None),
+            &launcher::request(exec.confined, cap, None),
             watched.ended(),
         )?;
         Ok(watched)

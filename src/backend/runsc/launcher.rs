@@ -13,22 +13,22 @@ use std::path::Path;
 
 use caps::Capability::*;
 use nix::sys::prctl;
-use nix::sys::resource::Resource;
 use rustix::fs::{Mode, OFlags};
 
 use super::guest_limits::ProcessCap;
 use super::guest_root;
 use super::handshake::{self, Errand, Report, Request, Setup};
 use crate::backend::confine::{Kernel, Sealed, confine};
-use crate::bundle::{ContainerPath, Hooks, Linux, Process, Spec};
+use crate::bundle::{ContainerPath, Hooks, Linux, Spec};
 use crate::enforce::credentials::Capabilities;
 use crate::enforce::landlock;
 use crate::enforce::passwd::Passwd;
-use crate::enforce::rlimits::{self, Rlimit};
+use crate::enforce::rlimits::{self};
 use crate::error::{Context, Error, Result, bail, ensure};
 use crate::hooks::{Stage, Subject};
 use crate::plan::ProcessPlan;
-use crate::store::Record;
+use crate::policy::Confined;
+use crate::store::format::Mirror;
 use crate::{input, sys};
 
 /// The hidden command. A first process gets the folder with its pipes as an argument, and an exec
@@ -37,16 +37,6 @@ pub const COMMAND: &str = "gvisor-launch";
 
 /// Without a HOME, gVisor reads the image's passwd file, which may never end.
 pub(super) const ENVIRONMENT: [&str; 1] = ["HOME=/"];
-
-/// gVisor neither enforces these nor lets a process set them.
-const UNSETTABLE: [Resource; 6] = [
-    Resource::RLIMIT_LOCKS,
-    Resource::RLIMIT_MSGQUEUE,
-    Resource::RLIMIT_NICE,
-    Resource::RLIMIT_RTPRIO,
-    Resource::RLIMIT_RTTIME,
-    Resource::RLIMIT_SIGPENDING,
-];
 
 /// The launcher's name in its folder.
 pub(super) const BINARY: &str = "stockade";
@@ -77,12 +67,11 @@ pub(super) fn capabilities(kept: Capabilities) -> u64 {
 
 /// What the launcher is told. The guest learns nothing of the host that it has no use for.
 pub(super) fn request(
-    record: &Record,
-    process: &Process,
+    confined: &Confined,
     process_cap: ProcessCap,
     setup: Option<Setup>,
 ) -> Errand {
-    let whole = &record.spec;
+    let whole = confined.spec();
     let linux = Linux {
         personality: whole.linux.personality.clone(),
         memory_policy: whole.linux.memory_policy.clone(),
@@ -109,8 +98,8 @@ pub(super) fn request(
         }
     }
     Errand::Launch(Box::new(Request {
-        process: process.clone(),
-        layers: record.layers.clone(),
+        process: whole.process.clone().unwrap_or_default(),
+        layers: Mirror::of(confined.layers()),
         spec,
         process_cap,
         setup,
@@ -126,7 +115,7 @@ pub fn main(folder: Option<&Path>) -> Result<u8> {
     let outcome = match serde_json::from_reader(BufReader::new(errands))
         .context("read the monitor's request")
     {
-        Ok(Errand::Launch(request)) => launch(&request, &reports).map(drop),
+        Ok(Errand::Launch(request)) => launch(*request, &reports).map(drop),
         Ok(Errand::SetLimits(limits, cap)) => cap
             .map_or(Ok(()), ProcessCap::impose)
             .and_then(|()| limits.show_again()),
@@ -140,8 +129,9 @@ pub fn main(folder: Option<&Path>) -> Result<u8> {
     Ok(status)
 }
 
-fn launch(request: &Request, reports: &File) -> Result<Infallible> {
-    let mut plan = ProcessPlan::new(&request.process, &request.spec, &request.layers)?;
+fn launch(mut request: Request, reports: &File) -> Result<Infallible> {
+    request.spec.process = Some(request.process);
+    let mut plan = ProcessPlan::unjudged(&request.spec, &request.layers.back())?;
     ensure!(
         plan.filter.is_some() && plan.no_new_privileges,
         "the tier has no seccomp filter"
@@ -149,7 +139,7 @@ fn launch(request: &Request, reports: &File) -> Result<Infallible> {
     if let Some(setup) = &request.setup {
         guest_root::set_up(&request.spec, setup, &plan).map_err(Error::unenforceable)?;
     }
-    plan.rlimits = limits(&plan, request.process_cap);
+    request.process_cap.add_to(&mut plan.rlimits);
     rlimits::make_room(&plan.rlimits).map_err(Error::unenforceable)?;
     let Sealed { program, path, .. } = confine(
         &plan,
@@ -199,18 +189,6 @@ fn report(mut reports: &File, report: &Report) -> Result<()> {
     reports
         .write_all(&serde_json::to_vec(report)?)
         .context("report to the monitor")
-}
-
-fn limits(plan: &ProcessPlan, cap: ProcessCap) -> Vec<Rlimit> {
-    let cap = cap.as_rlimit(&plan.rlimits);
-    let is_kept =
-        |limit: &Rlimit| limit.resource != cap.resource && !UNSETTABLE.contains(&limit.resource);
-    plan.rlimits
-        .iter()
-        .copied()
-        .filter(is_kept)
-        .chain([cap])
-        .collect()
 }
 
 struct Gvisor<'a> {

@@ -29,13 +29,13 @@ pub use program::locate;
 use self::control::{Control, Delivery, Task};
 use self::guest_limits::{GuestLimits, ProcessCap};
 use super::{Backend, Exec, Io, Spawned, monitor};
-use crate::bundle::{DeviceRule, NamespaceKind, Resources, Spec};
+use crate::bundle::{DeviceRule, NamespaceKind, Resources};
 use crate::enforce::cgroup::Stats;
 use crate::enforce::namespaces::{Handle, inode_of};
 use crate::error::{Context, Error, Result, ensure};
 use crate::gate::Gate;
 use crate::plan::Plan;
-use crate::policy::Decision;
+use crate::policy::{Decision, Platform};
 use crate::store::{Container, Record};
 use crate::{host, log};
 
@@ -69,15 +69,10 @@ impl Backend for Runsc {
         Ok(())
     }
 
-    fn admit(&self, record: &Record, plan: &Plan) -> Result<()> {
-        refuse_unsupported(record, plan)
-    }
-
     fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
-        self.admit(&container.record, plan)?;
         check_sandbox(container)?;
         let mut resources = host_limits(&container.record, &plan.resources);
-        if container.record.decision.runsc.platform == "kvm" {
+        if container.record.decision().runsc.platform == Platform::Kvm {
             let (kind, access) = ("c".into(), "rw".into());
             resources.devices.push(DeviceRule {
                 allow: true,
@@ -142,7 +137,7 @@ impl Backend for Runsc {
         let record = &container.record;
         let (changes, is_frozen) = (changes.limits(), record.cgroup.is_frozen());
         let moves_cap =
-            changes.pids.limit.is_some() && changes.pids != record.spec.linux.resources.pids;
+            changes.pids.limit.is_some() && changes.pids != record.spec().linux.resources.pids;
         ensure!(
             !(is_frozen && moves_cap),
             "cannot change the process cap of a paused gVisor container: resume it first"
@@ -151,12 +146,19 @@ impl Backend for Runsc {
             !(is_member(record) && moves_cap),
             "the containers of a gVisor sandbox share one process cap: update the first"
         );
-        record.cgroup.update(&host_limits(record, &changes))?;
-        if has_started(container) && !is_frozen {
-            let cap = ProcessCap::of(&changes).filter(|_| moves_cap);
-            joined::set_limits(container, GuestLimits::of(&changes), cap)?;
-        }
-        Ok(())
+        let set_in_guest = |limits: &Resources| {
+            let cap = ProcessCap::of(limits).filter(|_| moves_cap);
+            joined::set_limits(container, GuestLimits::of(limits), cap)
+        };
+        record.cgroup.update(&host_limits(record, &changes), || {
+            if !has_started(container) || is_frozen {
+                return Ok(());
+            }
+            // It may have got half way. The tier has given each of the guest's limits a value.
+            let mut before = record.spec().linux.resources.limits();
+            before.cpu.period = Some(before.cpu.period());
+            set_in_guest(&changes).inspect_err(|_| set_in_guest(&before).unwrap_or_else(log::warn))
+        })
     }
 
     fn stats(&self, container: &Container) -> Result<Stats> {
@@ -165,14 +167,14 @@ impl Backend for Runsc {
         if has_started(container) && !record.cgroup.is_frozen() {
             let processes = connect(container)?.processes(&guest_id(record))?;
             let threads = processes.iter().map(|process| process.threads.len()).sum();
-            stats.set_pids(threads, record.spec.linux.resources.pids.limit);
+            stats.set_pids(threads, record.spec().linux.resources.pids.limit);
         }
         Ok(stats)
     }
 
     fn host_limits(&self, container: &Container) -> Result<Resources> {
         let record = &container.record;
-        Ok(host_limits(record, &record.spec.linux.resources.limits()))
+        Ok(host_limits(record, &record.spec().linux.resources.limits()))
     }
 
     fn guest_program(&self) -> Option<&'static str> {
@@ -200,46 +202,20 @@ impl Backend for Runsc {
 
 fn refuse(record: &Record, what: &str, fix: &str) -> Result<()> {
     Err(Error::refused(
-        record.decision.choice.tier,
+        record.choice().tier,
         format!("runs on gVisor, which can't {what}"),
         format!("{fix}, or use the standard tier."),
     ))
 }
 
-fn refuse_unsupported(record: &Record, plan: &Plan) -> Result<()> {
-    let Record { spec, layers, .. } = record;
-    if has_id_mappings(spec) {
-        return refuse(
-            record,
-            "use a user namespace or an idmapped mount",
-            "Remove it (the sandbox has one of its own)",
-        );
-    }
-    if layers
-        .filter
-        .as_ref()
-        .is_some_and(|filter| filter.notifies())
-    {
-        return refuse(record, "notify a seccomp agent", "Remove SCMP_ACT_NOTIFY");
-    }
-    if plan.namespaces.joins(NamespaceKind::Mount) {
-        return refuse(
-            record,
-            "join another container's mount namespace",
-            "Share a volume instead",
-        );
-    }
-    Ok(())
-}
-
 /// The sandbox that a container joins has to be there, with the same network.
 fn check_sandbox(container: &Container) -> Result<()> {
-    let record @ Record { spec, .. } = &container.record;
+    let (record, spec) = (&container.record, container.record.spec());
     if !is_member(record) {
         return Ok(());
     }
     let sandbox = container
-        .sandbox()?
+        .guest_owner()?
         .context("the container has no sandbox")?;
     let owner = sandbox.expect_running().context("join the sandbox")?;
     ensure!(
@@ -247,16 +223,14 @@ fn check_sandbox(container: &Container) -> Result<()> {
         "the sandbox {} has not been started",
         sandbox.record.id
     );
-    if spec.linux.resources.pids.limit < sandbox.record.spec.linux.resources.pids.limit {
+    if spec.linux.resources.pids.limit < sandbox.record.spec().linux.resources.pids.limit {
         return refuse(
             record,
             "give one container a lower process cap than its sandbox has",
             "Set the cap on the sandbox",
         );
     }
-    let pids = spec
-        .namespace(NamespaceKind::Pid)
-        .and_then(|namespace| namespace.joined());
+    let pids = spec.joined(NamespaceKind::Pid);
     if pids.is_some_and(|path| !path.starts_with(format!("/proc/{}", owner.pid))) {
         return refuse(
             record,
@@ -267,7 +241,7 @@ fn check_sandbox(container: &Container) -> Result<()> {
     if pids.is_none()
         && sandbox
             .record
-            .spec
+            .spec()
             .annotation("io.kubernetes.cri.container-type")
             != Some("sandbox")
     {
@@ -276,9 +250,7 @@ fn check_sandbox(container: &Container) -> Result<()> {
             "in gVisor, {owner} sees this container's processes, and shares its ipc and uts namespaces"
         ));
     }
-    let network = spec
-        .namespace(NamespaceKind::Network)
-        .and_then(|namespace| namespace.joined());
+    let network = spec.joined(NamespaceKind::Network);
     let network = network
         .map(|path| Handle::open(NamespaceKind::Network, path)?.inode())
         .transpose()?;
@@ -292,19 +264,12 @@ fn check_sandbox(container: &Container) -> Result<()> {
     Ok(())
 }
 
-fn has_id_mappings(spec: &Spec) -> bool {
-    let is_mapped = |mount: &crate::bundle::Mount| {
-        !mount.uid_mappings.is_empty() || mount.has_option("idmap") || mount.has_option("ridmap")
-    };
-    spec.namespace(NamespaceKind::User).is_some() || spec.mounts.iter().any(is_mapped)
-}
-
 fn host_limits(record: &Record, limits: &Resources) -> Resources {
     /// The kernel takes no larger `pids.max`.
     const MOST: i64 = 4 << 20;
     // The tier's cap, which no update can pass.
     let ceiling = record
-        .decision
+        .decision()
         .rules
         .as_ref()
         .map_or(MOST, |rules| rules.pids_max.into());
@@ -314,12 +279,12 @@ fn host_limits(record: &Record, limits: &Resources) -> Resources {
 
 /// Whether the container runs in another one's sandbox.
 fn is_member(record: &Record) -> bool {
-    record.decision.choice.sandbox.is_some()
+    record.choice().guest_owner.is_some()
 }
 
 /// Looks at the record of the container that owns the sandbox.
 fn with_owner<T>(container: &Container, look: impl FnOnce(&Record) -> T) -> Result<T> {
-    let sandbox = container.sandbox().or_not_running("find its guest")?;
+    let sandbox = container.guest_owner().or_not_running("find its guest")?;
     Ok(look(&sandbox.as_ref().unwrap_or(container).record))
 }
 
@@ -327,7 +292,7 @@ fn with_owner<T>(container: &Container, look: impl FnOnce(&Record) -> T) -> Resu
 fn process_cap(container: &Container, own: &Resources) -> Result<ProcessCap> {
     let cap = if is_member(&container.record) {
         with_owner(container, |owner| {
-            ProcessCap::of(&owner.spec.linux.resources)
+            ProcessCap::of(&owner.spec().linux.resources)
         })?
     } else {
         ProcessCap::of(own)

@@ -124,11 +124,7 @@ impl Settings {
 
 /// Leaves a network namespace that outlives the container as it was found.
 pub fn give_back(container: &Container) -> Result<()> {
-    let path = container
-        .record
-        .spec
-        .namespace(Network)
-        .and_then(|namespace| namespace.joined());
+    let path = container.record.spec().joined(Network);
     let (Some(path), Some(saved)) = (path, container.folder.read(SAVED)?) else {
         return Ok(());
     };

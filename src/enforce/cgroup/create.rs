@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 use super::devices::DevicePolicy;
 use super::owner::Owner;
-use super::settings::{self, Moment};
+use super::settings::{self, Moment, Setting};
 use super::{Cgroup, Hierarchy, destroy, files, processes};
 use crate::bundle::Resources;
 use crate::error::{Context, Error, Result, ensure};
@@ -67,23 +67,25 @@ impl Cgroup {
         self.restrict_devices(&devices)
     }
 
-    /// Sets the limits that `changes` names. Device rules are never touched.
-    pub fn update(&self, changes: &Resources) -> Result<()> {
+    /// Sets the limits that `changes` names, and calls `then`. After a failure of either, every old
+    /// value is back. Device rules are never touched.
+    pub fn update(&self, changes: &Resources, then: impl FnOnce() -> Result<()>) -> Result<()> {
         self.enable_controllers(changes)?;
         let settings = self.settings(changes, Moment::InUse)?;
         // The kernel judges first, so that systemd never remembers a value that was refused.
-        settings::write_or_undo(&settings, || {
+        settings::write_or_undo(&settings, |old| {
             let Some(scope) = &self.scope else {
-                return Ok(());
+                return then();
             };
-            if self.v1("devices").is_some() {
+            let tell = |settings: &[Setting]| match self.v1("devices") {
                 // On v1, systemd rewrites the device list from nothing whenever a property changes.
-                self.while_frozen(|| scope.set(&settings))?;
-            } else {
-                scope.set(&settings)?;
-            }
+                Some(_) => self.while_frozen(|| scope.set(settings)),
+                None => scope.set(settings),
+            };
+            tell(&settings)?;
             // systemd has written its own, rounded, version of the values.
-            settings::write(&settings)
+            let done = settings::write(&settings).and_then(|()| then());
+            done.inspect_err(|_| tell(old).unwrap_or_else(crate::log::warn))
         })
     }
 

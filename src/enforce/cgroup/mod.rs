@@ -22,27 +22,26 @@ mod systemd;
 
 use std::path::PathBuf;
 
-use serde::{Deserialize, Serialize};
-
 pub use locate::Placement;
 pub use oom::OomCounter;
 pub use stats::Stats;
+pub use systemd::Scope;
 
 /// Where every host mounts its cgroups.
 const MOUNT: &str = "/sys/fs/cgroup";
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Cgroup {
     /// The v2 hierarchy comes first. Empty for a rootless container that has no cgroup.
-    hierarchies: Vec<Hierarchy>,
+    pub hierarchies: Vec<Hierarchy>,
     /// Tells this container's cgroup from another's at the same path.
-    mark: String,
-    rootless: bool,
-    scope: Option<systemd::Scope>,
+    pub mark: String,
+    pub rootless: bool,
+    pub scope: Option<systemd::Scope>,
 }
 
 /// The container's folder in one mounted tree of cgroups.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Hierarchy {
     /// The folder under `/sys/fs/cgroup`, such as `cpu,cpuacct` or `unified`. Empty on a v2 host.
     pub name: String,
@@ -69,10 +68,6 @@ impl Hierarchy {
 }
 
 impl Cgroup {
-    pub fn hierarchies(&self) -> &[Hierarchy] {
-        &self.hierarchies
-    }
-
     /// The hierarchy that is made first and removed last, holds the mark, and lists the processes.
     fn anchor(&self) -> Option<&Hierarchy> {
         self.hierarchies.first()

@@ -6,7 +6,6 @@ use libc::{
     SECCOMP_FILTER_FLAG_NEW_LISTENER, SECCOMP_FILTER_FLAG_SPEC_ALLOW,
     SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV,
 };
-use serde::{Deserialize, Serialize};
 
 use super::{
     compile,
@@ -18,13 +17,13 @@ use crate::{
     sys::seccomp::{self, Instruction},
 };
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Filter {
-    #[serde(with = "hex")]
-    pub(super) program: Vec<Instruction>,
-    pub(super) flags: libc::c_ulong,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    listener: Option<Listener>,
+    pub program: Vec<Instruction>,
+    pub flags: libc::c_ulong,
+
+    /// Where to send the descriptor that [`Self::install`] returns.
+    pub listener: Option<Listener>,
 }
 
 impl Filter {
@@ -70,43 +69,5 @@ impl Filter {
 
     pub fn notifies(&self) -> bool {
         self.listener.is_some()
-    }
-
-    /// Where to send the descriptor that [`Self::install`] returns.
-    pub fn listener(&self) -> Option<&Listener> {
-        self.listener.as_ref()
-    }
-}
-
-/// A program as one string, with 16 hexadecimal digits for each instruction.
-mod hex {
-    use serde::{Deserialize, Deserializer, Serializer, de::Error};
-
-    use super::Instruction;
-
-    pub fn serialize<S: Serializer>(program: &[Instruction], out: S) -> Result<S::Ok, S::Error> {
-        let mut text = String::with_capacity(16 * program.len());
-        for &Instruction { code, jt, jf, k } in program {
-            let bits =
-                u64::from(code) << 48 | u64::from(jt) << 40 | u64::from(jf) << 32 | u64::from(k);
-            let digit = |place: u32| b"0123456789abcdef"[(bits >> (4 * place)) as usize & 15];
-            text.extend((0..16).rev().map(digit).map(char::from));
-        }
-        out.serialize_str(&text)
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Instruction>, D::Error> {
-        let text = String::deserialize(input)?;
-        let instruction = |start: usize| {
-            let bits = u64::from_str_radix(text.get(start..start + 16)?, 16).ok()?;
-            Some(Instruction {
-                code: (bits >> 48) as u16,
-                jt: (bits >> 40) as u8,
-                jf: (bits >> 32) as u8,
-                k: bits as u32,
-            })
-        };
-        let program: Option<_> = (0..text.len()).step_by(16).map(instruction).collect();
-        program.ok_or_else(|| D::Error::custom("the stored seccomp program is damaged"))
     }
 }

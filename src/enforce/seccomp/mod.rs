@@ -22,4 +22,4 @@ pub use action::ACTIONS;
 pub use condition::OPERATORS;
 pub use explain::explain;
 pub use filter::Filter;
-pub use profile::{ARCHITECTURES, FLAGS, Profile};
+pub use profile::{ARCHITECTURES, FLAGS, Listener, Profile};

@@ -1,7 +1,5 @@
 //! A validated profile, from a bundle or from a file.
 
-use serde::{Deserialize, Serialize};
-
 use super::{
     action::Action,
     condition::Condition,
@@ -61,7 +59,7 @@ pub(super) enum Origin {
 }
 
 /// The agent that answers `SCMP_ACT_NOTIFY`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Listener {
     pub path: String,
     pub metadata: String,

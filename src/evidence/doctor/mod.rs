@@ -6,7 +6,7 @@ mod trial;
 
 use serde::Serialize;
 
-pub use trial::{Outcome, Trial};
+pub use trial::{Attempt, Trial};
 
 use crate::bundle::Spec;
 use crate::container::Runtime;
@@ -102,7 +102,7 @@ impl Diagnosis {
             true => policy.path.display().to_string(),
             false => "built in".into(),
         };
-        let (default, minimum) = (policy.default_tier, policy.minimum_tier);
+        let (default, minimum) = (policy.node.default_tier, policy.node.minimum_tier);
         self.checks.push(Check::ok(
             "policy",
             format_args!("{file}: default {default}, minimum {minimum}"),
@@ -152,7 +152,7 @@ fn kernel() -> Check {
 }
 
 fn audit_log(policy: &Policy) -> Check {
-    let Some(path) = audit::path(&policy.audit_log) else {
+    let Some(path) = audit::path(&policy.node.audit_log) else {
         let fix = format!("Remove audit_log = \"off\" from {}.", policy.path.display());
         return Check::warning("audit log", "off: nothing is recorded", fix);
     };

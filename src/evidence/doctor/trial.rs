@@ -3,21 +3,20 @@
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::os::fd::AsFd;
-use std::path::Path;
 use std::time::Duration;
 
 use rustix::fs::MemfdFlags;
 use serde::Serialize;
 
 use super::canary::{self, Observed};
+use crate::error::{Context, Error, Result, bail};
+use crate::policy::abilities::HOST_PROCESSES;
 use crate::process::{Given, KILLED, helpers};
 
-use crate::bundle::{Bundle, Capabilities, NamespaceKind, Spec};
-use crate::container::{self, Attach, Create, Runtime};
-use crate::error::{Context, Error, Result};
-use crate::policy::{BackendKind, Handler, LandlockRule, Policy, RootUser, Rules, Tier};
-use crate::sandbox::{self, Sandbox, Skeleton};
-use crate::store::RunOptions;
+use crate::bundle::{Capabilities, NamespaceKind, Spec};
+use crate::container::{Outcome, Runtime};
+use crate::policy::{BackendKind, Handler, Policy, RootUser, Rules, Tier};
+use crate::sandbox::{self, Request};
 use crate::{host, sys};
 
 /// Enough for an emulated machine on a busy node.
@@ -40,14 +39,14 @@ pub struct Trial {
 pub struct Probe {
     pub layer: &'static str,
     pub attempt: &'static str,
-    pub result: Outcome,
+    pub result: Attempt,
     /// Whether the tier, with this policy and backend, has to deny it.
     pub required: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Outcome {
+pub enum Attempt {
     Denied,
     Allowed,
 }
@@ -56,7 +55,7 @@ pub fn run(runtime: &Runtime, policy: &Policy, tier: Tier, backend: BackendKind)
     let handler = Handler {
         name: "stockade".into(),
         tiers: vec![tier.to_string()],
-        backends: Vec::from_iter(backend.is_guest().then(|| backend.to_string())),
+        backends: Vec::from_iter((!backend.can(&HOST_PROCESSES)).then(|| backend.to_string())),
     };
     let runtime = Runtime {
         handler,
@@ -78,7 +77,7 @@ pub fn run(runtime: &Runtime, policy: &Policy, tier: Tier, backend: BackendKind)
         let breaches = trial
             .probes
             .iter()
-            .filter(|probe| probe.required && probe.result == Outcome::Allowed);
+            .filter(|probe| probe.required && probe.result == Attempt::Allowed);
         match Vec::from_iter(breaches.map(|probe| probe.attempt)) {
             none if none.is_empty() => Ok(()),
             attempts => Err(Error::new(format!(
@@ -104,12 +103,8 @@ fn probes(seen: &Observed, status: u8, rules: Option<&Rules>, backend: BackendKi
     let demands = |holds: fn(&Rules) -> bool| rules.is_some_and(holds);
     let is_confined = rules.is_some();
     let is_root = (seen.uid == 0 || seen.gid == 0) && !host::is_rootless();
-    let has_landlock = match rules.map(|rules| rules.landlock) {
-        _ if backend == BackendKind::Runsc => false,
-        Some(LandlockRule::Required) => true,
-        Some(LandlockRule::IfAvailable) => sys::task::landlock_abi() >= 2,
-        Some(LandlockRule::Off) | None => false,
-    };
+    let has_landlock =
+        rules.is_some_and(|it| it.demands_landlock(backend, sys::task::landlock_abi()));
     let drops_capability =
         demands(|rules| !rules.keep_capabilities.iter().any(|it| it == CAPABILITY));
     [
@@ -165,7 +160,7 @@ fn probes(seen: &Observed, status: u8, rules: Option<&Rules>, backend: BackendKi
             "guest",
             "run on the host's kernel",
             seen.boot != canary::boot_id(),
-            backend.is_guest(),
+            !backend.can(&HOST_PROCESSES),
         ),
     ]
     .into_iter()
@@ -173,9 +168,9 @@ fn probes(seen: &Observed, status: u8, rules: Option<&Rules>, backend: BackendKi
     .filter(|(layer, ..)| is_confined || !matches!(*layer, "pids" | "memory"))
     .map(|(layer, attempt, is_denied, required)| {
         let result = if is_denied {
-            Outcome::Denied
+            Attempt::Denied
         } else {
-            Outcome::Allowed
+            Attempt::Allowed
         };
         Probe {
             layer,
@@ -214,39 +209,20 @@ fn observe(runtime: &Runtime, policy: &Policy, rules: Option<&Rules>) -> Result<
 }
 
 fn start(runtime: &Runtime, policy: &Policy, rules: Option<&Rules>) -> Result<u8> {
-    let id = &sandbox::new_id("doctor");
-    let folder = runtime.store.real_path(id)?;
     let mut command = vec![sandbox::INIT.into(), canary::COMMAND.into()];
     command.extend(rules.map(|_| "--memory".into()));
-    let sandbox = Sandbox {
+    let request = Request {
         command,
-        terminal: false,
-        volumes: Vec::new(),
-        env: Vec::new(),
-        workdir: None,
         memory: rules.map(|_| canary::MEMORY),
         pids: rules.map(|_| canary::PIDS),
+        timeout: Some(PATIENCE),
+        ..Request::default()
     };
-    let mut spec = sandbox.spec(folder.join("rootfs"), Vec::new(), rules)?;
-    ask_for_more(&mut spec, rules);
-    let request = Create {
-        runtime,
-        policy,
-        id,
-        bundle: Bundle { spec, path: folder },
-        options: RunOptions {
-            throw_away: true,
-            ..RunOptions::default()
-        },
-        attach: Attach::default(),
-        furnish: &|folder: &Path| Skeleton::default().build(&folder.join("rootfs")),
-    };
-    match container::run(request, false, Some(PATIENCE))? {
-        container::Outcome::Exited(status) => Ok(status),
-        container::Outcome::TimedOut => Err(Error::new("the canary did not finish in time")),
-        container::Outcome::Reclaimed => {
-            Err(Error::new("max_lifetime ended before the canary did"))
-        }
+    let id = &sandbox::new_id("doctor");
+    match request.run(runtime, policy, id, |spec| ask_for_more(spec, rules))? {
+        Outcome::Exited(status) => Ok(status),
+        Outcome::TimedOut => bail!("the canary did not finish in time"),
+        Outcome::Reclaimed(_) => bail!("max_lifetime ended before the canary did"),
     }
 }
 

@@ -7,7 +7,7 @@ use nix::unistd::Pid;
 
 use super::process::{self, Process};
 use super::{Check, limits, mounts};
-use crate::audit::Layers;
+use crate::audit::Summary;
 use crate::backend;
 use crate::bundle::NamespaceKind::{self, Ipc, Mount, Network, Time, Uts};
 use crate::container::{self, Status};
@@ -17,6 +17,7 @@ use crate::error::{Cause, Context, Result};
 use crate::gate::Starter;
 use crate::plan::{self, ProcessPlan};
 use crate::policy::RootUser;
+use crate::policy::abilities::HOST_PROCESSES;
 use crate::store::{Container, Record, Store};
 
 const HELD: [&str; 4] = ["CapEff", "CapPrm", "CapInh", "CapAmb"];
@@ -30,9 +31,9 @@ pub fn checks(
 ) -> Result<Vec<Check>> {
     let record = &container.record;
     let init = Process::read(init).ok_or(Cause::NotRunning(None))?;
-    let layers = Layers::of(record).context("the record has no process")?;
+    let layers = Summary::of(&record.confined).context("the record has no process")?;
     let members = members(store, record, &init)?;
-    let backend = backend::of(&record.decision)?;
+    let backend = backend::of(record);
     let mut checks = match backend.guest_program() {
         None => native(record, status, &init, &members)?,
         Some(program) => guest(container, &init, program, &layers)?,
@@ -68,9 +69,9 @@ pub fn checks(
 fn members(store: &Store, record: &Record, init: &Process) -> Result<Vec<Process>> {
     let mut pids = BTreeSet::from_iter(record.cgroup.pids()?);
     pids.insert(init.pid);
-    if record.decision.choice.backend.is_guest() {
+    if !record.choice().backend.can(&HOST_PROCESSES) {
         pids.extend(process::family(init.pid));
-    } else if let (true, Some(own)) = (record.spec.creates(Mount), init.namespace(Mount)) {
+    } else if let (true, Some(own)) = (record.spec().creates(Mount), init.namespace(Mount)) {
         let mut others: BTreeSet<Pid> = process::all()
             .filter(|&pid| !pids.contains(&pid) && inode_of(pid, Mount) == Some(own))
             .collect();
@@ -81,10 +82,7 @@ fn members(store: &Store, record: &Record, init: &Process) -> Result<Vec<Process
             store.ids()?
         } {
             if let Ok(Some(Container { record, .. })) = store.find(&id)
-                && record
-                    .spec
-                    .namespace(Mount)
-                    .is_some_and(|it| it.joined().is_some())
+                && record.spec().joined(Mount).is_some()
             {
                 others = &others - &BTreeSet::from_iter(record.cgroup.pids()?);
             }
@@ -136,13 +134,9 @@ fn native(
     init: &Process,
     members: &[Process],
 ) -> Result<Vec<Check>> {
-    let spec = &record.spec;
-    let plan = ProcessPlan::new(
-        spec.process.as_ref().context("the record has no process")?,
-        spec,
-        &record.layers,
-    )?;
-    let rules = record.decision.rules.as_ref();
+    let spec = record.spec();
+    let plan = ProcessPlan::new(&record.confined)?;
+    let rules = record.decision().rules.as_ref();
     // In `trusted`, an exec may have more than the first process.
     let bound: Vec<&Process> = if rules.is_some() {
         members.iter().collect()
@@ -206,11 +200,11 @@ fn user(
     let (uid, gid) = (plan.credentials.uid, plan.credentials.gid);
     let recorded = format!("uid {uid}, gid {gid}");
     let may_change = capabilities & (CAP_SETUID.bitmask() | CAP_SETGID.bitmask()) != 0;
-    if may_change || !plan.no_new_privileges && record.decision.rules.is_none() {
+    if may_change || !plan.no_new_privileges && record.decision().rules.is_none() {
         return Check::recorded("user", format!("{recorded}, which it may change"));
     }
     let keeps_root = record
-        .decision
+        .decision()
         .rules
         .as_ref()
         .is_none_or(|rules| rules.root_user == RootUser::Keep);
@@ -244,9 +238,9 @@ fn namespaces(
     bound: &[&Process],
 ) -> Check {
     let is_private = |&kind: &NamespaceKind| {
-        let is_guarded = record.decision.rules.is_some()
+        let is_guarded = record.decision().rules.is_some()
             && matches!(kind, Mount | NamespaceKind::Pid | Network | Ipc | Uts);
-        record.spec.creates(kind) || is_guarded
+        record.spec().creates(kind) || is_guarded
     };
     let kinds: Vec<NamespaceKind> = kinds.filter(is_private).collect();
     let names = kinds.iter().map(ToString::to_string).collect();
@@ -269,7 +263,7 @@ fn namespaces(
 
 fn membership(record: &Record, members: &[Process]) -> Option<Check> {
     let cgroup = &record.cgroup;
-    let path = cgroup.hierarchies().first()?.path.display();
+    let path = cgroup.hierarchies.first()?.path.display();
     Some(each("cgroup", path, &Vec::from_iter(members), |process| {
         let left = cgroup.left_by(&process.cgroups);
         let names: Vec<&str> = left
@@ -289,10 +283,10 @@ fn guest(
     container: &Container,
     monitor: &Process,
     program: &str,
-    layers: &Layers,
+    layers: &Summary,
 ) -> Result<Vec<Check>> {
     let record = &container.record;
-    let sandbox = container.sandbox()?;
+    let sandbox = container.guest_owner()?;
     let owner = sandbox.as_ref().unwrap_or(container);
     let mut candidates = owner.record.cgroup.pids()?;
     candidates.extend(process::family(owner.expect_running()?.pid));
@@ -351,7 +345,7 @@ fn guest(
             inside(or_none(layers.capabilities.iter().cloned().collect())),
         ),
         Check::recorded("seccomp", inside("a filter".into())),
-        Check::recorded("mounts", inside(record.spec.mounts.len().to_string())),
+        Check::recorded("mounts", inside(record.spec().mounts.len().to_string())),
     ]);
     checks.extend(
         layers

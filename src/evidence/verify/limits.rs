@@ -11,7 +11,7 @@ const CPU_STEP: f64 = 0.0101;
 
 /// A limit that the record does not set is not compared: systemd has defaults of its own.
 pub fn checks(cgroup: &Cgroup, recorded: &Resources) -> Result<Vec<Check>> {
-    if cgroup.hierarchies().is_empty() {
+    if cgroup.hierarchies.is_empty() {
         return Ok(Vec::new());
     }
     let found = cgroup.limits()?;

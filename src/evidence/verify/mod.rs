@@ -200,11 +200,11 @@ fn examine(store: &Store, id: &str) -> Result<Option<Verification>> {
     };
     let record = &container.record;
     Ok(Some(Verification {
-        tier: Some(record.decision.choice.tier),
-        backend: Some(record.decision.choice.backend),
+        tier: Some(record.choice().tier),
+        backend: Some(record.choice().backend),
         status: Some(status),
         name: roots::docker_name(record),
-        pod: Pod::of(&record.spec.annotations),
+        pod: Pod::of(&record.spec().annotations),
         checks,
         ..Verification::new(store.root(), id, result)
     }))

@@ -42,14 +42,14 @@ struct Table {
 }
 
 pub fn check(record: &Record, init: Pid) -> Result<Check> {
-    let spec = &record.spec;
+    let spec = record.spec();
     let table = Table {
         root: Root::at(Path::new(&format!("/proc/{init}/root")))?,
         entries: entries(init)?,
     };
     let mut faults = table.missing(spec)?;
     // A privileged workload may mount what it likes.
-    if record.decision.rules.is_some() {
+    if record.decision().rules.is_some() {
         faults.extend(table.unrecorded(spec)?);
     }
     let recorded = format!(

@@ -103,7 +103,7 @@ pub fn is_foreign(folder: &Folder) -> Result<bool> {
 /// Docker puts no name in a bundle. It keeps it beside the files that it mounts in the container.
 pub fn docker_name(record: &Record) -> Option<String> {
     let folders = record
-        .spec
+        .spec()
         .mounts
         .iter()
         .filter_map(|mount| Path::new(&mount.source).parent());

@@ -5,17 +5,18 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use nix::unistd::Pid;
-use serde::{Deserialize, Serialize};
 
 use crate::enforce::cgroup::{Cgroup, Placement};
 use crate::error::{Cause, Context, Result};
 use crate::process::{ProcessId, Running};
+use crate::store::format::{self, Mirror, mirror};
 
-#[derive(Serialize, Deserialize)]
 pub struct Container {
     pub cgroup: Cgroup,
     init: ProcessId,
 }
+
+mirror! { Stored for Container { cgroup: format::Cgroup, init: format::ProcessId } }
 
 impl Container {
     pub fn locate_cgroup(id: &str) -> Result<Cgroup> {
@@ -35,7 +36,7 @@ impl Container {
             cgroup: cgroup.clone(),
             init: ProcessId::of(init)?,
         };
-        fs::write(file(id), serde_json::to_vec(&container)?)
+        fs::write(file(id), serde_json::to_vec(&Stored::of(&container))?)
             .context("record the container in the guest")
     }
 
@@ -69,9 +70,10 @@ impl Container {
     fn find(id: &str) -> Result<Option<Self>> {
         match fs::read(file(id)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            bytes => Ok(Some(serde_json::from_slice(
-                &bytes.context("read the container's record in the guest")?,
-            )?)),
+            bytes => {
+                let bytes = bytes.context("read the container's record in the guest")?;
+                Ok(Some(serde_json::from_slice::<Stored>(&bytes)?.back()))
+            }
         }
     }
 }

@@ -11,6 +11,7 @@ use crate::backend::native::{Ending, ExecLaunch, Launch, Placing};
 use crate::enforce::terminal;
 use crate::process::{self, KILLED, Running};
 use crate::pump::{Flow, Pumps};
+use crate::store::format::Mirror;
 
 use crate::backend::{Io, Spawned};
 use crate::bundle::Spec;
@@ -48,7 +49,7 @@ impl Process {
             }
         }
         let shares = mount_shares(&spec);
-        let plan = Plan::new(&spec, &layers)?;
+        let plan = Plan::unjudged(&spec, &layers.back())?;
         let cgroup = Container::locate_cgroup(&id)?;
         let (gate, starter) = Gate::direct()?;
         let launch = Launch {
@@ -77,8 +78,7 @@ impl Process {
         let Workload {
             id, spec, layers, ..
         } = workload;
-        let process = spec.process.as_ref().context("an exec needs a process")?;
-        let plan = ProcessPlan::new(process, &spec, &layers)?;
+        let plan = ProcessPlan::unjudged(&spec, &layers.back())?;
         let container = Container::get(&id)?;
         let init = container.running()?;
         let cgroup = container.cgroup.for_exec(init.pid, &[])?;

@@ -55,7 +55,9 @@ fn answer(request: Request) -> Result<Reply> {
         Request::Kill { id, signal, all } => Container::get(&id)?.kill(signal, all)?,
         Request::Freeze { id, frozen: true } => Container::get(&id)?.cgroup.freeze()?,
         Request::Freeze { id, frozen: false } => Container::get(&id)?.cgroup.thaw()?,
-        Request::Update { id, changes } => Container::get(&id)?.cgroup.update(&changes)?,
+        Request::Update { id, changes } => {
+            Container::get(&id)?.cgroup.update(&changes, || Ok(()))?
+        }
         Request::Stats { id } => {
             return Ok(Reply::Stats(Box::new(Container::get(&id)?.cgroup.stats()?)));
         }

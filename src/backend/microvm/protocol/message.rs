@@ -9,7 +9,7 @@ use super::super::network::Layout;
 use crate::bundle::{ConsoleSize, NamespaceKind, Resources, Spec};
 use crate::enforce::cgroup::Stats;
 use crate::error::{Error, Failure};
-use crate::plan::Layers;
+use crate::store::format::Layers;
 
 /// A confined process in its container, with the paths that the guest knows.
 #[derive(Debug, Serialize, Deserialize)]

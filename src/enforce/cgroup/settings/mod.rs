@@ -181,17 +181,21 @@ pub fn write(settings: &[Setting]) -> Result<()> {
     settings.iter().try_for_each(Setting::write)
 }
 
-/// Writes them and then calls `confirm`. After a failure of either, the old values are put back.
-pub fn write_or_undo(settings: &[Setting], confirm: impl FnOnce() -> Result<()>) -> Result<()> {
+/// Writes them and then calls `confirm` with the old values, which after a failure are put back.
+pub fn write_or_undo(
+    settings: &[Setting],
+    confirm: impl FnOnce(&[Setting]) -> Result<()>,
+) -> Result<()> {
     let mut written = Vec::new();
     let result = settings.iter().try_for_each(|setting| {
         let old = setting.current();
         setting.write().map(|()| written.extend(old))
     });
-    result.and_then(|()| confirm()).inspect_err(|_| {
-        for (folder, file, old) in written.into_iter().rev() {
+    result.and_then(|()| confirm(&written)).inspect_err(|_| {
+        for old in written.iter().rev() {
             // The kernel ignores an empty write, and an empty value is a cpuset's default.
-            files::write(folder, file, &format!("{old}\n")).unwrap_or_else(log::warn);
+            files::write(old.folder, &old.file, &format!("{}\n", old.value))
+                .unwrap_or_else(log::warn);
         }
     })
 }
@@ -199,7 +203,7 @@ pub fn write_or_undo(settings: &[Setting], confirm: impl FnOnce() -> Result<()>)
 impl Setting<'_> {
     /// The file that this would change, and what sets it as it is now. One that has a line for each
     /// device has no such value.
-    fn current(&self) -> Option<(&Path, &str, String)> {
+    fn current(&self) -> Option<Self> {
         let (file, text) = match (files::try_read(self.folder, &self.file), &self.if_missing) {
             (Err(_), IfMissing::Write(file, _)) => (*file, files::try_read(self.folder, file)),
             (text, _) => (self.file.as_str(), text),
@@ -209,7 +213,12 @@ impl Setting<'_> {
             "memory.oom_control" => files::field(&text, "oom_kill_disable")?.to_string(),
             _ => Some(text).filter(|text| !text.contains('\n'))?,
         };
-        Some((self.folder, file, value))
+        Some(Self {
+            folder: self.folder,
+            file: file.into(),
+            value,
+            if_missing: IfMissing::Fail,
+        })
     }
 
     fn write(&self) -> Result<()> {

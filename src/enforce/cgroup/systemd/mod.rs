@@ -11,7 +11,6 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::Pid;
-use serde::{Deserialize, Serialize};
 use zbus::zvariant::Value;
 
 use self::bus::{Bus, MANAGER};
@@ -23,14 +22,14 @@ use crate::log;
 
 type Property = (String, Value<'static>);
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Scope {
-    unit: String,
-    slice: String,
+    pub unit: String,
+    pub slice: String,
     /// Whether the manager is the user's own.
     pub user: bool,
     /// Further properties of the unit, as the bundle's annotations spell them.
-    annotated: BTreeMap<String, String>,
+    pub annotated: BTreeMap<String, String>,
 }
 
 impl Cgroup {

@@ -185,23 +185,3 @@ fn one_agent_never_answers_for_anothers_profile() {
     let error = Filter::compile(&[notifying("/one"), notifying("/other")]).unwrap_err();
     assert!(error.to_string().contains("different listeners"));
 }
-
-#[test]
-fn a_stored_filter_reads_back_and_a_damaged_one_does_not() {
-    let filter = Filter::compile(&[notifying("/agent"), Profile::standard().unwrap()]).unwrap();
-    let stored: Filter = serde_json::from_str(&serde_json::to_string(&filter).unwrap()).unwrap();
-    assert_eq!(stored, filter);
-    assert_eq!(stored.listener().unwrap().path, "/agent");
-    let read = |program| serde_json::from_value::<Filter>(json!({"program": program, "flags": 0}));
-    assert_eq!(
-        read("0015010200000003").unwrap().program,
-        [crate::sys::seccomp::Instruction {
-            code: 0x15,
-            jt: 1,
-            jf: 2,
-            k: 3
-        }]
-    );
-    assert!(read("001501020000000").is_err());
-    assert!(read("001501020000000é").is_err());
-}

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use crate::bundle::{NamespaceKind, Process, Resources};
-use crate::store::Record;
+use crate::bundle::NamespaceKind;
+use crate::policy::Confined;
 
 /// A limit that is `None` is not set. In a guest, they are all the workload's own.
 #[derive(Clone, Debug, Default, Serialize)]
-pub struct Layers {
+pub struct Summary {
     pub uid: u32,
     pub gid: u32,
     /// Those in any of the five sets.
@@ -35,46 +35,37 @@ pub enum Isolation {
     Inherited,
 }
 
-impl Layers {
-    /// Those of the first process. A record that has none can't run.
-    pub fn of(record: &Record) -> Option<Self> {
-        Some(Self::of_process(record, record.spec.process.as_ref()?))
-    }
-
-    pub fn of_process(record: &Record, process: &Process) -> Self {
-        let spec = &record.spec;
+impl Summary {
+    /// A record that has no process can't run.
+    pub fn of(confined: &Confined) -> Option<Self> {
+        let (spec, decision) = (confined.spec(), confined.decision());
+        let (process, limits) = (spec.process.as_ref()?, spec.linux.resources.binding());
         let isolation = |kind| match spec.namespace(kind).map(|namespace| namespace.joined()) {
             Some(Some(_)) => (kind, Isolation::Joined),
             Some(None) => (kind, Isolation::New),
             None => (kind, Isolation::Inherited),
         };
-        let sets = process.capabilities.iter().flat_map(|sets| {
-            [
-                &sets.bounding,
-                &sets.effective,
-                &sets.permitted,
-                &sets.inheritable,
-                &sets.ambient,
-            ]
-        });
-        let mut layers = Self {
+        let mut sets = process.capabilities.clone().unwrap_or_default();
+        Some(Self {
             uid: process.user.uid,
             gid: process.user.gid,
-            capabilities: sets.flatten().cloned().collect(),
+            capabilities: sets
+                .sets_mut()
+                .into_iter()
+                .flat_map(std::mem::take)
+                .collect(),
             no_new_privs: process.no_new_privileges,
-            seccomp: record.layers.filter.is_some(),
-            landlock: record.layers.landlock,
+            seccomp: confined.layers().filter.is_some(),
+            landlock: confined.layers().landlock,
             namespaces: NamespaceKind::ALL.map(isolation).into(),
             read_only_root: spec.root.readonly,
-            max_lifetime: record.max_lifetime().map(|time| time.as_secs_f64()),
-            ..Self::default()
-        };
-        layers.set_limits(&spec.linux.resources);
-        layers
-    }
-
-    pub fn set_limits(&mut self, resources: &Resources) {
-        let binding = resources.binding();
-        (self.pids, self.memory, self.cpus) = (binding.pids, binding.memory, binding.cpus);
+            pids: limits.pids,
+            memory: limits.memory,
+            cpus: limits.cpus,
+            max_lifetime: decision
+                .rules
+                .as_ref()
+                .and_then(|it| Some(it.max_lifetime?.as_secs_f64())),
+        })
     }
 }

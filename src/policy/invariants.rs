@@ -3,19 +3,33 @@
 
 use std::path::Path;
 
+use serde_json::Value;
+
 use super::{
-    Choice, Confined, Facts, MASKED_PATHS, Policy, READ_ONLY_PATHS, RootUser, Rules, Token,
+    Choice, Confined, Facts, MASKED_PATHS, Policy, READ_ONLY_PATHS, RootUser, Rules, Tier, Token,
 };
 use crate::bundle::{IdMapping, NamespaceKind, Process, Resources, Spec};
 
 /// Confines `spec`, checks the result, and checks that confining it again changes nothing.
 /// `None` for a refusal.
-pub fn confine(spec: Spec, choice: &Choice, policy: &Policy, facts: &Facts) -> Option<Confined> {
-    let once = super::confine(spec.clone(), choice.clone(), policy, facts).ok()?;
-    let twice = super::confine(once.spec().clone(), choice.clone(), policy, facts);
-    assert_eq!(twice.as_ref().map(Confined::spec), Ok(once.spec()));
-    let is_silent = once.decision().changes.0.is_empty();
-    assert!(!is_silent || *once.spec() == spec, "an unrecorded change");
+pub fn confine(
+    mut spec: Spec,
+    choice: &Choice,
+    policy: &Policy,
+    facts: &Facts,
+) -> Option<Confined> {
+    let (once, _) = super::confine(spec.clone(), choice.clone(), policy, facts).ok()?;
+    // The copy of the passwd file is Stockade's own, which no bundle may name.
+    let mut confined = once.spec().clone();
+    confined
+        .mounts
+        .drain(..usize::from(once.decision().adds_passwd_entry));
+    let twice = super::confine(confined.clone(), choice.clone(), policy, facts);
+    assert_eq!(twice.as_ref().map(|(it, _)| it.spec()), Ok(&confined));
+    // Its profile has become part of the filter.
+    let has_profile = spec.linux.seccomp.take().is_some_and(|it| !it.is_empty());
+    assert!(once.layers().filter.is_some() || !has_profile && choice.tier == Tier::Trusted);
+    check_recorded(&spec, &once);
     match policy.rules(choice.tier) {
         Some(rules) => check_spec(rules, once.spec()),
         None => assert_eq!(*once.spec(), spec),
@@ -23,32 +37,81 @@ pub fn confine(spec: Spec, choice: &Choice, policy: &Policy, facts: &Facts) -> O
     Some(once)
 }
 
-/// Confines an `exec` in the same way. Returns the process, unless it was refused.
-pub fn exec(container: &Confined, mut process: Process) -> Option<Process> {
-    let (spec, decision) = (container.spec(), container.decision());
-    decision.confine_exec(spec, &mut process).ok()?;
-    let mut again = process.clone();
-    let changes = decision.confine_exec(spec, &mut again);
-    assert_eq!(changes.map(|changes| changes.0), Ok(Vec::new()));
-    assert_eq!(again, process);
-    if let Some(rules) = &decision.rules {
-        check_process(rules, spec, &process);
+/// Each field that differs from what was asked for must be named by a change.
+fn check_recorded(asked: &Spec, confined: &Confined) {
+    fn differences(field: String, a: &Value, b: &Value) -> Vec<String> {
+        let keys = [a, b]
+            .into_iter()
+            .flat_map(Value::as_object)
+            .flat_map(|it| it.keys());
+        let is_empty = |it: &Value| it.is_null() || it.as_array().is_some_and(Vec::is_empty);
+        match a.is_object() || b.is_object() {
+            true => keys
+                .flat_map(|key| differences(format!("{field}{key}."), &a[key], &b[key]))
+                .collect(),
+            false => Vec::from_iter((a != b && !(is_empty(a) && is_empty(b))).then_some(field)),
+        }
     }
-    Some(process)
+    // A change to the first of each pair says what it does to the second.
+    let implied = [
+        ("memory.limit", "memory.swap"),
+        ("memory.limit", "unified.memory.swap.max"),
+        ("cpu.quota", "cpu.period"),
+    ];
+    let changes = &confined.decision().changes.0;
+    let mut named = Vec::from_iter(changes.iter().map(|it| format!("{}.", it.field)));
+    for change in changes {
+        let limit = change.field.trim_start_matches("linux.resources.");
+        let mut also = Vec::from_iter(implied.iter().filter(|it| it.0 == limit).map(|it| it.1));
+        match change.change.strip_suffix(" moved to its own field") {
+            Some("cpu.max") => also.extend(["cpu.quota", "cpu.period"]),
+            Some("pids.max") => also.push("pids.limit"),
+            key => also.extend(key.map(|_| "memory.limit")),
+        }
+        named.extend(also.iter().map(|it| format!("linux.resources.{it}.")));
+    }
+    let [asked, confined] =
+        [asked, confined.spec()].map(|it| serde_json::to_value(it).expect("JSON"));
+    for field in differences(String::new(), &asked, &confined) {
+        assert!(
+            named.iter().any(|it| field.starts_with(it)),
+            "{field} changed unrecorded"
+        );
+    }
 }
 
-/// Applies an `update` to the container's `current` resources, and checks the result.
-pub fn update(container: &Confined, current: &mut Resources, mut changes: Resources) {
-    let (decision, before) = (container.decision(), current.clone());
-    if decision.confine_update(current, &mut changes).is_err() {
-        return;
+/// Confines an `exec` in the same way, unless it is refused.
+pub fn exec(container: &Confined, process: Process) -> Option<Confined> {
+    let once = container.exec(process.clone()).ok()?;
+    check_recorded(
+        &Spec {
+            process: Some(process),
+            ..container.spec().clone()
+        },
+        &once,
+    );
+    let process = once.spec().process.as_ref().expect("a process");
+    let twice = container.exec(process.clone()).expect("no refusal");
+    assert_eq!(twice.decision().changes.0, []);
+    assert_eq!(twice.spec(), once.spec());
+    if let Some(rules) = &once.decision().rules {
+        check_process(rules, once.spec(), process);
     }
-    current.merge(&changes);
+    Some(once)
+}
+
+/// Applies an `update` to the container, unless it is refused, and checks the result.
+pub fn update(container: Confined, mut changes: Resources) -> Confined {
+    let Ok((after, _)) = container.update(&mut changes) else {
+        return container;
+    };
+    let [before, current] = [&container, &after].map(|it| &it.spec().linux.resources);
     assert_eq!(current.devices, before.devices);
-    if let Some(rules) = &decision.rules {
+    if let Some(rules) = &after.decision().rules {
         check_limits(rules, current);
-        assert!(bounds_swap(current) || !bounds_swap(&before), "{current:?}");
+        assert!(bounds_swap(current) || !bounds_swap(before), "{current:?}");
     }
+    after
 }
 
 fn check_spec(rules: &Rules, spec: &Spec) {

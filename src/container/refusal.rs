@@ -1,0 +1,26 @@
+//! Which failures are refusals, and their line in the audit log.
+
+use crate::audit::{Entry, Event};
+use crate::error::Error;
+use crate::policy::Tier;
+use crate::store::Record;
+
+/// In a confined tier, a layer that can't be applied is a refusal.
+pub(super) fn as_refusal(error: Error, tier: Tier) -> Error {
+    if !error.is_unenforceable || error.is_refusal() || tier == Tier::Trusted {
+        return error;
+    }
+    let why = format!(
+        "can't be enforced here: {}",
+        error.to_string().trim_end_matches('.')
+    );
+    let fix = "Correct that in the bundle or on the node. `stockade doctor` checks the node.";
+    Error::refused(tier, why, fix).unenforceable()
+}
+
+/// Makes a refusal of an error that amounts to one, and records it.
+pub(super) fn refuse(record: &Record, error: Error) -> Error {
+    let error = as_refusal(error, record.choice().tier);
+    Entry::about(Event::Refusal, record).note_if_refused(&error, record.audit_log.as_deref());
+    error
+}

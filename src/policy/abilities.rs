@@ -1,0 +1,136 @@
+//! What each backend can do. A new ability goes here, and in the table in `docs/tiers.md`.
+//!
+//! The policy refuses or removes what a backend lacks, and the evidence says what that leaves out.
+
+use std::mem::take;
+
+use super::tier::{BackendKind, Tier};
+use crate::bundle::{NamespaceKind, Spec};
+use crate::error::{Error, Result};
+
+pub struct Ability {
+    /// Completes the sentence "the backend can ...".
+    pub what: &'static str,
+    /// For the native backend, gVisor and the microVM.
+    has: [bool; 3],
+    pub(super) otherwise: Otherwise,
+}
+
+/// What the policy does on a backend that lacks an ability.
+#[derive(Clone, Copy)]
+pub(super) enum Otherwise {
+    /// Nothing: the code that depends on it asks for it by name.
+    Asked,
+    /// It refuses a bundle for which this holds.
+    Refuse(fn(&Spec) -> bool),
+    /// It takes this field out, and records what was there.
+    Remove(&'static str, fn(&mut Spec) -> Option<String>),
+}
+
+use Otherwise::{Asked, Refuse, Remove};
+
+const NATIVE: [bool; 3] = [true, false, false];
+const LINUX: [bool; 3] = [true, false, true];
+const NOT_VM: [bool; 3] = [true, true, false];
+
+/// Without it a monitor stands for the workload, and the containers of a pod share one guest.
+pub const HOST_PROCESSES: Ability = row("run the workload as processes of the host", NATIVE, Asked);
+/// Nor can runsc itself run under it, because it mounts and pivots.
+pub const LANDLOCK: Ability = row("apply Landlock", LINUX, Asked);
+pub const DESCRIPTORS: Ability = row(
+    "take a descriptor beyond the standard streams",
+    NATIVE,
+    Asked,
+);
+pub const SECCOMP_AGENT: Ability = row("notify a seccomp agent", NATIVE, Asked);
+pub const NATIVE_NETWORK: Ability =
+    row("join a native container's network namespace", NOT_VM, Asked);
+
+#[rustfmt::skip]
+pub const ALL: [Ability; 14] = [
+    HOST_PROCESSES, LANDLOCK, DESCRIPTORS, SECCOMP_AGENT, NATIVE_NETWORK,
+    row("have a user namespace", NATIVE, Refuse(|it| it.namespace(NamespaceKind::User).is_some())),
+    row("have an id-mapped mount", NATIVE, Refuse(|it| it.mounts.iter().any(|mount| mount.is_idmapped()))),
+    row("join another container's mount namespace", LINUX,
+        Refuse(|it| it.joined(NamespaceKind::Mount).is_some())),
+    row("apply an AppArmor profile", NATIVE,
+        Remove("process.apparmorProfile", |it| Some(take(&mut it.process.as_mut()?.apparmor_profile)))),
+    row("apply an SELinux label", NATIVE,
+        Remove("process.selinuxLabel", |it| Some(take(&mut it.process.as_mut()?.selinux_label)))),
+    row("label mounts for SELinux", NATIVE,
+        Remove("linux.mountLabel", |it| Some(take(&mut it.linux.mount_label)))),
+    row("place an exec on the host's CPUs", NATIVE, Remove("process.execCPUAffinity",
+        |it| it.process.as_mut()?.exec_cpu_affinity.take().map(|_| "the affinity".into()))),
+    row("apply a memory policy", NOT_VM,
+        Remove("linux.memoryPolicy", |it| Some(it.linux.memory_policy.take()?.mode))),
+    row("set the rlimits on locks, queues, priorities and pending signals", LINUX,
+        Remove("process.rlimits", take_rare_rlimits)),
+];
+
+const fn row(what: &'static str, has: [bool; 3], otherwise: Otherwise) -> Ability {
+    Ability {
+        what,
+        has,
+        otherwise,
+    }
+}
+
+/// gVisor neither enforces these nor lets a process set them.
+fn take_rare_rlimits(spec: &mut Spec) -> Option<String> {
+    let rare = [
+        "LOCKS",
+        "MSGQUEUE",
+        "NICE",
+        "RTPRIO",
+        "RTTIME",
+        "SIGPENDING",
+    ];
+    let is_rare = |kind: &str| {
+        kind.strip_prefix("RLIMIT_")
+            .is_some_and(|it| rare.contains(&it))
+    };
+    let taken = spec
+        .process
+        .as_mut()?
+        .rlimits
+        .extract_if(.., |it| is_rare(&it.kind));
+    Some(Vec::from_iter(taken.map(|it| it.kind)).join(", "))
+}
+
+impl BackendKind {
+    pub fn can(self, ability: &Ability) -> bool {
+        ability.has[self as usize]
+    }
+
+    /// What runs the workload, for a sentence.
+    pub fn title(self) -> &'static str {
+        ["the host's kernel", "gVisor", "a microVM"][self as usize]
+    }
+
+    /// Completes the sentence "tier X ...".
+    pub fn lack_of(self, ability: &Ability) -> String {
+        format!("runs on {}, which can't {}", self.title(), ability.what)
+    }
+
+    pub fn require(self, ability: &Ability, tier: Tier) -> Result<()> {
+        let fix = "Leave that out, or use the standard tier.";
+        match self.can(ability) {
+            true => Ok(()),
+            false => Err(Error::refused(tier, self.lack_of(ability), fix)),
+        }
+    }
+}
+
+#[test]
+fn the_manual_lists_exactly_these_abilities() {
+    let line = |it: &Ability| {
+        let [native, runsc, microvm] = it.has.map(|has| if has { "yes" } else { "no" });
+        format!("| {} | {native} | {runsc} | {microvm} |", it.what)
+    };
+    let manual = include_str!("../../docs/tiers.md").lines();
+    let rows = manual
+        .skip_while(|line| !line.starts_with("| The backend can"))
+        .skip(2);
+    let rows = rows.take_while(|line| !line.is_empty());
+    assert_eq!(Vec::from_iter(rows), ALL.each_ref().map(line));
+}

@@ -1,0 +1,30 @@
+//! What the steps of confinement share.
+
+use super::decision::Changes;
+use super::keys::Rules;
+use super::tier::Tier;
+
+/// The rules, and the list of what the steps have changed.
+pub(super) struct Confiner<'a> {
+    pub tier: Tier,
+    pub rules: &'a Rules,
+    pub policy_path: &'a std::path::Path,
+    pub changes: Changes,
+}
+
+impl Confiner<'_> {
+    /// Records a change. `rule` completes the sentence "tier X ...".
+    pub fn changed(&mut self, field: &str, change: impl std::fmt::Display, rule: &str) {
+        self.changes
+            .add(field, change, format_args!("tier {} {rule}", self.tier));
+    }
+
+    /// How to tell the operator to set a key of this tier.
+    pub fn setting(&self, key: &str) -> String {
+        format!(
+            "{key} under [tiers.{}] in {}",
+            self.tier,
+            self.policy_path.display()
+        )
+    }
+}

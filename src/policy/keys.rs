@@ -1,0 +1,97 @@
+//! Every key of the policy file, and so the definition of the confined tiers. A new key goes here.
+//!
+//! `trusted` has no rules: it runs the bundle as it is. `table` explains the form of a line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::order::*;
+use super::table::{Section, table, tier_table, words};
+use super::tier::Tier;
+use super::values::*;
+use crate::bundle::ContainerPath;
+use crate::error::Result;
+use crate::units::show_size;
+
+tier_table! {
+    /// `[tiers.standard]` and `[tiers.untrusted]`.
+    Rules {
+        pids_max: u32 = 512 => 256, count, lower, raised(|count| count);
+        memory_default: u64 = 2 << 30 => 1 << 30, size, lower, raised(show_size);
+        memory_max: Option<u64> = None, some(size), lower_if_set;
+        cpu_default: Option<f64> = None => Some(2.0), some(cpus), lower_if_set,
+            raised(Option::<f64>::unwrap_or_default);
+        max_lifetime: Option<Duration> = None, some(duration), lower_if_set;
+        root_user: RootUser = RootUser::Remap, word,
+            earlier([RootUser::Refuse, RootUser::Remap, RootUser::Keep]),
+            says(|_| "is \"keep\": the workload may run as root");
+        /// The uid and gid that replace 0.
+        user: (u32, u32) = (65532, 65532), user, unordered;
+        keep_capabilities: Vec<String> = Vec::new(), list(capability), common,
+            each(|name| format!("keeps {name}"));
+        read_only_root: bool = false, switch, earlier([true, false]);
+        writable_paths: Vec<ContainerPath> = ["/tmp", "/var/tmp", "/run"].map(ContainerPath::new).into(),
+            list(container_folder), common;
+        allowed_devices: Vec<PathBuf> = Vec::new(), list(host_path), common,
+            each(|path: &PathBuf| format!("allows {}", path.display()));
+        allowed_host_paths: Vec<PathBuf> = Vec::new(), list(host_path), common,
+            each(|path: &PathBuf| format!("allows {}", path.display()));
+        service_account_token: Token = Token::Remove, word, earlier([Token::Remove, Token::Keep]),
+            says(|_| "is \"keep\": the token stays mounted");
+        landlock: LandlockRule = LandlockRule::Required, word,
+            earlier([LandlockRule::Required, LandlockRule::IfAvailable, LandlockRule::Off]),
+            says(|rule| if *rule == LandlockRule::Off { "is \"off\"" } else { "is \"if-available\"" });
+        /// Replaces the tier's built-in profile.
+        seccomp_profile: Option<PathBuf> = None, some(host_path), unordered,
+            each(|path: &PathBuf| format!("replaces the built-in profile with {}", path.display()));
+    }
+}
+
+table! {
+    /// The keys above the first table.
+    Node {
+        default_tier: Tier = Tier::Standard, tier;
+        minimum_tier: Tier = Tier::Trusted, tier;
+        audit_log: AuditLog = AuditLog::Default, |value| match value.as_str() {
+            Some("off") => Ok(AuditLog::Off),
+            _ => host_path(value).map(AuditLog::File),
+        };
+    }
+}
+
+table! {
+    /// `[runsc]`.
+    RunscSettings {
+        /// Without one, the usual system folders are searched, and never the caller's `PATH`.
+        path: Option<PathBuf> = None, some(host_path);
+        platform: Platform = Platform::Systrap, word;
+    }
+}
+
+table! {
+    /// `[microvm]`.
+    MicrovmSettings {
+        /// The folder with the guest's kernel and initramfs.
+        image: PathBuf = "/var/lib/stockade/guest".into(), host_path;
+        /// `tcg` is emulation, for tests. It is no security boundary.
+        accelerator: Accelerator = Accelerator::Kvm, word;
+    }
+}
+
+words! {
+    RootUser { Remap, Refuse, Keep }
+    Token { Remove, Keep }
+    LandlockRule { Required, IfAvailable, Off }
+    Platform { Systrap, Kvm, Ptrace }
+    Accelerator { Kvm, Tcg }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum AuditLog {
+    /// Under `/var/log`, or under an ordinary user's XDG state folder.
+    Default,
+    File(PathBuf),
+    Off,
+}

@@ -1,0 +1,42 @@
+//! Which of two values of a key is the stricter, and how to say that one is not.
+
+use std::fmt::Display;
+
+pub fn lower<T: Copy + PartialOrd>(a: &T, b: &T) -> Option<T> {
+    Some(if b < a { *b } else { *a })
+}
+
+/// No value is no limit.
+pub fn lower_if_set<T: Copy + PartialOrd>(a: &Option<T>, b: &Option<T>) -> Option<Option<T>> {
+    Some(a.zip(*b).and_then(|(a, b)| lower(&a, &b)).or(*a).or(*b))
+}
+
+/// `ranks` has every value, the strictest first.
+pub fn earlier<T: Copy + PartialEq, const N: usize>(ranks: [T; N]) -> impl Fn(&T, &T) -> Option<T> {
+    move |a, b| ranks.into_iter().find(|rank| rank == a || rank == b)
+}
+
+/// For grants: what both allow.
+pub fn common<T: Clone + PartialEq>(a: &[T], b: &[T]) -> Option<Vec<T>> {
+    Some(b.iter().filter(|item| a.contains(item)).cloned().collect())
+}
+
+pub fn unordered<T: Clone + PartialEq>(a: &T, b: &T) -> Option<T> {
+    (a == b).then(|| a.clone())
+}
+
+pub fn raised<T: Copy, D: Display>(show: impl Fn(T) -> D) -> impl Fn(&T, &T) -> Vec<String> {
+    move |&from, &to| vec![format!("is raised from {} to {}", show(from), show(to))]
+}
+
+pub fn says<T>(note: impl Fn(&T) -> &'static str) -> impl Fn(&T, &T) -> Vec<String> {
+    move |_, to| vec![note(to).into()]
+}
+
+/// One note for each item of a list, or for a value that is set.
+pub fn each<L, T>(note: impl Fn(&T) -> String) -> impl Fn(&L, &L) -> Vec<String>
+where
+    for<'a> &'a L: IntoIterator<Item = &'a T>,
+{
+    move |_, to| to.into_iter().map(&note).collect()
+}

@@ -1,0 +1,135 @@
+//! Turns the declarations in `keys` into a struct, its defaults, its reader and its order.
+
+use toml::{Table, Value};
+
+use crate::error::{Context, Result, bail};
+use crate::input::suggest;
+
+/// Each line is `key: type = default, reader;`. A record stores the table under these same names, and
+/// one from before a key existed gets its default.
+macro_rules! table {
+    ($(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $key:ident: $type:ty = $default:expr, $read:expr;)+ }) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+        #[serde(default)]
+        pub struct $name { $($(#[$note])* pub $key: $type,)+ }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self { $($key: $default,)+ }
+            }
+        }
+
+        impl $name {
+            pub(super) fn read(&mut self, section: &mut Section) -> Result<()> {
+                $(section.set(stringify!($key), &mut self.$key, $read)?;)+
+                Ok(())
+            }
+        }
+    };
+}
+
+/// Each line is `key: type = default [=> untrusted's], reader, stricter [, relaxation];`.
+/// `stricter` picks one of two values, or `None` if they have no order. `relaxation` describes a value
+/// that is not at least as strict as the built-in one.
+macro_rules! tier_table {
+    ($(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $key:ident: $type:ty = $default:expr
+        $(=> $untrusted:expr)?, $read:expr, $stricter:expr $(, $relaxation:expr)?;)+ }) => {
+        table! { $(#[$doc])* $name { $($(#[$note])* $key: $type = $default, $read;)+ } }
+
+        impl $name {
+            pub fn built_in(tier: Tier) -> Self {
+                match tier {
+                    Tier::Untrusted => Self { $($($key: $untrusted,)?)+ ..Self::default() },
+                    _ => Self::default(),
+                }
+            }
+
+            /// Each way in which these rules allow more than the built-in definition of `tier`.
+            pub fn relaxations(&self, tier: Tier) -> Vec<String> {
+                let (base, mut found) = (Self::built_in(tier), Vec::new());
+                $(let (from, to) = (&base.$key, &self.$key);
+                if from != to && $stricter(from, to).as_ref() != Some(to) {
+                    let name = stringify!($key);
+                    let notes: Vec<String> = None$(.or(Some($relaxation(from, to))))?.unwrap_or_default();
+                    found.extend(notes.iter().map(|note| format!("tiers.{tier}.{name} {note}")));
+                })+
+                found
+            }
+        }
+    };
+}
+
+/// The values of a key that takes one of a few words, which are these names in kebab case.
+macro_rules! words {
+    ($($name:ident { $($word:ident),+ })+) => {$(
+        #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
+        #[serde(rename_all = "kebab-case")]
+        pub enum $name { $($word),+ }
+    )+};
+}
+
+pub(super) use {table, tier_table, words};
+
+/// A table whose keys are taken out as they are read, so that what remains is unknown.
+pub struct Section {
+    prefix: String,
+    table: Table,
+    known: Vec<&'static str>,
+}
+
+impl Section {
+    pub fn new(prefix: String, table: Table) -> Self {
+        Self {
+            prefix,
+            table,
+            known: Vec::new(),
+        }
+    }
+
+    fn take(&mut self, key: &'static str) -> Option<Value> {
+        self.known.push(key);
+        self.table.remove(key)
+    }
+
+    pub fn set<T>(
+        &mut self,
+        key: &'static str,
+        field: &mut T,
+        read: impl Fn(&Value) -> Result<T>,
+    ) -> Result<()> {
+        if let Some(value) = self.take(key) {
+            *field = read(&value).with_context(|| format!("{}{key}", self.prefix))?;
+        }
+        Ok(())
+    }
+
+    pub fn section(
+        &mut self,
+        key: &'static str,
+        read: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        match self.take(key) {
+            None => Ok(()),
+            Some(Value::Table(table)) => {
+                let mut section = Self::new(format!("{}{key}.", self.prefix), table);
+                read(&mut section)?;
+                section.finish()
+            }
+            Some(_) => bail!("{0}{key} must be a table, as in [{0}{key}]", self.prefix),
+        }
+    }
+
+    pub fn finish(self) -> Result<()> {
+        match self.table.keys().next() {
+            None => Ok(()),
+            Some(key) if key == "trusted" && self.prefix == "tiers." => {
+                bail!("tiers.trusted has no settings: that tier runs the bundle as it is")
+            }
+            Some(key) => {
+                let (shown, fix) = (key.escape_debug(), suggest(key, &self.known));
+                bail!("unknown key {}{shown}. {fix}", self.prefix)
+            }
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Reads the value of a policy key. Each error shows the right form.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use toml::Value;
+
+use super::tier::{BackendKind, Tier};
+use crate::bundle::ContainerPath;
+use crate::error::{Context, Result, bail, ensure};
+use crate::input::suggest;
+use crate::units;
+
+/// The largest value that the kernel takes for `pids.max`.
+const PIDS_LIMIT: u32 = 4 << 20;
+
+fn string(value: &Value) -> Result<&str> {
+    let text = value
+        .as_str()
+        .with_context(|| format!("{value} is not a quoted string"))?;
+    ensure!(!text.contains('\0'), "{text:?} contains a NUL");
+    Ok(text)
+}
+
+/// A value that may be written with or without quotes.
+fn scalar(value: &Value) -> String {
+    value
+        .as_str()
+        .map_or_else(|| value.to_string(), str::to_owned)
+}
+
+pub fn tier(value: &Value) -> Result<Tier> {
+    Tier::named(string(value)?, "in the policy")
+}
+
+pub fn list<T>(read: impl Fn(&Value) -> Result<T>) -> impl Fn(&Value) -> Result<Vec<T>> {
+    move |value| {
+        let items = value
+            .as_array()
+            .with_context(|| format!("{value} is not a list, as in [{value}]"));
+        items?.iter().map(&read).collect()
+    }
+}
+
+pub fn size(value: &Value) -> Result<u64> {
+    let bytes = units::size(&scalar(value))?;
+    ensure!(
+        bytes >= 64 << 10,
+        "{value} is too little memory to run in. Is a unit missing?"
+    );
+    Ok(bytes)
+}
+
+pub fn host_path(value: &Value) -> Result<PathBuf> {
+    let path = string(value)?;
+    ensure!(path.starts_with('/'), "{path:?} is not an absolute path");
+    Ok(path.into())
+}
+
+pub fn container_folder(value: &Value) -> Result<ContainerPath> {
+    host_path(value)?;
+    let path = ContainerPath::new(string(value)?);
+    let reserved = path.split().is_none() || path.is_within("/proc") || path.is_within("/sys");
+    ensure!(!reserved, "{path} can't be covered by a tmpfs");
+    Ok(path)
+}
+
+pub fn user(value: &Value) -> Result<(u32, u32)> {
+    let text = scalar(value);
+    let (uid, gid) = text.split_once(':').unwrap_or((&text, &text));
+    let id = |part: &str| {
+        part.parse::<u32>()
+            .ok()
+            .filter(|id| (1..u32::MAX).contains(id))
+    };
+    id(uid)
+        .zip(id(gid))
+        .with_context(|| format!("{value} is not UID:GID, in numbers other than 0"))
+}
+
+/// Takes `CAP_NET_RAW`, and `net_raw` as Docker and Kubernetes write it.
+pub fn capability(value: &Value) -> Result<String> {
+    let name = caps::to_canonical(string(value)?);
+    if caps::Capability::from_str(&name).is_err() {
+        let all: Vec<String> = caps::all().iter().map(ToString::to_string).collect();
+        let all: Vec<&str> = all.iter().map(String::as_str).collect();
+        bail!("unknown capability {value}. {}", suggest(&name, &all));
+    }
+    Ok(name)
+}
+
+pub fn backend(value: &Value) -> Result<BackendKind> {
+    string(value)?.parse()
+}
+
+/// One of an enum's variants, in kebab case.
+pub fn word<T: ValueEnum>(value: &Value) -> Result<T> {
+    let word = string(value)?;
+    T::from_str(word, false).ok().with_context(|| {
+        let all = Vec::from_iter(T::value_variants().iter().flat_map(T::to_possible_value));
+        let names = Vec::from_iter(all.iter().map(|it| it.get_name()));
+        format!("unknown value {word:?}. {}", suggest(word, &names))
+    })
+}
+
+pub fn some<T>(read: impl Fn(&Value) -> Result<T>) -> impl Fn(&Value) -> Result<Option<T>> {
+    move |value| read(value).map(Some)
+}
+
+pub fn switch(value: &Value) -> Result<bool> {
+    value
+        .as_bool()
+        .with_context(|| format!("{value} is not true or false"))
+}
+
+pub fn count(value: &Value) -> Result<u32> {
+    let count = scalar(value)
+        .parse()
+        .ok()
+        .filter(|count| (1..=PIDS_LIMIT).contains(count));
+    count.with_context(|| format!("{value} is not a number from 1 to {PIDS_LIMIT}"))
+}
+
+pub fn cpus(value: &Value) -> Result<f64> {
+    let cpus = scalar(value)
+        .parse()
+        .ok()
+        .filter(|cpus| (0.01..=65536.0).contains(cpus));
+    cpus.with_context(|| format!("{value} is not a number of CPUs, from 0.01 up"))
+}
+
+pub fn duration(value: &Value) -> Result<Duration> {
+    units::duration(&scalar(value))
+}

@@ -1,0 +1,164 @@
+//! The bundle that a request stands for.
+
+use std::path::{Path, PathBuf};
+
+use super::{HOSTNAME, INIT, Request, Skeleton, Volume, init};
+use crate::bundle::{
+    ContainerPath, IdMapping, Mount, Namespace, NamespaceKind, OCI_VERSION, Process, Spec, User,
+};
+use crate::enforce::rootfs::Root;
+use crate::error::{Context, Result};
+use crate::host;
+use crate::policy::{HOME, MASKED_PATHS, READ_ONLY_PATHS, Rules};
+
+const WORKING_FOLDER: &str = "/work";
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+impl Request {
+    /// `root` is the root filesystem, and `system` the mounts that give it the host's programs.
+    /// `rules` are those of the tier that it will run in.
+    pub(super) fn spec(
+        &self,
+        root: PathBuf,
+        system: Vec<Mount>,
+        rules: Option<&Rules>,
+    ) -> Result<Spec> {
+        let (uid, gid) = rules.map_or((0, 0), |rules| rules.user);
+        let cwd = self
+            .workdir
+            .clone()
+            .unwrap_or_else(|| ContainerPath::new(WORKING_FOLDER));
+        let mut spec = Spec {
+            oci_version: OCI_VERSION.into(),
+            hostname: HOSTNAME.into(),
+            ..Spec::default()
+        };
+        spec.mounts = self.mounts(&root, system, &cwd, (uid, gid))?;
+        spec.root.path = root;
+        spec.root.readonly = true;
+
+        let launcher = [INIT, init::COMMAND, "--"].map(String::from);
+        let mut env = vec![
+            format!("PATH={PATH}"),
+            format!("HOME={HOME}"),
+            "LANG=C.UTF-8".into(),
+        ];
+        env.extend(self.terminal.then(|| "TERM=xterm".into()));
+        spec.process = Some(Process {
+            terminal: self.terminal,
+            user: User {
+                uid,
+                gid,
+                ..User::default()
+            },
+            args: launcher
+                .into_iter()
+                .chain(self.command.iter().cloned())
+                .collect(),
+            env: env.into_iter().chain(self.env.iter().cloned()).collect(),
+            cwd: cwd.to_string(),
+            no_new_privileges: true,
+            ..Process::default()
+        });
+
+        use NamespaceKind::{Cgroup, Ipc, Network, Pid, Uts};
+        let linux = &mut spec.linux;
+        linux.namespaces = [NamespaceKind::Mount, Pid, Network, Ipc, Uts, Cgroup]
+            .map(Namespace::new)
+            .into();
+        if !nix::unistd::geteuid().is_root() {
+            let own = |container_id, host_id| {
+                vec![IdMapping {
+                    container_id,
+                    host_id,
+                    size: 1,
+                }]
+            };
+            linux.namespaces.push(Namespace::new(NamespaceKind::User));
+            linux.uid_mappings = own(uid, nix::unistd::geteuid().as_raw());
+            linux.gid_mappings = own(gid, nix::unistd::getegid().as_raw());
+        }
+        linux.masked_paths = MASKED_PATHS.map(ContainerPath::new).into();
+        linux.readonly_paths = READ_ONLY_PATHS.map(ContainerPath::new).into();
+        linux.resources.pids.limit = self.pids.map(i64::from);
+        linux.resources.memory.limit = self.memory.map(|bytes| bytes as i64);
+        linux.resources.memory.swap = linux.resources.memory.limit;
+        Ok(spec)
+    }
+
+    fn mounts(
+        &self,
+        root: &Path,
+        system: Vec<Mount>,
+        cwd: &ContainerPath,
+        user: (u32, u32),
+    ) -> Result<Vec<Mount>> {
+        let binary = host::own_binary()?;
+        let binary = binary
+            .to_str()
+            .context("the path of Stockade's binary is not UTF-8")?;
+        let (uid, gid) = (format!("uid={}", user.0), format!("gid={}", user.1));
+        let own = |at: &str| {
+            Mount::new(
+                at,
+                "tmpfs",
+                "tmpfs",
+                &["nosuid", "nodev", "mode=755", &uid, &gid],
+            )
+        };
+        let shared = |at: &str| Mount::new(at, "tmpfs", "tmpfs", &["nosuid", "nodev", "mode=1777"]);
+        let mut mounts = vec![
+            Mount::new("/proc", "proc", "proc", &["nosuid", "nodev", "noexec"]),
+            Mount::new("/dev", "tmpfs", "tmpfs", &["nosuid", "mode=755", "size=1m"]),
+            Mount::new(
+                "/dev/pts",
+                "devpts",
+                "devpts",
+                &[
+                    "nosuid",
+                    "noexec",
+                    "newinstance",
+                    "ptmxmode=0666",
+                    "mode=0620",
+                ],
+            ),
+            shared("/dev/shm"),
+            Mount::new(INIT, "bind", binary, &["bind", "ro", "nosuid", "nodev"]),
+            Mount::new(
+                "/sys",
+                "sysfs",
+                "sysfs",
+                &["ro", "nosuid", "nodev", "noexec"],
+            ),
+            shared("/tmp"),
+            own(HOME),
+        ];
+        mounts.extend(system);
+        mounts.extend(self.volumes.iter().map(Volume::mount));
+        let above = mounts
+            .iter()
+            .filter(|mount| cwd.is_within(mount.destination.as_str()));
+        let is_new = match above.max_by_key(|mount| mount.destination.as_str().len()) {
+            Some(mount) => mount.kind == "tmpfs" && mount.destination != *cwd,
+            None if self.workdir.is_none() => true,
+            // The default root is not built yet.
+            None => match Root::at(root) {
+                Ok(root) => root.find(cwd)?.is_none(),
+                Err(_) => !Skeleton::will_have(cwd),
+            },
+        };
+        if is_new {
+            mounts.push(own(cwd.as_str()));
+        }
+        // Runtimes such as the JVM size themselves by the limits that they find here.
+        mounts.push(Mount::new(
+            "/sys/fs/cgroup",
+            "cgroup",
+            "cgroup",
+            &["ro", "nosuid", "nodev", "noexec"],
+        ));
+        // A mount comes after those above it, and of two at one place the volume is on top.
+        mounts.sort_by_key(|mount| mount.destination.as_str().matches('/').count());
+        Ok(mounts)
+    }
+}
