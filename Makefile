@@ -27,7 +27,7 @@ test: test-containers test-robustness test-vm
 
 test-containers:
 	scripts/setup test vm
-	cargo test --locked --lib --test containers
+	cargo test --locked --lib --test architecture --test containers
 
 test-vm:
 	scripts/setup test vm
@@ -47,7 +47,7 @@ lint:
 # For before a commit. It leaves out the cases on guests, which take most of the time.
 check: lint
 	scripts/setup test vm
-	cargo test --locked --lib
+	cargo test --locked --lib --test architecture
 	cargo test --locked --test containers -- --skip runsc --skip microvm
 
 # MEASURES picks some, as in `make bench MEASURES="run exec"`. See docs/performance.md.

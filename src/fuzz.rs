@@ -13,11 +13,11 @@ use crate::enforce::cgroup::Cgroup;
 use crate::enforce::passwd::Passwd;
 use crate::enforce::seccomp::{Filter, Profile, explain};
 use crate::error::Result;
+use crate::mirror::Mirror;
 use crate::plan::{Plan, ProcessPlan};
 use crate::policy::{self, Confined, Facts, Handler, Layers, Policy, Tier, invariants};
 use crate::sandbox::Volume;
-use crate::store::Record;
-use crate::store::format::{self, Mirror};
+use crate::store::{Record, format};
 use crate::{cli, input, setup, units};
 
 const SAMPLE: &str = include_str!("../fuzz/seeds/bundle/container");

@@ -10,7 +10,7 @@ use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 
-use crate::error::{Context, Error, Failure, Result, ensure};
+use crate::error::{Context, Error, Failure, Result, ensure, unless};
 
 const PENDING: &str = "start.pending";
 const START: &str = "start.fifo";
@@ -36,18 +36,9 @@ impl Gate {
     pub fn direct() -> Result<(Self, Starter)> {
         let pipe = || pipe_with(PipeFlags::CLOEXEC).context("make a pipe");
         let ((wait, start), (outcome, report)) = (pipe()?, pipe()?);
-        let starter = Starter {
-            start: start.into(),
-            report: outcome.into(),
-            is_released: false,
-        };
-        Ok((
-            Self {
-                start: wait.into(),
-                report: report.into(),
-            },
-            starter,
-        ))
+        let starter = Starter::new(start.into(), outcome.into());
+        let (start, report) = (wait.into(), report.into());
+        Ok((Self { start, report }, starter))
     }
 
     /// A gate in a container's state folder. Nobody can open it until it is published.
@@ -110,21 +101,23 @@ impl Gate {
 }
 
 impl Starter {
-    /// The starter of a container that is waiting at its gate. This is what "created" means.
-    pub fn in_folder(folder: BorrowedFd) -> Result<Option<Self>> {
-        let start = match open(folder, START, OFlags::WRONLY | OFlags::NONBLOCK) {
-            Err(Errno::NOENT | Errno::NXIO) => return Ok(None),
-            result => result.with_context(|| format!("open {START}"))?,
-        };
-        let report = match open(folder, REPORT, OFlags::RDONLY | OFlags::NONBLOCK) {
-            Err(Errno::NOENT) => return Ok(None),
-            result => result.with_context(|| format!("open {REPORT}"))?,
-        };
-        Ok(Some(Self {
+    fn new(start: File, report: File) -> Self {
+        Self {
             start,
             report,
             is_released: false,
-        }))
+        }
+    }
+
+    /// The starter of a container that is waiting at its gate. This is what "created" means.
+    pub fn in_folder(folder: BorrowedFd) -> Result<Option<Self>> {
+        let ends = open(folder, START, OFlags::WRONLY | OFlags::NONBLOCK).and_then(|start| {
+            Ok(Self::new(
+                start,
+                open(folder, REPORT, OFlags::RDONLY | OFlags::NONBLOCK)?,
+            ))
+        });
+        unless(&[libc::ENOENT, libc::ENXIO], ends).context("open the container's gate")
     }
 
     /// Lets the process through, and does not wait for the outcome.

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
-use std::fs::File;
-use std::io::{Read, Seek, Write};
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::Command;
@@ -11,15 +10,14 @@ use std::time::Duration;
 
 use nix::unistd::Pid;
 use oci_spec::runtime::{ContainerState, State};
-use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::bundle::{Hook, Hooks, OCI_VERSION};
 use crate::error::{Context, Result, ensure};
-use crate::log;
 use crate::process::Child;
+use crate::{fd, log};
 
 /// How much of a failed hook's output goes into the error.
-const OUTPUT_LIMIT: u64 = 2048;
+const OUTPUT_LIMIT: usize = 2048;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stage {
@@ -71,15 +69,21 @@ impl Subject<'_> {
         self.run(Stage::CreateRuntime, Some(pid))
     }
 
-    /// As under runc, a hook with no `env` gets the workload's, or else the runtime's own. What
-    /// runs from the image never gets the runtime's.
-    pub fn run_with(
+    /// The stage that runs from the image, in the confined process that is to become the workload.
+    pub fn run_before_exec(&self, env: &[CString]) -> Result<()> {
+        if self.hooks.start_container.is_empty() {
+            return Ok(());
+        }
+        self.run_with(Stage::StartContainer, Some(Pid::this()), Some(env))
+    }
+
+    /// As under runc, a hook with no `env` gets `inherited`, or else the runtime's own.
+    fn run_with(
         &self,
         stage: Stage,
         pid: Option<Pid>,
-        workloads: Option<&[CString]>,
+        inherited: Option<&[CString]>,
     ) -> Result<()> {
-        let inherited = workloads.or((stage == Stage::StartContainer).then_some(&[]));
         use ContainerState::{Created, Creating, Running, Stopped};
         let (name, hooks, status) = match stage {
             Stage::Prestart => ("prestart", &self.hooks.prestart, Creating),
@@ -113,14 +117,8 @@ fn run(
     folder: Option<&Path>,
     inherited: Option<&[CString]>,
 ) -> Result<()> {
-    let buffer = || {
-        memfd_create("hook", MemfdFlags::CLOEXEC)
-            .map(File::from)
-            .context("make a buffer")
-    };
-    let (mut input, mut output) = (buffer()?, buffer()?);
-    input.write_all(state)?;
-    input.rewind()?;
+    let (input, output) = (fd::scratch()?, fd::scratch()?);
+    input.write_all_at(state, 0)?;
     let mut command = Command::new(&hook.path);
     if let [name, rest @ ..] = hook.args.as_slice() {
         command.arg0(name).args(rest);
@@ -147,10 +145,7 @@ fn run(
         ensure!(is_done, "hook ran past specified timeout of {seconds}s");
     }
     let status = child.reap()?;
-    let mut text = Vec::new();
-    output
-        .rewind()
-        .and_then(|()| output.take(OUTPUT_LIMIT).read_to_end(&mut text))?;
+
     ensure!(
         status.success(),
         "{}, output: {:?}",
@@ -158,7 +153,7 @@ fn run(
             Some(libc::SIGSYS) => "signal: bad system call, denied by seccomp".into(),
             _ => status.to_string(),
         },
-        String::from_utf8_lossy(&text).trim()
+        fd::text(&output, OUTPUT_LIMIT)?
     );
     Ok(())
 }

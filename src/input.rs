@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 
@@ -74,6 +74,13 @@ pub fn suggest(word: &str, valid: &[&str]) -> String {
         Some(name) if distance(name) <= name.len() / 2 => format!("Did you mean {name}?"),
         _ => format!("Use one of: {}.", valid.join(", ")),
     }
+}
+
+/// The paths in a folder, in no order.
+pub fn list(folder: impl AsRef<Path>) -> std::io::Result<Vec<PathBuf>> {
+    std::fs::read_dir(folder)?
+        .map(|entry| Ok(entry?.path()))
+        .collect()
 }
 
 #[cfg(test)]

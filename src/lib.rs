@@ -10,6 +10,7 @@ mod container;
 mod enforce;
 mod error;
 mod evidence;
+mod fd;
 #[cfg(any(fuzzing, test))]
 pub mod fuzz;
 mod gate;
@@ -17,6 +18,8 @@ mod hooks;
 mod host;
 mod input;
 mod log;
+mod mirror;
+mod network;
 mod plan;
 mod policy;
 mod poll;

@@ -5,7 +5,7 @@
 //! - A reader that has gone away is the end too, and its writer learns of it as from a pipe.
 //! - Any other failed write of a workload's output is lost data, which is never passed over.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::buffer::{Buffer, spare_capacity};
@@ -16,8 +16,8 @@ use rustix::pipe::{PIPE_BUF, PipeFlags, pipe_with};
 use rustix::stdio::{stderr, stdin, stdout};
 
 use crate::error::{Context, Error, Result};
-use crate::poll;
 use crate::process::{ENDING_SIGNALS, Signals};
+use crate::{fd, poll};
 
 const CHUNK: usize = 64 << 10;
 /// More than a terminal holds, which it can't be asked.
@@ -53,16 +53,11 @@ impl Outlet {
     /// For one of the caller's streams, whose flags are the caller's too, so it can't be made
     /// non-blocking. A pipe can be opened anew with flags of its own.
     fn shared(stream: BorrowedFd) -> Result<Self> {
-        let kind = FileType::from_raw_mode(rustix::fs::fstat(stream)?.st_mode);
+        let kind = fd::kind(stream)?;
         let is_written = |flags: OFlags| flags.intersects(OFlags::WRONLY | OFlags::RDWR);
         let reopen = || {
             let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-            rustix::fs::open(
-                format!("/proc/self/fd/{}", stream.as_raw_fd()),
-                flags,
-                Mode::empty(),
-            )
-            .ok()
+            rustix::fs::open(fd::path(stream), flags, Mode::empty()).ok()
         };
         let is_pipe = kind.is_fifo() && rustix::fs::fcntl_getfl(stream).is_ok_and(is_written);
         let (fd, portion) = match is_pipe.then(reopen).flatten() {

@@ -1,8 +1,8 @@
-//! Passing a descriptor over a Unix socket.
+//! Passing descriptors over a Unix socket.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
@@ -14,22 +14,17 @@ use rustix::net::{
 };
 
 use crate::error::{Context, Result};
+use crate::fd;
 
-pub fn send(socket: BorrowedFd, bytes: &[u8], fd: Option<BorrowedFd>) -> Result<(), Errno> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+/// Sends up to five descriptors with the bytes. Returns how many of those a stream took.
+pub fn send(socket: BorrowedFd, bytes: &[u8], fds: &[BorrowedFd]) -> Result<usize, Errno> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(5))];
     let mut control = SendAncillaryBuffer::new(&mut space);
-    if fd.is_some() {
-        control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
+    if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
+        return Err(Errno::TOOMANYREFS);
     }
-    retry_on_intr(|| {
-        rustix::net::sendmsg(
-            socket,
-            &[IoSlice::new(bytes)],
-            &mut control,
-            SendFlags::NOSIGNAL,
-        )
-    })
-    .map(drop)
+    let bytes = [IoSlice::new(bytes)];
+    retry_on_intr(|| rustix::net::sendmsg(socket, &bytes, &mut control, SendFlags::NOSIGNAL))
 }
 
 /// Returns the length of the message, which is 0 once the peer is gone.
@@ -59,16 +54,14 @@ pub fn receive(socket: BorrowedFd, buffer: &mut [u8]) -> Result<(usize, Option<O
 pub fn connect(path: &Path) -> Result<UnixStream> {
     let connect = || -> Result<UnixStream> {
         let file = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(UnixStream::connect(format!(
-            "/proc/self/fd/{}",
-            file.as_raw_fd()
-        ))?)
+        Ok(UnixStream::connect(fd::path(&file))?)
     };
     connect().with_context(|| format!("connect to {}", path.display()))
 }
 
 /// Connects to `path`, and sends one message with one descriptor.
 pub fn deliver(path: &Path, bytes: &[u8], fd: BorrowedFd) -> Result<()> {
-    send(connect(path)?.as_fd(), bytes, Some(fd))
+    send(connect(path)?.as_fd(), bytes, &[fd])
+        .map(drop)
         .with_context(|| format!("send to {}", path.display()))
 }

@@ -30,6 +30,27 @@ pub fn size(text: &str) -> Result<u64> {
     Ok(bytes as u64)
 }
 
+/// A [`size`] that a workload could run in.
+pub fn memory(text: &str) -> Result<u64> {
+    let bytes = size(text)?;
+    let advice = "is too little memory to run in. Is a unit missing?";
+    ensure!(bytes >= 64 << 10, "{text} {advice}");
+    Ok(bytes)
+}
+
+/// Parses a list of CPUs or memory nodes below `limit`, such as `0-3,7`. The result is in order.
+pub fn indexes(list: &str, limit: usize) -> Result<Vec<usize>> {
+    let mut present = vec![false; limit];
+    for range in list.split(',').map(str::trim).filter(|it| !it.is_empty()) {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        let [first, last] = [first, last].map(|it| it.trim().parse().unwrap_or(limit));
+        let is_valid = first <= last && last < limit;
+        ensure!(is_valid, "{range:?} is not a range below {limit}");
+        present[first..=last].fill(true);
+    }
+    Ok((0..limit).filter(|&index| present[index]).collect())
+}
+
 /// A size in the largest unit that divides it.
 pub fn show_size(bytes: u64) -> String {
     let divides = |power: &usize| bytes > 0 && bytes.is_multiple_of(1 << (10 * power));
@@ -73,6 +94,14 @@ mod tests {
             assert!(size(text).is_err(), "{text}");
         }
         assert_eq!(show_size(3 << 29), "1536 MiB");
+    }
+
+    #[test]
+    fn a_list_has_numbers_and_ranges() {
+        assert_eq!(indexes("7, 0-2,1", 1024).unwrap(), [0, 1, 2, 7]);
+        for list in ["3-1", "a", "0-1024", "-1", "1-"] {
+            assert!(indexes(list, 1024).is_err(), "{list}");
+        }
     }
 
     #[test]

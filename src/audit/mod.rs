@@ -17,26 +17,28 @@ pub use summary::{Isolation, Summary};
 
 use crate::bundle::Resources;
 use crate::error::{Context, Error, Result};
+use crate::mirror::Mirror;
 use crate::policy::{AuditLog, BackendKind, Changes, Confined, Tier};
 use crate::store::Record;
-use crate::store::format::{Change, Mirror};
+use crate::store::format::Change;
 use crate::{host, log, text};
 
 const VERSION: u32 = 1;
 const SYSTEM_LOG: &str = "/var/log/stockade/audit.jsonl";
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Event {
     Create,
     Exec,
     Update,
+    #[default]
     Refusal,
     Reclaim,
     Delete,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Entry<'a> {
     version: u32,
     #[serde(serialize_with = "now")]
@@ -107,20 +109,9 @@ impl<'a> Entry<'a> {
     pub fn new(event: Event, id: &'a str) -> Self {
         Self {
             version: VERSION,
-            time: (),
             event,
             id,
-            tier: None,
-            backend: None,
-            layers: None,
-            changes: Vec::new(),
-            relaxations: &[],
-            pod: None,
-            sandbox: None,
-            resources: None,
-            reason: None,
-            exit_status: None,
-            oom_killed: None,
+            ..Self::default()
         }
     }
 

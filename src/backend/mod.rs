@@ -1,7 +1,10 @@
 //! What runs a workload: the host's kernel, gVisor or a microVM, behind one interface.
+//!
+//! A backend carries out a plan and decides nothing: what it can't do is in `policy::abilities`. Every
+//! workload ends up in `confine`. A guest is taken to be hostile, and never gets a caller's descriptor.
 
 mod confine;
-pub mod dns;
+
 pub mod microvm;
 pub mod monitor;
 pub mod native;
@@ -13,9 +16,9 @@ use nix::unistd::Pid;
 
 use crate::bundle::{Resources, Spec};
 use crate::enforce::cgroup::Stats;
-use crate::enforce::network::Upcoming;
 use crate::error::Result;
 use crate::gate::Gate;
+use crate::network::native::PendingNamespace;
 use crate::plan::{Plan, ProcessPlan};
 use crate::policy::{BackendKind, Confined, Decision};
 use crate::process::Child;
@@ -31,7 +34,7 @@ pub struct Io {
     /// More descriptors, which get the numbers after those.
     pub extra: Vec<OwnedFd>,
     /// The new network namespace that the plan asks for, if it was begun early.
-    pub network: Option<Upcoming>,
+    pub network: Option<PendingNamespace>,
 }
 
 impl Io {
@@ -67,7 +70,7 @@ pub trait Backend {
     }
 
     /// Begins the container's network namespace, if the backend can use one that is made ahead.
-    fn begin_network(&self, _spec: &Spec) -> Option<Upcoming> {
+    fn begin_network(&self, _spec: &Spec) -> Option<PendingNamespace> {
         None
     }
 

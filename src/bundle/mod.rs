@@ -1,4 +1,17 @@
 //! Reads and validates `config.json`, and the files that `exec` and `update` take.
+//!
+//! These types are the OCI specification's own. What comes out is bounded in size, holds no NUL and has
+//! absolute host paths, but it is still the workload's word: only the policy makes it fit to run.
+
+/// Declares objects of the specification. As in runc, an absent field has its zero value and an
+/// unknown field is ignored.
+macro_rules! objects {
+    ($($object:item)+) => {$(
+        #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+        #[serde(default, rename_all = "camelCase")]
+        $object
+    )+};
+}
 
 mod json;
 mod load;

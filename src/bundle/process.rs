@@ -1,26 +1,72 @@
 //! The `process` object of `config.json`, which is also the file that `exec --process` takes.
 
-use serde::{Deserialize, Serialize};
+objects! {
+    pub struct Process {
+        pub terminal: bool,
+        pub console_size: Option<ConsoleSize>,
+        pub user: User,
+        pub args: Vec<String>,
+        pub env: Vec<String>,
+        pub cwd: String,
+        pub capabilities: Option<Capabilities>,
+        pub rlimits: Vec<Rlimit>,
+        pub no_new_privileges: bool,
+        pub apparmor_profile: String,
+        pub selinux_label: String,
+        pub oom_score_adj: Option<i32>,
+        pub scheduler: Option<Scheduler>,
+        pub io_priority: Option<IoPriority>,
+        #[serde(rename = "execCPUAffinity")]
+        pub exec_cpu_affinity: Option<CpuAffinity>,
+    }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Process {
-    pub terminal: bool,
-    pub console_size: Option<ConsoleSize>,
-    pub user: User,
-    pub args: Vec<String>,
-    pub env: Vec<String>,
-    pub cwd: String,
-    pub capabilities: Option<Capabilities>,
-    pub rlimits: Vec<Rlimit>,
-    pub no_new_privileges: bool,
-    pub apparmor_profile: String,
-    pub selinux_label: String,
-    pub oom_score_adj: Option<i32>,
-    pub scheduler: Option<Scheduler>,
-    pub io_priority: Option<IoPriority>,
-    #[serde(rename = "execCPUAffinity")]
-    pub exec_cpu_affinity: Option<CpuAffinity>,
+    #[derive(Copy)]
+    pub struct ConsoleSize {
+        pub height: u16,
+        pub width: u16,
+    }
+
+    pub struct User {
+        pub uid: u32,
+        pub gid: u32,
+        pub umask: Option<u32>,
+        pub additional_gids: Vec<u32>,
+    }
+
+    pub struct Capabilities {
+        pub bounding: Vec<String>,
+        pub effective: Vec<String>,
+        pub inheritable: Vec<String>,
+        pub permitted: Vec<String>,
+        pub ambient: Vec<String>,
+    }
+
+    pub struct Rlimit {
+        #[serde(rename = "type")]
+        pub kind: String,
+        pub hard: u64,
+        pub soft: u64,
+    }
+
+    pub struct Scheduler {
+        pub policy: String,
+        pub nice: i32,
+        pub priority: u32,
+        pub flags: Vec<String>,
+        pub runtime: u64,
+        pub deadline: u64,
+        pub period: u64,
+    }
+
+    pub struct IoPriority {
+        pub class: String,
+        pub priority: i32,
+    }
+
+    pub struct CpuAffinity {
+        pub initial: String,
+        pub r#final: String,
+    }
 }
 
 impl Process {
@@ -39,32 +85,6 @@ impl Process {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct ConsoleSize {
-    pub height: u16,
-    pub width: u16,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct User {
-    pub uid: u32,
-    pub gid: u32,
-    pub umask: Option<u32>,
-    pub additional_gids: Vec<u32>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Capabilities {
-    pub bounding: Vec<String>,
-    pub effective: Vec<String>,
-    pub inheritable: Vec<String>,
-    pub permitted: Vec<String>,
-    pub ambient: Vec<String>,
-}
-
 impl Capabilities {
     pub fn sets_mut(&mut self) -> [&mut Vec<String>; 5] {
         [
@@ -75,39 +95,4 @@ impl Capabilities {
             &mut self.ambient,
         ]
     }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Rlimit {
-    #[serde(rename = "type")]
-    pub kind: String,
-    pub hard: u64,
-    pub soft: u64,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Scheduler {
-    pub policy: String,
-    pub nice: i32,
-    pub priority: u32,
-    pub flags: Vec<String>,
-    pub runtime: u64,
-    pub deadline: u64,
-    pub period: u64,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct IoPriority {
-    pub class: String,
-    pub priority: i32,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct CpuAffinity {
-    pub initial: String,
-    pub r#final: String,
 }

@@ -1,19 +1,35 @@
 //! The `linux.seccomp` object of `config.json`.
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Seccomp {
-    pub default_action: String,
-    pub default_errno_ret: Option<u32>,
-    #[serde(deserialize_with = "list")]
-    pub architectures: Vec<String>,
-    pub flags: Option<Vec<String>>,
-    pub listener_path: String,
-    pub listener_metadata: String,
-    #[serde(deserialize_with = "list")]
-    pub syscalls: Vec<SyscallRule>,
+objects! {
+    pub struct Seccomp {
+        pub default_action: String,
+        pub default_errno_ret: Option<u32>,
+        #[serde(deserialize_with = "list")]
+        pub architectures: Vec<String>,
+        pub flags: Option<Vec<String>>,
+        pub listener_path: String,
+        pub listener_metadata: String,
+        #[serde(deserialize_with = "list")]
+        pub syscalls: Vec<SyscallRule>,
+    }
+
+    pub struct SyscallRule {
+        #[serde(deserialize_with = "list")]
+        pub names: Vec<String>,
+        pub action: String,
+        pub errno_ret: Option<u32>,
+        #[serde(deserialize_with = "list")]
+        pub args: Vec<SyscallArg>,
+    }
+
+    pub struct SyscallArg {
+        pub index: u32,
+        pub value: u64,
+        pub value_two: u64,
+        pub op: String,
+    }
 }
 
 impl Seccomp {
@@ -21,26 +37,6 @@ impl Seccomp {
     pub fn is_empty(&self) -> bool {
         self.default_action.is_empty() && self.syscalls.is_empty()
     }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct SyscallRule {
-    #[serde(deserialize_with = "list")]
-    pub names: Vec<String>,
-    pub action: String,
-    pub errno_ret: Option<u32>,
-    #[serde(deserialize_with = "list")]
-    pub args: Vec<SyscallArg>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct SyscallArg {
-    pub index: u32,
-    pub value: u64,
-    pub value_two: u64,
-    pub op: String,
 }
 
 /// Go writes an empty list as `null`.

@@ -1,6 +1,4 @@
 //! The types of `config.json`, as in version 1.3 of the OCI runtime specification.
-//!
-//! As in runc, an absent field has its zero value and an unknown field is ignored.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -10,23 +8,110 @@ use serde::{Deserialize, Serialize};
 
 use super::{ContainerPath, Process, Resources, Seccomp};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Spec {
-    pub oci_version: String,
-    pub process: Option<Process>,
-    pub root: Root,
-    pub hostname: String,
-    pub domainname: String,
-    pub mounts: Vec<Mount>,
-    pub hooks: Hooks,
-    pub annotations: BTreeMap<String, String>,
-    pub linux: Linux,
+objects! {
+    pub struct Spec {
+        pub oci_version: String,
+        pub process: Option<Process>,
+        pub root: Root,
+        pub hostname: String,
+        pub domainname: String,
+        pub mounts: Vec<Mount>,
+        pub hooks: Hooks,
+        pub annotations: BTreeMap<String, String>,
+        pub linux: Linux,
+    }
+
+    pub struct Root {
+        /// Absolute once the bundle is loaded.
+        pub path: PathBuf,
+        pub readonly: bool,
+    }
+
+    pub struct Hooks {
+        pub prestart: Vec<Hook>,
+        pub create_runtime: Vec<Hook>,
+        pub create_container: Vec<Hook>,
+        pub start_container: Vec<Hook>,
+        pub poststart: Vec<Hook>,
+        pub poststop: Vec<Hook>,
+    }
+
+    pub struct Hook {
+        pub path: PathBuf,
+        pub args: Vec<String>,
+        pub env: Vec<String>,
+        /// Seconds.
+        pub timeout: Option<i64>,
+    }
+
+    pub struct Linux {
+        pub uid_mappings: Vec<IdMapping>,
+        pub gid_mappings: Vec<IdMapping>,
+        pub sysctl: BTreeMap<String, String>,
+        pub resources: Resources,
+        pub cgroups_path: String,
+        pub namespaces: Vec<Namespace>,
+        pub devices: Vec<Device>,
+        pub net_devices: BTreeMap<String, NetDevice>,
+        pub seccomp: Option<Seccomp>,
+        pub rootfs_propagation: String,
+        pub masked_paths: Vec<ContainerPath>,
+        pub readonly_paths: Vec<ContainerPath>,
+        pub mount_label: String,
+        pub intel_rdt: Option<IntelRdt>,
+        pub memory_policy: Option<MemoryPolicy>,
+        pub personality: Option<Personality>,
+        pub time_offsets: BTreeMap<String, TimeOffset>,
+    }
+
+    #[derive(Copy, Eq)]
+    pub struct IdMapping {
+        #[serde(rename = "containerID")]
+        pub container_id: u32,
+        #[serde(rename = "hostID")]
+        pub host_id: u32,
+        pub size: u32,
+    }
+
+    pub struct NetDevice {
+        pub name: String,
+    }
+
+    pub struct IntelRdt {
+        #[serde(rename = "closID")]
+        pub clos_id: String,
+        pub schemata: Vec<String>,
+        pub l3_cache_schema: String,
+        pub mem_bw_schema: String,
+        pub enable_monitoring: bool,
+    }
+
+    pub struct MemoryPolicy {
+        pub mode: String,
+        pub nodes: String,
+        pub flags: Vec<String>,
+    }
+
+    pub struct Personality {
+        pub domain: String,
+        pub flags: Vec<String>,
+    }
+
+    #[derive(Copy)]
+    pub struct TimeOffset {
+        pub secs: i64,
+        pub nanosecs: u32,
+    }
 }
 
 impl Spec {
     pub fn annotation(&self, key: &str) -> Option<&str> {
         self.annotations.get(key).map(String::as_str)
+    }
+
+    /// Whether it is a pod's first container, which only holds the pod's namespaces.
+    pub fn is_pod_placeholder(&self) -> bool {
+        self.annotation("io.kubernetes.cri.container-type") == Some("sandbox")
     }
 
     pub fn namespace(&self, kind: NamespaceKind) -> Option<&Namespace> {
@@ -49,14 +134,6 @@ impl Spec {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Root {
-    /// Absolute once the bundle is loaded.
-    pub path: PathBuf,
-    pub readonly: bool,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Mount {
     pub destination: ContainerPath,
@@ -74,14 +151,20 @@ pub struct Mount {
 }
 
 impl Mount {
-    pub fn new(destination: &str, kind: &str, source: &str, options: &[&str]) -> Self {
+    /// `options` are separated by commas.
+    pub fn new(destination: &str, kind: &str, source: &str, options: &str) -> Self {
         Self {
             destination: ContainerPath::new(destination),
             kind: kind.into(),
             source: source.into(),
-            options: options.iter().map(|&option| option.into()).collect(),
+            options: options.split_terminator(',').map(String::from).collect(),
             ..Self::default()
         }
+    }
+
+    /// A new filesystem, such as a tmpfs.
+    pub fn of(kind: &str, destination: &str, options: &str) -> Self {
+        Self::new(destination, kind, kind, options)
     }
 
     pub fn has_option(&self, name: &str) -> bool {
@@ -112,17 +195,6 @@ impl Mount {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Hooks {
-    pub prestart: Vec<Hook>,
-    pub create_runtime: Vec<Hook>,
-    pub create_container: Vec<Hook>,
-    pub start_container: Vec<Hook>,
-    pub poststart: Vec<Hook>,
-    pub poststop: Vec<Hook>,
-}
-
 impl Hooks {
     pub fn is_empty(&self) -> bool {
         self.stages().iter().all(|stage| stage.is_empty())
@@ -140,49 +212,15 @@ impl Hooks {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Hook {
-    pub path: PathBuf,
-    pub args: Vec<String>,
-    pub env: Vec<String>,
-    /// Seconds.
-    pub timeout: Option<i64>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Linux {
-    pub uid_mappings: Vec<IdMapping>,
-    pub gid_mappings: Vec<IdMapping>,
-    pub sysctl: BTreeMap<String, String>,
-    pub resources: Resources,
-    pub cgroups_path: String,
-    pub namespaces: Vec<Namespace>,
-    pub devices: Vec<Device>,
-    pub net_devices: BTreeMap<String, NetDevice>,
-    pub seccomp: Option<Seccomp>,
-    pub rootfs_propagation: String,
-    pub masked_paths: Vec<ContainerPath>,
-    pub readonly_paths: Vec<ContainerPath>,
-    pub mount_label: String,
-    pub intel_rdt: Option<IntelRdt>,
-    pub memory_policy: Option<MemoryPolicy>,
-    pub personality: Option<Personality>,
-    pub time_offsets: BTreeMap<String, TimeOffset>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct IdMapping {
-    #[serde(rename = "containerID")]
-    pub container_id: u32,
-    #[serde(rename = "hostID")]
-    pub host_id: u32,
-    pub size: u32,
-}
-
 impl IdMapping {
+    pub fn new([container_id, host_id, size]: [u32; 3]) -> Self {
+        Self {
+            container_id,
+            host_id,
+            size,
+        }
+    }
+
     /// The host's id for a container's id, if one of the ranges holds it.
     pub fn to_host(mappings: &[Self], id: u32) -> Option<u32> {
         mappings.iter().find_map(|range| {
@@ -295,42 +333,3 @@ pub const DEFAULT_DEVICES: [(&str, u32, u32); 6] = [
     ("/dev/urandom", 1, 9),
     ("/dev/tty", 5, 0),
 ];
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct NetDevice {
-    pub name: String,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct IntelRdt {
-    #[serde(rename = "closID")]
-    pub clos_id: String,
-    pub schemata: Vec<String>,
-    pub l3_cache_schema: String,
-    pub mem_bw_schema: String,
-    pub enable_monitoring: bool,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct MemoryPolicy {
-    pub mode: String,
-    pub nodes: String,
-    pub flags: Vec<String>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Personality {
-    pub domain: String,
-    pub flags: Vec<String>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct TimeOffset {
-    pub secs: i64,
-    pub nanosecs: u32,
-}

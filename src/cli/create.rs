@@ -45,18 +45,12 @@ pub struct AttachArgs {
 
 impl AttachArgs {
     pub fn attach(self, detach: bool) -> Attach {
-        let Self {
-            console_socket,
-            pidfd_socket,
-            pid_file,
-            preserve_fds,
-        } = self;
         Attach {
             detach,
-            console_socket,
-            pidfd_socket,
-            pid_file,
-            preserve_fds: preserve_fds.into(),
+            console_socket: self.console_socket,
+            pidfd_socket: self.pidfd_socket,
+            pid_file: self.pid_file,
+            preserve_fds: self.preserve_fds.into(),
         }
     }
 }

@@ -37,7 +37,7 @@ pub struct Args {
     #[arg(short, long, value_name = "DIR", value_parser = folder)]
     workdir: Option<ContainerPath>,
     /// The memory limit, such as 512m [default: the tier's]
-    #[arg(long, value_name = "SIZE", value_parser = memory)]
+    #[arg(long, value_name = "SIZE", value_parser = units::memory)]
     memory: Option<u64>,
     /// The most processes and threads, one of them the sandbox's init [default: the tier's]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..=4 << 20))]
@@ -53,15 +53,6 @@ pub struct Args {
 fn folder(text: &str) -> Result<ContainerPath> {
     ensure!(text.starts_with('/'), "it is not an absolute path");
     Ok(ContainerPath::new(text))
-}
-
-fn memory(text: &str) -> Result<u64> {
-    let bytes = units::size(text)?;
-    ensure!(
-        bytes >= 64 << 10,
-        "that is too little memory to run in. Is a unit missing?"
-    );
-    Ok(bytes)
 }
 
 pub fn run(args: Args, global: &Global) -> Result<u8> {

@@ -56,12 +56,7 @@ fn lay_out(page: &mut Page, it: &Diagnosis) {
         [plain(probe.attempt)].into_iter().chain(outcomes).collect()
     });
     page.section(&Vec::from_iter(names.iter().map(String::as_str)), rows);
-    page.section(
-        &["RELAXED BY THE POLICY"],
-        it.relaxations
-            .iter()
-            .map(|text| vec![Style::Notice.of(text)]),
-    );
+    page.notices("RELAXED BY THE POLICY", &it.relaxations);
     let verdict = match (it.tier.zip(it.backend), it.enforceable) {
         (Some((tier, backend)), true) => {
             Style::Good.of(format_args!("This node enforces tier {tier} ({backend})."))
@@ -97,12 +92,8 @@ fn trial_rows(trial: &Trial) -> Vec<Vec<Cell>> {
         Some(problem) => rows(&name, Style::Bad.of("failed"), problem, trial.fix.as_ref()),
         None => {
             let kernel = trial.kernel.as_deref().unwrap_or_default();
-            rows(
-                &name,
-                Style::Good.of("ok"),
-                &format!("the canary ran on kernel {kernel}"),
-                None,
-            )
+            let detail = format!("the canary ran on kernel {kernel}");
+            rows(&name, Style::Good.of("ok"), &detail, None)
         }
     }
 }

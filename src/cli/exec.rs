@@ -86,15 +86,9 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
         )?,
     };
     let attach = args.attach.attach(args.detach);
-    container::exec(
-        &container,
-        process,
-        &args.cgroup,
-        args.ignore_paused,
-        &attach,
-    )
-    .map(Outcome::status)
-    .context("exec failed")
+    let (cgroups, when_paused) = (&args.cgroup, args.ignore_paused);
+    let outcome = container::exec(&container, process, cgroups, when_paused, &attach);
+    outcome.map(Outcome::status).context("exec failed")
 }
 
 impl Args {

@@ -81,15 +81,8 @@ fn lay_out(page: &mut Page, it: &Explanation) {
     let absent = it.not_applied.iter();
     let absent = absent.map(|it| vec![plain(it.layer), Style::Notice.of("no"), plain(&it.reason)]);
     page.section(&["LAYER", "APPLIES", "DETAIL"], applied.chain(absent));
-    for (heading, texts) in [
-        ("RELAXED BY THE POLICY", &it.relaxations),
-        ("WARNING", &it.warnings),
-    ] {
-        page.section(
-            &[heading],
-            texts.iter().map(|text| vec![Style::Notice.of(text)]),
-        );
-    }
+    page.notices("RELAXED BY THE POLICY", &it.relaxations);
+    page.notices("WARNING", &it.warnings);
     page.section(
         &["SYSCALL", "WHEN", "ACTION", "DECIDED BY"],
         it.syscall.iter().flat_map(cases),
@@ -120,48 +113,26 @@ fn applied(layers: &Summary, profiles: &[String]) -> Vec<(&'static str, String)>
         (!names.is_empty()).then(|| format!("{label}: {}", names.join(" ")))
     });
     let when = |applies: bool, text: &str| applies.then(|| text.to_owned());
-    let lifetime = |seconds| {
-        format!(
-            "killed after {}",
-            humantime::format_duration(Duration::from_secs_f64(seconds))
-        )
-    };
-    [
-        (
-            "user",
-            Some(format!("uid {}, gid {}", layers.uid, layers.gid)),
-        ),
+    let at_most = |limit: Option<String>| limit.map(|it| format!("at most {it}"));
+    let lifetime = layers
+        .max_lifetime
+        .map(Duration::from_secs_f64)
+        .map(humantime::format_duration);
+    #[rustfmt::skip]
+let rows = [
+        ("user", Some(format!("uid {}, gid {}", layers.uid, layers.gid))),
         ("capabilities", Some(capabilities)),
-        (
-            "namespaces",
-            Some(namespaces.collect::<Vec<_>>().join("; ")),
-        ),
-        (
-            "no_new_privs",
-            when(layers.no_new_privs, "no program gains privileges"),
-        ),
+        ("namespaces", Some(namespaces.collect::<Vec<_>>().join("; "))),
+        ("no_new_privs", when(layers.no_new_privs, "no program gains privileges")),
         ("seccomp", when(layers.seccomp, &profiles.join(" and "))),
-        (
-            "landlock",
-            when(layers.landlock, "writes only to writable mounts"),
-        ),
-        (
-            "read_only_root",
-            when(layers.read_only_root, "the image can't be written"),
-        ),
-        ("pids", layers.pids.map(|count| format!("at most {count}"))),
-        (
-            "memory",
-            layers
-                .memory
-                .map(|bytes| format!("at most {}", show_size(bytes))),
-        ),
-        ("cpus", layers.cpus.map(|cpus| format!("at most {cpus}"))),
-        ("max_lifetime", layers.max_lifetime.map(lifetime)),
-    ]
-    .into_iter()
-    .filter_map(|(layer, how)| Some((layer, how?)))
-    .collect()
+        ("landlock", when(layers.landlock, "writes only to writable mounts")),
+        ("read_only_root", when(layers.read_only_root, "the image can't be written")),
+        ("pids", at_most(layers.pids.map(|count| count.to_string()))),
+        ("memory", at_most(layers.memory.map(show_size))),
+        ("cpus", at_most(layers.cpus.map(|cpus| cpus.to_string()))),
+        ("max_lifetime", lifetime.map(|time| format!("killed after {time}"))),
+    ];
+    Vec::from_iter(rows.into_iter().filter_map(|(it, how)| Some((it, how?))))
 }
 
 fn cases(call: &Syscall) -> impl Iterator<Item = Vec<Cell>> {

@@ -61,16 +61,12 @@ fn describe(store: &Store, id: &str, users: &str) -> Result<Option<(State, Vec<C
         .and_then(|line| line.split(':').next())
         .map_or(format!("#{uid}"), Into::into);
     let choice = container.record.choice();
-    let cells: [&dyn ToString; 8] = [
-        &state.id,
-        &state.pid,
-        &state.status,
-        &state.bundle.display(),
-        &state.created,
-        &state.owner,
-        &choice.tier,
-        &choice.backend,
-    ];
-    let row = cells.map(|cell| plain(cell.to_string())).into();
+    let mut row = vec![plain(&state.id), plain(state.pid), plain(state.status)];
+    row.extend([plain(state.bundle.display()), plain(&state.created)]);
+    row.extend([
+        plain(&state.owner),
+        plain(choice.tier),
+        plain(choice.backend),
+    ]);
     Ok(Some((state, row)))
 }

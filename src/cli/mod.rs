@@ -1,4 +1,6 @@
-//! The command line: one file for each command, which parses, calls the library and prints.
+//! The command line: one file for each command that has options, which parses, calls and prints.
+//!
+//! It decides nothing. A workload's text reaches a terminal only through `text`.
 
 mod completions;
 mod create;
@@ -13,14 +15,13 @@ mod global;
 mod kill;
 mod list;
 mod output;
-mod pause;
+
 mod ps;
 mod report;
 mod run;
 mod setup;
 mod spec;
-mod start;
-mod state;
+
 mod switches;
 mod update;
 mod verify;
@@ -38,7 +39,7 @@ use crate::backend::microvm;
 use crate::backend::runsc::launcher;
 use crate::error::{Error, Result};
 use crate::evidence::doctor::canary;
-use crate::{host, log, sandbox, sys};
+use crate::{container, host, log, sandbox, sys};
 
 /// Engines parse the first line.
 const VERSION: &str = concat!("version ", env!("CARGO_PKG_VERSION"), "\nspec: 1.3.0");
@@ -150,21 +151,17 @@ pub fn main() -> u8 {
             return if error.use_stderr() { failure } else { 0 };
         }
     };
-    dispatch(cli).unwrap_or_else(|error| {
+    dispatch(cli.command, &cli.global).unwrap_or_else(|error| {
         log::error(error);
         failure
     })
 }
 
-fn dispatch(
-    Cli {
-        global, command, ..
-    }: Cli,
-) -> Result<u8> {
+fn dispatch(command: Command, global: &Global) -> Result<u8> {
     global.start_log()?;
     // With SIGCHLD ignored, as a caller may leave it, no child could be waited for.
     sys::process::reset_signal(libc::SIGCHLD)?;
-    let global = &global;
+
     match command {
         Command::Do(args) => r#do::run(args, global),
         Command::Explain(args) => explain::run(args, global),
@@ -172,16 +169,18 @@ fn dispatch(
         Command::Doctor(args) => doctor::run(args, global),
         Command::Canary { memory } => canary::main(memory),
         Command::Create(args) => create::run(args, global),
-        Command::Start(Id { id }) => start::run(&id, global),
+        Command::Start(Id { id }) => container::start(&global.store()?, &id).map(|()| 0),
         Command::Run(args) => run::run(args, global),
         Command::Exec(args) => exec::run(args, global),
         Command::Kill(args) => kill::run(args, global),
         Command::Delete(args) => delete::run(args, global),
-        Command::State(Id { id }) => state::run(&id, global),
+        Command::State(Id { id }) => {
+            output::pretty_json(&container::State::of(&global.store()?.get(&id)?)?).map(|()| 0)
+        }
         Command::List(args) => list::run(args, global),
         Command::Ps(args) => ps::run(args, global),
-        Command::Pause(Id { id }) => pause::pause(&id, global),
-        Command::Resume(Id { id }) => pause::resume(&id, global),
+        Command::Pause(Id { id }) => container::pause(&global.store()?, &id).map(|()| 0),
+        Command::Resume(Id { id }) => container::resume(&global.store()?, &id).map(|()| 0),
         Command::Update(args) => update::run(args, global),
         Command::Events(args) => events::run(args, global),
         Command::Features => features::run(),

@@ -84,6 +84,14 @@ impl Page {
         }
     }
 
+    /// A list of things to notice under one heading, or nothing if there are none.
+    pub fn notices(&mut self, heading: &str, texts: &[String]) {
+        self.section(
+            &[heading],
+            texts.iter().map(|it| vec![Style::Notice.of(it)]),
+        );
+    }
+
     /// A table under headings, or nothing if it has no rows.
     pub fn section(&mut self, names: &[&str], rows: impl IntoIterator<Item = Vec<Cell>>) {
         let mut rows = rows.into_iter().peekable();

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Result, ensure};
-use crate::setup::file::{self, Outcome};
+use crate::setup::file::{self, Written};
 use crate::setup::{HANDLERS, containerd, docker, kubernetes};
 use crate::{host, log};
 
@@ -83,12 +83,12 @@ fn bin_dir(args: &Args) -> Result<PathBuf> {
     Ok(folder)
 }
 
-fn report(engine: Engine, path: &Path, outcome: &Outcome) -> String {
+fn report(engine: Engine, path: &Path, outcome: &Written) -> String {
     let path = path.display();
     let done = match outcome {
-        Outcome::Unchanged => return format!("{path} is up to date.\n"),
-        Outcome::Created => format!("Created {path}."),
-        Outcome::Replaced { backup } => {
+        Written::Unchanged => return format!("{path} is up to date.\n"),
+        Written::Created => format!("Created {path}."),
+        Written::Replaced { backup } => {
             format!("Updated {path}. The old file is {}.", backup.display())
         }
     };

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 
 use crate::bundle::OCI_VERSION;
+use crate::enforce::program::DEFAULT_PATH;
 use crate::error::{Context, Result, bail};
 use crate::policy::{MASKED_PATHS, READ_ONLY_PATHS};
 
@@ -37,7 +38,7 @@ pub fn run(args: Args) -> Result<u8> {
 fn example(rootless: bool) -> Value {
     let capabilities = ["CAP_AUDIT_WRITE", "CAP_KILL", "CAP_NET_BIND_SERVICE"];
     let mut namespaces = vec!["pid", "network", "ipc", "uts", "mount"];
-    if rustix::fs::statfs("/sys/fs/cgroup").is_ok_and(|fs| fs.f_type == libc::CGROUP2_SUPER_MAGIC) {
+    if crate::host::has_only_cgroup_v2() {
         namespaces.push("cgroup");
     }
     let mut linux = json!({"maskedPaths": MASKED_PATHS, "readonlyPaths": READ_ONLY_PATHS});
@@ -60,7 +61,7 @@ fn example(rootless: bool) -> Value {
             "terminal": true,
             "user": {"uid": 0, "gid": 0},
             "args": ["sh"],
-            "env": ["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "TERM=xterm"],
+            "env": [format!("PATH={DEFAULT_PATH}"), "TERM=xterm"],
             "cwd": "/",
             "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
             "rlimits": [{"type": "RLIMIT_NOFILE", "hard": 1024, "soft": 1024}],
@@ -74,47 +75,34 @@ fn example(rootless: bool) -> Value {
 }
 
 fn mounts(rootless: bool) -> Vec<Value> {
-    let mount = |at: &str, kind: &str, source: &str, options: &str| json!({"destination": at, "type": kind, "source": source, "options": options.split_terminator(',').collect::<Vec<_>>()});
     // An ordinary user has no group 5, and may mount sysfs only in a network namespace of their own.
     let (tty_group, sysfs) = match rootless {
-        true => (
-            "",
-            mount("/sys", "none", "/sys", "rbind,nosuid,noexec,nodev,ro"),
-        ),
+        true => ("", ["/sys", "none", "/sys", "rbind,nosuid,noexec,nodev,ro"]),
         false => (
             ",gid=5",
-            mount("/sys", "sysfs", "sysfs", "nosuid,noexec,nodev,ro"),
+            ["/sys", "sysfs", "sysfs", "nosuid,noexec,nodev,ro"],
         ),
     };
-    vec![
-        json!({"destination": "/proc", "type": "proc", "source": "proc"}),
-        mount(
-            "/dev",
-            "tmpfs",
-            "tmpfs",
-            "nosuid,strictatime,mode=755,size=65536k",
-        ),
-        mount(
-            "/dev/pts",
-            "devpts",
-            "devpts",
-            &format!("nosuid,noexec,newinstance,ptmxmode=0666,mode=0620{tty_group}"),
-        ),
-        mount(
-            "/dev/shm",
-            "tmpfs",
-            "shm",
-            "nosuid,noexec,nodev,mode=1777,size=65536k",
-        ),
-        mount("/dev/mqueue", "mqueue", "mqueue", "nosuid,noexec,nodev"),
+    let terminals = format!("nosuid,noexec,newinstance,ptmxmode=0666,mode=0620{tty_group}");
+    let (devices, shared) = (
+        "nosuid,strictatime,mode=755,size=65536k",
+        "nosuid,noexec,nodev,mode=1777,size=65536k",
+    );
+    let cgroups = "nosuid,noexec,nodev,relatime,ro";
+    let others = [
+        ["/dev", "tmpfs", "tmpfs", devices],
+        ["/dev/pts", "devpts", "devpts", &terminals],
+        ["/dev/shm", "tmpfs", "shm", shared],
+        ["/dev/mqueue", "mqueue", "mqueue", "nosuid,noexec,nodev"],
         sysfs,
-        mount(
-            "/sys/fs/cgroup",
-            "cgroup",
-            "cgroup",
-            "nosuid,noexec,nodev,relatime,ro",
-        ),
-    ]
+        ["/sys/fs/cgroup", "cgroup", "cgroup", cgroups],
+    ];
+    let mut mounts = vec![json!({"destination": "/proc", "type": "proc", "source": "proc"})];
+    for [at, kind, source, options] in others {
+        let options = Vec::from_iter(options.split(','));
+        mounts.push(json!({"destination": at, "type": kind, "source": source, "options": options}));
+    }
+    mounts
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use super::Global;
 use super::output::Format;
 use super::report::{self, Cell, Page, Style, headings, plain};
-use crate::error::Result;
+use crate::error::{Cause, Result};
 use crate::evidence::verify::{self, Check, Finding, Survey, Verdict, Verification};
 
 #[derive(clap::Args)]
@@ -46,7 +46,7 @@ fn summary(it: &Verification) -> Vec<Cell> {
     let result = match (it.result, it.status) {
         (Verdict::Verified, _) => Style::Good.of("verified"),
         (Verdict::Drifted, _) => Style::Bad.of("drifted"),
-        (Verdict::Inactive, Some(status)) => plain(format_args!("container not running: {status}")),
+        (Verdict::Inactive, Some(status)) => plain(Cause::NotRunning(Some(status.to_string()))),
         (Verdict::Foreign, _) => Style::Notice.of("not Stockade's"),
         _ => Style::Bad.of(format_args!(
             "unreadable: {}",

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::unistd::Pid;
-use rustix::fs::{FileType, OFlags};
+use rustix::fs::OFlags;
 use rustix::process::Uid;
 
 use super::foreground::{Foreground, Outcome};
@@ -17,7 +17,7 @@ use crate::policy::Choice;
 use crate::policy::abilities::{DESCRIPTORS, HOST_PROCESSES};
 use crate::process::{Child, Running};
 use crate::store::Record;
-use crate::{socket, sys};
+use crate::{fd, socket, sys};
 
 /// The flags that `create`, `run` and `exec` share.
 #[derive(Clone, Debug, Default)]
@@ -139,8 +139,7 @@ fn hand_over_streams(io: &Io, uid: u32) {
                 && rustix::fs::fcntl_getfl(stream)
                     .is_ok_and(|flags| flags & OFlags::RWMODE != OFlags::RDONLY)
         };
-        let kind = rustix::fs::fstat(stream).map(|stat| FileType::from_raw_mode(stat.st_mode));
-        if kind.is_ok_and(|kind| kind.is_fifo() || (kind.is_file() && is_written())) {
+        if fd::kind(stream).is_ok_and(|kind| kind.is_fifo() || (kind.is_file() && is_written())) {
             // Where the runtime may not, the descriptor itself still works.
             let _ = rustix::fs::fchown(stream, Some(Uid::from_raw(uid)), None);
         }

@@ -12,11 +12,11 @@ use super::{Runtime, control, delete, lifetime};
 use crate::audit::{self, Entry, Event, Pod};
 use crate::backend::Io;
 use crate::bundle::{Bundle, Spec};
-use crate::enforce::network::Upcoming;
 use crate::enforce::passwd::Passwd;
 use crate::enforce::rootfs::Root;
 use crate::error::Result;
 use crate::gate::{Gate, Starter};
+use crate::network::native::PendingNamespace;
 use crate::plan::Plan;
 use crate::policy::{self, Choice, Policy};
 use crate::store::{Container, Folder, Record, RunOptions};
@@ -89,30 +89,17 @@ pub fn run(request: Create, keep: bool, timeout: Option<Duration>) -> Result<Out
 }
 
 fn make(request: Create, is_direct: bool) -> Result<Made> {
-    let Create {
-        runtime,
-        policy,
-        id,
-        bundle,
-        options,
-        attach,
-        furnish,
-    } = request;
+    let (runtime, policy, id) = (request.runtime, request.policy, request.id);
+    let (bundle, attach) = (request.bundle, request.attach);
     host::protect_binary()?;
     runtime.store.path(id)?;
-    attach.check(
-        bundle
-            .spec
-            .process
-            .as_ref()
-            .is_some_and(|process| process.terminal),
-    )?;
+    attach.check(bundle.spec.process.as_ref().is_some_and(|it| it.terminal))?;
     let annotations = bundle.spec.annotations.clone();
     let mut network = None;
     let head_start = |choice: &Choice, spec: &Spec| {
         network = backend::of_kind(choice.backend).begin_network(spec);
     };
-    let decided = decide(runtime, policy, id, bundle, options, head_start).map_err(
+    let decided = decide(runtime, policy, id, bundle, request.options, head_start).map_err(
         |Stopped { error, choice }| {
             let mut entry = Entry::new(Event::Refusal, id);
             (entry.tier, entry.backend) =
@@ -130,7 +117,7 @@ fn make(request: Create, is_direct: bool) -> Result<Made> {
     }
 
     let folder = runtime.store.reserve(id)?;
-    let plan = furnish(folder.path())
+    let plan = (request.furnish)(folder.path())
         .and_then(|()| copy_passwd(record, &folder))
         .and_then(|()| decided.plan());
     let container = Container {
@@ -158,7 +145,7 @@ fn bring_up(
     container: &Container,
     plan: &Plan,
     attach: Attach,
-    network: Option<Upcoming>,
+    network: Option<PendingNamespace>,
     is_direct: bool,
 ) -> Result<(Attached, Option<Starter>)> {
     let record = &container.record;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Stat};
@@ -10,8 +10,8 @@ use rustix::io::Errno;
 
 use crate::bundle::Spec;
 use crate::error::{Context, Result, ensure};
-use crate::host;
 use crate::policy::{self, DeviceId, HostFile, RootUser, Rules};
+use crate::{fd, host};
 
 /// A file on one of these is as good as the usual mount of it, wherever it is mounted.
 const KERNEL_FILESYSTEMS: [(i64, &str); 9] = [
@@ -82,12 +82,9 @@ pub(super) fn files(
         files.insert(path.into(), file);
     }
     for home in spec.mounts.iter().filter_map(policy::home_in) {
-        files.extend(
-            examine(&home, false)
-                .ok()
-                .flatten()
-                .map(|(file, _)| (home, file)),
-        );
+        if let Ok(Some((file, _))) = examine(&home, false) {
+            files.insert(home, file);
+        }
     }
     Ok(files)
 }
@@ -129,7 +126,7 @@ fn locate(path: &Path) -> Result<Option<(OwnedFd, PathBuf)>> {
     };
     let real = match is_real {
         true => path.components().collect(),
-        false => fs::read_link(format!("/proc/self/fd/{}", handle.as_raw_fd()))?,
+        false => fs::read_link(fd::path(&handle))?,
     };
     Ok(Some((handle, real)))
 }
@@ -141,10 +138,7 @@ fn examine(path: &Path, with_filesystem: bool) -> Result<Option<(HostFile, Ident
         };
         let stat = rustix::fs::fstat(&handle)?;
         let kind = FileType::from_raw_mode(stat.st_mode);
-        let (major, minor) = (
-            rustix::fs::major(stat.st_rdev),
-            rustix::fs::minor(stat.st_rdev),
-        );
+        let [major, minor] = [rustix::fs::major, rustix::fs::minor].map(|it| it(stat.st_rdev));
         let magic = with_filesystem
             .then(|| rustix::fs::fstatfs(&handle))
             .transpose()?
@@ -159,11 +153,11 @@ fn examine(path: &Path, with_filesystem: bool) -> Result<Option<(HostFile, Ident
         let file = HostFile {
             real,
             aliases: kernel.map(|(_, usual)| usual.into()).collect(),
-            device: (kind.is_char_device() || kind.is_block_device()).then_some(DeviceId {
-                block: kind.is_block_device(),
-                major,
-                minor,
-            }),
+            device: match kind {
+                FileType::CharacterDevice => Some(DeviceId::Character(major, minor)),
+                FileType::BlockDevice => Some(DeviceId::Block(major, minor)),
+                _ => None,
+            },
             is_socket: kind.is_socket(),
             holds_engine_socket: with_filesystem
                 && kind.is_dir()

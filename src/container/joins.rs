@@ -1,15 +1,13 @@
 //! Finds out whose namespaces a bundle joins. Only inodes are believed.
 
-use std::path::Path;
-
 use crate::bundle::{NamespaceKind, Spec};
-use crate::enforce::namespaces::{Handle, IdMaps, inode_of, own_inode};
+use crate::enforce::namespaces::{Handle, IdMaps, inode_of, own_inode, pid_in};
 use crate::error::Result;
 use crate::policy::abilities::HOST_PROCESSES;
 use crate::policy::{Joins, Owner, Peer};
 use crate::store::{Container, Store};
 
-const SANDBOX_ANNOTATIONS: [&str; 2] = [
+const POD_ANNOTATIONS: [&str; 2] = [
     "io.kubernetes.cri.sandbox-id",
     "io.kubernetes.cri-o.SandboxID",
 ];
@@ -19,9 +17,7 @@ const INITIAL_INODES: std::ops::RangeInclusive<u64> = 0xEFFF_FFF8..=0xEFFF_FFFF;
 
 /// Also returns the inode of each, and puts a joined user namespace's real mappings in `spec`.
 pub(super) fn gather(store: &Store, spec: &mut Spec) -> Result<(Joins, Vec<(NamespaceKind, u64)>)> {
-    let named = SANDBOX_ANNOTATIONS
-        .iter()
-        .find_map(|key| spec.annotation(key));
+    let named = POD_ANNOTATIONS.iter().find_map(|key| spec.annotation(key));
     let named = named
         .filter(|id| store.path(id).is_ok())
         .map(|id| store.find(id))
@@ -75,10 +71,10 @@ impl Wanted {
                 && self.pid == Some(init.pid.as_raw());
             Ok(inode_of(init.pid, self.kind) == Some(self.inode) && (is_monitor || !is_hosts))
         };
-        if let Some(sandbox) = named
-            && counts(sandbox)?
+        if let Some(pod) = named
+            && counts(pod)?
         {
-            return Ok(Owner::Container(sandbox.as_peer()));
+            return Ok(Owner::Container(pod.as_peer()));
         }
         // Looking through every container is slow, and a network that CNI made belongs to none.
         let matters = matches!(
@@ -117,13 +113,4 @@ impl Wanted {
             Owner::Container,
         ))
     }
-}
-
-fn pid_in(path: &Path) -> Option<i32> {
-    path.to_str()?
-        .strip_prefix("/proc/")?
-        .split_once("/ns/")?
-        .0
-        .parse()
-        .ok()
 }

@@ -77,11 +77,7 @@ fn outlives(container: &Container, init: &Running, lifetime: Duration) -> Result
 /// Nothing that fails here may keep the container alive, so the kill depends on no file.
 fn reclaim(mut container: Container, init: &Running, reason: String) -> Result<()> {
     // For the limits after any update.
-    if let Ok(Some(Ok(record))) = container
-        .folder
-        .record_bytes()
-        .map(|bytes| bytes.as_deref().map(Record::parse))
-    {
+    if let Ok(Some(record)) = container.reload() {
         container.record = record;
     }
     let record = &container.record;

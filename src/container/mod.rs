@@ -1,4 +1,7 @@
 //! The lifecycle of a container, whatever its backend.
+//!
+//! A resource is recorded before it is made, so `delete` can clean up after a crash at any point. Status
+//! is derived from the kernel each time. In a confined tier, nothing runs before its audit line is written.
 
 mod attach;
 mod control;

@@ -11,6 +11,7 @@ use rustix::fs::{FileType, OFlags};
 use super::rootfs::Root;
 use crate::bundle::ContainerPath;
 use crate::error::{Context, Error, Result, ensure};
+use crate::fd;
 use crate::sys::task::landlock_abi;
 
 const PIPEFS_MAGIC: i64 = 0x5049_5045;
@@ -84,7 +85,7 @@ impl Rules {
     }
 
     fn allow(&mut self, place: BorrowedFd, rights: BitFlags<AccessFs>) -> Result<()> {
-        let is_folder = FileType::from_raw_mode(rustix::fs::fstat(place)?.st_mode).is_dir();
+        let is_folder = fd::kind(place)?.is_dir();
         let possible = if is_folder {
             AccessFs::from_all
         } else {
@@ -97,7 +98,7 @@ impl Rules {
     /// Opening `/dev/stdout` reaches the file itself, which lies outside the root. It may be opened
     /// again the way it is open already.
     fn allow_reopening(&mut self, stream: BorrowedFd) -> Result<()> {
-        let has_path = match FileType::from_raw_mode(rustix::fs::fstat(stream)?.st_mode) {
+        let has_path = match fd::kind(stream)? {
             FileType::Fifo => rustix::fs::fstatfs(stream)?.f_type != PIPEFS_MAGIC,
             // Landlock does not govern a file that has no name, such as a memfd.
             FileType::RegularFile => rustix::fs::fstat(stream)?.st_nlink > 0,

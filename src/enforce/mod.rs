@@ -1,11 +1,12 @@
-//! The kernel's mechanisms, one in each module. Nothing here knows about tiers.
+//! The kernel's mechanisms, one in each module. Nothing here decides what a tier gets.
+//!
+//! Each applies all that it is given or fails, and opens what the image controls only through `Root`.
 pub mod cgroup;
 pub mod credentials;
 pub mod labels;
 pub mod landlock;
 pub mod namespaces;
-pub mod netlink;
-pub mod network;
+
 pub mod passwd;
 pub mod procfs;
 pub mod program;

@@ -1,6 +1,5 @@
 //! Making and joining namespaces.
 
-use std::fmt::Write;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -253,30 +252,16 @@ fn with_helper<T>(
     seen.context("the helper process did not wait")
 }
 
-fn read_map(pid: Pid, kind: &str) -> Result<Vec<IdMapping>> {
+pub fn read_map(pid: Pid, kind: &str) -> Result<Vec<IdMapping>> {
     let text = fs::read_to_string(format!("/proc/{pid}/{kind}_map"))?;
-    let numbers: Vec<u32> = text
-        .split_whitespace()
-        .filter_map(|word| word.parse().ok())
-        .collect();
-    let range = |&[container_id, host_id, size]: &[u32; 3]| IdMapping {
-        container_id,
-        host_id,
-        size,
-    };
-    Ok(numbers.as_chunks().0.iter().map(range).collect())
+    let numbers = Vec::from_iter(text.split_whitespace().flat_map(str::parse));
+    let ranges = numbers.as_chunks().0.iter().copied();
+    Ok(ranges.map(IdMapping::new).collect())
 }
 
 fn write_map(pid: Pid, kind: &str, ranges: &[IdMapping], own_id: u32) -> Result<()> {
-    let mut text = String::new();
-    for IdMapping {
-        container_id,
-        host_id,
-        size,
-    } in ranges
-    {
-        let _ = writeln!(text, "{container_id} {host_id} {size}");
-    }
+    let line = |it: &IdMapping| format!("{} {} {}\n", it.container_id, it.host_id, it.size);
+    let text: String = ranges.iter().map(line).collect();
     let write = |name: &str, text: &str| {
         let file = File::options()
             .write(true)
@@ -308,4 +293,10 @@ fn write_map(pid: Pid, kind: &str, ranges: &[IdMapping], own_id: u32) -> Result<
         );
     }
     Ok(())
+}
+
+/// The process that a path such as `/proc/PID/ns/net` names.
+pub fn pid_in(path: &Path) -> Option<i32> {
+    let (pid, _) = path.to_str()?.strip_prefix("/proc/")?.split_once("/ns/")?;
+    pid.parse().ok()
 }

@@ -1,7 +1,7 @@
 //! Finds and executes the workload's program.
 
 use std::convert::Infallible;
-use std::ffi::{CString, OsStr};
+use std::ffi::{CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use super::passwd::Passwd;
 use crate::error::{Cause, Context, Result};
 
-const DEFAULT_PATH: &[u8] = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Clone, Debug)]
 pub struct Program {
@@ -22,6 +22,19 @@ pub struct Program {
 }
 
 impl Program {
+    /// From what this process was given, in which no string can hold a NUL.
+    pub fn inherited(
+        args: impl IntoIterator<Item = OsString>,
+        env: impl Iterator<Item = (OsString, OsString)>,
+    ) -> Self {
+        let string = |it: OsString| CString::new(it.into_encoded_bytes()).ok();
+        let env = env.map(|(name, value)| [name, value].join("=".as_ref()));
+        Self {
+            args: args.into_iter().filter_map(string).collect(),
+            env: env.filter_map(string).collect(),
+        }
+    }
+
     fn var(&self, name: &str) -> Option<&[u8]> {
         let value = |entry| {
             CString::as_bytes(entry)
@@ -55,7 +68,7 @@ impl Program {
         } else {
             let folders = self
                 .var("PATH")
-                .unwrap_or(DEFAULT_PATH)
+                .unwrap_or(DEFAULT_PATH.as_bytes())
                 .split(|&byte| byte == b':');
             let mut paths = folders.map(|folder| Path::new(OsStr::from_bytes(folder)).join(name));
             paths

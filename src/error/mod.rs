@@ -40,6 +40,13 @@ impl Error {
         Cause::Refused { why, fix }.into()
     }
 
+    pub fn errno(&self) -> Option<i32> {
+        match self.cause {
+            Cause::Os(errno) => Some(errno),
+            _ => None,
+        }
+    }
+
     pub fn is_refusal(&self) -> bool {
         matches!(self.cause, Cause::Refused { .. })
     }
@@ -131,6 +138,14 @@ impl<T, E: Into<Error>> Context<T> for Result<T, E> {
 impl<T> Context<T> for Option<T> {
     fn with_context<D: fmt::Display>(self, problem: impl FnOnce() -> D) -> Result<T> {
         self.ok_or_else(|| Error::new(problem().to_string()))
+    }
+}
+
+/// Takes a failure with one of these errnos for an answer.
+pub fn unless<T>(errnos: &[i32], result: Result<T, impl Into<Error>>) -> Result<Option<T>> {
+    match result.map_err(Into::into) {
+        Err(error) if error.errno().is_some_and(|it| errnos.contains(&it)) => Ok(None),
+        result => result.map(Some),
     }
 }
 

@@ -9,9 +9,10 @@ use crate::bundle::Bundle;
 use crate::container::{self, Decided, Runtime};
 use crate::enforce::seccomp::{self, Profile};
 use crate::error::{Error, Result};
+use crate::mirror::Mirror;
 use crate::policy::abilities::LANDLOCK;
 use crate::policy::{BackendKind, Choice, LandlockRule, Tier};
-use crate::store::format::{Change, Mirror};
+use crate::store::format::Change;
 use crate::store::{Record, RunOptions};
 
 /// Stands in for the container's id, which only names things.

@@ -1,4 +1,7 @@
 //! Evidence that a workload is confined: before it runs, while it runs, and for the node as a whole.
+//!
+//! `explain` runs the code that `create` runs, `verify` calls verified only what the kernel reports, and
+//! `doctor` believes only what a canary was denied. The types that they print are evidence JSON 1.
 
 pub mod doctor;
 pub mod explain;

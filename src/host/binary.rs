@@ -6,20 +6,19 @@
 
 use std::convert::Infallible;
 use std::env;
-use std::ffi::{CString, OsString};
 use std::fs::{self, File};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::ffi::OsStringExt;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use nix::fcntl::AtFlags;
 use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags, StatVfsMountFlags};
 
+use crate::enforce::program::Program;
 use crate::enforce::rootfs::clone_tree;
 use crate::error::{Context, Result, bail, ensure};
-use crate::sys;
 use crate::sys::mount::{Attributes, set_attributes};
+use crate::{fd, sys};
 
 const SELF: &str = "/proc/self/exe";
 
@@ -67,7 +66,7 @@ fn current_link() -> Result<PathBuf> {
 /// The quick way, which takes root and a kernel with checkpoint support.
 fn switch_in_place() -> Result<()> {
     let mount = read_only_mount()?;
-    let file = File::open(format!("/proc/self/fd/{}", mount.as_raw_fd()))?;
+    let file = File::open(fd::path(&mount))?;
     drop(mount);
     Ok(sys::executable::replace(file.as_fd())?)
 }
@@ -77,20 +76,12 @@ fn execute_again(link: PathBuf) -> Result<Infallible> {
     let binary = read_only_mount()
         .or_else(|_| sealed_copy())
         .context("protect Stockade's binary")?;
-    let strings = |items: Vec<OsString>| -> Vec<CString> {
-        items
-            .into_iter()
-            .filter_map(|item| CString::new(item.into_vec()).ok())
-            .collect()
-    };
+
     let variables = env::vars_os()
         .filter(|(name, _)| name != ORIGIN)
         .chain([(ORIGIN.into(), link.into())]);
-    let variables = variables
-        .map(|(name, value)| [name, value].join("=".as_ref()))
-        .collect();
-    let (args, variables) = (strings(env::args_os().collect()), strings(variables));
-    let Err(errno) = nix::unistd::execveat(&binary, c"", &args, &variables, AtFlags::AT_EMPTY_PATH);
+    let Program { args, env } = Program::inherited(env::args_os(), variables);
+    let Err(errno) = nix::unistd::execveat(&binary, c"", &args, &env, AtFlags::AT_EMPTY_PATH);
     bail!("execute Stockade's protected binary: {errno}")
 }
 
@@ -116,11 +107,8 @@ fn is_protected(link: &Path) -> bool {
 fn read_only_mount() -> Result<OwnedFd> {
     let file = rustix::fs::open(SELF, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     let mount = clone_tree(file.as_fd(), false)?;
-    let read_only = Attributes {
-        set: libc::MOUNT_ATTR_RDONLY,
-        ..Attributes::default()
-    };
-    set_attributes(mount.as_fd(), false, read_only)?;
+
+    set_attributes(mount.as_fd(), false, Attributes::READ_ONLY)?;
     Ok(mount)
 }
 

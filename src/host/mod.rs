@@ -1,9 +1,23 @@
-//! Facts about this machine and its processes, each found only when it is needed.
+//! Facts about this machine, each found only when it is needed. The caller's environment never decides
+//! which program runs, and nothing that a container can reach leads to a writable copy of this binary.
 
 mod binary;
 
 mod user;
 
+use std::path::{Path, PathBuf};
+
 pub use binary::{own_binary, protect_binary};
 
 pub use user::{in_user_namespace, is_rootless, xdg_folder};
+
+/// A program in the system's own folders. Never the caller's `PATH`, which would let it choose.
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    let folders = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin"];
+    let paths = folders.map(|folder| Path::new(folder).join(name));
+    paths.into_iter().find(|path| path.exists())
+}
+
+pub fn has_only_cgroup_v2() -> bool {
+    rustix::fs::statfs("/sys/fs/cgroup").is_ok_and(|fs| fs.f_type == libc::CGROUP2_SUPER_MAGIC)
+}

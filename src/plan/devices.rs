@@ -54,24 +54,18 @@ fn node(device: &Device) -> Result<Node> {
 
 /// Nothing, then what the bundle says, then the default devices, which always work.
 pub fn rules(spec: &Spec) -> Vec<DeviceRule> {
-    let rule =
-        |allow, kind: &str, major: Option<u32>, minor: Option<u32>, access: &str| DeviceRule {
-            allow,
-            kind: kind.into(),
-            major: major.map(i64::from),
-            minor: minor.map(i64::from),
-            access: access.into(),
-        };
-    let mut rules = vec![rule(false, "a", None, None, "rwm")];
+    let rule = DeviceRule::allowing;
+    let mut rules = vec![rule("a", None, None, "rwm")];
+    rules[0].allow = false;
     rules.extend(spec.linux.resources.devices.iter().cloned());
-    rules.extend(["c", "b"].map(|kind| rule(true, kind, None, None, "m")));
+    rules.extend(["c", "b"].map(|kind| rule(kind, None, None, "m")));
     rules.extend(
-        DEFAULT_DEVICES.map(|(_, major, minor)| rule(true, "c", Some(major), Some(minor), "rwm")),
+        DEFAULT_DEVICES.map(|(_, major, minor)| rule("c", Some(major), Some(minor), "rwm")),
     );
     // The terminals of devpts, and their multiplexer.
     rules.extend([
-        rule(true, "c", Some(136), None, "rwm"),
-        rule(true, "c", Some(5), Some(2), "rwm"),
+        rule("c", Some(136), None, "rwm"),
+        rule("c", Some(5), Some(2), "rwm"),
     ]);
     rules
 }

@@ -15,7 +15,6 @@ use crate::enforce::rlimits::Rlimit;
 use crate::enforce::seccomp::Filter;
 use crate::enforce::tuning::Tuning;
 use crate::error::{Context, Result, ensure};
-use crate::input::suggest;
 use crate::policy::{Confined, Layers};
 
 const RLIMITS: [(&str, Resource); 16] = [
@@ -212,15 +211,7 @@ fn capabilities(sets: Option<&bundle::Capabilities>, warnings: &mut Vec<String>)
 fn rlimits(limits: &[bundle::Rlimit]) -> Result<Vec<Rlimit>> {
     let mut planned: Vec<Rlimit> = Vec::new();
     for bundle::Rlimit { kind, soft, hard } in limits {
-        let &(_, resource) = RLIMITS
-            .iter()
-            .find(|(name, _)| name == kind)
-            .with_context(|| {
-                format!(
-                    "process.rlimits: wrong rlimit value {kind:?}. {}",
-                    suggest(kind, &RLIMITS.map(|(name, _)| name))
-                )
-            })?;
+        let resource = tuning::number(&RLIMITS, kind, "process.rlimits: wrong rlimit value")?;
         ensure!(
             planned.iter().all(|other| other.resource != resource),
             "process.rlimits: {kind} is listed twice"

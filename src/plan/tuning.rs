@@ -5,6 +5,7 @@ use crate::enforce::tuning::Tuning;
 use crate::error::{Context, Result, ensure};
 use crate::input::suggest;
 use crate::sys::task::Schedule;
+use crate::units::indexes;
 
 const POLICIES: [(&str, u32); 7] = [
     ("SCHED_OTHER", 0),
@@ -54,36 +55,21 @@ const DOMAINS: [(&str, u32); 2] = [("LINUX", 0), ("LINUX32", 8)];
 const MAX_INDEX: usize = 1024;
 
 pub(super) fn plan(process: &Process, linux: &Linux) -> Result<Tuning> {
+    fn each<T, U>(field: &str, asked: &Option<T>, plan: fn(&T) -> Result<U>) -> Result<Option<U>> {
+        asked.as_ref().map(plan).transpose().context(field)
+    }
     Ok(Tuning {
-        schedule: process
-            .scheduler
-            .as_ref()
-            .map(schedule)
-            .transpose()
-            .context("process.scheduler")?,
-        io_priority: process
-            .io_priority
-            .as_ref()
-            .map(io_priority)
-            .transpose()
-            .context("process.ioPriority")?,
-        memory_policy: linux
-            .memory_policy
-            .as_ref()
-            .map(memory_policy)
-            .transpose()
-            .context("linux.memoryPolicy")?,
-        personality: linux
-            .personality
-            .as_ref()
-            .map(personality)
-            .transpose()
-            .context("linux.personality")?,
+        schedule: each("process.scheduler", &process.scheduler, schedule)?,
+        io_priority: each("process.ioPriority", &process.io_priority, io_priority)?,
+        memory_policy: each("linux.memoryPolicy", &linux.memory_policy, memory_policy)?,
+        personality: each("linux.personality", &linux.personality, personality)?,
     })
 }
 
 pub(super) fn affinity(process: &Process) -> Result<[Option<Vec<usize>>; 2]> {
-    let cpus = |list: &str| indexes(list).map(|cpus| Some(cpus).filter(|cpus| !cpus.is_empty()));
+    let cpus = |list: &str| {
+        indexes(list, MAX_INDEX).map(|cpus| Some(cpus).filter(|cpus| !cpus.is_empty()))
+    };
     let Some(affinity) = &process.exec_cpu_affinity else {
         return Ok([None, None]);
     };
@@ -92,15 +78,8 @@ pub(super) fn affinity(process: &Process) -> Result<[Option<Vec<usize>>; 2]> {
 }
 
 fn schedule(scheduler: &Scheduler) -> Result<Schedule> {
-    let &Scheduler {
-        nice,
-        priority,
-        runtime,
-        deadline,
-        period,
-        ..
-    } = scheduler;
-    let policy = scheduler.policy.as_str();
+    let (policy, nice, priority) = (&*scheduler.policy, scheduler.nice, scheduler.priority);
+    let (runtime, deadline, period) = (scheduler.runtime, scheduler.deadline, scheduler.period);
     ensure!(
         (-20..=19).contains(&nice),
         "invalid scheduler.nice: {nice}, must be from -20 to 19"
@@ -113,8 +92,8 @@ fn schedule(scheduler: &Scheduler) -> Result<Schedule> {
         runtime | deadline | period == 0 || policy == "SCHED_DEADLINE",
         "scheduler runtime, deadline and period can only be specified for SCHED_DEADLINE policy"
     );
-    let policy = number(&POLICIES, policy, "scheduler policy")?;
-    let flags = flags(&SCHEDULER_FLAGS, &scheduler.flags, "scheduler flag")?.into();
+    let policy = number(&POLICIES, policy, "invalid scheduler policy")?;
+    let flags = flags(&SCHEDULER_FLAGS, &scheduler.flags, "invalid scheduler flag")?.into();
     Ok(Schedule {
         size: 0,
         policy,
@@ -133,15 +112,23 @@ fn io_priority(IoPriority { class, priority }: &IoPriority) -> Result<(i32, i32)
         "invalid priority {priority}, must be from 0 to 7"
     );
     Ok((
-        number(&IO_CLASSES, class, "io priority class")? as i32,
+        number(&IO_CLASSES, class, "invalid io priority class")? as i32,
         *priority,
     ))
 }
 
 fn memory_policy(policy: &MemoryPolicy) -> Result<(i32, Vec<u64>)> {
-    let mode = number(&MEMORY_POLICY_MODES, &policy.mode, "memory policy mode")?;
-    let flags = flags(&MEMORY_POLICY_FLAGS, &policy.flags, "memory policy flag")?;
-    let nodes = indexes(&policy.nodes).context("invalid memory policy node")?;
+    let mode = number(
+        &MEMORY_POLICY_MODES,
+        &policy.mode,
+        "invalid memory policy mode",
+    )?;
+    let flags = flags(
+        &MEMORY_POLICY_FLAGS,
+        &policy.flags,
+        "invalid memory policy flag",
+    )?;
+    let nodes = indexes(&policy.nodes, MAX_INDEX).context("invalid memory policy node")?;
     match policy.mode.as_str() {
         "MPOL_DEFAULT" | "MPOL_LOCAL" => {
             ensure!(
@@ -168,14 +155,14 @@ fn personality(personality: &Personality) -> Result<u32> {
         personality.flags.is_empty(),
         "the specification defines no flags"
     );
-    number(&DOMAINS, &personality.domain, "personality domain")
+    number(&DOMAINS, &personality.domain, "invalid personality domain")
 }
 
-fn number(table: &[(&str, u32)], name: &str, what: &str) -> Result<u32> {
+pub(super) fn number<T: Copy>(table: &[(&str, T)], name: &str, what: &str) -> Result<T> {
     let found = table.iter().find(|(known, _)| *known == name);
     found.map(|&(_, number)| number).with_context(|| {
         let names: Vec<&str> = table.iter().map(|(known, _)| *known).collect();
-        format!("invalid {what} {name:?}. {}", suggest(name, &names))
+        format!("{what} {name:?}. {}", suggest(name, &names))
     })
 }
 
@@ -183,39 +170,4 @@ fn flags(table: &[(&str, u32)], names: &[String], what: &str) -> Result<u32> {
     names
         .iter()
         .try_fold(0, |all, name| Ok(all | number(table, name, what)?))
-}
-
-/// Parses a list such as `0-3,7`.
-fn indexes(list: &str) -> Result<Vec<usize>> {
-    let mut present = [false; MAX_INDEX];
-    for range in list
-        .split(',')
-        .map(str::trim)
-        .filter(|range| !range.is_empty())
-    {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let bounds = first
-            .trim()
-            .parse::<usize>()
-            .ok()
-            .zip(last.trim().parse::<usize>().ok());
-        let bounds = bounds.filter(|&(first, last)| first <= last && last < MAX_INDEX);
-        let (first, last) =
-            bounds.with_context(|| format!("{range:?} is not a range below {MAX_INDEX}"))?;
-        present[first..=last].fill(true);
-    }
-    Ok((0..MAX_INDEX).filter(|&index| present[index]).collect())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_list_has_numbers_and_ranges() {
-        assert_eq!(indexes("7, 0-2,1").unwrap(), [0, 1, 2, 7]);
-        for list in ["3-1", "a", "0-1024", "-1", "1-"] {
-            assert!(indexes(list).is_err(), "{list}");
-        }
-    }
 }

@@ -38,7 +38,7 @@ pub const HOST_PROCESSES: Ability = row("run the workload as processes of the ho
 /// Nor can runsc itself run under it, because it mounts and pivots.
 pub const LANDLOCK: Ability = row("apply Landlock", LINUX, Asked);
 pub const DESCRIPTORS: Ability = row(
-    "take a descriptor beyond the standard streams",
+    "take descriptors from --preserve-fds or systemd",
     NATIVE,
     Asked,
 );

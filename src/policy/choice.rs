@@ -32,6 +32,11 @@ pub struct Choice {
 type Asked<T> = (T, String);
 
 impl Handler {
+    /// What a bundle that asks for nothing gets.
+    pub fn choose(&self, policy: &Policy) -> Result<Choice> {
+        choose(policy, self, &Spec::default(), &Joins::default())
+    }
+
     fn backend(&self) -> Result<Option<Asked<BackendKind>>> {
         let flags: Result<Vec<BackendKind>> =
             self.backends.iter().map(|name| name.parse()).collect();

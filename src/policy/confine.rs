@@ -152,7 +152,7 @@ fn drop_annotations(confiner: &mut Confiner, spec: &mut Spec) {
         let rule = if key.starts_with("org.systemd.property.") {
             "takes no systemd properties, which could lift its limits"
         } else if key.starts_with("dev.gvisor.") {
-            "takes no gVisor options, which could open its sandbox"
+            "takes no gVisor options, which could open its guest"
         } else {
             return true;
         };

@@ -34,10 +34,9 @@ pub struct Joins {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DeviceId {
-    pub block: bool,
-    pub major: u32,
-    pub minor: u32,
+pub enum DeviceId {
+    Character(u32, u32),
+    Block(u32, u32),
 }
 
 /// What a path on the host leads to.

@@ -90,18 +90,9 @@ fn syntax_error(text: &str, error: &toml::de::Error) -> Error {
         .and_then(|span| text.get(..span.start))
         .unwrap_or_default();
     let number = before.matches('\n').count();
-    let line: String = text
-        .lines()
-        .nth(number)
-        .unwrap_or_default()
-        .chars()
-        .take(80)
-        .collect();
-    Error::new(format!(
-        "line {} ({line:?}): {}",
-        number + 1,
-        error.message()
-    ))
+    let line = text.lines().nth(number).unwrap_or_default();
+    let (line, problem) = (String::from_iter(line.chars().take(80)), error.message());
+    Error::new(format!("line {} ({line:?}): {problem}", number + 1))
 }
 
 #[cfg(test)]

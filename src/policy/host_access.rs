@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::path::Path;
 
+use super::DeviceId::{Block, Character};
 use super::confiner::Confiner;
 use super::{DeviceId, Facts, Owner, host_paths};
 use crate::bundle::{DEFAULT_DEVICES, Device, DeviceRule, Mount, NamespaceKind, Spec};
@@ -60,23 +61,13 @@ pub(super) fn refuse(confiner: &Confiner, spec: &Spec, facts: &Facts) -> Result<
 /// Docker allows 5:1 to every container. That is the host's console, which a node in the image would
 /// reach, and not the container's own `/dev/console`.
 pub(super) fn drop_console_rule(confiner: &mut Confiner, spec: &mut Spec, facts: &Facts) {
-    let console = DeviceId {
-        block: false,
-        major: 5,
-        minor: 1,
-    };
+    let console = Character(5, 1);
     let is_console = |rule: &mut DeviceRule| {
         rule.allow && rule.kind == "c" && (rule.major, rule.minor) == (Some(5), Some(1))
     };
-    if !(Check { confiner, facts }).is_allowed_device(console)
-        && spec
-            .linux
-            .resources
-            .devices
-            .extract_if(.., is_console)
-            .count()
-            > 0
-    {
+    let is_allowed = Check { confiner, facts }.is_allowed_device(console);
+    let rules = &mut spec.linux.resources.devices;
+    if !is_allowed && rules.extract_if(.., is_console).count() > 0 {
         confiner.changed(
             "linux.resources.devices",
             "the rule for 5:1 removed",
@@ -226,13 +217,10 @@ impl Check<'_> {
     }
 
     fn device(&self, device: &Device) -> Result<()> {
-        let Device {
-            path, major, minor, ..
-        } = device;
-        let id = DeviceId {
-            block: device.kind == "b",
-            major: *major,
-            minor: *minor,
+        let (path, major, minor) = (&device.path, device.major, device.minor);
+        let id = match device.kind.as_str() {
+            "b" => Block(major, minor),
+            _ => Character(major, minor),
         };
         if device.kind == "p" || self.is_allowed_device(id) {
             return Ok(());
@@ -249,11 +237,8 @@ impl Check<'_> {
             _ if !rule.allow || rule.access == "m" => true,
             // The terminals, which come from the container's own devpts.
             ("c", Some(136), _) => true,
-            (kind @ ("b" | "c"), Some(major), Some(minor)) => self.is_allowed_device(DeviceId {
-                block: kind == "b",
-                major,
-                minor,
-            }),
+            ("b", Some(major), Some(minor)) => self.is_allowed_device(Block(major, minor)),
+            ("c", Some(major), Some(minor)) => self.is_allowed_device(Character(major, minor)),
             _ => false,
         };
         if harmless {
@@ -275,26 +260,14 @@ impl Check<'_> {
 
     /// Devices are compared by number, since a bundle may give one any name.
     fn is_allowed_device(&self, id: DeviceId) -> bool {
-        let is_default = |&(_, major, minor): &(&str, u32, u32)| {
-            id == DeviceId {
-                block: false,
-                major,
-                minor,
-            }
-        };
+        let defaults = DEFAULT_DEVICES.map(|(_, major, minor)| Character(major, minor));
         let is_listed = |path| {
             self.facts
                 .files
                 .get(path)
-                .is_some_and(|file| file.device == Some(id))
+                .is_some_and(|it| it.device == Some(id))
         };
-        DEFAULT_DEVICES.iter().any(is_default)
-            || id
-                == (DeviceId {
-                    block: false,
-                    major: 5,
-                    minor: 2,
-                })
-            || self.confiner.rules.allowed_devices.iter().any(is_listed)
+        let listed = &self.confiner.rules.allowed_devices;
+        defaults.contains(&id) || id == Character(5, 2) || listed.iter().any(is_listed)
     }
 }

@@ -19,7 +19,7 @@ fn set(limit: Option<i64>) -> Option<i64> {
 /// pod's limits are in annotations. They fill in only what the bundle leaves unset.
 pub(super) fn size_pod(confiner: &mut Confiner, spec: &mut Spec) {
     const RULE: &str = "gives a pod's guest the pod's limits";
-    if spec.annotation("io.kubernetes.cri.container-type") != Some("sandbox") {
+    if !spec.is_pod_placeholder() {
         return;
     }
     let [memory, quota, period, shares] =

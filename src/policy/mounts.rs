@@ -82,8 +82,8 @@ pub(super) fn cover_passwd(
         .passwd_copy
         .to_str()
         .context("the state folder's name is not UTF-8")?;
-    let options = ["bind", "ro", "nosuid", "nodev", "noexec"];
-    let copy = Mount::new("/etc/passwd", "bind", source, &options);
+
+    let copy = Mount::new("/etc/passwd", "bind", source, "bind,ro,nosuid,nodev,noexec");
     let covers = |mount: &Mount| copy.destination.is_within(mount.destination.as_str());
     if spec.mounts.iter().any(covers) {
         return Ok(false);
@@ -132,12 +132,7 @@ pub(super) fn protect_root(confiner: &mut Confiner, spec: &mut Spec) {
         confiner.changed("root.readonly", "set", "has read_only_root");
     }
     for path in &confiner.rules.writable_paths {
-        let tmpfs = Mount::new(
-            path.as_str(),
-            "tmpfs",
-            "tmpfs",
-            &["nosuid", "nodev", "mode=1777"],
-        );
+        let tmpfs = Mount::of("tmpfs", path.as_str(), "nosuid,nodev,mode=1777");
         if add_yielding(spec, tmpfs, true) {
             let change = format!("tmpfs added at {path}");
             confiner.changed("mounts", change, "lists it in writable_paths");

@@ -31,13 +31,9 @@ pub(super) fn confine_init(
     let moves_in = confine(confiner, spec, &mut process)? && spec.creates(NamespaceKind::Mount);
     if moves_in {
         let User { uid, gid, .. } = process.user;
-        let (uid, gid) = (format!("uid={uid}"), format!("gid={gid}"));
-        let home = Mount::new(
-            HOME,
-            "tmpfs",
-            "tmpfs",
-            &["nosuid", "nodev", "mode=700", &uid, &gid],
-        );
+
+        let options = format!("nosuid,nodev,mode=700,uid={uid},gid={gid}");
+        let home = Mount::of("tmpfs", HOME, &options);
         let volume_has_one = spec
             .mounts
             .iter()

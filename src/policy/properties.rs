@@ -80,7 +80,7 @@ prop_compose! {
         kind in select(&["bind", "tmpfs"][..]),
         options in subsequence(&["rbind", "ro", "rw", "rrw", "nosuid"][..], 0..4),
     ) -> Mount {
-        Mount::new(place, kind, source, &options)
+        Mount::new(place, kind, source, &options.join(","))
     }
 }
 

@@ -45,12 +45,7 @@ pub fn list<T>(read: impl Fn(&Value) -> Result<T>) -> impl Fn(&Value) -> Result<
 }
 
 pub fn size(value: &Value) -> Result<u64> {
-    let bytes = units::size(&scalar(value))?;
-    ensure!(
-        bytes >= 64 << 10,
-        "{value} is too little memory to run in. Is a unit missing?"
-    );
-    Ok(bytes)
+    units::memory(&scalar(value))
 }
 
 pub fn host_path(value: &Value) -> Result<PathBuf> {

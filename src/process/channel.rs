@@ -6,13 +6,12 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 
 use nix::unistd::Pid;
-use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::child::{Child, KILLED};
-use crate::error::{Cause, Context, Error, Failure, Result, ensure};
+use crate::error::{Cause, Context, Error, Failure, Result, ensure, unless};
 use crate::{log, socket};
 
 const MESSAGE_LIMIT: usize = 16 << 10;
@@ -36,14 +35,10 @@ pub struct Channel(OwnedFd);
 
 impl Channel {
     pub(super) fn pair() -> Result<(Self, Self)> {
-        let pair = rustix::net::socketpair(
-            AddressFamily::UNIX,
-            SocketType::SEQPACKET,
-            SocketFlags::CLOEXEC,
-            None,
-        );
-        pair.map(|(ours, theirs)| (Self(ours), Self(theirs)))
-            .context("make a socket pair")
+        let (kind, flags) = (SocketType::SEQPACKET, SocketFlags::CLOEXEC);
+        let pair = rustix::net::socketpair(AddressFamily::UNIX, kind, flags, None);
+        let (ours, theirs) = pair.context("make a socket pair")?;
+        Ok((Self(ours), Self(theirs)))
     }
 
     /// Returns the descriptor that the maker answers with.
@@ -88,10 +83,10 @@ impl Channel {
     fn send(&self, message: Message<impl Serialize>, fd: Option<BorrowedFd>) -> Result<()> {
         let bytes = serde_json::to_vec(&message)?;
         let sent = match fd {
-            None => rustix::io::write(&self.0, &bytes).map(drop),
-            Some(_) => socket::send(self.as_fd(), &bytes, fd),
+            None => rustix::io::write(&self.0, &bytes),
+            Some(fd) => socket::send(self.as_fd(), &bytes, &[fd]),
         };
-        sent.context("report to the runtime")
+        sent.map(drop).context("report to the runtime")
     }
 
     pub fn await_answer(&self) -> Result<Option<OwnedFd>> {
@@ -124,10 +119,10 @@ pub struct Starting {
 impl Starting {
     /// Lets the child go on. If it has died, its last message or its silence says why.
     pub fn answer(&self, fd: Option<OwnedFd>) -> Result<()> {
-        match socket::send(self.channel.as_fd(), &[0], fd.as_ref().map(AsFd::as_fd)) {
-            Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
-            result => result.with_context(|| format!("answer {}", self.name)),
-        }
+        let fd = fd.as_ref().map(AsFd::as_fd);
+        let sent = socket::send(self.channel.as_fd(), &[0], fd.as_slice());
+        let sent = unless(&[libc::EPIPE, libc::ECONNRESET], sent).map(drop);
+        sent.with_context(|| format!("answer {}", self.name))
     }
 
     /// Hears the child until it is ready, and returns it with its terminal's master. `serve` gets each

@@ -75,52 +75,32 @@ fn empty_root() -> Result<()> {
         MountAttrFlags::MOUNT_ATTR_RDONLY,
     )?;
     // Any folder will do as the place, and this one exists wherever Stockade runs.
-    rustix::mount::move_mount(
-        &empty,
-        c"",
-        CWD,
-        "/proc",
-        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
-    )?;
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
+    rustix::mount::move_mount(&empty, c"", CWD, "/proc", flags)?;
     rustix::process::fchdir(&empty)?;
     rustix::process::pivot_root(".", ".")?;
     Ok(rustix::mount::unmount(".", UnmountFlags::DETACH)?)
 }
 
 fn install_filter(calls: &[i64]) -> Result<(), seccompiler::Error> {
-    let request = |&request: &u64| {
-        SeccompRule::new(vec![SeccompCondition::new(
-            1,
-            SeccompCmpArgLen::Dword,
-            SeccompCmpOp::Eq,
-            request,
-        )?])
+    let rule = |argument, value| {
+        let (width, test) = (SeccompCmpArgLen::Dword, SeccompCmpOp::Eq);
+        SeccompRule::new(vec![SeccompCondition::new(argument, width, test, value)?])
     };
-    let mut allowed: BTreeMap<_, _> = COMMON_CALLS
-        .iter()
-        .chain(calls)
-        .map(|&call| (call, Vec::new()))
-        .collect();
-    allowed.insert(
-        libc::SYS_ioctl,
-        IOCTLS.iter().map(request).collect::<Result<_, _>>()?,
-    );
+    let calls = COMMON_CALLS.iter().chain(calls);
+    let mut allowed = BTreeMap::from_iter(calls.map(|&call| (call, Vec::new())));
+    for request in IOCTLS {
+        allowed
+            .entry(libc::SYS_ioctl)
+            .or_default()
+            .push(rule(1, request)?);
+    }
     // Other families, such as vsock, are not bound by a network namespace.
     if let Some(rules) = allowed.get_mut(&libc::SYS_socket) {
-        let family = SeccompCondition::new(
-            0,
-            SeccompCmpArgLen::Dword,
-            SeccompCmpOp::Eq,
-            libc::AF_INET as u64,
-        )?;
-        rules.push(SeccompRule::new(vec![family])?);
+        rules.push(rule(0, libc::AF_INET as u64)?);
     }
     let denied = SeccompAction::Errno(libc::EPERM as u32);
-    let filter = SeccompFilter::new(
-        allowed,
-        denied,
-        SeccompAction::Allow,
-        std::env::consts::ARCH.try_into()?,
-    )?;
+    let architecture = std::env::consts::ARCH.try_into()?;
+    let filter = SeccompFilter::new(allowed, denied, SeccompAction::Allow, architecture)?;
     seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
 }

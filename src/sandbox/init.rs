@@ -2,8 +2,7 @@
 //! orphan, which an ordinary command does not expect, so the command runs as this one's child.
 
 use std::env;
-use std::ffi::{CString, OsString};
-use std::os::unix::ffi::OsStringExt;
+use std::ffi::OsString;
 
 use nix::sys::signal::SigSet;
 use rustix::process::WaitOptions;
@@ -19,19 +18,7 @@ pub const COMMAND: &str = "sandbox-init";
 /// Returns the command's status, or 126 or 127 if it could not be executed.
 pub fn run(command: Vec<OsString>) -> Result<u8> {
     ensure!(!command.is_empty(), "no command was given");
-    let strings = |items: Vec<OsString>| {
-        items
-            .into_iter()
-            .filter_map(|item| CString::new(item.into_vec()).ok())
-            .collect()
-    };
-    let variables = env::vars_os()
-        .map(|(name, value)| [name, value].join("=".as_ref()))
-        .collect();
-    let program = Program {
-        args: strings(command),
-        env: strings(variables),
-    };
+    let program = Program::inherited(command, env::vars_os());
     let signals = Signals::catch(SigSet::all())?;
     let child = sys::process::plain_fork(|| execute(&program)).context("start the command")?;
     loop {

@@ -19,7 +19,7 @@ pub use volume::Volume;
 use crate::bundle::{Bundle, ContainerPath, Spec};
 use crate::container::{self, Attach, Create, Outcome, Runtime};
 use crate::error::{Context, Result};
-use crate::policy::{self, Joins, Policy};
+use crate::policy::Policy;
 use crate::store::RunOptions;
 
 /// In the state folder.
@@ -75,12 +75,7 @@ impl Request {
     ) -> Result<Outcome> {
         container::sweep(&runtime.store, caller_of);
         // An error here comes up again in the decision itself, which records it.
-        let choice = policy::choose(
-            policy,
-            &runtime.handler,
-            &Spec::default(),
-            &Joins::default(),
-        );
+        let choice = runtime.handler.choose(policy);
         let rules = choice.ok().and_then(|choice| policy.rules(choice.tier));
         let path = runtime.store.real_path(id)?;
         let (root, skeleton) = match &self.base {

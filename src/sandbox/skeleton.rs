@@ -70,7 +70,7 @@ impl Skeleton {
                 path,
                 "bind",
                 path,
-                &["rbind", "ro", "rro", "rprivate", "nosuid", "nodev"],
+                "rbind,ro,rro,rprivate,nosuid,nodev",
             ));
         }
     }

@@ -6,13 +6,13 @@ use super::{HOSTNAME, INIT, Request, Skeleton, Volume, init};
 use crate::bundle::{
     ContainerPath, IdMapping, Mount, Namespace, NamespaceKind, OCI_VERSION, Process, Spec, User,
 };
+use crate::enforce::program::DEFAULT_PATH;
 use crate::enforce::rootfs::Root;
 use crate::error::{Context, Result};
 use crate::host;
 use crate::policy::{HOME, MASKED_PATHS, READ_ONLY_PATHS, Rules};
 
 const WORKING_FOLDER: &str = "/work";
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 impl Request {
     /// `root` is the root filesystem, and `system` the mounts that give it the host's programs.
@@ -39,7 +39,7 @@ impl Request {
 
         let launcher = [INIT, init::COMMAND, "--"].map(String::from);
         let mut env = vec![
-            format!("PATH={PATH}"),
+            format!("PATH={DEFAULT_PATH}"),
             format!("HOME={HOME}"),
             "LANG=C.UTF-8".into(),
         ];
@@ -67,13 +67,7 @@ impl Request {
             .map(Namespace::new)
             .into();
         if !nix::unistd::geteuid().is_root() {
-            let own = |container_id, host_id| {
-                vec![IdMapping {
-                    container_id,
-                    host_id,
-                    size: 1,
-                }]
-            };
+            let own = |inside, outside| vec![IdMapping::new([inside, outside, 1])];
             linux.namespaces.push(Namespace::new(NamespaceKind::User));
             linux.uid_mappings = own(uid, nix::unistd::geteuid().as_raw());
             linux.gid_mappings = own(gid, nix::unistd::getegid().as_raw());
@@ -91,45 +85,27 @@ impl Request {
         root: &Path,
         system: Vec<Mount>,
         cwd: &ContainerPath,
-        user: (u32, u32),
+        (uid, gid): (u32, u32),
     ) -> Result<Vec<Mount>> {
         let binary = host::own_binary()?;
         let binary = binary
             .to_str()
             .context("the path of Stockade's binary is not UTF-8")?;
-        let (uid, gid) = (format!("uid={}", user.0), format!("gid={}", user.1));
-        let own = |at: &str| {
-            Mount::new(
-                at,
-                "tmpfs",
-                "tmpfs",
-                &["nosuid", "nodev", "mode=755", &uid, &gid],
-            )
-        };
-        let shared = |at: &str| Mount::new(at, "tmpfs", "tmpfs", &["nosuid", "nodev", "mode=1777"]);
+
+        let owned = format!("nosuid,nodev,mode=755,uid={uid},gid={gid}");
+        let own = |at: &str| Mount::of("tmpfs", at, &owned);
+        let shared = |at: &str| Mount::of("tmpfs", at, "nosuid,nodev,mode=1777");
         let mut mounts = vec![
-            Mount::new("/proc", "proc", "proc", &["nosuid", "nodev", "noexec"]),
-            Mount::new("/dev", "tmpfs", "tmpfs", &["nosuid", "mode=755", "size=1m"]),
-            Mount::new(
+            Mount::of("proc", "/proc", "nosuid,nodev,noexec"),
+            Mount::of("tmpfs", "/dev", "nosuid,mode=755,size=1m"),
+            Mount::of(
+                "devpts",
                 "/dev/pts",
-                "devpts",
-                "devpts",
-                &[
-                    "nosuid",
-                    "noexec",
-                    "newinstance",
-                    "ptmxmode=0666",
-                    "mode=0620",
-                ],
+                "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620",
             ),
             shared("/dev/shm"),
-            Mount::new(INIT, "bind", binary, &["bind", "ro", "nosuid", "nodev"]),
-            Mount::new(
-                "/sys",
-                "sysfs",
-                "sysfs",
-                &["ro", "nosuid", "nodev", "noexec"],
-            ),
+            Mount::new(INIT, "bind", binary, "bind,ro,nosuid,nodev"),
+            Mount::of("sysfs", "/sys", "ro,nosuid,nodev,noexec"),
             shared("/tmp"),
             own(HOME),
         ];
@@ -151,11 +127,10 @@ impl Request {
             mounts.push(own(cwd.as_str()));
         }
         // Runtimes such as the JVM size themselves by the limits that they find here.
-        mounts.push(Mount::new(
+        mounts.push(Mount::of(
+            "cgroup",
             "/sys/fs/cgroup",
-            "cgroup",
-            "cgroup",
-            &["ro", "nosuid", "nodev", "noexec"],
+            "ro,nosuid,nodev,noexec",
         ));
         // A mount comes after those above it, and of two at one place the volume is on top.
         mounts.sort_by_key(|mount| mount.destination.as_str().matches('/').count());

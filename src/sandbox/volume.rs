@@ -43,17 +43,12 @@ impl FromStr for Volume {
 
 impl Volume {
     pub(super) fn mount(&self) -> Mount {
-        let mut mount = Mount::new(
-            self.destination.as_str(),
-            "bind",
-            &self.source,
-            &["rbind", "nosuid", "nodev"],
-        );
-        if self.read_only {
-            mount
-                .options
-                .extend(["ro", "rro", "rprivate"].map(String::from));
-        }
-        mount
+        let read_only = if self.read_only {
+            "ro,rro,rprivate"
+        } else {
+            ""
+        };
+        let options = format!("rbind,nosuid,nodev,{read_only}");
+        Mount::new(self.destination.as_str(), "bind", &self.source, &options)
     }
 }

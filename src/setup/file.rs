@@ -9,7 +9,7 @@ use crate::error::{Context, Result, ensure};
 use crate::input::{self, MIB};
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub enum Written {
     Unchanged,
     Created,
     Replaced { backup: PathBuf },
@@ -18,7 +18,7 @@ pub enum Outcome {
 /// Gives the file's text to `merge` and stores the result. A missing file reads as empty.
 ///
 /// CRLF line ends are kept. A byte-order mark is dropped when the file is written.
-pub fn update(path: &Path, merge: impl FnOnce(&str) -> Result<String>) -> Result<Outcome> {
+pub fn update(path: &Path, merge: impl FnOnce(&str) -> Result<String>) -> Result<Written> {
     let path = follow_links(path)?;
     let shown = path.display();
     let folder = path
@@ -31,7 +31,7 @@ pub fn update(path: &Path, merge: impl FnOnce(&str) -> Result<String>) -> Result
     let text = raw.replace("\r\n", "\n");
     let mut merged = merge(&text).context(&shown)?;
     if merged == text {
-        return Ok(Outcome::Unchanged);
+        return Ok(Written::Unchanged);
     }
     if raw.contains("\r\n") {
         merged = merged.replace('\n', "\r\n");
@@ -43,7 +43,7 @@ pub fn update(path: &Path, merge: impl FnOnce(&str) -> Result<String>) -> Result
         let backup = like.map(|_| back_up(&path)).transpose()?;
         fs::rename(&staged, &path)?;
         lock.sync_all()?;
-        Ok(backup.map_or(Outcome::Created, |backup| Outcome::Replaced { backup }))
+        Ok(backup.map_or(Written::Created, |backup| Written::Replaced { backup }))
     });
     if outcome.is_err() {
         // The first error is the one to report, and it may be that this file was never made.
@@ -124,7 +124,7 @@ fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
 mod tests {
     use super::*;
 
-    fn add(path: &Path, line: &str) -> Result<Outcome> {
+    fn add(path: &Path, line: &str) -> Result<Written> {
         update(path, |text| {
             assert!(!text.contains(['\r', '\u{feff}']));
             Ok(text.replace(line, "") + line)
@@ -139,10 +139,10 @@ mod tests {
     fn each_change_leaves_a_backup_and_a_repeat_changes_nothing() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("new/config");
-        assert_eq!(add(&path, "a\n").unwrap(), Outcome::Created);
+        assert_eq!(add(&path, "a\n").unwrap(), Written::Created);
         add(&path, "b\n").unwrap();
         add(&path, "c\n").unwrap();
-        assert_eq!(add(&path, "c\n").unwrap(), Outcome::Unchanged);
+        assert_eq!(add(&path, "c\n").unwrap(), Written::Unchanged);
         assert_eq!(text(&path), "a\nb\nc\n");
         assert_eq!(text(with_suffix(&path, ".bak")), "a\n");
         assert_eq!(text(with_suffix(&path, ".bak.1")), "a\nb\n");
@@ -160,7 +160,7 @@ mod tests {
         assert!(link.is_symlink());
         assert_eq!(text(&path), "a\r\nb\r\n");
         assert_eq!(fs::metadata(&path).unwrap().mode() & 0o777, 0o640);
-        assert_eq!(add(&link, "b\n").unwrap(), Outcome::Unchanged);
+        assert_eq!(add(&link, "b\n").unwrap(), Written::Unchanged);
     }
 
     #[test]

@@ -6,10 +6,10 @@ use std::io::Write;
 use nix::unistd::Pid;
 use rustix::fs::{Mode, OFlags};
 
-use super::format::{self, Mirror};
-use super::{Folder, Record, Store};
+use super::{Folder, Record, Store, format};
 use crate::error::{Cause, Context, Result};
 use crate::hooks::Subject;
+use crate::mirror::Mirror;
 use crate::policy::Peer;
 use crate::process::{ProcessId, Running};
 
@@ -74,6 +74,15 @@ impl Container {
         let record = Record::parse(&bytes)
             .with_context(|| format!("read {}", folder.path().join(RECORD).display()))?;
         Ok(Some(Self { folder, record }))
+    }
+
+    /// Its record as it is now, unless it has been deleted.
+    pub fn reload(&self) -> Result<Option<Record>> {
+        self.folder
+            .record_bytes()?
+            .as_deref()
+            .map(Record::parse)
+            .transpose()
     }
 
     /// Call it with the lock held.

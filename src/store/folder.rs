@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, FlockOperation, Mode, OFlags};
 use rustix::io::{Errno, retry_on_intr};
 
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, unless};
 use crate::input::{self, MIB};
 
 #[derive(Debug)]
@@ -21,11 +21,12 @@ pub struct Folder {
 impl Folder {
     pub(super) fn open(path: PathBuf) -> Result<Option<Self>> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        match rustix::fs::open(&path, flags, Mode::empty()) {
-            Ok(fd) => Ok(Some(Self { path, fd })),
-            Err(Errno::NOENT) => Ok(None),
-            Err(errno) => Err(errno).with_context(|| format!("open {}", path.display())),
-        }
+        let fd = unless(
+            &[libc::ENOENT],
+            rustix::fs::open(&path, flags, Mode::empty()),
+        );
+        let fd = fd.with_context(|| format!("open {}", path.display()))?;
+        Ok(fd.map(|fd| Self { path, fd }))
     }
 
     pub fn path(&self) -> &Path {
@@ -60,14 +61,8 @@ impl Folder {
 
     /// Whether a command, even this one, holds the lock.
     pub fn is_busy(&self) -> bool {
-        let probe = rustix::fs::openat(
-            &self.fd,
-            ".",
-            OFlags::RDONLY | OFlags::CLOEXEC,
-            Mode::empty(),
-        );
-        probe.and_then(|probe| rustix::fs::flock(probe, FlockOperation::NonBlockingLockShared))
-            == Err(Errno::WOULDBLOCK)
+        let try_lock = |probe| rustix::fs::flock(probe, FlockOperation::NonBlockingLockShared);
+        self.reopen().map(try_lock) == Ok(Err(Errno::WOULDBLOCK))
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -77,12 +72,11 @@ impl Folder {
     pub fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
         let failed = || format!("read {}", self.path.join(name).display());
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        match rustix::fs::openat(&self.fd, name, flags, Mode::empty()) {
-            Err(Errno::NOENT) => Ok(None),
-            file => input::read_bytes(File::from(file.with_context(failed)?), 64 * MIB)
-                .map(Some)
-                .with_context(failed),
-        }
+        let file = rustix::fs::openat(&self.fd, name, flags, Mode::empty());
+        let read = file
+            .map_err(Into::into)
+            .and_then(|it| input::read_bytes(File::from(it), 64 * MIB));
+        unless(&[libc::ENOENT], read).with_context(failed)
     }
 
     /// Writes a file with exactly this mode. A reader may see it empty.

@@ -11,10 +11,9 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-pub use super::mirror::Mirror;
-pub(crate) use super::mirror::mirror;
 use crate::bundle::Spec;
 use crate::enforce::{cgroup, resctrl, seccomp};
+use crate::mirror::{Mirror, as_they_are, mirror};
 use crate::policy::{self, BackendKind, MicrovmSettings, Rules, RunscSettings, Tier};
 use crate::process;
 use crate::sys::seccomp::Instruction;
@@ -58,6 +57,9 @@ pub(super) struct Options {
     /// It dies with the command that made it.
     pub throw_away: bool,
 }
+
+// These are written as the names that operators type.
+as_they_are! { Tier, BackendKind }
 
 mirror! {
     Choice for policy::Choice {

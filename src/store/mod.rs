@@ -13,7 +13,7 @@
 mod container;
 mod folder;
 pub mod format;
-mod mirror;
+
 mod record;
 
 use std::fs::{self, DirBuilder};
@@ -115,6 +115,14 @@ impl Store {
             _ => None,
         };
         locked.ok_or_else(|| Cause::NoSuchContainer(id.into()).into())
+    }
+
+    /// Those that can be read now.
+    pub fn containers(&self) -> Result<impl Iterator<Item = Container>> {
+        Ok(self
+            .ids()?
+            .into_iter()
+            .filter_map(|id| self.find(&id).ok()?))
     }
 
     /// In order. A root that does not exist has no containers.

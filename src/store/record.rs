@@ -6,11 +6,12 @@ use std::time::{Duration, SystemTime};
 
 use serde::Deserialize;
 
-use super::format::{self, Mirror, VERSION};
+use super::format::{self, VERSION};
 use crate::bundle::Spec;
 use crate::enforce::cgroup::Cgroup;
 use crate::enforce::resctrl;
 use crate::error::{Context, Result, bail};
+use crate::mirror::Mirror;
 use crate::policy::{Changes, Choice, Confined, Decision};
 
 #[derive(Clone, Debug)]

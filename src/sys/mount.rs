@@ -14,6 +14,19 @@ pub struct Attributes<'a> {
     pub idmap: Option<BorrowedFd<'a>>,
 }
 
+impl Attributes<'_> {
+    pub const READ_ONLY: Self = Self::flags(libc::MOUNT_ATTR_RDONLY, 0);
+
+    pub const fn flags(set: u64, clear: u64) -> Self {
+        Self {
+            set,
+            clear,
+            propagation: 0,
+            idmap: None,
+        }
+    }
+}
+
 /// Changes the mount whose root is `mount` and, if `recursive`, all the mounts beneath it.
 pub fn set_attributes(mount: BorrowedFd, recursive: bool, change: Attributes) -> Result<(), Errno> {
     let attributes = libc::mount_attr {

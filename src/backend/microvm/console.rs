@@ -2,12 +2,11 @@
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
 
-use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::fs::SealFlags;
 
 use crate::error::{Context, Error, Result};
-use crate::text;
+use crate::{fd, text};
 
 const CAPACITY: usize = 64 * 1024;
 const LINES_SHOWN: usize = 8;
@@ -18,10 +17,7 @@ pub struct Console(File);
 impl Console {
     pub fn new() -> Result<Self> {
         let make = || -> Result<Self> {
-            let file = File::from(rustix::fs::memfd_create(
-                "console",
-                MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
-            )?);
+            let file = fd::scratch()?;
             file.set_len(CAPACITY as u64)?;
             rustix::fs::fcntl_add_seals(
                 &file,
@@ -39,9 +35,7 @@ impl Console {
     /// Adds the lines that say most about a failure: those from a kernel's oops on, those up to
     /// its panic, or else the last.
     pub fn explain(&self, error: Error) -> Error {
-        let mut bytes = vec![0; CAPACITY];
-        let length = self.0.read_at(&mut bytes, 0).unwrap_or(0);
-        let text = String::from_utf8_lossy(&bytes[..length]);
+        let text = fd::text(&self.0, CAPACITY).unwrap_or_default();
         let text = text.split('\0').next().unwrap_or_default();
         let mut lines: Vec<_> = text
             .lines()

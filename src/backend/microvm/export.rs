@@ -26,6 +26,7 @@ use crate::bundle::{ContainerPath, NamespaceKind, Spec};
 use crate::enforce::namespaces;
 use crate::enforce::rootfs::{self, Root, clone_tree, open_source};
 use crate::error::{Context, Result, bail};
+use crate::input::list;
 use crate::process::{Given, Running, helpers};
 use crate::sys::mount::{Attributes, set_attributes};
 
@@ -126,8 +127,8 @@ impl Export {
                 Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
                 removed => removed?,
             }
-            let others = list(&self.path.join(CONTAINERS))?;
-            for volume in list(&self.path.join(VOLUMES))? {
+            let others = list(self.path.join(CONTAINERS))?;
+            for volume in list(self.path.join(VOLUMES))? {
                 let key = volume.file_name().unwrap_or_default();
                 if !others.iter().any(|home| home.join(key).exists()) {
                     fs::remove_dir(volume)?;
@@ -154,30 +155,15 @@ impl Share {
                 .f_flag
                 .contains(StatVfsMountFlags::RDONLY);
         let tree = clone_tree(source.as_fd(), recursive)?;
-        let set = libc::MOUNT_ATTR_NODEV
-            | libc::MOUNT_ATTR_NOSUID
-            | if read_only {
-                libc::MOUNT_ATTR_RDONLY
-            } else {
-                0
-            };
-        // Private, because a mount that propagated in later would not be read-only.
-        set_attributes(
-            tree.as_fd(),
-            true,
-            Attributes {
-                set,
-                propagation: libc::MS_PRIVATE,
-                ..Attributes::default()
-            },
-        )?;
-        let key = format!(
-            "{}-{}-{}{}",
-            stat.st_dev,
-            stat.st_ino,
-            u8::from(recursive),
-            u8::from(read_only)
-        );
+        let mut change = Attributes::flags(libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOSUID, 0);
+        if read_only {
+            change.set |= libc::MOUNT_ATTR_RDONLY;
+        }
+        // A mount that propagated in later would not be read-only.
+        change.propagation = libc::MS_PRIVATE;
+        set_attributes(tree.as_fd(), true, change)?;
+        let [recursive, read_only] = [recursive, read_only].map(u8::from);
+        let key = format!("{}-{}-{recursive}{read_only}", stat.st_dev, stat.st_ino);
         Ok(Self {
             tree,
             is_folder,
@@ -260,10 +246,4 @@ fn attach(tree: &OwnedFd, name: &Path, server: &Running) -> Result<()> {
         );
         Ok(rustix::mount::move_mount(tree, c"", CWD, point, flags)?)
     })
-}
-
-fn list(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
-    fs::read_dir(folder)?
-        .map(|entry| Ok(entry?.path()))
-        .collect()
 }

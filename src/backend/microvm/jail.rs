@@ -4,7 +4,7 @@
 //! read-only. It dies with the caller.
 
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::console::Console;
 use crate::backend::Io;
@@ -22,8 +22,10 @@ pub const USER: u32 = 65533;
 const SYSTEM: [&str; 4] = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache"];
 
 /// The first of `places` that holds a program. Nothing in the caller's environment has a say.
-pub fn find_program(places: &[&str]) -> Option<PathBuf> {
-    places.iter().map(PathBuf::from).find(|path| path.is_file())
+pub fn find_program(places: &[&str]) -> Result<String> {
+    let found = places.iter().find(|path| Path::new(path).is_file());
+    let missing = || format!("it is at none of {}", places.join(", "));
+    found.map(ToString::to_string).with_context(missing)
 }
 
 pub fn read_only_bind(source: &Path, destination: &str) -> Mount {
@@ -31,7 +33,7 @@ pub fn read_only_bind(source: &Path, destination: &str) -> Mount {
         destination,
         "bind",
         &source.to_string_lossy(),
-        &["rbind", "rro", "rnosuid", "rnodev", "rprivate"],
+        "rbind,rro,rnosuid,rnodev,rprivate",
     )
 }
 
@@ -48,12 +50,7 @@ pub fn spec(root: &Path, process: Process) -> Spec {
             no_new_privileges: true,
             ..process
         }),
-        mounts: vec![Mount::new(
-            "/dev",
-            "tmpfs",
-            "tmpfs",
-            &["ro", "nosuid", "noexec", "mode=755"],
-        )],
+        mounts: vec![Mount::of("tmpfs", "/dev", "ro,nosuid,noexec,mode=755")],
         ..Spec::default()
     };
     let present = SYSTEM.into_iter().filter(|path| Path::new(path).exists());

@@ -9,7 +9,6 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::Write;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
@@ -17,21 +16,22 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use super::client::Client;
 use super::console::Console;
 use super::export::Export;
 use super::protocol::{Reply, Request, channel, greeting};
 use super::qemu::Qemu;
-use super::relay::{self, Relay};
-use super::session::Session;
+use super::relay::{self, LinkRelay};
 use super::size::Size;
-use super::{network, virtiofsd};
+use super::virtiofsd;
 use crate::backend::monitor::Stdio;
 use crate::error::{Context, Error, Result, ensure};
+use crate::mirror::{Mirror, mirror};
+use crate::network::taps;
 use crate::policy::Accelerator;
 use crate::process::{ProcessId, Running};
-use crate::socket;
-use crate::store::Container;
-use crate::store::format::{self, Mirror, mirror};
+use crate::store::{Container, format};
+use crate::{fd, socket};
 
 const FOLDER: &str = "vm";
 const FACTS: &str = "machine.json";
@@ -107,14 +107,14 @@ impl Machine {
             landlock: owner.record.confined.layers().landlock,
             link: far_end.into(),
             export: export.into(),
-            taps: network::make_taps()?,
+            taps: taps::make()?,
         };
         let qemu = qemu
             .start(&self.folder.join("qemu"), console)
             .context("start QEMU")?;
         self.greet(&link).context("boot the microVM")?;
 
-        Relay {
+        LinkRelay {
             link: link.into(),
             listener: self.listen(LINK)?,
             qemu: &qemu,
@@ -151,10 +151,10 @@ impl Machine {
         Export::lock(self.folder.join(EXPORT))
     }
 
-    pub fn session(&self, stdio: Option<Stdio>) -> Result<Session> {
+    pub fn session(&self, stdio: Option<Stdio>) -> Result<Client> {
         self.facts()?;
         let control = relay::connect(&self.folder.join(LINK), stdio);
-        Session::new(
+        Client::new(
             control.or_not_running("its microVM has ended")?,
             self.patience,
         )
@@ -170,9 +170,7 @@ impl Machine {
 
     /// Through a descriptor, since the folder's path may be too long for a socket's address.
     fn listen(&self, name: &str) -> Result<UnixListener> {
-        let bind = |folder: File| {
-            UnixListener::bind(format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()))
-        };
+        let bind = |folder: File| UnixListener::bind(fd::path(&folder) + "/" + name);
         File::open(&self.folder)
             .and_then(bind)
             .with_context(|| format!("make the socket {name}"))

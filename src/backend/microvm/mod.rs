@@ -11,19 +11,20 @@
 //!
 //! The native backend jails QEMU and virtiofsd on the host, and confines the workload in the guest.
 
+mod client;
 mod console;
 mod export;
 pub mod guest;
 mod image;
 mod jail;
 mod machine;
-mod network;
+
 mod processor;
 pub mod protocol;
 mod qemu;
 mod relay;
 mod remote;
-mod session;
+
 mod size;
 mod translate;
 mod virtiofsd;
@@ -43,10 +44,11 @@ use crate::enforce::cgroup::Stats;
 use crate::enforce::namespaces::Handle;
 use crate::error::{Context, Error, Result, bail, ensure};
 use crate::gate::{Gate, Starter};
+use crate::mirror::Mirror;
+use crate::network::taps;
 use crate::plan::Plan;
 use crate::policy::{Accelerator, Decision};
 use crate::store::Container;
-use crate::store::format::Mirror;
 use crate::units::show_size;
 use crate::{host, log};
 
@@ -77,13 +79,10 @@ impl Backend for Microvm {
             ("QEMU", &qemu::PLACES[..], "qemu-system-x86"),
             ("virtiofsd", &virtiofsd::PLACES, "virtiofsd"),
         ] {
-            if jail::find_program(places).is_none() {
-                let cause = format!(
-                    "needs {name} for its microVM, and it is at none of {}",
-                    places.join(", ")
-                );
-                return Err(refuse(cause, &format!("Install {package}.")));
-            }
+            jail::find_program(places).map_err(|error| {
+                let cause = format!("needs {name} for its microVM, and {error}");
+                refuse(cause, &format!("Install {package}."))
+            })?;
         }
         image::check(&settings.image).map_err(|error| {
             let fix =
@@ -98,25 +97,16 @@ impl Backend for Microvm {
     fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
         let record = &container.record;
 
-        let vm = record
-            .choice()
-            .guest_owner
-            .is_none()
-            .then(|| Size::of(record))
-            .transpose()?;
+        let is_owner = record.choice().guest_owner.is_none();
+        let vm = is_owner.then(|| Size::of(record)).transpose()?;
         let resources = size::host_cgroup(record, &plan.resources, vm);
         let mut remote = Remote::new(container, vm.map_or(Role::Member, Role::Owner))?;
         monitor::create(container, plan, &resources, io, gate, &mut remote)
     }
 
     fn exec(&self, container: &Container, exec: Exec, io: Io, gate: Gate) -> Result<Spawned> {
-        monitor::exec(
-            container,
-            &exec,
-            io,
-            gate,
-            &mut Remote::new(container, Role::Exec(exec.confined))?,
-        )
+        let mut remote = Remote::new(container, Role::Exec(exec.confined))?;
+        monitor::exec(container, &exec, io, gate, &mut remote)
     }
 
     fn kill(&self, container: &Container, signal: i32, all: bool) -> Result<()> {
@@ -197,8 +187,8 @@ impl Backend for Microvm {
     fn destroy(&self, container: &Container) -> Result<()> {
         match container.guest_owner() {
             Ok(None) => give_back_network(container),
-            Ok(Some(sandbox)) => leave(container, &sandbox),
-            // The VM went with its sandbox, and the export with the sandbox's folder.
+            Ok(Some(vm_owner)) => leave(container, &vm_owner),
+            // The VM went with its owner, and the export with the owner's folder.
             Err(_) => Ok(()),
         }
     }
@@ -209,9 +199,9 @@ fn tell(container: &Container, request: impl FnOnce(String) -> Request) -> Resul
 }
 
 /// Takes a container out of another's VM.
-fn leave(container: &Container, sandbox: &Container) -> Result<()> {
-    let (machine, id) = (Machine::owned_by(sandbox), &container.record.id);
-    if let Some(monitor) = sandbox.folder.running()?
+fn leave(container: &Container, vm_owner: &Container) -> Result<()> {
+    let (machine, id) = (Machine::owned_by(vm_owner), &container.record.id);
+    if let Some(monitor) = vm_owner.folder.running()?
         && let Err(error) = machine.tell(&Request::Delete { id: id.clone() })
     {
         log::warn(format_args!("take {id} out of its microVM: {error}"));
@@ -229,14 +219,15 @@ fn leave(container: &Container, sandbox: &Container) -> Result<()> {
 
 /// A network namespace that the engine made outlives the VM, and may be used again.
 fn give_back_network(container: &Container) -> Result<()> {
-    let namespace = container.record.spec().namespace(NamespaceKind::Network);
-    let path = namespace
-        .and_then(|namespace| namespace.joined())
+    let path = container
+        .record
+        .spec()
+        .joined(NamespaceKind::Network)
         .filter(|_| container.folder.has(TOOK_NETWORK));
     let Some(Ok(namespace)) = path.map(|path| Handle::open(NamespaceKind::Network, path)) else {
         return Ok(());
     };
     // The taps go only once QEMU has.
     container.record.cgroup.destroy()?;
-    namespace.visit(network::give_back)
+    taps::give_back(&namespace)
 }

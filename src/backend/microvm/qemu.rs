@@ -1,16 +1,17 @@
 //! Everything that is specific to QEMU: where it is, its command line and its jail.
 
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::console::Console;
 use super::processor::{KVM, Processor};
 use super::protocol::{EXPORT_TAG, PORT_NAME};
 use super::size::Size;
-use super::{image, jail, network};
+use super::{image, jail};
 use crate::bundle::{ContainerPath, Device, Process, User};
 use crate::enforce::seccomp::{Filter, Profile};
 use crate::error::{Context, Result};
+use crate::network::taps;
 use crate::policy::{Accelerator, Layers, MicrovmSettings};
 use crate::process::Running;
 
@@ -35,10 +36,6 @@ pub struct Qemu<'a> {
     /// A connection to virtiofsd.
     pub export: OwnedFd,
     pub taps: Vec<OwnedFd>,
-}
-
-pub fn program() -> Option<PathBuf> {
-    jail::find_program(&PLACES)
 }
 
 impl Qemu<'_> {
@@ -116,7 +113,7 @@ impl Qemu<'_> {
             image::INITRAMFS,
         );
         for slot in 0..self.taps.len() {
-            let mac = network::initial_mac(slot)
+            let mac = taps::initial_mac(slot)
                 .map(|byte| format!("{byte:02x}"))
                 .join(":");
             let fd = FIRST_TAP + slot;
@@ -124,12 +121,7 @@ impl Qemu<'_> {
                 " -netdev tap,id=net{slot},fd={fd},vhost=off -device virtio-net-device,netdev=net{slot},mac={mac}"
             );
         }
-        let mut arguments = vec![
-            program()
-                .context("QEMU is gone")?
-                .to_string_lossy()
-                .into_owned(),
-        ];
+        let mut arguments = vec![jail::find_program(&PLACES)?];
         arguments.extend(words.split(' ').map(String::from));
         arguments.extend(["-append".into(), format!("{kernel} -- guest-init")]);
         Ok(arguments)

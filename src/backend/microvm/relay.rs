@@ -18,7 +18,7 @@ use crate::socket;
 /// A client is Stockade itself, and sends its descriptors as soon as it has connected.
 const CLIENT_PATIENCE: Duration = Duration::from_secs(10);
 
-pub struct Relay<'a> {
+pub struct LinkRelay<'a> {
     pub link: OwnedFd,
     pub listener: UnixListener,
     pub qemu: &'a Running,
@@ -26,7 +26,7 @@ pub struct Relay<'a> {
     pub console: &'a Console,
 }
 
-impl Relay<'_> {
+impl LinkRelay<'_> {
     /// It dies with the caller.
     pub fn spawn(self) -> Result<()> {
         let console = self.console.writer()?;
@@ -67,11 +67,11 @@ impl Relay<'_> {
 /// Opens a session, and returns its control socket.
 pub fn connect(path: &Path, stdio: Option<Stdio>) -> Result<UnixStream> {
     let control = socket::connect(path)?;
-    match stdio {
-        None => socket::send(control.as_fd(), &[0], None)?,
-        Some(stdio) => stdio
-            .iter()
-            .try_for_each(|fd| socket::send(control.as_fd(), &[0], Some(fd.as_fd())))?,
+    for fd in stdio.iter().flatten() {
+        socket::send(control.as_fd(), &[0], &[fd.as_fd()])?;
+    }
+    if stdio.is_none() {
+        socket::send(control.as_fd(), &[0], &[])?;
     }
     Ok(control)
 }

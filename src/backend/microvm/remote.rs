@@ -5,21 +5,22 @@ use std::time::Duration;
 
 use rustix::termios::{self, OptionalActions, Winsize};
 
+use super::client::Client;
 use super::console::Console;
 use super::machine::Machine;
 use super::protocol::{Reply, Request};
-use super::session::Session;
 use super::size::{self, Size};
-use super::{TOOK_NETWORK, network, translate};
+use super::{TOOK_NETWORK, translate};
 use crate::backend::monitor::{Guest, Stdio};
 use crate::bundle::{ConsoleSize, NamespaceKind};
 use crate::error::{Context, Error, Result, bail};
 use crate::input::MIB;
 use crate::log;
+use crate::mirror::Mirror;
+use crate::network::{dns, taps};
 use crate::policy::Confined;
 use crate::process::{Helper, KILLED, Running, helpers};
 use crate::store::Container;
-use crate::store::format::Mirror;
 
 #[derive(Clone, Copy)]
 pub enum Role<'a> {
@@ -34,7 +35,7 @@ pub struct Remote<'a> {
     container: &'a Container,
     machine: Machine,
     role: Role<'a>,
-    session: Option<Session>,
+    session: Option<Client>,
     console: Option<Console>,
     qemu: Option<Running>,
     awaits_network: bool,
@@ -74,11 +75,10 @@ impl<'a> Remote<'a> {
         if !self.container.record.spec().creates(NamespaceKind::Network) {
             self.container.folder.write(TOOK_NETWORK, b"", 0o600)?;
         }
-        let with_resolver = network::resolver::is_wanted(self.container.record.spec())?;
-        let layout = network::take_over(with_resolver)?;
-        if layout.links.is_empty() {
+        let with_resolver = dns::resolv_conf(self.container.record.spec())?.is_some();
+        let Some(layout) = taps::take_over(with_resolver)? else {
             return Ok(false);
-        }
+        };
         let requests = [Request::Network(Box::new(layout))].into_iter();
         let mut requests = requests.chain(with_resolver.then_some(Request::Resolver));
         requests
@@ -97,7 +97,7 @@ impl<'a> Remote<'a> {
         Ok(Request::Create(Box::new(workload)))
     }
 
-    fn session(&self) -> Result<&Session> {
+    fn session(&self) -> Result<&Client> {
         self.session
             .as_ref()
             .context("the workload has not been created")

@@ -129,13 +129,7 @@ pub fn host_memory(vm: Option<Size>) -> u64 {
 pub fn host_cgroup(record: &Record, planned: &Resources, vm: Option<Size>) -> Resources {
     let bytes = Some(host_memory(vm) as i64);
     // /dev/net/tun and /dev/kvm.
-    let device = |minor| DeviceRule {
-        allow: true,
-        kind: "c".into(),
-        major: Some(10),
-        minor: Some(minor),
-        access: "rw".into(),
-    };
+    let device = |minor| DeviceRule::allowing("c", Some(10), Some(minor), "rw");
     let for_vm = [200, 232].map(device).into_iter().filter(|_| vm.is_some());
     Resources {
         devices: planned.devices.iter().cloned().chain(for_vm).collect(),

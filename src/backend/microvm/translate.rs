@@ -6,11 +6,11 @@ use std::path::Path;
 use super::protocol::Workload;
 use super::size;
 use crate::bundle::{Hooks, NamespaceKind};
-use crate::enforce::namespaces::inode_of;
+use crate::enforce::namespaces::{inode_of, pid_in};
 use crate::error::{Error, Result};
+use crate::mirror::Mirror;
 use crate::policy::Confined;
 use crate::store::Container;
-use crate::store::format::Mirror;
 
 /// The guest has one network, which is the one that its init is in.
 const GUEST_NETWORK: &str = "/proc/1/ns/net";
@@ -19,14 +19,14 @@ const GUEST_NETWORK: &str = "/proc/1/ns/net";
 pub fn first(container: &Container) -> Result<Workload> {
     let record = &container.record;
     let mut workload = workload(&record.id, &record.confined);
-    let sandbox = container.guest_owner()?;
+    let vm_owner = container.guest_owner()?;
     for namespace in &mut workload.spec.linux.namespaces {
         let (kind, path) = (namespace.kind, std::mem::take(&mut namespace.path));
         let is_joined = !path.as_os_str().is_empty();
-        match (&sandbox, kind) {
+        match (&vm_owner, kind) {
             (None, NamespaceKind::Network) => namespace.path = GUEST_NETWORK.into(),
-            (Some(sandbox), NamespaceKind::Network) => {
-                let theirs = inode_of(sandbox.expect_running()?.pid, kind);
+            (Some(vm_owner), NamespaceKind::Network) => {
+                let theirs = inode_of(vm_owner.expect_running()?.pid, kind);
                 if path.metadata().ok().map(|file| file.ino()) != theirs {
                     let why = "runs in a microVM here, which can't have two networks";
                     return Err(Error::refused(
@@ -37,8 +37,8 @@ pub fn first(container: &Container) -> Result<Workload> {
                 }
                 namespace.path = GUEST_NETWORK.into();
             }
-            (Some(sandbox), _) if is_joined => {
-                workload.joins.push((kind, owner_of(&path, sandbox)?))
+            (Some(vm_owner), _) if is_joined => {
+                workload.joins.push((kind, owner_of(&path, vm_owner)?))
             }
             // What the host has of any other namespace means nothing to another kernel.
             _ => {}
@@ -80,25 +80,18 @@ fn workload(id: &str, confined: &Confined) -> Workload {
 }
 
 /// The container of the VM whose monitor `/proc/PID/ns/KIND` names. Any other way to name the
-/// namespace stands for the sandbox's.
-fn owner_of(path: &Path, sandbox: &Container) -> Result<String> {
-    let pid = path
-        .strip_prefix("/proc")
-        .ok()
-        .and_then(|rest| rest.iter().next()?.to_str()?.parse::<i32>().ok());
-    let is_named =
-        |container: &Container| container.folder.init().ok().flatten().map(|init| init.pid) == pid;
-    if pid.is_none() || is_named(sandbox) {
-        return Ok(sandbox.record.id.clone());
+/// namespace stands for that of the VM's owner.
+fn owner_of(path: &Path, vm_owner: &Container) -> Result<String> {
+    let (pid, id) = (pid_in(path), &vm_owner.record.id);
+    let is_named = |it: &Container| it.folder.init().ok().flatten().map(|init| init.pid) == pid;
+    if pid.is_none() || is_named(vm_owner) {
+        return Ok(id.clone());
     }
-    let store = sandbox.store()?;
-    let mut containers = store
-        .ids()?
-        .into_iter()
-        .filter_map(|id| store.find(&id).ok().flatten());
-    let in_vm = |container: &Container| {
-        container.record.choice().guest_owner.as_ref() == Some(&sandbox.record.id)
-    };
-    let owner = containers.find(|container| in_vm(container) && is_named(container));
-    Ok(owner.map_or_else(|| sandbox.record.id.clone(), |owner| owner.record.id))
+    let is_in_vm = |it: &Container| it.record.choice().guest_owner.as_ref() == Some(id);
+    let owner = vm_owner
+        .store()?
+        .containers()?
+        .filter(is_in_vm)
+        .find(is_named);
+    Ok(owner.map_or_else(|| id.clone(), |owner| owner.record.id))
 }

@@ -4,15 +4,16 @@
 //! bear on owning and opening files, and it can reach no files but the export's.
 
 use std::os::unix::net::UnixListener;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use rustix::process::{Resource, getrlimit, setrlimit};
+use nix::sys::resource::Resource::RLIMIT_NOFILE;
+use rustix::process::{Resource, getrlimit};
 
 use super::console::Console;
 use super::jail;
 use crate::bundle::{Capabilities, ContainerPath, Mount, Process, Rlimit};
 use crate::enforce::seccomp::{Filter, Profile};
-use crate::error::{Context, Result};
+use crate::error::Result;
 use crate::policy::{Layers, MASKED_PATHS};
 use crate::process::Running;
 
@@ -51,32 +52,18 @@ const OPTIONS: [&str; 4] = [
     "modcaps=-mknod:-setfcap",
 ];
 
-pub fn program() -> Option<PathBuf> {
-    jail::find_program(&PLACES)
-}
-
 pub fn start(
     root: &Path,
     export: &Path,
     listener: UnixListener,
     console: &Console,
 ) -> Result<Running> {
-    let program = program()
-        .context("virtiofsd is gone")?
-        .to_string_lossy()
-        .into_owned();
-    let mut args = vec![
-        program,
-        "--fd=3".into(),
-        "--rlimit-nofile=0".into(),
-        "-o".into(),
-        format!("source={EXPORT}"),
-    ];
-    args.extend(
-        OPTIONS
-            .iter()
-            .flat_map(|&option| ["-o".into(), option.into()]),
+    let words = format!(
+        "--fd=3 --rlimit-nofile=0 -o source={EXPORT} -o {}",
+        OPTIONS.join(" -o ")
     );
+    let mut args = vec![jail::find_program(&PLACES)?];
+    args.extend(words.split(' ').map(String::from));
 
     let names = Vec::from(CAPABILITIES.map(String::from));
     let capabilities = Capabilities {
@@ -88,13 +75,7 @@ pub fn start(
     // It holds a descriptor for every file that the guest has cached.
     // Without CAP_SYS_RESOURCE the limit can't be raised, and the caller's has to do.
     if getrlimit(Resource::Nofile).maximum < Some(FILES) {
-        let _ = setrlimit(
-            Resource::Nofile,
-            rustix::process::Rlimit {
-                current: Some(FILES),
-                maximum: Some(FILES),
-            },
-        );
+        let _ = nix::sys::resource::setrlimit(RLIMIT_NOFILE, FILES, FILES);
     }
     let files = getrlimit(Resource::Nofile).maximum.unwrap_or(FILES);
     let rlimits = vec![Rlimit {
@@ -112,12 +93,8 @@ pub fn start(
             ..Process::default()
         },
     );
-    spec.mounts.push(Mount::new(
-        "/proc",
-        "proc",
-        "proc",
-        &["ro", "nosuid", "nodev", "noexec"],
-    ));
+    spec.mounts
+        .push(Mount::of("proc", "/proc", "ro,nosuid,nodev,noexec"));
     spec.linux.masked_paths = MASKED_PATHS.map(ContainerPath::new).into();
     spec.mounts.push(jail::read_only_bind(export, EXPORT));
     let filter = Some(Filter::compile(&[Profile::parse(PROFILE)?])?);

@@ -7,13 +7,14 @@ use rustix::io::FdFlags;
 
 use super::watch::Watch;
 use super::{Guest, Job, Role, stdio};
+use crate::network::native::raise_loopback;
 use crate::process::{self, Channel};
 use crate::pump::Pumps;
 
 use crate::bundle::NamespaceKind::{self, Ipc, Network, Uts};
 use crate::enforce::namespaces::{self};
 use crate::enforce::procfs::Procfs;
-use crate::enforce::{network, tuning};
+use crate::enforce::tuning;
 use crate::error::{Context, Error, Result, ensure};
 use crate::gate::Gate;
 use crate::hooks::Stage;
@@ -66,7 +67,11 @@ fn prepare(job: Job, channel: &Channel, guest: &mut dyn Guest) -> Result<Watch> 
     unlock_folder(job).context("open the state folder")?;
     Procfs::open()?.set_oom_score(job.process.oom_score_adj)?;
     channel.await_answer()?;
-    job.cgroup.join().map_err(Error::unenforceable)?;
+    job.container
+        .record
+        .cgroup
+        .join()
+        .map_err(Error::unenforceable)?;
     tuning::set_affinity(None)?;
     process::own_mounts()?;
     match job.role {
@@ -113,7 +118,7 @@ fn enter_namespaces(plan: &Plan) -> Result<()> {
         "a guest can't have the host's network namespace"
     );
     if plan.namespaces.creates(Network) {
-        network::raise_loopback()?;
+        raise_loopback()?;
     }
     if plan.namespaces.creates(Uts) && !plan.hostname.is_empty() {
         rustix::system::sethostname(plan.hostname.as_bytes()).context("set the hostname")?;

@@ -6,7 +6,6 @@
 
 mod child;
 
-mod limits;
 mod stdio;
 mod watch;
 
@@ -15,12 +14,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use nix::unistd::Pid;
 use rustix::termios::Winsize;
 
-pub use limits::with_overhead;
 pub use stdio::Stdio;
 
 use super::{Exec, Io, Spawned};
 use crate::bundle::Resources;
-use crate::enforce::cgroup::Cgroup;
 use crate::enforce::namespaces::{self, Handle};
 use crate::error::{Result, bail};
 use crate::gate::Gate;
@@ -70,7 +67,7 @@ pub trait Guest {
 struct Job<'a> {
     container: &'a Container,
     process: &'a ProcessPlan,
-    cgroup: &'a Cgroup,
+
     role: Role<'a>,
 }
 
@@ -94,7 +91,6 @@ pub fn create(
     let job = Job {
         container,
         process: &plan.process,
-        cgroup,
         role: Role::First(plan),
     };
 
@@ -120,7 +116,6 @@ pub fn exec(
     let job = Job {
         container,
         process: exec.plan,
-        cgroup,
         role: Role::Exec(&joined),
     };
 

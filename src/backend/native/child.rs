@@ -9,7 +9,6 @@ use nix::errno::Errno;
 use nix::sched::CloneFlags;
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
-use nix::unistd::getpid;
 
 use super::request::Request;
 use crate::backend::Io;
@@ -23,7 +22,7 @@ use crate::enforce::terminal::Terminal;
 use crate::enforce::{credentials, landlock, rlimits};
 use crate::error::{Context, Result};
 use crate::gate::Gate;
-use crate::hooks::{Stage, Subject};
+use crate::hooks::Subject;
 use crate::plan::ProcessPlan;
 use crate::process::{Channel, ENDING_SIGNALS};
 use crate::{host, sys};
@@ -89,11 +88,8 @@ pub fn become_workload(
 
 fn start(gate: &Gate, ending: Ending, Sealed { program, path, .. }: &Sealed) -> Result<Infallible> {
     gate.wait()?;
-    if let Some(subject) = ending
-        .subject
-        .filter(|subject| !subject.hooks.start_container.is_empty())
-    {
-        subject.run_with(Stage::StartContainer, Some(getpid()), Some(&program.env))?;
+    if let Some(subject) = ending.subject {
+        subject.run_before_exec(&program.env)?;
     }
     let Err(error) = program.execute(path);
     if !ending.reports_exec_failure {

@@ -17,10 +17,11 @@ use crate::enforce::namespaces::{self, Handle};
 use crate::enforce::procfs::Procfs;
 use crate::enforce::rootfs::{self, Root, Source, Switch};
 use crate::enforce::terminal::Terminal;
-use crate::enforce::{credentials, network, tuning};
+use crate::enforce::{credentials, tuning};
 use crate::error::{Context, Result};
 use crate::gate::Gate;
 use crate::hooks::Stage;
+use crate::network::native::raise_loopback;
 use crate::process::Channel;
 
 struct Init<'a> {
@@ -86,7 +87,7 @@ impl Init<'_> {
         namespaces.unshare(&[Mount, Ipc, Uts])?;
         if namespaces.creates(Network) && joined.iter().all(|handle| handle.kind != Network) {
             namespaces.unshare(&[Network])?;
-            network::raise_loopback()?;
+            raise_loopback()?;
         }
         if self.launch.forks_twice() {
             namespaces.unshare(&[Pid])?;

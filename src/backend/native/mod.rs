@@ -23,9 +23,9 @@ pub use launch::{Launch, Placing};
 
 use super::{Backend, Exec, Io, Spawned};
 use crate::bundle::{NamespaceKind, Spec};
-use crate::enforce::network::Upcoming;
 use crate::error::{Context, Result};
 use crate::gate::Gate;
+use crate::network::native::PendingNamespace;
 use crate::plan::Plan;
 use crate::store::{Container, Record};
 
@@ -38,9 +38,9 @@ pub struct Native;
 impl Backend for Native {
     /// A network namespace belongs to the user namespace of its maker, so a container with one of its
     /// own has to make it there.
-    fn begin_network(&self, spec: &Spec) -> Option<Upcoming> {
+    fn begin_network(&self, spec: &Spec) -> Option<PendingNamespace> {
         let is_possible = spec.namespace(NamespaceKind::User).is_none();
-        (is_possible && spec.creates(NamespaceKind::Network)).then(Upcoming::begin)?
+        (is_possible && spec.creates(NamespaceKind::Network)).then(PendingNamespace::begin)?
     }
 
     fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {

@@ -14,11 +14,11 @@ use crate::backend::{Io, Spawned};
 use crate::bundle::NamespaceKind;
 use crate::enforce::cgroup::Cgroup;
 use crate::enforce::namespaces::Handle;
-use crate::enforce::network::{self, Upcoming};
 use crate::enforce::rootfs::{Root, Rootfs, Source, open_source, set_idmap};
 use crate::error::{Context, Result};
 use crate::gate::Gate;
 use crate::hooks::Subject;
+use crate::network::native::{PendingNamespace, move_devices};
 use crate::process::{Given, helpers};
 
 impl Launch<'_> {
@@ -31,7 +31,7 @@ impl Launch<'_> {
             Placing::Inherit => None,
         };
         // From here on there is one thread again.
-        joined.extend(io.network.take().and_then(Upcoming::finish));
+        joined.extend(io.network.take().and_then(PendingNamespace::finish));
         let is_pid_1 = !self.forks_twice() && plan.namespaces.creates(NamespaceKind::Pid);
         let stdio = std::mem::take(&mut io.stdio);
         let given = Given {
@@ -105,7 +105,7 @@ impl Launch<'_> {
                     .with_context(|| format!("make an id-mapped mount of {}", path.display()))?;
             }
             Request::Mounted => {
-                network::move_devices(&self.plan.net_devices, pid)?;
+                move_devices(&self.plan.net_devices, pid)?;
                 self.ending
                     .subject
                     .map_or(Ok(()), |it| it.run_when_mounted(pid))?;

@@ -5,7 +5,7 @@
 
 use serde_json::{Value, json};
 
-use super::stage::Stage;
+use super::served::Served;
 use super::{OWNER, is_member, launcher};
 use crate::bundle::{Mount, NamespaceKind};
 use crate::enforce::credentials::capability_names;
@@ -14,7 +14,7 @@ use crate::store::Record;
 
 /// `launcher` is the command line of the first process. There are no rlimits, since gVisor would
 /// put them back for every first process whenever an exec starts.
-pub fn of(record: &Record, plan: &Plan, stage: &Stage, launcher: &[String]) -> Value {
+pub fn of(record: &Record, plan: &Plan, served: &Served, launcher: &[String]) -> Value {
     let spec = record.spec();
     let capabilities = capability_names(launcher::capabilities(
         plan.process.credentials.capabilities,
@@ -43,14 +43,14 @@ pub fn of(record: &Record, plan: &Plan, stage: &Stage, launcher: &[String]) -> V
             "terminal": plan.process.terminal.is_some(),
             "user": {"uid": 0, "gid": 0},
             "args": launcher,
-            "env": launcher::ENVIRONMENT,
+            "env": super::control::ENVIRONMENT,
             "cwd": "/",
             "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
             "noNewPrivileges": true,
         },
-        "root": {"path": stage.root(), "readonly": spec.root.readonly},
+        "root": {"path": served.root(), "readonly": spec.root.readonly},
         "hostname": spec.hostname,
-        "mounts": kernel_mounts().iter().chain(&stage.mounts).collect::<Vec<_>>(),
+        "mounts": kernel_mounts().iter().chain(&served.mounts).collect::<Vec<_>>(),
         "annotations": annotations,
         "linux": {"namespaces": namespaces, "devices": devices.collect::<Vec<_>>()},
     })
@@ -60,7 +60,7 @@ pub fn of(record: &Record, plan: &Plan, stage: &Stage, launcher: &[String]) -> V
 /// get a cgroup in the guest, which shows its limits.
 fn kernel_mounts() -> [Mount; 2] {
     [
-        Mount::new("/sys", "sysfs", "sysfs", &["ro", "noexec"]),
-        Mount::new("/sys/fs/cgroup", "cgroup", "cgroup", &["ro", "noexec"]),
+        Mount::of("sysfs", "/sys", "ro,noexec"),
+        Mount::of("cgroup", "/sys/fs/cgroup", "ro,noexec"),
     ]
 }

@@ -1,31 +1,28 @@
-//! Calls to a running sandbox, over the socket that runsc's own commands use.
+//! Calls to a running guest, over the socket that runsc's own commands use.
 //!
 //! Running `runsc wait`, `kill` and `exec` instead would keep a 20 MiB process beside every
 //! container and every exec, and the monitor could never give up the right to start programs.
-//! A call is one JSON object each way. The sandbox may have been broken into, so an answer is
+//! A call is one JSON object each way. The guest may have been broken into, so an answer is
 //! bounded in size and in time.
 
-use std::io::{self, BufReader, IoSlice, Read, Write};
-use std::mem::MaybeUninit;
+use std::io::{self, BufReader, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
-use super::launcher;
 use crate::error::{Context, Result, bail, ensure};
 use crate::{socket, text};
 
+/// The launcher's. Without a HOME, gVisor reads the image's passwd file, which may never end.
+pub(super) const ENVIRONMENT: [&str; 1] = ["HOME=/"];
 const LONGEST_ANSWER: u64 = 4 << 20;
 /// A call shares the container's CPU quota with a workload that may be using all of it.
 pub const PATIENCE: Duration = Duration::from_secs(60);
-/// Standard streams, and the launcher's two pipes.
-const MOST_FILES: usize = 5;
 
 /// Who gets a signal. The numbers are gVisor's.
 #[derive(Clone, Copy)]
@@ -76,36 +73,30 @@ impl Control {
 
     pub fn set_patience(&self, patience: Duration) -> Result<()> {
         let limit = Some(patience);
-        let set = self
-            .0
-            .set_read_timeout(limit)
-            .and_then(|()| self.0.set_write_timeout(limit));
-        set.context("set a time limit on the gVisor sandbox's socket")
+        self.0.set_read_timeout(limit)?;
+        let set = self.0.set_write_timeout(limit);
+        set.context("set a time limit on gVisor's socket")
     }
 
-    /// A sandbox does not exit while a connection is open, in this process or in a child.
+    /// A guest does not exit while a connection is open, in this process or in a child.
     pub fn close(&self) {
-        // It fails only if the sandbox has gone already.
+        // It fails only if the guest has gone already.
         let _ = self.0.shutdown(std::net::Shutdown::Both);
     }
 
     pub fn signal(&self, task: &Task, signal: i32, to: Delivery) -> Result<()> {
         let argument =
             json!({"CID": task.container, "PID": task.pid, "Signo": signal, "Mode": to as u8});
-        self.call::<IgnoredAny>("containerManager.Signal", argument, &[])
-            .map(drop)
+        self.tell("Signal", argument, &[])
     }
 
     /// Asks for the task's exit status. The socket is readable once [`Control::exit_status`] has it.
     pub fn await_exit(&self, task: &Task) -> Result<()> {
-        match task.pid {
-            0 => self.send("containerManager.Wait", json!(task.container), &[]),
-            pid => self.send(
-                "containerManager.WaitPID",
-                json!({"CID": task.container, "PID": pid}),
-                &[],
-            ),
-        }
+        let (method, argument) = match task.pid {
+            0 => ("Wait", json!(task.container)),
+            pid => ("WaitPID", json!({"CID": task.container, "PID": pid})),
+        };
+        self.send(method, argument, &[])
     }
 
     /// As a shell reports it: 128 more than the number of a fatal signal.
@@ -127,7 +118,7 @@ impl Control {
         let argument = json!({
             "ContainerID": container,
             "argv": command,
-            "envv": launcher::ENVIRONMENT,
+            "envv": ENVIRONMENT,
             "wd": "/",
             "KUID": 0,
             "KGID": 0,
@@ -139,7 +130,7 @@ impl Control {
             "StdioIsPty": terminal,
             "GuestFDs": (0..files.len()).collect::<Vec<_>>(),
         });
-        let pid = self.call("containerManager.ExecuteAsync", argument, files)?;
+        let pid = self.call("ExecuteAsync", argument, files)?;
         let pid = pid
             .filter(|&pid| pid > 0)
             .context("gVisor named no process")?;
@@ -151,28 +142,23 @@ impl Control {
 
     pub fn processes(&self, container: &str) -> Result<Vec<GuestProcess>> {
         Ok(self
-            .call("containerManager.Processes", json!(container), &[])?
+            .call("Processes", json!(container), &[])?
             .unwrap_or_default())
     }
 
-    /// Announces a container that is to share the sandbox and have this terminal.
+    /// Announces a container that is to share the guest and have this terminal.
     pub fn add_with_terminal(&self, container: &str, terminal: BorrowedFd) -> Result<()> {
-        self.call::<IgnoredAny>(
-            "containerManager.CreateSubcontainer",
-            json!({"CID": container}),
-            &[terminal],
-        )
-        .map(drop)
+        let argument = json!({"CID": container});
+        self.tell("CreateSubcontainer", argument, &[terminal])
     }
 
-    /// Kills and forgets a container that shares another's sandbox.
+    /// Kills and forgets a container that shares another's guest.
     pub fn remove(&self, container: &str) -> Result<()> {
-        self.call::<IgnoredAny>(
-            "containerManager.DestroySubcontainer",
-            json!(container),
-            &[],
-        )
-        .map(drop)
+        self.tell("DestroySubcontainer", json!(container), &[])
+    }
+
+    fn tell(&self, method: &str, argument: Value, files: &[BorrowedFd]) -> Result<()> {
+        self.call::<IgnoredAny>(method, argument, files).map(drop)
     }
 
     fn call<T: DeserializeOwned>(
@@ -186,18 +172,12 @@ impl Control {
     }
 
     fn send(&self, method: &str, argument: Value, files: &[BorrowedFd]) -> Result<()> {
-        let call = json!({"method": method, "arg": argument}).to_string();
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_FILES))];
-        let mut attached = SendAncillaryBuffer::new(&mut space);
-        ensure!(
-            files.is_empty() || attached.push(SendAncillaryMessage::ScmRights(files)),
-            "too many descriptors for {method}"
-        );
-        let bytes = [IoSlice::new(call.as_bytes())];
-        rustix::net::sendmsg(&self.0, &bytes, &mut attached, SendFlags::NOSIGNAL)
+        let call =
+            json!({"method": format!("containerManager.{method}"), "arg": argument}).to_string();
+        socket::send(self.as_fd(), call.as_bytes(), files)
             .map_err(io::Error::from)
             .and_then(|sent| (&self.0).write_all(&call.as_bytes()[sent..]))
-            .or_not_running("call its gVisor sandbox")
+            .or_not_running("call gVisor")
     }
 
     fn receive<T: DeserializeOwned>(&self) -> Result<Option<T>> {
@@ -205,12 +185,12 @@ impl Control {
         let answer = match Answer::deserialize(&mut serde_json::Deserializer::from_reader(reader)) {
             Ok(answer) => answer,
             Err(error) if error.io_error_kind() == Some(io::ErrorKind::WouldBlock) => {
-                bail!("the gVisor sandbox does not answer")
+                bail!("gVisor does not answer")
             }
             Err(error) if error.is_eof() || error.is_io() => {
                 return None.or_not_running("gVisor has ended");
             }
-            Err(error) => return Err(error).context("read the gVisor sandbox's answer"),
+            Err(error) => return Err(error).context("read gVisor's answer"),
         };
         ensure!(answer.success, "gVisor: {}", text::from_guest(&answer.err));
         Ok(answer.result)

@@ -18,10 +18,10 @@ const MOST_ROUNDS: usize = 100;
 const MOUNT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 3] = ["pids", "memory", "cpu"];
 
-/// The most processes and threads that each user may have in a sandbox.
+/// The most processes and threads that each user may have in a guest.
 ///
 /// It is an rlimit, because gVisor checks `pids.max` on only some forks, and a cap on the host would
-/// kill the sandbox. It is the sandbox's and not one container's, because gVisor gives the first
+/// kill the guest. It is the guest's and not one container's, because gVisor gives the first
 /// processes of all containers, and all execs, a single set of rlimits.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct ProcessCap(u64);

@@ -78,13 +78,7 @@ fn mask(path: &ContainerPath) -> Result<()> {
             Ok(())
         }
         Err(error) => Err(error.into()),
-        Ok(found) if found.is_dir() => Ok(rustix::mount::mount(
-            "tmpfs",
-            path.as_str(),
-            "tmpfs",
-            MountFlags::RDONLY,
-            None,
-        )?),
+        Ok(found) if found.is_dir() => Ok(crate::enforce::rootfs::cover(path.as_str())?),
         Ok(_) => {
             let null = fs::metadata("/dev/null")?;
             ensure!(

@@ -85,10 +85,7 @@ impl Handshake {
         let present = (&self.reports)
             .read(&mut first)
             .is_ok_and(|count| count == 1 && first == [PRESENT]);
-        ensure!(
-            present,
-            "Stockade's launcher did not start in the gVisor sandbox"
-        );
+        ensure!(present, "Stockade's launcher did not start in gVisor");
         Ok(())
     }
 
@@ -134,10 +131,7 @@ fn conclude(reports: &[u8]) -> Result<()> {
             Report::Failed(failure) => return Err(failure.distrust()),
         }
     }
-    ensure!(
-        done,
-        "the process died in the gVisor sandbox before it could start"
-    );
+    ensure!(done, "the process died in gVisor before it could start");
     Ok(())
 }
 
@@ -147,6 +141,6 @@ fn await_ready(pipe: PollFd, ended: Option<BorrowedFd>, since: Option<Instant>) 
     match poll::ready([pipe].into_iter().chain(ended.map(poll::input)), left)?[..] {
         [true, ..] => Ok(()),
         [_, true] => None.or_not_running("it ended before the process could start"),
-        _ => bail!("the gVisor sandbox does not answer"),
+        _ => bail!("gVisor does not answer"),
     }
 }

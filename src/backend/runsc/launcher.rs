@@ -1,4 +1,4 @@
-//! Confines a process from inside the gVisor sandbox, and then becomes it.
+//! Confines a process from inside gVisor, and then becomes it.
 //!
 //! runsc gives an exec no seccomp filter, turns every errno of a filter into EPERM, and ignores
 //! masked paths, read-only paths, the umask and `startContainer` hooks. So every process starts as
@@ -19,24 +19,21 @@ use super::guest_limits::ProcessCap;
 use super::guest_root;
 use super::handshake::{self, Errand, Report, Request, Setup};
 use crate::backend::confine::{Kernel, Sealed, confine};
-use crate::bundle::{ContainerPath, Hooks, Linux, Spec};
+use crate::bundle::{ContainerPath, Spec};
 use crate::enforce::credentials::Capabilities;
 use crate::enforce::landlock;
 use crate::enforce::passwd::Passwd;
 use crate::enforce::rlimits::{self};
 use crate::error::{Context, Error, Result, bail, ensure};
-use crate::hooks::{Stage, Subject};
+use crate::hooks::Subject;
+use crate::mirror::Mirror;
 use crate::plan::ProcessPlan;
 use crate::policy::Confined;
-use crate::store::format::Mirror;
 use crate::{input, sys};
 
 /// The hidden command. A first process gets the folder with its pipes as an argument, and an exec
 /// gets them as descriptors 3 and 4.
 pub const COMMAND: &str = "gvisor-launch";
-
-/// Without a HOME, gVisor reads the image's passwd file, which may never end.
-pub(super) const ENVIRONMENT: [&str; 1] = ["HOME=/"];
 
 /// The launcher's name in its folder.
 pub(super) const BINARY: &str = "stockade";
@@ -72,29 +69,16 @@ pub(super) fn request(
     setup: Option<Setup>,
 ) -> Errand {
     let whole = confined.spec();
-    let linux = Linux {
-        personality: whole.linux.personality.clone(),
-        memory_policy: whole.linux.memory_policy.clone(),
-        ..Linux::default()
-    };
-    let mut spec = Spec {
-        linux,
-        ..Spec::default()
-    };
+    let mut spec = Spec::default();
+    spec.linux.personality = whole.linux.personality.clone();
+    spec.linux.memory_policy = whole.linux.memory_policy.clone();
     if setup.is_some() {
-        spec.linux
-            .masked_paths
-            .clone_from(&whole.linux.masked_paths);
-        spec.linux
-            .readonly_paths
-            .clone_from(&whole.linux.readonly_paths);
-        spec.domainname.clone_from(&whole.domainname);
+        spec.linux.masked_paths = whole.linux.masked_paths.clone();
+        spec.linux.readonly_paths = whole.linux.readonly_paths.clone();
+        spec.domainname = whole.domainname.clone();
         if !whole.hooks.start_container.is_empty() {
-            spec.hooks = Hooks {
-                start_container: whole.hooks.start_container.clone(),
-                ..Hooks::default()
-            };
-            spec.annotations.clone_from(&whole.annotations);
+            spec.hooks.start_container = whole.hooks.start_container.clone();
+            spec.annotations = whole.annotations.clone();
         }
     }
     Errand::Launch(Box::new(Request {
@@ -149,40 +133,29 @@ fn launch(mut request: Request, reports: &File) -> Result<Infallible> {
         },
     )?;
     if let Some(Setup { id, bundle, .. }) = &request.setup {
-        let Spec {
-            annotations, hooks, ..
-        } = &request.spec;
+        let (annotations, hooks) = (&request.spec.annotations, &request.spec.hooks);
         Subject {
             id,
             bundle,
             annotations,
             hooks,
         }
-        .run_with(
-            Stage::StartContainer,
-            Some(nix::unistd::getpid()),
-            Some(&program.env),
-        )?;
+        .run_before_exec(&program.env)?;
     }
     report(reports, &Report::Done)?;
     program.execute(&path)
 }
 
 fn open_pipes(folder: Option<&Path>) -> Result<(File, File)> {
-    let pipes = match folder {
-        Some(folder) => File::open(folder.join(handshake::REQUEST)).and_then(|request| {
-            Ok((
-                request,
-                File::options()
-                    .write(true)
-                    .open(folder.join(handshake::REPORTS))?,
-            ))
-        }),
-        None => {
-            sys::fd::adopt(3).and_then(|request| Ok((request.into(), sys::fd::adopt(4)?.into())))
-        }
+    let open = |name, number| match folder {
+        Some(folder) => File::options()
+            .read(number == 3)
+            .write(number == 4)
+            .open(folder.join(name)),
+        None => sys::fd::adopt(number).map(File::from),
     };
-    pipes.context("only Stockade runs this command, inside a gVisor sandbox")
+    let pipes = open(handshake::REQUEST, 3).and_then(|it| Ok((it, open(handshake::REPORTS, 4)?)));
+    pipes.context("only Stockade runs this command, inside gVisor")
 }
 
 fn report(mut reports: &File, report: &Report) -> Result<()> {

@@ -1,7 +1,7 @@
-//! Containers in a gVisor sandbox.
+//! Containers in gVisor.
 //!
 //! `create` assembles the filesystem in the monitor's mount namespace and looks for the program.
-//! The sandbox boots at `start`, because runsc copies the network's settings once, and Docker
+//! The guest boots at `start`, because runsc copies the network's settings once, and Docker
 //! makes them between the two commands. runsc itself applies little of a spec to an exec, so every
 //! process starts as the `launcher`, which confines it from inside the guest.
 //!
@@ -9,16 +9,16 @@
 
 mod config;
 mod control;
-mod first;
+mod exec_process;
+mod first_process;
 mod guest_limits;
 mod guest_root;
 mod handshake;
-mod joined;
 pub mod launcher;
-mod network;
+
+mod kill_switch;
 mod program;
-mod stage;
-mod undertaker;
+mod served;
 mod workload;
 
 use std::path::PathBuf;
@@ -34,24 +34,28 @@ use crate::enforce::cgroup::Stats;
 use crate::enforce::namespaces::{Handle, inode_of};
 use crate::error::{Context, Error, Result, ensure};
 use crate::gate::Gate;
+use crate::network::gvisor;
 use crate::plan::Plan;
 use crate::policy::{Decision, Platform};
 use crate::store::{Container, Record};
 use crate::{host, log};
 
-/// What the sandbox's kernel, its file server and the monitor may use on top of the memory limit.
+/// What the guest's kernel, its file server and the monitor may use on top of the memory limit.
 pub const MEMORY_OVERHEAD: i64 = 48 << 20;
 
-/// Reaching the host's cap on threads kills the whole sandbox, so it lies far above what the
+/// Reaching the host's cap on threads kills the whole guest, so it lies far above what the
 /// guest's own cap can lead to: each guest thread takes up to four on the host.
 const HOST_THREADS_EACH: i64 = 8;
 const HOST_THREADS_BASE: i64 = 512;
 
-/// runsc's name for the container that owns a sandbox.
+/// runsc's name for the container that owns a guest.
 const OWNER: &str = "sandbox";
 const FOLDER: &str = "runsc";
 /// Written once the first process is confined and running. It names the launcher's folder.
 const STARTED: &str = "runsc.started";
+
+/// What gVisor takes from the network namespace.
+const SAVED_NETWORK: &str = "runsc.network";
 
 pub struct Runsc;
 
@@ -70,19 +74,13 @@ impl Backend for Runsc {
     }
 
     fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
-        check_sandbox(container)?;
+        check_pod(container)?;
         let mut resources = host_limits(&container.record, &plan.resources);
         if container.record.decision().runsc.platform == Platform::Kvm {
-            let (kind, access) = ("c".into(), "rw".into());
-            resources.devices.push(DeviceRule {
-                allow: true,
-                kind,
-                major: Some(10),
-                minor: Some(232),
-                access,
-            });
+            let kvm = DeviceRule::allowing("c", Some(10), Some(232), "rw");
+            resources.devices.push(kvm);
         }
-        let mut guest = workload::Workload::new(first::First::new(container, plan)?);
+        let mut guest = workload::Workload::new(first_process::FirstProcess::new(container, plan)?);
         monitor::create(container, plan, &resources, io, gate, &mut guest)
     }
 
@@ -92,7 +90,7 @@ impl Backend for Runsc {
             has_started(container),
             "cannot exec in a container that is not started: gVisor boots at start"
         );
-        let mut guest = workload::Workload::new(joined::Joined {
+        let mut guest = workload::Workload::new(exec_process::ExecProcess {
             container,
             exec: &exec,
         });
@@ -102,7 +100,7 @@ impl Backend for Runsc {
     fn kill(&self, container: &Container, signal: i32, all: bool) -> Result<()> {
         let cgroup = &container.record.cgroup;
         if signal == libc::SIGKILL {
-            // This asks nothing of the sandbox. One that is another container's ends this one's
+            // This asks nothing of the guest. One that is another container's ends this one's
             // processes when their file server dies.
             cgroup.kill_all(signal)?;
         }
@@ -113,18 +111,15 @@ impl Backend for Runsc {
         if is_forwardable || !has_started(container) || cgroup.is_frozen() {
             return monitor.signal(signal);
         }
-        send(
-            container,
-            signal,
-            if all {
-                Delivery::Container
-            } else {
-                Delivery::Process
-            },
-        )
+        let to = if all {
+            Delivery::Container
+        } else {
+            Delivery::Process
+        };
+        connect(container)?.signal(&Task::first(guest_id(&container.record)), signal, to)
     }
 
-    /// SIGSTOP is all that gVisor has for one container of a sandbox, and a workload can undo it.
+    /// SIGSTOP is all that gVisor has for one container of a guest, and a workload can undo it.
     fn pause(&self, container: &Container) -> Result<()> {
         ensure!(
             !is_member(&container.record),
@@ -144,11 +139,11 @@ impl Backend for Runsc {
         );
         ensure!(
             !(is_member(record) && moves_cap),
-            "the containers of a gVisor sandbox share one process cap: update the first"
+            "the containers of a gVisor guest share one process cap: update the first"
         );
         let set_in_guest = |limits: &Resources| {
             let cap = ProcessCap::of(limits).filter(|_| moves_cap);
-            joined::set_limits(container, GuestLimits::of(limits), cap)
+            exec_process::set_limits(container, GuestLimits::of(limits), cap)
         };
         record.cgroup.update(&host_limits(record, &changes), || {
             if !has_started(container) || is_frozen {
@@ -181,15 +176,15 @@ impl Backend for Runsc {
         Some("runsc-sandbox")
     }
 
-    /// A sandbox goes with its owner's cgroup. Any other container has to be taken out of it.
+    /// A guest goes with its owner's cgroup. Any other container has to be taken out of it.
     fn destroy(&self, container: &Container) -> Result<()> {
         container.record.cgroup.kill_all(libc::SIGKILL)?;
         if !is_member(&container.record) {
             // The engine may have removed the namespace, or what was in it.
-            network::give_back(container).unwrap_or_else(log::warn);
+            give_back_network(container).unwrap_or_else(log::warn);
             return Ok(());
         }
-        // The sandbox may be gone or frozen, or never have heard of the container. Its processes
+        // The guest may be gone or frozen, or never have heard of the container. Its processes
         // are dead or doomed either way, and this only frees their memory.
         let removed = connect(container).and_then(|control| {
             control.set_patience(Duration::from_secs(5))?;
@@ -200,52 +195,50 @@ impl Backend for Runsc {
     }
 }
 
-fn refuse(record: &Record, what: &str, fix: &str) -> Result<()> {
-    Err(Error::refused(
-        record.choice().tier,
-        format!("runs on gVisor, which can't {what}"),
-        format!("{fix}, or use the standard tier."),
-    ))
+fn give_back_network(container: &Container) -> Result<()> {
+    let path = container.record.spec().joined(NamespaceKind::Network);
+    let (Some(path), Some(saved)) = (path, container.folder.read(SAVED_NETWORK)?) else {
+        return Ok(());
+    };
+    gvisor::give_back(path, &serde_json::from_slice(&saved)?)
+        .with_context(|| format!("restore the addresses of {}", path.display()))
 }
 
-/// The sandbox that a container joins has to be there, with the same network.
-fn check_sandbox(container: &Container) -> Result<()> {
+fn refuse(record: &Record, what: &str, fix: &str) -> Result<()> {
+    let why = format!("runs on gVisor, which can't {what}");
+    let fix = format!("{fix}, or use the standard tier.");
+    Err(Error::refused(record.choice().tier, why, fix))
+}
+
+/// The guest that a container joins has to be there, with the same network.
+fn check_pod(container: &Container) -> Result<()> {
     let (record, spec) = (&container.record, container.record.spec());
-    if !is_member(record) {
+    let Some(guest) = container.guest_owner()? else {
         return Ok(());
-    }
-    let sandbox = container
-        .guest_owner()?
-        .context("the container has no sandbox")?;
-    let owner = sandbox.expect_running().context("join the sandbox")?;
+    };
+    let owner = guest.expect_running().context("join the guest")?;
     ensure!(
-        has_started(&sandbox),
-        "the sandbox {} has not been started",
-        sandbox.record.id
+        has_started(&guest),
+        "the guest {} has not been started",
+        guest.record.id
     );
-    if spec.linux.resources.pids.limit < sandbox.record.spec().linux.resources.pids.limit {
+    if spec.linux.resources.pids.limit < guest.record.spec().linux.resources.pids.limit {
         return refuse(
             record,
-            "give one container a lower process cap than its sandbox has",
-            "Set the cap on the sandbox",
+            "give one container a lower process cap than its guest has",
+            "Set the cap on the guest",
         );
     }
     let pids = spec.joined(NamespaceKind::Pid);
     if pids.is_some_and(|path| !path.starts_with(format!("/proc/{}", owner.pid))) {
         return refuse(
             record,
-            "share any pid namespace but that of the sandbox's first container",
+            "share any pid namespace but that of the guest's first container",
             "Join that one",
         );
     }
-    if pids.is_none()
-        && sandbox
-            .record
-            .spec()
-            .annotation("io.kubernetes.cri.container-type")
-            != Some("sandbox")
-    {
-        let owner = &sandbox.record.id;
+    if pids.is_none() && !guest.record.spec().is_pod_placeholder() {
+        let owner = &guest.record.id;
         log::warn(format_args!(
             "in gVisor, {owner} sees this container's processes, and shares its ipc and uts namespaces"
         ));
@@ -257,13 +250,14 @@ fn check_sandbox(container: &Container) -> Result<()> {
     if network != inode_of(owner.pid, NamespaceKind::Network) {
         return refuse(
             record,
-            "give two networks to containers that share a sandbox",
+            "give two networks to containers that share a guest",
             "Join its network namespace too",
         );
     }
     Ok(())
 }
 
+/// The workload's limits with gVisor's own needs added. One that is unset stays so, which suits an update.
 fn host_limits(record: &Record, limits: &Resources) -> Resources {
     /// The kernel takes no larger `pids.max`.
     const MOST: i64 = 4 << 20;
@@ -274,18 +268,25 @@ fn host_limits(record: &Record, limits: &Resources) -> Resources {
         .as_ref()
         .map_or(MOST, |rules| rules.pids_max.into());
     let threads = HOST_THREADS_BASE + HOST_THREADS_EACH * ceiling;
-    monitor::with_overhead(limits, MEMORY_OVERHEAD, threads.min(MOST))
+    let mut host = limits.clone();
+    for limit in [&mut host.memory.limit, &mut host.memory.swap] {
+        if let Some(bytes @ 1..) = limit {
+            *bytes = bytes.saturating_add(MEMORY_OVERHEAD);
+        }
+    }
+    host.pids.limit = (host.pids.limit > Some(0)).then_some(threads.min(MOST));
+    host
 }
 
-/// Whether the container runs in another one's sandbox.
+/// Whether the container runs in another one's guest.
 fn is_member(record: &Record) -> bool {
     record.choice().guest_owner.is_some()
 }
 
-/// Looks at the record of the container that owns the sandbox.
+/// Looks at the record of the container that owns the guest.
 fn with_owner<T>(container: &Container, look: impl FnOnce(&Record) -> T) -> Result<T> {
-    let sandbox = container.guest_owner().or_not_running("find its guest")?;
-    Ok(look(&sandbox.as_ref().unwrap_or(container).record))
+    let guest = container.guest_owner().or_not_running("find its guest")?;
+    Ok(look(&guest.as_ref().unwrap_or(container).record))
 }
 
 /// `own` is what the container's limits are now.
@@ -297,7 +298,7 @@ fn process_cap(container: &Container, own: &Resources) -> Result<ProcessCap> {
     } else {
         ProcessCap::of(own)
     };
-    cap.context("the sandbox has no process cap")
+    cap.context("the guest has no process cap")
 }
 
 fn has_started(container: &Container) -> bool {
@@ -305,7 +306,7 @@ fn has_started(container: &Container) -> bool {
 }
 
 /// runsc's name for the container. The real id may be too long for runsc's file names, and a
-/// sandbox never takes a name twice, though an id may come back.
+/// guest never takes a name twice, though an id may come back.
 fn guest_id(record: &Record) -> String {
     if !is_member(record) {
         return OWNER.into();
@@ -325,11 +326,7 @@ fn folder(container: &Container) -> PathBuf {
     container.folder.path().join(FOLDER)
 }
 
-/// A member's folder has a link to its sandbox's socket.
+/// A member's folder has a link to its guest's socket.
 fn connect(container: &Container) -> Result<Control> {
     Control::connect(&folder(container).join(format!("runsc-{OWNER}.sock")))
-}
-
-fn send(container: &Container, signal: i32, to: Delivery) -> Result<()> {
-    connect(container)?.signal(&Task::first(guest_id(&container.record)), signal, to)
 }

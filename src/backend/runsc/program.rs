@@ -1,31 +1,20 @@
 //! Finds and runs the `runsc` program.
 
 use std::convert::Infallible;
-use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::time::Duration;
 
-use rustix::fs::MemfdFlags;
-use rustix::mount::MountFlags;
 use serde::Deserialize;
 
 use crate::backend::monitor::Stdio;
 use crate::error::{Cause, Context, Error, Result, ensure};
 use crate::policy::Decision;
 use crate::process::{Channel, Child, Given, KILLED, helpers, own_mounts};
-use crate::{input, text};
-
-/// Never the caller's `PATH`, which would let it choose the sandbox. Refusals name the last.
-const USUAL_PLACES: [&str; 4] = [
-    "/usr/local/sbin/runsc",
-    "/usr/local/bin/runsc",
-    "/usr/sbin/runsc",
-    "/usr/bin/runsc",
-];
+use crate::{fd, host, input, text};
 
 const FLAGS: [&str; 8] = [
     // The working folder by a short name: with a long one, runsc puts its socket in /run or /tmp.
@@ -34,7 +23,7 @@ const FLAGS: [&str; 8] = [
     "--log-format=json",
     // It inherits the monitor's cgroup.
     "--ignore-cgroups",
-    // The sandbox's kernel then runs as nobody, and can't open a file of the host.
+    // The guest's kernel then runs as nobody, and can't open a file of the host.
     "--directfs=false",
     // Writes must reach the root filesystem, where the engine keeps them.
     "--overlay2=none",
@@ -50,21 +39,15 @@ const MISTAKEN_FOR_HOST: &str = "root network namespace";
 
 /// The `runsc` that the policy means, if it can be executed.
 pub fn locate(decision: &Decision) -> Result<PathBuf> {
-    let usual = || {
-        USUAL_PLACES
-            .into_iter()
-            .map(Path::new)
-            .find(|path| path.exists())
-    };
     let path = decision
         .runsc
         .path
-        .as_deref()
-        .or_else(usual)
-        .unwrap_or(Path::new(USUAL_PLACES[3]));
-    let problem = match std::fs::metadata(path) {
+        .clone()
+        .or_else(|| host::find_program("runsc"));
+    let path = path.unwrap_or_else(|| "/usr/bin/runsc".into());
+    let problem = match path.metadata() {
         Ok(file) if file.is_file() && file.permissions().mode() & 0o111 != 0 => {
-            return Ok(path.into());
+            return Ok(path);
         }
         Ok(_) => "is not an executable file".into(),
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => "does not exist".into(),
@@ -78,9 +61,9 @@ pub fn locate(decision: &Decision) -> Result<PathBuf> {
 }
 
 /// After a start has failed: a refusal, if the cause is that `path` is some other program. This only
-/// improves the message. Whatever it says of itself, only gVisor answers on the sandbox's socket.
-pub fn unmask(path: &Path, decision: &Decision) -> Option<Error> {
-    let answer = File::from(rustix::fs::memfd_create("version", MemfdFlags::CLOEXEC).ok()?);
+/// improves the message. Whatever it says of itself, only gVisor answers on the guest's socket.
+pub fn refuse_impostor(path: &Path, decision: &Decision) -> Option<Error> {
+    let answer = fd::scratch().ok()?;
     let mut command = Command::new(path);
     command
         .arg("--version")
@@ -96,9 +79,7 @@ pub fn unmask(path: &Path, decision: &Decision) -> Option<Error> {
         .then_some(())?;
     // One that was killed, as for its memory, has said nothing.
     child.reap().ok()?.code()?;
-    let mut text = [0; 80];
-    let length = answer.read_at(&mut text, 0).ok()?;
-    let text = String::from_utf8_lossy(&text[..length]);
+    let text = fd::text(&answer, 80).ok()?;
     let said = text.lines().next().unwrap_or_default();
     (!said.starts_with("runsc version")).then(|| {
         let cause = format!(
@@ -136,7 +117,7 @@ impl Program<'_> {
         )
     }
 
-    /// Starts a sandbox that takes over the network namespace, which is known not to be the host's.
+    /// Starts a guest that takes over the network namespace, which is known not to be the host's.
     /// It has its streams already, and a first attempt's complaint must not end up in them.
     pub fn start_networked(&self, id: &str) -> Result<()> {
         match self.run_after(&|| Ok(()), [None; 3], &["start", id]) {
@@ -202,14 +183,7 @@ impl Program<'_> {
 
 fn hide_core_sysctls() -> Result<()> {
     own_mounts()?;
-    rustix::mount::mount(
-        "tmpfs",
-        "/proc/sys/net/core",
-        "tmpfs",
-        MountFlags::RDONLY,
-        None,
-    )
-    .context("cover /proc/sys/net/core")
+    crate::enforce::rootfs::cover("/proc/sys/net/core").context("cover /proc/sys/net/core")
 }
 
 /// In a full state folder runsc fails, and can't log why.

@@ -1,4 +1,4 @@
-//! A running process in the sandbox, as its monitor sees it.
+//! A running process in the guest, as its monitor sees it.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::termios::Winsize;
 
 use super::control::{Control, Delivery, Task};
-use super::undertaker::{Remains, Undertaker};
+use super::kill_switch::{KillSwitch, Target};
 use crate::backend::monitor::{Guest, Stdio};
 use crate::enforce::cgroup::OomCounter;
 use crate::error::{Context, Result};
@@ -17,12 +17,14 @@ use crate::store::Container;
 /// then ends that guest process with this status.
 const STUB_LOST: u8 = 1;
 
-/// How long a sandbox gets to write back its files once its first process has ended.
+/// How long a guest gets to write back its files once its first process has ended.
 const SHUTDOWN: Duration = Duration::from_secs(10);
 
 /// How a process comes to be: as a container's first, or by joining one.
 pub trait Origin {
-    fn prepare(&mut self) -> Result<()>;
+    fn prepare(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// Returns once the workload has been executed.
     fn launch(&mut self, stdio: Stdio) -> Result<Watched>;
@@ -34,15 +36,15 @@ pub struct Watched {
     /// Readable once the process has ended.
     exit: Control,
     calls: Control,
-    remains: Remains,
-    undertaker: Undertaker,
-    /// The OOM kills in the sandbox's cgroup, and how many there were before this process.
+    target: Target,
+    kill_switch: KillSwitch,
+    /// The OOM kills in the guest's cgroup, and how many there were before this process.
     oom: Option<(OomCounter, u64)>,
 }
 
 impl Watched {
-    pub fn new(container: &Container, task: Task, remains: Remains) -> Result<Self> {
-        let undertaker = Undertaker::hire(&remains)?;
+    pub fn new(container: &Container, task: Task, target: Target) -> Result<Self> {
+        let kill_switch = KillSwitch::arm(&target)?;
         // Only gVisor answers this, so a program that merely has its name gets no further.
         let calls = super::connect(container)?;
         calls.processes(&task.container)?;
@@ -55,8 +57,8 @@ impl Watched {
             task,
             exit,
             calls,
-            remains,
-            undertaker,
+            target,
+            kill_switch,
         })
     }
 
@@ -77,18 +79,18 @@ impl Watched {
         };
         self.exit.close();
         self.calls.close();
-        match &self.remains {
-            Remains::Sandbox(sandbox) => {
-                if !sandbox.exits_within(SHUTDOWN)? {
-                    self.remains.kill()?;
+        match &self.target {
+            Target::Gvisor(guest) => {
+                if !guest.exits_within(SHUTDOWN)? {
+                    self.target.kill()?;
                 }
-                process::wait(sandbox.pid)?;
+                process::wait(guest.pid)?;
             }
-            // In a shared pid namespace the others outlive the first. The sandbox may be gone.
-            Remains::Guest(_, _, Delivery::Container) => drop(self.remains.kill()),
-            Remains::Guest(..) => {}
+            // In a shared pid namespace the others outlive the first. The guest may be gone.
+            Target::Inside(_, _, Delivery::Container) => drop(self.target.kill()),
+            Target::Inside(..) => {}
         }
-        self.undertaker.dismiss()?;
+        self.kill_switch.disarm()?;
         Ok(status)
     }
 }

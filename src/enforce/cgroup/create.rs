@@ -4,15 +4,16 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use nix::unistd::{Pid, Uid};
-use rustix::fs::Mode;
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
 use super::devices::DevicePolicy;
 use super::owner::Owner;
 use super::settings::{self, Moment, Setting};
-use super::{Cgroup, Hierarchy, destroy, files, processes};
+use super::{Cgroup, Hierarchy, destroy, device_filter, files, processes};
 use crate::bundle::Resources;
-use crate::error::{Context, Error, Result, ensure};
+use crate::error::{Context, Error, Result, bail, ensure};
+use crate::sys::bpf::attach_device_filter;
 
 /// Enabled on a v2 host even without a limit, because engines read their statistics.
 const ACCOUNTED: [&str; 3] = ["cpu", "memory", "pids"];
@@ -65,6 +66,25 @@ impl Cgroup {
         }
         settings::write(&self.settings(resources, moment)?)?;
         self.restrict_devices(&devices)
+    }
+
+    fn restrict_devices(&self, policy: &DevicePolicy) -> Result<()> {
+        if policy.allows_everything() {
+            return Ok(());
+        }
+        let result = match self.holder("devices") {
+            Some(v2) if v2.v2 => files::open(&v2.path, OFlags::DIRECTORY)
+                .and_then(|it| attach_device_filter(&it, &device_filter::compile(policy))),
+            Some(v1) => policy.write_v1(&v1.path),
+            None if self.rootless => Ok(()),
+            None => bail!("restrict devices: this host has no devices controller"),
+        };
+        match result {
+            // Only real root may set device rules. Anybody else can't make a device node either,
+            // and opens only those that they could open on the host.
+            Err(Errno::PERM | Errno::ACCESS) if self.rootless => Ok(()),
+            result => result.context("set the cgroup's device rules"),
+        }
     }
 
     /// Sets the limits that `changes` names, and calls `then`. After a failure of either, every old

@@ -9,10 +9,9 @@ use std::path::Path;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use super::{Cgroup, device_filter, files};
+use super::{Cgroup, files};
 use crate::bundle::DeviceRule;
 use crate::error::{Context, Result, bail, ensure};
-use crate::sys;
 
 /// The letter of each kind of access, and its `BPF_DEVCG_ACC_*` bit.
 const ACCESSES: [(char, u8); 3] = [('r', 2), ('w', 4), ('m', 1)];
@@ -129,7 +128,7 @@ impl DevicePolicy {
         Ok(())
     }
 
-    fn write_v1(&self, folder: &Path) -> Result<(), Errno> {
+    pub fn write_v1(&self, folder: &Path) -> Result<(), Errno> {
         // A new cgroup starts with its parent's list, which is the most that it can be allowed.
         let file = if self.allow_by_default {
             "devices.deny"
@@ -140,11 +139,6 @@ impl DevicePolicy {
         let file = files::open(&folder.join(file), OFlags::WRONLY)?;
         let mut lines = self.exceptions.iter().map(Exception::to_string);
         lines.try_for_each(|line| rustix::io::write(&file, line.as_bytes()).map(drop))
-    }
-
-    fn attach_v2(&self, folder: &Path) -> Result<(), Errno> {
-        let folder = files::open(folder, OFlags::RDONLY | OFlags::DIRECTORY)?;
-        sys::bpf::attach_device_filter(&folder, &device_filter::compile(self))
     }
 }
 
@@ -162,24 +156,6 @@ impl Cgroup {
         Ok(Some(
             list.lines().filter(is_extra).map(String::from).collect(),
         ))
-    }
-
-    pub(super) fn restrict_devices(&self, policy: &DevicePolicy) -> Result<()> {
-        if policy.allows_everything() {
-            return Ok(());
-        }
-        let result = match self.holder("devices") {
-            Some(v2) if v2.v2 => policy.attach_v2(&v2.path),
-            Some(v1) => policy.write_v1(&v1.path),
-            None if self.rootless => Ok(()),
-            None => bail!("restrict devices: this host has no devices controller"),
-        };
-        match result {
-            // Only real root may set device rules. Anybody else can't make a device node either,
-            // and opens only those that they could open on the host.
-            Err(Errno::PERM | Errno::ACCESS) if self.rootless => Ok(()),
-            result => result.context("set the cgroup's device rules"),
-        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use nix::unistd::Pid;
 use rustix::io::Errno;
 
-use super::{Cgroup, Hierarchy, files, locate};
+use super::{Cgroup, Hierarchy, files};
 use crate::error::{Context, Result, ensure};
 
 impl Cgroup {
@@ -62,7 +62,7 @@ impl Cgroup {
                 !controllers.is_empty() || sub.len() == 1,
                 "invalid --cgroup argument: {choice} (missing <controller>: prefix)"
             );
-            let path = locate::beneath(path).context("invalid --cgroup argument")?;
+            let path = files::beneath(path).context("invalid --cgroup argument")?;
             for controller in controllers.split(',') {
                 target.descend(self, controller, &path)?;
             }
@@ -90,9 +90,9 @@ impl Cgroup {
 
 /// On v2, a workload that gave controllers to child cgroups has closed the top one to processes.
 fn follow(hierarchy: &mut Hierarchy, listing: &str) {
-    let current: Option<PathBuf> = locate::memberships(listing)
+    let current: Option<PathBuf> = files::memberships(listing)
         .find(|(controllers, _)| hierarchy.is_listed_as(controllers))
-        .and_then(|(_, path)| locate::beneath(path).ok())
+        .and_then(|(_, path)| files::beneath(path).ok())
         .map(|path| hierarchy.root().join(path));
     if let Some(current) = current.filter(|it| it.starts_with(&hierarchy.path)) {
         hierarchy.path = current;

@@ -12,7 +12,7 @@ use std::{fs, thread};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, ensure};
 
 /// How long the kernel gets to freeze or empty a cgroup.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -93,4 +93,26 @@ pub fn eventually(mut attempt: impl FnMut() -> Result<bool>) -> Result<bool> {
         pause = (pause * 2).min(Duration::from_millis(20));
     }
     Ok(true)
+}
+
+/// The lines of `/proc/PID/cgroup`, as controllers and a path beneath the hierarchy's root.
+pub fn memberships(listing: &str) -> impl Iterator<Item = (&str, &str)> {
+    listing.lines().filter_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        Some((controllers, path.trim_start_matches('/')))
+    })
+}
+
+/// `path` as a relative path that can't leave the folder that it is joined to.
+pub fn beneath(path: &str) -> Result<PathBuf> {
+    ensure!(
+        !path.contains(['\0', '\n']),
+        "{path:?} holds a control character"
+    );
+    let parts = path.split('/').filter(|part| !matches!(*part, "" | "."));
+    ensure!(
+        parts.clone().all(|part| part != ".."),
+        "bad sub cgroup path {path:?}: it holds \"..\""
+    );
+    Ok(parts.collect())
 }

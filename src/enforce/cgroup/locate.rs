@@ -45,19 +45,11 @@ impl Cgroup {
     }
 }
 
-/// The lines of `/proc/PID/cgroup`, as controllers and a path beneath the hierarchy's root.
-pub fn memberships(listing: &str) -> impl Iterator<Item = (&str, &str)> {
-    listing.lines().filter_map(|line| {
-        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        Some((controllers, path.trim_start_matches('/')))
-    })
-}
-
 /// The caller's own folder in each mounted hierarchy.
 fn callers_cgroups() -> Result<Vec<Hierarchy>> {
     let listing = files::read(Path::new("/proc/self"), "cgroup")?;
     let mounted = mounted_hierarchies()?;
-    let mut found: Vec<_> = memberships(&listing)
+    let mut found: Vec<_> = files::memberships(&listing)
         .filter_map(|(controllers, path)| {
             let hierarchy = mounted.iter().find(|it| it.is_listed_as(controllers))?;
             Some(Hierarchy {
@@ -99,7 +91,7 @@ fn in_cgroupfs(callers: &[Hierarchy], placement: &Placement) -> Result<Vec<Hiera
         "" => placement.id,
         path => path,
     };
-    let beneath = beneath(given).context("linux.cgroupsPath")?;
+    let beneath = files::beneath(given).context("linux.cgroupsPath")?;
     ensure!(
         !beneath.as_os_str().is_empty(),
         "linux.cgroupsPath {given:?} names no cgroup of the container's own"
@@ -126,20 +118,6 @@ fn in_cgroupfs(callers: &[Hierarchy], placement: &Placement) -> Result<Vec<Hiera
         })
     };
     callers.iter().map(place).collect()
-}
-
-/// `path` as a relative path that can't leave the folder that it is joined to.
-pub fn beneath(path: &str) -> Result<PathBuf> {
-    ensure!(
-        !path.contains(['\0', '\n']),
-        "{path:?} holds a control character"
-    );
-    let parts = path.split('/').filter(|part| !matches!(*part, "" | "."));
-    ensure!(
-        parts.clone().all(|part| part != ".."),
-        "bad sub cgroup path {path:?}: it holds \"..\""
-    );
-    Ok(parts.collect())
 }
 
 type Located = (Vec<Hierarchy>, Option<Scope>);

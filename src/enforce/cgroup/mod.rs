@@ -11,6 +11,8 @@ mod devices;
 mod enter;
 mod files;
 mod freezer;
+#[cfg(any(fuzzing, test))]
+mod fuzz;
 mod limits;
 mod locate;
 mod oom;

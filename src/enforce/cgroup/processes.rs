@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::process::{PidfdFlags, pidfd_open};
 
 use super::owner::Owner;
-use super::{Cgroup, Hierarchy, files, locate};
+use super::{Cgroup, Hierarchy, files};
 use crate::error::{Context, Result};
 use crate::sys;
 
@@ -26,9 +26,9 @@ impl Cgroup {
     /// its `/proc/PID/cgroup`.
     pub fn left_by(&self, listing: &str) -> Vec<&Hierarchy> {
         let holds = |hierarchy: &Hierarchy| {
-            locate::memberships(listing)
+            files::memberships(listing)
                 .find(|(controllers, _)| hierarchy.is_listed_as(controllers))
-                .and_then(|(_, path)| locate::beneath(path).ok())
+                .and_then(|(_, path)| files::beneath(path).ok())
                 .is_some_and(|path| hierarchy.root().join(path).starts_with(&hierarchy.path))
         };
         self.hierarchies.iter().filter(|it| !holds(it)).collect()

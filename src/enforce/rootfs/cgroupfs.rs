@@ -46,13 +46,7 @@ fn mount_v1(
     target: BorrowedFd,
     hierarchies: &[Hierarchy],
 ) -> Result<OwnedFd> {
-    mount_on(
-        target,
-        "tmpfs",
-        "tmpfs",
-        mount.flags.set & !libc::MS_RDONLY,
-        "mode=755",
-    )?;
+    mount_on(target, "tmpfs", "tmpfs", mount.writable(), "mode=755")?;
     let top = root.open(&mount.destination)?;
     // The image has no part in this new tmpfs, so names in it are safe to use.
     rustix::process::fchdir(&top)?;
@@ -71,19 +65,7 @@ fn mount_v1(
 
 fn restrict(tree: BorrowedFd, flags: Flags) -> Result<()> {
     let restrictions = libc::MS_RDONLY | libc::MS_NOSUID | libc::MS_NODEV | libc::MS_NOEXEC;
-    let set = Flags {
-        set: flags.set & restrictions,
-        clear: 0,
-    }
-    .to_attributes()
-    .set;
-    set_attributes(
-        tree,
-        true,
-        Attributes {
-            set,
-            ..Attributes::default()
-        },
-    )
-    .context("set the mount's flags")
+    let (set, clear) = (flags.set & restrictions, 0);
+    let change = Attributes::flags(Flags { set, clear }.to_attributes().set, 0);
+    set_attributes(tree, true, change).context("set the mount's flags")
 }

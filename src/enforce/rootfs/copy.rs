@@ -5,9 +5,8 @@ use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags};
-use rustix::process::{Gid, Uid};
 
-use crate::error::{Context, Result, ensure};
+use crate::error::{Context, Result, ensure, unless};
 
 const MAX_DEPTH: u32 = 256;
 
@@ -55,18 +54,9 @@ fn copy_entry(from: BorrowedFd, name: &CStr, to: BorrowedFd, depth: u32) -> Resu
         // A device node from the image would gain a filesystem that allows it.
         _ => return Ok(()),
     }
-    let (owner, group) = (Uid::from_raw(stat.st_uid), Gid::from_raw(stat.st_gid));
-    match fs::chownat(
-        to,
-        name,
-        Some(owner),
-        Some(group),
-        AtFlags::SYMLINK_NOFOLLOW,
-    ) {
-        // The user namespace does not map that owner.
-        Err(rustix::io::Errno::INVAL) => {}
-        result => result?,
-    }
+    // The user namespace may not map that owner.
+    let owned = super::chown(to, name, stat.st_uid, stat.st_gid);
+    unless(&[libc::EINVAL], owned)?;
     if kind != FileType::Symlink {
         fs::chmodat(to, name, mode, AtFlags::empty())?;
     }
@@ -74,11 +64,6 @@ fn copy_entry(from: BorrowedFd, name: &CStr, to: BorrowedFd, depth: u32) -> Resu
 }
 
 fn open(folder: BorrowedFd, name: &CStr, flags: OFlags) -> Result<File> {
-    Ok(fs::openat(
-        folder,
-        name,
-        flags | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-        Mode::RUSR,
-    )?
-    .into())
+    let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    Ok(fs::openat(folder, name, flags, Mode::RUSR)?.into())
 }

@@ -5,11 +5,11 @@ use std::path::Path;
 
 use rustix::fs::{self, AtFlags, Dev, FileType, Mode};
 use rustix::io::Errno;
-use rustix::process::{Gid, Uid};
 
 use super::{Root, bind, open_source};
 use crate::bundle::ContainerPath;
 use crate::error::{Context, Result, ensure};
+use crate::fd;
 
 const LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
@@ -61,19 +61,10 @@ pub(super) fn populate(root: &Root, nodes: &[Node]) -> Result<()> {
 fn create(root: &Root, folder: BorrowedFd, name: &str, node: &Node) -> Result<()> {
     match fs::mknodat(folder, name, node.kind, node.mode, node.device) {
         Ok(()) if (node.uid, node.gid) == (0, 0) => Ok(()),
-        Ok(()) => {
-            let (owner, group) = (Uid::from_raw(node.uid), Gid::from_raw(node.gid));
-            Ok(fs::chownat(
-                folder,
-                name,
-                Some(owner),
-                Some(group),
-                AtFlags::SYMLINK_NOFOLLOW,
-            )?)
-        }
+        Ok(()) => super::chown(folder, name, node.uid, node.gid),
         Err(Errno::EXIST) if is_node(root.open(&node.path)?.as_fd(), node)? => Ok(()),
         // A mount of the bundle's takes the place of a device.
-        Err(Errno::EXIST) if is_mount(folder, name)? => Ok(()),
+        Err(Errno::EXIST) if fd::is_mount(folder, name)? => Ok(()),
         // A user namespace can't make devices, and the image's file is not the device.
         Err(Errno::PERM | Errno::EXIST) => bind_from_host(root, node),
         Err(errno) => Err(errno.into()),
@@ -104,16 +95,4 @@ fn bind_from_host(root: &Root, node: &Node) -> Result<()> {
 fn is_node(file: BorrowedFd, node: &Node) -> Result<bool> {
     let stat = fs::fstat(file)?;
     Ok(FileType::from_raw_mode(stat.st_mode) == node.kind && stat.st_rdev == node.device)
-}
-
-fn is_mount(folder: BorrowedFd, name: &str) -> Result<bool> {
-    let stat = fs::statx(
-        folder,
-        name,
-        AtFlags::SYMLINK_NOFOLLOW,
-        fs::StatxFlags::empty(),
-    )?;
-    Ok(stat
-        .stx_attributes
-        .contains(fs::StatxAttributes::MOUNT_ROOT))
 }

@@ -14,9 +14,9 @@ mod switch;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 
-use rustix::fs::Mode;
+use rustix::fs::{AtFlags, Gid, Mode, Uid};
 use rustix::io::Errno;
-use rustix::mount::{MoveMountFlags, OpenTreeFlags};
+use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags};
 
 pub use devices::Node;
 pub use operation::{Flags, IdMap, Mount, Propagation, What};
@@ -108,20 +108,14 @@ impl Built<'_> {
             .map(AsFd::as_fd)
             .chain(plan.read_only.then(|| root.as_fd()));
         for mount in sealed {
-            set_attributes(mount, false, READ_ONLY).context("make a mount read-only")?;
+            set_attributes(mount, false, Attributes::READ_ONLY)
+                .context("make a mount read-only")?;
         }
         make_read_only(&root, &plan.read_only_paths)?;
         mask(&root, &plan.masked_paths)?;
         Ok(root)
     }
 }
-
-const READ_ONLY: Attributes = Attributes {
-    set: libc::MOUNT_ATTR_RDONLY,
-    clear: 0,
-    propagation: 0,
-    idmap: None,
-};
 
 /// A detached copy of the mount at `source`, and with `recursive` of those beneath it.
 pub fn clone_tree(source: BorrowedFd, recursive: bool) -> Result<OwnedFd, Errno> {
@@ -142,19 +136,33 @@ pub fn bind(source: BorrowedFd, target: BorrowedFd) -> Result<(), Errno> {
     attach(clone_tree(source, false)?.as_fd(), target)
 }
 
+/// Puts an empty, read-only folder over one that no image has a part in, or that is in a guest.
+pub fn cover(folder: &str) -> Result<(), Errno> {
+    rustix::mount::mount("tmpfs", folder, "tmpfs", MountFlags::RDONLY, None)
+}
+
 /// `mount(2)` on a folder given by descriptor. It changes the working folder.
 fn mount_on(folder: BorrowedFd, source: &str, kind: &str, flags: u64, data: &str) -> Result<()> {
     rustix::process::fchdir(folder)?;
     let flags = nix::mount::MsFlags::from_bits_retain(flags);
-    Ok(nix::mount::mount(
-        Some(source),
-        ".",
-        Some(kind),
-        flags,
-        Some(data),
-    )?)
+    let mounted = nix::mount::mount(Some(source), ".", Some(kind), flags, Some(data));
+    Ok(mounted?)
 }
 
-fn is_folder(file: BorrowedFd) -> Result<bool> {
-    Ok(rustix::fs::FileType::from_raw_mode(rustix::fs::fstat(file)?.st_mode).is_dir())
+/// A path as the kernel's mount tables spell it.
+pub fn unescape(path: &str) -> String {
+    let spaced = path.replace("\\040", " ").replace("\\011", "\t");
+    spaced.replace("\\012", "\n").replace("\\134", "\\")
+}
+
+/// Changes the owner of `name` in `folder`, and follows no link.
+fn chown(folder: BorrowedFd, name: impl rustix::path::Arg, uid: u32, gid: u32) -> Result<()> {
+    let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
+    Ok(rustix::fs::chownat(
+        folder,
+        name,
+        uid,
+        gid,
+        AtFlags::SYMLINK_NOFOLLOW,
+    )?)
 }

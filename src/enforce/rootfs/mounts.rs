@@ -5,11 +5,13 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use nix::errno::Errno;
 use rustix::fs::{AtFlags, OFlags, PROC_SUPER_MAGIC, StatxFlags};
 
+use super::switch::propagate;
 use super::{
-    Built, Flags, Host, Mount, Root, Source, What, attach, cgroupfs, clone_tree, copy, is_folder,
+    Built, Flags, Host, Mount, Propagation, Root, Source, What, attach, cgroupfs, clone_tree, copy,
     mount_on,
 };
 use crate::error::{Context, Result, ensure};
+use crate::fd;
 use crate::sys::mount::{Attributes, set_attributes};
 
 /// What may be mounted over inside `/proc`: figures that tools such as lxcfs replace. Covering
@@ -105,7 +107,7 @@ pub(super) fn mount(built: &mut Built, index: usize, host: &dyn Host) -> Result<
 }
 
 fn bind(root: &Root, mount: &Mount, tree: OwnedFd, strict: bool) -> Result<OwnedFd> {
-    let create = if is_folder(tree.as_fd())? {
+    let create = if fd::kind(&tree)?.is_dir() {
         Root::create_folder
     } else {
         Root::create_file
@@ -125,17 +127,7 @@ fn set_bind_flags(tree: BorrowedFd, flags: Flags, strict: bool) -> Result<()> {
         return Ok(());
     }
     let Flags { set, clear } = flags.to_attributes();
-    let apply = |clear| {
-        set_attributes(
-            tree,
-            false,
-            Attributes {
-                set,
-                clear,
-                ..Attributes::default()
-            },
-        )
-    };
+    let apply = |clear| set_attributes(tree, false, Attributes::flags(set, clear));
     match if strict {
         apply(clear & !RESTRICTIONS)
     } else {
@@ -159,13 +151,7 @@ fn tmpfs(root: &Root, mount: &Mount, source: &str, data: &str, copy_up: bool) ->
     }
     let target = existing.map_or_else(|| root.create_folder(&mount.destination), Ok)?;
     check_target(root, mount, target.as_fd(), false)?;
-    mount_on(
-        target.as_fd(),
-        source,
-        "tmpfs",
-        mount.flags.set & !libc::MS_RDONLY,
-        &data,
-    )?;
+    mount_on(target.as_fd(), source, "tmpfs", mount.writable(), &data)?;
     let top = root.open_as(&mount.destination, OFlags::PATH | OFlags::DIRECTORY)?;
     if copy_up {
         copy::copy_contents(target.as_fd(), top.as_fd()).context("tmpcopyup")?;
@@ -175,21 +161,13 @@ fn tmpfs(root: &Root, mount: &Mount, source: &str, data: &str, copy_up: bool) ->
 
 /// Applies the options that can only be set on a mount that exists.
 fn finish(top: BorrowedFd, mount: &Mount, strict: bool) -> Result<()> {
-    for propagation in &mount.propagation {
-        let change = Attributes {
-            propagation: propagation.kind,
-            ..Attributes::default()
-        };
-        set_attributes(top, propagation.recursive, change).context("set the propagation")?;
+    for &Propagation { kind, recursive } in &mount.propagation {
+        propagate(top, kind, recursive).context("set the propagation")?;
     }
     if mount.recursive != Flags::default() {
         let Flags { set, clear } = mount.recursive;
         let clear = if strict { clear & !RESTRICTIONS } else { clear };
-        let change = Attributes {
-            set,
-            clear,
-            ..Attributes::default()
-        };
+        let change = Attributes::flags(set, clear);
         set_attributes(top, true, change).context("set the recursive options")?;
     }
     Ok(())

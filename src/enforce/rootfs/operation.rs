@@ -55,6 +55,11 @@ pub struct IdMap {
 }
 
 impl Mount {
+    /// Its flags while mount points are still being made in it.
+    pub(super) fn writable(&self) -> u64 {
+        self.flags.set & !libc::MS_RDONLY
+    }
+
     pub(super) fn describe(&self) -> String {
         let source = match &self.what {
             What::Bind { source, .. } => source.to_string_lossy(),

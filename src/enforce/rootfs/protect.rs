@@ -4,10 +4,11 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::{FileType, makedev};
 
-use super::{READ_ONLY, Root, attach, bind, clone_tree, is_folder, mount_on};
+use super::{Root, attach, bind, clone_tree, mount_on};
 use crate::bundle::ContainerPath;
 use crate::error::{Context, Result, ensure};
-use crate::sys::mount::set_attributes;
+use crate::fd;
+use crate::sys::mount::{Attributes, set_attributes};
 
 pub fn make_read_only(root: &Root, paths: &[ContainerPath]) -> Result<()> {
     for path in paths {
@@ -16,7 +17,7 @@ pub fn make_read_only(root: &Root, paths: &[ContainerPath]) -> Result<()> {
         };
         let cover = || -> Result<()> {
             let tree = clone_tree(place.as_fd(), true)?;
-            set_attributes(tree.as_fd(), true, READ_ONLY)?;
+            set_attributes(tree.as_fd(), true, Attributes::READ_ONLY)?;
             Ok(attach(tree.as_fd(), place.as_fd())?)
         };
         cover().with_context(|| format!("make {path} read-only"))?;
@@ -32,7 +33,7 @@ pub fn mask(root: &Root, paths: &[ContainerPath]) -> Result<()> {
             continue;
         };
         let mut cover = || -> Result<()> {
-            if is_folder(place.as_fd())? {
+            if fd::kind(&place)?.is_dir() {
                 // One filesystem serves them all: a bind is cheaper to make and to tear down.
                 if let Some(empty) = &empty {
                     return Ok(bind(OwnedFd::as_fd(empty), place.as_fd())?);

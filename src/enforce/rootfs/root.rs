@@ -8,7 +8,7 @@ use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 use crate::bundle::ContainerPath;
-use crate::error::{Context, Result, ensure};
+use crate::error::{Context, Result, ensure, unless};
 use crate::input;
 
 /// As many symbolic links as the kernel follows.
@@ -47,14 +47,7 @@ impl Root {
 
     /// Like `open`, for what may not exist.
     pub fn find(&self, path: &ContainerPath) -> Result<Option<OwnedFd>> {
-        match self.resolve(
-            path.as_str().as_bytes(),
-            OFlags::PATH,
-            ResolveFlags::empty(),
-        ) {
-            Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
-            result => result.map(Some).with_context(|| format!("open {path}")),
-        }
+        unless(&[libc::ENOENT, libc::ENOTDIR], self.open(path))
     }
 
     /// Reads a regular file of at most `limit` bytes, if there is one. Nothing else is opened for

@@ -22,15 +22,10 @@ pub enum Switch {
     Chroot,
 }
 
-fn propagate(mount: BorrowedFd, kind: u64, recursive: bool) -> Result<(), Errno> {
-    set_attributes(
-        mount,
-        recursive,
-        Attributes {
-            propagation: kind,
-            ..Attributes::default()
-        },
-    )
+pub(super) fn propagate(mount: BorrowedFd, kind: u64, recursive: bool) -> Result<(), Errno> {
+    let mut change = Attributes::flags(0, 0);
+    change.propagation = kind;
+    set_attributes(mount, recursive, change)
 }
 
 pub(super) fn prepare(plan: &Rootfs, switch: Switch, host: &dyn Host) -> Result<Root> {
@@ -132,7 +127,7 @@ fn hide_kernel_mounts() -> Result<()> {
         let [_, place, "proc" | "sysfs", ..] = fields[..] else {
             continue;
         };
-        let place = place.replace("\\040", " ");
+        let place = super::unescape(place);
         if Path::new(&place).starts_with(&root) {
             continue;
         }
@@ -144,15 +139,7 @@ fn hide_kernel_mounts() -> Result<()> {
         }
         // A user namespace can't unmount what it inherited, but it can cover it.
         rustix::mount::unmount(&place, UnmountFlags::DETACH)
-            .or_else(|_| {
-                rustix::mount::mount(
-                    "tmpfs",
-                    &place,
-                    "tmpfs",
-                    rustix::mount::MountFlags::RDONLY,
-                    None,
-                )
-            })
+            .or_else(|_| super::cover(&place))
             .with_context(|| format!("hide {place}"))?;
     }
     Ok(())

@@ -140,7 +140,7 @@ impl Decisions {
 }
 
 #[derive(Clone, Copy)]
-struct Entry {
+struct Candidate {
     /// Applies when no clause matches.
     action: Action,
     /// A rule without conditions set `action`.
@@ -150,14 +150,14 @@ struct Entry {
 
 /// One profile in one ABI.
 struct Table {
-    entries: Vec<Entry>,
+    entries: Vec<Candidate>,
     clauses: Vec<(usize, Guard, Action)>,
     origin: Origin,
 }
 
 impl Table {
     fn uniform(action: Action) -> Self {
-        let entry = Entry {
+        let entry = Candidate {
             action,
             explicit: false,
             conditional: false,

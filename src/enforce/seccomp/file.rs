@@ -31,12 +31,12 @@ struct File<'a> {
     listener_path: Option<String>,
     listener_metadata: Option<String>,
     #[serde(borrow)]
-    syscalls: Option<Vec<Entry<'a>>>,
+    syscalls: Option<Vec<ProfileRule<'a>>>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct Entry<'a> {
+struct ProfileRule<'a> {
     #[serde(default, rename = "comment")]
     _comment: IgnoredAny,
     #[serde(borrow)]
@@ -84,7 +84,7 @@ impl Profile {
     }
 }
 
-impl Entry<'_> {
+impl ProfileRule<'_> {
     fn to_rule(&self, default: Action) -> Result<Rule> {
         let action = Action::parse(&self.action.0, self.errno_ret)?;
         let mut calls = Vec::with_capacity(self.names.len());

@@ -14,8 +14,6 @@ use crate::host;
 use crate::input::{self, MIB};
 use crate::setup::{HANDLERS, containerd, docker};
 
-const PROGRAM_FOLDERS: [&str; 4] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin"];
-
 struct Engine {
     name: &'static str,
     program: &'static str,
@@ -69,21 +67,14 @@ const ENGINES: [Engine; 4] = [
 ];
 
 pub fn checks() -> Vec<Check> {
-    let is_installed =
-        |engine: &&Engine| find(engine.program).is_some() || Path::new(engine.files[0]).exists();
+    let is_installed = |engine: &&Engine| {
+        host::find_program(engine.program).is_some() || Path::new(engine.files[0]).exists()
+    };
     ENGINES
         .iter()
         .filter(is_installed)
         .map(Engine::check)
         .collect()
-}
-
-/// As an engine finds a program.
-fn find(program: &str) -> Option<PathBuf> {
-    PROGRAM_FOLDERS
-        .iter()
-        .map(|folder| Path::new(folder).join(program))
-        .find(|path| path.is_file())
 }
 
 impl Engine {
@@ -151,10 +142,7 @@ fn file_name(path: &str) -> &str {
 }
 
 fn files_at(place: &Path) -> Vec<PathBuf> {
-    let mut files: Vec<PathBuf> = match fs::read_dir(place) {
-        Ok(entries) => entries.flatten().map(|entry| entry.path()).collect(),
-        Err(_) => vec![place.into()],
-    };
+    let mut files = input::list(place).unwrap_or_else(|_| vec![place.into()]);
     files.retain(|file| file.is_file());
     files.sort();
     files
@@ -177,7 +165,7 @@ fn fault(name: &str, binary: Option<&str>) -> Option<String> {
     let Some(binary) = binary.filter(|binary| !binary.is_empty()) else {
         return Some("names no binary, so it may run runc".into());
     };
-    let Some(path) = find(binary) else {
+    let Some(path) = host::find_program(binary) else {
         return Some(format!("runs {binary}, which does not exist"));
     };
     if !is_own_binary(&path) {

@@ -8,10 +8,9 @@ use serde::Serialize;
 
 pub use trial::{Attempt, Trial};
 
-use crate::bundle::Spec;
 use crate::container::Runtime;
 use crate::error::{Error, Result};
-use crate::policy::{self, BackendKind, Joins, Policy, Tier};
+use crate::policy::{BackendKind, Policy, Tier};
 use crate::{audit, host, sys};
 
 const TARGETS: [(Tier, BackendKind); 4] = [
@@ -108,12 +107,7 @@ impl Diagnosis {
             format_args!("{file}: default {default}, minimum {minimum}"),
         ));
         self.checks.push(audit_log(policy));
-        match policy::choose(
-            policy,
-            &runtime.handler,
-            &Spec::default(),
-            &Joins::default(),
-        ) {
+        match runtime.handler.choose(policy) {
             Ok(choice) => (self.tier, self.backend) = (Some(choice.tier), Some(choice.backend)),
             Err(error) => self
                 .checks
@@ -142,9 +136,11 @@ fn kernel() -> Check {
         0 => "no Landlock".into(),
         abi => format!("Landlock ABI {abi}"),
     };
-    let is_v2 =
-        rustix::fs::statfs("/sys/fs/cgroup").is_ok_and(|fs| fs.f_type == libc::CGROUP2_SUPER_MAGIC);
-    let cgroups = if is_v2 { "v2" } else { "v1" };
+    let cgroups = if host::has_only_cgroup_v2() {
+        "v2"
+    } else {
+        "v1"
+    };
     Check::ok(
         "kernel",
         format_args!("Linux {release}, {landlock}, cgroup {cgroups}"),

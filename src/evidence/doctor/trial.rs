@@ -1,11 +1,10 @@
 //! Starts the canary in one tier, by the path of any other container, and judges what it saw.
 
 use std::fs::File;
-use std::io::{Read, Seek};
+
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use rustix::fs::MemfdFlags;
 use serde::Serialize;
 
 use super::canary::{self, Observed};
@@ -17,7 +16,7 @@ use crate::bundle::{Capabilities, NamespaceKind, Spec};
 use crate::container::{Outcome, Runtime};
 use crate::policy::{BackendKind, Handler, Policy, RootUser, Rules, Tier};
 use crate::sandbox::{self, Request};
-use crate::{host, sys};
+use crate::{fd, host, sys};
 
 /// Enough for an emulated machine on a busy node.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -99,104 +98,45 @@ pub fn run(runtime: &Runtime, policy: &Policy, tier: Tier, backend: BackendKind)
     trial
 }
 
+#[rustfmt::skip]
 fn probes(seen: &Observed, status: u8, rules: Option<&Rules>, backend: BackendKind) -> Vec<Probe> {
-    let demands = |holds: fn(&Rules) -> bool| rules.is_some_and(holds);
+    let demands = |holds: &dyn Fn(&Rules) -> bool| rules.is_some_and(holds);
     let is_confined = rules.is_some();
     let is_root = (seen.uid == 0 || seen.gid == 0) && !host::is_rootless();
-    let has_landlock =
-        rules.is_some_and(|it| it.demands_landlock(backend, sys::task::landlock_abi()));
-    let drops_capability =
-        demands(|rules| !rules.keep_capabilities.iter().any(|it| it == CAPABILITY));
-    [
-        (
-            "user",
-            "run as root",
-            !is_root,
-            demands(|rules| rules.root_user != RootUser::Keep),
-        ),
-        (
-            "capabilities",
-            "use a capability",
-            seen.chroot != 0,
-            drops_capability,
-        ),
-        (
-            "no_new_privs",
-            "gain privileges",
-            seen.no_new_privs,
-            is_confined,
-        ),
-        (
-            "seccomp",
-            "call setns",
-            seen.setns != libc::EINVAL as u8,
-            demands(|rules| rules.seccomp_profile.is_none()),
-        ),
-        (
-            "landlock",
-            "get mknod past Landlock",
-            seen.make_device == libc::EACCES as u8,
-            has_landlock,
-        ),
-        (
-            "masked_paths",
-            "see /proc/keys",
-            !seen.sees_keys,
-            is_confined,
-        ),
-        (
-            "pids",
-            "exceed its process limit",
-            seen.forks.is_some(),
-            is_confined,
-        ),
-        (
-            "memory",
-            "exceed its memory limit",
-            status == KILLED,
-            is_confined,
-        ),
-        (
-            "guest",
-            "run on the host's kernel",
-            seen.boot != canary::boot_id(),
-            !backend.can(&HOST_PROCESSES),
-        ),
-    ]
-    .into_iter()
+    let probe = |layer, attempt, is_denied, required| {
+        let result = if is_denied { Attempt::Denied } else { Attempt::Allowed };
+        Probe { layer, attempt, result, required }
+    };
+    let mut probes = vec![
+        probe("user", "run as root", !is_root, demands(&|it| it.root_user != RootUser::Keep)),
+        probe("capabilities", "use a capability", seen.chroot != 0,
+            demands(&|it| !it.keep_capabilities.iter().any(|kept| kept == CAPABILITY))),
+        probe("no_new_privs", "gain privileges", seen.no_new_privs, is_confined),
+        probe("seccomp", "call setns", seen.setns != libc::EINVAL as u8,
+            demands(&|it| it.seccomp_profile.is_none())),
+        probe("landlock", "get mknod past Landlock", seen.make_device == libc::EACCES as u8,
+            demands(&|it| it.demands_landlock(backend, sys::task::landlock_abi()))),
+        probe("masked_paths", "see /proc/keys", !seen.sees_keys, is_confined),
+        probe("pids", "exceed its process limit", seen.forks.is_some(), is_confined),
+        probe("memory", "exceed its memory limit", status == KILLED, is_confined),
+        probe("guest", "run on the host's kernel", seen.boot != canary::boot_id(),
+            !backend.can(&HOST_PROCESSES)),
+    ];
     // `trusted` is given no limits, since it may have no cgroup.
-    .filter(|(layer, ..)| is_confined || !matches!(*layer, "pids" | "memory"))
-    .map(|(layer, attempt, is_denied, required)| {
-        let result = if is_denied {
-            Attempt::Denied
-        } else {
-            Attempt::Allowed
-        };
-        Probe {
-            layer,
-            attempt,
-            result,
-            required,
-        }
-    })
-    .collect()
+    probes.retain(|it| is_confined || !matches!(it.layer, "pids" | "memory"));
+    probes
 }
 
 /// What the canary saw, and its exit status. A child runs it, because running a container takes
 /// over a process's streams and signals.
 fn observe(runtime: &Runtime, policy: &Policy, rules: Option<&Rules>) -> Result<(Observed, u8)> {
-    let scratch = || rustix::fs::memfd_create("canary", MemfdFlags::CLOEXEC).map(File::from);
-    let (input, output, errors) = (File::open("/dev/null")?, scratch()?, scratch()?);
+    let (input, output, errors) = (File::open("/dev/null")?, fd::scratch()?, fd::scratch()?);
     let given = Given {
         streams: [&input, &output, &errors].map(|it| Some(it.as_fd())),
         ..Given::default()
     };
     let status = helpers::ERRAND.call(given, || start(runtime, policy, rules))?;
-    let text = |mut file: &File| -> Result<String> {
-        let mut bytes = Vec::new();
-        file.rewind().and_then(|()| file.read_to_end(&mut bytes))?;
-        Ok(String::from_utf8_lossy(&bytes).trim().into())
-    };
+    let text = |file| fd::text(file, 64 << 10);
     let errors = text(&errors)?;
 
     let seen = serde_json::from_str(&text(&output)?).ok();

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 
 use nix::unistd::Pid;
 
-use super::process::{self, Process};
+use super::process::{self, HostProcess};
 use super::{Check, limits, mounts};
 use crate::audit::Summary;
 use crate::backend;
@@ -30,7 +30,7 @@ pub fn checks(
     init: Pid,
 ) -> Result<Vec<Check>> {
     let record = &container.record;
-    let init = Process::read(init).ok_or(Cause::NotRunning(None))?;
+    let init = HostProcess::read(init).ok_or(Cause::NotRunning(None))?;
     let layers = Summary::of(&record.confined).context("the record has no process")?;
     let members = members(store, record, &init)?;
     let backend = backend::of(record);
@@ -47,26 +47,22 @@ pub fn checks(
         checks.push(Check::recorded("landlock", "on"));
     }
     if let Some(lifetime) = record.max_lifetime() {
-        let is_watched =
-            container::reclaimer(&container.folder)?.and_then(|it| Process::read(it.pid));
-        let problem = match is_watched {
+        let reclaimer = container::reclaimer(&container.folder)?;
+        let problem = match reclaimer.and_then(|it| HostProcess::read(it.pid)) {
             None => Some("its reclaimer is gone".into()),
-            Some(it) => it
-                .field("State")
-                .starts_with('T')
-                .then(|| "its reclaimer is stopped".into()),
+            Some(it) if it.field("State").starts_with('T') => {
+                Some("its reclaimer is stopped".into())
+            }
+            Some(_) => None,
         };
-        checks.push(Check::new(
-            "max_lifetime",
-            humantime::format_duration(lifetime),
-            problem,
-        ));
+        let recorded = humantime::format_duration(lifetime);
+        checks.push(Check::new("max_lifetime", recorded, problem));
     }
     Ok(checks)
 }
 
 /// The cgroup's processes, and those that are the container's by some other sign.
-fn members(store: &Store, record: &Record, init: &Process) -> Result<Vec<Process>> {
+fn members(store: &Store, record: &Record, init: &HostProcess) -> Result<Vec<HostProcess>> {
     let mut pids = BTreeSet::from_iter(record.cgroup.pids()?);
     pids.insert(init.pid);
     if !record.choice().backend.can(&HOST_PROCESSES) {
@@ -76,28 +72,23 @@ fn members(store: &Store, record: &Record, init: &Process) -> Result<Vec<Process
             .filter(|&pid| !pids.contains(&pid) && inode_of(pid, Mount) == Some(own))
             .collect();
         // Another container may have joined the namespace.
-        for id in if others.is_empty() {
-            Vec::new()
-        } else {
-            store.ids()?
-        } {
-            if let Ok(Some(Container { record, .. })) = store.find(&id)
-                && record.spec().joined(Mount).is_some()
-            {
-                others = &others - &BTreeSet::from_iter(record.cgroup.pids()?);
+        if !others.is_empty() {
+            let joins = |it: &Container| it.record.spec().joined(Mount).is_some();
+            for joiner in store.containers()?.filter(joins) {
+                others = &others - &BTreeSet::from_iter(joiner.record.cgroup.pids()?);
             }
         }
         pids.extend(others);
     }
-    Ok(pids.into_iter().filter_map(Process::read).collect())
+    Ok(pids.into_iter().filter_map(HostProcess::read).collect())
 }
 
 /// A check that each of `processes` must pass. `fault` completes the sentence "pid N ...".
 fn each(
     name: &str,
     recorded: impl ToString,
-    processes: &[&Process],
-    fault: impl Fn(&Process) -> Option<String>,
+    processes: &[&HostProcess],
+    fault: impl Fn(&HostProcess) -> Option<String>,
 ) -> Check {
     let faults = processes
         .iter()
@@ -105,11 +96,11 @@ fn each(
     Check::new(name, recorded, faults)
 }
 
-fn no_filter(process: &Process) -> Option<String> {
+fn no_filter(process: &HostProcess) -> Option<String> {
     (process.field("Seccomp") != "2").then(|| "has no seccomp filter".into())
 }
 
-fn may_gain_privileges(process: &Process) -> Option<String> {
+fn may_gain_privileges(process: &HostProcess) -> Option<String> {
     (process.field("NoNewPrivs") != "1").then(|| "may gain privileges".into())
 }
 
@@ -131,14 +122,14 @@ fn or_none(names: Vec<String>) -> String {
 fn native(
     record: &Record,
     status: Status,
-    init: &Process,
-    members: &[Process],
+    init: &HostProcess,
+    members: &[HostProcess],
 ) -> Result<Vec<Check>> {
     let spec = record.spec();
     let plan = ProcessPlan::new(&record.confined)?;
     let rules = record.decision().rules.as_ref();
     // In `trusted`, an exec may have more than the first process.
-    let bound: Vec<&Process> = if rules.is_some() {
+    let bound: Vec<&HostProcess> = if rules.is_some() {
         members.iter().collect()
     } else {
         vec![init]
@@ -148,10 +139,9 @@ fn native(
     let mut allowed = sets.bounding | sets.permitted | sets.inheritable;
     let recorded = or_none(capability_names(allowed));
     let kept = rules.iter().flat_map(|rules| &rules.keep_capabilities);
-    allowed |= kept
-        .flat_map(|name| name.parse::<caps::Capability>())
-        .map(|it| it.bitmask())
-        .fold(0, |all, bit| all | bit);
+    for capability in kept.flat_map(|name| name.parse::<caps::Capability>()) {
+        allowed |= capability.bitmask();
+    }
     if plan.credentials.admin_until_exec && status != Status::Running {
         allowed |= caps::Capability::CAP_SYS_ADMIN.bitmask();
     }
@@ -192,8 +182,8 @@ fn native(
 fn user(
     record: &Record,
     plan: &ProcessPlan,
-    init: &Process,
-    bound: &[&Process],
+    init: &HostProcess,
+    bound: &[&HostProcess],
     capabilities: u64,
 ) -> Check {
     use caps::Capability::{CAP_SETGID, CAP_SETUID};
@@ -203,29 +193,21 @@ fn user(
     if may_change || !plan.no_new_privileges && record.decision().rules.is_none() {
         return Check::recorded("user", format!("{recorded}, which it may change"));
     }
-    let keeps_root = record
-        .decision()
-        .rules
-        .as_ref()
-        .is_none_or(|rules| rules.root_user == RootUser::Keep);
+    let rules = record.decision().rules.as_ref();
+    let keeps_root = rules.is_none_or(|rules| rules.root_user == RootUser::Keep);
     each("user", recorded, bound, |process| {
         if !keeps_root && process.ids("Groups").contains(&0) {
             return Some("is in group 0".into());
         }
-        [("Uid", "uid_map", uid), ("Gid", "gid_map", gid)]
-            .into_iter()
-            .find_map(|(field, map, id)| {
-                let (found, expected) = (process.ids(field), init.host_id(map, id));
-                // An exec may be any user but root.
-                let is_wrong = |&&id: &&u32| {
-                    Some(id) != expected && (process.pid == init.pid || id == 0 && !keeps_root)
-                };
-                Some(format!(
-                    "has {} {}",
-                    field.to_lowercase(),
-                    found.iter().find(is_wrong)?
-                ))
-            })
+        let wrong = |(field, map, id)| {
+            let expected = init.host_id(map, id);
+            // An exec may be any user but root.
+            let is_judged = |id| process.pid == init.pid || id == 0 && !keeps_root;
+            let mut found = process.ids(field).into_iter();
+            let id = found.find(|&id| Some(id) != expected && is_judged(id))?;
+            Some(format!("has {map} {id}"))
+        };
+        wrong(("Uid", "uid", uid)).or_else(|| wrong(("Gid", "gid", gid)))
     })
 }
 
@@ -234,8 +216,8 @@ fn user(
 fn namespaces(
     record: &Record,
     kinds: impl Iterator<Item = NamespaceKind>,
-    init: &Process,
-    bound: &[&Process],
+    init: &HostProcess,
+    bound: &[&HostProcess],
 ) -> Check {
     let is_private = |&kind: &NamespaceKind| {
         let is_guarded = record.decision().rules.is_some()
@@ -261,16 +243,13 @@ fn namespaces(
     })
 }
 
-fn membership(record: &Record, members: &[Process]) -> Option<Check> {
+fn membership(record: &Record, members: &[HostProcess]) -> Option<Check> {
     let cgroup = &record.cgroup;
     let path = cgroup.hierarchies.first()?.path.display();
     Some(each("cgroup", path, &Vec::from_iter(members), |process| {
         let left = cgroup.left_by(&process.cgroups);
-        let names: Vec<&str> = left
-            .iter()
-            .map(|it| it.name.as_str())
-            .filter(|name| !name.is_empty())
-            .collect();
+        let mut names = Vec::from_iter(left.iter().map(|it| it.name.as_str()));
+        names.retain(|name| !name.is_empty());
         (!left.is_empty()).then(|| match names.is_empty() {
             true => "is outside the cgroup".into(),
             false => format!("is outside the cgroup ({})", names.join(", ")),
@@ -281,23 +260,23 @@ fn membership(record: &Record, members: &[Process]) -> Option<Check> {
 /// The host sees the process that is the guest's kernel, and none of the workload's.
 fn guest(
     container: &Container,
-    monitor: &Process,
+    monitor: &HostProcess,
     program: &str,
     layers: &Summary,
 ) -> Result<Vec<Check>> {
     let record = &container.record;
-    let sandbox = container.guest_owner()?;
-    let owner = sandbox.as_ref().unwrap_or(container);
+    let guest_owner = container.guest_owner()?;
+    let owner = guest_owner.as_ref().unwrap_or(container);
     let mut candidates = owner.record.cgroup.pids()?;
     candidates.extend(process::family(owner.expect_running()?.pid));
     let is_kernel = |pid: &Pid| process::program(*pid).is_some_and(|name| name == program);
-    let kernels: Vec<Process> = candidates
+    let kernels: Vec<HostProcess> = candidates
         .into_iter()
         .filter(is_kernel)
-        .filter_map(Process::read)
+        .filter_map(HostProcess::read)
         .collect();
     // A child that it has just forked has the same name.
-    let is_original = |it: &&Process| {
+    let is_original = |it: &&HostProcess| {
         !kernels
             .iter()
             .any(|other| other.pid.to_string() == it.field("PPid"))
@@ -320,42 +299,28 @@ fn guest(
         None => Check::recorded("guest", format!("{program}, from `start` on")),
     }];
     if has_started {
-        let fault = |it: &Process| no_filter(it).or_else(|| holds(it.capabilities(&HELD)));
-        checks.push(each(
-            "monitor",
-            "a seccomp filter, no capabilities",
-            &[monitor],
-            fault,
-        ));
+        let fault = |it: &HostProcess| no_filter(it).or_else(|| holds(it.capabilities(&HELD)));
+        let recorded = "a seccomp filter, no capabilities";
+        checks.push(each("monitor", recorded, &[monitor], fault));
     }
-    checks.push(namespaces(
-        record,
-        [Mount, Network, Ipc, Uts].into_iter(),
-        monitor,
-        &[monitor],
-    ));
-    let inside = |what: String| format!("{what}, in the guest");
-    checks.extend([
-        Check::recorded(
-            "user",
-            inside(format!("uid {}, gid {}", layers.uid, layers.gid)),
-        ),
-        Check::recorded(
-            "capabilities",
-            inside(or_none(layers.capabilities.iter().cloned().collect())),
-        ),
-        Check::recorded("seccomp", inside("a filter".into())),
-        Check::recorded("mounts", inside(record.spec().mounts.len().to_string())),
-    ]);
-    checks.extend(
-        layers
-            .pids
-            .map(|count| Check::recorded("processes", inside(format!("at most {count}")))),
+    let shown = [Mount, Network, Ipc, Uts].into_iter();
+    checks.push(namespaces(record, shown, monitor, &[monitor]));
+    let mut inside =
+        |name, what: String| checks.push(Check::recorded(name, what + ", in the guest"));
+    inside("user", format!("uid {}, gid {}", layers.uid, layers.gid));
+    inside(
+        "capabilities",
+        or_none(layers.capabilities.iter().cloned().collect()),
     );
+    inside("seccomp", "a filter".into());
+    inside("mounts", record.spec().mounts.len().to_string());
+    if let Some(count) = layers.pids {
+        inside("processes", format!("at most {count}"));
+    }
     Ok(checks)
 }
 
-fn guest_faults(owner: &Record, kernel: &Process) -> Vec<Option<String>> {
+fn guest_faults(owner: &Record, kernel: &HostProcess) -> Vec<Option<String>> {
     let is_hosts = |kind| {
         kernel
             .namespace(kind)

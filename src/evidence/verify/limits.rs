@@ -18,37 +18,17 @@ pub fn checks(cgroup: &Cgroup, recorded: &Resources) -> Result<Vec<Check>> {
     let expected = recorded.binding();
     // The kernel keeps whole pages, and on v2 swap is the sum of two such numbers.
     let pages = 2 * rustix::param::page_size() as u64;
-    let memory = |name, expected, found| {
-        compare(
-            name,
-            expected,
-            found,
-            |a: u64, b| a.abs_diff(b) < pages,
-            show_size,
-        )
-    };
+    let near = |a: u64, b| a.abs_diff(b) < pages;
     let swap = expected.swap.filter(|_| cgroup.counts_swap());
-    let cpus = found
-        .cpu_quota
-        .zip(found.cpu_period)
-        .map(|(quota, period)| quota as f64 / period as f64);
+    let quota = found.cpu_quota.zip(found.cpu_period);
+    let cpus = quota.map(|(quota, period)| quota as f64 / period as f64);
+    let (show_count, show_cpus) = (|it: u64| it.to_string(), |it| format!("{it} CPUs"));
+    let (same, same_step) = (|a, b| a == b, |a: f64, b: f64| (a - b).abs() < CPU_STEP);
     let checks = [
-        compare(
-            "pids.max",
-            expected.pids,
-            found.pids,
-            |a, b| a == b,
-            |count| count.to_string(),
-        ),
-        memory("memory.max", expected.memory, found.memory),
-        memory("memory and swap", swap, found.swap),
-        compare(
-            "cpu.max",
-            expected.cpus,
-            cpus,
-            |a, b| (a - b).abs() < CPU_STEP,
-            |cpus| format!("{cpus} CPUs"),
-        ),
+        compare("pids.max", expected.pids, found.pids, same, show_count),
+        compare("memory.max", expected.memory, found.memory, near, show_size),
+        compare("memory and swap", swap, found.swap, near, show_size),
+        compare("cpu.max", expected.cpus, cpus, same_step, show_cpus),
     ];
     Ok(checks.into_iter().flatten().collect())
 }

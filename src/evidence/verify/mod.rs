@@ -72,7 +72,7 @@ impl Check {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Verified,
@@ -81,10 +81,11 @@ pub enum Verdict {
     Inactive,
     /// Another runtime's.
     Foreign,
+    #[default]
     Unreadable,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Verification {
     pub id: String,
     pub root: PathBuf,
@@ -216,13 +217,7 @@ impl Verification {
             id: id.into(),
             root: root.into(),
             result,
-            tier: None,
-            backend: None,
-            status: None,
-            name: None,
-            pod: None,
-            checks: Vec::new(),
-            error: None,
+            ..Self::default()
         }
     }
 

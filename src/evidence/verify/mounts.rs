@@ -10,19 +10,20 @@ use rustix::fs::{AtFlags, StatxFlags};
 
 use super::{Check, process};
 use crate::bundle::{ContainerPath, DEFAULT_DEVICES, Mount, Spec};
-use crate::enforce::rootfs::Root;
+use crate::enforce::rootfs::{self, Root};
 use crate::error::{Context, Result};
+use crate::fd;
 use crate::store::Record;
 
 /// A line of `mountinfo`.
-struct Entry {
+struct MountInfo {
     id: u64,
     point: PathBuf,
     /// The mount's own options, such as `ro` and `nosuid`.
     options: Vec<String>,
 }
 
-impl Entry {
+impl MountInfo {
     fn has(&self, option: &str) -> bool {
         self.options.iter().any(|it| it == option)
     }
@@ -38,7 +39,7 @@ impl Entry {
 
 struct Table {
     root: Root,
-    entries: Vec<Entry>,
+    entries: Vec<MountInfo>,
 }
 
 pub fn check(record: &Record, init: Pid) -> Result<Check> {
@@ -65,24 +66,14 @@ pub fn check(record: &Record, init: Pid) -> Result<Check> {
     Ok(Check::new("mounts", recorded, faults))
 }
 
-fn entries(pid: Pid) -> Result<Vec<Entry>> {
+fn entries(pid: Pid) -> Result<Vec<MountInfo>> {
     let text = process::read(pid, "mountinfo").context("read the container's mounts")?;
     let parse = |line: &str| {
         let fields: Vec<&str> = line.split(' ').collect();
-        let escapes = [
-            ("\\040", " "),
-            ("\\011", "\t"),
-            ("\\012", "\n"),
-            ("\\134", "\\"),
-        ];
-        let point = escapes
-            .iter()
-            .fold(fields.get(4)?.to_string(), |text, (code, plain)| {
-                text.replace(code, plain)
-            });
-        Some(Entry {
+
+        Some(MountInfo {
             id: fields[0].parse().ok()?,
-            point: point.into(),
+            point: rootfs::unescape(fields.get(4)?).into(),
             options: fields.get(5)?.split(',').map(String::from).collect(),
         })
     };
@@ -93,8 +84,8 @@ fn entries(pid: Pid) -> Result<Vec<Entry>> {
 enum Found<'a> {
     Nothing,
     /// A file or folder that is no mount point, and the mount that it is on.
-    Inside(&'a Entry),
-    Mount(&'a Entry),
+    Inside(&'a MountInfo),
+    Mount(&'a MountInfo),
 }
 
 impl Table {
@@ -107,9 +98,7 @@ impl Table {
             .entries
             .iter()
             .find(|entry| entry.id == facts.stx_mnt_id);
-        let is_top = facts
-            .stx_attributes
-            .contains(rustix::fs::StatxAttributes::MOUNT_ROOT);
+        let is_top = fd::is_mount(&place, "")?;
         Ok(entry.map_or(
             Found::Nothing,
             if is_top { Found::Mount } else { Found::Inside },
@@ -163,7 +152,7 @@ impl Table {
     }
 
     /// Of a mount that should be read-only, and with `is_deep` of all that came with it.
-    fn writable_parts(&self, top: &Entry, is_deep: bool, spec: &Spec) -> Result<Vec<String>> {
+    fn writable_parts(&self, top: &MountInfo, is_deep: bool, spec: &Spec) -> Result<Vec<String>> {
         let mut own = self.points(
             spec.mounts
                 .iter()
@@ -171,7 +160,7 @@ impl Table {
                 .chain(&spec.linux.masked_paths),
         )?;
         own.retain(|point| !top.point.starts_with(point));
-        let is_part = |entry: &&Entry| {
+        let is_part = |entry: &&MountInfo| {
             let is_beneath = entry.point != top.point && entry.point.starts_with(&top.point);
             entry.id == top.id
                 || is_deep && is_beneath && !own.iter().any(|point| entry.point.starts_with(point))

@@ -5,17 +5,17 @@ use std::fs;
 
 use nix::unistd::Pid;
 
-use crate::bundle::NamespaceKind;
-use crate::enforce::namespaces::inode_of;
+use crate::bundle::{IdMapping, NamespaceKind};
+use crate::enforce::namespaces::{inode_of, read_map};
 
-pub struct Process {
+pub struct HostProcess {
     pub pid: Pid,
     status: String,
     /// Its `/proc/PID/cgroup`.
     pub cgroups: String,
 }
 
-impl Process {
+impl HostProcess {
     /// `None` if it has exited.
     pub fn read(pid: Pid) -> Option<Self> {
         let cgroups = read(pid, "cgroup")?;
@@ -57,16 +57,12 @@ impl Process {
         inode_of(self.pid, kind)
     }
 
-    /// An id of the process's user namespace, as the host knows it. `map` is `uid_map` or `gid_map`.
+    /// An id of the process's user namespace, as the host knows it. `map` is `uid` or `gid`.
     pub fn host_id(&self, map: &str, id: u32) -> Option<u32> {
         if self.namespace(NamespaceKind::User) == inode_of("self", NamespaceKind::User) {
             return Some(id);
         }
-        read(self.pid, map)?.lines().find_map(|line| {
-            let mut numbers = line.split_whitespace().flat_map(str::parse::<u32>);
-            let (inside, outside, size) = (numbers.next()?, numbers.next()?, numbers.next()?);
-            outside.checked_add(id.checked_sub(inside).filter(|&offset| offset < size)?)
-        })
+        IdMapping::to_host(&read_map(self.pid, map).ok()?, id)
     }
 }
 
@@ -97,7 +93,7 @@ pub fn family(top: Pid) -> Vec<Pid> {
     let parent = |pid| {
         Some((
             pid,
-            Pid::from_raw(Process::read(pid)?.field("PPid").parse().ok()?),
+            Pid::from_raw(HostProcess::read(pid)?.field("PPid").parse().ok()?),
         ))
     };
     let mut others: Vec<(Pid, Pid)> = all().filter_map(parent).collect();

@@ -1,13 +1,12 @@
 //! Finds the state folders that the engines on this node give their runtimes.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::Pid;
 use serde_json::Value;
 
-use super::process::{self, Process};
+use super::process::{self, HostProcess};
 use crate::bundle::NamespaceKind;
 use crate::enforce::namespaces::inode_of;
 use crate::error::Result;
@@ -51,11 +50,11 @@ fn told_to(pid: Pid) -> Option<Vec<PathBuf>> {
         .filter(|name| name == "conmon" || name.starts_with("containerd-shim"))?;
     // Anyone can give a process such a name, a workload too.
     let kind = NamespaceKind::Pid;
-    let is_ours = |it: &Process| {
+    let is_ours = |it: &HostProcess| {
         it.ids("Uid") == [nix::unistd::geteuid().as_raw()].into()
             && it.namespace(kind) == inode_of("self", kind)
     };
-    Process::read(pid).filter(is_ours)?;
+    HostProcess::read(pid).filter(is_ours)?;
     if program == "conmon" {
         let words = process::read(pid, "cmdline")?;
         let mut words = words
@@ -74,9 +73,9 @@ fn told_to(pid: Pid) -> Option<Vec<PathBuf>> {
 }
 
 fn folders_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries
-        .map(|entry| entry.path())
+    input::list(folder)
+        .into_iter()
+        .flatten()
         .filter(|path| path.is_dir())
 }
 

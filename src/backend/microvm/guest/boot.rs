@@ -6,12 +6,14 @@ use std::io::{Read, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use nix::sys::resource::{Resource, setrlimit};
 use rustix::mount::{MountFlags, mount, mount_bind, mount_move, mount_remount};
-use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit};
+use rustix::process::{chdir, chroot};
 
-use super::super::network;
 use super::super::protocol::{EXPORT_TAG, PORT_NAME, SHARED, greeting};
 use crate::error::{Context, Result};
+use crate::input::list;
+use crate::network::native::raise_loopback;
 
 const FILESYSTEMS: [(&str, &str, &str, &CStr); 4] = [
     ("proc", "proc", "/proc", c""),
@@ -32,17 +34,10 @@ pub fn boot() -> Result<File> {
     let link = connect()?;
     mount(EXPORT_TAG, SHARED, "virtiofs", MountFlags::NODEV, None)
         .context("mount the host's export")?;
-    network::raise_loopback()?;
+    raise_loopback()?;
     // What a container inherits when its bundle sets no limit, as under an engine's daemon.
-    let files = Some(1 << 20);
-    setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: files,
-            maximum: files,
-        },
-    )
-    .context("raise the limit on open files")?;
+    setrlimit(Resource::RLIMIT_NOFILE, 1 << 20, 1 << 20)
+        .context("raise the limit on open files")?;
     Ok(link)
 }
 
@@ -115,10 +110,4 @@ fn open_port() -> Result<File> {
         }
         std::thread::sleep(Duration::from_millis(1));
     }
-}
-
-fn list(folder: &str) -> std::io::Result<Vec<PathBuf>> {
-    fs::read_dir(folder)?
-        .map(|entry| Ok(entry?.path()))
-        .collect()
 }

@@ -8,8 +8,9 @@ use nix::unistd::Pid;
 
 use crate::enforce::cgroup::{Cgroup, Placement};
 use crate::error::{Cause, Context, Result};
+use crate::mirror::{Mirror, mirror};
 use crate::process::{ProcessId, Running};
-use crate::store::format::{self, Mirror, mirror};
+use crate::store::format;
 
 pub struct Container {
     pub cgroup: Cgroup,

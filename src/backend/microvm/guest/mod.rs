@@ -5,8 +5,8 @@
 
 mod boot;
 mod containers;
-mod process;
 mod session;
+mod workload;
 
 use std::convert::Infallible;
 use std::os::fd::{AsFd, OwnedFd};

@@ -5,12 +5,13 @@ use std::os::unix::net::UnixStream;
 
 use rustix::time::{ClockId, Timespec, clock_settime};
 
-use super::super::network;
 use super::super::protocol::{Channel, Reply, Request};
 use super::boot;
 use super::containers::Container;
-use super::process::Process;
+use super::workload::Attended;
 use crate::error::{Context, Result, bail};
+use crate::network::dns::{self, DnsRelay};
+use crate::network::taps;
 
 /// Well above the largest bundle that the host accepts.
 const MAX_REQUEST: usize = 64 << 20;
@@ -19,8 +20,8 @@ pub fn serve(control: UnixStream, stdio: [OwnedFd; 3]) -> Result<()> {
     let channel = Channel::new(control, MAX_REQUEST, None)?;
     let process = match channel.receive()? {
         None => return Ok(()),
-        Some(Request::Create(workload)) => Process::create(*workload, stdio),
-        Some(Request::Exec(workload)) => Process::exec(*workload, stdio),
+        Some(Request::Create(workload)) => Attended::create(*workload, stdio),
+        Some(Request::Exec(workload)) => Attended::exec(*workload, stdio),
         Some(Request::Resolver) => return host_resolver(channel),
         Some(request) => return channel.send(&answer(request).unwrap_or_else(Reply::failed)),
     };
@@ -32,8 +33,8 @@ pub fn serve(control: UnixStream, stdio: [OwnedFd; 3]) -> Result<()> {
 
 /// The relay lives as long as this process does.
 fn host_resolver(channel: Channel) -> Result<()> {
-    channel
-        .send(&network::resolver::serve_in_guest().map_or_else(Reply::failed, |()| Reply::Done))?;
+    let spawned = DnsRelay::spawn(dns::RESOLVER, dns::RELAY);
+    channel.send(&spawned.map_or_else(Reply::failed, |()| Reply::Done))?;
     drop(channel);
     rustix::process::wait(rustix::process::WaitOptions::empty())
         .map(drop)
@@ -50,7 +51,7 @@ fn answer(request: Request) -> Result<Reply> {
         }
         Request::Network(layout) => {
             boot::load_network_drivers()?;
-            network::configure(&layout)?;
+            taps::configure(*layout)?;
         }
         Request::Kill { id, signal, all } => Container::get(&id)?.kill(signal, all)?,
         Request::Freeze { id, frozen: true } => Container::get(&id)?.cgroup.freeze()?,

@@ -5,10 +5,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::super::network::Layout;
 use crate::bundle::{ConsoleSize, NamespaceKind, Resources, Spec};
 use crate::enforce::cgroup::Stats;
 use crate::error::{Error, Failure};
+use crate::network::format::Carried;
 use crate::store::format::Layers;
 
 /// A confined process in its container, with the paths that the guest knows.
@@ -31,7 +31,7 @@ pub enum Request {
     Resize(ConsoleSize),
 
     SetClock(std::time::Duration),
-    Network(Box<Layout>),
+    Network(Box<Carried>),
     /// Answers at 127.0.0.11 from now on.
     Resolver,
     Kill {

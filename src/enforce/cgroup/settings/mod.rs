@@ -1,7 +1,5 @@
 //! Translates a bundle's resources to the values of cgroup files, in the order to write them.
 
-#[cfg(any(fuzzing, test))]
-mod fuzz;
 mod v1;
 mod v2;
 

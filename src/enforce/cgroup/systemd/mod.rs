@@ -16,7 +16,7 @@ use zbus::zvariant::Value;
 use self::bus::{Bus, MANAGER};
 use super::devices::DevicePolicy;
 use super::settings::Setting;
-use super::{Cgroup, locate};
+use super::{Cgroup, files};
 use crate::error::{Context, Result, bail, ensure};
 use crate::log;
 
@@ -82,7 +82,7 @@ impl Scope {
         }
         let beneath_manager = slice_folder(&scope.slice)?.join(folder_name(&scope.unit));
         let manager = Bus::connect(user)?.manager_property("ControlGroup");
-        let manager = locate::beneath(&manager.context("ask systemd for its cgroup")?)?;
+        let manager = files::beneath(&manager.context("ask systemd for its cgroup")?)?;
         Ok((scope, manager.join(beneath_manager)))
     }
 
@@ -107,7 +107,7 @@ impl Scope {
             let arguments = (&self.unit, "replace", &properties, no_other_units);
             let mut reply = bus.call(MANAGER, "StartTransientUnit", &arguments)?;
             // A failed unit keeps its name, and one that has just emptied has not yet given it up.
-            super::files::eventually(|| {
+            files::eventually(|| {
                 if reply.is_error("UnitExists") {
                     self.reset_failure(bus)?;
                     reply = bus.call(MANAGER, "StartTransientUnit", &arguments)?;

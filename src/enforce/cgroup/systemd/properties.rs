@@ -143,13 +143,9 @@ fn io_weight(file: &str, weight: u64) -> u64 {
 /// Turns a list such as `0-2,5` into a bit mask, lowest byte first.
 fn mask(list: &str) -> Option<Vec<u8>> {
     let mut mask = Vec::new();
-    for range in list.split(',').map(str::trim).filter(|it| !it.is_empty()) {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let last: usize = last.parse().ok().filter(|it| *it < MOST_CPUS)?;
-        mask.resize(mask.len().max(last / 8 + 1), 0);
-        for bit in first.parse().ok()?..=last {
-            mask[bit / 8] |= 1 << (bit % 8);
-        }
+    for bit in crate::units::indexes(list, MOST_CPUS).ok()? {
+        mask.resize(bit / 8 + 1, 0);
+        mask[bit / 8] |= 1 << (bit % 8);
     }
     Some(mask)
 }

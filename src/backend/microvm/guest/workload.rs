@@ -9,9 +9,9 @@ use super::super::protocol::{Channel, Reply, Request, Workload};
 use super::containers::Container;
 use crate::backend::native::{Ending, ExecLaunch, Launch, Placing};
 use crate::enforce::terminal;
+use crate::mirror::Mirror;
 use crate::process::{self, KILLED, Running};
 use crate::pump::{Flow, Pumps};
-use crate::store::format::Mirror;
 
 use crate::backend::{Io, Spawned};
 use crate::bundle::Spec;
@@ -21,7 +21,7 @@ use crate::gate::{Gate, Starter};
 use crate::hooks::Subject;
 use crate::plan::{Plan, ProcessPlan};
 
-pub struct Process {
+pub struct Attended {
     child: Running,
     starter: Option<Starter>,
     /// The master of its terminal, which `pumps` join to the session's input and output.
@@ -33,7 +33,7 @@ pub struct Process {
     shares: Vec<PathBuf>,
 }
 
-impl Process {
+impl Attended {
     pub fn create(workload: Workload, stdio: [OwnedFd; 3]) -> Result<Self> {
         let Workload {
             id,

@@ -1,15 +1,14 @@
 //! Takes the fuzzer through every translation of a bundle's resources. Nothing is written.
 
-use super::Moment;
+use super::devices::DevicePolicy;
+use super::settings::Moment;
+use super::{Cgroup, Hierarchy, Scope, device_filter, files};
 use crate::bundle::Spec;
-use crate::enforce::cgroup::devices::DevicePolicy;
-use crate::enforce::cgroup::systemd::Scope;
-use crate::enforce::cgroup::{Cgroup, Hierarchy, device_filter, locate};
 
 impl Cgroup {
     pub fn fuzz(spec: &Spec) {
         let (path, resources) = (&spec.linux.cgroups_path, &spec.linux.resources);
-        assert!(!locate::beneath(path).is_ok_and(|inner| inner.has_root()));
+        assert!(!files::beneath(path).is_ok_and(|inner| inner.has_root()));
         let _ = DevicePolicy::reduce(&resources.devices).map(|it| device_filter::compile(&it));
         for name in [
             "",

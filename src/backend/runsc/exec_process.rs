@@ -7,43 +7,30 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use super::control::{Control, Delivery, Task};
 use super::guest_limits::{GuestLimits, ProcessCap};
 use super::handshake::{Errand, Handshake};
-use super::undertaker::Remains;
+use super::kill_switch::Target;
 use super::workload::{Origin, Watched};
 use super::{STARTED, connect, guest_id, launcher, process_cap};
 use crate::backend::Exec;
 use crate::backend::monitor::Stdio;
-use crate::enforce::credentials::Capabilities;
 use crate::error::{Cause, Context, Result};
+use crate::plan::ProcessPlan;
 use crate::store::Container;
 
-pub struct Joined<'a> {
+pub struct ExecProcess<'a> {
     pub container: &'a Container,
     pub exec: &'a Exec<'a>,
 }
 
-impl Origin for Joined<'_> {
-    fn prepare(&mut self) -> Result<()> {
-        Ok(())
-    }
-
+impl Origin for ExecProcess<'_> {
     fn launch(&mut self, stdio: Stdio) -> Result<Watched> {
         let Self { container, exec } = *self;
         let (control, plan) = (connect(container)?, exec.plan);
         let cap = process_cap(container, &container.record.spec().linux.resources)?;
         let streams = stdio.each_ref().map(AsFd::as_fd);
-        let (task, handshake) = summon(
-            &control,
-            container,
-            streams,
-            plan.terminal.is_some(),
-            plan.credentials.capabilities,
-        )?;
+        let (task, handshake) = summon(&control, container, streams, Some(plan))?;
         drop(stdio);
-        let watched = Watched::new(
-            container,
-            task.clone(),
-            Remains::Guest(control, task, Delivery::Process),
-        )?;
+        let target = Target::Inside(control, task.clone(), Delivery::Process);
+        let watched = Watched::new(container, task, target)?;
         handshake.await_launcher(watched.ended())?;
         handshake.send(
             &launcher::request(exec.confined, cap, None),
@@ -61,26 +48,19 @@ pub fn set_limits(
 ) -> Result<()> {
     let control = connect(container)?;
     let (unused, _) = pipe_with(PipeFlags::CLOEXEC).context("make a pipe")?;
-    let (task, handshake) = summon(
-        &control,
-        container,
-        [unused.as_fd(); 3],
-        false,
-        Capabilities::default(),
-    )?;
+    let (task, handshake) = summon(&control, container, [unused.as_fd(); 3], None)?;
     control.await_exit(&task)?;
     handshake.await_launcher(control.as_fd())?;
     handshake.send(&Errand::SetLimits(limits, cap), control.as_fd())?;
     control.exit_status().map(drop)
 }
 
-/// Starts a launcher in the container.
+/// Starts a launcher in the container, for `plan` or else for an errand of its own.
 fn summon(
     control: &Control,
     container: &Container,
-    [input, output, errors]: [BorrowedFd; 3],
-    terminal: bool,
-    kept: Capabilities,
+    streams: [BorrowedFd; 3],
+    plan: Option<&ProcessPlan>,
 ) -> Result<(Task, Handshake)> {
     let pipe = || pipe_with(PipeFlags::CLOEXEC).context("make a pipe");
     let ((their_request, request), (reports, their_reports)) = (pipe()?, pipe()?);
@@ -93,25 +73,15 @@ fn summon(
         .ok_or(Cause::NotRunning(None))?;
     let command = launcher::command(&String::from_utf8_lossy(&folder));
     let files = [
-        input,
-        output,
-        errors,
-        their_request.as_fd(),
-        their_reports.as_fd(),
-    ];
+        &streams[..],
+        &[their_request.as_fd(), their_reports.as_fd()],
+    ]
+    .concat();
     let id = guest_id(&container.record);
-    let task = control.execute(
-        &id,
-        &command,
-        launcher::capabilities(kept),
-        &files,
-        terminal,
-    )?;
-    Ok((
-        task,
-        Handshake {
-            request: request.into(),
-            reports: reports.into(),
-        },
-    ))
+    let kept = plan.map(|it| it.credentials.capabilities);
+    let capabilities = launcher::capabilities(kept.unwrap_or_default());
+    let terminal = plan.is_some_and(|it| it.terminal.is_some());
+    let task = control.execute(&id, &command, capabilities, &files, terminal)?;
+    let (request, reports) = (request.into(), reports.into());
+    Ok((task, Handshake { request, reports }))
 }

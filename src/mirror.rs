@@ -26,7 +26,6 @@ macro_rules! mirror {
         }
     )+};
 }
-pub(crate) use mirror;
 
 macro_rules! as_they_are {
     ($($type:ty),+) => {$(
@@ -36,9 +35,8 @@ macro_rules! as_they_are {
         }
     )+};
 }
-as_they_are! { bool, i32, u64, usize, String, PathBuf, BTreeMap<String, String> }
-// These are written as the names that operators type.
-as_they_are! { crate::policy::Tier, crate::policy::BackendKind }
+as_they_are! { bool, u8, u16, u32, i32, u64, usize, String, PathBuf, BTreeMap<String, String> }
+pub(crate) use {as_they_are, mirror};
 
 impl<T, M: Mirror<T>> Mirror<Option<T>> for Option<M> {
     fn of(inner: &Option<T>) -> Self {

@@ -1,77 +1,80 @@
-//! Starts a container's first process, in a new sandbox or in its pod's.
+//! Starts a container's first process, in a new guest or in its pod's.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::Read;
+
 use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::sys::stat::Mode;
 use nix::unistd::Pid;
+use rustix::rand::GetRandomFlags;
 
 use super::control::{Delivery, Task};
 use super::guest_limits::GuestLimits;
 use super::handshake::{Handshake, REPORTS, REQUEST, Setup};
-use super::program::{Program, locate, unmask};
-use super::stage::Stage;
-use super::undertaker::Remains;
+use super::kill_switch::Target;
+use super::program::{Program, locate, refuse_impostor};
+use super::served::Served;
 use super::workload::{Origin, Watched};
 use super::{
-    STARTED, config, connect, folder, guest_id, is_member, launcher, network, process_cap,
+    SAVED_NETWORK, STARTED, config, connect, folder, guest_id, is_member, launcher, process_cap,
 };
-use crate::backend::dns;
 use crate::backend::monitor::Stdio;
 use crate::bundle::NamespaceKind;
 use crate::error::{Context, Result};
+use crate::network::{dns, gvisor};
 use crate::plan::Plan;
 use crate::process::Running;
-use crate::store::{Container, Record};
+use crate::store::Container;
 use crate::{host, input};
 
-/// On the stage: the folder with the launcher and its pipes.
+/// Among the served files: the folder with the launcher and its pipes.
 const LAUNCHER: &str = "launcher";
 const PID_FILE: &str = "sandbox.pid";
 
-pub struct First<'a> {
+pub struct FirstProcess<'a> {
     container: &'a Container,
     plan: &'a Plan,
     runsc: PathBuf,
     folder: PathBuf,
     /// Where the container has the launcher's folder.
     inside: String,
-    stage: Option<Stage>,
+    served: Option<Served>,
 }
 
-impl<'a> First<'a> {
+impl<'a> FirstProcess<'a> {
     pub fn new(container: &'a Container, plan: &'a Plan) -> Result<Self> {
         let runsc = locate(container.record.decision())?;
         // With a name that it could predict, an image could have a volume mounted over the launcher.
-        let inside = format!("/dev/.stockade-{:x}", random()?);
+        let mut random = [0; 8];
+        rustix::rand::getrandom(&mut random, GetRandomFlags::empty()).context("pick a name")?;
+        let inside = format!("/dev/.stockade-{:x}", u64::from_ne_bytes(random));
         Ok(Self {
             inside,
             container,
             plan,
             runsc,
             folder: folder(container),
-            stage: None,
+            served: None,
         })
     }
 
     /// Returns whether the guest is to ask the relay for names.
-    fn write_config(&self, stage: &mut Stage) -> Result<bool> {
+    fn write_config(&self, served: &mut Served) -> Result<bool> {
         let record = &self.container.record;
         // Docker rewrites the file when it connects the network, after `create`.
-        let resolv_conf = dns::resolv_conf(record.spec(), dns::ADDRESS)?;
+        let resolv_conf = dns::resolv_conf(record.spec())?;
         if let Some(text) = &resolv_conf {
-            let path = stage.path("resolv.conf");
+            let path = served.path("resolv.conf");
             let written = fs::write(&path, text)
                 .and_then(|()| fs::set_permissions(&path, fs::Permissions::from_mode(0o644)));
             written.context("write the guest's resolv.conf")?;
-            stage.bind("resolv.conf", dns::RESOLV_CONF, &["ro"]);
+            served.bind("resolv.conf", dns::RESOLV_CONF, &["ro"]);
         }
-        stage.bind(LAUNCHER, &self.inside, &[]);
+        served.bind(LAUNCHER, &self.inside, &[]);
         let command = [launcher::command(&self.inside), vec![self.inside.clone()]].concat();
-        let config = config::of(record, self.plan, stage, &command);
+        let config = config::of(record, self.plan, served, &command);
         fs::write(self.folder.join("config.json"), config.to_string())
             .context("write runsc's config.json")?;
         Ok(resolv_conf.is_some())
@@ -98,28 +101,33 @@ impl<'a> First<'a> {
         }
     }
 
-    fn boot(&self, id: &str, stdio: &Stdio, relays_dns: bool) -> Result<Remains> {
-        // The sandbox outlives the command that makes it, and then becomes this process's child.
+    fn boot(&self, id: &str, stdio: &Stdio, relays_dns: bool) -> Result<Target> {
+        // The guest outlives the command that makes it, and then becomes this process's child.
         nix::sys::prctl::set_child_subreaper(true).context("become a subreaper")?;
         let pid_file = format!("--pid-file={PID_FILE}");
-        if network::has_interfaces()? {
+        if let Some(saved) = gvisor::survey()? {
             let record = &self.container.record;
             let joined = record.spec().joined(NamespaceKind::Network);
             if joined.is_some_and(|path| path.starts_with("/proc")) {
                 super::refuse(
                     record,
-                    "share a network with a process outside its sandbox",
+                    "share a network with a process outside its guest",
                     "Give it a network of its own",
                 )?;
             }
-            let settings = network::Settings::save(self.container)?;
-            let link = relays_dns
-                .then(|| network::ResolverLink::add(settings))
-                .transpose()?;
+            self.container
+                .folder
+                .replace(SAVED_NETWORK, &serde_json::to_vec(&saved)?)?;
             let runsc = self.program(stdio, true);
-            runsc.run(&["create", &pid_file, id])?;
-            runsc.start_networked(id)?;
-            link.map_or(Ok(()), network::ResolverLink::serve)?;
+            let boot = || {
+                runsc
+                    .run(&["create", &pid_file, id])
+                    .and_then(|()| runsc.start_networked(id))
+            };
+            match relays_dns {
+                true => gvisor::with_resolver(&saved, boot)?,
+                false => boot()?,
+            }
         } else {
             self.program(stdio, false)
                 .run(&["run", "--detach", &pid_file, id])?;
@@ -127,19 +135,18 @@ impl<'a> First<'a> {
         let pid = input::read_path(&self.folder.join(PID_FILE), 32)
             .ok()
             .and_then(|text| text.parse().ok());
-        let pid =
-            pid.with_context(|| format!("{} started no gVisor sandbox", self.runsc.display()))?;
+        let pid = pid.with_context(|| format!("{} did not start gVisor", self.runsc.display()))?;
         Running::open(Pid::from_raw(pid))
-            .map(Remains::Sandbox)
-            .context("find the gVisor sandbox")
+            .map(Target::Gvisor)
+            .context("find gVisor")
     }
 
-    fn join_pod(&self, id: &str, stdio: &Stdio) -> Result<Remains> {
-        let sandbox = self
+    fn join_pod(&self, id: &str, stdio: &Stdio) -> Result<Target> {
+        let guest = self
             .container
             .guest_owner()?
-            .context("the container has no sandbox")?;
-        borrow_state(&folder(&sandbox), &self.folder).or_not_running("find its sandbox")?;
+            .context("the container has no guest")?;
+        borrow_state(&folder(&guest), &self.folder).or_not_running("find its guest")?;
         let (runsc, control) = (self.program(stdio, true), connect(self.container)?);
         runsc.run(&["create", id])?;
         if self.plan.process.terminal.is_some() {
@@ -148,7 +155,7 @@ impl<'a> First<'a> {
             control.add_with_terminal(id, stdio[0].as_fd())?;
         }
         runsc.run(&["start", id])?;
-        Ok(Remains::Guest(
+        Ok(Target::Inside(
             control,
             Task::first(id.into()),
             Delivery::Container,
@@ -156,72 +163,71 @@ impl<'a> First<'a> {
     }
 
     /// Brings the launcher up. No code of the workload has run yet.
-    fn reach_launcher(&self, stage: &mut Stage, stdio: Stdio) -> Result<(Watched, Handshake)> {
+    fn reach_launcher(&self, served: &mut Served, stdio: Stdio) -> Result<(Watched, Handshake)> {
         let (container, id) = (self.container, guest_id(&self.container.record));
-        let relays_dns = self.write_config(stage)?;
-        let handshake = open_pipes(&stage.path(LAUNCHER)).context("open the launcher's pipes")?;
-        let remains = if is_member(&container.record) {
+        let relays_dns = self.write_config(served)?;
+        let handshake = open_pipes(&served.path(LAUNCHER)).context("open the launcher's pipes")?;
+        let target = if is_member(&container.record) {
             self.join_pod(&id, &stdio)
         } else {
             self.boot(&id, &stdio, relays_dns)
         }?;
         drop(stdio);
-        let watched = Watched::new(container, Task::first(id), remains)?;
+        let watched = Watched::new(container, Task::first(id), target)?;
         handshake.await_launcher(watched.ended())?;
         Ok((watched, handshake))
     }
 }
 
-impl Origin for First<'_> {
+impl Origin for FirstProcess<'_> {
     fn prepare(&mut self) -> Result<()> {
-        // Whoever can reach the sandbox's socket controls it.
+        // Whoever can reach the guest's socket controls it.
         DirBuilder::new()
             .mode(0o700)
             .create(&self.folder)
             .with_context(|| format!("make {}", self.folder.display()))?;
-        let stage = Stage::build(self.folder.join("stage"), self.plan)?;
-        stage.expose_read_only(
+        let served = Served::build(self.folder.join("stage"), self.plan)?;
+        served.expose_read_only(
             &format!("{LAUNCHER}/{}", launcher::BINARY),
             &host::own_binary()?,
         )?;
         for name in [REQUEST, REPORTS] {
             nix::unistd::mkfifo(
-                &stage.path(LAUNCHER).join(name),
+                &served.path(LAUNCHER).join(name),
                 Mode::S_IRUSR | Mode::S_IWUSR,
             )
             .context("make the launcher's pipes")?;
         }
-        self.stage = Some(stage);
+        self.served = Some(served);
         Ok(())
     }
 
     fn launch(&mut self, stdio: Stdio) -> Result<Watched> {
         let record = &self.container.record;
-        let mut stage = self
-            .stage
+        let mut served = self
+            .served
             .take()
             .context("the container was never created")?;
-        let reached = self.reach_launcher(&mut stage, stdio);
+        let reached = self.reach_launcher(&mut served, stdio);
         let (watched, handshake) = reached.map_err(|error| {
             if error.is_refusal() {
                 return error;
             }
-            unmask(&self.runsc, record.decision()).unwrap_or(error.unenforceable())
+            refuse_impostor(&self.runsc, record.decision()).unwrap_or(error.unenforceable())
         })?;
         // `update` may have changed them since `create`.
-        let bytes = self
+        let now = self
             .container
-            .folder
-            .record_bytes()?
+            .reload()?
             .context("the container was deleted")?;
-        let limits = Record::parse(&bytes)?.spec().linux.resources.clone();
-        let cap = process_cap(self.container, &limits)?;
+        let limits = &now.spec().linux.resources;
+        let cap = process_cap(self.container, limits)?;
         let setup = Setup {
             id: record.id.clone(),
             bundle: record.bundle.clone(),
-            limits: GuestLimits::of(&limits),
+            limits: GuestLimits::of(limits),
             sysctls: self.plan.sysctls.clone(),
-            mounts_tmp: stage
+            mounts_tmp: served
                 .mounts
                 .iter()
                 .any(|mount| mount.destination == *"/tmp"),
@@ -232,7 +238,7 @@ impl Origin for First<'_> {
             watched.ended(),
         )?;
         for name in [REQUEST, REPORTS] {
-            fs::remove_file(stage.path(LAUNCHER).join(name))
+            fs::remove_file(served.path(LAUNCHER).join(name))
                 .context("remove the launcher's pipes")?;
         }
         self.container
@@ -258,10 +264,10 @@ fn open_pipes(folder: &Path) -> std::io::Result<Handshake> {
     })
 }
 
-/// Gives a member a state root of its own that leads to the sandbox, so that nothing of the member
-/// stays in the sandbox's. A hard link to the socket can never lead to a later sandbox with that id.
-fn borrow_state(sandbox: &Path, member: &Path) -> std::io::Result<()> {
-    for entry in fs::read_dir(sandbox)? {
+/// Gives a member a state root of its own that leads to the guest, so that nothing of the member
+/// stays in the guest's. A hard link to the socket can never lead to a later guest with that id.
+fn borrow_state(guest: &Path, member: &Path) -> std::io::Result<()> {
+    for entry in fs::read_dir(guest)? {
         let entry = entry?;
         let (from, to) = (entry.path(), member.join(entry.file_name()));
         match from.extension().and_then(|extension| extension.to_str()) {
@@ -271,12 +277,4 @@ fn borrow_state(sandbox: &Path, member: &Path) -> std::io::Result<()> {
         }
     }
     Ok(())
-}
-
-fn random() -> Result<u64> {
-    let mut bytes = [0; 8];
-    File::open("/dev/urandom")
-        .and_then(|mut source| source.read_exact(&mut bytes))
-        .context("read /dev/urandom")?;
-    Ok(u64::from_ne_bytes(bytes))
 }

@@ -3,10 +3,10 @@
 //! runsc resolves paths by name, at `start`. So the root is built at `create` by the native
 //! backend's code, through descriptors, and runsc is given mounts that nobody else can see or swap.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, FileType, StatxAttributes, StatxFlags};
+use rustix::fs::{AtFlags, StatxAttributes, StatxFlags};
 use rustix::mount::MountFlags;
 
 use crate::backend::confine::entering;
@@ -14,23 +14,24 @@ use crate::bundle::{ContainerPath, Mount};
 use crate::enforce::cgroup::Hierarchy;
 use crate::enforce::rootfs::{self, Flags, Host, Root, Rootfs, Source, Switch, What};
 use crate::error::{Context, Result, bail};
+use crate::fd;
 use crate::plan::{Plan, ProcessPlan};
 use crate::process::{Given, helpers};
 use crate::sys::mount::{Attributes, set_attributes};
 
 const ROOT: &str = "root";
 
-pub struct Stage {
+pub struct Served {
     folder: PathBuf,
     /// For runsc's `config.json`. No destination has a symbolic link in it.
     pub mounts: Vec<Mount>,
 }
 
-impl Stage {
+impl Served {
     /// Fails as the native backend would if the root can't be built or lacks the program.
     pub fn build(folder: PathBuf, plan: &Plan) -> Result<Self> {
         std::fs::create_dir(&folder).with_context(|| format!("make {}", folder.display()))?;
-        // The sandbox can write to the launcher's folder in here.
+        // The guest can write to the launcher's folder in here.
         let limits = c"mode=700,size=2m,nr_inodes=16k";
         rustix::mount::mount("tmpfs", &folder, "tmpfs", MountFlags::NOSUID, limits)
             .with_context(|| format!("mount a tmpfs on {}", folder.display()))?;
@@ -44,7 +45,7 @@ impl Stage {
         built.make_working_folder(&plan.process.cwd)?;
         find_program(&built.root, &plan.process)?;
 
-        // The launcher does the same in the guest, but only this binds a sandbox that was broken into.
+        // The launcher does the same in the guest, but only this binds a guest that was broken into.
         let mut on_host = rootfs.read_only_paths.clone();
         on_host.retain(|path| {
             !["/proc", "/sys", "/dev"]
@@ -53,17 +54,17 @@ impl Stage {
         });
         rootfs::make_read_only(&built.root, &on_host)?;
 
-        let mut stage = Self {
+        let mut served = Self {
             folder,
             mounts: Vec::new(),
         };
-        stage.expose(ROOT, built.root.as_fd())?;
+        served.expose(ROOT, built.root.as_fd())?;
         for (index, mount) in rootfs.mounts.iter().enumerate() {
-            stage
+            served
                 .add(&built.root, index, mount)
                 .with_context(|| format!("pass {} to gVisor", mount.destination))?;
         }
-        Ok(stage)
+        Ok(served)
     }
 
     pub fn root(&self) -> PathBuf {
@@ -74,27 +75,24 @@ impl Stage {
         self.folder.join(name)
     }
 
-    /// Binds the file or folder `name` of the stage into the container.
+    /// Binds the file or folder `name` of this folder into the container.
     pub fn bind(&mut self, name: &str, destination: &str, options: &[&str]) {
-        let source = self.path(name);
-        self.push(Mount::new(
-            destination,
-            "bind",
-            &source.to_string_lossy(),
-            &[&["rbind"], options].concat(),
-        ));
+        let source = self.path(name).to_string_lossy().into_owned();
+        let options = format!("rbind,{}", options.join(","));
+        self.push(Mount::new(destination, "bind", &source, &options));
     }
 
-    /// Puts a file of the host on the stage, read-only.
+    /// Puts a file of the host among the served files, read-only.
     pub fn expose_read_only(&self, name: &str, file: &Path) -> Result<()> {
         let failed = || format!("mount {} for gVisor", file.display());
         let file = rootfs::open_source(None, file, false).with_context(failed)?;
-        let read_only = Attributes {
-            set: libc::MOUNT_ATTR_RDONLY,
-            ..Attributes::default()
-        };
-        set_attributes(self.expose(name, file.as_fd())?.as_fd(), true, read_only)
-            .with_context(failed)
+
+        set_attributes(
+            self.expose(name, file.as_fd())?.as_fd(),
+            true,
+            Attributes::READ_ONLY,
+        )
+        .with_context(failed)
     }
 
     /// runsc orders mounts by the length of their destination, so of two at one place either could win.
@@ -132,17 +130,13 @@ impl Stage {
                 ..
             } => {
                 let filesystem = rustix::fs::fstatvfs(&top)?;
-                let size = format!("size={}", filesystem.f_blocks * filesystem.f_frsize);
-                let mode = format!("mode={:o}", seen.stx_mode & 0o7777);
-                let (uid, gid) = (
-                    format!("uid={}", seen.stx_uid),
-                    format!("gid={}", seen.stx_gid),
-                );
-                options.extend([mode.as_str(), &uid, &gid]);
-                options.extend(
-                    (data.contains("size=") && filesystem.f_blocks > 0).then_some(size.as_str()),
-                );
-                self.push(Mount::new(destination.as_str(), "tmpfs", "tmpfs", &options));
+                let (mode, uid, gid) = (seen.stx_mode & 0o7777, seen.stx_uid, seen.stx_gid);
+                let mut own = format!("mode={mode:o},uid={uid},gid={gid}");
+                if data.contains("size=") && filesystem.f_blocks > 0 {
+                    own += &format!(",size={}", filesystem.f_blocks * filesystem.f_frsize);
+                }
+                options.push(&own);
+                self.push(Mount::of("tmpfs", destination.as_str(), &options.join(",")));
             }
             _ => {
                 self.expose(&index.to_string(), top.as_fd())?;
@@ -154,12 +148,12 @@ impl Stage {
 
     fn expose(&self, name: &str, source: BorrowedFd) -> Result<OwnedFd> {
         let expose = || -> Result<OwnedFd> {
-            let (stage, name) = (Root::at(&self.folder)?, ContainerPath::new(name));
-            let is_folder = FileType::from_raw_mode(rustix::fs::fstat(source)?.st_mode).is_dir();
+            let (served, name) = (Root::at(&self.folder)?, ContainerPath::new(name));
+            let is_folder = fd::kind(source)?.is_dir();
             let target = if is_folder {
-                stage.create_folder(&name)
+                served.create_folder(&name)
             } else {
-                stage.create_file(&name)
+                served.create_file(&name)
             }?;
             let tree = rootfs::clone_tree(source, true)?;
             rootfs::attach(tree.as_fd(), target.as_fd())?;
@@ -219,7 +213,7 @@ fn refuse_linked_kernel_folders(root: &Root) -> Result<()> {
 
 /// Where `file` is in the container, with the image's links followed.
 fn place_in(root: &Root, file: &OwnedFd) -> Result<ContainerPath> {
-    let path = |fd: BorrowedFd| std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd()));
+    let path = |it: BorrowedFd| std::fs::read_link(fd::path(it));
     let (top, file) = (path(root.as_fd())?, path(file.as_fd())?);
     let inside = file.strip_prefix(top).ok().and_then(Path::to_str);
     inside

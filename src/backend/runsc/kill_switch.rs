@@ -16,41 +16,41 @@ use crate::process::{self, Given, Running, helpers};
 use crate::error::{Context, Result};
 
 /// What has to be killed for a workload to be gone.
-pub enum Remains {
-    Sandbox(Running),
-    /// All the processes of a container in another's sandbox, or one exec.
-    Guest(Control, Task, Delivery),
+pub enum Target {
+    Gvisor(Running),
+    /// All the processes of a container in another's guest, or one exec.
+    Inside(Control, Task, Delivery),
 }
 
-impl Remains {
+impl Target {
     pub fn kill(&self) -> Result<()> {
         match self {
-            Self::Sandbox(sandbox) => sandbox.signal(libc::SIGKILL),
-            Self::Guest(control, task, to) => control.signal(task, libc::SIGKILL, *to),
+            Self::Gvisor(guest) => guest.signal(libc::SIGKILL),
+            Self::Inside(control, task, to) => control.signal(task, libc::SIGKILL, *to),
         }
     }
 }
 
-pub struct Undertaker {
+pub struct KillSwitch {
     pid: Pid,
     lifeline: File,
 }
 
-impl Undertaker {
-    pub fn hire(remains: &Remains) -> Result<Self> {
+impl KillSwitch {
+    pub fn arm(target: &Target) -> Result<Self> {
         let (watched, lifeline) =
             rustix::pipe::pipe_with(PipeFlags::CLOEXEC).context("make a pipe")?;
-        let handle = match remains {
-            Remains::Sandbox(sandbox) => sandbox.as_fd(),
-            Remains::Guest(control, ..) => control.as_fd(),
+        let handle = match target {
+            Target::Gvisor(guest) => guest.as_fd(),
+            Target::Inside(control, ..) => control.as_fd(),
         };
         let watch = || match rustix::io::read(&watched, &mut [0]) {
             Ok(1) => Ok(()),
-            _ => remains.kill(),
+            _ => target.kill(),
         };
         // If it can't keep watch, the workload does not run unwatched.
         let started = helpers::KILL_SWITCH.start(Given::only(&[watched.as_fd(), handle]), watch);
-        let pid = started.inspect_err(|_| drop(remains.kill()))?.release();
+        let pid = started.inspect_err(|_| drop(target.kill()))?.release();
         Ok(Self {
             pid,
             lifeline: lifeline.into(),
@@ -58,8 +58,8 @@ impl Undertaker {
     }
 
     /// The workload has ended, and its pid in the guest may become another's.
-    pub fn dismiss(&self) -> Result<()> {
-        // It fails if the undertaker has been killed, which comes to the same.
+    pub fn disarm(&self) -> Result<()> {
+        // It fails if it has been killed, which comes to the same.
         let _ = (&self.lifeline).write_all(&[0]);
         process::wait(self.pid).map(drop)
     }

@@ -1,4 +1,4 @@
-//! The host's side of a conversation with the guest.
+//! The host's side of one session with the guest.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
@@ -9,9 +9,9 @@ use crate::error::{Context, Result};
 
 const MAX_REPLY: usize = 64 * 1024;
 
-pub struct Session(Channel);
+pub struct Client(Channel);
 
-impl Session {
+impl Client {
     pub fn new(control: UnixStream, patience: Duration) -> Result<Self> {
         Channel::new(control, MAX_REPLY, Some(patience)).map(Self)
     }
@@ -34,7 +34,7 @@ impl Session {
     }
 }
 
-impl AsFd for Session {
+impl AsFd for Client {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

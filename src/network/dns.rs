@@ -1,7 +1,7 @@
 //! Name resolution on Docker's user-defined networks.
 //!
 //! Docker answers for container names at 127.0.0.11 in the container's network namespace. A guest
-//! has a loopback interface of its own, so it is told to ask [`ADDRESS`] instead, where a relay in
+//! has a loopback interface of its own, so it is told to ask [`RELAY`] instead, where a relay in
 //! that namespace passes its queries on. The relay reaches nothing else.
 
 use std::io::ErrorKind;
@@ -18,9 +18,10 @@ use crate::input;
 use crate::process::{Given, helpers};
 use crate::pump::{Flow, Pumps};
 
-/// Where a guest finds the relay.
-pub const ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 53, 1);
 pub const PORT: u16 = 53;
+/// Where a guest finds the relay, and the guest's own end of that link.
+pub const RELAY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(169, 254, 53, 1), PORT);
+pub const GUEST: Ipv4Addr = Ipv4Addr::new(169, 254, 53, 2);
 pub const RESOLV_CONF: &str = "/etc/resolv.conf";
 
 pub const RESOLVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(127, 0, 0, 11), PORT);
@@ -29,8 +30,8 @@ const MOST_EXCHANGES: usize = 128;
 const LONGEST_MESSAGE: usize = 65_537;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(1);
 
-/// The bundle's `resolv.conf` with `address` in place of Docker's resolver, if it names that.
-pub fn resolv_conf(spec: &Spec, address: Ipv4Addr) -> Result<Option<String>> {
+/// The bundle's `resolv.conf` with the relay in place of Docker's resolver, if it names that.
+pub fn resolv_conf(spec: &Spec) -> Result<Option<String>> {
     let mount = spec
         .mounts
         .iter()
@@ -45,10 +46,10 @@ pub fn resolv_conf(spec: &Spec, address: Ipv4Addr) -> Result<Option<String>> {
     let failed = || format!("read {}", source.display());
     let file = rustix::fs::open(source, flags, Mode::empty()).with_context(failed)?;
     let bytes = input::read_bytes(std::fs::File::from(file), input::MIB).with_context(failed)?;
-    Ok(redirect(&String::from_utf8_lossy(&bytes), address))
+    Ok(redirect(&String::from_utf8_lossy(&bytes)))
 }
 
-fn redirect(text: &str, address: Ipv4Addr) -> Option<String> {
+fn redirect(text: &str) -> Option<String> {
     let resolver = RESOLVER.ip().to_string();
     let is_dockers = |line: &str| {
         line.split_whitespace()
@@ -57,7 +58,7 @@ fn redirect(text: &str, address: Ipv4Addr) -> Option<String> {
     };
     let rewrite = |line| {
         if is_dockers(line) {
-            format!("nameserver {address}\n")
+            format!("nameserver {}\n", RELAY.ip())
         } else {
             format!("{line}\n")
         }
@@ -67,7 +68,7 @@ fn redirect(text: &str, address: Ipv4Addr) -> Option<String> {
         .then(|| text.lines().map(rewrite).collect())
 }
 
-pub struct Relay {
+pub struct DnsRelay {
     upstream: SocketAddrV4,
     datagrams: UdpSocket,
     /// Each query that waits for its answer, and who asked.
@@ -75,7 +76,7 @@ pub struct Relay {
     connections: Pumps,
 }
 
-impl Relay {
+impl DnsRelay {
     /// Answers at `address` from a jailed process, which dies with the caller.
     pub fn spawn(address: SocketAddrV4, upstream: SocketAddrV4) -> Result<()> {
         let listen = || -> std::io::Result<_> {
@@ -156,7 +157,7 @@ mod tests {
         let text = "# 127.0.0.11\nnameserver\t127.0.0.11\nnameserver 127.0.0.110\noptions ndots:0";
         let expected =
             "# 127.0.0.11\nnameserver 169.254.53.1\nnameserver 127.0.0.110\noptions ndots:0\n";
-        assert_eq!(redirect(text, ADDRESS).as_deref(), Some(expected));
-        assert_eq!(redirect("nameserver 127.0.0.110\n", ADDRESS), None);
+        assert_eq!(redirect(text).as_deref(), Some(expected));
+        assert_eq!(redirect("nameserver 127.0.0.110\n"), None);
     }
 }

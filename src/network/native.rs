@@ -1,0 +1,91 @@
+//! The network of a container on the host's kernel: a new namespace, and the devices that move in.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::thread::JoinHandle;
+
+use netlink_packet_route::address::{AddressHeaderFlags, AddressScope};
+use netlink_packet_route::link::LinkAttribute::{IfName, NetNsPid};
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::Pid;
+
+use super::layout::Layout;
+use super::netlink::{Netlink, link};
+use crate::bundle::{NamespaceKind, NetDevice};
+use crate::enforce::namespaces::Handle;
+use crate::error::{Context, Result};
+use crate::sys;
+
+const LOOPBACK_INDEX: u32 = 1;
+
+/// A new network namespace that a thread is making. No step of a start takes the kernel longer, and
+/// this way it runs beside the runtime's own work.
+#[derive(Debug)]
+pub struct PendingNamespace(JoinHandle<Result<Handle>>);
+
+impl PendingNamespace {
+    pub fn begin() -> Option<Self> {
+        let make = || {
+            unshare(CloneFlags::CLONE_NEWNET)?;
+            raise_loopback()?;
+            Handle::open(
+                NamespaceKind::Network,
+                Path::new("/proc/thread-self/ns/net"),
+            )
+        };
+        sys::thread::spawn_elsewhere(make).map(Self)
+    }
+
+    /// Ends the thread. After a failure, the container's process has to make the namespace itself,
+    /// and reports what stops it.
+    pub fn finish(self) -> Option<Handle> {
+        self.0.join().ok()?.ok()
+    }
+}
+
+/// Brings up the loopback device of the caller's namespace.
+pub fn raise_loopback() -> Result<()> {
+    Netlink::open()?
+        .raise(LOOPBACK_INDEX)
+        .context("bring up the loopback device")
+}
+
+/// Moves the host's devices into the namespace of `pid`, with their permanent global addresses.
+pub fn move_devices(devices: &BTreeMap<String, NetDevice>, pid: Pid) -> Result<()> {
+    devices.iter().try_for_each(|(name, device)| {
+        let new_name = Some(&device.name)
+            .filter(|it| !it.is_empty())
+            .unwrap_or(name);
+        move_device(name, new_name, pid)
+            .with_context(|| format!("move the network device {name} into the container"))
+    })
+}
+
+fn move_device(name: &str, new_name: &str, pid: Pid) -> Result<()> {
+    let (host, container) = (
+        Netlink::open()?,
+        Netlink::open_in(&Handle::of(pid, NamespaceKind::Network)?)?,
+    );
+    let device = host.find(name)?;
+    let mut layout = Layout {
+        addresses: host.dump(libc::RTM_GETADDR)?,
+        ..Layout::default()
+    };
+    layout.addresses.retain(|it| {
+        let is_permanent = it.header.flags.contains(AddressHeaderFlags::Permanent);
+        it.header.index == device.index && is_permanent && it.header.scope == AddressScope::Universe
+    });
+    let before = container.links()?;
+    let moved = [
+        NetNsPid(pid.as_raw().unsigned_abs()),
+        IfName(new_name.into()),
+    ];
+    host.change(libc::RTM_NEWLINK, &link(device.index, moved))?;
+    // The move may change the index, and a name such as eth%d is only a template.
+    let mut indexes = container.links()?.into_iter().map(|it| it.index);
+    let index = indexes
+        .find(|&index| before.iter().all(|it| it.index != index))
+        .context("it vanished")?;
+    layout.portable().repeat(&container, |_| index)?;
+    container.raise(index)
+}

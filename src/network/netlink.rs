@@ -1,0 +1,167 @@
+//! Requests to the kernel's routing socket.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::OwnedFd;
+
+use netlink_packet_core::{
+    DecodeError, Emitable, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer,
+    NetlinkHeader, NlasIterator, Parseable, parse_i32, parse_string, parse_u32,
+};
+use netlink_packet_route::AddressFamily::Inet;
+use netlink_packet_route::address::{AddressAttribute, AddressMessage, AddressScope};
+use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkHeader, LinkMessage};
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
+
+use crate::enforce::namespaces::Handle;
+use crate::error::{Context, Error, Result};
+
+/// The kernel never sends a larger datagram in answer to a dump.
+const DATAGRAM: usize = 32 * 1024;
+
+impl From<DecodeError> for Error {
+    fn from(error: DecodeError) -> Self {
+        Self::new(format!("malformed netlink message: {error}"))
+    }
+}
+
+/// A network interface.
+#[derive(Clone, Debug, Default)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    pub mtu: u32,
+    pub mac: Vec<u8>,
+    /// One of the `ARPHRD_*`.
+    pub hardware: u16,
+    pub up: bool,
+}
+
+/// Only these attributes are decoded, so that no newer kernel's or rarer driver's can fail a start.
+impl Parseable<[u8]> for Link {
+    fn parse(payload: &[u8]) -> Result<Self, DecodeError> {
+        let header = LinkHeader::parse(payload)?;
+        let mut link = Self {
+            index: header.index,
+            hardware: header.link_layer_type.into(),
+            up: header.flags.contains(LinkFlags::Up),
+            ..Self::default()
+        };
+        for attribute in NlasIterator::new(&payload[header.buffer_len()..]) {
+            let attribute = attribute?;
+            match attribute.kind() {
+                libc::IFLA_IFNAME => {
+                    link.name = parse_string(attribute.value()).unwrap_or_default()
+                }
+                libc::IFLA_MTU => link.mtu = parse_u32(attribute.value())?,
+                libc::IFLA_ADDRESS => link.mac = attribute.value().into(),
+                _ => {}
+            }
+        }
+        Ok(link)
+    }
+}
+
+/// A request about the interface `index`, or with 0 about the one that the attributes name.
+pub fn link(index: u32, attributes: impl Into<Vec<LinkAttribute>>) -> LinkMessage {
+    let mut message = LinkMessage::default();
+    (message.header.index, message.attributes) = (index, attributes.into());
+    message
+}
+
+/// One of the two addresses of a link that has only two ends.
+pub fn pair_address(index: u32, address: Ipv4Addr, scope: AddressScope) -> AddressMessage {
+    let mut message = AddressMessage::default();
+    let header = &mut message.header;
+    (header.family, header.prefix_len, header.scope, header.index) = (Inet, 30, scope, index);
+    message.attributes = vec![AddressAttribute::Local(IpAddr::V4(address))];
+    message
+}
+
+pub struct Netlink(OwnedFd);
+
+impl Netlink {
+    /// In the caller's network namespace.
+    pub fn open() -> Result<Self> {
+        let socket = rustix::net::socket_with(
+            AddressFamily::NETLINK,
+            SocketType::RAW,
+            SocketFlags::CLOEXEC,
+            None,
+        );
+        socket.map(Self).context("open a routing socket")
+    }
+
+    pub fn open_in(namespace: &Handle) -> Result<Self> {
+        namespace.visit(Self::open)
+    }
+
+    pub fn links(&self) -> Result<Vec<Link>> {
+        let answers = self.exchange(libc::RTM_GETLINK, NLM_F_DUMP, &link(0, []));
+        answers
+            .and_then(parse_all)
+            .context("list the network interfaces")
+    }
+
+    pub fn find(&self, name: &str) -> Result<Link> {
+        let found = self.links()?.into_iter().find(|link| link.name == name);
+        found.with_context(|| format!("link not found: {name}"))
+    }
+
+    /// Brings an interface up.
+    pub fn raise(&self, index: u32) -> Result<()> {
+        let mut message = link(index, []);
+        (message.header.flags, message.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
+        self.change(libc::RTM_SETLINK, &message)
+    }
+
+    /// Every entry of a table.
+    pub fn dump<T: Default + Emitable + Parseable<[u8]>>(&self, kind: u16) -> Result<Vec<T>> {
+        parse_all(self.exchange(kind, NLM_F_DUMP, &T::default())?)
+    }
+
+    pub fn create(&self, kind: u16, message: &impl Emitable) -> Result<()> {
+        self.exchange(kind, NLM_F_ACK | NLM_F_CREATE, message)
+            .map(drop)
+    }
+
+    pub fn change(&self, kind: u16, message: &impl Emitable) -> Result<()> {
+        self.exchange(kind, NLM_F_ACK, message).map(drop)
+    }
+
+    fn exchange(&self, kind: u16, flags: u16, message: &dyn Emitable) -> Result<Vec<Vec<u8>>> {
+        let mut header = NetlinkHeader::default();
+        (header.message_type, header.flags) = (kind, NLM_F_REQUEST | flags);
+        header.length = (header.buffer_len() + message.buffer_len()) as u32;
+        rustix::io::write(&self.0, &[bytes(&header), bytes(message)].concat())?;
+        let (mut answers, mut datagram) = (Vec::new(), vec![0; DATAGRAM]);
+        loop {
+            let (count, _) = rustix::io::retry_on_intr(|| {
+                rustix::net::recv(&self.0, &mut datagram[..], RecvFlags::empty())
+            })?;
+            let mut rest = &datagram[..count];
+            while !rest.is_empty() {
+                let answer = NetlinkBuffer::new_checked(rest)?;
+                if [libc::NLMSG_DONE, libc::NLMSG_ERROR].contains(&answer.message_type().into()) {
+                    return match answer.payload().get(..4).map(parse_i32) {
+                        Some(Ok(code @ -4095..0)) => Err(Errno::from_raw_os_error(-code).into()),
+                        _ => Ok(answers),
+                    };
+                }
+                answers.push(answer.payload().to_vec());
+                let length = (answer.length() as usize).next_multiple_of(4);
+                rest = rest.get(length..).unwrap_or_default();
+            }
+        }
+    }
+}
+
+pub fn bytes(message: &dyn Emitable) -> Vec<u8> {
+    let mut bytes = vec![0; message.buffer_len()];
+    message.emit(&mut bytes);
+    bytes
+}
+
+pub fn parse_all<T: Parseable<[u8]>>(payloads: Vec<Vec<u8>>) -> Result<Vec<T>> {
+    payloads.iter().map(|it| Ok(T::parse(it)?)).collect()
+}

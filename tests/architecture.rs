@@ -1,0 +1,229 @@
+//! The rules of `docs/architecture.md` that the compiler does not hold.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use syn::visit::Visit;
+
+type Module = Vec<String>;
+
+/// Every path that a file names, in its imports and in its code.
+#[derive(Default)]
+struct Paths {
+    named: Vec<Module>,
+    /// Each name that it exports again, and the path behind that.
+    exported: BTreeMap<String, Module>,
+    /// How many inline modules deep the visitor is.
+    depth: usize,
+}
+
+impl Paths {
+    fn add(&mut self, mut path: Module) {
+        let inner = path.iter().take(self.depth).take_while(|it| *it == "super");
+        path.drain(..inner.count());
+        self.named.push(path);
+    }
+
+    fn add_tree(&mut self, mut path: Module, tree: &syn::UseTree, is_public: bool) {
+        let name = match tree {
+            syn::UseTree::Path(it) => {
+                path.push(it.ident.to_string());
+                return self.add_tree(path, &it.tree, is_public);
+            }
+            syn::UseTree::Group(group) => {
+                let each = |tree| self.add_tree(path.clone(), tree, is_public);
+                return group.items.iter().for_each(each);
+            }
+            syn::UseTree::Name(it) => it.ident.to_string(),
+            syn::UseTree::Rename(it) => it.ident.to_string(),
+            syn::UseTree::Glob(_) => "*".into(),
+        };
+        path.push(name.clone());
+        self.exported
+            .extend(is_public.then(|| (name, path.clone())));
+        self.add(path);
+    }
+}
+
+impl Visit<'_> for Paths {
+    fn visit_item_use(&mut self, item: &syn::ItemUse) {
+        let is_public = !matches!(item.vis, syn::Visibility::Inherited);
+        self.add_tree(Vec::new(), &item.tree, is_public);
+    }
+
+    fn visit_item_mod(&mut self, item: &syn::ItemMod) {
+        self.depth += 1;
+        syn::visit::visit_item_mod(self, item);
+        self.depth -= 1;
+    }
+
+    fn visit_path(&mut self, path: &syn::Path) {
+        self.add(
+            path.segments
+                .iter()
+                .map(|it| it.ident.to_string())
+                .collect(),
+        );
+        syn::visit::visit_path(self, path);
+    }
+}
+
+fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+/// Each source file's path beneath `src/`, and its text.
+fn sources() -> BTreeMap<PathBuf, String> {
+    let top = repository().join("src");
+    let (mut folders, mut files) = (vec![top.clone()], BTreeMap::new());
+    while let Some(folder) = folders.pop() {
+        for path in fs::read_dir(folder).unwrap().map(|it| it.unwrap().path()) {
+            match path.is_dir() {
+                true => folders.push(path),
+                false => drop(files.insert(
+                    path.strip_prefix(&top).unwrap().into(),
+                    fs::read_to_string(&path).unwrap(),
+                )),
+            }
+        }
+    }
+    files
+}
+
+/// For each module, the modules whose items it names, through any re-export.
+fn imports(sources: &BTreeMap<PathBuf, String>) -> BTreeMap<Module, BTreeSet<Module>> {
+    let parse = |(file, text): (&PathBuf, &String)| {
+        let names = file.with_extension("");
+        let names = names.iter().map(|it| it.to_str().unwrap().to_owned());
+        let mut paths = Paths::default();
+        paths.visit_file(&syn::parse_file(text).unwrap());
+        (
+            names.filter(|it| it != "mod" && it != "lib").collect(),
+            paths,
+        )
+    };
+    let modules: BTreeMap<Module, Paths> = sources.iter().map(parse).collect();
+    fn resolve(modules: &BTreeMap<Module, Paths>, mut at: Module, path: &[String]) -> Module {
+        for name in path {
+            let child = [&at[..], std::slice::from_ref(name)].concat();
+            match name.as_str() {
+                "crate" => at.clear(),
+                "super" => drop(at.pop()),
+                "self" => {}
+                _ if modules.contains_key(&child) => at = child,
+                _ => {
+                    return match modules[&at].exported.get(name) {
+                        Some(path) if path.len() > 1 => resolve(modules, at, path),
+                        _ => at,
+                    };
+                }
+            }
+        }
+        at
+    }
+    let targets = |(module, paths): (&Module, &Paths)| {
+        let local = paths.named.iter().filter(|it| it.len() > 1);
+        let found = local.map(|path| resolve(&modules, module.clone(), path));
+        (module.clone(), found.filter(|it| it != module).collect())
+    };
+    modules.iter().map(targets).collect()
+}
+
+/// Each pair of sibling modules that import from each other, directly or through other siblings.
+fn cycles(imports: &BTreeMap<Module, BTreeSet<Module>>) -> Vec<String> {
+    let mut edges = BTreeSet::new();
+    for (from, to) in imports
+        .iter()
+        .flat_map(|(from, all)| all.iter().map(move |to| (from, to)))
+    {
+        let shared = from.iter().zip(to).take_while(|(a, b)| a == b).count();
+        if let (Some(from), Some(to)) = (from.get(..=shared), to.get(..=shared)) {
+            edges.insert((from.join("::"), to.join("::")));
+        }
+    }
+    let leads = |from: &String, goal: &String| {
+        let mut reached = vec![from];
+        while let Some((_, next)) = edges
+            .iter()
+            .find(|(a, b)| reached.contains(&a) && !reached.contains(&b))
+        {
+            reached.push(next);
+        }
+        reached.contains(&goal)
+    };
+    let back = edges.iter().filter(|(from, to)| leads(to, from));
+    back.map(|(from, to)| format!("{from} -> {to}")).collect()
+}
+
+#[test]
+fn a_module_imports_only_from_those_above_it_in_the_manuals_table() {
+    let manual = fs::read_to_string(repository().join("docs/architecture.md")).unwrap();
+    let rows = manual.lines().filter(|line| line.starts_with("| `src/"));
+    let paths = rows.flat_map(|row| row.split('|').nth(1).unwrap().split('`').skip(1).step_by(2));
+    let order: Vec<&str> = paths
+        .map(|it| {
+            it["src/".len()..]
+                .trim_end_matches(".rs")
+                .trim_end_matches('/')
+        })
+        .collect();
+    let rank = |module: &Module| {
+        let rank = order.iter().position(|name| *name == module[0]);
+        rank.unwrap_or_else(|| panic!("the table lacks src/{}", module[0]))
+    };
+    for (from, all) in imports(&sources()) {
+        for to in all.iter().filter(|to| !from.is_empty() && !to.is_empty()) {
+            assert!(rank(to) <= rank(&from), "{from:?} imports {to:?}");
+        }
+    }
+}
+
+#[test]
+fn no_modules_import_from_each_other() {
+    assert_eq!(cycles(&imports(&sources())), [""; 0]);
+}
+
+#[test]
+fn a_cycle_is_seen_through_a_re_export_and_a_third_module() {
+    let files = [
+        ("lib.rs", ""),
+        ("top/mod.rs", "pub use a::A;"),
+        ("top/a.rs", "use super::{b::B, d};"),
+        ("top/b.rs", "fn b() { crate::top::c::c() }"),
+        ("top/c.rs", "use super::A;"),
+        ("top/d.rs", "mod tests { use super::a; }"),
+    ];
+    let sources = files.map(|(file, text)| (file.into(), text.into())).into();
+    assert_eq!(
+        cycles(&imports(&sources)),
+        ["top::a -> top::b", "top::b -> top::c", "top::c -> top::a"]
+    );
+}
+
+/// Each of these goes around a rule that the types otherwise keep.
+#[test]
+fn the_ways_around_a_rule_are_taken_only_where_they_must_be() {
+    let allowed = [
+        (
+            "::unjudged(",
+            "backend/microvm/guest/workload.rs backend/microvm/jail.rs backend/runsc/launcher.rs plan/mod.rs plan/process.rs",
+        ),
+        ("Confined::from_record(", "store/record.rs"),
+        ("sys::process::clone(", "process/helper.rs"),
+        // A container's process that goes on in a sibling, and two programs that run as workloads.
+        ("sys::process::fork(", "backend/native/child.rs"),
+        (
+            "sys::process::plain_fork(",
+            "evidence/doctor/canary.rs sandbox/init.rs",
+        ),
+        ("setns(&", "enforce/namespaces.rs"),
+        ("\"container not running", "error/cause.rs"),
+    ];
+    let sources = sources();
+    for (words, files) in allowed {
+        let found = sources.iter().filter(|(_, text)| text.contains(words));
+        let found: Vec<&str> = found.map(|(file, _)| file.to_str().unwrap()).collect();
+        assert_eq!(found.join(" "), files, "{words}");
+    }
+}
