@@ -30,11 +30,11 @@ pub fn size(text: &str) -> Result<u64> {
     Ok(bytes as u64)
 }
 
-/// A [`size`] that a workload could run in.
-pub fn memory(text: &str) -> Result<u64> {
+/// A [`size`] that a workload could run in. An error calls it `name`.
+pub fn memory(text: &str, name: &str) -> Result<u64> {
     let bytes = size(text)?;
     let advice = "is too little memory to run in. Is a unit missing?";
-    ensure!(bytes >= 64 << 10, "{text} {advice}");
+    ensure!(bytes >= 64 << 10, "{name} {advice}");
     Ok(bytes)
 }
 

@@ -37,7 +37,7 @@ pub struct Args {
     #[arg(short, long, value_name = "DIR", value_parser = folder)]
     workdir: Option<ContainerPath>,
     /// The memory limit, such as 512m [default: the tier's]
-    #[arg(long, value_name = "SIZE", value_parser = units::memory)]
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| units::memory(text, "that"))]
     memory: Option<u64>,
     /// The most processes and threads, one of them the sandbox's init [default: the tier's]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..=4 << 20))]

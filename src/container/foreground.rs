@@ -115,11 +115,12 @@ impl Foreground {
                 _ => {}
             }
         };
-        match std::mem::take(&mut self.pumps).finish(Some(&self.signals)) {
+        let delivered = std::mem::take(&mut self.pumps).finish(Some(&self.signals));
+        Ok(match (delivered.map_err(crate::log::error), outcome) {
             // A workload whose output was lost must not seem to have succeeded.
-            Err(error) if outcome == Outcome::Exited(0) => Err(error),
-            _ => Ok(outcome),
-        }
+            (Err(()), Outcome::Exited(0)) => Outcome::Exited(u8::MAX),
+            _ => outcome,
+        })
     }
 
     fn resize(&self) {

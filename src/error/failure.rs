@@ -66,16 +66,17 @@ impl Failure {
         }
     }
 
-    /// For what a guest reported, which may have been broken into. Only the host refuses, so the
-    /// result is never a refusal, and does not read like one.
+    /// For what a guest reported, which may have been broken into. The result is never a refusal. Text
+    /// that reads like one, or that the host may put into one of its own, is marked as the guest's.
     pub fn distrust(self) -> Error {
         let said = text::from_guest(&self.message);
-        let mut error = Error::new(match said.contains(REFUSED.trim_end()) {
-            true => format!("the guest says {said:?}"),
-            false => said,
-        });
-        error.is_unenforceable = self.kind == Kind::Unenforceable;
-        error
+        match (self.kind, said.contains(REFUSED.trim_end())) {
+            (Kind::Unenforceable, _) => {
+                Error::new(format!("the guest says {said:?}")).unenforceable()
+            }
+            (_, true) => Error::new(format!("the guest says {said:?}")),
+            _ => Error::new(said),
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The one error type: what was being done, and a [`Cause`] to match on.
 //!
-//! Nothing parses an error's text. Engines do, so the words that they look for are all in `cause`.
+//! Callers match on the cause. Engines match on the text, so the words that they need are in `cause`.
 //! Between two processes of one binary an error travels whole. To another release or from a guest
 //! it travels as a [`Failure`].
 

@@ -100,7 +100,7 @@ pub fn choose(policy: &Policy, handler: &Handler, spec: &Spec, joins: &Joins) ->
         .reduce(|best, next| if next.0 > best.0 { next } else { best });
     let (tier, tier_source) = strictest.unwrap_or((Tier::Untrusted, String::new()));
 
-    let (backend, backend_source) = match (tier, handler.backend()?, policy.untrusted_backend) {
+    let (backend, backend_source) = match (tier, handler.backend()?, policy.guest.backend) {
         (Tier::Trusted | Tier::Standard, ..) => (BackendKind::Native, format!("tier {tier}")),
         (_, Some(asked), _) => asked,
         (_, None, Some(backend)) => (backend, "the policy's tiers.untrusted.backend".into()),

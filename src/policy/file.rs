@@ -4,10 +4,9 @@ use std::path::{Path, PathBuf};
 
 use toml::Table;
 
-use super::keys::{Accelerator, MicrovmSettings, Node, Rules, RunscSettings};
+use super::keys::{Accelerator, GuestChoice, MicrovmSettings, Node, Rules, RunscSettings};
 use super::table::Section;
 use super::tier::{BackendKind, Tier};
-use super::values;
 use crate::error::{Error, Result};
 
 pub const DEFAULT_PATH: &str = "/etc/stockade/policy.toml";
@@ -19,8 +18,7 @@ pub struct Policy {
     pub node: Node,
     pub standard: Rules,
     pub untrusted: Rules,
-    /// `None` unless the file names one.
-    pub untrusted_backend: Option<BackendKind>,
+    pub guest: GuestChoice,
     pub runsc: RunscSettings,
     pub microvm: MicrovmSettings,
 }
@@ -32,7 +30,7 @@ impl Default for Policy {
             node: Node::default(),
             standard: Rules::built_in(Tier::Standard),
             untrusted: Rules::built_in(Tier::Untrusted),
-            untrusted_backend: None,
+            guest: GuestChoice::default(),
             runsc: RunscSettings::default(),
             microvm: MicrovmSettings::default(),
         }
@@ -54,8 +52,7 @@ impl Policy {
         top.section("tiers", |tiers| {
             tiers.section("standard", |keys| policy.standard.read(keys))?;
             tiers.section("untrusted", |keys| {
-                let backend = values::some(values::backend);
-                keys.set("backend", &mut policy.untrusted_backend, backend)?;
+                policy.guest.read(keys)?;
                 policy.untrusted.read(keys)
             })
         })?;
@@ -114,7 +111,7 @@ mod tests {
                     user = '1000:100'\nkeep_capabilities = ['net_raw']";
         let policy = parse(text).unwrap();
         assert_eq!(policy.standard, Rules::built_in(Tier::Standard));
-        assert_eq!(policy.untrusted_backend, Some(BackendKind::Microvm));
+        assert_eq!(policy.guest.backend, Some(BackendKind::Microvm));
         assert_eq!(
             (policy.untrusted.memory_max, policy.untrusted.user),
             (Some(8 << 30), (1000, 100))

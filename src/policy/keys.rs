@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::order::*;
 use super::table::{Section, table, tier_table, words};
-use super::tier::Tier;
+use super::tier::{BackendKind, Tier};
 use super::values::*;
 use crate::bundle::ContainerPath;
 use crate::error::Result;
@@ -58,6 +58,13 @@ table! {
             Some("off") => Ok(AuditLog::Off),
             _ => host_path(value).map(AuditLog::File),
         };
+    }
+}
+
+table! {
+    /// What only `[tiers.untrusted]` has.
+    GuestChoice {
+        backend: Option<BackendKind> = None, some(backend);
     }
 }
 

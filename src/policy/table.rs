@@ -5,13 +5,12 @@ use toml::{Table, Value};
 use crate::error::{Context, Result, bail};
 use crate::input::suggest;
 
-/// Each line is `key: type = default, reader;`. A record stores the table under these same names, and
-/// one from before a key existed gets its default.
+/// Each line is `key: type = default, reader;`. A record stores the table under these same names, so
+/// a new key needs `#[serde(default)]`, and that value has to mean what releases without the key did.
 macro_rules! table {
     ($(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $key:ident: $type:ty = $default:expr, $read:expr;)+ }) => {
         $(#[$doc])*
         #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-        #[serde(default)]
         pub struct $name { $($(#[$note])* pub $key: $type,)+ }
 
         impl Default for $name {

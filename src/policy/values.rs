@@ -45,7 +45,7 @@ pub fn list<T>(read: impl Fn(&Value) -> Result<T>) -> impl Fn(&Value) -> Result<
 }
 
 pub fn size(value: &Value) -> Result<u64> {
-    units::memory(&scalar(value))
+    units::memory(&scalar(value), &value.to_string())
 }
 
 pub fn host_path(value: &Value) -> Result<PathBuf> {

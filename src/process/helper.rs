@@ -66,7 +66,10 @@ impl Helper {
     /// Returns once the process is in its jail, where it goes on to do `work`.
     pub fn start(&self, given: Given, work: impl FnOnce() -> Result<()>) -> Result<Child> {
         let life = |channel: Channel| {
-            channel.conclude(self.enter_jail())?;
+            let jailed = self.enter_jail();
+            // A guard's work begins just when its maker is no longer there to be told.
+            let is_on_guard = jailed.is_ok() && matches!(self.life, Life::Guard(_));
+            channel.conclude(jailed).or(is_on_guard.then_some(()))?;
             drop(channel);
             work().map_err(log::error).ok().map(|()| 0)
         };

@@ -1,6 +1,6 @@
-//! Every kind of process that Stockade makes, with its life and its jail. A new helper goes here.
+//! Every kind of process that the runtime forks, with its life and its jail. A new helper goes here.
 //!
-//! A helper that is somebody else's program, as QEMU is, runs as a [`CONTAINER_PROCESS`].
+//! QEMU and virtiofsd each run as a [`CONTAINER_PROCESS`]. A hook or a tool is a plain `Command`.
 
 use libc::*;
 

@@ -152,10 +152,15 @@ impl Backend for Microvm {
             show_size(asked),
             show_size(booted)
         );
-        // The guest's cgroup puts its own values back if it fails.
-        record.cgroup.update(&size::for_host(record, changes), || {
-            let changes = Box::new(size::for_guest(changes));
+        let set_in_guest = |limits: &Resources| {
+            let changes = Box::new(size::for_guest(limits));
             tell(container, |id| Request::Update { id, changes })
+        };
+        // The guest's cgroup puts its own values back if it fails, but its answer may be what was lost.
+        let undo =
+            |_: &Error| set_in_guest(&record.spec().linux.resources).unwrap_or_else(log::warn);
+        record.cgroup.update(&size::for_host(record, changes), || {
+            set_in_guest(changes).inspect_err(undo)
         })
     }
 

@@ -10,7 +10,7 @@ use nix::sched::CloneFlags;
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
 
-use super::request::Request;
+use super::need::Need;
 use crate::backend::Io;
 use crate::backend::confine::{Kernel, Sealed, confine};
 use crate::bundle::ContainerPath;
@@ -74,7 +74,7 @@ pub fn become_workload(
             ending,
         };
         let mut sealed = confine(plan, inside)?;
-        let hand_over = |listener| channel.tell(Request::Listener, Some(AsFd::as_fd(&listener)));
+        let hand_over = |listener| channel.tell(Need::Listener, Some(AsFd::as_fd(&listener)));
         sealed
             .listener
             .take()
@@ -134,7 +134,7 @@ impl<'a> Newborn<'a> {
         let (mut told, mut tell) = std::io::pipe().context("make a pipe")?;
         let forked = sys::process::fork(CloneFlags::CLONE_PARENT, None);
         if let Some(pid) = forked.context("start the container's process")? {
-            let is_told = self.channel.name_successor(pid, Request::Forked).is_ok();
+            let is_told = self.channel.name_successor(pid, Need::Forked).is_ok();
             sys::process::exit((!is_told || tell.write_all(&[0]).is_err()).into());
         }
         drop(tell);

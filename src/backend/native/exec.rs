@@ -7,7 +7,7 @@ use std::path::Path;
 use oci_spec::runtime::ContainerState;
 
 use super::child::{Ending, Newborn, become_workload};
-use super::request::{Request, hand_to_agent};
+use super::need::{Need, hand_to_agent};
 use crate::backend::{Io, Spawned};
 use crate::bundle::NamespaceKind;
 use crate::enforce::cgroup::Cgroup;
@@ -75,8 +75,8 @@ impl<'a> ExecLaunch<'a> {
         })?;
         self.cgroup.admit(starting.child.pid())?;
         starting.answer(None)?;
-        let (child, terminal) = starting.finish(|request, fd, pid| {
-            if let Request::Listener = request {
+        let (child, terminal) = starting.finish(|need, fd, pid| {
+            if let Need::Listener = need {
                 let state = self
                     .subject
                     .map(|it| it.state(ContainerState::Running, Some(self.init.pid)));

@@ -9,7 +9,7 @@ use nix::unistd::getpid;
 
 use super::child::{Newborn, become_workload};
 use super::launch::Launch;
-use super::request::Request;
+use super::need::Need;
 use crate::backend::Io;
 use crate::bundle::{IdMapping, NamespaceKind};
 use crate::enforce::cgroup::Hierarchy;
@@ -78,7 +78,7 @@ impl Init<'_> {
         if namespaces.creates(User) || !namespaces.time_offsets.is_empty() {
             // Only then do the files in /proc belong to an ordinary user. No container sees it yet.
             prctl::set_dumpable(true).context("become dumpable")?;
-            self.channel.ask(Request::Mappings, None)?;
+            self.channel.ask(Need::Mappings, None)?;
             prctl::set_dumpable(false).context("become non-dumpable")?;
         }
         if namespaces.has(User) {
@@ -148,7 +148,7 @@ impl Init<'_> {
         tuning::set_affinity(None)?;
         self.set_names()?;
         if self.launch.stops_when_mounted() {
-            self.channel.ask(Request::Mounted, None)?;
+            self.channel.ask(Need::Mounted, None)?;
         }
         self.set_sysctls(&child.procfs)?;
         let Some(built) = built else {
@@ -191,15 +191,13 @@ impl rootfs::Host for Init<'_> {
     fn open(&self, source: Source) -> Result<OwnedFd> {
         self.enter_cgroup()?;
         self.channel
-            .ask(Request::Open(source), None)?
+            .ask(Need::Open(source), None)?
             .context("the runtime sent no descriptor")
     }
 
     fn idmap(&self, index: usize, tree: BorrowedFd) -> Result<()> {
         self.enter_cgroup()?;
-        self.channel
-            .ask(Request::Idmap(index), Some(tree))
-            .map(drop)
+        self.channel.ask(Need::Idmap(index), Some(tree)).map(drop)
     }
 
     fn cgroups(&self) -> Result<&[Hierarchy]> {

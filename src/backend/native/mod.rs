@@ -7,8 +7,8 @@ mod child;
 mod exec;
 mod init;
 mod launch;
+mod need;
 mod parent;
-mod request;
 
 use std::ffi::CString;
 use std::os::fd::AsFd;

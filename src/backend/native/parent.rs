@@ -9,7 +9,7 @@ use oci_spec::runtime::ContainerState;
 
 use super::init;
 use super::launch::{Launch, Placing};
-use super::request::{Request, hand_to_agent};
+use super::need::{Need, hand_to_agent};
 use crate::backend::{Io, Spawned};
 use crate::bundle::NamespaceKind;
 use crate::enforce::cgroup::Cgroup;
@@ -53,7 +53,7 @@ impl Launch<'_> {
             true => admit().and_then(|()| announce())?,
             false => announce().and_then(|()| admit())?,
         }
-        let (child, terminal) = starting.finish(|request, fd, pid| self.serve(request, fd, pid))?;
+        let (child, terminal) = starting.finish(|need, fd, pid| self.serve(need, fd, pid))?;
         Ok(Spawned { child, terminal })
     }
 
@@ -79,10 +79,10 @@ impl Launch<'_> {
         }
     }
 
-    fn serve(&self, request: Request, fd: Option<OwnedFd>, pid: Pid) -> Result<Option<OwnedFd>> {
+    fn serve(&self, need: Need, fd: Option<OwnedFd>, pid: Pid) -> Result<Option<OwnedFd>> {
         let namespaces = &self.plan.namespaces;
-        match request {
-            Request::Mappings => {
+        match need {
+            Need::Mappings => {
                 if namespaces.creates(NamespaceKind::User) {
                     namespaces.ids.write(pid)?;
                 }
@@ -94,9 +94,9 @@ impl Launch<'_> {
                     .context("set linux.timeOffsets")?;
                 }
             }
-            Request::Forked => (self.on_fork)(pid)?,
-            Request::Open(source) => return self.open(source, pid).map(Some),
-            Request::Idmap(index) => {
+            Need::Forked => (self.on_fork)(pid)?,
+            Need::Open(source) => return self.open(source, pid).map(Some),
+            Need::Idmap(index) => {
                 let tree = fd.context("the mount to be id-mapped was lost")?;
                 let container = Handle::of(pid, NamespaceKind::User)?;
                 let rootfs = self.rootfs()?;
@@ -104,13 +104,13 @@ impl Launch<'_> {
                 set_idmap(rootfs, index, tree.as_fd(), container.as_fd())
                     .with_context(|| format!("make an id-mapped mount of {}", path.display()))?;
             }
-            Request::Mounted => {
+            Need::Mounted => {
                 move_devices(&self.plan.net_devices, pid)?;
                 self.ending
                     .subject
                     .map_or(Ok(()), |it| it.run_when_mounted(pid))?;
             }
-            Request::Listener => {
+            Need::Listener => {
                 let state = self
                     .ending
                     .subject

@@ -7,7 +7,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use super::control::{Control, Delivery, Task};
 use super::guest_limits::{GuestLimits, ProcessCap};
 use super::handshake::{Errand, Handshake};
-use super::kill_switch::Target;
+use super::kill_switch::KillTarget;
 use super::workload::{Origin, Watched};
 use super::{STARTED, connect, guest_id, launcher, process_cap};
 use crate::backend::Exec;
@@ -29,7 +29,7 @@ impl Origin for ExecProcess<'_> {
         let streams = stdio.each_ref().map(AsFd::as_fd);
         let (task, handshake) = summon(&control, container, streams, Some(plan))?;
         drop(stdio);
-        let target = Target::Inside(control, task.clone(), Delivery::Process);
+        let target = KillTarget::Inside(control, task.clone(), Delivery::Process);
         let watched = Watched::new(container, task, target)?;
         handshake.await_launcher(watched.ended())?;
         handshake.send(

@@ -13,7 +13,7 @@ use rustix::rand::GetRandomFlags;
 use super::control::{Delivery, Task};
 use super::guest_limits::GuestLimits;
 use super::handshake::{Handshake, REPORTS, REQUEST, Setup};
-use super::kill_switch::Target;
+use super::kill_switch::KillTarget;
 use super::program::{Program, locate, refuse_impostor};
 use super::served::Served;
 use super::workload::{Origin, Watched};
@@ -101,7 +101,7 @@ impl<'a> FirstProcess<'a> {
         }
     }
 
-    fn boot(&self, id: &str, stdio: &Stdio, relays_dns: bool) -> Result<Target> {
+    fn boot(&self, id: &str, stdio: &Stdio, relays_dns: bool) -> Result<KillTarget> {
         // The guest outlives the command that makes it, and then becomes this process's child.
         nix::sys::prctl::set_child_subreaper(true).context("become a subreaper")?;
         let pid_file = format!("--pid-file={PID_FILE}");
@@ -137,11 +137,11 @@ impl<'a> FirstProcess<'a> {
             .and_then(|text| text.parse().ok());
         let pid = pid.with_context(|| format!("{} did not start gVisor", self.runsc.display()))?;
         Running::open(Pid::from_raw(pid))
-            .map(Target::Gvisor)
+            .map(KillTarget::Gvisor)
             .context("find gVisor")
     }
 
-    fn join_pod(&self, id: &str, stdio: &Stdio) -> Result<Target> {
+    fn join_pod(&self, id: &str, stdio: &Stdio) -> Result<KillTarget> {
         let guest = self
             .container
             .guest_owner()?
@@ -155,7 +155,7 @@ impl<'a> FirstProcess<'a> {
             control.add_with_terminal(id, stdio[0].as_fd())?;
         }
         runsc.run(&["start", id])?;
-        Ok(Target::Inside(
+        Ok(KillTarget::Inside(
             control,
             Task::first(id.into()),
             Delivery::Container,

@@ -16,13 +16,13 @@ use crate::process::{self, Given, Running, helpers};
 use crate::error::{Context, Result};
 
 /// What has to be killed for a workload to be gone.
-pub enum Target {
+pub enum KillTarget {
     Gvisor(Running),
     /// All the processes of a container in another's guest, or one exec.
     Inside(Control, Task, Delivery),
 }
 
-impl Target {
+impl KillTarget {
     pub fn kill(&self) -> Result<()> {
         match self {
             Self::Gvisor(guest) => guest.signal(libc::SIGKILL),
@@ -37,12 +37,12 @@ pub struct KillSwitch {
 }
 
 impl KillSwitch {
-    pub fn arm(target: &Target) -> Result<Self> {
+    pub fn arm(target: &KillTarget) -> Result<Self> {
         let (watched, lifeline) =
             rustix::pipe::pipe_with(PipeFlags::CLOEXEC).context("make a pipe")?;
         let handle = match target {
-            Target::Gvisor(guest) => guest.as_fd(),
-            Target::Inside(control, ..) => control.as_fd(),
+            KillTarget::Gvisor(guest) => guest.as_fd(),
+            KillTarget::Inside(control, ..) => control.as_fd(),
         };
         let watch = || match rustix::io::read(&watched, &mut [0]) {
             Ok(1) => Ok(()),

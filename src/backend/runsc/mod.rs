@@ -219,21 +219,21 @@ fn check_pod(container: &Container) -> Result<()> {
     let owner = guest.expect_running().context("join the guest")?;
     ensure!(
         has_started(&guest),
-        "the guest {} has not been started",
+        "the container {} has not been started",
         guest.record.id
     );
     if spec.linux.resources.pids.limit < guest.record.spec().linux.resources.pids.limit {
         return refuse(
             record,
-            "give one container a lower process cap than its guest has",
-            "Set the cap on the guest",
+            "give one container a lower process cap than its pod's first container has",
+            "Set the cap on that one",
         );
     }
     let pids = spec.joined(NamespaceKind::Pid);
     if pids.is_some_and(|path| !path.starts_with(format!("/proc/{}", owner.pid))) {
         return refuse(
             record,
-            "share any pid namespace but that of the guest's first container",
+            "share any pid namespace but that of the pod's first container",
             "Join that one",
         );
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::termios::Winsize;
 
 use super::control::{Control, Delivery, Task};
-use super::kill_switch::{KillSwitch, Target};
+use super::kill_switch::{KillSwitch, KillTarget};
 use crate::backend::monitor::{Guest, Stdio};
 use crate::enforce::cgroup::OomCounter;
 use crate::error::{Context, Result};
@@ -36,14 +36,14 @@ pub struct Watched {
     /// Readable once the process has ended.
     exit: Control,
     calls: Control,
-    target: Target,
+    target: KillTarget,
     kill_switch: KillSwitch,
     /// The OOM kills in the guest's cgroup, and how many there were before this process.
     oom: Option<(OomCounter, u64)>,
 }
 
 impl Watched {
-    pub fn new(container: &Container, task: Task, target: Target) -> Result<Self> {
+    pub fn new(container: &Container, task: Task, target: KillTarget) -> Result<Self> {
         let kill_switch = KillSwitch::arm(&target)?;
         // Only gVisor answers this, so a program that merely has its name gets no further.
         let calls = super::connect(container)?;
@@ -80,15 +80,15 @@ impl Watched {
         self.exit.close();
         self.calls.close();
         match &self.target {
-            Target::Gvisor(guest) => {
+            KillTarget::Gvisor(guest) => {
                 if !guest.exits_within(SHUTDOWN)? {
                     self.target.kill()?;
                 }
                 process::wait(guest.pid)?;
             }
             // In a shared pid namespace the others outlive the first. The guest may be gone.
-            Target::Inside(_, _, Delivery::Container) => drop(self.target.kill()),
-            Target::Inside(..) => {}
+            KillTarget::Inside(_, _, Delivery::Container) => drop(self.target.kill()),
+            KillTarget::Inside(..) => {}
         }
         self.kill_switch.disarm()?;
         Ok(status)

@@ -135,9 +135,10 @@ fn observe(runtime: &Runtime, policy: &Policy, rules: Option<&Rules>) -> Result<
         streams: [&input, &output, &errors].map(|it| Some(it.as_fd())),
         ..Given::default()
     };
-    let status = helpers::ERRAND.call(given, || start(runtime, policy, rules))?;
+    let status = helpers::ERRAND.call(given, || Ok(start(runtime, policy, rules)));
     let text = |file| fd::text(file, 64 << 10);
     let errors = text(&errors)?;
+    let status = status.with_context(|| format!("the canary's runtime died. {errors}"))??;
 
     let seen = serde_json::from_str(&text(&output)?).ok();
     Ok((

@@ -14,7 +14,7 @@ use crate::plan::ProcessPlan;
 use crate::socket;
 
 #[derive(Serialize, Deserialize)]
-pub enum Request {
+pub enum Need {
     /// The user or time namespace exists, and waits for its mappings and offsets.
     Mappings,
     /// The first child has made the real process.
