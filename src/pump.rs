@@ -15,7 +15,7 @@ use rustix::io::{Errno, ioctl_fionbio};
 use rustix::pipe::{PIPE_BUF, PipeFlags, pipe_with};
 use rustix::stdio::{stderr, stdin, stdout};
 
-use crate::error::{Context, Error, Result, ensure};
+use crate::error::{Context, Error, Result};
 use crate::process::{ENDING_SIGNALS, Signals};
 use crate::{fd, poll};
 
@@ -153,10 +153,13 @@ impl Pump {
             let watched = [self.awaited()]
                 .into_iter()
                 .chain(signals.map(|it| poll::input(it.as_fd())));
-            if let (false, Some(signals)) = (poll::ready(watched, None)?[0], signals) {
-                let is_ending = ENDING_SIGNALS.contains(&(signals.next()?.ssi_signo as i32));
-                ensure!(!is_ending, "a signal came while its reader was stalled");
-            } else if !self.step()? {
+            let goes_on = match (poll::ready(watched, None)?[0], signals) {
+                (false, Some(signals)) => {
+                    !ENDING_SIGNALS.contains(&(signals.next()?.ssi_signo as i32))
+                }
+                _ => self.step()?,
+            };
+            if !goes_on {
                 return Ok(());
             }
         }
