@@ -48,6 +48,8 @@ pub struct Entry<'a> {
     /// Unknown for a refusal that came before the choice of tier.
     pub tier: Option<Tier>,
     pub backend: Option<BackendKind>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    raised_from: Option<Tier>,
     /// Unknown for a refusal that came before the bundle was confined.
     layers: Option<Summary>,
     changes: Vec<Change>,
@@ -120,6 +122,7 @@ impl<'a> Entry<'a> {
         Self {
             tier: Some(choice.tier),
             backend: Some(choice.backend),
+            raised_from: choice.raised_from,
             layers: Summary::of(&record.confined),
             relaxations: &record.decision().relaxations,
             pod: Pod::of(&record.spec().annotations),

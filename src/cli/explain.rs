@@ -52,8 +52,16 @@ fn lay_out(page: &mut Page, it: &Explanation) {
         .pod
         .as_ref()
         .map(|pod| vec![Style::Heading.of("pod"), plain(pod)]);
+    let raised = it.raised_from.map(|tier| {
+        vec![
+            Style::Heading.of("raised from"),
+            plain(tier),
+            plain("whose rules hold too"),
+        ]
+    });
     let head = [
         chosen("tier", it.tier.map(|tier| tier.name()), &it.tier_source),
+        raised,
         chosen(
             "backend",
             it.backend.map(|backend| backend.name()),

@@ -121,9 +121,10 @@ impl Inputs<'_> {
         cgroup: &Cgroup,
         audit_log: Option<&Path>,
     ) -> Result<Facts> {
-        let Some(rules) = self.policy.rules(self.choice.tier) else {
+        let tables = &self.choice.tables(self.policy);
+        if tables.is_empty() {
             return Ok(Facts::default());
-        };
+        }
         let profiles = [&self.policy.standard, &self.policy.untrusted]
             .map(|rules| rules.seccomp_profile.as_deref());
         let own = [self.runtime.store.root(), &self.policy.path]
@@ -134,27 +135,30 @@ impl Inputs<'_> {
             .chain(profiles.into_iter().flatten())
             .map(Into::into)
             .collect();
-        let files = facts::files(spec, self.options.builds_root, rules, &own_files)?;
+        let files = facts::files(spec, self.options.builds_root, tables, &own_files)?;
         let folder = match files.get(self.runtime.store.root()) {
             Some(root) => root.real.join(self.id),
             None => self.runtime.store.real_path(self.id)?,
         };
-        let profile = rules
-            .seccomp_profile
-            .as_deref()
-            .map(trusted_file::seccomp_profile);
+        let read = |path: &PathBuf| Ok((path.clone(), trusted_file::seccomp_profile(path)?));
+        let read: Result<_> = tables
+            .iter()
+            .flat_map(|it| &it.seccomp_profile)
+            .map(read)
+            .collect();
+        let limits_cpus = tables.iter().any(|it| it.cpu_default.is_some());
         Ok(Facts {
             joins,
             files,
-            operators_profile: profile.transpose().map_err(Error::unenforceable)?,
+            operators_profiles: read.map_err(Error::unenforceable)?,
             passwd_copy: folder.join(PASSWD),
             names_user: self.options.names_user,
             own_files,
-            replaceable_binary: facts::replaceable_binary(spec, rules)?,
+            replaceable_binary: facts::replaceable_binary(spec, tables)?,
             bundle: bundle.into(),
             no_pivot: self.options.no_pivot,
             landlock_abi: sys::task::landlock_abi(),
-            parent_cpus: rules.cpu_default.and_then(|_| cgroup.parent_cpu_limit()),
+            parent_cpus: limits_cpus.then(|| cgroup.parent_cpu_limit()).flatten(),
         })
     }
 }

@@ -32,7 +32,7 @@ type Identity = (u64, u64);
 pub(super) fn files(
     spec: &Spec,
     makes_root: bool,
-    rules: &Rules,
+    tables: &[&Rules],
     own_files: &[PathBuf],
 ) -> Result<BTreeMap<PathBuf, HostFile>> {
     let mut files = BTreeMap::new();
@@ -55,10 +55,9 @@ pub(super) fn files(
         }
         files.insert(path, file);
     }
-    for path in rules
-        .allowed_devices
+    for path in tables
         .iter()
-        .chain(&rules.allowed_host_paths)
+        .flat_map(|it| it.allowed_devices.iter().chain(&it.allowed_host_paths))
     {
         files.extend(examine(path, false)?.map(|(file, _)| (path.clone(), file)));
     }
@@ -89,7 +88,7 @@ pub(super) fn files(
     Ok(files)
 }
 
-pub(super) fn replaceable_binary(spec: &Spec, rules: &Rules) -> Result<Option<PathBuf>> {
+pub(super) fn replaceable_binary(spec: &Spec, tables: &[&Rules]) -> Result<Option<PathBuf>> {
     if spec
         .mounts
         .iter()
@@ -98,7 +97,9 @@ pub(super) fn replaceable_binary(spec: &Spec, rules: &Rules) -> Result<Option<Pa
         return Ok(None);
     }
     let binary = host::own_binary()?;
-    let is_privileged = rules.root_user == RootUser::Keep || !rules.keep_capabilities.is_empty();
+    let is_privileged = tables
+        .iter()
+        .all(|it| it.root_user == RootUser::Keep || !it.keep_capabilities.is_empty());
     let is_roots = |path: &Path| {
         let is_closed = |mode| mode & 0o022 == 0 || mode & libc::S_ISVTX != 0;
         rustix::fs::stat(path).is_ok_and(|stat| stat.st_uid == 0 && is_closed(stat.st_mode))

@@ -24,6 +24,7 @@ pub struct Explanation {
     pub bundle: PathBuf,
     pub tier: Option<Tier>,
     pub tier_source: Option<String>,
+    pub raised_from: Option<Tier>,
     pub backend: Option<BackendKind>,
     pub backend_source: Option<String>,
     pub sandbox: Option<String>,
@@ -125,6 +126,7 @@ impl Explanation {
 
     fn set_choice(&mut self, choice: Choice) {
         self.tier = Some(choice.tier);
+        self.raised_from = choice.raised_from;
         self.tier_source = Some(choice.tier_source);
         self.backend = Some(choice.backend);
         self.backend_source = Some(choice.backend_source);

@@ -1,7 +1,7 @@
 //! Chooses the tier and the backend: the strictest that anyone entitled to ask has asked for.
 
 use super::abilities::{HOST_PROCESSES, NATIVE_NETWORK};
-use super::{BackendKind, Joins, Owner, Peer, Policy, Tier};
+use super::{BackendKind, Joins, Owner, Peer, Policy, Rules, Tier};
 use crate::bundle::{NamespaceKind, Spec};
 use crate::error::{Error, Result};
 use crate::input::suggest;
@@ -22,6 +22,8 @@ pub struct Handler {
 pub struct Choice {
     pub tier: Tier,
     pub tier_source: String,
+    /// The confined tier that it would have had without its annotation or its pod. Its rules hold too.
+    pub raised_from: Option<Tier>,
     pub backend: BackendKind,
     pub backend_source: String,
     /// The container whose guest this one runs in. Its namespaces' inodes prove the link.
@@ -83,6 +85,7 @@ pub fn choose(policy: &Policy, handler: &Handler, spec: &Spec, joins: &Joins) ->
         asked.push((policy.node.default_tier, "the policy's default_tier".into()));
     }
     asked.push((policy.node.minimum_tier, "the policy's minimum_tier".into()));
+    let operators = asked.iter().map(|(tier, _)| *tier).max();
     if let Some(name) = spec.annotation(TIER_ANNOTATION) {
         let source = format!("the annotation {TIER_ANNOTATION}");
         asked.push((Tier::named(name, format_args!("in {source}"))?, source));
@@ -109,6 +112,7 @@ pub fn choose(policy: &Policy, handler: &Handler, spec: &Spec, joins: &Joins) ->
     let mut choice = Choice {
         tier,
         tier_source,
+        raised_from: operators.filter(|&lower| Tier::Trusted < lower && lower < tier),
         backend,
         backend_source,
         guest_owner: None,
@@ -145,6 +149,16 @@ fn joined_peers(joins: &Joins) -> Vec<&Peer> {
 }
 
 impl Choice {
+    /// The tiers whose rules hold, the container's own last.
+    pub fn tiers(&self) -> impl Iterator<Item = Tier> + use<> {
+        self.raised_from.into_iter().chain([self.tier])
+    }
+
+    /// The tables that bind it. `trusted` has none.
+    pub fn tables<'a>(&self, policy: &'a Policy) -> Vec<&'a Rules> {
+        self.tiers().filter_map(|tier| policy.rules(tier)).collect()
+    }
+
     fn fit_peer(&mut self, peer: &Peer) -> Result<()> {
         if self.backend > peer.backend {
             let cause = format!(

@@ -6,7 +6,7 @@ use super::confiner::Confiner;
 use super::decision::{Changes, Confined, Decision, Layers};
 use super::{
     BackendKind, Choice, Facts, LandlockRule, Policy, Rules, TIER_ANNOTATION, Tier, host_access,
-    limits, mounts, process,
+    limits, mounts, process, raise,
 };
 use crate::bundle::{NamespaceKind, Process, Resources, Seccomp, Spec};
 use crate::enforce::seccomp::{Filter, Profile};
@@ -24,9 +24,10 @@ pub fn confine(
     policy: &Policy,
     facts: &Facts,
 ) -> Result<(Confined, Profiles)> {
+    let rules = raise::rules(policy, &choice, facts)?;
     let mut decision = Decision {
-        rules: policy.rules(choice.tier).cloned(),
-        relaxations: policy.relaxations(choice.tier, choice.backend),
+        relaxations: policy.relaxations_by(rules.as_ref(), choice.tier, choice.backend),
+        rules,
         choice,
         adds_passwd_entry: false,
         runsc: policy.runsc.clone(),
@@ -62,7 +63,7 @@ pub fn confine(
         Ok(())
     })?;
     decision.adds_passwd_entry = adds_passwd_entry;
-    let (names, profiles) = profiles(spec.linux.seccomp.take(), &decision, facts)?;
+    let (names, profiles) = profiles(spec.linux.seccomp.take(), &decision.choice, policy, facts)?;
     let filter = (!profiles.is_empty())
         .then(|| Filter::compile(&profiles))
         .transpose()?;
@@ -131,6 +132,7 @@ impl Decision {
         };
         let mut confiner = Confiner {
             tier: self.choice.tier,
+            raised_from: self.choice.raised_from,
             rules,
             policy_path: &self.policy_path,
             changes: Changes::default(),
@@ -200,24 +202,40 @@ fn needs_landlock(confiner: &Confiner, backend: BackendKind, facts: &Facts) -> R
     Err(Error::refused(confiner.tier, why, fix))
 }
 
-fn profiles(of_bundle: Option<Seccomp>, decision: &Decision, facts: &Facts) -> Result<Profiles> {
+fn profiles(
+    of_bundle: Option<Seccomp>,
+    choice: &Choice,
+    policy: &Policy,
+    facts: &Facts,
+) -> Result<Profiles> {
     let mut profiles = Vec::new();
     if let Some(profile) = of_bundle.filter(|profile| !profile.is_empty()) {
         let profile = Profile::from_spec(&profile).context("linux.seccomp")?;
         profiles.push(("the bundle".into(), profile));
     }
-    if let Some(rules) = &decision.rules {
-        profiles.push(match (&rules.seccomp_profile, decision.choice.tier) {
-            (Some(path), _) => {
-                let profile = facts.operators_profile.clone();
-                (
-                    path.display().to_string(),
-                    profile.context("seccomp_profile was not read")?,
-                )
-            }
-            (None, Tier::Untrusted) => ("seccomp/untrusted.json".into(), Profile::untrusted()?),
-            (None, _) => ("seccomp/standard.json".into(), Profile::standard()?),
-        });
+    let is_operators = choice
+        .tables(policy)
+        .iter()
+        .any(|it| it.seccomp_profile.is_some());
+    // One built-in profile takes the place of the other.
+    for tier in choice
+        .tiers()
+        .filter(|&tier| is_operators || tier == choice.tier)
+    {
+        profiles.push(
+            match (policy.rules(tier).map(|it| &it.seccomp_profile), tier) {
+                (None, _) => continue,
+                (Some(Some(path)), _) => {
+                    let profile = facts.operators_profiles.get(path).cloned();
+                    (
+                        path.display().to_string(),
+                        profile.context("seccomp_profile was not read")?,
+                    )
+                }
+                (_, Tier::Untrusted) => ("seccomp/untrusted.json".into(), Profile::untrusted()?),
+                _ => ("seccomp/standard.json".into(), Profile::standard()?),
+            },
+        );
     }
     Ok(profiles.into_iter().unzip())
 }

@@ -7,6 +7,7 @@ use super::tier::Tier;
 /// The rules, and the list of what the steps have changed.
 pub(super) struct Confiner<'a> {
     pub tier: Tier,
+    pub raised_from: Option<Tier>,
     pub rules: &'a Rules,
     pub policy_path: &'a std::path::Path,
     pub changes: Changes,
@@ -21,10 +22,8 @@ impl Confiner<'_> {
 
     /// How to tell the operator to set a key of this tier.
     pub fn setting(&self, key: &str) -> String {
-        format!(
-            "{key} under [tiers.{}] in {}",
-            self.tier,
-            self.policy_path.display()
-        )
+        let also = self.raised_from.map(|tier| format!("[tiers.{tier}] and "));
+        let (also, path) = (also.unwrap_or_default(), self.policy_path.display());
+        format!("{key} under {also}[tiers.{}] in {path}", self.tier)
     }
 }

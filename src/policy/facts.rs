@@ -67,8 +67,8 @@ pub struct Facts {
     pub landlock_abi: u32,
     /// The CPU quota of the parent cgroup.
     pub parent_cpus: Option<f64>,
-    /// What the key `seccomp_profile` names.
-    pub operators_profile: Option<Profile>,
+    /// What the keys `seccomp_profile` name.
+    pub operators_profiles: BTreeMap<PathBuf, Profile>,
     /// Where `create` writes its copy of the image's passwd file.
     pub passwd_copy: PathBuf,
     /// Whether the process needs that copy even though it is not root.

@@ -71,9 +71,16 @@ impl Policy {
 
     /// Each way in which this policy weakens `tier` on `backend`.
     pub fn relaxations(&self, tier: Tier, backend: BackendKind) -> Vec<String> {
-        let mut found = self
-            .rules(tier)
-            .map_or(Vec::new(), |it| it.relaxations(tier));
+        self.relaxations_by(self.rules(tier), tier, backend)
+    }
+
+    pub(super) fn relaxations_by(
+        &self,
+        rules: Option<&Rules>,
+        tier: Tier,
+        backend: BackendKind,
+    ) -> Vec<String> {
+        let mut found = rules.map_or(Vec::new(), |it| it.relaxations(tier));
         if backend == BackendKind::Microvm && self.microvm.accelerator == Accelerator::Tcg {
             found.push("microvm.accelerator is \"tcg\": emulation is no security boundary".into());
         }

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{
     Choice, Confined, Facts, MASKED_PATHS, Policy, READ_ONLY_PATHS, RootUser, Rules, Tier, Token,
 };
-use crate::bundle::{IdMapping, NamespaceKind, Process, Resources, Spec};
+use crate::bundle::{ContainerPath, IdMapping, NamespaceKind, Process, Resources, Spec};
 
 /// Confines `spec`, checks the result, and checks that confining it again changes nothing.
 /// `None` for a refusal.
@@ -30,11 +30,30 @@ pub fn confine(
     let has_profile = spec.linux.seccomp.take().is_some_and(|it| !it.is_empty());
     assert!(once.layers().filter.is_some() || !has_profile && choice.tier == Tier::Trusted);
     check_recorded(&spec, &once);
-    match policy.rules(choice.tier) {
-        Some(rules) => check_spec(rules, once.spec()),
-        None => assert_eq!(*once.spec(), spec),
+    for rules in choice.tables(policy) {
+        check_spec(rules, once.spec());
+        check_kept(rules, &spec, &once);
     }
+    assert!(choice.tier > Tier::Trusted || *once.spec() == spec);
     Some(once)
+}
+
+/// What a table says that no confined spec shows.
+fn check_kept(table: &Rules, asked: &Spec, confined: &Confined) {
+    let rules = confined.decision().rules.as_ref().expect("rules");
+    let is_in_time = |most| rules.max_lifetime.is_some_and(|it| it <= most);
+    assert!(
+        table.max_lifetime.is_none_or(is_in_time) && rules.memory_default <= table.memory_default
+    );
+    let ids = |spec: &Spec| spec.process.as_ref().map(|it| (it.user.uid, it.user.gid));
+    assert!(table.root_user != RootUser::Refuse || ids(asked) == ids(confined.spec()));
+    let is_listed = |path: &ContainerPath| {
+        table
+            .writable_paths
+            .iter()
+            .any(|it| path.is_within(it.as_str()))
+    };
+    assert!(!table.read_only_root || rules.writable_paths.iter().all(is_listed));
 }
 
 /// Each field that differs from what was asked for must be named by a change.

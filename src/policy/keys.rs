@@ -33,10 +33,10 @@ tier_table! {
             each(|name| format!("keeps {name}"));
         read_only_root: bool = false, switch, earlier([true, false]);
         writable_paths: Vec<ContainerPath> = ["/tmp", "/var/tmp", "/run"].map(ContainerPath::new).into(),
-            list(container_folder), common;
+            list(container_folder), within_both;
         allowed_devices: Vec<PathBuf> = Vec::new(), list(host_path), common,
             each(|path: &PathBuf| format!("allows {}", path.display()));
-        allowed_host_paths: Vec<PathBuf> = Vec::new(), list(host_path), common,
+        allowed_host_paths: Vec<PathBuf> = Vec::new(), list(host_path), within_both,
             each(|path: &PathBuf| format!("allows {}", path.display()));
         service_account_token: Token = Token::Remove, word, earlier([Token::Remove, Token::Keep]),
             says(|_| "is \"keep\": the token stays mounted");

@@ -21,6 +21,7 @@ mod order;
 mod process;
 #[cfg(test)]
 mod properties;
+mod raise;
 mod table;
 mod tier;
 mod values;

@@ -1,6 +1,7 @@
 //! Which of two values of a key is the stricter, and how to say that one is not.
 
 use std::fmt::Display;
+use std::path::Path;
 
 pub fn lower<T: Copy + PartialOrd>(a: &T, b: &T) -> Option<T> {
     Some(if b < a { *b } else { *a })
@@ -19,6 +20,14 @@ pub fn earlier<T: Copy + PartialEq, const N: usize>(ranks: [T; N]) -> impl Fn(&T
 /// For grants: what both allow.
 pub fn common<T: Clone + PartialEq>(a: &[T], b: &[T]) -> Option<Vec<T>> {
     Some(b.iter().filter(|item| a.contains(item)).cloned().collect())
+}
+
+/// For grants of folders, with all beneath them: what both allow.
+pub fn within_both<T: Clone + PartialEq + AsRef<Path>>(a: &[T], b: &[T]) -> Option<Vec<T>> {
+    let holds = |list: &[T], item: &T| list.iter().any(|it| item.as_ref().starts_with(it));
+    let of_b = b.iter().filter(|item| holds(a, item));
+    let of_a = a.iter().filter(|item| holds(b, item) && !b.contains(item));
+    Some(of_b.chain(of_a).cloned().collect())
 }
 
 pub fn unordered<T: Clone + PartialEq>(a: &T, b: &T) -> Option<T> {

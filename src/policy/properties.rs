@@ -137,18 +137,31 @@ prop_compose! {
 }
 
 prop_compose! {
+    fn table()(
+        pids in word(&["", "pids_max = 20", "pids_max = 1000"]),
+        memory in word(&["", "memory_max = '512m'", "memory_max = '4g'\nmemory_default = '3g'"]),
+        lifetime in word(&["", "max_lifetime = '1m'", "max_lifetime = '1h'"]),
+        user in word(&["", "", "user = '1000:1'", "user = '1:1'"]),
+        writable in word(&["", "writable_paths = ['/var/x', '/var', '/home']"]),
+        root_user in select(&["remap", "remap", "remap", "refuse", "keep"][..]),
+        others in subsequence(&[
+            "cpu_default = 0.5", "read_only_root = true", "keep_capabilities = ['chown']",
+            "service_account_token = 'keep'",
+        ][..], 0..4),
+    ) -> String {
+        let root_user = format!("root_user = '{root_user}'");
+        [pids, memory, lifetime, user, writable, root_user, others.join("\n")].join("\n")
+    }
+}
+
+prop_compose! {
     fn policy()(
         tiers in [select(&Tier::ALL[..]), select(&Tier::ALL[..])],
-        keys in subsequence(&[
-            "pids_max = 20", "memory_max = '512m'", "cpu_default = 0.5", "read_only_root = true",
-            "keep_capabilities = ['chown']", "user = '1000:1'", "writable_paths = ['/var/x', '/var', '/home']",
-        ][..], 0..5),
-        root_user in select(&["remap", "remap", "remap", "refuse", "keep"][..]),
+        tables in [table(), table()],
     ) -> Policy {
-        let keys = format!("root_user = '{root_user}'\n{}", keys.join("\n"));
         let text = format!(
-            "default_tier = '{}'\nminimum_tier = '{}'\n[tiers.standard]\n{keys}\n[tiers.untrusted]\n{keys}",
-            tiers[0], tiers[1],
+            "default_tier = '{}'\nminimum_tier = '{}'\n[tiers.standard]\n{}\n[tiers.untrusted]\n{}",
+            tiers[0], tiers[1], tables[0], tables[1],
         );
         Policy::parse(&text, DEFAULT_PATH.as_ref()).unwrap()
     }
@@ -182,7 +195,7 @@ fn container() -> impl Strategy<Value = Confined> {
 proptest! {
     #![proptest_config(Config {
         cases: 1000,
-        max_global_rejects: 3000,
+        max_global_rejects: 5000,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..Config::default()
@@ -208,6 +221,16 @@ proptest! {
         let is_raised_to_a_guest = annotated.tier == Tier::Untrusted && plain.tier < Tier::Untrusted;
         let expected = if is_raised_to_a_guest { BackendKind::Runsc } else { plain.backend };
         prop_assert_eq!(annotated.backend, expected);
+    }
+
+    #[test]
+    fn a_bundle_that_raises_its_tier_is_held_to_the_lower_one_too(mut spec in spec(), mut policy in policy()) {
+        (policy.node.default_tier, policy.node.minimum_tier) = (Tier::Standard, Tier::Trusted);
+        spec.annotations.insert(TIER_ANNOTATION.into(), "untrusted".into());
+        let raised = confined(spec, &Handler::default(), &policy);
+        prop_assume!(raised.is_some());
+        let choice = raised.unwrap().decision.choice;
+        prop_assert_eq!(choice.tables(&policy), [&policy.standard, &policy.untrusted]);
     }
 
     #[test]

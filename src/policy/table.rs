@@ -44,6 +44,16 @@ macro_rules! tier_table {
                 }
             }
 
+            /// The stricter value of each key. Of two that have no order, it is the one that was set.
+            /// If both were, the error is the key's name.
+            pub(super) fn stricter(tiers: [Tier; 2], [a, b]: [&Self; 2]) -> Result<Self, &'static str> {
+                let [unset_a, unset_b] = tiers.map(Self::built_in);
+                Ok(Self { $($key: $stricter(&a.$key, &b.$key)
+                    .or_else(|| (a.$key == unset_a.$key).then(|| Clone::clone(&b.$key)))
+                    .or_else(|| (b.$key == unset_b.$key).then(|| Clone::clone(&a.$key)))
+                    .ok_or(stringify!($key))?,)+ })
+            }
+
             /// Each way in which these rules allow more than the built-in definition of `tier`.
             pub fn relaxations(&self, tier: Tier) -> Vec<String> {
                 let (base, mut found) = (Self::built_in(tier), Vec::new());

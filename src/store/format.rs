@@ -65,6 +65,7 @@ mirror! {
     Choice for policy::Choice {
         tier: Tier, tier_source: String, backend: BackendKind, backend_source: String,
         #[serde(rename = "sandbox")] guest_owner: Option<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")] raised_from: Option<Tier>,
     }
     Change for policy::Change { field: String, change: String, reason: String }
     Layers for policy::Layers { landlock: bool, filter: Option<Filter>, strict: bool }

@@ -8,6 +8,7 @@ mod host_access;
 mod identity;
 mod kernel;
 mod policy_file;
+mod raised;
 mod refusals;
 mod resources;
 

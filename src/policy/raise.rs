@@ -1,0 +1,50 @@
+//! The rules of a container whose annotation or pod raised its tier. Nothing that the operator set
+//! for either tier is lost, and neither tier's relaxations are gained.
+
+use super::{Choice, Facts, Policy, Rules};
+use crate::error::{Error, Result};
+
+/// `None` for `trusted`.
+pub(super) fn rules(policy: &Policy, choice: &Choice, facts: &Facts) -> Result<Option<Rules>> {
+    let lower = choice
+        .raised_from
+        .and_then(|tier| Some((tier, policy.rules(tier)?)));
+    let (Some((from, lower)), Some(own)) = (lower, policy.rules(choice.tier)) else {
+        return Ok(policy.rules(choice.tier).cloned());
+    };
+    let [mut lower, mut own] = [lower, own].map(|rules| resolved(rules, facts));
+    // Both profiles go into the filter, so they are no conflict.
+    lower.seccomp_profile.clone_from(&own.seccomp_profile);
+    // Where the root is writable, that list restricts nothing.
+    if !lower.read_only_root {
+        lower.writable_paths.clone_from(&own.writable_paths);
+    } else if !own.read_only_root {
+        own.writable_paths.clone_from(&lower.writable_paths);
+    }
+    let (tier, path) = (choice.tier, policy.path.display());
+    Rules::stricter([from, tier], [&lower, &own])
+        .map(Some)
+        .map_err(|key| {
+            let why = format!(
+                "keeps the rules of {from}, which it was raised from, and they differ in {key}"
+            );
+            Error::refused(
+                tier,
+                why,
+                format!("Set {key} alike under both tiers in {path}."),
+            )
+        })
+}
+
+/// A link beneath one tier's folder may lead out of it, so grants are compared by where they lead.
+fn resolved(rules: &Rules, facts: &Facts) -> Rules {
+    let mut rules = rules.clone();
+    for path in rules
+        .allowed_devices
+        .iter_mut()
+        .chain(&mut rules.allowed_host_paths)
+    {
+        *path = facts.real(path).to_owned();
+    }
+    rules
+}
