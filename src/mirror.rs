@@ -35,7 +35,7 @@ macro_rules! as_they_are {
         }
     )+};
 }
-as_they_are! { bool, u8, u16, u32, i32, u64, usize, String, PathBuf, BTreeMap<String, String> }
+as_they_are! { bool, u8, u16, u32, i32, u64, usize, f64, String, PathBuf, BTreeMap<String, String> }
 pub(crate) use {as_they_are, mirror};
 
 impl<T, M: Mirror<T>> Mirror<Option<T>> for Option<M> {

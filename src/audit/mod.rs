@@ -54,6 +54,8 @@ pub struct Entry<'a> {
     layers: Option<Summary>,
     changes: Vec<Change>,
     relaxations: &'a [String],
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    warnings: &'a [String],
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod: Option<Pod>,
     /// The container whose guest this one runs in.
@@ -135,6 +137,10 @@ impl<'a> Entry<'a> {
     pub fn showing(mut self, confined: &Confined, changes: &Changes) -> Self {
         (self.layers, self.changes) = (Summary::of(confined), Mirror::of(&changes.0));
         self
+    }
+
+    pub fn warning(self, warnings: &'a [String]) -> Self {
+        Self { warnings, ..self }
     }
 
     /// Adds the limits that an update sets.

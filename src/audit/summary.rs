@@ -6,8 +6,9 @@ use serde::Serialize;
 
 use crate::bundle::NamespaceKind;
 use crate::policy::Confined;
+use crate::policy::abilities::FIRM_CAP;
 
-/// A limit that is `None` is not set. In a guest, they are all the workload's own.
+/// A limit that is `None` is not set. They leave out a guest's overhead.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Summary {
     pub uid: u32,
@@ -22,6 +23,9 @@ pub struct Summary {
     pub pids: Option<u64>,
     pub memory: Option<u64>,
     pub cpus: Option<f64>,
+    /// Whether those three are another container's, and bind all in its guest together.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub shares_limits: bool,
     /// In seconds.
     pub max_lifetime: Option<f64>,
 }
@@ -39,27 +43,34 @@ impl Summary {
     /// A record that has no process can't run.
     pub fn of(confined: &Confined) -> Option<Self> {
         let (spec, decision) = (confined.spec(), confined.decision());
-        let (process, limits) = (spec.process.as_ref()?, spec.linux.resources.binding());
+        let process = spec.process.as_ref()?;
+        let limits = decision
+            .guest_limits
+            .unwrap_or(spec.linux.resources.binding());
         let isolation = |kind| match spec.namespace(kind).map(|namespace| namespace.joined()) {
             Some(Some(_)) => (kind, Isolation::Joined),
             Some(None) => (kind, Isolation::New),
             None => (kind, Isolation::Inherited),
         };
         let mut sets = process.capabilities.clone().unwrap_or_default();
+        let capabilities =
+            BTreeSet::from_iter(sets.sets_mut().into_iter().flat_map(std::mem::take));
+        let is_privileged = ["CAP_SETUID", "CAP_SYS_ADMIN", "CAP_SYS_RESOURCE"]
+            .iter()
+            .any(|it| capabilities.contains(*it));
         Some(Self {
             uid: process.user.uid,
             gid: process.user.gid,
-            capabilities: sets
-                .sets_mut()
-                .into_iter()
-                .flat_map(std::mem::take)
-                .collect(),
+            capabilities,
             no_new_privs: process.no_new_privileges,
             seccomp: confined.layers().filter.is_some(),
             landlock: confined.layers().landlock,
             namespaces: NamespaceKind::ALL.map(isolation).into(),
             read_only_root: spec.root.readonly,
-            pids: limits.pids,
+            pids: limits
+                .pids
+                .filter(|_| decision.choice.backend.can(&FIRM_CAP) || !is_privileged),
+            shares_limits: decision.guest_limits.is_some(),
             memory: limits.memory,
             cpus: limits.cpus,
             max_lifetime: decision

@@ -29,7 +29,7 @@ pub use process::*;
 pub use resources::*;
 pub use seccomp::*;
 pub use spec::*;
-pub use unified::{OVERRIDING_KEYS, SWAP_KEY};
+pub use unified::{Binding, OVERRIDING_KEYS, SWAP_KEY};
 
 /// The version of the OCI runtime specification that Stockade implements.
 pub const OCI_VERSION: &str = "1.3.0";

@@ -47,7 +47,13 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     if args.stats {
         return emit("stats", Some(backend.stats(&container)?)).map(|()| 0);
     }
-    let mut oom = container.record.cgroup.watch_oom()?;
+    let owner = container.limiting_owner()?;
+    let mut oom = owner
+        .as_ref()
+        .unwrap_or(&container)
+        .record
+        .cgroup
+        .watch_oom()?;
     let mut due = Instant::now() + args.interval;
     loop {
         let left = due.saturating_duration_since(Instant::now());

@@ -121,7 +121,12 @@ fn applied(layers: &Summary, profiles: &[String]) -> Vec<(&'static str, String)>
         (!names.is_empty()).then(|| format!("{label}: {}", names.join(" ")))
     });
     let when = |applies: bool, text: &str| applies.then(|| text.to_owned());
-    let at_most = |limit: Option<String>| limit.map(|it| format!("at most {it}"));
+    let shared = if layers.shares_limits {
+        ", shared with all in its guest"
+    } else {
+        ""
+    };
+    let at_most = |limit: Option<String>| limit.map(|it| format!("at most {it}{shared}"));
     let lifetime = layers
         .max_lifetime
         .map(Duration::from_secs_f64)

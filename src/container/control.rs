@@ -110,8 +110,11 @@ pub fn update(
     {
         log::warn(format_args!("{field} {change}: {reason}"));
     }
+    let warnings = &after.decision().warnings;
+    warnings.iter().for_each(log::warn);
     Entry::about(Event::Update, record)
         .showing(&after, &held)
+        .warning(warnings)
         .setting(&changes)?
         .require(log)?;
     if let Some(rdt) = rdt {

@@ -8,7 +8,7 @@ use super::attach::{Attach, Attached};
 use super::decide::{PASSWD, Stopped, decide};
 use super::foreground::Outcome;
 use super::refusal::refuse;
-use super::{Runtime, control, delete, lifetime};
+use super::{Runtime, control, delete, lifetime, volumes};
 use crate::audit::{self, Entry, Event, Pod};
 use crate::backend::Io;
 use crate::bundle::{Bundle, Spec};
@@ -150,7 +150,13 @@ fn bring_up(
 ) -> Result<(Attached, Option<Starter>)> {
     let record = &container.record;
     record.confined.admit()?;
-    plan.process.warnings.iter().for_each(log::warn);
+    record
+        .decision()
+        .warnings
+        .iter()
+        .chain(&plan.process.warnings)
+        .for_each(log::warn);
+    volumes::mark(container)?;
     if let (Some(group), Some(rdt)) = (&record.resctrl, &record.spec().linux.intel_rdt) {
         group.create(rdt)?;
     }
@@ -167,7 +173,8 @@ fn bring_up(
         || {
             lifetime::enforce(container)?;
             let entry = Entry::about(Event::Create, record)
-                .showing(&record.confined, &record.decision().changes);
+                .showing(&record.confined, &record.decision().changes)
+                .warning(&record.decision().warnings);
             entry.require(record.audit_log.as_deref())
         },
     )?;

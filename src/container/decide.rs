@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::refusal::as_refusal;
-use super::{Runtime, facts, joins, trusted_file};
+use super::{Runtime, facts, joins, trusted_file, volumes};
 use crate::bundle::{Bundle, NamespaceKind, Spec};
 use crate::enforce::cgroup::{Cgroup, Placement};
 use crate::enforce::resctrl;
@@ -147,8 +147,17 @@ impl Inputs<'_> {
             .map(read)
             .collect();
         let limits_cpus = tables.iter().any(|it| it.cpu_default.is_some());
+        let store = &self.runtime.store;
+        let guest_owner = self
+            .choice
+            .guest_owner
+            .as_ref()
+            .map(|id| store.get(id))
+            .transpose()?;
         Ok(Facts {
             joins,
+            guest_limits: guest_owner.map(|it| it.record.spec().linux.resources.binding()),
+            unlocked_volumes: volumes::unlocked(store, spec, self.choice)?,
             files,
             operators_profiles: read.map_err(Error::unenforceable)?,
             passwd_copy: folder.join(PASSWD),

@@ -8,6 +8,7 @@ use super::{Status, lifetime, status};
 use crate::audit::{Entry, Event};
 use crate::error::{Cause, Result, bail, ensure};
 use crate::hooks::Stage;
+use crate::policy::abilities::OWN_LIMITS;
 use crate::process::{KILLED, Running};
 use crate::store::{Container, Folder, Record, Store};
 use crate::{backend, log};
@@ -92,7 +93,10 @@ fn destroy(container: &Container, exit_status: Option<u8>) -> Result<()> {
     entry.exit_status = exit_status
         .or_else(|| container.folder.exit_status())
         .or_else(|| lifetime::is_reclaimed(container).then_some(KILLED));
-    entry.oom_killed = Some(record.cgroup.oom_kills() > 0);
+    // A kill for a shared limit is counted in another's cgroup, with no word of whom it hit.
+    let is_known =
+        record.choice().guest_owner.is_none() || record.choice().backend.can(&OWN_LIMITS);
+    entry.oom_killed = Some(record.cgroup.oom_kills() > 0).filter(|&was| was || is_known);
     // Whoever knows the exit status has reaped the first process.
     remove(container, exit_status.is_none())?;
     entry.note(record.audit_log.as_deref());

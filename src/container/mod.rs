@@ -17,6 +17,7 @@ mod lifetime;
 mod refusal;
 mod status;
 mod trusted_file;
+mod volumes;
 
 use std::path::PathBuf;
 

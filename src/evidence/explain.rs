@@ -10,7 +10,7 @@ use crate::container::{self, Decided, Runtime};
 use crate::enforce::seccomp::{self, Profile};
 use crate::error::{Error, Result};
 use crate::mirror::Mirror;
-use crate::policy::abilities::LANDLOCK;
+use crate::policy::abilities::{FIRM_CAP, LANDLOCK};
 use crate::policy::{BackendKind, Choice, LandlockRule, Tier};
 use crate::store::format::Change;
 use crate::store::{Record, RunOptions};
@@ -120,7 +120,7 @@ impl Explanation {
         self.syscall = syscall.map(|name| judge(&decided, name)).transpose()?;
         let plan = decided.plan()?;
         record.confined.admit()?;
-        self.warnings = plan.process.warnings;
+        self.warnings = [decision.warnings.clone(), plan.process.warnings].concat();
         audit::foresee(decision.choice.tier, record.audit_log.as_deref())
     }
 
@@ -147,6 +147,10 @@ fn absences(record: &Record, layers: &Summary) -> Vec<Absence> {
         Some(LandlockRule::Off) => "the policy turns it off".into(),
         Some(_) => "this kernel lacks it, and the policy says \"if-available\"".into(),
     };
+    let no_cap = match backend.can(&FIRM_CAP) {
+        true => unasked("a limit"),
+        false => format!("it {}", backend.lack_of(&FIRM_CAP)),
+    };
     let no_lifetime = match decision.rules {
         Some(_) => "the policy sets none".into(),
         None => format!("tier {tier} has none"),
@@ -156,7 +160,7 @@ fn absences(record: &Record, layers: &Summary) -> Vec<Absence> {
         ("seccomp", layers.seccomp, unasked("a profile")),
         ("landlock", layers.landlock, no_landlock),
         ("read_only_root", layers.read_only_root, unasked("it")),
-        ("pids", layers.pids.is_some(), unasked("a limit")),
+        ("pids", layers.pids.is_some(), no_cap),
         ("memory", layers.memory.is_some(), unasked("a limit")),
         ("cpus", layers.cpus.is_some(), unasked("a quota")),
         ("max_lifetime", layers.max_lifetime.is_some(), no_lifetime),

@@ -46,9 +46,23 @@ pub const SECCOMP_AGENT: Ability = row("notify a seccomp agent", NATIVE, Asked);
 pub const NATIVE_NETWORK: Ability =
     row("join a native container's network namespace", NOT_VM, Asked);
 
+/// Without it, those of the container that owns the guest bind all in it together.
+pub const OWN_LIMITS: Ability = row(
+    "hold each container of a pod to its own limits",
+    LINUX,
+    Asked,
+);
+/// gVisor's cap is an rlimit, which counts each user apart and which privilege overrides.
+pub const FIRM_CAP: Ability = row(
+    "cap the processes of a workload that keeps CAP_SETUID, CAP_SYS_ADMIN or CAP_SYS_RESOURCE",
+    LINUX,
+    Asked,
+);
+pub const HOST_LOCKS: Ability = row("share file locks with the host's kernel", NATIVE, Asked);
+
 #[rustfmt::skip]
-pub const ALL: [Ability; 14] = [
-    HOST_PROCESSES, LANDLOCK, DESCRIPTORS, SECCOMP_AGENT, NATIVE_NETWORK,
+pub const ALL: [Ability; 17] = [
+    HOST_PROCESSES, LANDLOCK, DESCRIPTORS, SECCOMP_AGENT, NATIVE_NETWORK, OWN_LIMITS, FIRM_CAP, HOST_LOCKS,
     row("have a user namespace", NATIVE, Refuse(|it| it.namespace(NamespaceKind::User).is_some())),
     row("have an id-mapped mount", NATIVE, Refuse(|it| it.mounts.iter().any(|mount| mount.is_idmapped()))),
     row("join another container's mount namespace", LINUX,

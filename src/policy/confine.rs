@@ -1,14 +1,14 @@
 //! Applies a tier's rules to a bundle, an `exec` or an `update`. Nothing else makes or changes a
 //! [`Confined`], and each step here records what it changes.
 
-use super::abilities::{self, HOST_PROCESSES, LANDLOCK, Otherwise, SECCOMP_AGENT};
+use super::abilities::{self, HOST_PROCESSES, LANDLOCK, OWN_LIMITS, Otherwise, SECCOMP_AGENT};
 use super::confiner::Confiner;
 use super::decision::{Changes, Confined, Decision, Layers};
 use super::{
     BackendKind, Choice, Facts, LandlockRule, Policy, Rules, TIER_ANNOTATION, Tier, host_access,
-    limits, mounts, process, raise,
+    limits, mounts, process, raise, warnings,
 };
-use crate::bundle::{NamespaceKind, Process, Resources, Seccomp, Spec};
+use crate::bundle::{Binding, NamespaceKind, Process, Resources, Seccomp, Spec};
 use crate::enforce::seccomp::{Filter, Profile};
 use crate::error::{Context, Error, Result};
 
@@ -28,6 +28,10 @@ pub fn confine(
     let mut decision = Decision {
         relaxations: policy.relaxations_by(rules.as_ref(), choice.tier, choice.backend),
         rules,
+        guest_limits: facts
+            .guest_limits
+            .filter(|_| !choice.backend.can(&OWN_LIMITS)),
+        warnings: Vec::new(),
         choice,
         adds_passwd_entry: false,
         runsc: policy.runsc.clone(),
@@ -35,6 +39,7 @@ pub fn confine(
         policy_path: policy.path.clone(),
         changes: Changes::default(),
     };
+    let asked = spec.linux.resources.binding();
     let (mut landlock, mut adds_passwd_entry, choice) = (false, false, &decision.choice);
     decision.changes = decision.apply(|confiner| {
         let spec = &mut spec;
@@ -50,6 +55,7 @@ pub fn confine(
         fit_backend(confiner, choice.backend, spec);
         limits::confine(confiner, &mut spec.linux.resources, facts.parent_cpus)?;
         let has_new_user = process::confine_init(confiner, spec, facts)?;
+        limits::fit_guest(confiner, decision.guest_limits)?;
         if spec.creates(NamespaceKind::Mount) {
             mounts::protect_root(confiner, spec);
             mounts::hide_kernel_files(confiner, spec);
@@ -63,6 +69,8 @@ pub fn confine(
         Ok(())
     })?;
     decision.adds_passwd_entry = adds_passwd_entry;
+    decision.warnings =
+        warnings::at_create(&decision, asked, spec.linux.resources.binding(), facts);
     let (names, profiles) = profiles(spec.linux.seccomp.take(), &decision.choice, policy, facts)?;
     let filter = (!profiles.is_empty())
         .then(|| Filter::compile(&profiles))
@@ -120,7 +128,13 @@ impl Confined {
             .apply(|it| limits::confine_update(it, current, update))?;
         let mut after = self.clone();
         after.spec.linux.resources.merge(update);
+        after.decision.warnings = warnings::unenforced(&self.decision, update.binding());
         Ok((after, held))
+    }
+
+    /// Takes note of the limits that the owner of its guest has now.
+    pub fn follow_guest(&mut self, limits: Binding) {
+        self.decision.guest_limits = Some(limits);
     }
 }
 

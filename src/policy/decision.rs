@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use super::{Choice, MicrovmSettings, Rules, RunscSettings};
-use crate::bundle::Spec;
+use crate::bundle::{Binding, Spec};
 use crate::enforce::seccomp::Filter;
 
 /// One edit to what the caller asked for. It never holds an environment value or an argument.
@@ -43,6 +43,10 @@ pub struct Decision {
     pub policy_path: PathBuf,
     pub changes: Changes,
     pub relaxations: Vec<String>,
+    /// The limits of the guest that it joins, if those bind it and its own do not.
+    pub guest_limits: Option<Binding>,
+    /// What it gets that its caller would not expect.
+    pub warnings: Vec<String>,
 }
 
 /// The confinement that a spec has no field for.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::{BackendKind, Tier};
-use crate::bundle::NamespaceKind;
+use crate::bundle::{Binding, NamespaceKind};
 use crate::enforce::seccomp::Profile;
 
 /// A Stockade container that already exists.
@@ -71,6 +71,10 @@ pub struct Facts {
     pub operators_profiles: BTreeMap<PathBuf, Profile>,
     /// Where `create` writes its copy of the image's passwd file.
     pub passwd_copy: PathBuf,
+    /// The limits of the container that owns the guest that it joins.
+    pub guest_limits: Option<Binding>,
+    /// Each volume that a running container writes too, where the two don't share locks, and that one's id.
+    pub unlocked_volumes: Vec<(PathBuf, String)>,
     /// Whether the process needs that copy even though it is not root.
     pub names_user: bool,
 }

@@ -1,7 +1,7 @@
 //! A tier's caps and defaults for processes, memory and CPU.
 
 use super::confiner::Confiner;
-use crate::bundle::{Cpu, OVERRIDING_KEYS, Resources, SWAP_KEY, Spec};
+use crate::bundle::{Binding, Cpu, OVERRIDING_KEYS, Resources, SWAP_KEY, Spec};
 use crate::error::{Error, Result};
 use crate::units::show_size;
 
@@ -89,6 +89,24 @@ pub(super) fn confine(
     }
     cap(confiner, resources);
     Ok(())
+}
+
+/// `shared` are the limits of a guest that binds the container in the place of its own.
+pub(super) fn fit_guest(confiner: &Confiner, shared: Option<Binding>) -> Result<()> {
+    match (confiner.rules.memory_max, shared.and_then(|it| it.memory)) {
+        (Some(most), Some(shared)) if shared > most => {
+            let (most, shared) = (show_size(most), show_size(shared));
+            let why = format!(
+                "has a memory_max of {most}, and the guest that it would join has {shared}"
+            );
+            Err(Error::refused(
+                confiner.tier,
+                why,
+                "Lower the limit of the pod's first container.",
+            ))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// In an update 0 means "unchanged", and a negative limit asks to lift it.

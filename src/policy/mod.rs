@@ -25,6 +25,7 @@ mod raise;
 mod table;
 mod tier;
 mod values;
+mod warnings;
 
 pub use choice::{Choice, Handler, TIER_ANNOTATION, choose};
 pub use confine::{Profiles, confine};

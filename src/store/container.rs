@@ -11,6 +11,7 @@ use crate::error::{Cause, Context, Result};
 use crate::hooks::Subject;
 use crate::mirror::Mirror;
 use crate::policy::Peer;
+use crate::policy::abilities::OWN_LIMITS;
 use crate::process::{ProcessId, Running};
 
 pub(super) const RECORD: &str = "state.json";
@@ -68,12 +69,46 @@ impl Folder {
 impl Container {
     /// `None` if the record is not written yet, or is gone already.
     pub fn load(folder: Folder) -> Result<Option<Self>> {
-        let Some(bytes) = folder.record_bytes()? else {
+        let Some(mut container) = Self::read(folder)? else {
             return Ok(None);
         };
-        let record = Record::parse(&bytes)
-            .with_context(|| format!("read {}", folder.path().join(RECORD).display()))?;
-        Ok(Some(Self { folder, record }))
+        // An owner that is gone leaves the limits that were stored.
+        if let Ok(Some(owner)) = container.limiting_owner() {
+            let limits = owner.record.spec().linux.resources.binding();
+            container.record.confined.follow_guest(limits);
+        }
+        Ok(Some(container))
+    }
+
+    fn read(folder: Folder) -> Result<Option<Self>> {
+        let record = folder
+            .record_bytes()?
+            .as_deref()
+            .map(Record::parse)
+            .transpose();
+        let record =
+            record.with_context(|| format!("read {}", folder.path().join(RECORD).display()))?;
+        Ok(record.map(|record| Self { folder, record }))
+    }
+
+    /// The owner of its guest, if that one's limits bind it in the place of its own.
+    pub fn limiting_owner(&self) -> Result<Option<Self>> {
+        let choice = self.record.choice();
+        let Some(id) = choice
+            .guest_owner
+            .as_ref()
+            .filter(|_| !choice.backend.can(&OWN_LIMITS))
+        else {
+            return Ok(None);
+        };
+        let owner = self
+            .store()?
+            .folder(id)?
+            .map(Self::read)
+            .transpose()?
+            .flatten();
+        // A later container may have taken the id.
+        Ok(owner.filter(|owner| owner.record.created <= self.record.created))
     }
 
     /// Its record as it is now, unless it has been deleted.

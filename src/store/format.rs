@@ -11,7 +11,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::bundle::Spec;
+use crate::bundle::{Binding, Spec};
 use crate::enforce::{cgroup, resctrl, seccomp};
 use crate::mirror::{Mirror, as_they_are, mirror};
 use crate::policy::{self, BackendKind, MicrovmSettings, Rules, RunscSettings, Tier};
@@ -47,6 +47,10 @@ pub(super) struct Decision {
     pub policy_path: PathBuf,
     pub changes: Vec<Change>,
     pub relaxations: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub guest_limits: Option<Limits>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -67,6 +71,7 @@ mirror! {
         #[serde(rename = "sandbox")] guest_owner: Option<String>,
         #[serde(default, skip_serializing_if = "Option::is_none")] raised_from: Option<Tier>,
     }
+    Limits for Binding { pids: Option<u64>, memory: Option<u64>, swap: Option<u64>, cpus: Option<f64> }
     Change for policy::Change { field: String, change: String, reason: String }
     Layers for policy::Layers { landlock: bool, filter: Option<Filter>, strict: bool }
     Filter for seccomp::Filter {

@@ -83,6 +83,8 @@ impl Record {
                 policy_path: decision.policy_path.clone(),
                 changes: Mirror::of(&decision.changes.0),
                 relaxations: decision.relaxations.clone(),
+                guest_limits: Mirror::of(&decision.guest_limits),
+                warnings: decision.warnings.clone(),
             },
             layers: Mirror::of(self.confined.layers()),
             cgroup: Mirror::of(&self.cgroup),
@@ -119,6 +121,8 @@ impl Record {
             policy_path: stored.policy_path,
             changes: Changes(stored.changes.back()),
             relaxations: stored.relaxations,
+            guest_limits: stored.guest_limits.back(),
+            warnings: stored.warnings,
         };
         Ok(Self {
             id: state.id,

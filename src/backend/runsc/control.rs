@@ -20,6 +20,8 @@ use crate::{socket, text};
 
 /// The launcher's. Without a HOME, gVisor reads the image's passwd file, which may never end.
 pub(super) const ENVIRONMENT: [&str; 1] = ["HOME=/"];
+/// In the place of a container's name.
+pub(super) const EVERY_CONTAINER: &str = "";
 const LONGEST_ANSWER: u64 = 4 << 20;
 /// A call shares the container's CPU quota with a workload that may be using all of it.
 pub const PATIENCE: Duration = Duration::from_secs(60);

@@ -156,11 +156,14 @@ impl Backend for Runsc {
         })
     }
 
+    /// Of the whole guest, which is all that the host can tell apart and all that the limits bind.
     fn stats(&self, container: &Container) -> Result<Stats> {
+        let owner = container.guest_owner().or_not_running("find its guest")?;
+        let container = owner.as_ref().unwrap_or(container);
         let record = &container.record;
         let mut stats = record.cgroup.stats()?;
         if has_started(container) && !record.cgroup.is_frozen() {
-            let processes = connect(container)?.processes(&guest_id(record))?;
+            let processes = connect(container)?.processes(control::EVERY_CONTAINER)?;
             let threads = processes.iter().map(|process| process.threads.len()).sum();
             stats.set_pids(threads, record.spec().linux.resources.pids.limit);
         }

@@ -17,8 +17,9 @@ use crate::error::{Cause, Context, Result};
 use crate::gate::Starter;
 use crate::plan::{self, ProcessPlan};
 use crate::policy::RootUser;
-use crate::policy::abilities::HOST_PROCESSES;
+use crate::policy::abilities::{HOST_PROCESSES, OWN_LIMITS};
 use crate::store::{Container, Record, Store};
+use crate::units::show_size;
 
 const HELD: [&str; 4] = ["CapEff", "CapPrm", "CapInh", "CapAmb"];
 const ALL_SETS: [&str; 5] = ["CapEff", "CapPrm", "CapInh", "CapAmb", "CapBnd"];
@@ -39,10 +40,15 @@ pub fn checks(
         Some(program) => guest(container, &init, program, &layers)?,
     };
     checks.extend(membership(record, &members));
-    checks.extend(limits::checks(
-        &record.cgroup,
-        &backend.host_limits(container)?,
-    )?);
+    // A member's own cgroup holds only its helpers. What the host limits is the whole guest.
+    let owner = container.guest_owner()?;
+    let limited = owner.as_ref().unwrap_or(container);
+    for mut check in limits::checks(&limited.record.cgroup, &backend.host_limits(limited)?)? {
+        if let Some(owner) = &owner {
+            check.recorded += &format!(", shared with all in the guest of {}", owner.record.id);
+        }
+        checks.push(check);
+    }
     if layers.landlock {
         checks.push(Check::recorded("landlock", "on"));
     }
@@ -316,6 +322,12 @@ fn guest(
     inside("mounts", record.spec().mounts.len().to_string());
     if let Some(count) = layers.pids {
         inside("processes", format!("at most {count}"));
+    }
+    if let Some(bytes) = layers
+        .memory
+        .filter(|_| record.choice().backend.can(&OWN_LIMITS))
+    {
+        inside("memory", format!("at most {}", show_size(bytes)));
     }
     Ok(checks)
 }

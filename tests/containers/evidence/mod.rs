@@ -4,6 +4,7 @@ mod audit;
 mod doctor;
 mod explain;
 mod lifetime;
+mod limits;
 mod verify;
 
 use crate::support::*;

@@ -45,6 +45,7 @@ on! { [runsc]
         let member = witness().join("network", pod.namespace("net"));
         assert_eq!(runtime.run(&member).ok(), "ran");
         run(runtime, &member).refused("untrusted", "as root");
+        run(runtime, &member.user(1000, 1000)).refused("untrusted", "memory_max of 64 MiB");
     }
 
     fn a_raised_container_gains_no_grant_not_even_through_a_link(runtime) {

@@ -1,0 +1,58 @@
+//! Where a container gets something other than its caller expects, and is started all the same.
+
+use super::{Decision, Facts};
+use crate::bundle::Binding;
+use crate::units::show_size;
+
+/// Each limit that is set, with its name and its words.
+fn figures(limits: Binding) -> [(&'static str, Option<(f64, String)>); 3] {
+    [
+        ("pids", limits.pids.map(|it| (it as f64, it.to_string()))),
+        ("memory", limits.memory.map(|it| (it as f64, show_size(it)))),
+        ("cpus", limits.cpus.map(|it| (it, it.to_string()))),
+    ]
+}
+
+/// The name and both figures of each limit that is lower in `a` than in `b`.
+fn lower(a: Binding, b: Binding) -> impl Iterator<Item = (&'static str, String, String)> {
+    figures(a)
+        .into_iter()
+        .zip(figures(b))
+        .filter_map(|((name, a), (_, b))| {
+            let (a, b) = (a?, b?);
+            (a.0 < b.0).then_some((name, a.1, b.1))
+        })
+}
+
+/// The limits of `asked` that bind nothing, because the container is in another's guest.
+pub(super) fn unenforced(decision: &Decision, asked: Binding) -> Vec<String> {
+    let owner = decision.choice.guest_owner.as_deref().unwrap_or_default();
+    let text = |(name, asked, shared)| {
+        format!(
+            "the limit on {name}, {asked}, is not enforced: all in the guest of {owner} share one of {shared}"
+        )
+    };
+    lower(asked, decision.guest_limits.unwrap_or_default())
+        .map(text)
+        .collect()
+}
+
+/// `asked` and `got` are the limits before and after the tier's caps.
+pub(super) fn at_create(
+    decision: &Decision,
+    asked: Binding,
+    got: Binding,
+    facts: &Facts,
+) -> Vec<String> {
+    let tier = decision.choice.tier;
+    let lowered = lower(got, asked).map(|(name, got, asked)| {
+        format!("the limit on {name} is lowered from {asked} to {got}, the cap of tier {tier}")
+    });
+    let unlocked = facts.unlocked_volumes.iter().map(|(path, id)| {
+        format!("{id} also writes {path:?}, and a guest keeps file locks to itself: a database that both write can be corrupted")
+    });
+    lowered
+        .chain(unenforced(decision, asked))
+        .chain(unlocked)
+        .collect()
+}
