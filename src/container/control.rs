@@ -94,7 +94,7 @@ pub fn update(
     mut changes: Resources,
     rdt: Option<IntelRdt>,
 ) -> Result<()> {
-    let mut container = store.lock(id)?;
+    let container = store.lock(id)?;
     container.expect_running()?;
     let record = &container.record;
     let log = record.audit_log.as_deref();
@@ -112,21 +112,21 @@ pub fn update(
     }
     let warnings = &after.decision().warnings;
     warnings.iter().for_each(log::warn);
-    Entry::about(Event::Update, record)
-        .showing(&after, &held)
-        .warning(warnings)
-        .setting(&changes)?
-        .require(log)?;
-    if let Some(rdt) = rdt {
-        record
-            .resctrl
-            .as_ref()
-            .context("the container was created without linux.intelRdt")?
-            .update(&rdt)?;
-    }
-    // The log has the line for the update already, so a failure gets one too.
-    let updated = backend::of(record).update(&container, &changes);
-    updated.map_err(|error| refuse(record, error.unenforceable()))?;
-    container.record.confined = after;
-    container.save()
+    container.save_after(after.clone(), || {
+        Entry::about(Event::Update, record)
+            .showing(&after, &held)
+            .warning(warnings)
+            .setting(&changes)?
+            .require(log)?;
+        if let Some(rdt) = rdt {
+            record
+                .resctrl
+                .as_ref()
+                .context("the container was created without linux.intelRdt")?
+                .update(&rdt)?;
+        }
+        // The log has the line for the update already, so a failure gets one too.
+        let updated = backend::of(record).update(&container, &changes);
+        updated.map_err(|error| refuse(record, error.unenforceable()))
+    })
 }

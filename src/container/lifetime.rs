@@ -1,7 +1,8 @@
 //! `max_lifetime`: a container that has one gets a reclaimer, a process that sleeps beside it.
 //!
-//! The reclaimer stays in the runtime's namespaces and cgroup, where the workload can't see it,
-//! starve it or freeze it, and where `pause` does not stop its clock.
+//! The reclaimer is outside the container's namespaces and cgroup, where the workload can't see it,
+//! starve it or freeze it, and where `pause` does not stop its clock. A stand-in waits for its death, and
+//! both leave the caller's cgroup, so the end of no one process or cgroup lets a container live on.
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -10,11 +11,12 @@ use crate::audit::{Entry, Event};
 use crate::bundle::NamespaceKind;
 use crate::error::{Context, Error, Result};
 use crate::policy::abilities::HOST_PROCESSES;
-use crate::process::{self, Given, Running, helpers};
+use crate::process::{self, Given, Helper, Running, helpers};
 use crate::store::{Container, Folder, Record};
-use crate::{backend, log};
+use crate::{backend, log, poll};
 
 const RECLAIMER: &str = "reclaimer.json";
+const STAND_IN: &str = "stand-in.json";
 /// An empty file, made before the kill.
 const RECLAIMED: &str = "reclaimed";
 
@@ -32,34 +34,52 @@ pub(super) fn enforce(container: &Container) -> Result<()> {
 }
 
 fn start(container: &Container, lifetime: Duration) -> Result<()> {
-    let init = container.expect_running()?;
-    // The caller's descriptor of the folder holds the lock, and would keep it after a crash.
-    let own = Container {
-        folder: container.folder.reopen()?,
-        record: container.record.clone(),
-    };
-    let given = Given::only(&[own.folder.as_fd(), init.as_fd()]);
-    let child = helpers::RECLAIMER.start(given, || {
-        // A container that can't be watched does not run unwatched.
-        let reason = match outlives(&own, &init, lifetime) {
-            Ok(false) => return Ok(()),
-            Ok(true) => format!(
-                "max_lifetime of {} is over",
-                humantime::format_duration(lifetime)
-            ),
-            Err(error) => format!("max_lifetime can't be enforced: {error}"),
+    let (init, deadline) = (container.expect_running()?, Instant::now() + lifetime);
+    let record = &container.record;
+    let guard = |helper: Helper, file: &str, senior: Option<&Running>| -> Result<Running> {
+        // The caller's descriptor of the folder holds the lock, and would keep it after a crash.
+        let own = Container {
+            folder: container.folder.reopen()?,
+            record: record.clone(),
         };
-        reclaim(own, &init, reason)
-    })?;
-    container.folder.set_process(RECLAIMER, child.pid())?;
-    child.release();
-    Ok(())
+        let mut kept = vec![own.folder.as_fd(), init.as_fd()];
+        kept.extend(senior.map(AsFd::as_fd));
+        let child = helper.start(Given::only(&kept), || {
+            let due = senior.map_or(Ok(Vec::new()), |it| {
+                poll::ready([poll::input(it.as_fd())], None)
+            });
+            // A container that can't be watched does not run unwatched.
+            let reason = match due.and_then(|_| outlives(&own, &init, deadline)) {
+                Ok(false) => return Ok(()),
+                Ok(true) => format!(
+                    "max_lifetime of {} is over",
+                    humantime::format_duration(lifetime)
+                ),
+                Err(error) => format!("max_lifetime can't be enforced: {error}"),
+            };
+            reclaim(own, &init, reason)
+        })?;
+        // An ordinary user may not, and a sandbox dies with its caller anyway.
+        if !record.options.dies_with_caller && !record.cgroup.rootless {
+            let lifted = record.cgroup.lift(child.pid());
+            lifted
+                .context("max_lifetime will end with the caller's cgroup")
+                .unwrap_or_else(log::warn);
+        }
+        container.folder.set_process(file, child.pid())?;
+        let process =
+            Running::open(child.pid()).with_context(|| format!("hold {}", helper.name))?;
+        child.release();
+        Ok(process)
+    };
+    let reclaimer = guard(helpers::RECLAIMER, RECLAIMER, None)?;
+    guard(helpers::STAND_IN, STAND_IN, Some(&reclaimer)).map(drop)
 }
 
 /// Waits until the container has ended or its time is up, and returns whether it is still there.
-fn outlives(container: &Container, init: &Running, lifetime: Duration) -> Result<bool> {
-    let started = Instant::now();
-    if !init.exits_within(lifetime)? {
+fn outlives(container: &Container, init: &Running, deadline: Instant) -> Result<bool> {
+    let left = || deadline.saturating_duration_since(Instant::now());
+    if !init.exits_within(left())? {
         return Ok(true);
     }
     // In another's pid namespace, the other processes do not die with the first.
@@ -70,7 +90,7 @@ fn outlives(container: &Container, init: &Running, lifetime: Duration) -> Result
     {
         return Ok(false);
     }
-    std::thread::sleep(lifetime.saturating_sub(started.elapsed()));
+    std::thread::sleep(left());
     Ok(!cgroup.pids()?.is_empty())
 }
 
@@ -81,6 +101,8 @@ fn reclaim(mut container: Container, init: &Running, reason: String) -> Result<(
         container.record = record;
     }
     let record = &container.record;
+    // The stand-in may find what the reclaimer has struck still dying.
+    let is_first = !container.folder.has(RECLAIMED);
     container
         .folder
         .write(RECLAIMED, b"", 0o600)
@@ -90,7 +112,9 @@ fn reclaim(mut container: Container, init: &Running, reason: String) -> Result<(
         record.cgroup.kill_all(libc::SIGKILL),
         init.signal(libc::SIGKILL),
     ];
-    note(record, reason);
+    if is_first {
+        note(record, reason);
+    }
     killed.into_iter().collect()
 }
 
@@ -106,10 +130,14 @@ pub fn is_reclaimed(container: &Container) -> bool {
 
 /// The container's reclaimer, while it lives.
 pub fn reclaimer(folder: &Folder) -> Result<Option<Running>> {
-    folder.process(RECLAIMER)?.map_or(Ok(None), |it| it.find())
+    find(folder, RECLAIMER)
 }
 
-/// Nothing more is started in a container that would now outlive its time.
+fn find(folder: &Folder, file: &str) -> Result<Option<Running>> {
+    folder.process(file)?.map_or(Ok(None), |it| it.find())
+}
+
+/// Nothing more is started in a container whose time hangs on the stand-in alone.
 pub(super) fn ensure_watched(container: &Container) -> Result<()> {
     let record = &container.record;
     if record.max_lifetime().is_none() || reclaimer(&container.folder)?.is_some() {
@@ -122,13 +150,19 @@ pub(super) fn ensure_watched(container: &Container) -> Result<()> {
     ))
 }
 
-/// Ends the reclaimer of a container whose processes are dead.
+/// Ends the reclaimer and its stand-in, of a container whose processes are dead.
 pub(super) fn dismiss(container: &Container) -> Result<()> {
-    if container.record.max_lifetime().is_none() {
-        return Ok(());
+    match container.record.max_lifetime() {
+        Some(_) => [RECLAIMER, STAND_IN]
+            .iter()
+            .try_for_each(|file| dismiss_one(container, file)),
+        None => Ok(()),
     }
+}
+
+fn dismiss_one(container: &Container, file: &str) -> Result<()> {
     // One whose file is damaged ends by itself, once it sees that the container has.
-    let Ok(Some(reclaimer)) = reclaimer(&container.folder) else {
+    let Ok(Some(reclaimer)) = find(&container.folder, file) else {
         return Ok(());
     };
     if is_reclaimed(container) {

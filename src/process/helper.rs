@@ -128,7 +128,11 @@ impl Helper {
     fn settle(&self, given: &Given, maker: Option<Pid>, channel: &Channel) -> Result<()> {
         if let Some(maker) = maker {
             prctl::set_pdeathsig(Signal::SIGKILL).context("tie it to its maker")?;
-            ensure!(getppid() == maker, "its maker has ended");
+            // From a new pid namespace no parent shows. If it has ended, the report to it fails instead.
+            let is_hidden = given
+                .namespaces
+                .is_some_and(|new| new.contains(CloneFlags::CLONE_NEWPID));
+            ensure!(is_hidden || getppid() == maker, "its maker has ended");
         }
         if self.own_session {
             rustix::process::setsid().context("start a session")?;

@@ -30,6 +30,13 @@ pub const RECLAIMER: Helper = Helper {
     jail: None,
 };
 
+/// Does the reclaimer's work if that has died.
+pub const STAND_IN: Helper = Helper {
+    name: "the reclaimer's stand-in",
+    life: Life::Guard(c"stockade-spare"),
+    ..RECLAIMER
+};
+
 /// Passes a guest's DNS queries to one resolver.
 pub const DNS_RELAY: Helper = Helper {
     name: "the DNS relay",
@@ -72,7 +79,15 @@ pub const RUNSC_COMMAND: Helper = Helper {
     ..ERRAND
 };
 
-/// Kills a workload under gVisor whose monitor has died.
+/// The first process of the pid namespace that holds runsc's processes, which all die with it.
+pub const ANCHOR: Helper = Helper {
+    name: "the guest's anchor",
+    life: Life::Tied,
+    jail: Some(&[SYS_wait4]),
+    ..RUNSC_COMMAND
+};
+
+/// Kills an exec under gVisor whose monitor has died.
 pub const KILL_SWITCH: Helper = Helper {
     name: "the monitor's kill switch",
     life: Life::Guard(c"stockade-switch"),

@@ -10,8 +10,8 @@ use super::{Folder, Record, Store, format};
 use crate::error::{Cause, Context, Result};
 use crate::hooks::Subject;
 use crate::mirror::Mirror;
-use crate::policy::Peer;
 use crate::policy::abilities::OWN_LIMITS;
+use crate::policy::{Confined, Peer};
 use crate::process::{ProcessId, Running};
 
 pub(super) const RECORD: &str = "state.json";
@@ -123,6 +123,19 @@ impl Container {
     /// Call it with the lock held.
     pub fn save(&self) -> Result<()> {
         self.folder.replace(RECORD, &self.record.encode()?)
+    }
+
+    /// Stores what `change` makes of the container, or else does not make it.
+    pub fn save_after(
+        &self,
+        confined: Confined,
+        change: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let record = Record {
+            confined,
+            ..self.record.clone()
+        };
+        self.folder.replace_after(RECORD, &record.encode()?, change)
     }
 
     /// Records the first process, or the monitor. Do it before that process may pass its gate.

@@ -96,8 +96,20 @@ impl Folder {
 
     /// Writes a private file so that a reader sees all of it or what was there before.
     pub fn replace(&self, name: &str, contents: &[u8]) -> Result<()> {
+        self.replace_after(name, contents, || Ok(()))
+    }
+
+    /// For a file that tells of `change`, which is made only once there is room for that.
+    pub fn replace_after(
+        &self,
+        name: &str,
+        contents: &[u8],
+        change: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         let draft = format!("{name}.new");
-        self.write(&draft, contents, 0o600)?;
+        let changed = self.write(&draft, contents, 0o600).and_then(|()| change());
+        // A draft that stays is never read, and goes with the folder.
+        changed.inspect_err(|_| _ = rustix::fs::unlinkat(&self.fd, &draft, AtFlags::empty()))?;
         rustix::fs::renameat(&self.fd, &draft, &self.fd, name)
             .with_context(|| format!("replace {}", self.path.join(name).display()))
     }

@@ -6,7 +6,7 @@
 //! | `init.json` | as soon as there is a process | its pid and start time |
 //! | `start.fifo`, `report.fifo` | by `create` | the gate |
 //! | `exit-status` | by a monitor, or by `run --keep` | the first process's exit status |
-//! | `reclaimer.json`, `reclaimed` | with a `max_lifetime` | the process that enforces it, and whether it has |
+//! | `reclaimer.json`, `stand-in.json`, `reclaimed` | with a `max_lifetime` | the processes that enforce it, and whether they have |
 //!
 //! Changes are made under a lock on the folder. Reading needs none.
 

@@ -202,6 +202,17 @@ on! { [runsc, microvm]
         assert_eq!(container.status(), "stopped");
     }
 
+    fn a_guest_dies_with_its_monitor_though_no_helper_can_act(runtime) {
+        let container = runtime.start(&Bundle::idle());
+        let helpers = helpers(container.pid);
+        let is_ours = |pid: &&u32| host::status_field(**pid, "Name").is_some_and(|it| it.starts_with("stockade"));
+        let ours = Vec::from_iter(helpers.iter().filter(is_ours));
+        assert!(!ours.is_empty());
+        ours.iter().for_each(|&&pid| host::kill(pid, Signal::SIGSTOP));
+        host::kill(container.pid, Signal::SIGKILL);
+        wait_until("the guest is gone", || !helpers.iter().any(|&pid| host::is_alive(pid)));
+    }
+
     fn an_exec_dies_with_its_monitor(runtime) {
         let container = runtime.start(&Bundle::idle());
         let exec = container.exec_detached(&[], &["tail", "-f", "/dev/null"]);

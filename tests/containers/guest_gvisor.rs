@@ -28,6 +28,33 @@ on! { [runsc]
         }
     }
 
+    fn a_runsc_that_is_too_old_is_named(runtime) {
+        use_as_runsc(runtime, "[ $1 = --version ] && echo runsc version 0.0~20221219.0 || exit 2");
+        runtime.run(&Bundle::sh("echo ran")).refused("untrusted", "20240729 or newer");
+    }
+
+    fn runsc_is_given_no_path_through_a_link(runtime) {
+        let (copy, runsc) = (runtime.path("given.json"), programs::runsc().unwrap());
+        use_as_runsc(runtime, &format!("/bin/cp config.json {copy:?}; exec {runsc:?} \"$@\""));
+        std::os::unix::fs::symlink(".", runtime.path("link")).unwrap();
+        let run = runtime.cmd(["--root"]).arg(runtime.path("link/state")).arg("run");
+        runtime.with_bundle(run, &Bundle::new(["true"]).volume("data", &[])).run().ok();
+        let given = host::read(copy);
+        assert!(given.contains("/state/") && !given.contains("/link/"), "{given}");
+    }
+
+    fn a_sandbox_that_is_killed_while_it_boots_leaves_no_process(runtime) {
+        let (booted, runsc) = (runtime.path("booted"), programs::runsc().unwrap());
+        use_as_runsc(runtime, &format!("{runsc:?} \"$@\"; : >{booted:?}; exec /bin/sleep 3600"));
+        let mut running = runtime.cmd(["do", "true"]).spawn();
+        wait_until("gVisor runs", || booted.exists());
+        let id = runtime.cmd(["list", "--quiet"]).run().ok();
+        running.signal(host::Signal::SIGKILL);
+        running.wait();
+        wait_until("it is gone", || host::processes_named(&id).is_empty());
+        runtime.cmd(["delete", &id]).run().ok();
+    }
+
     fn runsc_is_given_no_annotation_hook_or_variable_of_the_workloads(runtime) {
         let (copy, runsc) = (runtime.path("given.json"), programs::runsc().unwrap());
         use_as_runsc(runtime, &format!("/bin/cp config.json {copy:?}; exec {runsc:?} \"$@\""));

@@ -83,6 +83,12 @@ on! { [runsc, microvm]
         let bundle = member(&pod, Bundle::new(["tail", "-f", "/dev/null"]));
         let app = runtime.start(&bundle.join("pid", pod.namespace("pid")));
         assert_eq!(count(&pod, "tail"), 1);
+        // No helper of Stockade's gets the chance to act.
+        for (pid, _) in host::processes_named(&app.id) {
+            if host::status_field(pid, "Name").is_some_and(|it| it.starts_with("stockade")) {
+                host::kill(pid, Signal::SIGSTOP);
+            }
+        }
         host::kill(app.pid, Signal::SIGKILL);
         wait_until("the member is gone", || count(&pod, "tail") == 0);
         assert_eq!(pod.status(), "running");

@@ -128,8 +128,8 @@ impl Backend for Microvm {
     }
 
     fn pause(&self, container: &Container) -> Result<()> {
-        tell(container, |id| Request::Freeze { id, frozen: true })?;
-        container.folder.write(PAUSED, b"", 0o600)
+        let freeze = || tell(container, |id| Request::Freeze { id, frozen: true });
+        container.folder.replace_after(PAUSED, b"", freeze)
     }
 
     fn resume(&self, container: &Container) -> Result<()> {

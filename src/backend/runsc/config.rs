@@ -26,9 +26,7 @@ pub fn of(record: &Record, plan: &Plan, served: &Served, launcher: &[String]) ->
     let annotations = if is_member(record) {
         json!({"io.kubernetes.cri.container-type": "container", "io.kubernetes.cri.sandbox-id": OWNER})
     } else {
-        namespaces.push(
-            json!({"type": "network", "path": format!("/proc/{}/ns/net", std::process::id())}),
-        );
+        namespaces.push(json!({"type": "network", "path": "/proc/self/ns/net"}));
         json!({})
     };
     let devices = spec.linux.devices.iter().map(|device| {

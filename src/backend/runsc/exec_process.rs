@@ -4,11 +4,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::pipe::{PipeFlags, pipe_with};
 
-use super::control::{Control, Delivery, Task};
+use super::control::{Control, Task};
 use super::guest_limits::{GuestLimits, ProcessCap};
 use super::handshake::{Errand, Handshake};
-use super::kill_switch::KillTarget;
-use super::workload::{Origin, Watched};
+use super::kill_switch::KillSwitch;
+use super::workload::{Origin, Tie, Watched};
 use super::{STARTED, connect, guest_id, launcher, process_cap};
 use crate::backend::Exec;
 use crate::backend::monitor::Stdio;
@@ -29,8 +29,8 @@ impl Origin for ExecProcess<'_> {
         let streams = stdio.each_ref().map(AsFd::as_fd);
         let (task, handshake) = summon(&control, container, streams, Some(plan))?;
         drop(stdio);
-        let target = KillTarget::Inside(control, task.clone(), Delivery::Process);
-        let watched = Watched::new(container, task, target)?;
+        let tie = Tie::Exec(KillSwitch::arm(&control, &task)?);
+        let watched = Watched::new(container, task, tie)?;
         handshake.await_launcher(watched.ended())?;
         handshake.send(
             &launcher::request(exec.confined, cap, None),

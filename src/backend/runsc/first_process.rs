@@ -7,16 +7,15 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::sys::stat::Mode;
-use nix::unistd::Pid;
 use rustix::rand::GetRandomFlags;
 
-use super::control::{Delivery, Task};
+use super::anchor::Anchor;
+use super::control::Task;
 use super::guest_limits::GuestLimits;
 use super::handshake::{Handshake, REPORTS, REQUEST, Setup};
-use super::kill_switch::KillTarget;
 use super::program::{Program, locate, refuse_impostor};
 use super::served::Served;
-use super::workload::{Origin, Watched};
+use super::workload::{Origin, Tie, Watched};
 use super::{
     SAVED_NETWORK, STARTED, config, connect, folder, guest_id, is_member, launcher, process_cap,
 };
@@ -25,13 +24,11 @@ use crate::bundle::NamespaceKind;
 use crate::error::{Context, Result};
 use crate::network::{dns, gvisor};
 use crate::plan::Plan;
-use crate::process::Running;
 use crate::store::Container;
 use crate::{host, input};
 
 /// Among the served files: the folder with the launcher and its pipes.
 const LAUNCHER: &str = "launcher";
-const PID_FILE: &str = "sandbox.pid";
 
 pub struct FirstProcess<'a> {
     container: &'a Container,
@@ -55,7 +52,11 @@ impl<'a> FirstProcess<'a> {
             container,
             plan,
             runsc,
-            folder: folder(container),
+            // Since May 2026, runsc refuses a path that passes through a link, such as /var/run.
+            folder: container
+                .store()?
+                .real_path(&container.record.id)?
+                .join(super::FOLDER),
             served: None,
         })
     }
@@ -80,7 +81,7 @@ impl<'a> FirstProcess<'a> {
         Ok(resolv_conf.is_some())
     }
 
-    fn program<'b>(&'b self, stdio: &'b Stdio, networked: bool) -> Program<'b> {
+    fn program<'b>(&'b self, anchor: &'b Anchor, stdio: &'b Stdio, networked: bool) -> Program<'b> {
         let record = &self.container.record;
         // An engine copies files into a writable root while the container runs.
         let access = if record.spec().root.readonly {
@@ -98,13 +99,11 @@ impl<'a> FirstProcess<'a> {
             folder: &self.folder,
             flags,
             stdio,
+            anchor,
         }
     }
 
-    fn boot(&self, id: &str, stdio: &Stdio, relays_dns: bool) -> Result<KillTarget> {
-        // The guest outlives the command that makes it, and then becomes this process's child.
-        nix::sys::prctl::set_child_subreaper(true).context("become a subreaper")?;
-        let pid_file = format!("--pid-file={PID_FILE}");
+    fn boot(&self, id: &str, anchor: &Anchor, stdio: &Stdio, relays_dns: bool) -> Result<()> {
         if let Some(saved) = gvisor::survey()? {
             let record = &self.container.record;
             let joined = record.spec().joined(NamespaceKind::Network);
@@ -118,10 +117,10 @@ impl<'a> FirstProcess<'a> {
             self.container
                 .folder
                 .replace(SAVED_NETWORK, &serde_json::to_vec(&saved)?)?;
-            let runsc = self.program(stdio, true);
+            let runsc = self.program(anchor, stdio, true);
             let boot = || {
                 runsc
-                    .run(&["create", &pid_file, id])
+                    .run(&["create", id])
                     .and_then(|()| runsc.start_networked(id))
             };
             match relays_dns {
@@ -129,37 +128,26 @@ impl<'a> FirstProcess<'a> {
                 false => boot()?,
             }
         } else {
-            self.program(stdio, false)
-                .run(&["run", "--detach", &pid_file, id])?;
+            self.program(anchor, stdio, false)
+                .run(&["run", "--detach", id])?;
         }
-        let pid = input::read_path(&self.folder.join(PID_FILE), 32)
-            .ok()
-            .and_then(|text| text.parse().ok());
-        let pid = pid.with_context(|| format!("{} did not start gVisor", self.runsc.display()))?;
-        Running::open(Pid::from_raw(pid))
-            .map(KillTarget::Gvisor)
-            .context("find gVisor")
+        Ok(())
     }
 
-    fn join_pod(&self, id: &str, stdio: &Stdio) -> Result<KillTarget> {
+    fn join_pod(&self, id: &str, anchor: &Anchor, stdio: &Stdio) -> Result<()> {
         let guest = self
             .container
             .guest_owner()?
             .context("the container has no guest")?;
         borrow_state(&folder(&guest), &self.folder).or_not_running("find its guest")?;
-        let (runsc, control) = (self.program(stdio, true), connect(self.container)?);
+        let (runsc, control) = (self.program(anchor, stdio, true), connect(self.container)?);
         runsc.run(&["create", id])?;
         if self.plan.process.terminal.is_some() {
             // runsc would only take a terminal that it made itself, and the engine has ours already.
             control.remove(id)?;
             control.add_with_terminal(id, stdio[0].as_fd())?;
         }
-        runsc.run(&["start", id])?;
-        Ok(KillTarget::Inside(
-            control,
-            Task::first(id.into()),
-            Delivery::Container,
-        ))
+        runsc.run(&["start", id])
     }
 
     /// Brings the launcher up. No code of the workload has run yet.
@@ -167,13 +155,16 @@ impl<'a> FirstProcess<'a> {
         let (container, id) = (self.container, guest_id(&self.container.record));
         let relays_dns = self.write_config(served)?;
         let handshake = open_pipes(&served.path(LAUNCHER)).context("open the launcher's pipes")?;
-        let target = if is_member(&container.record) {
-            self.join_pod(&id, &stdio)
+        let anchor = Anchor::start()?;
+        let tie = if is_member(&container.record) {
+            self.join_pod(&id, &anchor, &stdio)?;
+            Tie::Member(anchor.settle()?)
         } else {
-            self.boot(&id, &stdio, relays_dns)
-        }?;
+            self.boot(&id, &anchor, &stdio, relays_dns)?;
+            Tie::Owner(anchor.settle()?)
+        };
         drop(stdio);
-        let watched = Watched::new(container, Task::first(id), target)?;
+        let watched = Watched::new(container, Task::first(id), tie)?;
         handshake.await_launcher(watched.ended())?;
         Ok((watched, handshake))
     }
@@ -266,13 +257,20 @@ fn open_pipes(folder: &Path) -> std::io::Result<Handshake> {
 
 /// Gives a member a state root of its own that leads to the guest, so that nothing of the member
 /// stays in the guest's. A hard link to the socket can never lead to a later guest with that id.
-fn borrow_state(guest: &Path, member: &Path) -> std::io::Result<()> {
+fn borrow_state(guest: &Path, member: &Path) -> Result<()> {
     for entry in fs::read_dir(guest)? {
         let entry = entry?;
         let (from, to) = (entry.path(), member.join(entry.file_name()));
         match from.extension().and_then(|extension| extension.to_str()) {
             Some("sock") => fs::hard_link(from, to)?,
-            Some("state") => drop(fs::copy(from, to)?),
+            Some("state") => {
+                // The guest's pid means nothing beside the member's anchor. runsc asks only that it lives.
+                let mut state: serde_json::Value = input::read_path(&from, input::MIB)?.parse()?;
+                *state
+                    .pointer_mut("/sandbox/pid")
+                    .context("runsc's state has no pid")? = 1.into();
+                fs::write(to, state.to_string())?;
+            }
             _ => {}
         }
     }

@@ -1,4 +1,4 @@
-//! Ends a workload whose monitor has died.
+//! Ends an exec whose monitor has died.
 //!
 //! A guest process is nobody's child on the host, so no parent-death signal can reach it. This
 //! small process waits on a pipe that only the monitor holds, and acts when that closes.
@@ -11,25 +11,9 @@ use nix::unistd::Pid;
 use rustix::pipe::PipeFlags;
 
 use super::control::{Control, Delivery, Task};
-use crate::process::{self, Given, Running, helpers};
+use crate::process::{self, Given, helpers};
 
 use crate::error::{Context, Result};
-
-/// What has to be killed for a workload to be gone.
-pub enum KillTarget {
-    Gvisor(Running),
-    /// All the processes of a container in another's guest, or one exec.
-    Inside(Control, Task, Delivery),
-}
-
-impl KillTarget {
-    pub fn kill(&self) -> Result<()> {
-        match self {
-            Self::Gvisor(guest) => guest.signal(libc::SIGKILL),
-            Self::Inside(control, task, to) => control.signal(task, libc::SIGKILL, *to),
-        }
-    }
-}
 
 pub struct KillSwitch {
     pid: Pid,
@@ -37,20 +21,18 @@ pub struct KillSwitch {
 }
 
 impl KillSwitch {
-    pub fn arm(target: &KillTarget) -> Result<Self> {
+    pub fn arm(control: &Control, task: &Task) -> Result<Self> {
         let (watched, lifeline) =
             rustix::pipe::pipe_with(PipeFlags::CLOEXEC).context("make a pipe")?;
-        let handle = match target {
-            KillTarget::Gvisor(guest) => guest.as_fd(),
-            KillTarget::Inside(control, ..) => control.as_fd(),
-        };
+        let kill = || control.signal(task, libc::SIGKILL, Delivery::Process);
         let watch = || match rustix::io::read(&watched, &mut [0]) {
             Ok(1) => Ok(()),
-            _ => target.kill(),
+            _ => kill(),
         };
         // If it can't keep watch, the workload does not run unwatched.
-        let started = helpers::KILL_SWITCH.start(Given::only(&[watched.as_fd(), handle]), watch);
-        let pid = started.inspect_err(|_| drop(target.kill()))?.release();
+        let started =
+            helpers::KILL_SWITCH.start(Given::only(&[watched.as_fd(), control.as_fd()]), watch);
+        let pid = started.inspect_err(|_| drop(kill()))?.release();
         Ok(Self {
             pid,
             lifeline: lifeline.into(),

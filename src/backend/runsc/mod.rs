@@ -7,6 +7,7 @@
 //!
 //! In the container's state folder, `runsc/` is the bundle and the state root that runsc is given.
 
+mod anchor;
 mod config;
 mod control;
 mod exec_process;

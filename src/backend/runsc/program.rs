@@ -8,8 +8,10 @@ use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::time::Duration;
 
+use rustix::mount::MountFlags;
 use serde::Deserialize;
 
+use super::anchor::Anchor;
 use crate::backend::monitor::Stdio;
 use crate::error::{Cause, Context, Error, Result, ensure};
 use crate::policy::Decision;
@@ -33,6 +35,8 @@ const FLAGS: [&str; 8] = [
 ];
 
 const LOG: &str = "log.json";
+/// The oldest release that Stockade is tested with.
+const OLDEST: &str = "20240729";
 
 /// What some builds say in every network namespace on a recent kernel.
 const MISTAKEN_FOR_HOST: &str = "root network namespace";
@@ -60,7 +64,7 @@ pub fn locate(decision: &Decision) -> Result<PathBuf> {
     ))
 }
 
-/// After a start has failed: a refusal, if the cause is that `path` is some other program. This only
+/// After a start has failed: a refusal, if the cause is that `path` is some other program, or too old. This only
 /// improves the message. Whatever it says of itself, only gVisor answers on the guest's socket.
 pub fn refuse_impostor(path: &Path, decision: &Decision) -> Option<Error> {
     let answer = fd::scratch().ok()?;
@@ -81,13 +85,23 @@ pub fn refuse_impostor(path: &Path, decision: &Decision) -> Option<Error> {
     child.reap().ok()?.code()?;
     let text = fd::text(&answer, 80).ok()?;
     let said = text.lines().next().unwrap_or_default();
-    (!said.starts_with("runsc version")).then(|| {
-        let cause = format!(
-            "needs runsc, and {} is not gVisor: its --version says {said:?}",
-            path.display()
-        );
-        Error::refused(decision.choice.tier, cause, how_to_install(decision))
-    })
+    let path = path.display();
+    // Releases are named by their date: release-20240729.0, or 0.0~20240729.0 in Debian.
+    let date = said
+        .split(|it: char| !it.is_ascii_digit())
+        .find(|it| it.len() == OLDEST.len());
+    let cause = match (said.starts_with("runsc version"), date) {
+        (false, _) => format!("needs runsc, and {path} is not gVisor: its --version says {said:?}"),
+        (true, Some(date)) if date < OLDEST => {
+            format!("needs runsc {OLDEST} or newer, and {path} is of {date}")
+        }
+        _ => return None,
+    };
+    Some(Error::refused(
+        decision.choice.tier,
+        cause,
+        how_to_install(decision),
+    ))
 }
 
 fn how_to_install(decision: &Decision) -> String {
@@ -105,6 +119,7 @@ pub struct Program<'a> {
     pub flags: Vec<String>,
     /// What the container gets.
     pub stdio: &'a Stdio,
+    pub anchor: &'a Anchor,
 }
 
 impl Program<'_> {
@@ -139,18 +154,21 @@ impl Program<'_> {
         std::fs::write(&log, "").with_context(|| format!("write {}", log.display()))?;
         let life = |channel: Channel| {
             channel
-                .conclude(prepare().and_then(|()| self.execute(args)))
+                .conclude(
+                    mount_own_proc()
+                        .and_then(|()| prepare())
+                        .and_then(|()| self.execute(args)),
+                )
                 .map(|_| 0)
         };
         let run = || {
-            let child = helpers::RUNSC_COMMAND
-                .fork(
-                    Given {
-                        streams,
-                        ..Given::default()
-                    },
-                    life,
-                )?
+            let given = Given {
+                streams,
+                ..Given::default()
+            };
+            let child = self
+                .anchor
+                .holding(|| helpers::RUNSC_COMMAND.fork(given, life))?
                 .executed()?;
             ensure!(
                 child.exits_within(super::control::PATIENCE)?,
@@ -181,8 +199,14 @@ impl Program<'_> {
     }
 }
 
-fn hide_core_sysctls() -> Result<()> {
+/// runsc looks there for the processes that it makes, by their pids beside the anchor.
+fn mount_own_proc() -> Result<()> {
     own_mounts()?;
+    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    rustix::mount::mount("proc", "/proc", "proc", flags, None).context("mount /proc")
+}
+
+fn hide_core_sysctls() -> Result<()> {
     crate::enforce::rootfs::cover("/proc/sys/net/core").context("cover /proc/sys/net/core")
 }
 

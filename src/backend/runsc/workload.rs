@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use rustix::termios::Winsize;
 
+use super::anchor::Settled;
 use super::control::{Control, Delivery, Task};
-use super::kill_switch::{KillSwitch, KillTarget};
+use super::kill_switch::KillSwitch;
 use crate::backend::monitor::{Guest, Stdio};
 use crate::enforce::cgroup::OomCounter;
 use crate::error::{Context, Result};
-use crate::process::{self, Helper, KILLED, helpers};
+use crate::process::{Helper, KILLED, helpers};
 use crate::store::Container;
 
 /// The host's OOM killer usually chooses the process that holds a guest process's memory. gVisor
@@ -30,21 +31,27 @@ pub trait Origin {
     fn launch(&mut self, stdio: Stdio) -> Result<Watched>;
 }
 
+/// What ends a workload if this process dies.
+pub enum Tie {
+    /// The first process of the container that owns the guest.
+    Owner(Settled),
+    Member(Settled),
+    Exec(KillSwitch),
+}
+
 /// A process that dies with this one.
 pub struct Watched {
     task: Task,
     /// Readable once the process has ended.
     exit: Control,
     calls: Control,
-    target: KillTarget,
-    kill_switch: KillSwitch,
+    tie: Tie,
     /// The OOM kills in the guest's cgroup, and how many there were before this process.
     oom: Option<(OomCounter, u64)>,
 }
 
 impl Watched {
-    pub fn new(container: &Container, task: Task, target: KillTarget) -> Result<Self> {
-        let kill_switch = KillSwitch::arm(&target)?;
+    pub fn new(container: &Container, task: Task, tie: Tie) -> Result<Self> {
         // Only gVisor answers this, so a program that merely has its name gets no further.
         let calls = super::connect(container)?;
         calls.processes(&task.container)?;
@@ -57,8 +64,7 @@ impl Watched {
             task,
             exit,
             calls,
-            target,
-            kill_switch,
+            tie,
         })
     }
 
@@ -77,20 +83,19 @@ impl Watched {
             // The guest died under it, as when the host's OOM killer chose that.
             status => status.unwrap_or(KILLED),
         };
+        if let Tie::Member(_) = self.tie {
+            // In a shared pid namespace the others outlive the first. The guest may be gone.
+            let _ = self
+                .calls
+                .signal(&self.task, libc::SIGKILL, Delivery::Container);
+        }
         self.exit.close();
         self.calls.close();
-        match &self.target {
-            KillTarget::Gvisor(guest) => {
-                if !guest.exits_within(SHUTDOWN)? {
-                    self.target.kill()?;
-                }
-                process::wait(guest.pid)?;
-            }
-            // In a shared pid namespace the others outlive the first. The guest may be gone.
-            KillTarget::Inside(_, _, Delivery::Container) => drop(self.target.kill()),
-            KillTarget::Inside(..) => {}
+        match &self.tie {
+            Tie::Owner(anchor) => anchor.end_within(SHUTDOWN)?,
+            Tie::Member(anchor) => anchor.end_within(Duration::ZERO)?,
+            Tie::Exec(kill_switch) => kill_switch.disarm()?,
         }
-        self.kill_switch.disarm()?;
         Ok(status)
     }
 }

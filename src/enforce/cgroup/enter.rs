@@ -42,6 +42,15 @@ impl Cgroup {
         }
     }
 
+    /// Moves a helper to the top of each hierarchy, where it outlives the cgroups of its maker.
+    pub fn lift(&self, pid: Pid) -> Result<()> {
+        let moved = self
+            .hierarchies
+            .iter()
+            .map(|it| files::write(&it.root(), "cgroup.procs", &pid.to_string()));
+        moved.fold(Ok(()), Result::and)
+    }
+
     fn is_in_users_scope(&self) -> bool {
         self.scope.as_ref().is_some_and(|scope| scope.user)
     }

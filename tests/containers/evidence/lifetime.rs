@@ -106,6 +106,15 @@ on! { [standard, runsc, microvm]
         assert_eq!(runtime.audit()[2]["exit_status"], 137);
     }
 
+    fn a_lifetime_outlasts_the_reclaimer(runtime) {
+        let (container, hold) = create_held(runtime, &Bundle::idle());
+        container.call("start", &[]).ok();
+        hold.signal(Signal::SIGKILL);
+        container.wait().exits(137);
+        drop(container);
+        assert_eq!(events(runtime), ["create", "reclaim", "delete"]);
+    }
+
     fn a_paused_container_is_reclaimed(runtime) {
         let (container, hold) = create_held(runtime, &Bundle::idle());
         container.call("start", &[]).ok();
@@ -134,6 +143,17 @@ on! { [standard]
         let id = runtime.cmd(["list", "-q"]).run().ok();
         wait_until("it has stopped", || runtime.cmd(["state", &id]).run().json()["status"] == "stopped");
         runtime.cmd(["delete", &id]).run().ok();
+    }
+
+    fn nothing_that_keeps_the_time_stays_in_the_callers_cgroup(runtime) {
+        runtime.tier_policy("max_lifetime = \"1h\"");
+        let callers = host::cgroup_of(std::process::id(), "pids").join(host::unique_name());
+        fs::create_dir(&callers).unwrap();
+        let create = runtime.cmd(["create"]).after(&format!("echo $$ >{callers:?}/cgroup.procs"));
+        let _container = runtime.launch(create, &Bundle::idle());
+        let left = host::read(callers.join("cgroup.procs"));
+        assert!(left.is_empty() && runtime.reclaimers().len() == 1, "{left}");
+        fs::remove_dir(callers).unwrap();
     }
 
     fn the_reclaimer_holds_no_stream_is_out_of_reach_and_goes_with_the_container(runtime) {

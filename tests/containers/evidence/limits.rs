@@ -25,6 +25,19 @@ on! { [standard, runsc, microvm]
         container.exec(["probe", "hog", "400"]).exits(137);
     }
 
+    fn an_update_that_cannot_be_stored_changes_nothing(runtime) {
+        std::fs::create_dir(runtime.root()).unwrap();
+        let _small = host::Mount::new(&["-t", "tmpfs", "-o", "size=1m", "tmpfs"], runtime.root());
+        let container = runtime.start(&limited(Bundle::idle(), json!({"cpu": {"quota": 70_000}})));
+        let (before, filler) = (container.cpu_limit(), runtime.root().join("filler"));
+        std::fs::write(&filler, vec![0; 2 << 20]).unwrap_err();
+        container.call("update", &["--cpu-quota", "90000"]).fails("no space left");
+        assert_eq!((container.cpu_limit(), logged(runtime, "update").len()), (before.clone(), 0));
+        std::fs::remove_file(filler).unwrap();
+        container.call("update", &["--cpu-quota", "90000"]).ok();
+        assert_ne!(container.cpu_limit(), before);
+    }
+
     fn a_limit_that_is_lowered_is_warned_of_and_recorded(runtime) {
         runtime.tier_policy("pids_max = 100\nmemory_max = '256m'");
         let output = runtime.cmd(["do", "--pids", "9999", "--memory", "1g", "true"]).run();
