@@ -15,13 +15,16 @@ use rustix::io::{Errno, ioctl_fionbio};
 use rustix::pipe::{PIPE_BUF, PipeFlags, pipe_with};
 use rustix::stdio::{stderr, stdin, stdout};
 
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Result, ensure};
 use crate::process::{ENDING_SIGNALS, Signals};
 use crate::{fd, poll};
 
 const CHUNK: usize = 64 << 10;
 /// More than a terminal holds, which it can't be asked.
 const TERMINAL_BACKLOG: usize = 256 << 10;
+
+/// The patience for the readers of a workload that was told to end.
+pub const LAST_CALL: Duration = Duration::from_millis(500);
 
 /// Reads once. `None` is the end, and 0 is nothing for now.
 pub fn read(from: BorrowedFd, into: impl Buffer<u8, Output = usize>) -> Option<usize> {
@@ -119,9 +122,9 @@ impl Pump {
     }
 
     /// Reads or writes once, and returns whether more may follow.
-    fn step(&mut self) -> Result<bool> {
+    fn step(&mut self, seen: &mut dyn FnMut(Flow, &[u8])) -> Result<bool> {
         let moved = if self.to.queue.is_empty() {
-            Ok(self.fill())
+            Ok(self.fill().inspect(|_| seen(self.flow, &self.to.queue)))
         } else {
             self.to.flush()
         };
@@ -140,7 +143,7 @@ impl Pump {
 
     /// A process that the workload left behind may write for ever, so this is bounded. And a reader
     /// that never reads must not make the container unstoppable.
-    fn drain(mut self, signals: Option<&Signals>) -> Result<()> {
+    fn drain(mut self, signals: Option<&Signals>, patience: Option<Duration>) -> Result<()> {
         let held = rustix::io::ioctl_fionread(&self.from).unwrap_or(0) as usize;
         let mut budget = held.max(TERMINAL_BACKLOG);
         loop {
@@ -153,13 +156,12 @@ impl Pump {
             let watched = [self.awaited()]
                 .into_iter()
                 .chain(signals.map(|it| poll::input(it.as_fd())));
-            let goes_on = match (poll::ready(watched, None)?[0], signals) {
-                (false, Some(signals)) => {
-                    !ENDING_SIGNALS.contains(&(signals.next()?.ssi_signo as i32))
-                }
-                _ => self.step()?,
-            };
-            if !goes_on {
+            let ready = poll::ready(watched, patience)?;
+            if let (false, Some(signals)) = (ready[0], signals) {
+                let goes_on =
+                    ready[1] && !ENDING_SIGNALS.contains(&(signals.next()?.ssi_signo as i32));
+                ensure!(goes_on, "its reader has stalled");
+            } else if !self.step(&mut |_, _| ())? {
                 return Ok(());
             }
         }
@@ -171,6 +173,8 @@ impl Pump {
 pub struct Pumps {
     pumps: Vec<Pump>,
     lost: Option<Error>,
+    /// How long [`Self::finish`] waits for a reader that takes nothing. `None` is until a signal.
+    pub patience: Option<Duration>,
 }
 
 impl Pumps {
@@ -241,25 +245,35 @@ impl Pumps {
 
     /// Waits until something can move or `time` is over, and moves it. Says which of `others` are readable.
     pub fn turn(&mut self, others: &[BorrowedFd], time: Option<Duration>) -> Result<Vec<bool>> {
+        self.turn_watching(others, time, &mut |_, _| ())
+    }
+
+    /// Also shows `seen` all that is read.
+    pub fn turn_watching(
+        &mut self,
+        others: &[BorrowedFd],
+        time: Option<Duration>,
+        seen: &mut dyn FnMut(Flow, &[u8]),
+    ) -> Result<Vec<bool>> {
         let watched = others.iter().copied().map(poll::input);
         let mut ready = poll::ready(watched.chain(self.pumps.iter().map(Pump::awaited)), time)?;
         let mut can_move = ready.split_off(others.len()).into_iter();
         self.pumps.retain_mut(|pump| {
             can_move.next() == Some(false)
-                || pump.step().map_err(|error| self.lost = Some(error)) == Ok(true)
+                || pump.step(seen).map_err(|error| self.lost = Some(error)) == Ok(true)
         });
         Ok(ready)
     }
 
-    /// Delivers what the workload wrote before it ended, unless one of [`ENDING_SIGNALS`] comes while
-    /// a reader is stalled. Fails if any output was lost.
+    /// Delivers what the workload wrote before it ended, unless a reader stalls until one of
+    /// [`ENDING_SIGNALS`] comes or the patience ends. Fails if any output was lost.
     pub fn finish(self, signals: Option<&Signals>) -> Result<()> {
         let outputs = self
             .pumps
             .into_iter()
             .filter(|pump| pump.flow == Flow::Output);
         let delivered = outputs
-            .map(|pump| pump.drain(signals))
+            .map(|pump| pump.drain(signals, self.patience))
             .fold(self.lost.map_or(Ok(()), Err), Result::and);
         delivered.context("write the workload's output")
     }

@@ -38,6 +38,15 @@ pub fn memory(text: &str, name: &str) -> Result<u64> {
     Ok(bytes)
 }
 
+/// Parses a number of CPUs, such as `1.5`.
+pub fn cpus(text: &str) -> Result<f64> {
+    let cpus = text
+        .parse()
+        .ok()
+        .filter(|cpus| (0.01..=65536.0).contains(cpus));
+    cpus.with_context(|| format!("{text} is not a number of CPUs, from 0.01 up"))
+}
+
 /// Parses a list of CPUs or memory nodes below `limit`, such as `0-3,7`. The result is in order.
 pub fn indexes(list: &str, limit: usize) -> Result<Vec<usize>> {
     let mut present = vec![false; limit];

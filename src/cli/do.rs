@@ -1,6 +1,6 @@
 //! `stockade do`.
 
-use std::env;
+use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,13 +8,15 @@ use std::time::Duration;
 use super::Global;
 use super::global::Selection;
 use crate::bundle::{ContainerPath, Spec};
-use crate::container::Outcome;
+use crate::container::{Job, Outcome};
 use crate::error::{Result, ensure};
 use crate::sandbox::{self, Base, Request, Volume};
 use crate::{log, units};
 
 /// Stockade itself failed or refused.
 pub const FAILED: u8 = 125;
+/// As timeout(1) has it.
+const TIMED_OUT: u8 = 124;
 
 #[derive(clap::Args)]
 #[command(
@@ -32,7 +34,10 @@ pub struct Args {
     volume: Vec<Volume>,
     /// Set an environment variable. With no value, pass the caller's on
     #[arg(short, long, value_name = "NAME[=VALUE]")]
-    env: Vec<String>,
+    env: Vec<OsString>,
+    /// Set the variables that this file has, one on each line
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
     /// The working folder [default: /work, empty]
     #[arg(short, long, value_name = "DIR", value_parser = folder)]
     workdir: Option<ContainerPath>,
@@ -42,12 +47,18 @@ pub struct Args {
     /// The most processes and threads, one of them the sandbox's init [default: the tier's]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..=4 << 20))]
     pids: Option<u32>,
+    /// The most CPU time, in CPUs, such as 1.5 [default: the tier's]
+    #[arg(long, value_name = "N", value_parser = units::cpus)]
+    cpus: Option<f64>,
     /// Kill everything after this long, such as 90s
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     timeout: Option<Duration>,
+    /// At the timeout send SIGTERM, and kill only this much later
+    #[arg(long, value_name = "TIME", default_value = "0", value_parser = grace, requires = "timeout")]
+    grace: Duration,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
-    command: Vec<String>,
+    command: Vec<OsString>,
 }
 
 fn folder(text: &str) -> Result<ContainerPath> {
@@ -55,17 +66,19 @@ fn folder(text: &str) -> Result<ContainerPath> {
     Ok(ContainerPath::new(text))
 }
 
+fn grace(text: &str) -> Result<Duration> {
+    match humantime::parse_duration(text) {
+        Ok(Duration::ZERO) => Ok(Duration::ZERO),
+        _ if text == "0" => Ok(Duration::ZERO),
+        _ => units::duration(text),
+    }
+}
+
 pub fn run(args: Args, global: &Global) -> Result<u8> {
     let runtime = &global.runtime(&args.selection)?;
     let id = &sandbox::new_id("do");
     let policy = &runtime.policy_for(id, &Spec::default())?;
 
-    let inherit = |entry: String| match entry.contains('=') {
-        true => Some(entry),
-        false => env::var(&entry)
-            .ok()
-            .map(|value| format!("{entry}={value}")),
-    };
     let request = Request {
         base: args.rootfs.map_or(Base::HostPrograms, Base::Folder),
         command: args.command,
@@ -73,18 +86,33 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
             && io::stdout().is_terminal()
             && io::stderr().is_terminal(),
         volumes: args.volume,
-        env: args.env.into_iter().filter_map(inherit).collect(),
+        env: sandbox::environment::gather(&args.env_file, args.env)?,
         workdir: args.workdir,
         memory: args.memory,
         pids: args.pids,
-        timeout: args.timeout,
+        cpus: args.cpus,
+        job: Job {
+            timeout: args.timeout,
+            grace: args.grace,
+            suspends: true,
+        },
     };
     let (time, limit) = match request.run(runtime, policy, id, |_| ())? {
         Outcome::Exited(status) => return Ok(status),
-        Outcome::TimedOut => (args.timeout.unwrap_or_default(), "--timeout"),
+        Outcome::OutputLost(_) => return Ok(FAILED),
+        Outcome::OutOfMemory(status, limit) => {
+            let limit =
+                limit.map(|it| format!(" at the limit of {} (--memory)", units::show_size(it)));
+            log::error(format_args!(
+                "out of memory: a process was killed{}",
+                limit.unwrap_or_default()
+            ));
+            return Ok(status);
+        }
+        Outcome::TimedOut(_) => (args.timeout.unwrap_or_default(), "--timeout"),
         Outcome::Reclaimed(lifetime) => (lifetime, "the policy's max_lifetime"),
     };
     let time = humantime::format_duration(time);
     log::error(format_args!("timed out after {time} ({limit})"));
-    Ok(Outcome::TimedOut.status())
+    Ok(TIMED_OUT)
 }

@@ -107,7 +107,12 @@ enum Command {
     #[command(alias = "restore")]
     Checkpoint(Rest),
     #[command(name = sandbox::init::COMMAND, hide = true)]
-    SandboxInit(Rest),
+    SandboxInit {
+        #[arg(long)]
+        bytes: bool,
+        #[arg(last = true)]
+        command: Vec<OsString>,
+    },
     #[command(hide = true)]
     GuestInit,
     #[command(name = canary::COMMAND, hide = true)]
@@ -190,8 +195,8 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Checkpoint(_) => Err(Error::new("checkpoint and restore are not supported")),
         Command::GuestInit => microvm::guest::main().map(|never| match never {}),
         Command::GvisorLaunch { folder } => launcher::main(folder.as_deref()),
-        Command::SandboxInit(Rest { arguments }) => {
-            sandbox::init::run(arguments).or_else(|error| {
+        Command::SandboxInit { bytes, command } => {
+            sandbox::init::run(command, bytes).or_else(|error| {
                 log::error(error);
                 Ok(r#do::FAILED)
             })

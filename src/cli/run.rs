@@ -22,7 +22,7 @@ pub struct Args {
 
 pub fn run(args: Args, global: &Global) -> Result<u8> {
     let outcome = args.create.with_request(global, args.detach, |request| {
-        container::run(request, args.keep, None)
+        container::run(request, args.keep, container::Job::default())
     });
     outcome.map(container::Outcome::status)
 }

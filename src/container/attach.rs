@@ -3,21 +3,20 @@
 use std::fs;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use nix::unistd::Pid;
 use rustix::fs::OFlags;
 use rustix::process::Uid;
 
-use super::foreground::{Foreground, Outcome};
+use super::foreground::{Foreground, Job, Outcome};
 use crate::backend::{Io, Spawned};
 use crate::error::{Context, Result, ensure};
 use crate::plan::ProcessPlan;
 use crate::policy::Choice;
 use crate::policy::abilities::{DESCRIPTORS, HOST_PROCESSES};
 use crate::process::{Child, Running};
-use crate::store::Record;
-use crate::{fd, socket, sys};
+use crate::store::{Container, Record};
+use crate::{backend, fd, socket, sys};
 
 /// The flags that `create`, `run` and `exec` share.
 #[derive(Clone, Debug, Default)]
@@ -78,14 +77,15 @@ impl Attach {
             ..Io::default()
         };
         let mut foreground = (!self.detach).then(Foreground::new).transpose()?;
-        // A monitor has pipes of its own.
-        if plan.terminal.is_none() && backend.can(&HOST_PROCESSES) {
-            if let Some(foreground) = &mut foreground {
-                foreground.pipe_streams(&mut io)?;
-            }
-            if plan.host_uid != nix::unistd::geteuid().as_raw() {
-                hand_over_streams(&io, plan.host_uid);
-            }
+        let is_native = backend.can(&HOST_PROCESSES);
+        match foreground.as_mut().filter(|_| plan.terminal.is_none()) {
+            Some(foreground) if is_native => foreground.pipe_streams(&mut io)?,
+            Some(foreground) => foreground.pipe_files(&mut io)?,
+            None => {}
+        }
+        if plan.terminal.is_none() && is_native && plan.host_uid != nix::unistd::geteuid().as_raw()
+        {
+            hand_over_streams(&io, plan.host_uid);
         }
         let Spawned { child, terminal } = spawn(io)?;
         let pid = child.pid();
@@ -115,12 +115,13 @@ impl Attach {
 
 impl Attached {
     /// Waits for the process, unless it is detached.
-    pub fn wait(self, timeout: Option<Duration>) -> Result<Outcome> {
+    pub fn wait(self, container: &Container, job: Job) -> Result<Outcome> {
         let Some(foreground) = self.foreground else {
             self.child.release();
             return Ok(Outcome::Exited(0));
         };
-        foreground.wait(self.child, &self.process, timeout)
+        let signal_all = |signal| backend::of(&container.record).kill(container, signal, true);
+        foreground.wait(self.child, &self.process, job, &signal_all)
     }
 }
 

@@ -2,11 +2,10 @@
 
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::time::Duration;
 
 use super::attach::{Attach, Attached};
 use super::decide::{PASSWD, Stopped, decide};
-use super::foreground::Outcome;
+use super::foreground::{Job, Outcome};
 use super::refusal::refuse;
 use super::{Runtime, control, delete, lifetime, volumes};
 use crate::audit::{self, Entry, Event, Pod};
@@ -44,12 +43,14 @@ struct Made {
 pub fn create(request: Create) -> Result<()> {
     let made = make(request, false)?;
     made.container.folder.unlock()?;
-    made.attached.wait(None).map(drop)
+    made.attached
+        .wait(&made.container, Job::default())
+        .map(drop)
 }
 
 /// Creates and starts a container. Unless it is detached, also waits for it and then, unless
 /// `keep` is set, deletes it.
-pub fn run(request: Create, keep: bool, timeout: Option<Duration>) -> Result<Outcome> {
+pub fn run(request: Create, keep: bool, job: Job) -> Result<Outcome> {
     let detach = request.attach.detach;
     // A hook may ask for the container's state, and only a gate in the folder shows as "created".
     let is_direct = request.bundle.spec.hooks.is_empty();
@@ -58,26 +59,28 @@ pub fn run(request: Create, keep: bool, timeout: Option<Duration>) -> Result<Out
         attached,
         starter,
     } = make(request, is_direct)?;
-    let outcome = control::open_gate(&container, starter).and_then(|()| attached.wait(timeout));
+    let outcome =
+        control::open_gate(&container, starter).and_then(|()| attached.wait(&container, job));
     if outcome.is_ok() && detach {
         return outcome;
     }
-    let status = match outcome {
-        Ok(Outcome::Exited(status)) => Some(status),
-        _ => None,
-    };
-    let outcome = match (outcome, timeout) {
+    let status = outcome.as_ref().ok().map(|it| it.own_status());
+    let record = &container.record;
+    let outcome = match (outcome, job.timeout) {
         _ if lifetime::is_reclaimed(&container) => Ok(Outcome::Reclaimed(
             container.record.max_lifetime().unwrap_or_default(),
         )),
-        (Ok(Outcome::TimedOut), Some(timeout)) => {
+        (outcome @ Ok(Outcome::TimedOut(_)), Some(timeout)) => {
             let reason = format!(
                 "--timeout of {} is over",
                 humantime::format_duration(timeout)
             );
             lifetime::note(&container.record, reason);
-            Ok(Outcome::TimedOut)
+            outcome
         }
+        (Ok(Outcome::Exited(status @ 1..)), _) if record.cgroup.oom_kills() > 0 => Ok(
+            Outcome::OutOfMemory(status, record.spec().linux.resources.binding().memory),
+        ),
         (outcome, _) => outcome,
     };
     if let (true, Some(status)) = (keep, status) {

@@ -66,7 +66,14 @@ pub fn sweep(store: &Store, caller_of: fn(&str) -> Option<Pid>) {
     };
     let is_abandoned = |id: &String| {
         caller_of(id).is_some_and(|pid| nix::sys::signal::kill(pid, None) == Err(nix::Error::ESRCH))
-            && store.find(id).is_ok_and(|found| found.is_some_and(is_over))
+            && match store.find(id) {
+                Ok(Some(container)) => is_over(container),
+                // Its caller died before it could write the record.
+                Ok(None) => store
+                    .folder(id)
+                    .is_ok_and(|it| it.is_some_and(|it| !it.is_busy())),
+                Err(_) => false,
+            }
     };
     for id in store
         .ids()
@@ -97,8 +104,8 @@ fn destroy(container: &Container, exit_status: Option<u8>) -> Result<()> {
     let is_known =
         record.choice().guest_owner.is_none() || record.choice().backend.can(&OWN_LIMITS);
     entry.oom_killed = Some(record.cgroup.oom_kills() > 0).filter(|&was| was || is_known);
-    // Whoever knows the exit status has reaped the first process.
-    remove(container, exit_status.is_none())?;
+    // Whoever knows the exit status has reaped the first process, unless that was frozen when it was killed.
+    remove(container, exit_status.is_none_or(|status| status == KILLED))?;
     entry.note(record.audit_log.as_deref());
     container.hooks().run(Stage::Poststop, None)
 }

@@ -1,7 +1,7 @@
 //! `exec`: one more process, confined as the container was at `create`.
 
 use super::refusal::refuse;
-use super::{Attach, Outcome, Status, status};
+use super::{Attach, Job, Outcome, Status, status};
 use crate::audit::{Entry, Event};
 use crate::backend::{self, Exec};
 use crate::bundle::Process;
@@ -65,7 +65,7 @@ fn enter(
         },
     )?;
     starter.start()?;
-    attached.wait(None)
+    attached.wait(container, Job::default())
 }
 
 /// What a process file leaves out comes from the container's first process.

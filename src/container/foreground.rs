@@ -1,40 +1,68 @@
 //! Stays with a process until it exits: forwards its signals, and relays what it can't be given.
 
 use std::io::IsTerminal;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::SigSet;
+use nix::sys::signal::{SigSet, Signal, raise};
 use rustix::stdio::{stderr, stdin, stdout};
-use rustix::termios::{self, OptionalActions, OutputModes, Termios};
+use rustix::termios::{self, OptionalActions, OutputModes, SpecialCodeIndex, Termios};
 
 use crate::backend::Io;
-use crate::error::{Context, Result};
-use crate::process::{Child, KILLED, Running, Signals};
-use crate::pump::Pumps;
+use crate::error::{Context, Error, Result};
+use crate::log;
+use crate::process::{Child, KILLED, Running, Signals, status_after};
+use crate::pump::{Flow, LAST_CALL, Pumps};
 
 /// Signals that are about this process itself.
 const NOT_FORWARDED: [i32; 4] = [libc::SIGCHLD, libc::SIGPIPE, libc::SIGURG, libc::SIGTTOU];
 
-/// How a process that was waited for ended.
+/// How a process that was waited for ended, with its own status.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Outcome {
     Exited(u8),
-    TimedOut,
+    /// Not all that it wrote reached the caller.
+    OutputLost(u8),
+    /// It failed, and the kernel has killed a process at this memory limit.
+    OutOfMemory(u8, Option<u64>),
+    TimedOut(u8),
     /// Killed at the end of its `max_lifetime`.
     Reclaimed(Duration),
 }
 
 impl Outcome {
-    /// The status to exit with. That for a timeout is the one that timeout(1) uses.
-    pub fn status(self) -> u8 {
+    pub fn own_status(self) -> u8 {
         match self {
-            Self::Exited(status) => status,
-            Self::TimedOut => 124,
+            Self::Exited(status)
+            | Self::OutputLost(status)
+            | Self::OutOfMemory(status, _)
+            | Self::TimedOut(status) => status,
             Self::Reclaimed(_) => KILLED,
         }
     }
+
+    /// What `run` and `exec` exit with. A workload whose output was lost must not seem to have succeeded.
+    pub fn status(self) -> u8 {
+        match self {
+            Self::OutputLost(0) => u8::MAX,
+            _ => self.own_status(),
+        }
+    }
 }
+
+/// How a sandbox is waited for, beyond what runc does.
+#[derive(Clone, Copy, Default)]
+pub struct Job {
+    pub timeout: Option<Duration>,
+    /// How long before SIGKILL it gets SIGTERM, at the timeout.
+    pub grace: Duration,
+    /// Whether ^Z stops it, and this process with it.
+    pub suspends: bool,
+}
+
+/// What a sandbox's init writes to its terminal at SIGTSTP. Terminals ignore it. It counts only right
+/// after the user has typed ^Z, so a workload can't use it to stop the clock.
+pub const SUSPEND_CUE: u8 = 0x16;
 
 pub struct Foreground {
     signals: Signals,
@@ -65,6 +93,17 @@ impl Foreground {
         Ok(())
     }
 
+    /// For a monitor, which has pipes of its own and could report a full disk only by its status.
+    pub fn pipe_files(&mut self, io: &mut Io) -> Result<()> {
+        let is_full = |stream: BorrowedFd| {
+            rustix::fs::fstat(stream).is_ok_and(|it| it.st_rdev == rustix::fs::makedev(1, 7))
+        };
+        io.stdio = self.pumps.interpose(|stream, kind| {
+            stream.as_raw_fd() > 0 && (kind.is_file() || kind.is_block_device() || is_full(stream))
+        })?;
+        Ok(())
+    }
+
     /// Connects the process's terminal to the caller's streams.
     pub fn use_terminal(&mut self, master: OwnedFd) -> Result<()> {
         let mut connect = || -> Result<()> {
@@ -73,10 +112,7 @@ impl Foreground {
             inner.output_modes.remove(OutputModes::ONLCR);
             termios::tcsetattr(&master, OptionalActions::Now, &inner)?;
             if let Ok(saved) = termios::tcgetattr(stdin()) {
-                let mut raw = saved.clone();
-                raw.make_raw();
-                raw.output_modes = saved.output_modes;
-                termios::tcsetattr(stdin(), OptionalActions::Now, &raw)?;
+                make_raw(&saved)?;
                 self.saved = Some(saved);
             }
             self.pumps.feed(master.try_clone()?)?;
@@ -88,39 +124,108 @@ impl Foreground {
         Ok(())
     }
 
-    /// Reaps the process. At the timeout it is killed first.
+    /// Reaps the process. `signal_all` reaches every process of its container.
     pub fn wait(
         mut self,
         child: Child,
         process: &Running,
-        timeout: Option<Duration>,
+        job: Job,
+        signal_all: &dyn Fn(i32) -> Result<()>,
     ) -> Result<Outcome> {
-        let started = Instant::now();
-        let outcome = loop {
-            let left = timeout.map(|timeout| timeout.saturating_sub(started.elapsed()));
-            if left.is_some_and(|left| left.is_zero()) {
-                drop(child);
-                break Outcome::TimedOut;
+        let until = |time: Instant| time.saturating_duration_since(Instant::now());
+        let deadline = job.timeout.map(|timeout| Instant::now() + timeout);
+        let key = self
+            .saved
+            .as_ref()
+            .map(|it| it.special_codes[SpecialCodeIndex::VSUSP]);
+        let (mut is_late, mut if_obeyed, mut was_typed) = (false, None, false);
+        let status = loop {
+            let left = deadline.map(|it| until(if is_late { it + job.grace } else { it }));
+            let mut is_cued = false;
+            let mut watch = |flow, bytes: &[u8]| match flow {
+                Flow::Input => was_typed = key.is_some_and(|key| bytes.contains(&key)),
+                _ => is_cued |= was_typed && bytes.contains(&SUSPEND_CUE),
+            };
+            let ready = self.pumps.turn_watching(
+                &[process.as_fd(), self.signals.as_fd()],
+                left,
+                &mut watch,
+            )?;
+            if ready[0] {
+                break child.wait()?;
             }
-            match self
-                .pumps
-                .turn(&[process.as_fd(), self.signals.as_fd()], left)?[..]
+            if left == Some(Duration::ZERO) {
+                if std::mem::replace(&mut is_late, true) || job.grace.is_zero() {
+                    drop(child);
+                    break KILLED;
+                }
+                process.signal(libc::SIGTERM)?;
+            }
+            match ready[1]
+                .then(|| self.signals.next())
+                .transpose()?
+                .map(|it| it.ssi_signo as i32)
             {
-                [true, _] => break Outcome::Exited(child.wait()?),
-                [_, true] => match self.signals.next()?.ssi_signo as i32 {
-                    libc::SIGWINCH if self.master.is_some() => self.resize(),
-                    signal if NOT_FORWARDED.contains(&signal) => {}
-                    signal => process.signal(signal)?,
-                },
+                Some(libc::SIGWINCH) if self.master.is_some() => self.resize(),
+                Some(libc::SIGTSTP) if job.suspends => is_cued = true,
+                Some(signal) if !NOT_FORWARDED.contains(&signal) => {
+                    if_obeyed = status_after(signal).or(if_obeyed);
+                    process.signal(signal)?;
+                }
                 _ => {}
             }
+            if is_cued && job.suspends {
+                was_typed = false;
+                self.suspend(signal_all)
+                    .context("suspend the sandbox")
+                    .unwrap_or_else(log::warn);
+            }
         };
-        let delivered = std::mem::take(&mut self.pumps).finish(Some(&self.signals));
-        Ok(match (delivered.map_err(crate::log::error), outcome) {
-            // A workload whose output was lost must not seem to have succeeded.
-            (Err(()), Outcome::Exited(0)) => Outcome::Exited(u8::MAX),
-            _ => outcome,
-        })
+        let has_obeyed = if_obeyed == Some(status);
+        let left = if has_obeyed {
+            Some(Duration::ZERO)
+        } else {
+            deadline.map(until)
+        };
+        self.pumps.patience = left.map(|left| left.max(LAST_CALL));
+        let is_lost = std::mem::take(&mut self.pumps)
+            .finish(Some(&self.signals))
+            .map_err(log::error)
+            .is_err();
+        Ok(
+            if is_late || is_lost && deadline.map(until) == Some(Duration::ZERO) {
+                Outcome::TimedOut(status)
+            } else if is_lost && !has_obeyed {
+                Outcome::OutputLost(status)
+            } else {
+                Outcome::Exited(status)
+            },
+        )
+    }
+
+    /// Stops the container and this process, and returns once a shell has continued it.
+    fn suspend(&mut self, signal_all: &dyn Fn(i32) -> Result<()>) -> Result<()> {
+        self.pumps.turn(&[], Some(Duration::ZERO))?;
+        let stopped = signal_all(libc::SIGSTOP).and_then(|()| {
+            self.restore_terminal();
+            // With the second, a job that is continued in the background stops again at the terminal.
+            let stopping = SigSet::from_iter([Signal::SIGTSTP, Signal::SIGTTOU]);
+            stopping.thread_unblock()?;
+            let back = raise(Signal::SIGTSTP)
+                .map_err(Error::from)
+                .and_then(|()| self.saved.iter().try_for_each(make_raw));
+            stopping.thread_block()?;
+            self.resize();
+            back
+        });
+        signal_all(libc::SIGCONT).and(stopped)
+    }
+
+    fn restore_terminal(&self) {
+        if let Some(saved) = &self.saved {
+            // It fails only if the terminal is gone.
+            let _ = termios::tcsetattr(stdin(), OptionalActions::Now, saved);
+        }
     }
 
     fn resize(&self) {
@@ -136,8 +241,14 @@ impl Foreground {
 
 impl Drop for Foreground {
     fn drop(&mut self) {
-        if let Some(saved) = &self.saved {
-            let _ = termios::tcsetattr(stdin(), OptionalActions::Now, saved);
-        }
+        self.restore_terminal();
     }
+}
+
+/// Lets every key of the caller's terminal through.
+fn make_raw(saved: &Termios) -> Result<()> {
+    let mut raw = saved.clone();
+    raw.make_raw();
+    raw.output_modes = saved.output_modes;
+    Ok(termios::tcsetattr(stdin(), OptionalActions::Now, &raw)?)
 }

@@ -27,7 +27,7 @@ pub use create::{Create, create, run};
 pub use decide::{Decided, decide};
 pub use delete::{delete, sweep};
 pub use exec::exec;
-pub use foreground::Outcome;
+pub use foreground::{Job, Outcome, SUSPEND_CUE};
 pub use lifetime::reclaimer;
 pub use status::{State, Status, status};
 

@@ -35,5 +35,5 @@ pub use file::{DEFAULT_PATH, Policy};
 pub use host_paths::{engine_socket_names, guarded_paths};
 pub use keys::*;
 pub use mounts::{MASKED_PATHS, READ_ONLY_PATHS};
-pub use process::{HOME, home_in};
+pub use process::{HOME, LOW_PORTS, home_in};
 pub use tier::{BackendKind, Tier};

@@ -10,6 +10,9 @@ use crate::error::{Error, Result};
 /// The home of the user that replaces root.
 pub const HOME: &str = "/home/stockade";
 
+/// The sysctl for the lowest port that any user may listen on.
+pub const LOW_PORTS: &str = "net.ipv4.ip_unprivileged_port_start";
+
 /// Where that home would be on the host, if `mount` is a volume at the folder above it.
 pub fn home_in(mount: &Mount) -> Option<PathBuf> {
     let name = HOME

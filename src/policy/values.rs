@@ -119,11 +119,9 @@ pub fn count(value: &Value) -> Result<u32> {
 }
 
 pub fn cpus(value: &Value) -> Result<f64> {
-    let cpus = scalar(value)
-        .parse()
+    units::cpus(&scalar(value))
         .ok()
-        .filter(|cpus| (0.01..=65536.0).contains(cpus));
-    cpus.with_context(|| format!("{value} is not a number of CPUs, from 0.01 up"))
+        .with_context(|| format!("{value} is not a number of CPUs, from 0.01 up"))
 }
 
 pub fn duration(value: &Value) -> Result<Duration> {

@@ -17,4 +17,4 @@ pub use child::{Child, KILLED, exit_status, wait};
 pub use helper::{Given, Helper, Life, release_streams};
 pub use identity::{ProcessId, Running};
 pub use jail::own_mounts;
-pub use signals::{ENDING_SIGNALS, Signals};
+pub use signals::{ENDING_SIGNALS, Signals, status_after};

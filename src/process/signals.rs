@@ -10,6 +10,11 @@ use crate::error::{Context, Result};
 /// The signals that end a process which only waits: at its gate, or for a reader of its output.
 pub const ENDING_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
 
+/// The status of a process that died of `signal`, if that is one that asks it to end.
+pub fn status_after(signal: i32) -> Option<u8> {
+    ENDING_SIGNALS.contains(&signal).then(|| 128 + signal as u8)
+}
+
 /// Readable while a signal waits.
 pub struct Signals(SignalFd);
 

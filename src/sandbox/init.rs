@@ -2,11 +2,14 @@
 //! orphan, which an ordinary command does not expect, so the command runs as this one's child.
 
 use std::env;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::io::{self, IsTerminal};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use nix::sys::signal::SigSet;
 use rustix::process::WaitOptions;
 
+use crate::container::SUSPEND_CUE;
 use crate::enforce::program::Program;
 use crate::error::{Context, Result, ensure};
 use crate::process::{Signals, exit_status};
@@ -15,10 +18,23 @@ use crate::{log, sys};
 /// The hidden subcommand that runs it.
 pub const COMMAND: &str = "sandbox-init";
 
+/// Its option that says that the arguments and the environment are spelled by [`spell_bytes`].
+pub const BYTES: &str = "--bytes";
+
+/// A bundle holds only text, so this gives each byte as the character with its number.
+pub fn spell_bytes(word: &OsStr) -> String {
+    word.as_bytes().iter().copied().map(char::from).collect()
+}
+
 /// Returns the command's status, or 126 or 127 if it could not be executed.
-pub fn run(command: Vec<OsString>) -> Result<u8> {
+pub fn run(command: Vec<OsString>, is_spelled: bool) -> Result<u8> {
     ensure!(!command.is_empty(), "no command was given");
-    let program = Program::inherited(command, env::vars_os());
+    let read = |word: OsString| match word.to_str().filter(|_| is_spelled) {
+        Some(text) => OsString::from_vec(text.chars().map(|it| it as u8).collect()),
+        None => word,
+    };
+    let env = env::vars_os().map(|(name, value)| (read(name), read(value)));
+    let program = Program::inherited(command.into_iter().map(read), env);
     let signals = Signals::catch(SigSet::all())?;
     let child = sys::process::plain_fork(|| execute(&program)).context("start the command")?;
     loop {
@@ -29,12 +45,14 @@ pub fn run(command: Vec<OsString>) -> Result<u8> {
                     return Ok(exit_status(status.as_raw()));
                 }
             }
-        } else if signal.ssi_code != libc::SI_KERNEL
-            && let Ok(signal) = nix::sys::signal::Signal::try_from(signal.ssi_signo as i32)
-        {
+        } else if signal.ssi_signo as i32 == libc::SIGTSTP && io::stdout().is_terminal() {
+            // No shell in here has taken the terminal, so the job to stop is `do`. Without the terminal
+            // there is nobody to tell.
+            let _ = rustix::io::write(io::stdout(), &[SUSPEND_CUE]);
+        } else if signal.ssi_code != libc::SI_KERNEL {
             // What the kernel sends for a terminal, the command has had already. If this fails the
             // command has exited, and SIGCHLD is on its way.
-            let _ = nix::sys::signal::kill(child, signal);
+            let _ = sys::process::kill(child, signal.ssi_signo as i32);
         }
     }
 }

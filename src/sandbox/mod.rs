@@ -3,13 +3,15 @@
 //! `do` and `doctor` both make theirs here. It goes through the same policy and backends as any
 //! other container, dies with the command that made it, and leaves nothing behind.
 
+pub mod environment;
 pub mod init;
 mod skeleton;
 mod spec;
 mod volume;
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use nix::unistd::Pid;
 
@@ -17,7 +19,7 @@ use skeleton::Skeleton;
 pub use volume::Volume;
 
 use crate::bundle::{Bundle, ContainerPath, Spec};
-use crate::container::{self, Attach, Create, Outcome, Runtime};
+use crate::container::{self, Attach, Create, Job, Outcome, Runtime};
 use crate::error::{Context, Result};
 use crate::policy::Policy;
 use crate::store::RunOptions;
@@ -37,7 +39,10 @@ pub fn new_id(prefix: &str) -> String {
 
 /// The process that made an id with [`new_id`].
 fn caller_of(id: &str) -> Option<Pid> {
-    let pid = id.split('-').nth(1)?.parse().ok().filter(|&pid| pid > 0)?;
+    let [_, pid, time] = id.split('-').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    let pid = pid.parse().ok().filter(|&pid| pid > 0 && time.len() == 8)?;
     Some(Pid::from_raw(pid))
 }
 
@@ -54,14 +59,16 @@ pub enum Base {
 #[derive(Default)]
 pub struct Request {
     pub base: Base,
-    pub command: Vec<String>,
+    pub command: Vec<OsString>,
     pub terminal: bool,
     pub volumes: Vec<Volume>,
-    pub env: Vec<String>,
+    /// Each is `NAME=VALUE`.
+    pub env: Vec<OsString>,
     pub workdir: Option<ContainerPath>,
     pub memory: Option<u64>,
     pub pids: Option<u32>,
-    pub timeout: Option<Duration>,
+    pub cpus: Option<f64>,
+    pub job: Job,
 }
 
 impl Request {
@@ -80,7 +87,7 @@ impl Request {
         let path = runtime.store.real_path(id)?;
         let (root, skeleton) = match &self.base {
             Base::Empty => (path.join(ROOT), Some(Skeleton::default())),
-            Base::HostPrograms => (path.join(ROOT), Some(Skeleton::survey())),
+            Base::HostPrograms => (path.join(ROOT), Some(Skeleton::survey(&self.volumes)?)),
             Base::Folder(root) => {
                 let real = root.canonicalize();
                 (
@@ -112,6 +119,6 @@ impl Request {
             attach: Attach::default(),
             furnish: &build,
         };
-        container::run(request, false, self.timeout)
+        container::run(request, false, self.job)
     }
 }

@@ -1,12 +1,14 @@
 //! The default root of a sandbox: the host's programs and libraries, and none of its data.
 
+use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use super::HOSTNAME;
+use super::{HOSTNAME, Volume};
 use crate::bundle::{ContainerPath, Mount};
 use crate::error::{Context, Result};
+use crate::input;
 
 const PROGRAM_FOLDERS: [&str; 7] = [
     "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32",
@@ -29,20 +31,19 @@ const JVM_PREFIX: &str = "java-";
 
 #[derive(Default)]
 pub struct Skeleton {
+    /// The host's folders that are shared entry by entry.
+    folders: Vec<PathBuf>,
     /// Where the host has a link, as `/bin` is to `usr/bin`, and its target.
-    links: Vec<(&'static str, PathBuf)>,
+    links: Vec<(PathBuf, PathBuf)>,
     pub mounts: Vec<Mount>,
 }
 
 impl Skeleton {
-    pub fn survey() -> Self {
+    pub fn survey(volumes: &[Volume]) -> Result<Self> {
         let mut skeleton = Self::default();
-        for folder in PROGRAM_FOLDERS {
-            match fs::read_link(folder) {
-                Ok(target) => skeleton.links.push((folder, target)),
-                Err(_) => skeleton.share(folder),
-            }
-        }
+        PROGRAM_FOLDERS
+            .into_iter()
+            .for_each(|path| skeleton.copy_or_share(path));
         SHARED_SETTINGS
             .into_iter()
             .for_each(|path| skeleton.share(path));
@@ -54,7 +55,43 @@ impl Skeleton {
         names
             .filter(|name| name.starts_with(JVM_PREFIX))
             .for_each(|name| skeleton.share(&format!("/etc/{name}")));
-        skeleton
+        for place in volumes.iter().map(|it| &it.destination) {
+            skeleton
+                .make_room(place.as_ref())
+                .with_context(|| format!("make room for the volume at {place}"))?;
+        }
+        Ok(skeleton)
+    }
+
+    /// No mount point can be made in a folder of the host's, so one that lacks it is taken apart.
+    fn make_room(&mut self, place: &Path) -> Result<()> {
+        let parent = place.ancestors().find_map(|it| it.canonicalize().ok());
+        let parent = parent.filter(|_| !place.exists()).unwrap_or_default();
+        for folder in Vec::from_iter(parent.ancestors()).into_iter().rev() {
+            if self
+                .mounts
+                .extract_if(.., |it| folder == AsRef::<Path>::as_ref(&it.destination))
+                .count()
+                > 0
+            {
+                self.folders.push(folder.into());
+                for entry in input::list(folder)? {
+                    self.copy_or_share(
+                        entry
+                            .to_str()
+                            .with_context(|| format!("{entry:?} is not UTF-8"))?,
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn copy_or_share(&mut self, path: &str) {
+        match fs::read_link(path) {
+            Ok(target) => self.links.push((path.into(), target)),
+            Err(_) => self.share(path),
+        }
     }
 
     /// Whether a folder is there without a mount of its own: the root, `/etc`, or behind a link.
@@ -98,8 +135,14 @@ impl Skeleton {
         ];
         let build = || -> std::io::Result<()> {
             // The modes are set afterwards, because the caller's umask may be strict.
-            for folder in [root, &root.join("etc")] {
-                fs::create_dir(folder)?;
+            let inside = |path: &Path| root.join(path.strip_prefix("/").unwrap_or(path));
+            let own = self
+                .folders
+                .iter()
+                .flat_map(|it| it.ancestors())
+                .chain(["/", "/etc", "/var"].map(Path::new));
+            for folder in BTreeSet::from_iter(own).into_iter().map(inside) {
+                fs::create_dir(&folder)?;
                 fs::set_permissions(folder, Permissions::from_mode(0o755))?;
             }
             for (name, text) in files {
@@ -107,9 +150,10 @@ impl Skeleton {
                 fs::write(&path, text)?;
                 fs::set_permissions(path, Permissions::from_mode(0o644))?;
             }
+            symlink("../run", root.join("var/run"))?;
             self.links
                 .iter()
-                .try_for_each(|(name, target)| symlink(target, root.join(&name[1..])))
+                .try_for_each(|(name, target)| symlink(target, inside(name)))
         };
         build().with_context(|| format!("make the sandbox's root {}", root.display()))
     }

@@ -1,16 +1,18 @@
 //! The bundle that a request stands for.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use super::{HOSTNAME, INIT, Request, Skeleton, Volume, init};
 use crate::bundle::{
-    ContainerPath, IdMapping, Mount, Namespace, NamespaceKind, OCI_VERSION, Process, Spec, User,
+    ContainerPath, Cpu, IdMapping, Mount, Namespace, NamespaceKind, OCI_VERSION, Process, Spec,
+    User,
 };
 use crate::enforce::program::DEFAULT_PATH;
 use crate::enforce::rootfs::Root;
 use crate::error::{Context, Result};
 use crate::host;
-use crate::policy::{HOME, MASKED_PATHS, READ_ONLY_PATHS, Rules};
+use crate::policy::{HOME, LOW_PORTS, MASKED_PATHS, READ_ONLY_PATHS, Rules};
 
 const WORKING_FOLDER: &str = "/work";
 
@@ -37,9 +39,21 @@ impl Request {
         spec.root.path = root;
         spec.root.readonly = true;
 
-        let launcher = [INIT, init::COMMAND, "--"].map(String::from);
+        let is_text = self
+            .command
+            .iter()
+            .chain(&self.env)
+            .all(|it| it.to_str().is_some());
+        let spell = |word: &OsString| match word.to_str().filter(|_| is_text) {
+            Some(text) => text.to_owned(),
+            None => init::spell_bytes(word),
+        };
+        let launcher = [INIT, init::COMMAND]
+            .into_iter()
+            .chain((!is_text).then_some(init::BYTES))
+            .chain(["--"]);
         let mut env = vec![
-            format!("PATH={DEFAULT_PATH}"),
+            format!("PATH={HOME}/.local/bin:{DEFAULT_PATH}"),
             format!("HOME={HOME}"),
             "LANG=C.UTF-8".into(),
         ];
@@ -52,10 +66,10 @@ impl Request {
                 ..User::default()
             },
             args: launcher
-                .into_iter()
-                .chain(self.command.iter().cloned())
+                .map(String::from)
+                .chain(self.command.iter().map(spell))
                 .collect(),
-            env: env.into_iter().chain(self.env.iter().cloned()).collect(),
+            env: env.into_iter().chain(self.env.iter().map(spell)).collect(),
             cwd: cwd.to_string(),
             no_new_privileges: true,
             ..Process::default()
@@ -77,6 +91,10 @@ impl Request {
         linux.resources.pids.limit = self.pids.map(i64::from);
         linux.resources.memory.limit = self.memory.map(|bytes| bytes as i64);
         linux.resources.memory.swap = linux.resources.memory.limit;
+        linux.resources.cpu.quota = self
+            .cpus
+            .map(|cpus| (cpus * Cpu::DEFAULT_PERIOD as f64).round() as i64);
+        linux.sysctl.insert(LOW_PORTS.into(), "0".into());
         Ok(spec)
     }
 
@@ -104,11 +122,19 @@ impl Request {
                 "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620",
             ),
             shared("/dev/shm"),
+            Mount::of("mqueue", "/dev/mqueue", "nosuid,nodev,noexec"),
             Mount::new(INIT, "bind", binary, "bind,ro,nosuid,nodev"),
             Mount::of("sysfs", "/sys", "ro,nosuid,nodev,noexec"),
             shared("/tmp"),
             own(HOME),
         ];
+        for place in ["/var/tmp", "/run"] {
+            // A root that was given may have no room for a mount point. The default one is not built yet.
+            let has_place = Root::at(root).map_or(Ok(true), |it| {
+                it.find(&ContainerPath::new(place)).map(|it| it.is_some())
+            })?;
+            mounts.extend(has_place.then(|| shared(place)));
+        }
         mounts.extend(system);
         mounts.extend(self.volumes.iter().map(Volume::mount));
         let above = mounts

@@ -9,7 +9,7 @@ use crate::error::{Context, Error, Result, bail, ensure};
 #[derive(Clone, Debug)]
 pub struct Volume {
     source: String,
-    destination: ContainerPath,
+    pub(super) destination: ContainerPath,
     read_only: bool,
 }
 

@@ -84,6 +84,12 @@ pub fn unblock_signals_in(command: &mut std::process::Command) {
     unsafe { std::os::unix::process::CommandExt::pre_exec(command, unblock) };
 }
 
+/// Unlike the wrappers of the crates, this takes a real-time signal too.
+pub fn kill(pid: Pid, signal: i32) -> nix::Result<()> {
+    // SAFETY: `kill` takes no pointer.
+    Errno::result(unsafe { libc::kill(pid.as_raw(), signal) }).map(drop)
+}
+
 /// Ends the process at once, with no destructors and no flushing.
 pub fn exit(status: u8) -> ! {
     // SAFETY: `_exit` takes no pointer and does not return.

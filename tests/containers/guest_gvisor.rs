@@ -18,7 +18,7 @@ on! { [runsc]
         let container = runtime.launch(run, &bundle);
         container.io.stderr.wait_for("written");
         wait_until("it has stopped", || container.kill("TERM").code != 0);
-        container.wait().exits(0);
+        container.wait().exits(255).fails("reader has stalled");
     }
 
     fn a_runsc_that_is_not_gvisor_never_gets_to_run_the_workload(runtime) {

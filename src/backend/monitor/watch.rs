@@ -7,8 +7,8 @@ use nix::sys::signalfd::siginfo;
 
 use super::Guest;
 use crate::poll;
-use crate::process::{ENDING_SIGNALS, KILLED, Signals};
-use crate::pump::Pumps;
+use crate::process::{KILLED, Signals, status_after};
+use crate::pump::{LAST_CALL, Pumps};
 
 use crate::error::Result;
 use crate::gate::Gate;
@@ -47,24 +47,28 @@ impl Watch {
                 return Ok(Some(KILLED));
             }
             let signal = self.signals.next()?.ssi_signo as i32;
-            if ENDING_SIGNALS.contains(&signal) {
-                return Ok(Some(128 + signal as u8));
+            if let Some(status) = status_after(signal) {
+                return Ok(Some(status));
             }
         }
     }
 
     /// Returns the workload's status.
     pub fn until_exit(mut self, guest: &mut dyn Guest) -> Result<u8> {
+        let mut if_obeyed = None;
         loop {
             let ready = self
                 .pumps
                 .turn(&[self.signals.as_fd(), guest.events()], None)?;
             if ready[0] {
-                self.forward(self.signals.next()?, guest);
+                let signal = self.signals.next()?;
+                if_obeyed = status_after(signal.ssi_signo as i32).or(if_obeyed);
+                self.forward(signal, guest);
             }
             if ready[1]
                 && let Some(status) = guest.status()?
             {
+                self.pumps.patience = (if_obeyed == Some(status)).then_some(LAST_CALL);
                 let delivered = self.pumps.finish(Some(&self.signals));
                 guest.before_exit();
                 // A workload whose output was lost must not seem to have succeeded.

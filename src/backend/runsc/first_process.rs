@@ -17,7 +17,8 @@ use super::program::{Program, locate, refuse_impostor};
 use super::served::Served;
 use super::workload::{Origin, Tie, Watched};
 use super::{
-    SAVED_NETWORK, STARTED, config, connect, folder, guest_id, is_member, launcher, process_cap,
+    SAVED_NETWORK, STARTED, config, connect, folder, guest_id, guest_root, is_member, launcher,
+    process_cap,
 };
 use crate::backend::monitor::Stdio;
 use crate::bundle::NamespaceKind;
@@ -218,6 +219,11 @@ impl Origin for FirstProcess<'_> {
             bundle: record.bundle.clone(),
             limits: GuestLimits::of(limits),
             sysctls: self.plan.sysctls.clone(),
+            mounts_queues: record
+                .spec()
+                .mounts
+                .iter()
+                .any(|it| it.kind == "mqueue" && it.destination == *guest_root::QUEUES),
             mounts_tmp: served
                 .mounts
                 .iter()

@@ -21,6 +21,8 @@ const IMPLIED_SYSCTLS: [&str; 2] = [
     "sys/net/ipv4/ping_group_range",
 ];
 
+pub const QUEUES: &str = "/dev/mqueue";
+
 /// Paths resolve in the guest, so no link can lead to the host.
 pub fn set_up(spec: &Spec, setup: &Setup, plan: &ProcessPlan) -> Result<()> {
     if !setup.mounts_tmp {
@@ -30,6 +32,12 @@ pub fn set_up(spec: &Spec, setup: &Setup, plan: &ProcessPlan) -> Result<()> {
             Err(Errno::INVAL | Errno::NOENT) => {}
             result => result.context("unmount runsc's /tmp")?,
         }
+    }
+    if setup.mounts_queues {
+        // runsc passes over this type. Only a program that lists the queues would miss the mount.
+        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        let _ = fs::create_dir_all(QUEUES)
+            .map(|()| rustix::mount::mount("mqueue", QUEUES, "mqueue", flags, None));
     }
     // It is missing only if it lies on a tmpfs. Entering it reports any failure.
     let _ = fs::create_dir_all(plan.cwd.as_str());

@@ -57,6 +57,8 @@ pub struct Setup {
     pub sysctls: Vec<(String, String)>,
     pub limits: GuestLimits,
     pub mounts_tmp: bool,
+    #[serde(default)]
+    pub mounts_queues: bool,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -8,12 +8,12 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::canary::{self, Observed};
+use crate::container::{Job, Outcome, Runtime};
 use crate::error::{Context, Error, Result, bail};
 use crate::policy::abilities::HOST_PROCESSES;
 use crate::process::{Given, KILLED, helpers};
 
 use crate::bundle::{Capabilities, NamespaceKind, Spec};
-use crate::container::{Outcome, Runtime};
 use crate::policy::{BackendKind, Handler, Policy, RootUser, Rules, Tier};
 use crate::sandbox::{self, Request};
 use crate::{fd, host, sys};
@@ -156,14 +156,17 @@ fn start(runtime: &Runtime, policy: &Policy, rules: Option<&Rules>) -> Result<u8
         command,
         memory: rules.map(|_| canary::MEMORY),
         pids: rules.map(|_| canary::PIDS),
-        timeout: Some(PATIENCE),
+        job: Job {
+            timeout: Some(PATIENCE),
+            ..Job::default()
+        },
         ..Request::default()
     };
     let id = &sandbox::new_id("doctor");
     match request.run(runtime, policy, id, |spec| ask_for_more(spec, rules))? {
-        Outcome::Exited(status) => Ok(status),
-        Outcome::TimedOut => bail!("the canary did not finish in time"),
+        Outcome::TimedOut(_) => bail!("the canary did not finish in time"),
         Outcome::Reclaimed(_) => bail!("max_lifetime ended before the canary did"),
+        outcome => Ok(outcome.status()),
     }
 }
 

@@ -8,3 +8,4 @@ mod signals;
 mod stdio;
 mod terminal;
 mod throwaway;
+mod transparency;

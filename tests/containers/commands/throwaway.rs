@@ -2,11 +2,11 @@
 
 use crate::support::{host::Signal, *};
 
-fn sandbox(runtime: &Runtime, flags: &[&str], command: &[&str]) -> Cmd {
+pub fn sandbox(runtime: &Runtime, flags: &[&str], command: &[&str]) -> Cmd {
     runtime.cmd(["do"]).args(flags).arg("--").args(command)
 }
 
-fn sh(runtime: &Runtime, flags: &[&str], script: &str) -> Output {
+pub fn sh(runtime: &Runtime, flags: &[&str], script: &str) -> Output {
     sandbox(runtime, flags, &["sh", "-ec", script]).run()
 }
 
@@ -76,12 +76,26 @@ on! { [standard, runsc, microvm]
         sh(runtime, &flags, "echo changed >/marker").fails("Read-only file system");
     }
 
+    fn do_has_the_folders_queues_and_ports_of_an_ordinary_account(runtime) {
+        host::write(runtime.path("volume/file"), "text\n", 0o644);
+        let volumes = ["/usr/local/novel", "/lib/novel/deep"].map(|at| format!("{}:{at}:ro", runtime.path("volume").display()));
+        let script = "touch /var/tmp/a /run/a /var/run/b; ls /dev/mqueue; cat /usr/local/novel/file
+            mkdir -p ~/.local/bin; echo 'echo mine' >~/.local/bin/tool; chmod +x ~/.local/bin/tool; tool
+            touch /usr/local/new 2>/dev/null && echo wrote
+            /usr/bin/python3 -c \"import ctypes, os, socket; socket.create_server(('', 80))\n\
+            print(ctypes.CDLL('librt.so.1').mq_open(b'/q', os.O_CREAT | os.O_RDWR, 0o600, None) > 0)\"";
+        assert_eq!(sh(runtime, &["-v", &volumes[0]], script).ok(), "text\nmine\nTrue");
+        if runtime.target == Target::Standard {
+            assert_eq!(sh(runtime, &["-v", &volumes[1]], "cat /lib/novel/deep/file").ok(), "text");
+        }
+    }
+
     fn do_holds_its_limits(runtime) {
         let flags = ["--pids", "20", "--memory", "128m", "-v", &prober()];
         let report = sandbox(runtime, &flags, &["/probe", "fork", "100"]).run().report();
         assert!((10..=20).contains(&report.number("forked")), "{report:?}");
         sandbox(runtime, &flags, &["/probe", "hog", "16"]).run().ok();
-        sandbox(runtime, &flags, &["/probe", "hog", "1024"]).run().exits(137);
+        sandbox(runtime, &flags, &["/probe", "hog", "1024"]).run().exits(137).fails("out of memory");
     }
 
     fn do_tells_its_own_failures_from_the_commands(runtime) {
@@ -100,6 +114,17 @@ on! { [standard, runsc, microvm]
         running.stdout.wait_for("up");
         running.signal(Signal::SIGTERM);
         running.wait().exits(143);
+    }
+}
+
+on! { [standard]
+    fn do_removes_the_folder_of_a_sandbox_that_never_got_its_record(runtime) {
+        let gone = Cmd::new("sh").args(["-c", "echo $$"]).run().ok();
+        let [abandoned, in_use] = [gone, std::process::id().to_string()].map(|pid| runtime.root().join(format!("do-{pid}-0000abcd")));
+        [&abandoned, &in_use].into_iter().for_each(|folder| std::fs::create_dir_all(folder).unwrap());
+        sh(runtime, &[], "true").ok();
+        assert!(!abandoned.exists());
+        std::fs::remove_dir(in_use).unwrap();
     }
 }
 

@@ -199,5 +199,6 @@ on! { [standard]
     fn a_timeout_of_do_is_recorded_as_a_reclaim(runtime) {
         runtime.cmd(["do", "--timeout", "100ms", "sleep", "3600"]).run().exits(124);
         assert_eq!(events(runtime), ["create", "reclaim", "delete"]);
+        assert_eq!(runtime.audit()[2]["exit_status"], 137);
     }
 }

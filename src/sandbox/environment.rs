@@ -1,0 +1,57 @@
+//! `-e NAME[=VALUE]`, and files with one of those on each line, as Docker reads them.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Context, Result, ensure};
+use crate::input::{self, MIB};
+use crate::log;
+
+/// Each variable as `NAME=VALUE`, the files' first. A name alone takes the caller's value.
+pub fn gather(files: &[PathBuf], entries: Vec<OsString>) -> Result<Vec<OsString>> {
+    let mut all = Vec::new();
+    for file in files {
+        all.extend(read(file).with_context(|| format!("--env-file {}", file.display()))?);
+    }
+    Ok(all.into_iter().chain(entries).filter_map(inherit).collect())
+}
+
+fn inherit(entry: OsString) -> Option<OsString> {
+    if entry.as_bytes().contains(&b'=') {
+        return Some(entry);
+    }
+    let Some(value) = std::env::var_os(&entry) else {
+        log::warn(format_args!(
+            "the variable {entry:?} is not set, and so is not passed on"
+        ));
+        return None;
+    };
+    Some([entry, value].join("=".as_ref()))
+}
+
+/// A value is taken as it stands, with its quotes and spaces.
+fn read(path: &Path) -> Result<Vec<OsString>> {
+    let bytes = input::read_bytes(File::open(path)?, 4 * MIB)?;
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    let mut entries = Vec::new();
+    for (number, line) in (1..).zip(bytes.split(|&byte| byte == b'\n')) {
+        let line = line.strip_suffix(b"\r").unwrap_or(line).trim_ascii_start();
+        if line.is_empty() || line.starts_with(b"#") {
+            continue;
+        }
+        // The line may be a secret, so an error gives only its number.
+        let name = line.split(|&byte| byte == b'=').next().unwrap_or_default();
+        ensure!(
+            !line.contains(&0),
+            "line {number} has a NUL byte. Is the file UTF-16?"
+        );
+        ensure!(
+            !name.is_empty() && !name.iter().any(u8::is_ascii_whitespace),
+            "line {number} is not NAME or NAME=VALUE"
+        );
+        entries.push(OsStr::from_bytes(line).into());
+    }
+    Ok(entries)
+}
