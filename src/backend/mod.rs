@@ -24,6 +24,9 @@ use crate::policy::{BackendKind, Confined, Decision};
 use crate::process::Child;
 use crate::store::{Container, Record};
 
+/// Why an exec gets no process.
+const AT_CAP: &str = "the container has as many processes and threads as its cap allows";
+
 /// The descriptors that a new process gets.
 #[derive(Debug, Default)]
 pub struct Io {

@@ -39,6 +39,14 @@ impl Spec {
     pub fn parse(text: &str, bundle: &Path) -> Result<Self> {
         let mut spec: Self = json::parse(text)?;
         spec.validate()?;
+        // Before 1.3, 0 meant no limit. The first process runs under any, and systemd takes no 0.
+        let minor = spec
+            .oci_version
+            .strip_prefix("1.")
+            .and_then(|it| it.split('.').next()?.parse().ok());
+        if minor >= Some(3_u32) && spec.linux.resources.pids.limit == Some(0) {
+            spec.linux.resources.pids.limit = Some(1);
+        }
         spec.root.path = bundle.join(&spec.root.path);
         let root = ContainerPath::new(&spec.root.path.to_string_lossy());
         for mount in &mut spec.mounts {

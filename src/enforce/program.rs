@@ -83,8 +83,27 @@ impl Program {
 
     /// Returns only if it fails.
     pub fn execute(&self, path: &CString) -> Result<Infallible> {
-        nix::unistd::execve(path, &self.args, &self.env)
-            .with_context(|| format!("exec {}", path.to_string_lossy()))
+        let failed = match nix::unistd::execve(path, &self.args, &self.env) {
+            Err(error @ nix::Error::E2BIG) => Err(error).with_context(|| self.sizes()),
+            failed => failed.map_err(Into::into),
+        };
+        failed.with_context(|| format!("exec {}", path.to_string_lossy()))
+    }
+
+    fn sizes(&self) -> String {
+        let length = |it: &CString| it.as_bytes_with_nul().len();
+        let [args, env] = [&self.args, &self.env].map(|it| it.iter().map(length).sum::<usize>());
+        let longest = self
+            .args
+            .iter()
+            .chain(&self.env)
+            .map(length)
+            .max()
+            .unwrap_or(0);
+        format!(
+            "the arguments have {args} bytes and the environment {env}, the longest entry {longest}; \
+             the kernel takes 128 KiB in one, and a quarter of the stack limit in all"
+        )
     }
 }
 

@@ -1,7 +1,9 @@
 //! Applies a tier's rules to a bundle, an `exec` or an `update`. Nothing else makes or changes a
 //! [`Confined`], and each step here records what it changes.
 
-use super::abilities::{self, HOST_PROCESSES, LANDLOCK, OWN_LIMITS, Otherwise, SECCOMP_AGENT};
+use super::abilities::{
+    self, HOST_PROCESSES, LANDLOCK, OWN_LIMITS, Otherwise, SECCOMP_AGENT, SECCOMP_LOG,
+};
 use super::confiner::Confiner;
 use super::decision::{Changes, Confined, Decision, Layers};
 use super::{
@@ -66,15 +68,25 @@ pub fn confine(
         adds_passwd_entry =
             (has_new_user || facts.names_user) && mounts::cover_passwd(confiner, spec, facts)?;
         landlock = needs_landlock(confiner, choice.backend, facts)?;
+        if landlock {
+            mounts::add_queues(confiner, spec);
+        }
         Ok(())
     })?;
     decision.adds_passwd_entry = adds_passwd_entry;
     decision.warnings =
         warnings::at_create(&decision, asked, spec.linux.resources.binding(), facts);
     let (names, profiles) = profiles(spec.linux.seccomp.take(), &decision.choice, policy, facts)?;
-    let filter = (!profiles.is_empty())
+    let mut filter = (!profiles.is_empty())
         .then(|| Filter::compile(&profiles))
         .transpose()?;
+    let Choice { tier, backend, .. } = decision.choice;
+    if !backend.can(&SECCOMP_LOG) && filter.as_mut().is_some_and(Filter::stop_logging) {
+        let reason = format_args!("tier {tier} {}", backend.lack_of(&SECCOMP_LOG));
+        decision
+            .changes
+            .add("linux.seccomp", "logging removed", reason);
+    }
     let layers = Layers {
         landlock,
         filter,

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::confiner::Confiner;
 use super::{Facts, Token};
-use crate::bundle::{ContainerPath, Mount, Spec};
+use crate::bundle::{ContainerPath, Mount, NamespaceKind, Spec};
 use crate::error::{Context, Result};
 
 const TOKEN_FOLDERS: [&str; 2] = [
@@ -137,6 +137,28 @@ pub(super) fn protect_root(confiner: &mut Confiner, spec: &mut Spec) {
             let change = format!("tmpfs added at {path}");
             confiner.changed("mounts", change, "lists it in writable_paths");
         }
+    }
+}
+
+/// Landlock can allow `mq_open` only by a rule for a mount of the queues.
+pub(super) fn add_queues(confiner: &mut Confiner, spec: &mut Spec) {
+    let has_room = spec
+        .mounts
+        .iter()
+        .rfind(|it| it.destination == *"/dev")
+        .is_some_and(|it| it.kind == "tmpfs" && !it.is_bind());
+    let is_own = spec.creates(NamespaceKind::Ipc) && spec.creates(NamespaceKind::Mount);
+    let queues = Mount::of("mqueue", "/dev/mqueue", "nosuid,nodev,noexec");
+    if has_room
+        && is_own
+        && spec.mounts.iter().all(|it| it.kind != "mqueue")
+        && add_yielding(spec, queues, true)
+    {
+        confiner.changed(
+            "mounts",
+            "mqueue added at /dev/mqueue",
+            "lets it use message queues",
+        );
     }
 }
 

@@ -30,8 +30,16 @@ pub(super) fn confine_init(
     let Some(mut process) = spec.process.take() else {
         return Ok(false);
     };
+    let sets = process.capabilities.iter();
+    let could_bind = sets
+        .flat_map(|it| &it.permitted)
+        .any(|it| it == "CAP_NET_BIND_SERVICE");
+    let was_root = confine(confiner, spec, &mut process)?;
+    if was_root && could_bind {
+        open_low_ports(confiner, spec, facts);
+    }
     // In another container's mount namespace there is nothing to mount.
-    let moves_in = confine(confiner, spec, &mut process)? && spec.creates(NamespaceKind::Mount);
+    let moves_in = was_root && spec.creates(NamespaceKind::Mount);
     if moves_in {
         let User { uid, gid, .. } = process.user;
 
@@ -53,6 +61,24 @@ pub(super) fn confine_init(
     }
     spec.process = Some(process);
     Ok(moves_in)
+}
+
+/// A network that is only borrowed is somebody else's to set up.
+fn open_low_ports(confiner: &mut Confiner, spec: &mut Spec, facts: &Facts) {
+    let is_pods = facts.joins.named_pod.is_some() && spec.namespace(NamespaceKind::User).is_none();
+    let is_set = spec
+        .linux
+        .sysctl
+        .keys()
+        .any(|key| key.replace('/', ".") == LOW_PORTS);
+    if (spec.creates(NamespaceKind::Network) || is_pods) && !is_set {
+        spec.linux.sysctl.insert(LOW_PORTS.into(), "0".into());
+        confiner.changed(
+            "linux.sysctl",
+            format_args!("{LOW_PORTS} set to 0"),
+            "lets its user listen where root could",
+        );
+    }
 }
 
 pub(super) fn confine_exec(confiner: &mut Confiner, spec: &Spec, exec: &mut Process) -> Result<()> {

@@ -8,7 +8,7 @@ use oci_spec::runtime::ContainerState;
 
 use super::child::{Ending, Newborn, become_workload};
 use super::need::{Need, hand_to_agent};
-use crate::backend::{Io, Spawned};
+use crate::backend::{AT_CAP, Io, Spawned};
 use crate::bundle::NamespaceKind;
 use crate::enforce::cgroup::Cgroup;
 use crate::enforce::namespaces::{self, Handle};
@@ -44,7 +44,14 @@ impl<'a> ExecLaunch<'a> {
     }
 
     /// Returns once the process is fully confined and waits at the gate.
-    pub fn spawn(&self, mut io: Io, gate: Gate) -> Result<Spawned> {
+    pub fn spawn(&self, io: Io, gate: Gate) -> Result<Spawned> {
+        match self.try_spawn(io, gate) {
+            Err(error) if error.errno() == Some(libc::EAGAIN) => Err(error).context(AT_CAP),
+            spawned => spawned,
+        }
+    }
+
+    fn try_spawn(&self, mut io: Io, gate: Gate) -> Result<Spawned> {
         let namespaces = namespaces::open_of(self.init, &NamespaceKind::ALL)?;
         // For a container in the host's mount namespace, no namespace leads to its root.
         let root = || {

@@ -57,9 +57,9 @@ struct Answer<T> {
 }
 
 #[derive(Deserialize)]
-pub struct GuestProcess {
+struct GuestProcess {
     #[serde(default)]
-    pub threads: Vec<i32>,
+    threads: Vec<i32>,
 }
 
 pub struct Control(UnixStream);
@@ -142,10 +142,9 @@ impl Control {
         })
     }
 
-    pub fn processes(&self, container: &str) -> Result<Vec<GuestProcess>> {
-        Ok(self
-            .call("Processes", json!(container), &[])?
-            .unwrap_or_default())
+    pub fn threads(&self, container: &str) -> Result<usize> {
+        let processes: Option<Vec<GuestProcess>> = self.call("Processes", json!(container), &[])?;
+        Ok(processes.iter().flatten().map(|it| it.threads.len()).sum())
     }
 
     /// Announces a container that is to share the guest and have this terminal.

@@ -1,7 +1,9 @@
 //! Starts one more process in a running container.
 
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use rustix::fs::{FlockOperation, flock};
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::control::{Control, Task};
@@ -27,7 +29,13 @@ impl Origin for ExecProcess<'_> {
         let (control, plan) = (connect(container)?, exec.plan);
         let cap = process_cap(container, &container.record.spec().linux.resources)?;
         let streams = stdio.each_ref().map(AsFd::as_fd);
+        // One exec at a time counts and adds itself.
+        let turn =
+            File::open(container.folder.path().join(STARTED)).or_not_running("find its guest")?;
+        flock(&turn, FlockOperation::LockExclusive).context("wait for another exec")?;
+        cap.ensure_room(control.threads(&guest_id(&container.record))?)?;
         let (task, handshake) = summon(&control, container, streams, Some(plan))?;
+        drop(turn);
         drop(stdio);
         let tie = Tie::Exec(KillSwitch::arm(&control, &task)?);
         let watched = Watched::new(container, task, tie)?;

@@ -22,7 +22,7 @@ use super::{
 };
 use crate::backend::monitor::Stdio;
 use crate::bundle::NamespaceKind;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::network::{dns, gvisor};
 use crate::plan::Plan;
 use crate::store::Container;
@@ -30,6 +30,8 @@ use crate::{host, input};
 
 /// Among the served files: the folder with the launcher and its pipes.
 const LAUNCHER: &str = "launcher";
+/// runsc passes a descriptor for each bind, and keeps the numbers from 256 up for itself.
+const MANY_BINDS: usize = 220;
 
 pub struct FirstProcess<'a> {
     container: &'a Container,
@@ -101,6 +103,13 @@ impl<'a> FirstProcess<'a> {
             flags,
             stdio,
             anchor,
+            memory: record
+                .spec()
+                .linux
+                .resources
+                .binding()
+                .memory
+                .filter(|_| !is_member(record)),
         }
     }
 
@@ -204,6 +213,17 @@ impl Origin for FirstProcess<'_> {
         let (watched, handshake) = reached.map_err(|error| {
             if error.is_refusal() {
                 return error;
+            }
+            let binds = served.mounts.iter().filter(|it| it.is_bind()).count();
+            if binds > MANY_BINDS {
+                let why = format!(
+                    "runs on gVisor, which takes about 230 binds, and failed with {binds}: {error}"
+                );
+                return Error::refused(
+                    record.choice().tier,
+                    why,
+                    "Bind a folder that holds several of them.",
+                );
             }
             refuse_impostor(&self.runsc, record.decision()).unwrap_or(error.unenforceable())
         })?;

@@ -3,15 +3,17 @@
 use std::fs::{self, File};
 use std::io::Write;
 
-use nix::sched::{CloneFlags, unshare};
+use nix::sched::{CloneFlags, CpuSet, unshare};
 use nix::sys::resource::Resource;
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_remount};
 use rustix::process::{Pid, prlimit};
 use serde::{Deserialize, Serialize};
 
+use crate::backend::AT_CAP;
 use crate::bundle::Resources;
 use crate::enforce::rlimits::Rlimit;
+use crate::enforce::tuning;
 use crate::error::{Context, Result, bail, ensure};
 
 const MOST_ROUNDS: usize = 100;
@@ -31,6 +33,13 @@ impl ProcessCap {
         let limit = limits.pids.limit.filter(|&limit| limit > 0)?;
         // The first process was born as root, and gVisor goes on counting it as root's.
         Some(Self(limit.unsigned_abs() - 1))
+    }
+
+    /// An exec is left out of gVisor's own count, and enough of them would reach the host's cap.
+    pub fn ensure_room(self, threads: usize) -> Result<()> {
+        let cap = self.0 + 1;
+        ensure!((threads as u64) < cap, "{AT_CAP} ({cap})");
+        Ok(())
     }
 
     /// Leaves a process the lower of this and what it asks for.
@@ -125,6 +134,13 @@ impl GuestLimits {
             write().with_context(|| format!("set {name} to {value} in the guest"))
         })
     }
+}
+
+/// Makes `nproc` and its kin see the quota. In gVisor an affinity binds to none of the host's CPUs.
+pub fn show_cpus(quota: f64) -> Result<()> {
+    tuning::set_affinity(Some(&Vec::from_iter(
+        0..(quota.ceil() as usize).min(CpuSet::count()),
+    )))
 }
 
 fn remount(flags: MountFlags) -> Result<()> {

@@ -21,10 +21,29 @@ const IMPLIED_SYSCTLS: [&str; 2] = [
     "sys/net/ipv4/ping_group_range",
 ];
 
+/// The others that Kubernetes lets any pod set. They only tune, so what gVisor lacks is passed over.
+const TUNING_SYSCTLS: [&str; 10] = [
+    "sys/kernel/shm_rmid_forced",
+    "sys/net/ipv4/ip_local_port_range",
+    "sys/net/ipv4/ip_local_reserved_ports",
+    "sys/net/ipv4/tcp_fin_timeout",
+    "sys/net/ipv4/tcp_keepalive_intvl",
+    "sys/net/ipv4/tcp_keepalive_probes",
+    "sys/net/ipv4/tcp_keepalive_time",
+    "sys/net/ipv4/tcp_rmem",
+    "sys/net/ipv4/tcp_syncookies",
+    "sys/net/ipv4/tcp_wmem",
+];
+
 pub const QUEUES: &str = "/dev/mqueue";
 
 /// Paths resolve in the guest, so no link can lead to the host.
-pub fn set_up(spec: &Spec, setup: &Setup, plan: &ProcessPlan) -> Result<()> {
+pub fn set_up(
+    spec: &Spec,
+    setup: &Setup,
+    plan: &ProcessPlan,
+    warn: impl Fn(String) -> Result<()>,
+) -> Result<()> {
     if !setup.mounts_tmp {
         // runsc covers an empty /tmp with a tmpfs, which would hide it from the engine, and be
         // writable in a read-only root.
@@ -52,6 +71,14 @@ pub fn set_up(spec: &Spec, setup: &Setup, plan: &ProcessPlan) -> Result<()> {
             Err(error)
                 if error.kind() == ErrorKind::NotFound
                     && IMPLIED_SYSCTLS.contains(&path.as_str()) => {}
+            Err(error)
+                if TUNING_SYSCTLS.contains(&path.as_str())
+                    && error.kind() != ErrorKind::InvalidInput =>
+            {
+                warn(format!(
+                    "gVisor can't set the sysctl /proc/{path}, so it is passed over"
+                ))?
+            }
             result => result.with_context(|| format!("set the sysctl /proc/{path} in gVisor"))?,
         }
     }

@@ -44,6 +44,9 @@ pub struct Request {
     /// Only what applies inside the guest. For an exec, only what applies to a process.
     pub spec: Spec,
     pub process_cap: ProcessCap,
+    /// The quota that binds it.
+    #[serde(default)]
+    pub cpus: Option<f64>,
     /// What only a container's first process does.
     pub setup: Option<Setup>,
 }

@@ -15,7 +15,7 @@ use caps::Capability::*;
 use nix::sys::prctl;
 use rustix::fs::{Mode, OFlags};
 
-use super::guest_limits::ProcessCap;
+use super::guest_limits::{self, ProcessCap};
 use super::guest_root;
 use super::handshake::{self, Errand, Report, Request, Setup};
 use crate::backend::confine::{Kernel, Sealed, confine};
@@ -87,6 +87,11 @@ pub(super) fn request(
         spec,
         process_cap,
         setup,
+        cpus: confined
+            .decision()
+            .guest_limits
+            .unwrap_or(whole.linux.resources.binding())
+            .cpus,
     }))
 }
 
@@ -121,8 +126,10 @@ fn launch(mut request: Request, reports: &File) -> Result<Infallible> {
         "the tier has no seccomp filter"
     );
     if let Some(setup) = &request.setup {
-        guest_root::set_up(&request.spec, setup, &plan).map_err(Error::unenforceable)?;
+        let warn = |text| report(reports, &Report::Warning(text));
+        guest_root::set_up(&request.spec, setup, &plan, warn).map_err(Error::unenforceable)?;
     }
+    request.cpus.map_or(Ok(()), guest_limits::show_cpus)?;
     request.process_cap.add_to(&mut plan.rlimits);
     rlimits::make_room(&plan.rlimits).map_err(Error::unenforceable)?;
     let Sealed { program, path, .. } = confine(

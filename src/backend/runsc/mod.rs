@@ -164,8 +164,7 @@ impl Backend for Runsc {
         let record = &container.record;
         let mut stats = record.cgroup.stats()?;
         if has_started(container) && !record.cgroup.is_frozen() {
-            let processes = connect(container)?.processes(control::EVERY_CONTAINER)?;
-            let threads = processes.iter().map(|process| process.threads.len()).sum();
+            let threads = connect(container)?.threads(control::EVERY_CONTAINER)?;
             stats.set_pids(threads, record.spec().linux.resources.pids.limit);
         }
         Ok(stats)

@@ -120,6 +120,8 @@ pub struct Program<'a> {
     /// What the container gets.
     pub stdio: &'a Stdio,
     pub anchor: &'a Anchor,
+    /// What the guest is to show as all of its memory.
+    pub memory: Option<u64>,
 }
 
 impl Program<'_> {
@@ -155,7 +157,7 @@ impl Program<'_> {
         let life = |channel: Channel| {
             channel
                 .conclude(
-                    mount_own_proc()
+                    self.mount_own_proc()
                         .and_then(|()| prepare())
                         .and_then(|()| self.execute(args)),
                 )
@@ -187,6 +189,31 @@ impl Program<'_> {
             .map_err(Error::unenforceable)
     }
 
+    /// runsc looks there for the processes that it makes, by their pids beside the anchor, and for the size
+    /// of the machine, which no flag sets.
+    fn mount_own_proc(&self) -> Result<()> {
+        own_mounts()?;
+        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        let mount = |at: &Path| {
+            rustix::mount::mount("proc", at, "proc", flags, None).context("mount /proc")
+        };
+        mount("/proc".as_ref())?;
+        let host = rustix::system::sysinfo();
+        let Some(bytes) = self
+            .memory
+            .filter(|&it| it < host.totalram * u64::from(host.mem_unit))
+        else {
+            return Ok(());
+        };
+        // A user namespace may mount its own only beside one that nothing covers.
+        let (uncovered, file) = (self.folder.join("proc"), self.folder.join("meminfo"));
+        std::fs::create_dir_all(&uncovered)
+            .and_then(|()| std::fs::write(&file, format!("MemTotal: {} kB\n", bytes >> 10)))
+            .with_context(|| format!("write {}", file.display()))?;
+        mount(&uncovered)?;
+        rustix::mount::mount_bind(&file, "/proc/meminfo").context("cover /proc/meminfo")
+    }
+
     fn execute(&self, args: &[&str]) -> Result<Infallible> {
         let mut command = Command::new(self.path);
         command
@@ -197,13 +224,6 @@ impl Program<'_> {
             .current_dir(self.folder);
         Err(command.exec().into())
     }
-}
-
-/// runsc looks there for the processes that it makes, by their pids beside the anchor.
-fn mount_own_proc() -> Result<()> {
-    own_mounts()?;
-    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-    rustix::mount::mount("proc", "/proc", "proc", flags, None).context("mount /proc")
 }
 
 fn hide_core_sysctls() -> Result<()> {

@@ -124,17 +124,13 @@ impl Served {
             .collect();
         match &mount.what {
             // The guest's own tmpfs is faster. The host's has worked out the owner, mode and size.
-            What::Filesystem {
-                data,
-                copy_up: false,
-                ..
-            } => {
+            What::Filesystem { copy_up: false, .. } => {
                 let filesystem = rustix::fs::fstatvfs(&top)?;
                 let (mode, uid, gid) = (seen.stx_mode & 0o7777, seen.stx_uid, seen.stx_gid);
                 let mut own = format!("mode={mode:o},uid={uid},gid={gid}");
-                if data.contains("size=") && filesystem.f_blocks > 0 {
-                    own += &format!(",size={}", filesystem.f_blocks * filesystem.f_frsize);
-                }
+                // gVisor's default would be half of the memory limit, where Linux's is half of the host's memory.
+                let size = Some(filesystem.f_blocks * filesystem.f_frsize).filter(|&size| size > 0);
+                own += &format!(",size={}", size.unwrap_or(1 << 50));
                 options.push(&own);
                 self.push(Mount::of("tmpfs", destination.as_str(), &options.join(",")));
             }

@@ -54,7 +54,7 @@ impl Watched {
     pub fn new(container: &Container, task: Task, tie: Tie) -> Result<Self> {
         // Only gVisor answers this, so a program that merely has its name gets no further.
         let calls = super::connect(container)?;
-        calls.processes(&task.container)?;
+        calls.threads(&task.container)?;
         let exit = super::connect(container)?;
         exit.await_exit(&task)?;
         let counter = super::with_owner(container, |owner| owner.cgroup.oom_counter())?;

@@ -10,7 +10,7 @@ use super::{
     Built, Flags, Host, Mount, Propagation, Root, Source, What, attach, cgroupfs, clone_tree, copy,
     mount_on,
 };
-use crate::error::{Context, Result, ensure};
+use crate::error::{Context, Error, Result, ensure};
 use crate::fd;
 use crate::sys::mount::{Attributes, set_attributes};
 
@@ -84,7 +84,10 @@ pub(super) fn mount(built: &mut Built, index: usize, host: &dyn Host) -> Result<
             if kind == "cgroup2" {
                 host.cgroups()?;
             }
-            mount_on(target.as_fd(), source, kind, mount.flags.set, data)?;
+            naming(
+                data,
+                mount_on(target.as_fd(), source, kind, mount.flags.set, data),
+            )?;
             if is_plain {
                 return Ok(());
             }
@@ -141,7 +144,7 @@ fn set_bind_flags(tree: BorrowedFd, flags: Flags, strict: bool) -> Result<()> {
 
 fn tmpfs(root: &Root, mount: &Mount, source: &str, data: &str, copy_up: bool) -> Result<OwnedFd> {
     let existing = root.find(&mount.destination)?;
-    let mut data = data.to_owned();
+    let (given, mut data) = (data, data.to_owned());
     // A tmpfs takes the mode of the folder that it covers, unless its options have one.
     if let Some(folder) = existing.as_ref().filter(|_| !data.contains("mode=")) {
         data = format!(
@@ -151,12 +154,25 @@ fn tmpfs(root: &Root, mount: &Mount, source: &str, data: &str, copy_up: bool) ->
     }
     let target = existing.map_or_else(|| root.create_folder(&mount.destination), Ok)?;
     check_target(root, mount, target.as_fd(), false)?;
-    mount_on(target.as_fd(), source, "tmpfs", mount.writable(), &data)?;
+    naming(
+        given,
+        mount_on(target.as_fd(), source, "tmpfs", mount.writable(), &data),
+    )?;
     let top = root.open_as(&mount.destination, OFlags::PATH | OFlags::DIRECTORY)?;
     if copy_up {
         copy::copy_contents(target.as_fd(), top.as_fd()).context("tmpcopyup")?;
     }
     Ok(top)
+}
+
+/// The kernel says no more of an option that it does not understand than EINVAL.
+fn naming(options: &str, mounted: Result<(), impl Into<Error>>) -> Result<()> {
+    match mounted.map_err(Into::into) {
+        Err(error) if error.errno() == Some(libc::EINVAL) && !options.is_empty() => {
+            Err(error).with_context(|| format!("the filesystem rejects the options {options:?}"))
+        }
+        mounted => mounted,
+    }
 }
 
 /// Applies the options that can only be set on a mount that exists.

@@ -67,6 +67,18 @@ impl Filter {
         seccomp::set_filter(&self.program, self.flags).context("install the seccomp filter")
     }
 
+    /// Makes it allow what it would log, and drops its flags. Returns whether it logged anything.
+    pub fn stop_logging(&mut self) -> bool {
+        let mut logged = self.flags & libc::SECCOMP_FILTER_FLAG_LOG != 0;
+        self.flags &= SECCOMP_FILTER_FLAG_NEW_LISTENER;
+        for it in &mut self.program {
+            if (u32::from(it.code), it.k) == (libc::BPF_RET, libc::SECCOMP_RET_LOG) {
+                (it.k, logged) = (libc::SECCOMP_RET_ALLOW, true);
+            }
+        }
+        logged
+    }
+
     pub fn notifies(&self) -> bool {
         self.listener.is_some()
     }

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 
 use nix::unistd::Pid;
 
-use super::process::{self, HostProcess};
+use super::process::{self, Census, HostProcess};
 use super::{Check, limits, mounts};
 use crate::audit::Summary;
 use crate::backend;
@@ -29,15 +29,16 @@ pub fn checks(
     container: &Container,
     status: Status,
     init: Pid,
+    census: &Census,
 ) -> Result<Vec<Check>> {
     let record = &container.record;
     let init = HostProcess::read(init).ok_or(Cause::NotRunning(None))?;
     let layers = Summary::of(&record.confined).context("the record has no process")?;
-    let members = members(store, record, &init)?;
+    let members = members(store, record, &init, census)?;
     let backend = backend::of(record);
     let mut checks = match backend.guest_program() {
         None => native(record, status, &init, &members)?,
-        Some(program) => guest(container, &init, program, &layers)?,
+        Some(program) => guest(container, &init, program, &layers, census)?,
     };
     checks.extend(membership(record, &members));
     // A member's own cgroup holds only its helpers. What the host limits is the whole guest.
@@ -68,14 +69,20 @@ pub fn checks(
 }
 
 /// The cgroup's processes, and those that are the container's by some other sign.
-fn members(store: &Store, record: &Record, init: &HostProcess) -> Result<Vec<HostProcess>> {
+fn members(
+    store: &Store,
+    record: &Record,
+    init: &HostProcess,
+    census: &Census,
+) -> Result<Vec<HostProcess>> {
     let mut pids = BTreeSet::from_iter(record.cgroup.pids()?);
     pids.insert(init.pid);
     if !record.choice().backend.can(&HOST_PROCESSES) {
-        pids.extend(process::family(init.pid));
+        pids.extend(census.family(init.pid));
     } else if let (true, Some(own)) = (record.spec().creates(Mount), init.namespace(Mount)) {
-        let mut others: BTreeSet<Pid> = process::all()
-            .filter(|&pid| !pids.contains(&pid) && inode_of(pid, Mount) == Some(own))
+        let mut others: BTreeSet<Pid> = census
+            .in_mount_namespace(own)
+            .filter(|pid| !pids.contains(pid))
             .collect();
         // Another container may have joined the namespace.
         if !others.is_empty() {
@@ -269,12 +276,13 @@ fn guest(
     monitor: &HostProcess,
     program: &str,
     layers: &Summary,
+    census: &Census,
 ) -> Result<Vec<Check>> {
     let record = &container.record;
     let guest_owner = container.guest_owner()?;
     let owner = guest_owner.as_ref().unwrap_or(container);
     let mut candidates = owner.record.cgroup.pids()?;
-    candidates.extend(process::family(owner.expect_running()?.pid));
+    candidates.extend(census.family(owner.expect_running()?.pid));
     let is_kernel = |pid: &Pid| process::program(*pid).is_some_and(|name| name == program);
     let kernels: Vec<HostProcess> = candidates
         .into_iter()

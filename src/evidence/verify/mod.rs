@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use self::process::Census;
 use crate::audit::Pod;
 use crate::container::{self, Status};
 use crate::error::{Cause, Result, ensure};
@@ -138,7 +139,10 @@ pub fn one(store: &Store, id: &str, only_here: bool) -> Result<Versioned<Verific
         "{} containers match {id}: give more of the id, or --root",
         found.len()
     );
-    let Some(content) = found.first().and_then(|(store, id)| verify(store, id)) else {
+    let Some(content) = found
+        .first()
+        .and_then(|(store, id)| verify(store, id, &Census::default()))
+    else {
         return Err(Cause::NoSuchContainer(id.into()).into());
     };
     Ok(Versioned {
@@ -148,9 +152,12 @@ pub fn one(store: &Store, id: &str, only_here: bool) -> Result<Versioned<Verific
 }
 
 pub fn all(own: &Store) -> Versioned<Survey> {
-    let stores = roots::all(own);
+    let (stores, census) = (roots::all(own), Census::default());
     let in_store = |store: &Store| match store.ids() {
-        Ok(ids) => ids.iter().filter_map(|id| verify(store, id)).collect(),
+        Ok(ids) => ids
+            .iter()
+            .filter_map(|id| verify(store, id, &census))
+            .collect(),
         Err(error) => vec![Verification::unreadable(store.root(), "", error)],
     };
     let content = Survey {
@@ -164,22 +171,22 @@ pub fn all(own: &Store) -> Versioned<Survey> {
 }
 
 /// `None` if there is no such container, or no longer.
-fn verify(store: &Store, id: &str) -> Option<Verification> {
-    let look = || {
-        examine(store, id)
+fn verify(store: &Store, id: &str, census: &Census) -> Option<Verification> {
+    let look = |census: &Census| {
+        examine(store, id, census)
             .unwrap_or_else(|error| Some(Verification::unreadable(store.root(), id, error)))
     };
-    let mut seen = look()?;
+    let mut seen = look(census)?;
     for pause in SECOND_LOOKS {
         if matches!(seen.result, Verdict::Drifted | Verdict::Unreadable) {
             std::thread::sleep(pause);
-            seen = look()?;
+            seen = look(&Census::default())?;
         }
     }
     Some(seen)
 }
 
-fn examine(store: &Store, id: &str) -> Result<Option<Verification>> {
+fn examine(store: &Store, id: &str, census: &Census) -> Result<Option<Verification>> {
     let Some(folder) = store.folder(id)? else {
         return Ok(None);
     };
@@ -191,7 +198,7 @@ fn examine(store: &Store, id: &str) -> Result<Option<Verification>> {
     };
     let (status, init) = container::status(&container)?;
     let checks = match init.filter(|_| status != Status::Creating) {
-        Some(init) => confinement::checks(store, &container, status, init.pid)?,
+        Some(init) => confinement::checks(store, &container, status, init.pid, census)?,
         None => Vec::new(),
     };
     let result = match &checks[..] {

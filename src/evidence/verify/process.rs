@@ -1,6 +1,7 @@
 //! What `/proc` says about a process.
 
-use std::collections::BTreeSet;
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use nix::unistd::Pid;
@@ -88,21 +89,42 @@ pub fn all() -> impl Iterator<Item = Pid> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid::from_raw))
 }
 
-/// `top` and all beneath it.
-pub fn family(top: Pid) -> Vec<Pid> {
-    let parent = |pid| {
-        Some((
-            pid,
-            Pid::from_raw(HostProcess::read(pid)?.field("PPid").parse().ok()?),
-        ))
-    };
-    let mut others: Vec<(Pid, Pid)> = all().filter_map(parent).collect();
-    let mut family = vec![top];
-    while let Some(index) = others
-        .iter()
-        .position(|(_, parent)| family.contains(parent))
-    {
-        family.push(others.swap_remove(index).0);
+/// What takes a look at every process of the host. One look serves all the containers of a survey.
+#[derive(Default)]
+pub struct Census {
+    by_parent: OnceCell<Groups>,
+    by_mounts: OnceCell<Groups>,
+}
+
+type Groups = BTreeMap<u64, Vec<Pid>>;
+
+fn group(key: impl Fn(Pid) -> Option<u64>) -> Groups {
+    let mut groups = Groups::new();
+    for (key, pid) in all().filter_map(|pid| Some((key(pid)?, pid))) {
+        groups.entry(key).or_default().push(pid);
     }
-    family
+    groups
+}
+
+impl Census {
+    /// `top` and all beneath it.
+    pub fn family(&self, top: Pid) -> BTreeSet<Pid> {
+        let children = self
+            .by_parent
+            .get_or_init(|| group(|pid| HostProcess::read(pid)?.field("PPid").parse().ok()));
+        let (mut family, mut next) = (BTreeSet::new(), vec![top]);
+        while let Some(pid) = next.pop() {
+            if family.insert(pid) {
+                next.extend(children.get(&(pid.as_raw() as u64)).into_iter().flatten());
+            }
+        }
+        family
+    }
+
+    pub fn in_mount_namespace(&self, inode: u64) -> impl Iterator<Item = Pid> {
+        let groups = self
+            .by_mounts
+            .get_or_init(|| group(|pid| inode_of(pid, NamespaceKind::Mount)));
+        groups.get(&inode).into_iter().flatten().copied()
+    }
 }

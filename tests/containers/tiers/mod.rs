@@ -7,6 +7,7 @@ mod files;
 mod host_access;
 mod identity;
 mod kernel;
+mod ordinary;
 mod policy_file;
 mod raised;
 mod refusals;
