@@ -10,7 +10,8 @@ use crate::error::{Cause, Context, Result, bail};
 use crate::gate::{Gate, Starter};
 use crate::hooks::Stage;
 use crate::policy::Change;
-use crate::store::{Container, Store};
+use crate::policy::abilities::OWN_LIMITS;
+use crate::store::{Container, Record, Store};
 use crate::{backend, log};
 
 pub fn start(store: &Store, id: &str) -> Result<()> {
@@ -101,6 +102,7 @@ pub fn update(
     let (after, held) = record
         .confined
         .update(&mut changes)
+        .and_then(|updated| ask_members(store, record, &changes).map(|()| updated))
         .map_err(|error| refuse(record, error))?;
     for Change {
         field,
@@ -129,4 +131,23 @@ pub fn update(
         let updated = backend::of(record).update(&container, &changes);
         updated.map_err(|error| refuse(record, error.unenforceable()))
     })
+}
+
+/// The limits of a guest's owner may be those of all the containers in it.
+fn ask_members(store: &Store, owner: &Record, changes: &Resources) -> Result<()> {
+    if owner.choice().backend.can(&OWN_LIMITS) {
+        return Ok(());
+    }
+    let is_member = |it: &Container| {
+        it.record.choice().guest_owner.as_ref() == Some(&owner.id) && it.expect_running().is_ok()
+    };
+    store
+        .containers()?
+        .filter(is_member)
+        .try_for_each(|Container { record, .. }| {
+            record
+                .confined
+                .admit_guest(changes.binding())
+                .context(&record.id)
+        })
 }

@@ -52,7 +52,7 @@ pub fn delete(store: &Store, id: &str, force: bool) -> Result<()> {
         }
         Some((Err(error), _)) => bail!("read {}/state.json: {error}", folder.path().display()),
     };
-    let container = Container { folder, record };
+    let container = Container { folder, record }.with_binding_limits();
     if !force && let (status @ (Status::Running | Status::Paused), _) = status(&container)? {
         bail!("cannot delete container {id} that is not stopped: {status}");
     }

@@ -59,7 +59,11 @@ pub(super) fn files(
         .iter()
         .flat_map(|it| it.allowed_devices.iter().chain(&it.allowed_host_paths))
     {
-        files.extend(examine(path, false)?.map(|(file, _)| (path.clone(), file)));
+        // A raised tier's grants go by their real paths.
+        if let Some((file, _)) = examine(path, false)? {
+            files.insert(file.real.clone(), file.clone());
+            files.insert(path.clone(), file);
+        }
     }
     let binds = spec
         .mounts

@@ -4,12 +4,14 @@ use std::io::IsTerminal;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{SigSet, Signal, raise};
+use nix::sys::signal::{SigEvent, SigSet, SigevNotify, Signal, raise};
+use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
+use nix::time::ClockId;
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, OptionalActions, OutputModes, SpecialCodeIndex, Termios};
 
 use crate::backend::Io;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 use crate::log;
 use crate::process::{Child, KILLED, Running, Signals, status_after};
 use crate::pump::{Flow, LAST_CALL, Pumps};
@@ -133,14 +135,14 @@ impl Foreground {
         signal_all: &dyn Fn(i32) -> Result<()>,
     ) -> Result<Outcome> {
         let until = |time: Instant| time.saturating_duration_since(Instant::now());
-        let deadline = job.timeout.map(|timeout| Instant::now() + timeout);
+        let mut deadline = job.timeout.map(|timeout| Instant::now() + timeout);
         let key = self
             .saved
             .as_ref()
             .map(|it| it.special_codes[SpecialCodeIndex::VSUSP]);
         let (mut is_late, mut if_obeyed, mut was_typed) = (false, None, false);
         let status = loop {
-            let left = deadline.map(|it| until(if is_late { it + job.grace } else { it }));
+            let left = deadline.map(until);
             let mut is_cued = false;
             let mut watch = |flow, bytes: &[u8]| match flow {
                 Flow::Input => was_typed = key.is_some_and(|key| bytes.contains(&key)),
@@ -160,6 +162,7 @@ impl Foreground {
                     break KILLED;
                 }
                 process.signal(libc::SIGTERM)?;
+                deadline = Some(Instant::now() + job.grace);
             }
             match ready[1]
                 .then(|| self.signals.next())
@@ -176,13 +179,13 @@ impl Foreground {
             }
             if is_cued && job.suspends {
                 was_typed = false;
-                self.suspend(signal_all)
+                self.suspend(signal_all, deadline)
                     .context("suspend the sandbox")
                     .unwrap_or_else(log::warn);
             }
         };
         let has_obeyed = if_obeyed == Some(status);
-        let left = if has_obeyed {
+        let left = if has_obeyed || is_late {
             Some(Duration::ZERO)
         } else {
             deadline.map(until)
@@ -192,31 +195,44 @@ impl Foreground {
             .finish(Some(&self.signals))
             .map_err(log::error)
             .is_err();
-        Ok(
-            if is_late || is_lost && deadline.map(until) == Some(Duration::ZERO) {
-                Outcome::TimedOut(status)
-            } else if is_lost && !has_obeyed {
-                Outcome::OutputLost(status)
-            } else {
-                Outcome::Exited(status)
-            },
-        )
+        Ok(if is_late {
+            Outcome::TimedOut(status)
+        } else if is_lost && !has_obeyed {
+            Outcome::OutputLost(status)
+        } else {
+            Outcome::Exited(status)
+        })
     }
 
-    /// Stops the container and this process, and returns once a shell has continued it.
-    fn suspend(&mut self, signal_all: &dyn Fn(i32) -> Result<()>) -> Result<()> {
+    /// Stops the container and this process, until a shell continues it or the deadline comes. A workload
+    /// can undo SIGSTOP, but a frozen one would not die with this process.
+    fn suspend(
+        &mut self,
+        signal_all: &dyn Fn(i32) -> Result<()>,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
         self.pumps.turn(&[], Some(Duration::ZERO))?;
+        let _alarm = deadline.map(continue_at).transpose()?;
+        let is_over = || deadline.is_some_and(|it| it <= Instant::now());
         let stopped = signal_all(libc::SIGSTOP).and_then(|()| {
             self.restore_terminal();
-            // With the second, a job that is continued in the background stops again at the terminal.
-            let stopping = SigSet::from_iter([Signal::SIGTSTP, Signal::SIGTTOU]);
-            stopping.thread_unblock()?;
-            let back = raise(Signal::SIGTSTP)
-                .map_err(Error::from)
-                .and_then(|()| self.saved.iter().try_for_each(make_raw));
-            stopping.thread_block()?;
-            self.resize();
-            back
+            loop {
+                let stop = SigSet::from(Signal::SIGTSTP);
+                stop.thread_unblock()
+                    .and_then(|()| raise(Signal::SIGTSTP))
+                    .and(stop.thread_block())?;
+                let is_behind =
+                    termios::tcgetpgrp(stdin()).is_ok_and(|it| it != rustix::process::getpgrp());
+                match &self.saved {
+                    Some(saved) if !is_behind => break make_raw(saved).map(|()| self.resize()),
+                    // After `bg` there is no terminal to give it. Where stopping fails, this must not spin.
+                    Some(_) if !is_over() => std::thread::sleep(Duration::from_millis(50)),
+                    _ => {
+                        self.saved = None;
+                        break Ok(());
+                    }
+                }
+            }
         });
         signal_all(libc::SIGCONT).and(stopped)
     }
@@ -243,6 +259,21 @@ impl Drop for Foreground {
     fn drop(&mut self) {
         self.restore_terminal();
     }
+}
+
+/// Repeats, in case it comes just before this process has stopped. Dropping it ends that.
+fn continue_at(time: Instant) -> Result<Timer> {
+    let wake = SigevNotify::SigevSignal {
+        signal: Signal::SIGCONT,
+        si_value: 0,
+    };
+    let mut timer = Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(wake))?;
+    let first = time.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
+    timer.set(
+        Expiration::IntervalDelayed(first.into(), LAST_CALL.into()),
+        TimerSetTimeFlags::empty(),
+    )?;
+    Ok(timer)
 }
 
 /// Lets every key of the caller's terminal through.

@@ -1,6 +1,6 @@
 //! Finds the running containers that write a volume which a new one is to write, without shared locks.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use crate::bundle::Spec;
 use crate::error::Result;
@@ -21,15 +21,14 @@ const ENGINES_OWN: [&str; 5] = [
     "/etc/resolv.conf",
 ];
 
+/// As the spec has them. To resolve another container's could hang on its dead server.
 fn written(spec: &Spec) -> Vec<PathBuf> {
     let volumes = spec.mounts.iter().filter(|mount| {
         mount.is_bind()
             && !mount.is_read_only()
             && !ENGINES_OWN.contains(&mount.destination.as_str())
     });
-    volumes
-        .flat_map(|mount| Path::new(&mount.source).canonicalize())
-        .collect()
+    volumes.map(|mount| PathBuf::from(&mount.source)).collect()
 }
 
 pub(super) fn mark(container: &Container) -> Result<()> {
@@ -46,7 +45,8 @@ pub(super) fn unlocked(
     spec: &Spec,
     choice: &Choice,
 ) -> Result<Vec<(PathBuf, String)>> {
-    let (ours, mut found) = (written(spec), Vec::new());
+    let ours = Vec::from_iter(written(spec).iter().flat_map(|it| it.canonicalize()));
+    let mut found = Vec::new();
     if ours.is_empty() {
         return Ok(found);
     }

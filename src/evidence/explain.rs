@@ -10,7 +10,7 @@ use crate::container::{self, Decided, Runtime};
 use crate::enforce::seccomp::{self, Profile};
 use crate::error::{Error, Result};
 use crate::mirror::Mirror;
-use crate::policy::abilities::{FIRM_CAP, LANDLOCK};
+use crate::policy::abilities::{FIRM_CAP, LANDLOCK, SECCOMP_LOG};
 use crate::policy::{BackendKind, Choice, LandlockRule, Tier};
 use crate::store::format::Change;
 use crate::store::{Record, RunOptions};
@@ -188,9 +188,14 @@ fn judge(decided: &Decided, name: &str) -> Result<Syscall> {
         });
     }
     let call = seccomp::explain(profiles, name)?;
+    let can_log = decided.record.choice().backend.can(&SECCOMP_LOG);
     let cases = call.cases.into_iter().map(|case| Case {
         conditions: case.conditions,
-        action: case.action,
+        action: if case.action == "log" && !can_log {
+            "allow".into()
+        } else {
+            case.action
+        },
         profile: names.get(case.profile).cloned(),
     });
     Ok(Syscall {

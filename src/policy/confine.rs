@@ -57,7 +57,7 @@ pub fn confine(
         fit_backend(confiner, choice.backend, spec);
         limits::confine(confiner, &mut spec.linux.resources, facts.parent_cpus)?;
         let has_new_user = process::confine_init(confiner, spec, facts)?;
-        limits::fit_guest(confiner, decision.guest_limits)?;
+        limits::fit_guest(confiner, decision.guest_limits.unwrap_or_default())?;
         if spec.creates(NamespaceKind::Mount) {
             mounts::protect_root(confiner, spec);
             mounts::hide_kernel_files(confiner, spec);
@@ -142,6 +142,13 @@ impl Confined {
         after.spec.linux.resources.merge(update);
         after.decision.warnings = warnings::unenforced(&self.decision, update.binding());
         Ok((after, held))
+    }
+
+    /// Refuses new limits for the guest that it shares, if they are above its own tier's caps.
+    pub fn admit_guest(&self, limits: Binding) -> Result<()> {
+        self.decision
+            .apply(|it| limits::fit_guest(it, limits))
+            .map(drop)
     }
 
     /// Takes note of the limits that the owner of its guest has now.

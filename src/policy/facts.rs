@@ -15,6 +15,8 @@ pub struct Peer {
     pub backend: BackendKind,
     /// The container that owns the guest it runs in, if that is another one.
     pub guest_owner: Option<String>,
+    /// The keys of the sysctls that it sets.
+    pub sysctls: Vec<String>,
 }
 
 /// Whose namespace a path leads to, going by its inode.

@@ -92,21 +92,28 @@ pub(super) fn confine(
 }
 
 /// `shared` are the limits of a guest that binds the container in the place of its own.
-pub(super) fn fit_guest(confiner: &Confiner, shared: Option<Binding>) -> Result<()> {
-    match (confiner.rules.memory_max, shared.and_then(|it| it.memory)) {
-        (Some(most), Some(shared)) if shared > most => {
-            let (most, shared) = (show_size(most), show_size(shared));
-            let why = format!(
-                "has a memory_max of {most}, and the guest that it would join has {shared}"
-            );
-            Err(Error::refused(
-                confiner.tier,
-                why,
-                "Lower the limit of the pod's first container.",
-            ))
+pub(super) fn fit_guest(confiner: &Confiner, shared: Binding) -> Result<()> {
+    let why = match (confiner.rules.memory_max, shared.memory, shared.pids) {
+        (Some(most), Some(bytes), _) if bytes > most => {
+            format!(
+                "has a memory_max of {}, and the guest that it shares would have {}",
+                show_size(most),
+                show_size(bytes)
+            )
         }
-        _ => Ok(()),
-    }
+        (.., Some(count)) if count > confiner.rules.pids_max.into() => {
+            format!(
+                "has a pids_max of {}, and the guest that it shares would have {count}",
+                confiner.rules.pids_max
+            )
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::refused(
+        confiner.tier,
+        why,
+        "Lower the limit of the pod's first container.",
+    ))
 }
 
 /// In an update 0 means "unchanged", and a negative limit asks to lift it.

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::confiner::Confiner;
-use super::{Facts, RootUser};
+use super::{Facts, Owner, RootUser};
 use crate::bundle::{ContainerPath, IdMapping, Mount, NamespaceKind, Process, Spec, User};
 use crate::error::{Error, Result};
 
@@ -65,12 +65,16 @@ pub(super) fn confine_init(
 
 /// A network that is only borrowed is somebody else's to set up.
 fn open_low_ports(confiner: &mut Confiner, spec: &mut Spec, facts: &Facts) {
-    let is_pods = facts.joins.named_pod.is_some() && spec.namespace(NamespaceKind::User).is_none();
-    let is_set = spec
+    let pod = facts.joins.named_pod.as_ref();
+    let is_pods = spec.namespace(NamespaceKind::User).is_none()
+        && matches!(facts.joins.namespaces.get(&NamespaceKind::Network), Some(Owner::Container(owner)) if Some(owner) == pod);
+    // Engines put a pod's sysctls in its first container's bundle alone.
+    let mut keys = spec
         .linux
         .sysctl
         .keys()
-        .any(|key| key.replace('/', ".") == LOW_PORTS);
+        .chain(pod.iter().flat_map(|it| &it.sysctls));
+    let is_set = keys.any(|key| key.replace('/', ".") == LOW_PORTS);
     if (spec.creates(NamespaceKind::Network) || is_pods) && !is_set {
         spec.linux.sysctl.insert(LOW_PORTS.into(), "0".into());
         confiner.changed(

@@ -69,15 +69,16 @@ impl Folder {
 impl Container {
     /// `None` if the record is not written yet, or is gone already.
     pub fn load(folder: Folder) -> Result<Option<Self>> {
-        let Some(mut container) = Self::read(folder)? else {
-            return Ok(None);
-        };
-        // An owner that is gone leaves the limits that were stored.
-        if let Ok(Some(owner)) = container.limiting_owner() {
+        Ok(Self::read(folder)?.map(Self::with_binding_limits))
+    }
+
+    /// An owner that is gone leaves the limits that were stored.
+    pub fn with_binding_limits(mut self) -> Self {
+        if let Ok(Some(owner)) = self.limiting_owner() {
             let limits = owner.record.spec().linux.resources.binding();
-            container.record.confined.follow_guest(limits);
+            self.record.confined.follow_guest(limits);
         }
-        Ok(Some(container))
+        self
     }
 
     fn read(folder: Folder) -> Result<Option<Self>> {
@@ -182,6 +183,7 @@ impl Container {
             tier: choice.tier,
             backend: choice.backend,
             guest_owner: choice.guest_owner.clone(),
+            sysctls: self.record.spec().linux.sysctl.keys().cloned().collect(),
         }
     }
 }

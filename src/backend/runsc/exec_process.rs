@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rustix::fs::{FlockOperation, flock};
 use rustix::pipe::{PipeFlags, pipe_with};
 
-use super::control::{Control, Task};
+use super::control::{Control, EVERY_CONTAINER, Task};
 use super::guest_limits::{GuestLimits, ProcessCap};
 use super::handshake::{Errand, Handshake};
 use super::kill_switch::KillSwitch;
@@ -30,10 +30,18 @@ impl Origin for ExecProcess<'_> {
         let cap = process_cap(container, &container.record.spec().linux.resources)?;
         let streams = stdio.each_ref().map(AsFd::as_fd);
         // One exec at a time counts and adds itself.
-        let turn =
-            File::open(container.folder.path().join(STARTED)).or_not_running("find its guest")?;
+        let owner = container.guest_owner().or_not_running("find its guest")?;
+        let turn = File::open(
+            owner
+                .as_ref()
+                .unwrap_or(container)
+                .folder
+                .path()
+                .join(STARTED),
+        )
+        .or_not_running("find its guest")?;
         flock(&turn, FlockOperation::LockExclusive).context("wait for another exec")?;
-        cap.ensure_room(control.threads(&guest_id(&container.record))?)?;
+        cap.ensure_room(control.threads(EVERY_CONTAINER)?)?;
         let (task, handshake) = summon(&control, container, streams, Some(plan))?;
         drop(turn);
         drop(stdio);

@@ -73,7 +73,10 @@ pub fn set_up(
                     && IMPLIED_SYSCTLS.contains(&path.as_str()) => {}
             Err(error)
                 if TUNING_SYSCTLS.contains(&path.as_str())
-                    && error.kind() != ErrorKind::InvalidInput =>
+                    && matches!(
+                        error.raw_os_error(),
+                        Some(libc::ENOENT | libc::EACCES | libc::EPERM | libc::EIO)
+                    ) =>
             {
                 warn(format!(
                     "gVisor can't set the sysctl /proc/{path}, so it is passed over"

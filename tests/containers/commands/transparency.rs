@@ -15,7 +15,10 @@ fn unread(runtime: &Runtime, command: Cmd) -> Cmd {
 /// An interactive shell in which `$SANDBOX` stands for `stockade do`.
 fn shell(runtime: &Runtime, terminal: &Terminal) -> Running {
     let script = "export SANDBOX=\"$*\" PS1='prompt$((1+1)) '; exec bash --norc -i";
-    let running = runtime.cmd(["do"]).under(Cmd::new("bash").args(["-c", script, "bash"])).spawn_on(terminal);
+    let running = runtime
+        .cmd(["do"])
+        .under(Cmd::new("bash").args(["-c", script, "bash"]))
+        .spawn_on(terminal);
     terminal.screen.wait_for("prompt2");
     running
 }
@@ -106,6 +109,16 @@ on! { [standard, runsc]
 }
 
 on! { [standard]
+    fn a_timeout_ends_a_sandbox_that_is_suspended(runtime) {
+        let terminal = Terminal::open();
+        let _shell = shell(runtime, &terminal);
+        terminal.send("$SANDBOX --timeout 5s sh -c 'echo up$((1+1)); exec sleep 3600'\n");
+        terminal.screen.wait_for("up2");
+        terminal.send("\x1a");
+        terminal.screen.wait_for("Stopped");
+        terminal.screen.wait_for("timed out");
+    }
+
     fn do_takes_a_cpu_limit_and_names_a_bad_line_of_variables(runtime) {
         sh(runtime, &["--cpus", "0.5"], "true").ok();
         assert_eq!(runtime.audit()[0]["layers"]["cpus"], 0.5);

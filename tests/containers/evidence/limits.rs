@@ -4,7 +4,12 @@ use super::*;
 use crate::support::cgroups::{MIB, limited, memory};
 
 fn explain(runtime: &Runtime, bundle: &Bundle) -> Value {
-    findings(runtime.cmd(["explain", "--bundle"]).arg(bundle.write("explained")), 0)
+    findings(
+        runtime
+            .cmd(["explain", "--bundle"])
+            .arg(bundle.write("explained")),
+        0,
+    )
 }
 
 on! { [standard, runsc, microvm]
@@ -66,7 +71,10 @@ on! { [runsc]
         let usage = &member.stats()["memory"]["usage"];
         assert!(usage["limit"] == 248 * MIB && usage["max"].as_u64().is_none_or(|most| most > 100 * MIB), "{usage}");
         assert_contains(&member.update(json!({"memory": memory(20)})).exits(0).stderr, "is not enforced");
+        pod.update(json!({"memory": memory(190)})).ok();
         member.exec(["probe", "hog", "400"]).exits(137);
+        drop(member);
+        assert_eq!(logged(runtime, "delete")[0]["layers"]["memory"], 190 * MIB);
     }
 
     fn a_process_cap_that_the_workload_could_pass_is_not_claimed(runtime) {

@@ -54,6 +54,17 @@ on! { [trusted, standard, runsc, microvm]
 }
 
 on! { [standard]
+    fn only_a_pod_that_leaves_its_low_ports_alone_has_them_opened(runtime) {
+        let lowest = |pod: Bundle, is_member: bool| {
+            let pod = runtime.start(&pod.user(1000, 1000));
+            let bundle = Bundle::new(["cat", "/proc/sys/net/ipv4/ip_unprivileged_port_start"]);
+            let bundle = bundle.annotate("io.kubernetes.cri.sandbox-id", if is_member { &pod.id } else { "" });
+            runtime.run(&bundle.join("network", pod.namespace("net"))).ok()
+        };
+        let guarded = Bundle::idle().set("/linux/sysctl", json!({"net.ipv4.ip_unprivileged_port_start": "500"}));
+        assert_eq!([lowest(Bundle::idle(), true), lowest(Bundle::idle(), false), lowest(guarded, true)], ["0", "1024", "500"]);
+    }
+
     fn a_bundle_without_a_mount_of_the_queues_can_use_them(runtime) {
         let bundle = Bundle::sh("touch /dev/mqueue/queue; cat /dev/mqueue/queue").without_mount("/dev/mqueue");
         assert_contains(&runtime.run(&bundle).ok(), "QSIZE");

@@ -45,7 +45,13 @@ on! { [runsc]
         let member = witness().join("network", pod.namespace("net"));
         assert_eq!(runtime.run(&member).ok(), "ran");
         run(runtime, &member).refused("untrusted", "as root");
-        run(runtime, &member.user(1000, 1000)).refused("untrusted", "memory_max of 64 MiB");
+        let member = member.user(1000, 1000);
+        run(runtime, &member).refused("untrusted", "memory_max of 64 MiB");
+        pod.call("update", &["--memory", "64m"]).ok();
+        let member = runtime.launch(runtime.called("stockade-standard").arg("create"), &member);
+        pod.call("update", &["--memory", "1g"]).refused("untrusted", &member.id);
+        drop(member);
+        pod.call("update", &["--memory", "1g"]).ok();
     }
 
     fn a_raised_container_gains_no_grant_not_even_through_a_link(runtime) {
