@@ -95,14 +95,18 @@ impl Foreground {
         Ok(())
     }
 
-    /// For a monitor, which has pipes of its own and could report a full disk only by its status.
+    /// For a monitor, which has pipes of its own. But it could report a full disk only by its status, and
+    /// would go on reading the caller's terminal while this process is stopped.
     pub fn pipe_files(&mut self, io: &mut Io) -> Result<()> {
         let is_full = |stream: BorrowedFd| {
             rustix::fs::fstat(stream).is_ok_and(|it| it.st_rdev == rustix::fs::makedev(1, 7))
         };
-        io.stdio = self.pumps.interpose(|stream, kind| {
-            stream.as_raw_fd() > 0 && (kind.is_file() || kind.is_block_device() || is_full(stream))
-        })?;
+        io.stdio = self
+            .pumps
+            .interpose(|stream, kind| match stream.as_raw_fd() {
+                0 => stream.is_terminal(),
+                _ => kind.is_file() || kind.is_block_device() || is_full(stream),
+            })?;
         Ok(())
     }
 

@@ -84,7 +84,10 @@ impl Program {
     /// Returns only if it fails.
     pub fn execute(&self, path: &CString) -> Result<Infallible> {
         let failed = match nix::unistd::execve(path, &self.args, &self.env) {
-            Err(error @ nix::Error::E2BIG) => Err(error).with_context(|| self.sizes()),
+            // The path has been found, so the second is gVisor's word for one long entry.
+            Err(error @ (nix::Error::E2BIG | nix::Error::ENAMETOOLONG)) => {
+                Err(error).with_context(|| self.sizes())
+            }
             failed => failed.map_err(Into::into),
         };
         failed.with_context(|| format!("exec {}", path.to_string_lossy()))

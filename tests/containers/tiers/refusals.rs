@@ -36,8 +36,6 @@ on! { [standard, runsc, microvm]
             let output = run_without(runtime, &[call]);
             match (runtime.target, call) {
                 (Target::Runsc, libc::SYS_landlock_restrict_self) => assert_eq!(output.ok(), "ran"),
-                // runsc is the first to fail, and does not say why.
-                (Target::Runsc, libc::SYS_seccomp) => assert_eq!(output.refused("untrusted", "runsc run").code, 1),
                 _ => assert_eq!(output.fails("unction not implemented").stdout, ""),
             }
             runtime.assert_nothing_left();
