@@ -75,10 +75,10 @@ pub fn at_each_step(
         }
     };
     // A traced process mostly waits for its tracer, so several fit on a core.
-    let workers = if crate::is_exhaustive() && !target.has_guest() {
-        6
-    } else {
-        1
+    let workers = match (crate::is_exhaustive(), target.has_guest()) {
+        (false, _) => 1,
+        (true, true) => 2,
+        (true, false) => 6,
     };
     thread::scope(|scope| {
         for share in faults.chunks(faults.len().div_ceil(workers)) {
@@ -119,13 +119,11 @@ fn choose(target: Target, log: &str) -> Vec<Fault> {
             errno,
         }));
     }
-    let sample = match (target, crate::is_exhaustive()) {
-        (Target::Microvm, false) => 1,
-        (Target::Microvm, true) => 12,
-        (Target::Runsc, false) => 6,
-        (Target::Runsc, true) => 100,
-        (_, false) => 40,
-        (_, true) => return all,
+    let sample = match target {
+        _ if crate::is_exhaustive() => return all,
+        Target::Microvm => 1,
+        Target::Runsc => 6,
+        _ => 40,
     };
     if sample < 10 {
         // These few must hit, and how often a call is repeated can vary.

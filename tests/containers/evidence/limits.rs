@@ -21,11 +21,14 @@ on! { [standard, runsc, microvm]
             assert_eq!(item(checks, "name", name)["result"], "verified");
         }
         assert!(container.exec(["probe", "fork", "99"]).report().number("forked") < 20);
-        let spinners = [(); 2].map(|()| container.exec_detached(&[], &["sh", "-c", "while :; do :; done"]));
-        wait_until("it is throttled", || {
-            container.stats()["cpu"]["throttling"]["throttledPeriods"].as_u64() > Some(5)
-        });
-        spinners.iter().for_each(|it| host::kill(it.pid, host::Signal::SIGKILL));
+        let spinner = container.exec_detached(&[], &["sh", "-c", "while :; do :; done"]);
+        // Less than the busiest machine would give it.
+        container.call("update", &["--cpu-quota", "10000"]).ok();
+        let throttled = || container.stats()["cpu"]["throttling"]["throttledPeriods"].as_u64().unwrap_or(0);
+        let before = throttled();
+        wait_until("it is throttled", || throttled() > before + 5);
+        container.call("update", &["--cpu-quota", "70000"]).ok();
+        host::kill(spinner.pid, host::Signal::SIGKILL);
         container.exec(["probe", "hog", "16"]).ok();
         container.exec(["probe", "hog", "400"]).exits(137);
     }
