@@ -8,7 +8,8 @@ use nix::unistd::Pid;
 use rustix::fs::OFlags;
 use rustix::process::Uid;
 
-use super::foreground::{Foreground, Job, Outcome};
+use super::foreground::{Foreground, Job};
+use super::outcome::Outcome;
 use crate::backend::{Io, Spawned};
 use crate::error::{Context, Result, ensure};
 use crate::plan::ProcessPlan;

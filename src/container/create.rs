@@ -5,7 +5,8 @@ use std::path::Path;
 
 use super::attach::{Attach, Attached};
 use super::decide::{PASSWD, Stopped, decide};
-use super::foreground::{Job, Outcome};
+use super::foreground::Job;
+use super::outcome::Outcome;
 use super::refusal::refuse;
 use super::{Runtime, control, delete, lifetime, volumes};
 use crate::audit::{self, Entry, Event, Pod};

@@ -4,12 +4,12 @@ use std::io::IsTerminal;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{SigEvent, SigSet, SigevNotify, Signal, raise};
-use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
-use nix::time::ClockId;
+use nix::sys::signal::SigSet;
 use rustix::stdio::{stderr, stdin, stdout};
-use rustix::termios::{self, OptionalActions, OutputModes, SpecialCodeIndex, Termios};
+use rustix::termios::{self, OptionalActions, OutputModes};
 
+use super::job_control::{JobControl, SUSPEND_CUE};
+use super::outcome::Outcome;
 use crate::backend::Io;
 use crate::error::{Context, Result};
 use crate::log;
@@ -18,39 +18,6 @@ use crate::pump::{Flow, LAST_CALL, Pumps};
 
 /// Signals that are about this process itself.
 const NOT_FORWARDED: [i32; 4] = [libc::SIGCHLD, libc::SIGPIPE, libc::SIGURG, libc::SIGTTOU];
-
-/// How a process that was waited for ended, with its own status.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Outcome {
-    Exited(u8),
-    /// Not all that it wrote reached the caller.
-    OutputLost(u8),
-    /// It failed, and the kernel has killed a process at this memory limit.
-    OutOfMemory(u8, Option<u64>),
-    TimedOut(u8),
-    /// Killed at the end of its `max_lifetime`.
-    Reclaimed(Duration),
-}
-
-impl Outcome {
-    pub fn own_status(self) -> u8 {
-        match self {
-            Self::Exited(status)
-            | Self::OutputLost(status)
-            | Self::OutOfMemory(status, _)
-            | Self::TimedOut(status) => status,
-            Self::Reclaimed(_) => KILLED,
-        }
-    }
-
-    /// What `run` and `exec` exit with. A workload whose output was lost must not seem to have succeeded.
-    pub fn status(self) -> u8 {
-        match self {
-            Self::OutputLost(0) => u8::MAX,
-            _ => self.own_status(),
-        }
-    }
-}
 
 /// How a sandbox is waited for, beyond what runc does.
 #[derive(Clone, Copy, Default)]
@@ -62,16 +29,11 @@ pub struct Job {
     pub suspends: bool,
 }
 
-/// What a sandbox's init writes to its terminal at SIGTSTP. Terminals ignore it. It counts only right
-/// after the user has typed ^Z, so a workload can't use it to stop the clock.
-pub const SUSPEND_CUE: u8 = 0x16;
-
 pub struct Foreground {
     signals: Signals,
     pumps: Pumps,
     master: Option<OwnedFd>,
-    /// The caller's terminal settings, to be put back.
-    saved: Option<Termios>,
+    job_control: JobControl,
 }
 
 impl Foreground {
@@ -81,7 +43,7 @@ impl Foreground {
             signals: Signals::catch(SigSet::all())?,
             pumps: Pumps::default(),
             master: None,
-            saved: None,
+            job_control: JobControl::default(),
         })
     }
 
@@ -117,10 +79,7 @@ impl Foreground {
             let mut inner = termios::tcgetattr(&master)?;
             inner.output_modes.remove(OutputModes::ONLCR);
             termios::tcsetattr(&master, OptionalActions::Now, &inner)?;
-            if let Ok(saved) = termios::tcgetattr(stdin()) {
-                make_raw(&saved)?;
-                self.saved = Some(saved);
-            }
+            self.job_control.take_terminal()?;
             self.pumps.feed(master.try_clone()?)?;
             self.pumps.deliver(master.try_clone()?, stdout())
         };
@@ -140,10 +99,7 @@ impl Foreground {
     ) -> Result<Outcome> {
         let until = |time: Instant| time.saturating_duration_since(Instant::now());
         let mut deadline = job.timeout.map(|timeout| Instant::now() + timeout);
-        let key = self
-            .saved
-            .as_ref()
-            .map(|it| it.special_codes[SpecialCodeIndex::VSUSP]);
+        let key = self.job_control.suspend_key();
         let (mut is_late, mut if_obeyed, mut was_typed) = (false, None, false);
         let status = loop {
             let left = deadline.map(until);
@@ -208,44 +164,16 @@ impl Foreground {
         })
     }
 
-    /// Stops the container and this process, until a shell continues it or the deadline comes. A workload
-    /// can undo SIGSTOP, but a frozen one would not die with this process.
+    /// A workload can undo SIGSTOP, but a frozen one would not die with this process.
     fn suspend(
         &mut self,
         signal_all: &dyn Fn(i32) -> Result<()>,
         deadline: Option<Instant>,
     ) -> Result<()> {
         self.pumps.turn(&[], Some(Duration::ZERO))?;
-        let _alarm = deadline.map(continue_at).transpose()?;
-        let is_over = || deadline.is_some_and(|it| it <= Instant::now());
-        let stopped = signal_all(libc::SIGSTOP).and_then(|()| {
-            self.restore_terminal();
-            loop {
-                let stop = SigSet::from(Signal::SIGTSTP);
-                stop.thread_unblock()
-                    .and_then(|()| raise(Signal::SIGTSTP))
-                    .and(stop.thread_block())?;
-                let is_behind =
-                    termios::tcgetpgrp(stdin()).is_ok_and(|it| it != rustix::process::getpgrp());
-                match &self.saved {
-                    Some(saved) if !is_behind => break make_raw(saved).map(|()| self.resize()),
-                    // After `bg` there is no terminal to give it. Where stopping fails, this must not spin.
-                    Some(_) if !is_over() => std::thread::sleep(Duration::from_millis(50)),
-                    _ => {
-                        self.saved = None;
-                        break Ok(());
-                    }
-                }
-            }
-        });
+        let stopped = signal_all(libc::SIGSTOP).and_then(|()| self.job_control.stop(deadline));
+        self.resize();
         signal_all(libc::SIGCONT).and(stopped)
-    }
-
-    fn restore_terminal(&self) {
-        if let Some(saved) = &self.saved {
-            // It fails only if the terminal is gone.
-            let _ = termios::tcsetattr(stdin(), OptionalActions::Now, saved);
-        }
     }
 
     fn resize(&self) {
@@ -257,33 +185,4 @@ impl Foreground {
             let _ = termios::tcsetwinsize(master, size);
         }
     }
-}
-
-impl Drop for Foreground {
-    fn drop(&mut self) {
-        self.restore_terminal();
-    }
-}
-
-/// Repeats, in case it comes just before this process has stopped. Dropping it ends that.
-fn continue_at(time: Instant) -> Result<Timer> {
-    let wake = SigevNotify::SigevSignal {
-        signal: Signal::SIGCONT,
-        si_value: 0,
-    };
-    let mut timer = Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(wake))?;
-    let first = time.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
-    timer.set(
-        Expiration::IntervalDelayed(first.into(), LAST_CALL.into()),
-        TimerSetTimeFlags::empty(),
-    )?;
-    Ok(timer)
-}
-
-/// Lets every key of the caller's terminal through.
-fn make_raw(saved: &Termios) -> Result<()> {
-    let mut raw = saved.clone();
-    raw.make_raw();
-    raw.output_modes = saved.output_modes;
-    Ok(termios::tcsetattr(stdin(), OptionalActions::Now, &raw)?)
 }

@@ -11,9 +11,10 @@ mod delete;
 mod exec;
 mod facts;
 mod foreground;
+mod job_control;
 mod joins;
 mod lifetime;
-
+mod outcome;
 mod refusal;
 mod status;
 mod trusted_file;
@@ -27,8 +28,10 @@ pub use create::{Create, create, run};
 pub use decide::{Decided, decide};
 pub use delete::{delete, sweep};
 pub use exec::exec;
-pub use foreground::{Job, Outcome, SUSPEND_CUE};
+pub use foreground::Job;
+pub use job_control::SUSPEND_CUE;
 pub use lifetime::reclaimer;
+pub use outcome::Outcome;
 pub use status::{State, Status, status};
 
 use crate::policy::Handler;

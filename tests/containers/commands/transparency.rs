@@ -119,6 +119,18 @@ on! { [standard]
         terminal.screen.wait_for("timed out");
     }
 
+    fn a_shell_can_end_a_sandbox_that_is_suspended(runtime) {
+        let terminal = Terminal::open();
+        let _shell = shell(runtime, &terminal);
+        terminal.send("$SANDBOX sh -c 'echo up$((1+1)); exec sleep 3600'\n");
+        terminal.screen.wait_for("up2");
+        terminal.send("\x1a");
+        terminal.screen.wait_for("Stopped");
+        terminal.send("kill %1\n");
+        wait_until("it is deleted", || runtime.audit().len() == 2);
+        assert_eq!(runtime.audit()[1]["exit_status"], 143);
+    }
+
     fn do_takes_a_cpu_limit_and_names_a_bad_line_of_variables(runtime) {
         sh(runtime, &["--cpus", "0.5"], "true").ok();
         assert_eq!(runtime.audit()[0]["layers"]["cpus"], 0.5);
