@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use crate::bundle::Spec;
 use crate::error::Result;
 use crate::policy::Choice;
-use crate::policy::abilities::HOST_LOCKS;
+use crate::policy::abilities::{HOST_LOCKS, POD_LOCKS};
 use crate::store::{Container, Store};
 
 /// An empty file in the folder of each container that has a volume and keeps its locks to itself. It
@@ -59,6 +59,10 @@ pub(super) fn unlocked(
             continue;
         };
 
+        let their_guest = other.record.choice().guest_owner.as_ref().unwrap_or(&id);
+        if choice.backend.can(&POD_LOCKS) && choice.guest_owner.as_ref() == Some(their_guest) {
+            continue;
+        }
         let common = |theirs: &PathBuf| {
             let deeper = |own: &PathBuf| match own.starts_with(theirs) {
                 true => Some(own.clone()),

@@ -60,12 +60,13 @@ pub const FIRM_CAP: Ability = row(
 );
 pub const HOST_LOCKS: Ability = row("share file locks with the host's kernel", NATIVE, Asked);
 
+pub const POD_LOCKS: Ability = row("share file locks within a pod", LINUX, Asked);
 pub const SECCOMP_LOG: Ability = row("log system calls for a seccomp profile", LINUX, Asked);
 
 #[rustfmt::skip]
-pub const ALL: [Ability; 18] = [
+pub const ALL: [Ability; 19] = [
     HOST_PROCESSES, LANDLOCK, DESCRIPTORS, SECCOMP_AGENT, NATIVE_NETWORK, OWN_LIMITS, FIRM_CAP, HOST_LOCKS,
-    SECCOMP_LOG,
+    POD_LOCKS, SECCOMP_LOG,
     row("have a user namespace", NATIVE, Refuse(|it| it.namespace(NamespaceKind::User).is_some())),
     row("have an id-mapped mount", NATIVE, Refuse(|it| it.mounts.iter().any(|mount| mount.is_idmapped()))),
     row("join another container's mount namespace", LINUX,

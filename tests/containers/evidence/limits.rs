@@ -100,6 +100,8 @@ on! { [runsc, microvm]
         let container = runtime.start(&first);
         assert_eq!(warnings(second(&["ro"])), json!([]));
         assert_mentions(&warnings(second(&[]))[0], &container.id);
+        let in_pod = warnings(second(&[]).join("network", container.namespace("net")));
+        assert_eq!(in_pod == json!([]), runtime.target == Target::Microvm, "{in_pod}");
         let native = runtime.with_bundle(runtime.called("stockade-standard").arg("run"), &second(&[])).run();
         assert_contains(&native.exits(0).stderr, "keeps file locks to itself");
         assert_mentions(&logged(runtime, "create")[1]["warnings"][0], "data/beneath");
