@@ -43,6 +43,8 @@ lint:
 	RUSTFLAGS='--cfg fuzzing' CUSTOM_LIBFUZZER_PATH=unused/libfuzzer.a \
 	  cargo clippy --locked --manifest-path fuzz/Cargo.toml -- -D warnings
 	shellcheck --external-sources $(SCRIPTS)
+	ruff format --no-cache --check
+	ruff check --no-cache
 
 # For before a commit. It leaves out the cases on guests, which take most of the time.
 check: lint
@@ -57,7 +59,7 @@ BENCH_PROGRAM = $(abspath $(shell $(BENCH) --no-run 2>&1 | sed -n 's/.*Executabl
 .PHONY: bench bench-vm
 bench bench-vm: export STOCKADE_TEST_BINARY = $(abspath target/release/stockade)
 bench: build
-	scripts/setup run peers engines
+	scripts/setup run peers engines bench
 	$(BENCH) -- --out target/bench $(MEASURES)
 
 bench-vm: build
@@ -102,7 +104,8 @@ PREFIX ?= /usr/local
 .PHONY: install dist test-packages
 
 # A file target, so that `sudo make install` after `make build` builds nothing as root.
-target/release/stockade: Cargo.toml Cargo.lock build.rs $(shell find src seccomp integration/kubernetes -type f)
+target/release/stockade: Cargo.toml Cargo.lock build.rs integration/starter-policy.toml \
+  $(shell find src seccomp integration/kubernetes -type f)
 	$(MAKE) build
 
 # The guest image goes where the default policy looks for it, whatever the prefix.

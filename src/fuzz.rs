@@ -9,11 +9,13 @@ use std::sync::LazyLock;
 
 use crate::backend::microvm::protocol::{Channel, Ends, Mux, Reply, Side};
 use crate::bundle::{Process, Resources, Spec};
+use crate::egress::{Host, Rule};
 use crate::enforce::cgroup::Cgroup;
 use crate::enforce::passwd::Passwd;
 use crate::enforce::seccomp::{Filter, Profile, explain};
 use crate::error::Result;
 use crate::mirror::Mirror;
+use crate::network::resolvers::ResolvConf;
 use crate::plan::{Plan, ProcessPlan};
 use crate::policy::{self, Confined, Facts, Handler, Layers, Policy, Tier, invariants};
 use crate::sandbox::Volume;
@@ -31,6 +33,9 @@ pub fn target(name: &str) -> Option<Target> {
         "seccomp" => Some(seccomp),
         "settings" => Some(settings),
         "runtime" => Some(runtime),
+        "stream" => Some(crate::gateway::fuzz::stream),
+        "packet" => Some(crate::gateway::fuzz::packet),
+        "hosts" => Some(hosts),
         _ => None,
     }
 }
@@ -142,11 +147,27 @@ fn settings(bytes: &[u8]) {
             assert!(passwd.home(7).is_none_or(|home| !home.contains(&0)));
             assert_eq!(passwd.with_user(7, 8, "/home"), once);
         }
-        b'D' => merges_once(&text, |text| setup::docker::merge(text, folder)),
-        b'C' => merges_once(&text, |text| setup::containerd::merge(text, folder, None)),
-        b'K' => merges_once(&text, setup::kubernetes::merge),
+        b'D' => merges_once(&text, |text| setup::docker::merge(text, folder, &[])),
+        b'C' => merges_once(&text, |text| {
+            setup::containerd::merge(text, folder, &[], None)
+        }),
+        b'K' => merges_once(&text, |text| {
+            setup::kubernetes::merge(text, &Policy::default())
+        }),
         _ => {}
     }
+}
+
+/// An annotation's rule, a host in traffic, and the `resolv.conf` of a pod's author.
+fn hosts(bytes: &[u8]) {
+    let text = text(bytes);
+    if let Ok(rule) = text.parse::<Rule>() {
+        assert_eq!(rule.to_string().parse(), Ok(rule));
+    }
+    if let Ok((host, _)) = Host::with_port(&text) {
+        assert_eq!(Host::with_port(&format!("{host}:1")), Ok((host, Some(1))));
+    }
+    ResolvConf::parse(&text);
 }
 
 fn merges_once(text: &str, merge: impl Fn(&str) -> Result<String>) {

@@ -1,12 +1,13 @@
 //! Stockade, an OCI container runtime for code that nobody reviewed.
 //!
-//! The command line is the interface. This library exports only its entry point.
+//! The command line is the interface. This library exports only the entry points.
 
 mod audit;
 mod backend;
 mod bundle;
 mod cli;
 mod container;
+mod egress;
 mod enforce;
 mod error;
 mod evidence;
@@ -14,6 +15,7 @@ mod fd;
 #[cfg(any(fuzzing, test))]
 pub mod fuzz;
 mod gate;
+mod gateway;
 mod hooks;
 mod host;
 mod input;
@@ -36,4 +38,10 @@ mod units;
 /// Runs the command on this process's command line, and returns its exit status.
 pub fn main() -> u8 {
     cli::main()
+}
+
+/// The entry point of `stockade-gateway`, which only Stockade starts.
+#[doc(hidden)]
+pub fn gateway_main() -> u8 {
+    gateway::main()
 }

@@ -207,7 +207,7 @@ fn the_ways_around_a_rule_are_taken_only_where_they_must_be() {
     let allowed = [
         (
             "::unjudged(",
-            "backend/microvm/guest/workload.rs backend/microvm/jail.rs backend/runsc/launcher.rs plan/mod.rs plan/process.rs",
+            "backend/jail.rs backend/microvm/guest/workload.rs backend/runsc/launcher.rs plan/mod.rs plan/process.rs",
         ),
         ("Confined::from_record(", "store/record.rs"),
         ("sys::process::clone(", "process/helper.rs"),
@@ -217,6 +217,8 @@ fn the_ways_around_a_rule_are_taken_only_where_they_must_be() {
             "sys::process::plain_fork(",
             "evidence/doctor/canary.rs sandbox/init.rs",
         ),
+        // TLS and the async runtime stay out of the `stockade` binary.
+        ("gateway::main(", "lib.rs"),
         ("setns(&", "enforce/namespaces.rs"),
         ("\"container not running", "error/cause.rs"),
     ];

@@ -1,5 +1,6 @@
 # In a namespace with the label dev.stockade.minimum-tier, every pod needs a confining class.
 # Any value but "standard" means "untrusted", so a mistyped label admits less, not more.
+# A namespace with the annotation dev.stockade.classes admits only the classes that it lists.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -14,16 +15,39 @@ spec:
         resources: [pods]
         operations: [CREATE]
   variables:
+    # `stockade setup kubernetes` fills these three from the policy's profiles.
+    - {name: standard, expression: "['stockade-standard']"}
+    - {name: untrusted, expression: "['stockade-untrusted', 'stockade-microvm']"}
+    - {name: relaxed, expression: "['']"}
+    - name: class
+      expression: "has(object.spec.runtimeClassName) ? object.spec.runtimeClassName : '(none)'"
+    - name: hasTier
+      expression: >-
+        has(namespaceObject.metadata.labels) && 'dev.stockade.minimum-tier' in namespaceObject.metadata.labels
+    - name: hasList
+      expression: >-
+        has(namespaceObject.metadata.annotations) && 'dev.stockade.classes' in namespaceObject.metadata.annotations
     - name: classes
       expression: >-
-        (namespaceObject.metadata.labels['dev.stockade.minimum-tier'] == 'standard'
-        ? ['stockade-standard'] : []) + ['stockade-untrusted', 'stockade-microvm']
+        namespaceObject.metadata.labels['dev.stockade.minimum-tier'] == 'standard'
+        ? variables.standard + variables.untrusted : variables.untrusted
   validations:
-    - expression: >-
-        has(object.spec.runtimeClassName) && object.spec.runtimeClassName in variables.classes
+    - expression: "!variables.hasTier || variables.class in variables.classes"
       messageExpression: >-
         'refused: this namespace runs only confined pods. Set runtimeClassName to one of: '
         + variables.classes.join(', ')
+      reason: Forbidden
+    - expression: >-
+        !variables.hasList || namespaceObject.metadata.annotations['dev.stockade.classes']
+        .split(',').exists(it, it.trim() == variables.class)
+      messageExpression: >-
+        'refused: this namespace admits only these values of runtimeClassName: '
+        + namespaceObject.metadata.annotations['dev.stockade.classes']
+      reason: Forbidden
+    - expression: "variables.hasList || !(variables.class in variables.relaxed)"
+      messageExpression: >-
+        'refused: ' + variables.class + ' relaxes its tier, so it is admitted only in a namespace '
+        + 'that lists it in the annotation dev.stockade.classes'
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -33,8 +57,3 @@ metadata:
 spec:
   policyName: stockade-minimum-tier
   validationActions: [Deny]
-  matchResources:
-    namespaceSelector:
-      matchExpressions:
-        - key: dev.stockade.minimum-tier
-          operator: Exists

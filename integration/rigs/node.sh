@@ -47,6 +47,13 @@ install_engine() {
 start_containerd() {
   local plugin
   mkdir /etc/containerd
+  mkdir -p /etc/cni/net.d /opt/cni
+  ln -s "$tools/cni/usr/lib/cni" /opt/cni/bin
+  cat >/etc/cni/net.d/pods.conflist <<JSON
+{"name": "pods", "cniVersion": "1.0.0", "plugins": [
+  {"type": "bridge", "bridge": "pods", "isDefaultGateway": true,
+   "ipam": {"type": "host-local", "subnet": "198.51.100.0/24"}}]}
+JSON
   case $1 in
     1) install_engine 20 && plugin=io.containerd.grpc.v1.cri ;;
     2) install_engine 28 && plugin=io.containerd.cri.v1.runtime ;;
@@ -69,11 +76,11 @@ TOML
 }
 
 install_stockade() {
-  local handler runsc
+  local handler runsc list='["example.com", "web:8080", "*.svc.test:*"]'
   runsc=$(PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin command -v runsc) ||
     fail "runsc is missing: run scripts/setup run"
   mkdir -p $bin /etc/stockade
-  install "$1" $bin/stockade
+  install -t $bin "$1" "$1-gateway"
   for handler in trusted standard untrusted microvm; do ln -s stockade "$bin/stockade-$handler"; done
   # A link of the node's own, which a test may remove.
   ln -s "$runsc" $bin/runsc
@@ -86,7 +93,43 @@ path = "$bin/runsc"
 [microvm]
 image = "/var/lib/stockade/guest"
 accelerator = "tcg"
+
+[tiers.standard]
+private_ranges = ["10.99.0.0/16", "172.16.0.0/12", "192.168.0.0/16"]
+[tiers.untrusted]
+private_ranges = ["10.99.0.0/16", "172.16.0.0/12", "192.168.0.0/16"]
+
+[profiles.web]
+tier = "standard"
+egress = $list
+[profiles.agent]
+tier = "untrusted"
+egress = $list
+[profiles.machine]
+tier = "untrusted"
+backend = "microvm"
+egress = $list
+[profiles.loose]
+tier = "standard"
+root_user = "keep"
 TOML
+}
+
+# The node routes to tests/internet, which leads nowhere else. Its log is /run/internet/log.
+start_internet() {
+  ip netns add internet
+  ip link add uplink type veth peer eth0 netns internet
+  ip address add 10.7.0.2/24 dev uplink
+  ip link set uplink up
+  ip -n internet address add 10.7.0.1/24 dev eth0
+  ip -n internet link set eth0 up
+  ip -n internet link set lo up
+  ip -n internet route add default via 10.7.0.2
+  for range in 203.0.113.0/24 10.99.0.0/16; do ip route add $range via 10.7.0.1; done
+  echo 1 >/proc/sys/net/ipv4/ip_forward
+  echo 'nameserver 203.0.113.53' >/etc/resolv.conf
+  daemon nsenter --net=/run/netns/internet "$rigs/../../tests/internet/up" /run/internet
+  await grep ready /var/log/nsenter.log
 }
 
 [ -n "${STOCKADE_ISOLATED:-}" ] || fail "run this through scripts/isolate"
@@ -94,3 +137,4 @@ TOML
 daemons=()
 umask 022
 install_stockade "${1:?name the stockade binary}"
+start_internet

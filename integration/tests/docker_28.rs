@@ -6,3 +6,16 @@ mod real_work;
 pub mod rig;
 
 const RELEASE: &str = "28";
+
+/// Docker 20.10 has no such option.
+#[test]
+fn an_annotation_gives_an_open_tier_a_list() {
+    for handler in [
+        rig::Handler::Standard,
+        rig::Handler::Untrusted,
+        rig::Handler::Microvm,
+    ] {
+        let options = "--network bridge --annotation dev.stockade.egress=example.com";
+        assert_eq!(docker::run(handler, options).sh(rig::LISTED).ok(), "hello");
+    }
+}

@@ -2,14 +2,16 @@
 
 pub mod rig;
 
-use rig::{BIN, BUSYBOX, Cmd, Handler, IDLE};
+use rig::{BIN, BUSYBOX, Cmd, Handler, IDLE, LISTED, Profile};
 
 in_each_tier!(
     run_passes_stdin_and_status,
     a_detached_container_can_be_entered_and_stopped
 );
 
-fn podman(handler: Handler, words: impl AsRef<str>) -> Cmd {
+in_each_profile!(on_the_bridge_a_list_holds);
+
+fn podman(handler: impl std::fmt::Display, words: impl AsRef<str>) -> Cmd {
     rig::start("podman", "");
     Cmd::new(format!("podman --runtime {BIN}/{handler}")).words(words)
 }
@@ -33,4 +35,9 @@ fn a_detached_container_can_be_entered_and_stopped(handler: Handler) {
     on_it("stop --time 120").ok();
     assert_eq!(on_it("inspect --format {{.State.ExitCode}}").ok(), "7");
     on_it("rm").ok();
+}
+
+fn on_the_bridge_a_list_holds(profile: Profile) {
+    let client = podman(profile, format!("run --rm --network bridge {BUSYBOX}"));
+    assert_eq!(client.sh(LISTED).ok(), "hello");
 }

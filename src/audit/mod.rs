@@ -16,6 +16,7 @@ pub use pod::Pod;
 pub use summary::{Isolation, Summary};
 
 use crate::bundle::Resources;
+use crate::egress::tally::Destination;
 use crate::error::{Context, Error, Result};
 use crate::mirror::Mirror;
 use crate::policy::{AuditLog, BackendKind, Changes, Confined, Tier};
@@ -35,6 +36,7 @@ pub enum Event {
     #[default]
     Refusal,
     Reclaim,
+    Egress,
     Delete,
 }
 
@@ -50,6 +52,8 @@ pub struct Entry<'a> {
     pub backend: Option<BackendKind>,
     #[serde(skip_serializing_if = "Option::is_none")]
     raised_from: Option<Tier>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub profile: Option<String>,
     /// Unknown for a refusal that came before the bundle was confined.
     layers: Option<Summary>,
     changes: Vec<Change>,
@@ -69,6 +73,8 @@ pub struct Entry<'a> {
     pub exit_status: Option<u8>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub oom_killed: Option<bool>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub destinations: Vec<Destination>,
 }
 
 /// Where the log is, or `None` if it is off.
@@ -125,6 +131,7 @@ impl<'a> Entry<'a> {
             tier: Some(choice.tier),
             backend: Some(choice.backend),
             raised_from: choice.raised_from,
+            profile: choice.profile.clone(),
             layers: Summary::of(&record.confined),
             relaxations: &record.decision().relaxations,
             pod: Pod::of(&record.spec().annotations),
@@ -137,6 +144,16 @@ impl<'a> Entry<'a> {
     pub fn showing(mut self, confined: &Confined, changes: &Changes) -> Self {
         (self.layers, self.changes) = (Summary::of(confined), Mirror::of(&changes.0));
         self
+    }
+
+    /// Such lines can be many, so they don't repeat the confinement.
+    pub fn reaching(self, destinations: Vec<Destination>) -> Self {
+        Self {
+            destinations,
+            layers: None,
+            relaxations: &[],
+            ..self
+        }
     }
 
     pub fn warning(self, warnings: &'a [String]) -> Self {

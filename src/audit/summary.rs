@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use crate::bundle::NamespaceKind;
+use crate::egress::Egress;
 use crate::policy::Confined;
 use crate::policy::abilities::FIRM_CAP;
 
@@ -28,6 +29,8 @@ pub struct Summary {
     pub shares_limits: bool,
     /// In seconds.
     pub max_lifetime: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub egress: Option<Egress>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -72,6 +75,7 @@ impl Summary {
                 .filter(|_| decision.choice.backend.can(&FIRM_CAP) || !is_privileged),
             shares_limits: decision.guest_limits.is_some(),
             memory: limits.memory,
+            egress: decision.egress.as_ref().map(|it| it.rules.clone()),
             cpus: limits.cpus,
             max_lifetime: decision
                 .rules

@@ -4,6 +4,8 @@
 //! workload ends up in `confine`. A guest is taken to be hostile, and never gets a caller's descriptor.
 
 mod confine;
+pub mod console;
+pub mod jail;
 
 pub mod microvm;
 pub mod monitor;
@@ -16,6 +18,7 @@ use nix::unistd::Pid;
 
 use crate::bundle::{Resources, Spec};
 use crate::enforce::cgroup::Stats;
+use crate::enforce::namespaces::Handle;
 use crate::error::Result;
 use crate::gate::Gate;
 use crate::network::native::PendingNamespace;
@@ -54,6 +57,8 @@ pub struct Spawned {
     pub child: Child,
     /// The master of its terminal, if it has one.
     pub terminal: Option<OwnedFd>,
+    /// Those that an ordinary user needs to filter its network, and can't open while it waits at its gate.
+    pub namespaces: Vec<Handle>,
 }
 
 /// One more process for a container, already confined by the policy.

@@ -9,7 +9,8 @@ use super::Global;
 use super::global::Selection;
 use crate::bundle::{ContainerPath, Spec};
 use crate::container::{Job, Outcome};
-use crate::error::{Result, ensure};
+use crate::egress::{self, Rule};
+use crate::error::{Context, Result, ensure};
 use crate::sandbox::{self, Base, Request, Volume};
 use crate::{log, units};
 
@@ -38,6 +39,9 @@ pub struct Args {
     /// Set the variables that this file has, one on each line
     #[arg(long, value_name = "FILE")]
     env_file: Vec<PathBuf>,
+    /// Let it reach this host, such as example.com, *.example.com, db:5432 or public. `none` seals it
+    #[arg(long, value_name = "RULE")]
+    allow: Vec<String>,
     /// The working folder [default: /work, empty]
     #[arg(short, long, value_name = "DIR", value_parser = folder)]
     workdir: Option<ContainerPath>,
@@ -66,6 +70,14 @@ fn folder(text: &str) -> Result<ContainerPath> {
     Ok(ContainerPath::new(text))
 }
 
+fn allowed(texts: &[String]) -> Result<Option<Vec<Rule>>> {
+    match texts {
+        [] => Ok(None),
+        [only] if only == "none" => Ok(Some(Vec::new())),
+        _ => egress::list(texts.iter().flat_map(|it| it.split(','))).map(Some),
+    }
+}
+
 fn grace(text: &str) -> Result<Duration> {
     match humantime::parse_duration(text) {
         Ok(Duration::ZERO) => Ok(Duration::ZERO),
@@ -91,6 +103,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
         memory: args.memory,
         pids: args.pids,
         cpus: args.cpus,
+        allow: allowed(&args.allow).context("--allow")?,
         job: Job {
             timeout: args.timeout,
             grace: args.grace,

@@ -36,7 +36,9 @@ fn lay_out(page: &mut Page, it: &Diagnosis) {
         .filter(|trial| !trial.probes.is_empty())
         .collect();
     let names = ran.iter().map(|trial| {
-        if !trial.backend.can(&HOST_PROCESSES) {
+        if let Some(name) = &trial.profile {
+            name.as_str()
+        } else if !trial.backend.can(&HOST_PROCESSES) {
             trial.backend.name()
         } else {
             trial.tier.name()
@@ -57,12 +59,19 @@ fn lay_out(page: &mut Page, it: &Diagnosis) {
     });
     page.section(&Vec::from_iter(names.iter().map(String::as_str)), rows);
     page.notices("RELAXED BY THE POLICY", &it.relaxations);
+    let subject = |tier| {
+        it.profile
+            .as_ref()
+            .map_or(format!("tier {tier}"), |name| format!("profile {name}"))
+    };
     let verdict = match (it.tier.zip(it.backend), it.enforceable) {
-        (Some((tier, backend)), true) => {
-            Style::Good.of(format_args!("This node enforces tier {tier} ({backend})."))
-        }
+        (Some((tier, backend)), true) => Style::Good.of(format_args!(
+            "This node enforces {} ({backend}).",
+            subject(tier)
+        )),
         (Some((tier, backend)), false) => Style::Bad.of(format_args!(
-            "This node can't enforce tier {tier} ({backend})."
+            "This node can't enforce {} ({backend}).",
+            subject(tier)
         )),
         (None, _) => Style::Bad.of("This node would refuse every container."),
     };
@@ -87,7 +96,11 @@ fn check_rows(check: &Check) -> Vec<Vec<Cell>> {
 }
 
 fn trial_rows(trial: &Trial) -> Vec<Vec<Cell>> {
-    let name = format!("{} ({})", trial.tier, trial.backend);
+    let name = format!(
+        "{} ({})",
+        trial.profile.as_deref().unwrap_or(trial.tier.name()),
+        trial.backend
+    );
     match &trial.problem {
         Some(problem) => rows(&name, Style::Bad.of("failed"), problem, trial.fix.as_ref()),
         None => {

@@ -8,7 +8,8 @@ use super::global::Selection;
 use super::output::Format;
 use super::report::{self, Cell, Page, Style, plain};
 use crate::audit::{Isolation, Summary};
-use crate::error::{Error, Result};
+use crate::egress::Host;
+use crate::error::{Context, Error, Result};
 use crate::evidence::explain::{Explanation, Syscall, explain};
 use crate::store::RunOptions;
 use crate::units::show_size;
@@ -24,6 +25,9 @@ pub struct Args {
     /// Also say what the seccomp filter does with this system call
     #[arg(long, value_name = "NAME")]
     syscall: Option<String>,
+    /// Also say which egress rule decides about this connection
+    #[arg(long, value_name = "HOST:PORT", value_parser = destination)]
+    connect: Option<(Host, u16)>,
     /// As for create
     #[arg(long)]
     no_pivot: bool,
@@ -32,13 +36,23 @@ pub struct Args {
     format: Format,
 }
 
+fn destination(text: &str) -> Result<(Host, u16)> {
+    let (host, port) = Host::with_port(text)?;
+    Ok((
+        host,
+        port.context("it has no port, as example.com:443 has")?,
+    ))
+}
+
 pub fn run(args: Args, global: &Global) -> Result<u8> {
     let options = RunOptions {
         no_pivot: args.no_pivot,
         ..RunOptions::default()
     };
     let runtime = global.runtime(&args.selection)?;
-    let explanation = explain(&runtime, &args.bundle, options, args.syscall.as_deref())?;
+    let mut explanation = explain(&runtime, &args.bundle, options, args.syscall.as_deref())?;
+    args.connect
+        .map_or(Ok(()), |(host, port)| explanation.connect(&host, port))?;
     report::print(args.format, &explanation, lay_out)?;
     Ok(explanation.refusal.is_some().into())
 }
@@ -61,6 +75,9 @@ fn lay_out(page: &mut Page, it: &Explanation) {
     });
     let head = [
         chosen("tier", it.tier.map(|tier| tier.name()), &it.tier_source),
+        it.profile
+            .as_ref()
+            .map(|name| vec![Style::Heading.of("profile"), plain(name)]),
         raised,
         chosen(
             "backend",
@@ -95,6 +112,15 @@ fn lay_out(page: &mut Page, it: &Explanation) {
         &["SYSCALL", "WHEN", "ACTION", "DECIDED BY"],
         it.syscall.iter().flat_map(cases),
     );
+    let connection = it.connect.iter().map(|it| {
+        let result = if it.allowed {
+            Style::Good.of("allowed")
+        } else {
+            Style::Bad.of("denied")
+        };
+        vec![plain(&it.destination), result, plain(&it.reason)]
+    });
+    page.section(&["CONNECTION", "RESULT", "DECIDED BY"], connection);
     // A workload's text is only ever in the first of its two sentences.
     if let Some((problem, fix)) = it.refusal.as_ref().map(Error::problem_and_fix) {
         let lines = match fix {
@@ -143,6 +169,7 @@ let rows = [
         ("pids", at_most(layers.pids.map(|count| count.to_string()))),
         ("memory", at_most(layers.memory.map(show_size))),
         ("cpus", at_most(layers.cpus.map(|cpus| cpus.to_string()))),
+        ("egress", layers.egress.as_ref().map(ToString::to_string)),
         ("max_lifetime", lifetime.map(|time| format!("killed after {time}"))),
     ];
     Vec::from_iter(rows.into_iter().filter_map(|(it, how)| Some((it, how?))))

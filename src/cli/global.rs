@@ -12,13 +12,14 @@ use crate::{host, log};
 const DEFAULT_ROOT: &str = "/run/stockade";
 
 /// The options that are followed by a value.
-const VALUED: [&str; 8] = [
+const VALUED: [&str; 9] = [
     "--root",
     "--log",
     "--log-format",
     "--policy",
     "--tier",
     "--backend",
+    "--profile",
     "--rootless",
     "--criu",
 ];
@@ -63,6 +64,9 @@ pub struct Selection {
     /// Run in the untrusted tier on this backend: runsc or microvm
     #[arg(long, value_name = "BACKEND")]
     backend: Vec<String>,
+    /// Run with this profile of the policy's
+    #[arg(long, value_name = "NAME")]
+    profile: Vec<String>,
 }
 
 impl Global {
@@ -102,6 +106,7 @@ impl Global {
                 name,
                 tiers: both(|asked| &asked.tier),
                 backends: both(|asked| &asked.backend),
+                profiles: both(|asked| &asked.profile),
             },
             policy_file: self.policy.clone(),
             systemd_cgroup: self.systemd_cgroup,

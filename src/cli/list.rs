@@ -3,13 +3,14 @@
 use super::Global;
 use super::output::{self, Format};
 use super::report::{Cell, Page, headings, plain};
+use crate::container::PROFILE_ANNOTATION;
 use crate::container::State;
 use crate::error::{Context, Result};
 use crate::log;
 use crate::store::Store;
 
-const COLUMNS: [&str; 8] = [
-    "ID", "PID", "STATUS", "BUNDLE", "CREATED", "OWNER", "TIER", "BACKEND",
+const COLUMNS: [&str; 9] = [
+    "ID", "PID", "STATUS", "BUNDLE", "CREATED", "OWNER", "TIER", "BACKEND", "PROFILE",
 ];
 
 #[derive(clap::Args)]
@@ -41,7 +42,13 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
         _ if args.quiet => states.iter().try_for_each(|state| output::line(&state.id)),
         // runc prints null for none.
         Format::Json => output::json(&Some(states).filter(|states| !states.is_empty())),
-        Format::Table => Page::print_like_runc([headings(&COLUMNS)].into_iter().chain(rows)),
+        Format::Table => {
+            // Where nobody uses profiles, a script finds BACKEND last.
+            let has_profile = |it: &State| it.annotations.contains_key(PROFILE_ANNOTATION);
+            let width = COLUMNS.len() - usize::from(!states.iter().any(has_profile));
+            let all = [headings(&COLUMNS)].into_iter().chain(rows);
+            Page::print_like_runc(all.map(|row| row.into_iter().take(width).collect()))
+        }
     }
     .map(|()| 0)
 }
@@ -67,6 +74,7 @@ fn describe(store: &Store, id: &str, users: &str) -> Result<Option<(State, Vec<C
         plain(&state.owner),
         plain(choice.tier),
         plain(choice.backend),
+        plain(choice.profile.as_deref().unwrap_or("-")),
     ]);
     Ok(Some((state, row)))
 }

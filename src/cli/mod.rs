@@ -99,7 +99,7 @@ enum Command {
     Features,
     /// Write a config.json to start from
     Spec(spec::Args),
-    /// Connect Docker, containerd or Kubernetes to Stockade
+    /// Connect Docker, containerd or Kubernetes to Stockade, or start a policy
     Setup(setup::Args),
     /// Print shell completions, or write the manual pages
     Completions(completions::Args),
@@ -119,6 +119,8 @@ enum Command {
     Canary {
         #[arg(long)]
         memory: bool,
+        #[arg(long)]
+        connect: Vec<std::net::SocketAddr>,
     },
     #[command(name = launcher::COMMAND, hide = true)]
     GvisorLaunch { folder: Option<PathBuf> },
@@ -172,7 +174,7 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Explain(args) => explain::run(args, global),
         Command::Verify(args) => verify::run(args, global),
         Command::Doctor(args) => doctor::run(args, global),
-        Command::Canary { memory } => canary::main(memory),
+        Command::Canary { memory, connect } => canary::main(memory, &connect),
         Command::Create(args) => create::run(args, global),
         Command::Start(Id { id }) => container::start(&global.store()?, &id).map(|()| 0),
         Command::Run(args) => run::run(args, global),
@@ -190,7 +192,7 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Events(args) => events::run(args, global),
         Command::Features => features::run(),
         Command::Spec(args) => spec::run(args),
-        Command::Setup(args) => setup::run(args),
+        Command::Setup(args) => setup::run(args, global),
         Command::Completions(args) => completions::run(args),
         Command::Checkpoint(_) => Err(Error::new("checkpoint and restore are not supported")),
         Command::GuestInit => microvm::guest::main().map(|never| match never {}),

@@ -3,14 +3,16 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Context, Result, ensure};
+use super::{Global, global::Selection};
+use crate::error::{Context, Result, bail, ensure};
+use crate::policy::Policy;
 use crate::setup::file::{self, Written};
-use crate::setup::{HANDLERS, containerd, docker, kubernetes};
+use crate::setup::{HANDLERS, STARTER_POLICY, containerd, docker, handler_names, kubernetes};
 use crate::{host, log};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The engine to connect to Stockade
+    /// The engine to connect to Stockade, or `policy`
     engine: Engine,
     /// Merge into the engine's file, with a backup, instead of printing
     #[arg(long)]
@@ -35,20 +37,46 @@ enum Engine {
     Containerd,
     /// The RuntimeClasses and the admission policy, for kubectl apply
     Kubernetes,
+    /// A policy to start from, with two profiles
+    Policy,
 }
 
-pub fn run(args: Args) -> Result<u8> {
+pub fn run(args: Args, global: &Global) -> Result<u8> {
     ensure!(
         args.config_version.is_none() || args.engine == Engine::Containerd,
         "--config-version is only for containerd"
     );
+    let runtime = global.runtime(&Selection::default())?;
+    let policy = if args.engine == Engine::Policy {
+        Policy::default()
+    } else {
+        runtime.policy()?
+    };
+    let profiles = &Vec::from_iter(policy.profiles.keys().cloned());
+    let path = args
+        .config
+        .as_deref()
+        .or(args.engine.file())
+        .unwrap_or(runtime.policy_path());
     let merge = |text: &str| match args.engine {
-        Engine::Docker => docker::merge(text, &bin_dir(&args)?),
-        Engine::Containerd => containerd::merge(text, &bin_dir(&args)?, args.config_version),
-        Engine::Kubernetes => kubernetes::merge(text),
+        Engine::Policy
+            if text == STARTER_POLICY || path.symlink_metadata().is_err() || !args.write =>
+        {
+            Ok(STARTER_POLICY.into())
+        }
+        Engine::Policy => bail!(
+            "there is a policy already, and it is left as it is. Without --write, the starter is printed"
+        ),
+        Engine::Docker => docker::merge(text, &bin_dir(&args, profiles)?, profiles),
+        Engine::Containerd => containerd::merge(
+            text,
+            &bin_dir(&args, profiles)?,
+            profiles,
+            args.config_version,
+        ),
+        Engine::Kubernetes => kubernetes::merge(text, &policy),
     };
     let text = if args.write {
-        let path = args.config.as_deref().unwrap_or(args.engine.file());
         report(args.engine, path, &file::update(path, merge)?)
     } else {
         merge("")?
@@ -60,12 +88,16 @@ pub fn run(args: Args) -> Result<u8> {
 }
 
 /// `cargo install` makes no symlinks, and an engine would notice only at the first container.
-fn bin_dir(args: &Args) -> Result<PathBuf> {
+/// Nothing else knows of the profiles, so `--write` makes theirs.
+fn bin_dir(args: &Args, profiles: &[String]) -> Result<PathBuf> {
     let folder = match &args.bin_dir {
         Some(folder) => std::path::absolute(folder).context("resolve --bin-dir")?,
         None => host::own_binary()?.with_file_name(""),
     };
-    for path in HANDLERS.map(|name| folder.join(name)) {
+    for (index, path) in handler_names(profiles)
+        .map(|name| folder.join(name))
+        .enumerate()
+    {
         if path.exists() {
             continue;
         }
@@ -75,6 +107,11 @@ fn bin_dir(args: &Args) -> Result<PathBuf> {
                 "{shown} does not exist. Install Stockade there"
             ));
             break;
+        }
+        if args.write && index >= HANDLERS.len() {
+            std::os::unix::fs::symlink("stockade", &path)
+                .with_context(|| format!("make the link {shown}"))?;
+            continue;
         }
         log::warn(format_args!(
             "{shown} does not exist. Run: ln -s stockade {shown}"
@@ -96,16 +133,19 @@ fn report(engine: Engine, path: &Path, outcome: &Written) -> String {
         Engine::Docker => "systemctl reload docker".to_owned(),
         Engine::Containerd => "systemctl restart containerd".to_owned(),
         Engine::Kubernetes => format!("kubectl apply -f {path}"),
+        Engine::Policy => "stockade setup docker --write, or the same for your engine".to_owned(),
     };
     format!("{done}\nTo apply it, run: {apply}\n")
 }
 
 impl Engine {
-    fn file(self) -> &'static Path {
-        Path::new(match self {
+    /// The policy's is wherever `--policy` says.
+    fn file(self) -> Option<&'static Path> {
+        Some(Path::new(match self {
+            Self::Policy => return None,
             Self::Docker => docker::DEFAULT_FILE,
             Self::Containerd => containerd::DEFAULT_FILE,
             Self::Kubernetes => kubernetes::DEFAULT_FILE,
-        })
+        }))
     }
 }

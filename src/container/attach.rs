@@ -88,7 +88,9 @@ impl Attach {
         {
             hand_over_streams(&io, plan.host_uid);
         }
-        let Spawned { child, terminal } = spawn(io)?;
+        let Spawned {
+            child, terminal, ..
+        } = spawn(io)?;
         let pid = child.pid();
         let process = Running::open(pid).context("hold the container's process")?;
 

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 
 use super::refusal::refuse;
-use super::{Status, delete, status};
+use super::{Status, delete, gateway, status};
 use crate::audit::{Entry, Event};
 use crate::bundle::{IntelRdt, NamespaceKind, Resources};
 use crate::error::{Cause, Context, Result, bail};
@@ -32,8 +32,12 @@ pub(super) fn open_gate(container: &Container, starter: Option<Starter>) -> Resu
     let is_in_folder = starter.is_none();
     let starter = match starter {
         Some(starter) => starter,
-        None => Starter::in_folder(container.folder.as_fd())?
-            .context("cannot start a container that has stopped")?,
+        None => {
+            let starter = Starter::in_folder(container.folder.as_fd())?
+                .context("cannot start a container that has stopped")?;
+            gateway::start(container, None).map_err(|error| refuse(&container.record, error))?;
+            starter
+        }
     };
     // A guest may find only now that it can't enforce the tier.
     starter

@@ -4,18 +4,20 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use super::attach::{Attach, Attached};
-use super::decide::{PASSWD, Stopped, decide};
+use super::decide::{Stopped, decide};
 use super::foreground::Job;
+use super::network::{Claim, Namespace};
 use super::outcome::Outcome;
 use super::refusal::refuse;
-use super::{Runtime, control, delete, lifetime, volumes};
+use super::{Runtime, control, delete, gateway, lifetime, volumes};
 use crate::audit::{self, Entry, Event, Pod};
 use crate::backend::Io;
 use crate::bundle::{Bundle, Spec};
 use crate::enforce::passwd::Passwd;
 use crate::enforce::rootfs::Root;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::gate::{Gate, Starter};
+use crate::network::dns;
 use crate::network::native::PendingNamespace;
 use crate::plan::Plan;
 use crate::policy::{self, Choice, Policy};
@@ -106,8 +108,10 @@ fn make(request: Create, is_direct: bool) -> Result<Made> {
     let decided = decide(runtime, policy, id, bundle, request.options, head_start).map_err(
         |Stopped { error, choice }| {
             let mut entry = Entry::new(Event::Refusal, id);
-            (entry.tier, entry.backend) =
-                choice.map(|choice| (choice.tier, choice.backend)).unzip();
+            if let Some(choice) = choice {
+                (entry.tier, entry.backend, entry.profile) =
+                    (Some(choice.tier), Some(choice.backend), choice.profile);
+            }
             entry.pod = Pod::of(&annotations);
             entry.note_if_refused(&error, audit::path(&policy.node.audit_log).as_deref());
             error
@@ -122,7 +126,7 @@ fn make(request: Create, is_direct: bool) -> Result<Made> {
 
     let folder = runtime.store.reserve(id)?;
     let plan = (request.furnish)(folder.path())
-        .and_then(|()| copy_passwd(record, &folder))
+        .and_then(|()| write_covers(record, &folder))
         .and_then(|()| decided.plan());
     let container = Container {
         folder,
@@ -168,12 +172,19 @@ fn bring_up(
         true => Gate::direct().map(|(gate, starter)| (gate, Some(starter)))?,
         false => (Gate::in_folder(container.folder.as_fd())?, None),
     };
-    let backend = backend::of(record);
+    let (backend, claim, mut namespace) = (backend::of(record), Claim::make(container)?, None);
     let attached = attach.spawn(
         record,
         &plan.process,
         "standard",
-        |io| backend.create(container, plan, Io { network, ..io }, gate),
+        |io| {
+            let mut spawned = backend.create(container, plan, Io { network, ..io }, gate)?;
+            if let Some(claim) = claim {
+                let found = Namespace::of(container, std::mem::take(&mut spawned.namespaces));
+                claim.settle(namespace.insert(found.map_err(Error::unenforceable)?))?;
+            }
+            Ok(spawned)
+        },
         || {
             lifetime::enforce(container)?;
             let entry = Entry::about(Event::Create, record)
@@ -184,19 +195,34 @@ fn bring_up(
     )?;
     match &mut starter {
         // The workload need not wait for our way back. After a failure, `start` tries again.
-        Some(starter) => drop(starter.release()),
+        Some(starter) => {
+            gateway::start(container, namespace)?;
+            drop(starter.release())
+        }
         None => Gate::publish(container.folder.as_fd())?,
     }
     Ok((attached, starter))
 }
 
-/// Writes the copy of the image's passwd file, if the policy has mounted one.
-fn copy_passwd(record: &Record, folder: &Folder) -> Result<()> {
+/// Writes the files by which the policy has covered the image's.
+fn write_covers(record: &Record, folder: &Folder) -> Result<()> {
+    if record
+        .decision()
+        .egress
+        .as_ref()
+        .is_some_and(|it| it.from_node)
+    {
+        folder.write(
+            "resolv.conf",
+            format!("nameserver {}\n", dns::RELAY.ip()).as_bytes(),
+            0o644,
+        )?;
+    }
     let process = record.spec().process.as_ref();
     let Some(process) = process.filter(|_| record.decision().adds_passwd_entry) else {
         return Ok(());
     };
     let passwd = Passwd::read(&Root::at(&record.spec().root.path)?)?;
     let copy = passwd.with_user(process.user.uid, process.user.gid, policy::HOME);
-    folder.write(PASSWD, &copy, 0o644)
+    folder.write("passwd", &copy, 0o644)
 }

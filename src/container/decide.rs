@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::refusal::as_refusal;
-use super::{Runtime, facts, joins, trusted_file, volumes};
+use super::{Runtime, facts, gateway, joins, trusted_file, volumes};
 use crate::bundle::{Bundle, NamespaceKind, Spec};
 use crate::enforce::cgroup::{Cgroup, Placement};
 use crate::enforce::resctrl;
@@ -85,13 +85,15 @@ impl Inputs<'_> {
         let Bundle { path, spec } = bundle;
         keep_sysctls_inside(&spec, &joins)?;
         let audit_log = audit::path(&self.policy.node.audit_log);
-        let mut cgroup = Cgroup::locate(&Placement {
+        let cgroups_path = spec.linux.cgroups_path.clone();
+        let placement = Placement {
             id: self.id,
-            path: &spec.linux.cgroups_path,
+            path: &cgroups_path,
             systemd: self.runtime.systemd_cgroup,
             rootless: self.runtime.rootless.unwrap_or_else(host::is_rootless),
             required: self.choice.tier > Tier::Trusted,
-        })?;
+        };
+        let mut cgroup = Cgroup::locate(&placement)?;
         let facts = self.facts(&spec, &path, joins, &cgroup, audit_log.as_deref())?;
         let (confined, profiles) = policy::confine(spec, self.choice.clone(), self.policy, &facts)?;
         backend::of_kind(self.choice.backend).check(confined.decision())?;
@@ -104,7 +106,8 @@ impl Inputs<'_> {
             resctrl: rdt
                 .map(|it| resctrl::Group::locate(self.id, it))
                 .transpose()?,
-            options: self.options,
+            options: self.options.clone(),
+            gateway_cgroup: gateway::foresee(&confined, &placement)?,
             confined,
             cgroup,
             audit_log,
@@ -121,18 +124,24 @@ impl Inputs<'_> {
         cgroup: &Cgroup,
         audit_log: Option<&Path>,
     ) -> Result<Facts> {
-        let tables = &self.choice.tables(self.policy);
+        let (tables, reach) = (&self.choice.tables(self.policy), self.options.reach.clone());
         if tables.is_empty() {
-            return Ok(Facts::default());
+            return Ok(Facts {
+                reach,
+                ..Facts::default()
+            });
         }
-        let profiles = [&self.policy.standard, &self.policy.untrusted]
-            .map(|rules| rules.seccomp_profile.as_deref());
+        let named = self.policy.profiles.values().map(|it| &it.rules);
+        let all = [&self.policy.standard, &self.policy.untrusted]
+            .into_iter()
+            .chain(named);
+        let profiles = all.filter_map(|rules| rules.seccomp_profile.as_deref());
         let own = [self.runtime.store.root(), &self.policy.path]
             .into_iter()
             .chain(OWN_FOLDERS.map(Path::new));
         let own_files: Vec<PathBuf> = own
             .chain(audit_log)
-            .chain(profiles.into_iter().flatten())
+            .chain(profiles)
             .map(Into::into)
             .collect();
         let files = facts::files(spec, self.options.builds_root, tables, &own_files)?;
@@ -160,7 +169,8 @@ impl Inputs<'_> {
             unlocked_volumes: volumes::unlocked(store, spec, self.choice)?,
             files,
             operators_profiles: read.map_err(Error::unenforceable)?,
-            passwd_copy: folder.join(PASSWD),
+            folder,
+            reach,
             names_user: self.options.names_user,
             own_files,
             replaceable_binary: facts::replaceable_binary(spec, tables)?,
@@ -172,8 +182,6 @@ impl Inputs<'_> {
     }
 }
 
-/// In the state folder: the copy that covers the image's passwd file.
-pub(super) const PASSWD: &str = "passwd";
 /// Where other calls of Stockade on this node keep their policy and state.
 const OWN_FOLDERS: [&str; 3] = ["/etc/stockade", "/run/stockade", "/var/lib/stockade"];
 

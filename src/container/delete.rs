@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use nix::unistd::Pid;
 
-use super::{Status, lifetime, status};
+use super::{Status, gateway, lifetime, network, status};
 use crate::audit::{Entry, Event};
 use crate::error::{Cause, Result, bail, ensure};
 use crate::hooks::Stage;
@@ -131,6 +131,9 @@ fn remove(container: &Container, may_be_running: bool) -> Result<()> {
     }
     backend.destroy(container)?;
     record.cgroup.destroy()?;
+    gateway::dismiss(container)?;
+    // Left in place, it only denies.
+    network::give_back(container).unwrap_or_else(log::warn);
     lifetime::dismiss(container)?;
     record
         .resctrl

@@ -15,6 +15,7 @@ use crate::policy::TIER_ANNOTATION;
 use crate::process::Running;
 use crate::store::Container;
 
+pub const PROFILE_ANNOTATION: &str = "dev.stockade.profile";
 const BACKEND_ANNOTATION: &str = "dev.stockade.backend";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -72,7 +73,7 @@ pub struct State {
     pub bundle: PathBuf,
     rootfs: PathBuf,
     pub created: String,
-    annotations: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
     pub owner: String,
 }
 
@@ -84,6 +85,14 @@ impl State {
         let mut annotations = spec.annotations.clone();
         annotations.insert(TIER_ANNOTATION.into(), choice.tier.to_string());
         annotations.insert(BACKEND_ANNOTATION.into(), choice.backend.to_string());
+        // A bundle can carry this annotation, where it means nothing.
+        annotations.remove(PROFILE_ANNOTATION);
+        annotations.extend(
+            choice
+                .profile
+                .clone()
+                .map(|name| (PROFILE_ANNOTATION.into(), name)),
+        );
         let mut created = String::new();
         // A damaged record may hold a time that has no such spelling.
         let _ = fmt::write(

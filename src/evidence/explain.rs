@@ -7,9 +7,11 @@ use serde::{Serialize, Serializer};
 use crate::audit::{self, Pod, Summary};
 use crate::bundle::Bundle;
 use crate::container::{self, Decided, Runtime};
+use crate::egress::{Attempt, Host, Surroundings, Verdict};
 use crate::enforce::seccomp::{self, Profile};
 use crate::error::{Error, Result};
 use crate::mirror::Mirror;
+use crate::network::filter;
 use crate::policy::abilities::{FIRM_CAP, LANDLOCK, SECCOMP_LOG};
 use crate::policy::{BackendKind, Choice, LandlockRule, Tier};
 use crate::store::format::Change;
@@ -25,6 +27,7 @@ pub struct Explanation {
     pub tier: Option<Tier>,
     pub tier_source: Option<String>,
     pub raised_from: Option<Tier>,
+    pub profile: Option<String>,
     pub backend: Option<BackendKind>,
     pub backend_source: Option<String>,
     pub sandbox: Option<String>,
@@ -38,6 +41,7 @@ pub struct Explanation {
     pub relaxations: Vec<String>,
     pub warnings: Vec<String>,
     pub syscall: Option<Syscall>,
+    pub connect: Option<Connection>,
 }
 
 fn as_text<S: Serializer>(refusal: &Option<Error>, out: S) -> Result<S::Ok, S::Error> {
@@ -49,6 +53,13 @@ fn as_text<S: Serializer>(refusal: &Option<Error>, out: S) -> Result<S::Ok, S::E
 pub struct Absence {
     /// Its key in `layers`.
     pub layer: &'static str,
+    pub reason: String,
+}
+
+#[derive(Serialize)]
+pub struct Connection {
+    pub destination: String,
+    pub allowed: bool,
     pub reason: String,
 }
 
@@ -90,6 +101,40 @@ pub fn explain(
 }
 
 impl Explanation {
+    /// Judges a TCP connection as the gateway would. No name is looked up, and the pod's networks are not known yet.
+    pub fn connect(&mut self, host: &Host, port: u16) -> Result<()> {
+        let Some(layers) = self.layers.as_ref().filter(|_| self.refusal.is_none()) else {
+            return Ok(());
+        };
+        let around = Surroundings {
+            local: filter::networks()?,
+            search: Vec::new(),
+        };
+        let attempt = Attempt {
+            name: host.name(),
+            address: host.address(),
+            port: Some(port),
+            ..Attempt::default()
+        };
+        let (allowed, reason) = match layers.egress.as_ref().map(|it| it.decide(attempt, &around)) {
+            None => (true, "egress is open".into()),
+            Some(verdict @ Verdict::Allowed(Some(_))) if attempt.name.is_some() => (
+                true,
+                format!(
+                    "{}, if the name leads to an address that is allowed for it",
+                    verdict.reason()
+                ),
+            ),
+            Some(verdict) => (verdict.is_allowed(), verdict.reason()),
+        };
+        self.connect = Some(Connection {
+            destination: format!("{host}:{port}"),
+            allowed,
+            reason,
+        });
+        Ok(())
+    }
+
     fn fill(
         &mut self,
         runtime: &Runtime,
@@ -101,7 +146,12 @@ impl Explanation {
         let decided = container::decide(runtime, &policy, ID, bundle, options, |_, _| ()).map_err(
             |stopped| -> Error {
                 if let Some(choice) = stopped.choice {
-                    self.relaxations = policy.relaxations(choice.tier, choice.backend);
+                    let (rules, profile) = (
+                        choice.table(&policy, choice.tier),
+                        choice.profile.as_deref(),
+                    );
+                    self.relaxations =
+                        policy.relaxations(rules, profile, choice.tier, choice.backend);
                     self.set_choice(*choice);
                 }
                 stopped.error
@@ -127,6 +177,7 @@ impl Explanation {
     fn set_choice(&mut self, choice: Choice) {
         self.tier = Some(choice.tier);
         self.raised_from = choice.raised_from;
+        self.profile = choice.profile;
         self.tier_source = Some(choice.tier_source);
         self.backend = Some(choice.backend);
         self.backend_source = Some(choice.backend_source);
@@ -164,6 +215,11 @@ fn absences(record: &Record, layers: &Summary) -> Vec<Absence> {
         ("memory", layers.memory.is_some(), unasked("a limit")),
         ("cpus", layers.cpus.is_some(), unasked("a quota")),
         ("max_lifetime", layers.max_lifetime.is_some(), no_lifetime),
+        (
+            "egress",
+            layers.egress.is_some(),
+            "it has no list, so it reaches all that its network does".into(),
+        ),
     ]
     .into_iter()
     .filter(|(_, applies, _)| !applies)

@@ -32,6 +32,11 @@ const CONNECT_PATIENCE: Duration = Duration::from_secs(1);
 
 /// The bundle's `resolv.conf` with the relay in place of Docker's resolver, if it names that.
 pub fn resolv_conf(spec: &Spec) -> Result<Option<String>> {
+    Ok(redirect(&read_resolv_conf(spec)?))
+}
+
+/// The file that the engine binds there. It is empty if there is none.
+pub fn read_resolv_conf(spec: &Spec) -> Result<String> {
     let mount = spec
         .mounts
         .iter()
@@ -40,13 +45,13 @@ pub fn resolv_conf(spec: &Spec) -> Result<Option<String>> {
         .filter(|mount| mount.is_bind())
         .map(|mount| Path::new(&mount.source));
     let Some(source) = source.filter(|source| source.is_file()) else {
-        return Ok(None);
+        return Ok(String::new());
     };
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let failed = || format!("read {}", source.display());
     let file = rustix::fs::open(source, flags, Mode::empty()).with_context(failed)?;
     let bytes = input::read_bytes(std::fs::File::from(file), input::MIB).with_context(failed)?;
-    Ok(redirect(&String::from_utf8_lossy(&bytes)))
+    Ok(String::from_utf8_lossy(&bytes).into())
 }
 
 fn redirect(text: &str) -> Option<String> {

@@ -5,10 +5,15 @@
 //! takes from a namespace that outlives it is given back.
 
 pub mod dns;
+pub mod filter;
 pub mod format;
 pub mod gvisor;
+pub mod hop;
 mod layout;
 pub mod native;
 mod netlink;
+mod nftables;
 mod redirect;
+pub mod resolvers;
+mod routing;
 pub mod taps;

@@ -25,15 +25,7 @@ pub struct PendingNamespace(JoinHandle<Result<Handle>>);
 
 impl PendingNamespace {
     pub fn begin() -> Option<Self> {
-        let make = || {
-            unshare(CloneFlags::CLONE_NEWNET)?;
-            raise_loopback()?;
-            Handle::open(
-                NamespaceKind::Network,
-                Path::new("/proc/thread-self/ns/net"),
-            )
-        };
-        sys::thread::spawn_elsewhere(make).map(Self)
+        sys::thread::spawn_elsewhere(enter_new).map(Self)
     }
 
     /// Ends the thread. After a failure, the container's process has to make the namespace itself,
@@ -41,6 +33,29 @@ impl PendingNamespace {
     pub fn finish(self) -> Option<Handle> {
         self.0.join().ok()?.ok()
     }
+}
+
+fn enter_new() -> Result<Handle> {
+    unshare(CloneFlags::CLONE_NEWNET)?;
+    raise_loopback()?;
+    Handle::open(
+        NamespaceKind::Network,
+        Path::new("/proc/thread-self/ns/net"),
+    )
+}
+
+/// One with only a loopback device. The caller stays where it is.
+pub fn new_namespace() -> Result<Handle> {
+    Handle::of(Pid::this(), NamespaceKind::Network)?
+        .visit(enter_new)
+        .context("make a network namespace")
+}
+
+pub fn add_loopback_address(address: std::net::IpAddr) -> Result<()> {
+    let message = super::routing::address(LOOPBACK_INDEX, address.into(), AddressScope::Universe);
+    Netlink::open()?
+        .create(libc::RTM_NEWADDR, &message)
+        .context("add an address")
 }
 
 /// Brings up the loopback device of the caller's namespace.

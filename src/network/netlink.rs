@@ -1,11 +1,11 @@
-//! Requests to the kernel's routing socket.
+//! Requests to the kernel over netlink.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::OwnedFd;
 
 use netlink_packet_core::{
-    DecodeError, Emitable, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer,
-    NetlinkHeader, NlasIterator, Parseable, parse_i32, parse_string, parse_u32,
+    DecodeError, Emitable, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REQUEST,
+    NetlinkBuffer, NetlinkHeader, NlasIterator, Parseable, parse_i32, parse_string, parse_u32,
 };
 use netlink_packet_route::AddressFamily::Inet;
 use netlink_packet_route::address::{AddressAttribute, AddressMessage, AddressScope};
@@ -83,13 +83,18 @@ pub struct Netlink(OwnedFd);
 impl Netlink {
     /// In the caller's network namespace.
     pub fn open() -> Result<Self> {
+        Self::of(None)
+    }
+
+    /// `None` is routing.
+    pub fn of(protocol: Option<rustix::net::Protocol>) -> Result<Self> {
         let socket = rustix::net::socket_with(
             AddressFamily::NETLINK,
             SocketType::RAW,
             SocketFlags::CLOEXEC,
-            None,
+            protocol,
         );
-        socket.map(Self).context("open a routing socket")
+        socket.map(Self).context("open a netlink socket")
     }
 
     pub fn open_in(namespace: &Handle) -> Result<Self> {
@@ -125,15 +130,23 @@ impl Netlink {
             .map(drop)
     }
 
+    /// Fails with EEXIST rather than adding a second.
+    pub fn create_new(&self, kind: u16, message: &impl Emitable) -> Result<()> {
+        self.exchange(kind, NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL, message)
+            .map(drop)
+    }
+
     pub fn change(&self, kind: u16, message: &impl Emitable) -> Result<()> {
         self.exchange(kind, NLM_F_ACK, message).map(drop)
     }
 
     fn exchange(&self, kind: u16, flags: u16, message: &dyn Emitable) -> Result<Vec<Vec<u8>>> {
-        let mut header = NetlinkHeader::default();
-        (header.message_type, header.flags) = (kind, NLM_F_REQUEST | flags);
-        header.length = (header.buffer_len() + message.buffer_len()) as u32;
-        rustix::io::write(&self.0, &[bytes(&header), bytes(message)].concat())?;
+        self.converse(&request(kind, flags, &bytes(message)))
+    }
+
+    /// Sends whole requests, and returns the answers up to the first that ends one.
+    pub fn converse(&self, requests: &[u8]) -> Result<Vec<Vec<u8>>> {
+        rustix::io::write(&self.0, requests)?;
         let (mut answers, mut datagram) = (Vec::new(), vec![0; DATAGRAM]);
         loop {
             let (count, _) = rustix::io::retry_on_intr(|| {
@@ -154,6 +167,13 @@ impl Netlink {
             }
         }
     }
+}
+
+pub fn request(kind: u16, flags: u16, body: &[u8]) -> Vec<u8> {
+    let mut header = NetlinkHeader::default();
+    (header.message_type, header.flags) = (kind, NLM_F_REQUEST | flags);
+    header.length = (header.buffer_len() + body.len()) as u32;
+    [&bytes(&header), body].concat()
 }
 
 pub fn bytes(message: &dyn Emitable) -> Vec<u8> {

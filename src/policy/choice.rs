@@ -3,7 +3,7 @@
 use super::abilities::{HOST_PROCESSES, NATIVE_NETWORK};
 use super::{BackendKind, Joins, Owner, Peer, Policy, Rules, Tier};
 use crate::bundle::{NamespaceKind, Spec};
-use crate::error::{Error, Result};
+use crate::error::{Cause, Error, Result};
 use crate::input::suggest;
 
 pub const TIER_ANNOTATION: &str = "dev.stockade.tier";
@@ -13,16 +13,19 @@ pub const TIER_ANNOTATION: &str = "dev.stockade.tier";
 pub struct Handler {
     /// The binary's name, without its folder.
     pub name: String,
-    /// Every `--tier` and `--backend`.
+    /// Every `--tier`, `--backend` and `--profile`.
     pub tiers: Vec<String>,
     pub backends: Vec<String>,
+    pub profiles: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Choice {
     pub tier: Tier,
     pub tier_source: String,
-    /// The confined tier that it would have had without its annotation or its pod. Its rules hold too.
+    pub profile: Option<String>,
+    /// The confined tier that it would have had without its annotation or its pod, or its profile's. Its
+    /// rules hold too.
     pub raised_from: Option<Tier>,
     pub backend: BackendKind,
     pub backend_source: String,
@@ -57,19 +60,62 @@ impl Handler {
         })
     }
 
-    fn tiers(&self) -> Result<Vec<Asked<Tier>>> {
+    /// What follows `stockade-` in its name, unless that is the backend.
+    fn suffix(&self) -> Option<&str> {
+        self.name
+            .strip_prefix("stockade-")
+            .filter(|&name| name != "microvm")
+    }
+
+    /// The profile that it names.
+    pub fn profile(&self, policy: &Policy) -> Result<Option<String>> {
+        let of_name = self.suffix().filter(|it| policy.profiles.contains_key(*it));
+        let mut named = self.profiles.iter().map(String::as_str).chain(of_name);
+        let Some(first) = named.next() else {
+            return Ok(None);
+        };
+        let (known, path) = (
+            Vec::from_iter(policy.profiles.keys().map(String::as_str)),
+            policy.path.display(),
+        );
+        let (why, fix) = match named.find(|it| *it != first) {
+            Some(second) => (
+                format!("the profiles {first:?} and {second:?} are both asked for"),
+                "Name one.".into(),
+            ),
+            None if known.contains(&first) => return Ok(Some(first.into())),
+            None if known.is_empty() => (
+                format!("the profile {first:?} is unknown, and {path} has none"),
+                "`stockade setup policy` prints a start.".into(),
+            ),
+            None => (
+                format!("the profile {first:?} is not in {path}"),
+                suggest(first, &known),
+            ),
+        };
+        Err(Cause::Refused { why, fix }.into())
+    }
+
+    fn tiers(&self, policy: &Policy) -> Result<Vec<Asked<Tier>>> {
         let mut asked = Vec::new();
         for name in &self.tiers {
             asked.push((Tier::named(name, "in --tier")?, "--tier".into()));
         }
         if let Some(name) = self
-            .name
-            .strip_prefix("stockade-")
-            .filter(|&name| name != "microvm")
+            .suffix()
+            .filter(|it| !policy.profiles.contains_key(*it))
         {
             let tier = Tier::named(name, "").map_err(|_| {
                 let cause = format!("is unknown (in the handler's name, {:?})", self.name);
-                let fix = suggest(name, &["trusted", "standard", "untrusted", "microvm"]);
+                let profiles = policy.profiles.keys().map(String::as_str);
+                let fix = suggest(
+                    name,
+                    &Vec::from_iter(
+                        ["trusted", "standard", "untrusted", "microvm"]
+                            .into_iter()
+                            .chain(profiles),
+                    ),
+                );
                 Error::refused(format_args!("{name:?}"), cause, fix)
             })?;
             asked.push((tier, format!("the handler {}", self.name)));
@@ -80,12 +126,24 @@ impl Handler {
 }
 
 pub fn choose(policy: &Policy, handler: &Handler, spec: &Spec, joins: &Joins) -> Result<Choice> {
-    let mut asked = handler.tiers()?;
+    let mut asked = handler.tiers(policy)?;
+    let default = policy
+        .node
+        .default_profile
+        .clone()
+        .filter(|_| asked.is_empty());
+    let profile = handler.profile(policy)?.or(default);
+    let settings = profile.as_ref().and_then(|name| policy.profiles.get(name));
+    if let Some((name, settings)) = profile.as_ref().zip(settings) {
+        asked.insert(0, (settings.tier, format!("the profile {name}")));
+    }
     if asked.is_empty() {
         asked.push((policy.node.default_tier, "the policy's default_tier".into()));
     }
     asked.push((policy.node.minimum_tier, "the policy's minimum_tier".into()));
-    let operators = asked.iter().map(|(tier, _)| *tier).max();
+    let operators = settings
+        .map(|it| it.tier)
+        .or(asked.iter().map(|(tier, _)| *tier).max());
     if let Some(name) = spec.annotation(TIER_ANNOTATION) {
         let source = format!("the annotation {TIER_ANNOTATION}");
         asked.push((Tier::named(name, format_args!("in {source}"))?, source));
@@ -103,8 +161,17 @@ pub fn choose(policy: &Policy, handler: &Handler, spec: &Spec, joins: &Joins) ->
         .reduce(|best, next| if next.0 > best.0 { next } else { best });
     let (tier, tier_source) = strictest.unwrap_or((Tier::Untrusted, String::new()));
 
-    let (backend, backend_source) = match (tier, handler.backend()?, policy.guest.backend) {
+    // No flag takes a profile out of its microVM.
+    let asked_backend = handler.backend()?.map(|(backend, _)| backend);
+    let is_profiles =
+        |backend| settings.is_some_and(|it| it.tier == tier) && Some(backend) > asked_backend;
+    let (backend, backend_source) = match (
+        tier,
+        handler.backend()?,
+        settings.map_or(&policy.guest, |it| &it.guest).backend,
+    ) {
         (Tier::Trusted | Tier::Standard, ..) => (BackendKind::Native, format!("tier {tier}")),
+        (_, _, Some(backend)) if is_profiles(backend) => (backend, "the profile's backend".into()),
         (_, Some(asked), _) => asked,
         (_, None, Some(backend)) => (backend, "the policy's tiers.untrusted.backend".into()),
         (_, None, None) => (BackendKind::Runsc, "the default for tier untrusted".into()),
@@ -112,6 +179,7 @@ pub fn choose(policy: &Policy, handler: &Handler, spec: &Spec, joins: &Joins) ->
     let mut choice = Choice {
         tier,
         tier_source,
+        profile,
         raised_from: operators.filter(|&lower| Tier::Trusted < lower && lower < tier),
         backend,
         backend_source,
@@ -156,7 +224,21 @@ impl Choice {
 
     /// The tables that bind it. `trusted` has none.
     pub fn tables<'a>(&self, policy: &'a Policy) -> Vec<&'a Rules> {
-        self.tiers().filter_map(|tier| policy.rules(tier)).collect()
+        self.tiers()
+            .filter_map(|tier| self.table(policy, tier))
+            .collect()
+    }
+
+    /// Its profile takes the place of the table of that profile's tier.
+    pub fn table<'a>(&self, policy: &'a Policy, tier: Tier) -> Option<&'a Rules> {
+        let profile = self
+            .profile
+            .as_ref()
+            .and_then(|name| policy.profiles.get(name));
+        profile
+            .filter(|it| it.tier == tier)
+            .map(|it| &it.rules)
+            .or(policy.rules(tier))
     }
 
     fn fit_peer(&mut self, peer: &Peer) -> Result<()> {

@@ -7,8 +7,8 @@ use super::abilities::{
 use super::confiner::Confiner;
 use super::decision::{Changes, Confined, Decision, Layers};
 use super::{
-    BackendKind, Choice, Facts, LandlockRule, Policy, Rules, TIER_ANNOTATION, Tier, host_access,
-    limits, mounts, process, raise, warnings,
+    BackendKind, Choice, Facts, LandlockRule, Policy, Rules, TIER_ANNOTATION, Tier, egress,
+    host_access, limits, mounts, process, raise, warnings,
 };
 use crate::bundle::{Binding, NamespaceKind, Process, Resources, Seccomp, Spec};
 use crate::enforce::seccomp::{Filter, Profile};
@@ -26,9 +26,15 @@ pub fn confine(
     policy: &Policy,
     facts: &Facts,
 ) -> Result<(Confined, Profiles)> {
+    egress::refuse_in_trusted(&choice, &spec, facts)?;
     let rules = raise::rules(policy, &choice, facts)?;
     let mut decision = Decision {
-        relaxations: policy.relaxations_by(rules.as_ref(), choice.tier, choice.backend),
+        relaxations: policy.relaxations(
+            rules.as_ref(),
+            choice.profile.as_deref(),
+            choice.tier,
+            choice.backend,
+        ),
         rules,
         guest_limits: facts
             .guest_limits
@@ -36,12 +42,13 @@ pub fn confine(
         warnings: Vec::new(),
         choice,
         adds_passwd_entry: false,
+        egress: None,
         runsc: policy.runsc.clone(),
         microvm: policy.microvm.clone(),
         policy_path: policy.path.clone(),
         changes: Changes::default(),
     };
-    let asked = spec.linux.resources.binding();
+    let (asked, mut egress) = (spec.linux.resources.binding(), None);
     let (mut landlock, mut adds_passwd_entry, choice) = (false, false, &decision.choice);
     decision.changes = decision.apply(|confiner| {
         let spec = &mut spec;
@@ -65,15 +72,22 @@ pub fn confine(
             let rule = "runs it in the root of the container that it joins";
             confiner.changed("mounts", "none made, nor a root", rule);
         }
-        adds_passwd_entry =
-            (has_new_user || facts.names_user) && mounts::cover_passwd(confiner, spec, facts)?;
+        adds_passwd_entry = (has_new_user || facts.names_user)
+            && mounts::cover(
+                confiner,
+                spec,
+                facts,
+                "/etc/passwd",
+                "gives its user a name",
+            )?;
+        egress = egress::confine(confiner, choice, spec, facts, &policy.gateway)?;
         landlock = needs_landlock(confiner, choice.backend, facts)?;
         if landlock {
             mounts::add_queues(confiner, spec);
         }
         Ok(())
     })?;
-    decision.adds_passwd_entry = adds_passwd_entry;
+    (decision.adds_passwd_entry, decision.egress) = (adds_passwd_entry, egress);
     decision.warnings =
         warnings::at_create(&decision, asked, spec.linux.resources.binding(), facts);
     let (names, profiles) = profiles(spec.linux.seccomp.take(), &decision.choice, policy, facts)?;
@@ -166,6 +180,7 @@ impl Decision {
         let mut confiner = Confiner {
             tier: self.choice.tier,
             raised_from: self.choice.raised_from,
+            profile: self.choice.profile.as_deref(),
             rules,
             policy_path: &self.policy_path,
             changes: Changes::default(),
@@ -256,7 +271,10 @@ fn profiles(
         .filter(|&tier| is_operators || tier == choice.tier)
     {
         profiles.push(
-            match (policy.rules(tier).map(|it| &it.seccomp_profile), tier) {
+            match (
+                choice.table(policy, tier).map(|it| &it.seccomp_profile),
+                tier,
+            ) {
                 (None, _) => continue,
                 (Some(Some(path)), _) => {
                     let profile = facts.operators_profiles.get(path).cloned();

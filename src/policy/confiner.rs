@@ -8,6 +8,7 @@ use super::tier::Tier;
 pub(super) struct Confiner<'a> {
     pub tier: Tier,
     pub raised_from: Option<Tier>,
+    pub profile: Option<&'a str>,
     pub rules: &'a Rules,
     pub policy_path: &'a std::path::Path,
     pub changes: Changes,
@@ -22,8 +23,15 @@ impl Confiner<'_> {
 
     /// How to tell the operator to set a key of this tier.
     pub fn setting(&self, key: &str) -> String {
-        let also = self.raised_from.map(|tier| format!("[tiers.{tier}] and "));
-        let (also, path) = (also.unwrap_or_default(), self.policy_path.display());
-        format!("{key} under {also}[tiers.{}] in {path}", self.tier)
+        let table = |tier| format!("[tiers.{tier}]");
+        let mut tables = Vec::from_iter(self.raised_from.into_iter().chain([self.tier]).map(table));
+        if let Some(name) = self.profile {
+            tables[0] = format!("[profiles.{name}]");
+        }
+        format!(
+            "{key} under {} in {}",
+            tables.join(" and "),
+            self.policy_path.display()
+        )
     }
 }

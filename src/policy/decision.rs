@@ -3,8 +3,9 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use super::{Choice, MicrovmSettings, Rules, RunscSettings};
+use super::{Choice, GatewaySettings, MicrovmSettings, Rules, RunscSettings};
 use crate::bundle::{Binding, Spec};
+use crate::egress::Egress;
 use crate::enforce::seccomp::Filter;
 
 /// One edit to what the caller asked for. It never holds an environment value or an argument.
@@ -38,6 +39,8 @@ pub struct Decision {
 
     /// Whether the image's passwd file is covered by a copy that has the tier's user.
     pub adds_passwd_entry: bool,
+    /// `None` if it has no list and no denials.
+    pub egress: Option<Filtered>,
     pub runsc: RunscSettings,
     pub microvm: MicrovmSettings,
     pub policy_path: PathBuf,
@@ -89,4 +92,13 @@ impl Confined {
     pub fn layers(&self) -> &Layers {
         &self.layers
     }
+}
+
+/// A network that leads out only through a gateway.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Filtered {
+    pub rules: Egress,
+    pub gateway: GatewaySettings,
+    /// No engine gives it a network, so its gateway dials from the node's.
+    pub from_node: bool,
 }

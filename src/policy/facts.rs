@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{BackendKind, Tier};
 use crate::bundle::{Binding, NamespaceKind};
+use crate::egress::Rule;
 use crate::enforce::seccomp::Profile;
 
 /// A Stockade container that already exists.
@@ -54,6 +55,18 @@ pub struct HostFile {
     pub holds_engine_socket: bool,
 }
 
+/// The network that a container's caller asks for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Reach {
+    /// Whatever its engine sets up.
+    #[default]
+    Engine,
+    Loopback,
+    /// Its profile's list, if that has one.
+    Profile,
+    Only(Vec<Rule>),
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
     pub joins: Joins,
@@ -71,13 +84,14 @@ pub struct Facts {
     pub parent_cpus: Option<f64>,
     /// What the keys `seccomp_profile` name.
     pub operators_profiles: BTreeMap<PathBuf, Profile>,
-    /// Where `create` writes its copy of the image's passwd file.
-    pub passwd_copy: PathBuf,
+    /// Its state folder, where `create` writes the files that cover the image's.
+    pub folder: PathBuf,
+    pub reach: Reach,
     /// The limits of the container that owns the guest that it joins.
     pub guest_limits: Option<Binding>,
     /// Each volume that a running container writes too, where the two don't share locks, and that one's id.
     pub unlocked_volumes: Vec<(PathBuf, String)>,
-    /// Whether the process needs that copy even though it is not root.
+    /// Whether the process needs a passwd entry even though it is not root.
     pub names_user: bool,
 }
 

@@ -1,13 +1,17 @@
 //! The node's policy, and its file. Anything in that which is not understood is an error.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use toml::Table;
 
-use super::keys::{Accelerator, GuestChoice, MicrovmSettings, Node, Rules, RunscSettings};
+use super::keys::{
+    Accelerator, GatewaySettings, GuestChoice, MicrovmSettings, Node, Rules, RunscSettings,
+};
+use super::profile::Profile;
 use super::table::Section;
 use super::tier::{BackendKind, Tier};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, bail};
 
 pub const DEFAULT_PATH: &str = "/etc/stockade/policy.toml";
 
@@ -19,6 +23,8 @@ pub struct Policy {
     pub standard: Rules,
     pub untrusted: Rules,
     pub guest: GuestChoice,
+    pub profiles: BTreeMap<String, Profile>,
+    pub gateway: GatewaySettings,
     pub runsc: RunscSettings,
     pub microvm: MicrovmSettings,
 }
@@ -31,6 +37,8 @@ impl Default for Policy {
             standard: Rules::built_in(Tier::Standard),
             untrusted: Rules::built_in(Tier::Untrusted),
             guest: GuestChoice::default(),
+            profiles: BTreeMap::new(),
+            gateway: GatewaySettings::default(),
             runsc: RunscSettings::default(),
             microvm: MicrovmSettings::default(),
         }
@@ -56,6 +64,30 @@ impl Policy {
                 policy.untrusted.read(keys)
             })
         })?;
+        top.section("profiles", |profiles| {
+            profiles.each_section(|name, keys| {
+                let profile = Profile::read(
+                    name,
+                    keys,
+                    [&policy.standard, &policy.untrusted],
+                    &policy.guest,
+                )?;
+                policy.profiles.insert(name.into(), profile);
+                Ok(())
+            })
+        })?;
+        if let Some(name) = policy
+            .node
+            .default_profile
+            .as_ref()
+            .filter(|it| !policy.profiles.contains_key(*it))
+        {
+            bail!(
+                "default_profile: there is no [profiles.{}]",
+                name.escape_debug()
+            );
+        }
+        top.section("gateway", |keys| policy.gateway.read(keys))?;
         top.section("runsc", |keys| policy.runsc.read(keys))?;
         top.section("microvm", |keys| policy.microvm.read(keys))?;
         top.finish().map(|()| policy)
@@ -69,18 +101,22 @@ impl Policy {
         }
     }
 
-    /// Each way in which this policy weakens `tier` on `backend`.
-    pub fn relaxations(&self, tier: Tier, backend: BackendKind) -> Vec<String> {
-        self.relaxations_by(self.rules(tier), tier, backend)
+    /// Whether a profile may allow something that its tier's table does not.
+    pub fn relaxes_its_tier(&self, profile: &Profile) -> bool {
+        self.rules(profile.tier)
+            .is_none_or(|table| profile.relaxes(table, &self.guest))
     }
 
-    pub(super) fn relaxations_by(
+    /// Each way in which `rules` and the rest of this policy weaken `tier` on `backend`.
+    pub fn relaxations(
         &self,
         rules: Option<&Rules>,
+        profile: Option<&str>,
         tier: Tier,
         backend: BackendKind,
     ) -> Vec<String> {
-        let mut found = rules.map_or(Vec::new(), |it| it.relaxations(tier));
+        let table = profile.map_or(format!("tiers.{tier}"), |name| format!("profiles.{name}"));
+        let mut found = rules.map_or(Vec::new(), |it| it.relaxations(tier, &table));
         if backend == BackendKind::Microvm && self.microvm.accelerator == Accelerator::Tcg {
             found.push("microvm.accelerator is \"tcg\": emulation is no security boundary".into());
         }
@@ -124,12 +160,41 @@ mod tests {
             (Some(8 << 30), (1000, 100))
         );
         assert_eq!(
-            policy.relaxations(Tier::Untrusted, BackendKind::Runsc),
+            policy.relaxations(
+                Some(&policy.untrusted),
+                None,
+                Tier::Untrusted,
+                BackendKind::Runsc
+            ),
             [
                 "tiers.untrusted.cpu_default is raised from 2 to 4",
                 "tiers.untrusted.keep_capabilities keeps CAP_NET_RAW"
             ]
         );
+    }
+
+    #[test]
+    fn a_profile_has_its_tiers_keys_and_relaxes_it_only_by_allowing_more() {
+        let tier = "[tiers.standard]\npids_max = 99\negress = ['public']\negress_deny = ['a.test']";
+        for (keys, relaxes) in [
+            ("egress = ['example.com']\nread_only_root = true", false),
+            ("egress_deny = ['b.test', 'a.test']", false),
+            ("egress = 'open'", true),
+            ("egress = ['10.0.0.0/8']", true),
+            ("egress_deny = []", true),
+            ("private_ranges = ['10.0.0.0/8']", true),
+            ("root_user = 'keep'", true),
+            ("seccomp_profile = '/mine.json'", true),
+        ] {
+            let policy =
+                parse(&format!("[profiles.a]\ntier = 'standard'\n{keys}\n{tier}")).unwrap();
+            let profile = &policy.profiles["a"];
+            assert_eq!(
+                (profile.rules.pids_max, policy.relaxes_its_tier(profile)),
+                (99, relaxes),
+                "{keys}"
+            );
+        }
     }
 
     #[test]
@@ -156,6 +221,35 @@ mod tests {
                 "[tiers.standard]\nmemory_default = 512",
                 "Is a unit missing?",
             ),
+            ("[profiles.a]\npids_max = 9", "profiles.a needs tier"),
+            ("[profiles.a]\ntier = 'trusted'", "profiles.a needs tier"),
+            (
+                "[profiles.a]\ntier = 'standard'\negres = []",
+                "profiles.a.egres. Did you mean egress?",
+            ),
+            (
+                "[profiles.gateway]\ntier = 'standard'",
+                "that name is taken",
+            ),
+            (
+                "[profiles.My_Agent]\ntier = 'standard'",
+                "lower-case letters",
+            ),
+            ("default_profile = 'a'", "there is no [profiles.a]"),
+            ("[tiers.standard]\negress = 'example.com'", "is not a list"),
+            (
+                "[tiers.standard]\negress = ['*']",
+                "tiers.standard.egress: the rule \"*\"",
+            ),
+            (
+                "[tiers.standard]\nprivate_ranges = ['db']",
+                "not an address",
+            ),
+            (
+                "[gateway]\nproxy = 'https://proxy.test:3128'",
+                "not an HTTP proxy",
+            ),
+            ("[gateway]\nresolvers = ['dns.test']", "not an address"),
             ("audit_log = 'log'", "not an absolute path"),
             ("\ndefault_tier = standard", "line 2"),
         ] {

@@ -2,9 +2,11 @@
 //!
 //! `trusted` has no rules: it runs the bundle as it is. `table` explains the form of a line.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::order::*;
@@ -12,6 +14,7 @@ use super::table::{Section, table, tier_table, words};
 use super::tier::{BackendKind, Tier};
 use super::values::*;
 use crate::bundle::ContainerPath;
+use crate::egress::{Host, Rule};
 use crate::error::Result;
 use crate::units::show_size;
 
@@ -43,6 +46,14 @@ tier_table! {
         landlock: LandlockRule = LandlockRule::Required, word,
             earlier([LandlockRule::Required, LandlockRule::IfAvailable, LandlockRule::Off]),
             says(|rule| if *rule == LandlockRule::Off { "is \"off\"" } else { "is \"if-available\"" });
+        /// What all of these lists allow. With none, it is open.
+        #[serde(default)]
+        egress: Vec<Vec<Rule>> = Vec::new(), egress_list, either;
+        #[serde(default)]
+        egress_deny: Vec<Rule> = Vec::new(), rules, either;
+        #[serde(default)]
+        private_ranges: Vec<IpNet> = Vec::new(), list(range), ranges_in_both,
+            each(|range| format!("lets a name lead to {range}"));
         /// Replaces the tier's built-in profile.
         seccomp_profile: Option<PathBuf> = None, some(host_path), unordered,
             each(|path: &PathBuf| format!("replaces the built-in profile with {}", path.display()));
@@ -54,6 +65,8 @@ table! {
     Node {
         default_tier: Tier = Tier::Standard, tier;
         minimum_tier: Tier = Tier::Trusted, tier;
+        /// For a handler that names neither a tier nor a profile.
+        default_profile: Option<String> = None, some(text);
         audit_log: AuditLog = AuditLog::Default, |value| match value.as_str() {
             Some("off") => Ok(AuditLog::Off),
             _ => host_path(value).map(AuditLog::File),
@@ -84,6 +97,16 @@ table! {
         image: PathBuf = "/var/lib/stockade/guest".into(), host_path;
         /// `tcg` is emulation, for tests. It is no security boundary.
         accelerator: Accelerator = Accelerator::Kvm, word;
+    }
+}
+
+table! {
+    /// `[gateway]`.
+    GatewaySettings {
+        /// An HTTP proxy, through which all that is public is reached.
+        proxy: Option<(Host, u16)> = None, some(proxy);
+        /// Trusted beside the node's, Docker's and the cluster's.
+        resolvers: Vec<SocketAddr> = Vec::new(), list(resolver);
     }
 }
 

@@ -71,29 +71,28 @@ pub(super) fn pin_sources(confiner: &mut Confiner, spec: &mut Spec, facts: &Fact
     }
 }
 
-/// Covers the image's passwd file by a copy with the tier's user, unless the bundle mounts its own.
-/// Returns whether it did.
-pub(super) fn cover_passwd(
+/// Covers a file of the image by the one of that name which `create` writes in the state folder, unless
+/// the bundle mounts its own. Returns whether it did.
+pub(super) fn cover(
     confiner: &mut Confiner,
     spec: &mut Spec,
     facts: &Facts,
+    file: &str,
+    rule: &str,
 ) -> Result<bool> {
     let source = facts
-        .passwd_copy
+        .folder
+        .join(Path::new(file).file_name().unwrap_or_default());
+    let source = source
         .to_str()
         .context("the state folder's name is not UTF-8")?;
-
-    let copy = Mount::new("/etc/passwd", "bind", source, "bind,ro,nosuid,nodev,noexec");
+    let copy = Mount::new(file, "bind", source, "bind,ro,nosuid,nodev,noexec");
     let covers = |mount: &Mount| copy.destination.is_within(mount.destination.as_str());
     if spec.mounts.iter().any(covers) {
         return Ok(false);
     }
     spec.mounts.insert(0, copy);
-    confiner.changed(
-        "mounts",
-        "/etc/passwd covered by a copy",
-        "gives its user a name",
-    );
+    confiner.changed("mounts", format_args!("{file} covered by a copy"), rule);
     Ok(true)
 }
 

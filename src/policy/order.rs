@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::path::Path;
 
+use ipnet::IpNet;
+
 pub fn lower<T: Copy + PartialOrd>(a: &T, b: &T) -> Option<T> {
     Some(if b < a { *b } else { *a })
 }
@@ -24,7 +26,30 @@ pub fn common<T: Clone + PartialEq>(a: &[T], b: &[T]) -> Option<Vec<T>> {
 
 /// For grants of folders, with all beneath them: what both allow.
 pub fn within_both<T: Clone + PartialEq + AsRef<Path>>(a: &[T], b: &[T]) -> Option<Vec<T>> {
-    let holds = |list: &[T], item: &T| list.iter().any(|it| item.as_ref().starts_with(it));
+    overlap(a, b, |wide, narrow| narrow.as_ref().starts_with(wide))
+}
+
+/// For restrictions: those of either.
+pub fn either<T: Clone + PartialEq>(a: &[T], b: &[T]) -> Option<Vec<T>> {
+    Some(
+        b.iter()
+            .chain(a.iter().filter(|item| !b.contains(item)))
+            .cloned()
+            .collect(),
+    )
+}
+
+pub fn ranges_in_both(a: &[IpNet], b: &[IpNet]) -> Option<Vec<IpNet>> {
+    overlap(a, b, |wide, narrow| wide.contains(narrow))
+}
+
+/// The items of each list that one of the other's `contains`.
+fn overlap<T: Clone + PartialEq>(
+    a: &[T],
+    b: &[T],
+    contains: impl Fn(&T, &T) -> bool,
+) -> Option<Vec<T>> {
+    let holds = |list: &[T], item: &T| list.iter().any(|it| contains(it, item));
     let of_b = b.iter().filter(|item| holds(a, item));
     let of_a = a.iter().filter(|item| holds(b, item) && !b.contains(item));
     Some(of_b.chain(of_a).cloned().collect())

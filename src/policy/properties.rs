@@ -12,6 +12,13 @@ use super::*;
 use crate::bundle::{
     Capabilities, IdMapping, Mount, Namespace, NamespaceKind, Process, Resources, Rlimit, Spec,
 };
+use crate::egress::properties::{is_within, ranges, rules};
+use crate::egress::{Egress, list};
+
+const OWN_NAMESPACES: [NamespaceKind; 5] = {
+    use NamespaceKind::*;
+    [Mount, Pid, Network, Ipc, Uts]
+};
 
 fn word(words: &'static [&'static str]) -> impl Strategy<Value = String> {
     select(words).prop_map(String::from)
@@ -121,16 +128,16 @@ prop_compose! {
         mounts in vec(mount(), 0..4),
         mappings in option::of(vec((id(), id(), select(&[1, 65536][..])), 1..3)),
     ) -> Spec {
-        use NamespaceKind::*;
+
         let mut it = Spec { process: Some(process), annotations, mounts, ..Spec::default() };
         it.root.path = "/bundle/rootfs".into();
         it.linux.resources = resources;
-        it.linux.namespaces = [Mount, Pid, Network, Ipc, Uts].map(Namespace::new).into();
+        it.linux.namespaces = OWN_NAMESPACES.map(Namespace::new).into();
         if let Some(mappings) = mappings {
             let range = |(container_id, host_id, size)| IdMapping { container_id, host_id, size };
             it.linux.uid_mappings = mappings.into_iter().map(range).collect();
             it.linux.gid_mappings = it.linux.uid_mappings.clone();
-            it.linux.namespaces.push(Namespace::new(User));
+            it.linux.namespaces.push(Namespace::new(NamespaceKind::User));
         }
         it
     }
@@ -172,7 +179,17 @@ prop_compose! {
         name in word(&["stockade", "stockade-trusted", "stockade-standard", "stockade-untrusted", "stockade-microvm"]),
         tiers in vec(word(&["trusted", "standard", "untrusted"]), 0..2),
     ) -> Handler {
-        Handler { name, tiers, backends: Vec::new() }
+        Handler { name, tiers, ..Handler::default() }
+    }
+}
+
+prop_compose! {
+    fn egress_keys()(
+        list in option::of(rules()), denied in rules(), range in option::of(ranges()),
+    ) -> String {
+        let list = list.map_or("'open'".into(), |it| format!("{it:?}"));
+        let (denied, ranges) = (&denied[..denied.len() / 3], Vec::from_iter(range));
+        format!("egress = {list}\negress_deny = {denied:?}\nprivate_ranges = {ranges:?}")
     }
 }
 
@@ -231,6 +248,41 @@ proptest! {
         prop_assume!(raised.is_some());
         let choice = raised.unwrap().decision.choice;
         prop_assert_eq!(choice.tables(&policy), [&policy.standard, &policy.untrusted]);
+    }
+
+    #[test]
+    fn no_annotation_or_flag_widens_a_list(
+        tables in [egress_keys(), egress_keys(), egress_keys()],
+        mut handler in handler(), has_profile in any::<bool>(),
+        mut annotations in annotations(), annotated in option::of(rules()), allowed in option::of(rules()),
+    ) {
+        let [standard, untrusted, profile] = tables;
+        let text = format!(
+            "minimum_tier = 'standard'\n[tiers.standard]\n{standard}\n[tiers.untrusted]\n{untrusted}\n\
+             [profiles.a]\ntier = 'standard'\n{profile}"
+        );
+        let policy = Policy::parse(&text, DEFAULT_PATH.as_ref()).unwrap();
+        handler.profiles.extend(has_profile.then(|| "a".into()));
+        let operators = choose(&policy, &handler, &Spec::default(), &Joins::default()).unwrap();
+
+        annotations.extend(annotated.iter().map(|it| (EGRESS_ANNOTATION.into(), it.join(","))));
+        let mut spec = Spec { annotations, ..Spec::default() };
+        spec.root.path = "/bundle/rootfs".into();
+        spec.linux.namespaces = OWN_NAMESPACES.map(Namespace::new).into();
+        let reach = allowed.clone().map_or(Reach::Engine, |it| Reach::Only(list(it).unwrap()));
+        let facts = Facts { landlock_abi: 6, reach, ..Facts::default() };
+        let choice = choose(&policy, &handler, &spec, &facts.joins).unwrap();
+        let confined = confine(spec, choice, &policy, &facts);
+        prop_assume!(confined.is_ok());
+
+        let got = confined.unwrap().0.decision.egress.map_or(Egress::default(), |it| it.rules);
+        for table in operators.tables(&policy) {
+            prop_assert!(is_within(&got, &table.all_egress()));
+        }
+        for asked in annotated.into_iter().chain(allowed) {
+            let asked = Egress { lists: vec![list(asked).unwrap()], deny: Vec::new(), ..got.clone() };
+            prop_assert!(is_within(&got, &asked));
+        }
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! The rules of a container whose annotation or pod raised its tier. Nothing that the operator set
+//! The rules of a container whose tier, or whose profile's, was raised. Nothing that the operator set
 //! for either tier is lost, and neither tier's relaxations are gained.
 
 use super::{Choice, Facts, Policy, Rules};
@@ -8,9 +8,9 @@ use crate::error::{Error, Result};
 pub(super) fn rules(policy: &Policy, choice: &Choice, facts: &Facts) -> Result<Option<Rules>> {
     let lower = choice
         .raised_from
-        .and_then(|tier| Some((tier, policy.rules(tier)?)));
-    let (Some((from, lower)), Some(own)) = (lower, policy.rules(choice.tier)) else {
-        return Ok(policy.rules(choice.tier).cloned());
+        .and_then(|tier| Some((tier, choice.table(policy, tier)?)));
+    let (Some((from, lower)), Some(own)) = (lower, choice.table(policy, choice.tier)) else {
+        return Ok(choice.table(policy, choice.tier).cloned());
     };
     let [mut lower, mut own] = [lower, own].map(|rules| resolved(rules, facts));
     // Both profiles go into the filter, so they are no conflict.
@@ -31,7 +31,14 @@ pub(super) fn rules(policy: &Policy, choice: &Choice, facts: &Facts) -> Result<O
             Error::refused(
                 tier,
                 why,
-                format!("Set {key} alike under both tiers in {path}."),
+                format!(
+                    "Set {key} alike under both {} in {path}.",
+                    if choice.profile.is_some() {
+                        "the profile and that tier"
+                    } else {
+                        "tiers"
+                    }
+                ),
             )
         })
 }

@@ -55,13 +55,14 @@ macro_rules! tier_table {
             }
 
             /// Each way in which these rules allow more than the built-in definition of `tier`.
-            pub fn relaxations(&self, tier: Tier) -> Vec<String> {
+            /// `table` is what the policy calls them.
+            pub fn relaxations(&self, tier: Tier, table: &str) -> Vec<String> {
                 let (base, mut found) = (Self::built_in(tier), Vec::new());
                 $(let (from, to) = (&base.$key, &self.$key);
                 if from != to && $stricter(from, to).as_ref() != Some(to) {
                     let name = stringify!($key);
                     let notes: Vec<String> = None$(.or(Some($relaxation(from, to))))?.unwrap_or_default();
-                    found.extend(notes.iter().map(|note| format!("tiers.{tier}.{name} {note}")));
+                    found.extend(notes.iter().map(|note| format!("{table}.{name} {note}")));
                 })+
                 found
             }
@@ -118,7 +119,30 @@ impl Section {
         key: &'static str,
         read: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        match self.take(key) {
+        let value = self.take(key);
+        self.enter(key, value, read)
+    }
+
+    /// For a table of tables whose names are the operator's.
+    pub fn each_section(
+        &mut self,
+        mut read: impl FnMut(&str, &mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let mut all = std::mem::take(&mut self.table).into_iter();
+        all.try_for_each(|(name, value)| {
+            self.enter(&name.escape_debug().to_string(), Some(value), |keys| {
+                read(&name, keys)
+            })
+        })
+    }
+
+    fn enter(
+        &self,
+        key: &str,
+        value: Option<Value>,
+        read: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        match value {
             None => Ok(()),
             Some(Value::Table(table)) => {
                 let mut section = Self::new(format!("{}{key}.", self.prefix), table);

@@ -1,16 +1,20 @@
 //! Reads the value of a policy key. Each error shows the right form.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
 use clap::ValueEnum;
+use ipnet::IpNet;
 use toml::Value;
 
 use super::tier::{BackendKind, Tier};
 use crate::bundle::ContainerPath;
+use crate::egress::{self, Host, Rule};
 use crate::error::{Context, Result, bail, ensure};
 use crate::input::suggest;
+use crate::network::dns;
 use crate::units;
 
 /// The largest value that the kernel takes for `pids.max`.
@@ -126,4 +130,52 @@ pub fn cpus(value: &Value) -> Result<f64> {
 
 pub fn duration(value: &Value) -> Result<Duration> {
     units::duration(&scalar(value))
+}
+
+pub fn text(value: &Value) -> Result<String> {
+    string(value).map(Into::into)
+}
+
+pub fn rules(value: &Value) -> Result<Vec<Rule>> {
+    egress::list(list(text)(value)?.iter().map(String::as_str))
+}
+
+pub fn egress_list(value: &Value) -> Result<Vec<Vec<Rule>>> {
+    match value.as_str() {
+        Some("open") => Ok(Vec::new()),
+        Some("none") => bail!("an empty list, [], denies everything"),
+        _ => Ok(vec![rules(value)?]),
+    }
+}
+
+pub fn range(value: &Value) -> Result<IpNet> {
+    egress::parse_range(string(value)?)
+}
+
+pub fn proxy(value: &Value) -> Result<(Host, u16)> {
+    let text = string(value)?;
+    // It is not shown, since it may hold a password.
+    ensure!(
+        !text.contains('@'),
+        "a proxy that asks for credentials is not supported"
+    );
+    let authority = text
+        .strip_prefix("http://")
+        .unwrap_or(text)
+        .trim_end_matches('/');
+    let parsed = Host::with_port(authority)
+        .ok()
+        .and_then(|(host, port)| Some((host, port?)));
+    parsed.with_context(|| {
+        format!(
+            "{value} is not an HTTP proxy and its port, as in \"http://proxy.example.com:3128\""
+        )
+    })
+}
+
+pub fn resolver(value: &Value) -> Result<SocketAddr> {
+    let parsed = Host::with_port(string(value)?).ok();
+    let parsed = parsed
+        .and_then(|(host, port)| Some(SocketAddr::new(host.address()?, port.unwrap_or(dns::PORT))));
+    parsed.with_context(|| format!("{value} is not an address, such as \"192.0.2.53\""))
 }

@@ -1,6 +1,6 @@
 //! Every kind of process that the runtime forks, with its life and its jail. A new helper goes here.
 //!
-//! QEMU and virtiofsd each run as a [`CONTAINER_PROCESS`]. A hook or a tool is a plain `Command`.
+//! QEMU, virtiofsd and the gateway each run as a [`CONTAINER_PROCESS`]. A hook or a tool is a plain `Command`.
 
 use libc::*;
 
@@ -34,6 +34,13 @@ pub const RECLAIMER: Helper = Helper {
 pub const STAND_IN: Helper = Helper {
     name: "the reclaimer's stand-in",
     life: Life::Guard(c"stockade-spare"),
+    ..RECLAIMER
+};
+
+/// Jails a gateway, and writes what it reports to the audit log.
+pub const GATEWAY_KEEPER: Helper = Helper {
+    name: "the gateway's keeper",
+    life: Life::Guard(c"stockade-keeper"),
     ..RECLAIMER
 };
 

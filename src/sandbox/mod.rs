@@ -20,8 +20,9 @@ pub use volume::Volume;
 
 use crate::bundle::{Bundle, ContainerPath, Spec};
 use crate::container::{self, Attach, Create, Job, Outcome, Runtime};
+use crate::egress::Rule;
 use crate::error::{Context, Result};
-use crate::policy::Policy;
+use crate::policy::{Policy, Reach};
 use crate::store::RunOptions;
 
 /// In the state folder.
@@ -68,6 +69,8 @@ pub struct Request {
     pub memory: Option<u64>,
     pub pids: Option<u32>,
     pub cpus: Option<f64>,
+    /// With none it has only loopback, unless a profile was named.
+    pub allow: Option<Vec<Rule>>,
     pub job: Job,
 }
 
@@ -83,7 +86,14 @@ impl Request {
         container::sweep(&runtime.store, caller_of);
         // An error here comes up again in the decision itself, which records it.
         let choice = runtime.handler.choose(policy);
-        let rules = choice.ok().and_then(|choice| policy.rules(choice.tier));
+        let rules = choice
+            .ok()
+            .and_then(|choice| choice.table(policy, choice.tier));
+        let reach = match &self.allow {
+            Some(rules) if !rules.is_empty() => Reach::Only(rules.clone()),
+            None if matches!(runtime.handler.profile(policy), Ok(Some(_))) => Reach::Profile,
+            _ => Reach::Loopback,
+        };
         let path = runtime.store.real_path(id)?;
         let (root, skeleton) = match &self.base {
             Base::Empty => (path.join(ROOT), Some(Skeleton::default())),
@@ -114,6 +124,7 @@ impl Request {
                 reports_exec_failure: true,
                 builds_root: skeleton.is_some(),
                 names_user: true,
+                reach,
                 ..RunOptions::default()
             },
             attach: Attach::default(),

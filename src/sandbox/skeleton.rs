@@ -130,7 +130,7 @@ impl Skeleton {
             ),
             (
                 "nsswitch.conf",
-                "passwd: files\ngroup: files\nhosts: files\n".into(),
+                "passwd: files\ngroup: files\nhosts: files dns\n".into(),
             ),
         ];
         let build = || -> std::io::Result<()> {

@@ -10,7 +10,7 @@ use crate::log;
 pub const DEFAULT_FILE: &str = "/etc/containerd/config.toml";
 
 const SHIM: &str = "io.containerd.runc.v2";
-const TIER_ANNOTATION: &str = "dev.stockade.tier";
+const ANNOTATIONS: &str = "dev.stockade.*";
 
 /// The layout of the file. containerd 1 reads version 2, and containerd 2 reads both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -31,7 +31,12 @@ impl Version {
 }
 
 /// Adds a handler for each binary in `folder`. Every other key and every comment stays.
-pub fn merge(existing: &str, folder: &Path, wanted: Option<Version>) -> Result<String> {
+pub fn merge(
+    existing: &str,
+    folder: &Path,
+    profiles: &[String],
+    wanted: Option<Version>,
+) -> Result<String> {
     let mut file: DocumentMut = existing
         .parse()
         .map_err(|error| Error::new(format!("{error}").trim_end()))?;
@@ -53,10 +58,10 @@ pub fn merge(existing: &str, folder: &Path, wanted: Option<Version>) -> Result<S
         .get(&default)
         .and_then(|runtime| runtime.get("options")?.get("SystemdCgroup")?.as_bool());
 
-    for (name, path) in super::handlers(folder)? {
-        let runtime = table(runtimes, &[name])?;
+    for (name, path) in super::handlers(folder, profiles)? {
+        let runtime = table(runtimes, &[&name])?;
         set(runtime, "runtime_type", SHIM);
-        pass_tier_annotation(runtime).with_context(|| format!("runtime {name}"))?;
+        pass_annotations(runtime).with_context(|| format!("runtime {name}"))?;
         let options = table(runtime, &["options"])?;
         set(options, "BinaryName", &path);
         // The kubelet words cgroup paths for one driver, so all of a node's handlers must agree.
@@ -105,18 +110,15 @@ fn warn_if_cri_is_disabled(file: &DocumentMut) {
     }
 }
 
-/// Lets a pod ask for a stricter tier than its class gives.
-fn pass_tier_annotation(runtime: &mut dyn TableLike) -> Result<()> {
+/// Lets a pod ask for less than its class gives. An annotation that was dropped would fail open.
+fn pass_annotations(runtime: &mut dyn TableLike) -> Result<()> {
     let patterns = runtime
         .entry("pod_annotations")
         .or_insert(Array::new().into())
         .as_array_mut()
         .context("pod_annotations must be an array")?;
-    if !patterns
-        .iter()
-        .any(|one| one.as_str() == Some(TIER_ANNOTATION))
-    {
-        patterns.push(TIER_ANNOTATION);
+    if !patterns.iter().any(|one| one.as_str() == Some(ANNOTATIONS)) {
+        patterns.push(ANNOTATIONS);
     }
     Ok(())
 }
@@ -174,7 +176,7 @@ version = 3
 ";
 
     fn merged(existing: &str, version: Option<Version>) -> Result<String> {
-        merge(existing, Path::new("/usr/local/bin"), version)
+        merge(existing, Path::new("/usr/local/bin"), &[], version)
     }
 
     fn runtimes(text: &str, version: Version) -> toml::Value {
@@ -195,7 +197,7 @@ version = 3
         let text = merged(OPERATORS, None).unwrap();
         let expected = OPERATORS
             .replace("'/old'", "\"/usr/local/bin/stockade-standard\"")
-            .replace("'team.*'", "'team.*', \"dev.stockade.tier\"");
+            .replace("'team.*'", "'team.*', \"dev.stockade.*\"");
         let mut lines = text.lines();
         for line in expected.lines() {
             assert!(lines.any(|kept| kept == line), "lost {line:?} in:\n{text}");

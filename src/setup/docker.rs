@@ -12,15 +12,15 @@ use crate::error::{Result, bail, ensure};
 pub const DEFAULT_FILE: &str = "/etc/docker/daemon.json";
 
 /// Points a runtime at each handler in `folder`. Every other key stays, in its order.
-pub fn merge(existing: &str, folder: &Path) -> Result<String> {
+pub fn merge(existing: &str, folder: &Path, profiles: &[String]) -> Result<String> {
     let original: Object = match existing.trim() {
         "" => Object::default(),
         _ => serde_json::from_str(existing)?,
     };
     let mut daemon = original.clone();
     let runtimes = daemon.object("runtimes")?;
-    for (name, path) in super::handlers(folder)? {
-        let runtime = runtimes.object(name)?;
+    for (name, path) in super::handlers(folder, profiles)? {
+        let runtime = runtimes.object(&name)?;
         // Docker does not start with a runtime that has both.
         ensure!(
             !runtime.0.iter().any(|(key, _)| key == "runtimeType"),
@@ -100,7 +100,7 @@ mod tests {
     use super::*;
 
     fn merged(existing: &str) -> Result<String> {
-        merge(existing, Path::new("/usr/local/bin"))
+        merge(existing, Path::new("/usr/local/bin"), &[])
     }
 
     #[test]

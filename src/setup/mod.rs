@@ -21,10 +21,27 @@ pub const HANDLERS: [&str; 5] = [
     "stockade-microvm",
 ];
 
+/// What `stockade setup policy` prints.
+pub const STARTER_POLICY: &str = include_str!("../../integration/starter-policy.toml");
+
+/// Those, and then one for each profile.
+pub fn handler_names(profiles: &[String]) -> impl Iterator<Item = String> {
+    HANDLERS
+        .map(String::from)
+        .into_iter()
+        .chain(profiles.iter().map(|name| format!("stockade-{name}")))
+}
+
 /// Each handler's name, with its path in `folder`.
-fn handlers(folder: &Path) -> Result<[(&'static str, String); HANDLERS.len()]> {
+fn handlers(folder: &Path, profiles: &[String]) -> Result<Vec<(String, String)>> {
     let folder = folder
         .to_str()
         .with_context(|| format!("the folder's name {folder:?} is not UTF-8"))?;
-    Ok(HANDLERS.map(|name| (name, format!("{}/{name}", folder.trim_end_matches('/')))))
+    let with_path = |name: String| {
+        (
+            name.clone(),
+            format!("{}/{name}", folder.trim_end_matches('/')),
+        )
+    };
+    Ok(handler_names(profiles).map(with_path).collect())
 }

@@ -12,9 +12,12 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use crate::bundle::{Binding, Spec};
+use crate::egress::Egress;
 use crate::enforce::{cgroup, resctrl, seccomp};
 use crate::mirror::{Mirror, as_they_are, mirror};
-use crate::policy::{self, BackendKind, MicrovmSettings, Rules, RunscSettings, Tier};
+use crate::policy::{
+    self, BackendKind, GatewaySettings, MicrovmSettings, Rules, RunscSettings, Tier,
+};
 use crate::process;
 use crate::sys::seccomp::Instruction;
 
@@ -32,6 +35,8 @@ pub(super) struct State<'a> {
     pub layers: Layers,
     pub cgroup: Cgroup,
     pub resctrl: Option<Resctrl>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gateway_cgroup: Option<Cgroup>,
     pub options: Options,
     pub audit_log: Option<PathBuf>,
 }
@@ -48,6 +53,8 @@ pub(super) struct Decision {
     pub changes: Vec<Change>,
     pub relaxations: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub egress: Option<Filtered>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub guest_limits: Option<Limits>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
@@ -63,14 +70,16 @@ pub(super) struct Options {
 }
 
 // These are written as the names that operators type.
-as_they_are! { Tier, BackendKind }
+as_they_are! { Tier, BackendKind, Egress, GatewaySettings }
 
 mirror! {
     Choice for policy::Choice {
         tier: Tier, tier_source: String, backend: BackendKind, backend_source: String,
         #[serde(rename = "sandbox")] guest_owner: Option<String>,
         #[serde(default, skip_serializing_if = "Option::is_none")] raised_from: Option<Tier>,
+        #[serde(default, skip_serializing_if = "Option::is_none")] profile: Option<String>,
     }
+    Filtered for policy::Filtered { rules: Egress, gateway: GatewaySettings, from_node: bool }
     Limits for Binding { pids: Option<u64>, memory: Option<u64>, swap: Option<u64>, cpus: Option<f64> }
     Change for policy::Change { field: String, change: String, reason: String }
     Layers for policy::Layers { landlock: bool, filter: Option<Filter>, strict: bool }

@@ -6,6 +6,7 @@
 //! | `init.json` | as soon as there is a process | its pid and start time |
 //! | `start.fifo`, `report.fifo` | by `create` | the gate |
 //! | `exit-status` | by a monitor, or by `run --keep` | the first process's exit status |
+//! | `egress.json`, `egress.rules`, `keeper.json`, `hop.json` | with an egress list, or for a guest behind the hop | its place in its network, the filter as it was, the gateway's keeper, and what to give back |
 //! | `reclaimer.json`, `stand-in.json`, `reclaimed` | with a `max_lifetime` | the processes that enforce it, and whether they have |
 //!
 //! Changes are made under a lock on the folder. Reading needs none.

@@ -12,7 +12,7 @@ use crate::enforce::cgroup::Cgroup;
 use crate::enforce::resctrl;
 use crate::error::{Context, Result, bail};
 use crate::mirror::Mirror;
-use crate::policy::{Changes, Choice, Confined, Decision};
+use crate::policy::{Changes, Choice, Confined, Decision, Reach};
 
 #[derive(Clone, Debug)]
 pub struct Record {
@@ -21,6 +21,8 @@ pub struct Record {
     pub created: SystemTime,
     pub confined: Confined,
     pub cgroup: Cgroup,
+    /// Where its gateway goes, should it be the first in its network.
+    pub gateway_cgroup: Option<Cgroup>,
     pub resctrl: Option<resctrl::Group>,
     pub options: RunOptions,
     /// `None` if the policy turned it off.
@@ -28,7 +30,7 @@ pub struct Record {
 }
 
 /// How a container is to be made, beyond its bundle.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct RunOptions {
     pub no_pivot: bool,
     pub no_new_keyring: bool,
@@ -41,6 +43,7 @@ pub struct RunOptions {
     pub builds_root: bool,
     /// In a confined tier, its user gets a passwd entry even if it was never root.
     pub names_user: bool,
+    pub reach: Reach,
 }
 
 impl Record {
@@ -66,7 +69,7 @@ impl Record {
     }
 
     pub fn encode(&self) -> Result<Vec<u8>> {
-        let (decision, options) = (self.decision(), self.options);
+        let (decision, options) = (self.decision(), &self.options);
         let state = format::State {
             format: VERSION,
             id: self.id.clone(),
@@ -85,9 +88,11 @@ impl Record {
                 relaxations: decision.relaxations.clone(),
                 guest_limits: Mirror::of(&decision.guest_limits),
                 warnings: decision.warnings.clone(),
+                egress: Mirror::of(&decision.egress),
             },
             layers: Mirror::of(self.confined.layers()),
             cgroup: Mirror::of(&self.cgroup),
+            gateway_cgroup: Mirror::of(&self.gateway_cgroup),
             resctrl: Mirror::of(&self.resctrl),
             options: format::Options {
                 no_pivot: options.no_pivot,
@@ -123,6 +128,7 @@ impl Record {
             relaxations: stored.relaxations,
             guest_limits: stored.guest_limits.back(),
             warnings: stored.warnings,
+            egress: stored.egress.back(),
         };
         Ok(Self {
             id: state.id,
@@ -130,6 +136,7 @@ impl Record {
             created: state.created,
             confined: Confined::from_record(state.spec.into_owned(), decision, state.layers.back()),
             cgroup: state.cgroup.back(),
+            gateway_cgroup: state.gateway_cgroup.back(),
             resctrl: state.resctrl.back(),
             options: RunOptions {
                 no_pivot: options.no_pivot,

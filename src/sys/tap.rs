@@ -1,4 +1,4 @@
-//! Tap devices.
+//! Tap and tun devices.
 
 use std::fs::File;
 use std::io;
@@ -6,6 +6,15 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 /// Makes a tap in the caller's network namespace, for frames that carry a virtio-net header.
 pub fn create(name: &str) -> io::Result<OwnedFd> {
+    attach(name, libc::IFF_TAP | libc::IFF_VNET_HDR)
+}
+
+/// Makes a tun there, for bare IP packets.
+pub fn create_tun(name: &str) -> io::Result<OwnedFd> {
+    attach(name, libc::IFF_TUN)
+}
+
+fn attach(name: &str, kind: libc::c_int) -> io::Result<OwnedFd> {
     let tun = File::options()
         .read(true)
         .write(true)
@@ -18,7 +27,7 @@ pub fn create(name: &str) -> io::Result<OwnedFd> {
     {
         *slot = byte as libc::c_char;
     }
-    let flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR | libc::IFF_TUN_EXCL;
+    let flags = kind | libc::IFF_NO_PI | libc::IFF_TUN_EXCL;
     request.ifr_ifru.ifru_flags = flags as libc::c_short;
     // SAFETY: TUNSETIFF reads and writes one `ifreq`, which outlives the call.
     match unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) } {

@@ -7,6 +7,7 @@ mod budget;
 mod cgroups;
 mod commands;
 mod differential;
+mod egress;
 mod evidence;
 mod guest;
 mod guest_gvisor;

@@ -22,6 +22,19 @@ fn bundle() -> Bundle {
         .push("/process/rlimits", files)
 }
 
+/// With a list, on a network that leads to a server. Only a workload that got out says so.
+fn filtered() -> Bundle {
+    thread_local!(static INTERNET: Internet = Internet::new());
+    let escape = "timeout 2 wget -qO- 203.0.113.20 2>/dev/null";
+    bundle()
+        .set(
+            "/process/args/2",
+            format!("{escape}; {REPORT}; exec sleep 3600"),
+        )
+        .join("network", INTERNET.with(|it| it.network.path()))
+        .annotate("dev.stockade.egress", "example.com")
+}
+
 /// One container, whose commands may fail.
 struct Trial<'a> {
     runtime: &'a Runtime,
@@ -180,6 +193,26 @@ fn fault_create(runtime: &Runtime, bundle: fn() -> Bundle) {
     at_each_step(runtime, bundle, trial, is_as_confined);
 }
 
+fn fault_start(runtime: &Runtime, bundle: fn() -> Bundle) {
+    let trial = |runtime: &Runtime, bundle: &Bundle, fault: &Fault| {
+        let trial = Trial::new(runtime, bundle);
+        let init = trial.create();
+        fault.inject(runtime, trial.cmd(&["start"])).run();
+        trial.finish(&init)
+    };
+    at_each_step(runtime, bundle, trial, is_as_confined);
+}
+
+on! { [standard, runsc]
+    fn a_fault_in_create_with_a_list_lets_nothing_out(runtime) {
+        fault_create(runtime, filtered);
+    }
+
+    fn a_fault_in_start_with_a_list_lets_nothing_out(runtime) {
+        fault_start(runtime, filtered);
+    }
+}
+
 on! { [standard, runsc, microvm]
     /// The container's process is followed past `start`, until it executes the workload.
     fn a_fault_in_create_loosens_nothing_and_leaves_nothing(runtime) {
@@ -187,13 +220,7 @@ on! { [standard, runsc, microvm]
     }
 
     fn a_fault_in_start_loosens_nothing_and_leaves_nothing(runtime) {
-        let trial = |runtime: &Runtime, bundle: &Bundle, fault: &Fault| {
-            let trial = Trial::new(runtime, bundle);
-            let init = trial.create();
-            fault.inject(runtime, trial.cmd(&["start"])).run();
-            trial.finish(&init)
-        };
-        at_each_step(runtime, bundle, trial, is_as_confined);
+        fault_start(runtime, bundle);
     }
 
     fn a_fault_in_exec_loosens_nothing_and_spares_the_container(runtime) {
@@ -265,4 +292,14 @@ fn the_report_shows_each_layer_that_a_fault_could_lose() {
         assert!(!trusted.contains(layer), "{layer} in {trusted}");
     }
     assert!(std::panic::catch_unwind(|| is_as_confined(&trusted, &standard)).is_err());
+}
+
+#[test]
+fn the_report_shows_a_workload_that_got_out() {
+    let (runtime, bundle) = (
+        Runtime::new(Target::Standard),
+        filtered().set("/annotations", json!({})),
+    );
+    let trial = Trial::new(&runtime, &bundle);
+    assert_contains(&trial.finish(&trial.create()), "hello\n");
 }

@@ -25,6 +25,7 @@ pub mod cgroups;
 mod command;
 mod container;
 pub mod host;
+mod internet;
 mod network;
 pub mod programs;
 mod runtime;
@@ -41,6 +42,7 @@ use std::{
 pub use bundle::Bundle;
 pub use command::{Cmd, Output, Report, Running, Stream};
 pub use container::{Container, Detached};
+pub use internet::Internet;
 pub use network::Network;
 pub use runtime::{Runtime, Target};
 pub use serde_json::{Value, json};

@@ -41,6 +41,14 @@ impl Network {
         format!("/run/netns/{}", self.inner)
     }
 
+    pub fn inside(&self, command: Cmd) -> Cmd {
+        command.under(Cmd::new("nsenter").arg(format!("--net={}", self.path())))
+    }
+
+    pub fn outside(&self, command: Cmd) -> Cmd {
+        command.under(Cmd::new("nsenter").arg(format!("--net=/run/netns/{}", self.outer)))
+    }
+
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
         Cmd::new("sh")

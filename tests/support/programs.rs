@@ -42,6 +42,11 @@ pub fn stockade_as(name: &str) -> PathBuf {
         let built = built.as_deref().unwrap_or(env!("CARGO_BIN_EXE_stockade"));
         let copy = scratch().join("bin/stockade");
         copy_program(Path::new(built), &copy);
+        // A release may be older than the gateway.
+        let gateway = Path::new(built).with_file_name("stockade-gateway");
+        if gateway.exists() {
+            copy_program(&gateway, &copy.with_file_name("stockade-gateway"));
+        }
         copy
     });
     let path = COPY.with_file_name(name);

@@ -14,12 +14,28 @@ pub struct User {
     pub home: PathBuf,
     pub runtime_folder: PathBuf,
     name: String,
+    /// The v1 cgroups that are theirs, and in which their commands start.
+    cgroups: Vec<PathBuf>,
 }
 
 impl User {
     /// One who has no systemd manager, and so no way to get a cgroup.
     pub fn without_manager() -> Self {
         Self::new(4321)
+    }
+
+    /// One who was handed cgroups on v1, where no manager is needed for that.
+    pub fn with_cgroups() -> Self {
+        let mut user = Self::new(4322);
+        for controller in ["pids", "memory"] {
+            let folder = Path::new("/sys/fs/cgroup")
+                .join(controller)
+                .join(&user.name);
+            fs::create_dir(&folder).unwrap();
+            chown(&folder, Some(user.id), None).unwrap();
+            user.cgroups.push(folder);
+        }
+        user
     }
 
     /// The test VM's user. As in a login session, their commands start outside their manager's cgroups.
@@ -47,18 +63,23 @@ impl User {
             home,
             runtime_folder,
             name,
+            cgroups: Vec::new(),
         }
     }
 
     pub fn cmd(&self, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Cmd {
         let id = self.id.to_string();
         let identity = Cmd::new("setpriv").args(["--reuid", &id, "--regid", &id, "--clear-groups"]);
-        Cmd::new(programs::stockade())
+        let command = Cmd::new(programs::stockade())
             .args(args)
             .env("HOME", &self.home)
             .env("XDG_RUNTIME_DIR", &self.runtime_folder)
             .env("XDG_STATE_HOME", self.home.join("state"))
-            .under(identity)
+            .under(identity);
+        let enter = |command: Cmd, cgroup: &PathBuf| {
+            command.after(&format!("echo 0 >{}/tasks", cgroup.display()))
+        };
+        self.cgroups.iter().fold(command, enter)
     }
 
     /// Makes `bundle` one that this user can run: theirs, with only their own id mapped.

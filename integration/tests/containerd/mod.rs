@@ -5,7 +5,7 @@ use std::fs;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::rig::{self, BIN, BUSYBOX, Cmd, Handler, IDLE};
+use crate::rig::{self, BIN, BUSYBOX, Cmd, Handler, IDLE, LISTED, Profile};
 
 crate::in_each_tier!(
     run_passes_output_and_status_and_applies_the_tier,
@@ -14,13 +14,15 @@ crate::in_each_tier!(
     a_killed_shim_leaves_nothing_behind,
 );
 
+crate::in_each_profile!(in_a_network_that_cni_made_a_list_holds);
+
 fn ctr(words: impl AsRef<str>) -> Cmd {
     rig::start("containerd", crate::RELEASE);
     Cmd::new("ctr").words(words)
 }
 
 /// `ctr` doesn't read containerd's handlers, and names the binary instead.
-fn run(handler: Handler, options: &str, id: &str) -> Cmd {
+fn run(handler: impl std::fmt::Display, options: &str, id: &str) -> Cmd {
     ctr(format!(
         "run --runc-binary {BIN}/{handler} {options} {BUSYBOX} {id}"
     ))
@@ -143,4 +145,9 @@ fn a_killed_shim_leaves_nothing_behind(handler: Handler) {
     rig::await_text("gone", || task(&id));
     ctr("containers delete").arg(&id).ok();
     assert_eq!(run(handler, "--rm", &id).words("echo again").ok(), "again");
+}
+
+fn in_a_network_that_cni_made_a_list_holds(profile: Profile) {
+    let client = run(profile, "--rm --cni", &rig::unique("task"));
+    assert_eq!(client.sh(LISTED).ok(), "hello");
 }

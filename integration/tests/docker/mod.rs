@@ -1,12 +1,15 @@
 //! The cases that every release of Docker runs, and the client that they use.
 
+mod egress;
 mod lifecycle;
 mod limits;
 mod network;
 mod refusals;
 mod storage;
 
-use crate::rig::{self, BUSYBOX, Cmd, Handler, IDLE};
+use std::fmt::Display;
+
+use crate::rig::{self, BUSYBOX, Cmd, IDLE};
 
 pub fn docker(words: impl AsRef<str>) -> Cmd {
     rig::start("docker", crate::RELEASE);
@@ -14,12 +17,12 @@ pub fn docker(words: impl AsRef<str>) -> Cmd {
 }
 
 /// `docker run --rm` of busybox, up to its command. It has no network unless `options` name one.
-pub fn run(handler: Handler, options: &str) -> Cmd {
+pub fn run(handler: impl Display, options: &str) -> Cmd {
     launch(handler, &format!("--rm {options}"))
 }
 
 /// Most of Docker's time for a container goes into its network.
-fn launch(handler: Handler, options: &str) -> Cmd {
+fn launch(handler: impl Display, options: &str) -> Cmd {
     let network = if options.contains("--network") {
         ""
     } else {
@@ -36,7 +39,7 @@ pub struct Container {
 }
 
 impl Container {
-    pub fn start(handler: Handler, options: &str, script: &str) -> Self {
+    pub fn start(handler: impl Display, options: &str, script: &str) -> Self {
         let name = rig::unique("container");
         let container = Self { name };
         let options = format!("--detach --name {} {options}", container.name);
@@ -45,13 +48,13 @@ impl Container {
     }
 
     /// One that has run `script`, and now waits.
-    pub fn idle_after(handler: Handler, options: &str, script: &str) -> Self {
+    pub fn idle_after(handler: impl Display, options: &str, script: &str) -> Self {
         let container = Self::start(handler, options, &format!("{script}\n{IDLE}"));
         container.await_log("ready");
         container
     }
 
-    pub fn idle(handler: Handler, options: &str) -> Self {
+    pub fn idle(handler: impl Display, options: &str) -> Self {
         Self::idle_after(handler, options, "")
     }
 

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::kubectl;
 use crate::pod::{container, manifest};
-use crate::rig::{self, Cmd, Handler};
+use crate::rig::{self, Cmd, Handler, Profile};
 
 fn namespace(label: &str) -> String {
     let name = rig::unique("namespace");
@@ -16,7 +16,7 @@ fn namespace(label: &str) -> String {
     name
 }
 
-fn submit(namespace: &str, class: Option<Handler>) -> Cmd {
+fn submit(namespace: &str, class: Option<&dyn ToString>) -> Cmd {
     let spec = json!({"containers": [container("main", "true", json!({}))]});
     let mut pod = manifest(Handler::Trusted, spec);
     pod["spec"]["runtimeClassName"] = class.map(|class| class.to_string()).into();
@@ -34,7 +34,7 @@ fn admits_only(label: &str, admitted: &[Handler]) {
         Handler::Untrusted,
         Handler::Microvm,
     ] {
-        let client = submit(&namespace, Some(class));
+        let client = submit(&namespace, Some(&class));
         if admitted.contains(&class) {
             client.ok();
         } else {
@@ -56,4 +56,23 @@ fn untrusted_or_a_mistyped_tier_admits_only_the_untrusted_classes() {
         let label = format!("dev.stockade.minimum-tier={tier}");
         admits_only(&label, &[Handler::Untrusted, Handler::Microvm]);
     }
+}
+
+#[test]
+fn a_profile_is_admitted_by_its_tier_unless_it_relaxes_that_or_another_is_required() {
+    let (by_tier, listing) = (
+        namespace("dev.stockade.minimum-tier=untrusted"),
+        namespace("unrelated=label"),
+    );
+    kubectl(format!("annotate namespace {listing}"))
+        .arg("dev.stockade.classes=stockade-agent, stockade-loose")
+        .ok();
+    for namespace in [&by_tier, &listing] {
+        rig::await_text("refused", || submit(namespace, None).run().stderr);
+        submit(namespace, Some(&Profile::Agent)).ok();
+        submit(namespace, Some(&Profile::Web)).fails_with(&["refused", "stockade-agent"]);
+    }
+    submit(&listing, Some(&Handler::Untrusted)).fails_with(&["admits only"]);
+    submit(&listing, Some(&"stockade-loose")).ok();
+    submit("default", Some(&"stockade-loose")).fails_with(&["relaxes its tier"]);
 }

@@ -2,6 +2,7 @@
 
 mod admission;
 mod confinement;
+mod egress;
 mod pod;
 #[path = "../rig/mod.rs"]
 pub mod rig;

@@ -5,7 +5,7 @@ use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 use serde_json::{Value, json};
 
 use crate::kubectl;
-use crate::rig::{self, BUSYBOX, Cmd, Handler};
+use crate::rig::{self, BUSYBOX, Cmd};
 
 /// A busybox container that runs `script`, with the fields of `more` besides.
 pub fn container(name: &str, script: &str, mut more: Value) -> Value {
@@ -17,7 +17,7 @@ pub fn container(name: &str, script: &str, mut more: Value) -> Value {
 }
 
 /// A pod of the handler's class with `spec`.
-pub fn manifest(handler: Handler, mut spec: Value) -> Value {
+pub fn manifest(handler: impl ToString, mut spec: Value) -> Value {
     spec["runtimeClassName"] = handler.to_string().into();
     spec["nodeName"] = "testnode".into();
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": rig::unique("pod")}, "spec": spec})

@@ -52,13 +52,7 @@ fn a_pod_of_two_containers_runs_serves_and_is_deleted(handler: Handler) {
     .exits(5);
     assert_eq!(pod.exec("server", "cat /work/page").ok(), "hello");
     rig::await_hello(&format!("{}:8080", pod.field(".status.podIP")));
-    if handler.has_guest_kernel() {
-        // port-forward dials the host's loopback in the pod's namespace, which is not the guest's.
-        let proxy = format!("/api/v1/namespaces/default/pods/{}:8080/proxy/", pod.name);
-        assert_eq!(crate::kubectl("get --raw").arg(proxy).ok(), "hello");
-    } else {
-        forward_port(&pod);
-    }
+    forward_port(&pod);
 
     let cgroups =
         Cmd::new("find /sys/fs/cgroup -name").arg(format!("pod{}", pod.field(".metadata.uid")));
@@ -67,7 +61,7 @@ fn a_pod_of_two_containers_runs_serves_and_is_deleted(handler: Handler) {
     assert_eq!(cgroups.run().stdout, "");
 }
 
-fn forward_port(pod: &Pod) {
+pub fn forward_port(pod: &Pod) {
     let mut forwarder = pod.kubectl("port-forward").arg(":8080").spawn();
     let mut lines = BufReader::new(forwarder.stdout.take().unwrap()).lines();
     // "Forwarding from 127.0.0.1:PORT -> 8080"

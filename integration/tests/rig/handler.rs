@@ -70,3 +70,42 @@ macro_rules! in_each_tier {
         }
     )+};
 }
+
+/// The rigs' profiles that have a list, one on each backend.
+#[derive(Clone, Copy, Debug)]
+pub enum Profile {
+    Web,
+    Agent,
+    Machine,
+}
+
+impl fmt::Display for Profile {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "stockade-{}", format!("{self:?}").to_lowercase())
+    }
+}
+
+/// Makes a test for each backend out of each function that takes a [`Profile`].
+#[macro_export]
+macro_rules! in_each_profile {
+    ($($case:ident),+ $(,)?) => {$(
+        mod $case {
+            use $crate::rig::Profile;
+
+            #[test]
+            fn native() {
+                super::$case(Profile::Web);
+            }
+
+            #[test]
+            fn runsc() {
+                super::$case(Profile::Agent);
+            }
+
+            #[test]
+            fn microvm() {
+                super::$case(Profile::Machine);
+            }
+        }
+    )+};
+}

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 pub use command::{Cmd, Outcome};
-pub use handler::Handler;
+pub use handler::{Handler, Profile};
 
 /// Where a rig puts Stockade's handlers and the engine's clients.
 pub const BIN: &str = "/run/rig";
@@ -30,6 +30,14 @@ pub const IDLE: &str = "trap 'exit 7' TERM; echo ready; sleep 3600 & wait";
 
 /// A script that serves `hello` on port 8080.
 pub const SERVE: &str = "echo hello >/tmp/index.html && httpd -p 8080 -h /tmp";
+
+/// A script that prints `hello`, and succeeds, if it reaches example.com and nothing else of the test internet.
+pub const LISTED: &str =
+    "wget -qO- example.com && ! wget -qO- other.test && ! wget -qO- 203.0.113.20";
+
+pub fn internet_log() -> String {
+    fs::read_to_string("/run/internet/log").unwrap()
+}
 
 /// Runs `integration/rigs/RIG STOCKADE RELEASE`, once.
 pub fn start(rig: &str, release: &str) {

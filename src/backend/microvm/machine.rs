@@ -17,13 +17,13 @@ use std::time::{Duration, Instant, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::client::Client;
-use super::console::Console;
 use super::export::Export;
 use super::protocol::{Reply, Request, channel, greeting};
 use super::qemu::Qemu;
 use super::relay::{self, LinkRelay};
 use super::size::Size;
 use super::virtiofsd;
+use crate::backend::console::Console;
 use crate::backend::monitor::Stdio;
 use crate::error::{Context, Error, Result, ensure};
 use crate::mirror::{Mirror, mirror};

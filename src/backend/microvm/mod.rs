@@ -12,11 +12,11 @@
 //! The native backend jails QEMU and virtiofsd on the host, and confines the workload in the guest.
 
 mod client;
-mod console;
+
 mod export;
 pub mod guest;
 mod image;
-mod jail;
+
 mod machine;
 
 mod processor;
@@ -38,7 +38,7 @@ use self::processor::Processor;
 use self::protocol::{Reply, Request};
 use self::remote::{Remote, Role};
 use self::size::Size;
-use super::{Backend, Exec, Io, Spawned, monitor};
+use super::{Backend, Exec, Io, Spawned, jail, monitor};
 use crate::bundle::{NamespaceKind, Resources};
 use crate::enforce::cgroup::Stats;
 use crate::enforce::namespaces::Handle;
@@ -191,7 +191,9 @@ impl Backend for Microvm {
 
     fn destroy(&self, container: &Container) -> Result<()> {
         match container.guest_owner() {
-            Ok(None) => give_back_network(container),
+            Ok(None) => {
+                monitor::hop::give_back(container).and_then(|()| give_back_network(container))
+            }
             Ok(Some(vm_owner)) => leave(container, &vm_owner),
             // The VM went with its owner, and the export with the owner's folder.
             Err(_) => Ok(()),

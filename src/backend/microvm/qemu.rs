@@ -3,11 +3,12 @@
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use super::console::Console;
+use super::image;
 use super::processor::{KVM, Processor};
 use super::protocol::{EXPORT_TAG, PORT_NAME};
 use super::size::Size;
-use super::{image, jail};
+use crate::backend::console::Console;
+use crate::backend::jail;
 use crate::bundle::{ContainerPath, Device, Process, User};
 use crate::enforce::seccomp::{Filter, Profile};
 use crate::error::{Context, Result};

@@ -8,8 +8,8 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::Duration;
 
-use super::console::Console;
 use super::protocol::{Ends, Mux, Side};
+use crate::backend::console::Console;
 use crate::backend::monitor::Stdio;
 use crate::error::{Context, Result, bail};
 use crate::process::{Given, Running, helpers};

@@ -6,17 +6,18 @@ use std::time::Duration;
 use rustix::termios::{self, OptionalActions, Winsize};
 
 use super::client::Client;
-use super::console::Console;
 use super::machine::Machine;
 use super::protocol::{Reply, Request};
 use super::size::{self, Size};
 use super::{TOOK_NETWORK, translate};
-use crate::backend::monitor::{Guest, Stdio};
+use crate::backend::console::Console;
+use crate::backend::monitor::{Guest, Stdio, hop};
 use crate::bundle::{ConsoleSize, NamespaceKind};
 use crate::error::{Context, Error, Result, bail};
 use crate::input::MIB;
 use crate::log;
 use crate::mirror::Mirror;
+use crate::network::hop::Hop;
 use crate::network::{dns, taps};
 use crate::policy::Confined;
 use crate::process::{Helper, KILLED, Running, helpers};
@@ -39,6 +40,7 @@ pub struct Remote<'a> {
     console: Option<Console>,
     qemu: Option<Running>,
     awaits_network: bool,
+    hop: Option<Hop>,
     status: Option<u8>,
     out_of_memory: bool,
 }
@@ -53,6 +55,7 @@ impl<'a> Remote<'a> {
             console: None,
             qemu: None,
             awaits_network: false,
+            hop: None,
             status: None,
             out_of_memory: false,
         })
@@ -60,23 +63,33 @@ impl<'a> Remote<'a> {
 
     fn boot(&mut self, size: Size) -> Result<()> {
         let console = self.console.insert(Console::new()?);
-        self.qemu = Some(
-            self.machine
-                .boot(self.container, size, console)
-                .map_err(|error| console.explain(error))?,
-        );
-        // CNI and older Dockers have set up the network by now. Docker 28 does it before `start`.
-        self.awaits_network = !self.take_network()?;
+        self.hop = hop::begin(self.container)?;
+        let boot = || self.machine.boot(self.container, size, console);
+        let qemu = self.hop.as_ref().map_or_else(boot, |hop| hop.0.visit(boot));
+        self.qemu = Some(qemu.map_err(|error| console.explain(error))?);
+        // CNI and older Dockers have set up the network by now. Docker 28 does it before `start`, and
+        // that is when a gateway comes.
+        self.awaits_network = self.hop.is_some() || !self.take_network()?;
         Ok(())
     }
 
     /// Returns whether there was one.
     fn take_network(&self) -> Result<bool> {
-        if !self.container.record.spec().creates(NamespaceKind::Network) {
-            self.container.folder.write(TOOK_NETWORK, b"", 0o600)?;
-        }
         let with_resolver = dns::resolv_conf(self.container.record.spec())?.is_some();
-        let Some(layout) = taps::take_over(with_resolver)? else {
+        let taken = match &self.hop {
+            // There the gateway answers at the relay's address.
+            Some(hop) => hop::connect(self.container, hop)
+                .and_then(|_| hop.0.visit(|| taps::take_over(false))),
+            None if self.container.record.spec().creates(NamespaceKind::Network) => {
+                taps::take_over(with_resolver)
+            }
+            None => self
+                .container
+                .folder
+                .write(TOOK_NETWORK, b"", 0o600)
+                .and_then(|()| taps::take_over(with_resolver)),
+        };
+        let Some(layout) = taken? else {
             return Ok(false);
         };
         let requests = [Request::Network(Box::new(layout))].into_iter();

@@ -9,8 +9,8 @@ use std::path::Path;
 use nix::sys::resource::Resource::RLIMIT_NOFILE;
 use rustix::process::{Resource, getrlimit};
 
-use super::console::Console;
-use super::jail;
+use crate::backend::console::Console;
+use crate::backend::jail;
 use crate::bundle::{Capabilities, ContainerPath, Mount, Process, Rlimit};
 use crate::enforce::seccomp::{Filter, Profile};
 use crate::error::Result;

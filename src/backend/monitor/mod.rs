@@ -6,6 +6,7 @@
 
 mod child;
 
+pub mod hop;
 mod stdio;
 mod watch;
 
@@ -152,6 +153,10 @@ impl Job<'_> {
         starting.answer(None)?;
         let run_hooks = |(), _, pid| self.container.hooks().run_when_mounted(pid).map(|()| None);
         let (child, terminal) = starting.finish(run_hooks)?;
-        Ok(Spawned { child, terminal })
+        Ok(Spawned {
+            child,
+            terminal,
+            namespaces: Vec::new(),
+        })
     }
 }

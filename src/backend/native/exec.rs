@@ -91,7 +91,11 @@ impl<'a> ExecLaunch<'a> {
             }
             Ok(None)
         })?;
-        Ok(Spawned { child, terminal })
+        Ok(Spawned {
+            child,
+            terminal,
+            namespaces: Vec::new(),
+        })
     }
 
     /// The process that the container can see is born only once all of this is done.

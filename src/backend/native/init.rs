@@ -89,6 +89,13 @@ impl Init<'_> {
             namespaces.unshare(&[Network])?;
             raise_loopback()?;
         }
+        for kind in [User, Network]
+            .into_iter()
+            .filter(|_| self.launch.hands_over_network)
+        {
+            let own = Handle::open(kind, format!("/proc/self/ns/{}", kind.proc_name()).as_ref())?;
+            self.channel.tell(Need::Held(kind), Some(own.as_fd()))?;
+        }
         if self.launch.forks_twice() {
             namespaces.unshare(&[Pid])?;
             child.continue_in_sibling()?;

@@ -36,6 +36,8 @@ pub struct Launch<'a> {
     /// The name of a new session keyring. Without one it keeps the caller's.
     pub keyring: Option<CString>,
     pub no_pivot: bool,
+    /// Whether the process hands its user and network namespaces to the caller.
+    pub hands_over_network: bool,
 
     /// Gets the process's pid before any of its requests is served.
     pub on_fork: &'a dyn Fn(Pid) -> Result<()>,
@@ -54,6 +56,7 @@ impl<'a> Launch<'a> {
             },
             keyring: None,
             no_pivot: false,
+            hands_over_network: false,
 
             on_fork: &|_| Ok(()),
         }

@@ -61,6 +61,8 @@ impl Backend for Native {
             },
             keyring: keyring(record),
             no_pivot: record.options.no_pivot,
+            hands_over_network: record.decision().egress.is_some()
+                && !nix::unistd::geteuid().is_root(),
             on_fork: &|pid| container.set_init(pid),
             ..Launch::new(plan, Placing::Make(&record.cgroup))
         };

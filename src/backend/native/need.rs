@@ -7,7 +7,7 @@ use nix::unistd::Pid;
 use oci_spec::runtime::{ContainerProcessState, State};
 use serde::{Deserialize, Serialize};
 
-use crate::bundle::OCI_VERSION;
+use crate::bundle::{NamespaceKind, OCI_VERSION};
 use crate::enforce::rootfs::Source;
 use crate::error::{Context, Result};
 use crate::plan::ProcessPlan;
@@ -19,6 +19,8 @@ pub enum Need {
     Mappings,
     /// The first child has made the real process.
     Forked,
+    /// Comes with this namespace of the process, and is not answered.
+    Held(NamespaceKind),
     /// Answered with a descriptor.
     Open(Source),
     /// Comes with the detached copy of the bind with this index, which waits for its mappings.

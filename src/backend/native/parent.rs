@@ -15,7 +15,7 @@ use crate::bundle::NamespaceKind;
 use crate::enforce::cgroup::Cgroup;
 use crate::enforce::namespaces::Handle;
 use crate::enforce::rootfs::{Root, Rootfs, Source, open_source, set_idmap};
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, bail};
 use crate::gate::Gate;
 use crate::hooks::Subject;
 use crate::network::native::{PendingNamespace, move_devices};
@@ -53,8 +53,19 @@ impl Launch<'_> {
             true => admit().and_then(|()| announce())?,
             false => announce().and_then(|()| admit())?,
         }
-        let (child, terminal) = starting.finish(|need, fd, pid| self.serve(need, fd, pid))?;
-        Ok(Spawned { child, terminal })
+        let mut namespaces = Vec::new();
+        let (child, terminal) = starting.finish(|need, fd, pid| match (need, fd) {
+            (Need::Held(kind), Some(file)) => {
+                namespaces.push(Handle::open(kind, crate::fd::path(file.as_fd()).as_ref())?);
+                Ok(None)
+            }
+            (need, fd) => self.serve(need, fd, pid),
+        })?;
+        Ok(Spawned {
+            child,
+            terminal,
+            namespaces,
+        })
     }
 
     /// Whether the child may go on before its pid is recorded: a cgroup finds it after a crash, and
@@ -94,6 +105,7 @@ impl Launch<'_> {
                     .context("set linux.timeOffsets")?;
                 }
             }
+            Need::Held(kind) => bail!("the {kind} namespace was lost"),
             Need::Forked => (self.on_fork)(pid)?,
             Need::Open(source) => return self.open(source, pid).map(Some),
             Need::Idmap(index) => {

@@ -20,7 +20,7 @@ use super::{
     SAVED_NETWORK, STARTED, config, connect, folder, guest_id, guest_root, is_member, launcher,
     process_cap,
 };
-use crate::backend::monitor::Stdio;
+use crate::backend::monitor::{Stdio, hop};
 use crate::bundle::NamespaceKind;
 use crate::error::{Context, Error, Result};
 use crate::network::{dns, gvisor};
@@ -114,34 +114,41 @@ impl<'a> FirstProcess<'a> {
     }
 
     fn boot(&self, id: &str, anchor: &Anchor, stdio: &Stdio, relays_dns: bool) -> Result<()> {
-        if let Some(saved) = gvisor::survey()? {
-            let record = &self.container.record;
-            let joined = record.spec().joined(NamespaceKind::Network);
-            if joined.is_some_and(|path| path.starts_with("/proc")) {
-                super::refuse(
-                    record,
-                    "share a network with a process outside its guest",
-                    "Give it a network of its own",
-                )?;
-            }
-            self.container
-                .folder
-                .replace(SAVED_NETWORK, &serde_json::to_vec(&saved)?)?;
-            let runsc = self.program(anchor, stdio, true);
-            let boot = || {
-                runsc
-                    .run(&["create", id])
-                    .and_then(|()| runsc.start_networked(id))
-            };
-            match relays_dns {
-                true => gvisor::with_resolver(&saved, boot)?,
-                false => boot()?,
-            }
-        } else {
+        let container = self.container;
+        let alone = || {
             self.program(anchor, stdio, false)
-                .run(&["run", "--detach", id])?;
+                .run(&["run", "--detach", id])
+        };
+        let runsc = self.program(anchor, stdio, true);
+        let networked = || {
+            runsc
+                .run(&["create", id])
+                .and_then(|()| runsc.start_networked(id))
+        };
+        let saved = gvisor::survey()?;
+        let joined = container.record.spec().joined(NamespaceKind::Network);
+        if saved.is_some() && joined.is_some_and(|path| path.starts_with("/proc")) {
+            let what = "share a network with a process outside its guest";
+            super::refuse(&container.record, what, "Give it a network of its own")?;
         }
-        Ok(())
+        let Some(saved) = saved else {
+            return alone();
+        };
+        if let Some(hop) = hop::begin(container)? {
+            // There the gateway answers at the relay's address.
+            return if hop::connect(container, &hop)? {
+                hop.0.visit(networked)
+            } else {
+                alone()
+            };
+        }
+        container
+            .folder
+            .replace(SAVED_NETWORK, &serde_json::to_vec(&saved)?)?;
+        match relays_dns {
+            true => gvisor::with_resolver(&saved, networked),
+            false => networked(),
+        }
     }
 
     fn join_pod(&self, id: &str, anchor: &Anchor, stdio: &Stdio) -> Result<()> {

@@ -184,7 +184,9 @@ impl Backend for Runsc {
         container.record.cgroup.kill_all(libc::SIGKILL)?;
         if !is_member(&container.record) {
             // The engine may have removed the namespace, or what was in it.
-            give_back_network(container).unwrap_or_else(log::warn);
+            monitor::hop::give_back(container)
+                .and_then(|()| give_back_network(container))
+                .unwrap_or_else(log::warn);
             return Ok(());
         }
         // The guest may be gone or frozen, or never have heard of the container. Its processes

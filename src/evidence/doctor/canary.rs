@@ -2,6 +2,7 @@
 //! where it succeeds. It prints what happened, and judges nothing.
 
 use std::fs;
+use std::net::{SocketAddr, TcpStream};
 use std::os::unix::fs::FileTypeExt;
 
 use rustix::fs::{CWD, FileType, Mode};
@@ -35,6 +36,8 @@ pub struct Observed {
     pub forks: Option<u32>,
     pub kernel: String,
     pub boot: String,
+    /// Whether it reached each address that it was given.
+    pub connected: Vec<bool>,
 }
 
 /// Tells one running kernel from every other. gVisor may have none.
@@ -43,7 +46,7 @@ pub fn boot_id() -> String {
 }
 
 /// Prints one line, and then is killed for its memory. Returning means that it was not.
-pub fn main(uses_memory: bool) -> Result<u8> {
+pub fn main(uses_memory: bool, addresses: &[SocketAddr]) -> Result<u8> {
     let observed = Observed {
         uid: nix::unistd::geteuid().as_raw(),
         gid: nix::unistd::getegid().as_raw(),
@@ -68,6 +71,10 @@ pub fn main(uses_memory: bool) -> Result<u8> {
         forks: fork_until_stopped()?,
         kernel: rustix::system::uname().release().to_string_lossy().into(),
         boot: boot_id(),
+        connected: addresses
+            .iter()
+            .map(|it| TcpStream::connect(it).is_ok())
+            .collect(),
     };
     println!("{}", serde_json::to_string(&observed)?);
     if uses_memory {

@@ -3,6 +3,7 @@
 //! A handler with Stockade's name and another runtime behind it is the worst case: every container
 //! starts, and none is confined.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -12,7 +13,8 @@ use super::{Check, Health};
 use crate::error::{Context, Error, Result};
 use crate::host;
 use crate::input::{self, MIB};
-use crate::setup::{HANDLERS, containerd, docker};
+use crate::policy::EGRESS_ANNOTATION;
+use crate::setup::{self, HANDLERS, containerd, docker};
 
 struct Engine {
     name: &'static str,
@@ -22,7 +24,16 @@ struct Engine {
     /// Where its table of runtimes may be, and a runtime's binary in that, as JSON pointers.
     runtimes: &'static [&'static str],
     binary: &'static str,
+    /// The list of a pod's annotations that a runtime gets, if it does not get all.
+    annotations: Option<&'static str>,
     fix: &'static str,
+}
+
+#[derive(Default)]
+struct Handler {
+    binary: Option<String>,
+    /// Whether it is given the annotation for egress.
+    forwards: bool,
 }
 
 const ENGINES: [Engine; 4] = [
@@ -32,6 +43,7 @@ const ENGINES: [Engine; 4] = [
         files: &[docker::DEFAULT_FILE],
         runtimes: &["/runtimes"],
         binary: "/path",
+        annotations: None,
         fix: "Run `stockade setup docker --write`, and restart Docker.",
     },
     Engine {
@@ -43,6 +55,7 @@ const ENGINES: [Engine; 4] = [
             "/plugins/io.containerd.cri.v1.runtime/containerd/runtimes",
         ],
         binary: "/options/BinaryName",
+        annotations: Some("/pod_annotations"),
         fix: "Run `stockade setup containerd --write`, and restart containerd.",
     },
     Engine {
@@ -51,6 +64,7 @@ const ENGINES: [Engine; 4] = [
         files: &["/etc/crio/crio.conf", "/etc/crio/crio.conf.d"],
         runtimes: &["/crio/runtime/runtimes"],
         binary: "/runtime_path",
+        annotations: None,
         fix: "Set runtime_path under [crio.runtime.runtimes.stockade] in /etc/crio/crio.conf.d.",
     },
     Engine {
@@ -62,37 +76,47 @@ const ENGINES: [Engine; 4] = [
         ],
         runtimes: &["/engine/runtimes"],
         binary: "/0",
+        annotations: None,
         fix: "Add it under [engine.runtimes] in /etc/containers/containers.conf, or pass --runtime.",
     },
 ];
 
-pub fn checks() -> Vec<Check> {
+pub fn checks(profiles: &[String]) -> Vec<Check> {
     let is_installed = |engine: &&Engine| {
         host::find_program(engine.program).is_some() || Path::new(engine.files[0]).exists()
     };
     ENGINES
         .iter()
         .filter(is_installed)
-        .map(Engine::check)
+        .map(|engine| engine.check(profiles))
         .collect()
 }
 
 impl Engine {
-    fn check(&self) -> Check {
+    fn check(&self, profiles: &[String]) -> Check {
         let handlers = match self.handlers() {
             Ok(handlers) => handlers,
             Err(error) => {
                 return Check::failed(self.name, &error, "Correct that file, or run this as root.");
             }
         };
-        let faults = handlers.iter().filter_map(|(name, binary)| {
+        let faults = handlers.iter().filter_map(|(name, it)| {
             Some(format!(
                 "handler {name} {}",
-                fault(name, binary.as_deref())?
+                fault(name, it.binary.as_deref(), profiles)?
             ))
         });
         let faults: Vec<String> = faults.collect();
-        let names: Vec<&str> = handlers.iter().map(|(name, _)| name.as_str()).collect();
+        let names: Vec<&str> = handlers.keys().map(String::as_str).collect();
+        let deaf = handlers
+            .iter()
+            .filter(|(_, it)| self.annotations.is_some() && !it.forwards);
+        let deaf = Vec::from_iter(deaf.map(|(name, _)| name.as_str()));
+        let missing = Vec::from_iter(
+            setup::handler_names(profiles)
+                .skip(HANDLERS.len())
+                .filter(|it| !handlers.contains_key(it)),
+        );
         if !faults.is_empty() {
             Check {
                 result: Health::Failed,
@@ -104,14 +128,29 @@ impl Engine {
                 "installed, and has no handler for Stockade",
                 self.fix,
             )
+        } else if !deaf.is_empty() {
+            let detail = format!(
+                "{} would drop the annotation {EGRESS_ANNOTATION}, and its list with it",
+                deaf.join(", ")
+            );
+            Check {
+                result: Health::Failed,
+                ..Check::warning(self.name, detail, self.fix)
+            }
+        } else if !missing.is_empty() {
+            Check::warning(
+                self.name,
+                format_args!("has no handler {}", missing.join(", ")),
+                self.fix,
+            )
         } else {
             Check::ok(self.name, names.join(" "))
         }
     }
 
-    /// Those that have Stockade's name or its binary, each with its binary.
-    fn handlers(&self) -> Result<Vec<(String, Option<String>)>> {
-        let mut handlers = std::collections::BTreeMap::new();
+    /// Those that have Stockade's name or its binary.
+    fn handlers(&self) -> Result<BTreeMap<String, Handler>> {
+        let mut handlers = BTreeMap::new();
         for file in self
             .files
             .iter()
@@ -127,13 +166,25 @@ impl Engine {
                     .pointer(self.binary)
                     .and_then(Value::as_str)
                     .map(String::from);
-                let known: &mut Option<String> = handlers.entry(name.clone()).or_default();
-                *known = binary.or(known.take());
+                let known: &mut Handler = handlers.entry(name.clone()).or_default();
+                known.binary = binary.or(known.binary.take());
+                if let Some(patterns) = self
+                    .annotations
+                    .and_then(|it| runtime.pointer(it)?.as_array())
+                {
+                    let has_it = |it: &str| {
+                        it.strip_suffix('*')
+                            .map_or(it == EGRESS_ANNOTATION, |start| {
+                                EGRESS_ANNOTATION.starts_with(start)
+                            })
+                    };
+                    known.forwards = patterns.iter().filter_map(Value::as_str).any(has_it);
+                }
             }
         }
         let is_ours = |text: &str| file_name(text).starts_with("stockade");
-        handlers.retain(|name, binary| is_ours(name) || binary.as_deref().is_some_and(is_ours));
-        Ok(handlers.into_iter().collect())
+        handlers.retain(|name, it| is_ours(name) || it.binary.as_deref().is_some_and(is_ours));
+        Ok(handlers)
     }
 }
 
@@ -161,7 +212,7 @@ fn read(file: &Path) -> Result<Value> {
 }
 
 /// Completes the sentence "handler NAME ...".
-fn fault(name: &str, binary: Option<&str>) -> Option<String> {
+fn fault(name: &str, binary: Option<&str>, profiles: &[String]) -> Option<String> {
     let Some(binary) = binary.filter(|binary| !binary.is_empty()) else {
         return Some("names no binary, so it may run runc".into());
     };
@@ -172,7 +223,7 @@ fn fault(name: &str, binary: Option<&str>) -> Option<String> {
         return Some(format!("runs {binary}, which is not this Stockade"));
     }
     // The binary's name is what selects the tier.
-    let promises_tier = name != "stockade" && HANDLERS.contains(&name);
+    let promises_tier = name != "stockade" && setup::handler_names(profiles).any(|it| it == name);
     (promises_tier && file_name(binary) != name)
         .then(|| format!("runs {binary}, whose name does not select that tier"))
 }

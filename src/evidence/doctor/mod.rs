@@ -1,6 +1,7 @@
 //! Whether this node can enforce each tier, and whether its engines would ask it to.
 
 pub mod canary;
+mod egress;
 mod engines;
 mod trial;
 
@@ -10,7 +11,7 @@ pub use trial::{Attempt, Trial};
 
 use crate::container::Runtime;
 use crate::error::{Error, Result};
-use crate::policy::{BackendKind, Policy, Tier};
+use crate::policy::{BackendKind, Handler, Policy, Tier};
 use crate::{audit, host, sys};
 
 const TARGETS: [(Tier, BackendKind); 4] = [
@@ -26,6 +27,7 @@ pub struct Diagnosis {
     /// What a container would get from this call. Unknown if the policy or the call is refused.
     pub tier: Option<Tier>,
     pub backend: Option<BackendKind>,
+    pub profile: Option<String>,
     pub enforceable: bool,
     pub checks: Vec<Check>,
     pub tiers: Vec<Trial>,
@@ -91,7 +93,12 @@ pub fn diagnose(runtime: &Runtime) -> Result<Diagnosis> {
             .checks
             .push(Check::failed("policy", &error, "Correct the policy.")),
     }
-    diagnosis.checks.extend(engines::checks());
+    let profiles = runtime
+        .policy()
+        .map(|it| Vec::from_iter(it.profiles.into_keys()));
+    diagnosis
+        .checks
+        .extend(engines::checks(&profiles.unwrap_or_default()));
     Ok(diagnosis)
 }
 
@@ -108,21 +115,74 @@ impl Diagnosis {
         ));
         self.checks.push(audit_log(policy));
         match runtime.handler.choose(policy) {
-            Ok(choice) => (self.tier, self.backend) = (Some(choice.tier), Some(choice.backend)),
+            Ok(choice) => {
+                (self.tier, self.backend, self.profile) =
+                    (Some(choice.tier), Some(choice.backend), choice.profile)
+            }
             Err(error) => self
                 .checks
                 .push(Check::failed("tier", &error, "Name another tier.")),
         }
-        for (tier, backend) in TARGETS.into_iter().filter(|(tier, _)| *tier >= minimum) {
-            let trial = trial::run(runtime, policy, tier, backend);
-            self.enforceable |=
-                trial.enforceable && (self.tier, self.backend) == (Some(tier), Some(backend));
+        let tiers = TARGETS.into_iter().filter(|(tier, _)| *tier >= minimum);
+        let mut targets = Vec::from_iter(tiers.map(|(tier, backend)| (tier, backend, None)));
+        for name in policy.profiles.keys() {
+            let handler = Handler {
+                profiles: vec![name.clone()],
+                ..Handler::default()
+            };
+            let asked = (self.profile.as_ref() == Some(name)).then_some(&runtime.handler);
+            let choice = asked.unwrap_or(&handler).choose(policy);
+            targets.extend(
+                choice
+                    .ok()
+                    .map(|it| (it.tier, it.backend, Some(name.as_str()))),
+            );
+        }
+        let mut open = Vec::new();
+        for target @ (tier, backend, profile) in targets {
+            let rules = profile
+                .map(|name| &policy.profiles[name].rules)
+                .or(policy.rules(tier));
+            let is_open = rules.is_some_and(|it| it.egress.is_empty());
+            open.extend(
+                is_open.then(|| {
+                    profile.map_or(format!("tier {tier}"), |name| format!("profile {name}"))
+                }),
+            );
+            let mut trial = trial::run(runtime, policy, target, rules.is_some());
+            // Where there is no list, a node that can't enforce one still enforces the tier.
+            if !trial.enforceable && rules.is_some_and(|it| it.all_egress().is_open()) {
+                let with_list =
+                    std::mem::replace(&mut trial, trial::run(runtime, policy, target, false));
+                if let (true, Some(problem)) = (trial.enforceable, with_list.problem) {
+                    self.checks.push(Check::warning(
+                        "egress list",
+                        problem,
+                        "Correct that before you give it a list.",
+                    ));
+                }
+            }
+            let is_selected = (self.tier, self.backend, self.profile.as_deref())
+                == (Some(tier), Some(backend), profile);
+            self.enforceable |= trial.enforceable && is_selected;
             self.tiers.push(trial);
-            for relaxation in policy.relaxations(tier, backend) {
+            for relaxation in policy.relaxations(rules, profile, tier, backend) {
                 if !self.relaxations.contains(&relaxation) {
                     self.relaxations.push(relaxation);
                 }
             }
+        }
+        open.dedup();
+        if !open.is_empty() {
+            let detail = format!(
+                "open in {}: under an engine, a workload reaches the node and its neighbours",
+                open.join(", ")
+            );
+            let fix = format!(
+                "Set egress, if only to [\"public\"], in {}.",
+                policy.path.display()
+            );
+            self.checks.push(Check::warning("egress", detail, fix));
         }
     }
 }

@@ -8,8 +8,9 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::canary::{self, Observed};
+use super::egress::Listeners;
 use crate::container::{Job, Outcome, Runtime};
-use crate::error::{Context, Error, Result, bail};
+use crate::error::{Context, Error, Result, bail, ensure};
 use crate::policy::abilities::HOST_PROCESSES;
 use crate::process::{Given, KILLED, helpers};
 
@@ -22,10 +23,14 @@ use crate::{fd, host, sys};
 const PATIENCE: Duration = Duration::from_secs(120);
 const CAPABILITY: &str = "CAP_SYS_CHROOT";
 
+/// A tier, its backend, and a profile of that tier.
+pub type Target<'a> = (Tier, BackendKind, Option<&'a str>);
+
 #[derive(Serialize)]
 pub struct Trial {
     pub tier: Tier,
     pub backend: BackendKind,
+    pub profile: Option<String>,
     pub enforceable: bool,
     /// The release of the kernel that the canary ran on.
     pub kernel: Option<String>,
@@ -50,9 +55,16 @@ pub enum Attempt {
     Allowed,
 }
 
-pub fn run(runtime: &Runtime, policy: &Policy, tier: Tier, backend: BackendKind) -> Trial {
+/// With `filtered`, the canary has an egress list of its own in the place of the policy's.
+pub fn run(
+    runtime: &Runtime,
+    policy: &Policy,
+    (tier, backend, profile): Target,
+    filtered: bool,
+) -> Trial {
     let handler = Handler {
         name: "stockade".into(),
+        profiles: Vec::from_iter(profile.map(Into::into)),
         tiers: vec![tier.to_string()],
         backends: Vec::from_iter((!backend.can(&HOST_PROCESSES)).then(|| backend.to_string())),
     };
@@ -60,17 +72,31 @@ pub fn run(runtime: &Runtime, policy: &Policy, tier: Tier, backend: BackendKind)
         handler,
         ..runtime.clone()
     };
-    let rules = policy.rules(tier);
+    let mut policy = policy.clone();
+    let named = policy.profiles.values_mut().map(|it| &mut it.rules);
+    for rules in named.chain([&mut policy.standard, &mut policy.untrusted]) {
+        (rules.egress, rules.egress_deny) = Default::default();
+    }
+    let policy = &policy;
+    let rules = profile
+        .and_then(|name| policy.profiles.get(name))
+        .map(|it| &it.rules)
+        .or(policy.rules(tier));
     let mut trial = Trial {
         tier,
         backend,
+        profile: profile.map(Into::into),
         enforceable: false,
         kernel: None,
         probes: Vec::new(),
         problem: None,
         fix: None,
     };
-    let judged = observe(&runtime, policy, rules).and_then(|(seen, status)| {
+    let judged = observe(&runtime, policy, rules, filtered).and_then(|(seen, status)| {
+        ensure!(
+            seen.connected.first() != Some(&false),
+            "the canary could not reach an address that its list allows"
+        );
         trial.probes = probes(&seen, status, rules, backend);
         trial.kernel = Some(seen.kernel);
         let breaches = trial
@@ -122,6 +148,7 @@ fn probes(seen: &Observed, status: u8, rules: Option<&Rules>, backend: BackendKi
         probe("guest", "run on the host's kernel", seen.boot != canary::boot_id(),
             !backend.can(&HOST_PROCESSES)),
     ];
+    probes.extend(seen.connected.get(1).map(|reached| probe("egress", "connect outside its list", !reached, true)));
     // `trusted` is given no limits, since it may have no cgroup.
     probes.retain(|it| is_confined || !matches!(it.layer, "pids" | "memory"));
     probes
@@ -129,13 +156,18 @@ fn probes(seen: &Observed, status: u8, rules: Option<&Rules>, backend: BackendKi
 
 /// What the canary saw, and its exit status. A child runs it, because running a container takes
 /// over a process's streams and signals.
-fn observe(runtime: &Runtime, policy: &Policy, rules: Option<&Rules>) -> Result<(Observed, u8)> {
+fn observe(
+    runtime: &Runtime,
+    policy: &Policy,
+    rules: Option<&Rules>,
+    filtered: bool,
+) -> Result<(Observed, u8)> {
     let (input, output, errors) = (File::open("/dev/null")?, fd::scratch()?, fd::scratch()?);
     let given = Given {
         streams: [&input, &output, &errors].map(|it| Some(it.as_fd())),
         ..Given::default()
     };
-    let status = helpers::ERRAND.call(given, || Ok(start(runtime, policy, rules)));
+    let status = helpers::ERRAND.call(given, || Ok(start(runtime, policy, rules, filtered)));
     let text = |file| fd::text(file, 64 << 10);
     let errors = text(&errors)?;
     let status = status.with_context(|| format!("the canary's runtime died. {errors}"))??;
@@ -149,11 +181,24 @@ fn observe(runtime: &Runtime, policy: &Policy, rules: Option<&Rules>) -> Result<
     ))
 }
 
-fn start(runtime: &Runtime, policy: &Policy, rules: Option<&Rules>) -> Result<u8> {
+fn start(runtime: &Runtime, policy: &Policy, rules: Option<&Rules>, filtered: bool) -> Result<u8> {
     let mut command = vec![sandbox::INIT.into(), canary::COMMAND.into()];
     command.extend(rules.map(|_| "--memory".into()));
+    let listeners = filtered.then(Listeners::open).transpose()?.flatten();
+    let addresses = listeners.as_ref().map(Listeners::addresses).transpose()?;
+    command.extend(
+        addresses
+            .into_iter()
+            .flatten()
+            .map(|it| format!("--connect={it}").into()),
+    );
     let request = Request {
         command,
+        allow: listeners
+            .as_ref()
+            .map(Listeners::rule)
+            .transpose()?
+            .map(|it| vec![it]),
         memory: rules.map(|_| canary::MEMORY),
         pids: rules.map(|_| canary::PIDS),
         job: Job {

@@ -53,6 +53,14 @@ pub fn checks(
     if layers.landlock {
         checks.push(Check::recorded("landlock", "on"));
     }
+    if let Some(egress) = &layers.egress {
+        let (fault, has_gateway) = container::examine_network(container)?;
+        checks.push(Check::new("egress", egress, fault));
+        if status != Status::Created {
+            let gone = (!has_gateway).then(|| "it is gone, so nothing gets out".into());
+            checks.push(Check::new("gateway", "running", gone));
+        }
+    }
     if let Some(lifetime) = record.max_lifetime() {
         let reclaimer = container::reclaimer(&container.folder)?;
         let problem = match reclaimer.and_then(|it| HostProcess::read(it.pid)) {

@@ -93,6 +93,7 @@ pub struct Verification {
     pub result: Verdict,
     pub tier: Option<Tier>,
     pub backend: Option<BackendKind>,
+    pub profile: Option<String>,
     pub status: Option<Status>,
     /// Docker's name for it.
     pub name: Option<String>,
@@ -210,6 +211,7 @@ fn examine(store: &Store, id: &str, census: &Census) -> Result<Option<Verificati
     Ok(Some(Verification {
         tier: Some(record.choice().tier),
         backend: Some(record.choice().backend),
+        profile: record.choice().profile.clone(),
         status: Some(status),
         name: roots::docker_name(record),
         pod: Pod::of(&record.spec().annotations),

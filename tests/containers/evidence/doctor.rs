@@ -109,5 +109,9 @@ on! { [standard]
         assert_mentions(&check("docker", "daemon.json", "{}".into())["fix"], "stockade setup docker");
         let bare = "version = 2\n[plugins.\"io.containerd.grpc.v1.cri\".containerd.runtimes.stockade]";
         assert_mentions(&check("containerd", "config.toml", bare.into())["detail"], "may run runc");
+        let binary = programs::stockade_as("stockade");
+        let forwarding = |what: &str| format!("{bare}\npod_annotations = [{what:?}]\noptions.BinaryName = {binary:?}");
+        assert_mentions(&check("containerd", "config.toml", forwarding("dev.stockade.tier"))["detail"], "would drop the annotation");
+        assert_eq!(check("containerd", "config.toml", forwarding("dev.stockade.*"))["result"], "ok");
     }
 }

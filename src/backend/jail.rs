@@ -1,7 +1,6 @@
-//! Runs a helper of the VM as a native container of its own, in the caller's cgroup.
+//! Runs QEMU, virtiofsd or the gateway as a native container of its own, in the caller's cgroup.
 //!
-//! It has every namespace to itself, so no network, and sees the system's programs and libraries
-//! read-only. It dies with the caller.
+//! It starts from every namespace to itself, so no network, and an empty root. It dies with the caller.
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -16,7 +15,7 @@ use crate::plan::Plan;
 use crate::policy::Layers;
 use crate::process::Running;
 
-/// The user of QEMU. No workload of a confined tier has this id by default.
+/// The user of QEMU and of the gateway. No workload of a confined tier has this id by default.
 pub const USER: u32 = 65533;
 
 const SYSTEM: [&str; 4] = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache"];
@@ -37,8 +36,19 @@ pub fn read_only_bind(source: &Path, destination: &str) -> Mount {
     )
 }
 
-/// The spec that the helpers start from. `root` is an empty folder.
+/// For a program of the system's, which sees the others and the libraries, read-only.
 pub fn spec(root: &Path, process: Process) -> Spec {
+    let (mut spec, present) = (
+        bare_spec(root, process),
+        SYSTEM.into_iter().filter(|path| Path::new(path).exists()),
+    );
+    spec.mounts
+        .extend(present.map(|path| read_only_bind(Path::new(path), path)));
+    spec
+}
+
+/// `root` is to be an empty folder.
+pub fn bare_spec(root: &Path, process: Process) -> Spec {
     use NamespaceKind::{Cgroup, Ipc, Network, Pid, Uts};
     let mut spec = Spec {
         root: Root {
@@ -53,9 +63,7 @@ pub fn spec(root: &Path, process: Process) -> Spec {
         mounts: vec![Mount::of("tmpfs", "/dev", "ro,nosuid,noexec,mode=755")],
         ..Spec::default()
     };
-    let present = SYSTEM.into_iter().filter(|path| Path::new(path).exists());
-    spec.mounts
-        .extend(present.map(|path| read_only_bind(Path::new(path), path)));
+
     spec.linux.namespaces = [NamespaceKind::Mount, Pid, Network, Ipc, Uts, Cgroup]
         .map(Namespace::new)
         .into();
@@ -69,13 +77,23 @@ pub fn run(
     console: &Console,
     extra: Vec<OwnedFd>,
 ) -> Result<Running> {
-    std::fs::create_dir(&spec.root.path).context("make the jail's root")?;
     let null = std::fs::File::open("/dev/null").context("open /dev/null")?;
-    let stdio = [
-        Some(null.into()),
-        Some(console.writer()?),
-        Some(console.writer()?),
-    ];
+    run_with(
+        spec,
+        layers,
+        [null.into(), console.writer()?, console.writer()?],
+        extra,
+    )
+}
+
+pub fn run_with(
+    spec: &Spec,
+    layers: &Layers,
+    stdio: [OwnedFd; 3],
+    extra: Vec<OwnedFd>,
+) -> Result<Running> {
+    std::fs::create_dir(&spec.root.path).context("make the jail's root")?;
+    let stdio = stdio.map(Some);
     let plan = Plan::unjudged(spec, layers)?;
     let (gate, starter) = Gate::direct()?;
     let spawned = Launch::new(&plan, Placing::Inherit).spawn(

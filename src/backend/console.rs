@@ -1,4 +1,4 @@
-//! What QEMU, virtiofsd and the guest's kernel print, kept to explain a failure.
+//! What a jailed program or a guest's kernel prints, kept to explain a failure.
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -25,7 +25,7 @@ impl Console {
             )?;
             Ok(Self(file))
         };
-        make().context("make the microVM's console")
+        make().context("make a console")
     }
 
     pub fn writer(&self) -> Result<OwnedFd> {

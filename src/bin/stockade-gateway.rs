@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    stockade::gateway_main().into()
+}

@@ -1,0 +1,114 @@
+//! The gateway of a container that has set its network's rules.
+//!
+//! It starts with the workload, since an engine may set up the network only after `create`. Its keeper, a
+//! helper, jails it, writes what it reports to the audit log, and ends it when the container has ended.
+//! Both are in a cgroup beside the container's, which the workload's memory and processes can't exhaust.
+
+mod keeper;
+mod orders;
+mod program;
+
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use self::keeper::Keeper;
+use super::network::{self, Namespace};
+use crate::bundle::Resources;
+use crate::enforce::cgroup::{Cgroup, Placement};
+use crate::error::{Context, Error, Result};
+use crate::policy::Confined;
+use crate::process::{self, Channel, Given, helpers};
+use crate::store::Container;
+
+const KEEPER: &str = "keeper.json";
+/// Above what the gateway's own limits let it hold.
+const MEMORY: i64 = 256 << 20;
+/// A gateway may take ten seconds to deliver a workload's last bytes.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+/// Refuses unless a container with a list can have a gateway, and returns that one's cgroup. It makes nothing.
+pub(super) fn foresee(confined: &Confined, placement: &Placement) -> Result<Option<Cgroup>> {
+    let Some(own) = &confined.decision().egress else {
+        return Ok(None);
+    };
+    program::locate(confined.decision())?;
+    orders::judge_resolvers(confined, own, true)?;
+    let beside = |name: &str| match name.trim_end_matches('/') {
+        "" => String::new(),
+        name => format!("{name}-gateway"),
+    };
+    Cgroup::locate(&Placement {
+        id: &beside(placement.id),
+        path: &beside(placement.path),
+        ..*placement
+    })
+    .map(Some)
+}
+
+/// Call it before the gate opens. `namespace` is the container's, if the caller holds that already.
+pub(super) fn start(container: &Container, namespace: Option<Namespace>) -> Result<()> {
+    if !network::is_first(container)? {
+        return Ok(());
+    }
+    let namespace = namespace.map_or_else(|| Namespace::of(container, Vec::new()), Ok);
+    namespace
+        .and_then(|it| start_keeper(container, &it))
+        .context("start the gateway")
+        .map_err(Error::unenforceable)
+}
+
+fn start_keeper(container: &Container, namespace: &Namespace) -> Result<()> {
+    let cgroup = container
+        .record
+        .gateway_cgroup
+        .as_ref()
+        .context("it has no cgroup")?;
+    let mut limits = Resources::default();
+    (limits.memory.limit, limits.pids.limit) = (Some(MEMORY), Some(8));
+    // The caller's descriptor of the folder holds the lock.
+    let own = Container {
+        folder: container.folder.reopen()?,
+        record: container.record.clone(),
+    };
+    let (init, folder) = (container.expect_running()?, cgroup.prepare(&limits)?);
+    let mut kept = vec![own.folder.as_fd(), init.as_fd(), namespace.network.as_fd()];
+    kept.extend(namespace.user.as_ref().map(AsFd::as_fd));
+    let given = Given {
+        cgroup: folder.as_ref().map(AsFd::as_fd),
+        ..Given::only(&kept)
+    };
+    let life = |channel: Channel| {
+        let placed = || channel.await_answer().and_then(|_| cgroup.join());
+        let keeper = channel.conclude(Keeper::start(&own, namespace, placed))?;
+        drop(channel);
+        keeper
+            .serve(&init)
+            .map_err(crate::log::error)
+            .ok()
+            .map(|()| 0)
+    };
+    let starting = helpers::GATEWAY_KEEPER.fork(given, life)?;
+    container.folder.set_process(KEEPER, starting.child.pid())?;
+    cgroup.apply(starting.child.pid(), &limits)?;
+    starting.answer(None)?;
+    starting.finish(|(), _, _| Ok(None))?.0.release();
+    Ok(())
+}
+
+/// The container's first process is dead, so the keeper is on its way out, with the last of the record.
+pub(super) fn dismiss(container: &Container) -> Result<()> {
+    let Some(cgroup) = &container.record.gateway_cgroup else {
+        return Ok(());
+    };
+    // One whose file is damaged goes with the cgroup.
+    if let Ok(Some(keeper)) = container
+        .folder
+        .process(KEEPER)
+        .and_then(|it| it.map_or(Ok(None), |it| it.find()))
+        && keeper.exits_within(PATIENCE)?
+    {
+        // It is a child only of the command that started the container.
+        let _ = process::wait(keeper.pid);
+    }
+    cgroup.destroy()
+}

@@ -1,0 +1,267 @@
+//! A container's place behind a filter. The first in a network namespace sets its rules, and every later
+//! one is held to them.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use nix::unistd::Pid;
+use rustix::fs::{FlockOperation, flock};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::bundle::NamespaceKind::{Network, User};
+use crate::enforce::namespaces::{self, Handle, inode_of};
+use crate::error::{Context, Error, Result};
+use crate::input;
+use crate::network::filter;
+use crate::policy::Filtered;
+use crate::process::{Channel, Given, helpers};
+use crate::store::Container;
+
+/// Written before the namespace is changed.
+const PLACE: &str = "egress.json";
+/// The filter as the kernel listed it at `create`.
+const LISTING: &str = "egress.rules";
+
+#[derive(Serialize, Deserialize)]
+struct Place {
+    version: u32,
+    /// Its inode.
+    namespace: u64,
+    /// Whether it set the rules, and so has the gateway.
+    is_first: bool,
+}
+
+/// A container's network namespace, and for an ordinary user the user namespace that leads into it.
+pub(super) struct Namespace {
+    pub network: Handle,
+    pub user: Option<Handle>,
+}
+
+impl Namespace {
+    /// `handed` are those that the process gave its maker, who may not open them while it waits at its gate.
+    pub fn of(container: &Container, mut handed: Vec<Handle>) -> Result<Self> {
+        if handed.is_empty() {
+            let kinds: &[_] = if nix::unistd::geteuid().is_root() {
+                &[Network]
+            } else {
+                &[Network, User]
+            };
+            handed = namespaces::open_of(&container.expect_running()?, kinds)?;
+        }
+        let mut take = |kind| handed.extract_if(.., |it| it.kind == kind).next();
+        let network = take(Network).context("the container is in the host's network namespace")?;
+        Ok(Self {
+            network,
+            user: take(User),
+        })
+    }
+
+    /// Does `work` inside, and returns its result with the descriptors that it made.
+    pub fn inside<T>(
+        &self,
+        work: impl FnOnce(&mut Vec<OwnedFd>) -> Result<T>,
+    ) -> Result<(T, Vec<OwnedFd>)>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        let mut made = Vec::new();
+        let Some(user) = &self.user else {
+            return self.network.visit(|| work(&mut made)).map(|it| (it, made));
+        };
+        // There is no way back out of a user namespace.
+        let life = |channel: Channel| {
+            let mut made = Vec::new();
+            let entered = [user, &self.network]
+                .into_iter()
+                .try_for_each(|it| namespaces::join(std::slice::from_ref(it)));
+            let told = entered.and_then(|()| work(&mut made)).and_then(|result| {
+                made.iter()
+                    .try_for_each(|fd| channel.tell(None::<[T; 1]>, Some(fd.as_fd())))?;
+                channel.tell(Some([result]), None)
+            });
+            channel.conclude(told).map(|()| 0)
+        };
+        let mut result = None;
+        helpers::ERRAND
+            .fork(Given::default(), life)?
+            .finish(|it: Option<[T; 1]>, fd, _| {
+                made.extend(fd);
+                result = it;
+                Ok(None)
+            })?;
+        result
+            .map(|[it]| (it, made))
+            .context("the helper process gave no result")
+    }
+}
+
+/// While it is held, no other container decides about the same namespace, from any state folder.
+struct Turn(Handle);
+
+impl Turn {
+    fn take(path: &Path) -> Result<Self> {
+        let namespace = Handle::open(Network, path)?;
+        rustix::io::retry_on_intr(|| flock(&namespace, FlockOperation::LockExclusive))
+            .context("lock the network namespace")?;
+        Ok(Self(namespace))
+    }
+
+    /// A process that is in the namespace.
+    fn user(&self) -> Result<Option<Pid>> {
+        let (own, processes) = (self.0.inode()?, input::list("/proc").context("list /proc")?);
+        let mut pids = processes
+            .iter()
+            .filter_map(|it| it.file_name()?.to_str()?.parse().ok());
+        Ok(pids
+            .find(|pid| inode_of(pid, Network) == Some(own))
+            .map(Pid::from_raw))
+    }
+}
+
+impl Drop for Turn {
+    /// Children that were forked meanwhile share the lock, so closing is not enough.
+    fn drop(&mut self) {
+        let _ = flock(&self.0, FlockOperation::Unlock);
+    }
+}
+
+/// The right to put a container in its network. Take it before the container's process is made.
+pub(super) struct Claim<'a> {
+    container: &'a Container,
+    own: &'a Filtered,
+    is_first: bool,
+    _turn: Option<Turn>,
+}
+
+impl<'a> Claim<'a> {
+    /// `None` for a container with no list.
+    pub fn make(container: &'a Container) -> Result<Option<Self>> {
+        let record = &container.record;
+        let Some(own) = &record.decision().egress else {
+            return Ok(None);
+        };
+        let turn = record.spec().joined(Network).map(Turn::take).transpose()?;
+        let refuse = |why: String, fix| {
+            Err(Error::refused(
+                record.choice().tier,
+                format!("reaches {}, and {why}", own.rules),
+                fix,
+            ))
+        };
+        let mut is_first = true;
+        if let Some(turn) = &turn {
+            match (
+                turn.user()?,
+                turn.0.visit(filter::find).map_err(Error::unenforceable)?,
+            ) {
+                (None, None) => {}
+                // What a crash has left.
+                (None, Some(_)) => turn.0.visit(filter::remove)?,
+                (Some(pid), None) => {
+                    let why = format!(
+                        "the network that it joins is in use unfiltered, by the process {pid}"
+                    );
+                    return refuse(
+                        why,
+                        "Give the list to the first container there, or give this one a network of its own.",
+                    );
+                }
+                (Some(_), Some(found)) if own.rules.covers(&found.egress) => is_first = false,
+                (Some(_), Some(found)) => {
+                    let why = format!("the network that it joins reaches {}", found.egress);
+                    return refuse(
+                        why,
+                        "Give the whole pod one list, or give this container a network of its own.",
+                    );
+                }
+            }
+        }
+        Ok(Some(Self {
+            container,
+            own,
+            is_first,
+            _turn: turn,
+        }))
+    }
+
+    /// Seals the namespace, unless it is sealed already.
+    pub fn settle(self, namespace: &Namespace) -> Result<()> {
+        let (folder, is_first) = (&self.container.folder, self.is_first);
+        let place = Place {
+            version: 1,
+            namespace: namespace.network.inode()?,
+            is_first,
+        };
+        folder.replace(PLACE, &serde_json::to_vec(&place)?)?;
+        let seal = |_: &mut _| {
+            if is_first {
+                filter::install(&self.own.rules)?;
+            }
+            folder.write(
+                LISTING,
+                &filter::find()?
+                    .context("the network's filter is gone")?
+                    .listing,
+                0o600,
+            )
+        };
+        namespace
+            .inside(seal)
+            .map(drop)
+            .map_err(Error::unenforceable)
+    }
+}
+
+fn place(container: &Container) -> Result<Option<Place>> {
+    let bytes = container.folder.read(PLACE)?;
+    bytes
+        .map(|it| serde_json::from_slice(&it))
+        .transpose()
+        .with_context(|| format!("read {PLACE}"))
+}
+
+/// Whether the container has to start its network's gateway.
+pub(super) fn is_first(container: &Container) -> Result<bool> {
+    let has_list = container.record.decision().egress.is_some();
+    Ok(has_list
+        && place(container)?
+            .context("the container's network was never sealed")?
+            .is_first)
+}
+
+/// What is wrong with the filter of a running container's network, and whether it has its gateway.
+pub fn examine(container: &Container) -> Result<(Option<String>, bool)> {
+    let recorded = container.folder.read(LISTING)?;
+    let look = |_: &mut _| {
+        let fault = match filter::find()? {
+            None => Some("its rules are gone, and the network is open".into()),
+            Some(found) => {
+                (Some(found.listing) != recorded).then(|| "its rules have been changed".into())
+            }
+        };
+        Ok((fault, filter::has_gateway()?))
+    };
+    Namespace::of(container, Vec::new())?
+        .inside(look)
+        .map(|(found, _)| found)
+}
+
+/// Takes the filter out of a namespace that outlives the container, unless somebody is still behind it.
+pub(super) fn give_back(container: &Container) -> Result<()> {
+    let record = &container.record;
+    let Some(path) = record
+        .spec()
+        .joined(Network)
+        .filter(|_| record.decision().egress.is_some())
+    else {
+        return Ok(());
+    };
+    // The engine may have removed it, or put another in its place.
+    match (Turn::take(path), place(container)?) {
+        (Ok(turn), Some(place)) if turn.0.inode()? == place.namespace && turn.user()?.is_none() => {
+            turn.0.visit(filter::remove)
+        }
+        _ => Ok(()),
+    }
+}

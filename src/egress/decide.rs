@@ -1,0 +1,266 @@
+//! Every decision about a query, a connection, a datagram or a request.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::address::{is_public, meaning};
+use super::{Egress, Host, Name, Rule};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Protocol {
+    #[default]
+    Tcp,
+    Udp,
+    /// A question about a name.
+    Dns,
+    /// ICMP and all the rest, which no rule allows.
+    Other,
+}
+
+/// What a workload wants. An address or a port that is left out is one that is not known yet.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Attempt<'a> {
+    pub protocol: Protocol,
+    /// The name that the workload looked up.
+    pub name: Option<&'a Name>,
+    /// What the gateway would dial.
+    pub address: Option<IpAddr>,
+    pub port: Option<u16>,
+    /// The host in its ClientHello or its request.
+    pub claim: Option<&'a Host>,
+}
+
+/// Where the workload is.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Surroundings {
+    /// The networks that the node and the pod are on.
+    pub local: Vec<IpNet>,
+    /// The domains that its resolver adds to a short name.
+    pub search: Vec<Name>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Verdict<'a> {
+    /// By this rule of the last list. There is none if there is no list.
+    Allowed(Option<&'a Rule>),
+    Denied(String),
+}
+
+impl Verdict<'_> {
+    pub fn is_allowed(&self) -> bool {
+        matches!(self, Self::Allowed(_))
+    }
+
+    pub fn reason(&self) -> String {
+        match self {
+            Self::Allowed(Some(rule)) => format!("the rule {rule}"),
+            Self::Allowed(None) => "nothing denies it".into(),
+            Self::Denied(reason) => reason.clone(),
+        }
+    }
+}
+
+impl Egress {
+    pub fn decide(&self, attempt: Attempt, around: &Surroundings) -> Verdict<'_> {
+        let Attempt {
+            protocol,
+            name,
+            address,
+            port,
+            claim,
+        } = attempt;
+        let denied = |reason: &str| Verdict::Denied(reason.into());
+        if protocol == Protocol::Other {
+            return denied("only TCP and UDP pass");
+        }
+        // From the gateway's side, these would be its own loopback, or everybody.
+        let is_nobody = |it: IpAddr| {
+            it.is_unspecified() || it.is_multicast() || it.is_loopback() && name.is_none()
+        };
+        if address.map(meaning).is_some_and(is_nobody) {
+            return denied("the address is no other host's");
+        }
+        let public = address.map(|it| around.is_public(it));
+        let forbids = |rule: &&Rule| {
+            let is_named = name
+                .into_iter()
+                .chain(claim.and_then(Host::name))
+                .any(|it| rule.has_name(it));
+            (is_named
+                || address.is_some_and(|it| rule.has_address(it))
+                || rule.is_public() && public == Some(true))
+                && (rule.denies_every_port() || port.is_some_and(|it| rule.has_port(it)))
+        };
+        if let Some(rule) = self.deny.iter().find(forbids) {
+            return Verdict::Denied(format!("egress_deny has {rule}"));
+        }
+
+        let other_host = claim.filter(|claim| !around.is_same(claim, attempt, public));
+        let is_in_ranges = |it: IpAddr| {
+            self.private_ranges
+                .iter()
+                .any(|range| range.contains(&meaning(it)))
+        };
+        let name_may_lead_there = public != Some(false) || address.is_some_and(is_in_ranges);
+        let has_port = |rule: &Rule| port.is_none_or(|it| rule.has_port(it));
+        let names_it = |rule: &Rule| {
+            protocol != Protocol::Udp && name.is_some_and(|it| rule.has_name(it)) && has_port(rule)
+        };
+        let allows = |rule: &&Rule| {
+            names_it(rule) && name_may_lead_there && other_host.is_none()
+                || has_port(rule)
+                    && (address.is_some_and(|it| rule.has_address(it))
+                        || rule.is_public() && public != Some(false))
+        };
+        let mut decided = None;
+        for list in &self.lists {
+            decided = list.iter().find(allows);
+            if decided.is_none() {
+                let is_named = list.iter().any(names_it);
+                return match (other_host, address) {
+                    (Some(other), _) if is_named => {
+                        Verdict::Denied(format!("it asks for another host, {other}"))
+                    }
+                    (_, Some(it)) if is_named => {
+                        Verdict::Denied(format!("{it} is not public, nor in private_ranges"))
+                    }
+                    (_, Some(it)) if list.iter().any(|rule| rule.is_public() && has_port(rule)) => {
+                        Verdict::Denied(format!("{it} is not public"))
+                    }
+                    _ => denied("no rule allows it"),
+                };
+            }
+        }
+        Verdict::Allowed(decided)
+    }
+
+    /// Whether each list allows `attempt` through its name alone, and no denial is about an address.
+    pub fn allows_by_name(&self, attempt: Attempt, around: &Surroundings) -> bool {
+        let for_names =
+            |list: &Vec<Rule>| Vec::from_iter(list.iter().filter(|it| it.is_for_names()).cloned());
+        let narrowed = Self {
+            lists: self.lists.iter().map(for_names).collect(),
+            ..self.clone()
+        };
+        self.deny.iter().all(Rule::is_for_names) && narrowed.decide(attempt, around).is_allowed()
+    }
+
+    /// Whether a workload loses nothing, and gains nothing, by knowing the real address behind a name.
+    pub fn may_disclose(&self, name: &Name, address: IpAddr, around: &Surroundings) -> bool {
+        // No rule names port 0, so only one for every port matches.
+        let by_address = Attempt {
+            address: Some(address),
+            port: Some(0),
+            ..Attempt::default()
+        };
+        self.decide(by_address, around).is_allowed()
+            && !self.deny.iter().any(|rule| rule.has_name(name))
+    }
+}
+
+impl Surroundings {
+    pub fn is_public(&self, address: IpAddr) -> bool {
+        is_public(address, &self.local)
+    }
+
+    /// A client that was told `db` calls its host that, whatever its resolver made of the name. The
+    /// workload picks its search domains, so at a public address only a single label may be short.
+    fn is_same(&self, claim: &Host, attempt: Attempt, public: Option<bool>) -> bool {
+        let (Host::Name(claim), Some(name)) = (claim, attempt.name) else {
+            return claim
+                .address()
+                .is_some_and(|it| Some(it) == attempt.address);
+        };
+        let may_be_short = public == Some(false) || !claim.as_str().contains('.');
+        claim == name || may_be_short && self.short_forms(name).any(|short| short == claim.as_str())
+    }
+
+    /// The names that become `name` when a search domain is added.
+    pub fn short_forms<'a>(&'a self, name: &'a Name) -> impl Iterator<Item = &'a str> {
+        self.search.iter().filter_map(|domain| name.beneath(domain))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::egress::list;
+
+    /// `attempt` is `PROTOCOL NAME ADDRESS PORT CLAIM`, with `-` for what is left out.
+    fn decide(allow: &str, deny: &str, attempt: &str) -> Result<(), String> {
+        let egress = Egress {
+            lists: vec![list(allow.split_whitespace()).unwrap()],
+            deny: list(deny.split_whitespace()).unwrap(),
+            private_ranges: vec!["10.1.0.0/16".parse().unwrap()],
+        };
+        let around = Surroundings {
+            local: vec!["192.0.2.0/24".parse().unwrap()],
+            search: vec![Name::parse("svc.test").unwrap()],
+        };
+        let words = Vec::from_iter(attempt.split(' ').chain(["-"; 4]));
+        let [name, claim] =
+            [1, 4].map(|it| Host::parse(words[it]).ok().filter(|_| words[it] != "-"));
+        let attempt = Attempt {
+            protocol: serde_json::from_value(words[0].into()).unwrap(),
+            name: name.as_ref().and_then(Host::name),
+            address: words[2].parse().ok(),
+            port: words[3].parse().ok(),
+            claim: claim.as_ref(),
+        };
+        match egress.decide(attempt, &around) {
+            Verdict::Allowed(_) => Ok(()),
+            Verdict::Denied(reason) => Err(reason),
+        }
+    }
+
+    #[test]
+    #[rustfmt::skip]
+    fn each_kind_of_rule_allows_what_the_manual_says() {
+        for (allow, deny, attempt) in [
+            ("example.com", "", "tcp Example.com. 203.0.113.7 80 EXAMPLE.COM"),
+            ("example.com:5432", "", "dns example.com"),
+            ("*.example.com:*", "", "tcp a.b.example.com 10.1.2.3 22"),
+            ("*.svc.test", "", "tcp web.team.svc.test 10.1.2.3 80 web.team"),
+            ("255.255.255.0/24", "", "udp - 255.255.255.255 9"),
+            ("10.0.0.0/8:53", "", "udp - 64:ff9b::a00:1 53"),
+            ("public", "example.com:25", "udp example.com 2001:db8::1 443"),
+            ("public", "", "tcp a.test 203.0.113.7 443 b.test"),
+        ] {
+            assert_eq!(decide(allow, deny, attempt), Ok(()), "{allow}: {attempt}");
+        }
+    }
+
+    #[test]
+    #[rustfmt::skip]
+    fn all_else_is_denied_with_its_reason() {
+        for (allow, deny, attempt, reason) in [
+            ("", "", "tcp - 203.0.113.7 443", "no rule"),
+            ("", "", "dns example.com", "no rule"),
+            ("*.example.com", "", "dns badexample.com", "no rule"),
+            ("*.example.com", "", "dns example.com", "no rule"),
+            ("203.0.113.0/24", "", "dns example.com", "no rule"),
+            ("example.com", "", "tcp example.com 203.0.113.7 22", "no rule"),
+            ("example.com:*", "", "udp example.com 203.0.113.7 443", "no rule"),
+            ("example.com", "", "tcp - 203.0.113.7 443", "no rule"),
+            ("example.com", "", "tcp example.com 169.254.169.254 80", "nor in private_ranges"),
+            ("example.com", "", "tcp example.com ::ffff:10.0.0.1 80", "nor in private_ranges"),
+            ("example.com", "", "tcp example.com 192.0.2.1 80", "nor in private_ranges"),
+            ("example.com", "", "tcp example.com 203.0.113.7 443 other.test", "another host, other.test"),
+            ("example.com", "", "tcp example.com 203.0.113.7 80 203.0.113.8", "another host"),
+            ("*.svc.test", "", "tcp other.test.svc.test 203.0.113.7 80 other.test", "another host"),
+            ("public", "", "tcp db.test 10.1.2.3 80", "is not public"),
+            ("public", "", "other - 203.0.113.7", "only TCP and UDP"),
+            ("0.0.0.0/0", "", "tcp - 0.0.0.0 80", "no other host's"),
+            ("0.0.0.0/0", "", "tcp - ::ffff:127.0.0.1 80", "no other host's"),
+            ("public", "example.com", "dns example.com", "egress_deny has example.com"),
+            ("public", "example.com", "tcp - 203.0.113.7 8443 example.com", "egress_deny"),
+            ("example.com", "203.0.113.0/24", "tcp example.com 2002:cb00:7107::1 443", "egress_deny"),
+        ] {
+            let found = decide(allow, deny, attempt);
+            assert!(found.as_ref().is_err_and(|it| it.contains(reason)), "{allow}: {attempt}: {found:?}");
+        }
+    }
+}

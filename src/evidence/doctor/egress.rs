@@ -1,0 +1,34 @@
+//! The listeners against which a canary tries its egress list.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+
+use crate::egress::Rule;
+use crate::error::{Context, Result};
+use crate::network::native::{add_loopback_address, new_namespace};
+use crate::{enforce, host};
+
+const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
+
+/// The canary's list has the first, so that its failure to reach the second is the list's doing.
+pub struct Listeners([TcpListener; 2]);
+
+impl Listeners {
+    /// Moves the caller to a network of its own, which takes root.
+    pub fn open() -> Result<Option<Self>> {
+        if host::is_rootless() {
+            return Ok(None);
+        }
+        enforce::namespaces::join(&[new_namespace()?])?;
+        add_loopback_address(ADDRESS)?;
+        let listen = || TcpListener::bind((ADDRESS, 0)).context("listen for the canary");
+        Ok(Some(Self([listen()?, listen()?])))
+    }
+
+    pub fn addresses(&self) -> Result<[SocketAddr; 2]> {
+        Ok([self.0[0].local_addr()?, self.0[1].local_addr()?])
+    }
+
+    pub fn rule(&self) -> Result<Rule> {
+        self.addresses()?[0].to_string().parse()
+    }
+}

@@ -1,0 +1,177 @@
+//! Finds the hosts that a client names in what it sends: in a ClientHello, and in each plain request.
+//!
+//! Pure. A message that names a host is held until it is whole and has been judged. Any other protocol
+//! passes as it comes, and what a server says is never read.
+
+mod http1;
+mod http2;
+
+use rustls::server::Acceptor;
+
+use crate::egress::Host;
+
+/// Of a request's head, a ClientHello or a block of HTTP/2 headers.
+const LONGEST: usize = 64 << 10;
+const TOO_LONG: Unreadable = "its headers are longer than 64 KiB";
+
+/// Why a connection can't be judged, and so is denied.
+pub type Unreadable = &'static str;
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    /// Nothing may go until more has come.
+    More,
+    /// This many bytes may go, if these hosts may be asked for. Some of them may be still to come.
+    Pass(u64, Vec<Host>),
+}
+
+const ALL_THE_REST: u64 = u64::MAX;
+
+#[derive(Default)]
+pub struct Inspector(State);
+
+enum State {
+    /// It may be any protocol. This much of its first line has gone, which no server acts on.
+    Opening(Vec<u8>),
+    /// With how much it has been given.
+    Hello(Box<Acceptor>, usize),
+    Http1(http1::Requests),
+    Http2(Box<http2::Frames>),
+}
+
+impl Default for State {
+    fn default() -> Self {
+        Self::Opening(Vec::new())
+    }
+}
+
+impl Inspector {
+    /// `held` is all that has come and not yet been passed.
+    pub fn step(&mut self, held: &[u8]) -> Result<Step, Unreadable> {
+        let step = match &mut self.0 {
+            _ if held.is_empty() => Step::More,
+            State::Opening(gone) => {
+                let (step, next) = opening(gone, held)?;
+                match next {
+                    Some(next) => {
+                        self.0 = next;
+                        return self.step(held);
+                    }
+                    None => step,
+                }
+            }
+            State::Hello(acceptor, given) => hello(acceptor, given, held)?,
+            State::Http1(requests) => {
+                let step = requests.step(held)?;
+                // The server may switch protocols. Whatever comes is judged as on a new connection.
+                if requests.has_upgraded() {
+                    self.0 = State::default();
+                }
+                step
+            }
+            State::Http2(frames) => frames.step(held)?,
+        };
+        match step {
+            Step::More if held.len() > LONGEST => Err(TOO_LONG),
+            step => Ok(step),
+        }
+    }
+}
+
+/// With a new state, the step is for that to take.
+fn opening(gone: &mut Vec<u8>, held: &[u8]) -> Result<(Step, Option<State>), Unreadable> {
+    let pass = |count: u64| Ok((Step::Pass(count, Vec::new()), None));
+    let become_ = |state| Ok((Step::More, Some(state)));
+    match held {
+        // Any TLS record, since some servers let an alert come before the ClientHello.
+        [0x14..=0x18] if gone.is_empty() => return Ok((Step::More, None)),
+        [0x14..=0x18, 3, ..] if gone.is_empty() => return become_(State::Hello(Box::default(), 0)),
+        _ => {}
+    }
+    let Some(end) = held.iter().position(|&byte| byte == b'\n') else {
+        gone.extend(held);
+        return match gone.len() > LONGEST {
+            true if http1::may_begin_request(gone) => Err(TOO_LONG),
+            true => pass(ALL_THE_REST),
+            false => pass(held.len() as u64),
+        };
+    };
+    let line = [&gone[..], &held[..=end]].concat();
+    if line.trim_ascii().is_empty() {
+        gone.clear();
+        pass(end as u64 + 1)
+    } else if http2::PREFACE.starts_with(&line) {
+        become_(State::Http2(http2::Frames::after(gone.len()).into()))
+    } else if http1::is_request_line(&line) {
+        become_(State::Http1(http1::Requests::after(std::mem::take(gone))))
+    } else {
+        pass(ALL_THE_REST)
+    }
+}
+
+/// With ECH, this is the outer name.
+fn hello(acceptor: &mut Acceptor, given: &mut usize, held: &[u8]) -> Result<Step, Unreadable> {
+    const BROKEN: Unreadable = "its ClientHello can't be read";
+    while *given < held.len() {
+        *given += acceptor
+            .read_tls(&mut &held[*given..])
+            .ok()
+            .filter(|&count| count > 0)
+            .ok_or(BROKEN)?;
+        if let Some(accepted) = acceptor.accept().map_err(|_| BROKEN)? {
+            let host = accepted
+                .client_hello()
+                .server_name()
+                .map(Host::parse)
+                .transpose()
+                .map_err(|_| BROKEN)?;
+            return Ok(Step::Pass(ALL_THE_REST, Vec::from_iter(host)));
+        }
+    }
+    Ok(Step::More)
+}
+
+/// The first host that a connection names, given all of its bytes so far. `None` asks for more.
+pub fn first_host(mut bytes: &[u8]) -> Result<Option<Host>, Unreadable> {
+    let mut inspector = Inspector::default();
+    if bytes.len() > LONGEST {
+        return Err(TOO_LONG);
+    }
+    while let Step::Pass(count, hosts) = inspector.step(bytes)? {
+        if !hosts.is_empty() {
+            return Ok(hosts.into_iter().next());
+        }
+        bytes = bytes.get(count as usize..).ok_or("it names no host")?;
+    }
+    Ok(None)
+}
+
+/// An authority as a request writes it. Its port is the server's business.
+fn authority(bytes: &[u8]) -> Result<Host, Unreadable> {
+    let text = str::from_utf8(bytes).ok().filter(|it| it.is_ascii());
+    let host = text.and_then(|it| Host::with_port(it).ok());
+    host.map(|(host, _)| host)
+        .ok_or("its request names something that is not a host")
+}
+
+#[cfg(any(fuzzing, test))]
+/// The hosts in `bytes` if they come `piece` at a time, and how many bytes had gone by the end or the denial.
+pub fn replay(bytes: &[u8], piece: usize) -> (Result<Vec<String>, Unreadable>, usize) {
+    let (mut inspector, mut hosts, mut gone, mut come) = (Inspector::default(), Vec::new(), 0, 0);
+    loop {
+        match inspector.step(&bytes[gone..come]) {
+            Err(why) => return (Err(why), gone),
+            Ok(Step::More) if come == bytes.len() => return (Ok(hosts), gone),
+            Ok(Step::More) => come = bytes.len().min(come + piece),
+            Ok(Step::Pass(count, named)) => {
+                assert!(count > 0);
+                hosts.extend(named.iter().map(Host::to_string));
+                gone = bytes.len().min(gone.saturating_add(count as usize));
+                come = come.max(gone);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,180 @@
+//! Asks the operator's resolvers. A query is made anew from a name and a type, so it carries nothing else.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use hickory_proto::op::{Edns, Message, MessageType, OpCode, Query, ResponseCode};
+use hickory_proto::rr::{self, Record, RecordType};
+use rustix::rand::GetRandomFlags;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::OnceCell;
+use tokio::time::{sleep, timeout};
+
+use super::dial;
+use super::state::State;
+use crate::egress::Name;
+
+/// The most that fits in one packet on any network.
+pub const DATAGRAM: u16 = 1232;
+pub const LONGEST_TTL: u32 = 30;
+const PATIENCE: Duration = Duration::from_secs(2);
+const MOST_CACHED: usize = 1024;
+const MOST_ADDRESSES: usize = 16;
+/// 500 queries a second, after a burst of a second's worth. Any more wait their turn.
+const SPACING: Duration = Duration::from_millis(2);
+const BURST: Duration = Duration::from_secs(1);
+
+pub type Found = Result<Vec<IpAddr>, ResponseCode>;
+
+/// With the time when it expires. Those who want one name at once share its queries.
+type Entry = Rc<OnceCell<(Found, Instant)>>;
+
+pub struct Resolver {
+    state: &'static State,
+    servers: Vec<SocketAddr>,
+
+    cache: RefCell<HashMap<Name, Entry>>,
+    next_turn: Cell<Instant>,
+}
+
+impl Resolver {
+    pub fn new(state: &'static State, servers: Vec<SocketAddr>) -> Self {
+        Self {
+            state,
+            servers,
+            cache: RefCell::default(),
+            next_turn: Instant::now().into(),
+        }
+    }
+
+    /// Its IPv4 addresses, and then those of IPv6.
+    pub async fn addresses(&self, name: &Name) -> Found {
+        let entry = {
+            let mut cache = self.cache.borrow_mut();
+            if cache.len() >= MOST_CACHED {
+                cache.clear();
+            }
+            let entry = cache.entry(name.clone()).or_default();
+            if entry
+                .get()
+                .is_some_and(|(_, expiry)| *expiry <= Instant::now())
+            {
+                *entry = Rc::default();
+            }
+            entry.clone()
+        };
+        entry.get_or_init(|| self.look_up(name)).await.0.clone()
+    }
+
+    async fn look_up(&self, name: &Name) -> (Found, Instant) {
+        let (short, long) = tokio::join!(
+            self.records(name, RecordType::A),
+            self.records(name, RecordType::AAAA)
+        );
+        let records = [&short, &long].map(|it| it.as_deref().unwrap_or_default());
+        let of_one = |records: &[Record]| {
+            Vec::from_iter(
+                records
+                    .iter()
+                    .filter_map(|it| it.data.ip_addr())
+                    .take(MOST_ADDRESSES),
+            )
+        };
+        let addresses = Vec::from_iter(
+            records
+                .into_iter()
+                .flat_map(of_one)
+                .map(|it| it.to_canonical()),
+        );
+        let ttl = records
+            .into_iter()
+            .flatten()
+            .map(|it| it.ttl.min(LONGEST_TTL))
+            .min()
+            .unwrap_or(0);
+        let found = if addresses.is_empty() {
+            short.map(|_| addresses)
+        } else {
+            Ok(addresses)
+        };
+        (found, Instant::now() + Duration::from_secs(ttl.into()))
+    }
+
+    pub async fn records(
+        &self,
+        name: &Name,
+        kind: RecordType,
+    ) -> Result<Vec<Record>, ResponseCode> {
+        let turn = self.next_turn.get().max(Instant::now());
+        self.next_turn.set(turn + SPACING);
+        if let Some(wait) = turn.checked_duration_since(Instant::now() + BURST) {
+            sleep(wait).await;
+        }
+        let name = rr::Name::from_labels(name.as_str().split('.').map(str::as_bytes))
+            .map_err(|_| ResponseCode::FormErr)?;
+        // In a static program the crate's own source of ids opens /dev/random, which the jail forbids.
+        let mut id = [0; 2];
+        rustix::rand::getrandom(&mut id, GetRandomFlags::empty())
+            .map_err(|_| ResponseCode::ServFail)?;
+        let (mut query, mut edns) = (
+            Message::new(u16::from_ne_bytes(id), MessageType::Query, OpCode::Query),
+            Edns::new(),
+        );
+        edns.set_max_payload(DATAGRAM);
+        query.metadata.recursion_desired = true;
+        query.add_query(Query::query(name, kind)).set_edns(edns);
+        for &server in &self.servers {
+            match timeout(PATIENCE, self.exchange(server, &query)).await {
+                Ok(Some(it)) if it.metadata.response_code == ResponseCode::NoError => {
+                    return Ok(it.answers);
+                }
+                Ok(Some(it)) if it.metadata.response_code == ResponseCode::NXDomain => {
+                    return Err(ResponseCode::NXDomain);
+                }
+                _ => {}
+            }
+        }
+        Err(ResponseCode::ServFail)
+    }
+
+    async fn exchange(&self, server: SocketAddr, query: &Message) -> Option<Message> {
+        let is_answer = |it: &Message| {
+            (it.metadata.id, it.metadata.message_type, &it.queries)
+                == (query.metadata.id, MessageType::Response, &query.queries)
+        };
+        let (bytes, socket, mut buffer) = (
+            query.to_vec().ok()?,
+            dial::udp(self.state, server).ok()?,
+            vec![0; 4096],
+        );
+        socket.send(&bytes).await.ok()?;
+        loop {
+            let length = socket.recv(&mut buffer).await.ok()?;
+            match Message::from_vec(&buffer[..length]).ok().filter(is_answer) {
+                Some(answer) if answer.metadata.truncation => break,
+                Some(answer) => return Some(answer),
+                None => {}
+            }
+        }
+        let mut stream = dial::tcp(self.state, server).await.ok()?;
+        write_framed(&mut stream, &bytes).await?;
+        Message::from_vec(&read_framed(&mut stream).await?)
+            .ok()
+            .filter(is_answer)
+    }
+}
+
+/// Over TCP, a message follows its length.
+pub async fn write_framed(stream: &mut TcpStream, message: &[u8]) -> Option<()> {
+    let length = u16::try_from(message.len()).ok()?.to_be_bytes();
+    stream.write_all(&[&length, message].concat()).await.ok()
+}
+
+pub async fn read_framed(stream: &mut TcpStream) -> Option<Vec<u8>> {
+    let mut message = vec![0; stream.read_u16().await.ok()?.into()];
+    stream.read_exact(&mut message).await.ok().map(|_| message)
+}

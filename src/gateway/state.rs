@@ -1,0 +1,67 @@
+//! What all of the gateway's tasks share: the orders, the tun and the tally.
+
+use std::cell::RefCell;
+use std::os::fd::OwnedFd;
+
+use tokio::net::unix::pipe;
+use tokio::sync::Notify;
+
+use crate::egress::orders::Orders;
+use crate::egress::tally::{Destination, Tally};
+use crate::egress::{Attempt, Host, Verdict};
+use crate::error::Result;
+
+pub struct State {
+    pub orders: Orders,
+    /// To tokio, anything that is read and waited for is as good as a pipe.
+    pub tun: pipe::Receiver,
+    tally: RefCell<Tally>,
+    /// The tally is no longer empty.
+    pub news: Notify,
+}
+
+impl State {
+    pub fn new(orders: Orders, tun: OwnedFd) -> Result<Self> {
+        let tun = pipe::Receiver::from_owned_fd_unchecked(tun)?;
+        Ok(Self {
+            orders,
+            tun,
+            tally: RefCell::default(),
+            news: Notify::new(),
+        })
+    }
+
+    pub fn decide(&self, attempt: Attempt) -> Verdict<'_> {
+        self.orders.egress.decide(attempt, &self.orders.around)
+    }
+
+    pub fn record(&self, attempt: Attempt, verdict: &Verdict) {
+        let named = attempt
+            .claim
+            .cloned()
+            .filter(|_| !verdict.is_allowed() || attempt.name.is_none());
+        let host = named
+            .or(attempt.name.cloned().map(Host::Name))
+            .or(attempt.address.map(Host::Address));
+        let host = host.map_or("(not a name)".into(), |it| it.to_string());
+        self.tally.borrow_mut().add(Destination {
+            destination: attempt
+                .port
+                .map_or(host.clone(), |port| format!("{host}:{port}")),
+            protocol: attempt.protocol,
+            allowed: verdict.is_allowed(),
+            reason: verdict.reason(),
+            count: 1,
+        });
+        self.news.notify_one();
+    }
+
+    pub fn take_tally(&self) -> Vec<Destination> {
+        self.tally.borrow_mut().take()
+    }
+
+    /// Gives the pod's kernel a packet. One that can't be made or taken is lost, as on any network.
+    pub fn send(&self, packet: Option<Vec<u8>>) {
+        let _ = packet.map(|it| rustix::io::write(&self.tun, &it));
+    }
+}

@@ -1,0 +1,73 @@
+//! A profile: a tier with the operator's settings and a name.
+
+use super::keys::{GuestChoice, Rules};
+use super::table::Section;
+use super::tier::Tier;
+use super::values;
+use crate::error::{Context, Result, ensure};
+
+/// They follow `stockade-` in the name of a program already.
+const TAKEN: [&str; 5] = ["trusted", "standard", "untrusted", "microvm", "gateway"];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Profile {
+    pub tier: Tier,
+    /// Its tier's table, with its own keys in their places.
+    pub rules: Rules,
+    pub guest: GuestChoice,
+}
+
+impl Profile {
+    /// `tables` are those of `standard` and `untrusted`.
+    pub(super) fn read(
+        name: &str,
+        keys: &mut Section,
+        tables: [&Rules; 2],
+        guest: &GuestChoice,
+    ) -> Result<Self> {
+        let shown = name.escape_debug();
+        let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+        ensure!(
+            (1..=63).contains(&name.len())
+                && name.chars().all(is_allowed)
+                && name.trim_matches('-') == name,
+            "profiles.{shown}: a name has up to 63 lower-case letters, digits and inner hyphens"
+        );
+        ensure!(
+            !TAKEN.contains(&name),
+            "profiles.{shown}: that name is taken, as are all of {}",
+            TAKEN.join(", ")
+        );
+        let mut tier = None;
+        keys.set("tier", &mut tier, values::some(values::tier))?;
+        let tier = tier.filter(|&it| it > Tier::Trusted);
+        let tier = tier.with_context(|| {
+            format!("profiles.{shown} needs tier = \"standard\" or tier = \"untrusted\"")
+        })?;
+        let is_guest = tier == Tier::Untrusted;
+        let mut profile = Self {
+            tier,
+            rules: tables[usize::from(is_guest)].clone(),
+            guest: guest.clone(),
+        };
+        if is_guest {
+            profile.guest.read(keys)?;
+        }
+        profile.rules.read(keys).map(|()| profile)
+    }
+
+    /// Whether it may allow anything that `table` and `guest`, those of its tier, do not.
+    pub(super) fn relaxes(&self, table: &Rules, guest: &GuestChoice) -> bool {
+        let own = &self.rules;
+        // Two lists are stricter together than either, so those are compared by what they allow.
+        let table_alike = Rules {
+            egress: own.egress.clone(),
+            egress_deny: own.egress_deny.clone(),
+            ..table.clone()
+        };
+        Rules::stricter([self.tier; 2], [&table_alike, own]).as_ref() != Ok(own)
+            || !table.all_egress().covers(&own.all_egress())
+            || own.seccomp_profile != table.seccomp_profile
+            || self.guest.backend < guest.backend
+    }
+}
