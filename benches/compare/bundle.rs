@@ -15,7 +15,7 @@ pub const SCRATCH: &str = "/tmp/compare";
 const TEMPLATE: &str = include_str!("config.json");
 const PROFILE: &str = include_str!("../../tests/support/engine-seccomp.json");
 
-/// The root filesystem: busybox, and the two programs in this folder.
+/// The root filesystem: busybox, and the programs in this folder.
 pub fn rootfs() -> Result<PathBuf> {
     let root = Path::new(SCRATCH).join("rootfs");
     if root.exists() {
@@ -30,7 +30,7 @@ pub fn rootfs() -> Result<PathBuf> {
     for applet in ["true", "sleep"] {
         symlink("busybox", root.join("bin").join(applet))?;
     }
-    for program in ["floor", "work"] {
+    for program in ["floor", "work", "traffic"] {
         let source = format!("{}/benches/compare/{program}.c", env!("CARGO_MANIFEST_DIR"));
         succeed(
             Command::new("cc")

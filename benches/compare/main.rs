@@ -6,6 +6,7 @@
 
 mod bundle;
 mod chart;
+mod egress;
 mod engines;
 mod latency;
 mod report;
@@ -22,7 +23,7 @@ pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + S
 
 type Measure = fn(&mut Report) -> Result<()>;
 
-const MEASURES: [(&str, Measure); 13] = [
+const MEASURES: [(&str, Measure); 15] = [
     ("run", latency::run),
     ("lifecycle", latency::lifecycle),
     ("exec", latency::exec),
@@ -35,6 +36,8 @@ const MEASURES: [(&str, Measure); 13] = [
     ("mounts", scale::mounts),
     ("throughput", scale::throughput),
     ("crowd", scale::crowd),
+    ("list", egress::start),
+    ("gateway", egress::traffic),
     ("docker", engines::docker),
 ];
 

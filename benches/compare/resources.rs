@@ -18,7 +18,7 @@ fn with_crun() -> Result<[Runtime; 2]> {
     Ok([Runtime::stockade("standard")?, Runtime::peer("crun")?])
 }
 
-fn printed(command: &mut Command) -> Result<f64> {
+pub fn printed(command: &mut Command) -> Result<f64> {
     Ok(succeed(command)?.trim().parse()?)
 }
 
@@ -77,6 +77,18 @@ pub fn smallest(report: &mut Report) -> Result<()> {
     Ok(())
 }
 
+fn kib(pid: &str, field: &str) -> Result<f64> {
+    let memory = fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?;
+    let value = memory
+        .lines()
+        .find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB"));
+    Ok(value.ok_or("smaps_rollup lacks a line")?.parse()?)
+}
+
+pub fn private_kib(pid: &str) -> Result<f64> {
+    Ok(kib(pid, "Private_Clean:")? + kib(pid, "Private_Dirty:")?)
+}
+
 pub fn monitor(report: &mut Report) -> Result<()> {
     let runtime = Runtime::stockade("untrusted")?;
     let bundle = Bundle::new(&["/bin/sleep", "1000"])?
@@ -85,32 +97,19 @@ pub fn monitor(report: &mut Report) -> Result<()> {
     // With a single monitor, the pages of the binary would count as its own.
     let ids = [runtime.start(&bundle)?, runtime.start(&bundle)?];
     let state: Value = serde_json::from_str(&succeed(&mut runtime.command(&["state", &ids[0]]))?)?;
-    let memory = fs::read_to_string(format!("/proc/{}/smaps_rollup", state["pid"]))?;
-    ids.iter().try_for_each(|id| runtime.delete(id).map(drop))?;
-    let field = |name: &str| -> Option<f64> {
-        memory.lines().find_map(|line| {
-            line.strip_prefix(name)?
-                .trim()
-                .strip_suffix(" kB")?
-                .parse()
-                .ok()
-        })
-    };
-    let private = field("Private_Clean:")
-        .zip(field("Private_Dirty:"))
-        .map(|(clean, dirty)| clean + dirty);
+    let pid = state["pid"].to_string();
     let rows = [
-        ("private", private),
-        ("anonymous, shared with its helper too", field("Anonymous:")),
+        ("private", private_kib(&pid)?),
+        (
+            "anonymous, shared with its helper too",
+            kib(&pid, "Anonymous:")?,
+        ),
     ];
-    let rows = rows
-        .into_iter()
-        .map(|(name, kib)| Some((name.into(), vec![kib?])));
+    ids.iter().try_for_each(|id| runtime.delete(id).map(drop))?;
     let table = report.table(
         "memory of an idle monitor",
         "KiB",
-        rows.collect::<Option<_>>()
-            .ok_or("smaps_rollup lacks a line")?,
+        rows.map(|(name, kib)| (name.into(), vec![kib])).into(),
     );
     table.judge(
         "private, in MiB",

@@ -120,7 +120,15 @@ fn install(built: &Path) -> Result<PathBuf> {
     static COPY: OnceLock<PathBuf> = OnceLock::new();
     let copy = built.with_file_name("installed/stockade");
     if COPY.get().is_none() {
-        succeed(Command::new("install").arg("-D").args([built, &copy]))?;
+        let (gateway, folder) = (
+            built.with_file_name("stockade-gateway"),
+            copy.with_file_name(""),
+        );
+        succeed(
+            Command::new("install")
+                .arg("-Dt")
+                .args([&folder, built, &gateway]),
+        )?;
     }
     Ok(COPY.get_or_init(|| copy).clone())
 }
