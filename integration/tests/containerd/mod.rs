@@ -148,6 +148,11 @@ fn a_killed_shim_leaves_nothing_behind(handler: Handler) {
 }
 
 fn in_a_network_that_cni_made_a_list_holds(profile: Profile) {
-    let client = run(profile, "--rm --cni", &rig::unique("task"));
+    let names = "--mount type=bind,src=/etc/resolv.conf,dst=/etc/resolv.conf,options=bind:ro";
+    let client = run(
+        profile,
+        &format!("--rm --cni {names}"),
+        &rig::unique("task"),
+    );
     assert_eq!(client.sh(LISTED).ok(), "hello");
 }
