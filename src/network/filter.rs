@@ -240,6 +240,13 @@ pub fn open(is_bare: bool, is_native: bool) -> Result<Vec<OwnedFd>> {
     netlink.raise(index)?;
     let has_routed_ipv6 = |it: &IpNet| matches!(it.addr(), IpAddr::V6(it) if !it.is_loopback() && !it.is_unicast_link_local());
     let wants_ipv6 = is_bare || networks()?.iter().any(has_routed_ipv6);
+    if wants_ipv6 {
+        // Docker 20 turns it off for every interface but its own.
+        unless(
+            &[libc::ENOENT],
+            procfs.write(&format!("sys/net/ipv6/conf/{TUN}/disable_ipv6"), "0"),
+        )?;
+    }
     let engine_dns = UdpSocket::bind((*dns::RESOLVER.ip(), PORT)).context("listen for DNS")?;
     let mut ends = vec![tun, engine_dns.into()];
     for (listener, own) in LISTENERS
