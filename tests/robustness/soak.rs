@@ -2,6 +2,7 @@
 
 use std::thread;
 
+use crate::support::cgroups::MIB;
 use crate::support::*;
 
 /// Every fourth container is driven as an engine would, and the others by `run`.
@@ -49,5 +50,20 @@ on! { [standard, runsc]
             assert_eq!(audit.iter().filter(|line| line["event"] == event).count(), count);
         }
         println!("{:?}: {count} containers, {at_once} at a time", runtime.target);
+    }
+}
+
+on! { [runsc]
+    /// With the `/proc` that runsc mounts, each would leave about 145 KiB behind.
+    fn a_health_check_can_run_for_ever(runtime) {
+        let (count, limit) = if crate::is_exhaustive() { (10_000, 128 * MIB) } else { (400, 16 * MIB) };
+        let container = runtime.start(&Bundle::idle().set("/linux/resources/memory/limit", limit));
+        let used = || container.call("events", &["--stats"]).json()["data"]["memory"]["usage"]["usage"].clone();
+        for round in 0..count {
+            container.exec(["true"]).ok();
+            if round % (count / 5) == 20 {
+                println!("{} bytes after {round} execs", used());
+            }
+        }
     }
 }

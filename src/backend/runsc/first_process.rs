@@ -251,6 +251,10 @@ impl Origin for FirstProcess<'_> {
                 .mounts
                 .iter()
                 .any(|it| it.kind == "mqueue" && it.destination == *guest_root::QUEUES),
+            owns_proc: !served
+                .mounts
+                .iter()
+                .any(|it| it.destination.is_within("/proc")),
             mounts_tmp: served
                 .mounts
                 .iter()

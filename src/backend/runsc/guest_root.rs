@@ -52,6 +52,15 @@ pub fn set_up(
             result => result.context("unmount runsc's /tmp")?,
         }
     }
+    if setup.owns_proc {
+        // runsc's keeps a thousand names, and with them all the memory of as many dead processes.
+        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        rustix::mount::unmount("/proc", UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)
+            .and_then(|()| {
+                rustix::mount::mount("proc", "/proc", "proc", flags, c"dentry_cache_limit=0")
+            })
+            .context("mount /proc anew")?;
+    }
     if setup.mounts_queues {
         // runsc passes over this type. Only a program that lists the queues would miss the mount.
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;

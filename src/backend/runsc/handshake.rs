@@ -62,6 +62,9 @@ pub struct Setup {
     pub mounts_tmp: bool,
     #[serde(default)]
     pub mounts_queues: bool,
+    /// Whether the bundle mounts nothing beneath `/proc`.
+    #[serde(default)]
+    pub owns_proc: bool,
 }
 
 #[derive(Serialize, Deserialize)]
