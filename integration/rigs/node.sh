@@ -51,7 +51,7 @@ start_containerd() {
   ln -s "$tools/cni/usr/lib/cni" /opt/cni/bin
   cat >/etc/cni/net.d/pods.conflist <<JSON
 {"name": "pods", "cniVersion": "1.0.0", "plugins": [
-  {"type": "bridge", "bridge": "pods", "isDefaultGateway": true,
+  {"type": "bridge", "bridge": "pods", "isDefaultGateway": true, "hairpinMode": true,
    "ipam": {"type": "host-local", "subnet": "198.51.100.0/24"}}]}
 JSON
   case $1 in
