@@ -166,7 +166,7 @@ pub fn traffic(report: &mut Report) -> Result<()> {
         .race(
             "one download of 1 GiB",
             "MiB/s",
-            15,
+            9,
             Pace::Paused,
             routes(&["bulk"]),
         )?

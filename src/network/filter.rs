@@ -3,7 +3,7 @@
 //! All else that a workload sends, from this namespace or over the hop, is routed into a tun that the
 //! gateway reads. The gateway relays datagrams there. It answers a SYN with a reset, or dials and then
 //! writes the SYN back, which a rule hands to its listener. So `connect` succeeds only if the real host
-//! answered. The tun goes when the gateway does, and the rules stay.
+//! answered. When the gateway is gone, nobody reads the tun.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::OwnedFd;
@@ -202,12 +202,26 @@ pub fn remove() -> Result<()> {
     STEERING
         .into_iter()
         .try_for_each(|it| it.remove(&netlink))?;
+    if let Some(index) = find_tun(&netlink)? {
+        netlink
+            .change(libc::RTM_DELLINK, &link(index, []))
+            .context("remove the tun")?;
+    }
     Nftables::open()?.remove(TABLE)
 }
 
-/// Only the gateway holds the tun.
+/// The tun has a carrier while it is open, and only the gateway holds it.
 pub fn has_gateway() -> Result<bool> {
-    Ok(Netlink::open()?.links()?.iter().any(|it| it.name == TUN))
+    let netlink = Netlink::open()?;
+    find_tun(&netlink)?.map_or(Ok(false), |index| netlink.has_carrier(index))
+}
+
+fn find_tun(netlink: &Netlink) -> Result<Option<u32>> {
+    Ok(netlink
+        .links()?
+        .iter()
+        .find(|it| it.name == TUN)
+        .map(|it| it.index))
 }
 
 /// Whether the gateway listens for IPv6.

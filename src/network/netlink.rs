@@ -101,6 +101,15 @@ impl Netlink {
         namespace.visit(Self::open)
     }
 
+    pub fn has_carrier(&self, index: u32) -> Result<bool> {
+        let answers = self.exchange(libc::RTM_GETLINK, NLM_F_ACK, &link(index, []))?;
+        let header = answers.first().and_then(|it| LinkHeader::parse(it).ok());
+        Ok(header
+            .context("the interface can't be examined")?
+            .flags
+            .contains(LinkFlags::LowerUp))
+    }
+
     pub fn links(&self) -> Result<Vec<Link>> {
         let answers = self.exchange(libc::RTM_GETLINK, NLM_F_DUMP, &link(0, []));
         answers

@@ -9,9 +9,20 @@ pub fn create(name: &str) -> io::Result<OwnedFd> {
     attach(name, libc::IFF_TAP | libc::IFF_VNET_HDR)
 }
 
-/// Makes a tun there, for bare IP packets.
+/// Makes a tun there, for bare IP packets. It stays when it is closed, because removing an interface makes
+/// its last holder wait tens of milliseconds. Only the caller's user could open it again.
 pub fn create_tun(name: &str) -> io::Result<OwnedFd> {
-    attach(name, libc::IFF_TUN)
+    let (tun, user) = (
+        attach(name, libc::IFF_TUN)?,
+        nix::unistd::geteuid().as_raw(),
+    );
+    for (request, value) in [(libc::TUNSETOWNER, user), (libc::TUNSETPERSIST, 1)] {
+        // SAFETY: both requests take a number, and no pointer.
+        nix::Error::result(unsafe {
+            libc::ioctl(tun.as_raw_fd(), request, libc::c_ulong::from(value))
+        })?;
+    }
+    Ok(tun)
 }
 
 fn attach(name: &str, kind: libc::c_int) -> io::Result<OwnedFd> {
