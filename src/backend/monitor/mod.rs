@@ -59,6 +59,11 @@ pub trait Guest {
         None
     }
 
+    /// Called between other work. Returns how soon to call it again, if at all.
+    fn look_in(&mut self) -> Option<std::time::Duration> {
+        None
+    }
+
     /// The monitor's last act, once all output has been delivered.
     fn before_exit(&mut self) {}
 }

@@ -57,9 +57,10 @@ impl Watch {
     pub fn until_exit(mut self, guest: &mut dyn Guest) -> Result<u8> {
         let mut if_obeyed = None;
         loop {
+            let time = guest.look_in();
             let ready = self
                 .pumps
-                .turn(&[self.signals.as_fd(), guest.events()], None)?;
+                .turn(&[self.signals.as_fd(), guest.events()], time)?;
             if ready[0] {
                 let signal = self.signals.next()?;
                 if_obeyed = status_after(signal.ssi_signo as i32).or(if_obeyed);

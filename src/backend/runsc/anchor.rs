@@ -63,10 +63,14 @@ impl Anchor {
 pub struct Settled(Running);
 
 impl Settled {
+    pub fn end(&self) -> Result<()> {
+        self.0.signal(libc::SIGKILL)
+    }
+
     /// Returns once all of runsc's processes are gone. They get `time` to end by themselves.
     pub fn end_within(&self, time: Duration) -> Result<()> {
         if !self.0.exits_within(time)? {
-            self.0.signal(libc::SIGKILL)?;
+            self.end()?;
         }
         process::wait(self.0.pid).map(drop)
     }

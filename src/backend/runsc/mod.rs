@@ -20,6 +20,7 @@ pub mod launcher;
 mod kill_switch;
 mod program;
 mod served;
+mod stall;
 mod workload;
 
 use std::path::PathBuf;

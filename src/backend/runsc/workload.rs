@@ -8,6 +8,7 @@ use rustix::termios::Winsize;
 use super::anchor::Settled;
 use super::control::{Control, Delivery, Task};
 use super::kill_switch::KillSwitch;
+use super::stall::{self, Stall};
 use crate::backend::monitor::{Guest, Stdio};
 use crate::enforce::cgroup::OomCounter;
 use crate::error::{Context, Result};
@@ -48,6 +49,8 @@ pub struct Watched {
     tie: Tie,
     /// The OOM kills in the guest's cgroup, and how many there were before this process.
     oom: Option<(OomCounter, u64)>,
+    /// Only the monitor of the guest's owner has it.
+    stall: Option<Stall>,
 }
 
 impl Watched {
@@ -61,6 +64,9 @@ impl Watched {
         let before = counter.as_ref().map(OomCounter::kills);
         Ok(Self {
             oom: counter.zip(before),
+            stall: matches!(tie, Tie::Owner(_))
+                .then(|| Stall::watch(&container.record.cgroup))
+                .flatten(),
             task,
             exit,
             calls,
@@ -147,6 +153,14 @@ impl<O: Origin> Guest for Workload<O> {
 
     fn status(&mut self) -> Result<Option<u8>> {
         self.watched().finish().map(Some)
+    }
+
+    fn look_in(&mut self) -> Option<Duration> {
+        let Watched { stall, tie, .. } = self.watched.as_mut()?;
+        if let (true, Tie::Owner(anchor)) = (stall.as_mut()?.has_come(), tie) {
+            anchor.end().unwrap_or_else(crate::log::error);
+        }
+        Some(stall::PERIOD)
     }
 
     fn signal(&mut self, signal: i32, from_terminal: bool) {

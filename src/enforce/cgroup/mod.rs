@@ -25,7 +25,7 @@ mod systemd;
 use std::path::PathBuf;
 
 pub use locate::Placement;
-pub use oom::OomCounter;
+pub use oom::{Gauge, OomCounter};
 pub use stats::Stats;
 pub use systemd::Scope;
 

@@ -29,10 +29,28 @@ pub struct OomCounter(OwnedFd);
 
 impl OomCounter {
     pub fn kills(&self) -> u64 {
-        let mut text = [0; 512];
-        let length = rustix::io::pread(&self.0, &mut text[..], 0).unwrap_or(0);
-        files::field(&String::from_utf8_lossy(&text[..length]), "oom_kill").unwrap_or(0)
+        files::field(&read_again(&self.0), "oom_kill").unwrap_or(0)
     }
+}
+
+/// The usage and the limit, for such a process.
+pub struct Gauge([OwnedFd; 2]);
+
+impl Gauge {
+    pub fn is_full(&self) -> bool {
+        let [used, limit] = self
+            .0
+            .each_ref()
+            .map(|it| read_again(it).trim().parse::<u64>().ok());
+        used.zip(limit)
+            .is_some_and(|(used, limit)| used >= limit / 100 * 97)
+    }
+}
+
+fn read_again(file: &OwnedFd) -> String {
+    let mut text = [0; 512];
+    let length = rustix::io::pread(file, &mut text[..], 0).unwrap_or(0);
+    String::from_utf8_lossy(&text[..length]).into()
 }
 
 impl Cgroup {
@@ -41,6 +59,25 @@ impl Cgroup {
         files::open(&memory.path.join(counter_file(memory)), OFlags::RDONLY)
             .ok()
             .map(OomCounter)
+    }
+
+    pub fn memory_gauge(&self) -> Option<Gauge> {
+        let memory = self.holder("memory")?;
+        let names = match memory.v2 {
+            true => ["memory.current", "memory.max"],
+            false => ["memory.usage_in_bytes", "memory.limit_in_bytes"],
+        };
+        let [used, limit] =
+            names.map(|name| files::open(&memory.path.join(name), OFlags::RDONLY).ok());
+        Some(Gauge([used?, limit?]))
+    }
+
+    /// Whether a fork has failed at the limit on processes.
+    pub fn hit_process_cap(&self) -> bool {
+        let events = self
+            .holder("pids")
+            .and_then(|it| files::try_read(&it.path, "pids.events").ok());
+        events.is_some_and(|it| files::field(&it, "max") > Some(0))
     }
 
     pub fn oom_kills(&self) -> u64 {
