@@ -1,6 +1,6 @@
 //! `stockade explain`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::Global;
@@ -8,6 +8,7 @@ use super::global::Selection;
 use super::output::Format;
 use super::report::{self, Cell, Page, Style, plain};
 use crate::audit::{Isolation, Summary};
+use crate::bundle::{Bundle, Spec};
 use crate::egress::Host;
 use crate::error::{Context, Error, Result};
 use crate::evidence::explain::{Explanation, Syscall, explain};
@@ -17,9 +18,9 @@ use crate::units::show_size;
 #[derive(clap::Args)]
 #[command(after_help = "Exits with 1 if the bundle would be refused.")]
 pub struct Args {
-    /// The folder that holds config.json
-    #[arg(short, long, value_name = "DIR", default_value = ".")]
-    bundle: PathBuf,
+    /// The folder that holds config.json [default: this one. --connect needs none]
+    #[arg(short, long, value_name = "DIR")]
+    bundle: Option<PathBuf>,
     #[command(flatten)]
     selection: Selection,
     /// Also say what the seccomp filter does with this system call
@@ -45,15 +46,32 @@ fn destination(text: &str) -> Result<(Host, u16)> {
 }
 
 pub fn run(args: Args, global: &Global) -> Result<u8> {
+    let is_made_up =
+        args.connect.is_some() && args.bundle.is_none() && !Path::new("config.json").exists();
+    let runtime = global.runtime(&args.selection)?;
+    let bundle = match is_made_up {
+        true => {
+            let path = runtime.store.real_path("explain")?;
+            Bundle {
+                spec: Spec::parse(&super::spec::example(false).to_string(), &path)?,
+                path,
+            }
+        }
+        false => Bundle::load(&args.bundle.unwrap_or(".".into()))?,
+    };
     let options = RunOptions {
         no_pivot: args.no_pivot,
+        builds_root: is_made_up,
         ..RunOptions::default()
     };
-    let runtime = global.runtime(&args.selection)?;
-    let mut explanation = explain(&runtime, &args.bundle, options, args.syscall.as_deref())?;
+    let mut explanation = explain(&runtime, bundle, options, args.syscall.as_deref())?;
     args.connect
         .map_or(Ok(()), |(host, port)| explanation.connect(&host, port))?;
-    report::print(args.format, &explanation, lay_out)?;
+    report::print(
+        args.format,
+        &explanation,
+        if is_made_up { lay_out_answer } else { lay_out },
+    )?;
     Ok(explanation.refusal.is_some().into())
 }
 
@@ -112,6 +130,10 @@ fn lay_out(page: &mut Page, it: &Explanation) {
         &["SYSCALL", "WHEN", "ACTION", "DECIDED BY"],
         it.syscall.iter().flat_map(cases),
     );
+    lay_out_answer(page, it);
+}
+
+fn lay_out_answer(page: &mut Page, it: &Explanation) {
     let connection = it.connect.iter().map(|it| {
         let result = if it.allowed {
             Style::Good.of("allowed")

@@ -35,7 +35,7 @@ pub fn run(args: Args) -> Result<u8> {
 }
 
 /// The same choices as runc's example, since scripts edit it by position and by value.
-fn example(rootless: bool) -> Value {
+pub(super) fn example(rootless: bool) -> Value {
     let capabilities = ["CAP_AUDIT_WRITE", "CAP_KILL", "CAP_NET_BIND_SERVICE"];
     let mut namespaces = vec!["pid", "network", "ipc", "uts", "mount"];
     if crate::host::has_only_cgroup_v2() {

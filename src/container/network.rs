@@ -16,7 +16,7 @@ use crate::input;
 use crate::network::filter;
 use crate::policy::Filtered;
 use crate::process::{Channel, Given, helpers};
-use crate::store::Container;
+use crate::store::{Container, Record};
 
 /// Written before the namespace is changed.
 const PLACE: &str = "egress.json";
@@ -139,7 +139,7 @@ impl<'a> Claim<'a> {
     pub fn make(container: &'a Container) -> Result<Option<Self>> {
         let record = &container.record;
         let Some(own) = &record.decision().egress else {
-            return Ok(None);
+            return admit_without_list(record).map(|()| None);
         };
         let turn = record.spec().joined(Network).map(Turn::take).transpose()?;
         let refuse = |why: String, fix| {
@@ -213,6 +213,33 @@ impl<'a> Claim<'a> {
     }
 }
 
+/// A container with no list is still behind the filter that it finds, unless it can lift that.
+fn admit_without_list(record: &Record) -> Result<()> {
+    let kept = record
+        .decision()
+        .rules
+        .as_ref()
+        .and_then(|it| it.way_around_filter(record.choice()));
+    let (Some(kept), Some(path)) = (kept, record.spec().joined(Network)) else {
+        return Ok(());
+    };
+    match Turn::take(path)?
+        .0
+        .visit(filter::find)
+        .map_err(Error::unenforceable)?
+    {
+        None => Ok(()),
+        Some(found) => Err(Error::refused(
+            record.choice().tier,
+            format!(
+                "keeps {kept}, and the network that it joins reaches {}",
+                found.egress
+            ),
+            "Take it out of keep_capabilities, or give this container a network of its own.",
+        )),
+    }
+}
+
 fn place(container: &Container) -> Result<Option<Place>> {
     let bytes = container.folder.read(PLACE)?;
     bytes
@@ -249,19 +276,24 @@ pub fn examine(container: &Container) -> Result<(Option<String>, bool)> {
 
 /// Takes the filter out of a namespace that outlives the container, unless somebody is still behind it.
 pub(super) fn give_back(container: &Container) -> Result<()> {
-    let record = &container.record;
-    let Some(path) = record
-        .spec()
-        .joined(Network)
-        .filter(|_| record.decision().egress.is_some())
-    else {
+    // One that is named through a process goes with the last of them.
+    let Some(path) = container.record.spec().joined(Network) else {
         return Ok(());
     };
+    let place = place(container)?;
+    if place.is_none() && path.starts_with("/proc") {
+        return Ok(());
+    }
     // The engine may have removed it, or put another in its place.
-    match (Turn::take(path), place(container)?) {
-        (Ok(turn), Some(place)) if turn.0.inode()? == place.namespace && turn.user()?.is_none() => {
-            turn.0.visit(filter::remove)
-        }
-        _ => Ok(()),
+    let Ok(turn) = Turn::take(path) else {
+        return Ok(());
+    };
+    let is_filtered = match place {
+        Some(place) => turn.0.inode()? == place.namespace,
+        None => !crate::host::is_rootless() && turn.0.visit(filter::has_tun)?,
+    };
+    match is_filtered && turn.user()?.is_none() {
+        true => turn.0.visit(filter::remove),
+        false => Ok(()),
     }
 }

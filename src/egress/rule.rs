@@ -55,6 +55,14 @@ pub fn list<'a>(texts: impl IntoIterator<Item = &'a str>) -> Result<Vec<Rule>> {
     Ok(rules)
 }
 
+/// Whether its author more likely meant `public` than a host.
+fn is_like_a_word(host: &str) -> bool {
+    let host = host.to_ascii_lowercase();
+    !host.contains('.')
+        && (["all", "any", "internet"].contains(&host.as_str())
+            || strsim::damerau_levenshtein(&host, "public") <= 1)
+}
+
 impl FromStr for Rule {
     type Err = Error;
 
@@ -81,7 +89,16 @@ impl Rule {
         let target = match (host, host.strip_prefix("*.")) {
             ("*", _) => bail!("it would match every name. Write \"public\" for the whole internet"),
             _ if host.eq_ignore_ascii_case("public") => Target::Public,
-            ("open" | "none", _) => bail!("that word stands alone, and not in a list"),
+            ("none", _) => bail!("that word stands alone, and not in a list"),
+            ("open", _) => bail!(
+                "only the policy can leave the network open, with egress = \"open\". Write \"public\" for the whole internet"
+            ),
+            _ if is_like_a_word(host) => bail!(
+                "it would be a host's name. Write \"public\" for the whole internet, or \"{host}.\" for that host"
+            ),
+            _ if host.starts_with('.') && host.len() > 1 => {
+                bail!("it starts with a dot. Write \"*{host}\" for the names beneath it")
+            }
             (_, Some(parent)) => {
                 let parent = Name::parse(parent)?;
                 ensure!(
@@ -181,7 +198,9 @@ impl fmt::Display for Rule {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let host = match &self.target {
             // Without its dot, it would be read as the word.
-            Target::Name(name) if ["public", "open", "none"].contains(&name.as_str()) => {
+            Target::Name(name)
+                if ["open", "none"].contains(&name.as_str()) || is_like_a_word(name.as_str()) =>
+            {
                 format!("{name}.")
             }
             Target::Name(name) => name.to_string(),
@@ -252,8 +271,8 @@ mod tests {
             ("[example.com]:443", "brackets are for IPv6"),
             ("exa\0mple.com", "can't hold '\\0'"),
             ("a.example.com b.example.com", "can't hold ' '"),
-            (".example.com", "between its dots"),
-            ("open", "stands alone"),
+            (".example.com", "starts with a dot"),
+            ("open", "only the policy"),
             ("", "empty"),
         ] {
             let error = text.parse::<Rule>().unwrap_err().to_string();

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Protocol;
 
-/// Of the allowed and of the denied, each. A flood of one kind can't crowd out the other.
+/// Of the denied, of the allowed and of the queries that were allowed. A flood of one kind can't crowd out another.
 const MOST: usize = 256;
 /// Stands for all that came after those.
 const REST: &str = "(others)";
@@ -25,7 +25,7 @@ pub struct Destination {
 }
 
 #[derive(Default)]
-pub struct Tally([BTreeMap<(String, Protocol), Destination>; 2]);
+pub struct Tally([BTreeMap<(String, Protocol), Destination>; 3]);
 
 impl Tally {
     pub fn add(&mut self, mut seen: Destination) {
@@ -33,7 +33,8 @@ impl Tally {
             text.retain(|c| c == ' ' || c.is_ascii_graphic());
             text.truncate(LONGEST);
         }
-        let known = &mut self.0[usize::from(seen.allowed)];
+        let known = &mut self.0
+            [usize::from(seen.allowed) * (1 + usize::from(seen.protocol == Protocol::Dns))];
         if known.len() >= MOST && !known.contains_key(&(seen.destination.clone(), seen.protocol)) {
             (seen.destination, seen.reason) =
                 (REST.into(), format!("more than {MOST} destinations"));

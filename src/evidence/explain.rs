@@ -1,6 +1,6 @@
 //! What `create` would decide about a bundle, by the code that `create` uses. Nothing is made.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::{Serialize, Serializer};
 
@@ -82,11 +82,10 @@ pub struct Case {
 /// A refusal is part of the explanation. A bundle that no tier could run is an error.
 pub fn explain(
     runtime: &Runtime,
-    bundle: &Path,
+    bundle: Bundle,
     options: RunOptions,
     syscall: Option<&str>,
 ) -> Result<Explanation> {
-    let bundle = Bundle::load(bundle)?;
     let mut explanation = Explanation {
         version: super::VERSION,
         bundle: bundle.path.clone(),

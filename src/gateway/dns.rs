@@ -196,6 +196,7 @@ impl Dns {
         let resolver = if is_passed_on {
             &self.operators
         } else {
+            state.record(attempt, &verdict);
             self.resolver()
         };
         match query.query_type {

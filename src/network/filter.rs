@@ -89,6 +89,17 @@ fn table(egress: &Egress) -> Result<Table> {
             rule().to(docker).port(IPPROTO_TCP, dns::PORT).accept(),
             // Docker's resolver really listens on another port, and would pass any name on.
             rule().to(docker).discard(),
+            // And its daemon must not get an answer from a listener of the workload's.
+            rule()
+                .loopback(Out)
+                .roots()
+                .port(IPPROTO_UDP, dns::PORT)
+                .discard(),
+            rule()
+                .loopback(Out)
+                .roots()
+                .port(IPPROTO_TCP, dns::PORT)
+                .discard(),
             rule().loopback(Out).accept(),
             rule().opening().untrack(),
         ],
@@ -114,6 +125,8 @@ fn table(egress: &Egress) -> Result<Table> {
         "arrive",
         ("filter", NF_INET_PRE_ROUTING, -150),
         [
+            // With tcp_fwmark_accept, a listener of the workload's would inherit the gateway's mark.
+            rule().loopback(In).mark(0),
             rule().flow_is_redirected().accept(),
             rule().flow_marked(INBOUND).accept(),
             rule().device(In, HOP).mark(TO_TUN),
@@ -214,6 +227,11 @@ pub fn remove() -> Result<()> {
 pub fn has_gateway() -> Result<bool> {
     let netlink = Netlink::open()?;
     find_tun(&netlink)?.map_or(Ok(false), |index| netlink.has_carrier(index))
+}
+
+/// Whether a gateway has ever been here. It is cheaper to ask than [`find`].
+pub fn has_tun() -> Result<bool> {
+    Ok(find_tun(&Netlink::open()?)?.is_some())
 }
 
 fn find_tun(netlink: &Netlink) -> Result<Option<u32>> {

@@ -141,6 +141,11 @@ impl Rule {
         self.meta(libc::NFT_META_MARK).is(&mark.to_ne_bytes())
     }
 
+    /// Sent from a socket of the host's root.
+    pub fn roots(self) -> Self {
+        self.meta(libc::NFT_META_SKUID).is(&[0; 4])
+    }
+
     pub fn family_of(self, address: IpAddr) -> Self {
         self.meta(libc::NFT_META_NFPROTO).is(&[family(address)])
     }

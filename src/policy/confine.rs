@@ -90,6 +90,9 @@ pub fn confine(
     (decision.adds_passwd_entry, decision.egress) = (adds_passwd_entry, egress);
     decision.warnings =
         warnings::at_create(&decision, asked, spec.linux.resources.binding(), facts);
+    decision
+        .warnings
+        .extend(warnings::unknown_annotations(&spec));
     let (names, profiles) = profiles(spec.linux.seccomp.take(), &decision.choice, policy, facts)?;
     let mut filter = (!profiles.is_empty())
         .then(|| Filter::compile(&profiles))

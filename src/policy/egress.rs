@@ -14,6 +14,15 @@ pub const EGRESS_ANNOTATION: &str = "dev.stockade.egress";
 const WAYS_AROUND: [&str; 3] = ["CAP_NET_ADMIN", "CAP_NET_RAW", "CAP_SYS_ADMIN"];
 
 impl Rules {
+    /// A capability that it keeps, and that no filter would hold.
+    pub fn way_around_filter(&self, choice: &Choice) -> Option<&String> {
+        let kept = self
+            .keep_capabilities
+            .iter()
+            .find(|it| WAYS_AROUND.contains(&it.as_str()));
+        kept.filter(|_| choice.backend.can(&HOST_PROCESSES))
+    }
+
     pub fn all_egress(&self) -> Egress {
         Egress {
             lists: self.egress.clone(),
@@ -82,12 +91,7 @@ pub(super) fn confine(
     if rules.is_open() {
         return Ok(None);
     }
-    let kept = confiner
-        .rules
-        .keep_capabilities
-        .iter()
-        .find(|it| WAYS_AROUND.contains(&it.as_str()));
-    if let Some(kept) = kept.filter(|_| choice.backend.can(&HOST_PROCESSES)) {
+    if let Some(kept) = confiner.rules.way_around_filter(choice) {
         let why = format!("can't hold a workload that keeps {kept} to an egress list");
         let fix = format!(
             "Take it out of {}, or use the untrusted tier.",

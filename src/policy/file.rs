@@ -178,10 +178,10 @@ mod tests {
         let tier = "[tiers.standard]\npids_max = 99\negress = ['public']\negress_deny = ['a.test']";
         for (keys, relaxes) in [
             ("egress = ['example.com']\nread_only_root = true", false),
-            ("egress_deny = ['b.test', 'a.test']", false),
+            ("egress_deny = ['b.test']", false),
             ("egress = 'open'", true),
             ("egress = ['10.0.0.0/8']", true),
-            ("egress_deny = []", true),
+            ("egress_deny = []", false),
             ("private_ranges = ['10.0.0.0/8']", true),
             ("root_user = 'keep'", true),
             ("seccomp_profile = '/mine.json'", true),
@@ -250,6 +250,15 @@ mod tests {
                 "not an HTTP proxy",
             ),
             ("[gateway]\nresolvers = ['dns.test']", "not an address"),
+            (
+                "[gateway]\ndefault_profile = 'a'",
+                "belongs above the first table",
+            ),
+            ("[tiers.standard]\negress = ['pubilc']", "Write \"public\""),
+            (
+                "[tiers.standard]\negress = ['.example.com']",
+                "Write \"*.example.com\"",
+            ),
             ("audit_log = 'log'", "not an absolute path"),
             ("\ndefault_tier = standard", "line 2"),
         ] {

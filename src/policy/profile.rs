@@ -1,6 +1,7 @@
 //! A profile: a tier with the operator's settings and a name.
 
 use super::keys::{GuestChoice, Rules};
+use super::order::either;
 use super::table::Section;
 use super::tier::Tier;
 use super::values;
@@ -53,7 +54,11 @@ impl Profile {
         if is_guest {
             profile.guest.read(keys)?;
         }
-        profile.rules.read(keys).map(|()| profile)
+        profile.rules.read(keys)?;
+        // Whoever adds a denial to a profile does not mean to lift the tier's.
+        let denied = &mut profile.rules.egress_deny;
+        *denied = either(&tables[usize::from(is_guest)].egress_deny, denied).unwrap_or_default();
+        Ok(profile)
     }
 
     /// Whether it may allow anything that `table` and `guest`, those of its tier, do not.

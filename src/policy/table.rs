@@ -20,6 +20,9 @@ macro_rules! table {
         }
 
         impl $name {
+            #[allow(dead_code)]
+            pub(super) const KEYS: &[&str] = &[$(stringify!($key)),+];
+
             pub(super) fn read(&mut self, section: &mut Section) -> Result<()> {
                 $(section.set(stringify!($key), &mut self.$key, $read)?;)+
                 Ok(())
@@ -158,6 +161,14 @@ impl Section {
             None => Ok(()),
             Some(key) if key == "trusted" && self.prefix == "tiers." => {
                 bail!("tiers.trusted has no settings: that tier runs the bundle as it is")
+            }
+            Some(key)
+                if !self.prefix.is_empty() && super::keys::Node::KEYS.contains(&key.as_str()) =>
+            {
+                bail!(
+                    "{key} is under [{}], and belongs above the first table",
+                    self.prefix.trim_end_matches('.')
+                )
             }
             Some(key) => {
                 let (shown, fix) = (key.escape_debug(), suggest(key, &self.known));

@@ -1,7 +1,8 @@
 //! Where a container gets something other than its caller expects, and is started all the same.
 
-use super::{Decision, Facts};
-use crate::bundle::Binding;
+use super::{Decision, EGRESS_ANNOTATION, Facts, TIER_ANNOTATION};
+use crate::bundle::{Binding, Spec};
+use crate::input::suggest;
 use crate::units::show_size;
 
 /// Each limit that is set, with its name and its words.
@@ -35,6 +36,22 @@ pub(super) fn unenforced(decision: &Decision, asked: Binding) -> Vec<String> {
     lower(asked, decision.guest_limits.unwrap_or_default())
         .map(text)
         .collect()
+}
+
+/// A mistyped one would leave its author believing in a tier or a list.
+pub(super) fn unknown_annotations(spec: &Spec) -> impl Iterator<Item = String> {
+    let known = [TIER_ANNOTATION, EGRESS_ANNOTATION];
+    let ours = spec
+        .annotations
+        .keys()
+        .filter(move |it| it.starts_with("dev.stockade.") && !known.contains(&it.as_str()));
+    ours.take(4).map(move |key| {
+        format!(
+            "the annotation {:?} means nothing to Stockade. {}",
+            String::from_iter(key.chars().take(80)),
+            suggest(key, &known)
+        )
+    })
 }
 
 /// `asked` and `got` are the limits before and after the tier's caps.

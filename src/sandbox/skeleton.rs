@@ -132,6 +132,11 @@ impl Skeleton {
                 "nsswitch.conf",
                 "passwd: files\ngroup: files\nhosts: files dns\n".into(),
             ),
+            // The system's Python is read-only here, so there is nothing for `pip install --user` to break.
+            (
+                "pip.conf",
+                "[global]\nbreak-system-packages = true\n".into(),
+            ),
         ];
         let build = || -> std::io::Result<()> {
             // The modes are set afterwards, because the caller's umask may be strict.

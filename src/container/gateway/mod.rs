@@ -35,7 +35,7 @@ pub(super) fn foresee(confined: &Confined, placement: &Placement) -> Result<Opti
     orders::judge_resolvers(confined, own, true)?;
     let beside = |name: &str| match name.trim_end_matches('/') {
         "" => String::new(),
-        name => format!("{name}-gateway"),
+        name => format!("{name}-gateway.stockade"),
     };
     Cgroup::locate(&Placement {
         id: &beside(placement.id),
@@ -65,6 +65,9 @@ fn start_keeper(container: &Container, namespace: &Namespace) -> Result<()> {
         .context("it has no cgroup")?;
     let mut limits = Resources::default();
     (limits.memory.limit, limits.pids.limit) = (Some(MEMORY), Some(8));
+    // Or a workload could spend a whole CPU through its gateway.
+    let cpu = &container.record.spec().linux.resources.cpu;
+    (limits.cpu.quota, limits.cpu.period) = (cpu.quota, cpu.period);
     // The caller's descriptor of the folder holds the lock.
     let own = Container {
         folder: container.folder.reopen()?,

@@ -43,11 +43,16 @@ pub(super) fn judge_resolvers(
             .chain(&named.overrides)
             .filter(|it| !is_known(it)),
     );
+    // Docker would ask these inside the pod, where the workload answers.
+    let local = named
+        .overrides
+        .iter()
+        .find(|it| it.is_loopback() || it.is_unspecified());
     if !strangers.is_empty() && Pod::of(&confined.spec().annotations).is_some() {
         let cluster = resolvers::of_kubelet();
         strangers.retain(|it| !cluster.contains(it));
     }
-    let Some(stranger) = strangers.first() else {
+    let Some(stranger) = strangers.first().copied().or(local) else {
         return Ok((named, operators));
     };
     let decision = confined.decision();

@@ -72,6 +72,10 @@ pub(super) fn run(
         },
         capabilities: Some(capabilities),
         rlimits: vec![limit("RLIMIT_NOFILE", files), limit("RLIMIT_CORE", 0)],
+        // It would inherit the keeper's immunity, and then stall at its memory limit and not be killed.
+        oom_score_adj: std::fs::read_to_string("/proc/self/oom_score_adj")
+            .is_ok_and(|it| it.trim() == "-1000")
+            .then_some(-999),
         ..Process::default()
     };
     let mut spec = jail::bare_spec(&container.folder.path().join("gateway"), process);

@@ -72,14 +72,6 @@ impl Cgroup {
         Some(Gauge([used?, limit?]))
     }
 
-    /// Whether a fork has failed at the limit on processes.
-    pub fn hit_process_cap(&self) -> bool {
-        let events = self
-            .holder("pids")
-            .and_then(|it| files::try_read(&it.path, "pids.events").ok());
-        events.is_some_and(|it| files::field(&it, "max") > Some(0))
-    }
-
     pub fn oom_kills(&self) -> u64 {
         self.holder("memory").and_then(kills).unwrap_or(0)
     }

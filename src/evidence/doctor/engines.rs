@@ -222,6 +222,13 @@ fn fault(name: &str, binary: Option<&str>, profiles: &[String]) -> Option<String
     if !is_own_binary(&path) {
         return Some(format!("runs {binary}, which is not this Stockade"));
     }
+    let selected = file_name(binary);
+    if selected.starts_with("stockade-") && setup::handler_names(profiles).all(|it| it != selected)
+    {
+        return Some(format!(
+            "runs {binary}, and the policy has no profile of that name"
+        ));
+    }
     // The binary's name is what selects the tier.
     let promises_tier = name != "stockade" && setup::handler_names(profiles).any(|it| it == name);
     (promises_tier && file_name(binary) != name)

@@ -34,12 +34,12 @@ pub fn is_request_line(line: &[u8]) -> bool {
 }
 
 pub fn may_begin_request(bytes: &[u8]) -> bool {
-    let bytes = bytes.trim_ascii_start();
+    let is_token = |it: &&u8| it.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(it);
     bytes
+        .trim_ascii_start()
         .iter()
-        .take(64)
-        .find(|it| !it.is_ascii_graphic())
-        .map_or(bytes.is_empty(), u8::is_ascii_whitespace)
+        .find(|it| !is_token(it))
+        .is_none_or(u8::is_ascii_whitespace)
 }
 
 /// Whether some of the lines end in a bare LF, and whether some end in CRLF.

@@ -85,7 +85,18 @@ fn opening(gone: &mut Vec<u8>, held: &[u8]) -> Result<(Step, Option<State>), Unr
     match held {
         // Any TLS record, since some servers let an alert come before the ClientHello.
         [0x14..=0x18] if gone.is_empty() => return Ok((Step::More, None)),
-        [0x14..=0x18, 3, ..] if gone.is_empty() => return become_(State::Hello(Box::default(), 0)),
+        // Some servers take any version for the first record.
+        [0x15 | 0x16, 0..=0x0f, ..] if gone.is_empty() && held[1] != 3 && held.len() < 6 => {
+            return Ok((Step::More, None));
+        }
+        [0x14..=0x18, 3, ..]
+        | [0x16, 0..=0x0f, _, 1..=255, _, 1, ..]
+        | [0x16, 0..=0x0f, _, _, 1..=255, 1, ..]
+        | [0x15, 0..=0x0f, _, 0, 2, 1, ..]
+            if gone.is_empty() =>
+        {
+            return become_(State::Hello(Box::default(), 0));
+        }
         _ => {}
     }
     let Some(end) = held.iter().position(|&byte| byte == b'\n') else {

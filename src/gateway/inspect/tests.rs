@@ -59,6 +59,15 @@ fn a_client_hello_is_reassembled_and_judged_by_its_outer_name() {
         assert_eq!(replay(&hello[..hello.len() - 1], 1), (Ok(Vec::new()), 0));
     }
     assert!(hosts(&client_hello("a.test\0b.test", 500)).is_err());
+    for version in [0, 2, 4] {
+        let mut hello = client_hello("a.test", 16_384);
+        hello[1] = version;
+        assert_ne!(
+            hosts(&hello),
+            Ok(Vec::new()),
+            "a record of version {version}"
+        );
+    }
     assert!(
         hosts(&[&[0x15, 3, 3, 0, 2, 1, 90][..], &client_hello("a.test", 500)].concat()).is_err()
     );
@@ -119,6 +128,10 @@ fn a_request_that_servers_could_read_in_two_ways_is_denied() {
         "a".repeat(2 * LONGEST)
     );
     assert_eq!(replay(endless.as_bytes(), 4096).0, Err(TOO_LONG));
+    assert_eq!(
+        replay(("G".repeat(100) + &endless).as_bytes(), 4096).0,
+        Err(TOO_LONG)
+    );
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use super::*;
 
-const PIP: &str = "/usr/bin/python3 -m pip install -q --user --break-system-packages --no-cache-dir \
+const PIP: &str = "/usr/bin/python3 -m pip install -q --user --no-cache-dir \
     --disable-pip-version-check --cert /ca.pem -i https://packages.example.com/simple greeting \
     && /usr/bin/python3 -c 'import greeting; print(greeting.TEXT)'";
 

@@ -18,6 +18,13 @@ on! { [standard]
             assert!(found["allowed"] == allowed && found["reason"].as_str().unwrap().starts_with(reason), "{found}");
         }
         explain(&["--connect", "example.com"]).fails("no port");
+        let alone = runtime.cmd(["explain", "--connect", "bad.example.com:443"]).in_folder("/").run().ok();
+        assert!(alone.starts_with("CONNECTION") && alone.contains("egress_deny has"), "{alone}");
+    }
+
+    fn a_mistyped_annotation_is_warned_of(runtime) {
+        let output = runtime.run(&Bundle::sh("true").annotate("dev.stockade.egres", "example.com"));
+        assert_contains(&output.stderr, "Did you mean dev.stockade.egress?");
     }
 
     fn verify_finds_rules_that_were_changed(runtime) {

@@ -33,6 +33,17 @@ on! { [standard]
         other.run(&later).refused("standard", "the network that it joins reaches only example.com");
     }
 
+    fn one_with_no_list_may_not_join_with_a_way_around_and_the_last_one_out_unseals(runtime) {
+        let (internet, other) = (Internet::new(), Runtime::new(Target::Standard));
+        internet.policy(runtime, "egress = ['example.com']");
+        let first = runtime.start(&internet.connect(Bundle::idle()));
+        let later = other.start(&internet.connect(Bundle::idle()));
+        let raw = internet.connect(Bundle::sh(TRY).grant(&["CAP_NET_RAW"]));
+        other.tier_policy("keep_capabilities = ['net_raw']").run(&raw).refused("standard", "keeps CAP_NET_RAW");
+        drop((first, later));
+        assert_eq!(other.run(&raw).ok(), "hello\nhello");
+    }
+
     fn a_network_that_is_in_use_unfiltered_is_refused(runtime) {
         let internet = Internet::new();
         let first = runtime.start(&internet.connect(Bundle::idle()));

@@ -49,7 +49,7 @@ on! { [standard, runsc, microvm]
         assert!(["other.test", "203.0.113.20", "10.8.0.1", "169.254", "example.com:8080"].iter().all(|it| !log.contains(it)), "{log}");
         assert_eq!(recorded(runtime, "example.com:80", true), (1, "the rule example.com".into()));
         assert_eq!(recorded(runtime, "203.0.113.20:80", false), (1, "no rule allows it".into()));
-        assert!(recorded(runtime, "other.test", false).0 > 0);
+        assert!(recorded(runtime, "other.test", false).0 > 0 && recorded(runtime, "example.com", true).0 > 0);
         assert_eq!(settings(), before);
     }
 
@@ -184,15 +184,31 @@ on! { [standard]
         }
     }
 
+    /// Docker's daemon asks from inside the pod, as root.
+    fn a_workload_cannot_be_its_engines_resolver(runtime) {
+        let internet = Internet::new();
+        runtime.tier_policy("egress = ['example.com']\n[gateway]\nresolvers = ['203.0.113.53', '127.0.0.1']");
+        let bundle = internet.connect(Bundle::sh("httpd -p 53; httpd -p 54; echo serving; exec sleep 3600"));
+        let bundle = bundle.set("/linux/sysctl/net.ipv4.ip_unprivileged_port_start", "0");
+        let container = runtime.start(&bundle);
+        container.wait_for("serving");
+        let connects = |port| internet.network.inside(Cmd::new("timeout").args(["2", "bash", "-c", &format!(": </dev/tcp/127.0.0.1/{port}")])).run().code == 0;
+        assert_eq!(["53", "54"].map(connects), [false, true]);
+        drop(container);
+        host::write(bundle.path("resolv.conf"), "nameserver 203.0.113.53\n# ExtServers: [127.0.0.1]\n# Overrides: [nameservers]\n", 0o644);
+        runtime.run(&bundle).refused("standard", "the container's is 127.0.0.1");
+    }
+
     fn the_workloads_running_out_of_memory_spares_the_gateway(runtime) {
         let internet = Internet::new();
         internet.policy(runtime, LIST);
-        let container = runtime.start(&internet.connect(Bundle::idle().set("/linux/resources/memory/limit", 16 << 20)));
+        let container = runtime.start(&internet.connect(Bundle::idle().set("/linux/resources/memory/limit", 16 << 20).set("/linux/resources/cpu/quota", 50_000)));
         container.sh("dd if=/dev/zero of=/dev/null bs=64M count=1").exits(137);
         assert_eq!(container.sh("wget -qO- example.com").ok(), "hello");
         let gateway = helpers(&container)[1];
         let field = |name| host::status_field(gateway, name).unwrap();
         assert!(field("Uid").starts_with("65533") && field("Seccomp") == "2" && field("CapBnd") == "0000000000002000");
+        assert_eq!(host::read(host::cgroup_of(gateway, "cpu").join("cpu.cfs_quota_us")), "50000");
         assert_eq!(host::entries(format!("/proc/{gateway}/root").as_ref()).len(), 2);
     }
 
