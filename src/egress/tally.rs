@@ -22,6 +22,8 @@ pub struct Destination {
     /// Of the first time.
     pub reason: String,
     pub count: u64,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub no_such_name: bool,
 }
 
 #[derive(Default)]
@@ -68,6 +70,7 @@ fn a_flood_of_denials_is_counted_whole_and_hides_nothing_that_was_allowed() {
         allowed,
         reason: String::new(),
         count: 1,
+        no_such_name: false,
     };
     let mut tally = Tally::default();
     (0..10_000).for_each(|port| tally.add(seen(format!("a.test:{port}\n"), false)));

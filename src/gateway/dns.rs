@@ -196,19 +196,32 @@ impl Dns {
         let resolver = if is_passed_on {
             &self.operators
         } else {
-            state.record(attempt, &verdict);
             self.resolver()
+        };
+        let record = |found: Option<&ResponseCode>| match found {
+            _ if is_passed_on => {}
+            Some(ResponseCode::NXDomain) => state.record_unknown(attempt, &verdict),
+            _ => state.record(attempt, &verdict),
         };
         match query.query_type {
             RecordType::A | RecordType::AAAA => {}
             // These would give a client addresses and keys that go around the name.
             RecordType::HTTPS | RecordType::SVCB | RecordType::ANY => return Ok(Vec::new()),
-            kind => return resolver.records(name, kind).await,
+            kind => {
+                let found = resolver.records(name, kind).await;
+                record(found.as_ref().err());
+                return found;
+            }
         }
         let (mut addresses, is_for_proxy) = match resolver.addresses(name).await {
             Err(_) if !is_passed_on && self.is_for_proxy(attempt) => (Vec::new(), true),
-            found => (found?, false),
+            Ok(found) => (found, false),
+            Err(code) => {
+                record(Some(&code));
+                return Err(code);
+            }
         };
+        record(None);
         let mut names = self.names.borrow_mut();
         names.note(name, &addresses);
         let is_hidden = |&it: &IpAddr| !state.orders.egress.may_disclose(name, it, around);

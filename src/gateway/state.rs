@@ -36,6 +36,15 @@ impl State {
     }
 
     pub fn record(&self, attempt: Attempt, verdict: &Verdict) {
+        self.count(attempt, verdict, false);
+    }
+
+    /// For a query that was passed on, and whose name does not exist.
+    pub fn record_unknown(&self, attempt: Attempt, verdict: &Verdict) {
+        self.count(attempt, verdict, true);
+    }
+
+    fn count(&self, attempt: Attempt, verdict: &Verdict, no_such_name: bool) {
         let named = attempt
             .claim
             .cloned()
@@ -52,6 +61,7 @@ impl State {
             allowed: verdict.is_allowed(),
             reason: verdict.reason(),
             count: 1,
+            no_such_name,
         });
         self.news.notify_one();
     }

@@ -20,9 +20,6 @@ macro_rules! table {
         }
 
         impl $name {
-            #[allow(dead_code)]
-            pub(super) const KEYS: &[&str] = &[$(stringify!($key)),+];
-
             pub(super) fn read(&mut self, section: &mut Section) -> Result<()> {
                 $(section.set(stringify!($key), &mut self.$key, $read)?;)+
                 Ok(())
@@ -89,6 +86,8 @@ pub struct Section {
     prefix: String,
     table: Table,
     known: Vec<&'static str>,
+    /// The keys that have been looked for above the first table.
+    top: Vec<&'static str>,
 }
 
 impl Section {
@@ -97,6 +96,7 @@ impl Section {
             prefix,
             table,
             known: Vec::new(),
+            top: Vec::new(),
         }
     }
 
@@ -149,6 +149,11 @@ impl Section {
             None => Ok(()),
             Some(Value::Table(table)) => {
                 let mut section = Self::new(format!("{}{key}.", self.prefix), table);
+                section.top.clone_from(if self.prefix.is_empty() {
+                    &self.known
+                } else {
+                    &self.top
+                });
                 read(&mut section)?;
                 section.finish()
             }
@@ -162,9 +167,7 @@ impl Section {
             Some(key) if key == "trusted" && self.prefix == "tiers." => {
                 bail!("tiers.trusted has no settings: that tier runs the bundle as it is")
             }
-            Some(key)
-                if !self.prefix.is_empty() && super::keys::Node::KEYS.contains(&key.as_str()) =>
-            {
+            Some(key) if !self.prefix.is_empty() && self.top.contains(&key.as_str()) => {
                 bail!(
                     "{key} is under [{}], and belongs above the first table",
                     self.prefix.trim_end_matches('.')
