@@ -4,7 +4,7 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use crate::injector::{Fault, at_each_step};
+use crate::injector::{Fault, at_each_step, in_batches};
 use crate::support::*;
 
 const NAMESPACES: [&str; 6] = ["mnt", "pid", "net", "ipc", "uts", "user"];
@@ -111,11 +111,15 @@ impl<'a> Trial<'a> {
         }
     }
 
-    /// Returns the report, without what differs from one container to the next.
     fn delete(&self, reporter: &Running) -> String {
         self.cmd(&["delete", "--force"]).run().ok();
         let name = self.bundle.folder().to_str().unwrap();
         assert_eq!(host::mounts_named(name), [""; 0]);
+        self.report(reporter)
+    }
+
+    /// Without what differs from one container to the next.
+    fn report(&self, reporter: &Running) -> String {
         let text = reporter.stdout.text().replace(&self.id, "ID");
         let lines = text
             .split_inclusive('\n')
@@ -224,18 +228,23 @@ on! { [standard, runsc, microvm]
     }
 
     fn a_fault_in_exec_loosens_nothing_and_spares_the_container(runtime) {
-        let trial = |runtime: &Runtime, bundle: &Bundle, fault: &Fault| {
+        let trials = |runtime: &Runtime, bundle: &Bundle, faults: &[Fault]| {
             let trial = Trial::new(runtime, bundle);
-            let (_init, pid_file) = (trial.start(), runtime.path("pid"));
-            let words = ["exec", "--detach", "--pid-file", pid_file.to_str().unwrap()];
-            let (exec, _) = trial.spawn(Some(fault), &words, &["sh", "-c", REPORT]);
-            if let Ok(pid) = fs::read_to_string(&pid_file).unwrap_or_default().parse() {
-                await_report(&exec, pid);
-            }
-            assert!(trial.running_pid().is_some(), "the container has stopped");
-            trial.delete(&exec)
+            let init = trial.start();
+            let execs = Vec::from_iter(faults.iter().map(|fault| {
+                let pid_file = runtime.path(&host::unique_name());
+                let words = ["exec", "--detach", "--pid-file", pid_file.to_str().unwrap()];
+                let (exec, _) = trial.spawn(Some(fault), &words, &["sh", "-c", REPORT]);
+                if let Ok(pid) = fs::read_to_string(&pid_file).unwrap_or_default().parse() {
+                    await_report(&exec, pid);
+                }
+                assert!(trial.running_pid().is_some(), "the container has stopped after {fault}");
+                exec
+            }));
+            trial.delete(&init);
+            Vec::from_iter(execs.iter().map(|exec| trial.report(exec)))
         };
-        at_each_step(runtime, bundle, trial, is_as_confined);
+        in_batches(25, runtime, bundle, trials, is_as_confined);
     }
 
     fn after_a_fault_in_delete_the_next_one_finishes_the_job(runtime) {

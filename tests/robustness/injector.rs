@@ -35,8 +35,14 @@ pub struct Fault {
 impl Fault {
     pub fn inject(&self, runtime: &Runtime, command: Cmd) -> Cmd {
         let errno = self.errno.map_or(0, |errno| errno as i32).to_string();
-        let tracer = Cmd::new(programs::probe()).arg("fault").arg(log(runtime));
+        let tracer = Cmd::new(programs::probe())
+            .arg("fault")
+            .arg(self.log(runtime));
         command.under(tracer.args([&self.step, &errno]))
+    }
+
+    fn log(&self, runtime: &Runtime) -> PathBuf {
+        runtime.path(&format!("steps of {self}"))
     }
 }
 
@@ -56,22 +62,43 @@ pub fn at_each_step(
     trial: fn(&Runtime, &Bundle, &Fault) -> String,
     judge: fn(&str, &str),
 ) {
-    let (target, clean) = (runtime.target, trial(runtime, &bundle(), &Fault::default()));
+    let one = |runtime: &Runtime, bundle: &Bundle, faults: &[Fault]| {
+        vec![trial(runtime, bundle, &faults[0])]
+    };
+    in_batches(1, runtime, bundle, one, judge);
+}
+
+/// The same, where one container can take `size` faults in a row.
+pub fn in_batches(
+    size: usize,
+    runtime: &Runtime,
+    bundle: fn() -> Bundle,
+    trials: impl Fn(&Runtime, &Bundle, &[Fault]) -> Vec<String> + Sync,
+    judge: fn(&str, &str),
+) {
+    let (target, clean) = (
+        runtime.target,
+        trials(runtime, &bundle(), &[Fault::default()]).remove(0),
+    );
     runtime.assert_nothing_left();
     assert!(clean.ends_with("end\n"), "no complete report: {clean}");
-    let faults = choose(target, &host::read(log(runtime)));
+    let faults = choose(target, &host::read(Fault::default().log(runtime)));
+
     let (injected, failures) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
-    let try_one = |bundle: &Bundle, fault: &Fault| {
+    let try_some = |bundle: &Bundle, faults: &[Fault]| {
         let runtime = Runtime::new(target);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            judge(&trial(&runtime, bundle, fault), &clean);
-            let was_reached = host::read(log(&runtime)).ends_with("fault");
-            injected.fetch_add(was_reached.into(), Ordering::Relaxed);
+            for (fault, seen) in faults.iter().zip(trials(&runtime, bundle, faults)) {
+                judge(&seen, &clean);
+                let was_reached = host::read(fault.log(&runtime)).ends_with("fault");
+                injected.fetch_add(was_reached.into(), Ordering::Relaxed);
+            }
             runtime.assert_nothing_left();
         }));
         if outcome.is_err() {
-            eprintln!("that was with {fault}");
-            failures.lock().unwrap().push(fault.to_string());
+            let names = Vec::from_iter(faults.iter().map(Fault::to_string)).join(", ");
+            eprintln!("that was with {names}");
+            failures.lock().unwrap().push(names);
         }
     };
     // A traced process mostly waits for its tracer, so several fit on a core.
@@ -84,7 +111,9 @@ pub fn at_each_step(
         for share in faults.chunks(faults.len().div_ceil(workers)) {
             scope.spawn(|| {
                 let bundle = bundle();
-                share.iter().for_each(|fault| try_one(&bundle, fault));
+                share
+                    .chunks(size)
+                    .for_each(|faults| try_some(&bundle, faults));
             });
         }
     });
@@ -96,10 +125,6 @@ pub fn at_each_step(
     assert!(failures.is_empty(), "{failures:#?}");
     // A step that depends on timing may not come round again.
     assert!(injected > 0 && injected >= faults.len() / 2);
-}
-
-fn log(runtime: &Runtime) -> PathBuf {
-    runtime.path("steps")
 }
 
 /// A kill and an I/O error at every step, and each excuse at every step that confines. A sample
