@@ -19,18 +19,35 @@ fill_pause() {
 }
 
 # Unpacked and never configured, which takes seconds where an installation takes minutes.
-fill_debian() {
+add_packages() {
   local archive archives=$PWD.archives
   mkdir -p "$archives/partial"
   in_suite trixie apt-get install -y --download-only --no-install-recommends -o "Dir::Cache::Archives=$archives" \
-    base-files bash coreutils dash git grep npm python3-pip python3-setuptools python3-wheel sed >/dev/null
+    base-files bash coreutils dash grep sed "$@" >/dev/null
   for archive in "$archives"/*.deb; do dpkg -x "$archive" .; done
   rm -rf "$archives" usr/share/{doc,locale,man}
   add_accounts
+}
+
+fill_debian() {
+  add_packages git npm python3-pip python3-setuptools python3-wheel
   # pip reads this even when it is offline.
   cat usr/share/ca-certificates/mozilla/*.crt >etc/ssl/certs/ca-certificates.crt
   # Without byte code, every start of pip would compile it again.
   chroot . python3 -m compileall -q /usr/lib/python3{,.13} >&2
+}
+
+# Servers that start as root, with the entrypoints of integration/images, and a working apt.
+fill_services() {
+  local id=100 name
+  add_packages apt diffutils dpkg findutils libc-bin nginx nodejs passwd postgresql redis-server tar util-linux
+  rm -rf usr/lib/*/lib{LLVM,z3}* usr/lib/postgresql/*/lib/{bitcode,llvmjit*}
+  for name in _apt postgres redis www-data; do
+    echo "$name:x:$((++id)):$id::/nonexistent:/bin/sh" >>etc/passwd
+    echo "$name:x:$id:" >>etc/group
+  done
+  touch var/lib/dpkg/status
+  install -D -t app "${here:?}"/../integration/images/*
 }
 
 add_accounts() {
@@ -38,10 +55,10 @@ add_accounts() {
   printf '%s\n' root:x:0: nogroup:x:65534: >etc/group
 }
 
-# image NAME CONFIG: builds it with fill_NAME, unless the archive was made by this very recipe.
+# image NAME CONFIG [FILE...]: builds it with fill_NAME, unless the archive was made by this very recipe.
 image() {
   local name=$1 config=$2 archive=$tools/images/$1.tar work=$tools/images/$1.partial recipe digest
-  recipe=$(declare -f "fill_$name" add_accounts && echo "$config")
+  recipe=$(declare -f "fill_$name" add_accounts add_packages && echo "$config" && cat "${@:3}" </dev/null)
   [ ! -e "$archive" ] || [ "$(cat "$archive.recipe" 2>/dev/null)" != "$recipe" ] || return 0
   begin "building the $name image"
   rm -rf "$work"
@@ -67,4 +84,5 @@ build_images() {
   image busybox '{"Env": ["PATH=/bin"], "Cmd": ["sh"]}'
   image pause '{"Entrypoint": ["/sleep", "3650d"], "User": "65535:65535"}'
   image debian '{"Env": ["PATH=/usr/local/bin:/usr/bin"], "Cmd": ["bash"], "User": "root"}'
+  image services '{"Env": ["PATH=/usr/sbin:/usr/bin"], "WorkingDir": "/app"}' "$here"/../integration/images/*
 }

@@ -109,6 +109,29 @@ egress = $list
 tier = "untrusted"
 backend = "microvm"
 egress = $list
+[profiles.contained]
+tier = "standard"
+root_user = "contain"
+egress = ["packages.example.com"]
+[profiles.contained-runsc]
+tier = "untrusted"
+root_user = "contain"
+egress = ["packages.example.com"]
+[profiles.contained-vm]
+tier = "untrusted"
+backend = "microvm"
+root_user = "contain"
+[profiles.owner]
+tier = "standard"
+root_user = "contain"
+owned_host_paths = ["/tmp/owned"]
+[profiles.owner-runsc]
+tier = "untrusted"
+root_user = "contain"
+owned_host_paths = ["/tmp/owned"]
+[profiles.brief]
+tier = "standard"
+max_lifetime = "1s"
 [profiles.loose]
 tier = "standard"
 root_user = "keep"

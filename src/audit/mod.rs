@@ -3,6 +3,7 @@
 
 mod file;
 
+mod name;
 mod pod;
 mod summary;
 
@@ -12,8 +13,9 @@ use std::time::SystemTime;
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
+pub use name::docker_name;
 pub use pod::Pod;
-pub use summary::{Isolation, Summary};
+pub use summary::{HostIds, Isolation, Summary};
 
 use crate::bundle::Resources;
 use crate::egress::tally::Destination;
@@ -27,7 +29,7 @@ use crate::{host, log, text};
 const VERSION: u32 = 1;
 const SYSTEM_LOG: &str = "/var/log/stockade/audit.jsonl";
 
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Event {
     Create,
@@ -35,6 +37,7 @@ pub enum Event {
     Update,
     #[default]
     Refusal,
+    Failure,
     Reclaim,
     Egress,
     Delete,
@@ -62,6 +65,8 @@ pub struct Entry<'a> {
     warnings: &'a [String],
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod: Option<Pod>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
     /// The container whose guest this one runs in.
     #[serde(skip_serializing_if = "Option::is_none")]
     sandbox: Option<&'a str>,
@@ -73,6 +78,8 @@ pub struct Entry<'a> {
     pub exit_status: Option<u8>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub oom_killed: Option<bool>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub hit_process_cap: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub destinations: Vec<Destination>,
 }
@@ -136,6 +143,9 @@ impl<'a> Entry<'a> {
             relaxations: &record.decision().relaxations,
             pod: Pod::of(&record.spec().annotations),
             sandbox: choice.guest_owner.as_deref(),
+            name: matches!(event, Event::Create | Event::Refusal | Event::Failure)
+                .then(|| docker_name(&record.id, record.spec()))
+                .flatten(),
             ..Self::new(event, &record.id)
         }
     }

@@ -5,12 +5,12 @@ use std::fmt;
 
 use serde::Serialize;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, serde::Deserialize)]
 pub struct Pod {
-    name: String,
-    namespace: Option<String>,
-    uid: Option<String>,
-    container: Option<String>,
+    pub name: String,
+    pub namespace: Option<String>,
+    pub uid: Option<String>,
+    pub container: Option<String>,
 }
 
 impl Pod {

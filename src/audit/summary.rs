@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use crate::bundle::NamespaceKind;
 use crate::egress::Egress;
+use crate::enforce::ids;
 use crate::policy::Confined;
 use crate::policy::abilities::FIRM_CAP;
 
@@ -14,6 +15,8 @@ use crate::policy::abilities::FIRM_CAP;
 pub struct Summary {
     pub uid: u32,
     pub gid: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_ids: Option<HostIds>,
     /// Those in any of the five sets.
     pub capabilities: BTreeSet<String>,
     pub no_new_privs: bool,
@@ -31,6 +34,23 @@ pub struct Summary {
     pub max_lifetime: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub egress: Option<Egress>,
+}
+
+/// The host's ids that stand for the container's, from its root on.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct HostIds {
+    /// `None` before `create` has leased them.
+    pub first: Option<u32>,
+    pub count: u32,
+}
+
+impl std::fmt::Display for HostIds {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.first {
+            Some(first) => write!(out, "{first} to {}", first + self.count - 1),
+            None => write!(out, "{} of its own, leased at create", self.count),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -64,6 +84,10 @@ impl Summary {
         Some(Self {
             uid: process.user.uid,
             gid: process.user.gid,
+            host_ids: decision.ids.is_leased().then_some(HostIds {
+                first: decision.ids.first,
+                count: ids::COUNT,
+            }),
             capabilities,
             no_new_privs: process.no_new_privileges,
             seccomp: confined.layers().filter.is_some(),

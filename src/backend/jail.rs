@@ -70,10 +70,12 @@ pub fn bare_spec(root: &Path, process: Process) -> Spec {
     spec
 }
 
-/// Returns once the program has been executed. `extra` become its descriptors from 3 on.
+/// Returns once the program has been executed. `extra` become its descriptors from 3 on. With a
+/// `lease`, it has those ids.
 pub fn run(
     spec: &Spec,
     layers: &Layers,
+    lease: Option<u32>,
     console: &Console,
     extra: Vec<OwnedFd>,
 ) -> Result<Running> {
@@ -81,6 +83,7 @@ pub fn run(
     run_with(
         spec,
         layers,
+        lease,
         [null.into(), console.writer()?, console.writer()?],
         extra,
     )
@@ -89,12 +92,16 @@ pub fn run(
 pub fn run_with(
     spec: &Spec,
     layers: &Layers,
+    lease: Option<u32>,
     stdio: [OwnedFd; 3],
     extra: Vec<OwnedFd>,
 ) -> Result<Running> {
     std::fs::create_dir(&spec.root.path).context("make the jail's root")?;
     let stdio = stdio.map(Some);
-    let plan = Plan::unjudged(spec, layers)?;
+    let plan = Plan {
+        lease,
+        ..Plan::unjudged(spec, layers)?
+    };
     let (gate, starter) = Gate::direct()?;
     let spawned = Launch::new(&plan, Placing::Inherit).spawn(
         Io {

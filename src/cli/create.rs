@@ -56,8 +56,15 @@ impl AttachArgs {
 }
 
 pub fn run(args: Args, global: &Global) -> Result<u8> {
-    args.with_request(global, true, container::create)
-        .map(|()| 0)
+    let (id, is_engines) = (args.id.clone(), args.attach.pid_file.is_some());
+    let created = args.with_request(global, true, container::create);
+    created.map(|()| 0).map_err(|error| {
+        if is_engines {
+            super::why::hint(error, &id, global)
+        } else {
+            error
+        }
+    })
 }
 
 impl Args {

@@ -33,6 +33,9 @@ pub struct Args {
     /// Show a file or folder of the host
     #[arg(short, long, value_name = "SRC:DST[:ro]")]
     volume: Vec<Volume>,
+    /// Put this folder at /work, as the command's own. What it makes there belongs to the folder's owner
+    #[arg(long, value_name = "DIR[:ro]", value_parser = Volume::workspace)]
+    workspace: Option<Volume>,
     /// Set an environment variable. With no value, pass the caller's on
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
@@ -98,6 +101,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
             && io::stdout().is_terminal()
             && io::stderr().is_terminal(),
         volumes: args.volume,
+        workspace: args.workspace,
         env: sandbox::environment::gather(&args.env_file, args.env)?,
         workdir: args.workdir,
         memory: args.memory,

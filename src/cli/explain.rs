@@ -182,6 +182,7 @@ fn applied(layers: &Summary, profiles: &[String]) -> Vec<(&'static str, String)>
     #[rustfmt::skip]
 let rows = [
         ("user", Some(format!("uid {}, gid {}", layers.uid, layers.gid))),
+        ("host_ids", layers.host_ids.map(|it| it.to_string())),
         ("capabilities", Some(capabilities)),
         ("namespaces", Some(namespaces.collect::<Vec<_>>().join("; "))),
         ("no_new_privs", when(layers.no_new_privs, "no program gains privileges")),

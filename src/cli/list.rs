@@ -3,8 +3,7 @@
 use super::Global;
 use super::output::{self, Format};
 use super::report::{Cell, Page, headings, plain};
-use crate::container::PROFILE_ANNOTATION;
-use crate::container::State;
+use crate::container::{PROFILE_ANNOTATION, State};
 use crate::error::{Context, Result};
 use crate::log;
 use crate::store::Store;
@@ -29,10 +28,9 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
         root.metadata()
             .with_context(|| format!("open {}", root.display()))?;
     }
-    let users = std::fs::read_to_string("/etc/passwd").unwrap_or_default();
     // One damaged container must not hide the others.
     let load = |id: &String| {
-        describe(&store, id, &users)
+        describe(&store, id)
             .inspect_err(|error| log::warn(error))
             .ok()
             .flatten()
@@ -54,19 +52,13 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
 }
 
 /// `None` for a container that was deleted meanwhile.
-fn describe(store: &Store, id: &str, users: &str) -> Result<Option<(State, Vec<Cell>)>> {
+fn describe(store: &Store, id: &str) -> Result<Option<(State, Vec<Cell>)>> {
     let Some(container) = store.find(id)? else {
         return Ok(None);
     };
     let mut state = State::of(&container)?;
-    // A static binary can't ask the name service.
-    let uid = rustix::fs::fstat(&container.folder)?.st_uid.to_string();
-    let entry = users
-        .lines()
-        .find(|line| line.split(':').nth(2) == Some(&uid));
-    state.owner = entry
-        .and_then(|line| line.split(':').next())
-        .map_or(format!("#{uid}"), Into::into);
+    let uid = rustix::fs::fstat(&container.folder)?.st_uid;
+    state.owner = crate::host::user_name(uid).unwrap_or(format!("#{uid}"));
     let choice = container.record.choice();
     let mut row = vec![plain(&state.id), plain(state.pid), plain(state.status)];
     row.extend([plain(state.bundle.display()), plain(&state.created)]);

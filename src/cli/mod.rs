@@ -25,6 +25,7 @@ mod spec;
 mod switches;
 mod update;
 mod verify;
+mod why;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -67,6 +68,8 @@ enum Command {
     Explain(explain::Args),
     /// Compare a container with what the kernel reports now
     Verify(verify::Args),
+    /// Say why a container failed or was refused, and which setting would fix it
+    Why(why::Args),
     /// Prove which tiers this node can enforce
     Doctor(doctor::Args),
     /// Create a container, which then waits for `start`
@@ -173,10 +176,13 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Do(args) => r#do::run(args, global),
         Command::Explain(args) => explain::run(args, global),
         Command::Verify(args) => verify::run(args, global),
+        Command::Why(args) => why::run(args, global),
         Command::Doctor(args) => doctor::run(args, global),
         Command::Canary { memory, connect } => canary::main(memory, &connect),
         Command::Create(args) => create::run(args, global),
-        Command::Start(Id { id }) => container::start(&global.store()?, &id).map(|()| 0),
+        Command::Start(Id { id }) => container::start(&global.store()?, &id)
+            .map(|()| 0)
+            .map_err(|error| why::hint(error, &id, global)),
         Command::Run(args) => run::run(args, global),
         Command::Exec(args) => exec::run(args, global),
         Command::Kill(args) => kill::run(args, global),

@@ -8,11 +8,12 @@ use super::decide::{Stopped, decide};
 use super::foreground::Job;
 use super::network::{Claim, Namespace};
 use super::outcome::Outcome;
-use super::refusal::refuse;
+use super::refusal::{note_unreadable, refuse};
 use super::{Runtime, control, delete, gateway, lifetime, volumes};
 use crate::audit::{self, Entry, Event, Pod};
 use crate::backend::Io;
 use crate::bundle::{Bundle, Spec};
+use crate::enforce::ids::COUNT;
 use crate::enforce::passwd::Passwd;
 use crate::enforce::rootfs::Root;
 use crate::error::{Error, Result};
@@ -21,7 +22,7 @@ use crate::network::dns;
 use crate::network::native::PendingNamespace;
 use crate::plan::Plan;
 use crate::policy::{self, Choice, Policy};
-use crate::store::{Container, Folder, Record, RunOptions};
+use crate::store::{Container, Folder, Record, RunOptions, lease};
 use crate::{backend, host, log};
 
 pub struct Create<'a> {
@@ -100,19 +101,22 @@ fn make(request: Create, is_direct: bool) -> Result<Made> {
     host::protect_binary()?;
     runtime.store.path(id)?;
     attach.check(bundle.spec.process.as_ref().is_some_and(|it| it.terminal))?;
-    let annotations = bundle.spec.annotations.clone();
+    let (pod, name) = (
+        Pod::of(&bundle.spec.annotations),
+        audit::docker_name(id, &bundle.spec),
+    );
     let mut network = None;
     let head_start = |choice: &Choice, spec: &Spec| {
         network = backend::of_kind(choice.backend).begin_network(spec);
     };
-    let decided = decide(runtime, policy, id, bundle, request.options, head_start).map_err(
+    let mut decided = decide(runtime, policy, id, bundle, request.options, head_start).map_err(
         |Stopped { error, choice }| {
             let mut entry = Entry::new(Event::Refusal, id);
             if let Some(choice) = choice {
                 (entry.tier, entry.backend, entry.profile) =
                     (Some(choice.tier), Some(choice.backend), choice.profile);
             }
-            entry.pod = Pod::of(&annotations);
+            (entry.pod, entry.name) = (pod, name);
             entry.note_if_refused(&error, audit::path(&policy.node.audit_log).as_deref());
             error
         },
@@ -127,13 +131,15 @@ fn make(request: Create, is_direct: bool) -> Result<Made> {
     let folder = runtime.store.reserve(id)?;
     let plan = (request.furnish)(folder.path())
         .and_then(|()| write_covers(record, &folder))
+        .and_then(|()| lease_ids(&mut decided.record, &folder))
         .and_then(|()| decided.plan());
     let container = Container {
         folder,
         record: decided.record,
     };
     let plan = plan.and_then(|plan| container.save().map(|()| plan));
-    let plan = plan.inspect_err(|_| container.folder.remove().unwrap_or_else(log::warn))?;
+    let plan =
+        plan.inspect_err(|_| delete::remove_folder(&container.folder).unwrap_or_else(log::warn))?;
 
     match bring_up(&container, &plan, attach, network, is_direct) {
         Ok((attached, starter)) => Ok(Made {
@@ -143,6 +149,7 @@ fn make(request: Create, is_direct: bool) -> Result<Made> {
         }),
         Err(error) => {
             let error = refuse(&container.record, error);
+            note_unreadable(&container.record, &error);
             delete::discard(&container).unwrap_or_else(log::warn);
             Err(error)
         }
@@ -204,6 +211,29 @@ fn bring_up(
     Ok((attached, starter))
 }
 
+fn lease_ids(record: &mut Record, folder: &Folder) -> Result<()> {
+    let ids = &record.decision().ids;
+    let Some(range @ (start, count)) = ids.range else {
+        return Ok(());
+    };
+    let exhausted = || {
+        let why = format!(
+            "leases {COUNT} ids to each container or pod, and host_id_range ({start}:{count}) has no more that are free"
+        );
+        let fix = format!(
+            "Delete a container, or set a larger range in {}, clear of /etc/subuid's and the kubelet's.",
+            record.decision().policy_path.display()
+        );
+        Error::refused(record.choice().tier, why, fix)
+    };
+    let first = lease::take(folder, range, ids.first)
+        .map_err(Error::unenforceable)
+        .and_then(|it| it.ok_or_else(exhausted));
+    let first = first.map_err(|error| refuse(record, error))?;
+    record.confined.follow_lease(first);
+    Ok(())
+}
+
 /// Writes the files by which the policy has covered the image's.
 fn write_covers(record: &Record, folder: &Folder) -> Result<()> {
     if record
@@ -218,11 +248,29 @@ fn write_covers(record: &Record, folder: &Folder) -> Result<()> {
             0o644,
         )?;
     }
-    let process = record.spec().process.as_ref();
-    let Some(process) = process.filter(|_| record.decision().adds_passwd_entry) else {
+    let (spec, is_named) = (record.spec(), record.decision().adds_passwd_entry);
+    let has_group = spec.mounts.iter().any(|it| {
+        it.destination == *"/etc/group"
+            && Path::new(&it.source).ends_with(Path::new(&record.id).join("group"))
+    });
+    let Some(user) = spec
+        .process
+        .as_ref()
+        .map(|it| &it.user)
+        .filter(|_| is_named || has_group)
+    else {
         return Ok(());
     };
-    let passwd = Passwd::read(&Root::at(&record.spec().root.path)?)?;
-    let copy = passwd.with_user(process.user.uid, process.user.gid, policy::HOME);
-    folder.write("passwd", &copy, 0o644)
+    let root = Root::at(&spec.root.path)?;
+    if is_named {
+        folder.write(
+            "passwd",
+            &Passwd::read(&root)?.with_user(user.uid, user.gid, policy::HOME),
+            0o644,
+        )?;
+    }
+    if has_group {
+        folder.write("group", &Passwd::groups_with(&root, user.gid)?, 0o644)?;
+    }
+    Ok(())
 }

@@ -125,7 +125,8 @@ impl Inputs<'_> {
         audit_log: Option<&Path>,
     ) -> Result<Facts> {
         let (tables, reach) = (&self.choice.tables(self.policy), self.options.reach.clone());
-        if tables.is_empty() {
+        let workspace = self.options.workspace.clone();
+        if tables.is_empty() && workspace.is_none() {
             return Ok(Facts {
                 reach,
                 ..Facts::default()
@@ -163,7 +164,7 @@ impl Inputs<'_> {
             .as_ref()
             .map(|id| store.get(id))
             .transpose()?;
-        Ok(Facts {
+        let mut facts = Facts {
             joins,
             guest_limits: guest_owner.map(|it| it.record.spec().linux.resources.binding()),
             unlocked_volumes: volumes::unlocked(store, spec, self.choice)?,
@@ -173,17 +174,28 @@ impl Inputs<'_> {
             reach,
             names_user: self.options.names_user,
             own_files,
-            replaceable_binary: facts::replaceable_binary(spec, tables)?,
+            replaceable_binary: facts::replaceable_binary(spec, tables, workspace.is_some())?,
             bundle: bundle.into(),
             no_pivot: self.options.no_pivot,
             landlock_abi: sys::task::landlock_abi(),
             parent_cpus: limits_cpus.then(|| cgroup.parent_cpu_limit()).flatten(),
-        })
+            pod: audit::Pod::of(&spec.annotations).and_then(|it| it.uid),
+            workspace,
+            is_rootless: host::is_rootless(),
+            ..Facts::default()
+        };
+        super::origins::trace(&mut facts, spec, tables)?;
+        Ok(facts)
     }
 }
 
 /// Where other calls of Stockade on this node keep their policy and state.
-const OWN_FOLDERS: [&str; 3] = ["/etc/stockade", "/run/stockade", "/var/lib/stockade"];
+const OWN_FOLDERS: [&str; 4] = [
+    "/etc/stockade",
+    "/run/stockade",
+    "/var/lib/stockade",
+    crate::store::lease::REGISTRY,
+];
 
 /// A namespace that is joined by path may be the host's own.
 fn keep_sysctls_inside(spec: &Spec, joins: &Joins) -> Result<()> {

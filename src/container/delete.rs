@@ -10,7 +10,7 @@ use crate::error::{Cause, Result, bail, ensure};
 use crate::hooks::Stage;
 use crate::policy::abilities::OWN_LIMITS;
 use crate::process::{KILLED, Running};
-use crate::store::{Container, Folder, Record, Store};
+use crate::store::{Container, Folder, Record, Store, lease};
 use crate::{backend, log};
 
 const KILL_PATIENCE: Duration = Duration::from_secs(30);
@@ -41,7 +41,7 @@ pub fn delete(store: &Store, id: &str, force: bool) -> Result<()> {
     {
         Some((Ok(record), _)) => record,
         // Nothing is made before the record is written.
-        None => return folder.remove().and_then(|()| missing()),
+        None => return remove_folder(&folder).and_then(|()| missing()),
         Some((Err(error), format))
             if force && format.is_none_or(|format| format <= crate::store::format::VERSION) =>
         {
@@ -104,6 +104,7 @@ fn destroy(container: &Container, exit_status: Option<u8>) -> Result<()> {
     let is_known =
         record.choice().guest_owner.is_none() || record.choice().backend.can(&OWN_LIMITS);
     entry.oom_killed = Some(record.cgroup.oom_kills() > 0).filter(|&was| was || is_known);
+    entry.hit_process_cap = exit_status != Some(0) && record.cgroup.has_hit_process_cap();
     // Whoever knows the exit status has reaped the first process, unless that was frozen when it was killed.
     remove(container, exit_status.is_none_or(|status| status == KILLED))?;
     entry.note(record.audit_log.as_deref());
@@ -139,7 +140,15 @@ fn remove(container: &Container, may_be_running: bool) -> Result<()> {
         .resctrl
         .as_ref()
         .map_or(Ok(()), |group| group.remove())?;
-    container.folder.remove()
+    match record.decision().ids.is_leased() {
+        true => remove_folder(&container.folder),
+        false => container.folder.remove(),
+    }
+}
+
+/// With any lease that it names.
+pub(super) fn remove_folder(folder: &Folder) -> Result<()> {
+    lease::give_back(folder).and_then(|()| folder.remove())
 }
 
 fn remove_damaged(folder: &Folder) -> Result<()> {
@@ -147,7 +156,7 @@ fn remove_damaged(folder: &Folder) -> Result<()> {
         init.signal(libc::SIGKILL)?;
         await_exit(&init)?;
     }
-    folder.remove()
+    remove_folder(folder)
 }
 
 fn await_exit(init: &Running) -> Result<()> {

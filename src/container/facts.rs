@@ -55,10 +55,12 @@ pub(super) fn files(
         }
         files.insert(path, file);
     }
-    for path in tables
-        .iter()
-        .flat_map(|it| it.allowed_devices.iter().chain(&it.allowed_host_paths))
-    {
+    for path in tables.iter().flat_map(|it| {
+        it.allowed_devices
+            .iter()
+            .chain(&it.allowed_host_paths)
+            .chain(&it.owned_host_paths)
+    }) {
         // A raised tier's grants go by their real paths.
         if let Some((file, _)) = examine(path, false)? {
             files.insert(file.real.clone(), file.clone());
@@ -92,7 +94,11 @@ pub(super) fn files(
     Ok(files)
 }
 
-pub(super) fn replaceable_binary(spec: &Spec, tables: &[&Rules]) -> Result<Option<PathBuf>> {
+pub(super) fn replaceable_binary(
+    spec: &Spec,
+    tables: &[&Rules],
+    has_workspace: bool,
+) -> Result<Option<PathBuf>> {
     if spec
         .mounts
         .iter()
@@ -104,11 +110,18 @@ pub(super) fn replaceable_binary(spec: &Spec, tables: &[&Rules]) -> Result<Optio
     let is_privileged = tables
         .iter()
         .all(|it| it.root_user == RootUser::Keep || !it.keep_capabilities.is_empty());
+    // In these it acts as a folder's owner, who may be root.
+    let is_privileged =
+        is_privileged || has_workspace || tables.iter().any(|it| !it.owned_host_paths.is_empty());
     let is_roots = |path: &Path| {
         let is_closed = |mode| mode & 0o022 == 0 || mode & libc::S_ISVTX != 0;
         rustix::fs::stat(path).is_ok_and(|stat| stat.st_uid == 0 && is_closed(stat.st_mode))
     };
     Ok((is_privileged || !binary.ancestors().all(is_roots)).then_some(binary))
+}
+
+pub(super) fn file(path: &Path) -> Result<Option<HostFile>> {
+    Ok(examine(path, false)?.map(|(file, _)| file))
 }
 
 fn identity_of(stat: &Stat) -> Identity {
@@ -164,6 +177,7 @@ fn examine(path: &Path, with_filesystem: bool) -> Result<Option<(HostFile, Ident
                 _ => None,
             },
             is_socket: kind.is_socket(),
+            owner: (stat.st_uid, stat.st_gid),
             holds_engine_socket: with_filesystem
                 && kind.is_dir()
                 && policy::engine_socket_names().any(holds_socket),

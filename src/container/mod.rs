@@ -16,6 +16,7 @@ mod job_control;
 mod joins;
 mod lifetime;
 mod network;
+mod origins;
 mod outcome;
 mod refusal;
 mod status;
@@ -35,6 +36,7 @@ pub use job_control::SUSPEND_CUE;
 pub use lifetime::reclaimer;
 pub use network::examine as examine_network;
 pub use outcome::Outcome;
+pub use refusal::is_unreadable;
 pub use status::{PROFILE_ANNOTATION, State, Status, status};
 
 use crate::policy::Handler;

@@ -1,7 +1,7 @@
 //! Which failures are refusals, and their line in the audit log.
 
 use crate::audit::{Entry, Event};
-use crate::error::Error;
+use crate::error::{Cause, Error};
 use crate::policy::Tier;
 use crate::store::Record;
 
@@ -23,4 +23,23 @@ pub(super) fn refuse(record: &Record, error: Error) -> Error {
     let error = as_refusal(error, record.choice().tier);
     Entry::about(Event::Refusal, record).note_if_refused(&error, record.audit_log.as_deref());
     error
+}
+
+/// Whether a container's user may not reach its program or its working folder. A guest reports that as text.
+pub fn is_unreadable(error: &Error) -> bool {
+    !error.is_refusal()
+        && error
+            .to_string()
+            .ends_with(&Cause::Os(libc::EACCES).to_string())
+}
+
+/// Such a container has no other line, and its tier is often the cause. The error names an argument.
+pub(super) fn note_unreadable(record: &Record, error: &Error) {
+    if record.choice().tier > Tier::Trusted && is_unreadable(error) {
+        let mut entry = Entry::about(Event::Failure, record)
+            .showing(&record.confined, &record.decision().changes);
+        entry.reason =
+            Some("its user may not execute its program, or enter its working folder".into());
+        entry.note(record.audit_log.as_deref());
+    }
 }

@@ -28,10 +28,17 @@ impl Runtime {
     pub fn policy_for(&self, id: &str, spec: &Spec) -> Result<Policy> {
         self.policy().inspect_err(|error| {
             let mut entry = Entry::new(Event::Refusal, id);
-            entry.pod = Pod::of(&spec.annotations);
-            let log = self.salvage_audit_log().unwrap_or(AuditLog::Default);
-            entry.note_if_refused(error, audit::path(&log).as_deref());
+            (entry.pod, entry.name) = (Pod::of(&spec.annotations), audit::docker_name(id, spec));
+            entry.note_if_refused(error, audit::path(&self.audit_log()).as_deref());
         })
+    }
+
+    pub fn audit_log(&self) -> AuditLog {
+        self.policy()
+            .ok()
+            .map(|it| it.node.audit_log)
+            .or_else(|| self.salvage_audit_log())
+            .unwrap_or(AuditLog::Default)
     }
 
     /// A policy with a mistake elsewhere still says where the log is. One that others can write

@@ -3,8 +3,10 @@
 //! Each applies all that it is given or fails, and opens what the image controls only through `Root`.
 pub mod cgroup;
 pub mod credentials;
+pub mod ids;
 pub mod labels;
 pub mod landlock;
+pub mod mount_table;
 pub mod namespaces;
 
 pub mod passwd;

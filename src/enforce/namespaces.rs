@@ -210,38 +210,48 @@ impl IdMaps {
 
     /// The mappings of an existing user namespace. Only a process inside can show them.
     pub fn read(namespace: &Handle) -> Result<Self> {
-        with_helper(None, std::slice::from_ref(namespace), |pid| {
-            Ok(Self {
-                uids: read_map(pid, "uid")?,
-                gids: read_map(pid, "gid")?,
-            })
-        })
+        with_helper(
+            &[namespace.as_fd()],
+            || join(std::slice::from_ref(namespace)),
+            |pid| {
+                Ok(Self {
+                    uids: read_map(pid, "uid")?,
+                    gids: read_map(pid, "gid")?,
+                })
+            },
+        )
         .context("read the mappings of the user namespace")
     }
 
     /// A user namespace that has these mappings and no process, for an idmapped mount.
     pub fn namespace(&self) -> Result<Handle> {
-        with_helper(Some(CloneFlags::CLONE_NEWUSER), &[], |pid| {
+        self.namespace_after(|| Ok(()))
+    }
+
+    /// The same, made by a process that has done `prepare`.
+    pub fn namespace_after(&self, prepare: impl FnOnce() -> Result<()>) -> Result<Handle> {
+        let make = || {
+            prepare().and_then(|()| {
+                unshare(CloneFlags::CLONE_NEWUSER).context("create a user namespace")
+            })
+        };
+        with_helper(&[], make, |pid| {
             self.write(pid)?;
             Handle::of(pid, NamespaceKind::User)
         })
     }
 }
 
-/// Calls `inspect` while a child waits in these namespaces.
+/// Calls `inspect` while a child waits where `enter` has taken it.
 fn with_helper<T>(
-    new: Option<CloneFlags>,
-    joined: &[Handle],
+    kept: &[BorrowedFd],
+    enter: impl FnOnce() -> Result<()>,
     inspect: impl Fn(Pid) -> Result<T>,
 ) -> Result<T> {
-    let kept = Vec::from_iter(joined.iter().map(AsFd::as_fd));
-    let given = Given {
-        namespaces: new,
-        ..Given::only(&kept)
-    };
+    let given = Given::only(kept);
     let life = |channel: Channel| {
         channel
-            .conclude(join(joined).and_then(|()| channel.ask((), None)))
+            .conclude(enter().and_then(|()| channel.ask((), None)))
             .map(|_| 0)
     };
     let mut seen = None;

@@ -25,14 +25,28 @@ impl Passwd {
     }
 
     /// The file with a user called `stockade` added, unless it has that uid already.
-    pub fn with_user(mut self, uid: u32, gid: u32, home: &str) -> Vec<u8> {
-        if self.entry(uid).is_none() {
+    pub fn with_user(self, uid: u32, gid: u32, home: &str) -> Vec<u8> {
+        // git takes an author's name from the fifth field, and won't commit without one.
+        self.with_entry(
+            uid,
+            &format!("stockade:x:{uid}:{gid}:Stockade:{home}:/bin/sh\n"),
+        )
+    }
+
+    /// The image's `/etc/group`, which has its ids in the same field, with a group added in the same way.
+    pub fn groups_with(root: &Root, gid: u32) -> Result<Vec<u8>> {
+        let groups = root
+            .read(&ContainerPath::new("/etc/group"), Self::SIZE_LIMIT)?
+            .unwrap_or_default();
+        Ok(Self(groups).with_entry(gid, &format!("stockade:x:{gid}:\n")))
+    }
+
+    fn with_entry(mut self, id: u32, line: &str) -> Vec<u8> {
+        if self.entry(id).is_none() {
             if self.0.last().is_some_and(|&byte| byte != b'\n') {
                 self.0.push(b'\n');
             }
-            // git takes an author's name from the fifth field, and won't commit without one.
-            self.0
-                .extend(format!("stockade:x:{uid}:{gid}:Stockade:{home}:/bin/sh\n").bytes());
+            self.0.extend(line.bytes());
         }
         self.0
     }

@@ -6,6 +6,7 @@
 pub mod doctor;
 pub mod explain;
 pub mod verify;
+pub mod why;
 
 /// Of the JSON that these commands print. Adding a field does not change it.
 const VERSION: u32 = 1;

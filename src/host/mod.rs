@@ -1,12 +1,14 @@
 //! Facts about this machine, each found only when it is needed. The caller's environment never decides
 //! which program runs, and nothing that a container can reach leads to a writable copy of this binary.
 
+mod accounts;
 mod binary;
 
 mod user;
 
 use std::path::{Path, PathBuf};
 
+pub use accounts::{ids_in_use, subordinate_ids, user_name};
 pub use binary::{own_binary, protect_binary};
 
 pub use user::{in_user_namespace, is_rootless, xdg_folder};

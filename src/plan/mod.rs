@@ -2,6 +2,7 @@
 //! a spec without touching the machine is found here, before anything is made.
 
 mod devices;
+pub mod ids;
 mod mounts;
 mod namespaces;
 mod process;
@@ -36,12 +37,17 @@ pub struct Plan {
     /// Paths beneath `/proc`, and their values.
     pub sysctls: Vec<(String, String)>,
     pub net_devices: BTreeMap<String, NetDevice>,
+    /// The first of the host's ids that stand for its own.
+    pub lease: Option<u32>,
     pub process: ProcessPlan,
 }
 
 impl Plan {
     pub fn new(confined: &Confined) -> Result<Self> {
-        Self::unjudged(confined.spec(), confined.layers())
+        let mut plan = Self::unjudged(confined.spec(), confined.layers())?;
+        ids::apply(&mut plan, confined)?;
+        plan.process.host_uid += plan.lease.unwrap_or(0);
+        Ok(plan)
     }
 
     /// For where there is no policy: in a guest, whose host has applied it, and for the jail of a helper.
@@ -77,6 +83,7 @@ impl Plan {
             domainname: spec.domainname.clone(),
             sysctls: sysctl::plan(spec)?,
             net_devices: spec.linux.net_devices.clone(),
+            lease: None,
             process: ProcessPlan::unjudged(spec, layers)?,
             namespaces,
         })

@@ -204,5 +204,6 @@ fn idmap(entry: &bundle::Mount, spec: &Spec) -> Result<Option<IdMap>> {
     Ok(Some(IdMap {
         ids: has_own.then_some(ids),
         recursive,
+        is_optional: false,
     }))
 }

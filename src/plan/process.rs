@@ -62,7 +62,9 @@ pub struct ProcessPlan {
 
 impl ProcessPlan {
     pub fn new(confined: &Confined) -> Result<Self> {
-        Self::unjudged(confined.spec(), confined.layers())
+        let mut plan = Self::unjudged(confined.spec(), confined.layers())?;
+        plan.host_uid += super::ids::lease(confined).unwrap_or(0);
+        Ok(plan)
     }
 
     /// As for [`super::Plan::unjudged`].

@@ -200,7 +200,7 @@ pub fn choose(policy: &Policy, handler: &Handler, spec: &Spec, joins: &Joins) ->
 
 /// The containers that the bundle really joins. Merely borrowing the network or the host name of a
 /// native container, outside a pod, does not make the two a pod.
-fn joined_peers(joins: &Joins) -> Vec<&Peer> {
+pub(super) fn joined_peers(joins: &Joins) -> Vec<&Peer> {
     use NamespaceKind::{Ipc, Mount, Pid};
     let peers = joins
         .namespaces

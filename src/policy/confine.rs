@@ -5,10 +5,10 @@ use super::abilities::{
     self, HOST_PROCESSES, LANDLOCK, OWN_LIMITS, Otherwise, SECCOMP_AGENT, SECCOMP_LOG,
 };
 use super::confiner::Confiner;
-use super::decision::{Changes, Confined, Decision, Layers};
+use super::decision::{Changes, Confined, Decision, Ids, Layers};
 use super::{
     BackendKind, Choice, Facts, LandlockRule, Policy, Rules, TIER_ANNOTATION, Tier, egress,
-    host_access, limits, mounts, process, raise, warnings,
+    host_access, ids, limits, mounts, process, raise, warnings,
 };
 use crate::bundle::{Binding, NamespaceKind, Process, Resources, Seccomp, Spec};
 use crate::enforce::seccomp::{Filter, Profile};
@@ -43,12 +43,13 @@ pub fn confine(
         choice,
         adds_passwd_entry: false,
         egress: None,
+        ids: Ids::default(),
         runsc: policy.runsc.clone(),
         microvm: policy.microvm.clone(),
         policy_path: policy.path.clone(),
         changes: Changes::default(),
     };
-    let (asked, mut egress) = (spec.linux.resources.binding(), None);
+    let (asked, mut egress, mut ids) = (spec.linux.resources.binding(), None, Ids::default());
     let (mut landlock, mut adds_passwd_entry, choice) = (false, false, &decision.choice);
     decision.changes = decision.apply(|confiner| {
         let spec = &mut spec;
@@ -63,6 +64,7 @@ pub fn confine(
         }
         fit_backend(confiner, choice.backend, spec);
         limits::confine(confiner, &mut spec.linux.resources, facts.parent_cpus)?;
+        ids = ids::lease(confiner, choice, spec, facts, policy.node.host_id_range)?;
         let has_new_user = process::confine_init(confiner, spec, facts)?;
         limits::fit_guest(confiner, decision.guest_limits.unwrap_or_default())?;
         if spec.creates(NamespaceKind::Mount) {
@@ -72,14 +74,7 @@ pub fn confine(
             let rule = "runs it in the root of the container that it joins";
             confiner.changed("mounts", "none made, nor a root", rule);
         }
-        adds_passwd_entry = (has_new_user || facts.names_user)
-            && mounts::cover(
-                confiner,
-                spec,
-                facts,
-                "/etc/passwd",
-                "gives its user a name",
-            )?;
+        adds_passwd_entry = mounts::name_user(confiner, spec, facts, has_new_user)?;
         egress = egress::confine(confiner, choice, spec, facts, &policy.gateway)?;
         landlock = needs_landlock(confiner, choice.backend, facts)?;
         if landlock {
@@ -87,13 +82,21 @@ pub fn confine(
         }
         Ok(())
     })?;
-    (decision.adds_passwd_entry, decision.egress) = (adds_passwd_entry, egress);
+    ids::show_binds(
+        &mut ids,
+        &mut decision.changes,
+        &decision.choice,
+        decision.rules.as_ref(),
+        &spec,
+        facts,
+    );
+    (decision.adds_passwd_entry, decision.egress, decision.ids) = (adds_passwd_entry, egress, ids);
     decision.warnings =
         warnings::at_create(&decision, asked, spec.linux.resources.binding(), facts);
     decision
         .warnings
         .extend(warnings::unknown_annotations(&spec));
-    let (names, profiles) = profiles(spec.linux.seccomp.take(), &decision.choice, policy, facts)?;
+    let (names, profiles) = profiles(spec.linux.seccomp.take(), &decision, policy, facts)?;
     let mut filter = (!profiles.is_empty())
         .then(|| Filter::compile(&profiles))
         .transpose()?;
@@ -168,6 +171,11 @@ impl Confined {
             .map(drop)
     }
 
+    /// Takes note of the lease that it was given.
+    pub fn follow_lease(&mut self, first: u32) {
+        self.decision.ids.first = Some(first);
+    }
+
     /// Takes note of the limits that the owner of its guest has now.
     pub fn follow_guest(&mut self, limits: Binding) {
         self.decision.guest_limits = Some(limits);
@@ -186,6 +194,7 @@ impl Decision {
             profile: self.choice.profile.as_deref(),
             rules,
             policy_path: &self.policy_path,
+            is_leased: self.ids.is_leased(),
             changes: Changes::default(),
         };
         steps(&mut confiner).map(|()| confiner.changes)
@@ -255,11 +264,11 @@ fn needs_landlock(confiner: &Confiner, backend: BackendKind, facts: &Facts) -> R
 
 fn profiles(
     of_bundle: Option<Seccomp>,
-    choice: &Choice,
+    decision: &Decision,
     policy: &Policy,
     facts: &Facts,
 ) -> Result<Profiles> {
-    let mut profiles = Vec::new();
+    let (choice, mut profiles) = (&decision.choice, Vec::new());
     if let Some(profile) = of_bundle.filter(|profile| !profile.is_empty()) {
         let profile = Profile::from_spec(&profile).context("linux.seccomp")?;
         profiles.push(("the bundle".into(), profile));
@@ -290,6 +299,9 @@ fn profiles(
                 _ => ("seccomp/standard.json".into(), Profile::standard()?),
             },
         );
+    }
+    if decision.ids.forbids_set_id {
+        profiles.push(("seccomp/no-set-id.json".into(), Profile::no_set_id()?));
     }
     Ok(profiles.into_iter().unzip())
 }

@@ -11,6 +11,8 @@ pub(super) struct Confiner<'a> {
     pub profile: Option<&'a str>,
     pub rules: &'a Rules,
     pub policy_path: &'a std::path::Path,
+    /// Whether the container has leased ids.
+    pub is_leased: bool,
     pub changes: Changes,
 }
 

@@ -1,5 +1,6 @@
 //! The record of what the policy decided. `explain`, the audit log and `verify` all read it.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
@@ -41,6 +42,7 @@ pub struct Decision {
     pub adds_passwd_entry: bool,
     /// `None` if it has no list and no denials.
     pub egress: Option<Filtered>,
+    pub ids: Ids,
     pub runsc: RunscSettings,
     pub microvm: MicrovmSettings,
     pub policy_path: PathBuf,
@@ -101,4 +103,37 @@ pub struct Filtered {
     pub gateway: GatewaySettings,
     /// No engine gives it a network, so its gateway dials from the node's.
     pub from_node: bool,
+}
+
+/// Who a container is on the host. The default is: who it is inside.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Ids {
+    /// The first and the number of the ids that its lease is from.
+    pub range: Option<(u32, u32)>,
+    /// The host's id for its root, once it has the lease.
+    pub first: Option<u32>,
+    /// By the index of the mount. Any other bind is shown as it is.
+    pub views: BTreeMap<usize, View>,
+    pub forbids_set_id: bool,
+}
+
+impl Ids {
+    pub fn is_leased(&self) -> bool {
+        self.range.is_some()
+    }
+}
+
+/// How the owners of a bind's files are shown. The record stores it under these names.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum View {
+    /// Each id is stored as the container knows it, as in its image.
+    Engine,
+    /// The container's `actor` has the files of the host's `owner`. Its other ids have none, or are stored in the
+    /// reserved range.
+    Owner {
+        owner: (u32, u32),
+        actor: (u32, u32),
+        stores_others: bool,
+    },
 }

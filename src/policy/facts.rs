@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::{BackendKind, Tier};
-use crate::bundle::{Binding, NamespaceKind};
+use crate::bundle::{Binding, ContainerPath, NamespaceKind};
 use crate::egress::Rule;
 use crate::enforce::seccomp::Profile;
 
@@ -18,6 +18,8 @@ pub struct Peer {
     pub guest_owner: Option<String>,
     /// The keys of the sysctls that it sets.
     pub sysctls: Vec<String>,
+    /// The first of its leased ids.
+    pub lease: Option<u32>,
 }
 
 /// Whose namespace a path leads to, going by its inode.
@@ -51,8 +53,18 @@ pub struct HostFile {
     pub aliases: Vec<PathBuf>,
     pub device: Option<DeviceId>,
     pub is_socket: bool,
+    pub owner: (u32, u32),
     /// It is a folder with a socket of an engine's name directly inside.
     pub holds_engine_socket: bool,
+}
+
+/// Where a bind's source really comes from, whatever was mounted on the way.
+#[derive(Clone, Debug, Default)]
+pub struct Origin {
+    /// Each path of the host's that leads to it, and the mount point through which it does.
+    pub names: Vec<(PathBuf, PathBuf)>,
+    /// Every mount point of its filesystem.
+    pub filesystem: Vec<PathBuf>,
 }
 
 /// The network that a container's caller asks for.
@@ -93,6 +105,17 @@ pub struct Facts {
     pub unlocked_volumes: Vec<(PathBuf, String)>,
     /// Whether the process needs a passwd entry even though it is not root.
     pub names_user: bool,
+    /// Of the binds' sources, where that can matter. `files` then has the folders above each of its names that
+    /// is in `owned_host_paths`.
+    pub origins: BTreeMap<PathBuf, Origin>,
+    /// Docker's data folder, if it is not the usual one.
+    pub docker_data: Option<PathBuf>,
+    /// The uid in the annotations of its pod.
+    pub pod: Option<String>,
+    /// Where the workspace is mounted.
+    pub workspace: Option<ContainerPath>,
+    /// The caller is an ordinary user, who has no ids to lease and can't map a mount's.
+    pub is_rootless: bool,
 }
 
 impl Facts {

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use toml::Table;
 
 use super::keys::{
-    Accelerator, GatewaySettings, GuestChoice, MicrovmSettings, Node, Rules, RunscSettings,
+    Accelerator, GatewaySettings, GuestChoice, MicrovmSettings, Node, RootUser, Rules,
+    RunscSettings,
 };
 use super::profile::Profile;
 use super::table::Section;
@@ -23,6 +24,8 @@ pub struct Policy {
     pub standard: Rules,
     pub untrusted: Rules,
     pub guest: GuestChoice,
+    /// The tiers whose tables set `root_user`.
+    pub sets_root_user: Vec<Tier>,
     pub profiles: BTreeMap<String, Profile>,
     pub gateway: GatewaySettings,
     pub runsc: RunscSettings,
@@ -37,6 +40,7 @@ impl Default for Policy {
             standard: Rules::built_in(Tier::Standard),
             untrusted: Rules::built_in(Tier::Untrusted),
             guest: GuestChoice::default(),
+            sets_root_user: Vec::new(),
             profiles: BTreeMap::new(),
             gateway: GatewaySettings::default(),
             runsc: RunscSettings::default(),
@@ -58,8 +62,16 @@ impl Policy {
         let mut top = Section::new(String::new(), table);
         policy.node.read(&mut top)?;
         top.section("tiers", |tiers| {
-            tiers.section("standard", |keys| policy.standard.read(keys))?;
+            tiers.section("standard", |keys| {
+                policy
+                    .sets_root_user
+                    .extend(keys.has("root_user").then_some(Tier::Standard));
+                policy.standard.read(keys)
+            })?;
             tiers.section("untrusted", |keys| {
+                policy
+                    .sets_root_user
+                    .extend(keys.has("root_user").then_some(Tier::Untrusted));
                 policy.guest.read(keys)?;
                 policy.untrusted.read(keys)
             })
@@ -103,8 +115,21 @@ impl Policy {
 
     /// Whether a profile may allow something that its tier's table does not.
     pub fn relaxes_its_tier(&self, profile: &Profile) -> bool {
-        self.rules(profile.tier)
-            .is_none_or(|table| profile.relaxes(table, &self.guest))
+        self.rules(profile.tier).is_none_or(|table| {
+            profile.relaxes(
+                &self.beside(profile.tier, table, &profile.rules),
+                &self.guest,
+            )
+        })
+    }
+
+    /// A tier's `table`, for comparing with `other`, whose `contain` yields only to what the operator has set.
+    pub(super) fn beside(&self, tier: Tier, table: &Rules, other: &Rules) -> Rules {
+        let mut table = table.spelled_out();
+        if other.root_user == RootUser::Contain && !self.sets_root_user.contains(&tier) {
+            table.root_user = RootUser::Contain;
+        }
+        table
     }
 
     /// Each way in which `rules` and the rest of this policy weaken `tier` on `backend`.

@@ -19,11 +19,14 @@ pub fn confine(
     facts: &Facts,
 ) -> Option<Confined> {
     let (once, _) = super::confine(spec.clone(), choice.clone(), policy, facts).ok()?;
-    // The copy of the passwd file is Stockade's own, which no bundle may name.
+    // The copies of the account files are Stockade's own, which no bundle may name.
     let mut confined = once.spec().clone();
-    confined
-        .mounts
-        .drain(..usize::from(once.decision().adds_passwd_entry));
+    confined.mounts.retain(|it| {
+        !["passwd", "group"]
+            .iter()
+            .any(|name| facts.folder.join(name) == Path::new(&it.source))
+            || spec.mounts.contains(it)
+    });
     let twice = super::confine(confined.clone(), choice.clone(), policy, facts);
     assert_eq!(twice.as_ref().map(|(it, _)| it.spec()), Ok(&confined));
     // Its profile has become part of the filter.
@@ -31,7 +34,7 @@ pub fn confine(
     assert!(once.layers().filter.is_some() || !has_profile && choice.tier == Tier::Trusted);
     check_recorded(&spec, &once);
     for rules in choice.tables(policy) {
-        check_spec(rules, once.spec());
+        check_spec(rules, &once);
         check_kept(rules, &spec, &once);
     }
     assert!(choice.tier > Tier::Trusted || *once.spec() == spec);
@@ -114,7 +117,7 @@ pub fn exec(container: &Confined, process: Process) -> Option<Confined> {
     assert_eq!(twice.decision().changes.0, []);
     assert_eq!(twice.spec(), once.spec());
     if let Some(rules) = &once.decision().rules {
-        check_process(rules, once.spec(), process);
+        check_process(rules, &once, process);
     }
     Some(once)
 }
@@ -133,11 +136,12 @@ pub fn update(container: Confined, mut changes: Resources) -> Confined {
     after
 }
 
-fn check_spec(rules: &Rules, spec: &Spec) {
+fn check_spec(rules: &Rules, confined: &Confined) {
+    let spec = confined.spec();
     use NamespaceKind::{Ipc, Mount, Network, Pid, Uts};
     check_limits(rules, &spec.linux.resources);
     if let Some(process) = &spec.process {
-        check_process(rules, spec, process);
+        check_process(rules, confined, process);
     }
     for kind in [Mount, Pid, Network, Ipc, Uts] {
         assert!(spec.namespace(kind).is_some(), "the host's {kind}");
@@ -171,13 +175,30 @@ fn check_spec(rules: &Rules, spec: &Spec) {
     }
 }
 
-fn check_process(rules: &Rules, spec: &Spec, process: &Process) {
+fn check_process(rules: &Rules, confined: &Confined, process: &Process) {
+    let (spec, is_leased) = (confined.spec(), confined.decision().ids.is_leased());
+    let has_users = spec.namespace(NamespaceKind::User).is_some();
+    let maps_root = spec
+        .linux
+        .uid_mappings
+        .iter()
+        .chain(&spec.linux.gid_mappings)
+        .any(|it| it.host_id == 0);
+    let is_nobody = is_leased || has_users && !maps_root;
+    assert!(is_nobody || !rules.has_private_ids());
+    let is_contained = is_nobody
+        && confined
+            .decision()
+            .rules
+            .as_ref()
+            .is_some_and(|it| it.root_user == RootUser::Contain);
     assert!(process.no_new_privileges);
     let mut capabilities = process.capabilities.clone().expect("explicit capabilities");
     for set in capabilities.sets_mut() {
-        assert!(set.iter().all(|it| rules.keep_capabilities.contains(it)));
+        assert!(set.iter().all(|it| rules.keep_capabilities.contains(it)
+            || is_contained && super::CONTAINED.contains(&it.as_str())));
     }
-    if rules.root_user == RootUser::Keep {
+    if rules.root_user == RootUser::Keep || is_contained {
         return;
     }
     let on_host = |mappings: &[IdMapping], id: u32| match spec.namespace(NamespaceKind::User) {

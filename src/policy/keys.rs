@@ -28,8 +28,13 @@ tier_table! {
             raised(Option::<f64>::unwrap_or_default);
         max_lifetime: Option<Duration> = None, some(duration), lower_if_set;
         root_user: RootUser = RootUser::Remap, word,
-            earlier([RootUser::Refuse, RootUser::Remap, RootUser::Keep]),
-            says(|_| "is \"keep\": the workload may run as root");
+            earlier([RootUser::Refuse, RootUser::Remap, RootUser::Contain, RootUser::Keep]),
+            says_of(RootUser::Keep, "is \"keep\": the workload may run as root");
+        #[serde(default)]
+        private_ids: bool = false, switch, earlier([true, false]);
+        #[serde(default)]
+        owned_host_paths: Vec<PathBuf> = Vec::new(), list(host_path), within_both,
+            each(|path: &PathBuf| format!("lets root act as the owner of the folders in {}", path.display()));
         /// The uid and gid that replace 0.
         user: (u32, u32) = (65532, 65532), user, unordered;
         keep_capabilities: Vec<String> = Vec::new(), list(capability), common,
@@ -67,6 +72,8 @@ table! {
         minimum_tier: Tier = Tier::Trusted, tier;
         /// For a handler that names neither a tier nor a profile.
         default_profile: Option<String> = None, some(text);
+        /// The first of the ids to lease, and their number. systemd and the kubelet leave these alone.
+        host_id_range: (u32, u32) = (0x7000_0000, STORED - 0x7000_0000), id_range;
         audit_log: AuditLog = AuditLog::Default, |value| match value.as_str() {
             Some("off") => Ok(AuditLog::Off),
             _ => host_path(value).map(AuditLog::File),
@@ -111,7 +118,7 @@ table! {
 }
 
 words! {
-    RootUser { Remap, Refuse, Keep }
+    RootUser { Remap, Refuse, Keep, Contain }
     Token { Remove, Keep }
     LandlockRule { Required, IfAvailable, Off }
     Platform { Systrap, Kvm, Ptrace }
@@ -125,3 +132,6 @@ pub enum AuditLog {
     File(PathBuf),
     Off,
 }
+
+/// The range in which a container's other ids are stored, in a folder whose owner its root acts as.
+pub const STORED: u32 = 0x7ffd_0000;

@@ -13,6 +13,7 @@ mod facts;
 mod file;
 mod host_access;
 mod host_paths;
+mod ids;
 #[cfg(any(fuzzing, test))]
 pub mod invariants;
 mod keys;
@@ -24,6 +25,7 @@ mod profile;
 #[cfg(test)]
 mod properties;
 mod raise;
+mod storage;
 mod table;
 mod tier;
 mod values;
@@ -31,11 +33,12 @@ mod warnings;
 
 pub use choice::{Choice, Handler, TIER_ANNOTATION, choose};
 pub use confine::{Profiles, confine};
-pub use decision::{Change, Changes, Confined, Decision, Filtered, Layers};
+pub use decision::{Change, Changes, Confined, Decision, Filtered, Ids, Layers, View};
 pub use egress::EGRESS_ANNOTATION;
-pub use facts::{DeviceId, Facts, HostFile, Joins, Owner, Peer, Reach};
+pub use facts::{DeviceId, Facts, HostFile, Joins, Origin, Owner, Peer, Reach};
 pub use file::{DEFAULT_PATH, Policy};
 pub use host_paths::{engine_socket_names, guarded_paths};
+pub use ids::CONTAINED;
 pub use keys::*;
 pub use mounts::{MASKED_PATHS, READ_ONLY_PATHS};
 pub use process::{HOME, LOW_PORTS, home_in};

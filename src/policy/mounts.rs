@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::confiner::Confiner;
+use super::keys::RootUser;
 use super::{Facts, Token};
 use crate::bundle::{ContainerPath, Mount, NamespaceKind, Spec};
 use crate::error::{Context, Result};
@@ -69,6 +70,27 @@ pub(super) fn pin_sources(confiner: &mut Confiner, spec: &mut Spec, facts: &Fact
             .to_string_lossy()
             .into();
     }
+}
+
+/// Returns whether the passwd file is covered. A contained root is in the image's, and may add to that.
+pub(super) fn name_user(
+    confiner: &mut Confiner,
+    spec: &mut Spec,
+    facts: &Facts,
+    has_new_user: bool,
+) -> Result<bool> {
+    const RULE: &str = "gives its user a name";
+    if !has_new_user && (!facts.names_user || confiner.rules.root_user == RootUser::Contain) {
+        return Ok(false);
+    }
+    if spec
+        .process
+        .as_ref()
+        .is_some_and(|it| it.user.gid == confiner.rules.user.1)
+    {
+        cover(confiner, spec, facts, "/etc/group", RULE)?;
+    }
+    cover(confiner, spec, facts, "/etc/passwd", RULE)
 }
 
 /// Covers a file of the image by the one of that name which `create` writes in the state folder, unless

@@ -67,6 +67,10 @@ pub fn says<T>(note: impl Fn(&T) -> &'static str) -> impl Fn(&T, &T) -> Vec<Stri
     move |_, to| vec![note(to).into()]
 }
 
+pub fn says_of<T: PartialEq>(value: T, note: &'static str) -> impl Fn(&T, &T) -> Vec<String> {
+    move |_, to| Vec::from_iter((*to == value).then(|| note.into()))
+}
+
 /// One note for each item of a list, or for a value that is set.
 pub fn each<L, T>(note: impl Fn(&T) -> String) -> impl Fn(&L, &L) -> Vec<String>
 where

@@ -35,7 +35,7 @@ pub(super) fn confine_init(
         .flat_map(|it| &it.permitted)
         .any(|it| it == "CAP_NET_BIND_SERVICE");
     let was_root = confine(confiner, spec, &mut process)?;
-    if was_root && could_bind {
+    if could_bind && (was_root || confiner.is_leased && process.user.uid == 0) {
         open_low_ports(confiner, spec, facts);
     }
     // In another container's mount namespace there is nothing to mount.
@@ -68,6 +68,9 @@ fn open_low_ports(confiner: &mut Confiner, spec: &mut Spec, facts: &Facts) {
     let pod = facts.joins.named_pod.as_ref();
     let is_pods = spec.namespace(NamespaceKind::User).is_none()
         && matches!(facts.joins.namespaces.get(&NamespaceKind::Network), Some(Owner::Container(owner)) if Some(owner) == pod);
+    // A leased root has the capability, which no network heeds, and podman makes the network itself.
+    let is_engines = confiner.is_leased
+        && facts.joins.namespaces.get(&NamespaceKind::Network) == Some(&Owner::Other);
     // Engines put a pod's sysctls in its first container's bundle alone.
     let mut keys = spec
         .linux
@@ -75,7 +78,7 @@ fn open_low_ports(confiner: &mut Confiner, spec: &mut Spec, facts: &Facts) {
         .keys()
         .chain(pod.iter().flat_map(|it| &it.sysctls));
     let is_set = keys.any(|key| key.replace('/', ".") == LOW_PORTS);
-    if (spec.creates(NamespaceKind::Network) || is_pods) && !is_set {
+    if (spec.creates(NamespaceKind::Network) || is_pods || is_engines) && !is_set {
         spec.linux.sysctl.insert(LOW_PORTS.into(), "0".into());
         confiner.changed(
             "linux.sysctl",
@@ -94,16 +97,21 @@ pub(super) fn confine_exec(confiner: &mut Confiner, spec: &Spec, exec: &mut Proc
 }
 
 fn confine(confiner: &mut Confiner, spec: &Spec, process: &mut Process) -> Result<bool> {
-    let kept = &confiner.rules.keep_capabilities;
+    let kept = Vec::from_iter(confiner.rules.kept_capabilities());
     let mut dropped: Vec<String> = Vec::new();
     for set in process.capabilities.get_or_insert_default().sets_mut() {
-        dropped.extend(set.extract_if(.., |name| !kept.contains(name)));
+        dropped.extend(set.extract_if(.., |name| !kept.contains(&name.as_str())));
     }
     dropped.sort_unstable();
     dropped.dedup();
     if !dropped.is_empty() {
         let change = format!("dropped {}", dropped.join(", "));
-        confiner.changed("process.capabilities", change, "grants no capabilities");
+        let rule = if kept.is_empty() {
+            "grants no capabilities"
+        } else {
+            "grants no other capabilities"
+        };
+        confiner.changed("process.capabilities", change, rule);
     }
     if !std::mem::replace(&mut process.no_new_privileges, true) {
         confiner.changed(
@@ -113,6 +121,7 @@ fn confine(confiner: &mut Confiner, spec: &Spec, process: &mut Process) -> Resul
         );
     }
     let remapped = leave_root(confiner, spec, &mut process.user)?;
+    super::ids::fit_user(confiner, &process.user)?;
     if remapped {
         carry_capabilities(confiner, process);
     }
@@ -155,7 +164,7 @@ fn leave_root(confiner: &mut Confiner, spec: &Spec, user: &mut User) -> Result<b
     let (uid, gid) = confiner.rules.user;
     let refusal = |cause: &str, fix: String| Err(Error::refused(confiner.tier, cause, fix));
     match confiner.rules.root_user {
-        RootUser::Keep => return Ok(false),
+        RootUser::Keep | RootUser::Contain => return Ok(false),
         RootUser::Refuse if root_uid || root_gid => {
             let setting = confiner.setting("root_user = \"remap\"");
             let fix = format!("Run it as another user and group, or set {setting}.");

@@ -63,7 +63,7 @@ impl Profile {
 
     /// Whether it may allow anything that `table` and `guest`, those of its tier, do not.
     pub(super) fn relaxes(&self, table: &Rules, guest: &GuestChoice) -> bool {
-        let own = &self.rules;
+        let own = &self.rules.spelled_out();
         // Two lists are stricter together than either, so those are compared by what they allow.
         let table_alike = Rules {
             egress: own.egress.clone(),

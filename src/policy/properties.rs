@@ -150,9 +150,9 @@ prop_compose! {
         lifetime in word(&["", "max_lifetime = '1m'", "max_lifetime = '1h'"]),
         user in word(&["", "", "user = '1000:1'", "user = '1:1'"]),
         writable in word(&["", "writable_paths = ['/var/x', '/var', '/home']"]),
-        root_user in select(&["remap", "remap", "remap", "refuse", "keep"][..]),
+        root_user in select(&["remap", "remap", "remap", "refuse", "keep", "contain"][..]),
         others in subsequence(&[
-            "cpu_default = 0.5", "read_only_root = true", "keep_capabilities = ['chown']",
+            "private_ids = true", "cpu_default = 0.5", "read_only_root = true", "keep_capabilities = ['chown']",
             "service_account_token = 'keep'",
         ][..], 0..4),
     ) -> String {

@@ -12,7 +12,8 @@ pub(super) fn rules(policy: &Policy, choice: &Choice, facts: &Facts) -> Result<O
     let (Some((from, lower)), Some(own)) = (lower, choice.table(policy, choice.tier)) else {
         return Ok(choice.table(policy, choice.tier).cloned());
     };
-    let [mut lower, mut own] = [lower, own].map(|rules| resolved(rules, facts));
+    let both = [lower.spelled_out(), policy.beside(choice.tier, own, lower)];
+    let [mut lower, mut own] = both.map(|rules| resolved(rules, facts));
     // Both profiles go into the filter, so they are no conflict.
     lower.seccomp_profile.clone_from(&own.seccomp_profile);
     // Where the root is writable, that list restricts nothing.
@@ -44,12 +45,12 @@ pub(super) fn rules(policy: &Policy, choice: &Choice, facts: &Facts) -> Result<O
 }
 
 /// A link beneath one tier's folder may lead out of it, so grants are compared by where they lead.
-fn resolved(rules: &Rules, facts: &Facts) -> Rules {
-    let mut rules = rules.clone();
+fn resolved(mut rules: Rules, facts: &Facts) -> Rules {
     for path in rules
         .allowed_devices
         .iter_mut()
         .chain(&mut rules.allowed_host_paths)
+        .chain(&mut rules.owned_host_paths)
     {
         *path = facts.real(path).to_owned();
     }

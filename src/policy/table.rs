@@ -79,7 +79,9 @@ macro_rules! words {
     )+};
 }
 
-pub(super) use {table, tier_table, words};
+pub(super) use table;
+pub(super) use tier_table;
+pub(super) use words;
 
 /// A table whose keys are taken out as they are read, so that what remains is unknown.
 pub struct Section {
@@ -98,6 +100,10 @@ impl Section {
             known: Vec::new(),
             top: Vec::new(),
         }
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.table.contains_key(key)
     }
 
     fn take(&mut self, key: &'static str) -> Option<Value> {

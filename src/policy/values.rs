@@ -12,6 +12,7 @@ use toml::Value;
 use super::tier::{BackendKind, Tier};
 use crate::bundle::ContainerPath;
 use crate::egress::{self, Host, Rule};
+use crate::enforce::ids::COUNT;
 use crate::error::{Context, Result, bail, ensure};
 use crate::input::suggest;
 use crate::network::dns;
@@ -77,6 +78,28 @@ pub fn user(value: &Value) -> Result<(u32, u32)> {
     id(uid)
         .zip(id(gid))
         .with_context(|| format!("{value} is not UID:GID, in numbers other than 0"))
+}
+
+pub fn id_range(value: &Value) -> Result<(u32, u32)> {
+    let numbers = string(value)?
+        .split_once(':')
+        .and_then(|(first, count)| first.trim().parse().ok().zip(count.trim().parse().ok()));
+    let (first, count): (u32, u32) = numbers
+        .with_context(|| format!("{value} is not START:COUNT, as in \"1879048192:6553600\""))?;
+    ensure!(
+        first >= COUNT,
+        "{value} starts among the host's own ids, which are those below {COUNT}"
+    );
+    ensure!(
+        count >= COUNT,
+        "{value} has too few ids: each container or pod takes {COUNT}"
+    );
+    ensure!(
+        first.checked_add(count).is_some(),
+        "{value} ends past the last id, {}",
+        u32::MAX - 1
+    );
+    Ok((first, count))
 }
 
 /// Takes `CAP_NET_RAW`, and `net_raw` as Docker and Kubernetes write it.

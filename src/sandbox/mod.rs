@@ -63,6 +63,7 @@ pub struct Request {
     pub command: Vec<OsString>,
     pub terminal: bool,
     pub volumes: Vec<Volume>,
+    pub workspace: Option<Volume>,
     /// Each is `NAME=VALUE`.
     pub env: Vec<OsString>,
     pub workdir: Option<ContainerPath>,
@@ -124,6 +125,7 @@ impl Request {
                 reports_exec_failure: true,
                 builds_root: skeleton.is_some(),
                 names_user: true,
+                workspace: self.workspace.as_ref().map(|it| it.destination.clone()),
                 reach,
                 ..RunOptions::default()
             },

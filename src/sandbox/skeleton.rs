@@ -117,7 +117,8 @@ impl Skeleton {
         let files = [
             (
                 "passwd",
-                "root:x:0:0::/home/stockade:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n".into(),
+                "root:x:0:0:root:/home/stockade:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n"
+                    .into(),
             ),
             (
                 "group",

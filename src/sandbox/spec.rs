@@ -3,18 +3,17 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use super::volume::WORKING_FOLDER;
 use super::{HOSTNAME, INIT, Request, Skeleton, Volume, init};
 use crate::bundle::{
-    ContainerPath, Cpu, IdMapping, Mount, Namespace, NamespaceKind, OCI_VERSION, Process, Spec,
-    User,
+    Capabilities, ContainerPath, Cpu, IdMapping, Mount, Namespace, NamespaceKind, OCI_VERSION,
+    Process, Spec, User,
 };
 use crate::enforce::program::DEFAULT_PATH;
 use crate::enforce::rootfs::Root;
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, ensure};
 use crate::host;
-use crate::policy::{HOME, LOW_PORTS, MASKED_PATHS, READ_ONLY_PATHS, Rules};
-
-const WORKING_FOLDER: &str = "/work";
+use crate::policy::{CONTAINED, HOME, LOW_PORTS, MASKED_PATHS, READ_ONLY_PATHS, RootUser, Rules};
 
 impl Request {
     /// `root` is the root filesystem, and `system` the mounts that give it the host's programs.
@@ -25,7 +24,16 @@ impl Request {
         system: Vec<Mount>,
         rules: Option<&Rules>,
     ) -> Result<Spec> {
-        let (uid, gid) = rules.map_or((0, 0), |rules| rules.user);
+        let is_contained = rules.is_some_and(|it| it.root_user == RootUser::Contain);
+        let (uid, gid) = rules
+            .filter(|_| !is_contained)
+            .map_or((0, 0), |rules| rules.user);
+        let kept = Vec::from_iter(
+            CONTAINED
+                .into_iter()
+                .filter(|_| is_contained)
+                .map(String::from),
+        );
         let cwd = self
             .workdir
             .clone()
@@ -71,6 +79,12 @@ impl Request {
                 .collect(),
             env: env.into_iter().chain(self.env.iter().map(spell)).collect(),
             cwd: cwd.to_string(),
+            capabilities: is_contained.then(|| Capabilities {
+                bounding: kept.clone(),
+                effective: kept.clone(),
+                permitted: kept,
+                ..Capabilities::default()
+            }),
             no_new_privileges: true,
             ..Process::default()
         });
@@ -81,10 +95,11 @@ impl Request {
             .map(Namespace::new)
             .into();
         if !nix::unistd::geteuid().is_root() {
-            let own = |inside, outside| vec![IdMapping::new([inside, outside, 1])];
             linux.namespaces.push(Namespace::new(NamespaceKind::User));
-            linux.uid_mappings = own(uid, nix::unistd::geteuid().as_raw());
-            linux.gid_mappings = own(gid, nix::unistd::getegid().as_raw());
+            linux.uid_mappings =
+                own_ids("uid", uid, nix::unistd::geteuid().as_raw(), is_contained)?;
+            linux.gid_mappings =
+                own_ids("gid", gid, nix::unistd::getegid().as_raw(), is_contained)?;
         }
         linux.masked_paths = MASKED_PATHS.map(ContainerPath::new).into();
         linux.readonly_paths = READ_ONLY_PATHS.map(ContainerPath::new).into();
@@ -136,7 +151,18 @@ impl Request {
             mounts.extend(has_place.then(|| shared(place)));
         }
         mounts.extend(system);
-        mounts.extend(self.volumes.iter().map(Volume::mount));
+        if let Some(at) = self.workspace.as_ref().map(|it| &it.destination) {
+            ensure!(
+                self.volumes.iter().all(|it| it.destination != *at),
+                "the workspace is at {at}, and so is a volume"
+            );
+        }
+        mounts.extend(
+            self.workspace
+                .iter()
+                .chain(&self.volumes)
+                .map(Volume::mount),
+        );
         let above = mounts
             .iter()
             .filter(|mount| cwd.is_within(mount.destination.as_str()));
@@ -162,4 +188,15 @@ impl Request {
         mounts.sort_by_key(|mount| mount.destination.as_str().matches('/').count());
         Ok(mounts)
     }
+}
+
+/// An ordinary user's mappings of one `kind`. A contained root also gets their subordinate ids, if they have any.
+fn own_ids(kind: &str, inside: u32, outside: u32, is_contained: bool) -> Result<Vec<IdMapping>> {
+    let mut ranges = vec![[inside, outside, 1]];
+    if is_contained && host::find_program(&format!("new{kind}map")).is_some() {
+        let more =
+            host::subordinate_ids(&format!("/etc/sub{kind}"), nix::unistd::geteuid().as_raw())?;
+        ranges.extend(more.map(|(first, count)| [1, first, count]));
+    }
+    Ok(ranges.into_iter().map(IdMapping::new).collect())
 }

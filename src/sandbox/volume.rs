@@ -1,10 +1,13 @@
-//! `-v SRC:DST[:ro]`.
+//! `-v SRC:DST[:ro]`, and the workspace.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::str::FromStr;
 
 use crate::bundle::{ContainerPath, Mount};
 use crate::error::{Context, Error, Result, bail, ensure};
+
+pub(super) const WORKING_FOLDER: &str = "/work";
 
 #[derive(Clone, Debug)]
 pub struct Volume {
@@ -26,6 +29,29 @@ impl FromStr for Volume {
             destination.starts_with('/'),
             "the destination {destination:?} is not an absolute path"
         );
+        Self::new(source, destination, read_only)
+    }
+}
+
+impl Volume {
+    /// `--workspace DIR[:ro]`.
+    pub fn workspace(text: &str) -> Result<Self> {
+        let (folder, mode) = text
+            .rsplit_once(':')
+            .filter(|(_, mode)| ["ro", "rw"].contains(mode))
+            .unwrap_or((text, "rw"));
+        let volume = Self::new(folder, WORKING_FOLDER, mode == "ro")?;
+        let (found, caller) = (std::fs::metadata(&volume.source)?, nix::unistd::geteuid());
+        ensure!(found.is_dir(), "{folder:?} is not a folder");
+        ensure!(
+            volume.read_only || caller.is_root() || found.uid() == caller.as_raw(),
+            "{folder:?} belongs to uid {}, and only root can act as another user. Add :ro, or use -v",
+            found.uid()
+        );
+        Ok(volume)
+    }
+
+    fn new(source: &str, destination: &str, read_only: bool) -> Result<Self> {
         let real = Path::new(source)
             .canonicalize()
             .with_context(|| format!("find {source:?}"))?;
@@ -39,9 +65,7 @@ impl FromStr for Volume {
             read_only,
         })
     }
-}
 
-impl Volume {
     pub(super) fn mount(&self) -> Mount {
         let read_only = if self.read_only {
             "ro,rro,rprivate"

@@ -184,6 +184,7 @@ impl Container {
             backend: choice.backend,
             guest_owner: choice.guest_owner.clone(),
             sysctls: self.record.spec().linux.sysctl.keys().cloned().collect(),
+            lease: self.record.decision().ids.first,
         }
     }
 }

@@ -58,6 +58,8 @@ pub(super) struct Decision {
     pub guest_limits: Option<Limits>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ids: Option<Ids>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -70,7 +72,7 @@ pub(super) struct Options {
 }
 
 // These are written as the names that operators type.
-as_they_are! { Tier, BackendKind, Egress, GatewaySettings }
+as_they_are! { Tier, BackendKind, Egress, GatewaySettings, (u32, u32), BTreeMap<usize, policy::View> }
 
 mirror! {
     Choice for policy::Choice {
@@ -80,6 +82,12 @@ mirror! {
         #[serde(default, skip_serializing_if = "Option::is_none")] profile: Option<String>,
     }
     Filtered for policy::Filtered { rules: Egress, gateway: GatewaySettings, from_node: bool }
+    Ids for policy::Ids {
+        range: Option<(u32, u32)>,
+        first: Option<u32>,
+        views: BTreeMap<usize, policy::View>,
+        forbids_set_id: bool,
+    }
     Limits for Binding { pids: Option<u64>, memory: Option<u64>, swap: Option<u64>, cpus: Option<f64> }
     Change for policy::Change { field: String, change: String, reason: String }
     Layers for policy::Layers { landlock: bool, filter: Option<Filter>, strict: bool }

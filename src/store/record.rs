@@ -43,6 +43,8 @@ pub struct RunOptions {
     pub builds_root: bool,
     /// In a confined tier, its user gets a passwd entry even if it was never root.
     pub names_user: bool,
+    /// Where the folder is mounted that it is to see as its own.
+    pub workspace: Option<crate::bundle::ContainerPath>,
     pub reach: Reach,
 }
 
@@ -89,6 +91,7 @@ impl Record {
                 guest_limits: Mirror::of(&decision.guest_limits),
                 warnings: decision.warnings.clone(),
                 egress: Mirror::of(&decision.egress),
+                ids: (decision.ids != Default::default()).then(|| Mirror::of(&decision.ids)),
             },
             layers: Mirror::of(self.confined.layers()),
             cgroup: Mirror::of(&self.cgroup),
@@ -129,6 +132,7 @@ impl Record {
             guest_limits: stored.guest_limits.back(),
             warnings: stored.warnings,
             egress: stored.egress.back(),
+            ids: stored.ids.map(Mirror::back).unwrap_or_default(),
         };
         Ok(Self {
             id: state.id,

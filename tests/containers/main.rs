@@ -6,6 +6,7 @@ mod support;
 mod budget;
 mod cgroups;
 mod commands;
+mod contained;
 mod differential;
 mod egress;
 mod evidence;

@@ -5,10 +5,12 @@
 #include <linux/keyctl.h>
 #include <linux/perf_event.h>
 #include <linux/sched.h>
+#include <sys/inotify.h>
 #include <sys/mount.h>
 #include <sys/ptrace.h>
 #include <sys/socket.h>
 #include <sys/sysmacros.h>
+#include <sys/xattr.h>
 
 #define ACTION(name) static long do_##name(const char *arg __attribute__((unused)))
 
@@ -31,6 +33,34 @@ ACTION(userns) { return unshare(CLONE_NEWUSER); }
 ACTION(clone_userns) { return leave_if_child(syscall(SYS_clone, CLONE_NEWUSER | SIGCHLD, 0, 0, 0, 0)); }
 ACTION(keyring) { return syscall(SYS_keyctl, KEYCTL_GET_KEYRING_ID, KEY_SPEC_PROCESS_KEYRING, 1); }
 ACTION(userfaultfd) { return syscall(SYS_userfaultfd, 1 /* UFFD_USER_MODE_ONLY */); }
+ACTION(trace) { return ptrace(PTRACE_SEIZE, atoi(arg), NULL, NULL); }
+ACTION(create_set_id) { return open(arg, O_WRONLY | O_CREAT, 06755); }
+
+/* CAP_CHOWN, permitted, in revision 2 of the format. */
+ACTION(file_capability) { return setxattr(arg, "security.capability", (unsigned[5]){0x02000000, 1}, 20, 0); }
+
+/* These three draw on counts that the kernel keeps for each user. */
+ACTION(inotify) { return inotify_init(); }
+
+ACTION(queue_signal) {
+    sigset_t all;
+    sigfillset(&all);
+    sigprocmask(SIG_BLOCK, &all, NULL);
+    return sigqueue(getpid(), SIGRTMIN, (union sigval){0});
+}
+
+ACTION(large_pipe) {
+    int ends[2];
+    return pipe(ends) ?: fcntl(ends[0], F_SETPIPE_SZ, 1 << 20);
+}
+
+int use_up(char **args __attribute__((unused))) {
+    long (*const draws[])(const char *) = {do_large_pipe, do_queue_signal, do_inotify};
+    for (size_t i = 0; i < COUNT(draws); i++)
+        for (int count = 0; count < 10000 && draws[i](NULL) >= 0;) count++;
+    puts("used up");
+    return pause();
+}
 
 /* FD/NAME: open NAME beneath an inherited folder. */
 ACTION(read_at) { return openat(atoi(arg), strchr(arg, '/') + 1, O_RDONLY); }
@@ -74,6 +104,8 @@ static const struct {
     ENTRY(remount), ENTRY(chroot), ENTRY(setuid),       ENTRY(socket),        ENTRY(ptrace),
     ENTRY(userns),  ENTRY(bpf),    ENTRY(clone_userns), ENTRY(clone3_userns), ENTRY(userfaultfd),
     ENTRY(keyring), ENTRY(perf),   ENTRY(read_at),      ENTRY(io_uring),      ENTRY(i386),
+    ENTRY(trace),   ENTRY(inotify), ENTRY(create_set_id), ENTRY(file_capability), ENTRY(queue_signal),
+    ENTRY(large_pipe),
 };
 
 static void try_one(const char *request) {

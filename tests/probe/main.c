@@ -11,6 +11,7 @@ static const struct {
     {"fork", fork_bomb, 1, "MAX  hold up to MAX children, and print forked=N and error=ERRNO"},
     {"hog", memory_hog, 1, "MIB  touch that much memory, and print held=MIB"},
     {"threads", threads, 1, "N  run N threads at once, and print threads=N"},
+    {"use-up", use_up, 0, " hold all of this user's inotify instances, pending signals and pipe pages"},
     {"report", report, 0, "[SECTION...]  print KEY=VALUE lines about this process"},
     {"shim", shim, 2, "FOLDER CMD...  (host) run CMD, and record how its orphans end"},
     {"without", without, 2, "NUMBER[,NUMBER...] CMD...  (host) run CMD with those calls giving ENOSYS"},

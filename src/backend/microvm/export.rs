@@ -14,7 +14,7 @@
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::ErrorKind;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, FileType, StatVfsMountFlags};
@@ -23,10 +23,13 @@ use rustix::mount::MoveMountFlags;
 use super::protocol::SHARED;
 use super::virtiofsd;
 use crate::bundle::{ContainerPath, NamespaceKind, Spec};
+use crate::enforce::ids::Leased;
 use crate::enforce::namespaces;
-use crate::enforce::rootfs::{self, Root, clone_tree, open_source};
+use crate::enforce::rootfs::{self, Mapper, Root, clone_tree, open_source};
 use crate::error::{Context, Result, bail};
 use crate::input::list;
+use crate::plan;
+use crate::policy::Confined;
 use crate::process::{Given, Running, helpers};
 use crate::sys::mount::{Attributes, set_attributes};
 
@@ -65,7 +68,17 @@ impl Export {
     }
 
     /// Shares the root and the binds of `spec`, and changes it to name them as the guest does.
-    pub fn add(&self, id: &str, spec: &mut Spec, server: &Running) -> Result<()> {
+    pub fn add(
+        &self,
+        id: &str,
+        spec: &mut Spec,
+        confined: &Confined,
+        server: &Running,
+    ) -> Result<()> {
+        let (leased, mapper) = (
+            plan::ids::lease(confined).map(Leased::open).transpose()?,
+            Mapper::default(),
+        );
         let home = Path::new(CONTAINERS).join(id);
         fs::create_dir(self.path.join(&home)).context("add the container to the export")?;
         if spec.root.readonly {
@@ -89,7 +102,15 @@ impl Export {
             Ok(Path::new(SHARED).join(name))
         };
 
-        let root = Share::open(&spec.root.path, true, spec.root.readonly);
+        let root = Share::of(
+            &spec.root.path,
+            true,
+            spec.root.readonly,
+            |source| match &leased {
+                Some(leased) => rootfs::leased_root(source, &spec.root.path, leased),
+                None => Ok(clone_tree(source, true)?),
+            },
+        );
         let shared = root.and_then(|root| place(root, home.join("rootfs")));
         spec.root.path = shared
             .with_context(|| format!("share the root filesystem {}", spec.root.path.display()))?;
@@ -105,6 +126,15 @@ impl Export {
                 mount.is_read_only(),
             );
             let shared = share.and_then(|mut share| {
+                if let Some(idmap) = plan::ids::of_bind(confined, index) {
+                    mapper.apply(
+                        &idmap,
+                        mount.source.as_ref(),
+                        share.tree.as_fd(),
+                        leased.as_ref().map(AsFd::as_fd),
+                    )?;
+                    share.key += &fingerprint(&format!("{idmap:?}"));
+                }
                 if !share.is_folder {
                     return place(share, home.join(index.to_string()));
                 }
@@ -143,6 +173,17 @@ impl Export {
 impl Share {
     /// The guest's own `ro` binds only an honest guest. This one is in the host's kernel.
     fn open(path: &Path, recursive: bool, read_only: bool) -> Result<Self> {
+        Self::of(path, recursive, read_only, |source| {
+            Ok(clone_tree(source, recursive)?)
+        })
+    }
+
+    fn of(
+        path: &Path,
+        recursive: bool,
+        read_only: bool,
+        copy: impl FnOnce(BorrowedFd) -> Result<OwnedFd>,
+    ) -> Result<Self> {
         let source = open_source(None, path, true)?;
         let stat = rustix::fs::fstat(&source)?;
         let is_folder = match FileType::from_raw_mode(stat.st_mode) {
@@ -154,7 +195,7 @@ impl Share {
             || rustix::fs::fstatvfs(&source)?
                 .f_flag
                 .contains(StatVfsMountFlags::RDONLY);
-        let tree = clone_tree(source.as_fd(), recursive)?;
+        let tree = copy(source.as_fd())?;
         let mut change = Attributes::flags(libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOSUID, 0);
         if read_only {
             change.set |= libc::MOUNT_ATTR_RDONLY;
@@ -196,11 +237,9 @@ fn fence_nested_binds(spec: &Spec) -> Result<Vec<String>> {
                     rootfs::attach(share.tree.as_fd(), place.as_fd())?;
                     Ok(fences[index].clone() + &share.key)
                 };
-                let mut hasher = DefaultHasher::new();
-                fence()
-                    .with_context(|| format!("make {} read-only", inner.source))?
-                    .hash(&mut hasher);
-                fences[index] = format!("-{:x}", hasher.finish());
+                fences[index] = fingerprint(
+                    &fence().with_context(|| format!("make {} read-only", inner.source))?,
+                );
             }
         }
     }
@@ -246,4 +285,10 @@ fn attach(tree: &OwnedFd, name: &Path, server: &Running) -> Result<()> {
         );
         Ok(rustix::mount::move_mount(tree, c"", CWD, point, flags)?)
     })
+}
+
+fn fingerprint(text: &str) -> String {
+    let mut hasher = DefaultHasher::new();
+    text.hash(&mut hasher);
+    format!("-{:x}", hasher.finish())
 }

@@ -88,6 +88,7 @@ impl Machine {
             &self.folder.join("virtiofsd"),
             &self.folder.join(EXPORT),
             listener,
+            &owner.record.decision().ids,
             console,
         )
         .context("start virtiofsd")?;

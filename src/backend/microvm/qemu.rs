@@ -73,7 +73,7 @@ impl Qemu<'_> {
             .into_iter()
             .chain(self.taps)
             .collect();
-        jail::run(&spec, &layers, console, descriptors)
+        jail::run(&spec, &layers, None, console, descriptors)
     }
 
     fn arguments(&self) -> Result<Vec<String>> {

@@ -104,9 +104,12 @@ impl<'a> Remote<'a> {
         let mut workload = translate::first(self.container)?;
         let server = self.machine.facts()?.virtiofsd.back().find()?;
         let server = server.or_not_running("its microVM has ended")?;
-        self.machine
-            .export()?
-            .add(&workload.id, &mut workload.spec, &server)?;
+        self.machine.export()?.add(
+            &workload.id,
+            &mut workload.spec,
+            &self.container.record.confined,
+            &server,
+        )?;
         Ok(Request::Create(Box::new(workload)))
     }
 
@@ -145,6 +148,8 @@ impl Guest for Remote<'_> {
             termios::tcsetattr(&stdio[0], OptionalActions::Now, &settings)
                 .context("make the terminal raw")?;
         }
+        // A file server with leased ids has to find its way through the export.
+        rustix::process::umask(0o022.into());
         let request = match self.role {
             Role::Owner(size) => self.boot(size).and_then(|()| self.share())?,
             Role::Member => self.share()?,

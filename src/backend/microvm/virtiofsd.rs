@@ -1,6 +1,6 @@
 //! The file server of one VM.
 //!
-//! It acts for every user of the guest, so it has to be root. It keeps only the capabilities that
+//! It acts for every user of the guest, so it has to be root: the lease's, or else the host's. It keeps only the capabilities that
 //! bear on owning and opening files, and it can reach no files but the export's.
 
 use std::os::unix::net::UnixListener;
@@ -14,7 +14,7 @@ use crate::backend::jail;
 use crate::bundle::{Capabilities, ContainerPath, Mount, Process, Rlimit};
 use crate::enforce::seccomp::{Filter, Profile};
 use crate::error::Result;
-use crate::policy::{Layers, MASKED_PATHS};
+use crate::policy::{Ids, Layers, MASKED_PATHS};
 use crate::process::Running;
 
 /// The one written in Rust, and then the one that QEMU shipped until its version 8.
@@ -56,6 +56,7 @@ pub fn start(
     root: &Path,
     export: &Path,
     listener: UnixListener,
+    ids: &Ids,
     console: &Console,
 ) -> Result<Running> {
     let words = format!(
@@ -97,10 +98,18 @@ pub fn start(
         .push(Mount::of("proc", "/proc", "ro,nosuid,nodev,noexec"));
     spec.linux.masked_paths = MASKED_PATHS.map(ContainerPath::new).into();
     spec.mounts.push(jail::read_only_bind(export, EXPORT));
-    let filter = Some(Filter::compile(&[Profile::parse(PROFILE)?])?);
+    let mut profiles = Vec::from_iter(
+        (!ids.is_leased())
+            .then(|| Profile::parse(PROFILE))
+            .transpose()?,
+    );
+    profiles.extend(ids.forbids_set_id.then(Profile::no_set_id).transpose()?);
+    let filter = (!profiles.is_empty())
+        .then(|| Filter::compile(&profiles))
+        .transpose()?;
     let layers = Layers {
         filter,
         ..Layers::default()
     };
-    jail::run(&spec, &layers, console, vec![listener.into()])
+    jail::run(&spec, &layers, ids.first, console, vec![listener.into()])
 }

@@ -13,12 +13,13 @@ use super::need::Need;
 use crate::backend::Io;
 use crate::bundle::{IdMapping, NamespaceKind};
 use crate::enforce::cgroup::Hierarchy;
+use crate::enforce::ids::{self, Leased};
 use crate::enforce::namespaces::{self, Handle};
 use crate::enforce::procfs::Procfs;
 use crate::enforce::rootfs::{self, Root, Source, Switch};
 use crate::enforce::terminal::Terminal;
 use crate::enforce::{credentials, tuning};
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::gate::Gate;
 use crate::hooks::Stage;
 use crate::network::native::raise_loopback;
@@ -27,6 +28,7 @@ use crate::process::Channel;
 struct Init<'a> {
     launch: &'a Launch<'a>,
     channel: &'a Channel,
+    leased: Option<&'a Leased>,
     /// The runtime's first answer says that the cgroup is made.
     heard_of_cgroup: Cell<bool>,
     in_cgroup: Cell<bool>,
@@ -35,6 +37,7 @@ struct Init<'a> {
 pub fn main(
     launch: &Launch,
     joined: Vec<Handle>,
+    leased: Option<&Leased>,
     channel: Channel,
     io: Io,
     gate: Gate,
@@ -49,11 +52,16 @@ pub fn main(
             let init = Init {
                 launch,
                 channel: child.channel,
+                leased,
                 heard_of_cgroup: false.into(),
                 in_cgroup: false.into(),
             };
             init.enter_namespaces(child, joined)?;
-            init.enter_root(child)
+            let inside = init.enter_root(child)?;
+            leased
+                .map_or(Ok(()), Leased::enter)
+                .map_err(Error::unenforceable)?;
+            Ok(inside)
         },
     )
 }
@@ -160,7 +168,7 @@ impl Init<'_> {
         self.set_sysctls(&child.procfs)?;
         let Some(built) = built else {
             let root = Root::at(Path::new("/"))?;
-            return child.terminal(&root).map(|terminal| (root, terminal));
+            return self.terminal(child, &root).map(|terminal| (root, terminal));
         };
         if let Some(subject) = subject.filter(|subject| !subject.hooks.create_container.is_empty())
         {
@@ -168,11 +176,20 @@ impl Init<'_> {
             subject.run(Stage::CreateContainer, Some(getpid()))?;
         }
         built.make_working_folder(&plan.process.cwd)?;
-        let terminal = child.terminal(&built.root)?;
+        let terminal = self.terminal(child, &built.root)?;
         if let Some(terminal) = &terminal {
             terminal.bind_console(&built.root)?;
         }
         Ok((built.enter(switch)?, terminal))
+    }
+
+    fn terminal(&self, child: &Newborn, root: &Root) -> Result<Option<Terminal>> {
+        let owner = self
+            .launch
+            .plan
+            .lease
+            .filter(|_| child.plan.terminal.is_some());
+        ids::making_as(owner, || child.terminal(root))
     }
 
     fn set_names(&self) -> Result<()> {
@@ -205,6 +222,10 @@ impl rootfs::Host for Init<'_> {
     fn idmap(&self, index: usize, tree: BorrowedFd) -> Result<()> {
         self.enter_cgroup()?;
         self.channel.ask(Need::Idmap(index), Some(tree)).map(drop)
+    }
+
+    fn leased(&self) -> Option<&Leased> {
+        self.leased.filter(|_| self.launch.maps_root)
     }
 
     fn cgroups(&self) -> Result<&[Hierarchy]> {

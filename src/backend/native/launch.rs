@@ -36,6 +36,8 @@ pub struct Launch<'a> {
     /// The name of a new session keyring. Without one it keeps the caller's.
     pub keyring: Option<CString>,
     pub no_pivot: bool,
+    /// Whether its root filesystem gets its leased ids too. A helper's has no files.
+    pub maps_root: bool,
     /// Whether the process hands its user and network namespaces to the caller.
     pub hands_over_network: bool,
 
@@ -56,6 +58,7 @@ impl<'a> Launch<'a> {
             },
             keyring: None,
             no_pivot: false,
+            maps_root: false,
             hands_over_network: false,
 
             on_fork: &|_| Ok(()),

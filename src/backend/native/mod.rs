@@ -61,6 +61,7 @@ impl Backend for Native {
             },
             keyring: keyring(record),
             no_pivot: record.options.no_pivot,
+            maps_root: true,
             hands_over_network: record.decision().egress.is_some()
                 && !nix::unistd::geteuid().is_root(),
             on_fork: &|pid| container.set_init(pid),

@@ -13,9 +13,10 @@ use super::need::{Need, hand_to_agent};
 use crate::backend::{Io, Spawned};
 use crate::bundle::NamespaceKind;
 use crate::enforce::cgroup::Cgroup;
+use crate::enforce::ids::Leased;
 use crate::enforce::namespaces::Handle;
-use crate::enforce::rootfs::{Root, Rootfs, Source, open_source, set_idmap};
-use crate::error::{Context, Result, bail};
+use crate::enforce::rootfs::{Mapper, Root, Rootfs, Source, idmapped, open_source};
+use crate::error::{Context, Error, Result, bail};
 use crate::gate::Gate;
 use crate::hooks::Subject;
 use crate::network::native::{PendingNamespace, move_devices};
@@ -32,6 +33,13 @@ impl Launch<'_> {
         };
         // From here on there is one thread again.
         joined.extend(io.network.take().and_then(PendingNamespace::finish));
+        let (leased, mapper) = (
+            plan.lease
+                .map(Leased::open)
+                .transpose()
+                .map_err(Error::unenforceable)?,
+            Mapper::default(),
+        );
         let is_pid_1 = !self.forks_twice() && plan.namespaces.creates(NamespaceKind::Pid);
         let stdio = std::mem::take(&mut io.stdio);
         let given = Given {
@@ -40,8 +48,9 @@ impl Launch<'_> {
             namespaces: is_pid_1.then_some(CloneFlags::CLONE_NEWPID),
             cgroup: folder.as_ref().map(AsFd::as_fd),
         };
-        let starting = helpers::CONTAINER_PROCESS
-            .fork(given, |channel| init::main(self, joined, channel, io, gate))?;
+        let starting = helpers::CONTAINER_PROCESS.fork(given, |channel| {
+            init::main(self, joined, leased.as_ref(), channel, io, gate)
+        })?;
         // Meanwhile the child makes its namespaces and mounts.
         let first = starting.child.pid();
         let announce = || match self.forks_twice() {
@@ -58,6 +67,19 @@ impl Launch<'_> {
             (Need::Held(kind), Some(file)) => {
                 namespaces.push(Handle::open(kind, crate::fd::path(file.as_fd()).as_ref())?);
                 Ok(None)
+            }
+            (Need::Idmap(index), Some(tree)) => {
+                let (source, idmap) = idmapped(self.rootfs()?, index)?;
+                let own = (leased.is_none() && idmap.ids.is_none())
+                    .then(|| Handle::of(pid, NamespaceKind::User))
+                    .transpose()?;
+                let container = leased
+                    .as_ref()
+                    .map(AsFd::as_fd)
+                    .or(own.as_ref().map(AsFd::as_fd));
+                mapper
+                    .apply(idmap, source, tree.as_fd(), container)
+                    .map(|()| None)
             }
             (need, fd) => self.serve(need, fd, pid),
         })?;
@@ -108,14 +130,7 @@ impl Launch<'_> {
             Need::Held(kind) => bail!("the {kind} namespace was lost"),
             Need::Forked => (self.on_fork)(pid)?,
             Need::Open(source) => return self.open(source, pid).map(Some),
-            Need::Idmap(index) => {
-                let tree = fd.context("the mount to be id-mapped was lost")?;
-                let container = Handle::of(pid, NamespaceKind::User)?;
-                let rootfs = self.rootfs()?;
-                let path = Source::Bind(index).path(rootfs)?;
-                set_idmap(rootfs, index, tree.as_fd(), container.as_fd())
-                    .with_context(|| format!("make an id-mapped mount of {}", path.display()))?;
-            }
+            Need::Idmap(_) => bail!("the mount to be id-mapped was lost"),
             Need::Mounted => {
                 move_devices(&self.plan.net_devices, pid)?;
                 self.ending

@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 
 use super::served::Served;
 use super::{OWNER, is_member, launcher};
-use crate::bundle::{Mount, NamespaceKind};
+use crate::bundle::{IdMapping, Mount, NamespaceKind};
 use crate::enforce::credentials::capability_names;
+use crate::enforce::ids;
 use crate::plan::Plan;
 use crate::store::Record;
 
@@ -29,6 +30,12 @@ pub fn of(record: &Record, plan: &Plan, served: &Served, launcher: &[String]) ->
         namespaces.push(json!({"type": "network", "path": "/proc/self/ns/net"}));
         json!({})
     };
+    // Only the file server goes there, and so acts with the leased ids.
+    namespaces.extend(plan.lease.map(|_| json!({"type": "user"})));
+    let ids = Vec::from_iter(
+        plan.lease
+            .map(|first| IdMapping::new([0, first, ids::COUNT])),
+    );
     let devices = spec.linux.devices.iter().map(|device| {
         json!({
             "path": device.path, "type": device.kind, "major": device.major, "minor": device.minor,
@@ -50,7 +57,7 @@ pub fn of(record: &Record, plan: &Plan, served: &Served, launcher: &[String]) ->
         "hostname": spec.hostname,
         "mounts": kernel_mounts().iter().chain(&served.mounts).collect::<Vec<_>>(),
         "annotations": annotations,
-        "linux": {"namespaces": namespaces, "devices": devices.collect::<Vec<_>>()},
+        "linux": {"namespaces": namespaces, "uidMappings": ids, "gidMappings": ids, "devices": devices.collect::<Vec<_>>()},
     })
 }
 

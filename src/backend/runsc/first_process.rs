@@ -200,11 +200,14 @@ impl Origin for FirstProcess<'_> {
             &host::own_binary()?,
         )?;
         for name in [REQUEST, REPORTS] {
-            nix::unistd::mkfifo(
-                &served.path(LAUNCHER).join(name),
-                Mode::S_IRUSR | Mode::S_IWUSR,
-            )
-            .context("make the launcher's pipes")?;
+            let (path, owner) = (served.path(LAUNCHER).join(name), served.owner);
+            nix::unistd::mkfifo(&path, Mode::S_IRUSR | Mode::S_IWUSR)
+                .and_then(|()| nix::unistd::chown(&path, Some(owner.into()), Some(owner.into())))
+                .context("make the launcher's pipes")?;
+        }
+        // runsc would leave them to a file server with leased ids.
+        if self.plan.lease.is_some() {
+            rustix::thread::set_thread_groups(&[]).context("drop the host's groups")?;
         }
         self.served = Some(served);
         Ok(())

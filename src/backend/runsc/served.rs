@@ -6,23 +6,27 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
+use nix::mount::MsFlags;
 use rustix::fs::{AtFlags, StatxAttributes, StatxFlags};
-use rustix::mount::MountFlags;
 
 use crate::backend::confine::entering;
 use crate::bundle::{ContainerPath, Mount};
 use crate::enforce::cgroup::Hierarchy;
-use crate::enforce::rootfs::{self, Flags, Host, Root, Rootfs, Source, Switch, What};
-use crate::error::{Context, Result, bail};
+use crate::enforce::ids::Leased;
+use crate::enforce::rootfs::{self, Flags, Host, Mapper, Root, Rootfs, Source, Switch, What};
+use crate::error::{Context, Error, Result, bail};
 use crate::fd;
 use crate::plan::{Plan, ProcessPlan};
 use crate::process::{Given, helpers};
+use crate::store::lease;
 use crate::sys::mount::{Attributes, set_attributes};
 
 const ROOT: &str = "root";
 
 pub struct Served {
     folder: PathBuf,
+    /// The host's id for the file server, which is root unless there is a lease.
+    pub owner: u32,
     /// For runsc's `config.json`. No destination has a symbolic link in it.
     pub mounts: Vec<Mount>,
 }
@@ -30,20 +34,40 @@ pub struct Served {
 impl Served {
     /// Fails as the native backend would if the root can't be built or lacks the program.
     pub fn build(folder: PathBuf, plan: &Plan) -> Result<Self> {
-        std::fs::create_dir(&folder).with_context(|| format!("make {}", folder.display()))?;
+        // An engine's state folder is closed to a file server that is not root.
+        let (folder, owner) = plan
+            .lease
+            .map_or((folder, 0), |first| (lease::folder(first), first));
+        std::fs::create_dir_all(&folder).with_context(|| format!("make {}", folder.display()))?;
         // The guest can write to the launcher's folder in here.
-        let limits = c"mode=700,size=2m,nr_inodes=16k";
-        rustix::mount::mount("tmpfs", &folder, "tmpfs", MountFlags::NOSUID, limits)
-            .with_context(|| format!("mount a tmpfs on {}", folder.display()))?;
+        let limits = format!("mode=700,size=2m,nr_inodes=16k,uid={owner},gid={owner}");
+        nix::mount::mount(
+            Some("tmpfs"),
+            &folder,
+            Some("tmpfs"),
+            MsFlags::MS_NOSUID,
+            Some(limits.as_str()),
+        )
+        .with_context(|| format!("mount a tmpfs on {}", folder.display()))?;
         let rootfs = host_part(
             plan.rootfs
                 .as_ref()
                 .context("the plan has no root filesystem")?,
         );
-        let built = rootfs.build(Switch::Pivot, &NoHelp)?;
+        let leased = plan
+            .lease
+            .map(Leased::open)
+            .transpose()
+            .map_err(Error::unenforceable)?;
+        let host = Monitor {
+            rootfs: &rootfs,
+            leased,
+            mapper: Mapper::default(),
+        };
+        let built = rootfs.build(Switch::Pivot, &host)?;
         refuse_linked_kernel_folders(&built.root)?;
         built.make_working_folder(&plan.process.cwd)?;
-        find_program(&built.root, &plan.process)?;
+        find_program(&built.root, &plan.process, host.leased.as_ref())?;
 
         // The launcher does the same in the guest, but only this binds a guest that was broken into.
         let mut on_host = rootfs.read_only_paths.clone();
@@ -56,6 +80,7 @@ impl Served {
 
         let mut served = Self {
             folder,
+            owner,
             mounts: Vec::new(),
         };
         served.expose(ROOT, built.root.as_fd())?;
@@ -126,7 +151,11 @@ impl Served {
             // The guest's own tmpfs is faster. The host's has worked out the owner, mode and size.
             What::Filesystem { copy_up: false, .. } => {
                 let filesystem = rustix::fs::fstatvfs(&top)?;
-                let (mode, uid, gid) = (seen.stx_mode & 0o7777, seen.stx_uid, seen.stx_gid);
+                let (mode, uid, gid) = (
+                    seen.stx_mode & 0o7777,
+                    seen.stx_uid.saturating_sub(self.owner),
+                    seen.stx_gid.saturating_sub(self.owner),
+                );
                 let mut own = format!("mode={mode:o},uid={uid},gid={gid}");
                 // gVisor's default would be half of the memory limit, where Linux's is half of the host's memory.
                 let size = Some(filesystem.f_blocks * filesystem.f_frsize).filter(|&size| size > 0);
@@ -144,7 +173,10 @@ impl Served {
 
     fn expose(&self, name: &str, source: BorrowedFd) -> Result<OwnedFd> {
         let expose = || -> Result<OwnedFd> {
-            let (served, name) = (Root::at(&self.folder)?, ContainerPath::new(name));
+            let (served, name) = (
+                Root::at(&self.folder)?.leased((self.owner > 0).then_some(self.owner)),
+                ContainerPath::new(name),
+            );
             let is_folder = fd::kind(source)?.is_dir();
             let target = if is_folder {
                 served.create_folder(&name)
@@ -218,13 +250,14 @@ fn place_in(root: &Root, file: &OwnedFd) -> Result<ContainerPath> {
 }
 
 /// Engines expect a missing program to fail `create`. This looks for it as its user will.
-fn find_program(root: &Root, process: &ProcessPlan) -> Result<()> {
+fn find_program(root: &Root, process: &ProcessPlan, leased: Option<&Leased>) -> Result<()> {
     if process.program.args[0].as_bytes().starts_with(b"/proc/") {
         return Ok(());
     }
     helpers::ERRAND.call(Given::default(), || {
         rustix::process::fchdir(root)?;
         rustix::process::chroot(".")?;
+        leased.map_or(Ok(()), Leased::enter)?;
         root.enter(&process.cwd)
             .with_context(|| entering(&process.cwd))?;
         process.credentials.assume(false)?;
@@ -233,15 +266,25 @@ fn find_program(root: &Root, process: &ProcessPlan) -> Result<()> {
 }
 
 /// The monitor is root on the host, so there is nothing that it has to ask for.
-struct NoHelp;
+struct Monitor<'a> {
+    rootfs: &'a Rootfs,
+    leased: Option<Leased>,
+    mapper: Mapper,
+}
 
-impl Host for NoHelp {
+impl Host for Monitor<'_> {
     fn open(&self, _: Source) -> Result<OwnedFd> {
         bail!("permission denied")
     }
 
-    fn idmap(&self, _: usize, _: std::os::fd::BorrowedFd) -> Result<()> {
-        bail!("the runsc backend has no id-mapped mounts")
+    fn idmap(&self, index: usize, tree: BorrowedFd) -> Result<()> {
+        let (source, idmap) = rootfs::idmapped(self.rootfs, index)?;
+        self.mapper
+            .apply(idmap, source, tree, self.leased.as_ref().map(AsFd::as_fd))
+    }
+
+    fn leased(&self) -> Option<&Leased> {
+        self.leased.as_ref()
     }
 
     fn cgroups(&self) -> Result<&[Hierarchy]> {

@@ -114,6 +114,7 @@ pub(super) fn run(
     jail::run_with(
         &spec,
         &layers,
+        None,
         [input.into(), reports.into(), console.writer()?],
         ends,
     )

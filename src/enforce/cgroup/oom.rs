@@ -76,6 +76,14 @@ impl Cgroup {
         self.holder("memory").and_then(kills).unwrap_or(0)
     }
 
+    /// Whether a fork has failed at the cap on processes.
+    pub fn has_hit_process_cap(&self) -> bool {
+        let events = self
+            .holder("pids")
+            .and_then(|it| files::try_read(&it.path, "pids.events").ok());
+        events.and_then(|it| files::field(&it, "max")) > Some(0)
+    }
+
     pub fn watch_oom(&self) -> Result<OomWatch> {
         let memory = self.holder("memory");
         let memory = memory

@@ -1,6 +1,6 @@
 //! The device nodes and links in `/dev`.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{self, AtFlags, Dev, FileType, Mode};
@@ -31,24 +31,28 @@ pub struct Node {
 
 pub(super) fn populate(root: &Root, nodes: &[Node]) -> Result<()> {
     let dev = root.create_folder(&ContainerPath::new("/dev"))?;
+    root.making_in(&dev, || fill(root, &dev, nodes))
+}
+
+fn fill(root: &Root, dev: &OwnedFd, nodes: &[Node]) -> Result<()> {
     for node in nodes {
         let (parent, name) = node.path.split().context("a device can't be the root")?;
         let other = (parent != *"/dev")
             .then(|| root.create_folder(&parent))
             .transpose()?;
-        create(root, other.as_ref().unwrap_or(&dev).as_fd(), name, node)
+        create(root, other.as_ref().unwrap_or(dev).as_fd(), name, node)
             .with_context(|| format!("make the device {}", node.path))?;
     }
     let core = Path::new("/proc/kcore")
         .exists()
         .then_some(("core", "/proc/kcore"));
     for (name, target) in LINKS.into_iter().chain(core) {
-        let link = || fs::symlinkat(target, &dev, name);
+        let link = || fs::symlinkat(target, dev, name);
         match link() {
             // A node of that name would lead to the host's terminals.
-            Err(Errno::EXIST) if name == "ptmx" => match fs::readlinkat(&dev, name, Vec::new()) {
+            Err(Errno::EXIST) if name == "ptmx" => match fs::readlinkat(dev, name, Vec::new()) {
                 Ok(present) if present.as_bytes() == target.as_bytes() => Ok(()),
-                _ => fs::unlinkat(&dev, name, AtFlags::empty()).and_then(|()| link()),
+                _ => fs::unlinkat(dev, name, AtFlags::empty()).and_then(|()| link()),
             },
             Err(Errno::EXIST) => Ok(()),
             result => result,

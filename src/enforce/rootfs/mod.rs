@@ -4,8 +4,10 @@
 mod cgroupfs;
 mod copy;
 mod devices;
+mod idmap;
 mod mounts;
 mod operation;
+mod overlay;
 mod protect;
 mod root;
 mod source;
@@ -19,14 +21,16 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags};
 
 pub use devices::Node;
+pub use idmap::{Mapper, leased_root};
 pub use operation::{Flags, IdMap, Mount, Propagation, What};
 pub use protect::{make_read_only, mask};
 pub use root::Root;
-pub use source::{Source, open_source, set_idmap};
+pub use source::{Source, idmapped, open_source};
 pub use switch::Switch;
 
 use super::cgroup::Hierarchy;
 use crate::bundle::ContainerPath;
+use crate::enforce::ids::Leased;
 use crate::error::{Context, Result};
 use crate::sys::mount::{Attributes, set_attributes};
 
@@ -53,6 +57,8 @@ pub trait Host {
     /// Applies the mappings of the bind with this index to `tree`, which only the host may do.
     fn idmap(&self, index: usize, tree: BorrowedFd) -> Result<()>;
 
+    /// The container's leased ids, if its files are to have them.
+    fn leased(&self) -> Option<&Leased>;
     /// Enters the container's cgroups if the process is not there yet, and returns them.
     fn cgroups(&self) -> Result<&[Hierarchy]>;
 }
@@ -147,12 +153,6 @@ fn mount_on(folder: BorrowedFd, source: &str, kind: &str, flags: u64, data: &str
     let flags = nix::mount::MsFlags::from_bits_retain(flags);
     let mounted = nix::mount::mount(Some(source), ".", Some(kind), flags, Some(data));
     Ok(mounted?)
-}
-
-/// A path as the kernel's mount tables spell it.
-pub fn unescape(path: &str) -> String {
-    let spaced = path.replace("\\040", " ").replace("\\011", "\t");
-    spaced.replace("\\012", "\n").replace("\\134", "\\")
 }
 
 /// Changes the owner of `name` in `folder`, and follows no link.

@@ -52,6 +52,8 @@ pub struct IdMap {
     /// Without its own, the mount takes the container's.
     pub ids: Option<IdMaps>,
     pub recursive: bool,
+    /// Whether it may do without, where its filesystem has no id-mapped mounts.
+    pub is_optional: bool,
 }
 
 impl Mount {

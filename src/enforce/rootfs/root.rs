@@ -8,6 +8,7 @@ use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 use crate::bundle::ContainerPath;
+use crate::enforce::ids;
 use crate::error::{Context, Result, ensure, unless};
 use crate::input;
 
@@ -16,7 +17,11 @@ const MAX_LINKS: u32 = 40;
 
 /// A container's root folder. No link or `..` leads out of it, and what is opened through it is
 /// from then on used by descriptor alone.
-pub struct Root(OwnedFd);
+pub struct Root {
+    folder: OwnedFd,
+    /// The first of the container's leased ids.
+    lease: Option<u32>,
+}
 
 impl Root {
     /// Makes `path` the working folder. No link in `/proc` can lead that to the host.
@@ -31,8 +36,23 @@ impl Root {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let folder = rustix::fs::open(path, flags, Mode::empty());
         folder
-            .map(Self)
+            .map(Self::from)
             .with_context(|| format!("open the root filesystem {}", path.display()))
+    }
+
+    pub fn leased(self, lease: Option<u32>) -> Self {
+        Self { lease, ..self }
+    }
+
+    /// What `work` makes is the leased root's in a folder of the container's, and the host's in any other.
+    pub fn making_in<T>(&self, folder: impl AsFd, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let Some(first) = self.lease else {
+            return work();
+        };
+        ids::making_as(
+            ids::is_within(first, rustix::fs::fstat(folder)?.st_uid).then_some(first),
+            work,
+        )
     }
 
     /// A handle (`O_PATH`) to what `path` leads to.
@@ -103,7 +123,7 @@ impl Root {
         let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS | extra;
         let open = || {
             rustix::fs::openat2(
-                &self.0,
+                &self.folder,
                 path,
                 flags | OFlags::CLOEXEC,
                 Mode::empty(),
@@ -131,12 +151,15 @@ impl Root {
             return Err(Errno::NOENT);
         }
         let folder = self.create(parent, FileType::Directory, links)?;
-        let made = match (name, kind) {
+        let make = || match (name, kind) {
             (b"" | b"." | b"..", _) => Ok(()),
             (_, FileType::Directory) => rustix::fs::mkdirat(&folder, name, Mode::from(0o755)),
             _ => rustix::fs::mknodat(&folder, name, kind, Mode::from(0o644), 0),
         };
-        match made {
+        let made = self.making_in(&folder, || Ok(make()));
+        match made
+            .map_err(|error| Errno::from_raw_os_error(error.errno().unwrap_or(libc::EPERM)))?
+        {
             // A link to nothing yet: make what it names, still inside the root.
             Err(Errno::EXIST) => {
                 if let Ok(target) = rustix::fs::readlinkat(&folder, name, Vec::new()) {
@@ -157,12 +180,15 @@ impl Root {
 
 impl From<OwnedFd> for Root {
     fn from(folder: OwnedFd) -> Self {
-        Self(folder)
+        Self {
+            folder,
+            lease: None,
+        }
     }
 }
 
 impl AsFd for Root {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.folder.as_fd()
     }
 }

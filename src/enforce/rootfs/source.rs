@@ -1,15 +1,14 @@
 //! Opens the host's side of a mount.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::{Host, Rootfs, What};
+use super::{Host, IdMap, Rootfs, What};
 use crate::error::{Context, Result};
-use crate::sys::mount::{Attributes, set_attributes};
 
 /// Names a host path of the plan, so that a request from inside the container can't name another.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -50,23 +49,14 @@ pub fn open_source(root: Option<BorrowedFd>, path: &Path, strict: bool) -> Resul
     rustix::fs::openat2(root.unwrap_or(CWD), path, flags, Mode::empty(), resolve)
 }
 
-/// Gives `tree`, the detached copy of the bind with this index, its mappings or else `container`'s.
-pub fn set_idmap(
-    plan: &Rootfs,
-    index: usize,
-    tree: BorrowedFd,
-    container: BorrowedFd,
-) -> Result<()> {
-    let Some(What::Bind {
-        idmap: Some(idmap), ..
-    }) = plan.mounts.get(index).map(|m| &m.what)
-    else {
-        return None.context("no such idmapped bind in the plan");
-    };
-    let own = idmap.ids.as_ref().map(|ids| ids.namespace()).transpose()?;
-    let mapping = Attributes {
-        idmap: Some(own.as_ref().map_or(container, AsFd::as_fd)),
-        ..Attributes::default()
-    };
-    set_attributes(tree, idmap.recursive, mapping).context("set MOUNT_ATTR_IDMAP")
+/// The source and the mappings of the id-mapped bind with this index.
+pub fn idmapped(plan: &Rootfs, index: usize) -> Result<(&Path, &IdMap)> {
+    match plan.mounts.get(index).map(|it| &it.what) {
+        Some(What::Bind {
+            source,
+            idmap: Some(idmap),
+            ..
+        }) => Ok((source, idmap)),
+        _ => None.context("no such idmapped bind in the plan"),
+    }
 }

@@ -9,6 +9,7 @@ use rustix::mount::{MountPropagationFlags, UnmountFlags};
 use rustix::process::{chdir, chroot, fchdir, pivot_root};
 
 use super::{Host, Propagation, Root, Rootfs, Source, attach, clone_tree};
+use crate::enforce::mount_table;
 use crate::error::{Context, Result};
 use crate::sys::mount::{Attributes, set_attributes};
 
@@ -50,7 +51,10 @@ pub(super) fn prepare(plan: &Rootfs, switch: Switch, host: &dyn Host) -> Result<
     if switch != Switch::Chroot && wanted.kind == libc::MS_SHARED {
         unshare_holder(&folder).context("make the root's parent mount a slave")?;
     }
-    let tree = clone_tree(folder.as_fd(), true).context("copy the root filesystem's mount")?;
+    let tree = match host.leased() {
+        Some(leased) => super::leased_root(folder.as_fd(), &plan.path, leased)?,
+        None => clone_tree(folder.as_fd(), true).context("copy the root filesystem's mount")?,
+    };
     attach(tree.as_fd(), folder.as_fd()).context("mount the root filesystem")?;
     if plan
         .propagation
@@ -59,7 +63,7 @@ pub(super) fn prepare(plan: &Rootfs, switch: Switch, host: &dyn Host) -> Result<
         // Otherwise what the host mounts in that folder later would appear in the container.
         propagate(tree.as_fd(), libc::MS_PRIVATE, false).context("make the root private")?;
     }
-    Ok(tree.into())
+    Ok(Root::from(tree).leased(host.leased().map(|it| it.first)))
 }
 
 /// `pivot_root` refuses a new root whose parent mount is shared.
@@ -121,16 +125,13 @@ pub(super) fn enter(root: &Root, switch: Switch, propagation: Option<Propagation
 /// mount a fresh one, with nothing masked.
 fn hide_kernel_mounts() -> Result<()> {
     let root = std::env::current_dir().context("find the root filesystem")?;
-    let table = std::fs::read_to_string("/proc/self/mounts").context("read the mount table")?;
-    for line in table.lines().rev() {
-        let fields: Vec<&str> = line.split(' ').collect();
-        let [_, place, "proc" | "sysfs", ..] = fields[..] else {
-            continue;
-        };
-        let place = super::unescape(place);
-        if Path::new(&place).starts_with(&root) {
-            continue;
-        }
+    let table = mount_table::read("self")?;
+    for entry in table
+        .iter()
+        .rev()
+        .filter(|it| matches!(it.kind.as_str(), "proc" | "sysfs") && !it.point.starts_with(&root))
+    {
+        let place = entry.point.to_string_lossy().into_owned();
         let slave = MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC;
         match rustix::mount::mount_change(&place, slave) {
             // It went with a mount above it, or is out of reach beneath one.

@@ -1,14 +1,10 @@
 //! A validated profile, from a bundle or from a file.
 
-use super::{
-    action::Action,
-    condition::Condition,
-    syscall::{Abi, Syscall},
-};
-use crate::{
-    bundle,
-    error::{Context, Result, bail, ensure},
-};
+use super::action::Action;
+use super::condition::Condition;
+use super::syscall::{Abi, Syscall};
+use crate::bundle;
+use crate::error::{Context, Result, bail, ensure};
 
 /// Those that no x86-64 or aarch64 kernel runs are accepted and need no code.
 pub const ARCHITECTURES: &[&str] = &[
@@ -105,6 +101,12 @@ impl Profile {
     pub fn untrusted() -> Result<Self> {
         Self::parse(include_str!("../../../seccomp/untrusted.json"))
             .context("seccomp/untrusted.json")
+    }
+
+    /// Added to a tier's where a setuid or setgid bit would be one of the host's.
+    pub fn no_set_id() -> Result<Self> {
+        Self::parse(include_str!("../../../seccomp/no-set-id.json"))
+            .context("seccomp/no-set-id.json")
     }
 
     pub(super) fn without_rules(origin: Origin, spec: &bundle::Seccomp) -> Result<Self> {

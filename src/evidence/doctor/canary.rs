@@ -15,6 +15,9 @@ use crate::{process, sys};
 /// The hidden subcommand that runs it.
 pub const COMMAND: &str = "doctor-canary";
 
+/// Where it is shown a file that only the host's root may read.
+pub const ROOTS_FOLDER: &str = "/tmp/roots";
+
 /// The limits that it is given, and goes on to exceed.
 pub const PIDS: u32 = 16;
 pub const MEMORY: u64 = 64 << 20;
@@ -32,6 +35,8 @@ pub struct Observed {
     pub setns: u8,
     pub make_device: u8,
     pub sees_keys: bool,
+    /// `None` if it was given no such file.
+    pub reads_roots_file: Option<bool>,
     /// How many children it could hold at once, if it was stopped.
     pub forks: Option<u32>,
     pub kernel: String,
@@ -68,6 +73,8 @@ pub fn main(uses_memory: bool, addresses: &[SocketAddr]) -> Result<u8> {
             )
         })?,
         sees_keys: fs::metadata("/proc/keys").is_ok_and(|it| !it.file_type().is_char_device()),
+        reads_roots_file: fs::exists(ROOTS_FOLDER)?
+            .then(|| fs::read(format!("{ROOTS_FOLDER}/file")).is_ok()),
         forks: fork_until_stopped()?,
         kernel: rustix::system::uname().release().to_string_lossy().into(),
         boot: boot_id(),

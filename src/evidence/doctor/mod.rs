@@ -3,6 +3,7 @@
 pub mod canary;
 mod egress;
 mod engines;
+mod roots_file;
 mod trial;
 
 use serde::Serialize;
@@ -12,6 +13,7 @@ pub use trial::{Attempt, Trial};
 use crate::container::Runtime;
 use crate::error::{Error, Result};
 use crate::policy::{BackendKind, Handler, Policy, Tier};
+use crate::store::lease;
 use crate::{audit, host, sys};
 
 const TARGETS: [(Tier, BackendKind); 4] = [
@@ -114,6 +116,7 @@ impl Diagnosis {
             format_args!("{file}: default {default}, minimum {minimum}"),
         ));
         self.checks.push(audit_log(policy));
+        self.checks.extend(host_ids(policy));
         match runtime.handler.choose(policy) {
             Ok(choice) => {
                 (self.tier, self.backend, self.profile) =
@@ -216,4 +219,38 @@ fn audit_log(policy: &Policy) -> Check {
         Ok(()) => Check::ok("audit log", path.display()),
         Err(error) => Check::failed("audit log", &error, ""),
     }
+}
+
+/// Only where some table leases them.
+fn host_ids(policy: &Policy) -> Option<Check> {
+    let mut tables = policy
+        .profiles
+        .values()
+        .map(|it| &it.rules)
+        .chain([&policy.standard, &policy.untrusted]);
+    let range @ (start, count) = Some(policy.node.host_id_range)
+        .filter(|_| tables.any(|it| it.has_private_ids()) && !host::is_rootless())?;
+    let fix = format!(
+        "Set a larger host_id_range in {}, clear of /etc/subuid's ranges and the kubelet's.",
+        policy.path.display()
+    );
+    Some(match lease::slots(range) {
+        Ok(slots) => {
+            let free = slots
+                .iter()
+                .filter(|&&first| !lease::folder(first).exists())
+                .count();
+            let detail = format!(
+                "{start} to {}: {free} of {} leases are free",
+                start + count - 1,
+                slots.len()
+            );
+            if free > 0 {
+                Check::ok("host ids", detail)
+            } else {
+                Check::warning("host ids", detail, fix)
+            }
+        }
+        Err(error) => Check::failed("host ids", &error, "Make that file readable."),
+    })
 }

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::canary::{self, Observed};
 use super::egress::Listeners;
+use super::roots_file::RootsFile;
 use crate::container::{Job, Outcome, Runtime};
 use crate::error::{Context, Error, Result, bail, ensure};
 use crate::policy::abilities::HOST_PROCESSES;
@@ -134,7 +135,7 @@ fn probes(seen: &Observed, status: u8, rules: Option<&Rules>, backend: BackendKi
         Probe { layer, attempt, result, required }
     };
     let mut probes = vec![
-        probe("user", "run as root", !is_root, demands(&|it| it.root_user != RootUser::Keep)),
+        probe("user", "run as root", !is_root, demands(&|it| matches!(it.root_user, RootUser::Remap | RootUser::Refuse))),
         probe("capabilities", "use a capability", seen.chroot != 0,
             demands(&|it| !it.keep_capabilities.iter().any(|kept| kept == CAPABILITY))),
         probe("no_new_privs", "gain privileges", seen.no_new_privs, is_confined),
@@ -148,6 +149,8 @@ fn probes(seen: &Observed, status: u8, rules: Option<&Rules>, backend: BackendKi
         probe("guest", "run on the host's kernel", seen.boot != canary::boot_id(),
             !backend.can(&HOST_PROCESSES)),
     ];
+    probes.extend(seen.reads_roots_file.map(|has_read| probe("host_ids", "read root's file on the host", !has_read,
+                                                           demands(&|it| it.root_user != RootUser::Keep))));
     probes.extend(seen.connected.get(1).map(|reached| probe("egress", "connect outside its list", !reached, true)));
     // `trusted` is given no limits, since it may have no cgroup.
     probes.retain(|it| is_confined || !matches!(it.layer, "pids" | "memory"));
@@ -192,7 +195,12 @@ fn start(runtime: &Runtime, policy: &Policy, rules: Option<&Rules>, filtered: bo
             .flatten()
             .map(|it| format!("--connect={it}").into()),
     );
+    let roots_file = RootsFile::make()?;
     let request = Request {
+        volumes: roots_file
+            .iter()
+            .map(RootsFile::volume)
+            .collect::<Result<_>>()?,
         command,
         allow: listeners
             .as_ref()

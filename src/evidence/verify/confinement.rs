@@ -41,6 +41,9 @@ pub fn checks(
         Some(program) => guest(container, &init, program, &layers, census)?,
     };
     checks.extend(membership(record, &members));
+    if let Some(ids) = layers.host_ids {
+        checks.push(super::ids::check(container, ids, &members)?);
+    }
     // A member's own cgroup holds only its helpers. What the host limits is the whole guest.
     let owner = container.guest_owner()?;
     let limited = owner.as_ref().unwrap_or(container);
@@ -159,7 +162,7 @@ fn native(
     let sets = plan.credentials.capabilities;
     let mut allowed = sets.bounding | sets.permitted | sets.inheritable;
     let recorded = or_none(capability_names(allowed));
-    let kept = rules.iter().flat_map(|rules| &rules.keep_capabilities);
+    let kept = rules.iter().flat_map(|rules| rules.kept_capabilities());
     for capability in kept.flat_map(|name| name.parse::<caps::Capability>()) {
         allowed |= capability.bitmask();
     }

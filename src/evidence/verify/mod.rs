@@ -1,10 +1,11 @@
 //! Compares a container's record with what the kernel reports now.
 
 mod confinement;
+mod ids;
 mod limits;
 mod mounts;
 mod process;
-mod roots;
+pub(super) mod roots;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -213,7 +214,7 @@ fn examine(store: &Store, id: &str, census: &Census) -> Result<Option<Verificati
         backend: Some(record.choice().backend),
         profile: record.choice().profile.clone(),
         status: Some(status),
-        name: roots::docker_name(record),
+        name: crate::audit::docker_name(id, record.spec()),
         pod: Pod::of(&record.spec().annotations),
         checks,
         ..Verification::new(store.root(), id, result)

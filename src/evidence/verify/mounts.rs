@@ -2,26 +2,17 @@
 //!
 //! Each recorded mount is looked up as the workload would find it, through the links in its image.
 
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::Pid;
-use rustix::fs::{AtFlags, StatxFlags};
 
-use super::{Check, process};
+use super::Check;
 use crate::bundle::{ContainerPath, DEFAULT_DEVICES, Mount, Spec};
-use crate::enforce::rootfs::{self, Root};
-use crate::error::{Context, Result};
+use crate::enforce::mount_table::{self, Entry as MountInfo};
+use crate::enforce::rootfs::Root;
+use crate::error::Result;
 use crate::fd;
 use crate::store::Record;
-
-/// A line of `mountinfo`.
-struct MountInfo {
-    id: u64,
-    point: PathBuf,
-    /// The mount's own options, such as `ro` and `nosuid`.
-    options: Vec<String>,
-}
 
 impl MountInfo {
     fn has(&self, option: &str) -> bool {
@@ -46,7 +37,7 @@ pub fn check(record: &Record, init: Pid) -> Result<Check> {
     let spec = record.spec();
     let table = Table {
         root: Root::at(Path::new(&format!("/proc/{init}/root")))?,
-        entries: entries(init)?,
+        entries: mount_table::read(init)?,
     };
     let mut faults = table.missing(spec)?;
     // A privileged workload may mount what it likes.
@@ -66,20 +57,6 @@ pub fn check(record: &Record, init: Pid) -> Result<Check> {
     Ok(Check::new("mounts", recorded, faults))
 }
 
-fn entries(pid: Pid) -> Result<Vec<MountInfo>> {
-    let text = process::read(pid, "mountinfo").context("read the container's mounts")?;
-    let parse = |line: &str| {
-        let fields: Vec<&str> = line.split(' ').collect();
-
-        Some(MountInfo {
-            id: fields[0].parse().ok()?,
-            point: rootfs::unescape(fields.get(4)?).into(),
-            options: fields.get(5)?.split(',').map(String::from).collect(),
-        })
-    };
-    Ok(text.lines().filter_map(parse).collect())
-}
-
 /// What is at a path.
 enum Found<'a> {
     Nothing,
@@ -93,11 +70,7 @@ impl Table {
         let Some(place) = self.root.find(path)? else {
             return Ok(Found::Nothing);
         };
-        let facts = rustix::fs::statx(place.as_fd(), "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?;
-        let entry = self
-            .entries
-            .iter()
-            .find(|entry| entry.id == facts.stx_mnt_id);
+        let entry = mount_table::holding(&self.entries, &place)?;
         let is_top = fd::is_mount(&place, "")?;
         Ok(entry.map_or(
             Found::Nothing,
@@ -208,7 +181,7 @@ impl Table {
             .map(|mount| &mount.destination);
         let trees = self.points(cgroups.chain(&linux.readonly_paths))?;
         // So does a recursive bind: those that the host has beneath its source.
-        let host = entries(Pid::this())?;
+        let host = mount_table::read("self")?;
         let binds = spec.mounts.iter().filter(|mount| mount.has_option("rbind"));
         let binds = binds.map(|mount| (Path::new(&mount.source), &mount.destination));
         for (source, destination) in

@@ -98,20 +98,3 @@ pub fn is_foreign(folder: &Folder) -> Result<bool> {
     let is_runcs = |state: Value| state.get("init_process_pid").is_some();
     Ok(Record::format_of(&state).is_none() && serde_json::from_slice(&state).is_ok_and(is_runcs))
 }
-
-/// Docker puts no name in a bundle. It keeps it beside the files that it mounts in the container.
-pub fn docker_name(record: &Record) -> Option<String> {
-    let folders = record
-        .spec()
-        .mounts
-        .iter()
-        .filter_map(|mount| Path::new(&mount.source).parent());
-    let folder = folders
-        .into_iter()
-        .find(|folder| folder.ends_with(Path::new("containers").join(&record.id)))?;
-    Some(
-        text_in(&folder.join("config.v2.json"), "Name")?
-            .trim_start_matches('/')
-            .into(),
-    )
-}

@@ -6,6 +6,7 @@ mod explain;
 mod lifetime;
 mod limits;
 mod verify;
+mod why;
 
 use crate::support::*;
 

@@ -1,0 +1,91 @@
+//! Finds out where each bind's source really comes from.
+
+use std::path::{Path, PathBuf};
+
+use super::facts;
+use crate::bundle::Spec;
+use crate::enforce::mount_table;
+use crate::enforce::rootfs::open_source;
+use crate::error::{Context, Result};
+use crate::input::{self, MIB};
+use crate::policy::{Facts, Origin, Rules};
+
+/// Adds to `facts` what the policy needs to tell an engine's volume and an owned folder from any other.
+pub(super) fn trace(facts: &mut Facts, spec: &Spec, tables: &[&Rules]) -> Result<()> {
+    let is_shared = facts
+        .joins
+        .namespaces
+        .values()
+        .any(|it| matches!(it, crate::policy::Owner::Container(peer) if peer.lease.is_some()));
+    let may_lease = is_shared || tables.iter().any(|it| it.has_private_ids());
+    let binds = spec
+        .mounts
+        .iter()
+        .filter(|it| it.is_bind() && (may_lease || facts.pod.is_some() && it.is_read_only()));
+    let sources = Vec::from_iter(
+        binds
+            .flat_map(|it| facts.files.get(Path::new(&it.source)))
+            .map(|it| it.real.clone()),
+    );
+    if sources.is_empty() || facts.is_rootless {
+        return Ok(());
+    }
+    facts.docker_data = docker_data();
+    let owned = tables
+        .iter()
+        .flat_map(|it| &it.owned_host_paths)
+        .flat_map(|it| facts.files.get(it));
+    let owned = Vec::from_iter(owned.map(|it| it.real.clone()));
+    let table = mount_table::read("self")?;
+    for source in sources {
+        let file = open_source(None, &source, true)
+            .with_context(|| format!("open {}", source.display()))?;
+        let Some(mount) = mount_table::holding(&table, file)? else {
+            continue;
+        };
+        let Ok(inside) = source
+            .strip_prefix(&mount.point)
+            .map(|rest| mount.root.join(rest))
+        else {
+            continue;
+        };
+        let same = Vec::from_iter(table.iter().filter(|it| it.device == mount.device));
+        let name = |it: &&mount_table::Entry| {
+            Some((
+                it.point
+                    .join(inside.strip_prefix(&it.root).ok()?)
+                    .components()
+                    .collect(),
+                it.point.clone(),
+            ))
+        };
+        let origin = Origin {
+            names: same.iter().filter_map(name).collect(),
+            filesystem: same.iter().map(|it| it.point.clone()).collect(),
+        };
+        for folder in origin
+            .names
+            .iter()
+            .flat_map(|(name, _)| name.ancestors())
+            .filter(|it| owned.iter().any(|top| it.starts_with(top)))
+        {
+            if !facts.files.contains_key(folder) {
+                facts
+                    .files
+                    .extend(facts::file(folder)?.map(|file| (folder.into(), file)));
+            }
+        }
+        facts.origins.insert(source, origin);
+    }
+    Ok(())
+}
+
+fn docker_data() -> Option<PathBuf> {
+    let settings: serde_json::Value = input::read_path("/etc/docker/daemon.json".as_ref(), MIB)
+        .ok()?
+        .parse()
+        .ok()?;
+    Path::new(settings["data-root"].as_str()?)
+        .canonicalize()
+        .ok()
+}

@@ -1,0 +1,251 @@
+//! What in a container's story bears on its failure, most likely first, and what would fix each.
+
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::history::Line;
+use super::suggest::Denial;
+use super::times;
+use crate::units::show_size;
+
+/// The rest are in `--suggest`.
+const MOST_DENIALS: usize = 10;
+
+#[derive(Serialize)]
+pub struct Finding {
+    pub kind: &'static str,
+    pub what: String,
+    pub fix: Option<String>,
+}
+
+/// What the kernel says of a container that is still there.
+#[derive(Default)]
+pub struct Counters {
+    pub oom_killed: bool,
+    pub hit_process_cap: bool,
+}
+
+pub struct Case<'a> {
+    pub story: &'a [Line],
+    pub counters: Counters,
+    pub denied: Vec<Denial>,
+    pub policy: &'a Path,
+}
+
+impl Case<'_> {
+    pub fn findings(&self, has_succeeded: bool) -> Vec<Finding> {
+        let mut found = Vec::from_iter(self.story.iter().filter_map(|line| self.event(line)));
+        found.extend(self.limits());
+        found.extend(
+            self.denied
+                .iter()
+                .take(MOST_DENIALS)
+                .map(|it| self.denial(it)),
+        );
+        if let more @ 1.. = self.denied.len().saturating_sub(MOST_DENIALS) {
+            found.push(Finding {
+                kind: "egress",
+                what: format!("{more} more were denied. --suggest lists them"),
+                fix: None,
+            });
+        }
+        let is_settled = found
+            .iter()
+            .any(|it| matches!(it.kind, "memory" | "lifetime" | "timeout"));
+        if !has_succeeded && !is_settled {
+            found.extend(self.changes());
+        }
+        found.extend(self.story[0].warnings.iter().map(|it| Finding {
+            kind: "warning",
+            what: it.clone(),
+            fix: None,
+        }));
+        found
+    }
+
+    fn setting(&self, key: &str) -> String {
+        let first = &self.story[0];
+        let mut tables = Vec::from_iter(
+            first
+                .raised_from
+                .into_iter()
+                .chain(first.tier)
+                .map(|it| format!("[tiers.{it}]")),
+        );
+        if let Some((name, table)) = first.profile.as_ref().zip(tables.first_mut()) {
+            *table = format!("[profiles.{name}]");
+        }
+        format!(
+            "{key} under {} in {}",
+            tables.join(" and "),
+            self.policy.display()
+        )
+    }
+
+    fn event(&self, line: &Line) -> Option<Finding> {
+        let reason = line.reason.as_deref()?;
+        let (kind, what, fix) = match line.event.as_str() {
+            "refusal" => {
+                let (what, fix) = reason
+                    .rsplit_once(".\n")
+                    .map_or((reason, None), |(what, fix)| (what, Some(fix.into())));
+                ("refusal", what.trim_start_matches("refused: "), fix)
+            }
+            "failure" => ("program", reason, None),
+            "reclaim" if reason.starts_with("max_lifetime") => (
+                "lifetime",
+                reason,
+                Some(format!("Raise {}.", self.setting("max_lifetime"))),
+            ),
+            "reclaim" => (
+                "timeout",
+                reason,
+                reason
+                    .split(' ')
+                    .next()
+                    .map(|flag| format!("Give it a longer {flag}.")),
+            ),
+            "egress" => (
+                "gateway",
+                reason,
+                Some("Start the container, or its pod, anew.".into()),
+            ),
+            _ => return None,
+        };
+        Some(Finding {
+            kind,
+            what: what.into(),
+            fix,
+        })
+    }
+
+    fn limits(&self) -> impl Iterator<Item = Finding> {
+        let layers = self.story.iter().rev().find_map(|it| it.layers.as_ref());
+        let change = |field: &str| {
+            self.story[0]
+                .changes
+                .iter()
+                .find(|it| it.field == field)
+                .map(|it| it.change.as_str())
+        };
+        let at = |limit: Option<String>| limit.map(|it| format!(" of {it}")).unwrap_or_default();
+        let (memory, pids) = (
+            layers.and_then(|it| it.memory),
+            layers.and_then(|it| it.pids),
+        );
+        let was_killed =
+            self.counters.oom_killed || self.story.iter().any(|it| it.oom_killed == Some(true));
+        let memory = was_killed.then(|| Finding {
+            kind: "memory",
+            what: format!(
+                "a process was killed at the memory limit{}",
+                at(memory.map(show_size))
+            ),
+            fix: Some(match change("linux.resources.memory.limit") {
+                Some(it) if it.starts_with("lowered") => {
+                    format!("Raise {}.", self.setting("memory_max"))
+                }
+                Some(_) => format!(
+                    "Give it a limit of its own, as with --memory, or raise {}.",
+                    self.setting("memory_default")
+                ),
+                None => "Raise its limit: --memory, or a pod's resources.limits.memory.".into(),
+            }),
+        });
+        let was_capped =
+            self.counters.hit_process_cap || self.story.iter().any(|it| it.hit_process_cap);
+        let pids = was_capped.then(|| Finding {
+            kind: "processes",
+            what: format!(
+                "a process or a thread could not start, at the cap{}",
+                at(pids.map(|it| it.to_string()))
+            ),
+            fix: Some(match change("linux.resources.pids.limit") {
+                Some(_) => format!("Raise {}.", self.setting("pids_max")),
+                None => "Raise its limit: --pids, or Docker's --pids-limit.".into(),
+            }),
+        });
+        memory.into_iter().chain(pids)
+    }
+
+    fn denial(&self, it: &Denial) -> Finding {
+        let key = ["egress_deny", "private_ranges"]
+            .into_iter()
+            .find(|key| it.reason.contains(key))
+            .unwrap_or("egress");
+        let fix = match key {
+            "egress" => format!(
+                "If it should reach that, add it to {}, and to any --allow or annotation.",
+                self.setting(key)
+            ),
+            _ => format!("If it should reach that, change {}.", self.setting(key)),
+        };
+        Finding {
+            kind: "egress",
+            what: format!(
+                "{} was denied {}: {}",
+                it.destination,
+                times(it.count),
+                it.reason
+            ),
+            fix: Some(fix),
+        }
+    }
+
+    /// The changes that stop ordinary images. Nothing records whether the workload ran into one.
+    fn changes(&self) -> Vec<Finding> {
+        let changes = &self.story[0].changes;
+        let find = |field: &str, part: &str| {
+            changes
+                .iter()
+                .find(|it| it.field == field && it.change.contains(part))
+                .map(|it| &it.change)
+        };
+        let set = |key: &str| format!("Set {}.", self.setting(key));
+        let root = find("process.user.uid", "").map(|change| ("root",
+            format!("root was taken away (uid {change}), so it can't write root's files, chown, or become another user"),
+            format!("{} It is then root inside, and nobody on the host.", set("root_user = \"contain\""))));
+        let read_only = find("root.readonly", "").map(|_| {
+            (
+                "read_only_root",
+                "its root filesystem was made read-only".into(),
+                format!(
+                    "Add the folder that it writes to {}.",
+                    self.setting("writable_paths")
+                ),
+            )
+        });
+        let set_id = find("linux.seccomp", "setuid").map(|_| ("set_id",
+            "it may set no setuid or setgid bit, since it acts as a host user where that would count".into(),
+            "Give the workspace or the owned folder to an ordinary user and that user's own group.".into()));
+        let token = find("mounts", "serviceaccount removed").map(|_| {
+            (
+                "token",
+                "its service-account token was removed".into(),
+                set("service_account_token = \"keep\""),
+            )
+        });
+        let capabilities = find("process.capabilities", "dropped")
+            .filter(|_| root.is_none())
+            .map(|change| {
+                (
+                    "capabilities",
+                    format!("the tier {change}"),
+                    format!(
+                        "If it needs one, add that to {}.",
+                        self.setting("keep_capabilities")
+                    ),
+                )
+            });
+        let all = [root, read_only, set_id, token, capabilities]
+            .into_iter()
+            .flatten();
+        all.map(|(kind, what, fix)| Finding {
+            kind,
+            what,
+            fix: Some(fix),
+        })
+        .collect()
+    }
+}

@@ -1,0 +1,167 @@
+//! Reads one container's story, or one pod's, back from the audit log.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+
+use serde::Deserialize;
+
+use crate::audit::Pod;
+use crate::egress::tally::Destination;
+use crate::error::{Context, Result, bail, unless};
+use crate::policy::{BackendKind, Tier};
+use crate::store::format::Change;
+
+/// What is needed of a line. One of any release can be read.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Line {
+    pub event: String,
+    pub id: String,
+    pub name: Option<String>,
+    pub pod: Option<Pod>,
+    pub tier: Option<Tier>,
+    pub backend: Option<BackendKind>,
+    pub profile: Option<String>,
+    pub raised_from: Option<Tier>,
+    pub layers: Option<Layers>,
+    pub changes: Vec<Change>,
+    pub warnings: Vec<String>,
+    pub reason: Option<String>,
+    pub exit_status: Option<u8>,
+    pub oom_killed: Option<bool>,
+    pub hit_process_cap: bool,
+    pub destinations: Vec<Destination>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Layers {
+    pub pids: Option<u64>,
+    pub memory: Option<u64>,
+    pub egress: Option<serde::de::IgnoredAny>,
+}
+
+/// The lines of one container, since it was last made.
+pub type Story = Vec<Line>;
+
+pub struct History {
+    pub stories: Vec<Story>,
+    /// Those of its whole pod, since one gateway serves them all.
+    pub destinations: Vec<Destination>,
+}
+
+impl Line {
+    fn pod_uid(&self) -> Option<&str> {
+        self.pod.as_ref()?.uid.as_deref()
+    }
+
+    /// How well `name` fits. The best is the lowest.
+    fn rank(&self, name: &str) -> Option<u8> {
+        let is_pod = |pod: &Pod| {
+            name == pod.name
+                || pod
+                    .namespace
+                    .as_ref()
+                    .is_some_and(|it| name == format!("{it}/{}", pod.name))
+        };
+        [
+            self.id == name,
+            self.name.as_deref() == Some(name),
+            self.pod.as_ref().is_some_and(is_pod),
+            self.id.starts_with(name),
+        ]
+        .iter()
+        .position(|&fits| fits)
+        .map(|it| it as u8)
+    }
+}
+
+/// The log, after the one that was rotated last. A torn line is passed over.
+fn each_line(log: &Path, part: &str, mut see: impl FnMut(Line)) -> Result<()> {
+    let mut rotated = log.as_os_str().to_owned();
+    rotated.push(".1");
+    for path in [rotated.as_ref(), log] {
+        let failed = || format!("read the audit log {}", path.display());
+        // It may be a FIFO or a device, which keeps nothing.
+        let found = unless(&[libc::ENOENT], path.metadata()).with_context(failed)?;
+        if found.is_none_or(|it| !it.is_file()) {
+            continue;
+        }
+        for line in BufReader::new(File::open(path).with_context(failed)?).split(b'\n') {
+            let line = line.with_context(failed)?;
+            let text = String::from_utf8_lossy(&line);
+            if text.contains(part)
+                && let Ok(line) = serde_json::from_str(&text)
+            {
+                see(line);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// `None` if the log has nothing by that name. Of several that have had it, this is the last.
+pub fn read(log: &Path, name: &str) -> Result<Option<History>> {
+    let (mut best, mut ids): (Option<(u8, Line)>, _) = (None, BTreeSet::new());
+    each_line(log, name.rsplit('/').next().unwrap_or(name), |line| {
+        if let Some(rank) = line
+            .rank(name)
+            .filter(|rank| best.as_ref().is_none_or(|(best, _)| rank <= best))
+        {
+            ids.extend(line.id.starts_with(name).then(|| line.id.clone()));
+            best = Some((rank, line));
+        }
+    })?;
+    let Some((rank, last)) = best else {
+        return Ok(None);
+    };
+    if rank == 3 && ids.len() > 1 {
+        bail!(
+            "{} containers have an id that starts with {name:?}: give more of it",
+            ids.len()
+        );
+    }
+
+    let mut history = History {
+        stories: Vec::new(),
+        destinations: Vec::new(),
+    };
+    each_line(log, last.pod_uid().unwrap_or(&last.id), |mut line| {
+        let is_in_pod = line.pod_uid().is_some() && line.pod_uid() == last.pod_uid();
+        let destinations = std::mem::take(&mut line.destinations);
+        if line.id == last.id || is_in_pod && rank == 2 {
+            history.add(line);
+        } else if !is_in_pod {
+            return;
+        }
+        history.destinations.extend(destinations);
+    })?;
+    Ok(Some(history))
+}
+
+impl History {
+    fn add(&mut self, line: Line) {
+        // The kubelet makes a container anew each time that it fails.
+        let role = |it: &Line| it.pod.as_ref().map(|pod| pod.container.clone());
+        let index = self
+            .stories
+            .iter()
+            .position(|it| it[0].id == line.id || role(&it[0]) == role(&line));
+        let Some(story) = index.map(|it| &mut self.stories[it]) else {
+            return self.stories.push(vec![line]);
+        };
+        let is_over = story[0].event != "create" || story.iter().any(|it| it.event == "delete");
+        let is_first = ["create", "refusal", "failure"].contains(&line.event.as_str());
+        if is_first && (line.event == "create" || is_over || line.id != story[0].id) {
+            story.clear();
+            if line.pod.is_none() {
+                self.destinations.clear();
+            }
+        }
+        if story.first().is_none_or(|it| it.id == line.id) {
+            story.push(line);
+        }
+    }
+}

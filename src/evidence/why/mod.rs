@@ -1,0 +1,149 @@
+//! Why a container failed, from the audit log and, while it is there, its state.
+
+mod findings;
+mod history;
+mod suggest;
+
+use serde::Serialize;
+
+use self::findings::{Case, Counters, Finding};
+use self::history::Line;
+use self::suggest::Suggestion;
+use super::verify::roots;
+use crate::audit::{self, Pod};
+use crate::container::{self, Runtime, Status};
+use crate::error::{Context, Result, ensure};
+use crate::policy::{BackendKind, Tier};
+use crate::store::Container;
+
+#[derive(Serialize)]
+pub struct Answer {
+    version: u32,
+    /// One, or each of a pod's.
+    pub containers: Vec<Account>,
+    pub suggestion: Suggestion,
+}
+
+#[derive(Serialize)]
+pub struct Account {
+    pub id: String,
+    pub name: Option<String>,
+    pub pod: Option<Pod>,
+    pub tier: Option<Tier>,
+    pub backend: Option<BackendKind>,
+    pub profile: Option<String>,
+    /// `None` once it is gone.
+    pub status: Option<Status>,
+    pub exit_status: Option<u8>,
+    pub outcome: String,
+    pub findings: Vec<Finding>,
+}
+
+impl Answer {
+    pub fn has_findings(&self) -> bool {
+        self.containers.iter().any(|it| !it.findings.is_empty())
+    }
+}
+
+pub fn times(count: u64) -> String {
+    if count == 1 {
+        "once".into()
+    } else {
+        format!("{count} times")
+    }
+}
+
+pub fn answer(runtime: &Runtime, name: &str) -> Result<Answer> {
+    ensure!(!name.is_empty(), "the name is empty");
+    let log = audit::path(&runtime.audit_log())
+        .context("the policy has turned the audit log off, so nothing is recorded")?;
+    let missing = || {
+        format!(
+            "no container, pod or sandbox in {} goes by {name:?}",
+            log.display()
+        )
+    };
+    let history = history::read(&log, name)?.with_context(missing)?;
+    let stores = roots::all(&runtime.store);
+    let account = |(index, story): (usize, &Vec<Line>)| {
+        let is_gone = story[0].event != "create" || story.iter().any(|it| it.event == "delete");
+        let live = stores
+            .iter()
+            .filter(|_| !is_gone)
+            .find_map(|it| it.find(&story[0].id).ok()?);
+        let denied = suggest::denials(if index == 0 {
+            &history.destinations
+        } else {
+            &[]
+        });
+        let counters = live
+            .as_ref()
+            .map(|it| &it.record.cgroup)
+            .map(|it| Counters {
+                oom_killed: it.oom_kills() > 0,
+                hit_process_cap: it.has_hit_process_cap(),
+            });
+        Account::of(
+            Case {
+                story,
+                counters: counters.unwrap_or_default(),
+                denied,
+                policy: runtime.policy_path(),
+            },
+            live,
+        )
+    };
+    let had_list = history
+        .stories
+        .iter()
+        .flatten()
+        .flat_map(|it| &it.layers)
+        .any(|it| it.egress.is_some());
+    Ok(Answer {
+        version: super::VERSION,
+        containers: history
+            .stories
+            .iter()
+            .enumerate()
+            .map(account)
+            .collect::<Result<_>>()?,
+        suggestion: suggest::suggest(&history.destinations, had_list),
+    })
+}
+
+impl Account {
+    fn of(case: Case, live: Option<Container>) -> Result<Self> {
+        let first = &case.story[0];
+        let status = live
+            .as_ref()
+            .map(container::status)
+            .transpose()?
+            .map(|(status, _)| status);
+        let exit_status = case
+            .story
+            .iter()
+            .find_map(|it| it.exit_status)
+            .or_else(|| live?.folder.exit_status());
+        let outcome = match (first.event.as_str(), exit_status, status) {
+            ("refusal", ..) => "it was refused, and never ran".into(),
+            ("failure", ..) => "it could not start".into(),
+            (_, Some(code), _) => format!("it ended with status {code}"),
+            (_, None, None | Some(Status::Stopped)) => {
+                "it has ended, with a status that only its engine knows".into()
+            }
+            (_, None, Some(status)) => format!("it is {status}"),
+        };
+        Ok(Self {
+            id: first.id.clone(),
+            name: first.name.clone(),
+            pod: first.pod.clone(),
+            tier: first.tier,
+            backend: first.backend,
+            profile: first.profile.clone(),
+            status,
+            exit_status,
+            outcome,
+            findings: case.findings(exit_status == Some(0)),
+        })
+    }
+}

@@ -1,0 +1,162 @@
+//! Whose a bind's source is: an engine's, one of `owned_host_paths`, or anybody else's.
+
+use std::path::{Path, PathBuf};
+
+use super::facts::Facts;
+use super::keys::{Rules, STORED};
+use crate::enforce::ids;
+
+const DOCKER: &str = "/var/lib/docker";
+
+/// For a container in no pod: each engine's folder, and what in it the engine makes for a container.
+#[rustfmt::skip]
+const OF_CONTAINERS: [(&str, &[&str]); 3] = [
+    (DOCKER, &["volumes/*/_data", "containers/*/hosts|hostname|resolv.conf|mounts"]),
+    ("/var/lib/containers/storage", &["volumes/*/_data", PODMANS]),
+    ("/run/containers/storage", &[PODMANS]),
+];
+const PODMANS: &str = "overlay-containers/*/userdata/hosts|hostname|resolv.conf|shm|run|secrets";
+
+/// The same for a container in a pod. `POD` is that pod's uid.
+#[rustfmt::skip]
+const OF_PODS: [(&str, &[&str]); 4] = [
+    ("/var/lib/kubelet", &["pods/POD/volumes|containers|etc-hosts"]),
+    ("/var/lib/containerd", &["io.containerd.grpc.v1.cri/sandboxes/*/hostname|resolv.conf", "io.containerd.grpc.v1.cri/containers/*/volumes"]),
+    ("/run/containerd", &["io.containerd.grpc.v1.cri/sandboxes/*/shm"]),
+    ("/run/containers/storage", &[PODMANS]),
+];
+
+/// Whether the engine made it for containers. A host's folder that is merely mounted there is not such.
+pub(super) fn is_engines(source: &Path, facts: &Facts) -> bool {
+    let engines = if facts.pod.is_some() {
+        &OF_PODS[..]
+    } else {
+        &OF_CONTAINERS
+    };
+    let folders = Vec::from_iter(engines.iter().map(|&(folder, _)| match &facts.docker_data {
+        Some(data) if folder == DOCKER => data,
+        _ => facts.real(Path::new(folder)),
+    }));
+    let Some(origin) = facts.origins.get(source) else {
+        return false;
+    };
+    let is_exclusive = origin
+        .filesystem
+        .iter()
+        .all(|point| folders.iter().any(|it| point.starts_with(it)));
+    let fits = |(name, point): &(PathBuf, PathBuf), folder: &Path, pattern: &str| {
+        let shared = pattern
+            .split('/')
+            .take_while(|part| !matches!(*part, "*" | "POD"));
+        let is_on_own_mount = folder.join(PathBuf::from_iter(shared)).starts_with(point);
+        (is_on_own_mount || is_exclusive)
+            && name
+                .strip_prefix(folder)
+                .is_ok_and(|rest| begins_with(rest, pattern, facts))
+    };
+    let mut places = folders
+        .iter()
+        .zip(engines)
+        .flat_map(|(folder, (_, patterns))| patterns.iter().map(move |it| (folder, it)));
+    places.any(|(folder, pattern)| origin.names.iter().any(|name| fits(name, folder, pattern)))
+}
+
+fn begins_with(path: &Path, pattern: &str, facts: &Facts) -> bool {
+    let mut names = path.iter();
+    pattern.split('/').all(|part| {
+        names.next().is_some_and(|name| match part {
+            "*" => true,
+            "POD" => facts.pod.as_deref() == name.to_str(),
+            _ => part.split('|').any(|it| it == name),
+        })
+    })
+}
+
+/// The folder's owner, if it is in `owned_host_paths`. A container may have given it to a user of its own,
+/// and then it is the owner of the nearest folder above, or else the reserved ids of `actor`.
+pub(super) fn owner(
+    source: &Path,
+    rules: &Rules,
+    facts: &Facts,
+    actor: (u32, u32),
+) -> Option<(u32, u32)> {
+    let is_listed = |path: &&Path| {
+        rules
+            .owned_host_paths
+            .iter()
+            .any(|it| path.starts_with(facts.real(it)))
+    };
+    let name = facts
+        .origins
+        .get(source)?
+        .names
+        .iter()
+        .map(|(name, _)| name.as_path())
+        .find(is_listed)?;
+    let owners = Vec::from_iter(
+        name.ancestors()
+            .take_while(is_listed)
+            .flat_map(|it| facts.files.get(it))
+            .map(|it| it.owner),
+    );
+    let nearest = |id: fn(&(u32, u32)) -> u32| {
+        owners
+            .iter()
+            .map(id)
+            .find(|&it| !ids::is_within(STORED, it))
+    };
+    Some((
+        nearest(|it| it.0).unwrap_or(STORED + actor.0),
+        nearest(|it| it.1).unwrap_or(STORED + actor.1),
+    ))
+}
+
+#[test]
+fn a_volume_is_judged_by_where_it_really_comes_from() {
+    let judge = |pod: Option<&str>, names: &[(&str, &str)], filesystem: &[&str]| {
+        let origin = super::facts::Origin {
+            names: Vec::from_iter(
+                names
+                    .iter()
+                    .map(|(name, point)| (name.into(), point.into())),
+            ),
+            filesystem: Vec::from_iter(filesystem.iter().map(Into::into)),
+        };
+        let facts = Facts {
+            pod: pod.map(Into::into),
+            origins: [(names[0].0.into(), origin)].into(),
+            ..Facts::default()
+        };
+        is_engines(names[0].0.as_ref(), &facts)
+    };
+    let volume = "/var/lib/docker/volumes/a/_data";
+    assert!(judge(None, &[(volume, "/")], &["/"]));
+    assert!(judge(
+        None,
+        &[(volume, DOCKER), ("/disk/volumes/a/_data", "/disk")],
+        &["/disk", DOCKER]
+    ));
+    assert!(!judge(
+        None,
+        &[(volume, volume), ("/home/a", "/")],
+        &["/", volume]
+    ));
+    assert!(!judge(Some("1"), &[(volume, "/")], &["/"]));
+    assert!(!judge(
+        None,
+        &[("/var/lib/docker/containers/a/config.v2.json", "/")],
+        &["/"]
+    ));
+
+    let (own, part) = (
+        "/var/lib/kubelet/pods/1/volumes/kind/a",
+        "/var/lib/kubelet/pods/1/volume-subpaths/a/main/0",
+    );
+    assert!(judge(Some("1"), &[(own, own)], &[own]) && !judge(Some("2"), &[(own, own)], &[own]));
+    assert!(judge(Some("1"), &[(part, part), (own, "/")], &["/", part]));
+    assert!(!judge(
+        Some("1"),
+        &[(part, part), ("/srv/a", "/")],
+        &["/", part]
+    ));
+}
