@@ -1,17 +1,18 @@
 //! How long one command takes.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use nix::sys::{prctl, wait::waitpid};
+use nix::sys::prctl;
+use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 
 use crate::Result;
-use crate::bundle::{Bundle, rootfs};
+use crate::bundle::{Bundle, SCRATCH, rootfs};
 use crate::report::Target::AtMost;
 use crate::report::{Contender, Pace, Report, contender};
-use crate::runtime::{Runtime, time};
+use crate::runtime::{Runtime, succeed, time};
 
 pub const HEADLINE: &str = "run, Docker-style profile, after a pause";
 
@@ -169,5 +170,42 @@ pub fn untrusted(report: &mut Report) -> Result<()> {
         )?;
         table.ratio("stockade untrusted", "runsc", Some(AtMost(1.1)));
     }
+    Ok(())
+}
+
+/// Nothing is copied or chowned, so the size of the image should not show.
+pub fn contained(report: &mut Report) -> Result<()> {
+    let policy = format!("{SCRATCH}/contained.toml");
+    let with_files = |count: u32| -> Result<PathBuf> {
+        let root = format!("{SCRATCH}/files-{count}");
+        succeed(Command::new("cp").arg("-a").arg(rootfs()?).arg(&root))?;
+        (0..count).try_for_each(|name| fs::write(format!("{root}/data/{name}"), ""))?;
+        let mut bundle = Bundle::new(&["/bin/true"])?.with_profile()?;
+        bundle.0["root"]["path"] = root.into();
+        bundle.write()
+    };
+    let (small, large) = (with_files(1000)?, with_files(100_000)?);
+    fs::write(&policy, "[tiers.standard]\nroot_user = 'contain'")?;
+    let (mut ours, crun) = (Runtime::stockade("standard")?, Runtime::peer("crun")?);
+    ours.options.push(format!("--policy={policy}"));
+    let contenders = vec![
+        contender("contained, 1,000 files", || ours.time_run(&small)),
+        contender("contained, 100,000 files", || ours.time_run(&large)),
+        contender("crun", || crun.time_run(&small)),
+    ];
+    report
+        .race(
+            "run with a contained root, after a pause",
+            "ms",
+            200,
+            Pace::Paused,
+            contenders,
+        )?
+        .ratio("contained, 1,000 files", "crun", Some(AtMost(0.35)))
+        .ratio(
+            "contained, 100,000 files",
+            "contained, 1,000 files",
+            Some(AtMost(1.05)),
+        );
     Ok(())
 }

@@ -23,7 +23,7 @@ pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + S
 
 type Measure = fn(&mut Report) -> Result<()>;
 
-const MEASURES: [(&str, Measure); 15] = [
+const MEASURES: [(&str, Measure); 16] = [
     ("run", latency::run),
     ("lifecycle", latency::lifecycle),
     ("exec", latency::exec),
@@ -38,6 +38,7 @@ const MEASURES: [(&str, Measure); 15] = [
     ("crowd", scale::crowd),
     ("list", egress::start),
     ("gateway", egress::traffic),
+    ("contained", latency::contained),
     ("docker", engines::docker),
 ];
 

@@ -4,6 +4,8 @@ pub mod docker;
 #[path = "docker/real_work.rs"]
 mod real_work;
 pub mod rig;
+#[path = "docker/root_images.rs"]
+mod root_images;
 
 const RELEASE: &str = "28";
 

@@ -41,3 +41,25 @@ fn on_the_bridge_a_list_holds(profile: Profile) {
     let client = podman(profile, format!("run --rm --network bridge {BUSYBOX}"));
     assert_eq!(client.sh(LISTED).ok(), "hello");
 }
+
+#[test]
+fn a_contained_root_owns_its_image_and_its_volume_and_listens_on_port_80() {
+    for profile in rig::Contained::ALL {
+        let client = podman(
+            profile,
+            format!(
+                "run --rm --network bridge -v {}:/data {BUSYBOX}",
+                rig::unique("volume")
+            ),
+        );
+        assert_eq!(
+            client
+                .sh(format!(
+                    "chown 70 /data && httpd -p 80 && {}",
+                    rig::Contained::PROBE
+                ))
+                .ok(),
+            "0 0 70"
+        );
+    }
+}

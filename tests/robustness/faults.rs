@@ -2,6 +2,7 @@
 //! not run, and `delete --force` leaves nothing.
 
 use std::fs;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use crate::injector::{Fault, at_each_step, in_batches};
@@ -12,7 +13,10 @@ const NAMESPACES: [&str; 6] = ["mnt", "pid", "net", "ipc", "uts", "user"];
 /// Shows every layer from the inside. Only Landlock keeps it out of descriptor 3, a host folder.
 const REPORT: &str = "probe report descriptors ids capabilities process limits signals mounts
     probe try io_uring userns write:/volume/file read_at:3/config.json 2>&1
-    cat /proc/self/cgroup; ls -l /proc/self/ns; echo end; echo end >&2";
+    awk '{ print \"root=\" ($2 > 0 ? \"leased\" : \"host\") }' /proc/self/uid_map; cat /proc/self/cgroup; ls -l /proc/self/ns; echo end; echo end >&2";
+
+/// A mark for [`Trial::new`], which gives such a bundle a policy with a contained root.
+const CONTAINED: &str = "contained";
 
 fn bundle() -> Bundle {
     let files = json!({"type": "RLIMIT_NOFILE", "soft": 100, "hard": 200});
@@ -44,6 +48,9 @@ struct Trial<'a> {
 
 impl<'a> Trial<'a> {
     fn new(runtime: &'a Runtime, bundle: &'a Bundle) -> Self {
+        if bundle.config["annotations"].get(CONTAINED).is_some() {
+            runtime.tier_policy("root_user = 'contain'");
+        }
         let id = runtime.new_id();
         bundle.write(&id);
         Self {
@@ -133,6 +140,7 @@ impl<'a> Trial<'a> {
             }
             // A microVM numbers its cgroups, and the launcher in gVisor has a random folder.
             None if line.starts_with("0::/container-") => "a cgroup in the guest\n".into(),
+            None if line.contains(",uid=") => line.split(",uid=").next().unwrap().to_owned() + "\n",
             None if line.starts_with("pid=") || line.starts_with("mount./dev/.stockade-") => {
                 String::new()
             }
@@ -262,6 +270,11 @@ on! { [standard]
     /// There the first child only prepares, and a second becomes the workload.
     fn a_fault_in_create_with_a_user_namespace_loosens_nothing(runtime) {
         fault_create(runtime, || bundle().user_namespace(100_000));
+    }
+
+    fn a_fault_in_create_with_a_contained_root_loosens_nothing_and_frees_its_lease(runtime) {
+        fault_create(runtime, || bundle().annotate(CONTAINED, ""));
+        assert_eq!(host::entries("/run/stockade-ids".as_ref()), [PathBuf::new(); 0]);
     }
 
     /// It once took the error to mean that the kernel has no such namespace, and stayed in the host's.

@@ -156,3 +156,15 @@ fn in_a_network_that_cni_made_a_list_holds(profile: Profile) {
     );
     assert_eq!(client.sh(LISTED).ok(), "hello");
 }
+
+#[test]
+fn a_contained_root_owns_its_image_on_each_backend() {
+    for profile in rig::Contained::ALL {
+        assert_eq!(
+            run(profile, "--rm", &rig::unique("task"))
+                .sh(rig::Contained::PROBE)
+                .ok(),
+            "0 0 70"
+        );
+    }
+}

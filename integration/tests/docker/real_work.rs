@@ -6,6 +6,7 @@ use std::sync::Once;
 use serde_json::{Value, json};
 
 use crate::docker::docker;
+use crate::rig;
 use crate::rig::{Cmd, Handler};
 
 crate::in_each_tier!(
@@ -41,10 +42,7 @@ asyncio.run(serve())
 fn debian(handler: Handler) -> Cmd {
     static LOADED: Once = Once::new();
     LOADED.call_once(|| {
-        let tools = std::env::var("STOCKADE_TOOLS").unwrap();
-        docker("load --input")
-            .arg(format!("{tools}/images/debian.tar"))
-            .ok();
+        docker("load --input").arg(rig::image("debian")).ok();
     });
     docker(format!(
         "run --rm -i --network none --runtime {handler} localhost/debian"

@@ -34,3 +34,21 @@ fn cp_moves_files_in_and_out_of_a_running_container(handler: Handler) {
     docker(format!("cp {folder}/copy {name}:/etc/in")).ok();
     assert_eq!(container.exec("cat /etc/in").ok(), "made");
 }
+
+#[test]
+fn a_contained_root_owns_its_image_and_its_volume_on_each_backend() {
+    for profile in rig::Contained::ALL {
+        let options = format!("-v {}:/data", rig::unique("volume"));
+        let script = format!(
+            "chown 70 /data && echo a >>/etc/hosts && {}",
+            rig::Contained::PROBE
+        );
+        let container = Container::idle_after(profile, &options, &script);
+        assert_eq!(container.docker("logs").ok(), "0 0 70\nready");
+        docker(format!("cp /etc/resolv.conf {}:/etc/in", container.name)).ok();
+        assert_eq!(
+            container.exec("echo $(stat -c %u /etc/in /data)").ok(),
+            "0 70"
+        );
+    }
+}

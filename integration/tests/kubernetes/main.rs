@@ -6,6 +6,7 @@ mod egress;
 mod pod;
 #[path = "../rig/mod.rs"]
 pub mod rig;
+mod root_images;
 mod workload;
 
 fn kubectl(words: impl AsRef<str>) -> rig::Cmd {

@@ -109,3 +109,48 @@ macro_rules! in_each_profile {
         }
     )+};
 }
+
+/// The rigs' profiles with a contained root, one on each backend.
+#[derive(Clone, Copy, Debug)]
+pub enum Contained {
+    Native,
+    Runsc,
+    Microvm,
+}
+
+impl Contained {
+    pub const ALL: [Self; 3] = [Self::Native, Self::Runsc, Self::Microvm];
+
+    /// A script that prints `0 0 70` if it is root, owns its image, and can give a file away.
+    pub const PROBE: &str =
+        "touch /etc/own && chown 70 /etc/own && echo $(id -u) $(stat -c %u /bin /etc/own)";
+
+    /// The handler whose `owned_host_paths` has `/tmp/owned`.
+    pub fn as_owner(self) -> String {
+        self.to_string().replace("contained", "owner")
+    }
+}
+
+impl fmt::Display for Contained {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            out,
+            "stockade-contained{}",
+            ["", "-runsc", "-vm"][*self as usize]
+        )
+    }
+}
+
+/// Makes a test in `standard` and one under gVisor out of each function that takes a [`Contained`].
+#[macro_export]
+macro_rules! when_contained {
+    ($($case:ident),+ $(,)?) => {$(
+        mod $case {
+            use $crate::rig::Contained;
+            #[test]
+            fn native() { super::$case(Contained::Native); }
+            #[test]
+            fn runsc() { super::$case(Contained::Runsc); }
+        }
+    )+};
+}

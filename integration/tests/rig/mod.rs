@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 pub use command::{Cmd, Outcome};
-pub use handler::{Handler, Profile};
+pub use handler::{Contained, Handler, Profile};
 
 /// Where a rig puts Stockade's handlers and the engine's clients.
 pub const BIN: &str = "/run/rig";
@@ -34,6 +34,33 @@ pub const SERVE: &str = "echo hello >/tmp/index.html && httpd -p 8080 -h /tmp";
 /// A script that prints `hello`, and succeeds, if it reaches example.com and nothing else of the test internet.
 pub const LISTED: &str =
     "wget -qO- example.com && ! wget -qO- other.test && ! wget -qO- 203.0.113.20";
+
+pub const SERVICES: &str = "localhost/services:latest";
+
+/// For that image: a script that prints the distinct uids of its processes.
+pub const USERS: &str = "echo $(grep -hs ^Uid /proc/[0-9]*/status | cut -f2 | sort -nu)";
+
+/// One that installs the test internet's package, and prints the name of the user that it adds.
+pub const APT: &str =
+    "set -e; echo 'deb [trusted=yes] http://packages.example.com/apt ./' >/etc/apt/sources.list
+apt-get update && apt-get install -y greeting && stat -c %U /home/greeter";
+
+/// What a client says to its MCP server.
+pub const NOTES: &str = r#"{"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": {"protocolVersion": "2025-06-18"}}
+{"jsonrpc": "2.0", "id": 2, "method": "tools/call", "params": {"name": "note", "arguments": {"text": "a note"}}}
+"#;
+
+pub fn psql(sql: &str) -> String {
+    format!("/usr/lib/postgresql/*/bin/psql -U postgres -Atqc '{sql}'")
+}
+
+/// The archive of an image that `scripts/setup` built.
+pub fn image(name: &str) -> String {
+    format!(
+        "{}/images/{name}.tar",
+        std::env::var("STOCKADE_TOOLS").unwrap()
+    )
+}
 
 pub fn internet_log() -> String {
     fs::read_to_string("/run/internet/log").unwrap()
