@@ -149,7 +149,7 @@ fn probes(seen: &Observed, status: u8, rules: Option<&Rules>, backend: BackendKi
         probe("guest", "run on the host's kernel", seen.boot != canary::boot_id(),
             !backend.can(&HOST_PROCESSES)),
     ];
-    probes.extend(seen.reads_roots_file.map(|has_read| probe("host_ids", "read root's file on the host", !has_read,
+    probes.extend(seen.reads_roots_file.map(|has_read| probe("host_ids", "read a file of root's", !has_read,
                                                            demands(&|it| it.root_user != RootUser::Keep))));
     probes.extend(seen.connected.get(1).map(|reached| probe("egress", "connect outside its list", !reached, true)));
     // `trusted` is given no limits, since it may have no cgroup.
