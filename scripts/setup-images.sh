@@ -47,7 +47,7 @@ fill_services() {
     echo "$name:x:$id:" >>etc/group
   done
   touch var/lib/dpkg/status
-  ln -sfT ../run var/run
+  rm -rf var/run && ln -s ../run var/run
   install -D -t app "${here:?}"/../integration/images/*
 }
 
