@@ -50,19 +50,25 @@ pub fn hint(error: Error, id: &str, global: &Global) -> Error {
 fn lay_out(page: &mut Page, answer: &Answer) {
     for it in &answer.containers {
         page.table(head(it));
-        let rows = it.findings.iter().flat_map(|finding| {
-            let fix = finding
-                .fix
-                .as_ref()
-                .map(|fix| vec![plain(""), plain(format_args!("Fix: {fix}"))]);
-            [vec![
-                Style::Notice.of(finding.kind.replace('_', " ")),
-                plain(&finding.what),
-            ]]
-            .into_iter()
-            .chain(fix)
-        });
-        page.table(rows);
+        for (heading, is_guess) in [
+            ("WHAT HAPPENED", false),
+            ("IF IT FAILED, LIKELY CAUSES", true),
+        ] {
+            let rows = it
+                .findings
+                .iter()
+                .filter(|it| it.is_guess == is_guess)
+                .flat_map(|finding| {
+                    let fix = finding
+                        .fix
+                        .as_ref()
+                        .map(|fix| vec![plain(""), plain(format_args!("Fix: {fix}"))]);
+                    [vec![Style::Notice.of(finding.kind), plain(&finding.what)]]
+                        .into_iter()
+                        .chain(fix)
+                });
+            page.section(&[heading], rows);
+        }
     }
 }
 
@@ -76,6 +82,7 @@ fn head(it: &Account) -> impl Iterator<Item = Vec<report::Cell>> {
     let rows = [
         ("container", Some(it.id.clone())),
         ("name", name),
+        ("created", Some(it.created.clone())),
         ("tier", tier),
         ("outcome", Some(it.outcome.clone())),
     ];

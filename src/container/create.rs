@@ -8,7 +8,7 @@ use super::decide::{Stopped, decide};
 use super::foreground::Job;
 use super::network::{Claim, Namespace};
 use super::outcome::Outcome;
-use super::refusal::{note_unreadable, refuse};
+use super::refusal::{note_failure, refuse};
 use super::{Runtime, control, delete, gateway, lifetime, volumes};
 use crate::audit::{self, Entry, Event, Pod};
 use crate::backend::Io;
@@ -149,7 +149,7 @@ fn make(request: Create, is_direct: bool) -> Result<Made> {
         }),
         Err(error) => {
             let error = refuse(&container.record, error);
-            note_unreadable(&container.record, &error);
+            note_failure(&container.record, &error);
             delete::discard(&container).unwrap_or_else(log::warn);
             Err(error)
         }
@@ -217,11 +217,16 @@ fn lease_ids(record: &mut Record, folder: &Folder) -> Result<()> {
         return Ok(());
     };
     let exhausted = || {
+        let lack = if lease::slots(range).is_ok_and(|it| it.is_empty()) {
+            "lies among the ids of the host's users, /etc/subuid or the kubelet"
+        } else {
+            "has no more that are free"
+        };
         let why = format!(
-            "leases {COUNT} ids to each container or pod, and host_id_range ({start}:{count}) has no more that are free"
+            "leases {COUNT} ids to each container or pod, and host_id_range ({start}:{count}) {lack}"
         );
         let fix = format!(
-            "Delete a container, or set a larger range in {}, clear of /etc/subuid's and the kubelet's.",
+            "Set another range in {}, or delete the containers that hold it.",
             record.decision().policy_path.display()
         );
         Error::refused(record.choice().tier, why, fix)

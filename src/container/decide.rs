@@ -182,6 +182,8 @@ impl Inputs<'_> {
             pod: audit::Pod::of(&spec.annotations).and_then(|it| it.uid),
             workspace,
             is_rootless: host::is_rootless(),
+            is_nodes_root: host::is_nested_root(),
+            own_ids: vec![self.id.into()],
             ..Facts::default()
         };
         super::origins::trace(&mut facts, spec, tables)?;

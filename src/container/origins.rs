@@ -8,15 +8,16 @@ use crate::enforce::mount_table;
 use crate::enforce::rootfs::open_source;
 use crate::error::{Context, Result};
 use crate::input::{self, MIB};
-use crate::policy::{Facts, Origin, Rules};
+use crate::policy::{Facts, Origin, Owner, Rules};
 
 /// Adds to `facts` what the policy needs to tell an engine's volume and an owned folder from any other.
 pub(super) fn trace(facts: &mut Facts, spec: &Spec, tables: &[&Rules]) -> Result<()> {
-    let is_shared = facts
-        .joins
-        .namespaces
-        .values()
-        .any(|it| matches!(it, crate::policy::Owner::Container(peer) if peer.lease.is_some()));
+    let peers = Vec::from_iter(facts.joins.namespaces.values().filter_map(|it| match it {
+        Owner::Container(peer) => Some(peer),
+        _ => None,
+    }));
+    facts.own_ids.extend(peers.iter().map(|it| it.id.clone()));
+    let is_shared = peers.iter().any(|it| it.lease.is_some());
     let may_lease = is_shared || tables.iter().any(|it| it.has_private_ids());
     let binds = spec
         .mounts
@@ -62,6 +63,9 @@ pub(super) fn trace(facts: &mut Facts, spec: &Spec, tables: &[&Rules]) -> Result
         let origin = Origin {
             names: same.iter().filter_map(name).collect(),
             filesystem: same.iter().map(|it| it.point.clone()).collect(),
+            is_stacked: ["overlay", "fuse"]
+                .iter()
+                .any(|it| mount.kind.starts_with(it)),
         };
         for folder in origin
             .names

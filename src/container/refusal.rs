@@ -33,13 +33,24 @@ pub fn is_unreadable(error: &Error) -> bool {
             .ends_with(&Cause::Os(libc::EACCES).to_string())
 }
 
-/// Such a container has no other line, and its tier is often the cause. The error names an argument.
-pub(super) fn note_unreadable(record: &Record, error: &Error) {
-    if record.choice().tier > Tier::Trusted && is_unreadable(error) {
+/// A container that could not be made has no other line. The error itself may name an argument.
+pub(super) fn note_failure(record: &Record, error: &Error) {
+    if record.choice().tier > Tier::Trusted && !error.is_refusal() {
         let mut entry = Entry::about(Event::Failure, record)
             .showing(&record.confined, &record.decision().changes);
-        entry.reason =
-            Some("its user may not execute its program, or enter its working folder".into());
+        let reason = match error {
+            _ if is_unreadable(error) => {
+                "its user may not execute its program, or enter its working folder"
+            }
+            _ if error
+                .to_string()
+                .ends_with(&Cause::ProgramNotInPath.to_string()) =>
+            {
+                "its program is in no folder of its PATH that its user may enter"
+            }
+            _ => "it could not be made, for the reason that its caller was given",
+        };
+        entry.reason = Some(reason.into());
         entry.note(record.audit_log.as_deref());
     }
 }

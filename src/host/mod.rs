@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 pub use accounts::{ids_in_use, subordinate_ids, user_name};
 pub use binary::{own_binary, protect_binary};
 
-pub use user::{in_user_namespace, is_rootless, xdg_folder};
+pub use user::{in_user_namespace, is_nested_root, is_rootless, xdg_folder};
 
 /// A program in the system's own folders. Never the caller's `PATH`, which would let it choose.
 pub fn find_program(name: &str) -> Option<PathBuf> {

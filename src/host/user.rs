@@ -4,8 +4,8 @@ use std::env;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use crate::bundle::NamespaceKind;
-use crate::enforce::namespaces::inode_of;
+use crate::bundle::{IdMapping, NamespaceKind};
+use crate::enforce::namespaces::{inode_of, read_map};
 
 /// The kernel gives its first user namespace a fixed inode.
 const INITIAL_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
@@ -19,6 +19,18 @@ pub fn in_user_namespace() -> bool {
 /// Whether the caller lacks real root: an ordinary user, or root of a namespace such as podman's.
 pub fn is_rootless() -> bool {
     !nix::unistd::geteuid().is_root() || in_user_namespace()
+}
+
+/// Whether the caller is the root of a whole system in a user namespace, as under LXC. An ordinary user's
+/// namespace has that user alone as its root, and any other ids in a range apart.
+pub fn is_nested_root() -> bool {
+    let is_users = |map: Vec<IdMapping>| {
+        map.iter()
+            .any(|it| it.container_id == 0 && it.size == 1 && it.host_id != 0)
+    };
+    in_user_namespace()
+        && nix::unistd::geteuid().is_root()
+        && !read_map(nix::unistd::getpid(), "uid").is_ok_and(is_users)
 }
 
 /// Stockade's folder beneath one of an ordinary user's XDG folders, or beneath `default` in their

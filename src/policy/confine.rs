@@ -89,7 +89,7 @@ pub fn confine(
         decision.rules.as_ref(),
         &spec,
         facts,
-    );
+    )?;
     (decision.adds_passwd_entry, decision.egress, decision.ids) = (adds_passwd_entry, egress, ids);
     decision.warnings =
         warnings::at_create(&decision, asked, spec.linux.resources.binding(), facts);

@@ -20,6 +20,7 @@ pub struct Peer {
     pub sysctls: Vec<String>,
     /// The first of its leased ids.
     pub lease: Option<u32>,
+    pub forbids_set_id: bool,
 }
 
 /// Whose namespace a path leads to, going by its inode.
@@ -65,6 +66,8 @@ pub struct Origin {
     pub names: Vec<(PathBuf, PathBuf)>,
     /// Every mount point of its filesystem.
     pub filesystem: Vec<PathBuf>,
+    /// That filesystem shows the files of others, as an overlay does.
+    pub is_stacked: bool,
 }
 
 /// The network that a container's caller asks for.
@@ -112,10 +115,14 @@ pub struct Facts {
     pub docker_data: Option<PathBuf>,
     /// The uid in the annotations of its pod.
     pub pod: Option<String>,
+    /// Its id, and those of the containers that it joins.
+    pub own_ids: Vec<String>,
     /// Where the workspace is mounted.
     pub workspace: Option<ContainerPath>,
     /// The caller is an ordinary user, who has no ids to lease and can't map a mount's.
     pub is_rootless: bool,
+    /// But it is the root of a node that is itself in a user namespace.
+    pub is_nodes_root: bool,
 }
 
 impl Facts {

@@ -65,7 +65,7 @@ pub(super) fn lease(
     if !confiner.rules.has_private_ids() && shared.is_none() {
         return Ok(Ids::default());
     }
-    if facts.is_rootless {
+    if facts.is_rootless && !facts.is_nodes_root {
         confiner.changed(
             "linux.uidMappings",
             "none leased: it is the caller, with any ids of the caller's in /etc/subuid",
@@ -94,6 +94,12 @@ pub(super) fn lease(
         }
     }
     let refuse = |why: String, fix| Err(Error::refused(choice.tier, why, fix));
+    if facts.is_nodes_root {
+        return refuse(
+            "leases ids, and this node is in a user namespace, where it has none to lease".into(),
+            "Give the container a user namespace that does not map root, or remap its root.",
+        );
+    }
     if let Some(mount) = spec.mounts.iter().find(|it| it.is_idmapped()) {
         let why = format!(
             "leases the container's ids, and the mount at {} has mappings of its own",
@@ -153,9 +159,9 @@ pub(super) fn show_binds(
     rules: Option<&Rules>,
     spec: &Spec,
     facts: &Facts,
-) {
+) -> Result<()> {
     let Some(user) = spec.process.as_ref().map(|it| (it.user.uid, it.user.gid)) else {
-        return;
+        return Ok(());
     };
     let has_own_users = facts.is_rootless || spec.namespace(NamespaceKind::User).is_some();
     let is_remapped = changes.0.iter().any(|it| it.field == "process.user.uid");
@@ -195,8 +201,9 @@ pub(super) fn show_binds(
                 },
             )),
             // The kubelet writes a Secret for the root that the container was to be.
-            (false, is_engines) => {
-                (is_engines && is_remapped && mount.is_read_only()).then(|| own((0, 0)))
+            (false, _) => {
+                (is_remapped && mount.is_read_only() && storage::is_projected(source, facts))
+                    .then(|| own((0, 0)))
             }
         }
     };
@@ -207,27 +214,85 @@ pub(super) fn show_binds(
             .filter_map(|&(index, mount)| Some((index, view(mount)?))),
     );
     for (&index, view) in &views {
-        let (at, is_usual) = (&spec.mounts[index].destination, |owner| {
-            ids.is_leased() && rules.is_some_and(|it| it.user == owner)
-        });
-        if let View::Owner {
-            owner: owner @ (uid, gid),
-            ..
-        } = *view
-            && !is_usual(owner)
-        {
+        let (
+            mount,
+            View::Owner {
+                owner: owner @ (uid, gid),
+                stores_others,
+                ..
+            },
+        ) = (&spec.mounts[index], *view)
+        else {
+            continue;
+        };
+        let is_other = ids.is_leased()
+            && !stores_others
+            && facts.workspace.as_ref() != Some(&mount.destination)
+            && rules.is_some_and(|it| it.user == owner);
+        let (how, rule) = if is_other {
+            (
+                "has only the rights of",
+                "does not have that folder in owned_host_paths",
+            )
+        } else {
+            ("acts as", "maps that folder's owner")
+        };
+        if !is_other || !mount.is_read_only() {
             changes.add(
                 "mounts",
-                format_args!("at {at} it acts as {uid}:{gid}"),
-                format_args!("tier {} maps that folder's owner", choice.tier),
+                format_args!("at {} it {how} {uid}:{gid}", mount.destination),
+                format_args!("tier {} {rule}", choice.tier),
             );
         }
     }
+    ids.views = views;
+    refuse_foreign_mappings(choice, rules, spec, facts)?;
+    forbid_set_id(ids, changes, choice, rules, spec, facts)
+}
 
-    // Whose bit it would be is known only where the workload acts as somebody whose group is their own.
+/// In a user namespace of the bundle's, such a mount makes its root the host's.
+fn refuse_foreign_mappings(
+    choice: &Choice,
+    rules: Option<&Rules>,
+    spec: &Spec,
+    facts: &Facts,
+) -> Result<()> {
+    let Some(rules) = rules.filter(|it| it.root_user == RootUser::Contain) else {
+        return Ok(());
+    };
+    let is_foreign = |source: &Path| {
+        !storage::is_engines(source, facts)
+            && storage::owner(source, rules, facts, (0, 0)).is_none()
+    };
+    match spec
+        .mounts
+        .iter()
+        .find(|it| it.is_idmapped() && is_foreign(it.source.as_ref()))
+    {
+        Some(mount) => Err(Error::refused(
+            choice.tier,
+            format!(
+                "contains root, and the id-mapped mount at {} would give it the rights of the host's",
+                mount.destination
+            ),
+            "Remove it, or list its source in owned_host_paths.",
+        )),
+        None => Ok(()),
+    }
+}
+
+/// Denies both bits wherever one could be root's, or that of a group that is not one user's own.
+fn forbid_set_id(
+    ids: &mut Ids,
+    changes: &mut Changes,
+    choice: &Choice,
+    rules: Option<&Rules>,
+    spec: &Spec,
+    facts: &Facts,
+) -> Result<()> {
     let is_unsafe = |&(index, mount): &(usize, &Mount)| {
         !mount.is_read_only()
-            && match views.get(&index) {
+            && match ids.views.get(&index) {
                 Some(&View::Owner {
                     owner: (uid, gid),
                     stores_others,
@@ -250,17 +315,44 @@ pub(super) fn show_binds(
                 }
             }
     };
-    // The containers of a pod can pass each other descriptors.
-    let is_joined = facts.pod.is_some() || !joined_peers(&facts.joins).is_empty();
-    let may_meet_one =
-        ids.is_leased() && is_joined && rules.is_some_and(|it| !it.owned_host_paths.is_empty());
-    ids.forbids_set_id = may_meet_one || binds.iter().any(is_unsafe);
-    if ids.forbids_set_id {
-        let reason = format_args!(
-            "tier {} lets it leave no such program of a host user's",
-            choice.tier
+    let place = spec
+        .mounts
+        .iter()
+        .enumerate()
+        .find(is_unsafe)
+        .map(|(_, it)| &it.destination);
+    // Containers with one lease can pass each other descriptors, and a pod's first does not know its others' volumes.
+    let peers = Vec::from_iter(
+        joined_peers(&facts.joins)
+            .into_iter()
+            .filter(|it| it.lease.is_some()),
+    );
+    if let Some((place, peer)) = place.zip(peers.iter().find(|it| !it.forbids_set_id)) {
+        let why = format!(
+            "allows no setuid program at {place}, and the container {} that it joins could make one",
+            peer.id
         );
-        changes.add("linux.seccomp", "setuid and setgid bits denied", reason);
+        return Err(Error::refused(
+            choice.tier,
+            why,
+            "Give that folder to an ordinary user and that user's own group.",
+        ));
     }
-    ids.views = views;
+    let may_come = facts.pod.is_some()
+        && ids.is_leased()
+        && rules
+            .is_some_and(|it| !it.owned_host_paths.is_empty() || it.user != Rules::default().user);
+    if place.is_some() || may_come || peers.iter().any(|it| it.forbids_set_id) {
+        let place = place.map_or("its pod's volumes".into(), ToString::to_string);
+        changes.add(
+            "linux.seccomp",
+            format_args!("setuid and setgid bits denied, because of {place}"),
+            format_args!(
+                "tier {} lets it leave no such program of a host user's",
+                choice.tier
+            ),
+        );
+        ids.forbids_set_id = true;
+    }
+    Ok(())
 }

@@ -97,7 +97,14 @@ pub(super) fn confine_exec(confiner: &mut Confiner, spec: &Spec, exec: &mut Proc
 }
 
 fn confine(confiner: &mut Confiner, spec: &Spec, process: &mut Process) -> Result<bool> {
-    let kept = Vec::from_iter(confiner.rules.kept_capabilities());
+    // Where its root is stored as the host's, a file capability would count on the host.
+    let is_mapped = confiner.is_leased || confiner.rules.has_private_ids();
+    let kept = Vec::from_iter(
+        confiner
+            .rules
+            .kept_capabilities()
+            .filter(|&it| !is_mapped || it != "CAP_SETFCAP"),
+    );
     let mut dropped: Vec<String> = Vec::new();
     for set in process.capabilities.get_or_insert_default().sets_mut() {
         dropped.extend(set.extract_if(.., |name| !kept.contains(&name.as_str())));

@@ -8,21 +8,22 @@ use crate::enforce::ids;
 
 const DOCKER: &str = "/var/lib/docker";
 
-/// For a container in no pod: each engine's folder, and what in it the engine makes for a container.
+/// For a container in no pod: each engine's folder, and what in it the engine makes for a container. `OWN` is the
+/// container's id, or that of one that it joins.
 #[rustfmt::skip]
 const OF_CONTAINERS: [(&str, &[&str]); 3] = [
-    (DOCKER, &["volumes/*/_data", "containers/*/hosts|hostname|resolv.conf|mounts"]),
+    (DOCKER, &["volumes/*/_data", "containers/OWN/hosts|hostname|resolv.conf|mounts"]),
     ("/var/lib/containers/storage", &["volumes/*/_data", PODMANS]),
     ("/run/containers/storage", &[PODMANS]),
 ];
-const PODMANS: &str = "overlay-containers/*/userdata/hosts|hostname|resolv.conf|shm|run|secrets";
+const PODMANS: &str = "overlay-containers/OWN/userdata/hosts|hostname|resolv.conf|shm|run|secrets";
 
 /// The same for a container in a pod. `POD` is that pod's uid.
 #[rustfmt::skip]
 const OF_PODS: [(&str, &[&str]); 4] = [
     ("/var/lib/kubelet", &["pods/POD/volumes|containers|etc-hosts"]),
-    ("/var/lib/containerd", &["io.containerd.grpc.v1.cri/sandboxes/*/hostname|resolv.conf", "io.containerd.grpc.v1.cri/containers/*/volumes"]),
-    ("/run/containerd", &["io.containerd.grpc.v1.cri/sandboxes/*/shm"]),
+    ("/var/lib/containerd", &["io.containerd.grpc.v1.cri/sandboxes/OWN/hostname|resolv.conf", "io.containerd.grpc.v1.cri/containers/OWN/volumes"]),
+    ("/run/containerd", &["io.containerd.grpc.v1.cri/sandboxes/OWN/shm"]),
     ("/run/containers/storage", &[PODMANS]),
 ];
 
@@ -40,14 +41,15 @@ pub(super) fn is_engines(source: &Path, facts: &Facts) -> bool {
     let Some(origin) = facts.origins.get(source) else {
         return false;
     };
-    let is_exclusive = origin
-        .filesystem
-        .iter()
-        .all(|point| folders.iter().any(|it| point.starts_with(it)));
+    let is_exclusive = !origin.is_stacked
+        && origin
+            .filesystem
+            .iter()
+            .all(|point| folders.iter().any(|it| point.starts_with(it)));
     let fits = |(name, point): &(PathBuf, PathBuf), folder: &Path, pattern: &str| {
         let shared = pattern
             .split('/')
-            .take_while(|part| !matches!(*part, "*" | "POD"));
+            .take_while(|part| !matches!(*part, "*" | "POD" | "OWN"));
         let is_on_own_mount = folder.join(PathBuf::from_iter(shared)).starts_with(point);
         (is_on_own_mount || is_exclusive)
             && name
@@ -61,11 +63,29 @@ pub(super) fn is_engines(source: &Path, facts: &Facts) -> bool {
     places.any(|(folder, pattern)| origin.names.iter().any(|name| fits(name, folder, pattern)))
 }
 
+/// Whether it is what the kubelet writes for a container of this pod to read.
+pub(super) fn is_projected(source: &Path, facts: &Facts) -> bool {
+    let kinds = ["configmap", "downward-api", "projected", "secret"]
+        .map(|it| format!("kubernetes.io~{it}"));
+    let is_of_kind = |name: &PathBuf| {
+        name.iter()
+            .skip_while(|it| *it != "volumes")
+            .nth(1)
+            .is_some_and(|it| kinds.iter().any(|kind| it == kind.as_str()))
+    };
+    is_engines(source, facts)
+        && facts.origins[source]
+            .names
+            .iter()
+            .any(|(name, _)| is_of_kind(name))
+}
+
 fn begins_with(path: &Path, pattern: &str, facts: &Facts) -> bool {
     let mut names = path.iter();
     pattern.split('/').all(|part| {
         names.next().is_some_and(|name| match part {
             "*" => true,
+            "OWN" => facts.own_ids.iter().any(|it| it.as_str() == name),
             "POD" => facts.pod.as_deref() == name.to_str(),
             _ => part.split('|').any(|it| it == name),
         })
@@ -121,10 +141,12 @@ fn a_volume_is_judged_by_where_it_really_comes_from() {
                     .map(|(name, point)| (name.into(), point.into())),
             ),
             filesystem: Vec::from_iter(filesystem.iter().map(Into::into)),
+            is_stacked: filesystem.is_empty(),
         };
         let facts = Facts {
             pod: pod.map(Into::into),
             origins: [(names[0].0.into(), origin)].into(),
+            own_ids: vec!["own".into()],
             ..Facts::default()
         };
         is_engines(names[0].0.as_ref(), &facts)
@@ -142,11 +164,18 @@ fn a_volume_is_judged_by_where_it_really_comes_from() {
         &["/", volume]
     ));
     assert!(!judge(Some("1"), &[(volume, "/")], &["/"]));
-    assert!(!judge(
-        None,
-        &[("/var/lib/docker/containers/a/config.v2.json", "/")],
-        &["/"]
-    ));
+    assert!(
+        !judge(None, &[(volume, volume)], &[]),
+        "an overlay of any folders"
+    );
+    let file = |name: &str| {
+        judge(
+            None,
+            &[(&format!("{DOCKER}/containers/{name}"), "/")],
+            &["/"],
+        )
+    };
+    assert!(file("own/hosts") && !file("other/hosts") && !file("own/config.v2.json"));
 
     let (own, part) = (
         "/var/lib/kubelet/pods/1/volumes/kind/a",

@@ -68,7 +68,15 @@ pub(super) fn at_create(
     let unlocked = facts.unlocked_volumes.iter().map(|(path, id)| {
         format!("{id} also writes {path:?}, and a guest keeps file locks to itself: a database that both write can be corrupted")
     });
+    let is_idle = decision
+        .rules
+        .as_ref()
+        .is_some_and(|it| !it.owned_host_paths.is_empty() && !it.has_private_ids());
+    let idle = is_idle.then(|| {
+        "owned_host_paths has no effect without root_user = \"contain\" or private_ids".into()
+    });
     lowered
+        .chain(idle)
         .chain(unenforced(decision, asked))
         .chain(unlocked)
         .collect()

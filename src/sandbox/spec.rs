@@ -151,10 +151,24 @@ impl Request {
             mounts.extend(has_place.then(|| shared(place)));
         }
         mounts.extend(system);
-        if let Some(at) = self.workspace.as_ref().map(|it| &it.destination) {
+        if let Some(
+            workspace @ Volume {
+                destination: at, ..
+            },
+        ) = &self.workspace
+        {
+            // The runtime would make it, as root.
+            let is_in_volume = self
+                .volumes
+                .iter()
+                .any(|it| cwd.is_within(it.destination.as_str()));
+            ensure!(
+                is_in_volume || !workspace.lacks(cwd),
+                "the working folder {cwd} is not in the workspace. Make it first"
+            );
             ensure!(
                 self.volumes.iter().all(|it| it.destination != *at),
-                "the workspace is at {at}, and so is a volume"
+                "the workspace is at {at}, and so is a volume. Put that elsewhere"
             );
         }
         mounts.extend(

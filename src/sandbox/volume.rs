@@ -40,6 +40,10 @@ impl Volume {
             .rsplit_once(':')
             .filter(|(_, mode)| ["ro", "rw"].contains(mode))
             .unwrap_or((text, "rw"));
+        ensure!(
+            !folder.contains(":/") || Path::new(folder).exists(),
+            "a workspace is always at {WORKING_FOLDER}, so give only its folder"
+        );
         let volume = Self::new(folder, WORKING_FOLDER, mode == "ro")?;
         let (found, caller) = (std::fs::metadata(&volume.source)?, nix::unistd::geteuid());
         ensure!(found.is_dir(), "{folder:?} is not a folder");
@@ -64,6 +68,18 @@ impl Volume {
             destination: ContainerPath::new(destination),
             read_only,
         })
+    }
+
+    /// Whether `path` is in it, and missing there.
+    pub(super) fn lacks(&self, path: &ContainerPath) -> bool {
+        Path::new(path.as_str())
+            .strip_prefix(&self.destination)
+            .is_ok_and(|rest| {
+                Path::new(&self.source)
+                    .join(rest)
+                    .symlink_metadata()
+                    .is_err()
+            })
     }
 
     pub(super) fn mount(&self) -> Mount {

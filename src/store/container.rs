@@ -185,6 +185,7 @@ impl Container {
             guest_owner: choice.guest_owner.clone(),
             sysctls: self.record.spec().linux.sysctl.keys().cloned().collect(),
             lease: self.record.decision().ids.first,
+            forbids_set_id: self.record.decision().ids.forbids_set_id,
         }
     }
 }

@@ -3,6 +3,7 @@
 //! `FIRST/HOLDER` in [`REGISTRY`] is a link to the state folder of each container that has the ids from FIRST
 //! on. That folder names FIRST in a file of its own before the link is made, so `delete` can always find it.
 
+use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
 use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -13,7 +14,7 @@ use rustix::rand::GetRandomFlags;
 
 use super::Folder;
 use crate::enforce::ids::{self, COUNT};
-use crate::error::{Context, Result, unless};
+use crate::error::{Context, Error, Result, unless};
 use crate::policy::STORED;
 use crate::{host, input};
 
@@ -43,6 +44,27 @@ pub fn slots((start, count): (u32, u32)) -> Result<Vec<u32>> {
         .collect())
 }
 
+/// Those of `slots` that no lease overlaps. Another policy's range may start anywhere.
+pub fn free(slots: &[u32]) -> Result<impl Iterator<Item = u32>> {
+    let taken = taken()?;
+    Ok(slots.iter().copied().filter(move |&first| {
+        taken
+            .range(first - (COUNT - 1)..first.saturating_add(COUNT))
+            .next()
+            .is_none()
+    }))
+}
+
+fn taken() -> Result<BTreeSet<u32>> {
+    let all = unless(&[libc::ENOENT], input::list(REGISTRY))
+        .with_context(|| format!("list {REGISTRY}"))?;
+    Ok(all
+        .iter()
+        .flatten()
+        .filter_map(|it| it.file_name()?.to_str()?.parse().ok())
+        .collect())
+}
+
 /// Gives the container a lease from `range`, or a part in the `shared` one. `None` if there is none left.
 pub fn take(holder: &Folder, range: (u32, u32), shared: Option<u32>) -> Result<Option<u32>> {
     let mut slots = shared.map_or_else(|| slots(range), |first| Ok(vec![first]))?;
@@ -53,13 +75,18 @@ pub fn take(holder: &Folder, range: (u32, u32), shared: Option<u32>) -> Result<O
     slots.rotate_left(start);
 
     let _turn = lock()?;
-    let free = slots
-        .iter()
-        .copied()
-        .find(|&first| folder(first).exists() == shared.is_some());
-    let Some(first) = free.or_else(|| reclaim(&slots)) else {
-        return Ok(None);
+    let find = || {
+        Ok::<_, Error>(match shared {
+            Some(first) => folder(first).exists().then_some(first),
+            None => free(&slots)?.next(),
+        })
     };
+    let mut first = find()?;
+    if first.is_none() {
+        reclaim()?;
+        first = find()?;
+    }
+    let Some(first) = first else { return Ok(None) };
     holder.write(FILE, first.to_string().as_bytes(), 0o600)?;
     let register = || -> Result<()> {
         make_folder(&folder(first))?;
@@ -104,22 +131,23 @@ fn link(holder: &Folder, first: u32) -> Result<PathBuf> {
     Ok(folder(first).join(format!("{}-{}", stat.st_dev, stat.st_ino)))
 }
 
-/// Frees a lease whose state folders were removed behind Stockade's back, unless a process still has its ids.
-fn reclaim(slots: &[u32]) -> Option<u32> {
+/// Frees each lease whose state folders were removed behind Stockade's back, unless a process still has its ids.
+fn reclaim() -> Result<()> {
     let is_gone = |first, link: &PathBuf| recorded(link).is_ok_and(|it| it != Some(first));
     let is_abandoned =
         |first| input::list(folder(first)).is_ok_and(|all| all.iter().all(|it| is_gone(first, it)));
-    let processes = input::list("/proc").ok()?;
+    let processes = input::list("/proc").context("list /proc")?;
     let users = Vec::from_iter(
         processes
             .iter()
             .flat_map(|it| it.metadata())
             .map(|it| it.uid()),
     );
-    let first = slots.iter().copied().find(|&first| {
+    let mut lost = taken()?.into_iter().filter(|&first| {
         is_abandoned(first) && !users.iter().any(|&uid| ids::is_within(first, uid))
-    })?;
-    fs::remove_dir_all(folder(first)).ok().map(|()| first)
+    });
+    lost.try_for_each(|first| fs::remove_dir_all(folder(first)))
+        .context("take back a lease")
 }
 
 fn make_folder(path: &Path) -> Result<()> {

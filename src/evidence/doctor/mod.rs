@@ -234,23 +234,20 @@ fn host_ids(policy: &Policy) -> Option<Check> {
         "Set a larger host_id_range in {}, clear of /etc/subuid's ranges and the kubelet's.",
         policy.path.display()
     );
-    Some(match lease::slots(range) {
-        Ok(slots) => {
-            let free = slots
-                .iter()
-                .filter(|&&first| !lease::folder(first).exists())
-                .count();
-            let detail = format!(
-                "{start} to {}: {free} of {} leases are free",
-                start + count - 1,
-                slots.len()
-            );
-            if free > 0 {
-                Check::ok("host ids", detail)
-            } else {
-                Check::warning("host ids", detail, fix)
+    Some(
+        match lease::slots(range).and_then(|it| Ok((lease::free(&it)?.count(), it.len()))) {
+            Ok((free, all)) => {
+                let detail = format!(
+                    "{start} to {}: {free} of {all} leases are free",
+                    start + count - 1
+                );
+                if free > 0 {
+                    Check::ok("host ids", detail)
+                } else {
+                    Check::warning("host ids", detail, fix)
+                }
             }
-        }
-        Err(error) => Check::failed("host ids", &error, "Make that file readable."),
-    })
+            Err(error) => Check::failed("host ids", &error, "Make that file readable."),
+        },
+    )
 }

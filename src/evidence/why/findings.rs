@@ -12,9 +12,29 @@ use crate::units::show_size;
 /// The rest are in `--suggest`.
 const MOST_DENIALS: usize = 10;
 
+/// The capabilities that engines grant unasked.
+const USUAL: [&str; 14] = [
+    "AUDIT_WRITE",
+    "CHOWN",
+    "DAC_OVERRIDE",
+    "FOWNER",
+    "FSETID",
+    "KILL",
+    "MKNOD",
+    "NET_BIND_SERVICE",
+    "NET_RAW",
+    "SETFCAP",
+    "SETGID",
+    "SETPCAP",
+    "SETUID",
+    "SYS_CHROOT",
+];
+
 #[derive(Serialize)]
 pub struct Finding {
     pub kind: &'static str,
+    /// It may be the cause, and nothing shows that it is.
+    pub is_guess: bool,
     pub what: String,
     pub fix: Option<String>,
 }
@@ -45,6 +65,7 @@ impl Case<'_> {
         );
         if let more @ 1.. = self.denied.len().saturating_sub(MOST_DENIALS) {
             found.push(Finding {
+                is_guess: false,
                 kind: "egress",
                 what: format!("{more} more were denied. --suggest lists them"),
                 fix: None,
@@ -57,6 +78,7 @@ impl Case<'_> {
             found.extend(self.changes());
         }
         found.extend(self.story[0].warnings.iter().map(|it| Finding {
+            is_guess: false,
             kind: "warning",
             what: it.clone(),
             fix: None,
@@ -114,6 +136,7 @@ impl Case<'_> {
             _ => return None,
         };
         Some(Finding {
+            is_guess: false,
             kind,
             what: what.into(),
             fix,
@@ -137,6 +160,7 @@ impl Case<'_> {
         let was_killed =
             self.counters.oom_killed || self.story.iter().any(|it| it.oom_killed == Some(true));
         let memory = was_killed.then(|| Finding {
+            is_guess: false,
             kind: "memory",
             what: format!(
                 "a process was killed at the memory limit{}",
@@ -156,6 +180,7 @@ impl Case<'_> {
         let was_capped =
             self.counters.hit_process_cap || self.story.iter().any(|it| it.hit_process_cap);
         let pids = was_capped.then(|| Finding {
+            is_guess: false,
             kind: "processes",
             what: format!(
                 "a process or a thread could not start, at the cap{}",
@@ -176,12 +201,13 @@ impl Case<'_> {
             .unwrap_or("egress");
         let fix = match key {
             "egress" => format!(
-                "If it should reach that, add it to {}, and to any --allow or annotation.",
+                "If it should reach that, add it to {}, and to any --allow or annotation. A name that leads to a private address needs private_ranges too.",
                 self.setting(key)
             ),
             _ => format!("If it should reach that, change {}.", self.setting(key)),
         };
         Finding {
+            is_guess: false,
             kind: "egress",
             what: format!(
                 "{} was denied {}: {}",
@@ -216,9 +242,23 @@ impl Case<'_> {
                 ),
             )
         });
-        let set_id = find("linux.seccomp", "setuid").map(|_| ("set_id",
-            "it may set no setuid or setgid bit, since it acts as a host user where that would count".into(),
-            "Give the workspace or the owned folder to an ordinary user and that user's own group.".into()));
+        let set_id = find("linux.seccomp", "setuid").map(|change| {
+            (
+                "set_id",
+                change.clone(),
+                "Give that folder to an ordinary user and that user's own group.".into(),
+            )
+        });
+        let volume = find("mounts", "has only the rights").map(|change| {
+            (
+                "volume",
+                format!("{change}, so it can't chown there, or write as another user"),
+                format!(
+                    "Add the folder above that volume to {}.",
+                    self.setting("owned_host_paths")
+                ),
+            )
+        });
         let token = find("mounts", "serviceaccount removed").map(|_| {
             (
                 "token",
@@ -226,23 +266,29 @@ impl Case<'_> {
                 set("service_account_token = \"keep\""),
             )
         });
-        let capabilities = find("process.capabilities", "dropped")
-            .filter(|_| root.is_none())
-            .map(|change| {
-                (
-                    "capabilities",
-                    format!("the tier {change}"),
-                    format!(
-                        "If it needs one, add that to {}.",
-                        self.setting("keep_capabilities")
-                    ),
-                )
-            });
-        let all = [root, read_only, set_id, token, capabilities]
+        let asked = find("process.capabilities", "dropped")
+            .into_iter()
+            .flat_map(|it| it.split([' ', ',']));
+        let asked = Vec::from_iter(asked.filter(|it| {
+            it.strip_prefix("CAP_")
+                .is_some_and(|name| !USUAL.contains(&name))
+        }));
+        let capabilities = (!asked.is_empty()).then(|| {
+            (
+                "capabilities",
+                format!("it asked for {}, which the tier dropped", asked.join(", ")),
+                format!(
+                    "If it needs one, add that to {}.",
+                    self.setting("keep_capabilities")
+                ),
+            )
+        });
+        let all = [root, volume, read_only, set_id, token, capabilities]
             .into_iter()
             .flatten();
         all.map(|(kind, what, fix)| Finding {
             kind,
+            is_guess: true,
             what,
             fix: Some(fix),
         })

@@ -4,19 +4,23 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::Deserialize;
 
-use crate::audit::Pod;
+use crate::audit::{Entry, Event, Pod};
 use crate::egress::tally::Destination;
 use crate::error::{Context, Result, bail, unless};
 use crate::policy::{BackendKind, Tier};
+use crate::store::Record;
 use crate::store::format::Change;
+use crate::text;
 
 /// What is needed of a line. One of any release can be read.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Line {
+    pub time: String,
     pub event: String,
     pub id: String,
     pub name: Option<String>,
@@ -46,6 +50,12 @@ pub struct Layers {
 /// The lines of one container, since it was last made.
 pub type Story = Vec<Line>;
 
+pub fn is_over(story: &[Line]) -> bool {
+    ["refusal", "failure"].contains(&story[0].event.as_str())
+        || story.iter().any(|it| it.event == "delete")
+}
+
+#[derive(Default)]
 pub struct History {
     pub stories: Vec<Story>,
     /// Those of its whole pod, since one gateway serves them all.
@@ -53,12 +63,26 @@ pub struct History {
 }
 
 impl Line {
+    /// The line that `create` wrote, for when the log no longer has it.
+    pub fn of(record: &Record) -> Result<Self> {
+        let entry = Entry::about(Event::Create, record)
+            .showing(&record.confined, &record.decision().changes)
+            .warning(&record.decision().warnings);
+        let time =
+            humantime::format_rfc3339_micros(record.created.clamp(UNIX_EPOCH, SystemTime::now()))
+                .to_string();
+        Ok(Self {
+            time,
+            ..serde_json::from_value(serde_json::to_value(entry)?)?
+        })
+    }
+
     fn pod_uid(&self) -> Option<&str> {
         self.pod.as_ref()?.uid.as_deref()
     }
 
     /// How well `name` fits. The best is the lowest.
-    fn rank(&self, name: &str) -> Option<u8> {
+    pub fn rank(&self, name: &str) -> Option<u8> {
         let is_pod = |pod: &Pod| {
             name == pod.name
                 || pod
@@ -119,15 +143,13 @@ pub fn read(log: &Path, name: &str) -> Result<Option<History>> {
     };
     if rank == 3 && ids.len() > 1 {
         bail!(
-            "{} containers have an id that starts with {name:?}: give more of it",
-            ids.len()
+            "{} containers have an id that starts with {name:?}: give more of it. The last is {}",
+            ids.len(),
+            text::printable(&last.id)
         );
     }
 
-    let mut history = History {
-        stories: Vec::new(),
-        destinations: Vec::new(),
-    };
+    let mut history = History::default();
     each_line(log, last.pod_uid().unwrap_or(&last.id), |mut line| {
         let is_in_pod = line.pod_uid().is_some() && line.pod_uid() == last.pod_uid();
         let destinations = std::mem::take(&mut line.destinations);
@@ -152,7 +174,7 @@ impl History {
         let Some(story) = index.map(|it| &mut self.stories[it]) else {
             return self.stories.push(vec![line]);
         };
-        let is_over = story[0].event != "create" || story.iter().any(|it| it.event == "delete");
+        let is_over = is_over(story);
         let is_first = ["create", "refusal", "failure"].contains(&line.event.as_str());
         if is_first && (line.event == "create" || is_over || line.id != story[0].id) {
             story.clear();

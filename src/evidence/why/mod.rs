@@ -12,7 +12,8 @@ use self::suggest::Suggestion;
 use super::verify::roots;
 use crate::audit::{self, Pod};
 use crate::container::{self, Runtime, Status};
-use crate::error::{Context, Result, ensure};
+use crate::error::{Result, ensure};
+use crate::host;
 use crate::policy::{BackendKind, Tier};
 use crate::store::Container;
 
@@ -27,6 +28,7 @@ pub struct Answer {
 #[derive(Serialize)]
 pub struct Account {
     pub id: String,
+    pub created: String,
     pub name: Option<String>,
     pub pod: Option<Pod>,
     pub tier: Option<Tier>,
@@ -55,22 +57,58 @@ pub fn times(count: u64) -> String {
 
 pub fn answer(runtime: &Runtime, name: &str) -> Result<Answer> {
     ensure!(!name.is_empty(), "the name is empty");
-    let log = audit::path(&runtime.audit_log())
-        .context("the policy has turned the audit log off, so nothing is recorded")?;
-    let missing = || {
-        format!(
-            "no container, pod or sandbox in {} goes by {name:?}",
-            log.display()
-        )
-    };
-    let history = history::read(&log, name)?.with_context(missing)?;
-    let stores = roots::all(&runtime.store);
-    let account = |(index, story): (usize, &Vec<Line>)| {
-        let is_gone = story[0].event != "create" || story.iter().any(|it| it.event == "delete");
-        let live = stores
+    let (log, stores) = (
+        audit::path(&runtime.audit_log()),
+        roots::all(&runtime.store),
+    );
+    let mut history = log
+        .as_ref()
+        .map(|log| history::read(log, name))
+        .transpose()?
+        .flatten()
+        .unwrap_or_default();
+    if history.stories.is_empty() {
+        let lines = stores
             .iter()
-            .filter(|_| !is_gone)
-            .find_map(|it| it.find(&story[0].id).ok()?);
+            .flat_map(|it| it.containers())
+            .flatten()
+            .flat_map(|it| Line::of(&it.record));
+        history.stories.extend(
+            lines
+                .filter(|it| it.rank(name).is_some())
+                .map(|it| vec![it]),
+        );
+    }
+    let place = log.map_or(
+        "the state folders, and the audit log is off".into(),
+        |log| format!("{} or the state folders", log.display()),
+    );
+    let hint = if host::is_rootless() {
+        ". Root's are root's to ask about"
+    } else {
+        ""
+    };
+    ensure!(
+        !history.stories.is_empty(),
+        "nothing goes by {name:?} in {place}{hint}"
+    );
+    let find = |story: &[Line]| {
+        stores
+            .iter()
+            .filter(|_| !history::is_over(story))
+            .find_map(|it| it.find(&story[0].id).ok()?)
+    };
+    for story in history
+        .stories
+        .iter_mut()
+        .filter(|it| it[0].event != "create")
+    {
+        if let Some(live) = find(story) {
+            story.insert(0, Line::of(&live.record)?);
+        }
+    }
+    let account = |(index, story): (usize, &Vec<Line>)| {
+        let live = find(story);
         let denied = suggest::denials(if index == 0 {
             &history.destinations
         } else {
@@ -135,7 +173,8 @@ impl Account {
         };
         Ok(Self {
             id: first.id.clone(),
-            name: first.name.clone(),
+            created: first.time.clone(),
+            name: case.story.iter().find_map(|it| it.name.clone()),
             pod: first.pod.clone(),
             tier: first.tier,
             backend: first.backend,

@@ -68,6 +68,16 @@ pub fn suggest(all: &[Destination], had_list: bool) -> Suggestion {
             .or_default()
             .extend(port);
     }
+    // One that it looked up only to be denied is no more reached than any other.
+    let is_denied = |host: &str| {
+        all.iter().any(|it| {
+            !it.allowed
+                && it
+                    .destination
+                    .starts_with(&format!("{}:", host.trim_end_matches('.')))
+        })
+    };
+    ports.retain(|host, ports| !ports.is_empty() || !is_denied(host));
     let rules = ports.iter().flat_map(|(host, ports)| {
         let is_name = Host::with_port(host).is_ok_and(|(it, _)| it.name().is_some());
         let is_web = is_name && ports.contains(&80) && ports.contains(&443);
@@ -110,6 +120,7 @@ fn no_name_that_a_workload_chooses_becomes_a_wider_rule() {
         "*.b.test:1",
         "[2001:db8::1]:5",
         "c.test",
+        "d.test",
     ];
     let all = Vec::from_iter(
         reached

@@ -53,7 +53,7 @@ on! { [standard, runsc, microvm]
             assert!(data.join("c").exists());
             planted(&data)
         };
-        let owned = format!("{CONTAIN}\nowned_host_paths = ['DATA']");
+        let owned = format!("{CONTAIN}\nkeep_capabilities = ['setfcap']\nowned_host_paths = ['DATA']");
         assert!(plant(KEEP, folder(0, 0o755)).contains(&0));
         // gVisor's file server can't give away a file that has inherited root's group.
         let shared = if runtime.target == Target::Runsc { 0o777 } else { 0o2777 };
@@ -102,5 +102,26 @@ on! { [standard]
         let map = json!([{"containerID": 0, "hostID": 0x7000_0000, "size": 0x0fff_0000}]);
         let bundle = Bundle::new(["true"]).volume("data", &[]).set("/mounts/6/uidMappings", map.clone()).set("/mounts/6/gidMappings", map);
         runtime.tier_policy(CONTAIN).run(&bundle).refused("standard", "mappings of its own");
+        let own_users = Bundle::new(["true"]).user_namespace(200_000).volume("data", &["idmap"]);
+        runtime.run(&own_users).refused("standard", "the rights of the host's");
+    }
+
+    fn containers_with_one_lease_are_all_denied_the_set_id_bits_or_none_is(runtime) {
+        let data = folder(0, 0o755);
+        runtime.tier_policy(&format!("{CONTAIN}\nowned_host_paths = [{data:?}]"));
+        let (plain, owner) = (Bundle::idle(), Bundle::idle().bind(&data, "/data", &[]));
+        let (free, filtered) = (runtime.start(&plain), runtime.start(&owner));
+        runtime.run(&owner.join("ipc", free.namespace("ipc"))).refused("standard", "could make one");
+        let joiner = |peer: &Container| Bundle::probe("try create_set_id:/tmp/a").join("ipc", peer.namespace("ipc"));
+        assert_eq!([&free, &filtered].map(|it| runtime.run(&joiner(it)).ok().ends_with("ok")), [true, false]);
+    }
+
+    fn the_root_of_a_node_in_a_user_namespace_is_never_handed_on(runtime) {
+        let mut node = Cmd::new("unshare").args(["--user", "sh", "-c", "echo ready; read"]).spawn();
+        node.stdout.wait_for("ready");
+        ["uid", "gid"].iter().for_each(|it| fs::write(format!("/proc/{}/{it}_map", node.pid()), "0 0 65536").unwrap());
+        let command = runtime.tier_policy(CONTAIN).run_cmd(&Bundle::new(["id"]), &[]);
+        command.under(Cmd::new("nsenter").arg(format!("--user=/proc/{}/ns/user", node.pid()))).run().refused("standard", "none to lease");
+        node.close_stdin();
     }
 }

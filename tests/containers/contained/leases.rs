@@ -69,6 +69,13 @@ on! { [standard]
         fs::rename(aside, state).unwrap();
     }
 
+    fn a_range_that_has_moved_gives_out_no_id_twice(runtime) {
+        let (policy, first) = with_room(3);
+        let _running = runtime.policy(&policy.replace(&format!(":{}", 3 * COUNT), ":65536")).start(&Bundle::idle());
+        let moved = runtime.policy(&policy.replace(&format!("{first}:{}", 3 * COUNT), &format!("{}:131072", first + 1))).start(&Bundle::idle());
+        assert_eq!(lease(runtime, &moved.id), first + 1 + COUNT);
+    }
+
     fn a_lease_avoids_the_hosts_users_subordinate_ids_and_the_kubelets(runtime) {
         let (policy, first) = with_room(4);
         let etc = folder(0, 0o755);
@@ -78,7 +85,7 @@ on! { [standard]
         let container = runtime.launch(with_etc(runtime.policy(&policy).cmd(["create"])), &Bundle::idle());
         assert_eq!(lease(runtime, &container.id), first + 2 * COUNT);
         with_etc(runtime.run_cmd(&Bundle::idle(), &[])).run().refused("standard", "host_id_range");
-        runtime.policy(&policy.replace(&first.to_string(), "65536")).run(&Bundle::idle()).refused("standard", "the kubelet's");
+        runtime.policy(&policy.replace(&first.to_string(), "65536")).run(&Bundle::idle()).refused("standard", "or the kubelet");
         for range in ["0:65536", "100000:10", "4294901760:65536", "1-2"] {
             runtime.policy(&format!("host_id_range = '{range}'")).run(&Bundle::idle()).fails("host_id_range: ");
         }

@@ -37,6 +37,8 @@ on! { [standard, runsc, microvm]
         fs::create_dir(&data).unwrap();
         give(&data, 1234, 0o755);
         runtime.tier_policy(CONTAIN).run(&Bundle::sh(FIRST).bind(&data, "/data", &[])).fails("Permission denied");
+        let id = runtime.audit()[0]["id"].as_str().unwrap().to_owned();
+        assert_contains(&runtime.cmd(["why", &id]).run().ok(), "above that volume to owned_host_paths");
         keeps_data(runtime.tier_policy(&format!("{CONTAIN}\nowned_host_paths = [{top:?}]")), &data);
         assert_eq!([owner(data.join("roots")), owner(data.join("users"))], [(1234, 1234), (STORED + 1000, STORED + 1000)]);
     }
@@ -53,6 +55,10 @@ on! { [standard, runsc, microvm]
         let bundle = Bundle::new(["cat", "/secret/key"]).bind(&volume.0, "/secret", &["ro"]);
         assert_eq!(runtime.run(&in_pod(bundle.clone(), "1")).ok(), "canary");
         runtime.run(&in_pod(bundle, "2")).fails("Permission denied");
+
+        let other = engines("/var/lib/kubelet/pods/1/volumes/kubernetes.io~csi/NAME");
+        file(other.0.join("key"), 0, 0o400);
+        runtime.run(&in_pod(Bundle::new(["cat", "/data/key"]).bind(&other.0, "/data", &["ro"]), "1")).fails("Permission denied");
     }
 }
 

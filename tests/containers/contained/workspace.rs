@@ -76,6 +76,8 @@ on! { [standard]
         let with = |words: &[&str]| runtime.cmd(["do", "--workspace"]).args(words).args(["--", "true"]).run();
         with(&["/missing"]).exits(125).fails("no such file");
         with(&["/bin/sh"]).exits(125).fails("not a folder");
+        with(&["/tmp:/src"]).exits(125).fails("always at /work");
+        with(&["/tmp", "-w", "/work/missing"]).exits(125).fails("Make it first");
         with(&["/etc"]).refused("standard", "the host's /etc");
         with(&["/tmp", "-v", "/usr:/work"]).exits(125).fails("so is a volume");
     }

@@ -57,6 +57,8 @@ on! { [standard, runsc]
         assert_last(runtime, "timeout", &["longer --timeout"]);
         runtime.run(&Bundle::idle().without_namespace("network")).exits(1);
         assert_last(runtime, "refusal", &["host's network", "Fix: Give it a network namespace"]);
+        runtime.run(&Bundle::new(["missing"])).exits(1);
+        assert_last(runtime, "program root", &["no folder of its PATH"]);
         runtime.run(&Bundle::new(["true"])).ok();
         assert_last(runtime, "", &["status 0"]);
     }
@@ -84,8 +86,12 @@ on! { [standard]
         assert_eq!(why(runtime, &container.id).0, "");
         container.exec(["probe", "fork", "20"]).ok();
         assert_last(runtime, "processes", &["it is running", "cap of 8", "Raise pids_max"]);
+        std::fs::remove_file(runtime.path("audit.jsonl")).unwrap();
+        assert_eq!(why(runtime, &container.id).0, "processes");
+        container.exec(["true"]).ok();
+        assert_last(runtime, "processes", &["it is running"]);
         drop(container);
-        assert_last(runtime, "processes", &[]);
+        assert_last(runtime, "processes", &["has ended"]);
     }
 
     fn a_pod_is_found_by_its_name_and_an_id_by_its_start(runtime) {
