@@ -7,13 +7,14 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use crate::backend::microvm::protocol::{Channel, Ends, Mux, Reply, Side};
+use crate::backend::microvm::protocol::Reply;
 use crate::bundle::{Process, Resources, Spec};
 use crate::egress::{Host, Rule};
 use crate::enforce::cgroup::Cgroup;
 use crate::enforce::passwd::Passwd;
 use crate::enforce::seccomp::{Filter, Profile, explain};
 use crate::error::Result;
+use crate::link::{Channel, Ends, Mux, Side};
 use crate::mirror::Mirror;
 use crate::network::resolvers::ResolvConf;
 use crate::plan::{Plan, ProcessPlan};

@@ -2,6 +2,7 @@
 //!
 //! The command line is the interface. This library exports only the entry points.
 
+mod archive;
 mod audit;
 mod backend;
 mod bundle;
@@ -18,7 +19,9 @@ mod gate;
 mod gateway;
 mod hooks;
 mod host;
+mod image;
 mod input;
+mod link;
 mod log;
 mod mirror;
 mod network;

@@ -238,6 +238,10 @@ impl Pumps {
         Ok(ends)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.pumps.is_empty()
+    }
+
     /// Drops the oldest, so that at most `count` are left.
     pub fn keep_newest(&mut self, count: usize) {
         self.pumps.drain(..self.pumps.len().saturating_sub(count));

@@ -3,7 +3,7 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
@@ -57,6 +57,14 @@ pub fn connect(path: &Path) -> Result<UnixStream> {
         Ok(UnixStream::connect(fd::path(&file))?)
     };
     connect().with_context(|| format!("connect to {}", path.display()))
+}
+
+/// Listens at `name` in a folder, whose path may be too long for an address.
+pub fn listen(folder: &Path, name: &str) -> Result<UnixListener> {
+    let bind = |folder: std::fs::File| UnixListener::bind(fd::path(&folder) + "/" + name);
+    std::fs::File::open(folder)
+        .and_then(bind)
+        .with_context(|| format!("make the socket {name}"))
 }
 
 /// Connects to `path`, and sends one message with one descriptor.

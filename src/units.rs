@@ -38,6 +38,16 @@ pub fn memory(text: &str, name: &str) -> Result<u64> {
     Ok(bytes)
 }
 
+/// A [`size`] that a filesystem fits in.
+pub fn disk(text: &str) -> Result<u64> {
+    let bytes = size(text)?;
+    ensure!(
+        bytes >= 4 << 20,
+        "{text} is too small for a disk, which takes 4 MiB. Is a unit missing?"
+    );
+    Ok(bytes)
+}
+
 /// Parses a number of CPUs, such as `1.5`.
 pub fn cpus(text: &str) -> Result<f64> {
     let cpus = text

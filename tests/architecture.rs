@@ -211,11 +211,11 @@ fn the_ways_around_a_rule_are_taken_only_where_they_must_be() {
         ),
         ("Confined::from_record(", "store/record.rs"),
         ("sys::process::clone(", "process/helper.rs"),
-        // A container's process that goes on in a sibling, and two programs that run as workloads.
+        // A container's process that goes on in a sibling, and the programs that run as workloads.
         ("sys::process::fork(", "backend/native/child.rs"),
         (
             "sys::process::plain_fork(",
-            "evidence/doctor/canary.rs sandbox/init.rs",
+            "evidence/doctor/canary.rs sandbox/init.rs sandbox/inside/command.rs",
         ),
         // TLS and the async runtime stay out of the `stockade` binary.
         ("gateway::main(", "lib.rs"),

@@ -33,6 +33,7 @@ const SYSTEM_LOG: &str = "/var/log/stockade/audit.jsonl";
 #[serde(rename_all = "lowercase")]
 pub enum Event {
     Create,
+    Claim,
     Exec,
     Update,
     #[default]

@@ -46,6 +46,7 @@ pub struct AttachArgs {
 impl AttachArgs {
     pub fn attach(self, detach: bool) -> Attach {
         Attach {
+            streams: None,
             detach,
             console_socket: self.console_socket,
             pidfd_socket: self.pidfd_socket,

@@ -1,122 +1,94 @@
 //! `stockade do`.
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal};
-use std::path::PathBuf;
-use std::time::Duration;
 
 use super::Global;
-use super::global::Selection;
-use crate::bundle::{ContainerPath, Spec};
-use crate::container::{Job, Outcome};
-use crate::egress::{self, Rule};
-use crate::error::{Context, Result, ensure};
-use crate::sandbox::{self, Base, Request, Volume};
+use super::request::{self, Options, Running};
+use crate::bundle::Spec;
+use crate::container::{Outcome, Runtime};
+use crate::error::Result;
+use crate::policy::Policy;
+use crate::sandbox::lasting::{self, Description, Invocation, Report, Sandbox, pool};
+use crate::sandbox::{self, Base, Request};
 use crate::{log, units};
 
-/// Stockade itself failed or refused.
-pub const FAILED: u8 = 125;
-/// As timeout(1) has it.
-const TIMED_OUT: u8 = 124;
+pub const STATUSES: &str = "Exits with the command's status, or 124 (timed out), 125 (Stockade failed or refused), \
+    126 (not executable) or 127 (not found).";
 
 #[derive(clap::Args)]
-#[command(
-    after_help = "Exits with the command's status, or 124 (timed out), 125 (Stockade failed or refused), \
-                        126 (not executable) or 127 (not found)."
-)]
+#[command(after_help = STATUSES)]
 pub struct Args {
     #[command(flatten)]
-    selection: Selection,
-    /// Use this folder, read-only, in place of the host's programs
-    #[arg(long, value_name = "DIR")]
-    rootfs: Option<PathBuf>,
-    /// Show a file or folder of the host
-    #[arg(short, long, value_name = "SRC:DST[:ro]")]
-    volume: Vec<Volume>,
-    /// Put this folder at /work, as the command's own. What it makes there belongs to the folder's owner
-    #[arg(long, value_name = "DIR[:ro]", value_parser = Volume::workspace)]
-    workspace: Option<Volume>,
-    /// Set an environment variable. With no value, pass the caller's on
-    #[arg(short, long, value_name = "NAME[=VALUE]")]
-    env: Vec<OsString>,
-    /// Set the variables that this file has, one on each line
-    #[arg(long, value_name = "FILE")]
-    env_file: Vec<PathBuf>,
-    /// Let it reach this host, such as example.com, *.example.com, db:5432 or public. `none` seals it
-    #[arg(long, value_name = "RULE")]
-    allow: Vec<String>,
-    /// The working folder [default: /work, empty]
-    #[arg(short, long, value_name = "DIR", value_parser = folder)]
-    workdir: Option<ContainerPath>,
-    /// The memory limit, such as 512m [default: the tier's]
-    #[arg(long, value_name = "SIZE", value_parser = |text: &str| units::memory(text, "that"))]
-    memory: Option<u64>,
-    /// The most processes and threads, one of them the sandbox's init [default: the tier's]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..=4 << 20))]
-    pids: Option<u32>,
-    /// The most CPU time, in CPUs, such as 1.5 [default: the tier's]
-    #[arg(long, value_name = "N", value_parser = units::cpus)]
-    cpus: Option<f64>,
-    /// Kill everything after this long, such as 90s
-    #[arg(long, value_name = "TIME", value_parser = units::duration)]
-    timeout: Option<Duration>,
-    /// At the timeout send SIGTERM, and kill only this much later
-    #[arg(long, value_name = "TIME", default_value = "0", value_parser = grace, requires = "timeout")]
-    grace: Duration,
+    options: Options,
+    #[command(flatten)]
+    running: Running,
+    /// Take a sandbox that is booted already from this pool
+    #[arg(long, value_name = "POOL", conflicts_with_all = request::FIXED)]
+    from_pool: Option<String>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
-fn folder(text: &str) -> Result<ContainerPath> {
-    ensure!(text.starts_with('/'), "it is not an absolute path");
-    Ok(ContainerPath::new(text))
-}
-
-fn allowed(texts: &[String]) -> Result<Option<Vec<Rule>>> {
-    match texts {
-        [] => Ok(None),
-        [only] if only == "none" => Ok(Some(Vec::new())),
-        _ => egress::list(texts.iter().flat_map(|it| it.split(','))).map(Some),
-    }
-}
-
-fn grace(text: &str) -> Result<Duration> {
-    match humantime::parse_duration(text) {
-        Ok(Duration::ZERO) => Ok(Duration::ZERO),
-        _ if text == "0" => Ok(Duration::ZERO),
-        _ => units::duration(text),
-    }
-}
-
 pub fn run(args: Args, global: &Global) -> Result<u8> {
-    let runtime = &global.runtime(&args.selection)?;
-    let id = &sandbox::new_id("do");
-    let policy = &runtime.policy_for(id, &Spec::default())?;
+    let (id, invocation) = (
+        &sandbox::new_id("do"),
+        args.running.invocation(args.command),
+    );
+    let prepared = global.runtime(&args.options.selection).and_then(|runtime| {
+        let policy = runtime.policy_for(id, &Spec::default())?;
+        Ok((runtime, policy, args.options.request()?))
+    });
+    match prepared {
+        // Only a watcher can hold an image's mounts, and only an init that serves commands can tell how one ended.
+        Ok((runtime, policy, request))
+            if args.running.result.is_none()
+                && args.from_pool.is_none()
+                && !matches!(request.base, Base::Image(_)) =>
+        {
+            let Invocation {
+                command,
+                terminal,
+                job,
+                ..
+            } = invocation;
+            run_alone(
+                &runtime,
+                &policy,
+                id,
+                &Request {
+                    command,
+                    terminal,
+                    job,
+                    ..request
+                },
+            )
+        }
+        prepared => args.running.report(false, || {
+            let (runtime, policy, request) = prepared?;
+            let mut description = Description::new(id);
+            description.tie_to(nix::unistd::getpid())?;
+            match &args.from_pool {
+                Some(name) => pool::claim(&runtime, &policy, name, &request, description),
+                None => lasting::create(&runtime, &policy, &request, description),
+            }?;
+            let sandbox = Sandbox::open(&runtime.store, id)?;
+            let report = sandbox
+                .exec(invocation)
+                .unwrap_or_else(|error| Report::of_error(&error));
+            // Whoever uses a pool would rather not wait for a guest to end.
+            sandbox
+                .conclude(&report, args.from_pool.is_none())
+                .unwrap_or_else(log::warn);
+            Ok(report)
+        }),
+    }
+}
 
-    let request = Request {
-        base: args.rootfs.map_or(Base::HostPrograms, Base::Folder),
-        command: args.command,
-        terminal: io::stdin().is_terminal()
-            && io::stdout().is_terminal()
-            && io::stderr().is_terminal(),
-        volumes: args.volume,
-        workspace: args.workspace,
-        env: sandbox::environment::gather(&args.env_file, args.env)?,
-        workdir: args.workdir,
-        memory: args.memory,
-        pids: args.pids,
-        cpus: args.cpus,
-        allow: allowed(&args.allow).context("--allow")?,
-        job: Job {
-            timeout: args.timeout,
-            grace: args.grace,
-            suspends: true,
-        },
-    };
+fn run_alone(runtime: &Runtime, policy: &Policy, id: &str, request: &Request) -> Result<u8> {
     let (time, limit) = match request.run(runtime, policy, id, |_| ())? {
         Outcome::Exited(status) => return Ok(status),
-        Outcome::OutputLost(_) => return Ok(FAILED),
+        Outcome::OutputLost(_) => return Ok(Report::FAILED),
         Outcome::OutOfMemory(status, limit) => {
             let limit =
                 limit.map(|it| format!(" at the limit of {} (--memory)", units::show_size(it)));
@@ -126,10 +98,10 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
             ));
             return Ok(status);
         }
-        Outcome::TimedOut(_) => (args.timeout.unwrap_or_default(), "--timeout"),
+        Outcome::TimedOut(_) => (request.job.timeout.unwrap_or_default(), "--timeout"),
         Outcome::Reclaimed(lifetime) => (lifetime, "the policy's max_lifetime"),
     };
     let time = humantime::format_duration(time);
     log::error(format_args!("timed out after {time} ({limit})"));
-    Ok(TIMED_OUT)
+    Ok(Report::TIMED_OUT)
 }

@@ -108,7 +108,12 @@ impl Global {
                 backends: both(|asked| &asked.backend),
                 profiles: both(|asked| &asked.profile),
             },
-            policy_file: self.policy.clone(),
+            policy_file: self
+                .policy
+                .as_deref()
+                .map(std::path::absolute)
+                .transpose()
+                .context("--policy")?,
             systemd_cgroup: self.systemd_cgroup,
             rootless: self.rootless.parse().ok(),
         })
@@ -123,6 +128,8 @@ pub(super) fn command_name() -> Option<String> {
     while let Some(word) = words.next() {
         if VALUED.contains(&word.as_str()) {
             words.next();
+        } else if word == "sandbox" {
+            return Some(format!("{word} {}", words.next()?));
         } else if !word.starts_with('-') {
             return Some(word);
         }

@@ -12,13 +12,17 @@ mod exec;
 mod explain;
 mod features;
 mod global;
+mod image;
 mod kill;
 mod list;
 mod output;
 
+mod pool;
 mod ps;
 mod report;
+mod request;
 mod run;
+mod sandbox;
 mod setup;
 mod spec;
 
@@ -40,7 +44,8 @@ use crate::backend::microvm;
 use crate::backend::runsc::launcher;
 use crate::error::{Error, Result};
 use crate::evidence::doctor::canary;
-use crate::{container, host, log, sandbox, sys};
+use crate::sandbox::lasting::Report;
+use crate::{container, host, log, sys};
 
 /// Engines parse the first line.
 const VERSION: &str = concat!("version ", env!("CARGO_PKG_VERSION"), "\nspec: 1.3.0");
@@ -64,6 +69,21 @@ struct Cli {
 enum Command {
     /// Run one command in a throw-away sandbox
     Do(r#do::Args),
+    /// Make and use sandboxes whose files and processes last
+    Sandbox {
+        #[command(subcommand)]
+        command: sandbox::Command,
+    },
+    /// Keep sandboxes booted and ready
+    Pool {
+        #[command(subcommand)]
+        command: pool::Command,
+    },
+    /// Manage the images that sandboxes have unpacked
+    Image {
+        #[command(subcommand)]
+        command: image::Command,
+    },
     /// Show how a bundle would be confined, and run nothing
     Explain(explain::Args),
     /// Compare a container with what the kernel reports now
@@ -109,10 +129,12 @@ enum Command {
     /// Not supported
     #[command(alias = "restore")]
     Checkpoint(Rest),
-    #[command(name = sandbox::init::COMMAND, hide = true)]
+    #[command(name = crate::sandbox::init::COMMAND, hide = true)]
     SandboxInit {
         #[arg(long)]
         bytes: bool,
+        #[arg(long)]
+        serve: bool,
         #[arg(last = true)]
         command: Vec<OsString>,
     },
@@ -145,7 +167,7 @@ pub fn main() -> u8 {
     let name = global::command_name();
     // runc's own failures are 255 in `exec`, and those of `do` must differ from the command's.
     let failure = match name.as_deref() {
-        Some("do") => r#do::FAILED,
+        Some("do" | "sandbox exec") => Report::FAILED,
         Some("exec") => 255,
         _ => 1,
     };
@@ -174,6 +196,9 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
 
     match command {
         Command::Do(args) => r#do::run(args, global),
+        Command::Sandbox { command } => sandbox::run(command, global),
+        Command::Pool { command } => pool::run(command, global),
+        Command::Image { command } => image::run(command),
         Command::Explain(args) => explain::run(args, global),
         Command::Verify(args) => verify::run(args, global),
         Command::Why(args) => why::run(args, global),
@@ -203,10 +228,20 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Checkpoint(_) => Err(Error::new("checkpoint and restore are not supported")),
         Command::GuestInit => microvm::guest::main().map(|never| match never {}),
         Command::GvisorLaunch { folder } => launcher::main(folder.as_deref()),
-        Command::SandboxInit { bytes, command } => {
-            sandbox::init::run(command, bytes).or_else(|error| {
+        Command::SandboxInit {
+            bytes,
+            serve,
+            command,
+        } => {
+            let program = crate::sandbox::init::program(command, bytes);
+            let ran = if serve {
+                crate::sandbox::inside::main(program).map(|never| match never {})
+            } else {
+                crate::sandbox::init::run(program)
+            };
+            ran.or_else(|error| {
                 log::error(error);
-                Ok(r#do::FAILED)
+                Ok(Report::FAILED)
             })
         }
     }

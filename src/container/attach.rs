@@ -1,7 +1,7 @@
 //! Connects a new process to its caller: stdio, terminal, pid file and sockets.
 
 use std::fs;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use nix::unistd::Pid;
@@ -20,8 +20,10 @@ use crate::store::{Container, Record};
 use crate::{backend, fd, socket, sys};
 
 /// The flags that `create`, `run` and `exec` share.
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub struct Attach {
+    /// In the place of the caller's, for a process that is detached.
+    pub streams: Option<[OwnedFd; 3]>,
     pub detach: bool,
     pub console_socket: Option<PathBuf>,
     pub pidfd_socket: Option<PathBuf>,
@@ -77,6 +79,9 @@ impl Attach {
             preserved: self.preserve_fds,
             ..Io::default()
         };
+        for (place, stream) in io.stdio.iter_mut().zip(self.streams.iter().flatten()) {
+            *place = Some(stream.try_clone()?);
+        }
         let mut foreground = (!self.detach).then(Foreground::new).transpose()?;
         let is_native = backend.can(&HOST_PROCESSES);
         match foreground.as_mut().filter(|_| plan.terminal.is_none()) {

@@ -145,7 +145,7 @@ impl Inputs<'_> {
             .chain(profiles)
             .map(Into::into)
             .collect();
-        let files = facts::files(spec, self.options.builds_root, tables, &own_files)?;
+        let files = facts::files(spec, &self.options, tables, &own_files)?;
         let folder = match files.get(self.runtime.store.root()) {
             Some(root) => root.real.join(self.id),
             None => self.runtime.store.real_path(self.id)?,
@@ -184,6 +184,9 @@ impl Inputs<'_> {
             is_rootless: host::is_rootless(),
             is_nodes_root: host::is_nested_root(),
             own_ids: vec![self.id.into()],
+            actor: self.options.actor,
+            disk: self.options.disk.clone(),
+            beneath: self.options.beneath.clone(),
             ..Facts::default()
         };
         super::origins::trace(&mut facts, spec, tables)?;
@@ -195,7 +198,7 @@ impl Inputs<'_> {
 const OWN_FOLDERS: [&str; 4] = [
     "/etc/stockade",
     "/run/stockade",
-    "/var/lib/stockade",
+    host::DATA,
     crate::store::lease::REGISTRY,
 ];
 

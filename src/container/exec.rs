@@ -4,8 +4,8 @@ use super::refusal::refuse;
 use super::{Attach, Job, Outcome, Status, status};
 use crate::audit::{Entry, Event};
 use crate::backend::{self, Exec};
-use crate::bundle::Process;
-use crate::error::{Cause, Context, Result, bail};
+use crate::bundle::{Process, User};
+use crate::error::{Cause, Context, Error, Result, bail};
 use crate::gate::Gate;
 use crate::plan::ProcessPlan;
 use crate::store::{Container, Record};
@@ -87,4 +87,36 @@ fn inherit(process: &mut Process, record: &Record) {
     or(&mut process.io_priority, &first.io_priority);
     or(&mut process.exec_cpu_affinity, &first.exec_cpu_affinity);
     or(&mut process.user.umask, &first.user.umask);
+}
+
+/// Confines and records a process that the container's own init is to start, and returns its user.
+pub fn admit(container: &Container, process: Process) -> Result<User> {
+    let record = &container.record;
+    let admit = || {
+        super::lifetime::ensure_watched(container)?;
+        let confined = record.confined.exec(process)?;
+        let [own, first] =
+            [confined.spec(), record.spec()].map(|it| it.process.clone().unwrap_or_default());
+        let may_switch = first.user.uid == 0
+            && first
+                .capabilities
+                .is_some_and(|it| it.effective.iter().any(|name| name == "CAP_SETUID"));
+        if !may_switch && (own.user.uid, own.user.gid) != (first.user.uid, first.user.gid) {
+            let why = format!(
+                "runs this sandbox as {}:{}, who can't become another user",
+                first.user.uid, first.user.gid
+            );
+            return Err(Error::refused(
+                record.choice().tier,
+                why,
+                "Use a profile with root_user = \"contain\".",
+            ));
+        }
+        let entry =
+            Entry::about(Event::Exec, record).showing(&confined, &confined.decision().changes);
+        entry
+            .require(record.audit_log.as_deref())
+            .map(|()| own.user)
+    };
+    admit().map_err(|error| refuse(record, error))
 }

@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use crate::bundle::Spec;
 use crate::error::{Context, Result, ensure};
 use crate::policy::{self, DeviceId, HostFile, RootUser, Rules};
+use crate::store::RunOptions;
 use crate::{fd, host};
 
 /// A file on one of these is as good as the usual mount of it, wherever it is mounted.
@@ -28,10 +29,9 @@ const KERNEL_FILESYSTEMS: [(i64, &str); 9] = [
 
 type Identity = (u64, u64);
 
-/// With `makes_root`, the root may be one that is made afterwards, in the state folder.
 pub(super) fn files(
     spec: &Spec,
-    makes_root: bool,
+    options: &RunOptions,
     tables: &[&Rules],
     own_files: &[PathBuf],
 ) -> Result<BTreeMap<PathBuf, HostFile>> {
@@ -72,11 +72,14 @@ pub(super) fn files(
         .iter()
         .filter(|mount| mount.is_bind())
         .map(|mount| Path::new(&mount.source));
-    for path in binds.chain([spec.root.path.as_path()]) {
+    for path in binds
+        .chain([spec.root.path.as_path()])
+        .chain(options.beneath.as_deref())
+    {
         let Some((mut file, identity)) = examine(path, true)? else {
             // It could come to exist before it is mounted, and lead anywhere.
             ensure!(
-                makes_root && path == spec.root.path,
+                options.builds_root && path == spec.root.path,
                 "open {}: no such file or directory",
                 path.display()
             );

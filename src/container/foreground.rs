@@ -17,7 +17,7 @@ use crate::process::{Child, KILLED, Running, Signals, status_after};
 use crate::pump::{Flow, LAST_CALL, Pumps};
 
 /// Signals that are about this process itself.
-const NOT_FORWARDED: [i32; 4] = [libc::SIGCHLD, libc::SIGPIPE, libc::SIGURG, libc::SIGTTOU];
+pub const NOT_FORWARDED: [i32; 4] = [libc::SIGCHLD, libc::SIGPIPE, libc::SIGURG, libc::SIGTTOU];
 
 /// How a sandbox is waited for, beyond what runc does.
 #[derive(Clone, Copy, Default)]

@@ -118,7 +118,7 @@ fn reclaim(mut container: Container, init: &Running, reason: String) -> Result<(
     killed.into_iter().collect()
 }
 
-pub(super) fn note(record: &Record, reason: String) {
+pub fn note(record: &Record, reason: String) {
     let mut entry = Entry::about(Event::Reclaim, record);
     entry.reason = Some(reason);
     entry.note(record.audit_log.as_deref());

@@ -62,6 +62,30 @@ impl Tally {
     }
 }
 
+#[derive(Serialize)]
+pub struct Denial {
+    pub destination: String,
+    pub count: u64,
+    pub reason: String,
+}
+
+/// Each once, the most frequent first.
+pub fn denials(all: &[Destination]) -> Vec<Denial> {
+    let mut denied: BTreeMap<&str, Denial> = BTreeMap::new();
+    for it in all.iter().filter(|it| !it.allowed) {
+        let new = || Denial {
+            destination: it.destination.clone(),
+            count: 0,
+            reason: it.reason.clone(),
+        };
+        let denial = denied.entry(&it.destination).or_insert_with(new);
+        denial.count = denial.count.saturating_add(it.count);
+    }
+    let mut denied = Vec::from_iter(denied.into_values());
+    denied.sort_by_key(|it| std::cmp::Reverse(it.count));
+    denied
+}
+
 #[test]
 fn a_flood_of_denials_is_counted_whole_and_hides_nothing_that_was_allowed() {
     let seen = |destination: String, allowed| Destination {

@@ -195,6 +195,21 @@ pub fn join(handles: &[Handle]) -> Result<()> {
         .try_for_each(|handle| handle.enter().with_context(|| failed(handle)))
 }
 
+/// Moves an ordinary user to a new user namespace, in which they have these ids and every capability.
+pub fn enter_own_users(uid: u32, gid: u32) -> Result<()> {
+    let (own_uid, own_gid) = (geteuid().as_raw(), getegid().as_raw());
+    unshare(CloneFlags::CLONE_NEWUSER).context("create a user namespace")?;
+    let files = [
+        ("setgroups", "deny".into()),
+        ("uid_map", format!("{uid} {own_uid} 1")),
+        ("gid_map", format!("{gid} {own_gid} 1")),
+    ];
+    files.iter().try_for_each(|(name, text): &(_, String)| {
+        fs::write(format!("/proc/self/{name}"), text)
+            .with_context(|| format!("write the user namespace's {name}"))
+    })
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct IdMaps {
     pub uids: Vec<IdMapping>,

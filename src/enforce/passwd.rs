@@ -2,7 +2,7 @@
 
 use super::rootfs::Root;
 use crate::bundle::ContainerPath;
-use crate::error::Result;
+use crate::error::{Context, Result};
 use crate::input::MIB;
 
 pub struct Passwd(Vec<u8>);
@@ -35,10 +35,14 @@ impl Passwd {
 
     /// The image's `/etc/group`, which has its ids in the same field, with a group added in the same way.
     pub fn groups_with(root: &Root, gid: u32) -> Result<Vec<u8>> {
-        let groups = root
-            .read(&ContainerPath::new("/etc/group"), Self::SIZE_LIMIT)?
-            .unwrap_or_default();
-        Ok(Self(groups).with_entry(gid, &format!("stockade:x:{gid}:\n")))
+        Ok(Self::groups(root)?.with_entry(gid, &format!("stockade:x:{gid}:\n")))
+    }
+
+    pub fn groups(root: &Root) -> Result<Self> {
+        Ok(Self(
+            root.read(&ContainerPath::new("/etc/group"), Self::SIZE_LIMIT)?
+                .unwrap_or_default(),
+        ))
     }
 
     fn with_entry(mut self, id: u32, line: &str) -> Vec<u8> {
@@ -49,6 +53,47 @@ impl Passwd {
             self.0.extend(line.bytes());
         }
         self.0
+    }
+
+    /// The uid, the gid and the home for `USER[:GROUP]`, each a name or a number.
+    pub fn resolve(&self, groups: &Self, text: &str) -> Result<(u32, u32, Option<String>)> {
+        let (user, group) = text
+            .split_once(':')
+            .map_or((text, None), |(user, group)| (user, Some(group)));
+        let field = |entry: &[u8], index| {
+            str::from_utf8(entry.split(|&byte| byte == b':').nth(index)?)
+                .ok()?
+                .parse::<u32>()
+                .ok()
+        };
+        let id = |file: &Self, name: &str, kind: &str| {
+            let named = || {
+                file.0
+                    .split(|&byte| byte == b'\n')
+                    .find(|line| line.starts_with(format!("{name}:").as_bytes()))
+            };
+            let id = name
+                .parse()
+                .ok()
+                .or_else(|| field(named()?, 2))
+                .filter(|&it| it <= i32::MAX as u32);
+            id.with_context(|| {
+                format!(
+                    "there is no {kind} {:?}",
+                    String::from_iter(name.chars().take(64))
+                )
+            })
+        };
+        let uid = id(self, user, "user")?;
+        let gid = match group {
+            Some(group) => id(groups, group, "group")?,
+            None => self.entry(uid).and_then(|it| field(it, 3)).unwrap_or(uid),
+        };
+        Ok((
+            uid,
+            gid,
+            self.home(uid).map(|it| String::from_utf8_lossy(it).into()),
+        ))
     }
 
     fn entry(&self, uid: u32) -> Option<&[u8]> {

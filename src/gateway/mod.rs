@@ -99,9 +99,11 @@ async fn serve(orders: Orders) -> Result<()> {
     let (mut heard, mut told) = UnixStream::from_std(keeper.into())?.into_split();
     told.write_all(b"\n").await?;
     let packets = spawn_local(read_packets(state, dns, connections, datagrams));
+    // The keeper asks with a byte for all so far, and an empty line says that it has it.
+    let is_asked = tokio::sync::Notify::new();
     let mut last_word = std::pin::pin!(async {
         tokio::select! {
-            _ = heard.read_u8() => connections.deliver_the_rest().await,
+            () = async { while heard.read_u8().await.is_ok() { is_asked.notify_one(); } } => connections.deliver_the_rest().await,
             failed = packets => log::error(format_args!("{failed:?}")),
         }
     });
@@ -112,6 +114,10 @@ async fn serve(orders: Orders) -> Result<()> {
         };
         tokio::select! {
             () = due => report(state, &mut told).await?,
+            () = is_asked.notified() => {
+                report(state, &mut told).await?;
+                told.write_all(b"\n").await?;
+            }
             () = &mut last_word => return report(state, &mut told).await,
         }
     }

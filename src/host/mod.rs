@@ -13,6 +13,9 @@ pub use binary::{own_binary, protect_binary};
 
 pub use user::{in_user_namespace, is_nested_root, is_rootless, xdg_folder};
 
+/// For what is too large for the state folder, which is often in memory.
+pub const DATA: &str = "/var/lib/stockade";
+
 /// A program in the system's own folders. Never the caller's `PATH`, which would let it choose.
 pub fn find_program(name: &str) -> Option<PathBuf> {
     let folders = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin"];

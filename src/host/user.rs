@@ -18,7 +18,9 @@ pub fn in_user_namespace() -> bool {
 
 /// Whether the caller lacks real root: an ordinary user, or root of a namespace such as podman's.
 pub fn is_rootless() -> bool {
-    !nix::unistd::geteuid().is_root() || in_user_namespace()
+    // An ordinary user's monitor becomes the root of a namespace, and is no less rootless for that.
+    static ANSWER: OnceLock<bool> = OnceLock::new();
+    *ANSWER.get_or_init(|| !nix::unistd::geteuid().is_root() || in_user_namespace())
 }
 
 /// Whether the caller is the root of a whole system in a user namespace, as under LXC. An ordinary user's

@@ -63,11 +63,20 @@ pub const HOST_LOCKS: Ability = row("share file locks with the host's kernel", N
 pub const POD_LOCKS: Ability = row("share file locks within a pod", LINUX, Asked);
 pub const SECCOMP_LOG: Ability = row("log system calls for a seccomp profile", LINUX, Asked);
 
+pub const USER_NAMESPACE: Ability = row(
+    "have a user namespace",
+    NATIVE,
+    Refuse(|it| it.namespace(NamespaceKind::User).is_some()),
+);
+
+/// The relaxation that an ordinary user's gVisor has.
+pub(super) const ROOTLESS_GVISOR: &str = "the caller is not root: gVisor's kernel runs as the caller and opens the container's files itself, and the workload is its uid 0";
+
 #[rustfmt::skip]
 pub const ALL: [Ability; 19] = [
     HOST_PROCESSES, LANDLOCK, DESCRIPTORS, SECCOMP_AGENT, NATIVE_NETWORK, OWN_LIMITS, FIRM_CAP, HOST_LOCKS,
     POD_LOCKS, SECCOMP_LOG,
-    row("have a user namespace", NATIVE, Refuse(|it| it.namespace(NamespaceKind::User).is_some())),
+    USER_NAMESPACE,
     row("have an id-mapped mount", NATIVE, Refuse(|it| it.mounts.iter().any(|mount| mount.is_idmapped()))),
     row("join another container's mount namespace", LINUX,
         Refuse(|it| it.joined(NamespaceKind::Mount).is_some())),

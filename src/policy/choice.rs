@@ -9,7 +9,7 @@ use crate::input::suggest;
 pub const TIER_ANNOTATION: &str = "dev.stockade.tier";
 
 /// How the runtime was called. The operator controls this, and the workload does not.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Handler {
     /// The binary's name, without its folder.
     pub name: String,

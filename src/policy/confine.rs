@@ -3,6 +3,7 @@
 
 use super::abilities::{
     self, HOST_PROCESSES, LANDLOCK, OWN_LIMITS, Otherwise, SECCOMP_AGENT, SECCOMP_LOG,
+    USER_NAMESPACE,
 };
 use super::confiner::Confiner;
 use super::decision::{Changes, Confined, Decision, Ids, Layers};
@@ -10,7 +11,7 @@ use super::{
     BackendKind, Choice, Facts, LandlockRule, Policy, Rules, TIER_ANNOTATION, Tier, egress,
     host_access, ids, limits, mounts, process, raise, warnings,
 };
-use crate::bundle::{Binding, NamespaceKind, Process, Resources, Seccomp, Spec};
+use crate::bundle::{Binding, IdMapping, NamespaceKind, Process, Resources, Seccomp, Spec};
 use crate::enforce::seccomp::{Filter, Profile};
 use crate::error::{Context, Error, Result};
 
@@ -68,6 +69,10 @@ pub fn confine(
         let has_new_user = process::confine_init(confiner, spec, facts)?;
         limits::fit_guest(confiner, decision.guest_limits.unwrap_or_default())?;
         if spec.creates(NamespaceKind::Mount) {
+            facts
+                .disk
+                .iter()
+                .for_each(|it| confiner.changed("root.path", it, "bounds what a sandbox writes"));
             mounts::protect_root(confiner, spec);
             mounts::hide_kernel_files(confiner, spec);
         } else {
@@ -91,6 +96,9 @@ pub fn confine(
         facts,
     )?;
     (decision.adds_passwd_entry, decision.egress, decision.ids) = (adds_passwd_entry, egress, ids);
+    if facts.is_rootless && decision.choice.backend == BackendKind::Runsc {
+        decision.relaxations.push(abilities::ROOTLESS_GVISOR.into());
+    }
     decision.warnings =
         warnings::at_create(&decision, asked, spec.linux.resources.binding(), facts);
     decision
@@ -132,9 +140,35 @@ impl Confined {
         abilities::ALL
             .iter()
             .try_for_each(|ability| match ability.otherwise {
+                // There the namespace is the monitor's, and only stands for the root that an ordinary user lacks.
+                Otherwise::Refuse(_)
+                    if ability.what == USER_NAMESPACE.what && self.is_rootless_guest() =>
+                {
+                    Ok(())
+                }
                 Otherwise::Refuse(asks) if asks(&self.spec) => backend.require(ability, tier),
                 _ => Ok(()),
             })
+    }
+
+    pub fn is_rootless_guest(&self) -> bool {
+        let (linux, is_one) = (&self.spec.linux, |it: &[IdMapping]| {
+            matches!(
+                it,
+                [IdMapping {
+                    container_id: 0,
+                    size: 1,
+                    ..
+                }]
+            )
+        });
+        self.decision
+            .relaxations
+            .iter()
+            .any(|it| it == abilities::ROOTLESS_GVISOR)
+            && self.spec.creates(NamespaceKind::User)
+            && is_one(&linux.uid_mappings)
+            && is_one(&linux.gid_mappings)
     }
 
     /// The container with one more process in the place of its first, and only that one's changes.

@@ -121,6 +121,12 @@ pub struct Facts {
     pub workspace: Option<ContainerPath>,
     /// The caller is an ordinary user, who has no ids to lease and can't map a mount's.
     pub is_rootless: bool,
+    /// Who commands run as, if that is not the first process's user.
+    pub actor: Option<(u32, u32)>,
+    /// What a sandbox's root is on.
+    pub disk: Option<String>,
+    /// The folder that shows through that root.
+    pub beneath: Option<PathBuf>,
     /// But it is the root of a node that is itself in a user namespace.
     pub is_nodes_root: bool,
 }

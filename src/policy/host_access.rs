@@ -40,7 +40,11 @@ pub(super) fn refuse(confiner: &Confiner, spec: &Spec, facts: &Facts) -> Result<
             "Remove it",
         );
     }
-    check.root(&spec.root.path)?;
+    facts
+        .beneath
+        .iter()
+        .chain([&spec.root.path])
+        .try_for_each(|it| check.root(it))?;
     spec.mounts
         .iter()
         .try_for_each(|mount| check.second_view(mount, &spec.root.path))?;

@@ -160,7 +160,11 @@ pub(super) fn show_binds(
     spec: &Spec,
     facts: &Facts,
 ) -> Result<()> {
-    let Some(user) = spec.process.as_ref().map(|it| (it.user.uid, it.user.gid)) else {
+    let Some(user) = spec
+        .process
+        .as_ref()
+        .map(|it| facts.actor.unwrap_or((it.user.uid, it.user.gid)))
+    else {
         return Ok(());
     };
     let has_own_users = facts.is_rootless || spec.namespace(NamespaceKind::User).is_some();

@@ -26,6 +26,8 @@ tier_table! {
         memory_max: Option<u64> = None, some(size), lower_if_set;
         cpu_default: Option<f64> = None => Some(2.0), some(cpus), lower_if_set,
             raised(Option::<f64>::unwrap_or_default);
+        #[serde(default)]
+        disk_max: Option<u64> = None, some(disk), lower_if_set;
         max_lifetime: Option<Duration> = None, some(duration), lower_if_set;
         root_user: RootUser = RootUser::Remap, word,
             earlier([RootUser::Refuse, RootUser::Remap, RootUser::Contain, RootUser::Keep]),

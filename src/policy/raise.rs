@@ -4,6 +4,13 @@
 use super::{Choice, Facts, Policy, Rules};
 use crate::error::{Error, Result};
 
+impl Policy {
+    /// The rules that a container with this choice will get, unless it is refused.
+    pub fn foresee(&self, choice: &Choice) -> Option<Rules> {
+        rules(self, choice, &Facts::default()).ok()?
+    }
+}
+
 /// `None` for `trusted`.
 pub(super) fn rules(policy: &Policy, choice: &Choice, facts: &Facts) -> Result<Option<Rules>> {
     let lower = choice

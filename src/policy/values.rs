@@ -53,6 +53,10 @@ pub fn size(value: &Value) -> Result<u64> {
     units::memory(&scalar(value), &value.to_string())
 }
 
+pub fn disk(value: &Value) -> Result<u64> {
+    units::disk(&scalar(value))
+}
+
 pub fn host_path(value: &Value) -> Result<PathBuf> {
     let path = string(value)?;
     ensure!(path.starts_with('/'), "{path:?} is not an absolute path");

@@ -44,6 +44,20 @@ pub const GATEWAY_KEEPER: Helper = Helper {
     ..RECLAIMER
 };
 
+/// The parent of a sandbox that lasts. It holds its root's mounts, and removes it when its time is up.
+pub const WATCHER: Helper = Helper {
+    name: "the sandbox's watcher",
+    own_session: true,
+    ..ERRAND
+};
+
+/// Replaces the members that were taken from a pool.
+pub const REFILLER: Helper = Helper {
+    name: "the pool's refiller",
+    null_streams: true,
+    ..WATCHER
+};
+
 /// Passes a guest's DNS queries to one resolver.
 pub const DNS_RELAY: Helper = Helper {
     name: "the DNS relay",
@@ -108,15 +122,16 @@ pub const MICROVM_MONITOR: Helper = Helper {
     ..RUNSC_MONITOR
 };
 
-/// Holds the host's end of a microVM's link.
+/// Holds the host's end of a microVM's link, or a sandbox's.
 pub const LINK_RELAY: Helper = Helper {
     name: "the link's relay",
     life: Life::Tied,
+    null_streams: true,
     jail: Some(&[SYS_accept4, SYS_recvmsg, SYS_setsockopt]),
     ..ERRAND
 };
 
-/// In a microVM: serves one session of the host's, and is the parent of the workload that it starts.
+/// In a microVM or a sandbox: serves one session of the host's, and is the parent of the workload that it starts.
 pub const GUEST_SESSION: Helper = Helper {
     name: "a session",
     ..ERRAND

@@ -21,20 +21,27 @@ pub const COMMAND: &str = "sandbox-init";
 /// Its option that says that the arguments and the environment are spelled by [`spell_bytes`].
 pub const BYTES: &str = "--bytes";
 
+/// Its option that has it serve commands, as `inside` does.
+pub const SERVE: &str = "--serve";
+
 /// A bundle holds only text, so this gives each byte as the character with its number.
 pub fn spell_bytes(word: &OsStr) -> String {
     word.as_bytes().iter().copied().map(char::from).collect()
 }
 
-/// Returns the command's status, or 126 or 127 if it could not be executed.
-pub fn run(command: Vec<OsString>, is_spelled: bool) -> Result<u8> {
-    ensure!(!command.is_empty(), "no command was given");
+/// The command, with the environment that this process was given.
+pub fn program(command: Vec<OsString>, is_spelled: bool) -> Program {
     let read = |word: OsString| match word.to_str().filter(|_| is_spelled) {
         Some(text) => OsString::from_vec(text.chars().map(|it| it as u8).collect()),
         None => word,
     };
     let env = env::vars_os().map(|(name, value)| (read(name), read(value)));
-    let program = Program::inherited(command.into_iter().map(read), env);
+    Program::inherited(command.into_iter().map(read), env)
+}
+
+/// Returns the command's status, or 126 or 127 if it could not be executed.
+pub fn run(program: Program) -> Result<u8> {
+    ensure!(!program.args.is_empty(), "no command was given");
     let signals = Signals::catch(SigSet::all())?;
     let child = sys::process::plain_fork(|| execute(&program)).context("start the command")?;
     loop {
@@ -57,7 +64,7 @@ pub fn run(command: Vec<OsString>, is_spelled: bool) -> Result<u8> {
     }
 }
 
-fn execute(program: &Program) -> u8 {
+pub(super) fn execute(program: &Program) -> u8 {
     let ready = sys::process::reset_signals()
         .context("reset the signals")
         .and_then(|()| program.find());

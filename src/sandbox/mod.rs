@@ -1,23 +1,31 @@
 //! A sandbox: a container whose bundle is made up on the spot from a [`Request`].
 //!
-//! `do` and `doctor` both make theirs here. It goes through the same policy and backends as any
-//! other container, dies with the command that made it, and leaves nothing behind.
+//! It goes through the same policy and backends as any other container, and leaves nothing behind. One for
+//! a single command dies with its caller. One that `lasting` makes has a watcher for its parent, and an init,
+//! `inside`, that starts each command.
 
+mod disk;
 pub mod environment;
+mod footing;
 pub mod init;
+pub mod inside;
+pub mod lasting;
+mod protocol;
 mod skeleton;
 mod spec;
 mod volume;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
 
 use skeleton::Skeleton;
 pub use volume::Volume;
 
+use self::footing::{Footing, Terms};
 use crate::bundle::{Bundle, ContainerPath, Spec};
 use crate::container::{self, Attach, Create, Job, Outcome, Runtime};
 use crate::egress::Rule;
@@ -38,6 +46,16 @@ pub fn new_id(prefix: &str) -> String {
     format!("{prefix}-{}-{:08x}", std::process::id(), now.subsec_nanos())
 }
 
+pub const USUAL_IDLE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+
+/// For a sandbox that outlives the command that made it.
+pub fn new_name(prefix: &str) -> Result<String> {
+    let mut random = [0; 4];
+    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
+        .context("pick a name")?;
+    Ok(format!("{prefix}{:08x}", u32::from_ne_bytes(random)))
+}
+
 /// The process that made an id with [`new_id`].
 fn caller_of(id: &str) -> Option<Pid> {
     let [_, pid, time] = id.split('-').collect::<Vec<_>>()[..] else {
@@ -48,16 +66,19 @@ fn caller_of(id: &str) -> Option<Pid> {
 }
 
 /// What a sandbox has as its root.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub enum Base {
     /// Nothing but its init.
     #[default]
     Empty,
     HostPrograms,
     Folder(PathBuf),
+    Image(String),
 }
 
-#[derive(Default)]
+/// A pool stores it under these names, so a new field needs a default.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Request {
     pub base: Base,
     pub command: Vec<OsString>,
@@ -72,6 +93,9 @@ pub struct Request {
     pub cpus: Option<f64>,
     /// With none it has only loopback, unless a profile was named.
     pub allow: Option<Vec<Rule>>,
+    /// With `Some`, its root is on a disk of its own, of that size or of the usual one.
+    pub disk: Option<Option<u64>>,
+    #[serde(skip)]
     pub job: Job,
 }
 
@@ -84,34 +108,30 @@ impl Request {
         id: &str,
         adjust: impl FnOnce(&mut Spec),
     ) -> Result<Outcome> {
-        container::sweep(&runtime.store, caller_of);
-        // An error here comes up again in the decision itself, which records it.
-        let choice = runtime.handler.choose(policy);
-        let rules = choice
-            .ok()
-            .and_then(|choice| choice.table(policy, choice.tier));
-        let reach = match &self.allow {
-            Some(rules) if !rules.is_empty() => Reach::Only(rules.clone()),
-            None if matches!(runtime.handler.profile(policy), Ok(Some(_))) => Reach::Profile,
-            _ => Reach::Loopback,
-        };
-        let path = runtime.store.real_path(id)?;
-        let (root, skeleton) = match &self.base {
-            Base::Empty => (path.join(ROOT), Some(Skeleton::default())),
-            Base::HostPrograms => (path.join(ROOT), Some(Skeleton::survey(&self.volumes)?)),
-            Base::Folder(root) => {
-                let real = root.canonicalize();
-                (
-                    real.with_context(|| format!("--rootfs {}", root.display()))?,
-                    None,
-                )
-            }
-        };
-        let system = skeleton.iter().flat_map(|it| it.mounts.clone()).collect();
-        let mut spec = self.spec(root, system, rules)?;
+        lasting::sweep(&runtime.store);
+        let footing = Footing::plain(
+            self,
+            Terms::of(runtime, policy),
+            runtime.store.real_path(id)?.join(ROOT),
+        )?;
+        let mut spec = self.spec(&footing, false)?;
         adjust(&mut spec);
+        self.launch(runtime, policy, id, &footing, spec, Attach::default())
+    }
+
+    /// Returns once it has ended, or if it is detached once it has started.
+    fn launch(
+        &self,
+        runtime: &Runtime,
+        policy: &Policy,
+        id: &str,
+        footing: &Footing,
+        spec: Spec,
+        attach: Attach,
+    ) -> Result<Outcome> {
+        let unbuilt = footing.skeleton.as_ref().filter(|_| footing.disk.is_none());
         let build = |folder: &Path| {
-            skeleton
+            unbuilt
                 .iter()
                 .try_for_each(|it| it.build(&folder.join(ROOT)))
         };
@@ -119,19 +139,36 @@ impl Request {
             runtime,
             policy,
             id,
-            bundle: Bundle { spec, path },
+            bundle: Bundle {
+                spec,
+                path: runtime.store.real_path(id)?,
+            },
             options: RunOptions {
                 dies_with_caller: true,
                 reports_exec_failure: true,
-                builds_root: skeleton.is_some(),
+                builds_root: unbuilt.is_some(),
                 names_user: true,
                 workspace: self.workspace.as_ref().map(|it| it.destination.clone()),
-                reach,
+                reach: self.reach(runtime, policy),
+                actor: Some(footing.commands).filter(|&it| it != footing.first),
+                disk: footing.disk.clone(),
+                beneath: match &self.base {
+                    Base::Folder(root) if footing.disk.is_some() => Some(root.clone()),
+                    _ => None,
+                },
                 ..RunOptions::default()
             },
-            attach: Attach::default(),
+            attach,
             furnish: &build,
         };
         container::run(request, false, self.job)
+    }
+
+    fn reach(&self, runtime: &Runtime, policy: &Policy) -> Reach {
+        match &self.allow {
+            Some(rules) if !rules.is_empty() => Reach::Only(rules.clone()),
+            None if matches!(runtime.handler.profile(policy), Ok(Some(_))) => Reach::Profile,
+            _ => Reach::Loopback,
+        }
     }
 }

@@ -1,8 +1,8 @@
 //! The bundle that a request stands for.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
 
+use super::footing::Footing;
 use super::volume::WORKING_FOLDER;
 use super::{HOSTNAME, INIT, Request, Skeleton, Volume, init};
 use crate::bundle::{
@@ -13,39 +13,26 @@ use crate::enforce::program::DEFAULT_PATH;
 use crate::enforce::rootfs::Root;
 use crate::error::{Context, Result, ensure};
 use crate::host;
-use crate::policy::{CONTAINED, HOME, LOW_PORTS, MASKED_PATHS, READ_ONLY_PATHS, RootUser, Rules};
+use crate::policy::{CONTAINED, LOW_PORTS, MASKED_PATHS, READ_ONLY_PATHS};
 
 impl Request {
-    /// `root` is the root filesystem, and `system` the mounts that give it the host's programs.
-    /// `rules` are those of the tier that it will run in.
-    pub(super) fn spec(
-        &self,
-        root: PathBuf,
-        system: Vec<Mount>,
-        rules: Option<&Rules>,
-    ) -> Result<Spec> {
-        let is_contained = rules.is_some_and(|it| it.root_user == RootUser::Contain);
-        let (uid, gid) = rules
-            .filter(|_| !is_contained)
-            .map_or((0, 0), |rules| rules.user);
+    /// With `lasts`, its init serves commands rather than running one.
+    pub(super) fn spec(&self, footing: &Footing, lasts: bool) -> Result<Spec> {
+        let (is_contained, (uid, gid)) = (footing.terms.is_contained(), footing.first);
         let kept = Vec::from_iter(
             CONTAINED
                 .into_iter()
                 .filter(|_| is_contained)
                 .map(String::from),
         );
-        let cwd = self
-            .workdir
-            .clone()
-            .unwrap_or_else(|| ContainerPath::new(WORKING_FOLDER));
         let mut spec = Spec {
             oci_version: OCI_VERSION.into(),
             hostname: HOSTNAME.into(),
             ..Spec::default()
         };
-        spec.mounts = self.mounts(&root, system, &cwd, (uid, gid))?;
-        spec.root.path = root;
-        spec.root.readonly = true;
+        spec.mounts = self.mounts(footing)?;
+        spec.root.path.clone_from(&footing.root);
+        spec.root.readonly = !footing.is_writable();
 
         let is_text = self
             .command
@@ -59,12 +46,20 @@ impl Request {
         let launcher = [INIT, init::COMMAND]
             .into_iter()
             .chain((!is_text).then_some(init::BYTES))
-            .chain(["--"]);
-        let mut env = vec![
-            format!("PATH={HOME}/.local/bin:{DEFAULT_PATH}"),
-            format!("HOME={HOME}"),
-            "LANG=C.UTF-8".into(),
-        ];
+            .chain([if lasts { init::SERVE } else { "--" }]);
+        let home = &footing.home;
+        let path = footing
+            .env
+            .iter()
+            .rev()
+            .find_map(|it| it.strip_prefix("PATH="))
+            .unwrap_or(DEFAULT_PATH);
+        let mut env = Vec::from_iter(
+            [format!("HOME={home}"), "LANG=C.UTF-8".into()]
+                .into_iter()
+                .chain(footing.env.clone()),
+        );
+        env.push(format!("PATH={home}/.local/bin:{path}"));
         env.extend(self.terminal.then(|| "TERM=xterm".into()));
         spec.process = Some(Process {
             terminal: self.terminal,
@@ -77,8 +72,12 @@ impl Request {
                 .map(String::from)
                 .chain(self.command.iter().map(spell))
                 .collect(),
-            env: env.into_iter().chain(self.env.iter().map(spell)).collect(),
-            cwd: cwd.to_string(),
+            env: env
+                .into_iter()
+                .map(|it| spell(&it.into()))
+                .chain(self.env.iter().map(spell))
+                .collect(),
+            cwd: footing.cwd.to_string(),
             capabilities: is_contained.then(|| Capabilities {
                 bounding: kept.clone(),
                 effective: kept.clone(),
@@ -96,6 +95,8 @@ impl Request {
             .into();
         if !nix::unistd::geteuid().is_root() {
             linux.namespaces.push(Namespace::new(NamespaceKind::User));
+            // Subordinate ids are mapped by a program that works only in the host's user namespace.
+            let is_contained = is_contained && footing.disk.is_none() && !footing.terms.is_guest;
             linux.uid_mappings =
                 own_ids("uid", uid, nix::unistd::geteuid().as_raw(), is_contained)?;
             linux.gid_mappings =
@@ -113,13 +114,13 @@ impl Request {
         Ok(spec)
     }
 
-    fn mounts(
-        &self,
-        root: &Path,
-        system: Vec<Mount>,
-        cwd: &ContainerPath,
-        (uid, gid): (u32, u32),
-    ) -> Result<Vec<Mount>> {
+    fn mounts(&self, footing: &Footing) -> Result<Vec<Mount>> {
+        let (root, cwd, (uid, gid), is_writable) = (
+            &footing.root,
+            &footing.cwd,
+            footing.commands,
+            footing.is_writable(),
+        );
         let binary = host::own_binary()?;
         let binary = binary
             .to_str()
@@ -140,17 +141,20 @@ impl Request {
             Mount::of("mqueue", "/dev/mqueue", "nosuid,nodev,noexec"),
             Mount::new(INIT, "bind", binary, "bind,ro,nosuid,nodev"),
             Mount::of("sysfs", "/sys", "ro,nosuid,nodev,noexec"),
-            shared("/tmp"),
-            own(HOME),
         ];
-        for place in ["/var/tmp", "/run"] {
+        mounts.extend(
+            [shared("/tmp"), own(&footing.home)]
+                .into_iter()
+                .filter(|_| !is_writable),
+        );
+        for place in ["/var/tmp", "/run"].into_iter().filter(|_| !is_writable) {
             // A root that was given may have no room for a mount point. The default one is not built yet.
             let has_place = Root::at(root).map_or(Ok(true), |it| {
                 it.find(&ContainerPath::new(place)).map(|it| it.is_some())
             })?;
             mounts.extend(has_place.then(|| shared(place)));
         }
-        mounts.extend(system);
+        mounts.extend(footing.skeleton.iter().flat_map(|it| it.mounts.clone()));
         if let Some(
             workspace @ Volume {
                 destination: at, ..
@@ -182,7 +186,8 @@ impl Request {
             .filter(|mount| cwd.is_within(mount.destination.as_str()));
         let is_new = match above.max_by_key(|mount| mount.destination.as_str().len()) {
             Some(mount) => mount.kind == "tmpfs" && mount.destination != *cwd,
-            None if self.workdir.is_none() => true,
+            None if is_writable => false,
+            None if *cwd == *WORKING_FOLDER => true,
             // The default root is not built yet.
             None => match Root::at(root) {
                 Ok(root) => root.find(cwd)?.is_none(),

@@ -9,7 +9,7 @@ use crate::error::{Context, Error, Result, bail, ensure};
 
 pub(super) const WORKING_FOLDER: &str = "/work";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Volume {
     source: String,
     pub(super) destination: ContainerPath,

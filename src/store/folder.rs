@@ -48,7 +48,31 @@ impl Folder {
         let failed = || format!("lock {}", self.path.display());
         retry_on_intr(|| rustix::fs::flock(&self.fd, FlockOperation::LockExclusive))
             .with_context(failed)?;
-        let ours = rustix::fs::fstat(&self.fd).with_context(failed)?;
+        self.is_in_place()
+    }
+
+    /// Like `lock`, but returns false rather than wait for more than a command that is only looking.
+    pub fn take(&self) -> Result<bool> {
+        for _ in 0..100 {
+            if unless(
+                &[libc::EWOULDBLOCK],
+                rustix::fs::flock(&self.fd, FlockOperation::NonBlockingLockExclusive),
+            )?
+            .is_some()
+            {
+                return self.is_in_place();
+            }
+            if self.is_busy() {
+                break;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        Ok(false)
+    }
+
+    fn is_in_place(&self) -> Result<bool> {
+        let ours = rustix::fs::fstat(&self.fd)
+            .with_context(|| format!("examine {}", self.path.display()))?;
         Ok(rustix::fs::stat(&self.path)
             .is_ok_and(|now| (now.st_dev, now.st_ino) == (ours.st_dev, ours.st_ino)))
     }

@@ -28,7 +28,7 @@ pub use container::Container;
 pub use folder::Folder;
 pub use record::{Record, RunOptions};
 
-use crate::error::{Cause, Context, Result, ensure};
+use crate::error::{Cause, Context, Result, ensure, unless};
 
 #[derive(Clone, Debug)]
 pub struct Store {
@@ -98,8 +98,71 @@ impl Store {
         Ok(folder)
     }
 
+    /// A sandbox that was claimed from a pool has a link from its name to its id.
     pub fn folder(&self, id: &str) -> Result<Option<Folder>> {
-        Folder::open(self.path(id)?)
+        match Folder::open(self.path(id)?) {
+            Err(error)
+                if error.errno() == Some(libc::ENOTDIR)
+                    && let Some(id) = self.behind(id) =>
+            {
+                Folder::open(self.path(&id)?)
+            }
+            opened => opened,
+        }
+    }
+
+    pub fn behind(&self, name: &str) -> Option<String> {
+        fs::read_link(self.path(name).ok()?)
+            .ok()?
+            .into_os_string()
+            .into_string()
+            .ok()
+    }
+
+    /// The folder `NAME@KIND`, for a sandbox or a pool. No container can have such an id.
+    pub fn annex(&self, name: &str, kind: &str) -> Result<Option<Folder>> {
+        Folder::open(self.annex_path(name, kind)?)
+    }
+
+    fn annex_path(&self, name: &str, kind: &str) -> Result<PathBuf> {
+        ensure!(
+            name.len() <= 200 && self.path(name).is_ok(),
+            "{name:?} is no name for a {kind}, which takes up to 200 letters, digits or _+-."
+        );
+        Ok(self.root.join(format!("{name}@{kind}")))
+    }
+
+    /// Returns it locked, or `None` if it exists.
+    pub fn make_annex(&self, name: &str, kind: &str) -> Result<Option<Folder>> {
+        let path = self.annex_path(name, kind)?;
+        loop {
+            let made = make_folder(&self.root, true)
+                .and_then(|()| DirBuilder::new().mode(0o700).create(&path));
+            if unless(&[libc::EEXIST], made)
+                .with_context(|| format!("make {}", path.display()))?
+                .is_none()
+            {
+                return Ok(None);
+            }
+            // Until it is locked, another command may take it for abandoned, and a third make it anew.
+            if let Some(folder) = Folder::open(path.clone())?
+                && folder.take()?
+                && fs::read_dir(&path)?.next().is_none()
+            {
+                return Ok(Some(folder));
+            }
+        }
+    }
+
+    /// The names of those of one kind, in order.
+    pub fn annexes(&self, kind: &str) -> Result<Vec<String>> {
+        let suffix = format!("@{kind}");
+        Ok(Vec::from_iter(
+            self.folders()?
+                .iter()
+                .filter_map(|it| it.strip_suffix(&suffix))
+                .map(Into::into),
+        ))
     }
 
     pub fn find(&self, id: &str) -> Result<Option<Container>> {
@@ -130,6 +193,14 @@ impl Store {
 
     /// In order. A root that does not exist has no containers.
     pub fn ids(&self) -> Result<Vec<String>> {
+        Ok(Vec::from_iter(
+            self.folders()?
+                .into_iter()
+                .filter(|id| self.path(id).is_ok()),
+        ))
+    }
+
+    fn folders(&self) -> Result<Vec<String>> {
         let entries = match fs::read_dir(&self.root) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries.with_context(|| format!("read {}", self.root.display()))?,
@@ -140,7 +211,7 @@ impl Store {
         let mut ids: Vec<String> = folders
             .filter_map(|entry| entry.file_name().into_string().ok())
             .collect();
-        ids.retain(|id| self.path(id).is_ok());
+
         ids.sort();
         Ok(ids)
     }

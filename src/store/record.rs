@@ -43,6 +43,10 @@ pub struct RunOptions {
     pub builds_root: bool,
     /// In a confined tier, its user gets a passwd entry even if it was never root.
     pub names_user: bool,
+    pub actor: Option<(u32, u32)>,
+    pub disk: Option<String>,
+    /// The folder of the host's that shows through its root.
+    pub beneath: Option<PathBuf>,
     /// Where the folder is mounted that it is to see as its own.
     pub workspace: Option<crate::bundle::ContainerPath>,
     pub reach: Reach,

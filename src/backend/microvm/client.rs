@@ -4,8 +4,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use super::protocol::{Channel, Reply, Request};
+use super::protocol::{Reply, Request};
 use crate::error::{Context, Result};
+use crate::link::Channel;
 
 const MAX_REPLY: usize = 64 * 1024;
 

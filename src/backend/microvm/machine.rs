@@ -7,8 +7,9 @@
 //! | `export/` | the mount points of what is shared |
 //! | `qemu/`, `virtiofsd/` | the roots of the jails |
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder};
 use std::io::Write;
+use std::os::fd::AsFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
@@ -18,20 +19,20 @@ use serde::{Deserialize, Serialize};
 
 use super::client::Client;
 use super::export::Export;
-use super::protocol::{Reply, Request, channel, greeting};
+use super::protocol::{Reply, Request};
 use super::qemu::Qemu;
-use super::relay::{self, LinkRelay};
 use super::size::Size;
 use super::virtiofsd;
 use crate::backend::console::Console;
 use crate::backend::monitor::Stdio;
 use crate::error::{Context, Error, Result, ensure};
+use crate::link::{channel, greeting, relay};
 use crate::mirror::{Mirror, mirror};
 use crate::network::taps;
 use crate::policy::Accelerator;
 use crate::process::{ProcessId, Running};
+use crate::socket;
 use crate::store::{Container, format};
-use crate::{fd, socket};
 
 const FOLDER: &str = "vm";
 const FACTS: &str = "machine.json";
@@ -115,14 +116,17 @@ impl Machine {
             .context("start QEMU")?;
         self.greet(&link).context("boot the microVM")?;
 
-        LinkRelay {
-            link: link.into(),
-            listener: self.listen(LINK)?,
-            qemu: &qemu,
-            virtiofsd: &virtiofsd,
-            console,
-        }
-        .spawn()?;
+        let (needed, console) = (
+            [("QEMU", &qemu), ("virtiofsd", &virtiofsd)],
+            console.writer()?,
+        );
+        relay::spawn(
+            [link.try_clone()?.into(), link.into()],
+            &self.listen(LINK)?,
+            &needed,
+            Some(console.as_fd()),
+        )?
+        .release();
         // The guest's own clock chip counts whole seconds.
         self.tell(&Request::SetClock(
             SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
@@ -169,12 +173,8 @@ impl Machine {
         self.ask(request).map(drop)
     }
 
-    /// Through a descriptor, since the folder's path may be too long for a socket's address.
     fn listen(&self, name: &str) -> Result<UnixListener> {
-        let bind = |folder: File| UnixListener::bind(fd::path(&folder) + "/" + name);
-        File::open(&self.folder)
-            .and_then(bind)
-            .with_context(|| format!("make the socket {name}"))
+        socket::listen(&self.folder, name)
     }
 
     fn greet(&self, mut link: &UnixStream) -> Result<()> {

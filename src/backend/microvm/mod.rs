@@ -22,7 +22,7 @@ mod machine;
 mod processor;
 pub mod protocol;
 mod qemu;
-mod relay;
+
 mod remote;
 
 mod size;

@@ -7,6 +7,7 @@ use rustix::io::FdFlags;
 
 use super::watch::Watch;
 use super::{Guest, Job, Role, stdio};
+use crate::bundle::NamespaceKind::User;
 use crate::network::native::raise_loopback;
 use crate::process::{self, Channel};
 use crate::pump::Pumps;
@@ -73,6 +74,13 @@ fn prepare(job: Job, channel: &Channel, guest: &mut dyn Guest) -> Result<Watch> 
         .join()
         .map_err(Error::unenforceable)?;
     tuning::set_affinity(None)?;
+    match job.role {
+        Role::First(plan) if plan.namespaces.creates(User) => namespaces::enter_own_users(0, 0)?,
+        Role::Exec(joined) => namespaces::join(
+            &joined[..usize::from(joined.first().is_some_and(|it| it.kind == User))],
+        )?,
+        Role::First(_) => {}
+    }
     process::own_mounts()?;
     match job.role {
         Role::First(plan) => {

@@ -18,7 +18,7 @@ use rustix::termios::Winsize;
 pub use stdio::Stdio;
 
 use super::{Exec, Io, Spawned};
-use crate::bundle::Resources;
+use crate::bundle::{NamespaceKind, Resources};
 use crate::enforce::namespaces::{self, Handle};
 use crate::error::{Result, bail};
 use crate::gate::Gate;
@@ -114,7 +114,9 @@ pub fn exec(
     gate: Gate,
     guest: &mut dyn Guest,
 ) -> Result<Spawned> {
-    let joined = namespaces::open_of(&container.expect_running()?, &child::SHOWN)?;
+    // Only an ordinary user's monitor has a user namespace.
+    let kinds = [&[NamespaceKind::User][..], &child::SHOWN].concat();
+    let joined = namespaces::open_of(&container.expect_running()?, &kinds)?;
     if !exec.cgroups.is_empty() {
         bail!("--cgroup can't place a process that runs in a guest");
     }

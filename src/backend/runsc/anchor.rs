@@ -14,8 +14,10 @@ use rustix::io::retry_on_intr;
 use rustix::process::WaitOptions;
 
 use crate::bundle::NamespaceKind;
+use crate::enforce::namespaces;
 use crate::enforce::namespaces::Handle;
 use crate::error::{Context, Result};
+use crate::host;
 use crate::process::{self, Child, Given, Running, helpers};
 
 /// While runsc's commands run. Dropping it ends all that they made.
@@ -45,9 +47,14 @@ impl Anchor {
         })
     }
 
-    /// What `fork` makes is born in the namespace.
-    pub fn holding<T>(&self, fork: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.namespace.visit(fork)
+    /// What `run` forks is born in the namespace. An ordinary user could not come back out of that.
+    pub fn holding(&self, run: impl FnOnce() -> Result<u8>) -> Result<u8> {
+        match host::is_rootless() {
+            true => helpers::ERRAND.call(Given::default(), || {
+                namespaces::join(std::slice::from_ref(&self.namespace)).and_then(|()| run())
+            }),
+            false => self.namespace.visit(run),
+        }
     }
 
     /// From now on it ends by itself once nothing is left in its namespace.

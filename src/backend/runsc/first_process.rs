@@ -86,8 +86,8 @@ impl<'a> FirstProcess<'a> {
 
     fn program<'b>(&'b self, anchor: &'b Anchor, stdio: &'b Stdio, networked: bool) -> Program<'b> {
         let record = &self.container.record;
-        // An engine copies files into a writable root while the container runs.
-        let access = if record.spec().root.readonly {
+        // An engine copies files into a writable root while the container runs. Nobody does so to a sandbox's.
+        let access = if record.spec().root.readonly || record.options.dies_with_caller {
             "exclusive"
         } else {
             "shared"
@@ -95,6 +95,8 @@ impl<'a> FirstProcess<'a> {
         let flags = vec![
             format!("--platform={:?}", record.decision().runsc.platform).to_lowercase(),
             format!("--file-access={access}"),
+            // Without it the guest's kernel runs as nobody and can't open a file of the host, which takes a second id.
+            format!("--directfs={}", record.confined.is_rootless_guest()),
             format!("--network={}", if networked { "sandbox" } else { "none" }),
         ];
         Program {

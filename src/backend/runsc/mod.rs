@@ -63,19 +63,18 @@ pub struct Runsc;
 
 impl Backend for Runsc {
     fn check(&self, decision: &Decision) -> Result<()> {
-        locate(decision)?;
-        if host::is_rootless() {
-            let fix = "Run Stockade as root, or use the standard tier.";
-            return Err(Error::refused(
-                decision.choice.tier,
-                "needs root to run gVisor",
-                fix,
-            ));
-        }
-        Ok(())
+        locate(decision).map(drop)
     }
 
     fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
+        if host::is_rootless() && !container.record.confined.is_rootless_guest() {
+            let fix = "Use `stockade do` or `stockade sandbox`, or give the bundle a user namespace that maps only root, to you.";
+            return Err(Error::refused(
+                container.record.choice().tier,
+                "needs root to run gVisor with this bundle",
+                fix,
+            ));
+        }
         check_pod(container)?;
         let mut resources = host_limits(&container.record, &plan.resources);
         if container.record.decision().runsc.platform == Platform::Kvm {

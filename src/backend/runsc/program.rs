@@ -18,15 +18,13 @@ use crate::policy::Decision;
 use crate::process::{Channel, Child, Given, KILLED, helpers, own_mounts};
 use crate::{fd, host, input, text};
 
-const FLAGS: [&str; 8] = [
+const FLAGS: [&str; 7] = [
     // The working folder by a short name: with a long one, runsc puts its socket in /run or /tmp.
     "--root=/proc/self/cwd",
     "--log=log.json",
     "--log-format=json",
     // It inherits the monitor's cgroup.
     "--ignore-cgroups",
-    // The guest's kernel then runs as nobody, and can't open a file of the host.
-    "--directfs=false",
     // Writes must reach the root filesystem, where the engine keeps them.
     "--overlay2=none",
     // For the launcher's two pipes. Sockets of the host stay out of reach.
@@ -168,15 +166,15 @@ impl Program<'_> {
                 streams,
                 ..Given::default()
             };
-            let child = self
-                .anchor
-                .holding(|| helpers::RUNSC_COMMAND.fork(given, life))?
-                .executed()?;
-            ensure!(
-                child.exits_within(super::control::PATIENCE)?,
-                "it did not finish in time"
-            );
-            match child.wait()? {
+            let status = self.anchor.holding(|| {
+                let child = helpers::RUNSC_COMMAND.fork(given, life)?.executed()?;
+                ensure!(
+                    child.exits_within(super::control::PATIENCE)?,
+                    "it did not finish in time"
+                );
+                child.wait()
+            });
+            match status? {
                 0 => Ok(()),
                 KILLED => Err(Cause::Killed("it".into()).into()),
                 status => Err(Error::new(

@@ -15,11 +15,11 @@ use crate::enforce::cgroup::Hierarchy;
 use crate::enforce::ids::Leased;
 use crate::enforce::rootfs::{self, Flags, Host, Mapper, Root, Rootfs, Source, Switch, What};
 use crate::error::{Context, Error, Result, bail};
-use crate::fd;
 use crate::plan::{Plan, ProcessPlan};
 use crate::process::{Given, helpers};
 use crate::store::lease;
 use crate::sys::mount::{Attributes, set_attributes};
+use crate::{fd, host};
 
 const ROOT: &str = "root";
 
@@ -59,15 +59,15 @@ impl Served {
             .map(Leased::open)
             .transpose()
             .map_err(Error::unenforceable)?;
-        let host = Monitor {
+        let monitor = Monitor {
             rootfs: &rootfs,
             leased,
             mapper: Mapper::default(),
         };
-        let built = rootfs.build(Switch::Pivot, &host)?;
+        let built = rootfs.build(Switch::Pivot, &monitor)?;
         refuse_linked_kernel_folders(&built.root)?;
         built.make_working_folder(&plan.process.cwd)?;
-        find_program(&built.root, &plan.process, host.leased.as_ref())?;
+        find_program(&built.root, &plan.process, monitor.leased.as_ref())?;
 
         // The launcher does the same in the guest, but only this binds a guest that was broken into.
         let mut on_host = rootfs.read_only_paths.clone();
@@ -260,7 +260,7 @@ fn find_program(root: &Root, process: &ProcessPlan, leased: Option<&Leased>) -> 
         leased.map_or(Ok(()), Leased::enter)?;
         root.enter(&process.cwd)
             .with_context(|| entering(&process.cwd))?;
-        process.credentials.assume(false)?;
+        process.credentials.assume(host::is_rootless())?;
         process.program.find().map(drop)
     })
 }

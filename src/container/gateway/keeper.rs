@@ -1,12 +1,13 @@
 //! The gateway's parent. The gateway may have been broken into, so this alone writes to the audit log,
 //! and decides how much.
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use super::denials::Askers;
 use super::{orders, program};
 use crate::audit::{Entry, Event};
 use crate::backend::console::Console;
@@ -34,6 +35,7 @@ pub(super) struct Keeper<'a> {
     /// Part of a line.
     unread: Vec<u8>,
     tally: Tally,
+    askers: Askers,
 }
 
 impl<'a> Keeper<'a> {
@@ -62,12 +64,14 @@ impl<'a> Keeper<'a> {
             reports,
             unread: Vec::new(),
             tally: Tally::default(),
+            askers: Askers::of(container)?,
         })
     }
 
     /// Until the gateway has ended, which it is told to once `init` has.
     pub fn serve(mut self, init: &Running) -> Result<()> {
         let served = self.listen(init);
+        self.askers.answer(true);
         let _ = self.gateway.signal(libc::SIGKILL);
         let status = process::wait(self.gateway.pid)?;
         let fault = served
@@ -85,13 +89,19 @@ impl<'a> Keeper<'a> {
         let (mut due, mut spent, mut deadline) = (Instant::now(), 0, None);
         loop {
             let wake = deadline.or((!self.tally.is_empty()).then_some(due));
-            let watched = [self.reports.as_fd()]
-                .into_iter()
-                .chain(deadline.is_none().then(|| init.as_fd()));
+            let watched = [self.reports.as_fd()].into_iter().chain(
+                deadline
+                    .is_none()
+                    .then(|| [init.as_fd()].into_iter().chain(self.askers.descriptors()))
+                    .into_iter()
+                    .flatten(),
+            );
             let ready = poll::ready(
                 watched.map(poll::input),
                 wake.map(|it| it.saturating_duration_since(Instant::now())),
             )?;
+            // First, so that a command has been taken on before its denials are heard.
+            self.ask(ready.get(2..).unwrap_or_default());
             if ready[0] && !self.hear()? || deadline.is_some_and(|it| it <= Instant::now()) {
                 return Ok(());
             }
@@ -111,14 +121,30 @@ impl<'a> Keeper<'a> {
         }
     }
 
+    fn ask(&mut self, ready: &[bool]) {
+        if self.askers.hear(ready) {
+            // If the gateway has ended, they are answered as this process does.
+            let _ = self.reports.write_all(&[0]);
+        }
+    }
+
     /// Returns false at the end.
     fn hear(&mut self) -> Result<bool> {
         let mut bytes = [0; LONGEST_REPORT];
         let count = self.reports.read(&mut bytes).context("hear from it")?;
         self.unread.extend(&bytes[..count]);
         while let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
-            let seen = serde_json::from_slice(&Vec::from_iter(self.unread.drain(..=end))).ok();
-            self.tally.add(seen.context("its report can't be read")?);
+            let line = Vec::from_iter(self.unread.drain(..=end));
+            if end == 0 {
+                self.askers.answer(false);
+                self.ask(&[]);
+                continue;
+            }
+            let seen = serde_json::from_slice(&line)
+                .ok()
+                .context("its report can't be read")?;
+            self.askers.count(&seen);
+            self.tally.add(seen);
         }
         ensure!(
             self.unread.len() <= LONGEST_REPORT,

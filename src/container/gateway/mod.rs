@@ -4,6 +4,7 @@
 //! helper, jails it, writes what it reports to the audit log, and ends it when the container has ended.
 //! Both are in a cgroup beside the container's, which the workload's memory and processes can't exhaust.
 
+mod denials;
 mod keeper;
 mod orders;
 mod program;
@@ -19,6 +20,8 @@ use crate::error::{Context, Error, Result};
 use crate::policy::Confined;
 use crate::process::{self, Channel, Given, helpers};
 use crate::store::Container;
+
+pub use denials::Denials;
 
 const KEEPER: &str = "keeper.json";
 /// Above what the gateway's own limits let it hold.

@@ -102,6 +102,15 @@ impl Root {
         made.with_context(|| format!("make the folder {path}"))
     }
 
+    /// For an archive, whose names need not be text. With `makes`, it is like `create_folder`.
+    pub fn entry(&self, path: &Path, makes: bool) -> Result<OwnedFd> {
+        let path = [b"/", path.as_os_str().as_encoded_bytes()].concat();
+        Ok(match makes {
+            true => self.create(&path, FileType::Directory, MAX_LINKS),
+            false => self.resolve(&path, OFlags::PATH, ResolveFlags::empty()),
+        }?)
+    }
+
     /// Opens what is at `path`, making an empty file and its parents if there is nothing.
     pub fn create_file(&self, path: &ContainerPath) -> Result<OwnedFd> {
         let made = self.create(path.as_str().as_bytes(), FileType::RegularFile, MAX_LINKS);

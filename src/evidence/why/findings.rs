@@ -5,8 +5,8 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::history::Line;
-use super::suggest::Denial;
 use super::times;
+use crate::egress::tally::Denial;
 use crate::units::show_size;
 
 /// The rest are in `--suggest`.

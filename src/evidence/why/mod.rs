@@ -109,7 +109,7 @@ pub fn answer(runtime: &Runtime, name: &str) -> Result<Answer> {
     }
     let account = |(index, story): (usize, &Vec<Line>)| {
         let live = find(story);
-        let denied = suggest::denials(if index == 0 {
+        let denied = crate::egress::tally::denials(if index == 0 {
             &history.destinations
         } else {
             &[]

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use crate::egress::tally::Destination;
+use crate::egress::tally::{Denial, Destination, denials};
 use crate::egress::{Host, Protocol, Rule};
 
 #[derive(Default, Serialize)]
@@ -13,30 +13,6 @@ pub struct Suggestion {
     pub egress: Option<Vec<String>>,
     pub denied: Vec<Denial>,
     pub notes: Vec<String>,
-}
-
-#[derive(Serialize)]
-pub struct Denial {
-    pub destination: String,
-    pub count: u64,
-    pub reason: String,
-}
-
-/// Each once, the most frequent first.
-pub fn denials(all: &[Destination]) -> Vec<Denial> {
-    let mut denied: BTreeMap<&str, Denial> = BTreeMap::new();
-    for it in all.iter().filter(|it| !it.allowed) {
-        let new = || Denial {
-            destination: it.destination.clone(),
-            count: 0,
-            reason: it.reason.clone(),
-        };
-        let denial = denied.entry(&it.destination).or_insert_with(new);
-        denial.count = denial.count.saturating_add(it.count);
-    }
-    let mut denied = Vec::from_iter(denied.into_values());
-    denied.sort_by_key(|it| std::cmp::Reverse(it.count));
-    denied
 }
 
 pub fn suggest(all: &[Destination], had_list: bool) -> Suggestion {

@@ -10,9 +10,10 @@ use nix::sys::resource::{Resource, setrlimit};
 use rustix::mount::{MountFlags, mount, mount_bind, mount_move, mount_remount};
 use rustix::process::{chdir, chroot};
 
-use super::super::protocol::{EXPORT_TAG, PORT_NAME, SHARED, greeting};
+use super::super::protocol::{EXPORT_TAG, PORT_NAME, SHARED};
 use crate::error::{Context, Result};
 use crate::input::list;
+use crate::link::greeting;
 use crate::network::native::raise_loopback;
 
 const FILESYSTEMS: [(&str, &str, &str, &CStr); 4] = [

@@ -9,17 +9,14 @@ mod session;
 mod workload;
 
 use std::convert::Infallible;
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::os::fd::AsFd;
 
 use nix::sys::signal::Signal;
-use rustix::fs::Mode;
-use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::WaitOptions;
 
-use super::protocol::{Ends, Mux, Side};
 use crate::error::{Result, ensure};
-use crate::process::{Given, Signals, helpers};
+use crate::link::{Mux, Side, sessions};
+use crate::process::Signals;
 
 /// Returns only on failure. The kernel then panics, which ends the VM.
 pub fn main() -> Result<Infallible> {
@@ -37,37 +34,14 @@ pub fn main() -> Result<Infallible> {
     let ended = Signals::catch(Signal::SIGCHLD.into())?;
     loop {
         if !mux
-            .turn(&[ended.as_fd()], Some(&mut begin_session))?
+            .turn(
+                &[ended.as_fd()],
+                Some(&mut || sessions::begin(session::serve).map(|(ends, _)| ends)),
+            )?
             .is_empty()
         {
             ended.next()?;
             while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
         }
     }
-}
-
-fn begin_session() -> Result<Ends> {
-    let (control, theirs) = UnixStream::pair()?;
-    let ((stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr)) =
-        (pipe()?, pipe()?, pipe()?);
-    let given = Given::only(&[
-        theirs.as_fd(),
-        stdin.as_fd(),
-        stdout.as_fd(),
-        stderr.as_fd(),
-    ]);
-    helpers::GUEST_SESSION
-        .start(given, || session::serve(theirs, [stdin, stdout, stderr]))?
-        .release();
-    Ok(Ends {
-        control: control.into(),
-        stdio: Some([to_stdin, from_stdout, from_stderr]),
-    })
-}
-
-/// A pipe that a workload of any uid can open again as `/dev/stdout`.
-fn pipe() -> Result<(OwnedFd, OwnedFd)> {
-    let (read, write) = pipe_with(PipeFlags::CLOEXEC)?;
-    rustix::fs::fchmod(&read, Mode::from(0o666))?;
-    Ok((read, write))
 }

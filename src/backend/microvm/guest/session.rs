@@ -1,23 +1,19 @@
 //! Serves one session of the host's.
 
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
 
 use rustix::time::{ClockId, Timespec, clock_settime};
 
-use super::super::protocol::{Channel, Reply, Request};
+use super::super::protocol::{Reply, Request};
 use super::boot;
 use super::containers::Container;
 use super::workload::Attended;
 use crate::error::{Context, Result, bail};
+use crate::link::Channel;
 use crate::network::dns::{self, DnsRelay};
 use crate::network::taps;
 
-/// Well above the largest bundle that the host accepts.
-const MAX_REQUEST: usize = 64 << 20;
-
-pub fn serve(control: UnixStream, stdio: [OwnedFd; 3]) -> Result<()> {
-    let channel = Channel::new(control, MAX_REQUEST, None)?;
+pub fn serve(channel: Channel, stdio: [OwnedFd; 3]) -> Result<()> {
     let process = match channel.receive()? {
         None => return Ok(()),
         Some(Request::Create(workload)) => Attended::create(*workload, stdio),

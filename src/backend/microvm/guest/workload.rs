@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
 
-use super::super::protocol::{Channel, Reply, Request, Workload};
+use super::super::protocol::{Reply, Request, Workload};
 use super::containers::Container;
 use crate::backend::native::{Ending, ExecLaunch, Launch, Placing};
 use crate::enforce::terminal;
+use crate::link::Channel;
 use crate::mirror::Mirror;
 use crate::process::{self, KILLED, Running};
 use crate::pump::{Flow, Pumps};

@@ -6,8 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-
-use rustix::event::{PollFd, PollFlags};
+use std::time::Duration;
 
 use super::frame::{Frame, Lane, MAX_PAYLOAD, SessionId};
 use super::lane::{Sink, Source, WINDOW};
@@ -137,7 +136,10 @@ enum Watched {
 
 pub struct Mux {
     side: Side,
+    input: OwnedFd,
     link: Outlet,
+    /// The longest that a turn waits.
+    pub tick: Option<Duration>,
     incoming: Vec<u8>,
     scratch: Vec<u8>,
     sessions: BTreeMap<SessionId, Session>,
@@ -149,14 +151,26 @@ pub type Acceptor<'a> = &'a mut dyn FnMut() -> Result<Ends>;
 
 impl Mux {
     pub fn new(side: Side, link: OwnedFd) -> Result<Self> {
+        Self::between(side, link.try_clone()?, link)
+    }
+
+    /// For a link that has a pipe each way.
+    pub fn between(side: Side, input: OwnedFd, link: OwnedFd) -> Result<Self> {
+        rustix::io::ioctl_fionbio(&input, true).context("make the link non-blocking")?;
         Ok(Self {
             side,
+            input,
+            tick: None,
             link: Outlet::own(link).context("make the link non-blocking")?,
             incoming: Vec::new(),
             scratch: vec![0; MAX_PAYLOAD],
             sessions: BTreeMap::new(),
             last_opened: 0,
         })
+    }
+
+    pub fn has_sessions(&self) -> bool {
+        !self.sessions.is_empty()
     }
 
     /// Begins a session, on the host.
@@ -207,9 +221,10 @@ impl Mux {
     }
 
     fn wait(&self, extra: &[BorrowedFd]) -> Result<Vec<Watched>> {
-        let mut link_events = PollFlags::IN;
-        link_events.set(PollFlags::OUT, !self.link.queue.is_empty());
-        let mut watched = vec![(PollFd::new(&self.link, link_events), Watched::Link)];
+        let mut watched = vec![(poll::input(self.input.as_fd()), Watched::Link)];
+        watched.extend(
+            (!self.link.queue.is_empty()).then(|| (poll::room(self.link.as_fd()), Watched::Link)),
+        );
         watched.extend(
             (0..)
                 .zip(extra)
@@ -232,7 +247,7 @@ impl Mux {
             }
         }
         let (fds, meanings): (Vec<_>, Vec<_>) = watched.into_iter().unzip();
-        let ready = poll::ready(fds, None)?.into_iter().zip(meanings);
+        let ready = poll::ready(fds, self.tick)?.into_iter().zip(meanings);
         Ok(ready
             .filter_map(|(is_ready, meaning)| is_ready.then_some(meaning))
             .collect())
@@ -242,7 +257,7 @@ impl Mux {
         // The guest's driver hands over one page at a time.
         let mut closed = false;
         while !closed && self.incoming.len() < WINDOW {
-            match pump::read(self.link.as_fd(), &mut self.scratch[..]) {
+            match pump::read(self.input.as_fd(), &mut self.scratch[..]) {
                 None => closed = true,
                 Some(0) => break,
                 Some(count) => self.incoming.extend_from_slice(&self.scratch[..count]),

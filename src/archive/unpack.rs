@@ -1,0 +1,277 @@
+//! Unpacks beneath one folder, through descriptors. No name or link leads out of it, no device or extended
+//! attribute is made, and the bytes, the entries and the depth are bounded.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
+use tar::EntryType;
+
+use crate::enforce::rootfs::Root;
+use crate::error::{Context, Result, bail, ensure, unless};
+use crate::fd;
+use crate::input::{self, MIB};
+use crate::units::show_size;
+
+const MOST_BYTES: u64 = 64 << 30;
+const MOST_ENTRIES: u64 = 2_000_000;
+const DEEPEST: usize = 256;
+/// What the `tar` crate may read for one entry's headers, all of which it keeps in memory.
+const HEADERS: u64 = MIB;
+/// What each entry counts for beside its contents.
+const BLOCK: u64 = 4096;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    /// A layer of an image: it has whiteouts, and for root owners and every bit of a mode.
+    Layer,
+    /// Files for the caller, with no special bit.
+    Copy,
+}
+
+pub struct Unpacker {
+    root: Root,
+    kind: Kind,
+    keeps_owners: bool,
+    room: u64,
+    pub used: u64,
+    entries: u64,
+    /// Of this layer, since an opaque folder hides only what lies in the lower ones.
+    made: BTreeSet<(u64, u64)>,
+}
+
+/// Fails once it has given what it was allowed.
+struct Metered<'a, R>(R, &'a Cell<u64>);
+
+impl<R: Read> Read for Metered<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.0.read(buffer)?;
+        self.1.set(
+            self.1
+                .get()
+                .checked_sub(count as u64)
+                .ok_or_else(|| io::Error::other("an entry's headers are too long"))?,
+        );
+        Ok(count)
+    }
+}
+
+impl Unpacker {
+    /// It may fill half of the room that the folder's filesystem has.
+    pub fn new(folder: OwnedFd, kind: Kind) -> Result<Self> {
+        let disk = rustix::fs::fstatvfs(&folder)?;
+        Ok(Self {
+            root: folder.into(),
+            kind,
+            keeps_owners: kind == Kind::Layer && !crate::host::is_rootless(),
+            room: MOST_BYTES.min(disk.f_bavail.saturating_mul(disk.f_frsize) / 2 / MIB * MIB),
+            used: 0,
+            entries: 0,
+            made: BTreeSet::new(),
+        })
+    }
+
+    /// Reads `stream` to its end.
+    pub fn unpack(&mut self, stream: impl Read) -> Result<()> {
+        let allowed = Cell::new(HEADERS);
+        let mut archive = tar::Archive::new(Metered(stream, &allowed));
+        self.made.clear();
+        for entry in archive.entries()? {
+            let mut entry = entry.context("read the archive")?;
+            let path = entry.path()?.into_owned();
+            (self.used, self.entries) = (
+                self.used.saturating_add(entry.size()).saturating_add(BLOCK),
+                self.entries + 1,
+            );
+            ensure!(
+                self.used <= self.room,
+                "it unpacks to more than the {} that it may take here",
+                show_size(self.room)
+            );
+            ensure!(
+                self.entries <= MOST_ENTRIES,
+                "it has more than {MOST_ENTRIES} entries"
+            );
+            allowed.set(entry.size() + HEADERS);
+            self.add(&path, &mut entry).with_context(|| {
+                format!(
+                    "unpack {:?}",
+                    String::from_iter(path.to_string_lossy().chars().take(200))
+                )
+            })?;
+            io::copy(&mut entry, &mut io::sink())?;
+            allowed.set(HEADERS);
+        }
+        io::copy(&mut archive.into_inner(), &mut io::sink())
+            .map(drop)
+            .context("read the end of the archive")
+    }
+
+    /// The folder that holds `path`, and its name there. The top has none.
+    fn place<'a>(&self, path: &'a Path, makes: bool) -> Result<Option<(OwnedFd, &'a OsStr)>> {
+        ensure!(
+            path.components().all(|it| it != Component::ParentDir),
+            "its name has .. in it"
+        );
+        ensure!(
+            path.components().count() <= DEEPEST,
+            "it lies more than {DEEPEST} folders deep"
+        );
+        let Some((parent, name)) = path.parent().zip(path.file_name()) else {
+            return Ok(None);
+        };
+        let folder = self.root.entry(parent, makes)?;
+        // Through links, a short name can lead deeper than anything could remove again.
+        ensure!(
+            fs::read_link(fd::path(&folder))?.components().count() <= 2 * DEEPEST,
+            "it lies too deep"
+        );
+        Ok(Some((folder, name)))
+    }
+
+    fn add(&mut self, path: &Path, entry: &mut tar::Entry<impl Read>) -> Result<()> {
+        let kind = entry.header().entry_type();
+        let is_wanted = kind.is_file()
+            || kind.is_dir()
+            || kind.is_symlink()
+            || kind.is_hard_link()
+            || kind.is_gnu_sparse()
+            || kind.is_fifo();
+        let Some((folder, name)) = self
+            .place(path, true)?
+            .filter(|_| !kind.is_pax_global_extensions())
+        else {
+            return Ok(());
+        };
+        let at = Path::new(&fd::path(&folder)).join(name);
+        match name
+            .as_bytes()
+            .strip_prefix(b".wh.")
+            .filter(|_| self.kind == Kind::Layer)
+        {
+            Some(b".wh..opq") => return self.make_opaque(fd::path(&folder).as_ref()),
+            Some(b"" | b"." | b"..") => bail!("it is a whiteout of no file"),
+            Some(hidden) => return remove(&at.with_file_name(OsStr::from_bytes(hidden))),
+            None if !is_wanted => return Ok(()),
+            None => {}
+        }
+        let is_folder = at.symlink_metadata().is_ok_and(|it| it.is_dir());
+        ensure!(
+            !is_folder || kind.is_dir() || self.kind == Kind::Layer,
+            "a folder is in its place"
+        );
+        if !(is_folder && kind.is_dir()) {
+            remove(&at)?;
+        }
+        let target = || {
+            entry
+                .link_name()?
+                .map(PathBuf::from)
+                .context("it links to nothing")
+        };
+        match kind {
+            EntryType::Directory => drop(unless(
+                &[libc::EEXIST],
+                rustix::fs::mkdirat(&folder, name, Mode::RWXU),
+            )?),
+            EntryType::Symlink => rustix::fs::symlinkat(target()?, &folder, name)?,
+            EntryType::Link => {
+                let target = target()?;
+                let (from, known) = self.place(&target, false)?.context("it links to the top")?;
+                rustix::fs::linkat(from, known, &folder, name, AtFlags::empty())?
+            }
+            EntryType::Fifo => rustix::fs::mknodat(&folder, name, FileType::Fifo, Mode::RUSR, 0)?,
+            _ => {
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let written = io::copy(
+                    entry,
+                    &mut File::from(rustix::fs::openat(&folder, name, flags, Mode::RUSR)?),
+                )?;
+                ensure!(written == entry.size(), "the archive ends within it");
+            }
+        }
+        // Whoever else can write in the folder may have put a link there since.
+        let made = rustix::fs::openat(
+            &folder,
+            name,
+            OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?;
+        let stat = rustix::fs::fstat(&made)?;
+        self.made.insert((stat.st_dev, stat.st_ino));
+        if kind.is_hard_link() {
+            Ok(())
+        } else {
+            self.describe(&made, entry.header())
+        }
+    }
+
+    fn describe(&self, made: &OwnedFd, header: &tar::Header) -> Result<()> {
+        if self.keeps_owners {
+            let id = |id: u64| {
+                u32::try_from(id)
+                    .ok()
+                    .filter(|&it| it < u32::MAX)
+                    .with_context(|| format!("{id} is no valid id"))
+            };
+            let (uid, gid) = (
+                Uid::from_raw(id(header.uid()?)?),
+                Gid::from_raw(id(header.gid()?)?),
+            );
+            rustix::fs::chownat(made, "", Some(uid), Some(gid), AtFlags::EMPTY_PATH)?;
+        }
+        let kind = fd::kind(made.as_fd())?;
+        if kind.is_symlink() {
+            return Ok(());
+        }
+        // An ordinary user has to be able to fill a folder, and to remove it again.
+        let mode = match (self.keeps_owners, self.kind) {
+            (true, _) => header.mode()? & 0o7777,
+            (_, Kind::Layer) => header.mode()? & 0o1777 | if kind.is_dir() { 0o700 } else { 0o400 },
+            (_, Kind::Copy) => header.mode()? & 0o755 | if kind.is_dir() { 0o700 } else { 0o400 },
+        };
+        rustix::fs::chmod(fd::path(made), Mode::from(mode))?;
+        let time = Timespec {
+            tv_sec: header.mtime()?.try_into().unwrap_or(0),
+            tv_nsec: 0,
+        };
+        Ok(rustix::fs::utimensat(
+            rustix::fs::CWD,
+            fd::path(made),
+            &Timestamps {
+                last_access: time,
+                last_modification: time,
+            },
+            AtFlags::empty(),
+        )?)
+    }
+
+    fn make_opaque(&self, folder: &Path) -> Result<()> {
+        input::list(folder)?.iter().try_for_each(|path| {
+            let stat = rustix::fs::lstat(path)?;
+            match (
+                self.made.contains(&(stat.st_dev, stat.st_ino)),
+                FileType::from_raw_mode(stat.st_mode).is_dir(),
+            ) {
+                (false, _) => remove(path),
+                (true, true) => self.make_opaque(path),
+                (true, false) => Ok(()),
+            }
+        })
+    }
+}
+
+/// Follows no link at the end of `path`.
+fn remove(path: &Path) -> Result<()> {
+    match unless(&[libc::ENOENT], path.symlink_metadata())? {
+        Some(found) if found.is_dir() => Ok(fs::remove_dir_all(path)?),
+        Some(_) => Ok(fs::remove_file(path)?),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,189 @@
+//! The options that `do`, `sandbox create` and `pool fill` share, and those that `do` and `sandbox exec` do.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, IsTerminal, Seek, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::global::Selection;
+use crate::bundle::ContainerPath;
+use crate::container::Job;
+use crate::egress::{self, Rule};
+use crate::error::{Context, Result, ensure};
+use crate::sandbox::lasting::{Ending, Invocation, Report};
+use crate::sandbox::{self, Base, Request, Volume};
+use crate::{image, log, text, units};
+
+/// What a claim can't change of a pool's member.
+pub const FIXED: [&str; 6] = ["rootfs", "image", "volume", "memory", "pids", "cpus"];
+
+#[derive(clap::Args)]
+#[group(id = "request")]
+#[command(about = None, long_about = None)]
+pub struct Options {
+    #[command(flatten)]
+    pub selection: Selection,
+    /// Use this image in place of the host's programs: one that Docker, podman or containerd has, or the path of an OCI layout or a `docker save` archive
+    #[arg(long, value_name = "REF", conflicts_with = "rootfs")]
+    image: Option<String>,
+    /// Use this folder, which is not changed, in place of the host's programs
+    #[arg(long, value_name = "DIR")]
+    rootfs: Option<PathBuf>,
+    /// Show a file or folder of the host
+    #[arg(short, long, value_name = "SRC:DST[:ro]")]
+    volume: Vec<Volume>,
+    /// Put this folder at /work, as the command's own. What it makes there belongs to the folder's owner
+    #[arg(long, value_name = "DIR[:ro]", value_parser = Volume::workspace)]
+    workspace: Option<Volume>,
+    /// Set an environment variable. With no value, pass the caller's on
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<OsString>,
+    /// Set the variables that this file has, one on each line
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
+    /// Let it reach this host, such as example.com, *.example.com, db:5432 or public. `none` seals it
+    #[arg(long, value_name = "RULE")]
+    allow: Vec<String>,
+    /// The working folder [default: the image's, or /work]
+    #[arg(short, long, value_name = "DIR", value_parser = folder)]
+    workdir: Option<ContainerPath>,
+    /// The memory limit, such as 512m [default: the tier's]
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| units::memory(text, "that"))]
+    memory: Option<u64>,
+    /// The most processes and threads, one of them the sandbox's init [default: the tier's]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..=4 << 20))]
+    pids: Option<u32>,
+    /// The most CPU time, in CPUs, such as 1.5 [default: the tier's]
+    #[arg(long, value_name = "N", value_parser = units::cpus)]
+    cpus: Option<f64>,
+}
+
+impl Options {
+    pub fn request(self) -> Result<Request> {
+        let base = match (self.image, self.rootfs) {
+            // A pool is refilled from another working folder.
+            (Some(path), _) if image::is_path(&path) => Base::Image(
+                std::path::absolute(&path)?
+                    .to_str()
+                    .context("--image: its path is not UTF-8")?
+                    .into(),
+            ),
+            (Some(name), _) => Base::Image(name),
+            (_, Some(root)) => Base::Folder(
+                root.canonicalize()
+                    .with_context(|| format!("--rootfs {}", root.display()))?,
+            ),
+            _ => Base::HostPrograms,
+        };
+        Ok(Request {
+            base,
+            volumes: self.volume,
+            workspace: self.workspace,
+            env: sandbox::environment::gather(&self.env_file, self.env)?,
+            workdir: self.workdir,
+            memory: self.memory,
+            pids: self.pids,
+            cpus: self.cpus,
+            allow: allowed(&self.allow).context("--allow")?,
+            ..Request::default()
+        })
+    }
+}
+
+#[derive(clap::Args)]
+#[group(id = "running")]
+#[command(about = None, long_about = None)]
+pub struct Running {
+    /// Kill all that the command started after this long, such as 90s
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    timeout: Option<Duration>,
+    /// At the timeout send SIGTERM, and kill only this much later
+    #[arg(long, value_name = "TIME", default_value = "0", value_parser = grace, requires = "timeout")]
+    grace: Duration,
+    /// Write how it ended to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub result: Option<PathBuf>,
+}
+
+impl Running {
+    pub fn invocation(&self, command: Vec<OsString>) -> Invocation {
+        Invocation {
+            command,
+            terminal: io::stdin().is_terminal()
+                && io::stdout().is_terminal()
+                && io::stderr().is_terminal(),
+            job: Job {
+                timeout: self.timeout,
+                grace: self.grace,
+                suspends: true,
+            },
+            counts_denials: self.result.is_some(),
+            ..Invocation::default()
+        }
+    }
+
+    /// Writes the result whatever `run` comes to, and returns the status to exit with.
+    pub fn report(&self, is_quiet: bool, run: impl FnOnce() -> Result<Report>) -> Result<u8> {
+        let failed = || {
+            format!(
+                "--result {}",
+                self.result.clone().unwrap_or_default().display()
+            )
+        };
+        // First, since the command may put a link in its place.
+        let file = self
+            .result
+            .as_ref()
+            .map(File::create)
+            .transpose()
+            .with_context(failed)?;
+        let report = run().unwrap_or_else(|error| Report::of_error(&error));
+        match (&report.reason, self.timeout) {
+            _ if is_quiet => {}
+            (Some(reason), Some(time))
+                if report.ended == Ending::Timeout && reason.ends_with("is over") =>
+            {
+                log::error(format_args!(
+                    "timed out after {} (--timeout)",
+                    humantime::format_duration(time)
+                ))
+            }
+            (reason, _) => reason.iter().for_each(log::error),
+        }
+        let write = |mut file: File| -> Result<()> {
+            if file.metadata()?.is_file() {
+                file.set_len(0).and_then(|()| file.rewind())?;
+            }
+            Ok(writeln!(
+                file,
+                "{}",
+                text::printable_json(serde_json::to_string(&report)?)
+            )?)
+        };
+        file.map_or(Ok(()), write)
+            .with_context(failed)
+            .map(|()| report.status())
+    }
+}
+
+pub fn folder(text: &str) -> Result<ContainerPath> {
+    ensure!(text.starts_with('/'), "it is not an absolute path");
+    Ok(ContainerPath::new(text))
+}
+
+fn allowed(texts: &[String]) -> Result<Option<Vec<Rule>>> {
+    match texts {
+        [] => Ok(None),
+        [only] if only == "none" => Ok(Some(Vec::new())),
+        _ => egress::list(texts.iter().flat_map(|it| it.split(','))).map(Some),
+    }
+}
+
+fn grace(text: &str) -> Result<Duration> {
+    match humantime::parse_duration(text) {
+        Ok(Duration::ZERO) => Ok(Duration::ZERO),
+        _ if text == "0" => Ok(Duration::ZERO),
+        _ => units::duration(text),
+    }
+}

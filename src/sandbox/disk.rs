@@ -1,0 +1,161 @@
+//! The storage of a sandbox's own root. It is mounted in one mount namespace alone, and a disk's file has no
+//! name, so the kernel frees both with the last process, even after a crash.
+
+use std::fs::{self, File};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use nix::errno::Errno;
+use nix::mount::{MsFlags, mount as mount_at};
+use nix::unistd::{getegid, geteuid};
+use rustix::fs::{CWD, FileType, Mode, OFlags};
+
+use crate::enforce::namespaces;
+use crate::error::{Context, Result, bail, ensure};
+use crate::sys::loop_device;
+use crate::units::show_size;
+use crate::{host, process, text};
+
+/// Its contents never outlive a crash, so it has no journal. These also keep its file sparse.
+const FORMAT: &str = "-qF -t ext4 -m 0 -O ^has_journal,^resize_inode,sparse_super2 -E nodiscard,lazy_itable_init=1,num_backup_sb=0";
+const OPTIONS: &str = "noinit_itable,nobarrier,discard";
+
+pub enum Storage {
+    Disk(u64),
+    Memory(u64),
+}
+
+/// Mounts it at `place/disk`, and says what it is.
+pub fn mount(place: &Path, storage: Storage) -> Result<String> {
+    if !geteuid().is_root() {
+        namespaces::enter_own_users(geteuid().as_raw(), getegid().as_raw())?;
+    }
+    process::own_mounts()?;
+    let disk = place.join("disk");
+    let tmpfs = |at: &Path, options: &str| -> Result<()> {
+        fs::create_dir(at)?;
+        mount_at(
+            Some("tmpfs"),
+            at,
+            Some("tmpfs"),
+            MsFlags::empty(),
+            Some(options),
+        )
+        .with_context(|| format!("mount a tmpfs on {}", at.display()))
+    };
+    tmpfs(place, "mode=755,size=1m")?;
+    match storage {
+        Storage::Memory(size) => tmpfs(&disk, &format!("mode=755,size={size}"))
+            .map(|()| format!("its own, in at most {} of its memory", show_size(size))),
+        Storage::Disk(size) => {
+            let mounted = format(size).and_then(|file| mount_file(&file, place, &disk));
+            mounted
+                .context("make the sandbox's disk")
+                .map(|()| format!("its own, on a disk of {}", show_size(size)))
+        }
+    }
+}
+
+fn format(size: u64) -> Result<File> {
+    fs::create_dir_all(host::DATA).with_context(|| format!("make {}", host::DATA))?;
+    let file = rustix::fs::open(
+        host::DATA,
+        OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC,
+        Mode::RUSR | Mode::WUSR,
+    );
+    let file = File::from(file.with_context(|| format!("make a file in {}", host::DATA))?);
+    file.set_len(size)?;
+    let mut command =
+        Command::new(host::find_program("mke2fs").context("mke2fs is missing. Install e2fsprogs")?);
+    command
+        .args(FORMAT.split(' '))
+        .arg("/proc/self/fd/0")
+        .env_clear()
+        .stdin(file.try_clone()?)
+        .stdout(Stdio::null());
+    let output = command.output().context("run mke2fs")?;
+    ensure!(
+        output.status.success(),
+        "mke2fs failed: {}",
+        text::printable(String::from_utf8_lossy(&output.stderr).trim())
+    );
+    Ok(file)
+}
+
+/// The nodes are made in `place`, since a new device's may not be in `/dev` yet.
+fn mount_file(file: &File, place: &Path, disk: &Path) -> Result<()> {
+    let node = place.join("device");
+    let open = |kind, major, minor| -> Result<File> {
+        let _ = fs::remove_file(&node);
+        rustix::fs::mknodat(
+            CWD,
+            &node,
+            kind,
+            Mode::RUSR | Mode::WUSR,
+            rustix::fs::makedev(major, minor),
+        )?;
+        File::options()
+            .read(true)
+            .write(true)
+            .open(&node)
+            .context("open a loop device")
+    };
+    let control = open(FileType::CharacterDevice, 10, 237)?;
+    fs::create_dir(disk)?;
+    for _ in 0..1000 {
+        let number = loop_device::free(control.as_fd()).context("find a free loop device")?;
+        // With partitions, a device takes several minor numbers.
+        let listed = fs::read_to_string(format!("/sys/block/loop{number}/dev")).ok();
+        let device = open(
+            FileType::BlockDevice,
+            7,
+            listed
+                .and_then(|it| it.trim().strip_prefix("7:")?.parse().ok())
+                .unwrap_or(number),
+        )?;
+        match loop_device::attach(device.as_fd(), file.as_fd()) {
+            // Somebody else took it first.
+            Err(Errno::EBUSY) => continue,
+            attached => attached.context("attach a loop device")?,
+        }
+        return mount_at(
+            Some(&node),
+            disk,
+            Some("ext4"),
+            MsFlags::MS_NODEV | MsFlags::MS_NOATIME,
+            Some(OPTIONS),
+        )
+        .context("mount it");
+    }
+    bail!("every free loop device was taken by another program")
+}
+
+/// Mounts an overlay of `lower` that writes to the disk, and returns where. It changes the working folder.
+pub fn lay_over(place: &Path, lower: &Path) -> Result<PathBuf> {
+    let lay = || -> Result<()> {
+        std::env::set_current_dir(place)?;
+        ["lower", "root", "disk/upper", "disk/work"]
+            .iter()
+            .try_for_each(fs::create_dir)?;
+        rustix::mount::mount_bind(lower, "lower")?;
+        let options = format!(
+            "lowerdir=lower,upperdir=disk/upper,workdir=disk/work,index=off{}",
+            if host::is_rootless() {
+                ",userxattr"
+            } else {
+                ""
+            }
+        );
+        Ok(mount_at(
+            Some("overlay"),
+            "root",
+            Some("overlay"),
+            MsFlags::MS_NODEV,
+            Some(options.as_str()),
+        )?)
+    };
+    lay()
+        .with_context(|| format!("mount an overlay of {}", lower.display()))
+        .map(|()| place.join("root"))
+}

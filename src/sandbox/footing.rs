@@ -1,0 +1,222 @@
+//! What a sandbox stands on: its root, and who it is there.
+
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, Gid, Mode, Uid};
+
+use super::skeleton::Skeleton;
+use super::volume::WORKING_FOLDER;
+use super::{Base, Request, disk};
+use crate::bundle::ContainerPath;
+use crate::container::Runtime;
+use crate::enforce::passwd::Passwd;
+use crate::enforce::rootfs::Root;
+use crate::error::{Context, Result, bail};
+use crate::image::{Image, Settings};
+use crate::policy::abilities::HOST_PROCESSES;
+use crate::policy::{HOME, Policy, RootUser, Rules};
+use crate::units::show_size;
+use crate::{fd, host, log};
+
+const USUAL_DISK: u64 = 10 << 30;
+
+/// What the policy will make of it. An error there comes up again in the decision itself, which records it.
+#[derive(Default)]
+pub struct Terms {
+    pub rules: Option<Rules>,
+    pub is_guest: bool,
+}
+
+impl Terms {
+    pub fn of(runtime: &Runtime, policy: &Policy) -> Self {
+        let terms = |choice: crate::policy::Choice| Self {
+            rules: policy.foresee(&choice),
+            is_guest: !choice.backend.can(&HOST_PROCESSES),
+        };
+        runtime
+            .handler
+            .choose(policy)
+            .map(terms)
+            .unwrap_or_default()
+    }
+
+    pub fn is_contained(&self) -> bool {
+        self.rules
+            .as_ref()
+            .is_some_and(|it| it.root_user == RootUser::Contain)
+    }
+
+    /// An ordinary user's gVisor has no id to store a file under but its root's.
+    fn has_only_root(&self) -> bool {
+        !nix::unistd::geteuid().is_root() && (self.is_guest || self.is_contained())
+    }
+
+    fn user(&self) -> (u32, u32) {
+        self.rules
+            .as_ref()
+            .filter(|_| !self.is_contained() && !self.has_only_root())
+            .map_or((0, 0), |it| it.user)
+    }
+}
+
+pub struct Footing {
+    pub root: PathBuf,
+    pub skeleton: Option<Skeleton>,
+    /// What the root is on, if it is the sandbox's own.
+    pub disk: Option<String>,
+    pub terms: Terms,
+    /// The user of its init, and that of its commands.
+    pub first: (u32, u32),
+    pub commands: (u32, u32),
+    pub home: String,
+    pub cwd: ContainerPath,
+    /// The image's.
+    pub env: Vec<String>,
+}
+
+impl Footing {
+    /// A read-only root. Unless the request names one, it is yet to be built at `root`.
+    pub fn plain(request: &Request, terms: Terms, root: PathBuf) -> Result<Self> {
+        let (root, skeleton) = match &request.base {
+            Base::Empty => (root, Some(Skeleton::default())),
+            Base::HostPrograms => (root, Some(Skeleton::survey(&request.volumes)?)),
+            Base::Folder(root) => (root.clone(), None),
+            Base::Image(_) => (root, None),
+        };
+        let cwd = request
+            .workdir
+            .clone()
+            .unwrap_or_else(|| ContainerPath::new(WORKING_FOLDER));
+        Ok(Self {
+            root,
+            skeleton,
+            disk: None,
+            first: terms.user(),
+            commands: terms.user(),
+            terms,
+            home: HOME.into(),
+            cwd,
+            env: Vec::new(),
+        })
+    }
+
+    /// A root of its own, mounted beneath `place` in a mount namespace that this process makes for itself.
+    pub fn own(
+        request: &Request,
+        terms: Terms,
+        image: Option<&Image>,
+        place: &Path,
+    ) -> Result<Self> {
+        let mut footing = Self::plain(request, terms, place.join("disk/root"))?;
+        footing.disk = Some(disk::mount(place, footing.storage(request))?);
+        let lower = image
+            .map(|it| &it.root)
+            .or(footing.skeleton.is_none().then_some(&footing.root));
+        match (lower, &footing.skeleton) {
+            (Some(lower), _) => footing.root = disk::lay_over(place, lower)?,
+            (None, Some(skeleton)) => skeleton.build(&footing.root)?,
+            (None, None) => bail!("the sandbox has no root"),
+        }
+        let root = Root::at(&footing.root)?;
+        image
+            .map_or(Ok(()), |it| footing.apply(request, &it.settings, &root))
+            .context("apply the image's settings")?;
+        footing.furnish(&root).map(|()| footing)
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.disk.is_some()
+            && self
+                .terms
+                .rules
+                .as_ref()
+                .is_none_or(|it| !it.read_only_root)
+    }
+
+    fn storage(&self, request: &Request) -> disk::Storage {
+        let rules = self.terms.rules.as_ref();
+        let (asked, most) = (
+            request.disk.flatten(),
+            rules.and_then(|it| it.disk_max).unwrap_or(u64::MAX),
+        );
+        if let Some(asked) = asked.filter(|&it| it > most) {
+            log::warn(format_args!(
+                "the disk is lowered from {} to {}, the policy's disk_max",
+                show_size(asked),
+                show_size(most)
+            ));
+        }
+        let size = asked.unwrap_or(USUAL_DISK).min(most);
+        if request.disk.is_some() && !host::is_rootless() {
+            return disk::Storage::Disk(size);
+        }
+        // Files in memory count against the limit, and a full root must leave room to run in.
+        let memory = request
+            .memory
+            .or(rules.map(|it| it.memory_default))
+            .into_iter()
+            .chain(rules.and_then(|it| it.memory_max))
+            .min();
+        let room = size.min(memory.map_or(u64::MAX, |it| it / 2));
+        if asked.is_some() && room < size {
+            log::warn(format_args!(
+                "an ordinary user's sandbox keeps its root in memory, so that is lowered to {}, half of --memory",
+                show_size(room)
+            ));
+        }
+        disk::Storage::Memory(room)
+    }
+
+    fn apply(&mut self, request: &Request, settings: &Settings, root: &Root) -> Result<()> {
+        let named = settings
+            .user
+            .as_deref()
+            .filter(|it| !it.is_empty())
+            .unwrap_or("0");
+        let (uid, gid, home) = Passwd::read(root)?.resolve(&Passwd::groups(root)?, named)?;
+        if uid != 0 && !self.terms.has_only_root() {
+            self.commands = (uid, if gid == 0 { self.first.1 } else { gid });
+            if !self.terms.is_contained() {
+                self.first = self.commands;
+            }
+        }
+        self.home = home
+            .filter(|it| self.commands.0 == uid && it != "/" && it != "/nonexistent")
+            .unwrap_or(HOME.into());
+        let cwd = settings.working_dir.as_deref().filter(|it| {
+            !it.is_empty() && request.workdir.is_none() && request.workspace.is_none()
+        });
+        self.cwd = cwd.map_or(self.cwd.clone(), ContainerPath::new);
+        self.env = settings.env.clone().unwrap_or_default();
+        Ok(())
+    }
+
+    /// Makes those of the usual writable folders that the root lacks.
+    fn furnish(&self, root: &Root) -> Result<()> {
+        let shared = ["/tmp", "/var/tmp", "/run"].map(|it| (it, 0o1777, None));
+        let own = [self.home.as_str(), WORKING_FOLDER, self.cwd.as_str()].map(|it| {
+            (
+                it,
+                0o755,
+                Some(self.commands).filter(|_| !host::is_rootless()),
+            )
+        });
+        shared
+            .into_iter()
+            .chain(own)
+            .try_for_each(|(path, mode, owner)| {
+                let path = ContainerPath::new(path);
+                if root.find(&path)?.is_some() {
+                    return Ok(());
+                }
+                let made = root.create_folder(&path)?;
+                let (uid, gid) = owner
+                    .map(|(uid, gid)| (Uid::from_raw(uid), Gid::from_raw(gid)))
+                    .unzip();
+                rustix::fs::chownat(made.as_fd(), "", uid, gid, AtFlags::EMPTY_PATH)?;
+                rustix::fs::chmod(fd::path(&made), Mode::from(mode))
+                    .with_context(|| format!("make {path}"))
+            })
+    }
+}

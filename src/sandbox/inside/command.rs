@@ -1,0 +1,287 @@
+//! The session of one command. It stays for as long as anything that the command started does.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::time::Duration;
+
+use nix::sys::prctl;
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::signal::SigSet;
+use nix::sys::time::TimeValLike;
+use nix::unistd::Pid;
+use rustix::fs::{Mode, OFlags};
+use rustix::process::WaitOptions;
+use rustix::termios::{self, OptionalActions, OutputModes};
+
+use super::tree;
+use crate::bundle::ConsoleSize;
+use crate::enforce::program::Program;
+use crate::enforce::terminal;
+use crate::error::{Context, Failure, Result};
+use crate::link::{Channel, sessions};
+use crate::process::Signals;
+use crate::pump::{Flow, Pumps};
+use crate::sandbox::init;
+use crate::sandbox::protocol::{Ended, Excess, Nudge, Reply, Run};
+use crate::{log, sys};
+
+struct Session {
+    signals: Signals,
+    command: Pid,
+    pumps: Pumps,
+    /// What the command writes to, and with a terminal that one's master.
+    outputs: Vec<OwnedFd>,
+    oom_kills: Option<u64>,
+}
+
+/// `enter` takes the command's own process to its user and its folder.
+pub fn run(
+    base: &Program,
+    run: Run,
+    channel: Channel,
+    stdio: [OwnedFd; 3],
+    enter: impl Fn() -> Result<()>,
+) -> Result<()> {
+    let mut session = match Session::start(base, run, stdio, enter) {
+        Ok(session) => session,
+        Err(error) => return channel.send(&Reply::Failed(Failure::from(&error))),
+    };
+    let followed = session.follow(&channel);
+    if followed.is_err() {
+        end_all();
+    }
+    // The host reports what it could not deliver.
+    let _ = std::mem::take(&mut session.pumps).finish(None);
+    drop(channel);
+    session.linger()
+}
+
+fn end_all() {
+    tree::end(|census| census.beneath(Pid::this()));
+}
+
+/// The host has this count too, unless the sandbox is in a microVM.
+fn oom_kills() -> Option<u64> {
+    fs::read_to_string("/sys/fs/cgroup/memory.events")
+        .ok()?
+        .lines()
+        .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+}
+
+impl Session {
+    fn start(
+        base: &Program,
+        run: Run,
+        [input, output, errors]: [OwnedFd; 3],
+        enter: impl Fn() -> Result<()>,
+    ) -> Result<Self> {
+        let program = program(base, &run)?;
+        prctl::set_child_subreaper(true)?;
+        rustix::process::setsid()?;
+        let (signals, mut pumps, oom_kills) = (
+            Signals::catch(SigSet::all())?,
+            Pumps::default(),
+            oom_kills(),
+        );
+        let (streams, outputs) = match run.terminal {
+            Some(size) => {
+                let (master, slave) = open_terminal(size).context("make a terminal")?;
+                pumps.join(input.as_fd(), master.as_fd(), Flow::Input)?;
+                (
+                    [slave.try_clone()?, slave.try_clone()?, slave],
+                    vec![master],
+                )
+            }
+            // With pipes of its own, a background job keeps no caller waiting.
+            None => {
+                let ((from_output, to_output), (from_errors, to_errors)) =
+                    (sessions::pipe()?, sessions::pipe()?);
+                let to_errors = if run.is_merged {
+                    to_output.try_clone()?
+                } else {
+                    to_errors
+                };
+                (
+                    [input, to_output, to_errors],
+                    vec![from_output, from_errors],
+                )
+            }
+        };
+        outputs
+            .iter()
+            .zip([output, errors])
+            .try_for_each(|(from, to)| pumps.join(from.as_fd(), to.as_fd(), Flow::Output))?;
+        let become_command =
+            || match prepare(&streams, run.terminal.is_some()).and_then(|()| enter()) {
+                Ok(()) => init::execute(&program),
+                Err(error) => {
+                    log::error(error);
+                    126
+                }
+            };
+        // The watchdog may be about to make room.
+        let fork = || sys::process::plain_fork(become_command);
+        let mut forks =
+            (0..100).map(|_| fork().inspect_err(|_| std::thread::sleep(Duration::from_millis(10))));
+        let command = forks
+            .find(Result::is_ok)
+            .unwrap_or_else(fork)
+            .context("start the command")?;
+        Ok(Self {
+            signals,
+            command,
+            pumps,
+            outputs,
+            oom_kills,
+        })
+    }
+
+    fn follow(&mut self, channel: &Channel) -> Result<()> {
+        channel.send(&Reply::Started)?;
+        let mut excess = None;
+        loop {
+            let ready = self
+                .pumps
+                .turn(&[self.signals.as_fd(), channel.as_fd()], None)?;
+            if ready[0] {
+                let signal = self.signals.next()?;
+                let is_told = |it: &Excess| signal.ssi_signo == it.signal() as u32;
+                excess = [Excess::Memory, Excess::Processes]
+                    .into_iter()
+                    .find(is_told)
+                    .or(excess);
+                while let Ok(Some((pid, status))) =
+                    rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)
+                {
+                    match (
+                        pid.as_raw_pid() == self.command.as_raw(),
+                        status.stopping_signal(),
+                    ) {
+                        (true, Some(libc::SIGTSTP)) => channel.send(&Reply::Stopped)?,
+                        (true, None) => {
+                            return channel
+                                .send(&Reply::Ended(self.ended(status.as_raw(), excess)?));
+                        }
+                        _ => {}
+                    }
+                }
+            } else if ready[1] {
+                match channel.receive()?.context("the host has left")? {
+                    // It may have just ended.
+                    Nudge::Signal { signal, to_group } => drop(sys::process::kill(
+                        Pid::from_raw(self.command.as_raw() * if to_group { -1 } else { 1 }),
+                        signal,
+                    )),
+                    Nudge::Resize(size) => drop(terminal::resize(self.outputs[0].as_fd(), size)),
+                    Nudge::End => end_all(),
+                }
+            }
+        }
+    }
+
+    fn ended(&self, status: i32, mut excess: Option<Excess>) -> Result<Ended> {
+        // The watchdog's signal comes before its kill, but a later one may be read first.
+        while crate::poll::ready(
+            [crate::poll::input(self.signals.as_fd())],
+            Some(Duration::ZERO),
+        )?[0]
+        {
+            let signal = self.signals.next()?.ssi_signo;
+            excess = [Excess::Memory, Excess::Processes]
+                .into_iter()
+                .find(|it| signal == it.signal() as u32)
+                .or(excess);
+        }
+        let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
+        Ok(Ended {
+            status,
+            excess: excess.or((oom_kills() > self.oom_kills).then_some(Excess::Memory)),
+            cpu_seconds: (usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6,
+            peak_memory: usage.max_rss().unsigned_abs() << 10,
+        })
+    }
+
+    /// A background job must neither block nor die for writing to where nobody reads any more.
+    fn linger(self) -> Result<()> {
+        let (null, mut pumps) = (
+            File::options().write(true).open("/dev/null")?,
+            Pumps::default(),
+        );
+        self.outputs
+            .iter()
+            .try_for_each(|from| pumps.join(from.as_fd(), null.as_fd(), Flow::Output))?;
+        loop {
+            match rustix::process::wait(WaitOptions::NOHANG) {
+                Err(_) => return Ok(()),
+                Ok(Some(_)) => {}
+                Ok(None) if pumps.turn(&[self.signals.as_fd()], None)?[0] => {
+                    self.signals.next()?;
+                }
+                Ok(None) => {}
+            }
+        }
+    }
+}
+
+fn program(base: &Program, run: &Run) -> Result<Program> {
+    let strings = |words: &[std::ffi::OsString]| {
+        words
+            .iter()
+            .map(|it| CString::new(it.clone().into_vec()).ok())
+            .collect::<Option<Vec<_>>>()
+    };
+    let (args, added) = strings(&run.args)
+        .filter(|it| !it.is_empty())
+        .zip(strings(&run.env))
+        .context("the command is empty, or has a NUL")?;
+    let (name, mut env) = (
+        |it: &CString| {
+            it.as_bytes()
+                .split(|&byte| byte == b'=')
+                .next()
+                .map(<[u8]>::to_vec)
+        },
+        base.env.clone(),
+    );
+    for entry in added {
+        env.retain(|it| name(it) != name(&entry));
+        env.push(entry);
+    }
+    Ok(Program { args, env })
+}
+
+/// It becomes this session's, so that the command is a job that ^Z can stop.
+fn open_terminal(size: ConsoleSize) -> Result<(OwnedFd, OwnedFd)> {
+    let open = |path: &str| {
+        rustix::fs::open(
+            path,
+            OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )
+    };
+    let master = open("/dev/ptmx")?;
+    rustix::pty::unlockpt(&master)?;
+    let slave = open(&rustix::pty::ptsname(&master, Vec::new())?.to_string_lossy())?;
+    rustix::process::ioctl_tiocsctty(&slave)?;
+    terminal::resize(master.as_fd(), size)?;
+    // The caller's terminal adds the carriage returns.
+    let mut settings = termios::tcgetattr(&slave)?;
+    settings.output_modes.remove(OutputModes::ONLCR);
+    termios::tcsetattr(&slave, OptionalActions::Now, &settings)?;
+    Ok((master, slave))
+}
+
+fn prepare(streams: &[OwnedFd; 3], has_terminal: bool) -> Result<()> {
+    rustix::process::setpgid(None, None)?;
+    if has_terminal {
+        termios::tcsetpgrp(&streams[0], rustix::process::getpid())?;
+    }
+    (0..)
+        .zip(streams)
+        .try_for_each(|(number, stream)| sys::fd::place(stream.as_fd(), number))?;
+    // Without this the OOM killer still takes the largest process, which is seldom the init.
+    let _ = prctl::set_dumpable(true).map(|()| fs::write("/proc/self/oom_score_adj", "1000"));
+    Ok(())
+}

@@ -1,0 +1,116 @@
+//! `put`, `get` and `ls`, as the sandbox's user.
+
+use std::ffi::OsString;
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufReader, BufWriter, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+
+use crate::error::{Context, Result, ensure};
+use crate::link::Channel;
+use crate::sandbox::protocol::{Listed, Reply, Shape};
+use crate::{archive, input};
+
+const BUFFER: usize = 64 << 10;
+
+pub fn put(
+    path: &Path,
+    name: Option<OsString>,
+    shape: Shape,
+    [input, ..]: [OwnedFd; 3],
+) -> Result<Reply> {
+    let is_into = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
+    let path = name
+        .filter(|_| is_into)
+        .map_or(path.into(), |name| path.join(name));
+    let mut input = BufReader::with_capacity(BUFFER, File::from(input));
+    let mut write = || -> Result<()> {
+        path.parent()
+            .filter(|it| !it.exists())
+            .map_or(Ok(()), fs::create_dir_all)?;
+        let Shape::File(mode) = shape else {
+            fs::create_dir_all(&path)?;
+            // The crate's own error hides the system's behind it.
+            let cause = |error: io::Error| {
+                std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source())
+                    .map(ToString::to_string)
+                    .collect::<Vec<_>>()
+                    .join(": ")
+            };
+            return tar::Archive::new(&mut input)
+                .unpack(&path)
+                .map_err(|error| crate::error::Error::new(cause(error)));
+        };
+        let mut file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(&path)?;
+        ensure!(file.metadata()?.is_file(), "it is not a regular file");
+        io::copy(&mut input, &mut file)?;
+        Ok(mode.map_or(Ok(()), |mode| {
+            file.set_permissions(Permissions::from_mode(mode & 0o777))
+        })?)
+    };
+    write()
+        .with_context(|| format!("write {path:?}"))
+        .map(|()| Reply::Done)
+}
+
+pub fn get(path: &Path, channel: &Channel, [_, output, _]: [OwnedFd; 3]) -> Result<Reply> {
+    let mut output = BufWriter::with_capacity(BUFFER, File::from(output));
+    let mut read = || -> Result<()> {
+        let mut file = File::options()
+            .read(true)
+            .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
+            .open(path)?;
+        let found = file.metadata()?;
+        ensure!(
+            found.is_dir() || found.is_file(),
+            "it is neither a file nor a folder"
+        );
+        channel.send(&Reply::Sending(if found.is_dir() {
+            Shape::Folder
+        } else {
+            Shape::File(Some(found.permissions().mode()))
+        }))?;
+        if found.is_dir() {
+            return archive::pack(path, &mut output);
+        }
+        io::copy(&mut file, &mut output)?;
+        Ok(output.flush()?)
+    };
+    read()
+        .with_context(|| format!("read {path:?}"))
+        .map(|()| Reply::Done)
+}
+
+pub fn list(path: &Path, [_, output, _]: [OwnedFd; 3]) -> Result<Reply> {
+    let mut paths = input::list(path).with_context(|| format!("list {path:?}"))?;
+    paths.sort();
+    // One may be gone by now.
+    let describe = |path: &Path| {
+        let found = path.symlink_metadata().ok()?;
+        let kinds = [
+            (found.is_file(), "file"),
+            (found.is_dir(), "folder"),
+            (found.is_symlink(), "link"),
+        ];
+        let kind = kinds
+            .iter()
+            .find(|it| it.0)
+            .map_or("other", |it| it.1)
+            .into();
+        Some(Listed {
+            name: path.file_name()?.to_string_lossy().into(),
+            kind,
+            size: found.len(),
+        })
+    };
+    File::from(output).write_all(&serde_json::to_vec(&Vec::from_iter(
+        paths.iter().filter_map(|it| describe(it)),
+    ))?)?;
+    Ok(Reply::Done)
+}

@@ -1,0 +1,145 @@
+//! Ends a command that is about to leave the others no process or, under gVisor, no memory.
+//!
+//! Linux kills the process that has the memory, and each command offers itself for that. The host's kernel
+//! can't see into gVisor, and would kill all of it.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use rustix::process::WaitOptions;
+
+use super::tree::{self, Census, Member};
+use crate::error::Result;
+use crate::input::MIB;
+use crate::sandbox::protocol::Excess;
+
+const FOR_MEMORY: Duration = Duration::from_millis(10);
+const FOR_PROCESSES: Duration = Duration::from_millis(100);
+/// While only background jobs run.
+const AT_REST: Duration = Duration::from_millis(500);
+
+const INIT: Pid = Pid::from_raw(1);
+
+impl Excess {
+    /// How a session is told why its command is killed.
+    pub fn signal(self) -> Signal {
+        if self == Self::Memory {
+            Signal::SIGUSR2
+        } else {
+            Signal::SIGUSR1
+        }
+    }
+}
+
+pub struct Watchdog {
+    pub sessions: BTreeSet<Pid>,
+    guards_memory: bool,
+    /// When it last looked at the memory, and at the processes.
+    looked: [Instant; 2],
+}
+
+impl Watchdog {
+    pub fn new() -> Self {
+        // Every Linux has this file, and gVisor has not.
+        let guards_memory = fs::exists("/proc/self/personality").is_ok_and(|it| !it);
+        Self {
+            sessions: BTreeSet::new(),
+            guards_memory,
+            looked: [Instant::now(); 2],
+        }
+    }
+
+    /// How soon to look again. An idle sandbox never wakes.
+    pub fn period(&self, is_busy: bool) -> Option<Duration> {
+        match (is_busy, self.guards_memory) {
+            (true, true) => Some(FOR_MEMORY),
+            (true, false) => Some(FOR_PROCESSES),
+            (false, _) => (!self.sessions.is_empty()).then_some(AT_REST),
+        }
+    }
+
+    /// A command can't outlive its timeout by stopping or killing its session.
+    pub fn reap(&mut self) {
+        while let Ok(Some((pid, status))) =
+            rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)
+        {
+            let pid = Pid::from_raw(pid.as_raw_pid());
+            if status.stopped() {
+                let _ = kill(pid, Signal::SIGKILL);
+            } else if self.sessions.remove(&pid) && status.exit_status() != Some(0) {
+                let orphans = |census: &Census| {
+                    let tops = census
+                        .children(INIT)
+                        .iter()
+                        .filter(|it| !self.sessions.contains(&it.pid));
+                    Vec::from_iter(
+                        tops.flat_map(|top| census.beneath(top.pid).into_iter().chain([*top])),
+                    )
+                };
+                tree::end(orphans);
+            }
+        }
+    }
+
+    pub fn look(&mut self) {
+        let mut is_due = |index: usize, period| {
+            self.looked[index].elapsed() >= period && {
+                self.looked[index] = Instant::now();
+                true
+            }
+        };
+        let (for_memory, for_processes) = (is_due(0, FOR_MEMORY), is_due(1, FOR_PROCESSES));
+        if for_memory && self.guards_memory {
+            let machine = rustix::system::sysinfo();
+            if machine.freeram < (machine.totalram / 4).min(96 * MIB) {
+                self.end_largest(Excess::Memory, machine.totalram / 8, |it| it.memory);
+            }
+        }
+        if let Some(cap) = for_processes
+            .then(process_cap)
+            .flatten()
+            .filter(|cap| tree::pids().len() as u64 >= cap - cap / 8)
+        {
+            self.end_largest(Excess::Processes, cap / 2, |_| 1);
+        }
+    }
+
+    /// After a fork has failed: ends a command that holds most of the cap, and then tries for a moment.
+    pub fn make_room<T>(&mut self, fork: impl Fn() -> Result<T>) -> Result<T> {
+        process_cap()
+            .iter()
+            .for_each(|cap| self.end_largest(Excess::Processes, cap / 2, |it| it.threads));
+        for _ in 0..20 {
+            std::thread::sleep(FOR_MEMORY);
+            self.reap();
+            if let Ok(forked) = fork() {
+                return Ok(forked);
+            }
+        }
+        fork()
+    }
+
+    /// Only if it has more than `least`, which a small cap raises to what no ordinary pipeline has.
+    fn end_largest(&self, excess: Excess, least: u64, measure: fn(&Member) -> u64) {
+        let census = Census::take();
+        let sizes = self.sessions.iter().map(|&session| {
+            (
+                census.beneath(session).iter().map(measure).sum::<u64>(),
+                session,
+            )
+        });
+        if let Some((_, session)) = sizes.max().filter(|&(size, _)| size > least.max(4)) {
+            let _ = kill(session, excess.signal());
+            tree::end(|census| census.beneath(session));
+        }
+    }
+}
+
+fn process_cap() -> Option<u64> {
+    ["/sys/fs/cgroup/pids.max", "/sys/fs/cgroup/pids/pids.max"]
+        .iter()
+        .find_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok())
+}

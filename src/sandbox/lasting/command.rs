@@ -1,0 +1,405 @@
+//! Runs one command in a lasting sandbox, and passes on its streams and its signals.
+
+use std::ffi::OsString;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::SigSet;
+use rustix::stdio::stdout;
+use rustix::termios;
+
+use super::client::{self, NO_SESSION, Sandbox};
+use super::home::{self, Fate};
+use super::report::{Ending, Report};
+use super::watcher;
+use crate::bundle::{ConsoleSize, ContainerPath, Process};
+use crate::container::{self, Denials, Job, JobControl, NOT_FORWARDED};
+use crate::error::{Context, Result, bail};
+use crate::link::Channel;
+use crate::log;
+use crate::process::{Signals, status_after};
+use crate::pump::{LAST_CALL, Pumps};
+use crate::sandbox::protocol::{Ended, Errand, Excess, Nudge, Order, Reply, Run};
+use crate::units::show_size;
+
+/// How long a sandbox's init gets to kill a command, before all of the sandbox's processes are.
+const KILL_PATIENCE: Duration = Duration::from_secs(20);
+
+#[derive(Default)]
+pub struct Invocation {
+    pub command: Vec<OsString>,
+    pub env: Vec<OsString>,
+    pub workdir: Option<ContainerPath>,
+    pub user: Option<String>,
+    pub terminal: bool,
+    pub job: Job,
+    /// It takes a word with the gateway.
+    pub counts_denials: bool,
+}
+
+/// A command that is under way.
+struct Attended<'a> {
+    sandbox: &'a Sandbox,
+    channel: Channel,
+    signals: Signals,
+    pumps: Pumps,
+    job_control: JobControl,
+    has_started: bool,
+    ended: Option<Ended>,
+    is_late: bool,
+    /// The status that it has if it died of a signal that was passed on.
+    if_obeyed: Option<u8>,
+}
+
+fn window() -> ConsoleSize {
+    termios::tcgetwinsize(stdout())
+        .map(|it| ConsoleSize {
+            height: it.ws_row,
+            width: it.ws_col,
+        })
+        .unwrap_or_default()
+}
+
+fn is_same(a: &Option<OwnedFd>, b: &Option<OwnedFd>) -> bool {
+    let [a, b] = [a, b].map(|it| {
+        it.as_ref()
+            .and_then(|fd| rustix::fs::fstat(fd).ok())
+            .map(|it| it.st_ino)
+    });
+    a == b
+}
+
+impl Sandbox {
+    pub fn exec(&self, invocation: Invocation) -> Result<Report> {
+        let Invocation {
+            command,
+            workdir,
+            terminal,
+            job,
+            ..
+        } = invocation;
+        let (user, home) = self.admit(invocation.user)?;
+        let env = [
+            self.description.env.clone(),
+            Vec::from_iter(
+                home.into_iter()
+                    .chain(terminal.then(|| "TERM=xterm".into())),
+            ),
+            invocation.env,
+        ]
+        .concat();
+        let (cgroup, started) = (&self.container.record.cgroup, Instant::now());
+        let (kills, denials) = (
+            cgroup.oom_kills(),
+            invocation
+                .counts_denials
+                .then(|| Denials::watch(&self.container))
+                .flatten(),
+        );
+
+        let (signals, mut pumps, mut job_control) = (
+            Signals::catch(SigSet::all())?,
+            Pumps::default(),
+            JobControl::default(),
+        );
+        if terminal {
+            job_control.take_terminal()?;
+        }
+        let streams = pumps.interpose(|_, _| true)?;
+        let run = Run {
+            args: command,
+            env,
+            terminal: terminal.then(window),
+            is_merged: is_same(&streams[1], &streams[2]),
+        };
+        let cwd = workdir
+            .map(|it| it.as_str().into())
+            .or(self.description.cwd.clone());
+        let channel = client::begin(
+            &self.home,
+            &Order {
+                user,
+                cwd,
+                errand: Errand::Run(run),
+            },
+            streams,
+        )?;
+        let mut attended = Attended {
+            sandbox: self,
+            channel,
+            signals,
+            pumps,
+            job_control,
+            has_started: false,
+            ended: None,
+            is_late: false,
+            if_obeyed: None,
+        };
+        let is_delivered = attended.follow(job, terminal)?;
+
+        let mut report = attended.report(job, cgroup.oom_kills() > kills)?;
+        if let Err(error) = is_delivered
+            && !attended.is_late
+            && attended.if_obeyed != Some(report.own_status())
+        {
+            (report.ended, report.reason) = (Ending::Failed, Some(error.to_string()));
+        }
+        (report.wall_seconds, report.sandbox) = (
+            Some(started.elapsed().as_secs_f64()),
+            Some(self.home.id.clone()),
+        );
+        report.deny(
+            &denials
+                .map(Denials::take)
+                .transpose()
+                .map_err(log::warn)
+                .ok()
+                .flatten()
+                .unwrap_or_default(),
+        );
+        Ok(report)
+    }
+
+    /// Ends a sandbox that was made or claimed for one command, and records how that ended.
+    pub fn conclude(&self, report: &Report, waits: bool) -> Result<()> {
+        if let (Ending::Timeout, Some(reason)) = (report.ended, &report.reason) {
+            container::note_reclaim(&self.container.record, reason.clone());
+        }
+        // It is only for the audit log, and the sandbox may be gone.
+        let _ = self.home.folder.write(
+            home::STATUS,
+            report.own_status().to_string().as_bytes(),
+            0o600,
+        );
+        self.home.delete(waits)
+    }
+
+    /// Has the policy judge and record the command. Returns its user, and the `HOME` of one that was named.
+    fn admit(&self, named: Option<String>) -> Result<((u32, u32), Option<OsString>)> {
+        let look_up = |name| match self.hear(&client::begin(
+            &self.home,
+            &self.order(Errand::Lookup(name)),
+            Default::default(),
+        )?)? {
+            Reply::User(uid, gid, home) => Ok(((uid, gid), home)),
+            _ => bail!("the sandbox named no user"),
+        };
+        let (user, home) = named
+            .map_or(Ok((self.description.user, None)), look_up)
+            .context("--user")?;
+        let mut process: Process = self
+            .container
+            .record
+            .spec()
+            .process
+            .clone()
+            .unwrap_or_default();
+        (process.user.uid, process.user.gid) = user;
+        let user = container::admit(&self.container, process).map(|it| (it.uid, it.gid))?;
+        Ok((
+            user,
+            home.filter(|_| user != self.description.user)
+                .map(|it| format!("HOME={it}").into()),
+        ))
+    }
+}
+
+impl Attended<'_> {
+    /// One that comes too late shows as the end of the session.
+    fn nudge(&self, nudge: Nudge) {
+        let _ = self.channel.send(&nudge);
+    }
+
+    /// Until the session is over. Returns whether all of its output was delivered.
+    fn follow(&mut self, job: Job, has_terminal: bool) -> Result<Result<()>> {
+        let mut deadline = job.timeout.map(|it| Instant::now() + it);
+        let mut steps = [
+            (!job.grace.is_zero()).then_some((
+                Nudge::Signal {
+                    signal: libc::SIGTERM,
+                    to_group: false,
+                },
+                job.grace,
+            )),
+            Some((Nudge::End, KILL_PATIENCE)),
+        ]
+        .into_iter()
+        .flatten();
+        loop {
+            let left = deadline.map(|it| it.saturating_duration_since(Instant::now()));
+            if left == Some(Duration::ZERO) {
+                // Once the command has ended, only a reader that has stalled is waited for.
+                if self.ended.is_some() {
+                    return Ok(Err(crate::error::Error::new(
+                        "write the workload's output: its reader has stalled",
+                    )));
+                }
+                self.is_late = true;
+                let Some((nudge, time)) = steps.next() else {
+                    return self.sandbox.watcher.signal(watcher::RESTART).map(Ok);
+                };
+                self.nudge(nudge);
+                deadline = Some(Instant::now() + time);
+                continue;
+            }
+            let ready = self
+                .pumps
+                .turn(&[self.channel.as_fd(), self.signals.as_fd()], left)?;
+            match ready[0]
+                .then(|| self.channel.receive())
+                .transpose()
+                .context("hear from the sandbox")?
+            {
+                Some(None) => break,
+                Some(Some(Reply::Started)) => self.has_started = true,
+                Some(Some(Reply::Stopped)) if has_terminal => self.suspend(deadline)?,
+                Some(Some(Reply::Ended(ended))) if self.ended.is_none() => {
+                    let is_told = self.is_late
+                        || self.if_obeyed == Some(crate::process::exit_status(ended.status));
+                    deadline = if is_told {
+                        Some(Instant::now() + LAST_CALL)
+                    } else {
+                        deadline.map(|it| it.max(Instant::now() + LAST_CALL))
+                    };
+                    self.ended = Some(ended);
+                }
+                Some(Some(Reply::Failed(failure))) => return Err(failure.distrust()),
+                _ => {}
+            }
+            let Some(info) = ready[1].then(|| self.signals.next()).transpose()? else {
+                continue;
+            };
+            match info.ssi_signo as i32 {
+                libc::SIGALRM => deadline = Some(Instant::now()),
+                libc::SIGWINCH if has_terminal => self.nudge(Nudge::Resize(window())),
+                libc::SIGTSTP => {
+                    self.nudge(Nudge::Signal {
+                        signal: libc::SIGSTOP,
+                        to_group: true,
+                    });
+                    self.suspend(deadline)?;
+                }
+                signal if self.ended.is_some() && status_after(signal).is_some() => {
+                    deadline = Some(Instant::now())
+                }
+                signal if !NOT_FORWARDED.contains(&signal) => {
+                    self.if_obeyed = status_after(signal).or(self.if_obeyed);
+                    self.nudge(Nudge::Signal {
+                        signal,
+                        to_group: info.ssi_code == libc::SI_KERNEL,
+                    });
+                }
+                _ => {}
+            }
+        }
+        self.pumps.patience =
+            deadline.map(|it| it.saturating_duration_since(Instant::now()).max(LAST_CALL));
+        Ok(std::mem::take(&mut self.pumps).finish(Some(&self.signals)))
+    }
+
+    fn suspend(&mut self, deadline: Option<Instant>) -> Result<()> {
+        self.pumps.turn(&[], Some(Duration::ZERO))?;
+        let stopped = self.job_control.stop(deadline);
+        self.nudge(Nudge::Signal {
+            signal: libc::SIGCONT,
+            to_group: true,
+        });
+        stopped
+    }
+
+    /// `was_killed` is whether the host has killed a process for the sandbox's memory meanwhile.
+    fn report(&self, job: Job, was_killed: bool) -> Result<Report> {
+        let limits = self
+            .sandbox
+            .container
+            .record
+            .spec()
+            .linux
+            .resources
+            .binding();
+        let memory = || {
+            let limit = limits
+                .memory
+                .map(|it| format!(" at the limit of {} (--memory)", show_size(it)));
+            format!(
+                "out of memory: a process was killed{}",
+                limit.unwrap_or_default()
+            )
+        };
+        let late = || {
+            job.timeout.map_or("it was cancelled".into(), |it| {
+                format!("--timeout of {} is over", humantime::format_duration(it))
+            })
+        };
+        let Some(ended) = &self.ended else {
+            let (ending, reason) = match self.sandbox.fate()? {
+                fate if self.is_late => (
+                    Ending::Timeout,
+                    format!(
+                        "{}{}",
+                        late(),
+                        fate.map(|it| format!(", and {}", it.sentence()))
+                            .unwrap_or_default()
+                    ),
+                ),
+                Some(fate @ Fate::OutOfMemory) => (Ending::OutOfMemory, fate.sentence().into()),
+                Some(fate @ (Fate::Lifetime | Fate::Idle)) => {
+                    (Ending::Reclaimed, fate.sentence().into())
+                }
+                Some(fate) => (Ending::Failed, fate.sentence().into()),
+                None if was_killed => (Ending::OutOfMemory, memory()),
+                None if self.has_started => (
+                    Ending::Signaled,
+                    "its session was killed from inside the sandbox, and it with that".into(),
+                ),
+                None => (Ending::Failed, NO_SESSION.into()),
+            };
+            let mut report = Report::new(ending, Some(reason));
+            report.signal = self.has_started.then_some(libc::SIGKILL);
+            return Ok(report);
+        };
+        let signal = Some(libc::WTERMSIG(ended.status)).filter(|&it| it != 0);
+        let (ending, reason) = match ended
+            .excess
+            .or(was_killed.then_some(Excess::Memory))
+            .filter(|_| ended.status != 0)
+        {
+            _ if self.is_late => (Ending::Timeout, Some(late())),
+            Some(Excess::Memory) => (Ending::OutOfMemory, Some(memory())),
+            Some(Excess::Processes) => {
+                let reason = format!(
+                    "it was killed for holding most of the {} processes that the sandbox may have (--pids)",
+                    limits.pids.unwrap_or(0)
+                );
+                (
+                    if signal.is_some() {
+                        Ending::Signaled
+                    } else {
+                        Ending::Exited
+                    },
+                    Some(reason),
+                )
+            }
+            None => (
+                if signal.is_some() {
+                    Ending::Signaled
+                } else {
+                    Ending::Exited
+                },
+                None,
+            ),
+        };
+        let mut report = Report::new(ending, reason);
+        (report.signal, report.exit_status) = (
+            signal,
+            signal
+                .is_none()
+                .then_some(libc::WEXITSTATUS(ended.status) as u8),
+        );
+        (report.cpu_seconds, report.peak_memory) = (
+            Some(ended.cpu_seconds),
+            Some(ended.peak_memory).filter(|&it| it > 0),
+        );
+        Ok(report)
+    }
+}

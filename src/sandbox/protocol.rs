@@ -1,0 +1,104 @@
+//! Sandbox protocol 1: what a command says to a sandbox's init, over a `link` on that one's standard streams.
+//!
+//! A sandbox keeps the init that it started with, so these messages may only gain fields that have a default. The
+//! init is confined as the workload is, and may have been taken over: a reply is the workload's own word.
+
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+
+use crate::bundle::ConsoleSize;
+use crate::error::Failure;
+
+/// The first message of a session.
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    pub user: (u32, u32),
+    pub cwd: Option<OsString>,
+    pub errand: Errand,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Errand {
+    Run(Run),
+    /// Answered with `User`.
+    Lookup(String),
+    /// From standard input. With a `name`, it goes into `path` if that is a folder.
+    Put {
+        path: OsString,
+        name: Option<OsString>,
+        shape: Shape,
+    },
+    /// Answered with `Sending`, and then to standard output.
+    Get(OsString),
+    /// To standard output, as a JSON list of [`Listed`].
+    List(OsString),
+    /// Joins the standard streams to this port of the loopback.
+    Connect(u16),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Run {
+    pub args: Vec<OsString>,
+    /// Beside the init's own.
+    pub env: Vec<OsString>,
+    pub terminal: Option<ConsoleSize>,
+    /// Standard error is standard output.
+    pub is_merged: bool,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Shape {
+    /// Its bytes. With no mode, an existing file keeps its own.
+    File(Option<u32>),
+    /// A tar archive.
+    Folder,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Listed {
+    pub name: String,
+    /// `file`, `folder`, `link` or `other`.
+    pub kind: String,
+    pub size: u64,
+}
+
+/// What the host may say while a command runs. If it leaves, that counts as `End`.
+#[derive(Serialize, Deserialize)]
+pub enum Nudge {
+    Signal {
+        signal: i32,
+        to_group: bool,
+    },
+    Resize(ConsoleSize),
+    /// Kill all that the command has started.
+    End,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Reply {
+    Started,
+    /// The command has, on its terminal.
+    Stopped,
+    Ended(Ended),
+    User(u32, u32, Option<String>),
+    Sending(Shape),
+    Done,
+    Failed(Failure),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Ended {
+    /// As `wait` gives it.
+    pub status: i32,
+    pub excess: Option<Excess>,
+    pub cpu_seconds: f64,
+    pub peak_memory: u64,
+}
+
+/// What a command was killed for taking too much of.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Excess {
+    Memory,
+    Processes,
+}
