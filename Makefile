@@ -45,6 +45,8 @@ lint:
 	shellcheck --external-sources $(SCRIPTS)
 	ruff format --no-cache --check
 	ruff check --no-cache
+	$(STOCKADE_TOOLS)/python/bin/mypy --config-file integration/python/pyproject.toml --cache-dir target/mypy \
+	  integration/python/src examples
 
 # For before a commit. It leaves out the cases on guests, which take most of the time.
 check: lint
@@ -88,6 +90,12 @@ fuzz:
 	scripts/setup fuzz
 	fuzz/run $(FUZZ)
 
+.PHONY: test-python
+test: test-python
+test-python:
+	scripts/setup test vm engines python
+	cargo test --locked --test python
+
 ENGINES = docker_20 docker_28 containerd_1 containerd_2 podman
 .PHONY: test-engines test-kubernetes
 test: test-engines
@@ -116,6 +124,7 @@ install: target/release/stockade
 	[ ! -d target/guest ] || install -D -m 644 -t "$(DESTDIR)/var/lib/stockade/guest" target/guest/*
 
 dist: build
+	scripts/setup python
 	rm -rf target/dist
 	scripts/dist target/release/stockade target/dist
 

@@ -11,7 +11,7 @@ use super::r#do::STATUSES;
 use super::output::{self, Format};
 use super::report::{self, Page, headings, plain};
 use super::request::{self, Options, Running};
-use crate::bundle::{ContainerPath, Spec};
+use crate::bundle::Spec;
 use crate::error::{Context, Result};
 use crate::policy::{BackendKind, Tier};
 use crate::sandbox::lasting::{self, Description, Home, Invocation, Port, Sandbox, pool};
@@ -32,6 +32,8 @@ pub enum Command {
         /// - is standard input
         host_path: PathBuf,
         path: OsString,
+        #[command(flatten)]
+        user: User,
     },
     /// Copy a file or a folder out of a sandbox
     Get {
@@ -39,12 +41,19 @@ pub enum Command {
         path: OsString,
         /// - is standard output, which gets a folder as a tar archive
         host_path: PathBuf,
+        /// Fail if it is a folder
+        #[arg(long)]
+        file: bool,
+        #[command(flatten)]
+        user: User,
     },
     /// List a folder in a sandbox
     Ls {
         name: String,
         #[arg(default_value = ".")]
         path: OsString,
+        #[command(flatten)]
+        user: User,
         /// The format of the list
         #[arg(short, long, value_enum, default_value_t)]
         format: Format,
@@ -60,6 +69,24 @@ pub enum Command {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
+}
+
+#[derive(clap::Args)]
+#[group(id = "identity")]
+#[command(about = None, long_about = None)]
+pub struct User {
+    /// Act as this user, by name or number. It takes a contained root
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
+}
+
+impl User {
+    fn open(self, store: &Store, name: &str) -> Result<Sandbox> {
+        let mut sandbox = Sandbox::open(store, name)?;
+        self.user
+            .map_or(Ok(()), |it| sandbox.act_as(it))
+            .map(|()| sandbox)
+    }
 }
 
 /// What `pool fill` takes too.
@@ -102,16 +129,18 @@ pub struct Exec {
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
     /// The working folder [default: the sandbox's]
-    #[arg(short, long, value_name = "DIR", value_parser = request::folder)]
-    workdir: Option<ContainerPath>,
-    /// Run as this user, by name or number. It takes a contained root
-    #[arg(short, long, value_name = "USER[:GROUP]")]
-    user: Option<String>,
+    #[arg(short, long, value_name = "DIR")]
+    workdir: Option<PathBuf>,
+    #[command(flatten)]
+    user: User,
     #[command(flatten)]
     running: Running,
     /// Leave standard error to the command, and say what happened only in the result
     #[arg(short, long, requires = "result")]
     quiet: bool,
+    /// End it as at a timeout when the process that runs this command ends
+    #[arg(long)]
+    die_with_parent: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -146,15 +175,27 @@ pub fn run(command: Command, global: &Global) -> Result<u8> {
             name,
             host_path,
             path,
-        } => Sandbox::open(store, &name)?.put(named(&host_path).as_deref(), path),
+            user,
+        } => user
+            .open(store, &name)?
+            .put(named(&host_path).as_deref(), path),
         Command::Get {
             name,
             path,
             host_path,
-        } => Sandbox::open(store, &name)?.get(path, named(&host_path).as_deref()),
-        Command::Ls { name, path, format } => report::print(
+            file,
+            user,
+        } => user
+            .open(store, &name)?
+            .get(path, named(&host_path).as_deref(), file),
+        Command::Ls {
+            name,
+            path,
             format,
-            &Sandbox::open(store, &name)?.list(path)?,
+            user,
+        } => report::print(
+            format,
+            &user.open(store, &name)?.list(path)?,
             |page, all| {
                 let rows = all
                     .iter()
@@ -221,10 +262,14 @@ fn create(args: Create, global: &Global) -> Result<()> {
 fn exec(args: Exec, store: &Store) -> Result<u8> {
     args.running.report(args.quiet, || {
         let env = sandbox::environment::gather(&[], args.env)?;
-        Sandbox::open(store, &args.name)?.exec(Invocation {
+        let owner = args
+            .die_with_parent
+            .then(|| crate::process::Running::open(nix::unistd::getppid()))
+            .transpose()?;
+        args.user.open(store, &args.name)?.exec(Invocation {
             env,
             workdir: args.workdir,
-            user: args.user,
+            owner,
             ..args.running.invocation(args.command)
         })
     })

@@ -109,7 +109,7 @@ pub fn admit(container: &Container, process: Process) -> Result<User> {
             return Err(Error::refused(
                 record.choice().tier,
                 why,
-                "Use a profile with root_user = \"contain\".",
+                "Leave out --user, or use a profile with root_user = \"contain\".",
             ));
         }
         let entry =

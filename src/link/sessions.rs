@@ -8,7 +8,7 @@ use rustix::fs::Mode;
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::{Channel, Ends};
-use crate::error::Result;
+use crate::error::{Result, unless};
 use crate::process::{Given, helpers};
 
 /// Well above the largest bundle that the host accepts.
@@ -44,6 +44,7 @@ pub fn begin(serve: impl FnOnce(Channel, [OwnedFd; 3]) -> Result<()>) -> Result<
 /// A pipe that a workload of any uid can open again as `/dev/stdout`.
 pub fn pipe() -> Result<(OwnedFd, OwnedFd)> {
     let (read, write) = pipe_with(PipeFlags::CLOEXEC)?;
-    rustix::fs::fchmod(&read, Mode::from(0o666))?;
+    // gVisor's pipes have a fixed mode, and can only be given away.
+    unless(&[libc::EPERM], rustix::fs::fchmod(&read, Mode::from(0o666)))?;
     Ok((read, write))
 }

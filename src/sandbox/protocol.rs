@@ -92,7 +92,7 @@ pub struct Ended {
     /// As `wait` gives it.
     pub status: i32,
     pub excess: Option<Excess>,
-    pub cpu_seconds: f64,
+    pub cpu_seconds: Option<f64>,
     pub peak_memory: u64,
 }
 

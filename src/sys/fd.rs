@@ -28,7 +28,8 @@ pub fn keep_only(mut first: u32, mut kept: Vec<RawFd>) -> io::Result<()> {
         }
         first = first.max(fd + 1);
     }
-    close_range(first, u32::MAX, 0)
+    // gVisor takes no larger number, and no descriptor has one.
+    close_range(first, i32::MAX as u32, 0)
 }
 
 /// Makes `number` an inheritable copy of `fd`. Like [`keep_only`], it is for a cloned child.

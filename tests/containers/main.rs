@@ -17,6 +17,7 @@ mod guest_pods;
 mod harness;
 mod invariants;
 mod microvm;
+mod sandboxes;
 mod spec;
 mod tiers;
 mod ways_out;

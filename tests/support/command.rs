@@ -46,6 +46,11 @@ impl Cmd {
         self
     }
 
+    /// Its words, with spaces between them and no quotes.
+    pub fn line(&self) -> String {
+        self.words.join(OsStr::new(" ")).display().to_string()
+    }
+
     /// Replaces the program, and keeps the arguments.
     pub fn program(mut self, program: impl AsRef<OsStr>) -> Self {
         self.words[0] = program.as_ref().into();
@@ -104,7 +109,7 @@ impl Cmd {
     }
 
     fn spawn_with(self, stdio: impl Fn() -> Stdio) -> Running {
-        let line = self.words.join(OsStr::new(" ")).display().to_string();
+        let line = self.line();
         let mut command = Command::new(&self.words[0]);
         command.args(&self.words[1..]).envs(self.env);
         command.current_dir(self.folder.unwrap_or("/".into()));

@@ -29,15 +29,13 @@ mod internet;
 mod network;
 pub mod programs;
 mod runtime;
+mod sandbox;
 mod terminal;
 pub mod user;
 
-use std::{
-    env,
-    io::{self, Write},
-    thread,
-    time::{Duration, Instant},
-};
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+use std::{env, thread};
 
 pub use bundle::Bundle;
 pub use command::{Cmd, Output, Report, Running, Stream};
@@ -45,6 +43,7 @@ pub use container::{Container, Detached};
 pub use internet::Internet;
 pub use network::Network;
 pub use runtime::{Runtime, Target};
+pub use sandbox::{Sandbox, with_result};
 pub use serde_json::{Value, json};
 pub use terminal::{ConsoleSocket, Terminal};
 
@@ -120,4 +119,5 @@ macro_rules! on {
     };
 }
 
-pub(crate) use {on, require};
+pub(crate) use on;
+pub(crate) use require;

@@ -1,11 +1,9 @@
 //! The binary in the hands of an ordinary user, with no option but what such a user would give.
 
-use std::{
-    ffi::OsStr,
-    fs,
-    os::unix::fs::chown,
-    path::{Path, PathBuf},
-};
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::fs::chown;
+use std::path::{Path, PathBuf};
 
 use super::{Bundle, Cmd, Output, Value, host, json, poll, programs};
 
@@ -27,7 +25,7 @@ impl User {
     /// One who was handed cgroups on v1, where no manager is needed for that.
     pub fn with_cgroups() -> Self {
         let mut user = Self::new(4322);
-        for controller in ["pids", "memory"] {
+        for controller in ["pids", "memory", "cpu"] {
             let folder = Path::new("/sys/fs/cgroup")
                 .join(controller)
                 .join(&user.name);
@@ -68,10 +66,14 @@ impl User {
     }
 
     pub fn cmd(&self, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Cmd {
+        self.does(Cmd::new(programs::stockade()).args(args))
+    }
+
+    /// Any program, as this user.
+    pub fn does(&self, command: Cmd) -> Cmd {
         let id = self.id.to_string();
         let identity = Cmd::new("setpriv").args(["--reuid", &id, "--regid", &id, "--clear-groups"]);
-        let command = Cmd::new(programs::stockade())
-            .args(args)
+        let command = command
             .env("HOME", &self.home)
             .env("XDG_RUNTIME_DIR", &self.runtime_folder)
             .env("XDG_STATE_HOME", self.home.join("state"))

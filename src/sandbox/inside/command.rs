@@ -198,7 +198,10 @@ impl Session {
         Ok(Ended {
             status,
             excess: excess.or((oom_kills() > self.oom_kills).then_some(Excess::Memory)),
-            cpu_seconds: (usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6,
+            // gVisor also counts the time that a process waits for a CPU.
+            cpu_seconds: (!super::is_gvisor()).then_some(
+                (usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6,
+            ),
             peak_memory: usage.max_rss().unsigned_abs() << 10,
         })
     }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File, Permissions};
+use std::io::Read;
 use std::io::{self, BufReader, BufWriter, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
@@ -49,7 +50,7 @@ pub fn put(
             .custom_flags(libc::O_NONBLOCK)
             .open(&path)?;
         ensure!(file.metadata()?.is_file(), "it is not a regular file");
-        io::copy(&mut input, &mut file)?;
+        copy(&mut input, &mut file)?;
         Ok(mode.map_or(Ok(()), |mode| {
             file.set_permissions(Permissions::from_mode(mode & 0o777))
         })?)
@@ -79,8 +80,7 @@ pub fn get(path: &Path, channel: &Channel, [_, output, _]: [OwnedFd; 3]) -> Resu
         if found.is_dir() {
             return archive::pack(path, &mut output);
         }
-        io::copy(&mut file, &mut output)?;
-        Ok(output.flush()?)
+        copy(&mut file, &mut output)
     };
     read()
         .with_context(|| format!("read {path:?}"))
@@ -113,4 +113,10 @@ pub fn list(path: &Path, [_, output, _]: [OwnedFd; 3]) -> Result<Reply> {
         paths.iter().filter_map(|it| describe(it)),
     ))?)?;
     Ok(Reply::Done)
+}
+
+/// `dyn` keeps the library from splicing, which under gVisor loses part of what goes from a pipe to a file.
+fn copy(from: &mut dyn Read, to: &mut dyn Write) -> Result<()> {
+    let mut to = BufWriter::with_capacity(BUFFER, to);
+    Ok(io::copy(from, &mut to).and_then(|_| to.flush())?)
 }

@@ -14,7 +14,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use nix::sys::prctl;
 use nix::sys::signal::SigSet;
-use rustix::stdio::{stdin, stdout};
+use rustix::stdio::{stderr, stdin, stdout};
 
 use self::watchdog::Watchdog;
 use super::protocol::{Errand, Order, Reply};
@@ -62,6 +62,7 @@ fn serve(base: &Program, channel: Channel, stdio: [OwnedFd; 3]) -> Result<()> {
     let Some(Order { user, cwd, errand }) = channel.receive()? else {
         return Ok(());
     };
+    let is_command = matches!(errand, Errand::Run(_));
     let enter = || {
         if user
             != (
@@ -69,6 +70,11 @@ fn serve(base: &Program, channel: Channel, stdio: [OwnedFd; 3]) -> Result<()> {
                 nix::unistd::getegid().as_raw(),
             )
         {
+            if is_command {
+                // Only opening /dev/stdout and its like depends on it.
+                let _ = [stdin(), stdout(), stderr()]
+                    .map(|it| nix::unistd::fchown(it, Some(user.0.into()), None));
+            }
             rustix::thread::set_thread_groups(&[]).context("drop the groups")?;
             credentials::set_ids(user.0, user.1)?;
         }
@@ -112,4 +118,9 @@ fn connect(port: u16, channel: &Channel, [input, output, _]: [OwnedFd; 3]) -> Re
     drop((input, output, server));
     while !pumps.is_empty() && !pumps.turn(&[channel.as_fd()], None)?[0] {}
     Ok(Reply::Done)
+}
+
+/// Every Linux has this file, and gVisor has not.
+fn is_gvisor() -> bool {
+    std::fs::exists("/proc/self/personality").is_ok_and(|it| !it)
 }

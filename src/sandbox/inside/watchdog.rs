@@ -43,11 +43,9 @@ pub struct Watchdog {
 
 impl Watchdog {
     pub fn new() -> Self {
-        // Every Linux has this file, and gVisor has not.
-        let guards_memory = fs::exists("/proc/self/personality").is_ok_and(|it| !it);
         Self {
             sessions: BTreeSet::new(),
-            guards_memory,
+            guards_memory: super::is_gvisor(),
             looked: [Instant::now(); 2],
         }
     }

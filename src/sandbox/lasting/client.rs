@@ -1,5 +1,6 @@
 //! A lasting sandbox, as a command that uses it holds it.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
@@ -28,6 +29,8 @@ pub struct Sandbox {
     pub(super) watcher: Running,
     pub(super) container: Container,
     pub(super) init: Running,
+    /// Another user than its own, and that one's `HOME`.
+    pub(super) acting: Option<((u32, u32), Option<OsString>)>,
     activity: File,
     /// How much of that file is about earlier containers.
     known: u64,
@@ -80,6 +83,7 @@ impl Sandbox {
                             watcher,
                             container,
                             init,
+                            acting: None,
                             activity,
                             known,
                         });
@@ -125,7 +129,10 @@ impl Sandbox {
 
     pub(super) fn order(&self, errand: Errand) -> Order {
         Order {
-            user: self.description.user,
+            user: self
+                .acting
+                .as_ref()
+                .map_or(self.description.user, |it| it.0),
             cwd: self.description.cwd.clone(),
             errand,
         }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::SigSet;
@@ -12,12 +13,12 @@ use super::client::{self, NO_SESSION, Sandbox};
 use super::home::{self, Fate};
 use super::report::{Ending, Report};
 use super::watcher;
-use crate::bundle::{ConsoleSize, ContainerPath, Process};
+use crate::bundle::{ConsoleSize, Process};
 use crate::container::{self, Denials, Job, JobControl, NOT_FORWARDED};
 use crate::error::{Context, Result, bail};
 use crate::link::Channel;
 use crate::log;
-use crate::process::{Signals, status_after};
+use crate::process::{Running, Signals, status_after};
 use crate::pump::{LAST_CALL, Pumps};
 use crate::sandbox::protocol::{Ended, Errand, Excess, Nudge, Order, Reply, Run};
 use crate::units::show_size;
@@ -29,8 +30,9 @@ const KILL_PATIENCE: Duration = Duration::from_secs(20);
 pub struct Invocation {
     pub command: Vec<OsString>,
     pub env: Vec<OsString>,
-    pub workdir: Option<ContainerPath>,
-    pub user: Option<String>,
+    pub workdir: Option<PathBuf>,
+    /// Its end is like the timeout.
+    pub owner: Option<Running>,
     pub terminal: bool,
     pub job: Job,
     /// It takes a word with the gateway.
@@ -44,6 +46,7 @@ struct Attended<'a> {
     signals: Signals,
     pumps: Pumps,
     job_control: JobControl,
+    owner: Option<Running>,
     has_started: bool,
     ended: Option<Ended>,
     is_late: bool,
@@ -78,7 +81,10 @@ impl Sandbox {
             job,
             ..
         } = invocation;
-        let (user, home) = self.admit(invocation.user)?;
+        let (user, home) = self.acting.clone().map_or_else(
+            || self.admit(self.description.user).map(|it| (it, None)),
+            Ok,
+        )?;
         let env = [
             self.description.env.clone(),
             Vec::from_iter(
@@ -113,7 +119,11 @@ impl Sandbox {
             is_merged: is_same(&streams[1], &streams[2]),
         };
         let cwd = workdir
-            .map(|it| it.as_str().into())
+            .map(|it| {
+                Path::new(self.description.cwd.as_deref().unwrap_or_default())
+                    .join(it)
+                    .into()
+            })
             .or(self.description.cwd.clone());
         let channel = client::begin(
             &self.home,
@@ -130,6 +140,7 @@ impl Sandbox {
             signals,
             pumps,
             job_control,
+            owner: invocation.owner,
             has_started: false,
             ended: None,
             is_late: false,
@@ -174,19 +185,27 @@ impl Sandbox {
         self.home.delete(waits)
     }
 
-    /// Has the policy judge and record the command. Returns its user, and the `HOME` of one that was named.
-    fn admit(&self, named: Option<String>) -> Result<((u32, u32), Option<OsString>)> {
-        let look_up = |name| match self.hear(&client::begin(
+    /// From now on it acts as the user that `name` has in the sandbox's own files, if the policy lets it.
+    pub fn act_as(&mut self, name: String) -> Result<()> {
+        let asked = client::begin(
             &self.home,
             &self.order(Errand::Lookup(name)),
             Default::default(),
-        )?)? {
-            Reply::User(uid, gid, home) => Ok(((uid, gid), home)),
-            _ => bail!("the sandbox named no user"),
+        )?;
+        let Reply::User(uid, gid, home) = self.hear(&asked).context("--user")? else {
+            bail!("the sandbox named no user")
         };
-        let (user, home) = named
-            .map_or(Ok((self.description.user, None)), look_up)
-            .context("--user")?;
+        let user = self.admit((uid, gid))?;
+        self.acting = Some((
+            user,
+            home.filter(|_| user != self.description.user)
+                .map(|it| format!("HOME={it}").into()),
+        ));
+        Ok(())
+    }
+
+    /// Has the policy judge and record a process of this user's, and returns who it is to be.
+    fn admit(&self, user: (u32, u32)) -> Result<(u32, u32)> {
         let mut process: Process = self
             .container
             .record
@@ -195,12 +214,7 @@ impl Sandbox {
             .clone()
             .unwrap_or_default();
         (process.user.uid, process.user.gid) = user;
-        let user = container::admit(&self.container, process).map(|it| (it.uid, it.gid))?;
-        Ok((
-            user,
-            home.filter(|_| user != self.description.user)
-                .map(|it| format!("HOME={it}").into()),
-        ))
+        container::admit(&self.container, process).map(|it| (it.uid, it.gid))
     }
 }
 
@@ -242,9 +256,13 @@ impl Attended<'_> {
                 deadline = Some(Instant::now() + time);
                 continue;
             }
-            let ready = self
-                .pumps
-                .turn(&[self.channel.as_fd(), self.signals.as_fd()], left)?;
+            let watched = [self.channel.as_fd(), self.signals.as_fd()]
+                .into_iter()
+                .chain(self.owner.as_ref().map(AsFd::as_fd));
+            let ready = self.pumps.turn(&Vec::from_iter(watched), left)?;
+            if ready.get(2) == Some(&true) {
+                (self.owner, deadline) = (None, Some(Instant::now()));
+            }
             match ready[0]
                 .then(|| self.channel.receive())
                 .transpose()
@@ -397,7 +415,7 @@ impl Attended<'_> {
                 .then_some(libc::WEXITSTATUS(ended.status) as u8),
         );
         (report.cpu_seconds, report.peak_memory) = (
-            Some(ended.cpu_seconds),
+            ended.cpu_seconds,
             Some(ended.peak_memory).filter(|&it| it > 0),
         );
         Ok(report)

@@ -58,12 +58,16 @@ impl Sandbox {
     }
 
     /// With no `target` it goes to standard output, a folder as a tar archive.
-    pub fn get(&self, path: OsString, target: Option<&Path>) -> Result<()> {
+    pub fn get(&self, path: OsString, target: Option<&Path>, only_file: bool) -> Result<()> {
         let name = name_of(path.as_ref());
-        let (channel, mut stream) = self.fetch(Errand::Get(path))?;
+        let (channel, mut stream) = self.fetch(Errand::Get(path.clone()))?;
         let Reply::Sending(shape) = self.hear(&channel)? else {
             bail!("the sandbox sent no file")
         };
+        ensure!(
+            !only_file || matches!(shape, Shape::File(_)),
+            "read {path:?}: is a directory"
+        );
         let Some(target) = target else {
             let copied = io::copy(
                 &mut stream,

@@ -1,0 +1,80 @@
+"""What a sandbox or a pool is made with."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
+
+HostPath = str | os.PathLike[str]
+
+
+class Options(TypedDict, total=False):
+    """The options of `stockade sandbox create`. Sizes are bytes or text such as "512m", and times are seconds."""
+
+    tier: str | None
+    backend: str | None
+    profile: str | None
+    image: HostPath | None
+    rootfs: HostPath | None
+    workspace: HostPath | None
+    """A folder of the host's, at /work. End it with ":ro" to keep it unchanged."""
+    volumes: Sequence[str] | None
+    """Each is "SOURCE:TARGET" or "SOURCE:TARGET:ro"."""
+    env: Mapping[str, str] | None
+    allow: Sequence[str] | None
+    """The hosts that it may reach. An empty list seals it, even if its profile has a list."""
+    workdir: str | None
+    memory: int | str | None
+    pids: int | None
+    cpus: float | None
+    disk: int | str | None
+    idle_timeout: float | None
+    publish: Sequence[int | str] | None
+    """Each is a port of its own, or "HOST_PORT:PORT"."""
+    die_with_parent: bool
+    """Whether it ends with this Python process."""
+    arguments: Sequence[str] | None
+    """More words for the command line."""
+    runtime: Sequence[str] | None
+    """The binary with its global options, such as ["stockade", "--policy", "policy.toml"]."""
+
+
+def duration(seconds: float) -> str:
+    if not 0 < seconds < 1e9:
+        raise ValueError(f"a time has to be a positive number of seconds, not {seconds!r}")
+    return f"{max(1, round(seconds * 1000))}ms"
+
+
+def variables(env: Mapping[str, str]) -> list[str]:
+    for name in env:
+        if not name or "=" in name:
+            raise ValueError(f"{name!r} can't be the name of a variable")
+    return [f"--env={name}={value}" for name, value in env.items()]
+
+
+def flags(options: Options) -> list[str]:
+    """Each value is joined to its flag, so that none can be taken for another flag."""
+    words = []
+    for key, value in options.items():
+        flag = "--" + key.removesuffix("s" if key == "volumes" else "").replace("_", "-")
+        match key, value:
+            case _ if key not in Options.__annotations__:
+                raise TypeError(f"there is no option {key!r}")
+            case ("runtime", _) | (_, None | False):
+                pass
+            case _, True:
+                words.append(flag)
+            case "arguments", [*more]:
+                words += map(str, more)
+            case "env", Mapping() as env:
+                words += variables(env)
+            case "allow", []:
+                words.append("--allow=none")
+            case "idle_timeout", int(seconds) | float(seconds):
+                words.append(f"{flag}={duration(seconds)}")
+            case "image", os.PathLike() as path:
+                words.append(f"{flag}={os.path.abspath(path)}")
+            case _, [*values]:
+                words += [f"{flag}={each}" for each in values]
+            case _:
+                words.append(f"{flag}={value}")
+    return words

@@ -1,0 +1,166 @@
+import asyncio
+import errno
+import queue
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+
+import pytest
+from stockade import AsyncSandbox, Entry, Error, NotFound, Pool, Refused, Sandbox
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def sleepers(box):
+    return box.run("cat /proc/[0-9]*/comm").stdout.split().count("sleep")
+
+
+def test_a_result_has_the_streams_and_the_ending(box):
+    result = box.run("cat; echo $A $PWD >&2; exit 3", stdin=b"in\xff", env={"A": "-a=\nb"}, cwd="/tmp")
+    assert (result.ended, result.exit_status, result.ok) == ("exited", 3, False)
+    assert (result.stdout_bytes, result.stdout, result.stderr) == (b"in\xff", "in\ufffd", "-a= b /tmp\n")
+    assert box.run(["echo", "--help;", "$A"]).stdout == "--help; $A\n"
+    killed = box.run("kill -9 $$")
+    assert (killed.ended, killed.exit_status, killed.signal, killed.status) == ("signaled", None, 9, 137)
+    late = box.run("echo so far; sleep 600", timeout=2)
+    assert (late.ended, late.stdout, late.stderr, late.status) == ("timeout", "so far\n", "", 124)
+    assert box.run("true", stdin=bytes(8 << 20)).ok
+
+
+def test_only_the_end_of_long_output_is_kept(box):
+    result = box.run("seq 200000", max_output=7)
+    assert (result.stdout, result.truncated) == ("200000\n", True)
+    assert not box.run("seq 3").truncated
+
+
+def test_output_is_streamed_and_input_can_follow_it(box):
+    pieces = queue.Queue()
+    command = box.start("echo ask; read word; echo $word >&2", keep_stdin=True, on_stdout=pieces.put)
+    assert pieces.get(timeout=60) == "ask\n" and command.running
+    with pytest.raises(TimeoutError):
+        command.wait(0.1)
+    command.write("answer\n")
+    assert command.wait().stderr == command.wait().stderr == "answer\n"
+
+
+def test_a_background_command_can_be_signalled_and_killed(box):
+    command = box.start("trap 'echo told' USR1; echo ready; while :; do sleep 600 & wait; done")
+    wait_until(lambda: command.stdout == "ready\n")
+    command.send_signal(signal.SIGUSR1)
+    wait_until(lambda: "told" in command.stdout)
+    command.kill()
+    assert (command.wait().ended, sleepers(box)) == ("timeout", 0)
+    at_once = box.start("sleep 600")
+    at_once.kill()
+    assert at_once.wait().ended == "timeout"
+
+
+def test_a_listeners_exception_ends_the_command(box):
+    with pytest.raises(ZeroDivisionError):
+        box.run("echo; sleep 600", on_stdout=lambda text: 1 / 0)
+    assert sleepers(box) == 0
+
+
+def test_a_command_ends_with_its_python_process(box):
+    code = "import stockade, sys; stockade.Sandbox.connect(sys.argv[1]).start('sleep 600'); input()"
+    with subprocess.Popen([sys.executable, "-c", code, box.name], stdin=subprocess.PIPE) as python:
+        wait_until(lambda: sleepers(box) == 1)
+        python.kill()
+    wait_until(lambda: sleepers(box) == 0)
+
+
+def test_files(box, tmp_path):
+    box.write("-dir/a b", "text \u2713\r\n")
+    assert box.read("/work/-dir/a b") == "text \u2713\r\n"
+    assert box.list("-dir") == [Entry("a b", "file", 10)]
+    box.get("-dir", tmp_path)
+    box.put(tmp_path / "-dir", "/tmp/copy")
+    assert box.run(["cat", "a b"], cwd="/tmp/copy").stdout_bytes == (tmp_path / "-dir/a b").read_bytes()
+    for action, number in [
+        (lambda: box.read("absent"), errno.ENOENT),
+        (lambda: box.list("absent"), errno.ENOENT),
+        (lambda: box.put(tmp_path / "absent", "there"), errno.ENOENT),
+        (lambda: box.read("/tmp"), errno.EISDIR),
+        (lambda: box.write("/tmp", ""), errno.EISDIR),
+        (lambda: box.read("-dir/a b", max_size=9), errno.EFBIG),
+        (lambda: box.write("/new", ""), errno.EACCES),
+    ]:
+        with pytest.raises(OSError) as caught:
+            action()
+        assert caught.value.errno == number
+
+
+def test_a_refusal_has_the_fix(box):
+    with pytest.raises(Refused, match="allowed_host_paths"):
+        Sandbox(volumes=["/:/host"])
+    with pytest.raises(Refused, match="contain"):
+        box.run("true", user="1")
+
+
+def test_bad_input_is_an_error(box):
+    for kind, action in [
+        (TypeError, lambda: Sandbox(teir="untrusted")),
+        (TypeError, lambda: box.run("true", time_out=1)),
+        (ValueError, lambda: box.run("true", timeout=-1)),
+        (ValueError, lambda: box.run("true", env={"A=B": ""})),
+        (ValueError, lambda: box.run([])),
+        (Error, lambda: Sandbox(memory="much")),
+        (Error, lambda: Sandbox("--tier=trusted --", allow=["--help"])),
+        (Error, lambda: Sandbox(runtime=["/absent"])),
+        (NotFound, lambda: Sandbox.connect("absent")),
+        (NotFound, lambda: Sandbox(pool="absent")),
+    ]:
+        with pytest.raises(kind):
+            action()
+
+
+def test_only_its_maker_deletes_it_on_leaving():
+    with Sandbox(publish=[8000]) as box:
+        with Sandbox.connect(box.name) as again:
+            again.write("page", "served")
+        server = box.start(["python3", "-u", "-m", "http.server", "--bind", "127.0.0.1", "8000"])
+        wait_until(lambda: "Serving" in server.stdout)
+        assert urllib.request.urlopen(f"http://127.0.0.1:{box.port(8000)}/page").read() == b"served"
+    with pytest.raises(Error, match="deleted"):
+        server.wait()
+    with pytest.raises(NotFound):
+        box.run("true")
+    box.delete()
+
+
+def test_a_pool():
+    with Pool("warm", 1, env={"A": "1"}) as pool:
+        assert pool.ready() == 1
+        with pool.claim("mine", env={"B": "2"}) as box:
+            assert (box.name, box.run("echo $A $B").stdout) == ("mine", "1 2\n")
+    with pytest.raises(NotFound):
+        pool.ready()
+
+
+def test_async_commands_run_side_by_side_and_can_be_cancelled():
+    async def task():
+        async with AsyncSandbox() as box:
+            # None ends before all have started, and they are more than the loop's own pool has threads.
+            meet = "mktemp -p /tmp/met >/dev/null; while [ $(ls /tmp/met | wc -l) -lt 8 ]; do sleep 0.5; done"
+            await box.write("/tmp/met/.keep", "")
+            assert all(it.ok for it in await asyncio.gather(*(box.run(meet, timeout=60) for _ in range(8))))
+
+            heard = asyncio.Queue()
+            slow = asyncio.create_task(box.run("echo ready; sleep 600", on_stdout=heard.put))
+            assert await heard.get() == "ready\n"
+            slow.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await slow
+            again = await AsyncSandbox.connect(box.name)
+            wait_until(lambda: sleepers(again.sync) == 0)
+        with pytest.raises(NotFound):
+            await again.list()
+
+    asyncio.run(task())

@@ -1,0 +1,65 @@
+//! `put`, `get` and `ls`.
+
+use std::os::unix::fs::{PermissionsExt, symlink};
+
+use super::*;
+
+on! { [standard, runsc, microvm]
+    fn files_and_folders_go_in_and_come_back_whole(runtime) {
+        let (sandbox, source, back) = (runtime.sandbox(""), folder(runtime, "source"), folder(runtime, "back"));
+        let bytes = Vec::from_iter((0..3_000_000u32).map(|it| (it % 251) as u8));
+        host::write(source.join("deep/er/a b\n\u{e9}"), &bytes, 0o644);
+        host::write(source.join("run"), "#!/bin/sh\necho ran", 0o755);
+        fs::create_dir(source.join("empty")).unwrap();
+        symlink("deep/er", source.join("link")).unwrap();
+
+        sandbox.cmd("put", [text(&source), "/tmp"]).run().ok();
+        assert_eq!(sandbox.sh("/tmp/source/run; test -O /tmp/source/run").ok(), "ran");
+        sandbox.cmd("get", ["/tmp/source", text(&back)]).run().ok();
+        Cmd::new("diff").args(["-r", "--no-dereference", text(&source), text(&back.join("source"))]).run().ok();
+        assert_eq!(fs::metadata(back.join("source/run")).unwrap().permissions().mode() & 0o777, 0o755);
+
+        sandbox.cmd("put", ["-", "/tmp/large"]).input(&*bytes).run().ok();
+        sandbox.cmd("get", ["/tmp/large", text(&back)]).run().ok();
+        assert!(fs::read(back.join("large")).unwrap() == bytes);
+        sandbox.cmd("get", ["--file", "/tmp", "-"]).run().fails("is a directory");
+
+        sandbox.cmd("put", ["-", "new/file"]).input("piped").run().ok();
+        assert_eq!(sandbox.cmd("get", ["/work/new/file", "-"]).run().ok(), "piped");
+        assert_eq!(sandbox.cmd("ls", ["new", "--format", "json"]).run().json(), json!([{"name": "file", "kind": "file", "size": 5}]));
+        assert_eq!(sandbox.cmd("ls", ["/tmp/source/deep/er"]).run().ok().lines().count(), 2);
+    }
+
+    fn they_have_only_the_workloads_rights(runtime) {
+        let (shown, target) = (folder(runtime, "shown"), runtime.path("target"));
+        host::write(shown.join("public"), "public", 0o644);
+        host::write(shown.join("private"), "private", 0o600);
+        let sandbox = runtime.sandbox(&format!("-v {}:/shown", text(&shown)));
+        assert_eq!(sandbox.cmd("get", ["/shown/public", "-"]).run().ok(), "public");
+        sandbox.cmd("get", ["/shown/private", text(&target)]).run().fails("permission denied");
+        sandbox.cmd("put", ["-", "/shown/public"]).input("changed").run().fails("permission denied");
+        sandbox.sh("mkfifo /tmp/fifo").ok();
+        sandbox.cmd("get", ["/tmp/fifo", text(&target)]).run().fails("neither a file nor a folder");
+        sandbox.cmd("get", ["/absent", text(&target)]).run().fails("no such file");
+        assert!(!target.exists());
+    }
+}
+
+on! { [standard]
+    fn what_get_writes_stays_beneath_its_target(runtime) {
+        let (sandbox, outside, target) = (runtime.sandbox(""), folder(runtime, "outside"), folder(runtime, "target"));
+        host::write(outside.join("canary"), "whole", 0o644);
+        let get = |path: &str, to: &str| sandbox.cmd("get", [path, text(&target.join(to))]).run();
+        // The first copy leaves links on the host, where the second has a folder and a file.
+        sandbox.sh(&format!("mkdir out; ln -s {0} out/folder; ln -s {0}/canary out/file", text(&outside))).ok();
+        get("out", "").ok();
+        assert!(target.join("out/folder/canary").exists());
+        sandbox.sh("rm out/*; mkdir out/folder; echo broken | tee out/folder/canary >out/file; chmod 6777 out/file").ok();
+        get("out/file", "out/file").fails("is a link");
+        get("out/folder/.", "out/folder/").fails("out/folder");
+        get("out", "").ok();
+        assert_eq!(host::read(target.join("out/folder/canary")), "broken");
+        assert_eq!(fs::metadata(target.join("out/file")).unwrap().permissions().mode() & 0o7777, 0o755);
+        assert_eq!((&*host::read(outside.join("canary")), host::entries(&outside).len()), ("whole", 1));
+    }
+}

@@ -1,0 +1,47 @@
+//! Sandboxes that last, their images and their pools.
+
+mod commands;
+mod failures;
+mod files;
+mod images;
+mod lifetime;
+mod pools;
+mod rootless;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::support::*;
+
+fn folder(runtime: &Runtime, name: &str) -> PathBuf {
+    fs::create_dir_all(runtime.path(name)).unwrap();
+    runtime.path(name)
+}
+
+fn text(path: &Path) -> &str {
+    path.to_str().unwrap()
+}
+
+fn listed(stockade: Cmd, what: &str) -> Vec<Value> {
+    serde_json::from_value(
+        stockade
+            .args([what, "list", "--format", "json"])
+            .run()
+            .json(),
+    )
+    .unwrap()
+}
+
+/// Starts them all at once, and returns how each ended.
+fn race(commands: impl IntoIterator<Item = Cmd>) -> Vec<Output> {
+    Vec::from_iter(commands.into_iter().map(Cmd::spawn))
+        .iter_mut()
+        .map(|it| it.wait())
+        .collect()
+}
+
+fn wait_for_empty_state(runtime: &Runtime) {
+    wait_until("the state folder is empty", || {
+        host::entries(&runtime.root()).is_empty()
+    });
+}
