@@ -10,8 +10,13 @@ use crate::bundle::rootfs;
 use crate::report::{Pace, Report, contender};
 use crate::runtime::{Runtime, time};
 
-/// The daemon stays until the isolation ends, so this comes last.
-pub fn docker(report: &mut Report) -> Result<()> {
+pub const DOCKER: &str = "/run/rig/docker";
+
+/// The daemon stays until the isolation ends, so the measures that need it come last.
+pub fn start_docker() -> Result<()> {
+    if fs::exists(DOCKER)? {
+        return Ok(());
+    }
     rootfs()?;
     let peers = json!({"runtimes": {
         "peer-crun": {"path": Runtime::peer("crun")?.program},
@@ -24,7 +29,12 @@ pub fn docker(report: &mut Report) -> Result<()> {
         Command::new(rig)
             .arg(Runtime::stockade("standard")?.program)
             .arg("28"),
-    )?;
+    )
+    .map(drop)
+}
+
+pub fn docker(report: &mut Report) -> Result<()> {
+    start_docker()?;
     let run = |handler: &str| {
         let options = [
             "run",
@@ -34,11 +44,11 @@ pub fn docker(report: &mut Report) -> Result<()> {
             "--memory=256m",
             "--runtime",
         ];
-        time(Command::new("/run/rig/docker").args(options).args([
-            handler,
-            "localhost/busybox",
-            "true",
-        ]))
+        time(
+            Command::new(DOCKER)
+                .args(options)
+                .args([handler, "localhost/busybox", "true"]),
+        )
     };
     let handlers = [
         "stockade-standard",

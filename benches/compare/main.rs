@@ -12,6 +12,7 @@ mod latency;
 mod report;
 mod resources;
 mod runtime;
+mod sandboxes;
 mod scale;
 
 use std::path::PathBuf;
@@ -23,7 +24,7 @@ pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + S
 
 type Measure = fn(&mut Report) -> Result<()>;
 
-const MEASURES: [(&str, Measure); 16] = [
+const MEASURES: [(&str, Measure); 19] = [
     ("run", latency::run),
     ("lifecycle", latency::lifecycle),
     ("exec", latency::exec),
@@ -39,7 +40,10 @@ const MEASURES: [(&str, Measure); 16] = [
     ("list", egress::start),
     ("gateway", egress::traffic),
     ("contained", latency::contained),
+    ("sandbox", sandboxes::under_gvisor),
+    ("sandboxes", sandboxes::crowd),
     ("docker", engines::docker),
+    ("sandbox-docker", sandboxes::beside_docker),
 ];
 
 fn main() -> Result<()> {

@@ -13,7 +13,7 @@ const NAMESPACES: [&str; 6] = ["mnt", "pid", "net", "ipc", "uts", "user"];
 /// Shows every layer from the inside. Only Landlock keeps it out of descriptor 3, a host folder.
 const REPORT: &str = "probe report descriptors ids capabilities process limits signals mounts
     probe try io_uring userns write:/volume/file read_at:3/config.json 2>&1
-    awk '{ print \"root=\" ($2 > 0 ? \"leased\" : \"host\") }' /proc/self/uid_map; cat /proc/self/cgroup; ls -l /proc/self/ns; echo end; echo end >&2";
+    cat /proc/self/cgroup; ls -l /proc/self/ns; echo end; echo end >&2";
 
 /// A mark for [`Trial::new`], which gives such a bundle a policy with a contained root.
 const CONTAINED: &str = "contained";
@@ -140,6 +140,16 @@ impl<'a> Trial<'a> {
             }
             // A microVM numbers its cgroups, and the launcher in gVisor has a random folder.
             None if line.starts_with("0::/container-") => "a cgroup in the guest\n".into(),
+            None if line.starts_with("mount./dev/pts=") => {
+                line.split(",gid=").next().unwrap().trim_end().to_owned() + "\n"
+            }
+            // Each lease has other ids.
+            None if line.contains("id_map=")
+                && line.ends_with(" 65536\n")
+                && !line.contains("=0 0 ") =>
+            {
+                line[..8].to_owned() + "leased\n"
+            }
             None if line.contains(",uid=") => line.split(",uid=").next().unwrap().to_owned() + "\n",
             None if line.starts_with("pid=") || line.starts_with("mount./dev/.stockade-") => {
                 String::new()
@@ -324,4 +334,44 @@ fn the_report_shows_a_workload_that_got_out() {
     );
     let trial = Trial::new(&runtime, &bundle);
     assert_contains(&trial.finish(&trial.create()), "hello\n");
+}
+
+/// Has one command of a lasting sandbox fail. The next ones find it whole, or clear it away.
+fn fault_sandbox(runtime: &Runtime, verb: &str, fault: &Fault) -> String {
+    const REPORT: &str = "id; grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status; ulimit -u; cut -d' ' -f2,3 /proc/mounts | grep -v stockade-; echo end";
+    let name = &runtime.new_id();
+    let run = |own: &str, rest: &[&str]| {
+        let command = runtime.cmd(["sandbox", own, name]).args(rest);
+        if own == verb {
+            fault.inject(runtime, command)
+        } else {
+            command
+        }
+        .run()
+    };
+    run("create", &[]);
+    let seen = run("exec", &["--", "bash", "-c", REPORT]).stdout;
+    run("delete", &[]);
+    wait_until("the next commands have cleared it away", || {
+        runtime.cmd(["sandbox", "delete", name]).run();
+        runtime.cmd(["sandbox", "list"]).run().ok();
+        host::entries(&runtime.root()).is_empty()
+    });
+    seen
+}
+
+on! { [standard, runsc]
+    fn a_fault_in_sandbox_create_loosens_nothing_and_leaves_nothing(runtime) {
+        at_each_step(runtime, bundle, |runtime, _, fault| fault_sandbox(runtime, "create", fault), is_as_confined);
+    }
+}
+
+on! { [standard]
+    fn a_fault_in_sandbox_exec_loosens_nothing_and_leaves_nothing(runtime) {
+        at_each_step(runtime, bundle, |runtime, _, fault| fault_sandbox(runtime, "exec", fault), is_as_confined);
+    }
+
+    fn a_fault_in_sandbox_delete_leaves_nothing(runtime) {
+        at_each_step(runtime, bundle, |runtime, _, fault| fault_sandbox(runtime, "delete", fault), is_as_confined);
+    }
 }

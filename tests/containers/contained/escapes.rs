@@ -54,7 +54,8 @@ on! { [standard, runsc, microvm]
             planted(&data)
         };
         let owned = format!("{CONTAIN}\nkeep_capabilities = ['setfcap']\nowned_host_paths = ['DATA']");
-        assert!(plant(KEEP, folder(0, 0o755)).contains(&0));
+        // Without a lease, virtiofsd lets nobody make one.
+        assert_eq!(plant(KEEP, folder(0, 0o755)).contains(&0), runtime.target != Target::Microvm);
         // gVisor's file server can't give away a file that has inherited root's group.
         let shared = if runtime.target == Target::Runsc { 0o777 } else { 0o2777 };
         assert!(plant(CONTAIN, folder(0, shared)).iter().all(|&it| it == 65532));
