@@ -284,7 +284,7 @@ on! { [standard]
 
     fn a_fault_in_create_with_a_contained_root_loosens_nothing_and_frees_its_lease(runtime) {
         fault_create(runtime, || bundle().annotate(CONTAINED, ""));
-        assert_eq!(host::entries("/run/stockade-ids".as_ref()), [PathBuf::new(); 0]);
+        assert_eq!(host::entries("/run/stockade-ids".as_ref()), Vec::<PathBuf>::new());
     }
 
     /// It once took the error to mean that the kernel has no such namespace, and stayed in the host's.

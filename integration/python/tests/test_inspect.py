@@ -15,7 +15,10 @@ from stockade.inspect import Config, StockadeEnvironment
 async def environments():
     # Root could read the files that the checks make unreadable.
     made = await StockadeEnvironment.sample_init("checks", Config(user="4000", workdir="/tmp"), {})
+    # adduser needs these, and a sandbox of the host's programs has an /etc of its own.
     await made["default"].exec(["mkdir", "/etc/skel"], user="root")
+    rules = "auth sufficient pam_rootok.so\naccount required pam_permit.so\n"
+    await made["default"].write_file("/etc/pam.d/other", rules, user="root")
     yield made
     await StockadeEnvironment.sample_cleanup("checks", None, made, False)
 
