@@ -21,7 +21,7 @@ use crate::units::show_size;
 
 const MOST_BYTES: u64 = 64 << 30;
 const MOST_ENTRIES: u64 = 2_000_000;
-const DEEPEST: usize = 256;
+pub(super) const DEEPEST: usize = 256;
 /// What the `tar` crate may read for one entry's headers, all of which it keeps in memory.
 const HEADERS: u64 = MIB;
 /// What each entry counts for beside its contents.
@@ -40,6 +40,8 @@ pub struct Unpacker {
     kind: Kind,
     keeps_owners: bool,
     room: u64,
+    /// The blocks and the inodes that have to stay free.
+    spared: (u64, u64),
     pub used: u64,
     entries: u64,
     /// Of this layer, since an opaque folder hides only what lies in the lower ones.
@@ -71,6 +73,7 @@ impl Unpacker {
             kind,
             keeps_owners: kind == Kind::Layer && !crate::host::is_rootless(),
             room: MOST_BYTES.min(disk.f_bavail.saturating_mul(disk.f_frsize) / 2 / MIB * MIB),
+            spared: (disk.f_bavail / 2, disk.f_ffree / 2),
             used: 0,
             entries: 0,
             made: BTreeSet::new(),
@@ -114,7 +117,7 @@ impl Unpacker {
     }
 
     /// The folder that holds `path`, and its name there. The top has none.
-    fn place<'a>(&self, path: &'a Path, makes: bool) -> Result<Option<(OwnedFd, &'a OsStr)>> {
+    fn place<'a>(&mut self, path: &'a Path, makes: bool) -> Result<Option<(OwnedFd, &'a OsStr)>> {
         ensure!(
             path.components().all(|it| it != Component::ParentDir),
             "its name has .. in it"
@@ -126,12 +129,25 @@ impl Unpacker {
         let Some((parent, name)) = path.parent().zip(path.file_name()) else {
             return Ok(None);
         };
-        let folder = self.root.entry(parent, makes)?;
+        let (folder, is_new) = match self.root.entry(parent, false) {
+            Err(_) if makes => (self.root.entry(parent, true)?, true),
+            found => (found?, false),
+        };
+        let depth = fs::read_link(fd::path(&folder))?.components().count();
+        if is_new {
+            // An archive need not name the folders that it makes, and with links one name can make any number.
+            (self.used, self.entries) = (
+                self.used + BLOCK * depth as u64,
+                self.entries + depth as u64,
+            );
+            let disk = rustix::fs::fstatvfs(&folder)?;
+            ensure!(
+                disk.f_bavail >= self.spared.0 && disk.f_ffree >= self.spared.1,
+                "its folders take more than half of the room that is left here"
+            );
+        }
         // Through links, a short name can lead deeper than anything could remove again.
-        ensure!(
-            fs::read_link(fd::path(&folder))?.components().count() <= 2 * DEEPEST,
-            "it lies too deep"
-        );
+        ensure!(depth <= 2 * DEEPEST, "it lies too deep");
         Ok(Some((folder, name)))
     }
 

@@ -1,8 +1,11 @@
 //! The options that `do`, `sandbox create` and `pool fill` share, and those that `do` and `sandbox exec` do.
 
+use rustix::fs::{Mode, OFlags};
 use std::ffi::OsString;
+use std::fs;
 use std::fs::File;
 use std::io::{self, IsTerminal, Seek, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -10,10 +13,10 @@ use super::global::Selection;
 use crate::bundle::ContainerPath;
 use crate::container::Job;
 use crate::egress::{self, Rule};
-use crate::error::{Context, Result, ensure};
+use crate::error::{Context, Result, ensure, unless};
 use crate::sandbox::lasting::{Ending, Invocation, Report};
 use crate::sandbox::{self, Base, Request, Volume};
-use crate::{image, log, text, units};
+use crate::{fd, image, log, text, units};
 
 /// What a claim can't change of a pool's member.
 pub const FIXED: [&str; 6] = ["rootfs", "image", "volume", "memory", "pids", "cpus"];
@@ -131,11 +134,14 @@ impl Running {
                 self.result.clone().unwrap_or_default().display()
             )
         };
-        // First, since the command may put a link in its place.
+        // First, so that no command runs whose result can't be written.
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::NONBLOCK;
+        let open =
+            |path: &PathBuf| fd::open_unlinked(path, flags, Mode::from(0o666)).map(File::from);
         let file = self
             .result
             .as_ref()
-            .map(File::create)
+            .map(open)
             .transpose()
             .with_context(failed)?;
         let report = run().unwrap_or_else(|error| Report::of_error(&error));
@@ -153,6 +159,16 @@ impl Running {
         }
         let write = |mut file: File| -> Result<()> {
             if file.metadata()?.is_file() {
+                // In a workspace, the command may have put a file of its own there.
+                if let Some(path) = self.result.as_deref().filter(|it| !fd::is_own_stream(it)) {
+                    let (_folder, through) = fd::beside(path)?;
+                    if through.symlink_metadata().ok().map(|it| it.ino())
+                        != Some(file.metadata()?.ino())
+                    {
+                        unless(&[libc::ENOENT], fs::remove_file(&through))?;
+                        file = File::create_new(through)?;
+                    }
+                }
                 file.set_len(0).and_then(|()| file.rewind())?;
             }
             Ok(writeln!(

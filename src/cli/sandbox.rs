@@ -128,6 +128,9 @@ pub struct Exec {
     /// Set an environment variable. With no value, pass the caller's on
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
+    /// Set the variables that this file has, one on each line
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
     /// The working folder [default: the sandbox's]
     #[arg(short, long, value_name = "DIR")]
     workdir: Option<PathBuf>,
@@ -261,7 +264,7 @@ fn create(args: Create, global: &Global) -> Result<()> {
 
 fn exec(args: Exec, store: &Store) -> Result<u8> {
     args.running.report(args.quiet, || {
-        let env = sandbox::environment::gather(&[], args.env)?;
+        let env = sandbox::environment::gather(&args.env_file, args.env)?;
         let owner = args
             .die_with_parent
             .then(|| crate::process::Running::open(nix::unistd::getppid()))

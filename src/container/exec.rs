@@ -94,14 +94,14 @@ pub fn admit(container: &Container, process: Process) -> Result<User> {
     let record = &container.record;
     let admit = || {
         super::lifetime::ensure_watched(container)?;
-        let confined = record.confined.exec(process)?;
+        let (asked, confined) = (process.user.uid, record.confined.exec(process)?);
         let [own, first] =
             [confined.spec(), record.spec()].map(|it| it.process.clone().unwrap_or_default());
         let may_switch = first.user.uid == 0
             && first
                 .capabilities
                 .is_some_and(|it| it.effective.iter().any(|name| name == "CAP_SETUID"));
-        if !may_switch && (own.user.uid, own.user.gid) != (first.user.uid, first.user.gid) {
+        if !may_switch && (asked, own.user.gid) != (first.user.uid, first.user.gid) {
             let why = format!(
                 "runs this sandbox as {}:{}, who can't become another user",
                 first.user.uid, first.user.gid

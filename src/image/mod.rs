@@ -9,7 +9,7 @@ mod progress;
 mod source;
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 pub use cache::Cache;
 use serde::Deserialize;
@@ -34,11 +34,7 @@ pub struct Settings {
 
 /// No engine's name for an image starts with a slash or a dot, or ends as an archive's does.
 pub fn is_path(reference: &str) -> bool {
-    let path = Path::new(reference);
-    reference.starts_with(['/', '.'])
-        || reference.ends_with(".tar")
-        || path.is_file()
-        || path.join("index.json").is_file()
+    reference.starts_with(['/', '.']) || reference.ends_with(".tar")
 }
 
 pub fn obtain(reference: &str) -> Result<Image> {

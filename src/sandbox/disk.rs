@@ -13,6 +13,7 @@ use rustix::fs::{CWD, FileType, Mode, OFlags};
 
 use crate::enforce::namespaces;
 use crate::error::{Context, Result, bail, ensure};
+use crate::input::MIB;
 use crate::sys::loop_device;
 use crate::units::show_size;
 use crate::{host, process, text};
@@ -48,7 +49,14 @@ pub fn mount(place: &Path, storage: Storage) -> Result<String> {
     match storage {
         Storage::Memory(size) => tmpfs(&disk, &format!("mode=755,size={size}"))
             .map(|()| format!("its own, in at most {} of its memory", show_size(size))),
-        Storage::Disk(size) => {
+        Storage::Disk(asked) => {
+            fs::create_dir_all(host::DATA).with_context(|| format!("make {}", host::DATA))?;
+            let size = asked.min(host_room()? / 2 / MIB * MIB);
+            ensure!(
+                size >= asked.min(16 * MIB),
+                "there is too little room in {} for a sandbox's disk",
+                host::DATA
+            );
             let mounted = format(size).and_then(|file| mount_file(&file, place, &disk));
             mounted
                 .context("make the sandbox's disk")
@@ -57,8 +65,18 @@ pub fn mount(place: &Path, storage: Storage) -> Result<String> {
     }
 }
 
+fn host_room() -> Result<u64> {
+    let disk =
+        rustix::fs::statvfs(host::DATA).with_context(|| format!("examine {}", host::DATA))?;
+    Ok(disk.f_bfree.saturating_mul(disk.f_frsize))
+}
+
+/// A disk takes its room only as it is written, and a write that then finds none fails unseen.
+pub fn is_host_full() -> bool {
+    !host::is_rootless() && host_room().is_ok_and(|it| it < MIB)
+}
+
 fn format(size: u64) -> Result<File> {
-    fs::create_dir_all(host::DATA).with_context(|| format!("make {}", host::DATA))?;
     let file = rustix::fs::open(
         host::DATA,
         OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC,

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::{HOSTNAME, Volume};
 use crate::bundle::{ContainerPath, Mount};
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, unless};
 use crate::input;
 
 const PROGRAM_FOLDERS: [&str; 7] = [
@@ -43,18 +43,15 @@ impl Skeleton {
         let mut skeleton = Self::default();
         PROGRAM_FOLDERS
             .into_iter()
-            .for_each(|path| skeleton.copy_or_share(path));
+            .try_for_each(|path| skeleton.copy_or_share(path))?;
         SHARED_SETTINGS
             .into_iter()
-            .for_each(|path| skeleton.share(path));
-        let names = fs::read_dir("/etc")
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(|entry| entry.file_name().into_string().ok());
+            .try_for_each(|path| skeleton.share(path))?;
+        let settings = input::list("/etc").context("list /etc")?;
+        let names = settings.iter().filter_map(|it| it.file_name()?.to_str());
         names
             .filter(|name| name.starts_with(JVM_PREFIX))
-            .for_each(|name| skeleton.share(&format!("/etc/{name}")));
+            .try_for_each(|name| skeleton.share(&format!("/etc/{name}")))?;
         for place in volumes.iter().map(|it| &it.destination) {
             skeleton
                 .make_room(place.as_ref())
@@ -80,18 +77,21 @@ impl Skeleton {
                         entry
                             .to_str()
                             .with_context(|| format!("{entry:?} is not UTF-8"))?,
-                    );
+                    )?;
                 }
             }
         }
         Ok(())
     }
 
-    fn copy_or_share(&mut self, path: &str) {
-        match fs::read_link(path) {
-            Ok(target) => self.links.push((path.into(), target)),
-            Err(_) => self.share(path),
+    fn copy_or_share(&mut self, path: &str) -> Result<()> {
+        match unless(&[libc::ENOENT, libc::EINVAL], fs::read_link(path))
+            .with_context(|| format!("examine {path}"))?
+        {
+            Some(target) => self.links.push((path.into(), target)),
+            None => self.share(path)?,
         }
+        Ok(())
     }
 
     /// Whether a folder is there without a mount of its own: the root, `/etc`, or behind a link.
@@ -101,8 +101,12 @@ impl Skeleton {
             || PROGRAM_FOLDERS.iter().any(|top| folder.is_within(top))
     }
 
-    fn share(&mut self, path: &str) {
-        if Path::new(path).exists() {
+    fn share(&mut self, path: &str) -> Result<()> {
+        let absent = [libc::ENOENT, libc::ENOTDIR, libc::EACCES, libc::ELOOP];
+        if unless(&absent, fs::metadata(path))
+            .with_context(|| format!("examine {path}"))?
+            .is_some()
+        {
             self.mounts.push(Mount::new(
                 path,
                 "bind",
@@ -110,6 +114,7 @@ impl Skeleton {
                 "rbind,ro,rro,rprivate,nosuid,nodev",
             ));
         }
+        Ok(())
     }
 
     /// Makes the root at `root`.

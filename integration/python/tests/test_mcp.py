@@ -29,7 +29,7 @@ async def test_the_official_client_works_in_one_sandbox_and_chooses_nothing(tmp_
         assert (await call("run", command="sleep 600", timeout=1))["ended"] == "timeout"
 
         on_host = await client.call_tool("read_file", {"path": str(tmp_path / "copy")})
-        assert on_host.is_error and "No such file" in on_host.content[0].text
+        assert on_host.is_error and "no such file" in on_host.content[0].text
         assert (await client.call_tool("run", {"command": "true", "cwd": "--tier=trusted"})).structured_content[
             "exit_status"
         ] == 126

@@ -135,6 +135,14 @@ def test_only_its_maker_deletes_it_on_leaving():
     box.delete()
 
 
+def test_variables_stay_off_the_hosts_command_lines():
+    with Sandbox(env={"TOKEN": " hidden # "}) as box:
+        command = box.start('echo "$TOKEN|$OTHER"; sleep 600', env={"OTHER": "hidden too"})
+        wait_until(lambda: command.stdout == " hidden # |hidden too\n")
+        lines = subprocess.run(["ps", "-eww", "-o", "args"], capture_output=True, text=True, check=True).stdout
+        assert "$OTHER" in lines and "hidden" not in lines
+
+
 def test_a_pool():
     with Pool("warm", 1, env={"A": "1"}) as pool:
         assert pool.ready() == 1

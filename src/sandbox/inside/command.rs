@@ -128,7 +128,7 @@ impl Session {
         let command = forks
             .find(Result::is_ok)
             .unwrap_or_else(fork)
-            .context("start the command")?;
+            .context("start the command, for which --pids may leave no room")?;
         Ok(Self {
             signals,
             command,

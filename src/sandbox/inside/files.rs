@@ -2,13 +2,12 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File, Permissions};
-use std::io::Read;
-use std::io::{self, BufReader, BufWriter, Write};
+use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-use crate::error::{Context, Result, ensure};
+use crate::error::{Context, Result, ensure, unless};
 use crate::link::Channel;
 use crate::sandbox::protocol::{Listed, Reply, Shape};
 use crate::{archive, input};
@@ -43,21 +42,56 @@ pub fn put(
                 .unpack(&path)
                 .map_err(|error| crate::error::Error::new(cause(error)));
         };
-        let mut file = File::options()
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .custom_flags(libc::O_NONBLOCK)
-            .open(&path)?;
-        ensure!(file.metadata()?.is_file(), "it is not a regular file");
-        copy(&mut input, &mut file)?;
-        Ok(mode.map_or(Ok(()), |mode| {
-            file.set_permissions(Permissions::from_mode(mode & 0o777))
-        })?)
+        put_file(&mut input, &path, mode)
     };
     write()
         .with_context(|| format!("write {path:?}"))
         .map(|()| Reply::Done)
+}
+
+/// A file that can't be replaced by an equal one is written in place, and any other only once it is whole.
+fn put_file(input: &mut dyn Read, path: &Path, mode: Option<u32>) -> Result<()> {
+    let mut options = File::options();
+    options.write(true).custom_flags(libc::O_NONBLOCK);
+    let old = unless(&[libc::ENOENT], options.open(path))?
+        .map(|it| it.metadata())
+        .transpose()?;
+    ensure!(
+        old.as_ref().is_none_or(|it| it.is_file()),
+        "it is not a regular file"
+    );
+    let name = path.with_file_name(format!(".stockade-put-{}", std::process::id()));
+    let is_equal = |draft: &File| match (draft.metadata(), path.symlink_metadata()) {
+        (Ok(new), Ok(old)) => {
+            old.is_file()
+                && (old.dev(), old.uid(), old.gid(), old.nlink())
+                    == (new.dev(), new.uid(), new.gid(), 1)
+        }
+        (_, old) => old.is_err(),
+    };
+    let mut fill = |mut file: &File, mode: Option<u32>| -> Result<()> {
+        copy(input, &mut file)?;
+        // Only now, since in a workspace it may be the very file that the host is reading.
+        file.set_len(file.stream_position()?)?;
+        Ok(mode.map_or(Ok(()), |mode| {
+            file.set_permissions(Permissions::from_mode(mode & 0o777))
+        })?)
+    };
+    let draft = File::create_new(&name).ok();
+    let written = match draft.as_ref().filter(|it| is_equal(it)) {
+        Some(draft) => fill(draft, mode.or(old.map(|it| it.mode())))
+            .and_then(|()| Ok(fs::rename(&name, path)?)),
+        None => options
+            .create(true)
+            .open(path)
+            .map_err(Into::into)
+            .and_then(|it| fill(&it, mode)),
+    };
+    draft
+        .map_or(Ok(None), |_| {
+            unless(&[libc::ENOENT], fs::remove_file(&name))
+        })
+        .and(written)
 }
 
 pub fn get(path: &Path, channel: &Channel, [_, output, _]: [OwnedFd; 3]) -> Result<Reply> {
@@ -78,7 +112,7 @@ pub fn get(path: &Path, channel: &Channel, [_, output, _]: [OwnedFd; 3]) -> Resu
             Shape::File(Some(found.permissions().mode()))
         }))?;
         if found.is_dir() {
-            return archive::pack(path, &mut output);
+            return archive::pack(file, &mut output);
         }
         copy(&mut file, &mut output)
     };

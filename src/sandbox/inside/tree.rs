@@ -1,6 +1,6 @@
 //! The processes of a sandbox, by whose command they are.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use nix::sys::signal::{Signal, kill, killpg};
@@ -44,10 +44,12 @@ impl Census {
                 |index: usize| fields.get(index)?.parse::<u64>().ok(),
                 *fields.first()?,
             );
-            let [parent, group] = [number(1)?, number(2)?].map(|it| Pid::from_raw(it as i32));
+            let [parent, group, session] =
+                [number(1)?, number(2)?, number(3)?].map(|it| Pid::from_raw(it as i32));
             let memory = number(21)? * rustix::param::page_size() as u64;
             Some((
                 parent,
+                session,
                 Member {
                     pid: Pid::from_raw(pid),
                     group,
@@ -59,11 +61,21 @@ impl Census {
             ))
         };
         let mut children = BTreeMap::<_, Vec<_>>::new();
-        pids()
-            .into_iter()
-            .filter_map(read)
-            .for_each(|(parent, it)| children.entry(parent).or_default().push(it));
+        let all = Vec::from_iter(pids().into_iter().filter_map(read));
+        let seen = BTreeSet::from_iter(all.iter().map(|(_, _, it)| it.pid));
+        for (parent, session, member) in all {
+            // In a fork bomb, most parents are gone by the time that they are read.
+            let is_lost = !seen.contains(&parent) && session != member.pid;
+            children
+                .entry(if is_lost { session } else { parent })
+                .or_default()
+                .push(member);
+        }
         Self(children)
+    }
+
+    pub fn size(&self) -> u64 {
+        self.0.values().map(|it| it.len() as u64).sum()
     }
 
     pub fn children(&self, parent: Pid) -> &[Member] {

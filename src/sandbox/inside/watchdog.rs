@@ -123,6 +123,12 @@ impl Watchdog {
     /// Only if it has more than `least`, which a small cap raises to what no ordinary pipeline has.
     fn end_largest(&self, excess: Excess, least: u64, measure: fn(&Member) -> u64) {
         let census = Census::take();
+        // Processes that end before they are read are missing from every count.
+        let least = if excess == Excess::Processes && tree::pids().len() as u64 > least {
+            least.min(census.size() / 2)
+        } else {
+            least
+        };
         let sizes = self.sessions.iter().map(|&session| {
             (
                 census.beneath(session).iter().map(measure).sum::<u64>(),

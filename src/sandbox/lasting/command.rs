@@ -17,14 +17,18 @@ use crate::bundle::{ConsoleSize, Process};
 use crate::container::{self, Denials, Job, JobControl, NOT_FORWARDED};
 use crate::error::{Context, Result, bail};
 use crate::link::Channel;
-use crate::log;
 use crate::process::{Running, Signals, status_after};
 use crate::pump::{LAST_CALL, Pumps};
+use crate::sandbox::disk;
 use crate::sandbox::protocol::{Ended, Errand, Excess, Nudge, Order, Reply, Run};
 use crate::units::show_size;
+use crate::{host, log};
 
 /// How long a sandbox's init gets to kill a command, before all of the sandbox's processes are.
 const KILL_PATIENCE: Duration = Duration::from_secs(20);
+
+/// And to start one.
+const START_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Invocation {
@@ -148,7 +152,19 @@ impl Sandbox {
         };
         let is_delivered = attended.follow(job, terminal)?;
 
-        let mut report = attended.report(job, cgroup.oom_kills() > kills)?;
+        let was_killed = cgroup.oom_kills() > kills;
+        if was_killed && attended.ended.is_some() {
+            // It may have ended since.
+            let _ = self.watcher.signal(watcher::SURVIVED);
+        }
+        let mut report = attended.report(job, was_killed)?;
+        if self.description.disk.is_some() && disk::is_host_full() {
+            let reason = format!(
+                "the host has no room left in {}, so what the sandbox wrote may be lost",
+                host::DATA
+            );
+            (report.ended, report.reason) = (Ending::Failed, Some(reason));
+        }
         if let Err(error) = is_delivered
             && !attended.is_late
             && attended.if_obeyed != Some(report.own_status())
@@ -227,6 +243,7 @@ impl Attended<'_> {
     /// Until the session is over. Returns whether all of its output was delivered.
     fn follow(&mut self, job: Job, has_terminal: bool) -> Result<Result<()>> {
         let mut deadline = job.timeout.map(|it| Instant::now() + it);
+        let (mut is_told, start_by) = (false, Instant::now() + START_PATIENCE);
         let mut steps = [
             (!job.grace.is_zero()).then_some((
                 Nudge::Signal {
@@ -244,6 +261,7 @@ impl Attended<'_> {
             if left == Some(Duration::ZERO) {
                 // Once the command has ended, only a reader that has stalled is waited for.
                 if self.ended.is_some() {
+                    self.is_late |= !is_told;
                     return Ok(Err(crate::error::Error::new(
                         "write the workload's output: its reader has stalled",
                     )));
@@ -256,6 +274,15 @@ impl Attended<'_> {
                 deadline = Some(Instant::now() + time);
                 continue;
             }
+            let to_start = start_by.saturating_duration_since(Instant::now());
+            if !self.has_started && to_start.is_zero() {
+                return self.sandbox.watcher.signal(watcher::RESTART).map(Ok);
+            }
+            let left = if self.has_started {
+                left
+            } else {
+                Some(left.map_or(to_start, |it| it.min(to_start)))
+            };
             let watched = [self.channel.as_fd(), self.signals.as_fd()]
                 .into_iter()
                 .chain(self.owner.as_ref().map(AsFd::as_fd));
@@ -272,7 +299,7 @@ impl Attended<'_> {
                 Some(Some(Reply::Started)) => self.has_started = true,
                 Some(Some(Reply::Stopped)) if has_terminal => self.suspend(deadline)?,
                 Some(Some(Reply::Ended(ended))) if self.ended.is_none() => {
-                    let is_told = self.is_late
+                    is_told = self.is_late
                         || self.if_obeyed == Some(crate::process::exit_status(ended.status));
                     deadline = if is_told {
                         Some(Instant::now() + LAST_CALL)
@@ -377,35 +404,32 @@ impl Attended<'_> {
             return Ok(report);
         };
         let signal = Some(libc::WTERMSIG(ended.status)).filter(|&it| it != 0);
+        let own = if signal.is_some() {
+            Ending::Signaled
+        } else {
+            Ending::Exited
+        };
         let (ending, reason) = match ended
             .excess
             .or(was_killed.then_some(Excess::Memory))
             .filter(|_| ended.status != 0)
         {
             _ if self.is_late => (Ending::Timeout, Some(late())),
-            Some(Excess::Memory) => (Ending::OutOfMemory, Some(memory())),
-            Some(Excess::Processes) => {
-                let reason = format!(
+            Some(Excess::Memory)
+                if crate::process::exit_status(ended.status) == crate::process::KILLED =>
+            {
+                (Ending::OutOfMemory, Some(memory()))
+            }
+            // That may have been another command's process.
+            Some(Excess::Memory) => (own, Some(format!("meanwhile the sandbox was {}", memory()))),
+            Some(Excess::Processes) => (
+                own,
+                Some(format!(
                     "it was killed for holding most of the {} processes that the sandbox may have (--pids)",
                     limits.pids.unwrap_or(0)
-                );
-                (
-                    if signal.is_some() {
-                        Ending::Signaled
-                    } else {
-                        Ending::Exited
-                    },
-                    Some(reason),
-                )
-            }
-            None => (
-                if signal.is_some() {
-                    Ending::Signaled
-                } else {
-                    Ending::Exited
-                },
-                None,
+                )),
             ),
+            None => (own, None),
         };
         let mut report = Report::new(ending, reason);
         (report.signal, report.exit_status) = (

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -21,7 +21,11 @@ use crate::sandbox::protocol::{Errand, Listed, Reply, Shape};
 impl Sandbox {
     /// With no `source` it is standard input.
     pub fn put(&self, source: Option<&Path>, path: OsString) -> Result<()> {
-        let open = |it: &Path| File::open(it).with_context(|| format!("open {it:?}"));
+        let open = |it: &Path| {
+            fd::open_unlinked(it, OFlags::RDONLY, Mode::empty())
+                .map(File::from)
+                .with_context(|| format!("open {it:?}"))
+        };
         let mut file = source.map_or_else(
             || Ok(io::stdin().as_fd().try_clone_to_owned()?.into()),
             open,
@@ -43,9 +47,9 @@ impl Sandbox {
             &self.order(Errand::Put { path, name, shape }),
             [Some(input), None, None],
         )?;
-        let sent = match (shape, source) {
-            (Shape::Folder, Some(folder)) => {
-                archive::pack(folder, BufWriter::with_capacity(64 << 10, File::from(pipe)))
+        let sent = match shape {
+            Shape::Folder => {
+                archive::pack(file, BufWriter::with_capacity(64 << 10, File::from(pipe)))
             }
             _ => io::copy(&mut file, &mut File::from(pipe))
                 .map(drop)
@@ -81,12 +85,11 @@ impl Sandbox {
                     .map(drop),
             };
         };
-        let is_into = target.symlink_metadata().is_ok_and(|it| it.is_dir())
-            || target.as_os_str().as_encoded_bytes().ends_with(b"/");
+        let is_whole = || self.hear(&channel).map(drop);
+        let is_into = target.is_dir() || target.as_os_str().as_encoded_bytes().ends_with(b"/");
         let target = name
             .filter(|_| is_into)
             .map_or(target.into(), |name| target.join(name));
-        let is_whole = || self.hear(&channel).map(drop);
         match shape {
             Shape::File(mode) => receive_file(stream, &target, mode.unwrap_or(0o644), is_whole),
             Shape::Folder => receive_folder(stream, &target).and_then(|()| is_whole()),
@@ -126,17 +129,16 @@ fn receive_file(
     is_whole: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let failed = || format!("write {target:?}");
+    let (folder, target) = fd::beside(target).with_context(failed)?;
     let is_replaceable = target.symlink_metadata().ok().is_none_or(|it| it.is_file());
     ensure!(
         is_replaceable,
-        "{target:?} is a link, a folder or a device, and not a file to replace. - is standard output"
+        "{}: it is a link, a folder or a device, and not a file to replace. - is standard output",
+        failed()
     );
-    let folder = target
-        .parent()
-        .filter(|it| *it != Path::new(""))
-        .map_or(PathBuf::from("."), Into::into);
-    let draft = rustix::fs::open(
+    let draft = rustix::fs::openat(
         &folder,
+        ".",
         OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC,
         Mode::from(mode & 0o755),
     );
@@ -151,21 +153,18 @@ fn receive_file(
     );
     draft.flush()?;
     is_whole()?;
-    unless(&[libc::ENOENT], fs::remove_file(target)).with_context(failed)?;
-    rustix::fs::linkat(CWD, fd::path(&draft), CWD, target, AtFlags::SYMLINK_FOLLOW)
+    unless(&[libc::ENOENT], fs::remove_file(&target)).with_context(failed)?;
+    rustix::fs::linkat(CWD, fd::path(&draft), CWD, &target, AtFlags::SYMLINK_FOLLOW)
         .with_context(failed)
 }
 
 fn receive_folder(stream: File, target: &Path) -> Result<()> {
-    // Without its last slash, which would follow a link.
-    let target = PathBuf::from_iter(target.components());
     let receive = || -> Result<()> {
-        unless(&[libc::EEXIST], fs::create_dir(&target))?;
-        let folder = rustix::fs::open(
-            &target,
-            OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-            Mode::empty(),
-        )?;
+        if !target.is_dir() {
+            let (_parent, through) = fd::beside(target)?;
+            unless(&[libc::EEXIST], fs::create_dir(through))?;
+        }
+        let folder = fd::open_unlinked(target, OFlags::DIRECTORY, Mode::empty())?;
         Unpacker::new(folder, Kind::Copy)?.unpack(io::BufReader::with_capacity(64 << 10, stream))
     };
     receive().with_context(|| format!("write {target:?}"))

@@ -17,7 +17,7 @@ use super::watcher;
 use crate::audit::{Entry, Event};
 use crate::container::Runtime;
 use crate::egress::Egress;
-use crate::error::{Cause, Context, Error, Result, ensure};
+use crate::error::{Context, Error, Result, ensure};
 use crate::policy::{Handler, Policy, Reach};
 use crate::process::{Child, Given, helpers};
 use crate::sandbox::footing::Terms;
@@ -143,6 +143,21 @@ impl Pool {
             Ok,
         )?;
         let (_turn, before) = (filling(&folder)?, folder.read(FILE)?);
+        if let Some(old) = before.as_ref().and_then(|it| {
+            serde_json::from_slice::<Self>(it)
+                .ok()?
+                .handler
+                .choose(policy)
+                .ok()
+        }) {
+            let new = self.handler.choose(policy)?;
+            ensure!(
+                new.tier >= old.tier && new.backend >= old.backend,
+                "the pool {name} is {} on {}, and these options would replace its own with weaker ones. Repeat them, or drain it first",
+                old.tier,
+                old.backend
+            );
+        }
         folder.replace(FILE, &serde_json::to_vec(self)?)?;
         folder.unlock()?;
         self.top_up(runtime, policy, &folder).inspect_err(|_| {
@@ -184,28 +199,20 @@ impl Pool {
             Err(Error::refused(
                 member.tier,
                 why,
-                "Leave that out, or fill a pool with it.",
+                "Claim with the pool's own options, or fill a pool with these.",
             ))
         };
-        let asks = handler.name != "stockade"
-            || [&handler.tiers, &handler.backends, &handler.profiles]
-                .iter()
-                .any(|it| !it.is_empty());
         let other_profile = asked
             .profile
             .as_ref()
             .filter(|&it| Some(it) != member.profile.as_ref());
-        if asks
-            && (asked.tier > member.tier
-                || asked.backend > member.backend
-                || other_profile.is_some())
-        {
+        if asked.tier > member.tier || asked.backend > member.backend || other_profile.is_some() {
             let more = other_profile
                 .map_or(format!("{} on {}", asked.tier, asked.backend), |name| {
                     format!("the profile {name}")
                 });
             return refuse(format!(
-                "on {} is what the pool {} has, and the claim asks for {more}",
+                "on {} is what the pool {} has, and a new sandbox would get {more}",
                 member.backend, self.name
             ));
         }
@@ -326,7 +333,10 @@ fn take(
         if let Err(error) = symlink(&home.id, store.path(&claimed.name)?) {
             home.describe(&serde_json::from_slice(&before)?)?;
             return Err(if error.kind() == std::io::ErrorKind::AlreadyExists {
-                Cause::IdTaken(claimed.name).into()
+                Error::new(format!(
+                    "there is a sandbox or a container called {} already",
+                    claimed.name
+                ))
             } else {
                 error.into()
             });

@@ -28,6 +28,8 @@ use crate::{log, socket};
 
 /// Its description has changed.
 pub const RELOAD: i32 = libc::SIGUSR1;
+/// Its init has outlived the OOM kills so far.
+pub const SURVIVED: i32 = libc::SIGURG;
 /// Its init does not answer.
 pub const RESTART: i32 = libc::SIGUSR2;
 
@@ -182,6 +184,12 @@ impl<'a> Watcher<'a> {
             attach,
         )?;
         let container = runtime.store.get(&home.id)?;
+        // No command can run yet.
+        request
+            .volumes
+            .iter()
+            .chain(&request.workspace)
+            .try_for_each(|it| it.ensure_unmoved(container.record.spec()))?;
         let (init, relay) = (
             container.expect_running()?,
             relay::spawn([from_init, to_init], &self.listener, &[], None)?,
@@ -208,8 +216,14 @@ impl<'a> Watcher<'a> {
         loop {
             let fate = self.watch(deadline)?;
             // Something that ends it again with no command in between would do so for ever.
-            let goes_on = matches!(fate, Fate::OutOfMemory | Fate::Unresponsive)
-                && restarted < Some(self.last_used()?);
+            let is_passing = matches!(fate, Fate::OutOfMemory | Fate::Unresponsive);
+            let goes_on = is_passing && restarted < Some(self.last_used()?);
+            let fate = if goes_on || !is_passing {
+                fate
+            } else {
+                Fate::Died
+            };
+            restarted = Some(self.last_used()?);
             // A command that is under way reads this once its session is gone, so a full disk loses only a reason.
             let _ = writeln!(&self.activity, "{}", serde_json::to_string(&fate)?);
             if !goes_on {
@@ -218,7 +232,6 @@ impl<'a> Watcher<'a> {
             self.life = None;
             container::delete(&self.plan.home.store, &self.plan.home.id, true)?;
             while let Ok(Some(_)) = rustix::process::wait(rustix::process::WaitOptions::NOHANG) {}
-            restarted = Some(self.last_used()?);
             self.boot()?;
         }
     }
@@ -229,7 +242,7 @@ impl<'a> Watcher<'a> {
 
     fn watch(&mut self, deadline: Option<Instant>) -> Result<Fate> {
         let mut is_stale = true;
-        let mut owner = None;
+        let (mut owner, mut survived) = (None, 0);
         loop {
             if is_stale {
                 self.description = self
@@ -269,12 +282,15 @@ impl<'a> Watcher<'a> {
             {
                 Some(libc::SIGTERM | libc::SIGINT) => return Ok(Fate::Deleted),
                 Some(RESTART) => return Ok(Fate::Unresponsive),
+                Some(SURVIVED) if !ready[1] => survived = life.container.record.cgroup.oom_kills(),
                 Some(signal) => is_stale |= signal == RELOAD,
                 // A relay that has ended alone has been sent what is no frame.
                 None if ready[1] || ready[2] => {
                     return Ok(match life.init.exits_within(Duration::from_secs(10))? {
                         _ if container::is_reclaimed(&life.container) => Fate::Lifetime,
-                        _ if life.container.record.cgroup.oom_kills() > 0 => Fate::OutOfMemory,
+                        _ if life.container.record.cgroup.oom_kills() > survived => {
+                            Fate::OutOfMemory
+                        }
                         true => Fate::Died,
                         false => Fate::Unresponsive,
                     });

@@ -53,7 +53,10 @@ on! { [standard, runsc, microvm]
     }
 
     fn a_contained_root_can_run_a_command_as_another_user(runtime) {
-        runtime.sandbox("").cmd("exec", ["--user", "1234", "--", "id"]).run().exits(125).refused(runtime.target.tier(), "another user");
+        let remapped = runtime.sandbox("");
+        for user in ["1234", "0"] {
+            remapped.cmd("exec", ["--user", user, "--", "id"]).run().exits(125).refused(runtime.target.tier(), "another user");
+        }
         runtime.tier_policy("root_user = 'contain'");
         let sandbox = runtime.sandbox("");
         assert_eq!(sandbox.sh("id -u; umask 077; echo secret >/private").ok(), "0");

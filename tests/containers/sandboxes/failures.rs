@@ -54,6 +54,14 @@ on! { [standard, runsc, microvm]
         assert_whole(&sandbox);
     }
 
+    /// busybox's shell exits when it can't fork, so none of these processes lives for long.
+    fn a_fork_bomb_that_outlives_its_command_keeps_no_other_from_running(runtime) {
+        let sandbox = inhabited(runtime, "--pids 64");
+        sandbox.sh("busybox sh -c 'f() { f | f & }; f' 2>/dev/null");
+        wait_until("it has ended", || sandbox.sh("sleep 1; ls -d /proc/[0-9]*").stdout.lines().count().checked_sub(1).is_some_and(|it| it < 8));
+        assert_whole(&sandbox);
+    }
+
     fn a_memory_hog_ends_alone(runtime) {
         let sandbox = inhabited(runtime, "--memory 256m");
         let hog = |pieces: u32| format!("exec python3 -c 'all = [b\"x\" * (4 << 20) for _ in range({pieces})]'");
@@ -72,9 +80,30 @@ on! { [standard, runsc, microvm]
         let sandbox = inhabited(runtime, "--disk 1g");
         sandbox.sh("head -c 30M /dev/zero >/tmp/fits").ok();
         sandbox.sh("head -c 50M /dev/zero >more").fails("No space left");
-        sandbox.cmd("put", ["-", "/tmp/other"]).input(vec![1; 8 << 20]).run().fails("no space left");
+        sandbox.cmd("put", ["-", "/tmp/file"]).input(vec![1; 8 << 20]).run().fails("no space left");
         sandbox.sh("rm more; head -c 10M /dev/zero >more").ok();
         assert_whole(&sandbox);
+    }
+}
+
+on! { [standard]
+    fn an_earlier_oom_kill_is_blamed_for_nothing_else(runtime) {
+        let sandbox = runtime.sandbox("--memory 64m");
+        let hog = "python3 -c 'b\"x\" * (500 << 20)'";
+        let (_, result) = sandbox.result("", &format!("{hog}; exit 3"));
+        assert_eq!((&result["ended"], &result["exit_status"]), (&json!("exited"), &json!(3)));
+        assert_contains(&result["reason"].to_string(), "out of memory");
+        runtime.cmd(["kill", &sandbox.name, "KILL"]).run().ok();
+        wait_for_empty_state(runtime);
+    }
+
+    fn a_host_with_little_room_loses_nothing_unsaid(runtime) {
+        let data = folder(runtime, "data");
+        let _small = host::Mount::new(&["-t", "tmpfs", "-o", "size=64m", "tmpfs"], &data);
+        let sandbox = Sandbox::create(with_own_data(runtime), runtime.new_id(), "");
+        sandbox.sh("head -c 50M /dev/zero >large").exits(1).fails("No space left");
+        assert!(fs::write(data.join("other"), vec![1; 64 << 20]).is_err());
+        sandbox.sh("true").exits(125).fails("the host has no room");
     }
 }
 

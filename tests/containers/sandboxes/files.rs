@@ -46,6 +46,27 @@ on! { [standard, runsc, microvm]
 }
 
 on! { [standard]
+    fn links_in_a_workspace_lead_neither_put_nor_a_result_astray(runtime) {
+        let (outside, work) = (folder(runtime, "outside"), folder(runtime, "work"));
+        host::write(outside.join("canary"), "whole", 0o600);
+        let sandbox = runtime.sandbox(&format!("--workspace {}", text(&work)));
+        let here = |verb, args: &[&str]| sandbox.cmd(verb, args).in_folder(&work).run();
+        sandbox.sh(&format!("mkdir all; ln -s {0} all/folder; ln -s {0}/canary file; seq 3000000 >large", text(&outside))).ok();
+        for path in ["file", "all/folder/canary", "all/folder/"] {
+            here("put", &[path, "/tmp/"]).fails("link on its way");
+            here("exec", &["--result", path, "--", "true"]).exits(125).fails("link on its way");
+        }
+        here("put", &["all", "/tmp/"]).ok();
+        sandbox.sh("test -L /tmp/all/folder && cat /tmp/all/folder/canary").fails("No such file");
+
+        here("exec", &["--result", "result", "--", "sh", "-c", "mv file result; exit 3"]).exits(3);
+        assert_contains(&host::read(work.join("result")), "\"exit_status\":3");
+        assert_eq!(host::read(outside.join("canary")), "whole");
+
+        here("put", &["large", "/work/large"]).ok();
+        sandbox.sh("seq 3000000 | cmp - large").ok();
+    }
+
     fn what_get_writes_stays_beneath_its_target(runtime) {
         let (sandbox, outside, target) = (runtime.sandbox(""), folder(runtime, "outside"), folder(runtime, "target"));
         host::write(outside.join("canary"), "whole", 0o644);
@@ -56,7 +77,9 @@ on! { [standard]
         assert!(target.join("out/folder/canary").exists());
         sandbox.sh("rm out/*; mkdir out/folder; echo broken | tee out/folder/canary >out/file; chmod 6777 out/file").ok();
         get("out/file", "out/file").fails("is a link");
-        get("out/folder/.", "out/folder/").fails("out/folder");
+        for (path, to) in [("out/folder/.", "out/folder/"), ("out/folder/canary", "out/folder/"), ("out/file", "out/folder/canary"), ("out/folder", "out/folder/new")] {
+            get(path, to).fails("link on its way");
+        }
         get("out", "").ok();
         assert_eq!(host::read(target.join("out/folder/canary")), "broken");
         assert_eq!(fs::metadata(target.join("out/file")).unwrap().permissions().mode() & 0o7777, 0o755);

@@ -77,19 +77,8 @@ fn layout(runtime: &Runtime, settings: Value, layers: &[Vec<u8>]) -> PathBuf {
     folder
 }
 
-/// The binary, with a cache of this test's own.
-fn stockade(runtime: &Runtime) -> Cmd {
-    let data = folder(runtime, "data");
-    fs::create_dir_all("/var/lib/stockade").unwrap();
-    let private = Cmd::new("unshare").args(["--mount", "--propagation", "slave"]);
-    runtime
-        .stockade()
-        .after(&format!("mount --bind {} /var/lib/stockade", text(&data)))
-        .under(private)
-}
-
 fn run(runtime: &Runtime, image: &Path, script: &str) -> Cmd {
-    stockade(runtime).args(["do", "--image", text(image), "--", "sh", "-c", script])
+    with_own_data(runtime).args(["do", "--image", text(image), "--", "sh", "-c", script])
 }
 
 fn cached(runtime: &Runtime) -> Vec<PathBuf> {
@@ -148,6 +137,10 @@ on! { [standard]
         let bomb = layout(runtime, json!({}), &[layer(&[("zeros", EntryType::Regular, &"\0".repeat(20 << 20))])]);
         run(runtime, &bomb, "true").run().exits(125).fails("unpacks to more than");
 
+        let names = Vec::from_iter((0..2000).map(|it| format!("{it}/{}f", "a/".repeat(45))));
+        let folders = layout(runtime, json!({}), &[layer(&Vec::from_iter(names.iter().map(|it| (&**it, EntryType::Regular, ""))))]);
+        run(runtime, &folders, "true").run().exits(125).fails("more than");
+
         let (honest, forged) = (layer(&[("a", EntryType::Regular, "1")]), layer(&[("a", EntryType::Regular, "2")]));
         let image = layout(runtime, json!({}), &[honest]);
         let is_layer = |it: &PathBuf| fs::read(it).is_ok_and(|it| it.len() < 1000 && it[0] == 0x1f);
@@ -166,10 +159,10 @@ on! { [standard]
         for output in race((0..6).map(|_| run(runtime, &image, "echo ran"))) {
             assert_eq!(output.ok(), "ran");
         }
-        let sandbox = Sandbox::create(stockade(runtime), runtime.new_id(), &format!("--image {}", text(&image)));
-        let prune = || stockade(runtime).args(["image", "prune", "--format", "json"]).run().json();
+        let sandbox = Sandbox::create(with_own_data(runtime), runtime.new_id(), &format!("--image {}", text(&image)));
+        let prune = || with_own_data(runtime).args(["image", "prune", "--format", "json"]).run().json();
         assert_eq!((prune(), cached(runtime).len()), (json!([]), 1));
-        assert_eq!(listed(stockade(runtime), "image")[0]["in_use"], true);
+        assert_eq!(listed(with_own_data(runtime), "image")[0]["in_use"], true);
         drop(sandbox);
         assert_eq!(prune()[0]["name"], text(&image));
         assert_eq!(cached(runtime), Vec::<PathBuf>::new());
@@ -181,6 +174,6 @@ on! { [standard]
         terminal.screen.wait_for("Unpacking layer 1 of");
         drop(unpacking);
         assert_eq!(cached(runtime).len(), 1);
-        assert_eq!((listed(stockade(runtime), "image").len(), cached(runtime).len()), (0, 0));
+        assert_eq!((listed(with_own_data(runtime), "image").len(), cached(runtime).len()), (0, 0));
     }
 }

@@ -102,8 +102,25 @@ on! { [standard]
         runtime.cmd(["do", "--from-pool", &pool.name, "--memory", "1g", "--", "true"]).run().fails("--memory");
         runtime.cmd(["pool", "fill", "other", "--size", "1", "--workspace", "/tmp"]).run().fails("workspace");
         runtime.cmd(["pool", "fill", "other", "--size", "1", "-v", "/:/host"]).run().fails("refused");
+        runtime.called("stockade").args(["pool", "fill", &pool.name, "--size", "1", "--tier", "trusted"]).run().fails("weaker");
         assert_eq!(listed(runtime.stockade(), "pool").len(), 1);
         pool.run("--tier standard", "true").0.ok();
+    }
+
+    fn a_claim_that_names_no_tier_is_held_to_the_default(runtime) {
+        let pool = Pool::fill(runtime, runtime.called("stockade").args(["--tier", "trusted"]), "--size 1");
+        pool.run("", "true").0.refused("trusted", "standard");
+        pool.run("--tier trusted", "true").0.ok();
+    }
+
+    fn a_member_cannot_choose_what_the_next_one_mounts(runtime) {
+        let (shared, outside) = (folder(runtime, "shared"), folder(runtime, "outside/data"));
+        host::write(outside.join("canary"), "", 0o644);
+        folder(runtime, "shared/sub/data");
+        host::set_mode(&shared, 0o777);
+        let pool = Pool::fill(runtime, runtime.stockade(), &format!("--size 0 -v {0}:/shared -v {0}/sub/data:/data:ro", text(&shared)));
+        pool.run("", &format!("cd /shared; mv sub old; ln -s {}/.. sub", text(&outside))).0.ok();
+        pool.run("", "ls /data").0.exits(125).fails("has become a link");
     }
 
     fn a_claim_can_add_a_workspace_and_narrow_the_list(runtime) {

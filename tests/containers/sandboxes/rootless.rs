@@ -24,7 +24,7 @@ on! { [standard, runsc]
         sh("dd if=/dev/zero of=/tmp/more bs=1M count=100").fails("No space left");
         stockade().args(["verify", &sandbox.name]).run().ok();
         let explained = host::read(user.home.join("state/stockade/audit.jsonl"));
-        assert_eq!(explained.contains("ordinary user"), runtime.target == Target::Runsc, "{explained}");
+        assert_eq!(explained.contains("the caller is not root: gVisor"), runtime.target == Target::Runsc, "{explained}");
         drop(sandbox);
 
         stockade().args(["pool", "fill", "warm", "--size", "1"]).run().ok();

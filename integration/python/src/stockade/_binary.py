@@ -1,5 +1,6 @@
 """Calls the binary, and turns its failures into exceptions."""
 
+import contextlib
 import errno
 import json
 import os
@@ -22,6 +23,10 @@ class NotFound(Error):
     """There is no such sandbox or pool. It may have been reclaimed."""
 
 
+class EnvFile(str):
+    """Among a command's words it stands for `--env-file`, and is that file's text."""
+
+
 def failure(message: str) -> Error:
     if message.startswith("refused"):
         return Refused(message)
@@ -34,25 +39,27 @@ class Binary:
     """The binary with its global options: `words`, or else `$STOCKADE`, or else `stockade`."""
 
     def __init__(self, words: Sequence[str] | None) -> None:
+        words = [words] if isinstance(words, str) else words
         self.words = list(words or shlex.split(os.environ.get("STOCKADE") or "stockade"))
 
-    def spawn(self, args: Sequence[str], stdin: int, pass_fds: Sequence[int] = ()) -> subprocess.Popen[bytes]:
-        # In its own session, the terminal's ^C reaches only Python, which decides what to end.
-        try:
-            return subprocess.Popen(
-                [*self.words, *args],
-                stdin=stdin,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                pass_fds=pass_fds,
-                start_new_session=True,
-            )
-        except FileNotFoundError:
-            raise Error(f"{self.words[0]} was not found. Install Stockade, or set $STOCKADE to its path") from None
+    def spawn(self, args: Sequence[str], pass_fds: Sequence[int] = ()) -> subprocess.Popen[bytes]:
+                with contextlib.ExitStack() as files:
+            words, kept = [*self.words, *args], [*pass_fds]
+            for index, word in enumerate(words):
+                if isinstance(word, EnvFile):
+                    kept.append(os.memfd_create("env"))
+                    files.enter_context(open(kept[-1], "wb", buffering=0)).write(os.fsencode(word))
+                    words[index] = f"--env-file=/dev/fd/{kept[-1]}"
+            # In its own session, the terminal's ^C reaches only Python, which decides what to end.
+            try:
+                pipe = subprocess.PIPE
+                return subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=pipe, pass_fds=kept, start_new_session=True)
+            except FileNotFoundError:
+                raise Error(f"{words[0]} was not found. Install Stockade, or set $STOCKADE to its path") from None
 
-    def call(self, *args: str, input: bytes = b"", path: str | None = None, limit: int | None = None) -> bytes:
+def call(self, *args: str, input: bytes = b"", path: str | None = None, limit: int | None = None) -> bytes:
         """Returns its output, of at most `limit` bytes. A failure with the file at `path` is an `OSError`."""
-        with self.spawn(args, subprocess.PIPE) as process:
+        with self.spawn(args) as process:
             try:
                 if limit is None:
                     output, errors = process.communicate(input)
@@ -78,7 +85,7 @@ class Binary:
         if path is not None:
             for number in errno.errorcode:
                 if message.lower().endswith(f": {os.strerror(number).lower()}"):
-                    raise OSError(number, os.strerror(number), path)
+                    raise OSError(number, message, path)
         raise failure(message)
 
     def rows(self, group: str) -> list[dict[str, Any]]:

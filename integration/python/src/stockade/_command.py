@@ -128,7 +128,7 @@ class Command:
         number = self._report.fileno()
         flags += ["--quiet", "--die-with-parent", f"--result=/dev/fd/{number}"]
         try:
-            self._process = binary.spawn(["sandbox", "exec", *flags, "--", sandbox, *words], subprocess.PIPE, [number])
+            self._process = binary.spawn(["sandbox", "exec", *flags, "--", sandbox, *words], [number])
         except BaseException:
             self._report.close()
             raise

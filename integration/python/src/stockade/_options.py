@@ -1,8 +1,11 @@
 """What a sandbox or a pool is made with."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import TypedDict
+
+from ._binary import EnvFile
 
 HostPath = str | os.PathLike[str]
 
@@ -39,16 +42,21 @@ class Options(TypedDict, total=False):
 
 
 def duration(seconds: float) -> str:
-    if not 0 < seconds < 1e9:
+    if not isinstance(seconds, int | float) or not 0 < seconds < 1e9:
         raise ValueError(f"a time has to be a positive number of seconds, not {seconds!r}")
     return f"{max(1, round(seconds * 1000))}ms"
 
 
 def variables(env: Mapping[str, str]) -> list[str]:
-    for name in env:
-        if not name or "=" in name:
-            raise ValueError(f"{name!r} can't be the name of a variable")
-    return [f"--env={name}={value}" for name, value in env.items()]
+    """Only a value that a file's line can't hold goes where other users can see it."""
+    for name, value in env.items():
+        if not isinstance(value, str):
+            raise TypeError(f"the value of {name} is not a string")
+        if not re.fullmatch(r"[^=#\s\0\ufeff][^=\s\0]*", name) or "\0" in value:
+            raise ValueError(f"{name!r} can't be the name of a variable, or its value has a NUL")
+    long = {name: value for name, value in env.items() if "\n" in value or value.endswith("\r")}
+    lines = "".join(f"{name}={value}\n" for name, value in env.items() if name not in long)
+    return [f"--env={name}={value}" for name, value in long.items()] + ([EnvFile(lines)] if lines else [])
 
 
 def flags(options: Options) -> list[str]:

@@ -67,7 +67,10 @@ class Sandbox:
 
     def port(self, port: int) -> int:
         """The port on the host's loopback that leads to this published one."""
-        return {each["sandbox"]: int(each["host"]) for each in self._row()["ports"]}[port]
+        for each in self._row()["ports"]:
+            if each["sandbox"] == port:
+                return int(each["host"])
+        raise ValueError(f"port {port} is not published")
 
     def run(self, command: str | Sequence[str], **options: Unpack[RunOptions]) -> Result:
         """Runs a list of words, or a string in `/bin/sh`. What it leaves in the background goes on."""
@@ -106,7 +109,7 @@ class Sandbox:
 
     def get(self, path: str, target: HostPath, *, user: str | None = None) -> None:
         """Copies a file or a folder out. Nothing is written outside `target`, whatever links it has."""
-        self._binary.call(*self._words("get", user), path, _host_path(target))
+        self._binary.call(*self._words("get", user), path, _host_path(target), path=path)
 
     def delete(self) -> None:
         """Ends its processes and removes its files. It is no error if it has gone already."""
