@@ -43,7 +43,7 @@ class Binary:
         self.words = list(words or shlex.split(os.environ.get("STOCKADE") or "stockade"))
 
     def spawn(self, args: Sequence[str], pass_fds: Sequence[int] = ()) -> subprocess.Popen[bytes]:
-                with contextlib.ExitStack() as files:
+        with contextlib.ExitStack() as files:
             words, kept = [*self.words, *args], [*pass_fds]
             for index, word in enumerate(words):
                 if isinstance(word, EnvFile):
@@ -53,11 +53,13 @@ class Binary:
             # In its own session, the terminal's ^C reaches only Python, which decides what to end.
             try:
                 pipe = subprocess.PIPE
-                return subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=pipe, pass_fds=kept, start_new_session=True)
+                return subprocess.Popen(
+                    words, stdin=pipe, stdout=pipe, stderr=pipe, pass_fds=kept, start_new_session=True
+                )
             except FileNotFoundError:
                 raise Error(f"{words[0]} was not found. Install Stockade, or set $STOCKADE to its path") from None
 
-def call(self, *args: str, input: bytes = b"", path: str | None = None, limit: int | None = None) -> bytes:
+    def call(self, *args: str, input: bytes = b"", path: str | None = None, limit: int | None = None) -> bytes:
         """Returns its output, of at most `limit` bytes. A failure with the file at `path` is an `OSError`."""
         with self.spawn(args) as process:
             try:
