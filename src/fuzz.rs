@@ -36,6 +36,7 @@ pub fn target(name: &str) -> Option<Target> {
         "runtime" => Some(runtime),
         "stream" => Some(crate::gateway::fuzz::stream),
         "packet" => Some(crate::gateway::fuzz::packet),
+        "decrypted" => Some(crate::gateway::fuzz::decrypted),
         "hosts" => Some(hosts),
         _ => None,
     }
@@ -159,7 +160,7 @@ fn settings(bytes: &[u8]) {
     }
 }
 
-/// An annotation's rule, a host in traffic, and the `resolv.conf` of a pod's author.
+/// An annotation's rule or secrets, a host in traffic, and the `resolv.conf` of a pod's author.
 fn hosts(bytes: &[u8]) {
     let text = text(bytes);
     if let Ok(rule) = text.parse::<Rule>() {
@@ -169,6 +170,13 @@ fn hosts(bytes: &[u8]) {
         assert_eq!(Host::with_port(&format!("{host}:1")), Ok((host, Some(1))));
     }
     ResolvConf::parse(&text);
+    if let Ok(grants) = crate::secret::list(text.split_whitespace()) {
+        let again = Vec::from_iter(grants.iter().map(ToString::to_string));
+        assert_eq!(
+            crate::secret::list(again.iter().map(String::as_str)),
+            Ok(grants)
+        );
+    }
 }
 
 fn merges_once(text: &str, merge: impl Fn(&str) -> Result<String>) {

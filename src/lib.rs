@@ -31,6 +31,7 @@ mod poll;
 mod process;
 mod pump;
 mod sandbox;
+mod secret;
 mod setup;
 mod socket;
 mod store;

@@ -67,6 +67,14 @@ pub fn listen(folder: &Path, name: &str) -> Result<UnixListener> {
         .with_context(|| format!("make the socket {name}"))
 }
 
+/// The same, for a socket that only its maker's user can connect to.
+pub fn listen_privately(folder: &Path, name: &str) -> Result<UnixListener> {
+    let umask = rustix::process::umask(0o077.into());
+    let listener = listen(folder, name);
+    rustix::process::umask(umask);
+    listener
+}
+
 /// Connects to `path`, and sends one message with one descriptor.
 pub fn deliver(path: &Path, bytes: &[u8], fd: BorrowedFd) -> Result<()> {
     send(connect(path)?.as_fd(), bytes, &[fd])

@@ -16,7 +16,7 @@ use crate::runtime::{Runtime, succeed};
 
 const HOST: &str = "kept.example.com";
 const RULE: &str = "kept.example.com:9000";
-const PROXY: &str = "203.0.113.20";
+pub const PROXY: &str = "203.0.113.20";
 const ROUTES: [&str; 3] = ["open", "gateway", "tinyproxy"];
 
 /// Two pods, each with a link of its own to the test internet.
@@ -29,7 +29,7 @@ const NETWORKS: &str = "ip netns add internet; ip -n internet link set lo up; nu
       ip -n $pod route add default via 10.7.$number.1
     done";
 
-fn with_list(mut bundle: Bundle) -> Bundle {
+pub fn with_list(mut bundle: Bundle) -> Bundle {
     bundle.0["annotations"] = json!({"dev.stockade.egress": RULE});
     bundle
 }
@@ -57,10 +57,10 @@ pub fn start(report: &mut Report) -> Result<()> {
 }
 
 /// A server in the test internet.
-struct Server(Child);
+pub struct Server(Child);
 
 impl Server {
-    fn start(command: &[&str]) -> Result<Self> {
+    pub fn start(command: &[&str]) -> Result<Self> {
         let mut nsenter = Command::new("nsenter");
         nsenter
             .arg("--net=/run/netns/internet")
@@ -76,7 +76,19 @@ impl Drop for Server {
     }
 }
 
-fn start_internet() -> Result<[Server; 3]> {
+/// The servers of the test internet, whose networks go with them: the engines' rig makes its own.
+pub struct Internet(Vec<Server>);
+
+impl Drop for Internet {
+    fn drop(&mut self) {
+        self.0.clear();
+        for name in ["internet", "open", "listed"] {
+            let _ = succeed(Command::new("ip").args(["netns", "delete", name]));
+        }
+    }
+}
+
+pub fn start_internet() -> Result<Internet> {
     let (traffic, settings) = (
         rootfs()?.join("bin/traffic"),
         format!("{SCRATCH}/tinyproxy.conf"),
@@ -93,11 +105,11 @@ fn start_internet() -> Result<[Server; 3]> {
         "Port 8888\nLogLevel Critical\nMaxClients 100\nTimeout 60\n",
     )?;
     let up = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/internet/up");
-    Ok([
+    Ok(Internet(vec![
         Server::start(&[up, &format!("{SCRATCH}/internet")])?,
         Server::start(&[&traffic.to_string_lossy(), "serve"])?,
         Server::start(&["tinyproxy", "-d", "-c", &settings])?,
-    ])
+    ]))
 }
 
 fn in_pod(name: &str) -> Result<Bundle> {

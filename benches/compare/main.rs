@@ -14,6 +14,7 @@ mod resources;
 mod runtime;
 mod sandboxes;
 mod scale;
+mod secrets;
 
 use std::path::PathBuf;
 use std::{env, fs};
@@ -24,7 +25,7 @@ pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + S
 
 type Measure = fn(&mut Report) -> Result<()>;
 
-const MEASURES: [(&str, Measure); 19] = [
+const MEASURES: [(&str, Measure); 20] = [
     ("run", latency::run),
     ("lifecycle", latency::lifecycle),
     ("exec", latency::exec),
@@ -39,6 +40,7 @@ const MEASURES: [(&str, Measure); 19] = [
     ("crowd", scale::crowd),
     ("list", egress::start),
     ("gateway", egress::traffic),
+    ("secret", secrets::measure),
     ("contained", latency::contained),
     ("sandbox", sandboxes::under_gvisor),
     ("sandboxes", sandboxes::crowd),

@@ -94,6 +94,9 @@ path = "$bin/runsc"
 image = "/var/lib/stockade/guest"
 accelerator = "tcg"
 
+[gateway]
+ca_file = "/run/internet/ca.pem"
+
 [tiers.standard]
 private_ranges = ["10.99.0.0/16", "172.16.0.0/12", "192.168.0.0/16"]
 [tiers.untrusted]
@@ -101,6 +104,7 @@ private_ranges = ["10.99.0.0/16", "172.16.0.0/12", "192.168.0.0/16"]
 
 [profiles.web]
 tier = "standard"
+secrets = ["LISTED_KEY@example.com"]
 egress = $list
 [profiles.agent]
 tier = "untrusted"

@@ -21,3 +21,18 @@ fn an_annotation_gives_an_open_tier_a_list() {
         assert_eq!(docker::run(handler, options).sh(rig::LISTED).ok(), "hello");
     }
 }
+
+crate::in_each_profile!(an_annotation_makes_a_variable_a_secret);
+
+fn an_annotation_makes_a_variable_a_secret(profile: rig::Profile) {
+    let options = format!(
+        "--network bridge -e API_KEY={} --annotation dev.stockade.secrets=API_KEY@example.com",
+        rig::KEY
+    );
+    assert_eq!(
+        docker::Container::idle(profile, &options)
+            .exec(rig::USES_SECRET)
+            .ok(),
+        rig::HAS_SECRET
+    );
+}

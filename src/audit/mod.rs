@@ -18,7 +18,7 @@ pub use pod::Pod;
 pub use summary::{HostIds, Isolation, Summary};
 
 use crate::bundle::Resources;
-use crate::egress::tally::Destination;
+use crate::egress::tally::{Destination, SecretUse};
 use crate::error::{Context, Error, Result};
 use crate::mirror::Mirror;
 use crate::policy::{AuditLog, BackendKind, Changes, Confined, Tier};
@@ -83,6 +83,8 @@ pub struct Entry<'a> {
     pub hit_process_cap: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub destinations: Vec<Destination>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<SecretUse>,
 }
 
 /// Where the log is, or `None` if it is off.

@@ -9,6 +9,7 @@ use crate::egress::Egress;
 use crate::enforce::ids;
 use crate::policy::Confined;
 use crate::policy::abilities::FIRM_CAP;
+use crate::secret::Grant;
 
 /// A limit that is `None` is not set. They leave out a guest's overhead.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -34,6 +35,8 @@ pub struct Summary {
     pub max_lifetime: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub egress: Option<Egress>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<Grant>,
 }
 
 /// The host's ids that stand for the container's, from its root on.
@@ -100,6 +103,7 @@ impl Summary {
             shares_limits: decision.guest_limits.is_some(),
             memory: limits.memory,
             egress: decision.egress.as_ref().map(|it| it.rules.clone()),
+            secrets: Vec::from_iter(confined.secrets().iter().map(|it| it.grant.clone())),
             cpus: limits.cpus,
             max_lifetime: decision
                 .rules

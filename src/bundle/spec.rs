@@ -200,6 +200,17 @@ impl Hooks {
         self.stages().iter().all(|stage| stage.is_empty())
     }
 
+    pub fn stages_mut(&mut self) -> [&mut [Hook]; 6] {
+        [
+            &mut self.prestart,
+            &mut self.create_runtime,
+            &mut self.create_container,
+            &mut self.start_container,
+            &mut self.poststart,
+            &mut self.poststop,
+        ]
+    }
+
     pub fn stages(&self) -> [&[Hook]; 6] {
         [
             &self.prestart,

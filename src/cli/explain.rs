@@ -124,6 +124,9 @@ fn lay_out(page: &mut Page, it: &Explanation) {
     let absent = it.not_applied.iter();
     let absent = absent.map(|it| vec![plain(it.layer), Style::Notice.of("no"), plain(&it.reason)]);
     page.section(&["LAYER", "APPLIES", "DETAIL"], applied.chain(absent));
+    if let Some((layers, uses)) = it.layers.as_ref().zip(it.secret_uses.as_ref()) {
+        super::why::lay_out_secrets(page, &layers.secrets, uses);
+    }
     page.notices("RELAXED BY THE POLICY", &it.relaxations);
     page.notices("WARNING", &it.warnings);
     page.section(
@@ -193,6 +196,7 @@ let rows = [
         ("memory", at_most(layers.memory.map(show_size))),
         ("cpus", at_most(layers.cpus.map(|cpus| cpus.to_string()))),
         ("egress", layers.egress.as_ref().map(ToString::to_string)),
+        ("secrets", when(!layers.secrets.is_empty(), &Vec::from_iter(layers.secrets.iter().map(ToString::to_string)).join(" "))),
         ("max_lifetime", lifetime.map(|time| format!("killed after {time}"))),
     ];
     Vec::from_iter(rows.into_iter().filter_map(|(it, how)| Some((it, how?))))

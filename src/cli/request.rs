@@ -16,7 +16,7 @@ use crate::egress::{self, Rule};
 use crate::error::{Context, Result, ensure, unless};
 use crate::sandbox::lasting::{Ending, Invocation, Report};
 use crate::sandbox::{self, Base, Request, Volume};
-use crate::{fd, image, log, text, units};
+use crate::{fd, image, log, secret, text, units};
 
 /// What a claim can't change of a pool's member.
 pub const FIXED: [&str; 6] = ["rootfs", "image", "volume", "memory", "pids", "cpus"];
@@ -48,6 +48,9 @@ pub struct Options {
     /// Let it reach this host, such as example.com, *.example.com, db:5432 or public. `none` seals it
     #[arg(long, value_name = "RULE")]
     allow: Vec<String>,
+    /// Let it use the caller's variable NAME in request headers to these hosts, over HTTPS, and never read it
+    #[arg(long, value_name = "NAME@HOST[,HOST]")]
+    secret: Vec<String>,
     /// The working folder [default: the image's, or /work]
     #[arg(short, long, value_name = "DIR", value_parser = folder)]
     workdir: Option<ContainerPath>,
@@ -79,11 +82,18 @@ impl Options {
             ),
             _ => Base::HostPrograms,
         };
+        let secrets = secret::list(self.secret.iter().map(String::as_str)).context("--secret")?;
+        let mut env = sandbox::environment::gather(&self.env_file, self.env)?;
+        for grant in &secrets {
+            env.push(sandbox::environment::secret(&grant.name).context("--secret")?);
+        }
         Ok(Request {
             base,
+            env,
+            secrets,
             volumes: self.volume,
             workspace: self.workspace,
-            env: sandbox::environment::gather(&self.env_file, self.env)?,
+
             workdir: self.workdir,
             memory: self.memory,
             pids: self.pids,

@@ -5,8 +5,10 @@ use super::global::Selection;
 use super::output::Format;
 use super::report::{self, Page, Style, plain};
 use crate::container;
+use crate::egress::tally::{Misplaced, SecretUse};
 use crate::error::{Error, Result};
 use crate::evidence::why::{self, Account, Answer};
+use crate::secret::{Grant, Place};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -69,7 +71,36 @@ fn lay_out(page: &mut Page, answer: &Answer) {
                 });
             page.section(&[heading], rows);
         }
+        lay_out_secrets(page, &it.secrets, &it.secret_uses);
     }
+}
+
+/// Each host of each secret, and then wherever else a placeholder went.
+pub fn lay_out_secrets(page: &mut Page, secrets: &[Grant], uses: &[SecretUse]) {
+    let is_used = |name: &str, host: &Place| {
+        uses.iter()
+            .any(|it| it.name == name && it.host == host.name.as_str() && it.misplaced.is_none())
+    };
+    let unused = secrets.iter().flat_map(|it| {
+        it.hosts
+            .iter()
+            .filter(|host| !is_used(&it.name, host))
+            .map(|host| vec![plain(&it.name), plain(host), plain(0), plain("")])
+    });
+    let used = uses.iter().map(|it| {
+        let outcome = match it.misplaced {
+            None => Style::Good.of("replaced"),
+            Some(Misplaced::Url) => Style::Notice.of("not replaced: in a URL"),
+            Some(Misplaced::Body) => Style::Notice.of("not replaced: in a body"),
+            Some(Misplaced::OtherHost) => Style::Notice.of("not replaced: not its host"),
+            Some(Misplaced::Unencrypted) => Style::Notice.of("not replaced: unencrypted"),
+        };
+        vec![plain(&it.name), plain(&it.host), plain(it.count), outcome]
+    });
+    page.section(
+        &["SECRET", "HOST", "SENT", "PLACEHOLDER"],
+        unused.chain(used),
+    );
 }
 
 fn head(it: &Account) -> impl Iterator<Item = Vec<report::Cell>> {

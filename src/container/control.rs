@@ -35,7 +35,8 @@ pub(super) fn open_gate(container: &Container, starter: Option<Starter>) -> Resu
         None => {
             let starter = Starter::in_folder(container.folder.as_fd())?
                 .context("cannot start a container that has stopped")?;
-            gateway::start(container, None).map_err(|error| refuse(&container.record, error))?;
+            gateway::start(container, None, None)
+                .map_err(|error| refuse(&container.record, error))?;
             starter
         }
     };

@@ -22,6 +22,7 @@ use crate::network::dns;
 use crate::network::native::PendingNamespace;
 use crate::plan::Plan;
 use crate::policy::{self, Choice, Policy};
+use crate::secret::Value;
 use crate::store::{Container, Folder, Record, RunOptions, lease};
 use crate::{backend, host, log};
 
@@ -131,17 +132,19 @@ fn make(request: Create, is_direct: bool) -> Result<Made> {
     let folder = runtime.store.reserve(id)?;
     let plan = (request.furnish)(folder.path())
         .and_then(|()| write_covers(record, &folder))
+        .and_then(|()| decided.write_trust(&folder))
         .and_then(|()| lease_ids(&mut decided.record, &folder))
         .and_then(|()| decided.plan());
+    let values = decided.values();
     let container = Container {
         folder,
         record: decided.record,
     };
-    let plan = plan.and_then(|plan| container.save().map(|()| plan));
-    let plan =
+    let plan = plan.and_then(|plan| container.save().and(values).map(|values| (plan, values)));
+    let (plan, values) =
         plan.inspect_err(|_| delete::remove_folder(&container.folder).unwrap_or_else(log::warn))?;
 
-    match bring_up(&container, &plan, attach, network, is_direct) {
+    match bring_up(&container, &plan, values, attach, network, is_direct) {
         Ok((attached, starter)) => Ok(Made {
             container,
             attached,
@@ -159,6 +162,7 @@ fn make(request: Create, is_direct: bool) -> Result<Made> {
 fn bring_up(
     container: &Container,
     plan: &Plan,
+    values: Vec<Value>,
     attach: Attach,
     network: Option<PendingNamespace>,
     is_direct: bool,
@@ -203,10 +207,13 @@ fn bring_up(
     match &mut starter {
         // The workload need not wait for our way back. After a failure, `start` tries again.
         Some(starter) => {
-            gateway::start(container, namespace)?;
+            gateway::start(container, namespace, Some(values))?;
             drop(starter.release())
         }
-        None => Gate::publish(container.folder.as_fd())?,
+        None => {
+            gateway::courier::start(container, &values)?;
+            Gate::publish(container.folder.as_fd())?
+        }
     }
     Ok((attached, starter))
 }

@@ -5,20 +5,25 @@ use std::time::SystemTime;
 
 use super::refusal::as_refusal;
 use super::{Runtime, facts, gateway, joins, trusted_file, volumes};
-use crate::bundle::{Bundle, NamespaceKind, Spec};
+use crate::bundle::{Bundle, NamespaceKind, Process, Spec};
 use crate::enforce::cgroup::{Cgroup, Placement};
 use crate::enforce::resctrl;
 use crate::error::{Context, Error, Result, ensure};
 use crate::plan::{self, Plan};
-use crate::policy::{self, Choice, Facts, Joins, Owner, Policy, Profiles, Tier};
-use crate::store::{Record, RunOptions};
-use crate::{audit, backend, host, sys};
+use crate::policy::{
+    self, Choice, Facts, Joins, Owner, Policy, Profiles, SECRETS_ANNOTATION, Tier,
+};
+use crate::secret::Value;
+use crate::store::{Folder, Record, RunOptions};
+use crate::{audit, backend, host, process, sys};
 
 pub struct Decided {
     pub record: Record,
     pub profiles: Profiles,
     /// The joined namespaces that the policy judged.
     inodes: Vec<(NamespaceKind, u64)>,
+    /// If anybody asks for a secret: the process as the bundle had it, values and all.
+    asked: Process,
 }
 
 /// What stopped a decision, and the choice of tier if it got that far.
@@ -43,7 +48,21 @@ pub fn decide(
     let (joins, inodes) = joins::gather(&runtime.store, &mut bundle.spec).map_err(early)?;
     let choice = policy::choose(policy, &runtime.handler, &bundle.spec, &joins).map_err(early)?;
     on_choice(&choice, &bundle.spec);
+    let has_secrets = !options.secrets.is_empty()
+        || bundle.spec.annotation(SECRETS_ANNOTATION).is_some()
+        || choice
+            .tables(policy)
+            .iter()
+            .any(|it| !it.secrets.is_empty());
+    let asked = bundle
+        .spec
+        .process
+        .as_ref()
+        .filter(|_| has_secrets)
+        .cloned()
+        .unwrap_or_default();
     let inputs = Inputs {
+        has_secrets,
         runtime,
         policy,
         id,
@@ -55,6 +74,7 @@ pub fn decide(
             record,
             profiles,
             inodes,
+            asked,
         }),
         Err(error) => Err(Stopped {
             error: as_refusal(error, choice.tier),
@@ -70,6 +90,26 @@ impl Decided {
         plan.namespaces.expected_inodes.clone_from(&self.inodes);
         Ok(plan)
     }
+
+    /// In the order of the record's secrets.
+    pub(super) fn values(&self) -> Result<Vec<Value>> {
+        self.record
+            .confined
+            .secrets()
+            .iter()
+            .map(|it| {
+                Value::new(self.asked.var(&it.grant.name).unwrap_or_default())
+                    .inspect(|it| process::keep_from_jails(it.reveal()))
+            })
+            .collect()
+    }
+
+    pub(super) fn write_trust(&self, folder: &Folder) -> Result<()> {
+        match self.record.decision().secrets {
+            Some(_) => gateway::trust::begin(folder, self.record.spec(), &self.asked),
+            None => Ok(()),
+        }
+    }
 }
 
 struct Inputs<'a> {
@@ -78,6 +118,7 @@ struct Inputs<'a> {
     id: &'a str,
     options: RunOptions,
     choice: &'a Choice,
+    has_secrets: bool,
 }
 
 impl Inputs<'_> {
@@ -94,7 +135,14 @@ impl Inputs<'_> {
             required: self.choice.tier > Tier::Trusted,
         };
         let mut cgroup = Cgroup::locate(&placement)?;
-        let facts = self.facts(&spec, &path, joins, &cgroup, audit_log.as_deref())?;
+        let facts = Facts {
+            secrets: self.options.secrets.clone(),
+            seed: self
+                .has_secrets
+                .then(|| self.options.seed.map_or_else(host::random, Ok))
+                .transpose()?,
+            ..self.facts(&spec, &path, joins, &cgroup, audit_log.as_deref())?
+        };
         let (confined, profiles) = policy::confine(spec, self.choice.clone(), self.policy, &facts)?;
         backend::of_kind(self.choice.backend).check(confined.decision())?;
         cgroup.annotate(&confined.spec().annotations)?;

@@ -1,5 +1,8 @@
 //! `exec`: one more process, confined as the container was at `create`.
 
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
 use super::refusal::refuse;
 use super::{Attach, Job, Outcome, Status, status};
 use crate::audit::{Entry, Event};
@@ -8,6 +11,8 @@ use crate::bundle::{Process, User};
 use crate::error::{Cause, Context, Error, Result, bail};
 use crate::gate::Gate;
 use crate::plan::ProcessPlan;
+use crate::process::keep_from_jails;
+use crate::secret::{self, Secret};
 use crate::store::{Container, Record};
 use crate::{host, log};
 
@@ -43,6 +48,18 @@ fn enter(
     let record = &container.record;
     super::lifetime::ensure_watched(container)?;
     inherit(&mut process, record);
+    for secret in record.confined.secrets() {
+        for word in process
+            .args
+            .iter()
+            .chain(&process.env)
+            .map(String::as_bytes)
+        {
+            secret
+                .find(word)
+                .for_each(|span| keep_from_jails(&word[span]));
+        }
+    }
     let confined = &record.confined.exec(process)?;
     let plan = ProcessPlan::new(confined)?;
     plan.warnings.iter().for_each(log::warn);
@@ -87,6 +104,26 @@ fn inherit(process: &mut Process, record: &Record) {
     or(&mut process.io_priority, &first.io_priority);
     or(&mut process.exec_cpu_affinity, &first.exec_cpu_affinity);
     or(&mut process.user.umask, &first.user.umask);
+}
+
+/// For a process that the container's own init is to start: its arguments and variables, with placeholders for the container's secrets.
+pub fn conceal(
+    container: &Container,
+    args: Vec<OsString>,
+    env: Vec<OsString>,
+) -> Result<[Vec<OsString>; 2]> {
+    let confined = &container.record.confined;
+    confined
+        .admit_variables(env.iter().map(|it| it.as_bytes()))
+        .map_err(|error| refuse(&container.record, error))?;
+    let each = |words: Vec<OsString>, hide: fn(&[Secret], &[u8]) -> Vec<u8>| {
+        Vec::from_iter(
+            words
+                .iter()
+                .map(|it| OsString::from_vec(hide(confined.secrets(), it.as_bytes()))),
+        )
+    };
+    Ok([each(args, secret::hide), each(env, secret::hide_variable)])
 }
 
 /// Confines and records a process that the container's own init is to start, and returns its user.

@@ -160,7 +160,8 @@ pub(super) fn dismiss(container: &Container) -> Result<()> {
     }
 }
 
-fn dismiss_one(container: &Container, file: &str) -> Result<()> {
+/// Ends the helper that `file` records.
+pub(super) fn dismiss_one(container: &Container, file: &str) -> Result<()> {
     // One whose file is damaged ends by itself, once it sees that the container has.
     let Ok(Some(reclaimer)) = find(&container.folder, file) else {
         return Ok(());

@@ -30,7 +30,7 @@ pub use control::{kill, pause, resume, start, update};
 pub use create::{Create, create, run};
 pub use decide::{Decided, decide};
 pub use delete::{delete, sweep};
-pub use exec::{admit, exec};
+pub use exec::{admit, conceal, exec};
 pub use foreground::{Job, NOT_FORWARDED};
 pub use gateway::Denials;
 pub use job_control::{JobControl, SUSPEND_CUE};

@@ -2,7 +2,7 @@
 //! one is held to them.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::unistd::Pid;
 use rustix::fs::{FlockOperation, flock};
@@ -14,7 +14,7 @@ use crate::enforce::namespaces::{self, Handle, inode_of};
 use crate::error::{Context, Error, Result};
 use crate::input;
 use crate::network::filter;
-use crate::policy::Filtered;
+use crate::policy::{self, Filtered};
 use crate::process::{Channel, Given, helpers};
 use crate::store::{Container, Record};
 
@@ -30,6 +30,8 @@ struct Place {
     namespace: u64,
     /// Whether it set the rules, and so has the gateway.
     is_first: bool,
+    /// The socket at which the gateway takes secrets.
+    deposits: PathBuf,
 }
 
 /// A container's network namespace, and for an ordinary user the user namespace that leads into it.
@@ -130,7 +132,8 @@ impl Drop for Turn {
 pub(super) struct Claim<'a> {
     container: &'a Container,
     own: &'a Filtered,
-    is_first: bool,
+    /// The socket of the gateway that the network has already.
+    joined: Option<PathBuf>,
     _turn: Option<Turn>,
 }
 
@@ -149,7 +152,7 @@ impl<'a> Claim<'a> {
                 fix,
             ))
         };
-        let mut is_first = true;
+        let mut joined = None;
         if let Some(turn) = &turn {
             match (
                 turn.user()?,
@@ -167,7 +170,21 @@ impl<'a> Claim<'a> {
                         "Give the list to the first container there, or give this one a network of its own.",
                     );
                 }
-                (Some(_), Some(found)) if own.rules.covers(&found.egress) => is_first = false,
+                (Some(_), Some(found)) if own.rules.covers(&found.egress) => {
+                    if let Some((name, host)) =
+                        policy::out_of_reach(record.confined.secrets(), &found.egress)
+                    {
+                        let why = format!(
+                            "the network that it joins reaches {}, so not {host}, which the secret {name} is for",
+                            found.egress
+                        );
+                        return refuse(
+                            why,
+                            "A secret grants no egress. Allow its host for the whole pod.",
+                        );
+                    }
+                    joined = Some(found.deposits);
+                }
                 (Some(_), Some(found)) => {
                     let why = format!("the network that it joins reaches {}", found.egress);
                     return refuse(
@@ -180,23 +197,27 @@ impl<'a> Claim<'a> {
         Ok(Some(Self {
             container,
             own,
-            is_first,
+            joined,
             _turn: turn,
         }))
     }
 
     /// Seals the namespace, unless it is sealed already.
     pub fn settle(self, namespace: &Namespace) -> Result<()> {
-        let (folder, is_first) = (&self.container.folder, self.is_first);
+        let (folder, is_first) = (&self.container.folder, self.joined.is_none());
+        let inode = namespace.network.inode()?;
+        // The network may outlive its first container, and another take that one's id.
+        let own = || std::path::absolute(folder.path().join(format!("secrets-{inode}.sock")));
         let place = Place {
             version: 1,
-            namespace: namespace.network.inode()?,
+            namespace: inode,
             is_first,
+            deposits: self.joined.map_or_else(own, Ok)?,
         };
         folder.replace(PLACE, &serde_json::to_vec(&place)?)?;
         let seal = |_: &mut _| {
             if is_first {
-                filter::install(&self.own.rules)?;
+                filter::install(&self.own.rules, &place.deposits)?;
             }
             folder.write(
                 LISTING,
@@ -255,6 +276,13 @@ pub(super) fn is_first(container: &Container) -> Result<bool> {
         && place(container)?
             .context("the container's network was never sealed")?
             .is_first)
+}
+
+/// The socket at which the gateway of a container with a list takes secrets.
+pub(super) fn deposits(container: &Container) -> Result<PathBuf> {
+    Ok(place(container)?
+        .context("the container's network was never sealed")?
+        .deposits)
 }
 
 /// What is wrong with the filter of a running container's network, and whether it has its gateway.

@@ -83,7 +83,7 @@ pub(super) fn seccomp_profile(path: &Path) -> Result<Profile> {
         .with_context(|| format!("seccomp_profile {}", path.display()))
 }
 
-fn read(path: &Path) -> Result<String> {
+pub(super) fn read(path: &Path) -> Result<String> {
     let file = OpenOptions::new()
         .read(true)
         .custom_flags(libc::O_NONBLOCK)

@@ -1,8 +1,9 @@
 //! Gateway protocol 1: what Stockade gives `stockade-gateway`, and what comes back.
 //!
 //! The [`Orders`] are its standard input. Its standard output is a socket, on which it sends one empty
-//! line when it is ready, and then a line of JSON for each `tally::Destination`. When that socket's other
-//! direction is shut, it delivers what the workload has sent, reports the rest, and exits.
+//! line when it is ready, and then a line of JSON for each `tally::Seen`. When that socket's other
+//! direction is shut, it delivers what the workload has sent, reports the rest, and exits. Secrets come later,
+//! at a socket of their own: see `secret::deposit`.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -13,9 +14,10 @@ use super::{Egress, Host, Surroundings};
 pub const VERSION: u32 = 1;
 
 /// Its further descriptors, in their order. The last is missing where there is no IPv6.
-pub const TUN: i32 = 3;
-pub const ENGINE_DNS: i32 = 4;
-pub const LISTENERS: [i32; 2] = [5, 6];
+pub const DEPOSITS: i32 = 3;
+pub const TUN: i32 = 4;
+pub const ENGINE_DNS: i32 = 5;
+pub const LISTENERS: [i32; 2] = [6, 7];
 
 #[derive(Serialize, Deserialize)]
 pub struct Orders {

@@ -26,16 +26,53 @@ pub struct Destination {
     pub no_such_name: bool,
 }
 
+/// Requests that carried a secret's placeholder.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SecretUse {
+    pub name: String,
+    /// The id of the container whose placeholder it is.
+    pub container: String,
+    pub host: String,
+    /// Where it was, if the value did not take its place.
+    pub misplaced: Option<Misplaced>,
+    pub count: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Misplaced {
+    Url,
+    Body,
+    OtherHost,
+    Unencrypted,
+}
+
+/// One line of a gateway's report.
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Seen {
+    Destination(Destination),
+    Secret(SecretUse),
+}
+
 #[derive(Default)]
-pub struct Tally([BTreeMap<(String, Protocol), Destination>; 3]);
+pub struct Tally {
+    destinations: [BTreeMap<(String, Protocol), Destination>; 3],
+    /// Those that worked, and the others. Both are few enough to search.
+    uses: [Vec<SecretUse>; 2],
+}
+
+fn tidy(text: &mut String) {
+    text.retain(|c| c == ' ' || c.is_ascii_graphic());
+    text.truncate(LONGEST);
+}
 
 impl Tally {
     pub fn add(&mut self, mut seen: Destination) {
-        for text in [&mut seen.destination, &mut seen.reason] {
-            text.retain(|c| c == ' ' || c.is_ascii_graphic());
-            text.truncate(LONGEST);
-        }
-        let known = &mut self.0
+        [&mut seen.destination, &mut seen.reason]
+            .into_iter()
+            .for_each(tidy);
+        let known = &mut self.destinations
             [usize::from(seen.allowed) * (1 + usize::from(seen.protocol == Protocol::Dns))];
         if known.len() >= MOST && !known.contains_key(&(seen.destination.clone(), seen.protocol)) {
             (seen.destination, seen.reason) =
@@ -48,14 +85,42 @@ impl Tally {
             .or_insert(seen);
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.iter().all(BTreeMap::is_empty)
+    pub fn add_use(&mut self, mut seen: SecretUse) {
+        [&mut seen.name, &mut seen.container, &mut seen.host]
+            .into_iter()
+            .for_each(tidy);
+        let known = &mut self.uses[usize::from(seen.misplaced.is_some())];
+        let find = |all: &[SecretUse], seen: &SecretUse| {
+            all.iter().position(|it| {
+                (&it.name, &it.container, &it.host, it.misplaced)
+                    == (&seen.name, &seen.container, &seen.host, seen.misplaced)
+            })
+        };
+        if known.len() >= MOST && find(known, &seen).is_none() {
+            seen.host = REST.into();
+            // Only a gateway that was broken into has so many names.
+            if known.len() >= 2 * MOST {
+                (seen.name, seen.container) = (REST.into(), REST.into());
+            }
+        }
+        match find(known, &seen) {
+            Some(index) => known[index].count = known[index].count.saturating_add(seen.count),
+            None => known.push(seen),
+        }
     }
 
-    /// Leaves it empty.
+    pub fn take_uses(&mut self) -> Vec<SecretUse> {
+        std::mem::take(&mut self.uses).concat()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.destinations.iter().all(BTreeMap::is_empty) && self.uses.iter().all(Vec::is_empty)
+    }
+
+    /// Leaves it with no destinations.
     pub fn take(&mut self) -> Vec<Destination> {
         Vec::from_iter(
-            std::mem::take(&mut self.0)
+            std::mem::take(&mut self.destinations)
                 .into_iter()
                 .flat_map(BTreeMap::into_values),
         )

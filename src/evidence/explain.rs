@@ -4,9 +4,12 @@ use std::path::PathBuf;
 
 use serde::{Serialize, Serializer};
 
+use super::verify::roots;
+use super::why;
 use crate::audit::{self, Pod, Summary};
 use crate::bundle::Bundle;
 use crate::container::{self, Decided, Runtime};
+use crate::egress::tally::SecretUse;
 use crate::egress::{Attempt, Host, Surroundings, Verdict};
 use crate::enforce::seccomp::{self, Profile};
 use crate::error::{Error, Result};
@@ -42,6 +45,9 @@ pub struct Explanation {
     pub warnings: Vec<String>,
     pub syscall: Option<Syscall>,
     pub connect: Option<Connection>,
+    /// Of the containers that were made from the bundle and are still there, if it has secrets and there are any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret_uses: Option<Vec<SecretUse>>,
 }
 
 fn as_text<S: Serializer>(refusal: &Option<Error>, out: S) -> Result<S::Ok, S::Error> {
@@ -164,6 +170,23 @@ impl Explanation {
         self.layers = Summary::of(&record.confined);
         if let Some(layers) = &self.layers {
             self.not_applied = absences(record, layers);
+        }
+        if let Some(log) = record
+            .audit_log
+            .as_ref()
+            .filter(|_| !record.confined.secrets().is_empty())
+        {
+            let stores = roots::all(&runtime.store);
+            for it in stores
+                .iter()
+                .flat_map(|it| it.containers())
+                .flatten()
+                .filter(|it| it.record.bundle == record.bundle)
+            {
+                self.secret_uses
+                    .get_or_insert_default()
+                    .extend(why::secret_uses(log, &it.record.id)?);
+            }
         }
         self.seccomp_profiles.clone_from(&decided.profiles.0);
         self.syscall = syscall.map(|name| judge(&decided, name)).transpose()?;

@@ -16,10 +16,12 @@ use super::dns::{self, Dns};
 use super::inspect::{self, Unreadable};
 use super::packet::Packet;
 use super::relay::{Relay, reset};
+use super::secrets::{self, Opening, Secrets};
 use super::state::State;
 use super::{dial, stream};
 use crate::egress::{Attempt, Host, Name, Verdict};
 use crate::network::dns::RESOLVER;
+use crate::secret::Place;
 
 const MOST_CONNECTIONS: usize = 1024;
 /// For a client to finish its handshake, and to say whom it means by a bare address.
@@ -32,6 +34,7 @@ type Expected = (SocketAddr, oneshot::Sender<TcpStream>);
 pub struct Connections {
     state: &'static State,
     dns: &'static Dns,
+    secrets: &'static Secrets,
     room: Semaphore,
     /// Their SYNs may come again meanwhile.
     opening: RefCell<HashSet<[SocketAddr; 2]>>,
@@ -87,11 +90,12 @@ impl Knock<'_> {
 }
 
 impl Connections {
-    pub fn new(state: &'static State, dns: &'static Dns) -> Self {
+    pub fn new(state: &'static State, dns: &'static Dns, secrets: &'static Secrets) -> Self {
         let (opening, expected) = Default::default();
         Self {
             state,
             dns,
+            secrets,
             room: Semaphore::new(MOST_CONNECTIONS),
             opening,
             expected,
@@ -327,10 +331,26 @@ impl Connections {
         &self,
         client: TcpStream,
         server: TcpStream,
-        held: Vec<u8>,
+        mut held: Vec<u8>,
         dialled: Attempt<'_>,
         to: SocketAddr,
     ) {
+        // Only where the gateway chose the address: some other host may have a certificate for the name too.
+        let place = dialled.name.map(|name| Place {
+            name: name.clone(),
+            port: dialled.port,
+        });
+        if let Some(place) = place.filter(|it| self.state.is_secret_host(&it.name, it.port))
+            && let Opening::Hello(hello) =
+                secrets::open(&client, &server, &mut held, &place.name).await
+        {
+            // Unboxed, its size would be that of every connection.
+            Box::pin(self.secrets.decrypt(client, server, *hello, place)).await;
+            return;
+        }
+        let watch = self
+            .secrets
+            .watch(|| dialled.name.map_or(to.ip().to_string(), Name::to_string));
         let judge = |claim: Result<&Host, Unreadable>| {
             let is_stand_in =
                 |it: &&Host| it.address() == Some(to.ip()) && dialled.address != Some(to.ip());
@@ -349,7 +369,13 @@ impl Connections {
         };
         let is_inspected = dialled.name.is_some() || self.state.orders.egress.denies_names();
         self.relay
-            .join(&client, &server, held, is_inspected.then_some(&judge))
+            .join(
+                &client,
+                &server,
+                held,
+                is_inspected.then_some(&judge),
+                watch,
+            )
             .await;
     }
 }

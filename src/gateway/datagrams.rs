@@ -86,6 +86,17 @@ impl Datagrams {
             address: Some(first.to.ip()),
             ..attempt(first)
         };
+        // HTTP/3 would carry the placeholder as it is. The client falls back to TCP.
+        if name
+            .as_ref()
+            .is_some_and(|it| self.state.is_secret_host(it, asked.port))
+        {
+            self.state.record(
+                asked,
+                &Verdict::Denied("only TCP reaches a secret's host".into()),
+            );
+            return None;
+        }
         let addresses = self
             .dns
             .sift(asked, addresses)

@@ -224,7 +224,10 @@ impl Dns {
         record(None);
         let mut names = self.names.borrow_mut();
         names.note(name, &addresses);
-        let is_hidden = |&it: &IpAddr| !state.orders.egress.may_disclose(name, it, around);
+        // A connection is decrypted only if it came by the name.
+        let is_hidden = |&it: &IpAddr| {
+            state.is_secret_host(name, None) || !state.orders.egress.may_disclose(name, it, around)
+        };
         if is_for_proxy || !is_passed_on && addresses.iter().any(is_hidden) {
             let (short, long) = names.stand_ins(name);
             let long = addresses.iter().any(IpAddr::is_ipv6).then_some(long.into());

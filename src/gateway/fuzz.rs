@@ -1,7 +1,7 @@
 //! The fuzzer's ways into all that reads a workload's bytes in the gateway.
 
 use super::packet::{Kind, Packet};
-use super::{dns, inspect};
+use super::{dns, inspect, secrets};
 
 /// What a client sends on a connection. However it is cut up, no host gets by unseen.
 pub fn stream(bytes: &[u8]) {
@@ -11,6 +11,12 @@ pub fn stream(bytes: &[u8]) {
     );
     assert_eq!(whole.ok(), pieces.ok());
     let _ = inspect::first_host(bytes);
+}
+
+/// A request to a secret's host, and that host's WebSocket frames.
+pub fn decrypted(bytes: &[u8]) {
+    secrets::fuzz_request(bytes);
+    secrets::fuzz_frames(bytes);
 }
 
 /// A packet from the tun, and a DNS message.

@@ -14,6 +14,7 @@ mod names;
 mod packet;
 mod relay;
 mod resolver;
+mod secrets;
 mod state;
 mod stream;
 
@@ -21,7 +22,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpListener, UdpSocket, UnixStream};
+use tokio::net::{TcpListener, UdpSocket, UnixListener, UnixStream};
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::sleep;
 
@@ -29,6 +30,7 @@ use self::connections::Connections;
 use self::datagrams::Datagrams;
 use self::dns::Dns;
 use self::packet::{Kind, Packet};
+use self::secrets::Secrets;
 use self::state::State;
 use crate::egress::orders::{self, Orders};
 use crate::egress::{Attempt, Protocol};
@@ -80,9 +82,10 @@ fn shared<T>(part: T) -> &'static T {
 
 async fn serve(orders: Orders) -> Result<()> {
     let state = shared(State::new(orders, adopt(orders::TUN)?)?);
-    let dns = shared(Dns::new(state));
+    let (dns, secrets) = (shared(Dns::new(state)), shared(Secrets::new(state)));
+    spawn_local(secrets.take_deposits(UnixListener::from_std(adopt(orders::DEPOSITS)?)?));
     let (connections, datagrams) = (
-        shared(Connections::new(state, dns)),
+        shared(Connections::new(state, dns, secrets)),
         shared(Datagrams::new(state, dns)),
     );
     spawn_local(
@@ -125,8 +128,8 @@ async fn serve(orders: Orders) -> Result<()> {
 
 async fn report(state: &State, keeper: &mut (impl AsyncWrite + Unpin)) -> Result<()> {
     let mut lines = Vec::new();
-    for destination in state.take_tally() {
-        serde_json::to_writer(&mut lines, &destination)?;
+    for seen in state.take_tally() {
+        serde_json::to_writer(&mut lines, &seen)?;
         lines.push(b'\n');
     }
     keeper.write_all(&lines).await.context("report to Stockade")

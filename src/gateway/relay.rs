@@ -11,6 +11,7 @@ use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
 use super::inspect::{Inspector, Step, Unreadable};
+use super::secrets::Watch;
 use super::stream::{self, Streams};
 use crate::egress::Host;
 
@@ -41,19 +42,20 @@ impl Drop for Upload<'_> {
 }
 
 impl Relay {
-    /// `held` has been read from the client already. Without a judge, nothing more is read.
+    /// `held` has been read from the client already. Without a judge or a watch, nothing more is read.
     pub async fn join(
         &self,
         client: &TcpStream,
         server: &TcpStream,
         held: Vec<u8>,
         judge: Option<Judge<'_>>,
+        watch: Option<Watch>,
     ) {
         let close = |stream: &TcpStream| SockRef::from(stream).shutdown(Shutdown::Write);
         let outward = async {
             self.uploads.update(|it| it + 1);
             let upload = Upload(self);
-            let sent = self.upload(client, server, held, judge).await;
+            let sent = self.upload(client, server, held, judge, watch).await;
             drop(upload);
             match sent {
                 Ok(true) => close(server),
@@ -90,6 +92,7 @@ impl Relay {
         server: &TcpStream,
         mut held: Vec<u8>,
         judge: Option<Judge<'_>>,
+        mut watch: Option<Watch>,
     ) -> io::Result<bool> {
         let mut inspector = Inspector::default();
         loop {
@@ -114,15 +117,22 @@ impl Relay {
                         .map(|()| false);
                 }
             };
-            let rest = held.split_off(left.min(held.len() as u64) as usize);
-            stream::write(server, &held).await?;
-            left -= std::mem::replace(&mut held, rest).len() as u64;
             while left > 0 {
                 self.progress.update(|it| it + 1);
-                match self.streams.pass(client, server, left).await? {
-                    0 => return Ok(true),
-                    count => left -= count as u64,
+                if held.is_empty() && watch.is_none() {
+                    match self.streams.pass(client, server, left).await? {
+                        0 => return Ok(true),
+                        count => left -= count as u64,
+                    }
+                    continue;
                 }
+                if held.is_empty() && !stream::read(client, &mut held).await? {
+                    return Ok(true);
+                }
+                let rest = held.split_off(left.min(held.len() as u64) as usize);
+                watch.take_if(|it| !it.see(&held));
+                stream::write(server, &held).await?;
+                left -= std::mem::replace(&mut held, rest).len() as u64;
             }
         }
     }

@@ -7,15 +7,18 @@ use tokio::net::unix::pipe;
 use tokio::sync::Notify;
 
 use crate::egress::orders::Orders;
-use crate::egress::tally::{Destination, Tally};
-use crate::egress::{Attempt, Host, Verdict};
+use crate::egress::tally::{Destination, SecretUse, Seen, Tally};
+use crate::egress::{Attempt, Host, Name, Verdict};
 use crate::error::Result;
+use crate::secret::Place;
 
 pub struct State {
     pub orders: Orders,
     /// To tokio, anything that is read and waited for is as good as a pipe.
     pub tun: pipe::Receiver,
     tally: RefCell<Tally>,
+    /// Where connections are decrypted.
+    pub secret_hosts: RefCell<Vec<Place>>,
     /// The tally is no longer empty.
     pub news: Notify,
 }
@@ -27,12 +30,21 @@ impl State {
             orders,
             tun,
             tally: RefCell::default(),
+            secret_hosts: RefCell::default(),
             news: Notify::new(),
         })
     }
 
     pub fn decide(&self, attempt: Attempt) -> Verdict<'_> {
         self.orders.egress.decide(attempt, &self.orders.around)
+    }
+
+    /// With no port, on any.
+    pub fn is_secret_host(&self, name: &Name, port: Option<u16>) -> bool {
+        self.secret_hosts
+            .borrow()
+            .iter()
+            .any(|it| it.name == *name && it.port.zip(port).is_none_or(|(own, asked)| own == asked))
     }
 
     pub fn record(&self, attempt: Attempt, verdict: &Verdict) {
@@ -66,8 +78,20 @@ impl State {
         self.news.notify_one();
     }
 
-    pub fn take_tally(&self) -> Vec<Destination> {
-        self.tally.borrow_mut().take()
+    pub fn record_use(&self, seen: SecretUse) {
+        self.tally.borrow_mut().add_use(seen);
+        self.news.notify_one();
+    }
+
+    pub fn take_tally(&self) -> Vec<Seen> {
+        let mut tally = self.tally.borrow_mut();
+        Vec::from_iter(
+            tally
+                .take()
+                .into_iter()
+                .map(Seen::Destination)
+                .chain(tally.take_uses().into_iter().map(Seen::Secret)),
+        )
     }
 
     /// Gives the pod's kernel a packet. One that can't be made or taken is lost, as on any network.

@@ -8,6 +8,8 @@ mod user;
 
 use std::path::{Path, PathBuf};
 
+use crate::error::{Context, Result};
+
 pub use accounts::{ids_in_use, subordinate_ids, user_name};
 pub use binary::{own_binary, protect_binary};
 
@@ -25,4 +27,12 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
 
 pub fn has_only_cgroup_v2() -> bool {
     rustix::fs::statfs("/sys/fs/cgroup").is_ok_and(|fs| fs.f_type == libc::CGROUP2_SUPER_MAGIC)
+}
+
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    // Up to 256 bytes always come whole.
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+        .context("get random bytes")?;
+    Ok(bytes)
 }

@@ -7,6 +7,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
 
 use ipnet::IpNet;
 use libc::{
@@ -74,9 +75,10 @@ pub(super) const OWN: [IpAddr; 2] = [IpAddr::V4(stand_in::at(2).0), IpAddr::V6(s
 struct Note {
     version: u32,
     egress: Egress,
+    deposits: PathBuf,
 }
 
-fn table(egress: &Egress) -> Result<Table> {
+fn table(egress: &Egress, deposits: &Path) -> Result<Table> {
     let docker = *dns::RESOLVER.ip();
     let mut table = Table::new(TABLE);
     // Before connection tracking, which must first see a SYN when the gateway writes it back.
@@ -178,6 +180,7 @@ fn table(egress: &Egress) -> Result<Table> {
     table.note(&serde_json::to_string(&Note {
         version: NOTE_VERSION,
         egress: egress.clone(),
+        deposits: deposits.into(),
     })?);
     Ok(table)
 }
@@ -185,6 +188,8 @@ fn table(egress: &Egress) -> Result<Table> {
 /// The filter of the caller's network namespace.
 pub struct Filter {
     pub egress: Egress,
+    /// The socket at which its gateway takes secrets.
+    pub deposits: PathBuf,
     /// Differs once anything in it has been changed.
     pub listing: Vec<u8>,
 }
@@ -201,13 +206,14 @@ pub fn find() -> Result<Option<Filter>> {
     );
     Ok(Some(Filter {
         egress: note.egress,
+        deposits: note.deposits,
         listing: found.listing,
     }))
 }
 
 /// Seals the caller's network namespace, until [`open`] gives a gateway its ends.
-pub fn install(egress: &Egress) -> Result<()> {
-    Nftables::open()?.load(&table(egress)?)
+pub fn install(egress: &Egress, deposits: &Path) -> Result<()> {
+    Nftables::open()?.load(&table(egress, deposits)?)
 }
 
 pub fn remove() -> Result<()> {

@@ -9,7 +9,7 @@ use super::confiner::Confiner;
 use super::decision::{Changes, Confined, Decision, Ids, Layers};
 use super::{
     BackendKind, Choice, Facts, LandlockRule, Policy, Rules, TIER_ANNOTATION, Tier, egress,
-    host_access, ids, limits, mounts, process, raise, warnings,
+    host_access, ids, limits, mounts, process, raise, secrets, warnings,
 };
 use crate::bundle::{Binding, IdMapping, NamespaceKind, Process, Resources, Seccomp, Spec};
 use crate::enforce::seccomp::{Filter, Profile};
@@ -28,6 +28,7 @@ pub fn confine(
     facts: &Facts,
 ) -> Result<(Confined, Profiles)> {
     egress::refuse_in_trusted(&choice, &spec, facts)?;
+    secrets::refuse_in_trusted(&choice, &spec, facts)?;
     let rules = raise::rules(policy, &choice, facts)?;
     let mut decision = Decision {
         relaxations: policy.relaxations(
@@ -44,6 +45,7 @@ pub fn confine(
         choice,
         adds_passwd_entry: false,
         egress: None,
+        secrets: None,
         ids: Ids::default(),
         runsc: policy.runsc.clone(),
         microvm: policy.microvm.clone(),
@@ -51,9 +53,11 @@ pub fn confine(
         changes: Changes::default(),
     };
     let (asked, mut egress, mut ids) = (spec.linux.resources.binding(), None, Ids::default());
-    let (mut landlock, mut adds_passwd_entry, choice) = (false, false, &decision.choice);
+    let (mut landlock, mut adds_passwd_entry, mut secrets, choice) =
+        (false, false, None, &decision.choice);
     decision.changes = decision.apply(|confiner| {
         let spec = &mut spec;
+        let hidden = secrets::conceal(confiner, spec, facts)?;
         drop_annotations(confiner, spec);
         mounts::remove_token(confiner, spec);
         host_access::drop_console_rule(confiner, spec, facts);
@@ -81,6 +85,7 @@ pub fn confine(
         }
         adds_passwd_entry = mounts::name_user(confiner, spec, facts, has_new_user)?;
         egress = egress::confine(confiner, choice, spec, facts, &policy.gateway)?;
+        secrets = secrets::admit(confiner, spec, facts, egress.as_ref(), hidden)?;
         landlock = needs_landlock(confiner, choice.backend, facts)?;
         if landlock {
             mounts::add_queues(confiner, spec);
@@ -96,6 +101,7 @@ pub fn confine(
         facts,
     )?;
     (decision.adds_passwd_entry, decision.egress, decision.ids) = (adds_passwd_entry, egress, ids);
+    decision.secrets = secrets;
     if facts.is_rootless && decision.choice.backend == BackendKind::Runsc {
         decision.relaxations.push(abilities::ROOTLESS_GVISOR.into());
     }
@@ -173,6 +179,7 @@ impl Confined {
 
     /// The container with one more process in the place of its first, and only that one's changes.
     pub fn exec(&self, mut process: Process) -> Result<Self> {
+        secrets::confine_exec(self, &mut process)?;
         let mut exec = self.clone();
         exec.spec.process = Some(process.clone());
         exec.decision.changes = self.decision.apply(|confiner| {

@@ -8,6 +8,7 @@ use super::{Choice, GatewaySettings, MicrovmSettings, Rules, RunscSettings};
 use crate::bundle::{Binding, Spec};
 use crate::egress::Egress;
 use crate::enforce::seccomp::Filter;
+use crate::secret::Secret;
 
 /// One edit to what the caller asked for. It never holds an environment value or an argument.
 #[derive(Clone, Debug, PartialEq)]
@@ -42,6 +43,8 @@ pub struct Decision {
     pub adds_passwd_entry: bool,
     /// `None` if it has no list and no denials.
     pub egress: Option<Filtered>,
+    /// With `Some`, even of none, its clients trust its gateway.
+    pub secrets: Option<Vec<Secret>>,
     pub ids: Ids,
     pub runsc: RunscSettings,
     pub microvm: MicrovmSettings,

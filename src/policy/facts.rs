@@ -7,6 +7,7 @@ use super::{BackendKind, Tier};
 use crate::bundle::{Binding, ContainerPath, NamespaceKind};
 use crate::egress::Rule;
 use crate::enforce::seccomp::Profile;
+use crate::secret::{Grant, Seed};
 
 /// A Stockade container that already exists.
 #[derive(Clone, Debug, PartialEq)]
@@ -102,6 +103,10 @@ pub struct Facts {
     /// Its state folder, where `create` writes the files that cover the image's.
     pub folder: PathBuf,
     pub reach: Reach,
+    /// Those that its caller asks for.
+    pub secrets: Vec<Grant>,
+    /// Present if anybody asks for one.
+    pub seed: Option<Seed>,
     /// The limits of the container that owns the guest that it joins.
     pub guest_limits: Option<Binding>,
     /// Each volume that a running container writes too, where the two don't share locks, and that one's id.

@@ -16,6 +16,7 @@ use super::values::*;
 use crate::bundle::ContainerPath;
 use crate::egress::{Host, Rule};
 use crate::error::Result;
+use crate::secret::Grant;
 use crate::units::show_size;
 
 tier_table! {
@@ -61,6 +62,8 @@ tier_table! {
         #[serde(default)]
         private_ranges: Vec<IpNet> = Vec::new(), list(range), ranges_in_both,
             each(|range| format!("lets a name lead to {range}"));
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        secrets: Vec<Grant> = Vec::new(), grants, hidden_in_either;
         /// Replaces the tier's built-in profile.
         seccomp_profile: Option<PathBuf> = None, some(host_path), unordered,
             each(|path: &PathBuf| format!("replaces the built-in profile with {}", path.display()));
@@ -116,6 +119,9 @@ table! {
         proxy: Option<(Host, u16)> = None, some(proxy);
         /// Trusted beside the node's, Docker's and the cluster's.
         resolvers: Vec<SocketAddr> = Vec::new(), list(resolver);
+        /// Certificates that a secret's host may be signed by, beside the node's.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        ca_file: Option<PathBuf> = None, some(host_path);
     }
 }
 

@@ -25,6 +25,7 @@ mod profile;
 #[cfg(test)]
 mod properties;
 mod raise;
+mod secrets;
 mod storage;
 mod table;
 mod tier;
@@ -43,4 +44,5 @@ pub use keys::*;
 pub use mounts::{MASKED_PATHS, READ_ONLY_PATHS};
 pub use process::{HOME, LOW_PORTS, home_in};
 pub use profile::Profile;
+pub use secrets::{SECRETS_ANNOTATION, TRUST, TRUST_FILES, out_of_reach};
 pub use tier::{BackendKind, Tier};

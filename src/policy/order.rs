@@ -5,6 +5,8 @@ use std::path::Path;
 
 use ipnet::IpNet;
 
+use crate::secret::{self, Grant};
+
 pub fn lower<T: Copy + PartialOrd>(a: &T, b: &T) -> Option<T> {
     Some(if b < a { *b } else { *a })
 }
@@ -41,6 +43,10 @@ pub fn either<T: Clone + PartialEq>(a: &[T], b: &[T]) -> Option<Vec<T>> {
 
 pub fn ranges_in_both(a: &[IpNet], b: &[IpNet]) -> Option<Vec<IpNet>> {
     overlap(a, b, |wide, narrow| wide.contains(narrow))
+}
+
+pub fn hidden_in_either(a: &[Grant], b: &[Grant]) -> Option<Vec<Grant>> {
+    Some(secret::in_both(a, b))
 }
 
 /// The items of each list that one of the other's `contains`.

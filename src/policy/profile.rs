@@ -58,6 +58,16 @@ impl Profile {
         // Whoever adds a denial to a profile does not mean to lift the tier's.
         let denied = &mut profile.rules.egress_deny;
         *denied = either(&tables[usize::from(is_guest)].egress_deny, denied).unwrap_or_default();
+        // Nor, who adds a secret, to show the tier's.
+        let own = &mut profile.rules.secrets;
+        let others = Vec::from_iter(
+            tables[usize::from(is_guest)]
+                .secrets
+                .iter()
+                .filter(|it| own.iter().all(|known| known.name != it.name))
+                .cloned(),
+        );
+        own.extend(others);
         Ok(profile)
     }
 

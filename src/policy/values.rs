@@ -16,6 +16,7 @@ use crate::enforce::ids::COUNT;
 use crate::error::{Context, Result, bail, ensure};
 use crate::input::suggest;
 use crate::network::dns;
+use crate::secret::{self, Grant};
 use crate::units;
 
 /// The largest value that the kernel takes for `pids.max`.
@@ -165,6 +166,14 @@ pub fn text(value: &Value) -> Result<String> {
 
 pub fn rules(value: &Value) -> Result<Vec<Rule>> {
     egress::list(list(text)(value)?.iter().map(String::as_str))
+}
+
+/// No error quotes it, in case somebody has written a value there.
+pub fn grants(value: &Value) -> Result<Vec<Grant>> {
+    let texts = value
+        .as_array()
+        .and_then(|it| it.iter().map(Value::as_str).collect::<Option<Vec<_>>>());
+    secret::list(texts.context("it is not a list of strings, as in [\"API_KEY@api.example.com\"]")?)
 }
 
 pub fn egress_list(value: &Value) -> Result<Vec<Vec<Rule>>> {

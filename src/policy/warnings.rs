@@ -1,6 +1,6 @@
 //! Where a container gets something other than its caller expects, and is started all the same.
 
-use super::{Decision, EGRESS_ANNOTATION, Facts, TIER_ANNOTATION};
+use super::{Decision, EGRESS_ANNOTATION, Facts, SECRETS_ANNOTATION, TIER_ANNOTATION};
 use crate::bundle::{Binding, Spec};
 use crate::input::suggest;
 use crate::units::show_size;
@@ -40,7 +40,7 @@ pub(super) fn unenforced(decision: &Decision, asked: Binding) -> Vec<String> {
 
 /// A mistyped one would leave its author believing in a tier or a list.
 pub(super) fn unknown_annotations(spec: &Spec) -> impl Iterator<Item = String> {
-    let known = [TIER_ANNOTATION, EGRESS_ANNOTATION];
+    let known = [TIER_ANNOTATION, EGRESS_ANNOTATION, SECRETS_ANNOTATION];
     let ours = spec
         .annotations
         .keys()
@@ -75,7 +75,9 @@ pub(super) fn at_create(
     let idle = is_idle.then(|| {
         "owned_host_paths has no effect without root_user = \"contain\" or private_ids".into()
     });
+    let useless = decision.secrets.iter().flatten().filter(|it| it.grant.hosts.is_empty()).map(|it| format!("the secret {} works at no host: the policy lists none of those that were asked for", it.grant.name));
     lowered
+        .chain(useless)
         .chain(idle)
         .chain(unenforced(decision, asked))
         .chain(unlocked)

@@ -44,6 +44,13 @@ pub const GATEWAY_KEEPER: Helper = Helper {
     ..RECLAIMER
 };
 
+/// Holds the values of a container's secrets until it is started.
+pub const COURIER: Helper = Helper {
+    name: "the secrets' courier",
+    life: Life::Guard(c"stockade-secret"),
+    ..RECLAIMER
+};
+
 /// The parent of a sandbox that lasts. It holds its root's mounts, and removes it when its time is up.
 pub const WATCHER: Helper = Helper {
     name: "the sandbox's watcher",

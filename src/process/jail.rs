@@ -53,6 +53,7 @@ pub fn own_mounts() -> Result<()> {
 /// The empty root matters to engines too: one that copies files through `/proc/PID/root` of the
 /// pid that it was given must not find the host's there.
 pub fn enter(calls: &[i64]) -> Result<()> {
+    super::forget::all()?;
     // Processes that this one started may still be using its namespace.
     own_mounts()?;
     empty_root().context("enter an empty root")?;

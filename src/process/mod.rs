@@ -6,6 +6,7 @@
 
 mod channel;
 mod child;
+mod forget;
 mod helper;
 pub mod helpers;
 mod identity;
@@ -14,6 +15,7 @@ mod signals;
 
 pub use channel::Channel;
 pub use child::{Child, KILLED, exit_status, wait};
+pub use forget::keep_from_jails;
 pub use helper::{Given, Helper, Life, release_streams};
 pub use identity::{ProcessId, Running};
 pub use jail::own_mounts;

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Context, Result, ensure};
+use crate::error::{Context, Result, bail, ensure};
 use crate::input::{self, MIB};
 use crate::log;
 
@@ -29,6 +29,23 @@ fn inherit(entry: OsString) -> Option<OsString> {
         return None;
     };
     Some([entry, value].join("=".as_ref()))
+}
+
+/// The caller's variable, as `NAME=VALUE`.
+pub fn secret(name: &str) -> Result<OsString> {
+    let Some(value) = std::env::var_os(name).filter(|it| !it.is_empty()) else {
+        // As in `--secret $API_KEY@...`, where the shell has put the value in the place of the name.
+        let is_value =
+            name.contains(char::is_lowercase) || std::env::vars_os().any(|(_, it)| it == name);
+        ensure!(
+            !is_value,
+            "no variable has the name before the @. Write the name there, with no $, and export the variable"
+        );
+        bail!(
+            "the variable {name} is not set, or is empty. Export it, and with sudo pass it on by --preserve-env={name}"
+        );
+    };
+    Ok([name.into(), value].join("=".as_ref()))
 }
 
 /// A value is taken as it stands, with its quotes and spaces.

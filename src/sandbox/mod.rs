@@ -29,8 +29,10 @@ use self::footing::{Footing, Terms};
 use crate::bundle::{Bundle, ContainerPath, Spec};
 use crate::container::{self, Attach, Create, Job, Outcome, Runtime};
 use crate::egress::Rule;
-use crate::error::{Context, Result};
+use crate::error::Result;
+use crate::host;
 use crate::policy::{Policy, Reach};
+use crate::secret::{Grant, Seed};
 use crate::store::RunOptions;
 
 /// In the state folder.
@@ -50,10 +52,10 @@ pub const USUAL_IDLE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 /// For a sandbox that outlives the command that made it.
 pub fn new_name(prefix: &str) -> Result<String> {
-    let mut random = [0; 4];
-    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
-        .context("pick a name")?;
-    Ok(format!("{prefix}{:08x}", u32::from_ne_bytes(random)))
+    Ok(format!(
+        "{prefix}{:08x}",
+        u32::from_ne_bytes(host::random()?)
+    ))
 }
 
 /// The process that made an id with [`new_id`].
@@ -97,6 +99,11 @@ pub struct Request {
     pub disk: Option<Option<u64>>,
     #[serde(skip)]
     pub job: Job,
+    /// Their values are in `env`. A pool has none.
+    #[serde(skip)]
+    pub secrets: Vec<Grant>,
+    #[serde(skip)]
+    pub seed: Option<Seed>,
 }
 
 impl Request {
@@ -152,6 +159,8 @@ impl Request {
                 reach: self.reach(runtime, policy),
                 actor: Some(footing.commands).filter(|&it| it != footing.first),
                 disk: footing.disk.clone(),
+                secrets: self.secrets.clone(),
+                seed: self.seed,
                 beneath: match &self.base {
                     Base::Folder(root) if footing.disk.is_some() => Some(root.clone()),
                     _ => None,

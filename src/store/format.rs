@@ -19,6 +19,7 @@ use crate::policy::{
     self, BackendKind, GatewaySettings, MicrovmSettings, Rules, RunscSettings, Tier,
 };
 use crate::process;
+use crate::secret::Secret;
 use crate::sys::seccomp::Instruction;
 
 pub const VERSION: u32 = 1;
@@ -60,6 +61,8 @@ pub(super) struct Decision {
     pub warnings: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ids: Option<Ids>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secrets: Option<Vec<Secret>>,
 }
 
 #[derive(Default, Serialize, Deserialize)]

@@ -10,7 +10,6 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FlockOperation, Mode};
-use rustix::rand::GetRandomFlags;
 
 use super::Folder;
 use crate::enforce::ids::{self, COUNT};
@@ -69,9 +68,7 @@ fn taken() -> Result<BTreeSet<u32>> {
 pub fn take(holder: &Folder, range: (u32, u32), shared: Option<u32>) -> Result<Option<u32>> {
     let mut slots = shared.map_or_else(|| slots(range), |first| Ok(vec![first]))?;
     // Starting anywhere, a free one is found at once, and one that was just given back is seldom next.
-    let mut random = [0; 2];
-    rustix::rand::getrandom(&mut random, GetRandomFlags::empty())?;
-    let start = usize::from(u16::from_ne_bytes(random)) % slots.len().max(1);
+    let start = usize::from(u16::from_ne_bytes(host::random()?)) % slots.len().max(1);
     slots.rotate_left(start);
 
     let _turn = lock()?;

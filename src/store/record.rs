@@ -13,6 +13,7 @@ use crate::enforce::resctrl;
 use crate::error::{Context, Result, bail};
 use crate::mirror::Mirror;
 use crate::policy::{Changes, Choice, Confined, Decision, Reach};
+use crate::secret::{Grant, Seed};
 
 #[derive(Clone, Debug)]
 pub struct Record {
@@ -50,6 +51,9 @@ pub struct RunOptions {
     /// Where the folder is mounted that it is to see as its own.
     pub workspace: Option<crate::bundle::ContainerPath>,
     pub reach: Reach,
+    pub secrets: Vec<Grant>,
+    /// With the same one, a container that is made again has the same placeholders.
+    pub seed: Option<Seed>,
 }
 
 impl Record {
@@ -95,6 +99,7 @@ impl Record {
                 guest_limits: Mirror::of(&decision.guest_limits),
                 warnings: decision.warnings.clone(),
                 egress: Mirror::of(&decision.egress),
+                secrets: decision.secrets.clone(),
                 ids: (decision.ids != Default::default()).then(|| Mirror::of(&decision.ids)),
             },
             layers: Mirror::of(self.confined.layers()),
@@ -136,6 +141,7 @@ impl Record {
             guest_limits: stored.guest_limits.back(),
             warnings: stored.warnings,
             egress: stored.egress.back(),
+            secrets: stored.secrets,
             ids: stored.ids.map(Mirror::back).unwrap_or_default(),
         };
         Ok(Self {

@@ -5,6 +5,7 @@ pub mod bpf;
 pub mod executable;
 pub mod fd;
 pub mod loop_device;
+pub mod memory;
 pub mod mount;
 pub mod pidfd;
 pub mod process;

@@ -18,6 +18,7 @@ mod harness;
 mod invariants;
 mod microvm;
 mod sandboxes;
+mod secrets;
 mod spec;
 mod tiers;
 mod ways_out;

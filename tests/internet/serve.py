@@ -16,6 +16,8 @@ import subprocess
 import sys
 import threading
 
+import api
+
 FOLDER = sys.argv[1]
 WEB, OTHER, PRIVATE, WEB6 = "203.0.113.10", "203.0.113.20", "10.99.0.1", "2001:db8:1::10"
 # Stands for a metadata service, which is never at its real address here.
@@ -125,7 +127,9 @@ class Web(http.server.SimpleHTTPRequestHandler):
         self.wfile.write(body)
 
     def do_GET(self):
-        if self.path == "/":
+        if self.path.startswith("/api/"):
+            api.serve(self, SEEN)
+        elif self.path == "/":
             self.answer(b"hello\n")
         elif self.path == "/turn":
             open(f"{FOLDER}/www/turned", "w").close()
@@ -152,9 +156,14 @@ class Web(http.server.SimpleHTTPRequestHandler):
                 self.wfile.write(gzip.compress(os.urandom(1 << 14)))
                 threading.Event().wait(0.01)
         else:
-            super().do_GET()
+            self.send_file()
+
+    def send_file(self):
+        super().do_GET()
 
     def do_POST(self):
+        if self.path.startswith("/api/"):
+            return api.serve(self, SEEN)
         digest, left = hashlib.sha256(), int(self.headers["Content-Length"])
         while left and (part := self.rfile.read1(min(left, 1 << 20))):
             digest.update(part)

@@ -29,9 +29,12 @@ impl Internet {
         }
     }
 
-    /// Gives the runtime's tier these keys, and this internet's resolver.
+    /// Gives the runtime's tier these keys, and this internet's resolver and authority.
     pub fn policy(&self, runtime: &Runtime, keys: &str) {
-        runtime.tier_policy(&format!("{keys}\n[gateway]\nresolvers = [{RESOLVER:?}]"));
+        runtime.tier_policy(&format!(
+            "{keys}\n[gateway]\nresolvers = [{RESOLVER:?}]\nca_file = {:?}",
+            self.folder.join("ca.pem")
+        ));
     }
 
     /// What has reached the servers.

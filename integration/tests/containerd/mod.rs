@@ -14,7 +14,7 @@ crate::in_each_tier!(
     a_killed_shim_leaves_nothing_behind,
 );
 
-crate::in_each_profile!(in_a_network_that_cni_made_a_list_holds);
+crate::in_each_profile!(in_a_network_that_cni_made_a_list_holds_and_a_secret_works);
 
 fn ctr(words: impl AsRef<str>) -> Cmd {
     rig::start("containerd", crate::RELEASE);
@@ -147,14 +147,21 @@ fn a_killed_shim_leaves_nothing_behind(handler: Handler) {
     assert_eq!(run(handler, "--rm", &id).words("echo again").ok(), "again");
 }
 
-fn in_a_network_that_cni_made_a_list_holds(profile: Profile) {
+fn in_a_network_that_cni_made_a_list_holds_and_a_secret_works(profile: Profile) {
     let names = "--mount type=bind,src=/etc/resolv.conf,dst=/etc/resolv.conf,options=bind:ro";
+    let secret = format!(
+        "--env API_KEY={} --annotation dev.stockade.secrets=API_KEY@example.com",
+        rig::KEY
+    );
     let client = run(
         profile,
-        &format!("--rm --cni {names}"),
+        &format!("--rm --cni {names} {secret}"),
         &rig::unique("task"),
     );
-    assert_eq!(client.sh(LISTED).ok(), "hello");
+    assert_eq!(
+        client.sh(format!("{LISTED} && {}", rig::USES_SECRET)).ok(),
+        format!("hello\n{}", rig::HAS_SECRET)
+    );
 }
 
 #[test]

@@ -52,6 +52,25 @@ fn on_a_network_of_its_own_a_listed_neighbour_is_found_by_name(profile: Profile)
     assert!(!rig::internet_log().contains(&network));
 }
 
+/// Docker 20.10 has no annotations, so there a secret is the policy's.
+#[test]
+fn the_policys_secret_is_a_placeholder_in_the_container_and_in_an_exec() {
+    let script = format!("export API_KEY=$LISTED_KEY; {}", rig::USES_SECRET);
+    let options = format!(
+        "--network bridge -e LISTED_KEY={0} -e URL=https://{0}@example.com",
+        rig::KEY
+    );
+    let container = Container::idle_after(Profile::Web, &options, &script);
+    assert_eq!(
+        container.await_log("ready").trim(),
+        format!("{}\nready", rig::HAS_SECRET)
+    );
+    assert_eq!(container.exec(&script).ok(), rig::HAS_SECRET);
+    container.docker("restart --time 0").ok();
+    assert_eq!(container.exec(&script).ok(), rig::HAS_SECRET);
+    assert!(!container.docker("diff").ok().contains("trust"));
+}
+
 #[test]
 fn the_same_script_fails_where_egress_is_open() {
     let open = run(rig::Handler::Standard, "--network bridge")

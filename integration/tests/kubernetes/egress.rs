@@ -2,11 +2,41 @@
 
 use serde_json::json;
 
-use crate::pod::{Pod, container, manifest};
-use crate::rig::{Cmd, Handler, IDLE, LISTED, Profile, SERVE};
+use crate::pod::{Pod, container, kubectl, manifest};
+use crate::rig::{self, Cmd, Handler, IDLE, LISTED, Profile, SERVE};
 use crate::workload::forward_port;
 
-crate::in_each_profile!(a_pod_has_its_list_its_services_its_probes_and_its_ports);
+crate::in_each_profile!(
+    a_pod_has_its_list_its_services_its_probes_and_its_ports,
+    a_kubernetes_secret_is_a_placeholder_in_the_container_that_has_it
+);
+
+fn a_kubernetes_secret_is_a_placeholder_in_the_container_that_has_it(profile: Profile) {
+    let secret = rig::unique("secret");
+    kubectl(format!(
+        "create secret generic {secret} --from-literal key={}",
+        rig::KEY
+    ))
+    .ok();
+    let env = json!({"env": [{"name": "API_KEY", "valueFrom": {"secretKeyRef": {"name": secret, "key": "key"}}}, {"name": "COPY", "value": "$(API_KEY)"}]});
+    let mut pod = manifest(
+        profile,
+        json!({"containers": [container("main", IDLE, env), container("sidecar", IDLE, json!({}))]}),
+    );
+    pod["metadata"]["annotations"] = json!({"dev.stockade.secrets": "API_KEY@example.com"});
+    let pod = Pod::create(&pod);
+    pod.await_ready();
+    assert_eq!(pod.exec("main", rig::USES_SECRET).ok(), rig::HAS_SECRET);
+    assert_eq!(
+        pod.exec(
+            "sidecar",
+            &format!("test -s $SSL_CERT_FILE && {}", rig::USES_SECRET)
+        )
+        .ok()
+        .trim(),
+        "who?\n0"
+    );
+}
 
 fn a_pod_has_its_list_its_services_its_probes_and_its_ports(profile: Profile) {
     let probe = json!({"readinessProbe": {"httpGet": {"port": 8080}, "periodSeconds": 1, "timeoutSeconds": 30}});

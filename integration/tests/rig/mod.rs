@@ -152,3 +152,9 @@ pub fn forks_before_eagain(output: &str) -> u32 {
     let count = output.lines().find_map(|line| line.strip_prefix("forked "));
     count.and_then(|count| count.parse().ok()).expect(output)
 }
+
+/// What the test internet's API knows as its key.
+pub const KEY: &str = "the-key-of-the-rigs-api";
+/// Prints [`HAS_SECRET`] if `API_KEY` is a placeholder that works.
+pub const USES_SECRET: &str = r#"echo $API_KEY | cut -c-9; wget -qO- --header "X-Api-Key: $API_KEY" https://example.com/api/whoami 2>/dev/null; env | grep -c rigs-api || true"#;
+pub const HAS_SECRET: &str = "stockade_\nwelcome\n0";

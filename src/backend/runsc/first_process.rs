@@ -7,7 +7,6 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::sys::stat::Mode;
-use rustix::rand::GetRandomFlags;
 
 use super::anchor::Anchor;
 use super::control::Task;
@@ -47,9 +46,7 @@ impl<'a> FirstProcess<'a> {
     pub fn new(container: &'a Container, plan: &'a Plan) -> Result<Self> {
         let runsc = locate(container.record.decision())?;
         // With a name that it could predict, an image could have a volume mounted over the launcher.
-        let mut random = [0; 8];
-        rustix::rand::getrandom(&mut random, GetRandomFlags::empty()).context("pick a name")?;
-        let inside = format!("/dev/.stockade-{:x}", u64::from_ne_bytes(random));
+        let inside = format!("/dev/.stockade-{:x}", u64::from_ne_bytes(host::random()?));
         Ok(Self {
             inside,
             container,

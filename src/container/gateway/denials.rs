@@ -52,12 +52,7 @@ pub(super) struct Askers {
 impl Askers {
     /// Only a sandbox has any.
     pub fn of(container: &Container) -> Result<Self> {
-        let listen = || -> Result<UnixListener> {
-            let umask = rustix::process::umask(0o077.into());
-            let listener = socket::listen(container.folder.path(), SOCKET);
-            rustix::process::umask(umask);
-            listener
-        };
+        let listen = || socket::listen_privately(container.folder.path(), SOCKET);
         Ok(Self {
             listener: container
                 .record

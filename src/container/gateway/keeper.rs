@@ -8,11 +8,11 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use super::denials::Askers;
-use super::{orders, program};
+use super::{orders, program, secrets};
 use crate::audit::{Entry, Event};
 use crate::backend::console::Console;
 use crate::container::network::Namespace;
-use crate::egress::tally::Tally;
+use crate::egress::tally::{Seen, Tally};
 use crate::error::{Context, Error, Result, ensure};
 use crate::process::{self, Running};
 use crate::store::{Container, Record};
@@ -51,7 +51,8 @@ impl<'a> Keeper<'a> {
             .egress
             .as_ref()
             .context("the container has no egress list")?;
-        let given = orders::gather(&record.confined, own, namespace)?;
+        let mut given = orders::gather(&record.confined, own, namespace)?;
+        given.1.insert(0, secrets::listen(container)?.into());
         placed()?;
         let ((mut reports, theirs), console) = (UnixStream::pair()?, Console::new()?);
         let gateway = program::run(container, namespace, given, theirs, &console)?;
@@ -143,8 +144,13 @@ impl<'a> Keeper<'a> {
             let seen = serde_json::from_slice(&line)
                 .ok()
                 .context("its report can't be read")?;
-            self.askers.count(&seen);
-            self.tally.add(seen);
+            match seen {
+                Seen::Secret(seen) => self.tally.add_use(seen),
+                Seen::Destination(seen) => {
+                    self.askers.count(&seen);
+                    self.tally.add(seen);
+                }
+            }
         }
         ensure!(
             self.unread.len() <= LONGEST_REPORT,
@@ -156,11 +162,15 @@ impl<'a> Keeper<'a> {
     /// Returns how many destinations the line has. If it can't be written, they wait for the next.
     fn write(&mut self, reason: Option<String>) -> Result<usize> {
         let mut entry = Entry::about(Event::Egress, self.record).reaching(self.tally.take());
-        entry.reason = reason;
+        (entry.reason, entry.secrets) = (reason, self.tally.take_uses());
         let written = entry
             .require(self.record.audit_log.as_deref())
-            .map(|()| entry.destinations.len());
+            .map(|()| entry.destinations.len() + entry.secrets.len());
         written.inspect_err(|_| {
+            entry
+                .secrets
+                .into_iter()
+                .for_each(|it| self.tally.add_use(it));
             entry
                 .destinations
                 .into_iter()

@@ -4,10 +4,13 @@
 //! helper, jails it, writes what it reports to the audit log, and ends it when the container has ended.
 //! Both are in a cgroup beside the container's, which the workload's memory and processes can't exhaust.
 
+pub mod courier;
 mod denials;
 mod keeper;
 mod orders;
 mod program;
+mod secrets;
+pub mod trust;
 
 use std::os::fd::AsFd;
 use std::time::Duration;
@@ -19,6 +22,7 @@ use crate::enforce::cgroup::{Cgroup, Placement};
 use crate::error::{Context, Error, Result};
 use crate::policy::Confined;
 use crate::process::{self, Channel, Given, helpers};
+use crate::secret::Value;
 use crate::store::Container;
 
 pub use denials::Denials;
@@ -36,6 +40,9 @@ pub(super) fn foresee(confined: &Confined, placement: &Placement) -> Result<Opti
     };
     program::locate(confined.decision())?;
     orders::judge_resolvers(confined, own, true)?;
+    if !confined.secrets().is_empty() {
+        trust::of_operator(&own.gateway).map_err(Error::unenforceable)?;
+    }
     let beside = |name: &str| match name.trim_end_matches('/') {
         "" => String::new(),
         name => format!("{name}-gateway.stockade"),
@@ -48,16 +55,20 @@ pub(super) fn foresee(confined: &Confined, placement: &Placement) -> Result<Opti
     .map(Some)
 }
 
-/// Call it before the gate opens. `namespace` is the container's, if the caller holds that already.
-pub(super) fn start(container: &Container, namespace: Option<Namespace>) -> Result<()> {
-    if !network::is_first(container)? {
-        return Ok(());
+/// Call it before the gate opens, with the container's namespace and its secrets' values if they are at hand.
+pub(super) fn start(
+    container: &Container,
+    namespace: Option<Namespace>,
+    values: Option<Vec<Value>>,
+) -> Result<()> {
+    if network::is_first(container)? {
+        let namespace = namespace.map_or_else(|| Namespace::of(container, Vec::new()), Ok);
+        namespace
+            .and_then(|it| start_keeper(container, &it))
+            .context("start the gateway")
+            .map_err(Error::unenforceable)?;
     }
-    let namespace = namespace.map_or_else(|| Namespace::of(container, Vec::new()), Ok);
-    namespace
-        .and_then(|it| start_keeper(container, &it))
-        .context("start the gateway")
-        .map_err(Error::unenforceable)
+    secrets::deposit(container, values).map_err(Error::unenforceable)
 }
 
 fn start_keeper(container: &Container, namespace: &Namespace) -> Result<()> {
@@ -106,6 +117,7 @@ pub(super) fn dismiss(container: &Container) -> Result<()> {
     let Some(cgroup) = &container.record.gateway_cgroup else {
         return Ok(());
     };
+    secrets::withdraw(container)?;
     // One whose file is damaged goes with the cgroup.
     if let Ok(Some(keeper)) = container
         .folder

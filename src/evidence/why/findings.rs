@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::history::Line;
 use super::times;
-use crate::egress::tally::Denial;
+use crate::egress::tally::{Denial, Misplaced, SecretUse};
 use crate::units::show_size;
 
 /// The rest are in `--suggest`.
@@ -50,7 +50,32 @@ pub struct Case<'a> {
     pub story: &'a [Line],
     pub counters: Counters,
     pub denied: Vec<Denial>,
+    pub secret_uses: Vec<SecretUse>,
     pub policy: &'a Path,
+}
+
+fn misplaced(it: &SecretUse) -> Option<Finding> {
+    let (place, fix) = match it.misplaced? {
+        Misplaced::Url => ("in a URL", "Send it in a request header."),
+        Misplaced::Body => ("in a body", "Send it in a request header."),
+        Misplaced::OtherHost => (
+            "though that is not its host",
+            "If it should work there, add that host to the secret. If not, the workload tried to send it away.",
+        ),
+        Misplaced::Unencrypted => ("unencrypted", "It works only over HTTPS, at its own hosts."),
+    };
+    let what = format!(
+        "the placeholder of {} went to {} {} {place}, and was not replaced",
+        it.name,
+        it.host,
+        times(it.count)
+    );
+    Some(Finding {
+        is_guess: false,
+        kind: "secret",
+        what,
+        fix: Some(fix.into()),
+    })
 }
 
 impl Case<'_> {
@@ -71,6 +96,12 @@ impl Case<'_> {
                 fix: None,
             });
         }
+        found.extend(
+            self.secret_uses
+                .iter()
+                .filter_map(misplaced)
+                .take(MOST_DENIALS),
+        );
         let is_settled = found
             .iter()
             .any(|it| matches!(it.kind, "memory" | "lifetime" | "timeout"));
@@ -200,6 +231,9 @@ impl Case<'_> {
             .find(|key| it.reason.contains(key))
             .unwrap_or("egress");
         let fix = match key {
+            _ if it.reason.contains("ca_file") => format!("If a private authority signs for it, set ca_file under [gateway] in {}.", self.policy.display()),
+            _ if it.reason.contains("gateway's certificate") => "Have it trust the file that SSL_CERT_FILE names. One that pins certificates can't be used with a secret's host.".into(),
+_ if it.reason.contains("secret's host") => "Only plain HTTPS works there. If it serves something else on this port, give the secret a port, as in NAME@HOST:443.".into(),
             "egress" => format!(
                 "If it should reach that, add it to {}, and to any --allow or annotation. A name that leads to a private address needs private_ranges too.",
                 self.setting(key)

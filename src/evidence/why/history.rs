@@ -9,9 +9,10 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde::Deserialize;
 
 use crate::audit::{Entry, Event, Pod};
-use crate::egress::tally::Destination;
+use crate::egress::tally::{Destination, SecretUse, Tally};
 use crate::error::{Context, Result, bail, unless};
 use crate::policy::{BackendKind, Tier};
+use crate::secret::Grant;
 use crate::store::Record;
 use crate::store::format::Change;
 use crate::text;
@@ -37,6 +38,7 @@ pub struct Line {
     pub oom_killed: Option<bool>,
     pub hit_process_cap: bool,
     pub destinations: Vec<Destination>,
+    pub secrets: Vec<SecretUse>,
 }
 
 #[derive(Default, Deserialize)]
@@ -45,6 +47,7 @@ pub struct Layers {
     pub pids: Option<u64>,
     pub memory: Option<u64>,
     pub egress: Option<serde::de::IgnoredAny>,
+    pub secrets: Vec<Grant>,
 }
 
 /// The lines of one container, since it was last made.
@@ -161,6 +164,22 @@ pub fn read(log: &Path, name: &str) -> Result<Option<History>> {
         history.destinations.extend(destinations);
     })?;
     Ok(Some(history))
+}
+
+/// What became of a container's placeholders since it was last made. The lines are its gateway's, which may be
+/// another container's.
+pub fn secret_uses(log: &Path, id: &str) -> Result<Vec<SecretUse>> {
+    let mut tally = Tally::default();
+    each_line(log, id, |line| {
+        if line.id == id && line.event == "create" {
+            tally = Tally::default();
+        }
+        line.secrets
+            .into_iter()
+            .filter(|it| it.container == id)
+            .for_each(|it| tally.add_use(it));
+    })?;
+    Ok(tally.take_uses())
 }
 
 impl History {

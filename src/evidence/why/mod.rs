@@ -8,13 +8,16 @@ use serde::Serialize;
 
 use self::findings::{Case, Counters, Finding};
 use self::history::Line;
+pub(super) use self::history::secret_uses;
 use self::suggest::Suggestion;
 use super::verify::roots;
 use crate::audit::{self, Pod};
 use crate::container::{self, Runtime, Status};
+use crate::egress::tally::SecretUse;
 use crate::error::{Result, ensure};
 use crate::host;
 use crate::policy::{BackendKind, Tier};
+use crate::secret::Grant;
 use crate::store::Container;
 
 #[derive(Serialize)]
@@ -39,6 +42,8 @@ pub struct Account {
     pub exit_status: Option<u8>,
     pub outcome: String,
     pub findings: Vec<Finding>,
+    pub secrets: Vec<Grant>,
+    pub secret_uses: Vec<SecretUse>,
 }
 
 impl Answer {
@@ -79,7 +84,7 @@ pub fn answer(runtime: &Runtime, name: &str) -> Result<Answer> {
                 .map(|it| vec![it]),
         );
     }
-    let place = log.map_or(
+    let place = log.as_ref().map_or(
         "the state folders, and the audit log is off".into(),
         |log| format!("{} or the state folders", log.display()),
     );
@@ -121,9 +126,18 @@ pub fn answer(runtime: &Runtime, name: &str) -> Result<Answer> {
                 oom_killed: it.oom_kills() > 0,
                 hit_process_cap: it.has_hit_process_cap(),
             });
+        let has_secrets = story[0]
+            .layers
+            .as_ref()
+            .is_some_and(|it| !it.secrets.is_empty());
+        let uses = log
+            .as_ref()
+            .filter(|_| has_secrets)
+            .map(|log| secret_uses(log, &story[0].id));
         Account::of(
             Case {
                 story,
+                secret_uses: uses.transpose()?.unwrap_or_default(),
                 counters: counters.unwrap_or_default(),
                 denied,
                 policy: runtime.policy_path(),
@@ -183,6 +197,12 @@ impl Account {
             exit_status,
             outcome,
             findings: case.findings(exit_status == Some(0)),
+            secrets: first
+                .layers
+                .as_ref()
+                .map(|it| it.secrets.clone())
+                .unwrap_or_default(),
+            secret_uses: case.secret_uses,
         })
     }
 }

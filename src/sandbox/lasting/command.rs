@@ -85,6 +85,7 @@ impl Sandbox {
             job,
             ..
         } = invocation;
+        let [command, own] = container::conceal(&self.container, command, invocation.env)?;
         let (user, home) = self.acting.clone().map_or_else(
             || self.admit(self.description.user).map(|it| (it, None)),
             Ok,
@@ -95,7 +96,7 @@ impl Sandbox {
                 home.into_iter()
                     .chain(terminal.then(|| "TERM=xterm".into())),
             ),
-            invocation.env,
+            own,
         ]
         .concat();
         let (cgroup, started) = (&self.container.record.cgroup, Instant::now());

@@ -5,6 +5,7 @@
 
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::time::{Duration, SystemTime};
 
@@ -17,7 +18,7 @@ use super::watcher;
 use crate::audit::{Entry, Event};
 use crate::container::Runtime;
 use crate::egress::Egress;
-use crate::error::{Context, Error, Result, ensure};
+use crate::error::{Context, Error, Result, bail, ensure};
 use crate::policy::{Handler, Policy, Reach};
 use crate::process::{Child, Given, helpers};
 use crate::sandbox::footing::Terms;
@@ -129,12 +130,29 @@ impl Pool {
         }
     }
 
+    /// The name of a secret that `request` gives a value.
+    fn secret_in(&self, callers: &Runtime, policy: &Policy, request: &Request) -> Option<String> {
+        let rules = Terms::of(&self.runtime(callers), policy)
+            .rules
+            .unwrap_or_default();
+        request
+            .secrets
+            .first()
+            .or(rules.secret_in(request.env.iter().map(|it| it.as_bytes())))
+            .map(|it| it.name.clone())
+    }
+
     /// Makes the pool or replaces its settings, and returns once it is full.
     pub fn fill(&self, runtime: &Runtime, policy: &Policy) -> Result<()> {
         ensure!(
             self.name.len() <= 100,
             "a pool's name has at most 100 characters"
         );
+        if let Some(name) = self.secret_in(runtime, policy, &self.request) {
+            bail!(
+                "a pool's options are stored, so it takes no secret, and {name} is one. Give it to each claim"
+            );
+        }
         let (store, name) = (&runtime.store, &self.name);
         let made = store.make_annex(name, KIND)?;
         let is_new = made.is_some();
@@ -279,8 +297,11 @@ pub fn claim(
         .idle_timeout
         .or(pool.idle_timeout)
         .or(Some(sandbox::USUAL_IDLE_TIMEOUT));
-    // A sandbox's mounts, ids and list are fixed before its first instruction.
-    let needs_own = is_narrowed || claim.workspace.is_some() || !wanted.ports.is_empty();
+    // A sandbox's mounts, ids, list and secrets are fixed before its first instruction.
+    let needs_own = is_narrowed
+        || pool.secret_in(runtime, policy, claim).is_some()
+        || claim.workspace.is_some()
+        || !wanted.ports.is_empty();
     let taken = if needs_own {
         None
     } else {
@@ -294,6 +315,7 @@ pub fn claim(
     }
     let mut request = pool.request.clone();
     request.env.extend(claim.env.clone());
+    request.secrets.clone_from(&claim.secrets);
     (request.workspace, request.workdir, request.allow) = (
         claim.workspace.clone(),
         claim.workdir.clone().or(request.workdir),

@@ -24,7 +24,7 @@ use crate::process::{self, Channel, Child, Given, ProcessId, Running, Signals, h
 use crate::sandbox::footing::{Footing, Terms};
 use crate::sandbox::{Base, ROOT, Request};
 use crate::store::Container;
-use crate::{log, socket};
+use crate::{host, log, socket};
 
 /// Its description has changed.
 pub const RELOAD: i32 = libc::SIGUSR1;
@@ -47,6 +47,11 @@ pub fn create(
     let image = match &request.base {
         Base::Image(reference) => Some(image::obtain(description.image.insert(reference.clone()))?),
         _ => None,
+    };
+    // What it has written down must still work after a restart.
+    let request = &Request {
+        seed: Some(host::random()?),
+        ..request.clone()
     };
     let home = Home::make(&runtime.store, &description.id)?;
     let kept = Vec::from_iter(

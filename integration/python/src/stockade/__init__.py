@@ -3,7 +3,7 @@
 from ._async import AsyncCommand, AsyncSandbox
 from ._binary import Error, NotFound, Refused
 from ._command import Command, Denied, Result, RunOptions
-from ._options import Options
+from ._options import Options, Secret
 from ._pool import Pool
 from ._sandbox import Entry, Sandbox
 
@@ -21,4 +21,5 @@ __all__ = [
     "Result",
     "RunOptions",
     "Sandbox",
+    "Secret",
 ]

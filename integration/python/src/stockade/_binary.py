@@ -27,6 +27,12 @@ class EnvFile(str):
     """Among a command's words it stands for `--env-file`, and is that file's text."""
 
 
+class WithVariable(str):
+    """A word of a command that needs this in its environment."""
+
+    variable: dict[str, str]
+
+
 def failure(message: str) -> Error:
     if message.startswith("refused"):
         return Refused(message)
@@ -44,17 +50,19 @@ class Binary:
 
     def spawn(self, args: Sequence[str], pass_fds: Sequence[int] = ()) -> subprocess.Popen[bytes]:
         with contextlib.ExitStack() as files:
-            words, kept = [*self.words, *args], [*pass_fds]
+            words, kept, env = [*self.words, *args], [*pass_fds], dict(os.environ)
             for index, word in enumerate(words):
                 if isinstance(word, EnvFile):
                     kept.append(os.memfd_create("env"))
                     files.enter_context(open(kept[-1], "wb", buffering=0)).write(os.fsencode(word))
                     words[index] = f"--env-file=/dev/fd/{kept[-1]}"
+                elif isinstance(word, WithVariable):
+                    env |= word.variable
             # In its own session, the terminal's ^C reaches only Python, which decides what to end.
             try:
                 pipe = subprocess.PIPE
                 return subprocess.Popen(
-                    words, stdin=pipe, stdout=pipe, stderr=pipe, pass_fds=kept, start_new_session=True
+                    words, stdin=pipe, stdout=pipe, stderr=pipe, pass_fds=kept, env=env, start_new_session=True
                 )
             except FileNotFoundError:
                 raise Error(f"{words[0]} was not found. Install Stockade, or set $STOCKADE to its path") from None

@@ -3,11 +3,21 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TypedDict
 
-from ._binary import EnvFile
+from ._binary import EnvFile, WithVariable
 
 HostPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Secret:
+    """A variable that works in request headers to `hosts`, over HTTPS. The sandbox sees only a placeholder."""
+
+    name: str
+    value: str = field(repr=False)
+    hosts: Sequence[str]
 
 
 class Options(TypedDict, total=False):
@@ -25,6 +35,8 @@ class Options(TypedDict, total=False):
     env: Mapping[str, str] | None
     allow: Sequence[str] | None
     """The hosts that it may reach. An empty list seals it, even if its profile has a list."""
+    secrets: Sequence[str | Secret] | None
+    """Variables that it can use and never read. "NAME@HOST[,HOST]" takes the value from this process's environment."""
     workdir: str | None
     memory: int | str | None
     pids: int | None
@@ -59,6 +71,20 @@ def variables(env: Mapping[str, str]) -> list[str]:
     return [f"--env={name}={value}" for name, value in long.items()] + ([EnvFile(lines)] if lines else [])
 
 
+def secret(entry: object) -> str:
+    """The value travels in the binary's environment, and so is in no command line."""
+    if isinstance(entry, str):
+        return f"--secret={entry}"
+    if not isinstance(entry, Secret) or not isinstance(entry.value, str):
+        raise TypeError('secrets is a list of "NAME@HOST", or of Secret(name, value, hosts)')
+    if not re.fullmatch(r"\w+", entry.name) or "\0" in entry.value:
+        raise ValueError("a secret's name is not that of a variable, or its value has a NUL")
+    hosts = entry.hosts if isinstance(entry.hosts, str) else ",".join(entry.hosts)
+    word = WithVariable(f"--secret={entry.name}@{hosts}")
+    word.variable = {entry.name: entry.value}
+    return word
+
+
 def flags(options: Options) -> list[str]:
     """Each value is joined to its flag, so that none can be taken for another flag."""
     words = []
@@ -75,6 +101,8 @@ def flags(options: Options) -> list[str]:
                 words += map(str, more)
             case "env", Mapping() as env:
                 words += variables(env)
+            case "secrets", entries:
+                words += map(secret, entries if isinstance(entries, list | tuple) else [entries])
             case "allow", []:
                 words.append("--allow=none")
             case "idle_timeout", int(seconds) | float(seconds):
