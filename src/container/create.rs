@@ -282,7 +282,7 @@ fn write_covers(record: &Record, folder: &Folder) -> Result<()> {
         )?;
     }
     if has_group {
-        folder.write("group", &Passwd::groups_with(&root, user.gid)?, 0o644)?;
+        folder.write("group", &Passwd::groups_with(&root, user.gid), 0o644)?;
     }
     Ok(())
 }

@@ -33,9 +33,12 @@ impl Passwd {
         )
     }
 
-    /// The image's `/etc/group`, which has its ids in the same field, with a group added in the same way.
-    pub fn groups_with(root: &Root, gid: u32) -> Result<Vec<u8>> {
-        Ok(Self::groups(root)?.with_entry(gid, &format!("stockade:x:{gid}:\n")))
+    /// The image's `/etc/group`, which has its ids in the same field, with a group added in the same way. Nothing
+    /// that confines depends on it, so one that can't be read stops no start.
+    pub fn groups_with(root: &Root, gid: u32) -> Vec<u8> {
+        Self::groups(root)
+            .unwrap_or(Self(Vec::new()))
+            .with_entry(gid, &format!("stockade:x:{gid}:\n"))
     }
 
     pub fn groups(root: &Root) -> Result<Self> {

@@ -162,7 +162,7 @@ on! { [trusted, standard, runsc, microvm]
 
 on! { [trusted, standard, runsc]
 
-    fn an_images_group_file_is_never_read(runtime) {
+    fn an_images_group_file_cannot_stop_a_start(runtime) {
         let bundle = Bundle::sh("echo ran");
         replace_with_fifo(&bundle.in_image("/etc/group"));
         assert_eq!(runtime.run(&bundle).ok(), "ran");
