@@ -85,7 +85,7 @@ pub fn lay_out_secrets(page: &mut Page, secrets: &[Grant], uses: &[SecretUse]) {
         it.hosts
             .iter()
             .filter(|host| !is_used(&it.name, host))
-            .map(|host| vec![plain(&it.name), plain(host), plain(0), plain("")])
+            .map(|host| vec![plain(&it.name), plain(host), plain(0), plain("not used")])
     });
     let used = uses.iter().map(|it| {
         let outcome = match it.misplaced {

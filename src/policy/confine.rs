@@ -110,6 +110,12 @@ pub fn confine(
     decision
         .warnings
         .extend(warnings::unknown_annotations(&spec));
+    let shown = secrets::in_sight(
+        policy,
+        &spec,
+        decision.secrets.as_deref().unwrap_or_default(),
+    );
+    decision.warnings.extend(shown);
     let (names, profiles) = profiles(spec.linux.seccomp.take(), &decision, policy, facts)?;
     let mut filter = (!profiles.is_empty())
         .then(|| Filter::compile(&profiles))

@@ -44,5 +44,5 @@ pub use keys::*;
 pub use mounts::{MASKED_PATHS, READ_ONLY_PATHS};
 pub use process::{HOME, LOW_PORTS, home_in};
 pub use profile::Profile;
-pub use secrets::{SECRETS_ANNOTATION, TRUST, TRUST_FILES, out_of_reach};
+pub use secrets::{SECRETS_ANNOTATION, TRUST, TRUST_FILES, TRUST_INSIDE, WGET_FILE, out_of_reach};
 pub use tier::{BackendKind, Tier};

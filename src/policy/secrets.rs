@@ -1,7 +1,7 @@
 //! Takes the values of a container's secrets out of its bundle, and has its clients trust its gateway.
 
 use super::confiner::Confiner;
-use super::{Choice, Confined, Facts, Filtered, Owner, Rules, Tier, mounts};
+use super::{Choice, Confined, Facts, Filtered, Owner, Policy, Reach, Rules, Tier, mounts};
 use crate::bundle::{Hook, Mount, NamespaceKind, Process, Spec};
 use crate::egress::{Attempt, Egress, Surroundings};
 use crate::error::{Context, Error, Result};
@@ -11,7 +11,7 @@ pub const SECRETS_ANNOTATION: &str = "dev.stockade.secrets";
 
 /// In the state folder, and in the container. On `/dev`, so that no image needs a place for it, or keeps it.
 pub const TRUST: &str = "trust";
-const TRUST_INSIDE: &str = "/dev/stockade-trust";
+pub const TRUST_INSIDE: &str = "/dev/stockade-trust";
 
 /// Each file there, and the variables that name it. Clients take the first in the place of their roots, and the
 /// second beside them.
@@ -30,6 +30,8 @@ pub const TRUST_FILES: [(&str, &[&str]); 2] = [
     ),
     ("authority.pem", &["NODE_EXTRA_CA_CERTS", "DENO_CERT"]),
 ];
+
+pub const WGET_FILE: &str = "wgetrc";
 
 const RULE: &str = "shows no secret's value";
 
@@ -177,7 +179,7 @@ pub(super) fn conceal(
         Some(it) => Err(Error::refused(
             tier,
             format!(
-                "{RULE}, and that of {} is also in a path or in the host name",
+                "{RULE}, and that of {} is also in one of the container's paths or in its host name",
                 it.grant.name
             ),
             "Use a value that is no ordinary word.",
@@ -242,16 +244,19 @@ pub(super) fn admit(
     else {
         return Ok(None);
     };
-    let fix = format!(
-        "A secret grants no egress. Allow its host with --allow, the egress annotation or {}.",
-        confiner.setting("egress")
-    );
+    let fix = match facts.reach {
+        Reach::Engine => format!(
+            "A secret grants no egress. Allow its host with {}, and in any egress annotation.",
+            confiner.setting("egress")
+        ),
+        _ => "A secret grants no egress. Allow its host with --allow.".into(),
+    };
     match rules.map(|it| (it, out_of_reach(&secrets, it))) {
         None => {
             return Err(Error::refused(
                 tier,
                 format!(
-                    "keeps a secret only behind an egress list, and there is none for {}",
+                    "keeps a secret only behind an egress list, and this container has none, for {}",
                     secrets[0].grant
                 ),
                 fix,
@@ -297,11 +302,29 @@ pub(super) fn admit(
 }
 
 fn point_to_trust(process: &mut Process) {
+    // wget reads none of those variables.
+    if process.var("SYSTEM_WGETRC").is_none() {
+        process.set_var("SYSTEM_WGETRC", &format!("{TRUST_INSIDE}/{WGET_FILE}"));
+    }
     for (file, variables) in TRUST_FILES {
         variables
             .iter()
             .for_each(|name| process.set_var(name, &format!("{TRUST_INSIDE}/{file}")));
     }
+}
+
+/// Whoever has listed a name under one table may well believe that it is hidden under all.
+pub(super) fn in_sight(policy: &Policy, spec: &Spec, hidden: &[Secret]) -> Vec<String> {
+    let tables = policy
+        .profiles
+        .values()
+        .map(|it| &it.rules)
+        .chain([&policy.standard, &policy.untrusted]);
+    let shown = tables.flat_map(|it| &it.secrets).filter(|it| {
+        value(spec, it).is_some() && hidden.iter().all(|own| own.grant.name != it.name)
+    });
+    let names = std::collections::BTreeSet::from_iter(shown.map(|it| &it.name));
+    Vec::from_iter(names.iter().map(|name| format!("the workload sees the value of {name}, which is a secret only in another tier or profile")))
 }
 
 /// An engine sends the container's real environment with each `exec`.

@@ -118,7 +118,7 @@ pub fn hide(secrets: &[Secret], text: &[u8]) -> Vec<u8> {
     let found = secrets
         .iter()
         .flat_map(|it| it.find(text).map(|span| (span, it.placeholder.as_bytes())));
-    swap::splice(text, found, |_| text.len()).0
+    swap::splice(text, found, 0, text.len()).0
 }
 
 /// The same for `NAME=VALUE`. A secret's own variable gets the placeholder, whatever it held.

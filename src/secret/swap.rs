@@ -15,25 +15,29 @@ pub struct Swap {
     pub to: Vec<u8>,
 }
 
-/// Replaces what was `found`: the leftmost first, then the longest, then the first that was given. It stops where
-/// `limit` says, which is asked with how far it has got. Returns the result, and how much of `text` is in that.
+/// Replaces what was `found` to begin before `limit`, and returns the result from `at` on, with where that ends in `text`.
+/// Of two at one place the longer wins, and then the first. One that overlaps the last gets the rest of its replacement:
+/// were it passed over, a workload could uncover a value by putting another in front.
 pub(super) fn splice<'a>(
     text: &[u8],
     found: impl Iterator<Item = (Range<usize>, &'a [u8])>,
-    limit: impl Fn(usize) -> usize,
+    mut at: usize,
+    limit: usize,
 ) -> (Vec<u8>, usize) {
-    let (mut found, mut out, mut at) = (Vec::from_iter(found), Vec::new(), 0);
+    let (mut found, mut out) = (
+        Vec::from_iter(found.filter(|(span, _)| span.start < limit)),
+        Vec::new(),
+    );
     found.sort_by_key(|(span, _)| (span.start, std::cmp::Reverse(span.end)));
     for (span, to) in found {
-        if (at..limit(at)).contains(&span.start) {
-            out.extend(&text[at..span.start]);
-            out.extend(to);
+        if span.end > at {
+            out.extend(&text[at..span.start.max(at)]);
+            out.extend(to.get(at.saturating_sub(span.start)..).unwrap_or_default());
             at = span.end;
         }
     }
-    let end = limit(at);
-    out.extend(&text[at..end]);
-    (out, end)
+    out.extend(&text[at..limit.max(at)]);
+    (out, limit.max(at))
 }
 
 fn find<'a>(swaps: &'a [Swap], text: &'a [u8]) -> impl Iterator<Item = (Range<usize>, &'a [u8])> {
@@ -44,14 +48,14 @@ fn find<'a>(swaps: &'a [Swap], text: &'a [u8]) -> impl Iterator<Item = (Range<us
 }
 
 pub fn swap(swaps: &[Swap], text: &[u8]) -> Vec<u8> {
-    splice(text, find(swaps, text), |_| text.len()).0
+    splice(text, find(swaps, text), 0, text.len()).0
 }
 
 /// Swaps in a stream. It holds back only an end that may be the start of something to swap.
 pub struct Masker {
     swaps: Rc<[Swap]>,
     held: Vec<u8>,
-    /// How much of that has been let go as it was.
+    /// How much of that has gone already, as it was or as part of something else that was swapped.
     released: usize,
 }
 
@@ -67,26 +71,23 @@ impl Masker {
     /// Returns what may go now. After the last piece, that is all.
     pub fn push(&mut self, piece: &[u8], is_last: bool) -> Vec<u8> {
         self.held.extend(piece);
-        let (text, mut open) = (&self.held[..], Vec::new());
-        for Swap { from, .. } in self.swaps.iter().filter(|_| !is_last) {
+        let text = &self.held[..];
+        let start = |Swap { from, .. }: &Swap| {
             let first = text.len().saturating_sub(from.len() - 1);
-            open.extend(
-                memchr_iter(from[0], &text[first..])
-                    .map(|it| first + it)
-                    .filter(|&it| from.starts_with(&text[it..])),
-            );
-        }
-        open.sort_unstable();
-        let limit = |at| {
-            open.get(open.partition_point(|&it| it < at))
-                .copied()
-                .unwrap_or(text.len())
+            memchr_iter(from[0], &text[first..])
+                .map(|it| first + it)
+                .find(|&it| from.starts_with(&text[it..]))
         };
-        let (mut out, used) = splice(text, find(&self.swaps, text), limit);
-        let repeated = self.released.min(out.len());
-        self.released -= repeated;
-        self.held.drain(..used);
-        out.drain(..repeated);
+        let open = self
+            .swaps
+            .iter()
+            .filter(|_| !is_last)
+            .filter_map(start)
+            .min()
+            .unwrap_or(text.len());
+        let (out, end) = splice(text, find(&self.swaps, text), self.released, open);
+        self.released = end - open;
+        self.held.drain(..open);
         out
     }
 

@@ -120,6 +120,20 @@ fn only_what_may_begin_a_value_is_held_and_only_a_few_letters_are_let_go() {
     );
 }
 
+#[test]
+fn a_value_that_ends_where_another_begins_does_not_uncover_that() {
+    let (mut masker, swaps) = masker(&[("zzzs", "1111"), ("secret", "222222")]);
+    assert_eq!(swap(&swaps, b"zzzsecret!"), b"111122222!");
+    assert_eq!(
+        [
+            masker.push(b"zzzs", false),
+            masker.push(b"ecre", false),
+            masker.push(b"t!", false)
+        ],
+        [&b"1111"[..], b"", b"22222!"]
+    );
+}
+
 proptest! {
     #[test]
     fn however_a_stream_is_cut_it_is_masked_as_the_whole_would_be(pieces in prop::collection::vec("[abc]{0,7}", 0..12), pauses: bool) {

@@ -77,6 +77,8 @@ def model(request, path):
 
 
 def serve(request, seen):
+    if request.path == "/api/early":
+        return request.answer(b"", 413, Connection="close")
     body = request.rfile.read(int(request.headers.get("Content-Length", 0)))
     whole = f"{request.requestline}\n{request.headers}".encode() + body[: 1 << 16]
     with open(f"{request.directory}/../api.log", "ab") as log:
@@ -112,6 +114,17 @@ def serve(request, seen):
             request.answer(zlib.compress(whole), Content_Encoding="deflate")
         case ["bomb"]:
             request.answer(gzip.compress(bytes(1 << 20)) * 64, Content_Encoding="gzip")
+        case ["grpc"]:
+            request.answer(gzip.compress(whole), Grpc_Encoding="gzip")
+        case ["unmeasured"]:
+            request.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n" + own.encode())
+            request.close_connection = True
+        case ["patient"]:
+            request.rfile.read()
+            Path(request.directory, "../left").touch()
+        case ["say"]:
+            chunks(request, [body])
+            request.close_connection = True
         case ["unknown"]:
             request.answer(whole[::-1], Content_Encoding="backwards")
         case ["away"]:

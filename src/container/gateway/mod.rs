@@ -28,7 +28,7 @@ use crate::store::Container;
 pub use denials::Denials;
 
 const KEEPER: &str = "keeper.json";
-/// Above what the gateway's own limits let it hold.
+/// Above what the gateway's own limits let it hold, unless a workload stalls many decrypted HTTP/2 connections.
 const MEMORY: i64 = 256 << 20;
 /// A gateway may take ten seconds to deliver a workload's last bytes.
 const PATIENCE: Duration = Duration::from_secs(15);

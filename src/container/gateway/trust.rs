@@ -13,7 +13,7 @@ use crate::enforce::rootfs::Root;
 use crate::error::{Context, Result, ensure, unless};
 use crate::input::{self, MIB};
 use crate::log;
-use crate::policy::{GatewaySettings, TRUST, TRUST_FILES};
+use crate::policy::{GatewaySettings, TRUST, TRUST_FILES, TRUST_INSIDE, WGET_FILE};
 use crate::store::Folder;
 
 /// Where Debian and Alpine, Red Hat, SUSE and the rest keep their roots.
@@ -143,7 +143,11 @@ pub fn begin(folder: &Folder, spec: &Spec, asked: &Process) -> Result<()> {
         }
         folder.write(&format!("{TRUST}/{file}"), all.as_bytes(), 0o644)?;
     }
-    Ok(())
+    folder.write(
+        &format!("{TRUST}/{WGET_FILE}"),
+        format!("ca_certificate = {TRUST_INSIDE}/{}\n", TRUST_FILES[0].0).as_bytes(),
+        0o644,
+    )
 }
 
 /// Adds the gateway's authority, before the workload's first instruction.

@@ -233,7 +233,9 @@ impl Case<'_> {
         let fix = match key {
             _ if it.reason.contains("ca_file") => format!("If a private authority signs for it, set ca_file under [gateway] in {}.", self.policy.display()),
             _ if it.reason.contains("gateway's certificate") => "Have it trust the file that SSL_CERT_FILE names. One that pins certificates can't be used with a secret's host.".into(),
-_ if it.reason.contains("secret's host") => "Only plain HTTPS works there. If it serves something else on this port, give the secret a port, as in NAME@HOST:443.".into(),
+_ if it.reason.contains("in an encoding") => "Have the client ask for no compression, or for gzip of the whole body.".into(),
+            _ if it.reason.contains("decrypted connections") => "Have it keep fewer connections open.".into(),
+            _ if it.reason.contains("secret's host") => "A secret's host takes only well-formed HTTPS requests for its own name. If it serves something else on this port, give the secret a port, as in NAME@HOST:443.".into(),
             "egress" => format!(
                 "If it should reach that, add it to {}, and to any --allow or annotation. A name that leads to a private address needs private_ranges too.",
                 self.setting(key)

@@ -144,7 +144,8 @@ pub fn read(log: &Path, name: &str) -> Result<Option<History>> {
     let Some((rank, last)) = best else {
         return Ok(None);
     };
-    if rank == 3 && ids.len() > 1 {
+    // `do` prints no id.
+    if rank == 3 && ids.len() > 1 && name != "do" {
         bail!(
             "{} containers have an id that starts with {name:?}: give more of it. The last is {}",
             ids.len(),

@@ -4,6 +4,7 @@
 //! goes through the masks. No other connection is, so no other can carry a value out.
 
 mod authority;
+mod ends;
 mod request;
 mod response;
 mod session;
@@ -16,6 +17,7 @@ use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::Semaphore;
 use tokio::task::spawn_local;
 use tokio::time::sleep;
 
@@ -31,6 +33,8 @@ use crate::error::{Context, Result, ensure};
 
 use crate::secret::deposit::{Answer, Request, VERSION};
 
+/// Each that is decrypted has buffers that no other has.
+const MOST_CONNECTIONS: usize = 256;
 const LONGEST_REQUEST: u64 = 16 << 20;
 
 pub struct Secrets {
@@ -40,6 +44,7 @@ pub struct Secrets {
     /// Made at the first deposit.
     authority: OnceCell<Authority>,
     roots: RefCell<Roots>,
+    room: Semaphore,
 }
 
 impl Secrets {
@@ -50,6 +55,7 @@ impl Secrets {
             vault,
             authority,
             roots,
+            room: Semaphore::new(MOST_CONNECTIONS),
         }
     }
 
@@ -118,7 +124,7 @@ impl Secrets {
         self.state.secret_hosts.replace(Vec::from_iter(
             entries.iter().flat_map(|it| it.grant.hosts.clone()),
         ));
-        self.vault.replace(Vault::new(entries).into());
+        self.vault.replace(Vault { entries }.into());
         Ok(authority.certificate())
     }
 }

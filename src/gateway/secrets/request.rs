@@ -77,14 +77,15 @@ pub fn rewrite(head: &mut Parts, vault: &Vault, place: &Place) -> Result<Rewritt
             "a request to a secret's host has more than 64 KiB of headers",
         ));
     }
-    let masks = if masks.is_empty() {
-        vault.masks.clone()
-    } else {
-        masks
-            .into_iter()
-            .chain(vault.masks.iter().cloned())
-            .collect()
-    };
+    // What is masked can be guessed at, so no other host gets to try.
+    let known = vault
+        .entries
+        .iter()
+        .filter(|it| it.grant.hosts.iter().any(|host| host.name == place.name));
+    let masks = masks
+        .into_iter()
+        .chain(known.flat_map(|it| it.masks.clone()))
+        .collect();
     Ok(Rewritten {
         uses,
         masks,
@@ -202,6 +203,7 @@ fn ask_for_what_can_be_masked(headers: &mut HeaderMap) -> bool {
         ("te", takes_trailers.then_some("trailers")),
         ("sec-websocket-extensions", None),
         ("grpc-accept-encoding", None),
+        ("connect-accept-encoding", None),
     ] {
         match kept.filter(|_| headers.contains_key(name)) {
             Some(value) => headers.insert(name, HeaderValue::from_static(value)),
@@ -232,15 +234,15 @@ pub fn fuzz(bytes: &[u8]) {
         unreachable!()
     };
     let (place, grant) = (grants[0].hosts[0].clone(), grants.remove(0));
-    let vault = Vault::new(vec![Entry::new(
+    let entries = vec![Entry::new(
         "c",
         secret::deposit::Deposit {
             grant,
             placeholder: "stockade_placeholder".into(),
             value: own,
         },
-    )]);
-    if let Ok(Rewritten { masks, .. }) = rewrite(&mut head, &vault, &place) {
+    )];
+    if let Ok(Rewritten { masks, .. }) = rewrite(&mut head, &Vault { entries }, &place) {
         assert!(
             head.headers.values().all(|it| memmem::find(
                 &secret::swap(&masks, it.as_bytes()),

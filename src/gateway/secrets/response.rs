@@ -23,10 +23,8 @@ use crate::secret::{self, Masker, Swap};
 
 /// After this long without a byte, a stream has paused.
 const PAUSE: Duration = Duration::from_millis(100);
-/// So much of a compressed body grows to about a MiB at most.
-const PIECE: usize = 1 << 10;
 
-type Failure = Box<dyn Error + Send + Sync>;
+pub type Failure = Box<dyn Error + Send + Sync>;
 type Next = Result<Frame<Bytes>, Failure>;
 
 pub type Answer = Response<Either<Full<Bytes>, Masked>>;
@@ -50,7 +48,7 @@ enum Decoder {
 
 impl Decoder {
     fn of(headers: &HeaderMap) -> Result<Self, Refusal> {
-        let words = |name, plain: &str| {
+        let words = |name: &str, plain: &str| {
             let all = headers
                 .get_all(name)
                 .iter()
@@ -61,31 +59,37 @@ impl Decoder {
             )
             .join(",")
         };
+        // gRPC and Connect compress message by message.
+        let others = words("transfer-encoding", "chunked")
+            + &words("grpc-encoding", "identity")
+            + &words("connect-content-encoding", "identity");
         match (
-            words(header::CONTENT_ENCODING, "identity").as_str(),
-            words(header::TRANSFER_ENCODING, "chunked").as_str(),
+            words("content-encoding", "identity").as_str(),
+            others.as_str(),
         ) {
             ("", "") => Ok(Self::None),
             ("gzip" | "x-gzip", "") => Ok(Self::Gzip(MultiGzDecoder::new(Vec::new()))),
             ("deflate", "") => Ok(Self::Deflate(ZlibDecoder::new(Vec::new()))),
             _ => Err(Refusal(
                 StatusCode::BAD_GATEWAY,
-                "a secret's host answered in an encoding that was not asked for, and that can't be searched for the value",
+                "a secret's host answered in an encoding that can't be searched for the value",
             )),
         }
     }
 
-    fn decode(&mut self, piece: &[u8]) -> io::Result<Vec<u8>> {
+    /// Takes from `bytes` only as much as fills a decoder's own buffer, however far the rest would grow.
+    fn decode(&mut self, bytes: &mut &[u8]) -> io::Result<Vec<u8>> {
+        let mut step = |decoder: &mut dyn Write| {
+            let count = Some(decoder.write(bytes)?)
+                .filter(|&it| it > 0)
+                .ok_or(io::ErrorKind::InvalidData)?;
+            *bytes = &bytes[count..];
+            decoder.flush()
+        };
         match self {
-            Self::None => Ok(piece.into()),
-            Self::Gzip(it) => it
-                .write_all(piece)
-                .and_then(|()| it.flush())
-                .map(|()| std::mem::take(it.get_mut())),
-            Self::Deflate(it) => it
-                .write_all(piece)
-                .and_then(|()| it.flush())
-                .map(|()| std::mem::take(it.get_mut())),
+            Self::None => Ok(std::mem::take(bytes).into()),
+            Self::Gzip(it) => step(it).map(|()| std::mem::take(it.get_mut())),
+            Self::Deflate(it) => step(it).map(|()| std::mem::take(it.get_mut())),
         }
     }
 
@@ -186,12 +190,9 @@ async fn pass(
         match frame.transpose()?.map(Frame::into_data) {
             Some(Ok(data)) => {
                 is_empty &= data.is_empty();
-                for piece in data.chunks(if matches!(decoder, Decoder::None) {
-                    usize::MAX
-                } else {
-                    PIECE
-                }) {
-                    send(masker.push(&decoder.decode(piece)?, false)).await?;
+                let mut rest = &data[..];
+                while !rest.is_empty() {
+                    send(masker.push(&decoder.decode(&mut rest)?, false)).await?;
                 }
             }
             Some(Err(frame)) => trailers = frame.into_trailers().ok(),

@@ -1,13 +1,13 @@
 //! One decrypted connection. It has one to the host for itself, in the protocol that the host and the client agree on.
 
 use std::cell::Cell;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use http_body_util::combinators::InspectFrame;
 use http_body_util::{BodyExt, Either};
 use hyper::body::{Bytes, Frame, Incoming};
-use hyper::client::conn::{http1, http2};
+use hyper::client::conn::{TrySendError, http1, http2};
 use hyper::header::CONTENT_TYPE;
 use hyper::server::conn as server;
 use hyper::service::service_fn;
@@ -21,10 +21,11 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 use tokio_rustls::{StartHandshake, TlsConnector};
 
+use super::ends::{Ends, Lenient};
 use super::request::{self, LONGEST, Refusal, Rewritten};
-use super::response::{self, Answer};
+use super::response::{self, Answer, Failure};
 use super::vault::Watch;
-use super::{Secrets, websocket};
+use super::{MOST_CONNECTIONS, Secrets, websocket};
 use crate::egress::tally::Misplaced;
 use crate::egress::{Attempt, Name, Verdict};
 use crate::gateway::stream;
@@ -101,6 +102,7 @@ struct Session {
     secrets: &'static Secrets,
     place: Place,
     sender: Sender,
+    uploads: Weak<()>,
     /// From a request for a WebSocket on, unless that is turned down.
     is_upgrading: Cell<bool>,
     websocket: Cell<Option<tokio::task::JoinHandle<Option<()>>>>,
@@ -118,13 +120,32 @@ impl Secrets {
         );
     }
 
-    /// The client's handshake succeeds only once the host's has, so a bad certificate looks as it would without this.
     pub async fn decrypt(
         &'static self,
         client: TcpStream,
         host: TcpStream,
         hello: Accepted,
         place: Place,
+    ) {
+        let Ok(_place) = self.room.try_acquire() else {
+            return self.deny(
+                &place,
+                format!("{MOST_CONNECTIONS} decrypted connections are open already"),
+            );
+        };
+        if let Ok(ends) = Ends::of(&client, &host) {
+            ends.around(self.serve([client, host], hello, place, Rc::downgrade(&ends.uploads)))
+                .await;
+        }
+    }
+
+    /// The client's handshake succeeds only once the host's has, so a bad certificate looks as it would without this.
+    async fn serve(
+        &'static self,
+        [client, host]: [TcpStream; 2],
+        hello: Accepted,
+        place: Place,
+        uploads: Weak<()>,
     ) -> Option<()> {
         let offered = Vec::from_iter(
             hello
@@ -143,7 +164,7 @@ impl Secrets {
         if known.is_empty() && !offered.is_empty() {
             self.deny(
                 &place,
-                "it asks a secret's host for another protocol than HTTP".into(),
+                "it asks a secret's host for something other than HTTP".into(),
             );
             return None;
         }
@@ -190,12 +211,13 @@ impl Secrets {
                 }
             })
             .ok()?;
-        let (client, host) = (TokioIo::new(client), TokioIo::new(host));
+        let (client, host) = (TokioIo::new(client), TokioIo::new(Lenient(host)));
         let session = |sender| {
             Rc::new(Session {
                 secrets: self,
                 place,
                 sender,
+                uploads,
                 is_upgrading: Cell::default(),
                 websocket: Cell::default(),
             })
@@ -208,6 +230,7 @@ impl Secrets {
                 .initial_stream_window_size(WINDOWS.0)
                 .initial_connection_window_size(WINDOWS.1)
                 .max_header_list_size(LONGEST as u32)
+                .max_send_buf_size(LONGEST)
                 .handshake(host)
                 .await
                 .ok()?;
@@ -216,6 +239,7 @@ impl Secrets {
                 .initial_stream_window_size(WINDOWS.0)
                 .initial_connection_window_size(WINDOWS.1)
                 .max_concurrent_streams(MOST_STREAMS)
+                .max_send_buf_size(LONGEST)
                 .max_header_list_size(LONGEST as u32)
                 .auto_date_header(false);
             let mut served = std::pin::pin!(
@@ -240,6 +264,7 @@ impl Secrets {
         builder
             .preserve_header_case(true)
             .max_buf_size(2 * LONGEST)
+            .half_close(true)
             .auto_date_header(false);
         let mut served = std::pin::pin!(
             builder
@@ -247,7 +272,7 @@ impl Secrets {
                 .with_upgrades()
         );
         tokio::select! {
-            _ = &mut served => {}
+            ended = &mut served => if ended.is_err_and(|it| it.is_parse()) { self.deny(&session.place, "it sends a secret's host something other than well-formed HTTP".into()) },
             _ = upstream.with_upgrades() => {
                 if !session.is_upgrading.get() {
                     served.as_mut().graceful_shutdown();
@@ -260,9 +285,21 @@ impl Secrets {
     }
 }
 
+/// A client may send again what a host that is going away has not begun, but only if it is told so.
+fn unsent(mut failure: TrySendError<Request<Watched>>) -> Failure {
+    let (is_returned, error) = (failure.take_message().is_some(), failure.into_error());
+    let cause = std::error::Error::source(&error).and_then(|it| it.downcast_ref::<h2::Error>());
+    match is_returned
+        || cause.is_some_and(|it| it.is_go_away() && it.reason() == Some(h2::Reason::NO_ERROR))
+    {
+        true => h2::Error::from(h2::Reason::REFUSED_STREAM).into(),
+        false => error.into(),
+    }
+}
+
 impl Session {
     /// An error ends the connection or the stream with no answer, as the host's own failure would.
-    async fn forward(self: Rc<Self>, request: Request<Incoming>) -> hyper::Result<Answer> {
+    async fn forward(self: Rc<Self>, request: Request<Incoming>) -> Result<Answer, Failure> {
         let Refusal(status, why) = match self.exchange(request).await? {
             Ok(answer) => return Ok(answer),
             Err(refusal) => refusal,
@@ -280,7 +317,7 @@ impl Session {
     async fn exchange(
         &self,
         mut request: Request<Incoming>,
-    ) -> hyper::Result<Result<Answer, Refusal>> {
+    ) -> Result<Result<Answer, Refusal>, Failure> {
         let (state, vault, client) = (
             self.secrets.state,
             self.secrets.vault(),
@@ -298,11 +335,16 @@ impl Session {
         uses.into_iter().for_each(|it| state.record_use(it));
         self.is_upgrading.set(is_websocket);
         let mut watch = Watch::new(state, vault, self.place.name.to_string(), Misplaced::Body);
+        let upload = self.uploads.upgrade();
         let see: Box<dyn FnMut(&Frame<Bytes>)> =
-            Box::new(move |frame| _ = frame.data_ref().map(|it| watch.see(it)));
+            Box::new(move |frame| _ = (&upload, frame.data_ref().map(|it| watch.see(it))));
         let request = Request::from_parts(head, body.inspect_frame(see));
         let mut response = match &self.sender {
-            Sender::Two(sender) => sender.clone().send_request(request).await?,
+            Sender::Two(sender) => sender
+                .clone()
+                .try_send_request(request)
+                .await
+                .map_err(unsent)?,
             Sender::One(sender) => {
                 let mut sender = sender.lock().await;
                 sender.ready().await?;

@@ -84,16 +84,6 @@ impl Entry {
 #[derive(Default)]
 pub struct Vault {
     pub entries: Vec<Entry>,
-    pub masks: Rc<[Swap]>,
-}
-
-impl Vault {
-    pub fn new(entries: Vec<Entry>) -> Self {
-        Self {
-            masks: entries.iter().flat_map(|it| it.masks.clone()).collect(),
-            entries,
-        }
-    }
 }
 
 /// Counts the placeholders in bytes that go out as they are, however those are cut.
@@ -144,8 +134,9 @@ impl Watch {
         }
         let longest = self
             .vault
-            .masks
+            .entries
             .iter()
+            .flat_map(|it| &it.masks)
             .map(|it| it.to.len())
             .max()
             .unwrap_or(0);

@@ -142,6 +142,11 @@ on! { [standard, runsc, microvm]
         assert_eq!(careless.run().ok(), [&*placeholder; 3].join(" "));
         assert!(placeholder.starts_with("stockade_") && placeholder.len() == KEY.len());
         assert_eq!(files_with_it(&runtime.root()), "");
+        // Its relay is a fork of the watcher, which has the value.
+        let watcher = host::read(runtime.root().join(format!("{}@sandbox/sandbox.json", lasting.name))).parse::<Value>().unwrap()["watcher"]["pid"].as_u64().unwrap() as u32;
+        let children = Cmd::new("pgrep").args(["-P", &watcher.to_string()]).run().ok();
+        let jailed = Vec::from_iter(children.lines().map(|it| it.parse().unwrap()).filter(|&it| host::status_field(it, "Seccomp").unwrap() == "2"));
+        assert!(search_memory(watcher, [KEY; 2])[0] && jailed.len() == 2 && jailed.iter().all(|&it| !search_memory(it, [KEY; 2])[0]), "{jailed:?}");
         runtime.cmd(["verify", &lasting.name]).run().ok();
     }
 }

@@ -43,6 +43,7 @@ on! { [standard, runsc]
         assert!(!host::read(internet.folder.join("api.log")).contains("permessage-deflate"));
         let git = "git clone -q https://me:$API_KEY@api.example.com/api/git/project.git && cat project/README";
         assert_eq!(run(&["sh", "-c", git]), "from the repository");
+        assert_eq!(run(&["sh", "-c", "wget -qO- --header X-Api-Key:$API_KEY https://api.example.com/api/whoami"]), "welcome");
         let go = format!("{} --server https://api.example.com --token $API_KEY get --raw /api/whoami", program(&clients, "kubectl"));
         assert_eq!(run(&["sh", "-c", &go]), "welcome");
     }

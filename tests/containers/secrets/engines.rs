@@ -52,7 +52,9 @@ on! { [standard]
         runtime.policy(&format!("[tiers.standard]\n{HOSTS}\nsecrets = ['A@other.test']\n[profiles.own]\ntier = 'standard'\nsecrets = ['B@other.test']"));
         let bundle = Bundle::sh("true").push("/process/env", "A=first-value").push("/process/env", "B=second-value").annotate("dev.stockade.tier", "untrusted");
         let explain = runtime.called("stockade-own").args(["explain", "--format=json", "--bundle"]).arg(bundle.write("explain")).run().json();
-        assert_eq!(explain["tier"], "untrusted");
+        assert_eq!((&explain["tier"], &explain["warnings"]), (&json!("untrusted"), &json!([])));
+        let elsewhere = runtime.cmd(["do", "-e", "B=second-value", "--", "true"]).run();
+        assert_contains(&elsewhere.exits(0).stderr, "sees the value of B");
         assert_eq!(explain["layers"]["secrets"], json!([{"name": "B", "hosts": ["other.test"]}, {"name": "A", "hosts": ["other.test"]}]));
     }
 

@@ -107,7 +107,40 @@ talk("CONNECT api.example.com:443 HTTP/1.1\r\nHost: api.example.com\r\nConnectio
             assert!(seen.len() == 4 && seen.iter().all(|it| it.0 == seen[0].0 && it.1.contains(value)));
         }
         assert_contains(&sh(&internet, runtime, "get echo -i"), "Content-Length");
-        assert_contains(&sh(&internet, runtime, "get unknown -i"), "502 Bad Gateway");
+        assert_eq!(sh(&internet, runtime, "get unknown -i; get grpc -i").matches("502 Bad Gateway").count(), 2);
+    }
+
+    fn only_a_secrets_own_host_can_make_the_gateway_hold_back_a_guess(runtime) {
+        let internet = internet(runtime, "");
+        let script = "for host in other.test api.example.com; do curl -s -d guess:sk-Cana https://$host/api/say; echo; done";
+        let command = sandbox(&internet, runtime, "--secret SECOND@other.test").env("SECOND", "Other-value");
+        assert_eq!(command.args(["sh", "-c", script]).run().ok(), "guess:sk-Cana\nguess:");
+    }
+
+    fn an_early_answer_a_half_close_and_an_untidy_end_are_as_without_a_secret(runtime) {
+        let internet = internet(runtime, "");
+        let script = r#"
+import os, socket, ssl
+def talk(path, more="", body=b""):
+    link = ssl.create_default_context().wrap_socket(socket.create_connection(("api.example.com", 443)), server_hostname="api.example.com")
+    try:
+        link.sendall(f"POST /api/{path} HTTP/1.1\r\nHost: api.example.com\r\nX-Api-Key: {os.environ['API_KEY']}\r\n{more}\r\n".encode() + body)
+    except OSError:
+        pass
+    return link
+print({talk("early", "Content-Length: 5000000\r\n", bytes(5000000)).recv(12) for _ in range(20)})
+link = talk("whoami")
+socket.socket.shutdown(link, socket.SHUT_WR)
+print(link.recv(12))
+talk("patient").close()
+os.system('[ "$(curl -sS -H "X-Api-Key: $API_KEY" https://api.example.com/api/unmeasured && echo .)" = $API_KEY. ] && echo whole')
+input()"#;
+        let client = sandbox(&internet, runtime, "").args(["/usr/bin/python3", "-uc", script]);
+        let mut client = client.spawn();
+        assert_eq!(client.stdout.wait_for("whole\n"), "{b'HTTP/1.1 413'}\nb'HTTP/1.1 200'\nwhole\n");
+        wait_until("the host has heard that a client left", || internet.folder.join("left").exists());
+        client.send("\n");
+        client.wait().ok();
     }
 
     fn events_are_not_held_back_even_where_one_ends_in_the_values_first_letter(runtime) {
@@ -121,7 +154,8 @@ talk("CONNECT api.example.com:443 HTTP/1.1\r\nHost: api.example.com\r\nConnectio
         let internet = internet(runtime, HOSTS);
         let container = runtime.start(&bundle(&internet, "exec sleep 3600", Some(KEY)).volume("volume", &[]));
         let script = "cd /volume; head -c 48000000 /dev/zero >large; sha256sum <large | cut -c-64
-            curl -sS -X POST -T large https://api.example.com/upload; echo; curl -sS https://api.example.com/api/bomb | wc -c";
+            curl -sS -X POST -T large https://api.example.com/upload; echo; curl -sS https://api.example.com/api/bomb | wc -c
+            for stalled in $(seq 12); do curl -s https://api.example.com/api/bomb | { head -c1; sleep 3; } >/dev/null & done; wait";
         let said = container.sh(script).ok();
         let [own, theirs, size] = Vec::from_iter(said.lines())[..] else { panic!("{said}") };
         assert_eq!((own, size), (theirs, "67108864"));

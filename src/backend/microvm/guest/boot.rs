@@ -11,7 +11,7 @@ use rustix::mount::{MountFlags, mount, mount_bind, mount_move, mount_remount};
 use rustix::process::{chdir, chroot};
 
 use super::super::protocol::{EXPORT_TAG, PORT_NAME, SHARED};
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, unless};
 use crate::input::list;
 use crate::link::greeting;
 use crate::network::native::raise_loopback;
@@ -35,6 +35,16 @@ pub fn boot() -> Result<File> {
     let link = connect()?;
     mount(EXPORT_TAG, SHARED, "virtiofs", MountFlags::NODEV, None)
         .context("mount the host's export")?;
+    // With the multi-generational LRU, a workload at its memory limit can reread its own code for minutes before it is
+    // killed. A kernel that was built without it has no such file.
+    unless(
+        &[libc::ENOENT],
+        File::options()
+            .write(true)
+            .open("/sys/kernel/mm/lru_gen/enabled")
+            .and_then(|mut it| it.write_all(b"n")),
+    )
+    .context("choose how memory is reclaimed")?;
     raise_loopback()?;
     // What a container inherits when its bundle sets no limit, as under an engine's daemon.
     setrlimit(Resource::RLIMIT_NOFILE, 1 << 20, 1 << 20)
