@@ -74,6 +74,12 @@ pub fn under_gvisor(report: &mut Report) -> Result<()> {
         .ratio("do --from-pool", "runsc run", Some(AtMost(0.15)));
     time(&mut ours.command(&["pool", "drain", "warm"]))?;
 
+    let policy = format!("{SCRATCH}/held.toml");
+    std::fs::write(&policy, "[runsc]\nholds_root = true")?;
+    time(
+        ours.command(&["--policy", &policy, "sandbox", "create", "held", "--rootfs"])
+            .arg(rootfs()?),
+    )?;
     let (host, work) = (
         Runtime::stockade("trusted")?,
         Bundle::new(&["/bin/work", "files"])?.write()?,
@@ -82,11 +88,16 @@ pub fn under_gvisor(report: &mut Report) -> Result<()> {
         contender("gVisor sandbox", || {
             printed(&mut ours.command(&["sandbox", "exec", "box", "--", "/bin/work", "files"]))
         }),
+        contender("with holds_root", || {
+            printed(&mut ours.command(&["sandbox", "exec", "held", "--", "/bin/work", "files"]))
+        }),
         contender("host", || printed(&mut host.launch("run", &work).0)),
     ];
     report
         .race("2,000 files in the root", "ms", 9, Pace::Paused, contenders)?
-        .ratio("gVisor sandbox", "host", Some(AtMost(4.0)));
+        .ratio("gVisor sandbox", "host", Some(AtMost(4.0)))
+        .ratio("with holds_root", "host", Some(AtMost(4.0)));
+    delete(&ours, "held")?;
     runsc.delete(&idle)?;
     delete(&ours, "box")
 }

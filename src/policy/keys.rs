@@ -99,6 +99,9 @@ table! {
         /// Without one, the usual system folders are searched, and never the caller's `PATH`.
         path: Option<PathBuf> = None, some(host_path);
         platform: Platform = Platform::Systrap, word;
+        /// Whether gVisor itself holds what a sandbox writes in its root. That is faster, and lost if gVisor ends.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        holds_root: bool = false, switch;
     }
 }
 

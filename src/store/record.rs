@@ -12,7 +12,7 @@ use crate::enforce::cgroup::Cgroup;
 use crate::enforce::resctrl;
 use crate::error::{Context, Result, bail};
 use crate::mirror::Mirror;
-use crate::policy::{Changes, Choice, Confined, Decision, Reach};
+use crate::policy::{BackendKind, Changes, Choice, Confined, Decision, Reach};
 use crate::secret::{Grant, Seed};
 
 #[derive(Clone, Debug)]
@@ -71,6 +71,14 @@ impl Record {
 
     pub fn max_lifetime(&self) -> Option<Duration> {
         self.decision().rules.as_ref()?.max_lifetime
+    }
+
+    /// Whether it is a sandbox whose files would end with its guest.
+    pub fn has_root_in_guest(&self) -> bool {
+        self.decision().runsc.holds_root
+            && self.choice().backend == BackendKind::Runsc
+            && self.options.dies_with_caller
+            && !self.spec().root.readonly
     }
 
     /// Puts a process in the container's class of service, if it has one.

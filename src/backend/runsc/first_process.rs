@@ -92,6 +92,15 @@ impl<'a> FirstProcess<'a> {
         let flags = vec![
             format!("--platform={:?}", record.decision().runsc.platform).to_lowercase(),
             format!("--file-access={access}"),
+            // Otherwise writes must reach the root filesystem, where the engine keeps them.
+            format!(
+                "--overlay2={}",
+                if record.has_root_in_guest() {
+                    "root:self"
+                } else {
+                    "none"
+                }
+            ),
             // Without it the guest's kernel runs as nobody and can't open a file of the host, which takes a second id.
             format!("--directfs={}", record.confined.is_rootless_guest()),
             format!("--network={}", if networked { "sandbox" } else { "none" }),

@@ -18,15 +18,13 @@ use crate::policy::Decision;
 use crate::process::{Channel, Child, Given, KILLED, helpers, own_mounts};
 use crate::{fd, host, input, text};
 
-const FLAGS: [&str; 7] = [
+const FLAGS: [&str; 6] = [
     // The working folder by a short name: with a long one, runsc puts its socket in /run or /tmp.
     "--root=/proc/self/cwd",
     "--log=log.json",
     "--log-format=json",
     // It inherits the monitor's cgroup.
     "--ignore-cgroups",
-    // Writes must reach the root filesystem, where the engine keeps them.
-    "--overlay2=none",
     // For the launcher's two pipes. Sockets of the host stay out of reach.
     "--host-fifo=open",
     "--host-uds=none",

@@ -4,49 +4,64 @@ use std::ffi::CString;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use nix::sys::prctl;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::SigSet;
 use nix::sys::time::TimeValLike;
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getegid, geteuid};
 use rustix::fs::{Mode, OFlags};
-use rustix::process::WaitOptions;
+use rustix::process::{WaitId, WaitIdOptions, WaitOptions};
+use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, OptionalActions, OutputModes};
 
 use super::tree;
 use crate::bundle::ConsoleSize;
 use crate::enforce::program::Program;
-use crate::enforce::terminal;
-use crate::error::{Context, Failure, Result};
+use crate::enforce::{credentials, terminal};
+use crate::error::{Context, Failure, Result, bail};
 use crate::link::{Channel, sessions};
-use crate::process::Signals;
+use crate::process::{self, Signals};
 use crate::pump::{Flow, Pumps};
 use crate::sandbox::init;
-use crate::sandbox::protocol::{Ended, Excess, Nudge, Reply, Run};
+use crate::sandbox::protocol::{Ended, Errand, Excess, Nudge, Order, Reply, Run};
 use crate::{log, sys};
+
+/// A command's process that has its streams, and waits to be told what to be.
+pub struct Standby {
+    pid: Pid,
+    orders: Channel,
+    /// What it writes to, and with a terminal that one's master.
+    outputs: Vec<OwnedFd>,
+}
 
 struct Session {
     signals: Signals,
     command: Pid,
     pumps: Pumps,
-    /// What the command writes to, and with a terminal that one's master.
     outputs: Vec<OwnedFd>,
     oom_kills: Option<u64>,
 }
 
-/// `enter` takes the command's own process to its user and its folder.
+/// A `standby` must be one with no terminal, as `order` must then be.
 pub fn run(
     base: &Program,
-    run: Run,
+    order: &Order,
+    run: &Run,
+    standby: Option<Standby>,
     channel: Channel,
     stdio: [OwnedFd; 3],
-    enter: impl Fn() -> Result<()>,
 ) -> Result<()> {
-    let mut session = match Session::start(base, run, stdio, enter) {
+    let started = program(base, run)
+        .and_then(|_| standby.map_or_else(|| Standby::fork(base, &stdio[0], run.terminal), Ok));
+    let mut session = match started.and_then(|it| Session::start(it, order, run, stdio)) {
         Ok(session) => session,
-        Err(error) => return channel.send(&Reply::Failed(Failure::from(&error))),
+        Err(error) => {
+            end_all();
+            return channel.send(&Reply::Failed(Failure::from(&error)));
+        }
     };
     let followed = session.follow(&channel);
     if followed.is_err() {
@@ -70,25 +85,11 @@ fn oom_kills() -> Option<u64> {
         .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
 }
 
-impl Session {
-    fn start(
-        base: &Program,
-        run: Run,
-        [input, output, errors]: [OwnedFd; 3],
-        enter: impl Fn() -> Result<()>,
-    ) -> Result<Self> {
-        let program = program(base, &run)?;
-        prctl::set_child_subreaper(true)?;
-        rustix::process::setsid()?;
-        let (signals, mut pumps, oom_kills) = (
-            Signals::catch(SigSet::all())?,
-            Pumps::default(),
-            oom_kills(),
-        );
-        let (streams, outputs) = match run.terminal {
+impl Standby {
+    pub fn fork(base: &Program, input: &OwnedFd, terminal: Option<ConsoleSize>) -> Result<Self> {
+        let (streams, outputs) = match terminal {
             Some(size) => {
                 let (master, slave) = open_terminal(size).context("make a terminal")?;
-                pumps.join(input.as_fd(), master.as_fd(), Flow::Input)?;
                 (
                     [slave.try_clone()?, slave.try_clone()?, slave],
                     vec![master],
@@ -98,40 +99,108 @@ impl Session {
             None => {
                 let ((from_output, to_output), (from_errors, to_errors)) =
                     (sessions::pipe()?, sessions::pipe()?);
-                let to_errors = if run.is_merged {
-                    to_output.try_clone()?
-                } else {
-                    to_errors
-                };
                 (
-                    [input, to_output, to_errors],
+                    [input.try_clone()?, to_output, to_errors],
                     vec![from_output, from_errors],
                 )
             }
         };
-        outputs
-            .iter()
-            .zip([output, errors])
-            .try_for_each(|(from, to)| pumps.join(from.as_fd(), to.as_fd(), Flow::Output))?;
-        let become_command =
-            || match prepare(&streams, run.terminal.is_some()).and_then(|()| enter()) {
-                Ok(()) => init::execute(&program),
-                Err(error) => {
-                    log::error(error);
-                    126
-                }
-            };
+        let (ours, theirs) = UnixStream::pair()?;
+        let (orders, theirs) = (
+            Channel::new(ours, 0, None)?,
+            Channel::new(theirs, usize::MAX, None)?,
+        );
+        let become_command = || match prepare(&streams, terminal.is_some())
+            .and_then(|()| await_order(base, &theirs))
+        {
+            Ok(program) => init::execute(&program),
+            Err(error) => {
+                log::error(error);
+                126
+            }
+        };
         // The watchdog may be about to make room.
         let fork = || sys::process::plain_fork(become_command);
         let mut forks =
             (0..100).map(|_| fork().inspect_err(|_| std::thread::sleep(Duration::from_millis(10))));
-        let command = forks
+        let pid = forks
             .find(Result::is_ok)
             .unwrap_or_else(fork)
             .context("start the command, for which --pids may leave no room")?;
         Ok(Self {
-            signals,
-            command,
+            pid,
+            orders,
+            outputs,
+        })
+    }
+
+    /// Returns it if it is `wanted`, and no command has stopped or killed it meanwhile.
+    pub fn keep_if(self, wanted: bool) -> Option<Self> {
+        let untouched = WaitIdOptions::EXITED
+            | WaitIdOptions::STOPPED
+            | WaitIdOptions::NOHANG
+            | WaitIdOptions::NOWAIT;
+        if wanted && matches!(rustix::process::waitid(WaitId::All, untouched), Ok(None)) {
+            return Some(self);
+        }
+        let _ = sys::process::kill(self.pid, libc::SIGKILL).map(|()| process::wait(self.pid));
+        None
+    }
+}
+
+impl Order {
+    /// Takes this process to its user and its folder.
+    pub(super) fn enter(&self) -> Result<()> {
+        let (uid, gid) = self.user;
+        if self.user != (geteuid().as_raw(), getegid().as_raw()) {
+            if matches!(self.errand, Errand::Run(_)) {
+                // Only opening /dev/stdout and its like depends on it.
+                let _ = [stdin(), stdout(), stderr()]
+                    .map(|it| nix::unistd::fchown(it, Some(uid.into()), None));
+            }
+            rustix::thread::set_thread_groups(&[]).context("drop the groups")?;
+            credentials::set_ids(uid, gid)?;
+        }
+        self.cwd.iter().try_for_each(|it| {
+            std::env::set_current_dir(it).with_context(|| format!("enter {it:?}"))
+        })
+    }
+}
+
+fn await_order(base: &Program, orders: &Channel) -> Result<Program> {
+    let order: Order = orders.receive()?.context("its session has ended")?;
+    let Errand::Run(run) = &order.errand else {
+        bail!("it was given no command")
+    };
+    if run.is_merged {
+        sys::fd::place(stdout(), 2)?;
+    }
+    order.enter().and_then(|()| program(base, run))
+}
+
+impl Session {
+    fn start(
+        Standby {
+            pid,
+            orders,
+            outputs,
+        }: Standby,
+        order: &Order,
+        run: &Run,
+        [input, output, errors]: [OwnedFd; 3],
+    ) -> Result<Self> {
+        let (oom_kills, mut pumps) = (oom_kills(), Pumps::default());
+        orders.send(order)?;
+        if run.terminal.is_some() {
+            pumps.join(input.as_fd(), outputs[0].as_fd(), Flow::Input)?;
+        }
+        outputs
+            .iter()
+            .zip([output, errors])
+            .try_for_each(|(from, to)| pumps.join(from.as_fd(), to.as_fd(), Flow::Output))?;
+        Ok(Self {
+            signals: Signals::catch(SigSet::all())?,
+            command: pid,
             pumps,
             outputs,
             oom_kills,
@@ -286,5 +355,5 @@ fn prepare(streams: &[OwnedFd; 3], has_terminal: bool) -> Result<()> {
         .try_for_each(|(number, stream)| sys::fd::place(stream.as_fd(), number))?;
     // Without this the OOM killer still takes the largest process, which is seldom the init.
     let _ = prctl::set_dumpable(true).map(|()| fs::write("/proc/self/oom_score_adj", "1000"));
-    Ok(())
+    Ok(prctl::set_dumpable(false)?)
 }

@@ -14,18 +14,22 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use nix::sys::prctl;
 use nix::sys::signal::SigSet;
-use rustix::stdio::{stderr, stdin, stdout};
+use rustix::stdio::{stdin, stdout};
 
+use self::command::Standby;
 use self::watchdog::Watchdog;
-use super::protocol::{Errand, Order, Reply};
-use crate::enforce::credentials;
+use super::protocol::{Errand, Order, Reply, Run};
+
 use crate::enforce::passwd::Passwd;
 use crate::enforce::program::Program;
-use crate::error::{Context, Failure, Result, ensure};
+use crate::error::{Failure, Result, ensure};
 use crate::input;
 use crate::link::{Channel, Mux, Side, sessions};
 use crate::process::{self, Signals};
 use crate::pump::{Flow, Pumps};
+
+/// With a lower cap on processes, two would be missed.
+const ROOM_FOR_SPARE: u64 = 64;
 
 /// `base` has the environment that commands start from.
 pub fn main(base: Program) -> Result<Infallible> {
@@ -42,11 +46,31 @@ pub fn main(base: Program) -> Result<Infallible> {
     )?;
     process::release_streams()?;
     let (signals, mut watchdog) = (Signals::catch(SigSet::all())?, Watchdog::new());
+    let begin = |is_spare| sessions::begin(|channel, stdio| serve(&base, is_spare, channel, stdio));
+    // Under gVisor a new process takes ten milliseconds, and a command needs two. So those of the next are made ahead.
+    let (keeps_spare, mut spare, mut is_due) = (
+        is_gvisor() && watchdog::process_cap().is_none_or(|it| it >= ROOM_FOR_SPARE),
+        None,
+        true,
+    );
     loop {
-        mux.tick = watchdog.period(mux.has_sessions());
+        spare.take_if(|(_, pid)| !watchdog.sessions.contains(pid));
+        if keeps_spare && !mux.has_sessions() && std::mem::take(&mut is_due) && spare.is_none() {
+            spare = begin(true)
+                .inspect(|(_, pid)| _ = watchdog.sessions.insert(*pid))
+                .ok();
+        }
+        mux.tick = watchdog.period(mux.has_sessions(), spare.is_some());
         let mut accept = || {
-            let begin = || sessions::begin(|channel, stdio| serve(&base, channel, stdio));
-            let (ends, pid) = begin().or_else(|_| watchdog.make_room(begin))?;
+            is_due = true;
+            let waiting = spare
+                .take()
+                .inspect(|_| watchdog.reap())
+                .filter(|(_, pid)| watchdog.sessions.contains(pid));
+            let (ends, pid) = waiting.map_or_else(
+                || begin(false).or_else(|_| watchdog.make_room(|| begin(false))),
+                Ok,
+            )?;
             watchdog.sessions.insert(pid);
             Ok(ends)
         };
@@ -58,39 +82,36 @@ pub fn main(base: Program) -> Result<Infallible> {
     }
 }
 
-fn serve(base: &Program, channel: Channel, stdio: [OwnedFd; 3]) -> Result<()> {
-    let Some(Order { user, cwd, errand }) = channel.receive()? else {
+fn serve(base: &Program, is_spare: bool, channel: Channel, stdio: [OwnedFd; 3]) -> Result<()> {
+    prctl::set_child_subreaper(true)?;
+    rustix::process::setsid()?;
+    let standby = is_spare
+        .then(|| Standby::fork(base, &stdio[0], None).ok())
+        .flatten();
+    let order: Option<Order> = channel.receive()?;
+    let is_plain = matches!(
+        &order,
+        Some(Order {
+            errand: Errand::Run(Run { terminal: None, .. }),
+            ..
+        })
+    );
+    let (standby, Some(order)) = (standby.and_then(|it| it.keep_if(is_plain)), order) else {
         return Ok(());
     };
-    let is_command = matches!(errand, Errand::Run(_));
-    let enter = || {
-        if user
-            != (
-                nix::unistd::geteuid().as_raw(),
-                nix::unistd::getegid().as_raw(),
-            )
-        {
-            if is_command {
-                // Only opening /dev/stdout and its like depends on it.
-                let _ = [stdin(), stdout(), stderr()]
-                    .map(|it| nix::unistd::fchown(it, Some(user.0.into()), None));
-            }
-            rustix::thread::set_thread_groups(&[]).context("drop the groups")?;
-            credentials::set_ids(user.0, user.1)?;
-        }
-        cwd.iter().try_for_each(|it| {
-            std::env::set_current_dir(it).with_context(|| format!("enter {it:?}"))
-        })
-    };
-    let reply = match errand {
-        Errand::Run(run) => return command::run(base, run, channel, stdio, enter),
-        Errand::Lookup(name) => lookup(&name),
-        Errand::Connect(port) => connect(port, &channel, stdio),
-        Errand::Put { path, name, shape } => {
-            enter().and_then(|()| files::put(path.as_ref(), name, shape, stdio))
-        }
-        Errand::Get(path) => enter().and_then(|()| files::get(path.as_ref(), &channel, stdio)),
-        Errand::List(path) => enter().and_then(|()| files::list(path.as_ref(), stdio)),
+    let reply = match &order.errand {
+        Errand::Run(run) => return command::run(base, &order, run, standby, channel, stdio),
+        Errand::Lookup(name) => lookup(name),
+        Errand::Connect(port) => connect(*port, &channel, stdio),
+        Errand::Put { path, name, shape } => order
+            .enter()
+            .and_then(|()| files::put(path.as_ref(), name.clone(), *shape, stdio)),
+        Errand::Get(path) => order
+            .enter()
+            .and_then(|()| files::get(path.as_ref(), &channel, stdio)),
+        Errand::List(path) => order
+            .enter()
+            .and_then(|()| files::list(path.as_ref(), stdio)),
     };
     channel.send(&reply.unwrap_or_else(|error| Reply::Failed(Failure::from(&error))))
 }

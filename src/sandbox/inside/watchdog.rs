@@ -51,11 +51,11 @@ impl Watchdog {
     }
 
     /// How soon to look again. An idle sandbox never wakes.
-    pub fn period(&self, is_busy: bool) -> Option<Duration> {
+    pub fn period(&self, is_busy: bool, has_spare: bool) -> Option<Duration> {
         match (is_busy, self.guards_memory) {
             (true, true) => Some(FOR_MEMORY),
             (true, false) => Some(FOR_PROCESSES),
-            (false, _) => (!self.sessions.is_empty()).then_some(AT_REST),
+            (false, _) => (self.sessions.len() > has_spare.into()).then_some(AT_REST),
         }
     }
 
@@ -142,7 +142,7 @@ impl Watchdog {
     }
 }
 
-fn process_cap() -> Option<u64> {
+pub fn process_cap() -> Option<u64> {
     ["/sys/fs/cgroup/pids.max", "/sys/fs/cgroup/pids/pids.max"]
         .iter()
         .find_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok())

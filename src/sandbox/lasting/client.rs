@@ -163,6 +163,9 @@ impl Fate {
             Self::Unresponsive => {
                 "the sandbox stopped answering. Its processes are gone, and its files are kept"
             }
+            Self::Lost => {
+                "the sandbox ran out of memory or stopped answering. With holds_root, its files are gone too"
+            }
             Self::Died => "the sandbox has ended",
         }
     }

@@ -388,6 +388,9 @@ impl Attended<'_> {
                             .unwrap_or_default()
                     ),
                 ),
+                Some(fate @ Fate::Lost) if was_killed => {
+                    (Ending::OutOfMemory, fate.sentence().into())
+                }
                 Some(fate @ Fate::OutOfMemory) => (Ending::OutOfMemory, fate.sentence().into()),
                 Some(fate @ (Fate::Lifetime | Fate::Idle)) => {
                     (Ending::Reclaimed, fate.sentence().into())

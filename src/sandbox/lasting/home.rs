@@ -94,6 +94,8 @@ pub enum Fate {
     Lifetime,
     OutOfMemory,
     Unresponsive,
+    /// For one of those two, where its guest held its files.
+    Lost,
     Died,
 }
 

@@ -219,7 +219,14 @@ impl<'a> Watcher<'a> {
         let deadline = lifetime.map(|it| Instant::now() + it);
         let mut restarted = None;
         loop {
-            let fate = self.watch(deadline)?;
+            let has_root_in_guest = self
+                .life
+                .as_ref()
+                .is_some_and(|it| it.container.record.has_root_in_guest());
+            let fate = match self.watch(deadline)? {
+                Fate::OutOfMemory | Fate::Unresponsive if has_root_in_guest => Fate::Lost,
+                fate => fate,
+            };
             // Something that ends it again with no command in between would do so for ever.
             let is_passing = matches!(fate, Fate::OutOfMemory | Fate::Unresponsive);
             let goes_on = is_passing && restarted < Some(self.last_used()?);

@@ -108,6 +108,38 @@ on! { [standard]
 }
 
 on! { [runsc]
+    fn a_root_that_gvisor_holds_is_bounded_outlives_a_hog_and_is_not_lost_unsaid(runtime) {
+        runtime.policy("[runsc]\nholds_root = true");
+        let sandbox = inhabited(runtime, "--memory 256m --disk 64m");
+        sandbox.sh("head -c 100M /dev/zero >more").fails("No space left");
+        sandbox.sh("rm more; head -c 10M /dev/zero >more").ok();
+        runtime.cmd(["verify", &sandbox.name]).run().ok();
+        let slow_hog = "exec python3 -c 'import time; all = [(b\"x\" * (2 << 20), time.sleep(0.02)) for _ in range(400)]'";
+        assert_eq!(sandbox.result("", slow_hog).1["ended"], "out_of_memory");
+        assert_whole(&sandbox);
+        // As the host does when a command leaves it unanswered.
+        let description: Value = host::read(runtime.root().join(format!("{}@sandbox/sandbox.json", sandbox.name))).parse().unwrap();
+        let mut caller = sandbox.cmd("exec", ["--", "sh", "-c", "echo ready; sleep 600"]).spawn();
+        caller.stdout.wait_for("ready");
+        host::kill(description["watcher"]["pid"].as_u64().unwrap() as u32, host::Signal::SIGUSR2);
+        caller.wait().fails("its files are gone too");
+        wait_for_empty_state(runtime);
+    }
+
+    fn a_job_that_harms_the_processes_that_wait_for_the_next_command_does_not_harm_that(runtime) {
+        let shown = folder(runtime, "shown");
+        host::set_mode(&shown, 0o777);
+        let sandbox = inhabited(runtime, &format!("-v {}:/shown", shown.display()));
+        for (signal, nth) in [("KILL", 1), ("STOP", 1), ("KILL", 2), ("STOP", 2)] {
+            let waiting = "pgrep -x init | awk -v job=$$ '$1 > job'";
+            let job = format!("until [ $({waiting} | wc -l) = 2 ]; do sleep 0.1; done; kill -{signal} $({waiting} | tail -{nth} | head -1)");
+            sandbox.sh(&format!("({job}; sleep 0.3; touch /shown/{signal}{nth}) &")).ok();
+            wait_until("the job has done it", || shown.join(format!("{signal}{nth}")).exists());
+            assert_eq!(sandbox.sh("echo ran").ok(), "ran");
+        }
+        assert_whole(&sandbox);
+    }
+
     fn when_the_host_kills_gvisor_for_memory_the_files_are_kept(runtime) {
         let sandbox = inhabited(runtime, "--memory 128m");
         // No process holds these pages, so there is no command to blame.
