@@ -20,7 +20,7 @@ use crate::{host, process, text};
 
 /// Its contents never outlive a crash, so it has no journal. These also keep its file sparse.
 const FORMAT: &str = "-qF -t ext4 -m 0 -O ^has_journal,^resize_inode,sparse_super2 -E nodiscard,lazy_itable_init=1,num_backup_sb=0";
-const OPTIONS: &str = "noinit_itable,nobarrier,discard";
+const OPTIONS: &str = "noinit_itable,nobarrier,noauto_da_alloc,discard";
 
 pub enum Storage {
     Disk(u64),

@@ -1,7 +1,7 @@
 //! Deposit protocol 1: how a container's `start` and `delete` speak to its network's gateway.
 //!
-//! On each connection comes one [`Request`], as JSON, until the end. An [`Answer`] goes back. The gateway may be of
-//! an earlier release.
+//! On each connection comes one [`Request`], as a line of JSON. Any bytes after that are the certificates by which to
+//! judge the secrets' hosts from now on, as PEM. An [`Answer`] goes back. The gateway may be of an earlier release.
 
 use serde::{Deserialize, Serialize};
 
@@ -15,8 +15,6 @@ pub struct Request {
     /// The container's id, for the audit log.
     pub container: String,
     pub add: Vec<Deposit>,
-    /// The certificates by which to judge the secrets' hosts from now on, as PEM. Empty keeps the last.
-    pub roots: String,
     /// The placeholders that are to work no longer.
     pub remove: Vec<String>,
 }

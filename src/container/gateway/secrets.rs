@@ -38,14 +38,15 @@ fn ask(
         version: VERSION,
         container: container.record.id.clone(),
         add,
-        roots,
         remove,
     };
     let mut gateway = socket::connect(&network::deposits(container)?)
         .context("the network's first container is not running, or its gateway is gone")?;
     gateway.set_write_timeout(Some(PATIENCE))?;
     gateway.set_read_timeout(Some(PATIENCE))?;
-    gateway.write_all(&serde_json::to_vec(&request)?)?;
+    [&serde_json::to_vec(&request)?[..], b"\n", roots.as_bytes()]
+        .iter()
+        .try_for_each(|it| gateway.write_all(it))?;
     gateway.shutdown(Shutdown::Write)?;
     let answer: Answer = serde_json::from_slice(&input::read_bytes(&gateway, LONGEST_ANSWER)?)
         .ok()

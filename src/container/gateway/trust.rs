@@ -30,7 +30,7 @@ fn certificates(bytes: &[u8]) -> String {
     const END: &[u8] = b"-----END CERTIFICATE-----";
     let (begin, mut all, mut at) = (
         memmem::Finder::new(b"-----BEGIN CERTIFICATE-----"),
-        String::new(),
+        String::with_capacity(bytes.len() + 1),
         0,
     );
     for end in memmem::find_iter(bytes, END).map(|it| it + END.len()) {

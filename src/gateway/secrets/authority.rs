@@ -83,12 +83,12 @@ impl Authority {
 /// They are parsed at the first connection, which no start has to wait for.
 #[derive(Default)]
 pub struct Roots {
-    pem: String,
+    pem: Vec<u8>,
     client: Option<ClientConfig>,
 }
 
 impl Roots {
-    pub fn new(pem: String) -> Self {
+    pub fn new(pem: Vec<u8>) -> Self {
         Self { pem, client: None }
     }
 
@@ -97,7 +97,7 @@ impl Roots {
             let mut roots = RootCertStore::empty();
             // One that can't be read vouches for nobody.
             roots.add_parsable_certificates(
-                CertificateDer::pem_slice_iter(std::mem::take(&mut self.pem).as_bytes()).flatten(),
+                CertificateDer::pem_slice_iter(&std::mem::take(&mut self.pem)).flatten(),
             );
             let builder = ClientConfig::builder_with_provider(default_provider().into())
                 .with_safe_default_protocol_versions()

@@ -81,28 +81,30 @@ impl Secrets {
     }
 
     async fn answer(&self, mut stream: UnixStream) -> Option<()> {
-        let mut bytes = Vec::new();
+        // Room for a node's usual roots.
+        let mut bytes = Vec::with_capacity(512 << 10);
         (&mut stream)
             .take(LONGEST_REQUEST)
             .read_to_end(&mut bytes)
             .await
             .ok()?;
-        let answer: Answer = self.obey(&bytes).map_err(|it| it.to_string());
+        let answer: Answer = self.obey(bytes).map_err(|it| it.to_string());
         stream
             .write_all(&serde_json::to_vec(&answer).ok()?)
             .await
             .ok()
     }
 
-    fn obey(&self, bytes: &[u8]) -> Result<String> {
+    fn obey(&self, mut roots: Vec<u8>) -> Result<String> {
+        let line =
+            Vec::from_iter(roots.drain(..memchr::memchr(b'\n', &roots).map_or(0, |end| end + 1)));
         // The parser's own error could quote a value.
-        let request = serde_json::from_slice(bytes)
+        let request = serde_json::from_slice(&line)
             .ok()
             .filter(|it: &Request| it.version == VERSION);
         let Request {
             container,
             add,
-            roots,
             remove,
             ..
         } = request.context("the gateway is of another release. Start the pod anew")?;

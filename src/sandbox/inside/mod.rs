@@ -11,6 +11,7 @@ mod watchdog;
 use std::convert::Infallible;
 use std::net::TcpStream;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
 
 use nix::sys::prctl;
 use nix::sys::signal::SigSet;
@@ -30,6 +31,8 @@ use crate::pump::{Flow, Pumps};
 
 /// With a lower cap on processes, two would be missed.
 const ROOM_FOR_SPARE: u64 = 64;
+/// For the last command's caller to finish, before the next one's processes take the CPU.
+const RESPITE: Duration = Duration::from_millis(10);
 
 /// `base` has the environment that commands start from.
 pub fn main(base: Program) -> Result<Infallible> {
@@ -48,21 +51,26 @@ pub fn main(base: Program) -> Result<Infallible> {
     let (signals, mut watchdog) = (Signals::catch(SigSet::all())?, Watchdog::new());
     let begin = |is_spare| sessions::begin(|channel, stdio| serve(&base, is_spare, channel, stdio));
     // Under gVisor a new process takes ten milliseconds, and a command needs two. So those of the next are made ahead.
-    let (keeps_spare, mut spare, mut is_due) = (
+    let (keeps_spare, mut spare) = (
         is_gvisor() && watchdog::process_cap().is_none_or(|it| it >= ROOM_FOR_SPARE),
         None,
-        true,
     );
+    let mut due = keeps_spare.then(Instant::now);
     loop {
         spare.take_if(|(_, pid)| !watchdog.sessions.contains(pid));
-        if keeps_spare && !mux.has_sessions() && std::mem::take(&mut is_due) && spare.is_none() {
+        if mux.has_sessions() {
+            due = keeps_spare.then(|| Instant::now() + RESPITE);
+        } else if due.take_if(|it| *it <= Instant::now()).is_some() && spare.is_none() {
             spare = begin(true)
                 .inspect(|(_, pid)| _ = watchdog.sessions.insert(*pid))
                 .ok();
         }
-        mux.tick = watchdog.period(mux.has_sessions(), spare.is_some());
+        mux.tick = watchdog
+            .period(mux.has_sessions(), spare.is_some())
+            .into_iter()
+            .chain(due.map(|_| RESPITE))
+            .min();
         let mut accept = || {
-            is_due = true;
             let waiting = spare
                 .take()
                 .inspect(|_| watchdog.reap())
