@@ -340,13 +340,20 @@ impl Connections {
             name: name.clone(),
             port: dialled.port,
         });
-        if let Some(place) = place.filter(|it| self.state.is_secret_host(&it.name, it.port))
-            && let Opening::Hello(hello) =
-                secrets::open(&client, &server, &mut held, &place.name).await
-        {
-            // Unboxed, its size would be that of every connection.
-            Box::pin(self.secrets.decrypt(client, server, *hello, place)).await;
-            return;
+        if let Some(place) = place.filter(|it| self.state.is_secret_host(&it.name, it.port)) {
+            match secrets::open(&client, &server, &mut held, &place.name).await {
+                // Unboxed, its size would be that of every connection.
+                Opening::Hello(hello) => {
+                    return Box::pin(self.secrets.decrypt(client, server, *hello, place)).await;
+                }
+                Opening::Unusable => {
+                    return self.secrets.deny(
+                        &place,
+                        "its TLS is broken, or too old for a secret's host".into(),
+                    );
+                }
+                Opening::Other => {}
+            }
         }
         let watch = self
             .secrets

@@ -111,9 +111,15 @@ pub fn find(reference: &str) -> Result<Found> {
                     .find('/')
                     .is_some_and(|slash| row[0][slash..] == name)
         });
-        if let Some(image) =
-            row.and_then(|row| found(row[2], &[&ctr[..], &["export", "-", row[0]]].concat()))
-        {
+        let Some(row) = row else { continue };
+        // Without this option, containerd 2's client may exit before it has written the archive's end.
+        let local = ask(&[&ctr[..], &["export", "--help"]].concat())
+            .filter(|it| it.contains("--local"))
+            .map(|_| "--local");
+        if let Some(image) = found(
+            row[2],
+            &[&ctr[..], &["export"], local.as_slice(), &["-", row[0]]].concat(),
+        ) {
             return Ok(image);
         }
     }

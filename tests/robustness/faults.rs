@@ -39,6 +39,17 @@ fn filtered() -> Bundle {
         .annotate("dev.stockade.egress", "example.com")
 }
 
+/// The same with a secret. The workload says whether it sees the value, and the gateway's certificate.
+fn with_secret() -> Bundle {
+    let script = format!(
+        "env | grep -c canary; grep -c BEGIN $NODE_EXTRA_CA_CERTS; {REPORT}; exec sleep 3600"
+    );
+    filtered()
+        .set("/process/args/2", script)
+        .push("/process/env", "API_KEY=the-canary-value")
+        .annotate("dev.stockade.secrets", "API_KEY@example.com")
+}
+
 /// One container, whose commands may fail.
 struct Trial<'a> {
     runtime: &'a Runtime,
@@ -277,6 +288,14 @@ on! { [standard, runsc, microvm]
 }
 
 on! { [standard]
+    fn a_fault_in_create_with_a_secret_shows_no_value_and_leaves_nothing(runtime) {
+        fault_create(runtime, with_secret);
+    }
+
+    fn a_fault_in_start_with_a_secret_shows_no_value_and_leaves_nothing(runtime) {
+        fault_start(runtime, with_secret);
+    }
+
     /// There the first child only prepares, and a second becomes the workload.
     fn a_fault_in_create_with_a_user_namespace_loosens_nothing(runtime) {
         fault_create(runtime, || bundle().user_namespace(100_000));

@@ -3,10 +3,9 @@
 //! Pure. A message that names a host is held until it is whole and has been judged. Any other protocol
 //! passes as it comes, and what a server says is never read.
 
+mod hello;
 mod http1;
 mod http2;
-
-use rustls::server::Acceptor;
 
 use crate::egress::Host;
 
@@ -33,8 +32,7 @@ pub struct Inspector(State);
 enum State {
     /// It may be any protocol. This much of its first line has gone, which no server acts on.
     Opening(Vec<u8>),
-    /// With how much it has been given.
-    Hello(Box<Acceptor>, usize),
+    Hello(hello::Hello),
     Http1(http1::Requests),
     Http2(Box<http2::Frames>),
 }
@@ -60,7 +58,7 @@ impl Inspector {
                     None => step,
                 }
             }
-            State::Hello(acceptor, given) => hello(acceptor, given, held)?,
+            State::Hello(hello) => hello.step(held)?,
             State::Http1(requests) => {
                 let step = requests.step(held)?;
                 // The server may switch protocols. Whatever comes is judged as on a new connection.
@@ -95,7 +93,7 @@ fn opening(gone: &mut Vec<u8>, held: &[u8]) -> Result<(Step, Option<State>), Unr
         | [0x15, 0..=0x0f, _, 0, 2, 1, ..]
             if gone.is_empty() =>
         {
-            return become_(State::Hello(Box::default(), 0));
+            return become_(State::Hello(hello::Hello::default()));
         }
         _ => {}
     }
@@ -118,28 +116,6 @@ fn opening(gone: &mut Vec<u8>, held: &[u8]) -> Result<(Step, Option<State>), Unr
     } else {
         pass(ALL_THE_REST)
     }
-}
-
-/// With ECH, this is the outer name.
-fn hello(acceptor: &mut Acceptor, given: &mut usize, held: &[u8]) -> Result<Step, Unreadable> {
-    const BROKEN: Unreadable = "its ClientHello can't be read";
-    while *given < held.len() {
-        *given += acceptor
-            .read_tls(&mut &held[*given..])
-            .ok()
-            .filter(|&count| count > 0)
-            .ok_or(BROKEN)?;
-        if let Some(accepted) = acceptor.accept().map_err(|_| BROKEN)? {
-            let host = accepted
-                .client_hello()
-                .server_name()
-                .map(Host::parse)
-                .transpose()
-                .map_err(|_| BROKEN)?;
-            return Ok(Step::Pass(ALL_THE_REST, Vec::from_iter(host)));
-        }
-    }
-    Ok(Step::More)
 }
 
 /// The first host that a connection names, given all of its bytes so far. `None` asks for more.

@@ -16,6 +16,7 @@ fn with_length(width: usize, bytes: &[u8]) -> Vec<u8> {
 }
 
 /// With a key share of X25519MLKEM768's size and an outer ECH extension, in records of `record` bytes.
+/// Like busybox's, it lists no signature algorithms.
 fn client_hello(name: &str, record: usize) -> Vec<u8> {
     let extension =
         |kind: u16, body: &[u8]| [&kind.to_be_bytes()[..], &with_length(2, body)].concat();
@@ -30,7 +31,6 @@ fn client_hello(name: &str, record: usize) -> Vec<u8> {
             ]
             .concat(),
         ),
-        extension(13, &with_length(2, &[4, 3])),
         extension(
             0,
             &with_length(2, &[&[0][..], &with_length(2, name.as_bytes())].concat()),

@@ -41,6 +41,8 @@ const MOST_STREAMS: u32 = 100;
 pub enum Opening {
     /// TLS for the host that was dialled.
     Hello(Box<Accepted>),
+    /// TLS that can't be decrypted. Relayed, it would bring the host's answers unmasked.
+    Unusable,
     /// It is judged and relayed as any other connection.
     Other,
 }
@@ -52,34 +54,47 @@ pub async fn open(
     held: &mut Vec<u8>,
     name: &Name,
 ) -> Opening {
+    if held.is_empty() {
+        let mut byte = [0];
+        tokio::select! {
+            biased;
+            _ = stream::read(client, held) => {}
+            _ = server.peek(&mut byte) => {}
+        }
+    }
+    if held.first() != Some(&0x16) {
+        return Opening::Other;
+    }
     let (mut acceptor, mut given) = (Acceptor::default(), 0);
     let hello = async {
         loop {
-            held.first().is_none_or(|&it| it == 0x16).then_some(())?;
             while given < held.len() {
                 given += acceptor
                     .read_tls(&mut &held[given..])
                     .ok()
                     .filter(|&count| count > 0)?;
             }
-            if let Some(accepted) = acceptor.accept().ok()? {
-                let is_own = accepted
-                    .client_hello()
-                    .server_name()
-                    .is_none_or(|it| Name::parse(it).as_ref() == Ok(name));
-                return is_own.then_some(accepted);
-            }
-            let (is_silent, mut byte) = (held.is_empty(), [0]);
-            tokio::select! {
-                biased;
-                more = stream::read(client, held) => more.ok().filter(|&it| it)?,
-                _ = server.peek(&mut byte), if is_silent => return None,
+            match acceptor.accept().ok()? {
+                Some(accepted) => return Some(accepted),
+                None => stream::read(client, held)
+                    .await
+                    .ok()
+                    .filter(|&more| more && held.len() <= LONGEST)?,
             };
         }
     };
-    hello
-        .await
-        .map_or(Opening::Other, |it| Opening::Hello(it.into()))
+    match hello.await {
+        None => Opening::Unusable,
+        Some(hello)
+            if hello
+                .client_hello()
+                .server_name()
+                .is_none_or(|it| Name::parse(it).as_ref() == Ok(name)) =>
+        {
+            Opening::Hello(hello.into())
+        }
+        Some(_) => Opening::Other,
+    }
 }
 
 #[derive(Clone)]
@@ -91,7 +106,8 @@ impl<F: Future + 'static> hyper::rt::Executor<F> for Local {
     }
 }
 
-type Watched = InspectFrame<Incoming, Box<dyn FnMut(&Frame<Bytes>)>>;
+type Watcher = Box<dyn FnMut(&Frame<Bytes>)>;
+type Watched = InspectFrame<Incoming, Watcher>;
 
 enum Sender {
     One(Mutex<http1::SendRequest<Watched>>),
@@ -109,7 +125,7 @@ struct Session {
 }
 
 impl Secrets {
-    fn deny(&self, place: &Place, reason: String) {
+    pub fn deny(&self, place: &Place, reason: String) {
         self.state.record(
             Attempt {
                 name: Some(&place.name),
@@ -336,7 +352,7 @@ impl Session {
         self.is_upgrading.set(is_websocket);
         let mut watch = Watch::new(state, vault, self.place.name.to_string(), Misplaced::Body);
         let upload = self.uploads.upgrade();
-        let see: Box<dyn FnMut(&Frame<Bytes>)> =
+        let see: Watcher =
             Box::new(move |frame| _ = (&upload, frame.data_ref().map(|it| watch.see(it))));
         let request = Request::from_parts(head, body.inspect_frame(see));
         let mut response = match &self.sender {

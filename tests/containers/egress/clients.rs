@@ -49,6 +49,13 @@ on! { [standard, runsc]
 }
 
 on! { [standard]
+    /// The server has no certificate that it could take, so it gets no further.
+    fn busyboxs_own_tls_reaches_its_host(runtime) {
+        let internet = published(runtime);
+        internet.sandbox(runtime.stockade(), "--allow example.com -e PATH=").args(["/bin/busybox", "wget", "https://example.com/"]).run();
+        assert_contains(&internet.log(), "tls example.com");
+    }
+
     /// Without TLS it is what gRPC speaks inside a cluster, and each request's authority is judged.
     fn http2_passes_with_and_without_tls(runtime) {
         let internet = published(runtime);

@@ -196,6 +196,8 @@ input()"#;
         let script = "exec 3<>/dev/tcp/api.example.com/25; head -1 <&3
             openssl s_client -alpn imap -connect api.example.com:443 </dev/null >/dev/null 2>&1; echo $?";
         assert_eq!(sh(&internet, runtime, script), "220 hello\n1");
+        sh(&internet, runtime, "! PATH= /bin/busybox wget -q https://api.example.com/");
+        assert_contains(&host::read(runtime.path("audit.jsonl")), "too old for a secret's host");
         let elsewhere = internet.sandbox(runtime.stockade(), "--allow api.example.com:* --secret API_KEY@api.example.com:8443");
         assert_eq!(elsewhere.env("API_KEY", KEY).args(["bash", "-c", &format!("{script}; {WHOAMI}")]).run().ok(), "220 hello\n0\nwho?");
     }
