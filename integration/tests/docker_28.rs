@@ -26,8 +26,9 @@ crate::in_each_profile!(an_annotation_makes_a_variable_a_secret);
 
 fn an_annotation_makes_a_variable_a_secret(profile: rig::Profile) {
     let options = format!(
-        "--network bridge -e API_KEY={} --annotation dev.stockade.secrets=API_KEY@example.com",
-        rig::KEY
+        "--network bridge -e API_KEY={} --annotation dev.stockade.secrets=API_KEY@example.com {}",
+        rig::KEY,
+        rig::with_curl("ro")
     );
     assert_eq!(
         docker::Container::idle(profile, &options)

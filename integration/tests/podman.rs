@@ -63,3 +63,9 @@ fn a_contained_root_owns_its_image_and_its_volume_and_listens_on_port_80() {
         );
     }
 }
+
+#[test]
+fn a_sandbox_takes_an_image_of_the_engines_by_its_name() {
+    rig::start("podman", "");
+    rig::assert_a_sandbox_takes_the_engines_image();
+}

@@ -150,8 +150,9 @@ fn a_killed_shim_leaves_nothing_behind(handler: Handler) {
 fn in_a_network_that_cni_made_a_list_holds_and_a_secret_works(profile: Profile) {
     let names = "--mount type=bind,src=/etc/resolv.conf,dst=/etc/resolv.conf,options=bind:ro";
     let secret = format!(
-        "--env API_KEY={} --annotation dev.stockade.secrets=API_KEY@example.com",
-        rig::KEY
+        "--env API_KEY={} --annotation dev.stockade.secrets=API_KEY@example.com {}",
+        rig::KEY,
+        rig::with_curl("options=rbind:ro")
     );
     let client = run(
         profile,
@@ -174,4 +175,10 @@ fn a_contained_root_owns_its_image_on_each_backend() {
             "0 0 70"
         );
     }
+}
+
+#[test]
+fn a_sandbox_takes_an_image_of_the_engines_by_its_name() {
+    rig::start("containerd", crate::RELEASE);
+    rig::assert_a_sandbox_takes_the_engines_image();
 }

@@ -57,8 +57,9 @@ fn on_a_network_of_its_own_a_listed_neighbour_is_found_by_name(profile: Profile)
 fn the_policys_secret_is_a_placeholder_in_the_container_and_in_an_exec() {
     let script = format!("export API_KEY=$LISTED_KEY; {}", rig::USES_SECRET);
     let options = format!(
-        "--network bridge -e LISTED_KEY={0} -e URL=https://{0}@example.com",
-        rig::KEY
+        "--network bridge -e LISTED_KEY={0} -e URL=https://{0}@example.com {1}",
+        rig::KEY,
+        rig::with_curl("ro")
     );
     let container = Container::idle_after(Profile::Web, &options, &script);
     assert_eq!(

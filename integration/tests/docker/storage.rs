@@ -52,3 +52,9 @@ fn a_contained_root_owns_its_image_and_its_volume_on_each_backend() {
         );
     }
 }
+
+#[test]
+fn a_sandbox_takes_an_image_of_the_engines_by_its_name() {
+    crate::rig::start("docker", crate::RELEASE);
+    crate::rig::assert_a_sandbox_takes_the_engines_image();
+}

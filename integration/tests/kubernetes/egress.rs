@@ -2,7 +2,8 @@
 
 use serde_json::json;
 
-use crate::pod::{Pod, container, kubectl, manifest};
+use crate::kubectl;
+use crate::pod::{Pod, container, manifest};
 use crate::rig::{self, Cmd, Handler, IDLE, LISTED, Profile, SERVE};
 use crate::workload::forward_port;
 
@@ -18,24 +19,18 @@ fn a_kubernetes_secret_is_a_placeholder_in_the_container_that_has_it(profile: Pr
         rig::KEY
     ))
     .ok();
-    let env = json!({"env": [{"name": "API_KEY", "valueFrom": {"secretKeyRef": {"name": secret, "key": "key"}}}, {"name": "COPY", "value": "$(API_KEY)"}]});
+    let mounts = rig::CURL.map(|it| json!({"name": it[1..], "mountPath": it, "readOnly": true}));
+    let volumes = rig::CURL.map(|it| json!({"name": it[1..], "hostPath": {"path": it}}));
+    let env = json!({"volumeMounts": mounts, "env": [{"name": "API_KEY", "valueFrom": {"secretKeyRef": {"name": secret, "key": "key"}}}, {"name": "COPY", "value": "$(API_KEY)"}]});
     let mut pod = manifest(
         profile,
-        json!({"containers": [container("main", IDLE, env), container("sidecar", IDLE, json!({}))]}),
+        json!({"containers": [container("main", IDLE, env), container("sidecar", IDLE, json!({"volumeMounts": mounts}))], "volumes": volumes}),
     );
     pod["metadata"]["annotations"] = json!({"dev.stockade.secrets": "API_KEY@example.com"});
     let pod = Pod::create(&pod);
     pod.await_ready();
     assert_eq!(pod.exec("main", rig::USES_SECRET).ok(), rig::HAS_SECRET);
-    assert_eq!(
-        pod.exec(
-            "sidecar",
-            &format!("test -s $SSL_CERT_FILE && {}", rig::USES_SECRET)
-        )
-        .ok()
-        .trim(),
-        "who?\n0"
-    );
+    assert_eq!(pod.exec("sidecar", rig::USES_SECRET).ok().trim(), "who?\n0");
 }
 
 fn a_pod_has_its_list_its_services_its_probes_and_its_ports(profile: Profile) {

@@ -156,5 +156,30 @@ pub fn forks_before_eagain(output: &str) -> u32 {
 /// What the test internet's API knows as its key.
 pub const KEY: &str = "the-key-of-the-rigs-api";
 /// Prints [`HAS_SECRET`] if `API_KEY` is a placeholder that works.
-pub const USES_SECRET: &str = r#"echo $API_KEY | cut -c-9; wget -qO- --header "X-Api-Key: $API_KEY" https://example.com/api/whoami 2>/dev/null; env | grep -c rigs-api || true"#;
+pub const USES_SECRET: &str = r#"echo $API_KEY | cut -c-9; /usr/bin/curl -sS -H "X-Api-Key: $API_KEY" https://example.com/api/whoami; env | grep -c rigs-api || true"#;
+/// The host's folders that it needs, for curl.
+pub const CURL: [&str; 3] = ["/usr", "/lib", "/lib64"];
 pub const HAS_SECRET: &str = "stockade_\nwelcome\n0";
+
+/// `do --image` finds the image by its name at this rig's engine, and then takes it from the cache.
+pub fn assert_a_sandbox_takes_the_engines_image() {
+    let run = |image: &str| {
+        Cmd::new(format!("{BIN}/stockade do --image {image} --"))
+            .sh("readlink /bin/sh; ls /usr/share")
+    };
+    for _ in 0..2 {
+        assert_eq!(run(BUSYBOX).exits(1).stdout, "busybox");
+    }
+    assert!(
+        Cmd::new(format!("{BIN}/stockade image list"))
+            .ok()
+            .contains(BUSYBOX)
+    );
+    run("localhost/absent").fails_with(&["no engine here has it"]);
+}
+
+/// The options that mount [`CURL`], each with `more` in the client's own words.
+pub fn with_curl(more: &str) -> String {
+    CURL.map(|it| format!("--mount type=bind,src={it},dst={it},{more}"))
+        .join(" ")
+}
