@@ -33,15 +33,12 @@ test-vm:
 	scripts/setup test vm
 	scripts/test-vm
 
-# The fuzzer is a package of its own. Checking it links nothing, so libFuzzer need not be compiled.
 lint:
 	scripts/setup lint
 	cargo fmt --check
-	cargo fmt --check --manifest-path fuzz/Cargo.toml
+	cargo tree --locked --manifest-path fuzz/Cargo.toml --depth 0
 	cargo clippy --locked --all-targets -- -D warnings
-	cargo clippy --locked --test '*' -- -D warnings
-	RUSTFLAGS='--cfg fuzzing' CUSTOM_LIBFUZZER_PATH=unused/libfuzzer.a \
-	  cargo clippy --locked --manifest-path fuzz/Cargo.toml -- -D warnings
+	cargo clippy --locked --test '*' -- -D warnings --cfg fuzzing
 	shellcheck --external-sources $(SCRIPTS)
 	ruff format --no-cache --check
 	ruff check --no-cache
@@ -109,7 +106,7 @@ test-kubernetes:
 	cargo test --locked --test kubernetes -- --test-threads 4
 
 PREFIX ?= /usr/local
-.PHONY: install dist test-packages
+.PHONY: install dist cargo-install test-packages
 
 # A file target, so that `sudo make install` after `make build` builds nothing as root.
 target/release/stockade: Cargo.toml Cargo.lock build.rs integration/starter-policy.toml \
@@ -130,9 +127,12 @@ dist: build
 
 # `cargo install` builds the last commit. It shares the compiled dependencies, and would take an
 # earlier build of this tree for its own.
-test-packages:
-	scripts/setup test
+cargo-install:
+	scripts/setup build
 	cargo clean --release --package stockade
 	cargo install --locked --force --target-dir target --root target/cargo-install --git "file://$(CURDIR)" stockade
+
+test-packages: cargo-install
+	scripts/setup test
 	$(MAKE) dist guest-image install DESTDIR=target/staged PREFIX=/usr/local
 	integration/tests/packages target/dist target/cargo-install target/staged
