@@ -21,7 +21,9 @@ const SHORTEST: usize = 4;
 const LONGEST: usize = 8 << 10;
 
 const PREFIX: &str = "stockade_";
-const ALPHABET: &[u8; 32] = b"abcdefghijklmnopqrstuvwxyz234567";
+/// Without the prefix's first letter, no two placeholders can overlap. If they could, a request would carry part of a
+/// value, and the echo of that would not be masked.
+const ALPHABET: &[u8; 32] = b"abcdefghijklmnopqrtuvwxyz2345678";
 /// That leaves 75 random bits.
 const SHORTEST_PLACEHOLDER: usize = 24;
 

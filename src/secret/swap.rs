@@ -1,5 +1,6 @@
 //! Puts one text in the place of another, in bytes that are whole or that come in pieces.
 
+use std::iter::successors;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -42,8 +43,12 @@ pub(super) fn splice<'a>(
 
 fn find<'a>(swaps: &'a [Swap], text: &'a [u8]) -> impl Iterator<Item = (Range<usize>, &'a [u8])> {
     let possible = swaps.iter().filter(|it| it.from.len() <= text.len());
-    possible.flat_map(|it| {
-        memmem::find_iter(text, &it.from).map(|start| (start..start + it.from.len(), &it.to[..]))
+    possible.flat_map(move |it| {
+        // A value can overlap itself, so each search begins just after the last one's start.
+        let finder = memmem::Finder::new(&it.from);
+        let after = move |last: &usize| Some(last + 1 + finder.find(&text[last + 1..])?);
+        successors(memmem::find(text, &it.from), after)
+            .map(|start| (start..start + it.from.len(), &it.to[..]))
     })
 }
 

@@ -134,6 +134,17 @@ fn a_value_that_ends_where_another_begins_does_not_uncover_that() {
     );
 }
 
+#[test]
+fn a_value_that_overlaps_itself_is_masked_both_times() {
+    assert_eq!(swap(&masker(&[("abca", "1234")]).1, b"abcabca"), b"1234234");
+}
+
+#[test]
+fn no_placeholder_can_begin_within_another() {
+    let placeholder = secret("A@a.test", &"v".repeat(4096)).placeholder;
+    assert_eq!(placeholder.rfind(&placeholder[..1]), Some(0));
+}
+
 proptest! {
     #[test]
     fn however_a_stream_is_cut_it_is_masked_as_the_whole_would_be(pieces in prop::collection::vec("[abc]{0,7}", 0..12), pauses: bool) {
