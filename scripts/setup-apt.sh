@@ -33,15 +33,16 @@ sources_for() {
   fi | sed 's|.*|deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] & main|'
 }
 
-# in_suite SUITE PROGRAM ARG...: apt-get or apt-cache on that suite, whose lists are fetched once a run.
+# in_suite SUITE[:ARCHITECTURE] PROGRAM ARG...: apt-get or apt-cache on that suite, whose lists are fetched once a run.
 in_suite() {
-  local suite=$1 program=$2 state=$tools/apt/$1
+  local suite=${1%:*} foreign=${1#"${1%:*}"} program=$2 state=$tools/apt/${1/:/-}
   shift 2
   local options=(-qq -o "Dir::Etc::sourcelist=$state/sources.list" -o Dir::Etc::sourceparts=-
     -o "Dir::State::lists=$state/lists" -o "Dir::Cache=$state/cache" -o APT::Default-Release=
     -o APT::Sandbox::User=root -o Acquire::Languages=none -o Acquire::Retries=3
     -o DPkg::Lock::Timeout=300)
   [ "$suite" = host ] || options+=(-o Dir::State::status=/dev/null)
+  [ -z "$foreign" ] || options+=(-o "APT::Architecture=${foreign#:}" -o "APT::Architectures=${foreign#:}")
   if [ "$(cat "$state/updated-by" 2>/dev/null)" != "$$" ]; then
     mkdir -p "$state/lists/partial" "$state/cache/archives/partial"
     sources_for "$suite" >"$state/sources.list"
@@ -61,6 +62,15 @@ install_packages() {
   [ ${#missing[@]} -gt 0 ] || return 0
   begin "installing ${missing[*]}"
   in_suite host apt-get install -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# unpack_whole FOLDER SUITE PACKAGE...: with all that they depend on, into the folder at that path.
+unpack_whole() {
+  local archive folder=$1 archives=$1.archives
+  mkdir -p "$folder" "$archives/partial"
+  in_suite "$2" apt-get install -y --download-only --no-install-recommends -o "Dir::Cache::Archives=$archives" "${@:3}" >/dev/null
+  for archive in "$archives"/*.deb; do dpkg -x "$archive" "$folder"; done
+  rm -rf "$archives" "$folder"/usr/share/{doc,locale,man}
 }
 
 # unpack FOLDER SUITE PACKAGE...: their files only, so no service starts. FOLDER appears complete or not at all.

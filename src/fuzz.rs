@@ -151,7 +151,10 @@ fn settings(bytes: &[u8]) {
         }
         b'D' => merges_once(&text, |text| setup::docker::merge(text, folder, &[])),
         b'C' => merges_once(&text, |text| {
-            setup::containerd::merge(text, folder, &[], None)
+            setup::containerd::merge(text, folder, &[], None, &Default::default())
+        }),
+        b'O' => merges_once(&text, |text| {
+            setup::crio::merge(text, folder, &[], Some("/conmon"))
         }),
         b'K' => merges_once(&text, |text| {
             setup::kubernetes::merge(text, &Policy::default())

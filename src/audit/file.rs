@@ -1,17 +1,18 @@
-//! Appends whole lines to the log.
+//! Appends whole lines to the log, and reads them back.
 //!
 //! The file is opened for each line, so it can be rotated at any time. One appending write keeps
 //! the lines of concurrent runtimes apart, and needs no lock that a stuck runtime could hold.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, ErrorKind, Seek, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, Seek, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use rustix::fs::{Access, FallocateFlags, OFlags};
 use rustix::io::Errno;
+use serde::de::DeserializeOwned;
 
-use crate::error::Result;
+use crate::error::{Context, Result, unless};
 
 /// More than the line of any ordinary container.
 const ROOM: u64 = 16 << 10;
@@ -64,6 +65,30 @@ pub fn foresee(path: &Path) -> Result<()> {
             return Err(Errno::NOSPC.into());
         }
         break;
+    }
+    Ok(())
+}
+
+/// Parses only the lines whose text `is_wanted`. A torn one is passed over.
+pub fn each_line<T: DeserializeOwned>(
+    path: &Path,
+    is_wanted: impl Fn(&str) -> bool,
+    mut see: impl FnMut(T),
+) -> Result<()> {
+    let failed = || format!("read the audit log {}", path.display());
+    // It may be a FIFO or a device, which keeps nothing.
+    let found = unless(&[libc::ENOENT], path.metadata()).with_context(failed)?;
+    if found.is_none_or(|it| !it.is_file()) {
+        return Ok(());
+    }
+    for line in BufReader::new(File::open(path).with_context(failed)?).split(b'\n') {
+        let line = line.with_context(failed)?;
+        let text = String::from_utf8_lossy(&line);
+        if is_wanted(&text)
+            && let Ok(line) = serde_json::from_str(&text)
+        {
+            see(line);
+        }
     }
     Ok(())
 }

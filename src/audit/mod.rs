@@ -13,6 +13,7 @@ use std::time::SystemTime;
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
+pub use file::each_line;
 pub use name::docker_name;
 pub use pod::Pod;
 pub use summary::{HostIds, Isolation, Summary};

@@ -16,6 +16,7 @@ macro_rules! objects {
 mod json;
 mod load;
 mod path;
+mod pod;
 mod process;
 mod resources;
 mod seccomp;
@@ -25,6 +26,7 @@ mod unified;
 
 pub use load::Bundle;
 pub use path::ContainerPath;
+
 pub use process::*;
 pub use resources::*;
 pub use seccomp::*;

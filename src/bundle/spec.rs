@@ -109,11 +109,6 @@ impl Spec {
         self.annotations.get(key).map(String::as_str)
     }
 
-    /// Whether it is a pod's first container, which only holds the pod's namespaces.
-    pub fn is_pod_placeholder(&self) -> bool {
-        self.annotation("io.kubernetes.cri.container-type") == Some("sandbox")
-    }
-
     pub fn namespace(&self, kind: NamespaceKind) -> Option<&Namespace> {
         self.linux
             .namespaces

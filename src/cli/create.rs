@@ -83,6 +83,7 @@ impl Args {
         let options = RunOptions {
             no_pivot: self.no_pivot,
             no_new_keyring: self.no_new_keyring,
+            notifies: container::is_awaited(),
             ..RunOptions::default()
         };
         act(Create {

@@ -2,10 +2,11 @@
 
 use super::Global;
 use super::global::Selection;
-use super::output::Format;
+use super::output::{self, Format};
 use super::report::{self, Cell, Page, Style, plain};
 use crate::error::Result;
 use crate::evidence::doctor::{self, Attempt, Check, Diagnosis, Health, Trial};
+use crate::log;
 use crate::policy::abilities::HOST_PROCESSES;
 
 #[derive(clap::Args)]
@@ -16,12 +17,34 @@ pub struct Args {
     /// The format of the findings
     #[arg(short, long, value_enum, default_value_t)]
     format: Format,
+    /// Print only the arguments for `kubectl label node`, which set or remove each class's label
+    #[arg(long, conflicts_with = "format")]
+    labels: bool,
 }
 
 pub fn run(args: Args, global: &Global) -> Result<u8> {
     let diagnosis = doctor::diagnose(&global.runtime(&args.selection)?)?;
-    report::print(args.format, &diagnosis, lay_out)?;
+    match args.labels {
+        true => print_labels(&diagnosis)?,
+        false => report::print(args.format, &diagnosis, lay_out)?,
+    }
     Ok((!diagnosis.enforceable).into())
+}
+
+fn print_labels(it: &Diagnosis) -> Result<()> {
+    for check in it.checks.iter().filter(|it| it.result == Health::Failed) {
+        log::warn(format_args!("{}: {}", check.name, check.detail));
+    }
+    it.tiers
+        .iter()
+        .flat_map(|it| &it.problem)
+        .for_each(log::warn);
+    it.classes.iter().try_for_each(|(name, holds)| {
+        output::line(&format!(
+            "dev.stockade.{name}{}",
+            if *holds { "=true" } else { "-" }
+        ))
+    })
 }
 
 fn lay_out(page: &mut Page, it: &Diagnosis) {

@@ -44,6 +44,7 @@ use crate::backend::microvm;
 use crate::backend::runsc::launcher;
 use crate::error::{Error, Result};
 use crate::evidence::doctor::canary;
+use crate::evidence::metrics;
 use crate::sandbox::lasting::Report;
 use crate::{container, host, log, sys};
 
@@ -92,6 +93,8 @@ enum Command {
     Why(why::Args),
     /// Prove which tiers this node can enforce
     Doctor(doctor::Args),
+    /// Print counts of containers, refusals and denials, for Prometheus
+    Metrics,
     /// Create a container, which then waits for `start`
     Create(create::Args),
     /// Run the program of a created container
@@ -122,7 +125,7 @@ enum Command {
     Features,
     /// Write a config.json to start from
     Spec(spec::Args),
-    /// Connect Docker, containerd or Kubernetes to Stockade, or start a policy
+    /// Connect Docker, containerd, CRI-O or Kubernetes to Stockade, or start a policy
     Setup(setup::Args),
     /// Print shell completions, or write the manual pages
     Completions(completions::Args),
@@ -203,6 +206,11 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Verify(args) => verify::run(args, global),
         Command::Why(args) => why::run(args, global),
         Command::Doctor(args) => doctor::run(args, global),
+        Command::Metrics => {
+            let runtime = global.runtime(&global::Selection::default())?;
+            output::line(metrics::gather(&runtime.store, &runtime.policy()?)?.trim_end())
+                .map(|()| 0)
+        }
         Command::Canary { memory, connect } => canary::main(memory, &connect),
         Command::Create(args) => create::run(args, global),
         Command::Start(Id { id }) => container::start(&global.store()?, &id)

@@ -7,7 +7,7 @@ use super::{Global, global::Selection};
 use crate::error::{Context, Result, bail, ensure};
 use crate::policy::Policy;
 use crate::setup::file::{self, Written};
-use crate::setup::{HANDLERS, STARTER_POLICY, containerd, docker, handler_names, kubernetes};
+use crate::setup::{HANDLERS, STARTER_POLICY, containerd, crio, docker, handler_names, kubernetes};
 use crate::{host, log};
 
 #[derive(clap::Args)]
@@ -17,8 +17,8 @@ pub struct Args {
     /// Merge into the engine's file, with a backup, instead of printing
     #[arg(long)]
     write: bool,
-    /// The file to merge into [default: /etc/docker/daemon.json, /etc/containerd/config.toml or
-    /// /etc/stockade/kubernetes.yaml]
+    /// The file to merge into [default: /etc/docker/daemon.json, /etc/containerd/config.toml,
+    /// /etc/crio/crio.conf.d/90-stockade.conf or /etc/stockade/kubernetes.yaml]
     #[arg(long, value_name = "FILE", requires = "write")]
     config: Option<PathBuf>,
     /// The layout of containerd's file [default: the file's own, or else 2]
@@ -35,6 +35,8 @@ enum Engine {
     Docker,
     /// A CRI runtime for each handler, in config.toml
     Containerd,
+    /// A runtime for each handler, in a drop-in of CRI-O's
+    Crio,
     /// The RuntimeClasses and the admission policy, for kubectl apply
     Kubernetes,
     /// A policy to start from, with two profiles
@@ -73,7 +75,25 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
             &bin_dir(&args, profiles)?,
             profiles,
             args.config_version,
+            &if args.write {
+                containerd::Node::around(path, text)?
+            } else {
+                containerd::Node::default()
+            },
         ),
+        Engine::Crio => {
+            let monitor = if args.write {
+                crio::monitor(path)?
+            } else {
+                None
+            };
+            crio::merge(
+                text,
+                &bin_dir(&args, profiles)?,
+                profiles,
+                monitor.as_deref(),
+            )
+        }
         Engine::Kubernetes => kubernetes::merge(text, &policy),
     };
     let text = if args.write {
@@ -132,6 +152,7 @@ fn report(engine: Engine, path: &Path, outcome: &Written) -> String {
     let apply = match engine {
         Engine::Docker => "systemctl reload docker".to_owned(),
         Engine::Containerd => "systemctl restart containerd".to_owned(),
+        Engine::Crio => "systemctl restart crio".to_owned(),
         Engine::Kubernetes => format!("kubectl apply -f {path}"),
         Engine::Policy => "stockade setup docker --write, or the same for your engine".to_owned(),
     };
@@ -145,6 +166,7 @@ impl Engine {
             Self::Policy => return None,
             Self::Docker => docker::DEFAULT_FILE,
             Self::Containerd => containerd::DEFAULT_FILE,
+            Self::Crio => crio::DEFAULT_FILE,
             Self::Kubernetes => kubernetes::DEFAULT_FILE,
         }))
     }

@@ -9,6 +9,7 @@ use rustix::fs::OFlags;
 use rustix::process::Uid;
 
 use super::foreground::{Foreground, Job};
+use super::notify::Notify;
 use super::outcome::Outcome;
 use crate::backend::{Io, Spawned};
 use crate::error::{Context, Result, ensure};
@@ -36,6 +37,7 @@ pub(super) struct Attached {
     child: Child,
     process: Running,
     foreground: Option<Foreground>,
+    pub notify: Option<Notify>,
 }
 
 impl Attach {
@@ -117,6 +119,7 @@ impl Attach {
             child,
             process,
             foreground,
+            notify: None,
         })
     }
 }
@@ -126,10 +129,11 @@ impl Attached {
     pub fn wait(self, container: &Container, job: Job) -> Result<Outcome> {
         let Some(foreground) = self.foreground else {
             self.child.release();
+            self.notify.map_or(Ok(()), |it| it.wait(&self.process))?;
             return Ok(Outcome::Exited(0));
         };
         let signal_all = |signal| backend::of(&container.record).kill(container, signal, true);
-        foreground.wait(self.child, &self.process, job, &signal_all)
+        foreground.wait(self.child, &self.process, job, self.notify, &signal_all)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::os::fd::AsFd;
 
+use super::notify::Notify;
 use super::refusal::refuse;
 use super::{Status, delete, gateway, status};
 use crate::audit::{Entry, Event};
@@ -22,9 +23,17 @@ pub fn start(store: &Store, id: &str) -> Result<()> {
         Status::Stopped => bail!("cannot start a container that has stopped"),
         other => bail!("cannot start a container in the {other} state"),
     }
+    let notify = Notify::listen(&container.folder)?;
     // The specification has a container whose hook failed stopped and destroyed.
     open_gate(&container, None)
-        .inspect_err(|_| delete::unless_gone(&container, None).unwrap_or_else(log::warn))
+        .inspect_err(|_| delete::unless_gone(&container, None).unwrap_or_else(log::warn))?;
+    match notify {
+        Some(notify) => container
+            .folder
+            .running()?
+            .map_or(Ok(()), |init| notify.wait(&init)),
+        None => Ok(()),
+    }
 }
 
 /// Lets the workload run, and releases the lock, since a hook may call the runtime.

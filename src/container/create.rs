@@ -9,19 +9,19 @@ use super::foreground::Job;
 use super::network::{Claim, Namespace};
 use super::outcome::Outcome;
 use super::refusal::{note_failure, refuse};
-use super::{Runtime, control, delete, gateway, lifetime, volumes};
+use super::{Runtime, control, covers, delete, gateway, lifetime, notify, volumes};
 use crate::audit::{self, Entry, Event, Pod};
 use crate::backend::Io;
 use crate::bundle::{Bundle, Spec};
 use crate::enforce::ids::COUNT;
-use crate::enforce::passwd::Passwd;
-use crate::enforce::rootfs::Root;
+
 use crate::error::{Error, Result};
 use crate::gate::{Gate, Starter};
-use crate::network::dns;
+
 use crate::network::native::PendingNamespace;
 use crate::plan::Plan;
-use crate::policy::{self, Choice, Policy};
+use crate::policy::abilities::NOTIFY;
+use crate::policy::{Choice, Policy};
 use crate::secret::Value;
 use crate::store::{Container, Folder, Record, RunOptions, lease};
 use crate::{backend, host, log};
@@ -57,13 +57,12 @@ pub fn create(request: Create) -> Result<()> {
 /// `keep` is set, deletes it.
 pub fn run(request: Create, keep: bool, job: Job) -> Result<Outcome> {
     let detach = request.attach.detach;
-    // A hook may ask for the container's state, and only a gate in the folder shows as "created".
-    let is_direct = request.bundle.spec.hooks.is_empty();
+
     let Made {
         container,
         attached,
         starter,
-    } = make(request, is_direct)?;
+    } = make(request, true)?;
     let outcome =
         control::open_gate(&container, starter).and_then(|()| attached.wait(&container, job));
     if outcome.is_ok() && detach {
@@ -96,7 +95,7 @@ pub fn run(request: Create, keep: bool, job: Job) -> Result<Outcome> {
     outcome
 }
 
-fn make(request: Create, is_direct: bool) -> Result<Made> {
+fn make(request: Create, is_run: bool) -> Result<Made> {
     let (runtime, policy, id) = (request.runtime, request.policy, request.id);
     let (bundle, attach) = (request.bundle, request.attach);
     host::protect_binary()?;
@@ -131,8 +130,15 @@ fn make(request: Create, is_direct: bool) -> Result<Made> {
 
     let folder = runtime.store.reserve(id)?;
     let plan = (request.furnish)(folder.path())
-        .and_then(|()| write_covers(record, &folder))
+        .and_then(|()| covers::write(record, &folder))
+        .and_then(
+            |()| match record.options.notifies && record.choice().backend.can(&NOTIFY) {
+                true => notify::make_folder(&folder),
+                false => Ok(()),
+            },
+        )
         .and_then(|()| decided.write_trust(&folder))
+        .and_then(|()| covers::label(record, &folder))
         .and_then(|()| lease_ids(&mut decided.record, &folder))
         .and_then(|()| decided.plan());
     let values = decided.values();
@@ -144,7 +150,7 @@ fn make(request: Create, is_direct: bool) -> Result<Made> {
     let (plan, values) =
         plan.inspect_err(|_| delete::remove_folder(&container.folder).unwrap_or_else(log::warn))?;
 
-    match bring_up(&container, &plan, values, attach, network, is_direct) {
+    match bring_up(&container, &plan, values, attach, network, is_run) {
         Ok((attached, starter)) => Ok(Made {
             container,
             attached,
@@ -165,7 +171,7 @@ fn bring_up(
     values: Vec<Value>,
     attach: Attach,
     network: Option<PendingNamespace>,
-    is_direct: bool,
+    is_run: bool,
 ) -> Result<(Attached, Option<Starter>)> {
     let record = &container.record;
     record.confined.admit()?;
@@ -179,12 +185,13 @@ fn bring_up(
     if let (Some(group), Some(rdt)) = (&record.resctrl, &record.spec().linux.intel_rdt) {
         group.create(rdt)?;
     }
-    let (gate, mut starter) = match is_direct {
+    // A hook may ask for the container's state, and only a gate in the folder shows as "created".
+    let (gate, mut starter) = match is_run && record.spec().hooks.is_empty() {
         true => Gate::direct().map(|(gate, starter)| (gate, Some(starter)))?,
         false => (Gate::in_folder(container.folder.as_fd())?, None),
     };
     let (backend, claim, mut namespace) = (backend::of(record), Claim::make(container)?, None);
-    let attached = attach.spawn(
+    let mut attached = attach.spawn(
         record,
         &plan.process,
         "standard",
@@ -204,6 +211,9 @@ fn bring_up(
             entry.require(record.audit_log.as_deref())
         },
     )?;
+    if is_run {
+        attached.notify = notify::Notify::listen(&container.folder)?;
+    }
     match &mut starter {
         // The workload need not wait for our way back. After a failure, `start` tries again.
         Some(starter) => {
@@ -243,46 +253,5 @@ fn lease_ids(record: &mut Record, folder: &Folder) -> Result<()> {
         .and_then(|it| it.ok_or_else(exhausted));
     let first = first.map_err(|error| refuse(record, error))?;
     record.confined.follow_lease(first);
-    Ok(())
-}
-
-/// Writes the files by which the policy has covered the image's.
-fn write_covers(record: &Record, folder: &Folder) -> Result<()> {
-    if record
-        .decision()
-        .egress
-        .as_ref()
-        .is_some_and(|it| it.from_node)
-    {
-        folder.write(
-            "resolv.conf",
-            format!("nameserver {}\n", dns::RELAY.ip()).as_bytes(),
-            0o644,
-        )?;
-    }
-    let (spec, is_named) = (record.spec(), record.decision().adds_passwd_entry);
-    let has_group = spec.mounts.iter().any(|it| {
-        it.destination == *"/etc/group"
-            && Path::new(&it.source).ends_with(Path::new(&record.id).join("group"))
-    });
-    let Some(user) = spec
-        .process
-        .as_ref()
-        .map(|it| &it.user)
-        .filter(|_| is_named || has_group)
-    else {
-        return Ok(());
-    };
-    let root = Root::at(&spec.root.path)?;
-    if is_named {
-        folder.write(
-            "passwd",
-            &Passwd::read(&root)?.with_user(user.uid, user.gid, policy::HOME),
-            0o644,
-        )?;
-    }
-    if has_group {
-        folder.write("group", &Passwd::groups_with(&root, user.gid), 0o644)?;
-    }
     Ok(())
 }

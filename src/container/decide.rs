@@ -174,7 +174,7 @@ impl Inputs<'_> {
     ) -> Result<Facts> {
         let (tables, reach) = (&self.choice.tables(self.policy), self.options.reach.clone());
         let workspace = self.options.workspace.clone();
-        if tables.is_empty() && workspace.is_none() {
+        if tables.is_empty() && workspace.is_none() && !self.options.notifies {
             return Ok(Facts {
                 reach,
                 ..Facts::default()
@@ -231,7 +231,12 @@ impl Inputs<'_> {
             workspace,
             is_rootless: host::is_rootless(),
             is_nodes_root: host::is_nested_root(),
-            own_ids: vec![self.id.into()],
+            own_ids: [self.id]
+                .into_iter()
+                .chain(spec.pinned_pod())
+                .map(String::from)
+                .collect(),
+            notifies: self.options.notifies,
             actor: self.options.actor,
             disk: self.options.disk.clone(),
             beneath: self.options.beneath.clone(),

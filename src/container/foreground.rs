@@ -9,6 +9,7 @@ use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, OptionalActions, OutputModes};
 
 use super::job_control::{JobControl, SUSPEND_CUE};
+use super::notify::Notify;
 use super::outcome::Outcome;
 use crate::backend::Io;
 use crate::error::{Context, Result};
@@ -95,6 +96,7 @@ impl Foreground {
         child: Child,
         process: &Running,
         job: Job,
+        mut notify: Option<Notify>,
         signal_all: &dyn Fn(i32) -> Result<()>,
     ) -> Result<Outcome> {
         let until = |time: Instant| time.saturating_duration_since(Instant::now());
@@ -108,11 +110,15 @@ impl Foreground {
                 Flow::Input => was_typed = key.is_some_and(|key| bytes.contains(&key)),
                 _ => is_cued |= was_typed && bytes.contains(&SUSPEND_CUE),
             };
-            let ready = self.pumps.turn_watching(
-                &[process.as_fd(), self.signals.as_fd()],
-                left,
-                &mut watch,
-            )?;
+            let watched = Vec::from_iter(
+                [process.as_fd(), self.signals.as_fd()]
+                    .into_iter()
+                    .chain(notify.as_ref().map(AsFd::as_fd)),
+            );
+            let ready = self.pumps.turn_watching(&watched, left, &mut watch)?;
+            if let Some(notify) = notify.as_mut().filter(|_| ready[2]) {
+                notify.hear(nix::unistd::getpid());
+            }
             if ready[0] {
                 break child.wait()?;
             }

@@ -1,24 +1,27 @@
 //! Finds out whose namespaces a bundle joins. Only inodes are believed.
 
 use crate::bundle::{NamespaceKind, Spec};
-use crate::enforce::namespaces::{Handle, IdMaps, inode_of, own_inode, pid_in};
+use crate::enforce::namespaces::{Handle, IdMaps, inode_of, own_inode, pid_in, user_of};
 use crate::error::Result;
 use crate::policy::abilities::HOST_PROCESSES;
 use crate::policy::{Joins, Owner, Peer};
 use crate::store::{Container, Store};
 
-const POD_ANNOTATIONS: [&str; 2] = [
-    "io.kubernetes.cri.sandbox-id",
-    "io.kubernetes.cri-o.SandboxID",
-];
-
 /// The kernel's first ipc, uts, user, pid and cgroup namespaces have fixed inodes.
 const INITIAL_INODES: std::ops::RangeInclusive<u64> = 0xEFFF_FFF8..=0xEFFF_FFFF;
 
+/// Those that CRI-O makes for every pod.
+const POD_KINDS: [NamespaceKind; 3] = [
+    NamespaceKind::Ipc,
+    NamespaceKind::Network,
+    NamespaceKind::Uts,
+];
+
 /// Also returns the inode of each, and puts a joined user namespace's real mappings in `spec`.
 pub(super) fn gather(store: &Store, spec: &mut Spec) -> Result<(Joins, Vec<(NamespaceKind, u64)>)> {
-    let named = POD_ANNOTATIONS.iter().find_map(|key| spec.annotation(key));
-    let named = named
+    let pinned = spec.pinned_pod().map(String::from);
+    let named = spec
+        .pod_id()
         .filter(|id| store.path(id).is_ok())
         .map(|id| store.find(id))
         .transpose()?
@@ -42,6 +45,7 @@ pub(super) fn gather(store: &Store, spec: &mut Spec) -> Result<(Joins, Vec<(Name
             kind,
             inode,
             pid: pid_in(path),
+            pinned: pinned.as_deref().filter(|_| POD_KINDS.contains(&kind)),
         };
         joins
             .namespaces
@@ -51,14 +55,16 @@ pub(super) fn gather(store: &Store, spec: &mut Spec) -> Result<(Joins, Vec<(Name
     Ok((joins, inodes))
 }
 
-struct Wanted {
+struct Wanted<'a> {
     kind: NamespaceKind,
     inode: u64,
     /// The process through which the bundle names it, if it does.
     pid: Option<i32>,
+    /// The pod that it is said to have been made for. Then nobody else may be in it.
+    pinned: Option<&'a str>,
 }
 
-impl Wanted {
+impl Wanted<'_> {
     fn owner(&self, store: &Store, named: Option<&Container>) -> Result<Owner> {
         let is_hosts = INITIAL_INODES.contains(&self.inode)
             || [own_inode(self.kind)?, inode_of(1, self.kind)].contains(&Some(self.inode));
@@ -69,7 +75,12 @@ impl Wanted {
             };
             let is_monitor = !container.record.choice().backend.can(&HOST_PROCESSES)
                 && self.pid == Some(init.pid.as_raw());
-            Ok(inode_of(init.pid, self.kind) == Some(self.inode) && (is_monitor || !is_hosts))
+            let is_of_pod = self.pinned.is_none_or(|pod| {
+                container.record.id == pod || container.record.spec().pinned_pod() == Some(pod)
+            });
+            Ok(inode_of(init.pid, self.kind) == Some(self.inode)
+                && (is_monitor || !is_hosts)
+                && is_of_pod)
         };
         if let Some(pod) = named
             && counts(pod)?
@@ -82,7 +93,7 @@ impl Wanted {
             NamespaceKind::Pid | NamespaceKind::Ipc | NamespaceKind::Mount
         );
         let mut strictest: Option<Peer> = None;
-        for id in if matters || self.pid.is_some() {
+        for id in if matters || self.pid.is_some() || self.pinned.is_some() {
             store.ids()?
         } else {
             Vec::new()
@@ -108,9 +119,12 @@ impl Wanted {
                     .max_by_key(|peer| (peer.tier, peer.backend));
             }
         }
-        Ok(strictest.map_or(
-            if is_hosts { Owner::Host } else { Owner::Other },
-            Owner::Container,
-        ))
+        Ok(match strictest {
+            Some(peer) => Owner::Container(peer),
+            None if is_hosts => Owner::Host,
+            None if self.pinned.is_some() => user_of(self.kind, self.inode)?
+                .map_or(Owner::Vacant, |pid| Owner::Stranger(pid.as_raw())),
+            None => Owner::Other,
+        })
     }
 }

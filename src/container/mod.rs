@@ -5,6 +5,7 @@
 
 mod attach;
 mod control;
+mod covers;
 mod create;
 mod decide;
 mod delete;
@@ -16,6 +17,7 @@ mod job_control;
 mod joins;
 mod lifetime;
 mod network;
+mod notify;
 mod origins;
 mod outcome;
 mod refusal;
@@ -36,6 +38,7 @@ pub use gateway::Denials;
 pub use job_control::{JobControl, SUSPEND_CUE};
 pub use lifetime::{is_reclaimed, note as note_reclaim, reclaimer};
 pub use network::examine as examine_network;
+pub use notify::is_awaited;
 pub use outcome::Outcome;
 pub use refusal::is_unreadable;
 pub use status::{PROFILE_ANNOTATION, State, Status, status};

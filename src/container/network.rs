@@ -10,9 +10,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::bundle::NamespaceKind::{Network, User};
-use crate::enforce::namespaces::{self, Handle, inode_of};
+use crate::enforce::namespaces::{self, Handle};
 use crate::error::{Context, Error, Result};
-use crate::input;
+
 use crate::network::filter;
 use crate::policy::{self, Filtered};
 use crate::process::{Channel, Given, helpers};
@@ -111,13 +111,7 @@ impl Turn {
 
     /// A process that is in the namespace.
     fn user(&self) -> Result<Option<Pid>> {
-        let (own, processes) = (self.0.inode()?, input::list("/proc").context("list /proc")?);
-        let mut pids = processes
-            .iter()
-            .filter_map(|it| it.file_name()?.to_str()?.parse().ok());
-        Ok(pids
-            .find(|pid| inode_of(pid, Network) == Some(own))
-            .map(Pid::from_raw))
+        namespaces::user_of(Network, self.0.inode()?)
     }
 }
 

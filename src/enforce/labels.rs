@@ -1,7 +1,10 @@
-//! AppArmor profiles and SELinux labels. They take effect at the next `execve`.
+//! AppArmor profiles and SELinux labels. A process's take effect at its next `execve`.
 
 use std::fs;
+use std::os::fd::AsFd;
 use std::path::Path;
+
+use rustix::fs::XattrFlags;
 
 use super::procfs::Procfs;
 use crate::error::{Context, Result, ensure};
@@ -20,6 +23,29 @@ pub fn has_selinux() -> bool {
     Path::new("/sys/fs/selinux/enforce").exists()
 }
 
+/// A filesystem's options, with the one that gives all its files an SELinux label.
+pub fn in_options(options: &str, label: &str) -> String {
+    match (options, label) {
+        (_, "") => options.into(),
+        ("", _) => format!("context=\"{label}\""),
+        _ => format!("{options},context=\"{label}\""),
+    }
+}
+
+/// Gives one file an SELinux label. As in runc, that means nothing on a host without SELinux.
+pub fn relabel(file: impl AsFd, label: &str) -> Result<()> {
+    if label.is_empty() || !has_selinux() {
+        return Ok(());
+    }
+    rustix::fs::fsetxattr(
+        file,
+        "security.selinux",
+        label.as_bytes(),
+        XattrFlags::empty(),
+    )
+    .with_context(|| format!("give it the SELinux label {label:?}"))
+}
+
 impl Labels {
     /// Fails if the host lacks a module that a label needs. Call it outside the container.
     pub fn check_host(&mut self) -> Result<()> {
@@ -36,6 +62,16 @@ impl Labels {
             "process.selinuxLabel is {selinux:?}, but SELinux is not enabled on this host"
         );
         Ok(())
+    }
+
+    /// For the keyrings that this process makes before its `execve`.
+    pub fn apply_to_keys(&self, procfs: &Procfs) -> Result<()> {
+        if self.selinux.is_empty() {
+            return Ok(());
+        }
+        procfs
+            .write("thread-self/attr/keycreate", &self.selinux)
+            .context("label the session keyring")
     }
 
     pub fn apply(&self, procfs: &Procfs) -> Result<()> {

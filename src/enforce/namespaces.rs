@@ -143,6 +143,17 @@ pub fn inode_of(process: impl std::fmt::Display, kind: NamespaceKind) -> Option<
     stat.ok().map(|stat| stat.st_ino)
 }
 
+/// A process that is in that namespace.
+pub fn user_of(kind: NamespaceKind, inode: u64) -> Result<Option<Pid>> {
+    let processes = crate::input::list("/proc").context("list /proc")?;
+    let mut pids = processes
+        .iter()
+        .filter_map(|it| it.file_name()?.to_str()?.parse().ok());
+    Ok(pids
+        .find(|pid| inode_of(pid, kind) == Some(inode))
+        .map(Pid::from_raw))
+}
+
 /// The caller's own, for decisions that must not take an error for an answer. `None` only on a kernel
 /// that is built without this kind, which none is for mounts.
 pub fn own_inode(kind: NamespaceKind) -> Result<Option<u64>> {

@@ -5,6 +5,7 @@
 
 pub mod doctor;
 pub mod explain;
+pub mod metrics;
 pub mod verify;
 pub mod why;
 

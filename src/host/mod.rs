@@ -29,6 +29,10 @@ pub fn has_only_cgroup_v2() -> bool {
     rustix::fs::statfs("/sys/fs/cgroup").is_ok_and(|fs| fs.f_type == libc::CGROUP2_SUPER_MAGIC)
 }
 
+pub fn has_systemd() -> bool {
+    Path::new("/run/systemd/system").is_dir()
+}
+
 pub fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
     // Up to 256 bytes always come whole.

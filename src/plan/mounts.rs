@@ -8,6 +8,7 @@ use libc::{
 
 use super::devices;
 use crate::bundle::{self, NamespaceKind, Spec};
+use crate::enforce::labels;
 use crate::enforce::namespaces::IdMaps;
 use crate::enforce::rootfs::{Flags, IdMap, Mount, Propagation, Rootfs, What};
 use crate::error::{Context, Result, ensure};
@@ -85,6 +86,7 @@ pub(super) fn plan(spec: &Spec, strict: bool) -> Result<Rootfs> {
         devices: (!binds_dev).then(|| devices::nodes(spec)).transpose()?,
         read_only_paths: linux.readonly_paths.clone(),
         masked_paths: linux.masked_paths.clone(),
+        label: linux.mount_label.clone(),
         strict,
     })
 }
@@ -127,15 +129,15 @@ fn mount(entry: &bundle::Mount, spec: &Spec) -> Result<Mount> {
         }
     } else {
         ensure!(!entry.kind.is_empty(), "it has no type, and is not a bind");
-        let mut data = data.join(",");
-        let label = &spec.linux.mount_label;
-        if !label.is_empty()
-            && !matches!(entry.kind.as_str(), "proc" | "sysfs" | "mqueue" | "cgroup2")
-        {
-            data = format!("{data},context=\"{label}\"")
-                .trim_start_matches(',')
-                .into();
-        }
+        let takes_label = !matches!(entry.kind.as_str(), "proc" | "sysfs" | "mqueue" | "cgroup2");
+        let data = labels::in_options(
+            &data.join(","),
+            if takes_label {
+                &spec.linux.mount_label
+            } else {
+                ""
+            },
+        );
         let (kind, source) = (entry.kind.clone(), entry.source.clone());
         What::Filesystem {
             kind,

@@ -42,6 +42,7 @@ pub const DESCRIPTORS: Ability = row(
     NATIVE,
     Asked,
 );
+pub const NOTIFY: Ability = row("relay NOTIFY_SOCKET", NATIVE, Asked);
 pub const SECCOMP_AGENT: Ability = row("notify a seccomp agent", NATIVE, Asked);
 pub const NATIVE_NETWORK: Ability =
     row("join a native container's network namespace", NOT_VM, Asked);
@@ -73,9 +74,9 @@ pub const USER_NAMESPACE: Ability = row(
 pub(super) const ROOTLESS_GVISOR: &str = "the caller is not root: gVisor's kernel runs as the caller and opens the container's files itself, and the workload is its uid 0";
 
 #[rustfmt::skip]
-pub const ALL: [Ability; 19] = [
-    HOST_PROCESSES, LANDLOCK, DESCRIPTORS, SECCOMP_AGENT, NATIVE_NETWORK, OWN_LIMITS, FIRM_CAP, HOST_LOCKS,
-    POD_LOCKS, SECCOMP_LOG,
+pub const ALL: [Ability; 20] = [
+    HOST_PROCESSES, LANDLOCK, DESCRIPTORS, NOTIFY, SECCOMP_AGENT, NATIVE_NETWORK, OWN_LIMITS, FIRM_CAP,
+    HOST_LOCKS, POD_LOCKS, SECCOMP_LOG,
     USER_NAMESPACE,
     row("have an id-mapped mount", NATIVE, Refuse(|it| it.mounts.iter().any(|mount| mount.is_idmapped()))),
     row("join another container's mount namespace", LINUX,

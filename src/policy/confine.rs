@@ -2,7 +2,7 @@
 //! [`Confined`], and each step here records what it changes.
 
 use super::abilities::{
-    self, HOST_PROCESSES, LANDLOCK, OWN_LIMITS, Otherwise, SECCOMP_AGENT, SECCOMP_LOG,
+    self, HOST_PROCESSES, LANDLOCK, NOTIFY, OWN_LIMITS, Otherwise, SECCOMP_AGENT, SECCOMP_LOG,
     USER_NAMESPACE,
 };
 use super::confiner::Confiner;
@@ -92,6 +92,9 @@ pub fn confine(
         }
         Ok(())
     })?;
+    if facts.notifies && choice.backend.can(&NOTIFY) {
+        mounts::add_notify_socket(&mut decision.changes, &mut spec, facts)?;
+    }
     ids::show_binds(
         &mut ids,
         &mut decision.changes,
@@ -110,6 +113,9 @@ pub fn confine(
     decision
         .warnings
         .extend(warnings::unknown_annotations(&spec));
+    decision
+        .warnings
+        .extend(warnings::without_placeholder(&decision, &spec, facts));
     let shown = secrets::in_sight(
         policy,
         &spec,
@@ -298,14 +304,18 @@ impl Rules {
 
 fn needs_landlock(confiner: &Confiner, backend: BackendKind, facts: &Facts) -> Result<bool> {
     let is_demanded = confiner.rules.demands_landlock(backend, facts.landlock_abi);
-    let has = match facts.landlock_abi {
+    let (has, kernel) = match facts.landlock_abi {
         abi if !is_demanded || abi >= LANDLOCK_ABI => return Ok(is_demanded),
-        0 => "has none".into(),
-        abi => format!("has only ABI {abi}"),
+        0 => ("has none".into(), "with landlock in lsm="),
+        abi => (
+            format!("has only ABI {abi}"),
+            "(on Ubuntu 22.04: apt install linux-generic-hwe-22.04, and reboot)",
+        ),
     };
     let why = format!("needs Landlock ABI {LANDLOCK_ABI}, and this kernel {has}");
     let setting = confiner.setting("landlock = \"if-available\"");
-    let fix = format!("Boot Linux 5.19 or newer with landlock in lsm=, or set {setting}.");
+    let fix =
+        format!("Boot Linux 5.19 or newer {kernel}, or to run without Landlock set {setting}.");
     Err(Error::refused(confiner.tier, why, fix))
 }
 

@@ -29,6 +29,10 @@ pub struct Peer {
 pub enum Owner {
     Host,
     Container(Peer),
+    /// CRI-O has made it for the container's pod, and no process is in it.
+    Vacant,
+    /// The bundle says the same, but this process is in it, and is not the pod's.
+    Stranger(i32),
     Other,
 }
 
@@ -118,6 +122,8 @@ pub struct Facts {
     pub origins: BTreeMap<PathBuf, Origin>,
     /// Docker's data folder, if it is not the usual one.
     pub docker_data: Option<PathBuf>,
+    /// Its caller waits to hear from it through `NOTIFY_SOCKET`.
+    pub notifies: bool,
     /// The uid in the annotations of its pod.
     pub pod: Option<String>,
     /// Its id, and those of the containers that it joins.

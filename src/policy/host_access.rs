@@ -120,7 +120,10 @@ impl Check<'_> {
                         fix,
                     );
                 }
-                Some(Owner::Container(_)) => {}
+                Some(Owner::Container(_) | Owner::Vacant) => {}
+                Some(Owner::Stranger(pid)) => {
+                    return self.deny(format!("the process {pid}, which is not its pod's, is in the {kind} namespace that it joins"), fix);
+                }
                 Some(Owner::Other) if matches!(kind, Network | Uts) => {}
                 Some(Owner::Other) => {
                     let what =

@@ -22,12 +22,14 @@ const ENGINE_SOCKETS: [&str; 6] = [
 ];
 
 /// Refused, along with everything above and beneath, except what belongs to one container.
-const ENGINE_FOLDERS: [&str; 5] = [
+const ENGINE_FOLDERS: [&str; 7] = [
     "/var/lib/docker",
     "/var/lib/containerd",
     "/var/lib/kubelet",
     "/run/containerd",
     "/run/docker",
+    "/run/k3s/containerd",
+    "/var/lib/rancher/k3s/agent/containerd",
 ];
 
 /// Inside an engine's folder, each entry of a folder with one of these names belongs to one

@@ -112,6 +112,9 @@ table! {
         image: PathBuf = "/var/lib/stockade/guest".into(), host_path;
         /// `tcg` is emulation, for tests. It is no security boundary.
         accelerator: Accelerator = Accelerator::Kvm, word;
+        /// Without one, it depends on the accelerator.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        boot_timeout: Option<Duration> = None, some(duration);
     }
 }
 

@@ -19,14 +19,14 @@ fn set(limit: Option<i64>) -> Option<i64> {
 /// pod's limits are in annotations. They fill in only what the bundle leaves unset.
 pub(super) fn size_pod(confiner: &mut Confiner, spec: &mut Spec) {
     const RULE: &str = "gives a pod's guest the pod's limits";
-    if !spec.is_pod_placeholder() {
-        return;
-    }
-    let [memory, quota, period, shares] =
-        ["memory", "cpu-quota", "cpu-period", "cpu-shares"].map(|name| {
-            let value = spec.annotation(&format!("io.kubernetes.cri.sandbox-{name}"));
-            set(value?.parse().ok())
-        });
+    let Some(size) = spec.pod_size() else { return };
+    let [memory, quota, period, shares] = [
+        size.memory_limit_in_bytes,
+        size.cpu_quota,
+        size.cpu_period,
+        size.cpu_shares,
+    ]
+    .map(set);
     let resources = &mut spec.linux.resources;
     if let (None, Some(bytes)) = (set(resources.memory.limit), memory) {
         (resources.memory.limit, resources.memory.swap) = (memory, memory);

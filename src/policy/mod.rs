@@ -41,7 +41,7 @@ pub use file::{DEFAULT_PATH, Policy};
 pub use host_paths::{engine_socket_names, guarded_paths};
 pub use ids::CONTAINED;
 pub use keys::*;
-pub use mounts::{MASKED_PATHS, READ_ONLY_PATHS};
+pub use mounts::{MASKED_PATHS, NOTIFY_SOCKET, READ_ONLY_PATHS};
 pub use process::{HOME, LOW_PORTS, home_in};
 pub use profile::Profile;
 pub use secrets::{SECRETS_ANNOTATION, TRUST, TRUST_FILES, TRUST_INSIDE, WGET_FILE, out_of_reach};

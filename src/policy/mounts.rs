@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::confiner::Confiner;
+use super::decision::Changes;
 use super::keys::RootUser;
 use super::{Facts, Token};
 use crate::bundle::{ContainerPath, Mount, NamespaceKind, Spec};
@@ -12,6 +13,9 @@ const TOKEN_FOLDERS: [&str; 2] = [
     "/var/run/secrets/kubernetes.io/serviceaccount",
     "/run/secrets/kubernetes.io/serviceaccount",
 ];
+
+/// Its folder in the container's state, and its name there.
+pub const NOTIFY_SOCKET: (&str, &str) = ("notify", "notify.sock");
 
 /// Files that describe the host's memory, keys, timing or hardware.
 pub const MASKED_PATHS: [&str; 12] = [
@@ -116,6 +120,34 @@ pub(super) fn cover(
     spec.mounts.insert(0, copy);
     confiner.changed("mounts", format_args!("{file} covered by a copy"), rule);
     Ok(true)
+}
+
+/// In any tier, and at runc's path. The socket comes to be in its folder at `start`.
+pub(super) fn add_notify_socket(
+    changes: &mut Changes,
+    spec: &mut Spec,
+    facts: &Facts,
+) -> Result<()> {
+    let (folder, name) = NOTIFY_SOCKET;
+    let (source, place) = (facts.folder.join(folder), format!("/run/{folder}"));
+    let source = source
+        .to_str()
+        .context("the state folder's name is not UTF-8")?;
+    spec.mounts.push(Mount::new(
+        &place,
+        "bind",
+        source,
+        "bind,ro,nosuid,nodev,noexec",
+    ));
+    if let Some(process) = &mut spec.process {
+        process.set_var("NOTIFY_SOCKET", &format!("{place}/{name}"));
+    }
+    changes.add(
+        "mounts",
+        format_args!("a socket added in {place}"),
+        "its caller has NOTIFY_SOCKET",
+    );
+    Ok(())
 }
 
 /// A plain `ro` leaves the mounts beneath a bind writable: those that it has, and those that the

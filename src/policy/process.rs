@@ -67,7 +67,12 @@ pub(super) fn confine_init(
 fn open_low_ports(confiner: &mut Confiner, spec: &mut Spec, facts: &Facts) {
     let pod = facts.joins.named_pod.as_ref();
     let is_pods = spec.namespace(NamespaceKind::User).is_none()
-        && matches!(facts.joins.namespaces.get(&NamespaceKind::Network), Some(Owner::Container(owner)) if Some(owner) == pod);
+        && match facts.joins.namespaces.get(&NamespaceKind::Network) {
+            Some(Owner::Container(owner)) => Some(owner) == pod || spec.pinned_pod().is_some(),
+            // A placeholder listens on nothing.
+            Some(Owner::Vacant) => !spec.is_pod_placeholder(),
+            _ => false,
+        };
     // A leased root has the capability, which no network heeds, and podman makes the network itself.
     let is_engines = confiner.is_leased
         && facts.joins.namespaces.get(&NamespaceKind::Network) == Some(&Owner::Other);

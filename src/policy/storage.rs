@@ -20,12 +20,19 @@ const PODMANS: &str = "overlay-containers/OWN/userdata/hosts|hostname|resolv.con
 
 /// The same for a container in a pod. `POD` is that pod's uid.
 #[rustfmt::skip]
-const OF_PODS: [(&str, &[&str]); 4] = [
+const OF_PODS: [(&str, &[&str]); 6] = [
     ("/var/lib/kubelet", &["pods/POD/volumes|containers|etc-hosts"]),
-    ("/var/lib/containerd", &["io.containerd.grpc.v1.cri/sandboxes/OWN/hostname|resolv.conf", "io.containerd.grpc.v1.cri/containers/OWN/volumes"]),
-    ("/run/containerd", &["io.containerd.grpc.v1.cri/sandboxes/OWN/shm"]),
+    ("/var/lib/containerd", CONTAINERDS_DATA),
+    ("/run/containerd", CONTAINERDS_STATE),
+    ("/var/lib/rancher/k3s/agent/containerd", CONTAINERDS_DATA),
+    ("/run/k3s/containerd", CONTAINERDS_STATE),
     ("/run/containers/storage", &[PODMANS]),
 ];
+const CONTAINERDS_DATA: &[&str] = &[
+    "io.containerd.grpc.v1.cri/sandboxes/OWN/hostname|resolv.conf",
+    "io.containerd.grpc.v1.cri/containers/OWN/volumes",
+];
+const CONTAINERDS_STATE: &[&str] = &["io.containerd.grpc.v1.cri/sandboxes/OWN/shm"];
 
 /// Whether the engine made it for containers. A host's folder that is merely mounted there is not such.
 pub(super) fn is_engines(source: &Path, facts: &Facts) -> bool {

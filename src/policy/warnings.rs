@@ -1,7 +1,8 @@
 //! Where a container gets something other than its caller expects, and is started all the same.
 
-use super::{Decision, EGRESS_ANNOTATION, Facts, SECRETS_ANNOTATION, TIER_ANNOTATION};
-use crate::bundle::{Binding, Spec};
+use super::abilities::NOTIFY;
+use super::{Decision, EGRESS_ANNOTATION, Facts, Owner, SECRETS_ANNOTATION, TIER_ANNOTATION};
+use crate::bundle::{Binding, NamespaceKind, Spec};
 use crate::input::suggest;
 use crate::units::show_size;
 
@@ -54,6 +55,26 @@ pub(super) fn unknown_annotations(spec: &Spec) -> impl Iterator<Item = String> {
     })
 }
 
+/// Without a placeholder, what a pod shares belongs to whichever of its containers came first.
+pub(super) fn without_placeholder(
+    decision: &Decision,
+    spec: &Spec,
+    facts: &Facts,
+) -> Option<String> {
+    let Some(Owner::Container(first)) = facts.joins.namespaces.get(&NamespaceKind::Network) else {
+        return None;
+    };
+    let lost = match (&decision.choice.guest_owner, &decision.egress) {
+        _ if spec.pinned_pod().is_none() || facts.joins.named_pod.is_some() => return None,
+        (Some(owner), _) => format!("ends when {owner} does"),
+        (None, Some(_)) => format!("may lose its network when {} ends", first.id),
+        (None, None) => return None,
+    };
+    Some(format!(
+        "its pod has no infra container, so it {lost}. `stockade setup crio --write` has CRI-O keep one"
+    ))
+}
+
 /// `asked` and `got` are the limits before and after the tier's caps.
 pub(super) fn at_create(
     decision: &Decision,
@@ -75,9 +96,17 @@ pub(super) fn at_create(
     let idle = is_idle.then(|| {
         "owned_host_paths has no effect without root_user = \"contain\" or private_ids".into()
     });
+    let backend = decision.choice.backend;
+    let unheard = (facts.notifies && !backend.can(&NOTIFY)).then(|| {
+        format!(
+            "tier {tier} {}, so nothing will say that the container is ready",
+            backend.lack_of(&NOTIFY)
+        )
+    });
     let useless = decision.secrets.iter().flatten().filter(|it| it.grant.hosts.is_empty()).map(|it| format!("the secret {} works at no host: the policy lists none of those that were asked for", it.grant.name));
     lowered
         .chain(useless)
+        .chain(unheard)
         .chain(idle)
         .chain(unenforced(decision, asked))
         .chain(unlocked)

@@ -102,7 +102,13 @@ fn stage(path: &Path, text: &str, like: Option<&Metadata>) -> Result<()> {
 
 /// Gives the old file a second name. An earlier backup is never overwritten.
 fn back_up(path: &Path) -> Result<PathBuf> {
-    let mut backup = with_suffix(path, ".bak");
+    // CRI-O reads every file in its folder of drop-ins, whatever it is called.
+    let above = path
+        .parent()
+        .filter(|it| it.ends_with("crio.conf.d"))
+        .zip(path.file_name());
+    let stem = above.map_or(path.into(), |(folder, name)| folder.with_file_name(name));
+    let mut backup = with_suffix(&stem, ".bak");
     let mut number = 0;
     loop {
         match fs::hard_link(path, &backup) {
@@ -110,7 +116,7 @@ fn back_up(path: &Path) -> Result<PathBuf> {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => number += 1,
             Err(error) => return Err(error).context(format!("make {}", backup.display())),
         }
-        backup = with_suffix(path, &format!(".bak.{number}"));
+        backup = with_suffix(&stem, &format!(".bak.{number}"));
     }
 }
 

@@ -4,7 +4,9 @@
 //! `stockade setup` prints is that merge into an empty text.
 
 pub mod containerd;
+pub mod crio;
 pub mod docker;
+mod edit;
 pub mod file;
 pub mod kubernetes;
 

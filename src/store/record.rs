@@ -40,6 +40,8 @@ pub struct RunOptions {
     // The rest matter only to `create`, and are not stored.
     /// A failed `execve` is the caller's error, rather than the container's status.
     pub reports_exec_failure: bool,
+    /// Its caller waits to hear from it through `NOTIFY_SOCKET`.
+    pub notifies: bool,
     /// The root does not exist yet, and is built in the state folder.
     pub builds_root: bool,
     /// In a confined tier, its user gets a passwd entry even if it was never root.

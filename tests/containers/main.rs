@@ -7,6 +7,7 @@ mod budget;
 mod cgroups;
 mod commands;
 mod contained;
+mod crio;
 mod differential;
 mod egress;
 mod evidence;

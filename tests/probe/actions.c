@@ -9,6 +9,7 @@
 #include <sys/mount.h>
 #include <sys/ptrace.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 #include <sys/sysmacros.h>
 #include <sys/xattr.h>
 
@@ -135,5 +136,13 @@ int raw_syscall(char **args) {
     unsigned long n[7] = {0};
     for (size_t i = 0; i < COUNT(n) && args[i]; i++) n[i] = strtoul(args[i], NULL, 0);
     puts(outcome(syscall(n[0], n[1], n[2], n[3], n[4], n[5], n[6])));
+    return 0;
+}
+
+int notify(char **args) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    strncpy(address.sun_path, getenv("NOTIFY_SOCKET") ?: "", sizeof address.sun_path - 1);
+    int sender = must(socket(AF_UNIX, SOCK_DGRAM, 0), "socket");
+    must(sendto(sender, args[0], strlen(args[0]), 0, (struct sockaddr *)&address, sizeof address), "sendto");
     return 0;
 }

@@ -13,6 +13,7 @@ static const struct {
     {"threads", threads, 1, "N  run N threads at once, and print threads=N"},
     {"use-up", use_up, 0, " hold all of this user's inotify instances, pending signals and pipe pages"},
     {"report", report, 0, "[SECTION...]  print KEY=VALUE lines about this process"},
+    {"notify", notify, 1, "TEXT  send that to $NOTIFY_SOCKET"},
     {"shim", shim, 2, "FOLDER CMD...  (host) run CMD, and record how its orphans end"},
     {"without", without, 2, "NUMBER[,NUMBER...] CMD...  (host) run CMD with those calls giving ENOSYS"},
     {"fault", fault, 4, "LOG STEP ERRNO CMD...  (host) run CMD, and fail that step, or for ERRNO 0 kill there"},

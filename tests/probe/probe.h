@@ -23,4 +23,4 @@ long must(long result, const char *what);
 
 /* Each command gets its arguments as a null-terminated list, and returns the exit status. */
 typedef int command(char **args);
-command try_actions, use_up, raw_syscall, fork_bomb, memory_hog, threads, report, shim, without, agent, fault;
+command try_actions, use_up, raw_syscall, fork_bomb, memory_hog, threads, report, notify, shim, without, agent, fault;

@@ -68,6 +68,24 @@ on! { [trusted]
         assert_eq!(runtime.run(&successor).ok(), "ran");
     }
 
+    fn an_idle_cpu_weight_survives_a_reload(runtime) {
+        let container = runtime.start(&limited(Bundle::idle(), json!({"cpu": {"idle": 1}})));
+        systemctl(&["daemon-reload"]);
+        assert_eq!(container.cgroup_value("cpu.idle", "cpu.idle"), "1");
+    }
+
+    fn a_service_of_type_notify_is_started_once_its_container_is_ready(runtime) {
+        for flags in [&[][..], &["--detach"]] {
+            let (unit, bundle) = (host::unique_name(), Bundle::sh("sleep 1; touch /tmp/up; probe notify READY=1; exec sleep 3600"));
+            let id = runtime.new_id();
+            let run = runtime.cmd(["run"]).args(flags).arg("--bundle").arg(bundle.write(&id)).arg(&id);
+            run.under(Cmd::new("systemd-run").args(["--collect", "--service-type=notify", "--unit", &unit])).run().ok();
+            assert!(bundle.in_image("/tmp/up").exists());
+            assert_eq!(systemctl(&["is-active", &unit]), "active");
+            runtime.cmd(["delete", "--force", &id]).run().ok();
+        }
+    }
+
     fn systemd_is_reached_through_the_broker_where_its_own_socket_is_not_shared(runtime) {
         let run = runtime.run_cmd(&Bundle::new(["cat", "/proc/self/cgroup"]), &[]);
         let hidden = run.after("mount --bind /dev/null /run/systemd/private");

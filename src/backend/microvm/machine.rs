@@ -58,13 +58,16 @@ pub struct Machine {
 
 impl Machine {
     pub fn owned_by(owner: &Container) -> Self {
-        let seconds = match owner.record.decision().microvm.accelerator {
+        let settings = &owner.record.decision().microvm;
+        let seconds = match settings.accelerator {
             Accelerator::Kvm => 30,
             Accelerator::Tcg => 180,
         };
         Self {
             folder: owner.folder.path().join(FOLDER),
-            patience: Duration::from_secs(seconds),
+            patience: settings
+                .boot_timeout
+                .unwrap_or(Duration::from_secs(seconds)),
         }
     }
 
@@ -181,7 +184,15 @@ impl Machine {
         let mut theirs = greeting::Greeting::default();
         let deadline = Instant::now() + self.patience;
         let is_up = link.write_all(&greeting::ours()).is_ok()
-            && channel::fill(link, &mut theirs, Some(deadline))?;
+            && channel::fill(link, &mut theirs, Some(deadline)).map_err(
+                |error| match Instant::now() < deadline {
+                    true => error,
+                    false => Error::new(format!(
+                        "it took longer than {}. Raise boot_timeout under [microvm] in the policy",
+                        humantime::format_duration(self.patience)
+                    )),
+                },
+            )?;
         ensure!(is_up, "it ended before its init had started");
         greeting::check(theirs, "the guest image")
             .map_err(|error| Error::new(format!("{error}. Rebuild it with `make guest-image`")))

@@ -93,7 +93,10 @@ impl Qemu<'_> {
                     .context("/proc/cpuinfo does not give the clock's rate")?;
                 kernel += &format!(" tsc_early_khz={khz} tsc=reliable no_timer_check");
                 // Hardening is slow to emulate, and emulation is no boundary to begin with.
-                kernel += " mitigations=off init_on_alloc=0";
+                kernel += " mitigations=off";
+                // QEMU does not see virtiofsd write a program into a page, and would go on running the code that it had
+                // translated from there. It does see the kernel clear the page.
+                kernel += " init_on_alloc=1";
                 // QEMU 7.2 gets cmpxchg16b wrong with one CPU, which crashes the kernel. With erms
                 // and fsrm, memory would be copied one emulated byte at a time. With a thread for each
                 // CPU, one can run code that another has just patched, and the kernel panics.

@@ -13,7 +13,7 @@ use crate::backend::console::Console;
 use crate::backend::jail;
 use crate::bundle::{Capabilities, ContainerPath, Mount, Process, Rlimit};
 use crate::enforce::seccomp::{Filter, Profile};
-use crate::error::Result;
+use crate::error::{Context, Result};
 use crate::policy::{Ids, Layers, MASKED_PATHS};
 use crate::process::Running;
 
@@ -52,6 +52,16 @@ const OPTIONS: [&str; 4] = [
     "modcaps=-mknod:-setfcap",
 ];
 
+/// From 1.14 on it wants them unless told otherwise, and with them the capability to open any file of the host's.
+const FILE_HANDLES: &str = "inode-file-handles";
+
+/// The older program rejects the option, and distributions keep either at each place. Asking it would mean
+/// running it outside its jail.
+fn has_file_handles(program: &str) -> Result<bool> {
+    let bytes = std::fs::read(program).with_context(|| format!("read {program}"))?;
+    Ok(memchr::memmem::find(&bytes, FILE_HANDLES.as_bytes()).is_some())
+}
+
 pub fn start(
     root: &Path,
     export: &Path,
@@ -65,6 +75,9 @@ pub fn start(
     );
     let mut args = vec![jail::find_program(&PLACES)?];
     args.extend(words.split(' ').map(String::from));
+    if has_file_handles(&args[0])? {
+        args.push(format!("--{FILE_HANDLES}=never"));
+    }
 
     let names = Vec::from(CAPABILITIES.map(String::from));
     let capabilities = Capabilities {

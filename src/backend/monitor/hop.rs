@@ -14,7 +14,11 @@ pub fn begin(container: &Container) -> Result<Option<Hop>> {
     let has_list = record.decision().egress.is_some();
     // Only an engine's namespace can have a pod's ports, or another container's filter.
     match has_list || !spec.creates(Network) {
-        true => Hop::begin(has_list, spec.is_pod_placeholder()).map_err(Error::unenforceable),
+        true => Hop::begin(
+            has_list,
+            spec.is_pod_placeholder() || spec.pinned_pod().is_some(),
+        )
+        .map_err(Error::unenforceable),
         false => Ok(None),
     }
 }

@@ -152,6 +152,7 @@ impl<'a> Newborn<'a> {
 
     /// Keeps the container out of its caller's session keyring.
     pub fn join_keyring(&self, name: Option<&CStr>) -> Result<()> {
+        self.labels.apply_to_keys(&self.procfs)?;
         match name.map_or(Ok(()), sys::task::join_session_keyring) {
             // The kernel has no keyrings.
             Err(Errno::ENOSYS) => Ok(()),

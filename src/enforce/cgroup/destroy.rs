@@ -1,12 +1,17 @@
 //! Removes a cgroup, from whatever state a crash left it in.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
+use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
 use super::owner::Owner;
 use super::{Cgroup, Hierarchy, files, processes};
 use crate::error::{Context, Result, ensure};
+use crate::poll;
 
 impl Cgroup {
     /// Kills what is left and removes the folders. What belongs to another container is spared.
@@ -54,6 +59,7 @@ impl Cgroup {
             let empty = self.pids()?.is_empty() && !is_populated(anchor)?;
             if !empty {
                 self.kill_all(libc::SIGKILL)?;
+                await_emptying(anchor);
             }
             Ok(empty)
         })?;
@@ -70,6 +76,20 @@ fn is_populated(anchor: &Hierarchy) -> Result<bool> {
         Err(Errno::NOENT | Errno::NODEV) => Ok(false),
         events => (events.map(|events| files::field(&events, "populated") == Some(1)))
             .with_context(|| format!("examine the cgroup {}", anchor.path.display())),
+    }
+}
+
+/// A guest takes many milliseconds to give back its memory. This only saves rounds, so it may fail.
+fn await_emptying(anchor: &Hierarchy) {
+    let (mut text, Ok(mut events)) = (String::new(), File::open(anchor.path.join("cgroup.events")))
+    else {
+        return;
+    };
+    if events.read_to_string(&mut text).is_ok() && files::field(&text, "populated") == Some(1) {
+        let _ = poll::ready(
+            [PollFd::new(&events, PollFlags::PRI)],
+            Some(Duration::from_millis(200)),
+        );
     }
 }
 

@@ -27,6 +27,16 @@ impl Cgroup {
         let callers = callers_cgroups()?;
         let (hierarchies, scope) = if placement.systemd {
             in_scope(callers, placement.path, placement)?
+        } else if Scope::is_named_by(placement.path) {
+            // The kubelet speaks systemd, and the engine was not told. As a folder, it would be outside the pod's limits.
+            in_scope(callers, placement.path, placement)
+                .with_context(|| {
+                    format!(
+                        "linux.cgroupsPath {:?} names a systemd scope",
+                        placement.path
+                    )
+                })
+                .map_err(Error::unenforceable)?
         } else if placement.rootless {
             delegated(callers, placement)?
         } else {

@@ -7,6 +7,7 @@ use rustix::fs::{CWD, Mode};
 
 use super::{Flags, Mount, Root, attach, clone_tree, mount_on, open_source};
 use crate::enforce::cgroup::Hierarchy;
+use crate::enforce::labels;
 use crate::error::{Context, Result};
 use crate::sys::mount::{Attributes, set_attributes};
 
@@ -19,11 +20,12 @@ pub(super) fn mount(
     target: BorrowedFd,
     hierarchies: &[Hierarchy],
     own_only: bool,
+    label: &str,
 ) -> Result<OwnedFd> {
     let own = match hierarchies {
         [] => None,
         [only] if only.name.is_empty() => Some(only.path.as_path()),
-        _ => return mount_v1(root, mount, target, hierarchies),
+        _ => return mount_v1(root, mount, target, hierarchies, label),
     };
     let is_v2 =
         own.is_some() || rustix::fs::statfs(HOST_FOLDER)?.f_type == libc::CGROUP2_SUPER_MAGIC;
@@ -45,8 +47,15 @@ fn mount_v1(
     mount: &Mount,
     target: BorrowedFd,
     hierarchies: &[Hierarchy],
+    label: &str,
 ) -> Result<OwnedFd> {
-    mount_on(target, "tmpfs", "tmpfs", mount.writable(), "mode=755")?;
+    mount_on(
+        target,
+        "tmpfs",
+        "tmpfs",
+        mount.writable(),
+        &labels::in_options("mode=755", label),
+    )?;
     let top = root.open(&mount.destination)?;
     // The image has no part in this new tmpfs, so names in it are safe to use.
     rustix::process::fchdir(&top)?;

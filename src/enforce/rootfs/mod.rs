@@ -45,6 +45,8 @@ pub struct Rootfs {
     pub devices: Option<Vec<Node>>,
     pub read_only_paths: Vec<ContainerPath>,
     pub masked_paths: Vec<ContainerPath>,
+    /// SELinux's, for the filesystems that are made for it. It may be empty.
+    pub label: String,
     /// Follow no link in a host path, and show nothing of the host's cgroups but the container's.
     pub strict: bool,
 }
@@ -118,7 +120,7 @@ impl Built<'_> {
                 .context("make a mount read-only")?;
         }
         make_read_only(&root, &plan.read_only_paths)?;
-        mask(&root, &plan.masked_paths)?;
+        mask(&root, &plan.masked_paths, &plan.label)?;
         Ok(root)
     }
 }

@@ -10,6 +10,7 @@ use super::{
     Built, Flags, Host, Mount, Propagation, Root, Source, What, attach, cgroupfs, clone_tree, copy,
     mount_on,
 };
+use crate::enforce::labels;
 use crate::error::{Context, Error, Result, ensure};
 use crate::fd;
 use crate::sys::mount::{Attributes, set_attributes};
@@ -88,6 +89,15 @@ pub(super) fn mount(built: &mut Built, index: usize, host: &dyn Host) -> Result<
                 data,
                 mount_on(target.as_fd(), source, kind, mount.flags.set, data),
             )?;
+            // It takes no label as an option.
+            if kind == "mqueue" && !plan.label.is_empty() {
+                labels::relabel(
+                    built
+                        .root
+                        .open_as(&mount.destination, OFlags::RDONLY | OFlags::DIRECTORY)?,
+                    &plan.label,
+                )?;
+            }
             if is_plain {
                 return Ok(());
             }
@@ -103,6 +113,7 @@ pub(super) fn mount(built: &mut Built, index: usize, host: &dyn Host) -> Result<
                 target.as_fd(),
                 host.cgroups()?,
                 own_only,
+                &plan.label,
             )?
         }
     };

@@ -105,6 +105,17 @@ fn layout(overlay: &Entry) -> Result<(Vec<PathBuf>, String)> {
             .filter(|it| KEPT.iter().any(|kept| it.starts_with(kept)))
             .cloned(),
     );
+    // SELinux's label is quoted if it has a comma.
+    let mut label = all
+        .iter()
+        .skip_while(|it| !it.starts_with("context="))
+        .cloned();
+    if let Some(mut whole) = label.next() {
+        while whole.matches('"').count() == 1 {
+            whole = format!("{whole},{}", label.next().context("its label has no end")?);
+        }
+        options.push(whole);
+    }
     if let Some((upper, work)) = values("upperdir=").zip(values("workdir=")).next() {
         let (upper, work) = (find(upper)?, find(work)?.join(WORK));
         unless(&[libc::EEXIST], rustix::fs::mkdir(&work, Mode::RWXU))

@@ -6,6 +6,7 @@ use rustix::fs::{FileType, makedev};
 
 use super::{Root, attach, bind, clone_tree, mount_on};
 use crate::bundle::ContainerPath;
+use crate::enforce::labels;
 use crate::error::{Context, Result, ensure};
 use crate::fd;
 use crate::sys::mount::{Attributes, set_attributes};
@@ -26,7 +27,7 @@ pub fn make_read_only(root: &Root, paths: &[ContainerPath]) -> Result<()> {
 }
 
 /// Covers a file with `/dev/null`, and a folder with an empty one. It changes the working folder.
-pub fn mask(root: &Root, paths: &[ContainerPath]) -> Result<()> {
+pub fn mask(root: &Root, paths: &[ContainerPath], label: &str) -> Result<()> {
     let (mut null, mut empty) = (None, None);
     for path in paths {
         let Some(place) = root.find(path)? else {
@@ -38,7 +39,13 @@ pub fn mask(root: &Root, paths: &[ContainerPath]) -> Result<()> {
                 if let Some(empty) = &empty {
                     return Ok(bind(OwnedFd::as_fd(empty), place.as_fd())?);
                 }
-                mount_on(place.as_fd(), "tmpfs", "tmpfs", libc::MS_RDONLY, "")?;
+                mount_on(
+                    place.as_fd(),
+                    "tmpfs",
+                    "tmpfs",
+                    libc::MS_RDONLY,
+                    &labels::in_options("", label),
+                )?;
                 empty = Some(root.open(path)?);
                 return Ok(());
             }

@@ -21,6 +21,8 @@ struct Engine {
     program: &'static str,
     /// Later files override earlier ones. `NAME.d` is a folder of them.
     files: &'static [&'static str],
+    /// Whether the first of them names the others.
+    imports: bool,
     /// Where its table of runtimes may be, and a runtime's binary in that, as JSON pointers.
     runtimes: &'static [&'static str],
     binary: &'static str,
@@ -36,36 +38,48 @@ struct Handler {
     forwards: bool,
 }
 
-const ENGINES: [Engine; 4] = [
+const CONTAINERD: Engine = Engine {
+    name: "containerd",
+    program: "containerd",
+    files: &[containerd::DEFAULT_FILE],
+    imports: true,
+    runtimes: &[
+        "/plugins/io.containerd.grpc.v1.cri/containerd/runtimes",
+        "/plugins/io.containerd.cri.v1.runtime/containerd/runtimes",
+    ],
+    binary: "/options/BinaryName",
+    annotations: Some("/pod_annotations"),
+    fix: "Run `stockade setup containerd --write`, and restart containerd.",
+};
+
+const ENGINES: [Engine; 5] = [
     Engine {
         name: "docker",
         program: "dockerd",
         files: &[docker::DEFAULT_FILE],
+        imports: false,
         runtimes: &["/runtimes"],
         binary: "/path",
         annotations: None,
         fix: "Run `stockade setup docker --write`, and restart Docker.",
     },
+    CONTAINERD,
     Engine {
-        name: "containerd",
-        program: "containerd",
-        files: &[containerd::DEFAULT_FILE, "/etc/containerd/conf.d"],
-        runtimes: &[
-            "/plugins/io.containerd.grpc.v1.cri/containerd/runtimes",
-            "/plugins/io.containerd.cri.v1.runtime/containerd/runtimes",
-        ],
-        binary: "/options/BinaryName",
-        annotations: Some("/pod_annotations"),
-        fix: "Run `stockade setup containerd --write`, and restart containerd.",
+        name: "k3s",
+        program: "k3s",
+        files: &["/var/lib/rancher/k3s/agent/etc/containerd/config.toml"],
+        fix: "Run `stockade setup containerd --write --config FILE` for a file in config-v3.toml.d, and restart k3s.",
+        ..CONTAINERD
     },
     Engine {
         name: "cri-o",
         program: "crio",
         files: &["/etc/crio/crio.conf", "/etc/crio/crio.conf.d"],
+        imports: false,
         runtimes: &["/crio/runtime/runtimes"],
         binary: "/runtime_path",
         annotations: None,
-        fix: "Set runtime_path under [crio.runtime.runtimes.stockade] in /etc/crio/crio.conf.d.",
+        fix: "Run `stockade setup crio --write`, and restart CRI-O.",
     },
     Engine {
         name: "podman",
@@ -74,6 +88,7 @@ const ENGINES: [Engine; 4] = [
             "/etc/containers/containers.conf",
             "/etc/containers/containers.conf.d",
         ],
+        imports: false,
         runtimes: &["/engine/runtimes"],
         binary: "/0",
         annotations: None,
@@ -97,7 +112,10 @@ impl Engine {
         let handlers = match self.handlers() {
             Ok(handlers) => handlers,
             Err(error) => {
-                return Check::failed(self.name, &error, "Correct that file, or run this as root.");
+                return Check {
+                    miswired: setup::handler_names(profiles).collect(),
+                    ..Check::failed(self.name, &error, "Correct that file, or run this as root.")
+                };
             }
         };
         let faults = handlers.iter().filter_map(|(name, it)| {
@@ -117,9 +135,20 @@ impl Engine {
                 .skip(HANDLERS.len())
                 .filter(|it| !handlers.contains_key(it)),
         );
+        let is_miswired = |name: &&str| {
+            deaf.contains(name)
+                || fault(name, handlers[*name].binary.as_deref(), profiles).is_some()
+        };
+        let miswired = names
+            .iter()
+            .copied()
+            .filter(is_miswired)
+            .map(String::from)
+            .collect();
         if !faults.is_empty() {
             Check {
                 result: Health::Failed,
+                miswired,
                 ..Check::warning(self.name, faults.join("; "), self.fix)
             }
         } else if names.is_empty() {
@@ -135,6 +164,7 @@ impl Engine {
             );
             Check {
                 result: Health::Failed,
+                miswired,
                 ..Check::warning(self.name, detail, self.fix)
             }
         } else if !missing.is_empty() {
@@ -148,14 +178,28 @@ impl Engine {
         }
     }
 
+    fn files(&self) -> Result<Vec<PathBuf>> {
+        let found = Vec::from_iter(
+            self.files
+                .iter()
+                .flat_map(|place| files_at(Path::new(place))),
+        );
+        let (Some(main), true) = (found.first(), self.imports) else {
+            return Ok(found);
+        };
+        let node =
+            input::read_path(main, MIB).and_then(|text| containerd::Node::around(main, &text));
+        Ok(node
+            .with_context(|| format!("read {}", main.display()))?
+            .paths()
+            .map(Into::into)
+            .collect())
+    }
+
     /// Those that have Stockade's name or its binary.
     fn handlers(&self) -> Result<BTreeMap<String, Handler>> {
         let mut handlers = BTreeMap::new();
-        for file in self
-            .files
-            .iter()
-            .flat_map(|place| files_at(Path::new(place)))
-        {
+        for file in self.files()? {
             let settings = read(&file).with_context(|| format!("read {}", file.display()))?;
             let tables = self
                 .runtimes

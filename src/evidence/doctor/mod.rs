@@ -14,7 +14,7 @@ use crate::container::Runtime;
 use crate::error::{Error, Result};
 use crate::policy::{BackendKind, Handler, Policy, Tier};
 use crate::store::lease;
-use crate::{audit, host, sys};
+use crate::{audit, host, setup, sys};
 
 const TARGETS: [(Tier, BackendKind); 4] = [
     (Tier::Trusted, BackendKind::Native),
@@ -34,6 +34,9 @@ pub struct Diagnosis {
     pub checks: Vec<Check>,
     pub tiers: Vec<Trial>,
     pub relaxations: Vec<String>,
+    /// For each RuntimeClass, what follows `stockade-` in its name, and whether this node can take its pods.
+    #[serde(skip)]
+    pub classes: Vec<(String, bool)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -50,6 +53,9 @@ pub struct Check {
     pub result: Health,
     pub detail: String,
     pub fix: Option<String>,
+    /// The handlers that an engine's configuration gets wrong.
+    #[serde(skip)]
+    miswired: Vec<String>,
 }
 
 impl Check {
@@ -59,6 +65,7 @@ impl Check {
             result: Health::Ok,
             detail: detail.to_string(),
             fix: None,
+            miswired: Vec::new(),
         }
     }
 
@@ -95,16 +102,37 @@ pub fn diagnose(runtime: &Runtime) -> Result<Diagnosis> {
             .checks
             .push(Check::failed("policy", &error, "Correct the policy.")),
     }
-    let profiles = runtime
-        .policy()
-        .map(|it| Vec::from_iter(it.profiles.into_keys()));
-    diagnosis
-        .checks
-        .extend(engines::checks(&profiles.unwrap_or_default()));
+    let policy = runtime.policy().unwrap_or_default();
+    let profiles = Vec::from_iter(policy.profiles.keys().cloned());
+    diagnosis.checks.extend(engines::checks(&profiles));
+    let class = |name: String| {
+        Some((
+            name.strip_prefix("stockade-")?.into(),
+            diagnosis.enforces(name, &policy),
+        ))
+    };
+    diagnosis.classes = setup::handler_names(&profiles).filter_map(class).collect();
     Ok(diagnosis)
 }
 
 impl Diagnosis {
+    fn enforces(&self, name: String, policy: &Policy) -> bool {
+        let is_wired = self.checks.iter().all(|it| !it.miswired.contains(&name));
+        let choice = Handler {
+            name,
+            ..Handler::default()
+        }
+        .choose(policy);
+        is_wired
+            && choice.is_ok_and(|choice| {
+                self.tiers.iter().any(|it| {
+                    it.enforceable
+                        && (it.tier, it.backend, &it.profile)
+                            == (choice.tier, choice.backend, &choice.profile)
+                })
+            })
+    }
+
     fn try_tiers(&mut self, runtime: &Runtime, policy: &Policy) {
         let file = match policy.path.exists() {
             true => policy.path.display().to_string(),

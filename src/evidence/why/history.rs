@@ -1,16 +1,15 @@
 //! Reads one container's story, or one pod's, back from the audit log.
 
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::io::{BufRead, BufReader};
+
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::Deserialize;
 
-use crate::audit::{Entry, Event, Pod};
+use crate::audit::{self, Entry, Event, Pod};
 use crate::egress::tally::{Destination, SecretUse, Tally};
-use crate::error::{Context, Result, bail, unless};
+use crate::error::{Result, bail};
 use crate::policy::{BackendKind, Tier};
 use crate::secret::Grant;
 use crate::store::Record;
@@ -105,28 +104,13 @@ impl Line {
     }
 }
 
-/// The log, after the one that was rotated last. A torn line is passed over.
+/// The log, after the one that was rotated last.
 fn each_line(log: &Path, part: &str, mut see: impl FnMut(Line)) -> Result<()> {
     let mut rotated = log.as_os_str().to_owned();
     rotated.push(".1");
-    for path in [rotated.as_ref(), log] {
-        let failed = || format!("read the audit log {}", path.display());
-        // It may be a FIFO or a device, which keeps nothing.
-        let found = unless(&[libc::ENOENT], path.metadata()).with_context(failed)?;
-        if found.is_none_or(|it| !it.is_file()) {
-            continue;
-        }
-        for line in BufReader::new(File::open(path).with_context(failed)?).split(b'\n') {
-            let line = line.with_context(failed)?;
-            let text = String::from_utf8_lossy(&line);
-            if text.contains(part)
-                && let Ok(line) = serde_json::from_str(&text)
-            {
-                see(line);
-            }
-        }
-    }
-    Ok(())
+    [rotated.as_ref(), log]
+        .into_iter()
+        .try_for_each(|path| audit::each_line(path, |text| text.contains(part), &mut see))
 }
 
 /// `None` if the log has nothing by that name. Of several that have had it, this is the last.

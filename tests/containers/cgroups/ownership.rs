@@ -35,6 +35,16 @@ on! { [trusted]
         successor.exec(["probe", "fork", "5"]).report().has(&[("forked", "5")]);
     }
 
+    fn a_scopes_name_is_a_scope_or_an_error_even_without_the_flag(runtime) {
+        let id = runtime.new_id();
+        let bundle = at(&format!("pods-a.slice:test:{id}"), Bundle::new(["cat", "/proc/self/cgroup"]));
+        let output = runtime.with_bundle(runtime.cmd(["--systemd-cgroup=false", "run"]), &bundle).run();
+        match host::uses_systemd() {
+            true => assert_eq!(output.ok(), format!("0::/pods.slice/pods-a.slice/test-{id}.scope")),
+            false => assert_eq!(output.fails("names a systemd scope").stdout, ""),
+        }
+    }
+
     fn a_cgroup_path_cannot_leave_its_tree(runtime) {
         let path = path_named(&format!("../{}", runtime.new_id()));
         let output = runtime.run(&at(&path, Bundle::sh("echo ran")));

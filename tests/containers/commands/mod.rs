@@ -3,7 +3,9 @@
 mod exec;
 mod inspect;
 mod lifecycle;
+mod notify;
 mod options;
+mod setup;
 mod signals;
 mod stdio;
 mod terminal;

@@ -92,6 +92,17 @@ on! { [standard]
         assert_eq!(item(&findings(doctor(runtime), 1)["checks"], "name", "audit log")["result"], "failed");
     }
 
+    fn a_class_gets_its_label_only_if_its_canary_held_and_its_handler_is_right(runtime) {
+        runtime.policy(&format!("{NO_RUNSC}\n[profiles.web]\ntier = 'standard'\n[profiles.api]\ntier = 'standard'"));
+        let bare = "version = 3\n[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.stockade-web]";
+        host::write(runtime.path("containerd/config.toml"), "version = 3\nimports = ['*.toml']", 0o644);
+        host::write(runtime.path("containerd/more.toml"), bare, 0o644);
+        let script = format!("mkdir -p /etc/containerd && mount --bind {:?} /etc/containerd", runtime.path("containerd"));
+        let output = with_mounts(doctor(runtime).arg("--labels"), &script).run();
+        assert_eq!(output.ok().replace("dev.stockade.", ""), "trusted=true\nstandard=true\nuntrusted-\nmicrovm-\napi=true\nweb-");
+        assert_contains(&output.stderr, "handler stockade-web names no binary");
+    }
+
     fn doctor_follows_each_engines_handlers_to_their_binary(runtime) {
         runtime.policy(NO_RUNSC);
         let check = |engine: &str, file: &str, text: String| {

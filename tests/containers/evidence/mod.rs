@@ -5,6 +5,7 @@ mod doctor;
 mod explain;
 mod lifetime;
 mod limits;
+mod metrics;
 mod verify;
 mod why;
 

@@ -16,6 +16,13 @@ fn leaves_a_mark() -> Bundle {
 }
 
 on! { [microvm]
+    fn a_boot_that_outlasts_the_policys_limit_fails_and_names_the_key(runtime) {
+        runtime.policy(&format!("{}\nboot_timeout = '10ms'", host::read(runtime.path("policy.toml"))));
+        let bundle = leaves_a_mark();
+        runtime.run(&bundle).fails("longer than 10ms. Raise boot_timeout");
+        assert!(!bundle.in_image("/tmp/ran").exists());
+    }
+
     /// Where the processor does virtualise, it is made to look as if it did not.
     fn kvm_is_refused_without_hardware_virtualisation(runtime) {
         use_image(runtime, &programs::guest_image(), "kvm");

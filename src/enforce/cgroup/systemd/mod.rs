@@ -49,6 +49,10 @@ impl Cgroup {
 }
 
 impl Scope {
+    pub fn is_named_by(path: &str) -> bool {
+        matches!(path.split(':').collect::<Vec<_>>()[..], [slice, _, _] if !path.contains('/') && (slice.is_empty() || slice.ends_with(".slice")))
+    }
+
     /// Reads `slice:prefix:name`. Also returns the scope's folder beneath a hierarchy's root.
     pub fn locate(path: &str, id: &str, user: bool) -> Result<(Self, PathBuf)> {
         let (slice, prefix, name) = match path.split(':').collect::<Vec<_>>()[..] {
@@ -95,7 +99,7 @@ impl Scope {
         v2: bool,
     ) -> Result<()> {
         let mut properties = properties::of_scope(&self.slice, pid, v2);
-        properties.extend(properties::of_limits(settings)?);
+        properties.extend(self.limits(settings)?);
         if !self.user {
             properties.extend(properties::of_devices(devices, v2)?);
         }
@@ -119,12 +123,27 @@ impl Scope {
     }
 
     pub fn set(&self, settings: &[Setting]) -> Result<()> {
-        let arguments = (&self.unit, true, properties::of_limits(settings)?);
+        let arguments = (&self.unit, true, self.limits(settings)?);
         self.with_bus("update", |bus| {
             bus.call(MANAGER, "SetUnitProperties", &arguments)?
                 .checked()
                 .map(drop)
         })
+    }
+
+    /// Before version 252 systemd rejects the weight that means idle. Nor does it touch that file at a reload.
+    fn limits(&self, settings: &[Setting]) -> Result<Vec<Property>> {
+        let mut limits = properties::of_limits(settings)?;
+        if limits.iter().any(properties::is_idle) {
+            let version = Bus::connect(self.user)?
+                .manager_property("Version")
+                .context("ask systemd for its version")?;
+            let number = version
+                .split(|c: char| !c.is_ascii_digit())
+                .find_map(|it| it.parse::<u32>().ok());
+            limits.retain(|it| !properties::is_idle(it) || number >= Some(252));
+        }
+        Ok(limits)
     }
 
     /// Moves `pid` into `folder`, which is the scope's or one beneath it.

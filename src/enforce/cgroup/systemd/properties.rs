@@ -80,6 +80,15 @@ pub fn of_limits(settings: &[Setting]) -> Result<Vec<Property>> {
     Ok(properties)
 }
 
+pub fn is_idle(it: &Property) -> bool {
+    *it == idle()
+}
+
+/// systemd spells it as a weight of zero.
+fn idle() -> Property {
+    property("CPUWeight", 0_u64)
+}
+
 /// `None` if the value can't be read. A file that systemd doesn't manage gives no property.
 fn of_file(file: &str, value: &str, v1_period: impl Fn() -> Option<u64>) -> Option<Vec<Property>> {
     if let Some((_, name)) = NUMBERS.iter().find(|(it, _)| *it == file) {
@@ -94,8 +103,7 @@ fn of_file(file: &str, value: &str, v1_period: impl Fn() -> Option<u64>) -> Opti
             cpu_quota(number(value)?, v1_period().unwrap_or(Cpu::DEFAULT_PERIOD))?
         }
         "cpu.cfs_period_us" => vec![property("CPUQuotaPeriodUSec", number(value)?)],
-        // systemd spells "idle" as a weight of zero.
-        "cpu.idle" if value == "1" => vec![property("CPUWeight", 0_u64)],
+        "cpu.idle" if value == "1" => vec![idle()],
         "cpuset.cpus" => vec![property("AllowedCPUs", mask(value)?)],
         "cpuset.mems" => vec![property("AllowedMemoryNodes", mask(value)?)],
         "io.max" => io_limits(value)?,

@@ -1,10 +1,14 @@
 //! Stockade's runtime handlers in containerd's `config.toml`.
 
+mod node;
+
 use std::path::Path;
 
-use toml_edit::{Array, DocumentMut, Item, Table, TableLike, Value};
+use toml_edit::{Array, DocumentMut, Item, TableLike, Value};
 
-use crate::error::{Context, Error, Result, bail, ensure};
+pub use self::node::Node;
+use super::edit::{parse, set, table};
+use crate::error::{Context, Result, bail, ensure};
 use crate::log;
 
 pub const DEFAULT_FILE: &str = "/etc/containerd/config.toml";
@@ -12,20 +16,22 @@ pub const DEFAULT_FILE: &str = "/etc/containerd/config.toml";
 const SHIM: &str = "io.containerd.runc.v2";
 const ANNOTATIONS: &str = "dev.stockade.*";
 
-/// The layout of the file. containerd 1 reads version 2, and containerd 2 reads both.
+/// The layout of the file. containerd 1 reads version 2, containerd 2 also 3, and 2.3 also 4.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Version {
     #[value(name = "2")]
     Two = 2,
     #[value(name = "3")]
     Three = 3,
+    #[value(name = "4")]
+    Four = 4,
 }
 
 impl Version {
     fn plugin(self) -> &'static str {
         match self {
             Self::Two => "io.containerd.grpc.v1.cri",
-            Self::Three => "io.containerd.cri.v1.runtime",
+            Self::Three | Self::Four => "io.containerd.cri.v1.runtime",
         }
     }
 }
@@ -36,27 +42,25 @@ pub fn merge(
     folder: &Path,
     profiles: &[String],
     wanted: Option<Version>,
+    node: &Node,
 ) -> Result<String> {
-    let mut file: DocumentMut = existing
-        .parse()
-        .map_err(|error| Error::new(format!("{error}").trim_end()))?;
-    let version = settle_version(&mut file, wanted)?;
+    let mut file = parse(existing)?;
+    let version = settle_version(&mut file, wanted, node)?;
+    let systemd = node.uses_systemd();
+    node.warn_of_drop_ins();
     warn_if_cri_is_disabled(&file);
 
     let cri = table(
         file.as_table_mut(),
         &["plugins", version.plugin(), "containerd"],
     )?;
-    let default = cri.get("default_runtime_name").and_then(Item::as_str);
-    let default = default.unwrap_or("runc").to_owned();
+
     let runtimes = table(cri, &["runtimes"])?;
     // Naming any runtime discards containerd 1's built-in list, and it won't start without its default.
-    if version == Version::Two && default == "runc" && !runtimes.contains_key("runc") {
+    if version == Version::Two && node.default_runtime() == "runc" && !runtimes.contains_key("runc")
+    {
         set(table(runtimes, &["runc"])?, "runtime_type", SHIM);
     }
-    let systemd = runtimes
-        .get(&default)
-        .and_then(|runtime| runtime.get("options")?.get("SystemdCgroup")?.as_bool());
 
     for (name, path) in super::handlers(folder, profiles)? {
         let runtime = table(runtimes, &[&name])?;
@@ -66,31 +70,38 @@ pub fn merge(
         set(options, "BinaryName", &path);
         // The kubelet words cgroup paths for one driver, so all of a node's handlers must agree.
         let current = options.get("SystemdCgroup").and_then(Item::as_bool);
-        if let Some(systemd) = systemd.filter(|&systemd| current != Some(systemd)) {
-            options.insert("SystemdCgroup", systemd.into());
+        if current.unwrap_or(false) != systemd {
+            set(options, "SystemdCgroup", systemd);
         }
     }
     Ok(file.to_string())
 }
 
 /// The file's version. A file with no settings yet is given one.
-fn settle_version(file: &mut DocumentMut, wanted: Option<Version>) -> Result<Version> {
+fn settle_version(file: &mut DocumentMut, wanted: Option<Version>, node: &Node) -> Result<Version> {
+    let numbered = |number| {
+        [Version::Two, Version::Three, Version::Four]
+            .into_iter()
+            .find(|&it| it as i64 == number)
+    };
     if file.is_empty() {
-        let version = wanted.unwrap_or(Version::Two);
+        let version = wanted
+            .or(node.version().and_then(numbered))
+            .unwrap_or(Version::Two);
         file.insert("version", (version as i64).into());
         return Ok(version);
     }
     let version = match file.get("version").map(Item::as_integer) {
-        Some(Some(2)) => Version::Two,
-        Some(Some(3)) => Version::Three,
         None | Some(Some(1)) => bail!(
             "the file is of config version 1, whose plugins have other names. \
              Start from the output of `containerd config default`"
         ),
-        Some(_) => bail!(
-            "the file's version is{}, and only 2 and 3 are known",
-            file["version"]
-        ),
+        Some(number) => number.and_then(numbered).with_context(|| {
+            format!(
+                "the file's version is{}, and only 2, 3 and 4 are known",
+                file["version"]
+            )
+        })?,
     };
     ensure!(
         wanted.is_none_or(|wanted| wanted == version),
@@ -123,35 +134,6 @@ fn pass_annotations(runtime: &mut dyn TableLike) -> Result<()> {
     Ok(())
 }
 
-/// The table at `path`, made if missing. A new one gets a header only once it holds a value.
-fn table<'a>(mut parent: &'a mut dyn TableLike, path: &[&str]) -> Result<&'a mut dyn TableLike> {
-    for key in path {
-        if !parent.contains_key(key) {
-            let mut new = Table::new();
-            new.set_implicit(true);
-            parent.insert(key, new.into());
-        }
-        parent = parent
-            .get_mut(key)
-            .and_then(Item::as_table_like_mut)
-            .with_context(|| format!("{key} must be a table"))?;
-    }
-    Ok(parent)
-}
-
-/// Keeps the comment beside an old value, and the quoting of one that is already right.
-fn set(table: &mut dyn TableLike, key: &str, text: &str) {
-    match table.get_mut(key).and_then(Item::as_value_mut) {
-        Some(old) if old.as_str() == Some(text) => {}
-        Some(old) => {
-            let decor = old.decor().clone();
-            *old = text.into();
-            *old.decor_mut() = decor;
-        }
-        None => drop(table.insert(key, text.into())),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -176,7 +158,13 @@ version = 3
 ";
 
     fn merged(existing: &str, version: Option<Version>) -> Result<String> {
-        merge(existing, Path::new("/usr/local/bin"), &[], version)
+        merge(
+            existing,
+            Path::new("/usr/local/bin"),
+            &[],
+            version,
+            &Node::around(Path::new("/absent"), existing)?,
+        )
     }
 
     fn runtimes(text: &str, version: Version) -> toml::Value {
@@ -186,10 +174,13 @@ version = 3
 
     #[test]
     fn the_shipped_files_are_what_setup_prints() {
-        let two = include_str!("../../integration/containerd/config-v2.toml");
-        let three = include_str!("../../integration/containerd/config-v3.toml");
+        let two = include_str!("../../../integration/containerd/config-v2.toml");
+        let three = include_str!("../../../integration/containerd/config-v3.toml");
         assert_eq!(merged("", None).unwrap(), two);
         assert_eq!(merged("", Some(Version::Three)).unwrap(), three);
+        let four = three.replace("version = 3", "version = 4");
+        assert_eq!(merged("", Some(Version::Four)).unwrap(), four);
+        assert_eq!(merged("version = 4\n", None).unwrap(), four);
     }
 
     #[test]

@@ -1,0 +1,43 @@
+//! Edits to a TOML file that keep the operator's layout and comments.
+
+use toml_edit::{DocumentMut, Item, Table, TableLike, Value};
+
+use crate::error::{Context, Error, Result};
+
+pub(super) fn parse(text: &str) -> Result<DocumentMut> {
+    text.parse()
+        .map_err(|error| Error::new(format!("{error}").trim_end()))
+}
+
+/// The table at `path`, made if missing. A new one gets a header only once it holds a value.
+pub(super) fn table<'a>(
+    mut parent: &'a mut dyn TableLike,
+    path: &[&str],
+) -> Result<&'a mut dyn TableLike> {
+    for key in path {
+        if !parent.contains_key(key) {
+            let mut new = Table::new();
+            new.set_implicit(true);
+            parent.insert(key, new.into());
+        }
+        parent = parent
+            .get_mut(key)
+            .and_then(Item::as_table_like_mut)
+            .with_context(|| format!("{key} must be a table"))?;
+    }
+    Ok(parent)
+}
+
+/// Keeps the comment beside an old value, and the quoting of one that is already right.
+pub(super) fn set(table: &mut dyn TableLike, key: &str, value: impl Into<Value>) {
+    let new: Value = value.into();
+    match table.get_mut(key).and_then(Item::as_value_mut) {
+        Some(old) if old.is_str() && old.as_str() == new.as_str() => {}
+        Some(old) => {
+            let decor = old.decor().clone();
+            *old = new;
+            *old.decor_mut() = decor;
+        }
+        None => drop(table.insert(key, new.into())),
+    }
+}
