@@ -20,12 +20,7 @@ fill_pause() {
 
 # Unpacked and never configured, which takes seconds where an installation takes minutes.
 add_packages() {
-  local archive archives=$PWD.archives
-  mkdir -p "$archives/partial"
-  in_suite trixie apt-get install -y --download-only --no-install-recommends -o "Dir::Cache::Archives=$archives" \
-    base-files bash coreutils dash grep sed "$@" >/dev/null
-  for archive in "$archives"/*.deb; do dpkg -x "$archive" .; done
-  rm -rf "$archives" usr/share/{doc,locale,man}
+  unpack_whole "$PWD" trixie base-files bash coreutils dash grep sed "$@"
   add_accounts
 }
 
@@ -58,24 +53,14 @@ add_accounts() {
 
 # image NAME CONFIG [FILE...]: builds it with fill_NAME, unless the archive was made by this very recipe.
 image() {
-  local name=$1 config=$2 archive=$tools/images/$1.tar work=$tools/images/$1.partial recipe digest
+  local name=$1 config=$2 archive=$tools/images/$1.tar work=$tools/images/$1.partial recipe
   recipe=$(declare -f "fill_$name" add_accounts add_packages && echo "$config" && cat "${@:3}" </dev/null)
   [ ! -e "$archive" ] || [ "$(cat "$archive.recipe" 2>/dev/null)" != "$recipe" ] || return 0
   begin "building the $name image"
   rm -rf "$work"
   mkdir -p "$work/root"
   (cd "$work/root" && "fill_$name")
-  tar -C "$work/root" --numeric-owner -cf "$work/layer.tar" .
-  digest=$(sha256sum <"$work/layer.tar")
-  cat >"$work/image.json" <<JSON
-{"os": "linux", "architecture": "$(dpkg --print-architecture)", "config": $config,
- "rootfs": {"type": "layers", "diff_ids": ["sha256:${digest%% *}"]}}
-JSON
-  cat >"$work/manifest.json" <<JSON
-[{"RepoTags": ["localhost/$name:latest"], "Config": "image.json", "Layers": ["layer.tar"]}]
-JSON
-  tar -C "$work" -cf "$work/archive.tar" manifest.json image.json layer.tar
-  mv "$work/archive.tar" "$archive"
+  "${here:?}/pack-image" "$work/root" "localhost/$name:latest" "$config" "$archive"
   echo "$recipe" >"$archive.recipe"
   rm -r "$work"
 }

@@ -3,7 +3,7 @@
 # its first argument, and returns once its daemons are ready. They end with scripts/isolate.
 #
 #   /run/rig            the binary, its handlers, and the engine's clients
-#   /var/log/NAME.log   each daemon's output
+#   /var/log/NAME.log   each daemon's output. Its pid is in /run/rig/NAME.pid
 #   RIG_POLICY          lines for the top of the node's policy
 set -euo pipefail
 
@@ -21,11 +21,12 @@ fail() {
 daemon() {
   setsid "$@" </dev/null >"/var/log/$1.log" 2>&1 &
   daemons[$!]=$1
+  echo $! >"$bin/$1.pid"
 }
 
 # await COMMAND...: until it succeeds. Gives up at once if a daemon has died.
 await() {
-  local deadline=$((SECONDS + 120)) pid
+  local deadline=$((SECONDS + ${STOCKADE_TEST_PATIENCE:-120})) pid
   until "$@" &>/var/log/await.log; do
     for pid in "${!daemons[@]}"; do
       kill -0 "$pid" 2>/dev/null || fail "${daemons[pid]} exited: $(tail -n 20 "/var/log/${daemons[pid]}.log")"
@@ -70,7 +71,13 @@ TOML
   else
     printf '\n[plugins."io.containerd.cri.v1.images".pinned_images]\nsandbox = "localhost/pause:latest"\n'
   fi >>/etc/containerd/config.toml
-  stockade setup containerd --write >&2
+  # Under systemd the driver is in a drop-in, for `setup` to find.
+  if [ -d /run/systemd/system ]; then
+    sed -i '1a imports = ["conf.d/*.toml"]' /etc/containerd/config.toml
+    mkdir /etc/containerd/conf.d
+    printf 'version = %s\n[plugins."%s".containerd.runtimes.runc.options]\nSystemdCgroup = true\n' $(($1 + 1)) $plugin >/etc/containerd/conf.d/driver.toml
+  fi
+  [ -n "${RIG_BARE:-}" ] || stockade setup containerd --write >&2
   daemon containerd
   await ctr --connect-timeout 1s version
 }
