@@ -33,6 +33,33 @@ test-vm:
 	scripts/setup test vm
 	scripts/test-vm
 
+.PHONY: test-arm test-kvm test-lsm test-qemu test-systemd
+test-arm:
+	scripts/setup vm arm
+	scripts/test-vm arm
+
+test-systemd:
+	scripts/setup kubernetes vm
+	cargo build --locked
+	for engine in docker kubernetes; do \
+	  VM_MEMORY=6G VM_TIMEOUT=2400 scripts/vm --systemd integration/tests/systemd $(abspath target/debug/stockade) $$engine || exit; \
+	done
+
+test-lsm:
+	scripts/setup test vm lsm
+	scripts/test-vm lsm
+
+test-kvm:
+	scripts/setup test vm
+	scripts/test-vm kvm
+
+test-qemu:
+	scripts/setup test vm qemus
+	for suite in trixie forky; do \
+	  cargo --config "target.'cfg(target_os = \"linux\")'.runner = 'scripts/with-qemu $$suite'" \
+	    test --locked --test containers -- microvm:: a_pod_with_an_infra || exit; \
+	done
+
 lint:
 	scripts/setup lint
 	cargo fmt --check
@@ -105,6 +132,17 @@ test-kubernetes:
 	scripts/setup kubernetes vm
 	cargo test --locked --test kubernetes -- --test-threads 4
 
+.PHONY: node-image test-fleet
+IMAGE ?= localhost/stockade:latest
+node-image: build
+	scripts/setup kubernetes vm
+	scripts/node-image target/release/stockade $(IMAGE) target/node-image.tar
+
+test-fleet:
+	scripts/setup fleet vm
+	cargo build --locked
+	scripts/isolate integration/tests/fleet $(abspath target/debug/stockade)
+
 PREFIX ?= /usr/local
 .PHONY: install dist cargo-install test-packages
 
@@ -120,10 +158,16 @@ install: target/release/stockade
 	  echo "warning: target/guest is older than the binary: run make guest-image" >&2
 	[ ! -d target/guest ] || install -D -m 644 -t "$(DESTDIR)/var/lib/stockade/guest" target/guest/*
 
+# ARM=1 adds the packages for aarch64.
 dist: build
 	scripts/setup python
 	rm -rf target/dist
 	scripts/dist target/release/stockade target/dist
+ifdef ARM
+	scripts/setup cross
+	scripts/cross build --release
+	NATIVE_BINARY=target/release/stockade scripts/dist target/cross/aarch64-unknown-linux-gnu/release/stockade target/dist
+endif
 
 # `cargo install` builds the last commit. It shares the compiled dependencies, and would take an
 # earlier build of this tree for its own.
