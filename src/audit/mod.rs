@@ -145,7 +145,7 @@ impl<'a> Entry<'a> {
             profile: choice.profile.clone(),
             layers: Summary::of(&record.confined),
             relaxations: &record.decision().relaxations,
-            pod: Pod::of(&record.spec().annotations),
+            pod: Pod::of(record.spec()),
             sandbox: choice.guest_owner.as_deref(),
             name: matches!(event, Event::Create | Event::Refusal | Event::Failure)
                 .then(|| docker_name(&record.id, record.spec()))

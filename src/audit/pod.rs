@@ -1,9 +1,10 @@
 //! Who a container is to Kubernetes, as its annotations claim.
 
-use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Serialize;
+
+use crate::bundle::Spec;
 
 #[derive(Clone, Debug, PartialEq, Serialize, serde::Deserialize)]
 pub struct Pod {
@@ -14,10 +15,13 @@ pub struct Pod {
 }
 
 impl Pod {
-    pub fn of(annotations: &BTreeMap<String, String>) -> Option<Self> {
+    pub fn of(spec: &Spec) -> Option<Self> {
         let get = |containerd: &str, cri_o: &str| {
-            let found = annotations.get(containerd);
-            found.or_else(|| annotations.get(cri_o)).cloned()
+            // CRI-O passes on containerd's keys from the pod's author.
+            let found = spec
+                .annotation(containerd)
+                .filter(|_| spec.pinned_pod().is_none());
+            found.or_else(|| spec.annotation(cri_o)).map(String::from)
         };
         Some(Self {
             name: get("io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name")?,

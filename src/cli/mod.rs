@@ -208,8 +208,7 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Doctor(args) => doctor::run(args, global),
         Command::Metrics => {
             let runtime = global.runtime(&global::Selection::default())?;
-            output::line(metrics::gather(&runtime.store, &runtime.policy()?)?.trim_end())
-                .map(|()| 0)
+            output::line(metrics::gather(&runtime)?.trim_end()).map(|()| 0)
         }
         Command::Canary { memory, connect } => canary::main(memory, &connect),
         Command::Create(args) => create::run(args, global),

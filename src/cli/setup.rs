@@ -21,7 +21,7 @@ pub struct Args {
     /// /etc/crio/crio.conf.d/90-stockade.conf or /etc/stockade/kubernetes.yaml]
     #[arg(long, value_name = "FILE", requires = "write")]
     config: Option<PathBuf>,
-    /// The layout of containerd's file [default: the file's own, or else 2]
+    /// The layout of containerd's file [default: with --write the file's own, or else 2]
     #[arg(long, value_name = "VERSION")]
     config_version: Option<containerd::Version>,
     /// The folder in which the engine will find Stockade [default: the one it runs from]
@@ -141,6 +141,7 @@ fn bin_dir(args: &Args, profiles: &[String]) -> Result<PathBuf> {
 }
 
 fn report(engine: Engine, path: &Path, outcome: &Written) -> String {
+    let is_k3s = path.starts_with("/var/lib/rancher/k3s");
     let path = path.display();
     let done = match outcome {
         Written::Unchanged => return format!("{path} is up to date.\n"),
@@ -151,6 +152,7 @@ fn report(engine: Engine, path: &Path, outcome: &Written) -> String {
     };
     let apply = match engine {
         Engine::Docker => "systemctl reload docker".to_owned(),
+        Engine::Containerd if is_k3s => "systemctl restart k3s, or k3s-agent".to_owned(),
         Engine::Containerd => "systemctl restart containerd".to_owned(),
         Engine::Crio => "systemctl restart crio".to_owned(),
         Engine::Kubernetes => format!("kubectl apply -f {path}"),

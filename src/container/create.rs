@@ -101,10 +101,7 @@ fn make(request: Create, is_run: bool) -> Result<Made> {
     host::protect_binary()?;
     runtime.store.path(id)?;
     attach.check(bundle.spec.process.as_ref().is_some_and(|it| it.terminal))?;
-    let (pod, name) = (
-        Pod::of(&bundle.spec.annotations),
-        audit::docker_name(id, &bundle.spec),
-    );
+    let (pod, name) = (Pod::of(&bundle.spec), audit::docker_name(id, &bundle.spec));
     let mut network = None;
     let head_start = |choice: &Choice, spec: &Spec| {
         network = backend::of_kind(choice.backend).begin_network(spec);

@@ -227,7 +227,7 @@ impl Inputs<'_> {
             no_pivot: self.options.no_pivot,
             landlock_abi: sys::task::landlock_abi(),
             parent_cpus: limits_cpus.then(|| cgroup.parent_cpu_limit()).flatten(),
-            pod: audit::Pod::of(&spec.annotations).and_then(|it| it.uid),
+            pod: audit::Pod::of(spec).and_then(|it| it.uid),
             workspace,
             is_rootless: host::is_rootless(),
             is_nodes_root: host::is_nested_root(),

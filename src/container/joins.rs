@@ -52,6 +52,17 @@ pub(super) fn gather(store: &Store, spec: &mut Spec) -> Result<(Joins, Vec<(Name
             .insert(kind, wanted.owner(store, named.as_ref())?);
         inodes.push((kind, inode));
     }
+    // There the pod's author can name another pod, and would get its backend.
+    let is_joined = |pod: &Peer| {
+        joins
+            .namespaces
+            .values()
+            .any(|it| matches!(it, Owner::Container(owner) if owner == pod))
+    };
+    joins.named_pod = joins
+        .named_pod
+        .take()
+        .filter(|pod| pinned.is_none() || is_joined(pod));
     Ok((joins, inodes))
 }
 

@@ -28,7 +28,7 @@ impl Runtime {
     pub fn policy_for(&self, id: &str, spec: &Spec) -> Result<Policy> {
         self.policy().inspect_err(|error| {
             let mut entry = Entry::new(Event::Refusal, id);
-            (entry.pod, entry.name) = (Pod::of(&spec.annotations), audit::docker_name(id, spec));
+            (entry.pod, entry.name) = (Pod::of(spec), audit::docker_name(id, spec));
             entry.note_if_refused(error, audit::path(&self.audit_log()).as_deref());
         })
     }

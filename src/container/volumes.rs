@@ -13,12 +13,13 @@ use crate::store::{Container, Store};
 const OWN_LOCKS: &str = "own-locks";
 
 /// What engines bind into every container of a pod.
-const ENGINES_OWN: [&str; 5] = [
+const ENGINES_OWN: [&str; 6] = [
     "/dev/shm",
     "/dev/termination-log",
     "/etc/hostname",
     "/etc/hosts",
     "/etc/resolv.conf",
+    "/run/.containerenv",
 ];
 
 /// As the spec has them. To resolve another container's could hang on its dead server.

@@ -95,7 +95,7 @@ pub fn explain(
     let mut explanation = Explanation {
         version: super::VERSION,
         bundle: bundle.path.clone(),
-        pod: Pod::of(&bundle.spec.annotations),
+        pod: Pod::of(&bundle.spec),
         ..Explanation::default()
     };
     match explanation.fill(runtime, bundle, options, syscall) {

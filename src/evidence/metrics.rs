@@ -6,12 +6,13 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
+use super::doctor;
 use super::verify::{self, Verdict};
+use crate::container::Runtime;
 use crate::egress::tally::Destination;
 use crate::error::Result;
-use crate::policy::{BackendKind, Handler, Policy, Tier};
-use crate::store::Store;
-use crate::{audit, setup};
+use crate::policy::{BackendKind, Handler, Tier};
+use crate::{audit, log, setup};
 
 /// A tier, a backend and a profile. A refusal can come before any is known.
 type Class = (Option<Tier>, Option<BackendKind>, Option<String>);
@@ -51,6 +52,7 @@ const MARKS: [&str; 4] = [
 #[serde(default)]
 struct Line {
     event: String,
+    id: String,
     tier: Option<Tier>,
     backend: Option<BackendKind>,
     profile: Option<String>,
@@ -58,7 +60,10 @@ struct Line {
     destinations: Vec<Destination>,
 }
 
-pub fn gather(store: &Store, policy: &Policy) -> Result<String> {
+pub fn gather(runtime: &Runtime) -> Result<String> {
+    // A node that refuses everything is still to be watched.
+    let policy = runtime.policy().inspect_err(|error| log::warn(error));
+    let (is_valid, policy) = (policy.is_ok(), &policy.unwrap_or_default());
     // Prometheus misses the first event of a series that did not start at zero.
     let profiles = Vec::from_iter(policy.profiles.keys().cloned());
     let choices = setup::handler_names(&profiles).flat_map(|name| {
@@ -74,7 +79,12 @@ pub fn gather(store: &Store, policy: &Policy) -> Result<String> {
     let mut all: BTreeMap<Class, Counts> = classes.map(|it| (it, Counts::default())).collect();
 
     let mut unreadable = 0;
-    for it in verify::all(store).content.containers {
+    for it in verify::all(&runtime.store)
+        .content
+        .containers
+        .into_iter()
+        .filter(|it| !doctor::is_canary(&it.id))
+    {
         unreadable += u64::from(it.result == Verdict::Unreadable);
         if matches!(it.result, Verdict::Verified | Verdict::Drifted) {
             let counts = all.entry((it.tier, it.backend, it.profile)).or_default();
@@ -83,11 +93,14 @@ pub fn gather(store: &Store, policy: &Policy) -> Result<String> {
         }
     }
     // Not the rotated logs: a counter may fall to zero, but after any other fall Prometheus counts the rest again.
-    if let Some(log) = audit::path(&policy.node.audit_log) {
+    if let Some(log) = audit::path(&runtime.audit_log()) {
         audit::each_line(
             &log,
             |text| MARKS.iter().any(|it| text.contains(it)),
             |line: Line| {
+                if doctor::is_canary(&line.id) {
+                    return;
+                }
                 let counts = all
                     .entry((line.tier, line.backend, line.profile))
                     .or_default();
@@ -116,6 +129,12 @@ pub fn gather(store: &Store, policy: &Policy) -> Result<String> {
         "unreadable_containers",
         "Containers whose state or processes can't be read.",
         [(String::new(), unreadable)],
+    );
+    write_metric(
+        &mut text,
+        "policy_valid",
+        "Whether the policy can be read. If not, every container is refused.",
+        [(String::new(), is_valid.into())],
     );
     Ok(text)
 }

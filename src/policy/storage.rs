@@ -16,7 +16,8 @@ const OF_CONTAINERS: [(&str, &[&str]); 3] = [
     ("/var/lib/containers/storage", &["volumes/*/_data", PODMANS]),
     ("/run/containers/storage", &[PODMANS]),
 ];
-const PODMANS: &str = "overlay-containers/OWN/userdata/hosts|hostname|resolv.conf|shm|run|secrets";
+const PODMANS: &str =
+    "overlay-containers/OWN/userdata/hosts|hostname|resolv.conf|shm|run|secrets|.containerenv";
 
 /// The same for a container in a pod. `POD` is that pod's uid.
 #[rustfmt::skip]

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use toml::Table;
 
-use super::edit::{parse, set, table};
-use crate::error::{Context, Error, Result};
+use super::edit::{parse, set, table, values};
+use crate::error::{Context, Result};
 use crate::input::{self, MIB};
 
 pub const DEFAULT_FILE: &str = "/etc/crio/crio.conf.d/90-stockade.conf";
@@ -38,7 +38,7 @@ pub fn merge(
 }
 
 /// The files that CRI-O reads with this drop-in, in its order.
-pub fn files_around(drop_in: &Path) -> Vec<PathBuf> {
+fn files_around(drop_in: &Path) -> Vec<PathBuf> {
     let folder = drop_in.with_file_name("");
     let mut files = input::list(&folder).unwrap_or_default();
     files.sort();
@@ -50,12 +50,8 @@ pub fn files_around(drop_in: &Path) -> Vec<PathBuf> {
 /// The conmon of the node's default runtime. CRI-O's own packages keep it where no handler finds it unless told.
 pub fn monitor(drop_in: &Path) -> Result<Option<String>> {
     let read = |path: &PathBuf| {
-        let parse = |text: String| {
-            text.parse::<Table>()
-                .map_err(|error| Error::new(error.message()))
-        };
         input::read_regular(path, 16 * MIB)
-            .and_then(parse)
+            .and_then(|text| values(&text))
             .with_context(|| format!("read {}", path.display()))
     };
     let files: Vec<Table> = files_around(drop_in)

@@ -9,6 +9,21 @@ pub(super) fn parse(text: &str) -> Result<DocumentMut> {
         .map_err(|error| Error::new(format!("{error}").trim_end()))
 }
 
+/// For a file that is only read. An error is one line.
+pub(super) fn values(text: &str) -> Result<toml::Table> {
+    text.parse().map_err(|error: toml::de::Error| {
+        let before = error
+            .span()
+            .and_then(|it| text.get(..it.start))
+            .unwrap_or_default();
+        Error::new(format!(
+            "line {}: {}",
+            before.split('\n').count(),
+            error.message()
+        ))
+    })
+}
+
 /// The table at `path`, made if missing. A new one gets a header only once it holds a value.
 pub(super) fn table<'a>(
     mut parent: &'a mut dyn TableLike,

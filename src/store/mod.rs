@@ -101,12 +101,10 @@ impl Store {
     /// A sandbox that was claimed from a pool has a link from its name to its id.
     pub fn folder(&self, id: &str) -> Result<Option<Folder>> {
         match Folder::open(self.path(id)?) {
-            Err(error)
-                if error.errno() == Some(libc::ENOTDIR)
-                    && let Some(id) = self.behind(id) =>
-            {
-                Folder::open(self.path(&id)?)
-            }
+            Err(error) if error.errno() == Some(libc::ENOTDIR) => match self.behind(id) {
+                Some(id) => Folder::open(self.path(&id)?),
+                None => Err(error),
+            },
             opened => opened,
         }
     }

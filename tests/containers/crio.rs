@@ -40,8 +40,16 @@ impl Pod {
 
     fn holding(&self, kind: &str, bundle: Bundle) -> Bundle {
         let [ipc, uts, shm] = &self.pins;
+        let own = |name: &str| {
+            let path = shm.0.with_file_name(name);
+            host::write(&path, "web\n", 0o644);
+            path
+        };
         self.internet
             .connect(bundle.without_mount("/dev/shm"))
+            .bind(own("hostname"), "/etc/hostname", &["rw"])
+            .bind(own(".containerenv"), "/run/.containerenv", &["rw"])
+            .annotate("org.systemd.property.After", "['crio.service']")
             .join("ipc", &ipc.0)
             .join("uts", &uts.0)
             .bind(&shm.0, "/dev/shm", &["rw"])
@@ -150,6 +158,16 @@ on! { [standard, runsc]
 }
 
 on! { [runsc]
+    fn a_pods_author_can_borrow_neither_another_pods_name_nor_its_backend(runtime) {
+        let (other, pod) = (Pod::new(runtime), Pod::new(runtime));
+        let _infra = other.start_infra(runtime, Bundle::idle());
+        let forged = pod.holding("sandbox", Bundle::sh("true")).annotate("io.kubernetes.cri-o.SandboxID", &other.id);
+        let forged = forged.annotate("io.kubernetes.cri.sandbox-name", "victim").annotate("io.kubernetes.cri.sandbox-uid", &other.id);
+        runtime.with_bundle(runtime.called("stockade-standard").arg("run"), &forged).run().ok();
+        let line = runtime.audit().pop().unwrap();
+        assert_eq!([&line["backend"], &line["pod"]["name"], &line["pod"]["uid"]], ["native", "web", &pod.id]);
+    }
+
     fn the_pods_size_is_crios_and_not_what_its_author_wrote_for_containerd(runtime) {
         let pod = Pod::new(runtime);
         let size = json!({"cpu_shares": 2, "memory_limit_in_bytes": 128 << 20}).to_string();

@@ -23,6 +23,7 @@ struct Engine {
     files: &'static [&'static str],
     /// Whether the first of them names the others.
     imports: bool,
+    runs_pods: bool,
     /// Where its table of runtimes may be, and a runtime's binary in that, as JSON pointers.
     runtimes: &'static [&'static str],
     binary: &'static str,
@@ -43,6 +44,7 @@ const CONTAINERD: Engine = Engine {
     program: "containerd",
     files: &[containerd::DEFAULT_FILE],
     imports: true,
+    runs_pods: true,
     runtimes: &[
         "/plugins/io.containerd.grpc.v1.cri/containerd/runtimes",
         "/plugins/io.containerd.cri.v1.runtime/containerd/runtimes",
@@ -58,6 +60,7 @@ const ENGINES: [Engine; 5] = [
         program: "dockerd",
         files: &[docker::DEFAULT_FILE],
         imports: false,
+        runs_pods: false,
         runtimes: &["/runtimes"],
         binary: "/path",
         annotations: None,
@@ -68,7 +71,7 @@ const ENGINES: [Engine; 5] = [
         name: "k3s",
         program: "k3s",
         files: &["/var/lib/rancher/k3s/agent/etc/containerd/config.toml"],
-        fix: "Run `stockade setup containerd --write --config FILE` for a file in config-v3.toml.d, and restart k3s.",
+        fix: "Add the handlers in a drop-in that its config.toml imports, or in its template. See containerd.md.",
         ..CONTAINERD
     },
     Engine {
@@ -76,6 +79,7 @@ const ENGINES: [Engine; 5] = [
         program: "crio",
         files: &["/etc/crio/crio.conf", "/etc/crio/crio.conf.d"],
         imports: false,
+        runs_pods: true,
         runtimes: &["/crio/runtime/runtimes"],
         binary: "/runtime_path",
         annotations: None,
@@ -89,6 +93,7 @@ const ENGINES: [Engine; 5] = [
             "/etc/containers/containers.conf.d",
         ],
         imports: false,
+        runs_pods: false,
         runtimes: &["/engine/runtimes"],
         binary: "/0",
         annotations: None,
@@ -98,7 +103,8 @@ const ENGINES: [Engine; 5] = [
 
 pub fn checks(profiles: &[String]) -> Vec<Check> {
     let is_installed = |engine: &&Engine| {
-        host::find_program(engine.program).is_some() || Path::new(engine.files[0]).exists()
+        host::find_program(engine.program).is_some()
+            || engine.files.iter().any(|it| Path::new(it).exists())
     };
     ENGINES
         .iter()
@@ -113,7 +119,7 @@ impl Engine {
             Ok(handlers) => handlers,
             Err(error) => {
                 return Check {
-                    miswired: setup::handler_names(profiles).collect(),
+                    wired: self.runs_pods.then(Vec::new),
                     ..Check::failed(self.name, &error, "Correct that file, or run this as root.")
                 };
             }
@@ -135,20 +141,21 @@ impl Engine {
                 .skip(HANDLERS.len())
                 .filter(|it| !handlers.contains_key(it)),
         );
-        let is_miswired = |name: &&str| {
-            deaf.contains(name)
-                || fault(name, handlers[*name].binary.as_deref(), profiles).is_some()
+        let is_wired = |name: &&str| {
+            !deaf.contains(name)
+                && fault(name, handlers[*name].binary.as_deref(), profiles).is_none()
         };
-        let miswired = names
-            .iter()
-            .copied()
-            .filter(is_miswired)
-            .map(String::from)
-            .collect();
-        if !faults.is_empty() {
+        let wired = self.runs_pods.then(|| {
+            names
+                .iter()
+                .copied()
+                .filter(is_wired)
+                .map(String::from)
+                .collect()
+        });
+        let check = if !faults.is_empty() {
             Check {
                 result: Health::Failed,
-                miswired,
                 ..Check::warning(self.name, faults.join("; "), self.fix)
             }
         } else if names.is_empty() {
@@ -164,7 +171,6 @@ impl Engine {
             );
             Check {
                 result: Health::Failed,
-                miswired,
                 ..Check::warning(self.name, detail, self.fix)
             }
         } else if !missing.is_empty() {
@@ -175,7 +181,8 @@ impl Engine {
             )
         } else {
             Check::ok(self.name, names.join(" "))
-        }
+        };
+        Check { wired, ..check }
     }
 
     fn files(&self) -> Result<Vec<PathBuf>> {
@@ -189,11 +196,9 @@ impl Engine {
         };
         let node =
             input::read_path(main, MIB).and_then(|text| containerd::Node::around(main, &text));
-        Ok(node
-            .with_context(|| format!("read {}", main.display()))?
-            .paths()
-            .map(Into::into)
-            .collect())
+        let node = node.with_context(|| format!("read {}", main.display()))?;
+        node.check_layouts(None)?;
+        Ok(node.paths().map(Into::into).collect())
     }
 
     /// Those that have Stockade's name or its binary.

@@ -53,9 +53,9 @@ pub struct Check {
     pub result: Health,
     pub detail: String,
     pub fix: Option<String>,
-    /// The handlers that an engine's configuration gets wrong.
+    /// Of an engine that runs pods: the handlers that it has right.
     #[serde(skip)]
-    miswired: Vec<String>,
+    wired: Option<Vec<String>>,
 }
 
 impl Check {
@@ -65,7 +65,7 @@ impl Check {
             result: Health::Ok,
             detail: detail.to_string(),
             fix: None,
-            miswired: Vec::new(),
+            wired: None,
         }
     }
 
@@ -86,6 +86,10 @@ impl Check {
             ..Self::warning(name, detail, fix)
         }
     }
+}
+
+pub fn is_canary(id: &str) -> bool {
+    id.starts_with("doctor-")
 }
 
 pub fn diagnose(runtime: &Runtime) -> Result<Diagnosis> {
@@ -117,7 +121,9 @@ pub fn diagnose(runtime: &Runtime) -> Result<Diagnosis> {
 
 impl Diagnosis {
     fn enforces(&self, name: String, policy: &Policy) -> bool {
-        let is_wired = self.checks.iter().all(|it| !it.miswired.contains(&name));
+        // An engine at an unusual place can't be judged.
+        let mut engines = self.checks.iter().flat_map(|it| &it.wired).peekable();
+        let is_wired = engines.peek().is_none() || engines.any(|it| it.contains(&name));
         let choice = Handler {
             name,
             ..Handler::default()

@@ -215,7 +215,7 @@ fn examine(store: &Store, id: &str, census: &Census) -> Result<Option<Verificati
         profile: record.choice().profile.clone(),
         status: Some(status),
         name: crate::audit::docker_name(id, record.spec()),
-        pod: Pod::of(&record.spec().annotations),
+        pod: Pod::of(record.spec()),
         checks,
         ..Verification::new(store.root(), id, result)
     }))

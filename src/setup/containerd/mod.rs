@@ -46,6 +46,7 @@ pub fn merge(
 ) -> Result<String> {
     let mut file = parse(existing)?;
     let version = settle_version(&mut file, wanted, node)?;
+    node.check_layouts(Some(version))?;
     let systemd = node.uses_systemd();
     node.warn_of_drop_ins();
     warn_if_cri_is_disabled(&file);

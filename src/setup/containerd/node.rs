@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use toml::{Table, Value};
 
 use super::{SHIM, Version};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Result, bail};
 use crate::input::{self, MIB};
+use crate::setup::edit::values;
 use crate::{host, log};
 
 /// In containerd's order: the main file, and then what each imports. A later value wins.
@@ -31,10 +32,19 @@ impl Node {
             .and_then(Path::parent)
             .map(|it| it.join("config.toml"))
             .filter(|it| it.is_file());
-        if let Some(main) = main {
-            node.load(main, text)?;
+        if let Some(main) = &main {
+            node.load(main.clone(), text)?;
         }
         if node.paths().all(|it| it != own) {
+            if let Some(main) =
+                main.filter(|_| own.with_file_name("").extension() == Some("d".as_ref()))
+            {
+                log::warn(format_args!(
+                    "no entry of imports in {} names {}, so containerd will not read it",
+                    main.display(),
+                    own.display()
+                ));
+            }
             node.files.clear();
             node.load(own, text)?;
         }
@@ -42,10 +52,6 @@ impl Node {
     }
 
     fn load(&mut self, main: PathBuf, own_text: &str) -> Result<()> {
-        let parse = |text: &str| {
-            text.parse::<Table>()
-                .map_err(|error| Error::new(error.to_string().trim_end()))
-        };
         let mut pending = VecDeque::from([main]);
         while let Some(path) = pending.pop_front() {
             let is_read = |it: &Path| {
@@ -58,9 +64,9 @@ impl Node {
                 continue;
             }
             let file = match path == self.own {
-                true => parse(own_text)?,
+                true => values(own_text)?,
                 false => input::read_regular(&path, 16 * MIB)
-                    .and_then(|it| parse(&it))
+                    .and_then(|it| values(&it))
                     .with_context(|| format!("read {}", path.display()))?,
             };
             let imports = file.get("imports").and_then(Value::as_array);
@@ -155,6 +161,33 @@ impl Node {
             .unwrap_or_else(host::has_systemd)
     }
 
+    /// containerd 2.1 takes the CRI's settings in one layout, and drops those in the other without an error.
+    /// `own` is the version that the file being changed is to have them in.
+    pub fn check_layouts(&self, own: Option<Version>) -> Result<()> {
+        let with = |layout: Version| {
+            let has = |file: &Table| {
+                file.get("plugins")
+                    .and_then(|it| it.get(layout.plugin())?.get("containerd"))
+                    .is_some()
+            };
+            let will_have = |path: &Path| {
+                path == self.own && own.is_some_and(|it| it.plugin() == layout.plugin())
+            };
+            self.files
+                .iter()
+                .find(|(path, file)| has(file) || will_have(path))
+                .map(|(path, _)| path)
+        };
+        match (with(Version::Two), with(Version::Three)) {
+            (Some(old), Some(new)) if old != new => bail!(
+                "{} is for config version 2 and {} for a later one, and containerd would drop the runtimes of one. Give them one version",
+                old.display(),
+                new.display()
+            ),
+            _ => Ok(()),
+        }
+    }
+
     /// Only a node whose main file is of version 2 can be running containerd 1.
     pub(super) fn warn_of_drop_ins(&self) {
         let mut others = self
@@ -229,6 +262,15 @@ mod tests {
         assert!(!Node::around(&main, "version = 4").unwrap().uses_systemd());
         let new = Node::around(&drop_ins.join("stockade.toml"), "").unwrap();
         assert_eq!((new.uses_systemd(), new.version()), (true, Some(4)));
+
+        let old = Node::around(&drop_ins.join("old.toml"), "").unwrap();
+        assert!(old.check_layouts(Some(Version::Four)).is_ok());
+        assert!(
+            old.check_layouts(Some(Version::Two))
+                .unwrap_err()
+                .to_string()
+                .contains("old.toml is for config version 2")
+        );
 
         std::fs::write(drop_ins.join("4.toml"), "[").unwrap();
         let error = Node::around(&main, importing).err().unwrap().to_string();

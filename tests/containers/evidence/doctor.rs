@@ -97,9 +97,14 @@ on! { [standard]
         let bare = "version = 3\n[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.stockade-web]";
         host::write(runtime.path("containerd/config.toml"), "version = 3\nimports = ['*.toml']", 0o644);
         host::write(runtime.path("containerd/more.toml"), bare, 0o644);
+        let whole = |name: &str| {
+            let head = bare.replace("version = 3", "").replace("web", name);
+            format!("{head}\npod_annotations = ['dev.stockade.*']\noptions.BinaryName = {:?}", programs::stockade_as(&format!("stockade-{name}")))
+        };
+        host::write(runtime.path("containerd/right.toml"), ["standard", "untrusted", "api"].map(whole).concat(), 0o644);
         let script = format!("mkdir -p /etc/containerd && mount --bind {:?} /etc/containerd", runtime.path("containerd"));
         let output = with_mounts(doctor(runtime).arg("--labels"), &script).run();
-        assert_eq!(output.ok().replace("dev.stockade.", ""), "trusted=true\nstandard=true\nuntrusted-\nmicrovm-\napi=true\nweb-");
+        assert_eq!(output.ok().replace("dev.stockade.", ""), "trusted-\nstandard=true\nuntrusted-\nmicrovm-\napi=true\nweb-");
         assert_contains(&output.stderr, "handler stockade-web names no binary");
     }
 

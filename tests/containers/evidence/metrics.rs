@@ -47,3 +47,16 @@ on! { [standard, runsc]
         assert_eq!(metrics(runtime, "job"), NONE);
     }
 }
+
+on! { [standard]
+    fn canaries_do_not_count_and_a_broken_policy_stops_no_metric(runtime) {
+        runtime.policy("[runsc]\npath = '/absent'");
+        runtime.cmd(["doctor"]).run().ok();
+        runtime.policy("colour = 1");
+        runtime.run(&Bundle::idle()).fails("colour");
+        let text = runtime.cmd(["metrics"]).run().ok();
+        let counted = text.lines().filter(|it| it.contains("_total{") && !it.ends_with(" 0"));
+        assert_eq!(Vec::from_iter(counted), [r#"stockade_refusals_total{tier="",backend="",profile=""} 1"#]);
+        assert_contains(&text, "\nstockade_policy_valid 0");
+    }
+}

@@ -25,6 +25,8 @@ spec:
     spec:
       {{- include "stockade.placement" . | nindent 6 }}
       serviceAccountName: {{ .Release.Name }}-node
+      # Only the container that labels the node gets the token.
+      automountServiceAccountToken: false
       hostPID: true
       # A change that is under way is finished, or undone.
       terminationGracePeriodSeconds: {{ mul 3 .Values.engineTimeoutSeconds }}
@@ -32,6 +34,11 @@ spec:
         - {name: host, hostPath: {path: /}}
         - {name: policy, configMap: {name: {{ .Release.Name | quote }}}}
         - {name: metrics, emptyDir: {}}
+        - name: token
+          projected:
+            sources:
+              - serviceAccountToken: {path: token}
+              - configMap: {name: kube-root-ca.crt}
       containers:
         - name: node
           {{- include "stockade.image" . | nindent 10 }}
@@ -50,6 +57,7 @@ spec:
           volumeMounts:
             - {name: host, mountPath: /host, mountPropagation: HostToContainer}
             - {name: policy, mountPath: /policy}
+            - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
             - {name: metrics, mountPath: /www/metrics}
           readinessProbe:
             exec: {command: [test, -e, /tmp/ready]}
