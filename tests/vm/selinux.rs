@@ -21,7 +21,12 @@ fn labelled(bundle: Bundle) -> (Bundle, host::Mount) {
         .args("! -type l -exec chcon u:object_r:container_file_t:s0 {} +".split(' '))
         .run()
         .ok();
-    let overlay = host::Mount::new(&["-t", "overlay", "-o", &options, "overlay"], &merged);
+    // The usual mount drops the label on a machine with no /etc/selinux.
+    Cmd::new("busybox")
+        .args(["mount", "-t", "overlay", "-o", &options, "overlay", &merged])
+        .run()
+        .ok();
+    let overlay = host::Mount(merged.clone().into());
     let bundle = bundle
         .set("/root/path", merged)
         .set("/process/selinuxLabel", PROCESS)
