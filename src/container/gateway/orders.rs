@@ -48,7 +48,7 @@ pub(super) fn judge_resolvers(
         .overrides
         .iter()
         .find(|it| it.is_loopback() || it.is_unspecified());
-    if !strangers.is_empty() && Pod::of(&confined.spec()).is_some() {
+    if !strangers.is_empty() && Pod::of(confined.spec()).is_some() {
         let cluster = resolvers::of_kubelet();
         strangers.retain(|it| !cluster.contains(it));
     }
