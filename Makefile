@@ -3,6 +3,9 @@
 export STOCKADE_TOOLS ?= /var/cache/stockade-dev
 export PATH := $(STOCKADE_TOOLS)/bin:$(PATH)
 
+# A test waits for part of its time, so one more than there are cores keeps them busy.
+export RUST_TEST_THREADS ?= $(shell echo $$(($$(nproc) + 1)))
+
 # Found by their first line, since most have no extension.
 SCRIPTS = $(shell git grep --untracked -nIE '^.(!/.*[/ ](ba)?sh$$| shellcheck shell=)' | sed -n 's/:1:.*//p')
 
@@ -27,7 +30,8 @@ test: test-containers test-robustness test-vm
 
 test-containers:
 	scripts/setup test vm
-	cargo test --locked --lib --test architecture --test containers
+	cargo test --locked --lib --test architecture
+	cargo test --locked --test containers -- --skip microvm
 
 test-vm:
 	scripts/setup test vm
@@ -57,7 +61,7 @@ test-qemu:
 	scripts/setup test vm qemus
 	for suite in trixie forky; do \
 	  cargo --config "target.'cfg(target_os = \"linux\")'.runner = 'scripts/with-qemu $$suite'" \
-	    test --locked --test containers -- microvm:: a_pod_with_an_infra || exit; \
+	    test --locked --test containers -- microvm:: but_not_logs_or_fates::microvm an_entrypoint_runs_as_it_is_and_the_image_keeps_its_owners::microvm || exit; \
 	done
 
 lint:
@@ -126,6 +130,13 @@ test: test-engines
 test-engines:
 	scripts/setup engines vm
 	cargo test --locked $(ENGINES:%=--test %)
+
+# Last, and with the optimised build, which takes a fifth off each emulated boot.
+.PHONY: test-microvm
+test: test-microvm
+test-microvm: build
+	scripts/setup test vm
+	STOCKADE_TEST_BINARY=$(abspath target/release/stockade) cargo test --locked --test containers microvm
 
 # These mostly wait for the kubelet, so more of them run at once than there may be cores.
 test-kubernetes:

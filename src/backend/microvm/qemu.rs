@@ -94,6 +94,8 @@ impl Qemu<'_> {
                 kernel += &format!(" tsc_early_khz={khz} tsc=reliable no_timer_check");
                 // Hardening is slow to emulate, and emulation is no boundary to begin with.
                 kernel += " mitigations=off";
+                // So is setting up tracing and a second source of randomness, which nothing in the guest uses.
+                kernel += " initcall_blacklist=trace_eval_init,tracer_init_tracefs,init_kprobe_trace,jent_mod_init";
                 // QEMU does not see virtiofsd write a program into a page, and would go on running the code that it had
                 // translated from there. It does see the kernel clear the page.
                 kernel += " init_on_alloc=1";
