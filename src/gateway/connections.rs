@@ -133,6 +133,8 @@ impl Connections {
     pub async fn accept(&'static self, listener: TcpListener) {
         // Without it, connections are only slower, and a vanished client is noticed later.
         let _ = dial::tune(SockRef::from(&listener));
+        // These never leave the machine. Where the host's default is BBR, its timers would halve their speed.
+        let _ = SockRef::from(&listener).set_tcp_congestion(b"reno");
         loop {
             let Ok((client, from)) = listener.accept().await else {
                 sleep(Duration::from_millis(10)).await;
