@@ -362,3 +362,41 @@ fn profiles(
     }
     Ok(profiles.into_iter().unzip())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bundle::Namespace;
+    use crate::bundle::NamespaceKind::{Ipc, Mount, Network, Pid, Uts};
+    use crate::policy::{DEFAULT_PATH, Handler, choose};
+
+    #[test]
+    fn a_kernel_with_the_first_landlock_is_refused_with_both_ways_out() {
+        let on = |landlock_abi, text: &str| {
+            let policy = Policy::parse(text, DEFAULT_PATH.as_ref()).unwrap();
+            let (mut spec, facts) = (
+                Spec::default(),
+                Facts {
+                    landlock_abi,
+                    ..Facts::default()
+                },
+            );
+            spec.root.path = "/bundle/rootfs".into();
+            spec.linux.namespaces = [Ipc, Mount, Network, Pid, Uts].map(Namespace::new).into();
+            let choice = choose(&policy, &Handler::default(), &spec, &facts.joins).unwrap();
+            confine(spec, choice, &policy, &facts)
+                .map(drop)
+                .map_err(|it| it.to_string())
+        };
+        let refusal = on(1, "").unwrap_err();
+        for words in [
+            "only ABI 1",
+            "linux-generic-hwe-22.04",
+            "landlock = \"if-available\"",
+        ] {
+            assert!(refusal.contains(words), "{refusal}");
+        }
+        assert_eq!(on(1, "[tiers.standard]\nlandlock = 'if-available'"), Ok(()));
+        assert_eq!(on(2, ""), Ok(()));
+    }
+}
