@@ -1,6 +1,6 @@
 //! Looks at the host paths that a confined bundle names, for the policy to judge.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
@@ -29,32 +29,87 @@ const KERNEL_FILESYSTEMS: [(i64, &str); 9] = [
 
 type Identity = (u64, u64);
 
+/// What a path is to the container.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    /// Only compared with.
+    Named,
+    Root,
+    Bind,
+}
+
+/// The host's guarded paths and Stockade's own, as far as they exist.
+#[derive(Default)]
+struct Guarded {
+    files: BTreeMap<PathBuf, HostFile>,
+    /// Their real paths and the folders above those, by inode: a bind on the host gives them more names.
+    landmarks: BTreeMap<PathBuf, Identity>,
+}
+
+impl Guarded {
+    fn survey(own_files: &[PathBuf]) -> Self {
+        let mut paths: BTreeSet<&Path> = policy::guarded_paths().collect();
+        paths.extend(own_files.iter().map(PathBuf::as_path));
+        let (mut guarded, mut missing) = (Self::default(), None);
+        // A folder sorts just before all that is beneath it.
+        for path in paths {
+            if missing.is_some_and(|folder| path.starts_with(folder)) {
+                continue;
+            }
+            match guarded.find(path) {
+                Ok(Some((file, identity))) => {
+                    guarded.landmarks.insert(file.real.clone(), identity);
+                    guarded.mark_folders_above(&file.real);
+                    guarded.files.insert(path.into(), file);
+                }
+                Ok(None) => missing = path.is_absolute().then_some(path),
+                Err(_) => {}
+            }
+        }
+        guarded
+    }
+
+    /// In a folder whose path is known to be real, one call tells all of anything but a link.
+    fn find(&self, path: &Path) -> Result<Option<(HostFile, Identity)>> {
+        let folder = path.parent().filter(|it| self.landmarks.contains_key(*it));
+        if let Some((folder, name)) = folder.zip(path.file_name()) {
+            // Without a final slash, which would have a link followed.
+            let real: PathBuf = folder
+                .components()
+                .chain([Component::Normal(name)])
+                .collect();
+            match rustix::fs::lstat(&real) {
+                Err(Errno::NOENT) => return Ok(None),
+                Ok(stat) if !FileType::from_raw_mode(stat.st_mode).is_symlink() => {
+                    return Ok(Some((describe(real, &stat), identity_of(&stat))));
+                }
+                _ => {}
+            }
+        }
+        examine(path, Role::Named)
+    }
+
+    fn mark_folders_above(&mut self, real: &Path) {
+        for folder in real.ancestors().skip(1) {
+            if !self.landmarks.contains_key(folder)
+                && let Ok(stat) = rustix::fs::stat(folder)
+            {
+                self.landmarks.insert(folder.into(), identity_of(&stat));
+            }
+        }
+    }
+}
+
 pub(super) fn files(
     spec: &Spec,
     options: &RunOptions,
     tables: &[&Rules],
     own_files: &[PathBuf],
 ) -> Result<BTreeMap<PathBuf, HostFile>> {
-    let mut files = BTreeMap::new();
-    // Guarded paths and the folders above them, by inode: a bind on the host gives them more names.
-    let mut landmarks: BTreeMap<PathBuf, Identity> = BTreeMap::new();
-    for path in policy::guarded_paths()
-        .map(Path::to_path_buf)
-        .chain(own_files.iter().cloned())
-    {
-        let Ok(Some((file, identity))) = examine(&path, false) else {
-            continue;
-        };
-        landmarks.insert(file.real.clone(), identity);
-        for folder in file.real.ancestors().skip(1) {
-            if !landmarks.contains_key(folder)
-                && let Ok(stat) = rustix::fs::stat(folder)
-            {
-                landmarks.insert(folder.into(), identity_of(&stat));
-            }
-        }
-        files.insert(path, file);
-    }
+    let Guarded {
+        mut files,
+        landmarks,
+    } = Guarded::survey(own_files);
     for path in tables.iter().flat_map(|it| {
         it.allowed_devices
             .iter()
@@ -62,7 +117,7 @@ pub(super) fn files(
             .chain(&it.owned_host_paths)
     }) {
         // A raised tier's grants go by their real paths.
-        if let Some((file, _)) = examine(path, false)? {
+        if let Some(file) = file(path)? {
             files.insert(file.real.clone(), file.clone());
             files.insert(path.clone(), file);
         }
@@ -71,12 +126,13 @@ pub(super) fn files(
         .mounts
         .iter()
         .filter(|mount| mount.is_bind())
-        .map(|mount| Path::new(&mount.source));
-    for path in binds
-        .chain([spec.root.path.as_path()])
-        .chain(options.beneath.as_deref())
-    {
-        let Some((mut file, identity)) = examine(path, true)? else {
+        .map(|mount| (Path::new(&mount.source), Role::Bind));
+    let roots = [spec.root.path.as_path()]
+        .into_iter()
+        .chain(options.beneath.as_deref());
+    // A path that is both is judged as a bind, of which more is asked.
+    for (path, role) in roots.map(|it| (it, Role::Root)).chain(binds) {
+        let Some((mut file, identity)) = examine(path, role)? else {
             // It could come to exist before it is mounted, and lead anywhere.
             ensure!(
                 options.builds_root && path == spec.root.path,
@@ -90,7 +146,7 @@ pub(super) fn files(
         files.insert(path.into(), file);
     }
     for home in spec.mounts.iter().filter_map(policy::home_in) {
-        if let Ok(Some((file, _))) = examine(&home, false) {
+        if let Ok(Some(file)) = file(&home) {
             files.insert(home, file);
         }
     }
@@ -124,7 +180,7 @@ pub(super) fn replaceable_binary(
 }
 
 pub(super) fn file(path: &Path) -> Result<Option<HostFile>> {
-    Ok(examine(path, false)?.map(|(file, _)| file))
+    Ok(examine(path, Role::Named)?.map(|(file, _)| file))
 }
 
 fn identity_of(stat: &Stat) -> Identity {
@@ -152,15 +208,13 @@ fn locate(path: &Path) -> Result<Option<(OwnedFd, PathBuf)>> {
     Ok(Some((handle, real)))
 }
 
-fn examine(path: &Path, with_filesystem: bool) -> Result<Option<(HostFile, Identity)>> {
+fn examine(path: &Path, role: Role) -> Result<Option<(HostFile, Identity)>> {
     let examine = || -> Result<_> {
         let Some((handle, real)) = locate(path)? else {
             return Ok(None);
         };
         let stat = rustix::fs::fstat(&handle)?;
-        let kind = FileType::from_raw_mode(stat.st_mode);
-        let [major, minor] = [rustix::fs::major, rustix::fs::minor].map(|it| it(stat.st_rdev));
-        let magic = with_filesystem
+        let magic = (role != Role::Named)
             .then(|| rustix::fs::fstatfs(&handle))
             .transpose()?
             .map(|fs| fs.f_type);
@@ -172,20 +226,69 @@ fn examine(path: &Path, with_filesystem: bool) -> Result<Option<(HostFile, Ident
             entry.is_ok_and(|entry| FileType::from_raw_mode(entry.st_mode).is_socket())
         };
         let file = HostFile {
-            real,
             aliases: kernel.map(|(_, usual)| usual.into()).collect(),
-            device: match kind {
-                FileType::CharacterDevice => Some(DeviceId::Character(major, minor)),
-                FileType::BlockDevice => Some(DeviceId::Block(major, minor)),
-                _ => None,
-            },
-            is_socket: kind.is_socket(),
-            owner: (stat.st_uid, stat.st_gid),
-            holds_engine_socket: with_filesystem
-                && kind.is_dir()
+            holds_engine_socket: role == Role::Bind
+                && FileType::from_raw_mode(stat.st_mode).is_dir()
                 && policy::engine_socket_names().any(holds_socket),
+            ..describe(real, &stat)
         };
         Ok(Some((file, identity_of(&stat))))
     };
     examine().with_context(|| format!("examine {}", path.display()))
+}
+
+fn describe(real: PathBuf, stat: &Stat) -> HostFile {
+    let kind = FileType::from_raw_mode(stat.st_mode);
+    let [major, minor] = [rustix::fs::major, rustix::fs::minor].map(|it| it(stat.st_rdev));
+    HostFile {
+        real,
+        device: match kind {
+            FileType::CharacterDevice => Some(DeviceId::Character(major, minor)),
+            FileType::BlockDevice => Some(DeviceId::Block(major, minor)),
+            _ => None,
+        },
+        is_socket: kind.is_socket(),
+        owner: (stat.st_uid, stat.st_gid),
+        ..HostFile::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_guarded_path_is_known_by_its_real_name_however_it_is_reached() {
+        let folder = tempfile::tempdir().unwrap();
+        let at = |name: &str| folder.path().join(name);
+        fs::create_dir_all(at("real/inner")).unwrap();
+        std::os::unix::fs::symlink("real", at("link")).unwrap();
+        let names = [
+            "",
+            "gone",
+            "gone/inner",
+            "gone-too",
+            "link/",
+            "link/inner",
+            "real",
+            "real/inner",
+            "real/..",
+        ];
+        let Guarded { files, landmarks } =
+            Guarded::survey(&[&names.map(at)[..], &[PathBuf::new()]].concat());
+        for path in names.map(at) {
+            let real = path.canonicalize().ok();
+            assert_eq!(
+                files.get(&path).map(|it| &it.real),
+                real.as_ref(),
+                "{path:?}"
+            );
+            for name in real.iter().flat_map(|it| it.ancestors()) {
+                assert_eq!(
+                    landmarks[name],
+                    identity_of(&rustix::fs::stat(name).unwrap())
+                );
+            }
+        }
+    }
 }

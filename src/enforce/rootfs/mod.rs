@@ -97,6 +97,9 @@ impl Rootfs {
 impl Built<'_> {
     /// Makes the folder if it is missing, while the root can still be written.
     pub fn make_working_folder(&self, path: &ContainerPath) -> Result<()> {
+        if *path == *"/" {
+            return Ok(());
+        }
         let umask = rustix::process::umask(Mode::empty());
         let made = self.root.create_folder(path);
         rustix::process::umask(umask);

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
-use rustix::fs::{AtFlags, OFlags, PROC_SUPER_MAGIC, StatxFlags};
+use rustix::fs::{OFlags, PROC_SUPER_MAGIC};
 
 use super::switch::propagate;
 use super::{
@@ -67,8 +67,18 @@ pub(super) fn mount(built: &mut Built, index: usize, host: &dyn Host) -> Result<
                 // The copy has to count against the container's memory limit.
                 host.cgroups()?;
             }
-            let top = tmpfs(&built.root, mount, source, data, *copy_up)?;
-            if mount.flags.set & libc::MS_RDONLY != 0 {
+            let covered = tmpfs(&built.root, mount, source, data)?;
+            let is_read_only = mount.flags.set & libc::MS_RDONLY != 0;
+            if is_plain && !copy_up && !is_read_only {
+                return Ok(());
+            }
+            let top = built
+                .root
+                .open_as(&mount.destination, OFlags::PATH | OFlags::DIRECTORY)?;
+            if *copy_up {
+                copy::copy_contents(covered.as_fd(), top.as_fd()).context("tmpcopyup")?;
+            }
+            if is_read_only {
                 built.to_seal.push(top.try_clone()?);
             }
             top
@@ -153,7 +163,8 @@ fn set_bind_flags(tree: BorrowedFd, flags: Flags, strict: bool) -> Result<()> {
     .context("set the mount's flags")
 }
 
-fn tmpfs(root: &Root, mount: &Mount, source: &str, data: &str, copy_up: bool) -> Result<OwnedFd> {
+/// Returns the folder that it has covered.
+fn tmpfs(root: &Root, mount: &Mount, source: &str, data: &str) -> Result<OwnedFd> {
     let existing = root.find(&mount.destination)?;
     let (given, mut data) = (data, data.to_owned());
     // A tmpfs takes the mode of the folder that it covers, unless its options have one.
@@ -169,11 +180,7 @@ fn tmpfs(root: &Root, mount: &Mount, source: &str, data: &str, copy_up: bool) ->
         given,
         mount_on(target.as_fd(), source, "tmpfs", mount.writable(), &data),
     )?;
-    let top = root.open_as(&mount.destination, OFlags::PATH | OFlags::DIRECTORY)?;
-    if copy_up {
-        copy::copy_contents(target.as_fd(), top.as_fd()).context("tmpcopyup")?;
-    }
-    Ok(top)
+    Ok(target)
 }
 
 /// The kernel says no more of an option that it does not understand than EINVAL.
@@ -211,19 +218,7 @@ fn check_target(root: &Root, mount: &Mount, target: BorrowedFd, is_proc: bool) -
             "\"{at}\" cannot be mounted because it is inside /proc"
         );
     }
-    let identity = |file: BorrowedFd| {
-        let stat = rustix::fs::statx(
-            file,
-            c"",
-            AtFlags::EMPTY_PATH,
-            StatxFlags::INO | StatxFlags::MNT_ID,
-        );
-        stat.map(|stat| (stat.stx_mnt_id, stat.stx_ino))
-    };
-    ensure!(
-        identity(target)? != identity(root.as_fd())?,
-        "mountpoint {at} is on the top of rootfs"
-    );
+    ensure!(!root.is(target)?, "mountpoint {at} is on the top of rootfs");
     Ok(())
 }
 

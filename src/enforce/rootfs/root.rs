@@ -3,8 +3,9 @@
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::sync::OnceLock;
 
-use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::Errno;
 
 use crate::bundle::ContainerPath;
@@ -21,6 +22,8 @@ pub struct Root {
     folder: OwnedFd,
     /// The first of the container's leased ids.
     lease: Option<u32>,
+    /// Its mount and its inode.
+    place: OnceLock<(u64, u64)>,
 }
 
 impl Root {
@@ -53,6 +56,24 @@ impl Root {
             ids::is_within(first, rustix::fs::fstat(folder)?.st_uid).then_some(first),
             work,
         )
+    }
+
+    /// Whether `file` is the root itself.
+    pub fn is(&self, file: BorrowedFd) -> Result<bool> {
+        let place_of = |file: BorrowedFd| {
+            let stat = rustix::fs::statx(
+                file,
+                c"",
+                AtFlags::EMPTY_PATH,
+                StatxFlags::INO | StatxFlags::MNT_ID,
+            );
+            stat.map(|stat| (stat.stx_mnt_id, stat.stx_ino))
+        };
+        let own = self
+            .place
+            .get()
+            .map_or_else(|| place_of(self.as_fd()), |it| Ok(*it))?;
+        Ok(place_of(file)? == *self.place.get_or_init(|| own))
     }
 
     /// A handle (`O_PATH`) to what `path` leads to.
@@ -192,6 +213,7 @@ impl From<OwnedFd> for Root {
         Self {
             folder,
             lease: None,
+            place: OnceLock::new(),
         }
     }
 }
