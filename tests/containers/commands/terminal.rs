@@ -59,9 +59,12 @@ on! { [trusted, standard, runsc, runc]
 
     fn control_c_interrupts_the_foreground_job(runtime) {
         let (terminal, container) = (Terminal::open(), runtime.start(&Bundle::idle()));
-        let exec = container.cmd("exec", &["-t"]).args(["sh", "-c", "echo up; exec sleep 3600"]);
+        let exec = container.cmd("exec", &["-t"]).args(["sh", "-c", "echo up; exec tr a-z A-Z"]);
         let mut running = exec.spawn_on(&terminal);
         terminal.screen.wait_for("up");
+        // Until the shell has become the program, it may lose a ^C.
+        terminal.send("now\n");
+        terminal.screen.wait_for("NOW");
         terminal.send("\x03");
         running.wait().exits(130);
     }

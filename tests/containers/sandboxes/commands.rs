@@ -97,7 +97,8 @@ on! { [standard, runsc, microvm]
     fn a_command_gets_the_callers_terminal_and_signals(runtime) {
         let (sandbox, terminal) = (runtime.sandbox(""), Terminal::open());
         terminal.resize(31, 97);
-        let mut typed = sandbox.cmd("exec", ["--", "sh", "-c", "stty size; read word; echo got $word; sleep 600"]).spawn_on(&terminal);
+        // Not the shell itself, which loses a ^C that comes as it starts a program.
+        let mut typed = sandbox.cmd("exec", ["--", "sh", "-c", "stty size; exec sed 's/^/got /'"]).spawn_on(&terminal);
         terminal.screen.wait_for("31 97");
         terminal.send("this\n");
         terminal.screen.wait_for("got this");
