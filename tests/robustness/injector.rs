@@ -107,13 +107,14 @@ pub fn in_batches(
         (true, true) => 2,
         (true, false) => 6,
     };
+    // One queue, because a late fault costs a guest's boot and an early one does not.
+    let queue = Mutex::new(faults.chunks(size));
+    let next = || queue.lock().unwrap().next();
     thread::scope(|scope| {
-        for share in faults.chunks(faults.len().div_ceil(workers)) {
+        for _ in 0..workers {
             scope.spawn(|| {
                 let bundle = bundle();
-                share
-                    .chunks(size)
-                    .for_each(|faults| try_some(&bundle, faults));
+                std::iter::from_fn(next).for_each(|faults| try_some(&bundle, faults));
             });
         }
     });
