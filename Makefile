@@ -180,12 +180,13 @@ ifdef ARM
 	NATIVE_BINARY=target/release/stockade scripts/dist target/cross/aarch64-unknown-linux-gnu/release/stockade target/dist
 endif
 
-# `cargo install` builds the last commit. It shares the compiled dependencies, and would take an
+# `cargo install` builds the last commit. It shares the tests' compiled dependencies, and would take an
 # earlier build of this tree for its own.
 cargo-install:
 	scripts/setup build
-	cargo clean --release --package stockade
-	cargo install --locked --force --target-dir target --root target/cargo-install --git "file://$(CURDIR)" stockade
+	cargo clean --profile dev --package stockade
+	AWS_LC_SYS_NO_JITTER_ENTROPY=1 cargo install --debug --locked --force --target-dir target --root target/cargo-install \
+	  --git "file://$(CURDIR)" stockade
 
 test-packages: cargo-install
 	scripts/setup test
