@@ -58,7 +58,9 @@ on! { [standard, runsc, microvm]
     fn a_fork_bomb_that_outlives_its_command_keeps_no_other_from_running(runtime) {
         let sandbox = inhabited(runtime, "--pids 64");
         sandbox.sh("busybox sh -c 'f() { f | f & }; f' 2>/dev/null");
-        wait_until("it has ended", || sandbox.sh("sleep 1; ls -d /proc/[0-9]*").stdout.lines().count().checked_sub(1).is_some_and(|it| it < 8));
+        // A list misses a bomb's processes, which come and go. And while one lives, counting may fail.
+        let is_quiet = || sandbox.sh("sleep 1; set -- /proc/[0-9]*; echo $#").stdout.trim().parse().is_ok_and(|it: u32| it < 9);
+        wait_until("it has ended, and the other job has not", || is_quiet() && sandbox.count("tail") == 1 && is_quiet());
         assert_whole(&sandbox);
     }
 
