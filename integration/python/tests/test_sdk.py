@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+import uuid
 
 import pytest
 from stockade import AsyncSandbox, Entry, Error, NotFound, Pool, Refused, Sandbox
@@ -136,11 +137,13 @@ def test_only_its_maker_deletes_it_on_leaving():
 
 
 def test_variables_stay_off_the_hosts_command_lines():
-    with Sandbox(env={"TOKEN": " hidden # "}) as box:
-        command = box.start('echo "$TOKEN|$OTHER"; sleep 600', env={"OTHER": "hidden too"})
-        wait_until(lambda: command.stdout == " hidden # |hidden too\n")
-        lines = subprocess.run(["ps", "-eww", "-o", "args"], capture_output=True, text=True, check=True).stdout
-        assert "$OTHER" in lines and "hidden" not in lines
+    # The host's list has other tests' commands too, so what is looked for is this test's alone.
+    name, value = f"NAME_{uuid.uuid4().hex}", uuid.uuid4().hex
+    with Sandbox(env={"TOKEN": f" {value} # "}) as box:
+        command = box.start(f'echo "$TOKEN|${name}"; sleep 600', env={name: f"{value} too"})
+        wait_until(lambda: command.stdout == f" {value} # |{value} too\n")
+        lines = subprocess.run(["ps", "-eww", "-o", "args"], capture_output=True, check=True).stdout
+        assert f"${name}".encode() in lines and value.encode() not in lines
 
 
 def test_a_pool():
