@@ -45,8 +45,16 @@ struct Made {
     starter: Option<Starter>,
 }
 
+/// How far one command takes a container.
+#[derive(Clone, Copy, PartialEq)]
+enum Until {
+    Created,
+    Started,
+    Deleted,
+}
+
 pub fn create(request: Create) -> Result<()> {
-    let made = make(request, false)?;
+    let made = make(request, Until::Created)?;
     made.container.folder.unlock()?;
     made.attached
         .wait(&made.container, Job::default())
@@ -62,7 +70,14 @@ pub fn run(request: Create, keep: bool, job: Job) -> Result<Outcome> {
         container,
         attached,
         starter,
-    } = make(request, true)?;
+    } = make(
+        request,
+        if detach || keep {
+            Until::Started
+        } else {
+            Until::Deleted
+        },
+    )?;
     let outcome =
         control::open_gate(&container, starter).and_then(|()| attached.wait(&container, job));
     if outcome.is_ok() && detach {
@@ -95,7 +110,7 @@ pub fn run(request: Create, keep: bool, job: Job) -> Result<Outcome> {
     outcome
 }
 
-fn make(request: Create, is_run: bool) -> Result<Made> {
+fn make(request: Create, until: Until) -> Result<Made> {
     let (runtime, policy, id) = (request.runtime, request.policy, request.id);
     let (bundle, attach) = (request.bundle, request.attach);
     host::protect_binary()?;
@@ -118,6 +133,9 @@ fn make(request: Create, is_run: bool) -> Result<Made> {
             error
         },
     )?;
+    if until == Until::Deleted {
+        decided.record.cgroup.keep_no_failed_unit();
+    }
     // The container's line is written last, so whatever acts outside it before then has to wait for
     // proof that there will be one.
     let record = &decided.record;
@@ -147,6 +165,7 @@ fn make(request: Create, is_run: bool) -> Result<Made> {
     let (plan, values) =
         plan.inspect_err(|_| delete::remove_folder(&container.folder).unwrap_or_else(log::warn))?;
 
+    let is_run = until != Until::Created;
     match bring_up(&container, &plan, values, attach, network, is_run) {
         Ok((attached, starter)) => Ok(Made {
             container,

@@ -131,7 +131,11 @@ fn remove(container: &Container, may_be_running: bool) -> Result<()> {
         await_exit(&init)?;
     }
     backend.destroy(container)?;
-    record.cgroup.destroy()?;
+    // A hook is promised that all is gone.
+    match may_be_running || !record.spec().hooks.poststop.is_empty() {
+        true => record.cgroup.destroy()?,
+        false => record.cgroup.release()?,
+    }
     gateway::dismiss(container)?;
     // Left in place, it only denies.
     network::give_back(container).unwrap_or_else(log::warn);

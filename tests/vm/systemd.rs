@@ -60,6 +60,25 @@ on! { [trusted]
         assert_eq!(again.arg(&id).run().ok(), "again");
     }
 
+    fn run_leaves_no_unit_and_its_id_can_be_used_again_at_once(runtime) {
+        let id = runtime.new_id();
+        let run = |bundle: Bundle| runtime.cmd(["run", "--bundle"]).arg(bundle.write(&id)).arg(&id);
+        for status in [0, 3, 0] {
+            run(Bundle::sh(&format!("grep -q {id}.scope /proc/self/cgroup && exit {status}"))).run().exits(status);
+        }
+        wait_until("the unit has gone", || property(&id, "LoadState") == "not-found");
+        // Its unit fails, though the workload ends in good order.
+        let overdue = Bundle::sh("trap 'exit 4' TERM; while :; do sleep 0.2; done").annotate("org.systemd.property.RuntimeMaxSec", "2");
+        run(overdue).run().exits(4);
+        wait_until("the failed unit has gone", || property(&id, "LoadState") == "not-found");
+        runtime.assert_nothing_left();
+    }
+
+    fn run_leaves_no_process_that_outlived_the_first(runtime) {
+        runtime.run(&Bundle::sh("sleep 3600 <&- >&- 2>&- &").without_namespace("pid")).ok();
+        runtime.assert_nothing_left();
+    }
+
     fn a_failed_unit_that_nobody_reset_does_not_block_its_name(runtime) {
         let bundle = Bundle::idle().annotate("org.systemd.property.RuntimeMaxSec", "1");
         let failed = runtime.create(&bundle.annotate("org.systemd.property.KillSignal", "9"));

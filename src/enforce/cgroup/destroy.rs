@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
 use super::owner::Owner;
-use super::{Cgroup, Hierarchy, files, processes};
+use super::{Cgroup, Hierarchy, Scope, files, processes};
 use crate::error::{Context, Result, ensure};
 use crate::poll;
 
@@ -19,6 +19,20 @@ impl Cgroup {
         match (self.owner()?, self.anchor()) {
             (Owner::ThisContainer, Some(anchor)) => self.destroy_own(anchor),
             (Owner::Unknown, Some(_)) => self.destroy_unclaimed(),
+            _ => Ok(()),
+        }
+    }
+
+    /// Like [`Self::destroy`], but leaves to systemd what it is about to remove anyway. The container must have run
+    /// here: systemd acts when a cgroup becomes empty, and on v2 alone is sure to hear of that.
+    pub fn release(&self) -> Result<()> {
+        let is_fleeting = self.scope.as_ref().is_some_and(Scope::is_fleeting);
+        // Until it is gone, a frozen one would be in the way of the next container with this id.
+        let Some(v2) = self.pure_v2().filter(|_| is_fleeting && !self.is_frozen()) else {
+            return self.destroy();
+        };
+        match self.owner()? {
+            Owner::ThisContainer if is_populated(v2)? => self.destroy_own(v2),
             _ => Ok(()),
         }
     }

@@ -22,6 +22,9 @@ use crate::log;
 
 type Property = (String, Value<'static>);
 
+/// The annotation's words for a unit that systemd forgets once it has ended, even in failure.
+const FLEETING: (&str, &str) = ("CollectMode", "'inactive-or-failed'");
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scope {
     pub unit: String,
@@ -45,6 +48,14 @@ impl Cgroup {
             }
         }
         Ok(())
+    }
+
+    /// For a container that is deleted as soon as it ends, so that no engine will ask its unit how it did.
+    pub fn keep_no_failed_unit(&mut self) {
+        if let Some(scope) = &mut self.scope {
+            let (name, value) = FLEETING;
+            scope.annotated.entry(name.into()).or_insert(value.into());
+        }
     }
 }
 
@@ -85,9 +96,13 @@ impl Scope {
             );
         }
         let beneath_manager = slice_folder(&scope.slice)?.join(folder_name(&scope.unit));
-        let manager = Bus::connect(user)?.manager_property("ControlGroup");
-        let manager = files::beneath(&manager.context("ask systemd for its cgroup")?)?;
-        Ok((scope, manager.join(beneath_manager)))
+        Ok((scope, managers_folder(user)?.join(beneath_manager)))
+    }
+
+    /// Whether systemd will remove the unit and its cgroup by itself, once that has become empty.
+    pub fn is_fleeting(&self) -> bool {
+        let (name, value) = FLEETING;
+        self.annotated.get(name).is_some_and(|it| it == value)
     }
 
     /// Returns once `pid` is in the scope.
@@ -196,6 +211,17 @@ impl Scope {
             .and_then(|mut bus| talk(&mut bus))
             .with_context(|| format!("{verb} the systemd unit {}", self.unit))
     }
+}
+
+/// The top of the tree that a manager has, beneath a hierarchy's root.
+fn managers_folder(user: bool) -> Result<PathBuf> {
+    // Each connection costs systemd about as much as a call does. As init it sits just beneath its top.
+    let is_at_root = |listing: String| listing == "0::/init.scope";
+    if !user && files::try_read(Path::new("/proc/1"), "cgroup").is_ok_and(is_at_root) {
+        return Ok(PathBuf::new());
+    }
+    let folder = Bus::connect(user)?.manager_property("ControlGroup");
+    files::beneath(&folder.context("ask systemd for its cgroup")?)
 }
 
 /// A slice's name spells its ancestry: `a-b.slice` is `a.slice/a-b.slice`.
