@@ -1,13 +1,14 @@
 //! Finds and runs the `runsc` program.
 
 use std::convert::Infallible;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::time::Duration;
 
+use rustix::io::FdFlags;
 use rustix::mount::MountFlags;
 use serde::Deserialize;
 
@@ -218,8 +219,18 @@ impl Program<'_> {
             .args(args)
             .env_clear()
             .current_dir(self.folder);
+        // Under a low limit on open files, the start is only slower.
+        let _spare = widen_descriptor_table();
         Err(command.exec().into())
     }
+}
+
+/// A process with threads waits some 15 ms for the kernel each time that its table of descriptors doubles, and the
+/// file server takes ten for each bind. A child's table starts as large as its parent's highest descriptor needs.
+fn widen_descriptor_table() -> std::io::Result<OwnedFd> {
+    let spare = rustix::io::fcntl_dupfd_cloexec(std::fs::File::open("/dev/null")?, 1000)?;
+    rustix::io::fcntl_setfd(&spare, FdFlags::empty())?;
+    Ok(spare)
 }
 
 fn hide_core_sysctls() -> Result<()> {
