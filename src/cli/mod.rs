@@ -46,6 +46,7 @@ use crate::error::{Error, Result};
 use crate::evidence::doctor::canary;
 use crate::evidence::metrics;
 use crate::sandbox::lasting::Report;
+use crate::sandbox::{init, inside};
 use crate::{container, host, log, sys};
 
 /// Engines parse the first line.
@@ -132,15 +133,6 @@ enum Command {
     /// Not supported
     #[command(alias = "restore")]
     Checkpoint(Rest),
-    #[command(name = crate::sandbox::init::COMMAND, hide = true)]
-    SandboxInit {
-        #[arg(long)]
-        bytes: bool,
-        #[arg(long)]
-        serve: bool,
-        #[arg(last = true)]
-        command: Vec<OsString>,
-    },
     #[command(hide = true)]
     GuestInit,
     #[command(name = canary::COMMAND, hide = true)]
@@ -170,7 +162,7 @@ pub fn main() -> u8 {
     let name = global::command_name();
     // runc's own failures are 255 in `exec`, and those of `do` must differ from the command's.
     let failure = match name.as_deref() {
-        Some("do" | "sandbox exec") => Report::FAILED,
+        Some("do" | "sandbox exec" | init::COMMAND) => Report::FAILED,
         Some("exec") => 255,
         _ => 1,
     };
@@ -179,6 +171,13 @@ pub fn main() -> u8 {
     if matches!(name.as_deref(), Some("create" | "run" | "exec" | "do")) {
         let _ = host::protect_binary();
     }
+    let failed = |error| {
+        log::error(error);
+        failure
+    };
+    if name.as_deref() == Some(init::COMMAND) {
+        return sandbox_init().unwrap_or_else(failed);
+    }
     let cli = match switches::parse::<Cli>() {
         Ok(cli) => cli,
         Err(error) => {
@@ -186,10 +185,7 @@ pub fn main() -> u8 {
             return if error.use_stderr() { failure } else { 0 };
         }
     };
-    dispatch(cli.command, &cli.global).unwrap_or_else(|error| {
-        log::error(error);
-        failure
-    })
+    dispatch(cli.command, &cli.global).unwrap_or_else(failed)
 }
 
 fn dispatch(command: Command, global: &Global) -> Result<u8> {
@@ -235,21 +231,14 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Checkpoint(_) => Err(Error::new("checkpoint and restore are not supported")),
         Command::GuestInit => microvm::guest::main().map(|never| match never {}),
         Command::GvisorLaunch { folder } => launcher::main(folder.as_deref()),
-        Command::SandboxInit {
-            bytes,
-            serve,
-            command,
-        } => {
-            let program = crate::sandbox::init::program(command, bytes);
-            let ran = if serve {
-                crate::sandbox::inside::main(program).map(|never| match never {})
-            } else {
-                crate::sandbox::init::run(program)
-            };
-            ran.or_else(|error| {
-                log::error(error);
-                Ok(Report::FAILED)
-            })
-        }
+    }
+}
+
+/// Only Stockade writes its command line, and building the parser would be a good part of its life.
+fn sandbox_init() -> Result<u8> {
+    let (program, serves) = init::program(std::env::args_os().skip(2));
+    match serves {
+        true => inside::main(program).map(|never| match never {}),
+        false => init::run(program),
     }
 }

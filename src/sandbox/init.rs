@@ -29,14 +29,18 @@ pub fn spell_bytes(word: &OsStr) -> String {
     word.as_bytes().iter().copied().map(char::from).collect()
 }
 
-/// The command, with the environment that this process was given.
-pub fn program(command: Vec<OsString>, is_spelled: bool) -> Program {
+/// Reads `[--bytes] (--serve | -- COMMAND...)`. Returns the command with the environment that this process was
+/// given, and whether to serve.
+pub fn program(words: impl Iterator<Item = OsString>) -> (Program, bool) {
+    let mut words = words.peekable();
+    let is_spelled = words.next_if(|it| it == BYTES).is_some();
+    let serves = words.next().is_some_and(|it| it == SERVE);
     let read = |word: OsString| match word.to_str().filter(|_| is_spelled) {
         Some(text) => OsString::from_vec(text.chars().map(|it| it as u8).collect()),
         None => word,
     };
     let env = env::vars_os().map(|(name, value)| (read(name), read(value)));
-    Program::inherited(command.into_iter().map(read), env)
+    (Program::inherited(words.map(read), env), serves)
 }
 
 /// Returns the command's status, or 126 or 127 if it could not be executed.
@@ -65,7 +69,9 @@ pub fn run(program: Program) -> Result<u8> {
 }
 
 pub(super) fn execute(program: &Program) -> u8 {
-    let ready = sys::process::reset_signals()
+    // The init was started with every default, and has changed only these.
+    let ready = sys::process::reset_signal(libc::SIGPIPE)
+        .and_then(|()| Ok(SigSet::empty().thread_set_mask()?))
         .context("reset the signals")
         .and_then(|()| program.find());
     let Err(error) = ready.and_then(|path| program.execute(&path));
