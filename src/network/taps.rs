@@ -33,11 +33,15 @@ pub fn initial_mac(slot: usize) -> [u8; 6] {
     [0x02, b'S', b'T', b'K', 0, slot as u8]
 }
 
-/// Makes one tap for each card, in the caller's namespace. They vanish with their descriptors.
-pub fn make() -> Result<Vec<OwnedFd>> {
+/// Makes one tap for each card, in the caller's namespace. They vanish with their descriptors, or with
+/// the namespace if that `ends_with_vm`.
+pub fn make(ends_with_vm: bool) -> Result<Vec<OwnedFd>> {
     let make = |slot| {
-        let tap = unless(&[libc::EBUSY], sys::tap::create(&tap_name(slot)))
-            .context("make a tap with /dev/net/tun")?;
+        let made = sys::tap::create(&tap_name(slot)).and_then(|tap| match ends_with_vm {
+            true => sys::tap::leave_to_namespace(tap),
+            false => Ok(tap),
+        });
+        let tap = unless(&[libc::EBUSY], made).context("make a tap with /dev/net/tun")?;
         tap.context("another microVM has taken over this network namespace")
     };
     (0..CARDS).map(make).collect()

@@ -9,20 +9,22 @@ pub fn create(name: &str) -> io::Result<OwnedFd> {
     attach(name, libc::IFF_TAP | libc::IFF_VNET_HDR)
 }
 
-/// Makes a tun there, for bare IP packets. It stays when it is closed, because removing an interface makes
-/// its last holder wait tens of milliseconds. Only the caller's user could open it again.
+/// Makes a tun there, for bare IP packets. It stays when it is closed.
 pub fn create_tun(name: &str) -> io::Result<OwnedFd> {
-    let (tun, user) = (
-        attach(name, libc::IFF_TUN)?,
-        nix::unistd::geteuid().as_raw(),
-    );
+    attach(name, libc::IFF_TUN).and_then(leave_to_namespace)
+}
+
+/// Makes the interface go with its namespace, and not with its descriptor, whose last holder would have to wait tens
+/// of milliseconds for that. Only the caller's user could open it again.
+pub fn leave_to_namespace(device: OwnedFd) -> io::Result<OwnedFd> {
+    let user = nix::unistd::geteuid().as_raw();
     for (request, value) in [(libc::TUNSETOWNER, user), (libc::TUNSETPERSIST, 1)] {
         // SAFETY: both requests take a number, and no pointer.
         nix::Error::result(unsafe {
-            libc::ioctl(tun.as_raw_fd(), request, libc::c_ulong::from(value))
+            libc::ioctl(device.as_raw_fd(), request, libc::c_ulong::from(value))
         })?;
     }
-    Ok(tun)
+    Ok(device)
 }
 
 fn attach(name: &str, kind: libc::c_int) -> io::Result<OwnedFd> {

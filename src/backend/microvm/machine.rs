@@ -25,6 +25,7 @@ use super::size::Size;
 use super::virtiofsd;
 use crate::backend::console::Console;
 use crate::backend::monitor::Stdio;
+use crate::bundle::NamespaceKind;
 use crate::error::{Context, Error, Result, ensure};
 use crate::link::{channel, greeting, relay};
 use crate::mirror::{Mirror, mirror};
@@ -112,7 +113,7 @@ impl Machine {
             landlock: owner.record.confined.layers().landlock,
             link: far_end.into(),
             export: export.into(),
-            taps: taps::make()?,
+            taps: taps::make(owner.record.spec().creates(NamespaceKind::Network))?,
         };
         let qemu = qemu
             .start(&self.folder.join("qemu"), console)

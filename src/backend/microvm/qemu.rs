@@ -99,14 +99,14 @@ impl Qemu<'_> {
                 // QEMU does not see virtiofsd write a program into a page, and would go on running the code that it had
                 // translated from there. It does see the kernel clear the page.
                 kernel += " init_on_alloc=1";
-                // QEMU 7.2 gets cmpxchg16b wrong with one CPU, which crashes the kernel. With erms
-                // and fsrm, memory would be copied one emulated byte at a time. With a thread for each
-                // CPU, one can run code that another has just patched, and the kernel panics.
-                "-accel tcg,thread=single,tb-size=64 -cpu max,-cx16,-erms,-fsrm,-la57"
+                // With erms and fsrm, memory would be copied one emulated byte at a time. QEMU 7.2 has got cmpxchg16b wrong.
+                // It leaves out the guest's memory barriers unless a second CPU could come to have a thread of its own,
+                // and without them a device and its driver can each wait for the other.
+                "-accel tcg,thread=multi,tb-size=64 -cpu max,-cx16,-erms,-fsrm,-la57 -smp maxcpus=2"
             }
         };
         let mut words = format!(
-            "-nodefaults -no-user-config -display none -no-reboot {processor} -smp {cpus} -m {mib}M \
+            "-nodefaults -no-user-config -display none -no-reboot {processor} -smp cpus={cpus} -m {mib}M \
              -machine microvm,memory-backend=ram -global virtio-mmio.force-legacy=false \
              -object memory-backend-memfd,id=ram,size={mib}M,share=on \
              -kernel /guest/{} -initrd /guest/{} \

@@ -7,6 +7,7 @@ use super::image;
 use crate::bundle::{Cpu, DeviceRule, Memory, Pids, Resources};
 use crate::error::{Context, Result};
 use crate::input::MIB;
+use crate::policy::Accelerator;
 use crate::store::Record;
 
 /// The guest's kernel, init and their buffers.
@@ -37,8 +38,12 @@ impl Size {
             .memory
             .limit
             .and_then(|bytes| u64::try_from(bytes).ok());
-        let available =
-            nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN)?.unwrap_or(1) as usize;
+        let available = match record.decision().microvm.accelerator {
+            Accelerator::Kvm => nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN)?
+                .unwrap_or(1) as usize,
+            // With a thread for each, one emulated CPU can run code that another has just patched, and the kernel panics.
+            Accelerator::Tcg => 1,
+        };
         let wanted = limits
             .cpu
             .cpus()
