@@ -84,18 +84,14 @@ check: lint
 
 # MEASURES picks some, as in `make bench MEASURES="run exec"`. See docs/performance.md.
 # Only what is measured needs an optimised build.
-BENCH = cargo bench --locked --profile dev --bench compare
-BENCH_PROGRAM = $(abspath $(shell $(BENCH) --no-run 2>&1 | sed -n 's/.*Executable.*(\(.*\))/\1/p'))
 .PHONY: bench bench-vm
-bench bench-vm: export STOCKADE_TEST_BINARY = $(abspath target/release/stockade)
 bench: build
-	scripts/setup run peers engines bench
-	$(BENCH) -- --out target/bench $(MEASURES)
+	scripts/setup run peers engines vm bench
+	STOCKADE_TEST_BINARY=$(abspath target/release/stockade) \
+	  cargo bench --locked --profile dev --bench compare -- --out target/bench $(MEASURES)
 
-bench-vm: build
-	scripts/setup run peers vm
-	STOCKADE_ISOLATED=1 scripts/vm $(BENCH_PROGRAM) --quick run
-	STOCKADE_ISOLATED=1 STOCKADE_TEST_SYSTEMD=1 scripts/vm --systemd $(BENCH_PROGRAM) --quick run
+bench-vm:
+	$(MAKE) bench MEASURES=vm
 
 # The short forms are part of `test`. See docs/robustness.md.
 .PHONY: test-robustness test-upgrade faults soak fuzz

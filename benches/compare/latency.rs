@@ -21,7 +21,7 @@ const PACES: [(Pace, &str); 2] = [
     (Pace::BackToBack, "back to back"),
 ];
 
-fn with_peers(tier: &str) -> Result<[Runtime; 3]> {
+pub fn with_peers(tier: &str) -> Result<[Runtime; 3]> {
     Ok([
         Runtime::stockade(tier)?,
         Runtime::peer("crun")?,
@@ -36,48 +36,46 @@ fn runs<'a>(runtimes: &'a [Runtime], bundle: &'a Path) -> Vec<Contender<'a>> {
         .collect()
 }
 
+/// One bundle under each runtime, and the floor.
+pub fn starts<'a>(runtimes: &'a [Runtime], bundle: &'a Path) -> Result<Vec<Contender<'a>>> {
+    let (mut contenders, root) = (runs(runtimes, bundle), rootfs()?);
+    contenders.push(contender("floor", move || {
+        time(
+            Command::new(root.join("bin/floor"))
+                .arg(&root)
+                .arg("/bin/true"),
+        )
+    }));
+    Ok(contenders)
+}
+
 pub fn run(report: &mut Report) -> Result<()> {
-    let (root, plain) = (rootfs()?, Bundle::new(&["/bin/true"])?);
+    let plain = Bundle::new(&["/bin/true"])?;
     let cases = [
         (
             "standard",
             "Docker-style profile",
             Bundle(plain.0.clone()).with_profile()?.write()?,
-            0.25,
+            0.2,
         ),
-        ("trusted", "no seccomp", plain.write()?, 0.33),
+        ("trusted", "no seccomp", plain.write()?, 0.25),
     ];
     for (pace, when) in PACES {
         for (tier, filter, bundle, after_pause) in &cases {
-            let runtimes = with_peers(tier)?;
-            let mut contenders = runs(&runtimes, bundle);
-            contenders.push(contender("floor", || {
-                time(
-                    Command::new(root.join("bin/floor"))
-                        .arg(&root)
-                        .arg("/bin/true"),
-                )
-            }));
-            let (ours, is_paused) = (&runtimes[0].name, pace == Pace::Paused);
+            let (mut runtimes, is_paused) = (Vec::from(with_peers(tier)?), pace == Pace::Paused);
+            let (title, ours) = (format!("run, {filter}, {when}"), format!("stockade {tier}"));
+            if title == HEADLINE {
+                runtimes.push(Runtime::peer("youki")?);
+            }
             report
-                .race(
-                    &format!("run, {filter}, {when}"),
-                    "ms",
-                    200,
-                    pace,
-                    contenders,
-                )?
+                .race(&title, "ms", 200, pace, starts(&runtimes, bundle)?)?
                 .ratio(
-                    ours,
+                    &ours,
                     "crun",
                     Some(AtMost(if is_paused { *after_pause } else { 0.5 })),
                 )
-                .ratio(ours, "runc", None)
-                .ratio(
-                    ours,
-                    "floor",
-                    (is_paused && *tier == "standard").then_some(AtMost(3.0)),
-                );
+                .ratio(&ours, "runc", None)
+                .ratio(&ours, "floor", (title == HEADLINE).then_some(AtMost(1.9)));
         }
     }
     Ok(())

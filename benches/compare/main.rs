@@ -1,4 +1,4 @@
-//! Measures Stockade beside crun, runc, runsc and the kernel's floor, interleaved in one run.
+//! Measures Stockade beside its peers and the kernel's floor, interleaved in one run.
 //!
 //!     cargo bench --bench compare -- [--quick] [--out DIR] [MEASURE...]
 //!
@@ -7,14 +7,18 @@
 mod bundle;
 mod chart;
 mod egress;
+mod emulated;
 mod engines;
+mod jobs;
 mod latency;
+mod microvm;
 mod report;
 mod resources;
 mod runtime;
 mod sandboxes;
 mod scale;
 mod secrets;
+mod throwaway;
 
 use std::path::PathBuf;
 use std::{env, fs};
@@ -25,11 +29,16 @@ pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + S
 
 type Measure = fn(&mut Report) -> Result<()>;
 
-const MEASURES: [(&str, Measure); 20] = [
+const MEASURES: [(&str, Measure); 25] = [
     ("run", latency::run),
     ("lifecycle", latency::lifecycle),
     ("exec", latency::exec),
     ("untrusted", latency::untrusted),
+    ("do", throwaway::native),
+    ("do-untrusted", throwaway::under_gvisor),
+    ("jobs", jobs::measure),
+    ("microvm", microvm::start),
+    ("vm", emulated::measure),
     ("peak", resources::peak),
     ("smallest", resources::smallest),
     ("monitor", resources::monitor),
@@ -53,18 +62,21 @@ fn main() -> Result<()> {
         return Err("the benchmark changes the machine: run it with `make bench`".into());
     }
     let (mut report, mut out, mut wanted) = (Report::default(), None, Vec::new());
+    let mut measures = &MEASURES[..];
     let mut arguments = env::args().skip(1);
     while let Some(argument) = arguments.next() {
         match argument.as_str() {
             "--bench" => {}
             "--quick" => report.quick = true,
+            emulated::INSIDE => measures = &[("the VM", emulated::inside)],
             "--out" => out = arguments.next().map(PathBuf::from),
             name if MEASURES.iter().any(|(known, _)| *known == name) => wanted.push(argument),
             other => return Err(format!("there is no measure {other}").into()),
         }
     }
+    fs::create_dir_all(bundle::SCRATCH)?;
     report.describe_machine()?;
-    for (name, measure) in MEASURES {
+    for &(name, measure) in measures {
         if wanted.is_empty() || wanted.iter().any(|asked| asked == name) {
             measure(&mut report).map_err(|error| format!("{name}: {error}"))?;
         }

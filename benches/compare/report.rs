@@ -4,7 +4,7 @@ use std::fs;
 use std::thread::sleep;
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::Result;
 use crate::runtime::Runtime;
@@ -20,7 +20,7 @@ pub fn contender<'a>(name: &str, sample: impl FnMut() -> Result<f64> + 'a) -> Co
 pub enum Pace {
     /// Each contender in turn runs a few times in a row, so that it meets its own clean-up.
     BackToBack,
-    /// After 30 ms of idling, as when an agent asks for one command at a time.
+    /// After a pause, as when an agent asks for one command at a time.
     Paused,
 }
 
@@ -32,15 +32,15 @@ pub struct Report {
     pub tables: Vec<Table>,
 }
 
-#[derive(Serialize)]
+#[derive(Deserialize, Serialize)]
 pub struct Table {
     pub title: String,
-    unit: &'static str,
+    unit: String,
     pub rows: Vec<Row>,
     comparisons: Vec<Comparison>,
 }
 
-#[derive(Serialize)]
+#[derive(Deserialize, Serialize)]
 pub struct Row {
     pub name: String,
     samples: usize,
@@ -49,7 +49,7 @@ pub struct Row {
     p99: Option<f64>,
 }
 
-#[derive(Serialize)]
+#[derive(Deserialize, Serialize)]
 struct Comparison {
     what: String,
     value: f64,
@@ -57,7 +57,7 @@ struct Comparison {
     met: Option<bool>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Target {
     AtMost(f64),
@@ -137,7 +137,7 @@ impl Report {
                 let index = (turn + round) % contenders.len();
                 for _ in 0..streak {
                     if pace == Pace::Paused {
-                        sleep(Duration::from_millis(30));
+                        pause()?;
                     }
                     samples[index].push(contenders[index].1()?);
                 }
@@ -187,12 +187,24 @@ impl Report {
         let index = self.tables.len();
         self.tables.push(Table {
             title: title.into(),
-            unit,
+            unit: unit.into(),
             rows: rows.collect(),
             comparisons: Vec::new(),
         });
         &mut self.tables[index]
     }
+}
+
+/// At least 30 ms, and until nothing else is running: what one contender left to the kernel or to systemd must not
+/// fall in the next one's time.
+fn pause() -> Result<()> {
+    for _ in 0..50 {
+        sleep(Duration::from_millis(30));
+        if fs::read_to_string("/proc/loadavg")?.contains(" 1/") {
+            break;
+        }
+    }
+    Ok(())
 }
 
 impl Table {
