@@ -5,11 +5,13 @@ use std::ffi::{CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use nix::unistd::Pid;
 use rustix::fs::{Access, AtFlags, CWD, FileType};
 use rustix::io::Errno;
 
 use super::passwd::Passwd;
 use crate::error::{Cause, Context, Result};
+use crate::sys;
 
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -83,14 +85,23 @@ impl Program {
 
     /// Returns only if it fails.
     pub fn execute(&self, path: &CString) -> Result<Infallible> {
-        let failed = match nix::unistd::execve(path, &self.args, &self.env) {
+        self.explain(path, nix::unistd::execve(path, &self.args, &self.env))
+    }
+
+    /// Executes it in a child.
+    pub fn spawn(&self, path: &CString) -> Result<Pid> {
+        self.explain(path, sys::process::spawn(path, &self.args, &self.env))
+    }
+
+    fn explain<T>(&self, path: &CString, executed: nix::Result<T>) -> Result<T> {
+        let executed = match executed {
             // The path has been found, so the second is gVisor's word for one long entry.
             Err(error @ (nix::Error::E2BIG | nix::Error::ENAMETOOLONG)) => {
                 Err(error).with_context(|| self.sizes())
             }
-            failed => failed.map_err(Into::into),
+            executed => executed.map_err(Into::into),
         };
-        failed.with_context(|| format!("exec {}", path.to_string_lossy()))
+        executed.with_context(|| format!("exec {}", path.to_string_lossy()))
     }
 
     fn sizes(&self) -> String {

@@ -11,7 +11,7 @@ use rustix::process::WaitOptions;
 
 use crate::container::SUSPEND_CUE;
 use crate::enforce::program::Program;
-use crate::error::{Context, Result, ensure};
+use crate::error::{Context, Error, Result, ensure};
 use crate::process::{Signals, exit_status};
 use crate::{log, sys};
 
@@ -47,7 +47,14 @@ pub fn program(words: impl Iterator<Item = OsString>) -> (Program, bool) {
 pub fn run(program: Program) -> Result<u8> {
     ensure!(!program.args.is_empty(), "no command was given");
     let signals = Signals::catch(SigSet::all())?;
-    let child = sys::process::plain_fork(|| execute(&program)).context("start the command")?;
+    let child = match program.find().and_then(|path| program.spawn(&path)) {
+        Ok(child) => child,
+        // The sandbox has no room for it.
+        Err(error) if matches!(error.errno(), Some(libc::EAGAIN | libc::ENOMEM)) => {
+            return Err(error).context("start the command");
+        }
+        Err(error) => return Ok(report(&error)),
+    };
     loop {
         let signal = signals.next()?;
         if signal.ssi_signo as i32 == libc::SIGCHLD {
@@ -69,13 +76,16 @@ pub fn run(program: Program) -> Result<u8> {
 }
 
 pub(super) fn execute(program: &Program) -> u8 {
-    // The init was started with every default, and has changed only these.
-    let ready = sys::process::reset_signal(libc::SIGPIPE)
-        .and_then(|()| Ok(SigSet::empty().thread_set_mask()?))
+    let ready = sys::process::reset_own_signals()
         .context("reset the signals")
         .and_then(|()| program.find());
     let Err(error) = ready.and_then(|path| program.execute(&path));
-    log::error(&error);
+    report(&error)
+}
+
+/// Returns the status of a command that could not be executed.
+fn report(error: &Error) -> u8 {
+    log::error(error);
     if error.cause.is_missing_file() {
         127
     } else {

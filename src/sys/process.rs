@@ -1,7 +1,9 @@
 //! Making and ending processes, and resetting their signals.
 
+use std::ffi::{CStr, CString};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicI32, Ordering};
 use std::{io, ptr};
 
 use nix::errno::Errno;
@@ -77,6 +79,34 @@ pub fn fork(flags: CloneFlags, cgroup: Option<BorrowedFd>) -> io::Result<Option<
         .map(|pid| Pid::from_raw(pid as i32)))
 }
 
+/// Executes a program in a child that borrows this process's memory until then, which saves copying it. The child has
+/// the signals as [`reset_own_signals`] leaves them. The caller must have no other thread and no signal handler.
+pub fn spawn(path: &CStr, args: &[CString], env: &[CString]) -> nix::Result<Pid> {
+    let pointers =
+        |words: &[CString]| Vec::from_iter(words.iter().map(|it| it.as_ptr()).chain([ptr::null()]));
+    let (args, env, failure) = (pointers(args), pointers(env), AtomicI32::new(0));
+    let child = || {
+        if reset_own_signals().is_ok() {
+            // SAFETY: each list ends in null, and its strings outlive the call.
+            unsafe { libc::execve(path.as_ptr(), args.as_ptr(), env.as_ptr()) };
+        }
+        failure.store(Errno::last_raw(), Ordering::Relaxed);
+        1
+    };
+    let (mut stack, flags) = (
+        [0; 16 << 10],
+        CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK,
+    );
+    // SAFETY: this process stands still until the child has executed or ended. That makes three system calls in a few
+    // small frames, and changes only `errno` and `failure`, so it can be killed at any point.
+    let pid =
+        unsafe { nix::sched::clone(Box::new(child), &mut stack, flags, Some(libc::SIGCHLD)) }?;
+    match failure.into_inner() {
+        0 => Ok(pid),
+        errno => nix::sys::wait::waitpid(pid, None).and(Err(Errno::from_raw(errno))),
+    }
+}
+
 /// Makes `command` start with no signal blocked, whatever its caller has blocked.
 pub fn unblock_signals_in(command: &mut std::process::Command) {
     let unblock = || Ok(nix::sys::signal::SigSet::empty().thread_set_mask()?);
@@ -126,6 +156,12 @@ pub fn exit_on(signals: &[i32]) -> io::Result<()> {
         unsafe { nix::sys::signal::signal(Signal::try_from(signal)?, SigHandler::Handler(end)) }?;
     }
     Ok(())
+}
+
+/// Like [`reset_signals`], where this program was started with every default: it undoes only what that changes.
+pub fn reset_own_signals() -> io::Result<()> {
+    reset_signal(libc::SIGPIPE)?;
+    Ok(nix::sys::signal::SigSet::empty().thread_set_mask()?)
 }
 
 /// Unblocks every signal and gives it its default action. Both would survive `execve`.
