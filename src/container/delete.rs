@@ -6,6 +6,7 @@ use nix::unistd::Pid;
 
 use super::{Status, gateway, lifetime, network, status};
 use crate::audit::{Entry, Event};
+use crate::bundle::NamespaceKind;
 use crate::error::{Cause, Result, bail, ensure};
 use crate::hooks::Stage;
 use crate::policy::abilities::OWN_LIMITS;
@@ -131,10 +132,11 @@ fn remove(container: &Container, may_be_running: bool) -> Result<()> {
         await_exit(&init)?;
     }
     backend.destroy(container)?;
-    // A hook is promised that all is gone.
-    match may_be_running || !record.spec().hooks.poststop.is_empty() {
-        true => record.cgroup.destroy()?,
-        false => record.cgroup.release()?,
+    // Nothing can enter a pid namespace that has ended. A hook is promised that all is gone.
+    let is_closed = !may_be_running && record.spec().creates(NamespaceKind::Pid);
+    match is_closed && record.spec().hooks.poststop.is_empty() {
+        true => record.cgroup.release()?,
+        false => record.cgroup.destroy()?,
     }
     gateway::dismiss(container)?;
     // Left in place, it only denies.

@@ -74,6 +74,30 @@ on! { [trusted]
         runtime.assert_nothing_left();
     }
 
+    fn an_empty_scope_that_systemd_overlooked_does_not_block_its_id(runtime) {
+        // A scope of a process that has already ended never becomes empty, so systemd is not told.
+        let overlooked = || {
+            let (id, mut ended) = (runtime.new_id(), std::process::Command::new("true").spawn().unwrap());
+            wait_until("it has ended", || !host::is_alive(ended.id()));
+            let call = format!(
+                "call org.freedesktop.systemd1 /org/freedesktop/systemd1 org.freedesktop.systemd1.Manager \
+                 StartTransientUnit ssa(sv)a(sa(sv)) test-{id}.scope fail 1 PIDs au 1 {} 0",
+                ended.id()
+            );
+            Cmd::new("busctl").args(call.split(' ')).run().ok();
+            wait_until("the unit is active", || property(&id, "ActiveState") == "active");
+            ended.wait().unwrap();
+            id
+        };
+        let run = |id: &str| runtime.cmd(["run", "--bundle"]).arg(Bundle::sh("echo ran").write(id)).arg(id).run();
+        let (ours, strangers) = (overlooked(), overlooked());
+        let folder = format!("/sys/fs/cgroup/system.slice/test-{ours}.scope");
+        rustix::fs::setxattr(folder, "user.stockade.owner", b"ended", rustix::fs::XattrFlags::CREATE).unwrap();
+        assert_eq!(run(&ours).ok(), "ran");
+        run(&strangers).fails("already");
+        systemctl(&["stop", &format!("test-{strangers}.scope")]);
+    }
+
     fn run_leaves_no_process_that_outlived_the_first(runtime) {
         runtime.run(&Bundle::sh("sleep 3600 <&- >&- 2>&- &").without_namespace("pid")).ok();
         runtime.assert_nothing_left();

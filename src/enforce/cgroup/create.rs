@@ -50,7 +50,17 @@ impl Cgroup {
         let mut moment = Moment::Fresh;
         if let (Some(scope), Some(anchor)) = (&self.scope, self.anchor()) {
             let settings = self.settings(resources, moment)?;
-            scope.start(pid, &settings, &devices, self.pure_v2().is_some())?;
+            let is_left_over = || {
+                Ok(self.owner()? == Owner::AnotherContainer
+                    && processes::list(&anchor.path)?.is_empty())
+            };
+            scope.start(
+                pid,
+                &settings,
+                &devices,
+                self.pure_v2().is_some(),
+                is_left_over,
+            )?;
             make(anchor)?;
             self.claim(anchor)?;
             self.enable_controllers(resources)?;

@@ -24,7 +24,7 @@ impl Cgroup {
     }
 
     /// Like [`Self::destroy`], but leaves to systemd what it is about to remove anyway. The container must have run
-    /// here: systemd acts when a cgroup becomes empty, and on v2 alone is sure to hear of that.
+    /// here: systemd acts when a cgroup becomes empty, which on v1 it may not be told.
     pub fn release(&self) -> Result<()> {
         let is_fleeting = self.scope.as_ref().is_some_and(Scope::is_fleeting);
         // Until it is gone, a frozen one would be in the way of the next container with this id.

@@ -9,6 +9,7 @@ mod properties;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 use zbus::zvariant::Value;
@@ -105,13 +106,14 @@ impl Scope {
         self.annotated.get(name).is_some_and(|it| it == value)
     }
 
-    /// Returns once `pid` is in the scope.
+    /// Returns once `pid` is in the scope. `is_left_over` tells whether a unit of its name is an ended container's.
     pub fn start(
         &self,
         pid: Pid,
         settings: &[Setting],
         devices: &DevicePolicy,
         v2: bool,
+        is_left_over: impl Fn() -> Result<bool>,
     ) -> Result<()> {
         let mut properties = properties::of_scope(&self.slice, pid, v2);
         properties.extend(self.limits(settings)?);
@@ -126,8 +128,14 @@ impl Scope {
             let arguments = (&self.unit, "replace", &properties, no_other_units);
             let mut reply = bus.call(MANAGER, "StartTransientUnit", &arguments)?;
             // A failed unit keeps its name, and one that has just emptied has not yet given it up.
+            let since = Instant::now();
             files::eventually(|| {
                 if reply.is_error("UnitExists") {
+                    // With no inotify watch to spare, systemd never hears that a cgroup has emptied.
+                    if since.elapsed() > Duration::from_secs(1) && is_left_over()? {
+                        self.end(bus)?;
+                    }
+
                     self.reset_failure(bus)?;
                     reply = bus.call(MANAGER, "StartTransientUnit", &arguments)?;
                 }
@@ -179,14 +187,16 @@ impl Scope {
     }
 
     pub fn stop(&self) -> Result<()> {
-        self.with_bus("stop", |bus| {
-            let reply = bus.call(MANAGER, "StopUnit", &(&self.unit, "replace"))?;
-            if !reply.is_error("NoSuchUnit") {
-                bus.finish_job(reply)?;
-                self.reset_failure(bus)?;
-            }
-            Ok(())
-        })
+        self.with_bus("stop", |bus| self.end(bus))
+    }
+
+    fn end(&self, bus: &mut Bus) -> Result<()> {
+        let reply = bus.call(MANAGER, "StopUnit", &(&self.unit, "replace"))?;
+        if !reply.is_error("NoSuchUnit") {
+            bus.finish_job(reply)?;
+            self.reset_failure(bus)?;
+        }
+        Ok(())
     }
 
     /// Removes the unit if it ended in failure, as after an OOM kill. A running one is untouched.
