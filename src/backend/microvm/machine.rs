@@ -106,14 +106,15 @@ impl Machine {
             .context("record the microVM")?;
 
         let (link, far_end) = UnixStream::pair().context("make the link")?;
-        let decision = owner.record.decision();
+        let (decision, spec) = (owner.record.decision(), owner.record.spec());
         let qemu = Qemu {
             settings: &decision.microvm,
             size,
             landlock: owner.record.confined.layers().landlock,
             link: far_end.into(),
             export: export.into(),
-            taps: taps::make(owner.record.spec().creates(NamespaceKind::Network))?,
+            // A hook may have pinned the namespace.
+            taps: taps::make(spec.creates(NamespaceKind::Network) && spec.hooks.is_empty())?,
         };
         let qemu = qemu
             .start(&self.folder.join("qemu"), console)

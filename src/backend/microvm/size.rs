@@ -38,20 +38,16 @@ impl Size {
             .memory
             .limit
             .and_then(|bytes| u64::try_from(bytes).ok());
-        let available = match record.decision().microvm.accelerator {
-            Accelerator::Kvm => nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN)?
-                .unwrap_or(1) as usize,
-            // With a thread for each, one emulated CPU can run code that another has just patched, and the kernel panics.
-            Accelerator::Tcg => 1,
-        };
-        let wanted = limits
-            .cpu
-            .cpus()
-            .map_or(available, |cpus| cpus.ceil() as usize);
+        let online =
+            nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN)?.unwrap_or(1) as usize;
         Ok(Self {
             memory: memory.context("a microVM needs a memory limit")?,
             initramfs: image::resident_bytes(&record.decision().microvm.image)?,
-            cpus: wanted.min(available).clamp(1, MAX_CPUS),
+            cpus: cpus(
+                limits.cpu.cpus(),
+                online,
+                record.decision().microvm.accelerator,
+            ),
         })
     }
 
@@ -61,6 +57,17 @@ impl Size {
             .memory
             .saturating_add(self.memory / 32 + self.initramfs + GUEST_OVERHEAD);
         bytes.min(i64::MAX as u64 / 2).next_multiple_of(2 * MIB)
+    }
+}
+
+fn cpus(quota: Option<f64>, online: usize, accelerator: Accelerator) -> usize {
+    match accelerator {
+        Accelerator::Kvm => quota
+            .map_or(online, |it| it.ceil() as usize)
+            .min(online)
+            .clamp(1, MAX_CPUS),
+        // With a thread for each, one emulated CPU can run code that another has just patched, and the kernel panics.
+        Accelerator::Tcg => 1,
     }
 }
 
@@ -144,5 +151,24 @@ pub fn host_cgroup(record: &Record, planned: &Resources, vm: Option<Size>) -> Re
             ..Memory::default()
         },
         ..for_host(record, planned)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_vm_has_its_quota_rounded_up_and_no_more_cpus_than_the_host() {
+        for (quota, online, expected) in [
+            (Some(0.9), 8, 1),
+            (Some(2.1), 8, 3),
+            (Some(16.0), 8, 8),
+            (None, 8, 8),
+            (None, 512, 255),
+        ] {
+            assert_eq!(cpus(quota, online, Accelerator::Kvm), expected);
+            assert_eq!(cpus(quota, online, Accelerator::Tcg), 1);
+        }
     }
 }
