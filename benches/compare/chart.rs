@@ -11,14 +11,19 @@ const ROW: usize = 30;
 /// The tables that are drawn, and their captions.
 const PANELS: [(&str, &str); 2] = [
     (HEADLINE, "cgroupfs driver"),
-    (SYSTEMD, "systemd driver, in an emulated machine"),
+    (
+        SYSTEMD,
+        "systemd driver, in an emulated machine with Debian's crun",
+    ),
 ];
 
-/// A panel for each cgroup driver, if both were measured.
+/// A panel for each cgroup driver that was measured.
 pub fn draw(report: &Report) -> Option<String> {
     let (mut top, mut panels) = (40, String::new());
     for (title, caption) in PANELS {
-        let table = report.tables.iter().find(|table| table.title == title)?;
+        let Some(table) = report.tables.iter().find(|table| table.title == title) else {
+            continue;
+        };
         let ratio = table.median("stockade standard") / table.median("crun");
         panels += &format!(
             "<text x='12' y='{}'>{caption}: {ratio:.2} of crun's time</text>\n",
@@ -27,7 +32,7 @@ pub fn draw(report: &Report) -> Option<String> {
         panels += &bars(table, top + ROW)?;
         top += (table.rows.len() + 1) * ROW + 10;
     }
-    Some(format!(
+    (!panels.is_empty()).then(|| format!(
         "<svg xmlns='http://www.w3.org/2000/svg' width='660' height='{top}' font-family='sans-serif' font-size='14'>\n\
          <rect width='100%' height='100%' fill='white'/>\n\
          <text x='12' y='24' font-weight='bold'>Median time to run /bin/true with a Docker-style seccomp profile</text>\n\

@@ -9,8 +9,8 @@ use crate::Result;
 use crate::bundle::Bundle;
 use crate::latency::{starts, with_peers};
 use crate::report::Target::AtMost;
-use crate::report::{Pace, Report, Table};
-use crate::runtime::succeed;
+use crate::report::{Pace, Report, Table, contender};
+use crate::runtime::{Runtime, succeed};
 
 /// The option that selects [`inside`].
 pub const INSIDE: &str = "--in-vm";
@@ -19,6 +19,7 @@ const CGROUPFS: &str = "run on cgroup v2, cgroupfs driver, emulated";
 
 #[derive(Deserialize)]
 struct Results {
+    machine: Vec<String>,
     tables: Vec<Table>,
 }
 
@@ -39,9 +40,11 @@ pub fn measure(report: &mut Report) -> Result<()> {
         )?;
         let (text, json) = printed.split_at(printed.find('{').ok_or("the VM gave no results")?);
         print!("\n{text}");
+        let Results { machine, tables } = serde_json::from_str(json)?;
         report
-            .tables
-            .extend(serde_json::from_str::<Results>(json)?.tables);
+            .machine
+            .extend(manager.map(|_| format!("emulated: {}", machine.join(", "))));
+        report.tables.extend(tables);
     }
     Ok(())
 }
@@ -58,5 +61,20 @@ pub fn inside(report: &mut Report) -> Result<()> {
     report
         .race(title, "ms", 30, Pace::Paused, starts(&runtimes, &bundle)?)?
         .ratio("stockade standard", "crun", Some(AtMost(target)));
+    // What a run leaves to systemd or to the kernel falls on the next one here.
+    let in_a_row = |runtime: &Runtime| (0..5).map(|_| Ok(runtime.time_run(&bundle)? / 5.0)).sum();
+    let contenders = runtimes[..2]
+        .iter()
+        .map(|it| contender(&it.name, || in_a_row(it)))
+        .collect();
+    report
+        .race(
+            &format!("{title}, five in a row"),
+            "ms",
+            5,
+            Pace::Paused,
+            contenders,
+        )?
+        .ratio("stockade standard", "crun", None);
     Ok(())
 }

@@ -1,13 +1,14 @@
 //! A start in a microVM, beside the same QEMU and kernel booting to an empty init.
 
 use std::process::Command;
+use std::time::Instant;
 use std::{env, fs};
 
 use crate::Result;
 use crate::bundle::{Bundle, SCRATCH};
 use crate::report::Target::AtMost;
 use crate::report::{Pace, Report, contender};
-use crate::runtime::{Runtime, succeed, time};
+use crate::runtime::{Runtime, succeed};
 
 const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -40,7 +41,7 @@ pub fn start(report: &mut Report) -> Result<()> {
     let mut bare = bare_qemu(&ours, &image)?;
     let contenders = vec![
         contender("run", || ours.time_run(&bundle)),
-        contender("empty init", || time(&mut bare)),
+        contender("empty init", || boot(&mut bare)),
     ];
     report
         .race(
@@ -52,6 +53,15 @@ pub fn start(report: &mut Report) -> Result<()> {
         )?
         .ratio("run", "empty init", Some(AtMost(1.15)));
     Ok(())
+}
+
+/// QEMU's status is 0 after a panic too.
+fn boot(qemu: &mut Command) -> Result<f64> {
+    let started = Instant::now();
+    match succeed(qemu)? {
+        console if console.contains("empty init") => Ok(started.elapsed().as_secs_f64() * 1e3),
+        console => Err(format!("the empty init was not reached: {console}").into()),
+    }
 }
 
 /// The command line of a real container's QEMU, with another init, and without the devices that need a peer.

@@ -28,7 +28,7 @@ pub enum Pace {
 pub struct Report {
     #[serde(skip)]
     pub quick: bool,
-    machine: Vec<String>,
+    pub machine: Vec<String>,
     pub tables: Vec<Table>,
 }
 

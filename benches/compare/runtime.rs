@@ -55,7 +55,7 @@ impl Runtime {
             .map(|folder: PathBuf| folder.join(name))
             .find(|program| program.exists());
         let program =
-            program.ok_or_else(|| format!("{name} is missing: run scripts/setup peers"))?;
+            program.ok_or_else(|| format!("{name} is missing: run scripts/setup peers bench"))?;
         Self::new(
             name,
             name,

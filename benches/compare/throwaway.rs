@@ -100,7 +100,10 @@ fn with_host_programs() -> Result<PathBuf> {
 
 pub fn under_gvisor(report: &mut Report) -> Result<()> {
     let (ours, mut runsc) = (Runtime::stockade("untrusted")?, Runtime::peer("runsc")?);
-    runsc.options.push("--ignore-cgroups".into());
+    // The least that runsc can do, and with its root cached as a sandbox's is.
+    runsc
+        .options
+        .extend(["--ignore-cgroups", "--file-access=exclusive"].map(String::from));
     let (bare, same) = (
         Bundle::new(&["/bin/true"])?.with_profile()?.write()?,
         with_host_programs()?,

@@ -4,13 +4,16 @@
 use crate::support::*;
 
 /// From the runtime's `execve` to its exit, in both processes, without the workload's own.
-const BUDGET: usize = 621;
+const BUDGET: usize = 620;
 /// To make, join, mount and remove the container's folder in one more cgroup hierarchy.
 const PER_HIERARCHY: usize = 8;
 
-/// Calls that depend on the build or on the heap, and not on what the runtime does.
+/// Calls that depend on the build, the heap or the timing of two threads, and not on what the runtime does.
 fn is_incidental(line: &str) -> bool {
-    line.starts_with("brk(") || line.contains("F_GETFD") || line.starts_with(['+', '-'])
+    line.starts_with("brk(")
+        || line.starts_with("futex(")
+        || line.contains("F_GETFD")
+        || line.starts_with(['+', '-'])
 }
 
 on! {
