@@ -215,8 +215,11 @@ fn the_ways_around_a_rule_are_taken_only_where_they_must_be() {
         ("sys::process::fork(", "backend/native/child.rs"),
         (
             "sys::process::plain_fork(",
-            "evidence/doctor/canary.rs sandbox/init.rs sandbox/inside/command.rs",
+            "evidence/doctor/canary.rs sandbox/inside/command.rs",
         ),
+        // Only a sandbox's init has the signals that it takes for granted.
+        ("sys::process::spawn(", "enforce/program.rs"),
+        ("program.spawn(", "sandbox/init.rs"),
         // TLS and the async runtime stay out of the `stockade` binary.
         ("gateway::main(", "lib.rs"),
         ("setns(&", "enforce/namespaces.rs"),

@@ -62,6 +62,19 @@ on! { [standard, runsc, microvm]
         running.wait().exits(7);
     }
 
+    fn the_command_starts_with_no_signal_blocked_or_ignored(runtime) {
+        let probe = format!("{}:/probe:ro", programs::probe().display());
+        let report = sandbox(runtime, &["-v", &probe], &["/probe", "report", "signals"]).after("trap '' HUP PIPE").run().report();
+        report.has(&[("signals.blocked", "0"), ("signals.ignored", "0")]);
+    }
+
+    fn a_program_that_only_the_kernel_rejects_is_named(runtime) {
+        let file = runtime.path("junk");
+        host::write(&file, "junk", 0o755);
+        let output = sandbox(runtime, &["-v", &format!("{}:/junk:ro", file.display())], &["/junk"]).run();
+        assert_contains(&output.exits(126).stderr, "exec /junk: exec format error");
+    }
+
     fn ctrl_z_gives_the_prompt_back_and_fg_goes_on(runtime) {
         let terminal = Terminal::open();
         let mut shell = shell(runtime, &terminal);
