@@ -21,6 +21,12 @@ pub fn kind(fd: impl AsFd) -> Result<FileType> {
     Ok(FileType::from_raw_mode(rustix::fs::fstat(fd)?.st_mode))
 }
 
+/// Whether both are one file, as standard output and error are after `2>&1`.
+pub fn is_same(a: impl AsFd, b: impl AsFd) -> Result<bool> {
+    let (a, b) = (rustix::fs::fstat(a)?, rustix::fs::fstat(b)?);
+    Ok((a.st_dev, a.st_ino) == (b.st_dev, b.st_ino))
+}
+
 /// Whether `name` in a folder, or with no name the file itself, is the top of a mount.
 pub fn is_mount(fd: impl AsFd, name: &str) -> Result<bool> {
     let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW;

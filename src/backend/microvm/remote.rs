@@ -15,13 +15,13 @@ use crate::backend::monitor::{Guest, Stdio, hop};
 use crate::bundle::{ConsoleSize, NamespaceKind};
 use crate::error::{Context, Error, Result, bail};
 use crate::input::MIB;
-use crate::log;
 use crate::mirror::Mirror;
 use crate::network::hop::Hop;
 use crate::network::{dns, taps};
 use crate::policy::Confined;
 use crate::process::{Helper, KILLED, Running, helpers};
 use crate::store::Container;
+use crate::{fd, log};
 
 #[derive(Clone, Copy)]
 pub enum Role<'a> {
@@ -150,7 +150,7 @@ impl Guest for Remote<'_> {
         }
         // A file server with leased ids has to find its way through the export.
         rustix::process::umask(0o022.into());
-        let request = match self.role {
+        let mut request = match self.role {
             Role::Owner(size) => self.boot(size).and_then(|()| self.share())?,
             Role::Member => self.share()?,
             Role::Exec(confined) => Request::Exec(Box::new(translate::exec(
@@ -158,6 +158,9 @@ impl Guest for Remote<'_> {
                 confined,
             ))),
         };
+        if let Request::Create(workload) | Request::Exec(workload) = &mut request {
+            workload.is_merged = fd::is_same(&stdio[1], &stdio[2])?;
+        }
         self.session = Some(self.machine.session(Some(stdio))?);
         self.ask(&request).map(drop)
     }

@@ -76,6 +76,7 @@ fn workload(id: &str, confined: &Confined) -> Workload {
         spec,
         layers: Mirror::of(confined.layers()),
         joins: Vec::new(),
+        is_merged: false,
     }
 }
 

@@ -1,12 +1,12 @@
 //! Runs one command in a lasting sandbox, and passes on its streams and its signals.
 
 use std::ffi::OsString;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::SigSet;
-use rustix::stdio::stdout;
+use rustix::stdio::{stderr, stdout};
 use rustix::termios;
 
 use super::client::{self, NO_SESSION, Sandbox};
@@ -22,7 +22,7 @@ use crate::pump::{LAST_CALL, Pumps};
 use crate::sandbox::disk;
 use crate::sandbox::protocol::{Ended, Errand, Excess, Nudge, Order, Reply, Run};
 use crate::units::show_size;
-use crate::{host, log};
+use crate::{fd, host, log};
 
 /// How long a sandbox's init gets to kill a command, before all of the sandbox's processes are.
 const KILL_PATIENCE: Duration = Duration::from_secs(20);
@@ -65,15 +65,6 @@ fn window() -> ConsoleSize {
             width: it.ws_col,
         })
         .unwrap_or_default()
-}
-
-fn is_same(a: &Option<OwnedFd>, b: &Option<OwnedFd>) -> bool {
-    let [a, b] = [a, b].map(|it| {
-        it.as_ref()
-            .and_then(|fd| rustix::fs::fstat(fd).ok())
-            .map(|it| it.st_ino)
-    });
-    a == b
 }
 
 impl Sandbox {
@@ -121,7 +112,7 @@ impl Sandbox {
             args: command,
             env,
             terminal: terminal.then(window),
-            is_merged: is_same(&streams[1], &streams[2]),
+            is_merged: fd::is_same(stdout(), stderr())?,
         };
         let cwd = workdir
             .map(|it| {

@@ -36,6 +36,15 @@ on! { [trusted, standard, runsc, runc]
     }
 }
 
+on! { [standard, runsc, microvm]
+    fn output_and_errors_that_go_to_one_place_keep_their_order(runtime) {
+        let container = runtime.start(&Bundle::idle());
+        let exec = container.cmd("exec", &[]).args(["sh", "-c", "for n in $(seq 300); do echo $n; echo $n >&2; done"]);
+        let lines: String = (1..=300).map(|n| format!("{n}\n{n}\n")).collect();
+        assert_eq!(exec.after("exec 2>&1").run().exits(0).stdout, lines);
+    }
+}
+
 on! { [trusted, standard, runsc]
     /// Landlock needs a rule for each of these files, which lie outside the root.
     fn stdio_that_is_a_host_file_or_fifo_can_be_reopened(runtime) {

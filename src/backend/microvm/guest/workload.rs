@@ -41,6 +41,7 @@ impl Attended {
             mut spec,
             layers,
             joins,
+            is_merged,
         } = workload;
         for (kind, owner) in joins {
             let pid = Container::get(&owner)?.running()?.pid;
@@ -67,7 +68,7 @@ impl Attended {
             on_fork: &|pid| Container::record(&id, &cgroup, pid),
             ..Launch::new(&plan, Placing::Make(&cgroup))
         };
-        let spawned = launch.spawn(io(&stdio)?, gate)?;
+        let spawned = launch.spawn(io(&stdio, is_merged)?, gate)?;
         Ok(Self {
             cgroup: Some(cgroup),
             shares,
@@ -77,7 +78,11 @@ impl Attended {
 
     pub fn exec(workload: Workload, stdio: [OwnedFd; 3]) -> Result<Self> {
         let Workload {
-            id, spec, layers, ..
+            id,
+            spec,
+            layers,
+            is_merged,
+            ..
         } = workload;
         let plan = ProcessPlan::unjudged(&spec, &layers.back())?;
         let container = Container::get(&id)?;
@@ -85,7 +90,7 @@ impl Attended {
         let cgroup = container.cgroup.for_exec(init.pid, &[])?;
         let (gate, starter) = Gate::direct()?;
         Self::new(
-            ExecLaunch::new(&plan, &init, &cgroup).spawn(io(&stdio)?, gate)?,
+            ExecLaunch::new(&plan, &init, &cgroup).spawn(io(&stdio, is_merged)?, gate)?,
             starter,
             stdio,
         )
@@ -174,8 +179,9 @@ impl Attended {
     }
 }
 
-fn io(stdio: &[OwnedFd; 3]) -> Result<Io> {
-    let [stdin, stdout, stderr] = stdio.each_ref().map(OwnedFd::try_clone);
+fn io([input, output, errors]: &[OwnedFd; 3], is_merged: bool) -> Result<Io> {
+    let errors = if is_merged { output } else { errors };
+    let [stdin, stdout, stderr] = [input, output, errors].map(OwnedFd::try_clone);
     Ok(Io {
         stdio: [Some(stdin?), Some(stdout?), Some(stderr?)],
         ..Io::default()

@@ -19,6 +19,9 @@ pub struct Workload {
     pub layers: Layers,
     /// The namespaces to join, and the container that has each.
     pub joins: Vec<(NamespaceKind, String)>,
+    /// Whether its output and errors end in one place. Only one stream keeps their order.
+    #[serde(default)]
+    pub is_merged: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
