@@ -236,9 +236,8 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
 
 /// Only Stockade writes its command line, and building the parser would be a good part of its life.
 fn sandbox_init() -> Result<u8> {
-    let (program, serves) = init::program(std::env::args_os().skip(2));
-    match serves {
-        true => inside::main(program).map(|never| match never {}),
-        false => init::run(program),
+    match init::parse(std::env::args_os().skip(2)) {
+        (program, init::Task::Serve) => inside::main(program).map(|never| match never {}),
+        (program, init::Task::Run(relay)) => init::run(program, relay),
     }
 }

@@ -4,15 +4,19 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use nix::sys::signal::SigSet;
+use nix::unistd::Pid;
 use rustix::process::WaitOptions;
 
+use super::relay::Relay;
 use crate::container::SUSPEND_CUE;
 use crate::enforce::program::Program;
 use crate::error::{Context, Error, Result, ensure};
-use crate::process::{Signals, exit_status};
+use crate::process::{Signals, exit_status, status_after};
+use crate::pump::{LAST_CALL, Pumps};
 use crate::{log, sys};
 
 /// The hidden subcommand that runs it.
@@ -24,53 +28,98 @@ pub const BYTES: &str = "--bytes";
 /// Its option that has it serve commands, as `inside` does.
 pub const SERVE: &str = "--serve";
 
+/// The status of a sandbox in which Stockade itself failed.
+pub const FAILED: u8 = 125;
+
 /// A bundle holds only text, so this gives each byte as the character with its number.
 pub fn spell_bytes(word: &OsStr) -> String {
     word.as_bytes().iter().copied().map(char::from).collect()
 }
 
-/// Reads `[--bytes] (--serve | -- COMMAND...)`. Returns the command with the environment that this process was
-/// given, and whether to serve.
-pub fn program(words: impl Iterator<Item = OsString>) -> (Program, bool) {
+/// Reads `[--bytes] [RELAY] (--serve | -- COMMAND...)`. The command has the environment that this process was given.
+pub fn parse(words: impl Iterator<Item = OsString>) -> (Program, Task) {
     let mut words = words.peekable();
     let is_spelled = words.next_if(|it| it == BYTES).is_some();
-    let serves = words.next().is_some_and(|it| it == SERVE);
+    let relay = words
+        .peek()
+        .and_then(Relay::of_option)
+        .inspect(|_| drop(words.next()));
+    let task = if words.next().is_some_and(|it| it == SERVE) {
+        Task::Serve
+    } else {
+        Task::Run(relay)
+    };
     let read = |word: OsString| match word.to_str().filter(|_| is_spelled) {
         Some(text) => OsString::from_vec(text.chars().map(|it| it as u8).collect()),
         None => word,
     };
     let env = env::vars_os().map(|(name, value)| (read(name), read(value)));
-    (Program::inherited(words.map(read), env), serves)
+    (Program::inherited(words.map(read), env), task)
+}
+
+pub enum Task {
+    Run(Option<Relay>),
+    Serve,
 }
 
 /// Returns the command's status, or 126 or 127 if it could not be executed.
-pub fn run(program: Program) -> Result<u8> {
+pub fn run(program: Program, relay: Option<Relay>) -> Result<u8> {
     ensure!(!program.args.is_empty(), "no command was given");
     let signals = Signals::catch(SigSet::all())?;
-    let child = match program.find().and_then(|path| program.spawn(&path)) {
-        Ok(child) => child,
+    let mut pumps = relay
+        .map(Relay::begin)
+        .transpose()
+        .context("make pipes for the command")?
+        .unwrap_or_default();
+    let (status, has_obeyed) = match program.find().and_then(|path| program.spawn(&path)) {
+        Ok(child) => attend(child, &signals, &mut pumps)?,
         // The sandbox has no room for it.
         Err(error) if matches!(error.errno(), Some(libc::EAGAIN | libc::ENOMEM)) => {
-            return Err(error).context("start the command");
+            log::error(format_args!("start the command: {error}"));
+            (FAILED, false)
         }
-        Err(error) => return Ok(report(&error)),
+        Err(error) => (report(&error), false),
     };
+    pumps.patience = has_obeyed.then_some(LAST_CALL);
+    let is_lost = pumps.finish(Some(&signals)).is_err();
+    Ok(if is_lost && !has_obeyed {
+        FAILED
+    } else {
+        status
+    })
+}
+
+/// Returns the command's status, and whether it died of a signal that was passed on.
+fn attend(child: Pid, signals: &Signals, pumps: &mut Pumps) -> Result<(u8, bool)> {
+    let mut if_obeyed = None;
     loop {
-        let signal = signals.next()?;
-        if signal.ssi_signo as i32 == libc::SIGCHLD {
-            while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
-                if pid.as_raw_pid() == child.as_raw() {
-                    return Ok(exit_status(status.as_raw()));
+        if !pumps.is_empty() && !pumps.turn(&[signals.as_fd()], None)?[0] {
+            continue;
+        }
+        let info = signals.next()?;
+        match info.ssi_signo as i32 {
+            libc::SIGCHLD => {
+                while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+                    if pid.as_raw_pid() == child.as_raw() {
+                        let status = exit_status(status.as_raw());
+                        return Ok((status, if_obeyed == Some(status)));
+                    }
                 }
             }
-        } else if signal.ssi_signo as i32 == libc::SIGTSTP && io::stdout().is_terminal() {
             // No shell in here has taken the terminal, so the job to stop is `do`. Without the terminal
             // there is nobody to tell.
-            let _ = rustix::io::write(io::stdout(), &[SUSPEND_CUE]);
-        } else if signal.ssi_code != libc::SI_KERNEL {
-            // What the kernel sends for a terminal, the command has had already. If this fails the
-            // command has exited, and SIGCHLD is on its way.
-            let _ = sys::process::kill(child, signal.ssi_signo as i32);
+            libc::SIGTSTP if io::stdout().is_terminal() => {
+                let _ = rustix::io::write(io::stdout(), &[SUSPEND_CUE]);
+            }
+            // That is about this process's own output.
+            libc::SIGPIPE => {}
+            // What the kernel sends for a terminal, the command has had already.
+            _ if info.ssi_code == libc::SI_KERNEL => {}
+            signal => {
+                if_obeyed = status_after(signal).or(if_obeyed);
+                // If this fails the command has exited, and SIGCHLD is on its way.
+                let _ = sys::process::kill(child, signal);
+            }
         }
     }
 }

@@ -11,6 +11,7 @@ pub mod init;
 pub mod inside;
 pub mod lasting;
 mod protocol;
+mod relay;
 mod skeleton;
 mod spec;
 mod volume;
@@ -65,6 +66,11 @@ fn caller_of(id: &str) -> Option<Pid> {
     };
     let pid = pid.parse().ok().filter(|&pid| pid > 0 && time.len() == 8)?;
     Some(Pid::from_raw(pid))
+}
+
+/// Every Linux has this file, and gVisor has not.
+fn is_gvisor() -> bool {
+    std::fs::exists("/proc/self/personality").is_ok_and(|it| !it)
 }
 
 /// What a sandbox has as its root.

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 
 use super::footing::Footing;
+use super::relay::Relay;
 use super::volume::WORKING_FOLDER;
 use super::{HOSTNAME, INIT, Request, Skeleton, Volume, init};
 use crate::bundle::{
@@ -43,9 +44,14 @@ impl Request {
             Some(text) => text.to_owned(),
             None => init::spell_bytes(word),
         };
+        let relay = match footing.terms.is_guest && !lasts && !self.terminal {
+            true => Relay::option().context("examine the standard streams")?,
+            false => None,
+        };
         let launcher = [INIT, init::COMMAND]
             .into_iter()
             .chain((!is_text).then_some(init::BYTES))
+            .chain(relay)
             .chain([if lasts { init::SERVE } else { "--" }]);
         let home = &footing.home;
         let path = footing

@@ -21,6 +21,7 @@ use self::command::Standby;
 use self::watchdog::Watchdog;
 use super::protocol::{Errand, Order, Reply, Run};
 
+use super::is_gvisor;
 use crate::enforce::passwd::Passwd;
 use crate::enforce::program::Program;
 use crate::error::{Failure, Result, ensure};
@@ -147,9 +148,4 @@ fn connect(port: u16, channel: &Channel, [input, output, _]: [OwnedFd; 3]) -> Re
     drop((input, output, server));
     while !pumps.is_empty() && !pumps.turn(&[channel.as_fd()], None)?[0] {}
     Ok(Reply::Done)
-}
-
-/// Every Linux has this file, and gVisor has not.
-fn is_gvisor() -> bool {
-    std::fs::exists("/proc/self/personality").is_ok_and(|it| !it)
 }

@@ -42,7 +42,7 @@ pub struct Report {
 
 impl Report {
     /// Stockade itself failed or refused.
-    pub const FAILED: u8 = 125;
+    pub const FAILED: u8 = crate::sandbox::init::FAILED;
     /// As timeout(1) has it.
     pub const TIMED_OUT: u8 = 124;
 

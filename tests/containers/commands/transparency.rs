@@ -62,6 +62,20 @@ on! { [standard, runsc, microvm]
         running.wait().exits(7);
     }
 
+    fn a_writer_whose_reader_has_gone_gets_sigpipe(runtime) {
+        // The loop takes no notice of a failed write, and the shell around it must not be the one that is hit.
+        let script = "(while :; do echo y; done); echo \"writer $?\" >&2; exit 3";
+        let pipeline = Cmd::new("bash").args(["-c", "set -o pipefail; \"$@\" | head -n1", "bash"]);
+        let output = sandbox(runtime, &[], &["sh", "-c", script]).under(pipeline).run(); assert_eq!((output.exits(3).stdout.trim(), output.stderr.trim()), ("y", "writer 141"));
+    }
+
+    fn a_pipe_gets_all_of_both_streams_in_their_order(runtime) {
+        let script = "for n in $(seq 300); do echo $n; echo $n >&2; done; head -c 1000000 /dev/zero | tr '\\0' x >/dev/stdout";
+        let pipeline = Cmd::new("bash").args(["-c", "set -o pipefail; \"$@\" 2>&1 | cat", "bash"]);
+        let lines: String = (1..=300).map(|n| format!("{n}\n{n}\n")).collect();
+        assert!(sandbox(runtime, &[], &["sh", "-c", script]).under(pipeline).run().ok() == lines + &"x".repeat(1_000_000));
+    }
+
     fn the_command_starts_with_no_signal_blocked_or_ignored(runtime) {
         let probe = format!("{}:/probe:ro", programs::probe().display());
         let report = sandbox(runtime, &["-v", &probe], &["/probe", "report", "signals"]).after("trap '' HUP PIPE").run().report();
@@ -109,7 +123,8 @@ on! { [standard, runsc]
         let mut shell = shell(runtime, &terminal);
         terminal.send("$SANDBOX -e PS1='inner$((1+1)) ' bash --norc -i\n");
         terminal.screen.wait_for("inner2");
-        terminal.send("sh -c 'echo up$((1+1)); exec sleep 3600'\n");
+        // gVisor can lose a stop that comes during an `execve`, so none follows the cue.
+        terminal.send("sh -c 'echo up$((1+1)); while :; do :; done'\n");
         terminal.screen.wait_for("up2");
         terminal.send("\x1a");
         terminal.screen.wait_for("Stopped");

@@ -1,0 +1,54 @@
+//! Under gVisor, puts pipes of the guest's own between a command and its output.
+//!
+//! gVisor sends no SIGPIPE for a pipe of the host's, so a loop that ignores errors would outlive its reader.
+
+use std::ffi::OsString;
+use std::os::fd::{AsFd, AsRawFd};
+
+use rustix::stdio::{stderr, stdout};
+
+use crate::error::Result;
+use crate::pump::Pumps;
+use crate::{fd, sys};
+
+/// The init's options for output whose reader may leave. In a guest, one pipe given twice looks like two.
+const APART: &str = "--pipes";
+const MERGED: &str = "--pipe";
+
+#[derive(Clone, Copy)]
+pub struct Relay {
+    is_merged: bool,
+}
+
+impl Relay {
+    /// On the host: the option that this process's streams call for, if any.
+    pub fn option() -> Result<Option<&'static str>> {
+        let has_reader = |stream| fd::kind(stream).map(|it| it.is_fifo() || it.is_socket());
+        let option = if fd::is_same(stdout(), stderr())? {
+            MERGED
+        } else {
+            APART
+        };
+        Ok((has_reader(stdout())? || has_reader(stderr())?).then_some(option))
+    }
+
+    pub fn of_option(word: &OsString) -> Option<Self> {
+        (word == APART || word == MERGED).then(|| Self {
+            is_merged: word == MERGED,
+        })
+    }
+
+    /// In the init, whose children then inherit the new pipes.
+    pub fn begin(self) -> Result<Pumps> {
+        let mut pumps = Pumps::default();
+        if super::is_gvisor() {
+            if self.is_merged {
+                sys::fd::place(stdout(), 2)?;
+            }
+            for (number, end) in (0..).zip(pumps.interpose(|stream, _| stream.as_raw_fd() > 0)?) {
+                end.map_or(Ok(()), |it| sys::fd::place(it.as_fd(), number))?;
+            }
+        }
+        Ok(pumps)
+    }
+}
