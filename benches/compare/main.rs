@@ -71,7 +71,10 @@ fn main() -> Result<()> {
             emulated::INSIDE => measures = &[("the VM", emulated::inside)],
             "--out" => out = arguments.next().map(PathBuf::from),
             name if MEASURES.iter().any(|(known, _)| *known == name) => wanted.push(argument),
-            other => return Err(format!("there is no measure {other}").into()),
+            other => {
+                let known = MEASURES.map(|(name, _)| name).join(", ");
+                return Err(format!("there is no measure {other}, only {known}").into());
+            }
         }
     }
     fs::create_dir_all(bundle::SCRATCH)?;
@@ -87,8 +90,12 @@ fn main() -> Result<()> {
             folder.join("results.json"),
             serde_json::to_string_pretty(&report)?,
         )?;
-        if let Some(svg) = chart::draw(&report) {
-            fs::write(folder.join("start-up.svg"), svg)?;
+        let chart = folder.join("start-up.svg");
+        match chart::draw(&report) {
+            Some(svg) => fs::write(chart, svg)?,
+            // It would be of another run.
+            None if chart.exists() => fs::remove_file(chart)?,
+            None => {}
         }
         println!("The results are in {}", folder.display());
     }
