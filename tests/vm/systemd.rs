@@ -1,9 +1,22 @@
 //! Scopes of the system's manager, and of a user's.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use crate::support::{cgroups::*, user::User, *};
 
 fn systemctl(args: &[&str]) -> String {
     Cmd::new("systemctl").args(args).run().ok()
+}
+
+/// Held by a test that no reload may disturb.
+fn without_reloads() -> MutexGuard<'static, ()> {
+    static RELOADS: Mutex<()> = Mutex::new(());
+    RELOADS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn reload() {
+    let _alone = without_reloads();
+    systemctl(&["daemon-reload"]);
 }
 
 fn property(id: &str, name: &str) -> String {
@@ -36,7 +49,7 @@ on! { [trusted]
         let files = ["pids.max", "memory.max", "memory.swap.max", "memory.high", "cpu.max", "cpu.weight", "cpuset.cpus", "io.max"];
         let values = || files.map(|file| container.cgroup_value(file, file));
         let before = values();
-        systemctl(&["daemon-reload"]);
+        reload();
         assert_eq!(property(&container.id, "TasksMax"), "25");
         assert_eq!(values(), before);
         assert_eq!(before[..3], ["25", "67108864", "0"]);
@@ -68,14 +81,16 @@ on! { [trusted]
         }
         wait_until("the unit has gone", || property(&id, "LoadState") == "not-found");
         // Its unit fails, though the workload ends in good order.
-        let overdue = Bundle::sh("trap 'exit 4' TERM; while :; do sleep 0.2; done").annotate("org.systemd.property.RuntimeMaxSec", "2");
-        run(overdue).run().exits(4);
+        let hog = limited(Bundle::sh("trap 'exit 4' TERM; probe hog 64; while :; do sleep 0.2; done"), json!({"memory": memory(24)}));
+        run(hog.annotate("org.systemd.property.OOMPolicy", "'stop'")).run().exits(4);
         wait_until("the failed unit has gone", || property(&id, "LoadState") == "not-found");
         runtime.assert_nothing_left();
     }
 
     fn an_empty_scope_that_systemd_overlooked_does_not_block_its_id(runtime) {
-        // A scope of a process that has already ended never becomes empty, so systemd is not told.
+        // A scope of a process that has already ended never becomes empty, so systemd is not told. A reload would find it.
+        let _undisturbed = without_reloads();
+
         let overlooked = || {
             let (id, mut ended) = (runtime.new_id(), std::process::Command::new("true").spawn().unwrap());
             wait_until("it has ended", || !host::is_alive(ended.id()));
@@ -113,7 +128,7 @@ on! { [trusted]
 
     fn an_idle_cpu_weight_survives_a_reload(runtime) {
         let container = runtime.start(&limited(Bundle::idle(), json!({"cpu": {"idle": 1}})));
-        systemctl(&["daemon-reload"]);
+        reload();
         assert_eq!(container.cgroup_value("cpu.idle", "cpu.idle"), "1");
     }
 
