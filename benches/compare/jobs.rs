@@ -5,11 +5,11 @@ use std::{env, fs};
 
 use serde_json::json;
 
-use crate::Result;
 use crate::bundle::{Bundle, SCRATCH};
 use crate::report::Target::AtMost;
 use crate::report::{Pace, Report, contender};
 use crate::runtime::{Runtime, succeed, time};
+use crate::{Result, sandboxes};
 
 /// On the disk, as a sandbox's root is.
 const HOSTS_ROOT: &str = "/var/lib/jobs";
@@ -70,7 +70,7 @@ pub fn measure(report: &mut Report) -> Result<()> {
             .ratio("with holds_root", "host", Some(AtMost(target)));
     }
     for name in ["plain", "held"] {
-        time(&mut ours.command(&["sandbox", "delete", name]))?;
+        sandboxes::delete(&ours, name)?;
     }
     Ok(fs::remove_dir_all(HOSTS_ROOT)?)
 }

@@ -27,7 +27,7 @@ fn exec(runtime: &Runtime, name: &str) -> Result<f64> {
     time(&mut runtime.command(&["sandbox", "exec", name, "--", "/bin/true"]))
 }
 
-fn delete(runtime: &Runtime, name: &str) -> Result<()> {
+pub fn delete(runtime: &Runtime, name: &str) -> Result<()> {
     time(&mut runtime.command(&["sandbox", "delete", name])).map(drop)
 }
 

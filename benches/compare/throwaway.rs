@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::Result;
 use crate::bundle::{Bundle, SCRATCH};
@@ -94,7 +94,7 @@ fn with_host_programs() -> Result<PathBuf> {
     bundle.0["mounts"]
         .as_array_mut()
         .ok_or("the bundle has no mounts")?
-        .extend(binds.collect::<Vec<Value>>());
+        .extend(binds);
     bundle.write()
 }
 

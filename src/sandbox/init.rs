@@ -40,10 +40,7 @@ pub fn spell_bytes(word: &OsStr) -> String {
 pub fn parse(words: impl Iterator<Item = OsString>) -> (Program, Task) {
     let mut words = words.peekable();
     let is_spelled = words.next_if(|it| it == BYTES).is_some();
-    let relay = words
-        .peek()
-        .and_then(Relay::of_option)
-        .inspect(|_| drop(words.next()));
+    let relay = Relay::take(&mut words);
     let task = if words.next().is_some_and(|it| it == SERVE) {
         Task::Serve
     } else {

@@ -3,6 +3,7 @@
 //! gVisor sends no SIGPIPE for a pipe of the host's, so a loop that ignores errors would outlive its reader.
 
 use std::ffi::OsString;
+use std::iter::Peekable;
 use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::stdio::{stderr, stdout};
@@ -32,9 +33,11 @@ impl Relay {
         Ok((has_reader(stdout())? || has_reader(stderr())?).then_some(option))
     }
 
-    pub fn of_option(word: &OsString) -> Option<Self> {
-        (word == APART || word == MERGED).then(|| Self {
-            is_merged: word == MERGED,
+    /// Takes that option from the init's words, if it is the next.
+    pub fn take(words: &mut Peekable<impl Iterator<Item = OsString>>) -> Option<Self> {
+        let option = words.next_if(|it| it == APART || it == MERGED)?;
+        Some(Self {
+            is_merged: option == MERGED,
         })
     }
 

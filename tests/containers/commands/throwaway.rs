@@ -11,7 +11,7 @@ pub fn sh(runtime: &Runtime, flags: &[&str], script: &str) -> Output {
 }
 
 /// The flag's value that puts the prober at `/probe`.
-fn prober() -> String {
+pub fn prober() -> String {
     format!("{}:/probe:ro", programs::probe().display())
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use super::throwaway::{sandbox, sh};
+use super::throwaway::{prober, sandbox, sh};
 use crate::support::{host::Signal, *};
 
 /// With a standard output that is open and never read.
@@ -66,7 +66,8 @@ on! { [standard, runsc, microvm]
         // The loop takes no notice of a failed write, and the shell around it must not be the one that is hit.
         let script = "(while :; do echo y; done); echo \"writer $?\" >&2; exit 3";
         let pipeline = Cmd::new("bash").args(["-c", "set -o pipefail; \"$@\" | head -n1", "bash"]);
-        let output = sandbox(runtime, &[], &["sh", "-c", script]).under(pipeline).run(); assert_eq!((output.exits(3).stdout.trim(), output.stderr.trim()), ("y", "writer 141"));
+        let output = sandbox(runtime, &[], &["sh", "-c", script]).under(pipeline).run();
+        assert_eq!((output.exits(3).stdout.trim(), output.stderr.trim()), ("y", "writer 141"));
     }
 
     fn a_pipe_gets_all_of_both_streams_in_their_order(runtime) {
@@ -77,8 +78,7 @@ on! { [standard, runsc, microvm]
     }
 
     fn the_command_starts_with_no_signal_blocked_or_ignored(runtime) {
-        let probe = format!("{}:/probe:ro", programs::probe().display());
-        let report = sandbox(runtime, &["-v", &probe], &["/probe", "report", "signals"]).after("trap '' HUP PIPE").run().report();
+        let report = sandbox(runtime, &["-v", &prober()], &["/probe", "report", "signals"]).after("trap '' HUP PIPE").run().report();
         report.has(&[("signals.blocked", "0"), ("signals.ignored", "0")]);
     }
 

@@ -127,16 +127,16 @@ impl Scope {
             let no_other_units: &[(&str, &[Property])] = &[];
             let arguments = (&self.unit, "replace", &properties, no_other_units);
             let mut reply = bus.call(MANAGER, "StartTransientUnit", &arguments)?;
-            // A failed unit keeps its name, and one that has just emptied has not yet given it up.
             let since = Instant::now();
+            // A failed unit keeps its name, and one that has just emptied has not yet given it up.
             files::eventually(|| {
                 if reply.is_error("UnitExists") {
                     // With no inotify watch to spare, systemd never hears that a cgroup has emptied.
                     if since.elapsed() > Duration::from_secs(1) && is_left_over()? {
                         self.end(bus)?;
+                    } else {
+                        self.reset_failure(bus)?;
                     }
-
-                    self.reset_failure(bus)?;
                     reply = bus.call(MANAGER, "StartTransientUnit", &arguments)?;
                 }
                 Ok(!reply.is_error("UnitExists"))
