@@ -242,6 +242,17 @@ impl Pumps {
         self.pumps.is_empty()
     }
 
+    pub fn count(&self) -> usize {
+        self.pumps.len()
+    }
+
+    /// Whether the stream that comes from this file is still being copied.
+    pub fn reads(&self, file: BorrowedFd) -> bool {
+        self.pumps
+            .iter()
+            .any(|it| fd::is_same(&it.from, file).unwrap_or(true))
+    }
+
     /// Drops the oldest, so that at most `count` are left.
     pub fn keep_newest(&mut self, count: usize) {
         self.pumps.drain(..self.pumps.len().saturating_sub(count));

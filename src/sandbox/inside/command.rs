@@ -211,9 +211,16 @@ impl Session {
         channel.send(&Reply::Started)?;
         let mut excess = None;
         loop {
+            let before = self.pumps.count();
             let ready = self
                 .pumps
                 .turn(&[self.signals.as_fd(), channel.as_fd()], None)?;
+            if self.pumps.count() < before {
+                // While a pipe is held here, its writer never learns that the reader has gone.
+                let is_pipe = |it: &OwnedFd| crate::fd::kind(it).is_ok_and(|kind| kind.is_fifo());
+                self.outputs
+                    .retain(|it| !is_pipe(it) || self.pumps.reads(it.as_fd()));
+            }
             if ready[0] {
                 let signal = self.signals.next()?;
                 let is_told = |it: &Excess| signal.ssi_signo == it.signal() as u32;
@@ -243,7 +250,11 @@ impl Session {
                         Pid::from_raw(self.command.as_raw() * if to_group { -1 } else { 1 }),
                         signal,
                     )),
-                    Nudge::Resize(size) => drop(terminal::resize(self.outputs[0].as_fd(), size)),
+                    Nudge::Resize(size) => drop(
+                        self.outputs
+                            .first()
+                            .map(|it| terminal::resize(it.as_fd(), size)),
+                    ),
                     Nudge::End => end_all(),
                 }
             }

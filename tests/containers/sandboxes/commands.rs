@@ -6,6 +6,13 @@ use std::net::TcpStream;
 use super::*;
 
 on! { [trusted, standard, runsc, microvm]
+    fn a_command_whose_reader_has_gone_gets_sigpipe(runtime) {
+        let (sandbox, script) = (runtime.sandbox(""), "(while :; do echo y; done); echo \"writer $?\" >&2; exit 3");
+        let pipeline = Cmd::new("bash").args(["-c", "set -o pipefail; \"$@\" | head -n1", "bash"]);
+        let output = sandbox.cmd("exec", ["--", "sh", "-c", script]).under(pipeline).run();
+        assert_eq!((output.exits(3).stdout.trim(), output.stderr.trim()), ("y", "writer 141"));
+    }
+
     fn files_and_background_jobs_last_and_the_evidence_covers_them(runtime) {
         let sandbox = runtime.sandbox("-e KEPT=1");
         // The job holds both streams, and goes on writing to them.
