@@ -49,6 +49,11 @@ tier_table! {
             each(|path: &PathBuf| format!("allows {}", path.display()));
         allowed_host_paths: Vec<PathBuf> = Vec::new(), list(host_path), within_both,
             each(|path: &PathBuf| format!("allows {}", path.display()));
+        /// A container from before this key never said that no lock matters, and keeps its volumes to itself.
+        #[serde(default = "Lockless::usual")]
+        lockless_volumes: Lockless = Lockless::usual(), word,
+            earlier([Lockless::Refuse, Lockless::IfAsked, Lockless::Allow]),
+            says(|_| "is \"allow\": containers that share no file locks may write one volume");
         service_account_token: Token = Token::Remove, word, earlier([Token::Remove, Token::Keep]),
             says(|_| "is \"keep\": the token stays mounted");
         landlock: LandlockRule = LandlockRule::Required, word,
@@ -134,9 +139,16 @@ table! {
 words! {
     RootUser { Remap, Refuse, Keep, Contain }
     Token { Remove, Keep }
+    Lockless { IfAsked, Refuse, Allow }
     LandlockRule { Required, IfAvailable, Off }
     Platform { Systrap, Kvm, Ptrace }
     Accelerator { Kvm, Tcg }
+}
+
+impl Lockless {
+    fn usual() -> Self {
+        Self::IfAsked
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
