@@ -1,4 +1,6 @@
 //! Diagnostics, in runc's formats. Engines read the JSON log to learn why a command failed.
+//!
+//! Every message is escaped here, in the log too, since engines print what they read there.
 
 use std::fmt;
 use std::fs::{File, OpenOptions};
@@ -9,6 +11,7 @@ use std::sync::OnceLock;
 use std::time::SystemTime;
 
 use crate::error::{Context, Result};
+use crate::text::{printable, printable_lines};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -46,27 +49,27 @@ pub fn init(file: Option<&Path>, format: Format, debug: bool) -> Result<()> {
 
 pub fn debug(message: impl fmt::Display) {
     if SINK.get().is_some_and(|sink| sink.debug) {
-        emit("debug", &message);
+        emit("debug", &printable(&message.to_string()));
     }
 }
 
 pub fn warn(message: impl fmt::Display) {
-    emit("warning", &message);
+    emit("warning", &printable(&message.to_string()));
 }
 
 /// An error also reaches standard error when the log is a file.
 pub fn error(message: impl fmt::Display) {
+    let message = printable_lines(&message.to_string());
     if emit("error", &message) {
         to_stderr(&format!("stockade: {message}\n"));
     }
 }
 
 /// Returns whether the line went to the log file.
-fn emit(level: &str, message: &dyn fmt::Display) -> bool {
+fn emit(level: &str, message: &str) -> bool {
     let unset = Sink::default();
     let sink = SINK.get().unwrap_or(&unset);
     let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-    let message = message.to_string();
     let line = match (sink.format, &sink.file) {
         (Format::Json, _) => {
             format!(

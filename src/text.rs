@@ -2,13 +2,21 @@
 
 /// Escapes the controls, the line separators, and the marks that reverse text.
 pub fn printable(text: &str) -> String {
-    let is_hidden =
-        |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let is_hidden = |c: char| {
+        c.is_control()
+            || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}')
+            || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
     let show = |c: char| match is_hidden(c) {
         true => c.escape_default().to_string(),
         false => c.into(),
     };
     text.chars().map(show).collect()
+}
+
+/// The same, for a message whose line breaks are Stockade's own.
+pub fn printable_lines(text: &str) -> String {
+    Vec::from_iter(text.split('\n').map(printable)).join("\n")
 }
 
 /// The same, and bounded, since a guest may say any amount.

@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind, Write};
 use serde::Serialize;
 
 use crate::error::{Context, Result};
+use crate::text::printable_json;
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum Format {
@@ -22,9 +23,9 @@ pub fn line(text: &str) -> Result<()> {
 }
 
 pub fn json(value: &impl Serialize) -> Result<()> {
-    line(&serde_json::to_string(value)?)
+    line(&printable_json(serde_json::to_string(value)?))
 }
 
 pub fn pretty_json(value: &impl Serialize) -> Result<()> {
-    line(&serde_json::to_string_pretty(value)?)
+    line(&printable_json(serde_json::to_string_pretty(value)?))
 }

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::output::{self, Format};
 use crate::error::Result;
-use crate::text::{printable, printable_json};
+use crate::text::printable;
 
 /// The numbers are a terminal's codes for them.
 #[derive(Clone, Copy, PartialEq)]
@@ -108,7 +108,7 @@ pub fn print<T: Serialize>(
     lay_out: impl FnOnce(&mut Page, &T),
 ) -> Result<()> {
     if format == Format::Json {
-        return output::line(&printable_json(serde_json::to_string_pretty(value)?));
+        return output::pretty_json(value);
     }
     let is_unwanted = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
         || env::var_os("TERM").is_some_and(|name| name == "dumb");

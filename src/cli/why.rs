@@ -44,8 +44,8 @@ pub fn hint(error: Error, id: &str, global: &Global) -> Error {
         return error;
     }
     let short = if id.len() == 64 { &id[..12] } else { id };
-    Error::new(format!(
-        "{error}\nFor the cause and the fix, run: stockade why {short}"
+    error.with_hint(&format!(
+        "For the cause and the fix, run: stockade why {short}"
     ))
 }
 

@@ -7,6 +7,8 @@ use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
+use crate::text::printable;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cause {
     /// An errno.
@@ -51,13 +53,18 @@ impl fmt::Display for Cause {
                 let (first, rest) = words.split_at_checked(1).unwrap_or_default();
                 write!(out, "{}{rest}", first.to_ascii_lowercase())
             }
-            Self::Refused { why, fix } if fix.is_empty() => write!(out, "{REFUSED}{why}"),
-            Self::Refused { why, fix } => write!(out, "{REFUSED}{why}.\n{fix}"),
+            Self::Refused { why, fix } if fix.is_empty() => {
+                write!(out, "{REFUSED}{}", printable(why))
+            }
+            Self::Refused { why, fix } => {
+                write!(out, "{REFUSED}{}.\n{}", printable(why), printable(fix))
+            }
             Self::NoSuchContainer(id) => write!(out, "container does not exist: {id}"),
             Self::IdTaken(id) => write!(out, "container with given ID already exists: {id}"),
             Self::NotRunning(sign) => {
                 out.write_str("container not running")?;
-                sign.iter().try_for_each(|sign| write!(out, ": {sign}"))
+                sign.iter()
+                    .try_for_each(|sign| write!(out, ": {}", printable(sign)))
             }
             Self::NotPaused(status) => write!(out, "container not paused: it is {status}"),
             Self::ProgramNotInPath => out.write_str("executable file not found in $PATH"),
@@ -66,7 +73,7 @@ impl fmt::Display for Cause {
                 out,
                 "{name} was OOM-killed (memory limit too low?), or killed from outside"
             ),
-            Self::Other(text) => out.write_str(text),
+            Self::Other(text) => out.write_str(&printable(text)),
         }
     }
 }

@@ -3,6 +3,8 @@
 //! Callers match on the cause. Engines match on the text, so the words that they need are in `cause`.
 //! Between two processes of one binary an error travels whole. To another release or from a guest
 //! it travels as a [`Failure`].
+//!
+//! A message may quote an image, a bundle or a workload as it is. It is escaped when the error is shown.
 
 mod cause;
 mod failure;
@@ -14,6 +16,8 @@ use serde::{Deserialize, Serialize};
 pub use cause::Cause;
 pub use failure::Failure;
 
+use crate::text::printable;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,6 +27,8 @@ pub struct Error {
     pub cause: Cause,
     /// A layer of confinement could not be applied. In a confined tier, that becomes a refusal.
     pub is_unenforceable: bool,
+    /// A last line of Stockade's own.
+    hint: Option<Box<str>>,
 }
 
 impl Error {
@@ -56,6 +62,11 @@ impl Error {
         self
     }
 
+    pub fn with_hint(mut self, hint: &str) -> Self {
+        self.hint = Some(hint.into());
+        self
+    }
+
     /// What went wrong, and the sentence that says what to do about it if there is one.
     pub fn problem_and_fix(&self) -> (String, &str) {
         match &self.cause {
@@ -67,7 +78,10 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}{}", self.operations, self.cause)
+        write!(out, "{}{}", printable(&self.operations), self.cause)?;
+        self.hint
+            .iter()
+            .try_for_each(|hint| write!(out, "\n{}", printable(hint)))
     }
 }
 
@@ -79,6 +93,7 @@ impl From<Cause> for Error {
             operations: String::new(),
             cause,
             is_unenforceable: false,
+            hint: None,
         }
     }
 }

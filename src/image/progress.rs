@@ -3,6 +3,8 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
+use crate::text::printable;
+
 const PERIOD: Duration = Duration::from_millis(100);
 
 /// The line is cleared when this is dropped.
@@ -22,7 +24,7 @@ impl Progress {
     pub fn show(&mut self, text: std::fmt::Arguments) {
         if self.is_shown && self.due <= Instant::now() {
             self.due = Instant::now() + PERIOD;
-            let _ = write!(io::stderr(), "\r\x1b[K{text}");
+            let _ = write!(io::stderr(), "\r\x1b[K{}", printable(&text.to_string()));
         }
     }
 }
