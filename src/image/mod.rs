@@ -7,12 +7,15 @@ mod cache;
 mod engine;
 mod progress;
 mod source;
+mod zstd;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::PathBuf;
 
 pub use cache::Cache;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use crate::error::{Context, Result};
 
@@ -29,6 +32,7 @@ pub struct Image {
 pub struct Settings {
     pub env: Option<Vec<String>>,
     pub user: Option<String>,
+    pub volumes: Option<BTreeMap<String, IgnoredAny>>,
     pub working_dir: Option<String>,
 }
 

@@ -12,6 +12,7 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::Settings;
+use super::zstd::Frames;
 use crate::bundle::ContainerPath;
 use crate::enforce::rootfs::Root;
 use crate::error::{Context, Result, bail, ensure};
@@ -240,8 +241,11 @@ pub fn decompressed<'a>(layer: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
     let mut layer = BufReader::with_capacity(1 << 16, layer);
     Ok(match layer.fill_buf()? {
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(layer)),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => {
-            Box::new(ruzstd::decoding::StreamingDecoder::new(layer).map_err(std::io::Error::other)?)
+        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+            Box::new(Frames::new(layer))
+        }
+        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] | [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => {
+            bail!("it is compressed with xz or bzip2, and Stockade reads only gzip and zstd")
         }
         _ => Box::new(layer),
     })
