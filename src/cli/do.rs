@@ -40,11 +40,11 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
         Ok((runtime, policy, args.options.request()?))
     });
     match prepared {
-        // Only a watcher can hold an image's mounts, and only an init that serves commands can tell how one ended.
+        // Only a watcher can hold the overlay on an image or a folder, and only an init that serves commands can tell how one ended.
         Ok((runtime, policy, request))
             if args.running.result.is_none()
                 && args.from_pool.is_none()
-                && !matches!(request.base, Base::Image(_)) =>
+                && matches!(request.base, Base::HostPrograms) =>
         {
             let Invocation {
                 command,

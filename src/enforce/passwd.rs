@@ -1,11 +1,25 @@
-//! The image's `/etc/passwd`. It supplies a home folder and a name, and never a setting.
+//! The image's `/etc/passwd` and `/etc/group`. They say who a user is, and the policy then judges that.
+
+use std::collections::BTreeSet;
 
 use super::rootfs::Root;
 use crate::bundle::ContainerPath;
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, ensure};
 use crate::input::MIB;
 
+/// So many fit in one message from a sandbox.
+const MOST_GROUPS: usize = 4096;
+
 pub struct Passwd(Vec<u8>);
+
+#[derive(Debug, PartialEq)]
+pub struct Account {
+    pub uid: u32,
+    pub gid: u32,
+    /// In order, with `gid` among them.
+    pub groups: Vec<u32>,
+    pub home: Option<String>,
+}
 
 impl Passwd {
     pub const SIZE_LIMIT: u64 = 8 * MIB;
@@ -20,8 +34,7 @@ impl Passwd {
 
     /// The home folder of the first user with this uid.
     pub fn home(&self, uid: u32) -> Option<&[u8]> {
-        let home = self.entry(uid)?.split(|&byte| byte == b':').nth(5)?;
-        (!home.is_empty() && !home.contains(&0)).then_some(home)
+        home(self.entry(uid)?)
     }
 
     /// The file with a user called `stockade` added, unless it has that uid already.
@@ -58,54 +71,83 @@ impl Passwd {
         self.0
     }
 
-    /// The uid, the gid and the home for `USER[:GROUP]`, each a name or a number.
-    pub fn resolve(&self, groups: &Self, text: &str) -> Result<(u32, u32, Option<String>)> {
-        let (user, group) = text
-            .split_once(':')
-            .map_or((text, None), |(user, group)| (user, Some(group)));
-        let field = |entry: &[u8], index| {
-            str::from_utf8(entry.split(|&byte| byte == b':').nth(index)?)
-                .ok()?
-                .parse::<u32>()
-                .ok()
-        };
-        let id = |file: &Self, name: &str, kind: &str| {
-            let named = || {
-                file.0
-                    .split(|&byte| byte == b'\n')
-                    .find(|line| line.starts_with(format!("{name}:").as_bytes()))
-            };
-            let id = name
-                .parse()
-                .ok()
-                .or_else(|| field(named()?, 2))
-                .filter(|&it| it <= i32::MAX as u32);
-            id.with_context(|| {
-                format!(
-                    "there is no {kind} {:?}",
-                    String::from_iter(name.chars().take(64))
-                )
-            })
-        };
-        let uid = id(self, user, "user")?;
+    /// Who `USER[:GROUP]` is, as the image specification has it. Each part is a name or a number. A user has the
+    /// groups that list it unless a group is given, and a uid with no entry has group 0.
+    pub fn resolve(&self, groups: &Self, text: &str) -> Result<Account> {
+        let (user, group) = text.split_once(':').unwrap_or((text, ""));
+        let (uid, entry) = self.find(user, "user")?;
         let gid = match group {
-            Some(group) => id(groups, group, "group")?,
-            None => self.entry(uid).and_then(|it| field(it, 3)).unwrap_or(uid),
+            "" => entry.and_then(|it| id(field(it, 3)?)).unwrap_or(0),
+            _ => groups.find(group, "group")?.0,
         };
-        Ok((
+        let name = entry
+            .and_then(|it| field(it, 0))
+            .filter(|it| group.is_empty() && !it.is_empty());
+        let lists_user = |line: &&[u8]| {
+            let members = field(line, 3)
+                .unwrap_or_default()
+                .split(|&byte| byte == b',');
+            members.map(<[u8]>::trim_ascii).any(|it| Some(it) == name)
+        };
+        let listed = groups
+            .lines()
+            .filter(lists_user)
+            .filter_map(|it| id(field(it, 2)?));
+        let all = BTreeSet::from_iter(listed.chain([gid]));
+        ensure!(
+            all.len() <= MOST_GROUPS,
+            "the user {uid} is in more than {MOST_GROUPS} groups"
+        );
+        Ok(Account {
             uid,
             gid,
-            self.home(uid).map(|it| String::from_utf8_lossy(it).into()),
-        ))
+            groups: Vec::from_iter(all),
+            home: entry
+                .and_then(home)
+                .map(|it| String::from_utf8_lossy(it).into()),
+        })
     }
 
-    fn entry(&self, uid: u32) -> Option<&[u8]> {
-        let uid = uid.to_string();
-        let has_uid =
-            |line: &&[u8]| line.split(|&byte| byte == b':').nth(2) == Some(uid.as_bytes());
-        let lines = self.0.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
-        lines.filter(|line| !line.starts_with(b"#")).find(has_uid)
+    /// The id for a name or a number, and its entry. Only a number can do without one.
+    fn find(&self, name: &str, kind: &str) -> Result<(u32, Option<&[u8]>)> {
+        let named = || {
+            let is_named =
+                |line: &&[u8]| !name.is_empty() && field(line, 0) == Some(name.as_bytes());
+            self.lines()
+                .filter(is_named)
+                .find_map(|line| Some((id(field(line, 2)?)?, Some(line))))
+        };
+        let numbered = id(name.as_bytes()).map(|it| (it, self.entry(it)));
+        let found = numbered.or_else(named).filter(|it| it.0 <= i32::MAX as u32);
+        found.with_context(|| {
+            format!(
+                "there is no {kind} {:?}",
+                String::from_iter(name.chars().take(64))
+            )
+        })
     }
+
+    fn entry(&self, wanted: u32) -> Option<&[u8]> {
+        self.lines()
+            .find(|line| field(line, 2).and_then(id) == Some(wanted))
+    }
+
+    fn lines(&self) -> impl Iterator<Item = &[u8]> {
+        let lines = self.0.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
+        lines.filter(|line| !line.starts_with(b"#"))
+    }
+}
+
+fn field(entry: &[u8], index: usize) -> Option<&[u8]> {
+    entry.split(|&byte| byte == b':').nth(index)
+}
+
+fn id(digits: &[u8]) -> Option<u32> {
+    str::from_utf8(digits).ok()?.parse().ok()
+}
+
+fn home(entry: &[u8]) -> Option<&[u8]> {
+    field(entry, 5).filter(|it| !it.is_empty() && !it.contains(&0))
 }
 
 impl From<Vec<u8>> for Passwd {
@@ -125,6 +167,45 @@ mod tests {
         );
         assert_eq!(passwd.home(7), Some(&b"/home/me"[..]));
         assert_eq!(passwd.home(0), None);
+    }
+
+    #[test]
+    fn each_form_of_a_user_resolves_as_the_image_specification_says() {
+        let users = Passwd::from(b"dev:x:7:8::/dev:\r\ntwin:x:7:9::/twin:\n:x:3:3::/:".to_vec());
+        let groups = b"#old:x:1:dev\na:x:20:x,dev\r\nb:x:21:developer\nc:x:22:twin\nd:x:23:\n";
+        let groups = Passwd::from(groups.to_vec());
+        for (text, uid, gid, all, home) in [
+            ("dev", 7, 8, &[8, 20][..], Some("/dev")),
+            ("7", 7, 8, &[8, 20], Some("/dev")),
+            ("dev:", 7, 8, &[8, 20], Some("/dev")),
+            ("twin", 7, 9, &[9, 22], Some("/twin")),
+            ("dev:b", 7, 21, &[21], Some("/dev")),
+            ("dev:5", 7, 5, &[5], Some("/dev")),
+            ("7:b", 7, 21, &[21], Some("/dev")),
+            ("3", 3, 3, &[3], Some("/")),
+            ("99", 99, 0, &[0], None),
+            ("99:98", 99, 98, &[98], None),
+        ] {
+            let expected = Account {
+                uid,
+                gid,
+                groups: all.into(),
+                home: home.map(Into::into),
+            };
+            assert_eq!(users.resolve(&groups, text), Ok(expected), "{text}");
+        }
+        for text in [
+            "",
+            ":a",
+            "de",
+            "dev:old",
+            "dev:a:x",
+            "-1",
+            "4294967295",
+            "4294967296",
+        ] {
+            assert!(users.resolve(&groups, text).is_err(), "{text}");
+        }
     }
 
     #[test]

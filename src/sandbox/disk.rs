@@ -22,6 +22,9 @@ use crate::{host, process, text};
 const FORMAT: &str = "-qF -t ext4 -m 0 -O ^has_journal,^resize_inode,sparse_super2 -E nodiscard,lazy_itable_init=1,num_backup_sb=0";
 const OPTIONS: &str = "noinit_itable,nobarrier,noauto_da_alloc,discard";
 
+/// Where an overlay's changes are, beneath its `place`.
+pub const UPPER: &str = "disk/upper";
+
 pub enum Storage {
     Disk(u64),
     Memory(u64),
@@ -153,12 +156,12 @@ fn mount_file(file: &File, place: &Path, disk: &Path) -> Result<()> {
 pub fn lay_over(place: &Path, lower: &Path) -> Result<PathBuf> {
     let lay = || -> Result<()> {
         std::env::set_current_dir(place)?;
-        ["lower", "root", "disk/upper", "disk/work"]
+        ["lower", "root", UPPER, "disk/work"]
             .iter()
-            .try_for_each(fs::create_dir)?;
+            .try_for_each(fs::create_dir_all)?;
         rustix::mount::mount_bind(lower, "lower")?;
         let options = format!(
-            "lowerdir=lower,upperdir=disk/upper,workdir=disk/work,index=off{}",
+            "lowerdir=lower,upperdir={UPPER},workdir=disk/work,index=off{}",
             if host::is_rootless() {
                 ",userxattr"
             } else {

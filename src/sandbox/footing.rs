@@ -7,10 +7,10 @@ use rustix::fs::{AtFlags, Gid, Mode, Uid};
 
 use super::skeleton::Skeleton;
 use super::volume::WORKING_FOLDER;
-use super::{Base, Request, disk};
+use super::{Base, HOSTNAME, Request, disk, supplied};
 use crate::bundle::ContainerPath;
 use crate::container::Runtime;
-use crate::enforce::passwd::Passwd;
+use crate::enforce::passwd::{Account, Passwd};
 use crate::enforce::rootfs::Root;
 use crate::error::{Context, Result, bail};
 use crate::image::{Image, Settings};
@@ -69,10 +69,14 @@ pub struct Footing {
     /// The user of its init, and that of its commands.
     pub first: (u32, u32),
     pub commands: (u32, u32),
+    /// The supplementary groups of its commands.
+    pub groups: Vec<u32>,
     pub home: String,
     pub cwd: ContainerPath,
-    /// The image's.
+    /// The image's, and those that an engine would add.
     pub env: Vec<String>,
+    /// `do` writes nothing over a `--rootfs`.
+    is_read_only: bool,
 }
 
 impl Footing {
@@ -95,9 +99,11 @@ impl Footing {
             first: terms.user(),
             commands: terms.user(),
             terms,
+            groups: Vec::new(),
             home: HOME.into(),
             cwd,
             env: Vec::new(),
+            is_read_only: matches!(request.base, Base::Folder(_)) && request.disk.is_none(),
         })
     }
 
@@ -114,19 +120,29 @@ impl Footing {
             .map(|it| &it.root)
             .or(footing.skeleton.is_none().then_some(&footing.root));
         match (lower, &footing.skeleton) {
-            (Some(lower), _) => footing.root = disk::lay_over(place, lower)?,
+            (Some(lower), _) => {
+                supplied::cover(lower, &place.join(disk::UPPER))?;
+                footing.root = disk::lay_over(place, lower)?;
+                footing.env.push(format!("HOSTNAME={HOSTNAME}"));
+            }
             (None, Some(skeleton)) => skeleton.build(&footing.root)?,
             (None, None) => bail!("the sandbox has no root"),
+        }
+        if footing.is_read_only {
+            return Ok(footing);
         }
         let root = Root::at(&footing.root)?;
         image
             .map_or(Ok(()), |it| footing.apply(request, &it.settings, &root))
             .context("apply the image's settings")?;
-        footing.furnish(&root).map(|()| footing)
+        let volumes = image.iter().flat_map(|it| &it.settings.volumes).flatten();
+        footing.furnish(&root, volumes.map(|(path, _)| path.as_str()))?;
+        Ok(footing)
     }
 
     pub fn is_writable(&self) -> bool {
         self.disk.is_some()
+            && !self.is_read_only
             && self
                 .terms
                 .rules
@@ -169,39 +185,65 @@ impl Footing {
     }
 
     fn apply(&mut self, request: &Request, settings: &Settings, root: &Root) -> Result<()> {
-        let named = settings
-            .user
-            .as_deref()
-            .filter(|it| !it.is_empty())
-            .unwrap_or("0");
-        let (uid, gid, home) = Passwd::read(root)?.resolve(&Passwd::groups(root)?, named)?;
-        if uid != 0 && !self.terms.has_only_root() {
-            self.commands = (uid, if gid == 0 { self.first.1 } else { gid });
-            if !self.terms.is_contained() {
-                self.first = self.commands;
-            }
+        let named = match settings.user.as_deref().unwrap_or_default() {
+            group if group.is_empty() || group.starts_with(':') => format!("0{group}"),
+            user => user.into(),
+        };
+        let account = Passwd::read(root)?.resolve(&Passwd::groups(root)?, &named)?;
+        if !self.terms.has_only_root() {
+            self.adopt(&account);
         }
-        self.home = home
-            .filter(|it| self.commands.0 == uid && it != "/" && it != "/nonexistent")
+        self.home = account
+            .home
+            .filter(|it| self.commands.0 == account.uid && it != "/" && it != "/nonexistent")
             .unwrap_or(HOME.into());
         let cwd = settings.working_dir.as_deref().filter(|it| {
             !it.is_empty() && request.workdir.is_none() && request.workspace.is_none()
         });
         self.cwd = cwd.map_or(self.cwd.clone(), ContainerPath::new);
-        self.env = settings.env.clone().unwrap_or_default();
+        // To Docker, a name with no value means that the variable is not set.
+        let variables = settings.env.iter().flatten().filter(|it| it.contains('='));
+        self.env.extend(variables.cloned());
         Ok(())
     }
 
-    /// Makes those of the usual writable folders that the root lacks.
-    fn furnish(&self, root: &Root) -> Result<()> {
+    /// Where the tier has a user in the place of root, that user has none of root's groups, and nobody has group 0.
+    fn adopt(&mut self, account: &Account) {
+        let (root_uid, root_gid) = self.terms.user();
+        let uid = if account.uid == 0 {
+            root_uid
+        } else {
+            account.uid
+        };
+        let gid = if account.gid == 0 {
+            root_gid
+        } else {
+            account.gid
+        };
+        self.commands = (uid, gid);
+        if !self.terms.is_contained() {
+            self.first = self.commands;
+        }
+        // An ordinary user has one gid to map, and it owns all of the image.
+        if uid == account.uid && !host::is_rootless() {
+            self.groups.clone_from(&account.groups);
+            self.groups.retain(|&it| it != 0 || root_gid == 0);
+        }
+    }
+
+    /// Makes those of the usual writable folders, and of the image's `volumes`, that the root lacks.
+    fn furnish<'a>(&'a self, root: &Root, volumes: impl Iterator<Item = &'a str>) -> Result<()> {
         let shared = ["/tmp", "/var/tmp", "/run"].map(|it| (it, 0o1777, None));
-        let own = [self.home.as_str(), WORKING_FOLDER, self.cwd.as_str()].map(|it| {
-            (
-                it,
-                0o755,
-                Some(self.commands).filter(|_| !host::is_rootless()),
-            )
-        });
+        let own = [self.home.as_str(), WORKING_FOLDER, self.cwd.as_str()]
+            .into_iter()
+            .chain(volumes)
+            .map(|it| {
+                (
+                    it,
+                    0o755,
+                    Some(self.commands).filter(|_| !host::is_rootless()),
+                )
+            });
         shared
             .into_iter()
             .chain(own)

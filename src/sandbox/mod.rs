@@ -14,6 +14,7 @@ mod protocol;
 mod relay;
 mod skeleton;
 mod spec;
+mod supplied;
 mod volume;
 
 use std::ffi::OsString;

@@ -14,6 +14,9 @@ use crate::error::Failure;
 #[derive(Serialize, Deserialize)]
 pub struct Order {
     pub user: (u32, u32),
+    /// The supplementary ones.
+    #[serde(default)]
+    pub groups: Vec<u32>,
     pub cwd: Option<OsString>,
     pub errand: Errand,
 }
@@ -81,7 +84,8 @@ pub enum Reply {
     /// The command has, on its terminal.
     Stopped,
     Ended(Ended),
-    User(u32, u32, Option<String>),
+    /// The uid, the gid, the home and the supplementary groups.
+    User(u32, u32, Option<String>, #[serde(default)] Vec<u32>),
     Sending(Shape),
     Done,
     Failed(Failure),

@@ -5,7 +5,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use super::{HOSTNAME, Volume};
+use super::{Volume, supplied};
 use crate::bundle::{ContainerPath, Mount};
 use crate::error::{Context, Result, unless};
 use crate::input;
@@ -122,27 +122,15 @@ impl Skeleton {
         let files = [
             (
                 "passwd",
-                "root:x:0:0:root:/home/stockade:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n"
-                    .into(),
+                "root:x:0:0:root:/home/stockade:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
             ),
-            (
-                "group",
-                "root:x:0:\nstockade:x:65532:\nnogroup:x:65534:\n".into(),
-            ),
-            ("hostname", format!("{HOSTNAME}\n")),
-            (
-                "hosts",
-                format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n"),
-            ),
+            ("group", "root:x:0:\nstockade:x:65532:\nnogroup:x:65534:\n"),
             (
                 "nsswitch.conf",
-                "passwd: files\ngroup: files\nhosts: files dns\n".into(),
+                "passwd: files\ngroup: files\nhosts: files dns\n",
             ),
             // The system's Python is read-only here, so there is nothing for `pip install --user` to break.
-            (
-                "pip.conf",
-                "[global]\nbreak-system-packages = true\n".into(),
-            ),
+            ("pip.conf", "[global]\nbreak-system-packages = true\n"),
         ];
         let build = || -> std::io::Result<()> {
             // The modes are set afterwards, because the caller's umask may be strict.
@@ -161,6 +149,7 @@ impl Skeleton {
                 fs::write(&path, text)?;
                 fs::set_permissions(path, Permissions::from_mode(0o644))?;
             }
+            supplied::write(&root.join("etc"))?;
             symlink("../run", root.join("var/run"))?;
             self.links
                 .iter()

@@ -72,6 +72,10 @@ impl Request {
             user: User {
                 uid,
                 gid,
+                additional_gids: match footing.first == footing.commands {
+                    true => footing.groups.clone(),
+                    false => Vec::new(),
+                },
                 ..User::default()
             },
             args: launcher

@@ -13,7 +13,7 @@ use nix::sys::signal::SigSet;
 use nix::sys::time::TimeValLike;
 use nix::unistd::{Pid, getegid, geteuid};
 use rustix::fs::{Mode, OFlags};
-use rustix::process::{WaitId, WaitIdOptions, WaitOptions};
+use rustix::process::{Gid, WaitId, WaitIdOptions, WaitOptions};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, OptionalActions, OutputModes};
 
@@ -21,7 +21,7 @@ use super::tree;
 use crate::bundle::ConsoleSize;
 use crate::enforce::program::Program;
 use crate::enforce::{credentials, terminal};
-use crate::error::{Context, Failure, Result, bail};
+use crate::error::{Context, Failure, Result, bail, unless};
 use crate::link::{Channel, sessions};
 use crate::process::{self, Signals};
 use crate::pump::{Flow, Pumps};
@@ -152,14 +152,19 @@ impl Order {
     /// Takes this process to its user and its folder.
     pub(super) fn enter(&self) -> Result<()> {
         let (uid, gid) = self.user;
+        let groups = Vec::from_iter(self.groups.iter().map(|&it| Gid::from_raw(it)));
+        let set_groups = || rustix::thread::set_thread_groups(&groups).context("set the groups");
         if self.user != (geteuid().as_raw(), getegid().as_raw()) {
             if matches!(self.errand, Errand::Run(_)) {
                 // Only opening /dev/stdout and its like depends on it.
                 let _ = [stdin(), stdout(), stderr()]
                     .map(|it| nix::unistd::fchown(it, Some(uid.into()), None));
             }
-            rustix::thread::set_thread_groups(&[]).context("drop the groups")?;
+            set_groups()?;
             credentials::set_ids(uid, gid)?;
+        } else if uid == 0 && rustix::process::getgroups()? != groups {
+            // Only a contained root can. Any other has the groups that the policy gave this init.
+            unless(&[libc::EPERM], set_groups())?;
         }
         self.cwd.iter().try_for_each(|it| {
             std::env::set_current_dir(it).with_context(|| format!("enter {it:?}"))

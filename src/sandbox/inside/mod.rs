@@ -135,7 +135,7 @@ fn lookup(name: &str) -> Result<Reply> {
     };
     read("/etc/passwd")
         .resolve(&read("/etc/group"), name)
-        .map(|(uid, gid, home)| Reply::User(uid, gid, home))
+        .map(|it| Reply::User(it.uid, it.gid, it.home, it.groups))
 }
 
 fn connect(port: u16, channel: &Channel, [input, output, _]: [OwnedFd; 3]) -> Result<Reply> {

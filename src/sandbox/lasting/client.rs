@@ -10,6 +10,7 @@ use rustix::fs::{FlockOperation, flock};
 use rustix::io::retry_on_intr;
 
 use super::home::{self, Description, Fate, Home};
+use crate::bundle::User;
 use crate::container::{self, Status};
 use crate::error::{Context, Result, bail, ensure};
 use crate::link::{Channel, relay};
@@ -30,7 +31,7 @@ pub struct Sandbox {
     pub(super) container: Container,
     pub(super) init: Running,
     /// Another user than its own, and that one's `HOME`.
-    pub(super) acting: Option<((u32, u32), Option<OsString>)>,
+    pub(super) acting: Option<(User, Option<OsString>)>,
     activity: File,
     /// How much of that file is about earlier containers.
     known: u64,
@@ -128,11 +129,11 @@ impl Sandbox {
     }
 
     pub(super) fn order(&self, errand: Errand) -> Order {
+        let acting = self.acting.as_ref().map(|(user, _)| user.clone());
+        let user = acting.unwrap_or_else(|| self.description.user());
         Order {
-            user: self
-                .acting
-                .as_ref()
-                .map_or(self.description.user, |it| it.0),
+            user: (user.uid, user.gid),
+            groups: user.additional_gids,
             cwd: self.description.cwd.clone(),
             errand,
         }

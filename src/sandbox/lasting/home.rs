@@ -15,6 +15,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use crate::bundle::User;
 use crate::error::{Context, Error, Result, ensure, unless};
 use crate::mirror::Mirror;
 use crate::process::{ProcessId, Running};
@@ -57,6 +58,7 @@ pub struct Description {
     pub owner: Option<format::ProcessId>,
     /// What commands get.
     pub user: (u32, u32),
+    pub groups: Vec<u32>,
     pub env: Vec<OsString>,
     pub cwd: Option<OsString>,
 }
@@ -68,6 +70,15 @@ impl Description {
             id: id.into(),
             name: id.into(),
             ..Self::default()
+        }
+    }
+
+    pub(super) fn user(&self) -> User {
+        User {
+            uid: self.user.0,
+            gid: self.user.1,
+            additional_gids: self.groups.clone(),
+            ..User::default()
         }
     }
 

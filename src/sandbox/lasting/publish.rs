@@ -84,6 +84,7 @@ impl Published {
         );
         let order = Order {
             user: description.user,
+            groups: Vec::new(),
             cwd: None,
             errand: Errand::Connect(*port),
         };

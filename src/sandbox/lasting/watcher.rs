@@ -123,7 +123,8 @@ impl<'a> Watcher<'a> {
         rustix::process::umask(0o022.into());
         let published = Published::listen(&mut description.ports)?;
         let terms = Terms::of(plan.runtime, plan.policy);
-        let footing = match plan.request.disk.is_some() || image.is_some() {
+        let is_overlaid = matches!(plan.request.base, Base::Image(_) | Base::Folder(_));
+        let footing = match plan.request.disk.is_some() || is_overlaid {
             true => Footing::own(
                 plan.request,
                 terms,
@@ -138,6 +139,7 @@ impl<'a> Watcher<'a> {
         };
         std::env::set_current_dir("/")?;
         (description.user, description.disk) = (footing.commands, footing.disk.clone());
+        description.groups.clone_from(&footing.groups);
         description.watcher = Some(Mirror::of(&ProcessId::of(nix::unistd::getpid())?));
         let (listener, activity) = (
             socket::listen(folder, home::LINK)?,

@@ -8,9 +8,9 @@ use tar::EntryType;
 use super::*;
 
 /// A name, its kind, and its contents or its link's target. Nothing is checked.
-type Entry<'a> = (&'a str, EntryType, &'a str);
+pub(super) type Entry<'a> = (&'a str, EntryType, &'a str);
 
-fn layer(entries: &[Entry]) -> Vec<u8> {
+pub(super) fn layer(entries: &[Entry]) -> Vec<u8> {
     let mut archive = tar::Builder::new(Vec::new());
     for &(name, kind, content) in entries {
         let (mut header, is_file) = (tar::Header::new_gnu(), kind.is_file());
@@ -40,7 +40,22 @@ fn digest(bytes: &[u8]) -> String {
 }
 
 /// An OCI layout of busybox with these layers on top, compressed.
-fn layout(runtime: &Runtime, settings: Value, layers: &[Vec<u8>]) -> PathBuf {
+pub(super) fn layout(runtime: &Runtime, settings: Value, layers: &[Vec<u8>]) -> PathBuf {
+    layout_with(runtime, settings, layers, gzip)
+}
+
+pub(super) fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+pub(super) fn layout_with(
+    runtime: &Runtime,
+    settings: Value,
+    layers: &[Vec<u8>],
+    compress: impl Fn(&[u8]) -> Vec<u8>,
+) -> PathBuf {
     let (folder, mut base) = (
         runtime.path(&runtime.new_id()),
         tar::Builder::new(Vec::new()),
@@ -56,11 +71,7 @@ fn layout(runtime: &Runtime, settings: Value, layers: &[Vec<u8>]) -> PathBuf {
         );
         json!({"digest": format!("sha256:{}", digest(bytes))})
     };
-    let compressed = |bytes: &Vec<u8>| {
-        let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-        encoder.write_all(bytes).unwrap();
-        blob(&encoder.finish().unwrap())
-    };
+    let compressed = |bytes: &Vec<u8>| blob(&compress(bytes));
     let ids = Vec::from_iter(layers.iter().map(|it| format!("sha256:{}", digest(it))));
     let config = blob(
         json!({"config": settings, "rootfs": {"diff_ids": ids}})
@@ -77,7 +88,7 @@ fn layout(runtime: &Runtime, settings: Value, layers: &[Vec<u8>]) -> PathBuf {
     folder
 }
 
-fn run(runtime: &Runtime, image: &Path, script: &str) -> Cmd {
+pub(super) fn run(runtime: &Runtime, image: &Path, script: &str) -> Cmd {
     with_own_data(runtime).args(["do", "--image", text(image), "--", "sh", "-c", script])
 }
 

@@ -5,6 +5,7 @@ mod failures;
 mod files;
 mod images;
 mod lifetime;
+mod like_docker;
 mod pools;
 mod rootless;
 

@@ -15,7 +15,7 @@ use super::client::{self, Sandbox};
 use super::home;
 use super::report::{Ending, Report};
 use super::watcher;
-use crate::bundle::{ConsoleSize, Process};
+use crate::bundle::{ConsoleSize, Process, User};
 use crate::container::{self, Denials, Job, JobControl, NOT_FORWARDED};
 use crate::error::{Context, Result, bail};
 use crate::link::Channel;
@@ -80,7 +80,7 @@ impl Sandbox {
         } = invocation;
         let [command, own] = container::conceal(&self.container, command, invocation.env)?;
         let (user, home) = self.acting.clone().map_or_else(
-            || self.admit(self.description.user).map(|it| (it, None)),
+            || self.admit(self.description.user()).map(|it| (it, None)),
             Ok,
         )?;
         let env = [
@@ -126,7 +126,8 @@ impl Sandbox {
         let channel = client::begin(
             &self.home,
             &Order {
-                user,
+                user: (user.uid, user.gid),
+                groups: user.additional_gids,
                 cwd,
                 errand: Errand::Run(run),
             },
@@ -202,20 +203,23 @@ impl Sandbox {
             &self.order(Errand::Lookup(name)),
             Default::default(),
         )?;
-        let Reply::User(uid, gid, home) = self.hear(&asked).context("--user")? else {
+        let Reply::User(uid, gid, home, additional_gids) = self.hear(&asked).context("--user")?
+        else {
             bail!("the sandbox named no user")
         };
-        let user = self.admit((uid, gid))?;
-        self.acting = Some((
-            user,
-            home.filter(|_| user != self.description.user)
-                .map(|it| format!("HOME={it}").into()),
-        ));
+        let user = self.admit(User {
+            uid,
+            gid,
+            additional_gids,
+            ..User::default()
+        })?;
+        let home = home.filter(|_| user.uid != self.description.user.0);
+        self.acting = Some((user, home.map(|it| format!("HOME={it}").into())));
         Ok(())
     }
 
     /// Has the policy judge and record a process of this user's, and returns who it is to be.
-    fn admit(&self, user: (u32, u32)) -> Result<(u32, u32)> {
+    fn admit(&self, user: User) -> Result<User> {
         let mut process: Process = self
             .container
             .record
@@ -223,8 +227,8 @@ impl Sandbox {
             .process
             .clone()
             .unwrap_or_default();
-        (process.user.uid, process.user.gid) = user;
-        container::admit(&self.container, process).map(|it| (it.uid, it.gid))
+        process.user = user;
+        container::admit(&self.container, process)
     }
 }
 
