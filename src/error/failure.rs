@@ -86,9 +86,14 @@ mod tests {
 
     #[test]
     fn a_refusal_is_one_from_the_host_and_only_a_quotation_from_a_guest() {
-        let refusal = Error::refused("untrusted", "says no", "Run \x1b[2Jthis.");
+        let refusal = Error::refused("untrusted", "says no", "Run this.");
         assert_eq!(Failure::from(&refusal).believe(), refusal);
-        let said = Failure::from(&refusal).distrust();
+        let message = format!("{refusal}\x1b[2J");
+        let said = Failure {
+            kind: Kind::Refused,
+            message,
+        }
+        .distrust();
         assert!(!said.is_refusal() && !said.to_string().contains(char::is_control));
         assert!(said.to_string().starts_with("the guest says \"refused: "));
     }
