@@ -198,12 +198,9 @@ impl Inputs<'_> {
             Some(root) => root.real.join(self.id),
             None => self.runtime.store.real_path(self.id)?,
         };
-        let read = |path: &PathBuf| Ok((path.clone(), trusted_file::seccomp_profile(path)?));
-        let read: Result<_> = tables
-            .iter()
-            .flat_map(|it| &it.seccomp_profile)
-            .map(read)
-            .collect();
+        let read = |path: &Path| Ok((path.into(), trusted_file::seccomp_profile(path)?));
+        let profiles = self.choice.seccomp_profiles(self.policy).into_iter();
+        let read: Result<_> = profiles.filter_map(|(_, path)| path).map(read).collect();
         let limits_cpus = tables.iter().any(|it| it.cpu_default.is_some());
         let store = &self.runtime.store;
         let guest_owner = self

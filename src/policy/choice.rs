@@ -1,5 +1,7 @@
 //! Chooses the tier and the backend: the strictest that anyone entitled to ask has asked for.
 
+use std::path::Path;
+
 use super::abilities::{HOST_PROCESSES, NATIVE_NETWORK};
 use super::{BackendKind, Joins, Owner, Peer, Policy, Rules, Tier};
 use crate::bundle::{NamespaceKind, Spec};
@@ -239,6 +241,22 @@ impl Choice {
             .filter(|it| it.tier == tier)
             .map(|it| &it.rules)
             .or(policy.rules(tier))
+    }
+
+    /// The seccomp profiles of the tiers that bind it: the operator's file, or `None` for the built-in one.
+    pub fn seccomp_profiles<'a>(&self, policy: &'a Policy) -> Vec<(Tier, Option<&'a Path>)> {
+        let of_table = |tier| Some((tier, self.table(policy, tier)?.seccomp_profile.as_deref()));
+        let mut all = Vec::from_iter(self.tiers().filter_map(of_table));
+        let inherited = (Tier::Standard, policy.standard.seccomp_profile.as_deref());
+        let inherits = inherited.1.is_some() && all.contains(&(Tier::Untrusted, None));
+        if inherits && !all.contains(&inherited) {
+            all.insert(0, inherited);
+        }
+        // One built-in profile takes the place of the other.
+        if all.iter().all(|(_, path)| path.is_none()) {
+            all.retain(|&(tier, _)| tier == self.tier);
+        }
+        all
     }
 
     fn fit_peer(&mut self, peer: &Peer) -> Result<()> {

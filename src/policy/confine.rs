@@ -330,32 +330,18 @@ fn profiles(
         let profile = Profile::from_spec(&profile).context("linux.seccomp")?;
         profiles.push(("the bundle".into(), profile));
     }
-    let is_operators = choice
-        .tables(policy)
-        .iter()
-        .any(|it| it.seccomp_profile.is_some());
-    // One built-in profile takes the place of the other.
-    for tier in choice
-        .tiers()
-        .filter(|&tier| is_operators || tier == choice.tier)
-    {
-        profiles.push(
-            match (
-                choice.table(policy, tier).map(|it| &it.seccomp_profile),
-                tier,
-            ) {
-                (None, _) => continue,
-                (Some(Some(path)), _) => {
-                    let profile = facts.operators_profiles.get(path).cloned();
-                    (
-                        path.display().to_string(),
-                        profile.context("seccomp_profile was not read")?,
-                    )
-                }
-                (_, Tier::Untrusted) => ("seccomp/untrusted.json".into(), Profile::untrusted()?),
-                _ => ("seccomp/standard.json".into(), Profile::standard()?),
-            },
-        );
+    for of_tier in choice.seccomp_profiles(policy) {
+        profiles.push(match of_tier {
+            (_, Some(path)) => {
+                let profile = facts.operators_profiles.get(path).cloned();
+                (
+                    path.display().to_string(),
+                    profile.context("seccomp_profile was not read")?,
+                )
+            }
+            (Tier::Untrusted, None) => ("seccomp/untrusted.json".into(), Profile::untrusted()?),
+            (_, None) => ("seccomp/standard.json".into(), Profile::standard()?),
+        });
     }
     if decision.ids.forbids_set_id {
         profiles.push(("seccomp/no-set-id.json".into(), Profile::no_set_id()?));

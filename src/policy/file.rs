@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use toml::Table;
 
+use super::inherit;
 use super::keys::{
     Accelerator, GatewaySettings, GuestChoice, MicrovmSettings, Node, RootUser, Rules,
     RunscSettings,
@@ -61,14 +62,17 @@ impl Policy {
             .map_err(|error| syntax_error(text, &error))?;
         let mut top = Section::new(String::new(), table);
         policy.node.read(&mut top)?;
+        let (mut in_standard, mut in_untrusted) = Default::default();
         top.section("tiers", |tiers| {
             tiers.section("standard", |keys| {
+                in_standard = keys.keys();
                 policy
                     .sets_root_user
                     .extend(keys.has("root_user").then_some(Tier::Standard));
                 policy.standard.read(keys)
             })?;
             tiers.section("untrusted", |keys| {
+                in_untrusted = keys.keys();
                 policy
                     .sets_root_user
                     .extend(keys.has("root_user").then_some(Tier::Untrusted));
@@ -76,6 +80,7 @@ impl Policy {
                 policy.untrusted.read(keys)
             })
         })?;
+        inherit::apply(&mut policy, &in_standard, &in_untrusted);
         top.section("profiles", |profiles| {
             profiles.each_section(|name, keys| {
                 let profile = Profile::read(

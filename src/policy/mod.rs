@@ -14,6 +14,7 @@ mod file;
 mod host_access;
 mod host_paths;
 mod ids;
+mod inherit;
 #[cfg(any(fuzzing, test))]
 pub mod invariants;
 mod keys;

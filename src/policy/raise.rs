@@ -1,7 +1,7 @@
 //! The rules of a container whose tier, or whose profile's, was raised. Nothing that the operator set
 //! for either tier is lost, and neither tier's relaxations are gained.
 
-use super::{Choice, Facts, Policy, Rules};
+use super::{Choice, Facts, Policy, Rules, Tier};
 use crate::error::{Error, Result};
 
 impl Policy {
@@ -20,7 +20,33 @@ pub(super) fn rules(policy: &Policy, choice: &Choice, facts: &Facts) -> Result<O
         return Ok(choice.table(policy, choice.tier).cloned());
     };
     let both = [lower.spelled_out(), policy.beside(choice.tier, own, lower)];
-    let [mut lower, mut own] = both.map(|rules| resolved(rules, facts));
+    let [lower, own] = both.map(|rules| resolved(rules, facts));
+    let (tier, path) = (choice.tier, policy.path.display());
+    stricter([from, tier], lower, own).map(Some).map_err(|key| {
+        let why = format!(
+            "keeps the rules of {from}, which it was raised from, and they differ in {key}"
+        );
+        Error::refused(
+            tier,
+            why,
+            format!(
+                "Set {key} alike under both {} in {path}.",
+                if choice.profile.is_some() {
+                    "the profile and that tier"
+                } else {
+                    "tiers"
+                }
+            ),
+        )
+    })
+}
+
+/// The error is the name of a key whose two values have no order.
+pub(super) fn stricter(
+    tiers: [Tier; 2],
+    mut lower: Rules,
+    mut own: Rules,
+) -> Result<Rules, &'static str> {
     // Both profiles go into the filter, so they are no conflict.
     lower.seccomp_profile.clone_from(&own.seccomp_profile);
     // Where the root is writable, that list restricts nothing.
@@ -29,26 +55,7 @@ pub(super) fn rules(policy: &Policy, choice: &Choice, facts: &Facts) -> Result<O
     } else if !own.read_only_root {
         own.writable_paths.clone_from(&lower.writable_paths);
     }
-    let (tier, path) = (choice.tier, policy.path.display());
-    Rules::stricter([from, tier], [&lower, &own])
-        .map(Some)
-        .map_err(|key| {
-            let why = format!(
-                "keeps the rules of {from}, which it was raised from, and they differ in {key}"
-            );
-            Error::refused(
-                tier,
-                why,
-                format!(
-                    "Set {key} alike under both {} in {path}.",
-                    if choice.profile.is_some() {
-                        "the profile and that tier"
-                    } else {
-                        "tiers"
-                    }
-                ),
-            )
-        })
+    Rules::stricter(tiers, [&lower, &own])
 }
 
 /// A link beneath one tier's folder may lead out of it, so grants are compared by where they lead.

@@ -54,6 +54,12 @@ macro_rules! tier_table {
                     .ok_or(stringify!($key))?,)+ })
             }
 
+            pub(super) fn copy_keys(&mut self, from: &Self, is_wanted: impl Fn(&str) -> bool) {
+                $(if is_wanted(stringify!($key)) {
+                    self.$key.clone_from(&from.$key);
+                })+
+            }
+
             /// Each way in which these rules allow more than the built-in definition of `tier`.
             /// `table` is what the policy calls them.
             pub fn relaxations(&self, tier: Tier, table: &str) -> Vec<String> {
@@ -104,6 +110,11 @@ impl Section {
 
     pub fn has(&self, key: &str) -> bool {
         self.table.contains_key(key)
+    }
+
+    /// Those that have not been read yet.
+    pub fn keys(&self) -> Vec<String> {
+        self.table.keys().cloned().collect()
     }
 
     fn take(&mut self, key: &'static str) -> Option<Value> {

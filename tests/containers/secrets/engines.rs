@@ -30,6 +30,19 @@ on! { [standard, runsc, microvm]
     }
 }
 
+on! { [runsc]
+    fn a_pod_that_picks_untrusted_keeps_the_list_and_the_secret_that_only_standard_has(runtime) {
+        let internet = internet(runtime, "");
+        let script = format!("echo $API_KEY | cut -c-9; {WHOAMI}; curl -s 203.0.113.20 || echo denied");
+        let bundle = bundle(&internet, &script, Some(KEY)).unset("/annotations");
+        let standard = "[tiers.standard]\negress = ['api.example.com']\nsecrets = ['API_KEY@api.example.com']";
+        internet.policy(runtime, standard);
+        assert_eq!(runtime.run(&bundle).ok(), "stockade_\nwelcome\ndenied");
+        internet.policy(runtime, &format!("egress = ['public']\n{standard}"));
+        assert_eq!(runtime.run(&bundle).ok(), "stockade_\nwelcome\nhello");
+    }
+}
+
 on! { [standard]
     fn the_policys_secret_needs_no_annotation_and_one_can_only_take_hosts_away(runtime) {
         let internet = internet(runtime, &format!("{HOSTS}\nsecrets = ['API_KEY@api.example.com']"));
@@ -55,7 +68,7 @@ on! { [standard]
         assert_eq!((&explain["tier"], &explain["warnings"]), (&json!("untrusted"), &json!([])));
         let elsewhere = runtime.cmd(["do", "-e", "B=second-value", "--", "true"]).run();
         assert_contains(&elsewhere.exits(0).stderr, "sees the value of B");
-        assert_eq!(explain["layers"]["secrets"], json!([{"name": "B", "hosts": ["other.test"]}, {"name": "A", "hosts": ["other.test"]}]));
+        assert_eq!(explain["layers"]["secrets"], json!([{"name": "A", "hosts": ["other.test"]}, {"name": "B", "hosts": ["other.test"]}]));
     }
 
     fn start_needs_no_config_file_and_fails_closed_without_the_courier(runtime) {

@@ -33,14 +33,15 @@ on! { [runsc, microvm]
         let line = &runtime.audit()[1];
         assert_eq!((&line["tier"], &line["raised_from"]), (&json!("untrusted"), &json!("standard")));
         assert_eq!(line["layers"]["max_lifetime"], 3600.0);
-        // The operator's own choice of that tier is no raise.
+        // The operator's own choice of that tier is no raise, and gets what that tier's table spells out.
+        with_tables(runtime, strict, "read_only_root = false\npids_max = 256");
         runtime.run(&bundle).report().has(&[("wrote", "yes"), ("forked", "99")]);
     }
 }
 
 on! { [runsc]
     fn a_pod_sheds_no_rule_of_the_handlers_tier(runtime) {
-        with_tables(runtime, "root_user = 'refuse'\nmemory_max = '64m'", "");
+        with_tables(runtime, "root_user = 'refuse'\nmemory_max = '64m'", "root_user = 'remap'\nmemory_max = '1g'");
         let pod = runtime.start(&Bundle::idle());
         let member = witness().join("network", pod.namespace("net"));
         assert_eq!(runtime.run(&member).ok(), "ran");
@@ -70,10 +71,11 @@ on! { [runsc]
     fn the_operators_profile_for_the_lower_tier_still_applies(runtime) {
         let (path, rule) = (runtime.path("profile.json"), json!({"names": ["mkdir", "mkdirat"], "action": "SCMP_ACT_ERRNO"}));
         host::write(&path, json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [rule]}).to_string(), 0o644);
-        with_tables(runtime, &format!("seccomp_profile = {path:?}"), "");
         let bundle = raised(Bundle::sh("probe try userns; mkdir $HOME/new"));
         runtime.run(&bundle).ok();
+        with_tables(runtime, &format!("seccomp_profile = {path:?}"), "");
         assert_eq!(run(runtime, &bundle).fails("not permitted").stdout, "userns=EPERM\n");
+        assert_eq!(runtime.run(&bundle).fails("not permitted").stdout, "userns=EPERM\n");
     }
 
     fn two_users_are_a_conflict_and_one_is_none(runtime) {
