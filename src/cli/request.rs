@@ -15,7 +15,8 @@ use crate::container::Job;
 use crate::egress::{self, Rule};
 use crate::error::{Context, Result, ensure, unless};
 use crate::sandbox::lasting::{Ending, Invocation, Report};
-use crate::sandbox::{self, Base, Request, Volume};
+use crate::sandbox::{Base, Request, Volume, environment};
+use crate::secret::Grant;
 use crate::{fd, image, log, secret, text, units};
 
 /// What a claim can't change of a pool's member.
@@ -39,12 +40,8 @@ pub struct Options {
     /// Put this folder at /work, as the command's own. What it makes there belongs to the folder's owner
     #[arg(long, value_name = "DIR[:ro]", value_parser = Volume::workspace)]
     workspace: Option<Volume>,
-    /// Set an environment variable. With no value, pass the caller's on
-    #[arg(short, long, value_name = "NAME[=VALUE]")]
-    env: Vec<OsString>,
-    /// Set the variables that this file has, one on each line
-    #[arg(long, value_name = "FILE")]
-    env_file: Vec<PathBuf>,
+    #[command(flatten)]
+    variables: Variables,
     /// Let it reach this host, such as example.com, *.example.com, db:5432 or public. `none` seals it
     #[arg(long, value_name = "RULE")]
     allow: Vec<String>,
@@ -65,6 +62,37 @@ pub struct Options {
     cpus: Option<f64>,
 }
 
+#[derive(clap::Args)]
+#[group(id = "variables")]
+#[command(about = None, long_about = None)]
+pub struct Variables {
+    /// Set an environment variable. With no value, pass the caller's on
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<OsString>,
+    /// Set the variables that this file has, one on each line
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
+    /// Set the variables that this file has, each with a NUL after it. --secret looks for its value here first
+    #[arg(long, value_name = "FILE")]
+    env0: Vec<PathBuf>,
+}
+
+impl Variables {
+    /// Each as `NAME=VALUE`, with the values of `secrets` last.
+    pub fn gather(self, secrets: &[Grant]) -> Result<Vec<OsString>> {
+        let mut given = Vec::new();
+        for path in &self.env0 {
+            let read = environment::read_terminated(path);
+            given.extend(read.with_context(|| format!("--env0 {}", path.display()))?);
+        }
+        let mut all = environment::gather(&self.env_file, [given.clone(), self.env].concat())?;
+        for grant in secrets {
+            all.push(environment::secret(&grant.name, &given).context("--secret")?);
+        }
+        Ok(all)
+    }
+}
+
 impl Options {
     pub fn request(self) -> Result<Request> {
         let base = match (self.image, self.rootfs) {
@@ -83,10 +111,7 @@ impl Options {
             _ => Base::HostPrograms,
         };
         let secrets = secret::list(self.secret.iter().map(String::as_str)).context("--secret")?;
-        let mut env = sandbox::environment::gather(&self.env_file, self.env)?;
-        for grant in &secrets {
-            env.push(sandbox::environment::secret(&grant.name).context("--secret")?);
-        }
+        let env = self.variables.gather(&secrets)?;
         Ok(Request {
             base,
             env,

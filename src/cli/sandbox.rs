@@ -10,7 +10,7 @@ use super::Global;
 use super::r#do::STATUSES;
 use super::output::{self, Format};
 use super::report::{self, Page, headings, plain};
-use super::request::{self, Options, Running};
+use super::request::{self, Options, Running, Variables};
 use crate::bundle::Spec;
 use crate::error::{Context, Result};
 use crate::policy::{BackendKind, Tier};
@@ -125,12 +125,8 @@ pub struct Create {
 #[command(after_help = STATUSES)]
 pub struct Exec {
     name: String,
-    /// Set an environment variable. With no value, pass the caller's on
-    #[arg(short, long, value_name = "NAME[=VALUE]")]
-    env: Vec<OsString>,
-    /// Set the variables that this file has, one on each line
-    #[arg(long, value_name = "FILE")]
-    env_file: Vec<PathBuf>,
+    #[command(flatten)]
+    variables: Variables,
     /// The working folder [default: the sandbox's]
     #[arg(short, long, value_name = "DIR")]
     workdir: Option<PathBuf>,
@@ -264,7 +260,7 @@ fn create(args: Create, global: &Global) -> Result<()> {
 
 fn exec(args: Exec, store: &Store) -> Result<u8> {
     args.running.report(args.quiet, || {
-        let env = sandbox::environment::gather(&args.env_file, args.env)?;
+        let env = args.variables.gather(&[])?;
         let owner = args
             .die_with_parent
             .then(|| crate::process::Running::open(nix::unistd::getppid()))

@@ -1,13 +1,16 @@
 //! `-e NAME[=VALUE]`, and files with one of those on each line, as Docker reads them.
+//! `--env0` takes any value, and needs neither the command line nor Stockade's own environment.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{Mode, OFlags};
+
 use crate::error::{Context, Result, bail, ensure};
 use crate::input::{self, MIB};
-use crate::log;
+use crate::{fd, log, sys};
 
 /// Each variable as `NAME=VALUE`, the files' first. A name alone takes the caller's value.
 pub fn gather(files: &[PathBuf], entries: Vec<OsString>) -> Result<Vec<OsString>> {
@@ -31,9 +34,60 @@ fn inherit(entry: OsString) -> Option<OsString> {
     Some([entry, value].join("=".as_ref()))
 }
 
-/// The caller's variable, as `NAME=VALUE`.
-pub fn secret(name: &str) -> Result<OsString> {
-    let Some(value) = std::env::var_os(name).filter(|it| !it.is_empty()) else {
+/// The variables in a file that has a NUL after each `NAME=VALUE`, as `env -0` writes it.
+pub fn read_terminated(path: &Path) -> Result<Vec<OsString>> {
+    let file = File::from(fd::open_unlinked(path, OFlags::RDONLY, Mode::empty())?);
+    let bytes = input::read_bytes(file, 4 * MIB)?;
+    let read = |(number, entry): (usize, &[u8])| {
+        let has_name = entry.iter().position(|&byte| byte == b'=') > Some(0);
+        let entry = entry.strip_suffix(b"\0").filter(|_| has_name);
+        entry
+            .map(|it| OsStr::from_bytes(it).into())
+            .with_context(|| format!("entry {number} is not NAME=VALUE with a NUL after it"))
+    };
+    (1..)
+        .zip(bytes.split_inclusive(|&byte| byte == 0))
+        .map(read)
+        .collect()
+}
+
+/// Puts asterisks over the value of each `-e` on this process's command line, which every user can read. It is for
+/// a fork that outlives the command.
+pub fn hide_from_command_line() -> Result<()> {
+    let hide = |line: &mut [u8]| {
+        let mut follows_flag = false;
+        for word in line.split_mut(|&byte| byte == 0) {
+            let start = match word {
+                _ if follows_flag => Some(0),
+                [b'-', b'e', b'=', ..] => Some(3),
+                [b'-', b'e', ..] => Some(2),
+                _ => word.starts_with(b"--env=").then_some(6),
+            };
+            follows_flag = word == b"-e" || word == b"--env";
+            let entry = start.map(|it| &mut word[it..]).unwrap_or_default();
+            if let Some(value) = entry.splitn_mut(2, |&byte| byte == b'=').nth(1) {
+                value.fill(b'*');
+            }
+        }
+    };
+    sys::memory::edit_command_line(hide).context("hide the variables on the command line")
+}
+
+/// A secret as `NAME=VALUE`: the last of that name in `given`, or else the caller's variable.
+pub fn secret(name: &str, given: &[OsString]) -> Result<OsString> {
+    let value_in = |entry: &OsString| {
+        let value = entry
+            .as_bytes()
+            .strip_prefix(name.as_bytes())?
+            .strip_prefix(b"=")?;
+        Some(OsStr::from_bytes(value).to_owned())
+    };
+    let value = given
+        .iter()
+        .rev()
+        .find_map(value_in)
+        .or_else(|| std::env::var_os(name));
+    let Some(value) = value.filter(|it| !it.is_empty()) else {
         // As in `--secret $API_KEY@...`, where the shell has put the value in the place of the name.
         let is_value =
             name.contains(char::is_lowercase) || std::env::vars_os().any(|(_, it)| it == name);

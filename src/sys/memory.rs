@@ -5,6 +5,25 @@ use std::io;
 /// The length of what is looked for.
 pub const PIECE: usize = 10;
 
+/// Lets `edit` change what `/proc/self/cmdline` shows. The process must have one thread.
+pub fn edit_command_line(edit: impl FnOnce(&mut [u8])) -> io::Result<()> {
+    let stat = std::fs::read_to_string("/proc/self/stat")?;
+    let after_name = stat.rsplit(')').next().unwrap_or_default();
+    // `arg_start` and `arg_end`, in proc_pid_stat(5).
+    let mut ends = after_name
+        .split_whitespace()
+        .skip(45)
+        .map(|it| it.parse::<usize>().ok());
+    let (start, end) = (ends.next().flatten().zip(ends.next().flatten()))
+        .filter(|&(start, end)| 0 < start && start <= end)
+        .ok_or(io::ErrorKind::InvalidData)?;
+    let place = std::ptr::with_exposed_provenance_mut::<u8>(start);
+    // SAFETY: the kernel put the arguments there, on the stack, which stays mapped and writable. The standard
+    // library copies them each time that it is asked, so nothing else refers to them.
+    edit(unsafe { std::slice::from_raw_parts_mut(place, end - start) });
+    Ok(())
+}
+
 /// Puts asterisks over each run of [`PIECE`] printable characters in this process's own memory that `is_wanted`,
 /// which gets them as a big-endian number and must not allocate. The process must have one thread.
 pub fn blot_out(is_wanted: impl Fn(u128) -> bool) -> io::Result<()> {

@@ -22,7 +22,7 @@ use crate::mirror::Mirror;
 use crate::policy::Policy;
 use crate::process::{self, Channel, Child, Given, ProcessId, Running, Signals, helpers};
 use crate::sandbox::footing::{Footing, Terms};
-use crate::sandbox::{Base, ROOT, Request};
+use crate::sandbox::{Base, ROOT, Request, environment};
 use crate::store::Container;
 use crate::{host, log, socket};
 
@@ -120,6 +120,7 @@ impl<'a> Watcher<'a> {
     fn start(plan: Plan<'a>, image: Option<&Image>, mut description: Description) -> Result<Self> {
         let (signals, folder) = (Signals::catch(SigSet::all())?, plan.home.folder.path());
         prctl::set_name(c"stockade-watch")?;
+        environment::hide_from_command_line()?;
         rustix::process::umask(0o022.into());
         let published = Published::listen(&mut description.ports)?;
         let terms = Terms::of(plan.runtime, plan.policy);

@@ -8,6 +8,7 @@ mod lifetime;
 mod like_docker;
 mod pools;
 mod rootless;
+mod variables;
 
 use std::fs;
 use std::path::{Path, PathBuf};

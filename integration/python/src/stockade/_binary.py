@@ -24,13 +24,7 @@ class NotFound(Error):
 
 
 class EnvFile(str):
-    """Among a command's words it stands for `--env-file`, and is that file's text."""
-
-
-class WithVariable(str):
-    """A word of a command that needs this in its environment."""
-
-    variable: dict[str, str]
+    """Among a command's words it stands for `--env0`, and is that file's text."""
 
 
 def failure(message: str) -> Error:
@@ -50,19 +44,17 @@ class Binary:
 
     def spawn(self, args: Sequence[str], pass_fds: Sequence[int] = ()) -> subprocess.Popen[bytes]:
         with contextlib.ExitStack() as files:
-            words, kept, env = [*self.words, *args], [*pass_fds], dict(os.environ)
+            words, kept = [*self.words, *args], [*pass_fds]
             for index, word in enumerate(words):
                 if isinstance(word, EnvFile):
                     kept.append(os.memfd_create("env"))
                     files.enter_context(open(kept[-1], "wb", buffering=0)).write(os.fsencode(word))
-                    words[index] = f"--env-file=/dev/fd/{kept[-1]}"
-                elif isinstance(word, WithVariable):
-                    env |= word.variable
+                    words[index] = f"--env0=/dev/fd/{kept[-1]}"
             # In its own session, the terminal's ^C reaches only Python, which decides what to end.
             try:
                 pipe = subprocess.PIPE
                 return subprocess.Popen(
-                    words, stdin=pipe, stdout=pipe, stderr=pipe, pass_fds=kept, env=env, start_new_session=True
+                    words, stdin=pipe, stdout=pipe, stderr=pipe, pass_fds=kept, start_new_session=True
                 )
             except FileNotFoundError:
                 raise Error(f"{words[0]} was not found. Install Stockade, or set $STOCKADE to its path") from None

@@ -1,12 +1,13 @@
 """What a sandbox or a pool is made with."""
 
+import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypedDict
 
-from ._binary import EnvFile, WithVariable
+from ._binary import EnvFile
 
 HostPath = str | os.PathLike[str]
 
@@ -60,34 +61,47 @@ def duration(seconds: float) -> str:
 
 
 def variables(env: Mapping[str, str]) -> list[str]:
-    """Only a value that a file's line can't hold goes where other users can see it."""
+    """The values travel in a file. Every user can read a command line, and the binary acts on its own environment."""
     for name, value in env.items():
         if not isinstance(value, str):
             raise TypeError(f"the value of {name} is not a string")
         if not re.fullmatch(r"[^=#\s\0\ufeff][^=\s\0]*", name) or "\0" in value:
             raise ValueError(f"{name!r} can't be the name of a variable, or its value has a NUL")
-    long = {name: value for name, value in env.items() if "\n" in value or value.endswith("\r")}
-    lines = "".join(f"{name}={value}\n" for name, value in env.items() if name not in long)
-    return [f"--env={name}={value}" for name, value in long.items()] + ([EnvFile(lines)] if lines else [])
+    return [EnvFile("".join(f"{name}={value}\0" for name, value in env.items()))] if env else []
 
 
-def secret(entry: object) -> str:
-    """The value travels in the binary's environment, and so is in no command line."""
+def split_variables(arguments: Iterable[str]) -> tuple[list[str], dict[str, str]]:
+    """Takes each `-e NAME=VALUE`, however it is spelled, out of a command line."""
+    rest, env, words = [], {}, iter(arguments)
+    for word in words:
+        group = [word, *itertools.islice(words, 1)] if word in ("-e", "--env") else [word]
+        if found := re.fullmatch(r"(?:--env=|-e=?)([^=]+)=(.*)", "=".join(group), re.DOTALL):
+            env[found[1]] = found[2]
+        else:
+            rest += group
+    return rest, env
+
+
+def secret(entry: object) -> tuple[str, dict[str, str]]:
+    """Its flag, and its variable if that is set."""
     if isinstance(entry, str):
-        return f"--secret={entry}"
+        name = entry.partition("@")[0]
+        return f"--secret={entry}", {name: os.environ[name]} if name in os.environ else {}
     if not isinstance(entry, Secret) or not isinstance(entry.value, str):
         raise TypeError('secrets is a list of "NAME@HOST", or of Secret(name, value, hosts)')
     if not re.fullmatch(r"\w+", entry.name) or "\0" in entry.value:
         raise ValueError("a secret's name is not that of a variable, or its value has a NUL")
     hosts = entry.hosts if isinstance(entry.hosts, str) else ",".join(entry.hosts)
-    word = WithVariable(f"--secret={entry.name}@{hosts}")
-    word.variable = {entry.name: entry.value}
-    return word
+    return f"--secret={entry.name}@{hosts}", {entry.name: entry.value}
 
 
 def flags(options: Options) -> list[str]:
     """Each value is joined to its flag, so that none can be taken for another flag."""
-    words = []
+    words: list[str] = []
+    env: dict[str, str] = {}
+    # These win over `env`, whatever the order of the options.
+    named: dict[str, str] = {}
+    secrets: dict[str, str] = {}
     for key, value in options.items():
         flag = "--" + key.removesuffix("s" if key == "volumes" else "").replace("_", "-")
         match key, value:
@@ -98,11 +112,16 @@ def flags(options: Options) -> list[str]:
             case _, True:
                 words.append(flag)
             case "arguments", [*more]:
-                words += map(str, more)
-            case "env", Mapping() as env:
-                words += variables(env)
+                rest, named = split_variables(map(str, more))
+                words += rest
+            case "env", Mapping() as given:
+                env = dict(given)
+            case "env" | "arguments", _:
+                raise TypeError("env is a dictionary, and arguments is a list of words")
             case "secrets", entries:
-                words += map(secret, entries if isinstance(entries, list | tuple) else [entries])
+                for word, variable in map(secret, entries if isinstance(entries, list | tuple) else [entries]):
+                    words.append(word)
+                    secrets |= variable
             case "allow", []:
                 words.append("--allow=none")
             case "idle_timeout", int(seconds) | float(seconds):
@@ -113,4 +132,4 @@ def flags(options: Options) -> list[str]:
                 words += [f"{flag}={each}" for each in values]
             case _:
                 words.append(f"{flag}={value}")
-    return words
+    return variables(env | named | secrets) + words
