@@ -158,20 +158,22 @@ on! { [standard, runsc]
         pytest(runtime, "test_sdk.py");
     }
 
-    fn a_secret_of_the_sdks_works_and_is_in_no_command_line(runtime) {
+    fn a_secret_of_the_sdks_works_and_is_in_no_command_line_or_environment(runtime) {
         let internet = Internet::new();
         internet.policy(runtime, "");
         let script = r#"
 import os, sys
 from stockade import Sandbox, Secret
 commands, secret = [], Secret("API_KEY", "the-key-of-the-rigs-api", ["api.example.com"])
-sys.addaudithook(lambda event, args: event == "subprocess.Popen" and commands.append(args[1]))
+sys.addaudithook(lambda event, args: event == "subprocess.Popen" and commands.append((args[1], args[3])))
+# The binary would act on this one, if it were in its own environment.
+steering = Secret("NOTIFY_SOCKET", "/absent/notify.sock", ["api.example.com"])
 os.environ["OWN"] = "another-value"
-with Sandbox(allow=["api.example.com"], secrets=[secret, "OWN@api.example.com"]) as box:
+with Sandbox(allow=["api.example.com"], secrets=[secret, "OWN@api.example.com", steering]) as box:
     print(box.run('curl -sS -H "X-Api-Key: $API_KEY" https://api.example.com/api/whoami').stdout.strip())
     print(box.run("env | grep -c =stockade_").stdout.strip(), bool(commands), secret.value in repr([commands, secret]))"#;
         let python = Cmd::new("/usr/bin/python3").args(["-c", script]).env("PYTHONPATH", installed(runtime)).env("STOCKADE", runtime.stockade().line());
-        assert_eq!(finish(internet.network.inside(python)), "welcome\n2 True False");
+        assert_eq!(finish(internet.network.inside(python)), "welcome\n3 True False");
     }
 
     fn inspects_self_check(runtime) {

@@ -5,9 +5,10 @@ import pytest_asyncio
 from inspect_ai import Task, eval
 from inspect_ai.dataset import Sample
 from inspect_ai.solver import solver
-from inspect_ai.util import sandbox
+from inspect_ai.util import ComposeConfig, sandbox
 from inspect_ai.util._sandbox.self_check import *
-from stockade import Sandbox
+from pydantic import BaseModel
+from stockade import Refused, Sandbox
 from stockade.inspect import Config, StockadeEnvironment
 
 
@@ -45,3 +46,53 @@ def test_an_eval_finds_the_provider_and_its_file(tmp_path):
     assert log.samples[0].metadata["seen"] == "in /var/tmp\n"
     with pytest.raises(Exception, match="no sandbox"):
         Sandbox.connect(log.samples[0].metadata["name"])
+
+
+def attempt(folder, own, override=None, of_sample=None):
+    """Returns why the task was not scored, or None if it was."""
+    ran = []
+
+    @solver
+    def note():
+        async def solve(state, generate):
+            ran.append(await sandbox().exec(["true"]))
+            return state
+
+        return solve
+
+    task = Task(dataset=[Sample(input="", sandbox=of_sample)], solver=note(), sandbox=own)
+    try:
+        (log,) = eval(task, model="mockllm/model", sandbox=override, log_dir=str(folder / "logs"), display="none")
+        why = log.error and log.error.message
+    except Refused as error:
+        why = str(error)
+    assert bool(ran) == (why is None)
+    return why
+
+
+@pytest.mark.parametrize("name", ["Dockerfile", "compose.yaml", "docker-compose.yml"])
+def test_a_docker_file_beside_the_task_is_refused(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_text("")
+    assert name in attempt(tmp_path, "docker", "stockade")
+    assert name in attempt(tmp_path, "docker", ("stockade", Config(pids=99)))
+    (tmp_path / "stockade.toml").write_text("pids = 99")
+    assert name in attempt(tmp_path, "stockade")
+    (tmp_path / "stockade.toml").write_text("host_programs = true")
+    assert attempt(tmp_path, "stockade") is None
+
+
+def test_a_named_configuration_that_is_not_stockades_is_refused(tmp_path, monkeypatch):
+    class Other(BaseModel, frozen=True):
+        pass
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "task.Dockerfile").write_text("# nothing")
+    (tmp_path / "values.yaml").write_text("services: {}")
+    docker, compose = ("docker", "task.Dockerfile"), ComposeConfig(services={"default": {"image": "example.com/a"}})
+    assert "task.Dockerfile" in attempt(tmp_path, docker, "stockade")
+    assert "task.Dockerfile" in attempt(tmp_path, "stockade", of_sample=docker)
+    assert "task.Dockerfile" in attempt(tmp_path, ("stockade", "task.Dockerfile"))
+    assert "ComposeConfig" in attempt(tmp_path, ("docker", compose), "stockade")
+    assert "values.yaml is neither" in attempt(tmp_path, ("stockade", "values.yaml"))
+    assert "Other is neither" in attempt(tmp_path, ("stockade", Other()))

@@ -1,5 +1,8 @@
+import asyncio
 import os
+import subprocess
 import sys
+import uuid
 
 from mcp import Client, StdioServerParameters
 
@@ -33,3 +36,16 @@ async def test_the_official_client_works_in_one_sandbox_and_chooses_nothing(tmp_
         assert (await client.call_tool("run", {"command": "true", "cwd": "--tier=trusted"})).structured_content[
             "exit_status"
         ] == 126
+
+
+async def test_a_variable_is_on_no_command_line_and_an_unknown_argument_is_an_error():
+    value = uuid.uuid4().hex
+    arguments = ["-m", "stockade.mcp", "-e", f"A={value}\n1", f"--env=B={value}"]
+    async with Client(StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ))) as client:
+        ran = await client.call_tool("run", {"command": "echo $A $B"})
+        assert ran.structured_content["stdout"] == f"{value} 1 {value}\n"
+        lines = await asyncio.to_thread(subprocess.check_output, ["ps", "-eww", "-o", "args"])
+        assert b"stockade.mcp" in lines and value.encode() not in lines
+        refused = await client.call_tool("run", {"command": "touch ran", "workdir": "/tmp"})
+        assert refused.is_error and "no argument 'workdir'" in refused.content[0].text
+        assert (await client.call_tool("list_files", {})).structured_content["result"] == []

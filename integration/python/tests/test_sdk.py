@@ -1,5 +1,6 @@
 import asyncio
 import errno
+import os
 import queue
 import signal
 import subprocess
@@ -144,6 +145,22 @@ def test_variables_stay_off_the_hosts_command_lines():
         wait_until(lambda: command.stdout == f" {value} # |{value} too\n")
         lines = subprocess.run(["ps", "-eww", "-o", "args"], capture_output=True, check=True).stdout
         assert f"${name}".encode() in lines and value.encode() not in lines
+
+
+def test_no_call_puts_a_value_of_several_lines_on_a_command_line(monkeypatch):
+    mark, started, popen = uuid.uuid4().hex, [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda words, **more: started.append(words) or popen(words, **more))
+    value = f"-----BEGIN\n{mark}\r\n\udcff\r"
+    arguments = ["-e", f"B={value}", f"-eC={value}", f"--env=D={value}"]
+    with (
+        Pool("lines", 1, env={"A": value}) as pool,
+        pool.claim(env={"B": value}) as claimed,
+        Sandbox(env={"A": value}, arguments=arguments) as box,
+    ):
+        assert claimed.run('printf %s "$A$B"').stdout_bytes == 2 * os.fsencode(value)
+        assert box.run('printf %s "$A$B$C$D$E"', env={"E": value}).stdout_bytes == 5 * os.fsencode(value)
+        assert started and mark not in repr(started)
+        assert mark.encode() not in subprocess.run(["ps", "-eww", "-o", "args"], capture_output=True, check=True).stdout
 
 
 def test_a_pool():

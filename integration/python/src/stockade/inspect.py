@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 from inspect_ai.util import (
+    ComposeConfig,
     ExecResult,
     OutputLimitExceededError,
     SandboxConnection,
@@ -17,11 +18,23 @@ from inspect_ai.util import (
     SandboxEnvironmentLimits,
     SandboxUnavailableError,
     SandboxUserUnsupportedError,
+    is_compose_yaml,
+    is_dockerfile,
     sandboxenv,
 )
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
-from . import AsyncSandbox, Error, NotFound
+from . import AsyncSandbox, Error, NotFound, Refused
+
+# What Inspect's Docker provider finds beside a task.
+_DOCKER_FILES = [
+    "compose.yaml",
+    "compose.yml",
+    "docker-compose.yaml",
+    "docker-compose.yml",
+    ".compose.yaml",
+    "Dockerfile",
+]
 
 
 class Config(BaseModel, frozen=True, extra="forbid"):
@@ -44,6 +57,39 @@ class Config(BaseModel, frozen=True, extra="forbid"):
     arguments: tuple[str, ...] | None = None
     runtime: tuple[str, ...] | None = None
     user: str | None = None
+    host_programs: bool = False
+    """Says that the host's programs are meant, though there is a Dockerfile or a compose file."""
+
+
+def _docker_refusal(what: object) -> Refused:
+    return Refused(
+        f"refused: Stockade does not build or run {what}, and other programs would give other scores.\n"
+        "Build the image, and name it with image in a stockade.toml or a Config. "
+        "To use the host's programs all the same, set host_programs = true there."
+    )
+
+
+def _settle(given: SandboxEnvironmentConfigType | None) -> Config:
+    """Refuses what it does not understand, since the task would be scored in some other place than its author's."""
+    if isinstance(given, ComposeConfig):
+        raise _docker_refusal("a ComposeConfig")
+    if is_dockerfile(given) or is_compose_yaml(given):
+        raise _docker_refusal(given)
+    try:
+        settings = tomllib.loads(Path(given).read_text()) if isinstance(given, str) else given
+        config = Config() if settings is None else Config.model_validate(settings)
+    except (OSError, UnicodeError, tomllib.TOMLDecodeError, ValidationError) as error:
+        what = given if isinstance(given, str) else type(given).__name__
+        raise Refused(f"refused: {what} is neither a stockade.toml nor a Config: {error}") from error
+    has_root = (
+        config.image or config.pool or any(it.startswith(("--image", "--rootfs")) for it in config.arguments or ())
+    )
+    if given is not None and not has_root and not config.host_programs:
+        # Once there is a configuration, Inspect looks for no other. It does not say where the task's folder is.
+        folder = Path(given).parent if isinstance(given, str) else Path.cwd()
+        for path in filter(Path.is_file, (folder / name for name in _DOCKER_FILES)):
+            raise _docker_refusal(path)
+    return config
 
 
 @contextlib.contextmanager
@@ -68,7 +114,12 @@ class StockadeEnvironment(SandboxEnvironment):
 
     @classmethod
     def config_files(cls) -> list[str]:
-        return ["stockade.toml"]
+        # Inspect drops a task's Docker files unless the provider lists them, and then nothing could refuse them.
+        return ["stockade.toml", *_DOCKER_FILES]
+
+    @classmethod
+    async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
+        _settle(config)
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
@@ -78,9 +129,7 @@ class StockadeEnvironment(SandboxEnvironment):
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        if isinstance(config, str):
-            config = Config(**tomllib.loads(Path(config).read_text()))
-        options = Config.model_validate(config or {}).model_dump()
+        options = _settle(config).model_dump(exclude={"host_programs"})
         user = options.pop("user")
         return {"default": cls(await AsyncSandbox(die_with_parent=True, **options), user)}
 

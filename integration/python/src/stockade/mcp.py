@@ -7,19 +7,25 @@ Whoever starts it chooses the tier, the mounts and the egress. No tool can chang
 
 import base64
 import contextlib
+import json
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
 from . import AsyncSandbox, Denied, Entry, Error
+from ._options import split_variables
 
 # What one answer may take of a model's context.
 MAX_OUTPUT = 64 << 10
 MAX_FILE = 1 << 20
+
+# Carries the variables of `-e` across `exec`.
+_VARIABLES = "STOCKADE_MCP_VARIABLES"
 
 Encoding = Literal["text", "base64"]
 
@@ -43,8 +49,19 @@ def _explained() -> Iterator[None]:
         raise ToolError(str(error)) from error
 
 
+class _StrictServer(MCPServer):
+    """Refuses an argument that a tool does not have. Its base would drop that, and run the rest."""
+
+    async def call_tool(self, name: str, arguments: dict[str, Any], context: Any = None) -> Any:
+        for tool in await self.list_tools():
+            known = tool.input_schema["properties"]
+            if tool.name == name and (unknown := arguments.keys() - known):
+                raise ToolError(f"{name} has no argument {min(unknown)!r}. It takes {', '.join(known)}")
+        return await super().call_tool(name, arguments, context)
+
+
 def server(sandbox: AsyncSandbox) -> MCPServer:
-    tools = MCPServer("stockade", instructions="A Linux sandbox. Its files and background jobs last between calls.")
+    tools = _StrictServer("stockade", instructions="A Linux sandbox. Its files and background jobs last between calls.")
 
     @tools.tool()
     async def run(command: str, timeout: float = 120, cwd: str | None = None, stdin: str | None = None) -> Outcome:
@@ -80,11 +97,20 @@ def server(sandbox: AsyncSandbox) -> MCPServer:
     return tools
 
 
-async def serve(arguments: list[str]) -> None:
+async def serve(arguments: list[str], env: dict[str, str] | None = None) -> None:
     # It goes with this process, so a client that is quiet for long need not lose it.
     patience = None if any(word.startswith("--idle-timeout") for word in arguments) else 365 * 24 * 3600
-    async with AsyncSandbox(arguments=arguments, idle_timeout=patience, die_with_parent=True) as sandbox:
+    async with AsyncSandbox(arguments=arguments, env=env, idle_timeout=patience, die_with_parent=True) as sandbox:
         await server(sandbox).run_stdio_async()
+
+
+def _take_variables() -> dict[str, str]:
+    """Starts this process anew if its command line has a variable's value, since every user can read that."""
+    rest, env = split_variables(sys.argv[1:])
+    if env:
+        python = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
+        os.execve(sys.executable, python + rest, os.environ | {_VARIABLES: json.dumps(env)})
+    return dict(json.loads(os.environ.pop(_VARIABLES, "{}")))
 
 
 if __name__ == "__main__":
@@ -94,6 +120,6 @@ if __name__ == "__main__":
         print(__doc__)
         sys.exit()
     try:
-        asyncio.run(serve(sys.argv[1:]))
+        asyncio.run(serve(sys.argv[1:], _take_variables()))
     except Error as error:
         sys.exit(f"stockade: {error}")
