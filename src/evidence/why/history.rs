@@ -1,7 +1,6 @@
 //! Reads one container's story, or one pod's, back from the audit log.
 
 use std::collections::BTreeSet;
-
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -53,8 +52,7 @@ pub struct Layers {
 pub type Story = Vec<Line>;
 
 pub fn is_over(story: &[Line]) -> bool {
-    ["refusal", "failure"].contains(&story[0].event.as_str())
-        || story.iter().any(|it| it.event == "delete")
+    (0..).zip(story).any(|(index, line)| line.ends(index))
 }
 
 #[derive(Default)]
@@ -62,6 +60,8 @@ pub struct History {
     pub stories: Vec<Story>,
     /// Those of its whole pod, since one gateway serves them all.
     pub destinations: Vec<Destination>,
+    /// Of each story, while the log is read.
+    are_over: Vec<bool>,
 }
 
 impl Line {
@@ -77,6 +77,11 @@ impl Line {
             time,
             ..serde_json::from_value(serde_json::to_value(entry)?)?
         })
+    }
+
+    /// Whether a story is over once it has this line at `index`.
+    fn ends(&self, index: usize) -> bool {
+        self.event == "delete" || index == 0 && ["refusal", "failure"].contains(&self.event.as_str())
     }
 
     fn pod_uid(&self) -> Option<&str> {
@@ -168,6 +173,7 @@ pub fn secret_uses(log: &Path, id: &str) -> Result<Vec<SecretUse>> {
 }
 
 impl History {
+    /// It looks at no earlier line but a story's first, since a sandbox can have millions.
     fn add(&mut self, line: Line) {
         // The kubelet makes a container anew each time that it fails.
         let role = |it: &Line| it.pod.as_ref().map(|pod| pod.container.clone());
@@ -175,18 +181,21 @@ impl History {
             .stories
             .iter()
             .position(|it| it[0].id == line.id || role(&it[0]) == role(&line));
-        let Some(story) = index.map(|it| &mut self.stories[it]) else {
+        let Some(index) = index else {
+            self.are_over.push(line.ends(0));
             return self.stories.push(vec![line]);
         };
-        let is_over = is_over(story);
+        let (story, is_over) = (&mut self.stories[index], &mut self.are_over[index]);
         let is_first = ["create", "refusal", "failure"].contains(&line.event.as_str());
-        if is_first && (line.event == "create" || is_over || line.id != story[0].id) {
+        if is_first && (line.event == "create" || *is_over || line.id != story[0].id) {
             story.clear();
+            *is_over = false;
             if line.pod.is_none() {
                 self.destinations.clear();
             }
         }
         if story.first().is_none_or(|it| it.id == line.id) {
+            *is_over |= line.ends(story.len());
             story.push(line);
         }
     }

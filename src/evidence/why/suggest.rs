@@ -45,15 +45,9 @@ pub fn suggest(all: &[Destination], had_list: bool) -> Suggestion {
             .extend(port);
     }
     // One that it looked up only to be denied is no more reached than any other.
-    let is_denied = |host: &str| {
-        all.iter().any(|it| {
-            !it.allowed
-                && it
-                    .destination
-                    .starts_with(&format!("{}:", host.trim_end_matches('.')))
-        })
-    };
-    ports.retain(|host, ports| !ports.is_empty() || !is_denied(host));
+    let denied = all.iter().filter(|it| !it.allowed);
+    let denied = BTreeSet::from_iter(denied.filter_map(|it| Some(it.destination.rsplit_once(':')?.0)));
+    ports.retain(|host, ports| !ports.is_empty() || !denied.contains(host.trim_end_matches('.')));
     let rules = ports.iter().flat_map(|(host, ports)| {
         let is_name = Host::with_port(host).is_ok_and(|(it, _)| it.name().is_some());
         let is_web = is_name && ports.contains(&80) && ports.contains(&443);

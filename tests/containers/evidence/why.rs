@@ -112,3 +112,27 @@ on! { [standard]
         runtime.cmd(["why", "other"]).run().fails("goes by \"other\"");
     }
 }
+
+on! { [standard]
+    fn it_reads_a_long_story_whole_and_only_since_the_name_was_last_used(runtime) {
+        use std::fmt::Write;
+        let mut log = String::new();
+        let mut add = |rest: &str| writeln!(log, r#"{{"id":"box",{rest}}}"#).unwrap();
+        add(r#""event":"create""#);
+        add(r#""event":"delete""#);
+        add(r#""event":"refusal","reason":"of an earlier one""#);
+        add(r#""event":"create","layers":{"egress":[]}"#);
+        for number in 0..5000 {
+            let seen = |port, allowed| json!({"destination": format!("h{number}.test{port}"), "protocol": "tcp", "allowed": allowed, "reason": "", "count": 1});
+            let denied = if number > 0 { vec![seen(":443", false)] } else { vec![] };
+            add(r#""event":"exec""#);
+            add(&format!(r#""event":"egress","destinations":{}"#, json!([denied, vec![seen("", true)]].concat())));
+        }
+        add(r#""event":"refusal","reason":"of one command""#);
+        host::write(runtime.path("audit.jsonl"), log, 0o600);
+        let answer = runtime.cmd(["why", "--format", "json", "box"]).run().json();
+        let (findings, suggestion) = (&answer["containers"][0]["findings"], &answer["suggestion"]);
+        assert_eq!((&findings[0]["what"], &findings[1]["kind"]), (&json!("of one command"), &json!("egress")));
+        assert_eq!((&suggestion["egress"], suggestion["denied"].as_array().unwrap().len()), (&json!(["h0.test:443"]), 4999));
+    }
+}
