@@ -1,7 +1,7 @@
 //! Takes the values of a container's secrets out of its bundle, and has its clients trust its gateway.
 
 use super::confiner::Confiner;
-use super::{Choice, Confined, Facts, Filtered, Owner, Policy, Reach, Rules, Tier, mounts};
+use super::{Choice, Confined, Facts, Filtered, Owner, Policy, Reach, Tier, mounts};
 use crate::bundle::{Hook, Mount, NamespaceKind, Process, Spec};
 use crate::egress::{Attempt, Egress, Surroundings};
 use crate::error::{Context, Error, Result};
@@ -120,6 +120,14 @@ pub(super) fn conceal(
     let (tier, grants) = (confiner.tier, grants(confiner, spec, facts)?);
     if grants.is_empty() {
         return Ok(None);
+    }
+    // A variable that is set twice and ends up empty is passed over below, so its first value has to go.
+    for process in spec.process.iter_mut() {
+        for it in &grants {
+            if process.var(&it.name) == Some("") {
+                process.set_var(&it.name, "");
+            }
+        }
     }
     let mut secrets: Vec<Secret> = Vec::new();
     for (mut grant, text) in grants
@@ -315,12 +323,7 @@ fn point_to_trust(process: &mut Process) {
 
 /// Whoever has listed a name under one table may well believe that it is hidden under all.
 pub(super) fn in_sight(policy: &Policy, spec: &Spec, hidden: &[Secret]) -> Vec<String> {
-    let tables = policy
-        .profiles
-        .values()
-        .map(|it| &it.rules)
-        .chain([&policy.standard, &policy.untrusted]);
-    let shown = tables.flat_map(|it| &it.secrets).filter(|it| {
+    let shown = policy.all_secrets().filter(|it| {
         value(spec, it).is_some() && hidden.iter().all(|own| own.grant.name != it.name)
     });
     let names = std::collections::BTreeSet::from_iter(shown.map(|it| &it.name));
@@ -372,9 +375,16 @@ impl Confined {
     }
 }
 
-impl Rules {
-    /// The first of its secrets that `env` sets.
+impl Policy {
+    fn all_secrets(&self) -> impl Iterator<Item = &Grant> {
+        let profiles = self.profiles.values().map(|it| &it.rules);
+        profiles
+            .chain([&self.standard, &self.untrusted])
+            .flat_map(|it| &it.secrets)
+    }
+
+    /// The first variable of `env` that is a secret in any tier or profile.
     pub fn secret_in<'a>(&self, mut env: impl Iterator<Item = &'a [u8]>) -> Option<&Grant> {
-        env.find_map(|entry| self.secrets.iter().find(|it| it.is_set_by(entry)))
+        env.find_map(|entry| self.all_secrets().find(|it| it.is_set_by(entry)))
     }
 }

@@ -81,7 +81,8 @@ impl Line {
 
     /// Whether a story is over once it has this line at `index`.
     fn ends(&self, index: usize) -> bool {
-        self.event == "delete" || index == 0 && ["refusal", "failure"].contains(&self.event.as_str())
+        self.event == "delete"
+            || index == 0 && ["refusal", "failure"].contains(&self.event.as_str())
     }
 
     fn pod_uid(&self) -> Option<&str> {

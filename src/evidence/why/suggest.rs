@@ -46,7 +46,8 @@ pub fn suggest(all: &[Destination], had_list: bool) -> Suggestion {
     }
     // One that it looked up only to be denied is no more reached than any other.
     let denied = all.iter().filter(|it| !it.allowed);
-    let denied = BTreeSet::from_iter(denied.filter_map(|it| Some(it.destination.rsplit_once(':')?.0)));
+    let denied =
+        BTreeSet::from_iter(denied.filter_map(|it| Some(it.destination.rsplit_once(':')?.0)));
     ports.retain(|host, ports| !ports.is_empty() || !denied.contains(host.trim_end_matches('.')));
     let rules = ports.iter().flat_map(|(host, ports)| {
         let is_name = Host::with_port(host).is_ok_and(|(it, _)| it.name().is_some());

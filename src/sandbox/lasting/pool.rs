@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::home::{self, Description, Home};
 use super::watcher;
 use crate::audit::{Entry, Event};
-use crate::container::Runtime;
+use crate::container::{self, Runtime};
 use crate::egress::Egress;
 use crate::error::{Context, Error, Result, bail, ensure};
 use crate::policy::{Handler, Policy, Reach};
@@ -56,6 +56,12 @@ fn fingerprint(policy: &Policy) -> Result<u64> {
         .flat_map(|it| &it.seccomp_profile)
         .for_each(|path| fs::read(path).ok().hash(&mut hasher));
     Ok(hasher.finish())
+}
+
+/// The name of a secret that `request` gives a value. Every table counts, since the value would be stored.
+fn secret_in<'a>(policy: &'a Policy, request: &'a Request) -> Option<&'a str> {
+    let listed = policy.secret_in(request.env.iter().map(|it| it.as_bytes()));
+    request.secrets.first().or(listed).map(|it| &*it.name)
 }
 
 fn open(store: &Store, name: &str) -> Result<(Folder, Pool)> {
@@ -130,16 +136,14 @@ impl Pool {
         }
     }
 
-    /// The name of a secret that `request` gives a value.
-    fn secret_in(&self, callers: &Runtime, policy: &Policy, request: &Request) -> Option<String> {
-        let rules = Terms::of(&self.runtime(callers), policy)
-            .rules
-            .unwrap_or_default();
-        request
-            .secrets
-            .first()
-            .or(rules.secret_in(request.env.iter().map(|it| it.as_bytes())))
-            .map(|it| it.name.clone())
+    /// The policy may have made a secret of one of its variables since it was filled.
+    fn ensure_no_secret(&self, policy: &Policy) -> Result<()> {
+        secret_in(policy, &self.request).map_or(Ok(()), |secret| {
+            bail!(
+                "a pool's options are stored, so it takes no secret, and {secret} is one. Fill {} without it, and give it to each claim",
+                self.name
+            )
+        })
     }
 
     /// Makes the pool or replaces its settings, and returns once it is full.
@@ -148,11 +152,7 @@ impl Pool {
             self.name.len() <= 100,
             "a pool's name has at most 100 characters"
         );
-        if let Some(name) = self.secret_in(runtime, policy, &self.request) {
-            bail!(
-                "a pool's options are stored, so it takes no secret, and {name} is one. Give it to each claim"
-            );
-        }
+        self.ensure_no_secret(policy)?;
         let (store, name) = (&runtime.store, &self.name);
         let made = store.make_annex(name, KIND)?;
         let is_new = made.is_some();
@@ -289,6 +289,7 @@ pub fn claim(
     mut wanted: Description,
 ) -> Result<Home> {
     let (folder, pool) = open(&runtime.store, name)?;
+    pool.ensure_no_secret(policy)?;
     let is_narrowed = pool.judge(runtime, policy, claim).inspect_err(|error| {
         Entry::new(Event::Refusal, &wanted.id)
             .note_if_refused(error, crate::audit::path(&policy.node.audit_log).as_deref());
@@ -299,7 +300,7 @@ pub fn claim(
         .or(Some(sandbox::USUAL_IDLE_TIMEOUT));
     // A sandbox's mounts, ids, list and secrets are fixed before its first instruction.
     let needs_own = is_narrowed
-        || pool.secret_in(runtime, policy, claim).is_some()
+        || secret_in(policy, claim).is_some()
         || claim.workspace.is_some()
         || !wanted.ports.is_empty();
     let taken = if needs_own {
@@ -339,13 +340,15 @@ fn take(
         else {
             return Ok(None);
         };
-        let before = serde_json::to_vec(&member)?;
+        let (before, container) = (serde_json::to_vec(&member)?, store.get(&home.id)?);
+        // Its image may have given it a secret.
+        let [_, env] = container::conceal(&container, Vec::new(), claim.env.clone())?;
         let claimed = Description {
             name: wanted.name.clone(),
             idle_timeout: wanted.idle_timeout,
             owner: wanted.owner.take(),
             pool: None,
-            env: claim.env.clone(),
+            env,
             cwd: claim.workdir.as_ref().map(|it| it.as_str().into()),
             ..member
         };
@@ -363,7 +366,7 @@ fn take(
                 error.into()
             });
         }
-        let record = store.get(&home.id)?.record;
+        let record = container.record;
         let mut entry = Entry::about(Event::Claim, &record);
         entry.name = Some(claimed.name.clone());
         entry

@@ -1,5 +1,6 @@
 //! Sandboxes that last, their images and their pools.
 
+mod claims;
 mod commands;
 mod failures;
 mod files;
