@@ -36,6 +36,7 @@ mod setup;
 mod socket;
 mod store;
 mod sys;
+mod system_folders;
 mod text;
 mod units;
 

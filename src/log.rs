@@ -3,14 +3,16 @@
 //! Every message is escaped here, in the log too, since engines print what they read there.
 
 use std::fmt;
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::SystemTime;
 
+use rustix::fs::{Mode, OFlags};
+
 use crate::error::{Context, Result};
+use crate::fd;
 use crate::text::{printable, printable_lines};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -83,7 +85,8 @@ fn emit(level: &str, message: &str) -> bool {
         }
         (Format::Text, _) => format!("time=\"{time}\" level={level} msg={message:?}\n"),
     };
-    let append = |path: &PathBuf| open(path)?.write_all(line.as_bytes());
+    let append =
+        |path: &PathBuf| open(path).and_then(|mut file| Ok(file.write_all(line.as_bytes())?));
     let in_file = sink.file.as_ref().is_some_and(|path| append(path).is_ok());
     if !in_file {
         to_stderr(&line);
@@ -91,12 +94,11 @@ fn emit(level: &str, message: &str) -> bool {
     in_file
 }
 
-fn open(path: &Path) -> io::Result<File> {
-    OpenOptions::new()
-        .append(true)
-        .create(true)
-        .mode(0o644)
-        .open(path)
+/// A FIFO that a workload left in its place can't hang the command.
+fn open(path: &Path) -> Result<File> {
+    let mut flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE;
+    flags.set(OFlags::NONBLOCK, !fd::is_own_stream(path));
+    fd::open_unlinked(path, flags, Mode::from(0o644)).map(File::from)
 }
 
 fn to_stderr(line: &str) {

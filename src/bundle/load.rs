@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{ContainerPath, Process, Resources, Spec, json};
 use crate::error::{Context, Result, bail, ensure};
+use crate::fd;
 use crate::input::{self, MIB};
 
 /// Engines send about 20 KiB, and the kernel takes at most 6 MiB of arguments and environment.
@@ -24,8 +25,7 @@ pub struct Bundle {
 
 impl Bundle {
     pub fn load(path: &Path) -> Result<Self> {
-        let path = path
-            .canonicalize()
+        let path = fd::real_path(path, fd::Links::Roots)
             .with_context(|| format!("open the bundle {}", path.display()))?;
         let file = path.join("config.json");
         let text = input::read_regular(&file, SIZE_LIMIT)?;
@@ -120,7 +120,10 @@ impl Spec {
 
 impl Process {
     pub fn load(path: &Path) -> Result<Self> {
-        Self::parse(&input::read_path(path, SIZE_LIMIT)?).with_context(|| path.display())
+        let file = fd::open_input(path).with_context(|| format!("open {}", path.display()))?;
+        let text = input::read_text(file, SIZE_LIMIT)
+            .with_context(|| format!("read {}", path.display()))?;
+        Self::parse(&text).with_context(|| path.display())
     }
 
     pub fn parse(text: &str) -> Result<Self> {

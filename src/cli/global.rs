@@ -4,10 +4,10 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use crate::container::Runtime;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result, unless};
 use crate::policy::Handler;
 use crate::store::Store;
-use crate::{host, log};
+use crate::{fd, host, log};
 
 const DEFAULT_ROOT: &str = "/run/stockade";
 
@@ -78,13 +78,8 @@ impl Global {
 
     pub fn store(&self) -> Result<Store> {
         let own = || host::xdg_folder("XDG_RUNTIME_DIR", Some(".local/state"));
-        Store::new(
-            &self
-                .root
-                .clone()
-                .or_else(own)
-                .unwrap_or_else(|| DEFAULT_ROOT.into()),
-        )
+        let named = self.root.as_deref().map(state_folder).transpose()?;
+        Store::new(&named.or_else(own).unwrap_or_else(|| DEFAULT_ROOT.into()))
     }
 
     /// `more` is what the command's own options ask for.
@@ -118,6 +113,23 @@ impl Global {
             rootless: self.rootless.parse().ok(),
         })
     }
+}
+
+/// Where `--root` really is, or will be.
+fn state_folder(named: &Path) -> Result<PathBuf> {
+    let find = || {
+        let path = std::path::absolute(named)?;
+        for known in path.ancestors() {
+            if let Some(real) = unless(&[libc::ENOENT], fd::real_path(known, fd::Links::Roots))? {
+                return Ok(real
+                    .iter()
+                    .chain(path.iter().skip(known.iter().count()))
+                    .collect());
+            }
+        }
+        Ok::<_, Error>(path)
+    };
+    find().with_context(|| format!("find the state folder {}", named.display()))
 }
 
 /// The command's name, without the cost of parsing everything.

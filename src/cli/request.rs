@@ -34,8 +34,8 @@ pub struct Options {
     /// Use this folder, which is not changed, in place of the host's programs
     #[arg(long, value_name = "DIR")]
     rootfs: Option<PathBuf>,
-    /// Show a file or folder of the host
-    #[arg(short, long, value_name = "SRC:DST[:ro]")]
+    /// Show a file or folder of the host. `nolock` says that no file lock matters there, so others may write it too
+    #[arg(short, long, value_name = "SRC:DST[:ro|:nolock]")]
     volume: Vec<Volume>,
     /// Put this folder at /work, as the command's own. What it makes there belongs to the folder's owner
     #[arg(long, value_name = "DIR[:ro]", value_parser = Volume::workspace)]
@@ -105,7 +105,7 @@ impl Options {
             ),
             (Some(name), _) => Base::Image(name),
             (_, Some(root)) => Base::Folder(
-                root.canonicalize()
+                fd::real_path(&root, fd::Links::Systems)
                     .with_context(|| format!("--rootfs {}", root.display()))?,
             ),
             _ => Base::HostPrograms,

@@ -1,6 +1,5 @@
 //! `stockade update`.
 
-use std::fs::File;
 use std::path::PathBuf;
 
 use super::Global;
@@ -85,8 +84,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
         Some(path) if path.as_os_str() == "-" => {
             Resources::read(std::io::stdin()).context("standard input")?
         }
-        Some(path) => File::open(path)
-            .map_err(Into::into)
+        Some(path) => crate::fd::open_input(path)
             .and_then(Resources::read)
             .with_context(|| path.display())?,
         None => args.changes(),

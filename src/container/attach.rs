@@ -1,11 +1,11 @@
 //! Connects a new process to its caller: stdio, terminal, pid file and sockets.
 
 use std::fs;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use nix::unistd::Pid;
-use rustix::fs::OFlags;
+use rustix::fs::{Mode, OFlags};
 use rustix::process::Uid;
 
 use super::foreground::{Foreground, Job};
@@ -104,17 +104,20 @@ impl Attach {
         match (terminal, &mut foreground, &self.console_socket) {
             (Some(master), Some(foreground), _) => foreground.use_terminal(master)?,
             (Some(master), None, Some(path)) => {
-                socket::deliver(path, b"/dev/ptmx", master.as_fd()).context("--console-socket")?
+                deliver(path, b"/dev/ptmx", master.as_fd()).context("--console-socket")?
             }
             _ => {}
         }
         if let Some(path) = &self.pidfd_socket {
-            socket::deliver(path, role.as_bytes(), process.as_fd()).context("--pidfd-socket")?;
+            deliver(path, role.as_bytes(), process.as_fd()).context("--pidfd-socket")?;
         }
-        self.pid_file
+        let pid_file = self
+            .pid_file
             .as_deref()
-            .map_or(Ok(()), |path| write_pid_file(path, pid))?;
-        record_it().inspect_err(|_| drop(self.pid_file.as_ref().map(fs::remove_file)))?;
+            .map(|path| write_pid_file(path, pid))
+            .transpose()?;
+        record_it()
+            .inspect_err(|_| drop(pid_file.as_ref().map(|(_, path)| fs::remove_file(path))))?;
         Ok(Attached {
             child,
             process,
@@ -159,16 +162,25 @@ fn hand_over_streams(io: &Io, uid: u32) {
     }
 }
 
-/// Whoever watches for the file never sees it half written.
-fn write_pid_file(path: &Path, pid: Pid) -> Result<()> {
-    let name = path
-        .file_name()
-        .with_context(|| format!("--pid-file {path:?} has no name"))?;
-    let draft = path.with_file_name(format!(".{}.{pid}", name.to_string_lossy()));
-    let written = fs::File::create_new(&draft)
-        .and_then(|mut file| std::io::Write::write_all(&mut file, pid.to_string().as_bytes()))
-        .and_then(|()| fs::rename(&draft, path));
-    written
-        .inspect_err(|_| drop(fs::remove_file(&draft)))
-        .with_context(|| format!("write the pid file {}", path.display()))
+/// Whoever watches for the file never sees it half written. Returns it as `fd::beside` does.
+fn write_pid_file(path: &Path, pid: Pid) -> Result<(OwnedFd, PathBuf)> {
+    let write = || -> Result<_> {
+        let (folder, path) = fd::beside(path)?;
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let draft = path.with_file_name(format!(".{name}.{pid}"));
+        fs::File::create_new(&draft)
+            .and_then(|mut file| std::io::Write::write_all(&mut file, pid.to_string().as_bytes()))
+            .and_then(|()| fs::rename(&draft, &path))
+            .inspect_err(|_| drop(fs::remove_file(&draft)))?;
+        Ok((folder, path))
+    };
+    write().with_context(|| format!("write the pid file {}", path.display()))
+}
+
+/// Sends a descriptor to a socket that the caller named.
+fn deliver(path: &Path, bytes: &[u8], sent: BorrowedFd) -> Result<()> {
+    let socket = fd::open_unlinked(path, OFlags::PATH, Mode::empty());
+    socket
+        .and_then(|it| socket::deliver(fd::path(&it).as_ref(), bytes, sent))
+        .with_context(|| format!("connect to {}", path.display()))
 }

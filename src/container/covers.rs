@@ -5,7 +5,7 @@ use std::path::Path;
 
 use crate::enforce::labels;
 use crate::enforce::passwd::Passwd;
-use crate::enforce::rootfs::Root;
+use crate::enforce::rootfs::{Root, open_source};
 use crate::error::{Context, Result};
 use crate::network::dns;
 use crate::store::{Folder, Record};
@@ -38,7 +38,9 @@ pub(super) fn write(record: &Record, folder: &Folder) -> Result<()> {
     else {
         return Ok(());
     };
-    let root = Root::at(&spec.root.path)?;
+    let root = open_source(None, &spec.root.path, true)
+        .map(Root::from)
+        .with_context(|| format!("open the root filesystem {}", spec.root.path.display()))?;
     if is_named {
         folder.write(
             "passwd",

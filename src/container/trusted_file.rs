@@ -1,21 +1,25 @@
 //! Reads the files in which the operator says what the tiers mean.
 
-use std::fs::OpenOptions;
+use std::fs::{File, OpenOptions};
 use std::io::ErrorKind;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
+
+use rustix::fs::{Mode, OFlags};
 
 use super::Runtime;
 use crate::audit::{self, Entry, Event, Pod};
 use crate::bundle::Spec;
 use crate::enforce::seccomp::Profile;
-use crate::error::{Cause, Context, Result, ensure};
-use crate::host;
+use crate::error::{Cause, Context, Result, bail, ensure};
 use crate::input::{self, MIB};
 use crate::policy::{AuditLog, DEFAULT_PATH, Policy};
+use crate::{fd, host};
 
 /// How a user namespace shows an owner that it does not map, such as the host's root.
 const OVERFLOW_UID: u32 = 65534;
+
+const IRREGULAR: &str = "it is not a regular file";
 
 impl Runtime {
     pub fn policy_path(&self) -> &Path {
@@ -44,13 +48,26 @@ impl Runtime {
     /// A policy with a mistake elsewhere still says where the log is. One that others can write
     /// has no say.
     fn salvage_audit_log(&self) -> Option<AuditLog> {
-        let text = read(self.policy_path()).ok()?;
+        let text = self.policy_text().ok()?;
         let mut top_level = text
             .lines()
             .map(str::trim_start)
             .take_while(|line| !line.starts_with('['));
         let line = top_level.find(|line| line.starts_with("audit_log"))?;
         Some(Policy::parse(line, self.policy_path()).ok()?.node.audit_log)
+    }
+
+    /// A planted link could lead `--policy` to a looser file of root's. No workload can write near the default one.
+    fn policy_text(&self) -> Result<String> {
+        let Some(path) = &self.policy_file else {
+            return read(self.policy_path());
+        };
+        match fd::open_unlinked(path, OFlags::RDONLY | OFlags::NONBLOCK, Mode::empty()) {
+            Ok(file) => read_file(file.into()),
+            // Its real path would be of no use either.
+            Err(_) if path.metadata().is_ok_and(|it| !it.is_file()) => bail!("{IRREGULAR}"),
+            Err(error) => Err(error),
+        }
     }
 
     pub fn policy(&self) -> Result<Policy> {
@@ -60,7 +77,7 @@ impl Runtime {
             Err(error) if error.kind() == ErrorKind::NotFound && self.policy_file.is_none() => {
                 Ok(Policy::default())
             }
-            _ => Policy::parse(&read(path)?, &std::path::absolute(path)?),
+            _ => Policy::parse(&self.policy_text()?, &std::path::absolute(path)?),
         };
         load().map_err(|error| {
             let (problem, fix) = error.problem_and_fix();
@@ -88,8 +105,12 @@ pub(super) fn read(path: &Path) -> Result<String> {
         .read(true)
         .custom_flags(libc::O_NONBLOCK)
         .open(path)?;
+    read_file(file)
+}
+
+fn read_file(file: File) -> Result<String> {
     let facts = file.metadata()?;
-    ensure!(facts.is_file(), "it is not a regular file");
+    ensure!(facts.is_file(), "{IRREGULAR}");
     let (mode, owner) = (facts.mode() & 0o777, facts.uid());
     ensure!(
         mode & 0o022 == 0,

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use rustix::fs::OFlags;
+use rustix::fs::{Mode, OFlags};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -61,15 +62,17 @@ pub fn hex(digest: Sha256) -> String {
 
 impl Source {
     pub fn open(path: &Path) -> Result<Self> {
-        let found = path.metadata()?;
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
+        let file = File::from(fd::open_unlinked(path, flags, Mode::empty())?);
+        let found = file.metadata()?;
         ensure!(
             found.is_dir() || found.is_file(),
             "it is neither a folder nor a file"
         );
         if found.is_dir() {
-            Root::at(path).map(Self::Folder)
+            Ok(Self::Folder(OwnedFd::from(file).into()))
         } else {
-            Self::of_archive(File::open(path)?)
+            Self::of_archive(file)
         }
     }
 

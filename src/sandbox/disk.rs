@@ -159,7 +159,8 @@ pub fn lay_over(place: &Path, lower: &Path) -> Result<PathBuf> {
         ["lower", "root", UPPER, "disk/work"]
             .iter()
             .try_for_each(fs::create_dir_all)?;
-        rustix::mount::mount_bind(lower, "lower")?;
+        let lower = crate::fd::open_unlinked(lower, OFlags::PATH, Mode::empty())?;
+        rustix::mount::mount_bind(crate::fd::path(&lower), "lower")?;
         let options = format!(
             "lowerdir=lower,upperdir={UPPER},workdir=disk/work,index=off{}",
             if host::is_rootless() {

@@ -2,11 +2,8 @@
 //! `--env0` takes any value, and needs neither the command line nor Stockade's own environment.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-
-use rustix::fs::{Mode, OFlags};
 
 use crate::error::{Context, Result, bail, ensure};
 use crate::input::{self, MIB};
@@ -36,8 +33,7 @@ fn inherit(entry: OsString) -> Option<OsString> {
 
 /// The variables in a file that has a NUL after each `NAME=VALUE`, as `env -0` writes it.
 pub fn read_terminated(path: &Path) -> Result<Vec<OsString>> {
-    let file = File::from(fd::open_unlinked(path, OFlags::RDONLY, Mode::empty())?);
-    let bytes = input::read_bytes(file, 4 * MIB)?;
+    let bytes = input::read_bytes(fd::open_input(path)?, 4 * MIB)?;
     let read = |(number, entry): (usize, &[u8])| {
         let has_name = entry.iter().position(|&byte| byte == b'=') > Some(0);
         let entry = entry.strip_suffix(b"\0").filter(|_| has_name);
@@ -104,7 +100,7 @@ pub fn secret(name: &str, given: &[OsString]) -> Result<OsString> {
 
 /// A value is taken as it stands, with its quotes and spaces.
 fn read(path: &Path) -> Result<Vec<OsString>> {
-    let bytes = input::read_bytes(File::open(path)?, 4 * MIB)?;
+    let bytes = input::read_bytes(fd::open_input(path)?, 4 * MIB)?;
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
     let mut entries = Vec::new();
     for (number, line) in (1..).zip(bytes.split(|&byte| byte == b'\n')) {

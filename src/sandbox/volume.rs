@@ -1,4 +1,4 @@
-//! `-v SRC:DST[:ro]`, and the workspace.
+//! `-v SRC:DST[:ro|:nolock]`, and the workspace.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -6,30 +6,45 @@ use std::str::FromStr;
 
 use crate::bundle::{ContainerPath, Mount, Spec};
 use crate::error::{Context, Error, Result, bail, ensure};
+use crate::fd;
 
 pub(super) const WORKING_FOLDER: &str = "/work";
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Volume {
-    source: String,
+    /// It had no link in it when the caller named it.
+    pub(super) source: String,
     pub(super) destination: ContainerPath,
     read_only: bool,
+    /// The caller's word that no file lock matters there.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) nolock: bool,
 }
 
 impl FromStr for Volume {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (source, destination, read_only) = match text.split(':').collect::<Vec<_>>()[..] {
-            [source, destination] | [source, destination, "rw"] => (source, destination, false),
-            [source, destination, "ro"] => (source, destination, true),
-            _ => bail!("a volume is SRC:DST or SRC:DST:ro"),
+        const FORM: &str = "a volume is SRC:DST, SRC:DST:ro or SRC:DST:nolock";
+        let [source, destination, ref options @ ..] = text.split(':').collect::<Vec<_>>()[..]
+        else {
+            bail!("{FORM}")
+        };
+        let mut options = Vec::from_iter(options.iter().flat_map(|it| it.split(',')));
+        let nolock = options.extract_if(.., |it| *it == "nolock").count() > 0;
+        let read_only = match options[..] {
+            [] | ["rw"] => false,
+            ["ro"] => true,
+            _ => bail!("{FORM}"),
         };
         ensure!(
             destination.starts_with('/'),
             "the destination {destination:?} is not an absolute path"
         );
-        Self::new(source, destination, read_only)
+        Ok(Self {
+            nolock,
+            ..Self::new(source, destination, read_only)?
+        })
     }
 }
 
@@ -56,8 +71,7 @@ impl Volume {
     }
 
     fn new(source: &str, destination: &str, read_only: bool) -> Result<Self> {
-        let real = Path::new(source)
-            .canonicalize()
+        let real = fd::real_path(source.as_ref(), fd::Links::Systems)
             .with_context(|| format!("find {source:?}"))?;
         let source = real
             .to_str()
@@ -67,6 +81,7 @@ impl Volume {
             source,
             destination: ContainerPath::new(destination),
             read_only,
+            nolock: false,
         })
     }
 

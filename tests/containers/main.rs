@@ -18,6 +18,7 @@ mod guest_pods;
 mod harness;
 mod invariants;
 mod microvm;
+mod paths;
 mod sandboxes;
 mod secrets;
 mod spec;

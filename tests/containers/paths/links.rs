@@ -1,0 +1,124 @@
+//! No path that a caller names is reached through a link, or read from a FIFO, that a workload could have left.
+
+use std::os::unix::fs::symlink;
+
+use super::*;
+
+/// Has a workload run `script` in the workspace `project`, which is root's, as what it makes there is.
+fn plant(runtime: &Runtime, script: &str) -> PathBuf {
+    let project = folder(runtime, "project");
+    let command = runtime
+        .called("stockade-standard")
+        .args(["do", "--workspace", text(&project)]);
+    command.args(["--", "sh", "-c", script]).run().ok();
+    project
+}
+
+/// A folder that only root can enter.
+fn private(runtime: &Runtime) -> PathBuf {
+    let private = folder(runtime, "closed/private");
+    host::write(private.join("env"), "KEY=canary\n", 0o644);
+    host::set_mode(runtime.path("closed"), 0o700);
+    private
+}
+
+#[track_caller]
+fn assert_names(output: &Output, real: &Path) {
+    output.fails("link on its way").fails(&format!("{real:?}"));
+    assert_eq!(output.stdout, "");
+}
+
+on! { [trusted, standard, runsc]
+    fn the_options_of_a_sandbox_follow_no_planted_link_and_name_the_real_path(runtime) {
+        let (private, root) = (private(runtime), Bundle::idle().file("/env", "KEY=canary\n", 0o644).rootfs());
+        let env = private.join("env");
+        let script = format!("ln -s {} build; ln -s {} .env; ln -s {} root", text(&private), text(&env), text(&root));
+        let project = plant(runtime, &script);
+        for (option, link, real, suffix, script) in [
+            ("--workspace", "./build", &private, "", "cat /work/env"),
+            ("--workspace", "build/.", &private, ":ro", "cat /work/env"),
+            ("-v", "build/env", &env, ":/env:ro", "cat /env"),
+            ("--env-file", ".env", &env, "", "echo KEY=$KEY"),
+            ("--env-file", "../project/build/env", &env, "", "echo KEY=$KEY"),
+            ("--rootfs", "root", &root, "", "cat /env"),
+        ] {
+            let with = |path: &str| runtime.cmd(["do", option, &format!("{path}{suffix}"), "--", "sh", "-c", script]).in_folder(&project).run();
+            assert_names(&with(link), real);
+            assert_eq!(with(text(real)).ok(), "KEY=canary");
+        }
+    }
+}
+
+on! { [standard]
+    fn the_options_that_engines_use_follow_no_planted_link(runtime) {
+        let private = private(runtime);
+        host::write(private.join("process"), json!({"args": ["/bin/true"], "cwd": "/"}).to_string(), 0o644);
+        host::write(private.join("resources"), "{}", 0o644);
+        fs::copy(runtime.path("policy.toml"), private.join("policy")).unwrap();
+        let socket = ConsoleSocket::listen();
+        let project = plant(runtime, &format!("ln -s {} build; ln -s {} socket", text(&private), socket.path()));
+        let container = runtime.start(&Bundle::idle());
+        let commands: [(&str, &dyn Fn(&str) -> Cmd); 5] = [
+            ("log", &|path| runtime.cmd(["--log", path, "list"])),
+            ("pid", &|path| container.cmd("exec", &["--pid-file", path]).arg("true")),
+            ("process", &|path| container.cmd("exec", &["--process", path])),
+            ("resources", &|path| container.cmd("update", &["--resources", path])),
+            ("policy", &|path| runtime.cmd(["--policy", path, "do", "true"])),
+        ];
+        for (name, command) in commands {
+            let (real, before) = (private.join(name), host::entries(&private));
+            let output = command(text(&project.join("build").join(name))).run();
+            assert_names(&output, if name == "pid" { &private } else { &real });
+            assert_eq!(host::entries(&private), before);
+            command(text(&real)).run().ok();
+        }
+        let exec = |path| container.cmd("exec", &["--pidfd-socket", path]).arg("true").run();
+        let link = project.join("socket");
+        assert_names(&exec(text(&link)), socket.path().as_ref());
+        exec(socket.path()).ok();
+    }
+
+    fn an_image_is_read_through_no_planted_link_on_its_way_or_inside_its_layout(runtime) {
+        let private = private(runtime);
+        host::write(private.join("manifest.json"), r#"[{"Config": "canary", "Layers": []}]"#, 0o644);
+        let script = format!("ln -s {0} image; mkdir linked piped; ln -s {0}/manifest.json linked; mkfifo piped/manifest.json", text(&private));
+        let project = plant(runtime, &script);
+        let with = |path: &str| runtime.cmd(["do", "--image", path, "true"]).in_folder(&project).run();
+        with(text(&private)).fails("canary");
+        assert_names(&with("./image"), &private);
+        with("./linked").fails("it has neither manifest.json nor index.json");
+        with("./piped").fails("not a regular file");
+    }
+
+    fn a_planted_fifo_hangs_no_command(runtime) {
+        let fifo = plant(runtime, "mkfifo fifo").join("fifo");
+        let (fifo, container) = (text(&fifo), runtime.start(&Bundle::idle()));
+        runtime.cmd(["do", "--env-file", fifo, "true"]).run().exits(125).fails("is a FIFO");
+        runtime.cmd(["do", "--image", fifo, "true"]).run().exits(125).fails("neither a folder nor a file");
+        runtime.cmd(["--log", fifo, "list"]).run().fails("open the log");
+        container.cmd("exec", &["--process", fifo]).run().fails("is a FIFO");
+        container.cmd("update", &["--resources", fifo]).run().fails("is a FIFO");
+    }
+
+    fn the_systems_own_links_are_followed_as_far_as_a_planted_one(runtime) {
+        let (private, name) = (private(runtime), host::unique_name());
+        let project = plant(runtime, &format!("ln -s {} build", text(&private)));
+        let with = |path: &str| runtime.cmd(["do", "--env-file", path, "printenv", "KEY"]);
+        for place in ["/run", "/var/lib", "/etc"] {
+            let link = format!("{place}/{name}");
+            symlink(&private, &link).unwrap();
+            assert_eq!(with(&format!("{link}/env")).run().ok(), "canary");
+            fs::remove_file(&link).and_then(|()| symlink(project.join("build"), &link)).unwrap();
+            assert_names(&with(&format!("{link}/env")).run(), &private.join("env"));
+            fs::remove_file(link).unwrap();
+        }
+        host::write(format!("/run/{name}/env"), "KEY=run\n", 0o644);
+        assert_eq!(with(&format!("/var/run/{name}/env")).run().ok(), "run");
+        assert_eq!(with("/dev/stdin").input("KEY=piped\n").run().ok(), "piped");
+        assert_eq!(with("/proc/thread-self/fd/0").input("KEY=piped\n").run().ok(), "piped");
+        let substituted = Cmd::new("bash").args(["-c", r#""$@" --env-file <(echo KEY=piped) printenv KEY"#, "bash"]);
+        assert_eq!(runtime.cmd(["do"]).under(substituted).run().ok(), "piped");
+        let in_project = format!("exec 7<{}", text(&project));
+        assert_names(&with("/dev/fd/7/build/env").after(&in_project).run(), &private.join("env"));
+    }
+}
