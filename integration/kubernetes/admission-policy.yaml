@@ -1,6 +1,7 @@
 # In a namespace with the label dev.stockade.minimum-tier, every pod needs a confining class.
 # Any value but "standard" means "untrusted", so a mistyped label admits less, not more.
 # A namespace with the annotation dev.stockade.classes admits only the classes that it lists.
+# Any other admits no class that relaxes its tier, and no class of Stockade's that this file does not know.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -48,6 +49,15 @@ spec:
       messageExpression: >-
         'refused: ' + variables.class + ' relaxes its tier, so it is admitted only in a namespace '
         + 'that lists it in the annotation dev.stockade.classes'
+      reason: Forbidden
+    # The nodes may have a policy with other profiles than the one that this was made from.
+    - expression: >-
+        variables.hasList || !variables.class.startsWith('stockade-')
+        || variables.class in ['stockade-trusted'] + variables.standard + variables.untrusted
+      messageExpression: >-
+        'refused: ' + variables.class + ' may relax its tier, since the policy that stockade setup kubernetes read '
+        + 'has no such profile. Run that with the policy of the nodes, or list the class in the annotation '
+        + 'dev.stockade.classes of the namespace'
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

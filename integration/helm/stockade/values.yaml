@@ -3,7 +3,8 @@ image: ""
 imagePullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The text of /etc/stockade/policy.toml: --set-file policy=policy.toml. If it is empty, the node's stays.
+# The text of /etc/stockade/policy.toml: --set-file policy=policy.toml. If it is empty, the node's stays,
+# and a profile's class is admitted only in a namespace that lists it.
 policy: ""
 
 # Where the binaries go on the node.

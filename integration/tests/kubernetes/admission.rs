@@ -76,3 +76,44 @@ fn a_profile_is_admitted_by_its_tier_unless_it_relaxes_that_or_another_is_requir
     submit(&listing, Some(&"stockade-loose")).ok();
     submit("default", Some(&"stockade-loose")).fails_with(&["relaxes its tier"]);
 }
+
+/// The rig's nodes have profiles, of which the chart then knows nothing.
+#[test]
+fn a_chart_with_no_policy_admits_a_profile_only_where_it_is_listed() {
+    let (plain, listing) = (namespace("chart=bound"), namespace("chart=bound"));
+    kubectl(format!(
+        "annotate namespace {listing} dev.stockade.classes=stockade-web"
+    ))
+    .ok();
+    submit(&plain, Some(&Profile::Web)).ok();
+
+    let chart = concat!(env!("CARGO_MANIFEST_DIR"), "/integration/helm/stockade");
+    let rendered = Cmd::new("helm template stockade --set image=example.com/stockade")
+        .arg(chart)
+        .ok();
+    let policy = kubectl("create --dry-run=client --filename - --output")
+        .arg(r"jsonpath={.data.policy\.toml}")
+        .input(rendered);
+    let file = format!("{}/policy.toml", rig::unique("/run/chart"));
+    Cmd::new("install -D -m 644 /dev/stdin")
+        .arg(&file)
+        .input(policy.ok())
+        .ok();
+    let manifests = Cmd::new(format!("stockade --policy {file} setup kubernetes")).ok();
+    // Under a name of its own and for these namespaces alone, since the other tests share the cluster.
+    let own = &manifests[manifests.find("apiVersion: admissionregistration").unwrap()..];
+    let own = own.replace("stockade-minimum-tier", "chart").replace(
+        "[Deny]",
+        "[Deny]\n  matchResources: {namespaceSelector: {matchLabels: {chart: bound}}}",
+    );
+    kubectl("apply --filename -").input(own).ok();
+
+    rig::await_text("stockade-web may relax its tier", || {
+        submit(&plain, Some(&Profile::Web)).run().stderr
+    });
+    submit(&listing, Some(&Profile::Web)).ok();
+    for class in [Handler::Trusted, Handler::Standard, Handler::Untrusted] {
+        submit(&plain, Some(&class)).ok();
+    }
+    submit(&plain, None).ok();
+}

@@ -1,4 +1,4 @@
-{{- range $task, $hooks := dict "classes" "post-install,post-upgrade,post-rollback" "leave" "pre-delete" }}
+{{- range $task, $hooks := dict "guard" "pre-upgrade,pre-rollback" "classes" "post-install,post-upgrade,post-rollback" "leave" "pre-delete" }}
 ---
 apiVersion: batch/v1
 kind: Job
@@ -10,12 +10,17 @@ metadata:
 spec:
   backoffLimit: 2
   template:
+    metadata:
+      # Before an upgrade, the ConfigMap still has the old one.
+      annotations: {policy: {{ toJson $.Values.policy }}}
     spec:
       {{- include "stockade.placement" $ | nindent 6 }}
       serviceAccountName: {{ $.Release.Name }}-cluster
       restartPolicy: Never
       volumes:
-        - {name: policy, configMap: {name: {{ $.Release.Name | quote }}}}
+        - name: policy
+          downwardAPI:
+            items: [{path: policy.toml, fieldRef: {fieldPath: "metadata.annotations['policy']"}}]
       containers:
         - name: {{ $task }}
           {{- include "stockade.image" $ | nindent 10 }}
