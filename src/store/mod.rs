@@ -13,6 +13,8 @@
 //! Changes are made under a lock on the folder. Reading needs none.
 
 mod container;
+#[cfg(test)]
+pub mod fixtures;
 mod folder;
 pub mod format;
 

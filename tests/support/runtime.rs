@@ -193,6 +193,19 @@ impl Runtime {
         .args(args)
     }
 
+    /// The binary with all its global options, and with `folder` for its images and its disks.
+    pub fn with_data(&self, folder: &Path) -> Cmd {
+        fs::create_dir_all(folder).unwrap();
+        fs::create_dir_all("/var/lib/stockade").unwrap();
+        let private = Cmd::new("unshare").args(["--mount", "--propagation", "slave"]);
+        self.cmd([""; 0])
+            .after(&format!(
+                "mount --bind {} /var/lib/stockade",
+                folder.display()
+            ))
+            .under(private)
+    }
+
     /// Completes a `run` or `create` command with the bundle and a new id.
     pub fn with_bundle(&self, command: Cmd, bundle: &Bundle) -> Cmd {
         let id = self.new_id();

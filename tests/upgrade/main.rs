@@ -4,7 +4,10 @@
 #[path = "../support/mod.rs"]
 mod support;
 
-use std::path::PathBuf;
+mod lists;
+mod sandboxes;
+
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use support::{cgroups::MIB, *};
@@ -14,13 +17,22 @@ fn last_release(name: &str) -> PathBuf {
     PathBuf::from(folder.expect("run these with `make test-upgrade`")).join(name)
 }
 
-fn install_last_release(runtime: &Runtime) -> &Runtime {
-    runtime.install(&last_release("stockade"), &last_release("guest"))
+/// With the gateway that lies beside it.
+fn install<'a>(runtime: &'a Runtime, binary: &Path) -> &'a Runtime {
+    runtime.install(binary, &last_release("guest"));
+    let new = runtime.path("installed/new");
+    programs::copy_program(&binary.with_file_name("stockade-gateway"), &new);
+    fs::rename(new, runtime.path("installed/stockade-gateway")).unwrap();
+    runtime
 }
 
-/// Replaces the binary, and leaves the last release's guest image.
+fn install_last_release(runtime: &Runtime) -> &Runtime {
+    install(runtime, &last_release("stockade"))
+}
+
+/// Replaces the binaries, and leaves the last release's guest image.
 fn upgrade(runtime: &Runtime) -> &Runtime {
-    runtime.install(&programs::stockade(), &last_release("guest"))
+    install(runtime, &programs::stockade())
 }
 
 /// Says that it is up, and ends with 7 on SIGTERM.

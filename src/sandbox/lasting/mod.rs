@@ -16,6 +16,8 @@ mod home;
 pub mod pool;
 mod publish;
 mod report;
+#[cfg(test)]
+mod tests;
 mod watcher;
 
 pub use client::Sandbox;
