@@ -1,5 +1,5 @@
-//! Unpacks beneath one folder, through descriptors. No name or link leads out of it, no device or extended
-//! attribute is made, and the bytes, the entries and the depth are bounded.
+//! Unpacks an image's layers beneath one folder, through descriptors. No name or link leads out of it, no device or
+//! extended attribute is made, and the bytes, the entries and the depth are bounded.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -20,24 +20,15 @@ use crate::input::{self, MIB};
 use crate::units::show_size;
 
 const MOST_BYTES: u64 = 64 << 30;
-const MOST_ENTRIES: u64 = 2_000_000;
+pub(super) const MOST_ENTRIES: u64 = 2_000_000;
 pub(super) const DEEPEST: usize = 256;
 /// What the `tar` crate may read for one entry's headers, all of which it keeps in memory.
-const HEADERS: u64 = MIB;
+pub(super) const HEADERS: u64 = MIB;
 /// What each entry counts for beside its contents.
-const BLOCK: u64 = 4096;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
-    /// A layer of an image: it has whiteouts, and for root owners and every bit of a mode.
-    Layer,
-    /// Files for the caller, with no special bit.
-    Copy,
-}
+pub(super) const BLOCK: u64 = 4096;
 
 pub struct Unpacker {
     root: Root,
-    kind: Kind,
     keeps_owners: bool,
     room: u64,
     /// The blocks and the inodes that have to stay free.
@@ -49,7 +40,7 @@ pub struct Unpacker {
 }
 
 /// Fails once it has given what it was allowed.
-struct Metered<'a, R>(R, &'a Cell<u64>);
+pub(super) struct Metered<'a, R>(pub R, pub &'a Cell<u64>);
 
 impl<R: Read> Read for Metered<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -66,12 +57,11 @@ impl<R: Read> Read for Metered<'_, R> {
 
 impl Unpacker {
     /// It may fill half of the room that the folder's filesystem has.
-    pub fn new(folder: OwnedFd, kind: Kind) -> Result<Self> {
+    pub fn new(folder: OwnedFd) -> Result<Self> {
         let disk = rustix::fs::fstatvfs(&folder)?;
         Ok(Self {
             root: folder.into(),
-            kind,
-            keeps_owners: kind == Kind::Layer && !crate::host::is_rootless(),
+            keeps_owners: !crate::host::is_rootless(),
             room: MOST_BYTES.min(disk.f_bavail.saturating_mul(disk.f_frsize) / 2 / MIB * MIB),
             spared: (disk.f_bavail / 2, disk.f_ffree / 2),
             used: 0,
@@ -166,11 +156,7 @@ impl Unpacker {
             return Ok(());
         };
         let at = Path::new(&fd::path(&folder)).join(name);
-        match name
-            .as_bytes()
-            .strip_prefix(b".wh.")
-            .filter(|_| self.kind == Kind::Layer)
-        {
+        match name.as_bytes().strip_prefix(b".wh.") {
             Some(b".wh..opq") => return self.make_opaque(fd::path(&folder).as_ref()),
             Some(b"" | b"." | b"..") => bail!("it is a whiteout of no file"),
             Some(hidden) => return remove(&at.with_file_name(OsStr::from_bytes(hidden))),
@@ -178,10 +164,6 @@ impl Unpacker {
             None => {}
         }
         let is_folder = at.symlink_metadata().is_ok_and(|it| it.is_dir());
-        ensure!(
-            !is_folder || kind.is_dir() || self.kind == Kind::Layer,
-            "a folder is in its place"
-        );
         if !(is_folder && kind.is_dir()) {
             remove(&at)?;
         }
@@ -247,10 +229,9 @@ impl Unpacker {
             return Ok(());
         }
         // An ordinary user has to be able to fill a folder, and to remove it again.
-        let mode = match (self.keeps_owners, self.kind) {
-            (true, _) => header.mode()? & 0o7777,
-            (_, Kind::Layer) => header.mode()? & 0o1777 | if kind.is_dir() { 0o700 } else { 0o400 },
-            (_, Kind::Copy) => header.mode()? & 0o755 | if kind.is_dir() { 0o700 } else { 0o400 },
+        let mode = match self.keeps_owners {
+            true => header.mode()? & 0o7777,
+            false => header.mode()? & 0o1777 | if kind.is_dir() { 0o700 } else { 0o400 },
         };
         rustix::fs::chmod(fd::path(made), Mode::from(mode))?;
         let time = Timespec {

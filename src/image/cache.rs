@@ -21,7 +21,7 @@ use super::Image;
 use super::engine::Found;
 use super::progress::Progress;
 use super::source::{self, Config, Manifest, Source};
-use crate::archive::{Kind, Unpacker};
+use crate::archive::Unpacker;
 use crate::error::{Context, Result, ensure, unless};
 use crate::host;
 use crate::input::{self, MIB};
@@ -155,8 +155,7 @@ impl Cache {
         let umask = rustix::process::umask(Mode::from(0o022));
         let mut unpack = || -> Result<u64> {
             fs::create_dir_all(folder.join("rootfs"))?;
-            let mut unpacker =
-                Unpacker::new(File::open(folder.join("rootfs"))?.into(), Kind::Layer)?;
+            let mut unpacker = Unpacker::new(File::open(folder.join("rootfs"))?.into())?;
             for (number, (member, expected)) in (1..).zip(&manifest.layers) {
                 let (layer, size) = source
                     .member(member)?

@@ -19,4 +19,4 @@ pub use forget::keep_from_jails;
 pub use helper::{Given, Helper, Life, release_streams};
 pub use identity::{ProcessId, Running};
 pub use jail::own_mounts;
-pub use signals::{ENDING_SIGNALS, Signals, status_after};
+pub use signals::{ENDING_SIGNALS, Postponed, Signals, status_after};

@@ -4,18 +4,20 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use nix::sys::signal::SigSet;
 use nix::unistd::Pid;
 use rustix::process::WaitOptions;
+use rustix::stdio::{stderr, stdout};
 
+use super::leftovers::Leftovers;
 use super::relay::Relay;
 use crate::container::SUSPEND_CUE;
 use crate::enforce::program::Program;
 use crate::error::{Context, Error, Result, ensure};
-use crate::process::{Signals, exit_status, status_after};
+use crate::process::{ENDING_SIGNALS, Signals, exit_status, status_after};
 use crate::pump::{LAST_CALL, Pumps};
 use crate::{log, sys};
 
@@ -63,6 +65,11 @@ pub enum Task {
 pub fn run(program: Program, relay: Option<Relay>) -> Result<u8> {
     ensure!(!program.args.is_empty(), "no command was given");
     let signals = Signals::catch(SigSet::all())?;
+    // The relay takes the place of the standard streams.
+    let readers = [
+        stdout().try_clone_to_owned()?,
+        stderr().try_clone_to_owned()?,
+    ];
     let mut pumps = relay
         .map(Relay::begin)
         .transpose()
@@ -77,6 +84,9 @@ pub fn run(program: Program, relay: Option<Relay>) -> Result<u8> {
         }
         Err(error) => (report(&error), false),
     };
+    if !has_obeyed {
+        await_leftovers(&signals, &mut pumps, &readers)?;
+    }
     pumps.patience = has_obeyed.then_some(LAST_CALL);
     let is_lost = pumps.finish(Some(&signals)).is_err();
     Ok(if is_lost && !has_obeyed {
@@ -119,6 +129,19 @@ fn attend(child: Pid, signals: &Signals, pumps: &mut Pumps) -> Result<(u8, bool)
             }
         }
     }
+}
+
+/// They die with this process, and one of them may still have the command's last output.
+fn await_leftovers(signals: &Signals, pumps: &mut Pumps, readers: &[OwnedFd; 2]) -> Result<()> {
+    let mut leftovers = Leftovers::new(readers.each_ref().map(AsFd::as_fd));
+    while let Some(time) = leftovers.patience() {
+        if pumps.turn(&[signals.as_fd()], Some(time))?[0]
+            && ENDING_SIGNALS.contains(&(signals.next()?.ssi_signo as i32))
+        {
+            break;
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn execute(program: &Program) -> u8 {

@@ -10,11 +10,13 @@ mod footing;
 pub mod init;
 pub mod inside;
 pub mod lasting;
+mod leftovers;
 mod protocol;
 mod relay;
 mod skeleton;
 mod spec;
 mod supplied;
+mod tree;
 mod volume;
 
 use std::ffi::OsString;

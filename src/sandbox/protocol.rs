@@ -1,7 +1,8 @@
 //! Sandbox protocol 1: what a command says to a sandbox's init, over a `link` on that one's standard streams.
 //!
-//! A sandbox keeps the init that it started with, so these messages may only gain fields that have a default. The
-//! init is confined as the workload is, and may have been taken over: a reply is the workload's own word.
+//! A sandbox keeps the init that it started with, so these messages may only gain fields that have a default, and
+//! errands that its description says that it knows. The init is confined as the workload is, and may have been taken
+//! over: a reply is the workload's own word.
 
 use std::ffi::OsString;
 
@@ -26,13 +27,20 @@ pub enum Errand {
     Run(Run),
     /// Answered with `User`.
     Lookup(String),
-    /// From standard input. With a `name`, it goes into `path` if that is a folder.
+    /// A `copy::stream`, from standard input. With a `name`, it goes into `path` if that is a folder.
+    CopyIn {
+        path: OsString,
+        name: Option<OsString>,
+    },
+    /// Answered with `Sending`, and then a `copy::stream` to standard output.
+    CopyOut(OsString),
+    /// Like `CopyIn`, as a `copy::plain`.
     Put {
         path: OsString,
         name: Option<OsString>,
         shape: Shape,
     },
-    /// Answered with `Sending`, and then to standard output.
+    /// Like `CopyOut`, as a `copy::plain`.
     Get(OsString),
     /// To standard output, as a JSON list of [`Listed`].
     List(OsString),
@@ -72,6 +80,9 @@ pub enum Nudge {
     Signal {
         signal: i32,
         to_group: bool,
+        /// Once the command has ended, all that it started is killed.
+        #[serde(default)]
+        is_final: bool,
     },
     Resize(ConsoleSize),
     /// Kill all that the command has started.
@@ -87,6 +98,8 @@ pub enum Reply {
     /// The uid, the gid, the home and the supplementary groups.
     User(u32, u32, Option<String>, #[serde(default)] Vec<u32>),
     Sending(Shape),
+    /// What a copy has left out, and why. It comes after the copy's last byte.
+    Skipped(String),
     Done,
     Failed(Failure),
 }

@@ -145,6 +145,23 @@ pub fn reset_signal(signal: i32) -> io::Result<()> {
     Ok(Errno::result(result).map(drop)?)
 }
 
+pub fn is_ignored(signal: i32) -> bool {
+    // The kernel's `struct sigaction`, which starts with the handler.
+    let mut present = [0u64; 4];
+    // SAFETY: with no new action nothing changes. The kernel only writes `present`, which is as large as
+    // its structure on every supported architecture.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_rt_sigaction,
+            signal,
+            ptr::null::<u64>(),
+            present.as_mut_ptr(),
+            8usize,
+        )
+    };
+    result == 0 && present[0] == libc::SIG_IGN as u64
+}
+
 /// Makes each of `signals` end the process, as the default action does in any process but the first
 /// of a pid namespace. `execve` undoes it.
 pub fn exit_on(signals: &[i32]) -> io::Result<()> {

@@ -192,3 +192,33 @@ def test_async_commands_run_side_by_side_and_can_be_cancelled():
             await again.list()
 
     asyncio.run(task())
+
+
+def test_a_write_whose_caller_is_killed_leaves_the_old_file_or_the_whole_new_one(box):
+    box.write("/tmp/cut", "old")
+    # Python dies once it has handed its first bytes to a pipe, or else once the copy is under way.
+    script = f"""
+import os, subprocess, stockade
+def communicate(process, input=None):
+    if input:
+        process.stdin.write(input[: 1 << 20])
+    print(process.pid, flush=True)
+    os.kill(os.getpid(), 9)
+box = stockade.Sandbox.connect({box.name!r})
+subprocess.Popen.communicate = communicate
+box.write("/tmp/cut", bytes(8 << 20))
+"""
+    put = int(subprocess.run([sys.executable, "-c", script], capture_output=True, check=False).stdout)
+    wait_until(lambda: not os.path.exists(f"/proc/{put}/fd/0"))
+    assert len(box.read_bytes("/tmp/cut")) in (3, 8 << 20)
+
+
+def test_a_get_that_skips_a_file_copies_the_rest_and_raises(box, tmp_path):
+    assert box.run("mkdir /tmp/part; cd /tmp/part; echo kept | tee a z; chmod 0 a").ok
+    with pytest.raises(PermissionError, match='skipped "a"'):
+        box.get("/tmp/part", tmp_path)
+    assert (tmp_path / "part/z").read_text() == "kept\n"
+
+
+def test_output_that_follows_a_commands_end_arrives(box):
+    assert box.run(["bash", "-c", "exec > >(tac); echo important"]).stdout == "important\n"

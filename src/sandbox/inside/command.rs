@@ -17,7 +17,6 @@ use rustix::process::{Gid, WaitId, WaitIdOptions, WaitOptions};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, OptionalActions, OutputModes};
 
-use super::tree;
 use crate::bundle::ConsoleSize;
 use crate::enforce::program::Program;
 use crate::enforce::{credentials, terminal};
@@ -25,8 +24,9 @@ use crate::error::{Context, Failure, Result, bail, unless};
 use crate::link::{Channel, sessions};
 use crate::process::{self, Signals};
 use crate::pump::{Flow, Pumps};
-use crate::sandbox::init;
+use crate::sandbox::leftovers::Leftovers;
 use crate::sandbox::protocol::{Ended, Errand, Excess, Nudge, Order, Reply, Run};
+use crate::sandbox::{init, tree};
 use crate::{log, sys};
 
 /// A command's process that has its streams, and waits to be told what to be.
@@ -54,6 +54,7 @@ pub fn run(
     channel: Channel,
     stdio: [OwnedFd; 3],
 ) -> Result<()> {
+    let readers = [stdio[1].try_clone()?, stdio[2].try_clone()?];
     let started = program(base, run)
         .and_then(|_| standby.map_or_else(|| Standby::fork(base, &stdio[0], run.terminal), Ok));
     let mut session = match started.and_then(|it| Session::start(it, order, run, stdio)) {
@@ -63,10 +64,12 @@ pub fn run(
             return channel.send(&Reply::Failed(Failure::from(&error)));
         }
     };
-    let followed = session.follow(&channel);
-    if followed.is_err() {
-        end_all();
+    match session.follow(&channel) {
+        // The command has ended, and whatever happens now its jobs may stay.
+        Ok(()) => drop(session.await_late_output(&channel, &readers)),
+        Err(_) => end_all(),
     }
+    drop(readers);
     // The host reports what it could not deliver.
     let _ = std::mem::take(&mut session.pumps).finish(None);
     drop(channel);
@@ -74,7 +77,7 @@ pub fn run(
 }
 
 fn end_all() {
-    tree::end(|census| census.beneath(Pid::this()));
+    tree::end(Pid::this(), |_| false);
 }
 
 /// The host has this count too, unless the sandbox is in a microVM.
@@ -214,7 +217,7 @@ impl Session {
 
     fn follow(&mut self, channel: &Channel) -> Result<()> {
         channel.send(&Reply::Started)?;
-        let mut excess = None;
+        let (mut excess, mut ends_all) = (None, false);
         loop {
             let before = self.pumps.count();
             let ready = self
@@ -242,6 +245,9 @@ impl Session {
                     ) {
                         (true, Some(libc::SIGTSTP)) => channel.send(&Reply::Stopped)?,
                         (true, None) => {
+                            if ends_all {
+                                end_all();
+                            }
                             return channel
                                 .send(&Reply::Ended(self.ended(status.as_raw(), excess)?));
                         }
@@ -250,11 +256,16 @@ impl Session {
                 }
             } else if ready[1] {
                 match channel.receive()?.context("the host has left")? {
-                    // It may have just ended.
-                    Nudge::Signal { signal, to_group } => drop(sys::process::kill(
-                        Pid::from_raw(self.command.as_raw() * if to_group { -1 } else { 1 }),
+                    Nudge::Signal {
                         signal,
-                    )),
+                        to_group,
+                        is_final,
+                    } => {
+                        ends_all |= is_final;
+                        let target = self.command.as_raw() * if to_group { -1 } else { 1 };
+                        // It may have just ended.
+                        let _ = sys::process::kill(Pid::from_raw(target), signal);
+                    }
                     Nudge::Resize(size) => drop(
                         self.outputs
                             .first()
@@ -264,6 +275,21 @@ impl Session {
                 }
             }
         }
+    }
+
+    /// For as long as something holds the command's streams and may be about to finish, or until the host speaks.
+    fn await_late_output(&mut self, channel: &Channel, readers: &[OwnedFd; 2]) -> Result<()> {
+        let mut leftovers = Leftovers::new(readers.each_ref().map(AsFd::as_fd));
+        while self.outputs.iter().any(|it| self.pumps.reads(it.as_fd()))
+            && let Some(time) = leftovers.patience()
+        {
+            if self.pumps.turn(&[channel.as_fd()], Some(time))?[0]
+                && !matches!(channel.receive()?, Some(Nudge::Resize(_)))
+            {
+                break;
+            }
+        }
+        Ok(())
     }
 
     fn ended(&self, status: i32, mut excess: Option<Excess>) -> Result<Ended> {

@@ -5,7 +5,6 @@
 
 mod command;
 mod files;
-mod tree;
 mod watchdog;
 
 use std::convert::Infallible;
@@ -112,12 +111,18 @@ fn serve(base: &Program, is_spare: bool, channel: Channel, stdio: [OwnedFd; 3]) 
         Errand::Run(run) => return command::run(base, &order, run, standby, channel, stdio),
         Errand::Lookup(name) => lookup(name),
         Errand::Connect(port) => connect(*port, &channel, stdio),
+        Errand::CopyIn { path, name } => order
+            .enter()
+            .and_then(|()| files::put(path.as_ref(), name.clone(), None, &channel, stdio)),
         Errand::Put { path, name, shape } => order
             .enter()
-            .and_then(|()| files::put(path.as_ref(), name.clone(), *shape, stdio)),
+            .and_then(|()| files::put(path.as_ref(), name.clone(), Some(*shape), &channel, stdio)),
+        Errand::CopyOut(path) => order
+            .enter()
+            .and_then(|()| files::get(path.as_ref(), false, &channel, stdio)),
         Errand::Get(path) => order
             .enter()
-            .and_then(|()| files::get(path.as_ref(), &channel, stdio)),
+            .and_then(|()| files::get(path.as_ref(), true, &channel, stdio)),
         Errand::List(path) => order
             .enter()
             .and_then(|()| files::list(path.as_ref(), stdio)),

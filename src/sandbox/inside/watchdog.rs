@@ -11,10 +11,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rustix::process::WaitOptions;
 
-use super::tree::{self, Census, Member};
 use crate::error::Result;
 use crate::input::MIB;
 use crate::sandbox::protocol::Excess;
+use crate::sandbox::tree::{self, Census, Member};
 
 const FOR_MEMORY: Duration = Duration::from_millis(10);
 const FOR_PROCESSES: Duration = Duration::from_millis(100);
@@ -37,7 +37,7 @@ impl Excess {
 pub struct Watchdog {
     pub sessions: BTreeSet<Pid>,
     guards_memory: bool,
-    /// When it last looked at the memory, and at the processes.
+    /// When the period began, for the memory and for the processes.
     looked: [Instant; 2],
 }
 
@@ -61,6 +61,7 @@ impl Watchdog {
 
     /// A command can't outlive its timeout by stopping or killing its session.
     pub fn reap(&mut self) {
+        let mut has_orphans = false;
         while let Ok(Some((pid, status))) =
             rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)
         {
@@ -68,27 +69,17 @@ impl Watchdog {
             if status.stopped() {
                 let _ = kill(pid, Signal::SIGKILL);
             } else if self.sessions.remove(&pid) && status.exit_status() != Some(0) {
-                let orphans = |census: &Census| {
-                    let tops = census
-                        .children(INIT)
-                        .iter()
-                        .filter(|it| !self.sessions.contains(&it.pid));
-                    Vec::from_iter(
-                        tops.flat_map(|top| census.beneath(top.pid).into_iter().chain([*top])),
-                    )
-                };
-                tree::end(orphans);
+                has_orphans = true;
             }
+        }
+        if has_orphans {
+            tree::end(INIT, |pid| self.sessions.contains(&pid));
         }
     }
 
     pub fn look(&mut self) {
-        let mut is_due = |index: usize, period| {
-            self.looked[index].elapsed() >= period && {
-                self.looked[index] = Instant::now();
-                true
-            }
-        };
+        let started = Instant::now();
+        let is_due = |index: usize, period| self.looked[index].elapsed() >= period;
         let (for_memory, for_processes) = (is_due(0, FOR_MEMORY), is_due(1, FOR_PROCESSES));
         if for_memory && self.guards_memory {
             let machine = rustix::system::sysinfo();
@@ -102,6 +93,13 @@ impl Watchdog {
             .filter(|cap| tree::pids().len() as u64 >= cap - cap / 8)
         {
             self.end_largest(Excess::Processes, cap / 2, |_| 1);
+        }
+        // With many processes a look takes longer than its period, and the link must still get half of the time.
+        let rested = Instant::now() + started.elapsed();
+        for (looked, was_due) in self.looked.iter_mut().zip([for_memory, for_processes]) {
+            if was_due {
+                *looked = rested;
+            }
         }
     }
 
@@ -137,7 +135,7 @@ impl Watchdog {
         });
         if let Some((_, session)) = sizes.max().filter(|&(size, _)| size > least.max(4)) {
             let _ = kill(session, excess.signal());
-            tree::end(|census| census.beneath(session));
+            tree::end(session, |_| false);
         }
     }
 }

@@ -1,22 +1,23 @@
 //! `put`, `get` and `ls`, on the host. Inside, the sandbox's own user does the reading and the writing.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
-use std::io::{self, BufWriter, ErrorKind, Read, Write};
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter, ErrorKind, Read};
 use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+use rustix::fs::{Mode, OFlags};
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::client::{self, Sandbox};
-use crate::archive::{self, Kind, Unpacker};
+use crate::archive::copy::{CHUNK, Receiver, Sender, Side, Sink, Source, plain, stream};
 use crate::error::{Context, Result, bail, ensure, unless};
-use crate::fd;
 use crate::input::{self, MIB};
 use crate::link::Channel;
+use crate::process::Postponed;
 use crate::sandbox::protocol::{Errand, Listed, Reply, Shape};
+use crate::{fd, log, poll, text};
 
 impl Sandbox {
     /// With no `source` it is standard input.
@@ -26,45 +27,55 @@ impl Sandbox {
                 .map(File::from)
                 .with_context(|| format!("open {it:?}"))
         };
-        let mut file = source.map_or_else(
+        let file = source.map_or_else(
             || Ok(io::stdin().as_fd().try_clone_to_owned()?.into()),
             open,
         )?;
         let found = file.metadata()?;
-        let shape = if found.is_dir() {
-            Shape::Folder
-        } else {
-            Shape::File(
-                source
-                    .filter(|_| found.is_file())
-                    .map(|_| found.permissions().mode()),
-            )
+        let (shape, content) = match source {
+            _ if found.is_dir() => (Shape::Folder, Source::Named(file)),
+            Some(_) if found.is_file() => (
+                Shape::File(Some(found.permissions().mode())),
+                Source::Named(file),
+            ),
+            _ => (Shape::File(None), Source::Stream(file)),
         };
-        let name = source.and_then(name_of);
+        let (name, is_plain) = (source.and_then(name_of), !self.description.streams_copies);
+        let errand = match is_plain {
+            true => Errand::Put { path, name, shape },
+            false => Errand::CopyIn { path, name },
+        };
         let (input, pipe) = pipe_with(PipeFlags::CLOEXEC)?;
-        let channel = client::begin(
-            &self.home,
-            &self.order(Errand::Put { path, name, shape }),
-            [Some(input), None, None],
-        )?;
-        let sent = match shape {
-            Shape::Folder => {
-                archive::pack(file, BufWriter::with_capacity(64 << 10, File::from(pipe)))
-            }
-            _ => io::copy(&mut file, &mut File::from(pipe))
-                .map(drop)
-                .map_err(Into::into),
+        let channel = client::begin(&self.home, &self.order(errand), [Some(input), None, None])?;
+        let mut skips = Skips::default();
+        let sent = {
+            let pipe = BufWriter::with_capacity(CHUNK, File::from(pipe));
+            let sink: &mut dyn Sink = match is_plain {
+                true => &mut plain::Writer::new(pipe),
+                false => &mut stream::Writer(pipe),
+            };
+            let skipped = &mut |it: String| skips.add(&it);
+            let mut sender = Sender::new(sink, skipped);
+            // The init that takes that form can't replace a file with one.
+            sender.keeps_hard_links = !is_plain;
+            sender.send(content)
         };
+        let written = self.hear_end(&channel, &mut skips);
         // If the sandbox stopped reading, it says why.
         unless(&[libc::EPIPE], sent)
-            .and_then(|_| self.hear(&channel))
-            .map(drop)
+            .with_context(|| format!("read {:?}", source.unwrap_or("-".as_ref())))?;
+        written.and_then(|()| skips.ensure_none())
     }
 
     /// With no `target` it goes to standard output, a folder as a tar archive.
     pub fn get(&self, path: OsString, target: Option<&Path>, only_file: bool) -> Result<()> {
-        let name = name_of(path.as_ref());
-        let (channel, mut stream) = self.fetch(Errand::Get(path.clone()))?;
+        let is_plain = target.is_none() || !self.description.streams_copies;
+        let errand = if is_plain {
+            Errand::Get
+        } else {
+            Errand::CopyOut
+        };
+        let (channel, mut pipe) = self.fetch(errand(path.clone()))?;
         let Reply::Sending(shape) = self.hear(&channel)? else {
             bail!("the sandbox sent no file")
         };
@@ -72,28 +83,43 @@ impl Sandbox {
             !only_file || matches!(shape, Shape::File(_)),
             "read {path:?}: is a directory"
         );
+        let mut skips = Skips::default();
         let Some(target) = target else {
-            let copied = io::copy(
-                &mut stream,
-                &mut File::from(io::stdout().as_fd().try_clone_to_owned()?),
-            );
-            return match copied {
-                Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-                copied => copied
-                    .context("write to standard output")
-                    .and_then(|_| self.hear(&channel))
-                    .map(drop),
+            let output = &mut File::from(io::stdout().as_fd().try_clone_to_owned()?);
+            match io::copy(&mut pipe, output) {
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
+                copied => copied.context("write to standard output")?,
             };
+            self.hear_end(&channel, &mut skips)?;
+            return skips.ensure_none();
         };
-        let is_whole = || self.hear(&channel).map(drop);
-        let is_into = target.is_dir() || target.as_os_str().as_encoded_bytes().ends_with(b"/");
-        let target = name
-            .filter(|_| is_into)
-            .map_or(target.into(), |name| target.join(name));
-        match shape {
-            Shape::File(mode) => receive_file(stream, &target, mode.unwrap_or(0o644), is_whole),
-            Shape::Folder => receive_folder(stream, &target).and_then(|()| is_whole()),
+        let is_whole = {
+            let signals = Postponed::begin()?;
+            let input = &mut BufReader::with_capacity(CHUNK, Interruptible(pipe, &signals));
+            let skipped = &mut |it: String| skips.add(&it);
+            let receiver = &mut Receiver::new(target, name_of(path.as_ref()), Side::Host, skipped);
+            let failed = format!("write {:?}", receiver.target());
+            match shape {
+                _ if !is_plain => stream::read(input, receiver).context(failed)?,
+                Shape::Folder => plain::read_folder(input, receiver)
+                    .context(failed)
+                    .map(|()| true)?,
+                Shape::File(mode) => {
+                    let ensure_whole = || self.hear(&channel).map(drop);
+                    return plain::read_file(input, mode, ensure_whole, receiver).context(failed);
+                }
+            }
+        };
+        self.hear_end(&channel, &mut skips)?;
+        ensure!(is_whole, "read {path:?}: the copy was cut short");
+        skips.ensure_none()
+    }
+
+    fn hear_end(&self, channel: &Channel, skips: &mut Skips) -> Result<()> {
+        while let Reply::Skipped(entry) = self.hear(channel)? {
+            skips.add(&entry);
         }
+        Ok(())
     }
 
     pub fn list(&self, path: OsString) -> Result<Vec<Listed>> {
@@ -121,51 +147,39 @@ fn name_of(path: &Path) -> Option<OsString> {
         .map(Into::into)
 }
 
-/// It has no name until it is whole, and then replaces the target, which may be a link that a workload made.
-fn receive_file(
-    stream: File,
-    target: &Path,
-    mode: u32,
-    is_whole: impl FnOnce() -> Result<()>,
-) -> Result<()> {
-    let failed = || format!("write {target:?}");
-    let (folder, target) = fd::beside(target).with_context(failed)?;
-    let is_replaceable = target.symlink_metadata().ok().is_none_or(|it| it.is_file());
-    ensure!(
-        is_replaceable,
-        "{}: it is a link, a folder or a device, and not a file to replace. - is standard output",
-        failed()
-    );
-    let draft = rustix::fs::openat(
-        &folder,
-        ".",
-        OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC,
-        Mode::from(mode & 0o755),
-    );
-    let mut draft = File::from(draft.with_context(failed)?);
-    let disk = rustix::fs::fstatvfs(&draft)?;
-    let room = disk.f_bavail.saturating_mul(disk.f_frsize) / 2;
-    let written = io::copy(&mut stream.take(room + 1), &mut draft).with_context(failed)?;
-    ensure!(
-        written <= room,
-        "{}: it is larger than half of the room that is left there",
-        failed()
-    );
-    draft.flush()?;
-    is_whole()?;
-    unless(&[libc::ENOENT], fs::remove_file(&target)).with_context(failed)?;
-    rustix::fs::linkat(CWD, fd::path(&draft), CWD, &target, AtFlags::SYMLINK_FOLLOW)
-        .with_context(failed)
+/// What a copy has left out, at either end.
+#[derive(Default)]
+struct Skips {
+    count: u64,
+    first: Option<String>,
 }
 
-fn receive_folder(stream: File, target: &Path) -> Result<()> {
-    let receive = || -> Result<()> {
-        if !target.is_dir() {
-            let (_parent, through) = fd::beside(target)?;
-            unless(&[libc::EEXIST], fs::create_dir(through))?;
+impl Skips {
+    fn add(&mut self, entry: &str) {
+        let entry = text::from_guest(entry);
+        log::error(format_args!("skipped {entry}"));
+        self.count += 1;
+        self.first.get_or_insert(entry);
+    }
+
+    /// The error ends with a cause, from which the SDK takes its errno.
+    fn ensure_none(self) -> Result<()> {
+        match self.first {
+            None => Ok(()),
+            Some(first) => bail!("all was copied but {}, starting with {first}", self.count),
         }
-        let folder = fd::open_unlinked(target, OFlags::DIRECTORY, Mode::empty())?;
-        Unpacker::new(folder, Kind::Copy)?.unpack(io::BufReader::with_capacity(64 << 10, stream))
-    };
-    receive().with_context(|| format!("write {target:?}"))
+    }
+}
+
+/// Fails once a signal waits, so that a file that is half written is removed before the signal acts.
+struct Interruptible<'a>(File, &'a Postponed);
+
+impl Read for Interruptible<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let watched = [self.1.as_fd(), self.0.as_fd()].map(poll::input);
+        match poll::ready(watched, None).map_err(io::Error::other)?[0] {
+            true => Err(io::Error::other("it was interrupted")),
+            false => self.0.read(buffer),
+        }
+    }
 }

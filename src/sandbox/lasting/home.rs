@@ -61,6 +61,8 @@ pub struct Description {
     pub groups: Vec<u32>,
     pub env: Vec<OsString>,
     pub cwd: Option<OsString>,
+    /// Whether its init knows the errands `CopyIn` and `CopyOut`. That of 0.1 does not.
+    pub streams_copies: bool,
 }
 
 impl Description {
@@ -69,6 +71,7 @@ impl Description {
             version: VERSION,
             id: id.into(),
             name: id.into(),
+            streams_copies: true,
             ..Self::default()
         }
     }

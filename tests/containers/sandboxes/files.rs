@@ -82,7 +82,7 @@ on! { [standard]
         }
         get("out", "").ok();
         assert_eq!(host::read(target.join("out/folder/canary")), "broken");
-        assert_eq!(fs::metadata(target.join("out/file")).unwrap().permissions().mode() & 0o7777, 0o755);
+        assert_eq!(fs::metadata(target.join("out/file")).unwrap().permissions().mode() & 0o7777, 0o777);
         assert_eq!((&*host::read(outside.join("canary")), host::entries(&outside).len()), ("whole", 1));
     }
 }

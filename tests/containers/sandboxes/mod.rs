@@ -2,9 +2,11 @@
 
 mod claims;
 mod commands;
+mod copies;
 mod failures;
 mod files;
 mod images;
+mod late_output;
 mod lifetime;
 mod like_docker;
 mod pools;

@@ -42,7 +42,7 @@ class Binary:
         words = [words] if isinstance(words, str) else words
         self.words = list(words or shlex.split(os.environ.get("STOCKADE") or "stockade"))
 
-    def spawn(self, args: Sequence[str], pass_fds: Sequence[int] = ()) -> subprocess.Popen[bytes]:
+    def spawn(self, args: Sequence[str], pass_fds: Sequence[int] = (), input: bytes = b"") -> subprocess.Popen[bytes]:
         with contextlib.ExitStack() as files:
             words, kept = [*self.words, *args], [*pass_fds]
             for index, word in enumerate(words):
@@ -50,21 +50,28 @@ class Binary:
                     kept.append(os.memfd_create("env"))
                     files.enter_context(open(kept[-1], "wb", buffering=0)).write(os.fsencode(word))
                     words[index] = f"--env0=/dev/fd/{kept[-1]}"
+            stdin = subprocess.PIPE
+            if input:
+                # If this process died while it fed a pipe, the part that it had written would pass for the whole.
+                whole = files.enter_context(open(os.memfd_create("input"), "w+b"))
+                whole.write(input)
+                whole.seek(0)
+                stdin = whole.fileno()
             # In its own session, the terminal's ^C reaches only Python, which decides what to end.
             try:
                 pipe = subprocess.PIPE
                 return subprocess.Popen(
-                    words, stdin=pipe, stdout=pipe, stderr=pipe, pass_fds=kept, start_new_session=True
+                    words, stdin=stdin, stdout=pipe, stderr=pipe, pass_fds=kept, start_new_session=True
                 )
             except FileNotFoundError:
                 raise Error(f"{words[0]} was not found. Install Stockade, or set $STOCKADE to its path") from None
 
     def call(self, *args: str, input: bytes = b"", path: str | None = None, limit: int | None = None) -> bytes:
         """Returns its output, of at most `limit` bytes. A failure with the file at `path` is an `OSError`."""
-        with self.spawn(args) as process:
+        with self.spawn(args, input=input) as process:
             try:
                 if limit is None:
-                    output, errors = process.communicate(input)
+                    output, errors = process.communicate()
                 else:
                     assert process.stdout and process.stderr
                     output = process.stdout.read(limit + 1)

@@ -238,15 +238,25 @@ impl Attended<'_> {
         let _ = self.channel.send(&nudge);
     }
 
+    fn signal(&self, signal: i32, to_group: bool) {
+        self.nudge(Nudge::Signal {
+            signal,
+            to_group,
+            is_final: false,
+        });
+    }
+
     /// Until the session is over. Returns whether all of its output was delivered.
     fn follow(&mut self, job: Job, has_terminal: bool) -> Result<Result<()>> {
         let mut deadline = job.timeout.map(|it| Instant::now() + it);
         let (mut is_told, start_by) = (false, Instant::now() + START_PATIENCE);
+        let mut is_hurried = false;
         let mut steps = [
             (!job.grace.is_zero()).then_some((
                 Nudge::Signal {
                     signal: libc::SIGTERM,
                     to_group: false,
+                    is_final: true,
                 },
                 job.grace,
             )),
@@ -258,6 +268,12 @@ impl Attended<'_> {
             let left = deadline.map(|it| it.saturating_duration_since(Instant::now()));
             if left == Some(Duration::ZERO) {
                 // Once the command has ended, only a reader that has stalled is waited for.
+                if self.ended.is_some() && !std::mem::replace(&mut is_hurried, true) {
+                    // Its session may be waiting for late output, and stops that at any signal.
+                    self.signal(0, false);
+                    deadline = Some(Instant::now() + LAST_CALL);
+                    continue;
+                }
                 if self.ended.is_some() {
                     self.is_late |= !is_told;
                     return Ok(Err(crate::error::Error::new(
@@ -316,10 +332,7 @@ impl Attended<'_> {
                 libc::SIGALRM => deadline = Some(Instant::now()),
                 libc::SIGWINCH if has_terminal => self.nudge(Nudge::Resize(window())),
                 libc::SIGTSTP => {
-                    self.nudge(Nudge::Signal {
-                        signal: libc::SIGSTOP,
-                        to_group: true,
-                    });
+                    self.signal(libc::SIGSTOP, true);
                     self.suspend(deadline)?;
                 }
                 signal if self.ended.is_some() && status_after(signal).is_some() => {
@@ -327,10 +340,7 @@ impl Attended<'_> {
                 }
                 signal if !NOT_FORWARDED.contains(&signal) => {
                     self.if_obeyed = status_after(signal).or(self.if_obeyed);
-                    self.nudge(Nudge::Signal {
-                        signal,
-                        to_group: info.ssi_code == libc::SI_KERNEL,
-                    });
+                    self.signal(signal, info.ssi_code == libc::SI_KERNEL);
                 }
                 _ => {}
             }
@@ -343,10 +353,7 @@ impl Attended<'_> {
     fn suspend(&mut self, deadline: Option<Instant>) -> Result<()> {
         self.pumps.turn(&[], Some(Duration::ZERO))?;
         let stopped = self.job_control.stop(deadline);
-        self.nudge(Nudge::Signal {
-            signal: libc::SIGCONT,
-            to_group: true,
-        });
+        self.signal(libc::SIGCONT, true);
         stopped
     }
 }

@@ -1,0 +1,50 @@
+//! Output that comes from a process which outlives the command.
+
+use super::*;
+
+/// `tac` and `sort` can't write before the shell has ended.
+const LATE: &str = "exec > >(tac) 2> >(sort >&2); echo important; echo trouble >&2";
+
+#[track_caller]
+fn assert_arrives(output: Output) {
+    assert_eq!(
+        (&*output.ok(), output.stderr.trim()),
+        ("important", "trouble")
+    );
+}
+
+on! { [standard, runsc]
+    fn late_output_arrives_from_exec_and_a_lasting_job_does_not_hold_that_up(runtime) {
+        let sandbox = runtime.sandbox("");
+        for _ in 0..3 {
+            assert_arrives(sandbox.sh(LATE));
+        }
+        // One that sleeps, one that chatters and one that never rests.
+        sandbox.sh("sleep 600 & (while echo chatter; do sleep 0.1; done) &").ok();
+        sandbox.sh("sha1sum /dev/zero &").ok();
+        assert_eq!(sandbox.count("sha1sum"), 1);
+    }
+
+    fn late_output_arrives_from_do(runtime) {
+        assert_arrives(runtime.cmd(["do", "--", "bash", "-c", LATE]).run());
+        assert_arrives(with_result(runtime.cmd(["do"]), &["bash", "-c", LATE]).0);
+        assert_arrives(runtime.cmd(["do", "--", "bash", "-c", &format!("sleep 600 & {LATE}")]).run());
+    }
+
+    fn late_output_waits_for_a_slow_reader(runtime) {
+        let (sandbox, script) = (runtime.sandbox(""), ["--", "bash", "-c", "exec > >(tail -c 1500000); head -c 1500000 /dev/zero"]);
+        for start in [sandbox.cmd("exec", script), runtime.cmd(["do"]).args(script)] {
+            let slow = Cmd::new("bash").args(["-c", "\"$@\" | (head -c 1 >/dev/null; sleep 1; wc -c)", "bash"]);
+            assert_eq!(start.under(slow).run().ok(), "1499999");
+        }
+    }
+
+    fn a_command_that_obeys_its_timeouts_signal_leaves_no_job(runtime) {
+        let sandbox = runtime.sandbox("");
+        let mut caller = sandbox.cmd("exec", ["--timeout", "1h", "--grace", "1h", "--", "sh", "-c", "sleep 600 & echo ready; wait"]).spawn();
+        caller.stdout.wait_for("ready");
+        caller.signal(host::Signal::SIGALRM);
+        caller.wait().exits(124);
+        wait_until("its job is gone", || sandbox.count("sleep") == 0);
+    }
+}
