@@ -58,7 +58,8 @@ on! { [standard]
         let socket = ConsoleSocket::listen();
         let project = plant(runtime, &format!("ln -s {} build; ln -s {} socket", text(&private), socket.path()));
         let container = runtime.start(&Bundle::idle());
-        let commands: [(&str, &dyn Fn(&str) -> Cmd); 5] = [
+        type WithPath<'a> = &'a dyn Fn(&str) -> Cmd;
+        let commands: [(&str, WithPath); 5] = [
             ("log", &|path| runtime.cmd(["--log", path, "list"])),
             ("pid", &|path| container.cmd("exec", &["--pid-file", path]).arg("true")),
             ("process", &|path| container.cmd("exec", &["--process", path])),
