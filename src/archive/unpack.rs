@@ -5,6 +5,7 @@ use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -35,7 +36,7 @@ pub struct Unpacker {
     spared: (u64, u64),
     pub used: u64,
     entries: u64,
-    /// Of this layer, since an opaque folder hides only what lies in the lower ones.
+    /// The `key` of each entry of this layer, since a whiteout hides only what lies in the lower ones.
     made: BTreeSet<(u64, u64)>,
 }
 
@@ -159,8 +160,9 @@ impl Unpacker {
         match name.as_bytes().strip_prefix(b".wh.") {
             Some(b".wh..opq") => return self.make_opaque(fd::path(&folder).as_ref()),
             Some(b"" | b"." | b"..") => bail!("it is a whiteout of no file"),
-            Some(hidden) => return remove(&at.with_file_name(OsStr::from_bytes(hidden))),
-            None if !is_wanted => return Ok(()),
+            Some(hidden) => return self.hide(&at.with_file_name(OsStr::from_bytes(hidden))),
+            // A device is left out, and still replaces what was there.
+            None if !is_wanted => return remove(&at),
             None => {}
         }
         let is_folder = at.symlink_metadata().is_ok_and(|it| it.is_dir());
@@ -201,8 +203,7 @@ impl Unpacker {
             OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
             Mode::empty(),
         )?;
-        let stat = rustix::fs::fstat(&made)?;
-        self.made.insert((stat.st_dev, stat.st_ino));
+        self.made.insert(key(&at)?);
         if kind.is_hard_link() {
             Ok(())
         } else {
@@ -250,18 +251,30 @@ impl Unpacker {
     }
 
     fn make_opaque(&self, folder: &Path) -> Result<()> {
-        input::list(folder)?.iter().try_for_each(|path| {
-            let stat = rustix::fs::lstat(path)?;
-            match (
-                self.made.contains(&(stat.st_dev, stat.st_ino)),
-                FileType::from_raw_mode(stat.st_mode).is_dir(),
-            ) {
-                (false, _) => remove(path),
-                (true, true) => self.make_opaque(path),
-                (true, false) => Ok(()),
-            }
-        })
+        input::list(folder)?.iter().try_for_each(|it| self.hide(it))
     }
+
+    /// Removes what the lower layers have at `path`. A whiteout may come before or after this layer's own entries.
+    fn hide(&self, path: &Path) -> Result<()> {
+        let Some(found) = unless(&[libc::ENOENT], path.symlink_metadata())? else {
+            return Ok(());
+        };
+        if found.is_dir() {
+            self.make_opaque(path)?;
+        }
+        match (self.made.contains(&key(path)?), found.is_dir()) {
+            (true, _) => Ok(()),
+            // A layer need not name the folders of its files.
+            (false, true) => unless(&[libc::ENOTEMPTY], fs::remove_dir(path)).map(drop),
+            (false, false) => Ok(fs::remove_file(path)?),
+        }
+    }
+}
+
+/// The inode of its folder, and a hash of its name. Its own inode would stand for each of its hard links too.
+fn key(path: &Path) -> Result<(u64, u64)> {
+    let name = BuildHasherDefault::<DefaultHasher>::default().hash_one(path.file_name());
+    Ok((rustix::fs::stat(path.with_file_name("."))?.st_ino, name))
 }
 
 /// Follows no link at the end of `path`.

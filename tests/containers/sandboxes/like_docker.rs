@@ -118,6 +118,22 @@ on! { [standard]
         run(runtime, &image_of(runtime, "absent"), "true").run().exits(125).fails("there is no user");
     }
 
+    fn a_whiteout_hides_only_what_lower_layers_have(runtime) {
+        let lower = layer(&["t/again", "t/device", "t/folder/old", "t/opaque/linked", "t/opaque/sub/old", "t/opaque/gone/old"].map(|it| (it, Regular, "")));
+        let upper = layer(&[
+            ("t/again", Regular, ""),
+            ("t/.wh.again", Regular, ""),
+            ("t/device", tar::EntryType::Char, ""),
+            ("t/folder/new", Regular, ""),
+            ("t/.wh.folder", Regular, ""),
+            ("t/link", tar::EntryType::Link, "t/opaque/linked"),
+            ("t/opaque/sub/new", Regular, ""),
+            ("t/opaque/.wh..wh..opq", Regular, ""),
+        ]);
+        let found = run(runtime, &layout(runtime, json!({}), &[lower, upper]), "cd /t; echo $(find * | sort)").run().ok();
+        assert_eq!(found, "again folder folder/new link opaque opaque/sub opaque/sub/new");
+    }
+
     fn a_layer_of_several_frames_or_members_unpacks_and_a_cut_one_does_not(runtime) {
         let skippable = [0x5a, 0x2a, 0x4d, 0x18, 3, 0, 0, 0, 1, 2, 3];
         let frame = |bytes: &[u8]| compress_to_vec(bytes, CompressionLevel::Uncompressed);

@@ -53,11 +53,5 @@ fn wait_for_empty_state(runtime: &Runtime) {
 
 /// The binary, with the folder `data` for its images and its disks.
 fn with_own_data(runtime: &Runtime) -> Cmd {
-    let data = folder(runtime, "data");
-    fs::create_dir_all("/var/lib/stockade").unwrap();
-    let private = Cmd::new("unshare").args(["--mount", "--propagation", "slave"]);
-    runtime
-        .stockade()
-        .after(&format!("mount --bind {} /var/lib/stockade", text(&data)))
-        .under(private)
+    runtime.with_data(&runtime.path("data"))
 }
