@@ -6,7 +6,7 @@
 //! - Any other failed write of a workload's output is lost data, which is never passed over.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::buffer::{Buffer, spare_capacity};
 use rustix::event::PollFd;
@@ -25,6 +25,11 @@ const TERMINAL_BACKLOG: usize = 256 << 10;
 
 /// The patience for the readers of a workload that was told to end.
 pub const LAST_CALL: Duration = Duration::from_millis(500);
+
+/// How long output may still come from what a process has left behind, as `tee` after `exec > >(tee log)`.
+const LATE_OUTPUT: Duration = Duration::from_secs(1);
+/// For this much of it, the time that a slow reader takes does not count.
+pub const LATE_BACKLOG: u64 = 4 << 20;
 
 /// Reads once. `None` is the end, and 0 is nothing for now.
 pub fn read(from: BorrowedFd, into: impl Buffer<u8, Output = usize>) -> Option<usize> {
@@ -278,6 +283,29 @@ impl Pumps {
                 || pump.step(seen).map_err(|error| self.lost = Some(error)) == Ok(true)
         });
         Ok(ready)
+    }
+
+    /// Before [`Self::finish`]: goes on until the output ends too, or [`LATE_OUTPUT`] is over. With a `patience` the
+    /// caller is in a hurry, and one of [`ENDING_SIGNALS`] puts it in one.
+    pub fn await_late_output(&mut self, signals: Option<&Signals>) -> Result<()> {
+        self.pumps.retain(|pump| pump.flow == Flow::Output);
+        let (mut left, mut moved) = (LATE_OUTPUT, 0);
+        let watched = Vec::from_iter(signals.map(AsFd::as_fd));
+        while self.patience.is_none() && !self.is_empty() && !left.is_zero() {
+            let is_held_up = self.pumps.iter().any(|it| !it.to.queue.is_empty());
+            let started = Instant::now();
+            let mut count = |_, bytes: &[u8]| moved += bytes.len() as u64;
+            let ready = self.turn_watching(&watched, Some(left), &mut count)?;
+            if let Some(signals) = signals.filter(|_| ready[0])
+                && ENDING_SIGNALS.contains(&(signals.next()?.ssi_signo as i32))
+            {
+                self.patience = Some(LAST_CALL);
+            }
+            if !is_held_up || moved > LATE_BACKLOG {
+                left = left.saturating_sub(started.elapsed());
+            }
+        }
+        Ok(())
     }
 
     /// Delivers what the workload wrote before it ended, unless a reader stalls until one of

@@ -21,6 +21,7 @@ mod pool;
 mod ps;
 mod report;
 mod request;
+mod result_file;
 mod run;
 mod sandbox;
 mod setup;

@@ -1,19 +1,16 @@
 //! The options that `do`, `sandbox create` and `pool fill` share, and those that `do` and `sandbox exec` do.
 
-use rustix::fs::{Mode, OFlags};
 use std::ffi::OsString;
-use std::fs;
-use std::fs::File;
-use std::io::{self, IsTerminal, Seek, Write};
-use std::os::unix::fs::MetadataExt;
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use super::global::Selection;
+use super::result_file::ResultFile;
 use crate::bundle::ContainerPath;
 use crate::container::Job;
 use crate::egress::{self, Rule};
-use crate::error::{Context, Result, ensure, unless};
+use crate::error::{Context, Result, ensure};
 use crate::sandbox::lasting::{Ending, Invocation, Report};
 use crate::sandbox::{Base, Request, Volume, environment};
 use crate::secret::Grant;
@@ -170,15 +167,8 @@ impl Running {
             )
         };
         // First, so that no command runs whose result can't be written.
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::NONBLOCK;
-        let open =
-            |path: &PathBuf| fd::open_unlinked(path, flags, Mode::from(0o666)).map(File::from);
-        let file = self
-            .result
-            .as_ref()
-            .map(open)
-            .transpose()
-            .with_context(failed)?;
+        let file = self.result.as_deref().map(ResultFile::open);
+        let file = file.transpose().with_context(failed)?;
         let report = run().unwrap_or_else(|error| Report::of_error(&error));
         match (&report.reason, self.timeout) {
             _ if is_quiet => {}
@@ -192,25 +182,8 @@ impl Running {
             }
             (reason, _) => reason.iter().for_each(log::error),
         }
-        let write = |mut file: File| -> Result<()> {
-            if file.metadata()?.is_file() {
-                // In a workspace, the command may have put a file of its own there.
-                if let Some(path) = self.result.as_deref().filter(|it| !fd::is_own_stream(it)) {
-                    let (_folder, through) = fd::beside(path)?;
-                    if through.symlink_metadata().ok().map(|it| it.ino())
-                        != Some(file.metadata()?.ino())
-                    {
-                        unless(&[libc::ENOENT], fs::remove_file(&through))?;
-                        file = File::create_new(through)?;
-                    }
-                }
-                file.set_len(0).and_then(|()| file.rewind())?;
-            }
-            Ok(writeln!(
-                file,
-                "{}",
-                text::printable_json(serde_json::to_string(&report)?)
-            )?)
+        let write = |file: ResultFile| {
+            file.write(&(text::printable_json(serde_json::to_string(&report)?) + "\n"))
         };
         file.map_or(Ok(()), write)
             .with_context(failed)

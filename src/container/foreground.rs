@@ -157,6 +157,7 @@ impl Foreground {
             deadline.map(until)
         };
         self.pumps.patience = left.map(|left| left.max(LAST_CALL));
+        self.pumps.await_late_output(Some(&self.signals))?;
         let is_lost = std::mem::take(&mut self.pumps)
             .finish(Some(&self.signals))
             .map_err(log::error)

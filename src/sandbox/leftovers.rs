@@ -11,15 +11,13 @@ use nix::unistd::Pid;
 use rustix::process::WaitOptions;
 
 use super::tree::{self, Member};
-use crate::input::MIB;
 use crate::poll;
+use crate::pump::LATE_BACKLOG;
 
 /// In all, while every one of them sleeps.
 const WHILE_ASLEEP: Duration = Duration::from_millis(400);
 /// In all, while one runs or is ready to. On a loaded machine, just starting `tee` can take a second.
 const WHILE_BUSY: Duration = Duration::from_secs(2);
-/// Until they have written this much, the time that a slow reader takes does not count.
-const BACKLOG: u64 = 4 * MIB;
 const PERIOD: Duration = Duration::from_millis(50);
 
 /// The processes beneath this one.
@@ -75,7 +73,7 @@ impl<'a> Leftovers<'a> {
         };
         let before = self.counted.replace(count).unwrap_or(count);
         self.written = self.written.saturating_add(count.abs_diff(before));
-        self.written < BACKLOG
+        self.written < LATE_BACKLOG
     }
 }
 

@@ -70,6 +70,7 @@ impl Watch {
                 && let Some(status) = guest.status()?
             {
                 self.pumps.patience = (if_obeyed == Some(status)).then_some(LAST_CALL);
+                self.pumps.await_late_output(Some(&self.signals))?;
                 let delivered = self.pumps.finish(Some(&self.signals));
                 guest.before_exit();
                 // A workload whose output was lost must not seem to have succeeded.

@@ -190,6 +190,23 @@ on! { [standard]
         assert_eq!(sandbox.sh("head -c 9 source/large").ok(), "old");
     }
 
+    fn a_killed_exec_leaves_the_old_result_or_none(runtime) {
+        let (sandbox, results) = (runtime.sandbox(""), folder(runtime, "results"));
+        host::write(results.join("old"), format!("{:1000}", "{}"), 0o644);
+        let exec = |name, script| sandbox.cmd("exec", ["--result", text(&results.join(name)), "--", "sh", "-c", script]);
+        for name in ["old", "new"] {
+            let caller = exec(name, "echo ready; sleep 600").spawn();
+            caller.stdout.wait_for("ready");
+        }
+        assert_eq!(on_host(&results, "ls -A; cat old"), "old\n{}");
+        let held = fs::File::open(results.join("old")).unwrap();
+        for name in ["old", "new"] {
+            exec(name, "exit 3").run().exits(3);
+            assert_eq!(host::read(results.join(name)).parse::<Value>().unwrap()["exit_status"], 3);
+        }
+        assert!(std::io::read_to_string(held).unwrap().ends_with("\"}\n"));
+    }
+
     fn a_folder_that_only_takes_anothers_contents_keeps_its_mode(runtime) {
         let (sandbox, back) = (runtime.sandbox(""), folder(runtime, "back"));
         host::set_mode(&back, 0o700);

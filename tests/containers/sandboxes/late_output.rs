@@ -48,3 +48,12 @@ on! { [standard, runsc]
         wait_until("its job is gone", || sandbox.count("sleep") == 0);
     }
 }
+
+on! { [standard, runsc, microvm]
+    fn late_output_arrives_from_an_exec_in_a_container(runtime) {
+        let container = runtime.start(&Bundle::idle());
+        let late = "(while kill -0 $$ 2>/dev/null; do :; done; read -t 0.1 <>/dev/ptmx; echo important; echo trouble >&2) &";
+        assert_arrives(container.sh(late));
+        container.sh("sleep 600 &").ok();
+    }
+}

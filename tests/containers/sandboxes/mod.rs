@@ -9,6 +9,7 @@ mod images;
 mod late_output;
 mod lifetime;
 mod like_docker;
+mod many_commands;
 mod pools;
 mod rootless;
 mod variables;

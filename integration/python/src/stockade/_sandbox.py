@@ -103,7 +103,7 @@ class Sandbox:
         return [Entry(row["name"], row["kind"], row["size"]) for row in rows]
 
     def put(self, source: HostPath, path: str, *, user: str | None = None) -> None:
-        """Copies a file or a folder of the host's in, as `cp -r` would."""
+        """Copies a file or a folder of the host's in, as `cp -a` would."""
         os.stat(source)
         self._binary.call(*self._words("put", user), _host_path(source), path, path=path)
 

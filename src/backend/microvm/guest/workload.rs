@@ -9,7 +9,7 @@ use super::super::protocol::{Reply, Request, Workload};
 use super::containers::Container;
 use crate::backend::native::{Ending, ExecLaunch, Launch, Placing};
 use crate::enforce::terminal;
-use crate::link::Channel;
+use crate::link::{Channel, sessions};
 use crate::mirror::Mirror;
 use crate::process::{self, KILLED, Running};
 use crate::pump::{Flow, Pumps};
@@ -89,11 +89,20 @@ impl Attended {
         let init = container.running()?;
         let cgroup = container.cgroup.for_exec(init.pid, &[])?;
         let (gate, starter) = Gate::direct()?;
-        Self::new(
-            ExecLaunch::new(&plan, &init, &cgroup).spawn(io(&stdio, is_merged)?, gate)?,
-            starter,
-            stdio,
-        )
+        // Only with pipes of its own can this session tell whether something still holds them at the end.
+        let ((from_output, output), (from_errors, errors)) = (sessions::pipe()?, sessions::pipe()?);
+        let given = io(&[stdio[0].try_clone()?, output, errors], is_merged)?;
+        let spawned = ExecLaunch::new(&plan, &init, &cgroup).spawn(given, gate)?;
+        let readers = [stdio[1].try_clone()?, stdio[2].try_clone()?];
+        let mut attended = Self::new(spawned, starter, stdio)?;
+        if attended.terminal.is_none() {
+            for (from, to) in [from_output, from_errors].iter().zip(&readers) {
+                attended
+                    .pumps
+                    .join(from.as_fd(), to.as_fd(), Flow::Output)?;
+            }
+        }
+        Ok(attended)
     }
 
     fn new(spawned: Spawned, starter: Starter, [stdin, stdout, _]: [OwnedFd; 3]) -> Result<Self> {
@@ -121,6 +130,7 @@ impl Attended {
             .as_ref()
             .map_or(Ok(()), |cgroup| cgroup.kill_all(libc::SIGKILL))?;
         let status = process::wait(self.child.pid)?;
+        self.pumps.await_late_output(None)?;
         self.pumps.finish(None)?;
         if followed? {
             let out_of_memory =
