@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use crate::bundle::NamespaceKind;
-use crate::egress::Egress;
+use crate::egress::{Egress, LocalRule};
 use crate::enforce::ids;
 use crate::policy::Confined;
 use crate::policy::abilities::FIRM_CAP;
@@ -35,6 +35,9 @@ pub struct Summary {
     pub max_lifetime: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub egress: Option<Egress>,
+    /// `None` too where a capability that it keeps could lift the rule.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub local_access: Option<LocalRule>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub secrets: Vec<Grant>,
 }
@@ -103,6 +106,10 @@ impl Summary {
             shares_limits: decision.guest_limits.is_some(),
             memory: limits.memory,
             egress: decision.egress.as_ref().map(|it| it.rules.clone()),
+            local_access: decision
+                .local
+                .clone()
+                .filter(|_| decision.way_around_filter().is_none()),
             secrets: Vec::from_iter(confined.secrets().iter().map(|it| it.grant.clone())),
             cpus: limits.cpus,
             max_lifetime: decision

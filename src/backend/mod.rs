@@ -23,7 +23,7 @@ use crate::error::Result;
 use crate::gate::Gate;
 use crate::network::native::PendingNamespace;
 use crate::plan::{Plan, ProcessPlan};
-use crate::policy::{BackendKind, Confined, Decision};
+use crate::policy::{BackendKind, Confined, Decision, Tier};
 use crate::process::Child;
 use crate::store::{Container, Record};
 
@@ -59,6 +59,8 @@ pub struct Spawned {
     pub terminal: Option<OwnedFd>,
     /// Those that an ordinary user needs to filter its network, and can't open while it waits at its gate.
     pub namespaces: Vec<Handle>,
+    /// Whether its network got its local rule while the process was being made.
+    pub has_local_rule: bool,
 }
 
 /// One more process for a container, already confined by the policy.
@@ -78,7 +80,7 @@ pub trait Backend {
     }
 
     /// Begins the container's network namespace, if the backend can use one that is made ahead.
-    fn begin_network(&self, _spec: &Spec) -> Option<PendingNamespace> {
+    fn begin_network(&self, _spec: &Spec, _tier: Tier) -> Option<PendingNamespace> {
         None
     }
 

@@ -195,6 +195,7 @@ let rows = [
         ("pids", at_most(layers.pids.map(|count| count.to_string()))),
         ("memory", at_most(layers.memory.map(show_size))),
         ("cpus", at_most(layers.cpus.map(|cpus| cpus.to_string()))),
+        ("local_access", layers.local_access.as_ref().map(ToString::to_string)),
         ("egress", layers.egress.as_ref().map(ToString::to_string)),
         ("secrets", when(!layers.secrets.is_empty(), &Vec::from_iter(layers.secrets.iter().map(ToString::to_string)).join(" "))),
         ("max_lifetime", lifetime.map(|time| format!("killed after {time}"))),

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::attach::{Attach, Attached};
 use super::decide::{Stopped, decide};
 use super::foreground::Job;
-use super::network::{Claim, Namespace};
+use super::network::Claim;
 use super::outcome::Outcome;
 use super::refusal::{note_failure, refuse};
 use super::{Runtime, control, covers, delete, gateway, lifetime, notify, volumes};
@@ -119,7 +119,7 @@ fn make(request: Create, until: Until) -> Result<Made> {
     let (pod, name) = (Pod::of(&bundle.spec), audit::docker_name(id, &bundle.spec));
     let mut network = None;
     let head_start = |choice: &Choice, spec: &Spec| {
-        network = backend::of_kind(choice.backend).begin_network(spec);
+        network = backend::of_kind(choice.backend).begin_network(spec, choice.tier);
     };
     let mut decided = decide(runtime, policy, id, bundle, request.options, head_start).map_err(
         |Stopped { error, choice }| {
@@ -214,8 +214,7 @@ fn bring_up(
         |io| {
             let mut spawned = backend.create(container, plan, Io { network, ..io }, gate)?;
             if let Some(claim) = claim {
-                let found = Namespace::of(container, std::mem::take(&mut spawned.namespaces));
-                claim.settle(namespace.insert(found.map_err(Error::unenforceable)?))?;
+                namespace = claim.settle(&mut spawned)?;
             }
             Ok(spawned)
         },

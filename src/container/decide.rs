@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::refusal::as_refusal;
-use super::{Runtime, facts, gateway, joins, trusted_file, volumes};
+use super::{Runtime, facts, gateway, joins, network, trusted_file, volumes};
 use crate::bundle::{Bundle, NamespaceKind, Process, Spec};
 use crate::enforce::cgroup::{Cgroup, Placement};
 use crate::enforce::resctrl;
@@ -240,16 +240,18 @@ impl Inputs<'_> {
             ..Facts::default()
         };
         super::origins::trace(&mut facts, spec, tables)?;
+        network::facts(&mut facts, spec, self.choice.tier, &self.policy.gateway)?;
         Ok(facts)
     }
 }
 
 /// Where other calls of Stockade on this node keep their policy and state.
-const OWN_FOLDERS: [&str; 4] = [
+const OWN_FOLDERS: [&str; 5] = [
     "/etc/stockade",
     "/run/stockade",
     host::DATA,
     crate::store::lease::REGISTRY,
+    network::TURNS,
 ];
 
 /// A namespace that is joined by path may be the host's own.

@@ -37,7 +37,7 @@ pub use foreground::{Job, NOT_FORWARDED};
 pub use gateway::Denials;
 pub use job_control::{JobControl, SUSPEND_CUE};
 pub use lifetime::{is_reclaimed, note as note_reclaim, reclaimer};
-pub use network::examine as examine_network;
+pub use network::{examine as examine_network, examine_local as examine_local_rule};
 pub use notify::is_awaited;
 pub use outcome::Outcome;
 pub use refusal::is_unreadable;

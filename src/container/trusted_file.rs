@@ -13,6 +13,7 @@ use crate::bundle::Spec;
 use crate::enforce::seccomp::Profile;
 use crate::error::{Cause, Context, Result, bail, ensure};
 use crate::input::{self, MIB};
+use crate::network::node;
 use crate::policy::{AuditLog, DEFAULT_PATH, Policy};
 use crate::{fd, host};
 
@@ -77,7 +78,11 @@ impl Runtime {
             Err(error) if error.kind() == ErrorKind::NotFound && self.policy_file.is_none() => {
                 Ok(Policy::default())
             }
-            _ => Policy::parse(&self.policy_text()?, &std::path::absolute(path)?),
+            _ => Policy::parse_on(
+                &self.policy_text()?,
+                &std::path::absolute(path)?,
+                &node::addresses,
+            ),
         };
         load().map_err(|error| {
             let (problem, fix) = error.problem_and_fix();

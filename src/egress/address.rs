@@ -6,22 +6,25 @@ use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
 use crate::error::{Context, Result, ensure};
 
-const fn v4(address: [u8; 4], length: u8) -> IpNet {
+pub(super) const fn v4(address: [u8; 4], length: u8) -> IpNet {
     IpNet::V4(Ipv4Net::new_assert(
         Ipv4Addr::from_bits(u32::from_be_bytes(address)),
         length,
     ))
 }
 
-const fn v6([a, b]: [u16; 2], length: u8) -> IpNet {
-    IpNet::V6(Ipv6Net::new_assert(
-        Ipv6Addr::new(a, b, 0, 0, 0, 0, 0, 0),
-        length,
-    ))
+/// The groups after `start` are zero.
+pub(super) const fn v6(start: &[u16], length: u8) -> IpNet {
+    let (mut bits, mut index) = (0, 0);
+    while index < start.len() {
+        bits |= (start[index] as u128) << (112 - 16 * index);
+        index += 1;
+    }
+    IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::from_bits(bits), length))
 }
 
 /// The documentation ranges are left out on purpose, so that tests can use them.
-const NOT_PUBLIC: [IpNet; 19] = [
+const NOT_PUBLIC: [IpNet; 21] = [
     v4([0, 0, 0, 0], 8),
     v4([10, 0, 0, 0], 8),
     // Shared, with Alibaba's metadata service.
@@ -40,14 +43,17 @@ const NOT_PUBLIC: [IpNet; 19] = [
     v4([168, 63, 129, 16], 32),
     v4([161, 26, 0, 0], 16),
     v4([166, 8, 0, 0], 14),
+    // The ranges that GKE gives to a cluster's Services.
+    v4([34, 118, 224, 0], 20),
+    v6(&[0x2600, 0x2d00, 0, 4], 64),
     // All that is not global unicast.
-    v6([0, 0], 3),
-    v6([0x4000, 0], 2),
-    v6([0x8000, 0], 1),
+    v6(&[0, 0], 3),
+    v6(&[0x4000, 0], 2),
+    v6(&[0x8000, 0], 1),
     // The IETF's own, with Teredo.
-    v6([0x2001, 0], 23),
+    v6(&[0x2001, 0], 23),
     // 6to4. One address of it is judged by its `meaning`.
-    v6([0x2002, 0], 16),
+    v6(&[0x2002, 0], 16),
 ];
 
 /// The IPv4 address that a mapped, NAT64 or 6to4 address reaches. Any other is itself.
@@ -104,7 +110,7 @@ pub fn parse_range(text: &str) -> Result<IpNet> {
 pub mod stand_in {
     use super::*;
 
-    pub const RANGES: [IpNet; 2] = [v4([198, 18, 0, 0], 15), v6([0x2001, 2], 48)];
+    pub const RANGES: [IpNet; 2] = [v4([198, 18, 0, 0], 15), v6(&[0x2001, 2], 48)];
     /// Those before it are for the ends of Stockade's own links.
     const FIRST: u32 = 256;
 
@@ -136,12 +142,12 @@ fn an_address_is_judged_as_the_one_that_it_means() {
     let hidden = "0.0.0.0 10.0.0.1 100.64.0.1 127.0.0.1 169.254.169.254 172.31.255.255 192.168.0.1 224.0.0.1 \
         255.255.255.255 168.63.129.16 100.100.100.200 192.0.0.192 198.18.1.0 198.51.100.9 :: ::1 ::10.0.0.1 fe80::1 \
         fd00:ec2::254 ff02::1 ::ffff:10.0.0.1 ::ffff:169.254.169.254 64:ff9b::a00:1 64:ff9b:1::1 2002:a9fe:a9fe::1 \
-        2001:0:1::1 ::ffff:198.51.100.9";
+        2001:0:1::1 ::ffff:198.51.100.9 34.118.224.1 34.118.239.255 2600:2d00:0:4::a";
     for address in hidden.split_whitespace() {
         assert!(!judge(address), "{address}");
     }
     let public = "203.0.113.7 192.0.2.1 172.32.0.0 223.255.255.255 2001:db8::1 ::ffff:203.0.113.7 \
-        64:ff9b::cb00:7107 2002:cb00:7107::1";
+        64:ff9b::cb00:7107 2002:cb00:7107::1 34.118.240.0";
     for address in public.split_whitespace() {
         assert!(judge(address), "{address}");
     }

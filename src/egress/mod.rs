@@ -6,6 +6,7 @@
 mod address;
 mod decide;
 mod host;
+pub mod local;
 pub mod orders;
 #[cfg(test)]
 pub mod properties;
@@ -18,7 +19,8 @@ use serde::{Deserialize, Serialize};
 pub use address::{parse_range, stand_in};
 pub use decide::{Attempt, Protocol, Surroundings, Verdict};
 pub use host::{Host, Name};
-pub use rule::{Rule, list};
+pub use local::{Exception, LocalRule};
+pub use rule::{MOST_RULES, Rule, list};
 
 /// With no list at all, only the denials hold.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

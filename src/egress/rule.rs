@@ -11,7 +11,7 @@ use super::address::{is_all_public, meaning, parse_range};
 use super::host::{Name, parse_port, split_port};
 use crate::error::{Context, Error, Result, bail, ensure};
 
-const MOST_RULES: usize = 256;
+pub const MOST_RULES: usize = 256;
 /// All of a container's lists go to the kernel in one message.
 const MOST_BYTES: usize = 16 << 10;
 const WEB: [u16; 2] = [443, 80];
@@ -121,6 +121,22 @@ impl Rule {
             (Some(port), _) => Ports::One(parse_port(port)?),
         };
         Ok(Self { target, ports })
+    }
+
+    pub(super) fn for_addresses(range: IpNet, port: Option<u16>) -> Self {
+        Self {
+            target: Target::Range(range),
+            ports: port.map_or(Ports::Any, Ports::One),
+        }
+    }
+
+    /// Its range and its one port, if it is a rule for addresses.
+    pub(super) fn addresses(&self) -> Option<(IpNet, Option<u16>)> {
+        match (&self.target, self.ports) {
+            (Target::Range(range), Ports::One(port)) => Some((*range, Some(port))),
+            (Target::Range(range), _) => Some((*range, None)),
+            _ => None,
+        }
     }
 
     pub(super) fn is_for_names(&self) -> bool {

@@ -228,6 +228,11 @@ fn absences(record: &Record, layers: &Summary) -> Vec<Absence> {
         Some(_) => "the policy sets none".into(),
         None => format!("tier {tier} has none"),
     };
+    let no_local_rule = match (&decision.rules, decision.way_around_filter()) {
+        (None, _) => format!("tier {tier} has no such rule"),
+        (_, Some(kept)) => format!("it keeps {kept}, with which it can get past the rule"),
+        _ => "the policy opens every address".into(),
+    };
     [
         ("no_new_privs", layers.no_new_privs, unasked("it")),
         ("seccomp", layers.seccomp, unasked("a profile")),
@@ -237,10 +242,11 @@ fn absences(record: &Record, layers: &Summary) -> Vec<Absence> {
         ("memory", layers.memory.is_some(), unasked("a limit")),
         ("cpus", layers.cpus.is_some(), unasked("a quota")),
         ("max_lifetime", layers.max_lifetime.is_some(), no_lifetime),
+        ("local_access", layers.local_access.is_some(), no_local_rule),
         (
             "egress",
             layers.egress.is_some(),
-            "it has no list, so it reaches all that its network does".into(),
+            "it has no list, so it reaches all else that its network does".into(),
         ),
     ]
     .into_iter()

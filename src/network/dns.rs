@@ -19,9 +19,8 @@ use crate::process::{Given, helpers};
 use crate::pump::{Flow, Pumps};
 
 pub const PORT: u16 = 53;
-/// Where a guest finds the relay, and the guest's own end of that link.
+/// Where a guest finds the relay.
 pub const RELAY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(169, 254, 53, 1), PORT);
-pub const GUEST: Ipv4Addr = Ipv4Addr::new(169, 254, 53, 2);
 pub const RESOLV_CONF: &str = "/etc/resolv.conf";
 
 pub const RESOLVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(127, 0, 0, 11), PORT);

@@ -38,7 +38,7 @@ const TUN: &str = "stockade-tun";
 pub const GATEWAY: u32 = 0x5354_0001;
 pub(super) const TO_TUN: u32 = 0x5354_0002;
 /// On a flow that somebody outside began.
-const INBOUND: u32 = 0x5354_0003;
+pub(super) const INBOUND: u32 = 0x5354_0003;
 
 const TUN_ROUTES: u8 = 83;
 const STEERING: [Steer; 3] = [
@@ -63,10 +63,8 @@ const STEERING: [Steer; 3] = [
 /// Above the ports that Linux picks by itself.
 const PORT: u16 = 61_953;
 /// Link-local, so that a program that looks for its pod's address passes over it.
-const LISTENERS: [IpAddr; 2] = [
-    IpAddr::V4(Ipv4Addr::new(169, 254, 53, 5)),
-    IpAddr::V6(stand_in::at(1).1),
-];
+pub(super) const LISTENER: Ipv4Addr = Ipv4Addr::new(169, 254, 53, 5);
+const LISTENERS: [IpAddr; 2] = [IpAddr::V4(LISTENER), IpAddr::V6(stand_in::at(1).1)];
 /// The workload's own, where no engine gave it any.
 pub(super) const OWN: [IpAddr; 2] = [IpAddr::V4(stand_in::at(2).0), IpAddr::V6(stand_in::at(2).1)];
 
@@ -241,11 +239,7 @@ pub fn has_tun() -> Result<bool> {
 }
 
 fn find_tun(netlink: &Netlink) -> Result<Option<u32>> {
-    Ok(netlink
-        .links()?
-        .iter()
-        .find(|it| it.name == TUN)
-        .map(|it| it.index))
+    netlink.index_of(TUN)
 }
 
 /// Whether the gateway listens for IPv6.

@@ -1,4 +1,4 @@
-//! A layout as microVM protocol 1 carries it, and as state format 1 keeps it for gVisor.
+//! A layout as microVM protocol 1 carries it.
 
 use netlink_packet_core::{DefaultNla, Emitable, NlasIterator, Parseable};
 use serde::{Deserialize, Serialize};
@@ -14,14 +14,6 @@ pub struct Carried {
     addresses: Vec<Body>,
     routes: Vec<Body>,
     neighbours: Vec<Body>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Saved {
-    /// Its inode.
-    pub(super) namespace: Option<u64>,
-    addresses: Vec<Body>,
-    routes: Vec<Body>,
 }
 
 mirror! { StoredLink for Link { index: u32, name: String, mtu: u32, mac: Vec<u8>, hardware: u16, up: bool } }
@@ -49,29 +41,7 @@ impl Carried {
             addresses: decode(&self.addresses)?,
             routes: decode(&self.routes)?,
             neighbours: decode(&self.neighbours)?,
-            routes_left_out: 0,
         })
-    }
-}
-
-impl Saved {
-    pub(super) fn of(namespace: Option<u64>, layout: &Layout) -> Self {
-        let (addresses, routes) = (encode(&layout.addresses), encode(&layout.routes));
-        Self {
-            namespace,
-            addresses,
-            routes,
-        }
-    }
-
-    pub(super) fn layout(&self) -> Result<Layout> {
-        let (addresses, routes) = (decode(&self.addresses)?, decode(&self.routes)?);
-        Ok(Layout {
-            addresses,
-            routes,
-            ..Layout::default()
-        }
-        .portable())
     }
 }
 

@@ -10,8 +10,8 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use ipnet::IpNet;
 use libc::{
-    IPPROTO_TCP, NF_INET_FORWARD, NF_INET_LOCAL_IN, NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING,
-    NF_INET_PRE_ROUTING,
+    IPPROTO_TCP, IPPROTO_UDP, NF_INET_FORWARD, NF_INET_LOCAL_IN, NF_INET_LOCAL_OUT,
+    NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING,
 };
 use netlink_packet_route::address::AddressScope;
 use netlink_packet_route::link::LinkAttribute::{Address, IfName, LinkInfo, Mtu, NetNsFd};
@@ -19,6 +19,7 @@ use netlink_packet_route::link::{InfoData, InfoKind, InfoVeth, LinkInfo as Info}
 use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage};
 use serde::{Deserialize, Serialize};
 
+use super::dns::{self, DnsRelay};
 use super::filter::{self, GATEWAY, HOP, OURS, OWN, TO_TUN};
 use super::layout::Layout;
 use super::native::new_namespace;
@@ -32,7 +33,7 @@ use crate::enforce::procfs::Procfs;
 use crate::error::{Context, Result, ensure, unless};
 
 const TABLE: &str = "stockade-hop";
-const TO_GUEST: u32 = 0x5354_0004;
+pub(super) const TO_GUEST: u32 = 0x5354_0004;
 /// On a flow that began in the pod's namespace.
 const LOCAL: u32 = 0x5354_0005;
 
@@ -70,17 +71,17 @@ pub struct Saved {
 pub struct Hop(pub Handle);
 
 impl Hop {
-    /// The caller is in the pod's namespace. Without a list or a filter, only a pod is worth the hop,
-    /// for `kubectl port-forward`, and only where the kernel can make one.
-    pub fn begin(has_list: bool, is_pod: bool) -> Result<Option<Self>> {
-        let is_wanted =
-            has_list || Nftables::is_available() && (is_pod || filter::find()?.is_some());
-        is_wanted.then(|| new_namespace().map(Self)).transpose()
+    pub fn begin() -> Result<Self> {
+        new_namespace().map(Self)
     }
 
-    /// Joins the two namespaces, once the engine has set up the pod's. Returns whether there is a
-    /// network to take over. `save` is called before the first change.
-    pub fn connect(&self, save: impl FnOnce(&Saved) -> Result<()>) -> Result<bool> {
+    /// Joins it to the caller's namespace, once the engine has set that up. Returns whether the guest has a
+    /// network. `save` is called before the first change.
+    pub fn connect(
+        &self,
+        asks_docker: bool,
+        save: impl FnOnce(&Saved) -> Result<()>,
+    ) -> Result<bool> {
         let (outer, inner, procfs) = (
             Netlink::open()?,
             Netlink::open_in(&self.0)?,
@@ -163,8 +164,32 @@ impl Hop {
         }
         STEER_TO_GUEST.add(&outer)?;
         LOCAL_LATER.add(&outer)?;
-        LOCAL_FIRST.remove(&outer).map(|()| true)
+        LOCAL_FIRST.remove(&outer)?;
+        // Behind a filter, the gateway answers at the relay's address.
+        if asks_docker && filter::find()?.is_none() {
+            let (near, relay) = (
+                outer.find(&format!("{HOP}0"))?,
+                IpAddr::V4(*dns::RELAY.ip()),
+            );
+            let address = routing::address(near.index, relay.into(), AddressScope::Link);
+            outer
+                .create(libc::RTM_NEWADDR, &address)
+                .context("give the DNS relay its address")?;
+            DnsRelay::spawn(dns::RELAY, dns::RESOLVER)?;
+        }
+        Ok(true)
     }
+}
+
+/// Whether the caller's network namespace has more than a loopback interface.
+pub fn has_network() -> Result<bool> {
+    let is_way_out = |it: &Link| it.up && it.hardware != libc::ARPHRD_LOOPBACK;
+    Ok(Netlink::open()?.links()?.iter().any(is_way_out))
+}
+
+/// Whether the caller's network namespace routes for a guest.
+pub fn has_guest() -> Result<bool> {
+    Ok(Netlink::open()?.index_of(&format!("{HOP}0"))?.is_some())
 }
 
 /// Leaves the caller's network namespace as it was found, however far [`Hop::connect`] got.
@@ -198,6 +223,7 @@ fn table(guest: IpAddr) -> Table {
             .protocol(IPPROTO_TCP)
             .replying(false)
     };
+    let to_relay = |protocol| rule().to(*dns::RELAY.ip()).port(protocol, dns::PORT);
     let mut table = Table::new(TABLE);
     // Two kernels pick ports for one address.
     table.chain(
@@ -250,6 +276,8 @@ fn table(guest: IpAddr) -> Table {
         [
             rule().flow_is_redirected().accept(),
             rule().flow_is_known().accept(),
+            to_relay(IPPROTO_UDP).accept(),
+            to_relay(IPPROTO_TCP).accept(),
             rule().device(In, HOP).discard(),
         ],
     );

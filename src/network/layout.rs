@@ -14,12 +14,10 @@ pub struct Layout {
     pub addresses: Vec<AddressMessage>,
     pub routes: Vec<RouteMessage>,
     pub neighbours: Vec<NeighbourMessage>,
-    /// How many routes it lacks: it takes unicast ones of the main table, with one next hop.
-    pub routes_left_out: usize,
 }
 
 impl Layout {
-    /// That of `links`.
+    /// That of `links`. Of the routes, it takes the unicast ones of the main table that have one next hop.
     pub fn read(netlink: &Netlink, links: Vec<Link>) -> Result<Self> {
         let known = |index: u32| links.iter().any(|link| link.index == index);
         let mut addresses: Vec<AddressMessage> = netlink
@@ -34,21 +32,16 @@ impl Layout {
         let mut routes: Vec<RouteMessage> = netlink
             .dump(libc::RTM_GETROUTE)
             .context("list the routes")?;
-        routes.retain(|it| {
-            it.header.table != libc::RT_TABLE_LOCAL
-                && [Inet, Inet6].contains(&it.header.address_family)
-        });
-        let is_plain = |it: &mut RouteMessage| {
-            (it.header.table, it.header.kind) == (libc::RT_TABLE_MAIN, RouteType::Unicast)
+        routes.retain_mut(|it| {
+            [Inet, Inet6].contains(&it.header.address_family)
+                && (it.header.table, it.header.kind) == (libc::RT_TABLE_MAIN, RouteType::Unicast)
                 && exit(it).is_some_and(|index| known(*index))
-        };
-        let routes_left_out = routes.extract_if(.., |it| !is_plain(it)).count();
+        });
         Ok(Self {
             links,
             addresses,
             routes,
             neighbours,
-            routes_left_out,
         }
         .portable())
     }

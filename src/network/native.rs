@@ -11,6 +11,7 @@ use nix::unistd::Pid;
 
 use super::layout::Layout;
 use super::netlink::{Netlink, link};
+use super::nftables::Nftables;
 use crate::bundle::{NamespaceKind, NetDevice};
 use crate::enforce::namespaces::Handle;
 use crate::error::{Context, Result};
@@ -21,16 +22,21 @@ const LOOPBACK_INDEX: u32 = 1;
 /// A new network namespace that a thread is making. No step of a start takes the kernel longer, and
 /// this way it runs beside the runtime's own work.
 #[derive(Debug)]
-pub struct PendingNamespace(JoinHandle<Result<Handle>>);
+pub struct PendingNamespace(JoinHandle<Result<(Handle, Option<Nftables>)>>);
 
 impl PendingNamespace {
-    pub fn begin() -> Option<Self> {
-        sys::thread::spawn_elsewhere(enter_new).map(Self)
+    /// With `gets_rules`, it comes with a socket through which they can be loaded from outside.
+    pub fn begin(gets_rules: bool) -> Option<Self> {
+        let work = match gets_rules {
+            true => || Ok((enter_new()?, Some(Nftables::open()?))),
+            false => || Ok((enter_new()?, None)),
+        };
+        sys::thread::spawn_elsewhere(work).map(Self)
     }
 
     /// Ends the thread. After a failure, the container's process has to make the namespace itself,
     /// and reports what stops it.
-    pub fn finish(self) -> Option<Handle> {
+    pub fn finish(self) -> Option<(Handle, Option<Nftables>)> {
         self.0.join().ok()?.ok()
     }
 }

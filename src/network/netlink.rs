@@ -1,20 +1,18 @@
 //! Requests to the kernel over netlink.
 
-use std::net::{IpAddr, Ipv4Addr};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use netlink_packet_core::{
     DecodeError, Emitable, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REQUEST,
     NetlinkBuffer, NetlinkHeader, NlasIterator, Parseable, parse_i32, parse_string, parse_u32,
 };
-use netlink_packet_route::AddressFamily::Inet;
-use netlink_packet_route::address::{AddressAttribute, AddressMessage, AddressScope};
 use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkHeader, LinkMessage};
 use rustix::io::Errno;
+use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
 
 use crate::enforce::namespaces::Handle;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Result, unless};
 
 /// The kernel never sends a larger datagram in answer to a dump.
 const DATAGRAM: usize = 32 * 1024;
@@ -69,16 +67,14 @@ pub fn link(index: u32, attributes: impl Into<Vec<LinkAttribute>>) -> LinkMessag
     message
 }
 
-/// One of the two addresses of a link that has only two ends.
-pub fn pair_address(index: u32, address: Ipv4Addr, scope: AddressScope) -> AddressMessage {
-    let mut message = AddressMessage::default();
-    let header = &mut message.header;
-    (header.family, header.prefix_len, header.scope, header.index) = (Inet, 30, scope, index);
-    message.attributes = vec![AddressAttribute::Local(IpAddr::V4(address))];
-    message
-}
-
+#[derive(Debug)]
 pub struct Netlink(OwnedFd);
+
+impl AsFd for Netlink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
 
 impl Netlink {
     /// In the caller's network namespace.
@@ -99,6 +95,34 @@ impl Netlink {
 
     pub fn open_in(namespace: &Handle) -> Result<Self> {
         namespace.visit(Self::open)
+    }
+
+    /// One that gets the notices of these groups.
+    pub fn subscribed(groups: u32) -> Result<Self> {
+        let netlink = Self::open()?;
+        rustix::net::bind(&netlink, &SocketAddrNetlink::new(0, groups))
+            .context("subscribe to the kernel's notices")?;
+        Ok(netlink)
+    }
+
+    /// Waits for the next notices. `None` if the kernel has dropped some.
+    pub fn notices(&self) -> Result<Option<Vec<Vec<u8>>>> {
+        let mut notices = Vec::new();
+        let received = self.receive(|notice| {
+            notices.push(notice.payload().to_vec());
+            Ok(false)
+        });
+        Ok(unless(&[libc::ENOBUFS], received)?.map(|_| notices))
+    }
+
+    pub fn index_of(&self, name: &str) -> Result<Option<u32>> {
+        let request = link(0, [LinkAttribute::IfName(name.into())]);
+        let answers = unless(
+            &[libc::ENODEV],
+            self.exchange(libc::RTM_GETLINK, NLM_F_ACK, &request),
+        );
+        let links: Vec<Link> = parse_all(answers?.unwrap_or_default())?;
+        Ok(links.first().map(|it| it.index))
     }
 
     pub fn has_carrier(&self, index: u32) -> Result<bool> {
@@ -155,26 +179,47 @@ impl Netlink {
 
     /// Sends whole requests, and returns the answers up to the first that ends one.
     pub fn converse(&self, requests: &[u8]) -> Result<Vec<Vec<u8>>> {
-        rustix::io::write(&self.0, requests)?;
-        let (mut answers, mut datagram) = (Vec::new(), vec![0; DATAGRAM]);
-        loop {
-            let (count, _) = rustix::io::retry_on_intr(|| {
-                rustix::net::recv(&self.0, &mut datagram[..], RecvFlags::empty())
-            })?;
-            let mut rest = &datagram[..count];
-            while !rest.is_empty() {
-                let answer = NetlinkBuffer::new_checked(rest)?;
-                if [libc::NLMSG_DONE, libc::NLMSG_ERROR].contains(&answer.message_type().into()) {
-                    return match answer.payload().get(..4).map(parse_i32) {
-                        Some(Ok(code @ -4095..0)) => Err(Errno::from_raw_os_error(-code).into()),
-                        _ => Ok(answers),
-                    };
-                }
-                answers.push(answer.payload().to_vec());
-                let length = (answer.length() as usize).next_multiple_of(4);
-                rest = rest.get(length..).unwrap_or_default();
-            }
+        if requests.len() > DATAGRAM {
+            // Only root may. Without it, a batch that is too large fails below.
+            let _ =
+                rustix::net::sockopt::set_socket_send_buffer_size_force(self, 2 * requests.len());
         }
+        rustix::io::write(&self.0, requests)?;
+        let mut answers = Vec::new();
+        let mut take = |answer: &NetlinkBuffer<&[u8]>| {
+            if ![libc::NLMSG_DONE, libc::NLMSG_ERROR].contains(&answer.message_type().into()) {
+                answers.push(answer.payload().to_vec());
+                return Ok(false);
+            }
+            match answer.payload().get(..4).map(parse_i32) {
+                Some(Ok(code @ -4095..0)) => Err(Errno::from_raw_os_error(-code).into()),
+                _ => Ok(true),
+            }
+        };
+        while !self.receive(&mut take)? {}
+        Ok(answers)
+    }
+
+    /// Gives the messages of one datagram to `take`, until that says that it has had the last.
+    fn receive(&self, mut take: impl FnMut(&NetlinkBuffer<&[u8]>) -> Result<bool>) -> Result<bool> {
+        let mut datagram = Vec::with_capacity(DATAGRAM);
+        rustix::io::retry_on_intr(|| {
+            rustix::net::recv(
+                &self.0,
+                rustix::buffer::spare_capacity(&mut datagram),
+                RecvFlags::empty(),
+            )
+        })?;
+        let mut rest = &datagram[..];
+        while !rest.is_empty() {
+            let message = NetlinkBuffer::new_checked(rest)?;
+            if take(&message)? {
+                return Ok(true);
+            }
+            let length = (message.length() as usize).next_multiple_of(4);
+            rest = rest.get(length..).unwrap_or_default();
+        }
+        Ok(false)
     }
 }
 

@@ -14,6 +14,8 @@ use crate::input::{self, MIB};
 /// The second has what systemd-resolved asks, which engines give to containers in the place of its stub.
 const NODE_FILES: [&str; 2] = [dns::RESOLV_CONF, "/run/systemd/resolve/resolv.conf"];
 
+const PODMANS: &str = "/run/containers/networks/aardvark-dns";
+
 /// What a `resolv.conf` says.
 #[derive(Debug, Default, PartialEq)]
 pub struct ResolvConf {
@@ -71,8 +73,25 @@ pub fn has_dockers() -> Result<bool> {
         .any(|it| it.starts_with(&address)))
 }
 
+/// The resolvers that podman has started, and for a pod the cluster's. They are slow to find.
+pub fn of_engines(is_pod: bool) -> Vec<IpAddr> {
+    let mut all = of_podman();
+    all.extend(is_pod.then(of_kubelet).into_iter().flatten());
+    all
+}
+
+/// Each of podman's networks has a file, which starts with the addresses at which its resolver listens.
+fn of_podman() -> Vec<IpAddr> {
+    let of_network = |file: &Path| {
+        let text = input::read_regular(file, MIB).ok()?;
+        Some(Vec::from_iter(addresses(text.split_whitespace().next()?)))
+    };
+    let files = input::list(PODMANS).into_iter().flatten();
+    files.filter_map(|it| of_network(&it)).flatten().collect()
+}
+
 /// The cluster DNS of each kubelet that runs as root beside Stockade. No workload can pose as one.
-pub fn of_kubelet() -> Vec<IpAddr> {
+fn of_kubelet() -> Vec<IpAddr> {
     let own = inode_of("self", NamespaceKind::Pid);
     let of_process = |folder: &Path| -> Option<Vec<IpAddr>> {
         let pid: u32 = folder.file_name()?.to_str()?.parse().ok()?;

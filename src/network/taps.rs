@@ -1,30 +1,23 @@
-//! A microVM takes over the interfaces, addresses and routes of the container's network namespace.
+//! A microVM's end of the hop.
 //!
-//! Each interface is joined to a tap, and the guest's card behind that tap takes its name, its MAC
-//! and its addresses. To the engine's bridge nothing has changed.
-//!
-//! Docker 28 writes its resolver's address into `resolv.conf` only after `create` has mounted the file. So
-//! the file is left alone, and the address is made to work: a relay in the guest passes queries over a
-//! card of their own to a relay on the host.
+//! Each interface of the guest's namespace is joined to a tap, and the guest's card behind that tap takes
+//! its name, its MAC and its addresses.
 
 use std::os::fd::OwnedFd;
 
-use netlink_packet_route::address::{AddressAttribute, AddressFlags, AddressScope};
+use netlink_packet_route::address::{AddressAttribute, AddressFlags};
 use netlink_packet_route::link::LinkAttribute::{Address, IfName, Mtu};
 
-use super::dns::{self, DnsRelay};
 use super::format::Carried;
 use super::layout::Layout;
-use super::netlink::{Link, Netlink, link, pair_address};
+use super::netlink::{Link, Netlink, link};
 use super::redirect;
-use crate::enforce::namespaces::Handle;
-use crate::error::{Context, Result, ensure, unless};
-use crate::{log, sys};
+use crate::error::{Context, Result, ensure};
+use crate::sys;
 
 /// The machine has no hotplug, and Docker adds interfaces only after `create` has booted it. So
-/// every VM gets a card for this many, and one for the resolver.
-const MAX_INTERFACES: usize = 4;
-const CARDS: usize = MAX_INTERFACES + 1;
+/// every VM gets this many cards.
+const CARDS: usize = 5;
 
 const TAP_PREFIX: &str = "stockade";
 
@@ -33,17 +26,9 @@ pub fn initial_mac(slot: usize) -> [u8; 6] {
     [0x02, b'S', b'T', b'K', 0, slot as u8]
 }
 
-/// Makes one tap for each card, in the caller's namespace. They vanish with their descriptors, or with
-/// the namespace if that `ends_with_vm`.
-pub fn make(ends_with_vm: bool) -> Result<Vec<OwnedFd>> {
-    let make = |slot| {
-        let made = sys::tap::create(&tap_name(slot)).and_then(|tap| match ends_with_vm {
-            true => sys::tap::leave_to_namespace(tap),
-            false => Ok(tap),
-        });
-        let tap = unless(&[libc::EBUSY], made).context("make a tap with /dev/net/tun")?;
-        tap.context("another microVM has taken over this network namespace")
-    };
+/// Makes one tap for each card, in the caller's namespace. They vanish with it.
+pub fn make() -> Result<Vec<OwnedFd>> {
+    let make = |slot| sys::tap::create(&tap_name(slot)).context("make a tap with /dev/net/tun");
     (0..CARDS).map(make).collect()
 }
 
@@ -51,50 +36,28 @@ fn tap_name(slot: usize) -> String {
     format!("{TAP_PREFIX}{slot}")
 }
 
-/// Hands the traffic of the caller's namespace to the taps, and returns what the guest has to repeat, if
-/// anything. Its card `n` stands in for link `n`. With `with_resolver`, the last leads to Docker's resolver.
-pub fn take_over(with_resolver: bool) -> Result<Option<Carried>> {
+/// Hands the traffic of the caller's namespace to the taps, and returns what the guest has to repeat. Its
+/// card `n` stands in for link `n`.
+pub fn join() -> Result<Carried> {
     let netlink = Netlink::open()?;
-    let mut layout = survey(&netlink)?;
-    for (
-        slot,
-        Link {
-            index, name, mtu, ..
-        },
-    ) in layout.links.iter().enumerate()
-    {
+    let layout = survey(&netlink)?;
+    for (slot, end) in layout.links.iter().enumerate() {
         let tap = netlink.find(&tap_name(slot))?.index;
-        let inward = redirect::FOR_RESOLVER.iter().filter(|_| with_resolver);
         let join = || {
             // A tap's own limit is 14 bytes below that of a veth.
-            netlink.change(libc::RTM_SETLINK, &link(tap, [Mtu(65521.min(*mtu))]))?;
+            netlink.change(libc::RTM_SETLINK, &link(tap, [Mtu(65521.min(end.mtu))]))?;
             netlink.raise(tap)?;
-            redirect::remove(&netlink, *index)?;
-            inward
-                .chain([&redirect::EVERYTHING])
-                .try_for_each(|rule| rule.add(&netlink, *index, tap))?;
-            redirect::EVERYTHING.add(&netlink, tap, *index)
+            redirect::add(&netlink, end.index, tap)?;
+            redirect::add(&netlink, tap, end.index)
         };
-        join()
-            .with_context(|| format!("redirect {name} to the microVM with tc's u32 and mirred"))?;
+        join().with_context(|| {
+            format!(
+                "redirect {} to the microVM with tc's u32 and mirred",
+                end.name
+            )
+        })?;
     }
-    if layout.links.is_empty() {
-        return Ok(None);
-    }
-    if with_resolver {
-        let slot = layout.links.len();
-        let tap = netlink.find(&tap_name(slot))?;
-        let end = |address| pair_address(tap.index, address, AddressScope::Link);
-        let raised = netlink
-            .raise(tap.index)
-            .and_then(|()| netlink.create(libc::RTM_NEWADDR, &end(*dns::RELAY.ip())));
-        raised.context("give the resolver's tap its address")?;
-        DnsRelay::spawn(dns::RELAY, dns::RESOLVER)?;
-        layout.addresses.push(end(dns::GUEST));
-        let (name, mac) = ("resolver".into(), initial_mac(slot).into());
-        layout.links.push(Link { name, mac, ..tap });
-    }
-    Ok(Some(Carried::of(&layout)))
+    Ok(Carried::of(&layout))
 }
 
 fn survey(netlink: &Netlink) -> Result<Layout> {
@@ -102,45 +65,18 @@ fn survey(netlink: &Netlink) -> Result<Layout> {
     links.retain(|it| {
         it.up && it.hardware != libc::ARPHRD_LOOPBACK && !it.name.starts_with(TAP_PREFIX)
     });
-    for Link { hardware, name, .. } in &links {
-        ensure!(
-            *hardware == libc::ARPHRD_ETHER,
-            "interface {name} is not Ethernet, so a microVM can't take it over"
-        );
-    }
     let count = links.len();
     ensure!(
-        count <= MAX_INTERFACES,
-        "the container has {count} network interfaces, and a microVM takes at most {MAX_INTERFACES}"
+        count <= CARDS,
+        "the container has {count} network interfaces, and a microVM takes at most {CARDS}"
     );
     let mut layout = Layout::read(netlink, links)?;
-    if layout.routes_left_out > 0 {
-        log::warn(
-            "the microVM leaves out a route: it takes unicast routes of the main table, with one next hop",
-        );
-    }
-    // The host has held each address until now, so there is no duplicate to wait for. Its prefix route
-    // comes with the other routes, unless the engine deleted it, as point-to-point plugins do.
+    // There is no duplicate to wait for, and an address's own network comes with the other routes.
     let flags = AddressFlags::Nodad | AddressFlags::Noprefixroute;
     for address in &mut layout.addresses {
         address.attributes.push(AddressAttribute::Flags(flags));
     }
     Ok(layout)
-}
-
-/// Undoes [`take_over`] in a namespace that outlives its VM.
-pub fn give_back(namespace: &Handle) -> Result<()> {
-    let netlink = Netlink::open_in(namespace)?;
-    let links = netlink.links()?;
-    if links.iter().any(|link| link.name.starts_with(TAP_PREFIX)) {
-        // Another VM has moved in, and the filters are its own.
-        return Ok(());
-    }
-    for link in links {
-        redirect::remove(&netlink, link.index)
-            .with_context(|| format!("remove the redirect from {}", link.name))?;
-    }
-    Ok(())
 }
 
 /// In the guest: repeats the layout, and removes the cards that it has no use for.

@@ -9,7 +9,7 @@ use super::confiner::Confiner;
 use super::decision::{Changes, Confined, Decision, Ids, Layers};
 use super::{
     BackendKind, Choice, Facts, LandlockRule, Policy, Rules, TIER_ANNOTATION, Tier, egress,
-    host_access, ids, limits, mounts, process, raise, secrets, warnings,
+    host_access, ids, limits, local, mounts, process, raise, secrets, warnings,
 };
 use crate::bundle::{Binding, IdMapping, NamespaceKind, Process, Resources, Seccomp, Spec};
 use crate::enforce::seccomp::{Filter, Profile};
@@ -45,6 +45,7 @@ pub fn confine(
         choice,
         adds_passwd_entry: false,
         egress: None,
+        local: None,
         secrets: None,
         ids: Ids::default(),
         runsc: policy.runsc.clone(),
@@ -55,6 +56,7 @@ pub fn confine(
     let (asked, mut egress, mut ids) = (spec.linux.resources.binding(), None, Ids::default());
     let (mut landlock, mut adds_passwd_entry, mut secrets, choice) =
         (false, false, None, &decision.choice);
+    let mut local = None;
     decision.changes = decision.apply(|confiner| {
         let spec = &mut spec;
         let hidden = secrets::conceal(confiner, spec, facts)?;
@@ -85,6 +87,7 @@ pub fn confine(
         }
         adds_passwd_entry = mounts::name_user(confiner, spec, facts, has_new_user)?;
         egress = egress::confine(confiner, choice, spec, facts, &policy.gateway)?;
+        local = local::confine(confiner, facts, &policy.gateway, egress.is_some())?;
         secrets = secrets::admit(confiner, spec, facts, egress.as_ref(), hidden)?;
         landlock = needs_landlock(confiner, choice.backend, facts)?;
         if landlock {
@@ -104,7 +107,7 @@ pub fn confine(
         facts,
     )?;
     (decision.adds_passwd_entry, decision.egress, decision.ids) = (adds_passwd_entry, egress, ids);
-    decision.secrets = secrets;
+    (decision.secrets, decision.local) = (secrets, local);
     if facts.is_rootless && decision.choice.backend == BackendKind::Runsc {
         decision.relaxations.push(abilities::ROOTLESS_GVISOR.into());
     }
@@ -122,6 +125,8 @@ pub fn confine(
         decision.secrets.as_deref().unwrap_or_default(),
     );
     decision.warnings.extend(shown);
+    let lost = local::lost_resolvers(decision.local.as_ref(), facts);
+    decision.warnings.extend(lost);
     let (names, profiles) = profiles(spec.linux.seccomp.take(), &decision, policy, facts)?;
     let mut filter = (!profiles.is_empty())
         .then(|| Filter::compile(&profiles))

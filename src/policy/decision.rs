@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use super::{Choice, GatewaySettings, MicrovmSettings, Rules, RunscSettings};
 use crate::bundle::{Binding, Spec};
-use crate::egress::Egress;
+use crate::egress::{Egress, LocalRule};
 use crate::enforce::seccomp::Filter;
 use crate::secret::Secret;
 
@@ -43,6 +43,8 @@ pub struct Decision {
     pub adds_passwd_entry: bool,
     /// `None` if it has no list and no denials.
     pub egress: Option<Filtered>,
+    /// `None` in `trusted`, for a sandbox with only loopback, and in a record from before 0.2.0.
+    pub local: Option<LocalRule>,
     /// With `Some`, even of none, its clients trust its gateway.
     pub secrets: Option<Vec<Secret>>,
     pub ids: Ids,
@@ -55,6 +57,19 @@ pub struct Decision {
     pub guest_limits: Option<Binding>,
     /// What it gets that its caller would not expect.
     pub warnings: Vec<String>,
+}
+
+impl Decision {
+    /// The local rule, if the kernel is to enforce it. A sandbox's only way out is its gateway, which does.
+    pub fn local_in_kernel(&self) -> Option<&LocalRule> {
+        let is_sandbox = self.egress.as_ref().is_some_and(|it| it.from_node);
+        self.local.as_ref().filter(|_| !is_sandbox)
+    }
+
+    /// A capability that it keeps, with which it could lift the local rule or send past it.
+    pub fn way_around_filter(&self) -> Option<&String> {
+        self.rules.as_ref()?.way_around_filter(&self.choice)
+    }
 }
 
 /// The confinement that a spec has no field for.

@@ -1,7 +1,10 @@
 //! What the policy needs to know about the host. Gathering it is the caller's job.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+
+use ipnet::IpNet;
 
 use super::{BackendKind, Tier};
 use crate::bundle::{Binding, ContainerPath, NamespaceKind};
@@ -107,6 +110,12 @@ pub struct Facts {
     /// Its state folder, where `create` writes the files that cover the image's.
     pub folder: PathBuf,
     pub reach: Reach,
+    /// The node's own, if the tier closes them.
+    pub node_addresses: Vec<IpNet>,
+    /// The operator's resolvers that listen on port 53.
+    pub resolvers: Vec<IpAddr>,
+    /// Those that its engine gave it.
+    pub own_resolvers: Vec<IpAddr>,
     /// Those that its caller asks for.
     pub secrets: Vec<Grant>,
     /// Present if anybody asks for one.

@@ -10,6 +10,7 @@ use super::keys::{
     Accelerator, GatewaySettings, GuestChoice, MicrovmSettings, Node, RootUser, Rules,
     RunscSettings,
 };
+use super::local_access::NodeAddresses;
 use super::profile::Profile;
 use super::table::Section;
 use super::tier::{BackendKind, Tier};
@@ -51,8 +52,13 @@ impl Default for Policy {
 }
 
 impl Policy {
-    /// `path` is where `text` came from.
+    /// As it would be on a node with no address.
     pub fn parse(text: &str, path: &Path) -> Result<Self> {
+        Self::parse_on(text, path, &|| Ok(Vec::new()))
+    }
+
+    /// `path` is where `text` came from.
+    pub fn parse_on(text: &str, path: &Path, node: NodeAddresses) -> Result<Self> {
         let mut policy = Self {
             path: path.into(),
             ..Self::default()
@@ -69,7 +75,7 @@ impl Policy {
                 policy
                     .sets_root_user
                     .extend(keys.has("root_user").then_some(Tier::Standard));
-                policy.standard.read(keys)
+                policy.standard.read_table(keys, node)
             })?;
             tiers.section("untrusted", |keys| {
                 in_untrusted = keys.keys();
@@ -77,10 +83,17 @@ impl Policy {
                     .sets_root_user
                     .extend(keys.has("root_user").then_some(Tier::Untrusted));
                 policy.guest.read(keys)?;
-                policy.untrusted.read(keys)
+                policy.untrusted.read_table(keys, node)
             })
         })?;
-        inherit::apply(&mut policy, &in_standard, &in_untrusted);
+        inherit::apply(
+            (&policy.standard, &in_standard),
+            (&mut policy.untrusted, &in_untrusted),
+        );
+        if policy.sets_root_user == [Tier::Standard] && policy.standard.root_user != RootUser::Keep
+        {
+            policy.sets_root_user.push(Tier::Untrusted);
+        }
         top.section("profiles", |profiles| {
             profiles.each_section(|name, keys| {
                 let profile = Profile::read(
@@ -88,6 +101,7 @@ impl Policy {
                     keys,
                     [&policy.standard, &policy.untrusted],
                     &policy.guest,
+                    node,
                 )?;
                 policy.profiles.insert(name.into(), profile);
                 Ok(())

@@ -1,25 +1,32 @@
 //! What `[tiers.untrusted]` takes from `[tiers.standard]`, so that a pod's author can't shed the operator's
 //! rules by choosing the stricter class.
 
-use super::keys::RootUser;
+use super::keys::{RootUser, Rules};
 use super::order::either;
-use super::{Policy, Tier, raise};
+use super::tier::Tier;
 use crate::secret;
 
-/// `in_standard` and `in_untrusted` are the keys that each table spells out.
-pub(super) fn apply(policy: &mut Policy, in_standard: &[String], in_untrusted: &[String]) {
+/// Each table comes with the keys that it spells out.
+pub(super) fn apply(
+    (standard, in_standard): (&Rules, &[String]),
+    (untrusted, in_untrusted): (&mut Rules, &[String]),
+) {
     let has = |keys: &[String], key: &str| keys.iter().any(|it| it == key);
     let is_inherited = |key: &str| has(in_standard, key) && !has(in_untrusted, key);
-    let mut lower = policy.standard.spelled_out();
+    let (mut lower, mut own) = (standard.spelled_out(), untrusted.spelled_out());
     if !is_inherited("user") {
-        lower.user = policy.untrusted.user;
+        lower.user = own.user;
     }
-    let own = policy.beside(Tier::Untrusted, &policy.untrusted, &lower);
-    let both = raise::stricter([Tier::Standard, Tier::Untrusted], lower, own)
+    // As for a raised container, it yields only to what the operator has set.
+    if standard.root_user == RootUser::Contain {
+        own.root_user = RootUser::Contain;
+    }
+    let both = stricter([Tier::Standard, Tier::Untrusted], lower, own)
         .expect("only the user and the seccomp profile can conflict, and each has one value here");
 
-    let (standard, untrusted) = (&policy.standard, &mut policy.untrusted);
-    untrusted.copy_keys(&both, is_inherited);
+    // The exceptions that its own list makes are its own.
+    untrusted.copy_keys(&both, |key| key != "local_access" && is_inherited(key));
+    untrusted.local_access.is_set = both.local_access.is_set;
     if is_inherited("egress") && !standard.egress.is_empty() && is_inherited("private_ranges") {
         untrusted
             .private_ranges
@@ -28,72 +35,21 @@ pub(super) fn apply(policy: &mut Policy, in_standard: &[String], in_untrusted: &
     untrusted.egress_deny =
         either(&standard.egress_deny, &untrusted.egress_deny).unwrap_or_default();
     untrusted.secrets = secret::in_both(&standard.secrets, &untrusted.secrets);
-    if is_inherited("root_user") && standard.root_user != RootUser::Keep {
-        policy.sets_root_user.push(Tier::Untrusted);
-    }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::policy::{DEFAULT_PATH, Rules};
-
-    fn policy(standard: &str, untrusted: &str) -> Policy {
-        let text = format!(
-            "[profiles.a]\ntier = 'untrusted'\n[tiers.standard]\n{standard}\n[tiers.untrusted]\n{untrusted}"
-        );
-        Policy::parse(&text, DEFAULT_PATH.as_ref()).unwrap()
+/// The rules that hold a container to both tables. The error is the name of a key whose two values have no order.
+pub(super) fn stricter(
+    tiers: [Tier; 2],
+    mut lower: Rules,
+    mut own: Rules,
+) -> Result<Rules, &'static str> {
+    // Both profiles go into the filter, so they are no conflict.
+    lower.seccomp_profile.clone_from(&own.seccomp_profile);
+    // Where the root is writable, that list restricts nothing.
+    if !lower.read_only_root {
+        lower.writable_paths.clone_from(&own.writable_paths);
+    } else if !own.read_only_root {
+        own.writable_paths.clone_from(&lower.writable_paths);
     }
-
-    /// What `untrusted` has where only its own table is written.
-    fn alone(keys: &str) -> Rules {
-        policy("", keys).untrusted
-    }
-
-    #[test]
-    fn a_restriction_that_only_standard_sets_binds_untrusted_and_its_profiles() {
-        for keys in [
-            "pids_max = 20",
-            "memory_default = '64m'\nmemory_max = '128m'\ndisk_max = '1g'",
-            "cpu_default = 0.5\nmax_lifetime = '1h'",
-            "root_user = 'refuse'\nprivate_ids = true",
-            "root_user = 'contain'",
-            "user = '7:8'",
-            "read_only_root = true\nwritable_paths = ['/tmp']",
-            "lockless_volumes = 'refuse'",
-            "egress = ['db:5432']\nprivate_ranges = ['10.0.0.0/8']",
-            "egress_deny = ['a.test']\nsecrets = ['KEY@b.test']",
-        ] {
-            let policy = policy(keys, "");
-            assert_eq!(policy.untrusted, alone(keys), "{keys}");
-            assert_eq!(policy.profiles["a"].rules, alone(keys), "{keys}");
-        }
-    }
-
-    #[test]
-    fn no_relaxation_is_inherited() {
-        for keys in [
-            "pids_max = 300\nmemory_default = '3g'\ncpu_default = 8",
-            "root_user = 'keep'\nkeep_capabilities = ['chown']",
-            "allowed_devices = ['/dev/fuse']\nallowed_host_paths = ['/etc']\nowned_host_paths = ['/srv']",
-            "service_account_token = 'keep'\nlandlock = 'off'\nlockless_volumes = 'allow'",
-            "private_ranges = ['10.0.0.0/8']",
-            "egress = 'open'\nprivate_ranges = ['10.0.0.0/8']",
-            "writable_paths = ['/etc']\nseccomp_profile = '/mine.json'",
-        ] {
-            assert_eq!(policy(keys, "").untrusted, alone(""), "{keys}");
-        }
-    }
-
-    #[test]
-    fn a_key_that_both_set_is_untrusteds_own_but_secrets_and_denials_add_up() {
-        let standard = "pids_max = 20\nuser = '7:8'\negress = ['db']\nprivate_ranges = ['10.0.0.0/8']\n\
-                        egress_deny = ['a.test']\nsecrets = ['A@a.test', 'C@a.test,c.test']";
-        let own = "pids_max = 99\nuser = '9:9'\negress = 'open'";
-        let untrusted = format!("{own}\negress_deny = ['b.test']\nsecrets = ['C@b.test,c.test']");
-        let sum = format!(
-            "{own}\negress_deny = ['b.test', 'a.test']\nsecrets = ['C@c.test', 'A@a.test']"
-        );
-        assert_eq!(policy(standard, &untrusted).untrusted, alone(&sum));
-    }
+    Rules::stricter(tiers, [&lower, &own])
 }

@@ -15,10 +15,14 @@ mod host_access;
 mod host_paths;
 mod ids;
 mod inherit;
+#[cfg(test)]
+mod inherit_tests;
 #[cfg(any(fuzzing, test))]
 pub mod invariants;
 mod keys;
 mod limits;
+mod local;
+mod local_access;
 mod mounts;
 mod order;
 mod process;

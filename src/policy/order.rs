@@ -5,6 +5,8 @@ use std::path::Path;
 
 use ipnet::IpNet;
 
+use super::local_access::LocalAccess;
+use crate::egress::Exception;
 use crate::secret::{self, Grant};
 
 pub fn lower<T: Copy + PartialOrd>(a: &T, b: &T) -> Option<T> {
@@ -43,6 +45,13 @@ pub fn either<T: Clone + PartialEq>(a: &[T], b: &[T]) -> Option<Vec<T>> {
 
 pub fn ranges_in_both(a: &[IpNet], b: &[IpNet]) -> Option<Vec<IpNet>> {
     overlap(a, b, |wide, narrow| wide.contains(narrow))
+}
+
+pub fn open_in_both(a: &LocalAccess, b: &LocalAccess) -> Option<LocalAccess> {
+    Some(LocalAccess {
+        is_set: a.is_set || b.is_set,
+        exceptions: overlap(&a.exceptions, &b.exceptions, Exception::covers)?,
+    })
 }
 
 pub fn hidden_in_either(a: &[Grant], b: &[Grant]) -> Option<Vec<Grant>> {

@@ -1,6 +1,7 @@
 //! A profile: a tier with the operator's settings and a name.
 
 use super::keys::{GuestChoice, Rules};
+use super::local_access::NodeAddresses;
 use super::order::either;
 use super::table::Section;
 use super::tier::Tier;
@@ -25,6 +26,7 @@ impl Profile {
         keys: &mut Section,
         tables: [&Rules; 2],
         guest: &GuestChoice,
+        node: NodeAddresses,
     ) -> Result<Self> {
         let shown = name.escape_debug();
         let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
@@ -54,7 +56,7 @@ impl Profile {
         if is_guest {
             profile.guest.read(keys)?;
         }
-        profile.rules.read(keys)?;
+        profile.rules.read_table(keys, node)?;
         // Whoever adds a denial to a profile does not mean to lift the tier's.
         let denied = &mut profile.rules.egress_deny;
         *denied = either(&tables[usize::from(is_guest)].egress_deny, denied).unwrap_or_default();

@@ -1,7 +1,8 @@
 //! The rules of a container whose tier, or whose profile's, was raised. Nothing that the operator set
 //! for either tier is lost, and neither tier's relaxations are gained.
 
-use super::{Choice, Facts, Policy, Rules, Tier};
+use super::inherit::stricter;
+use super::{Choice, Facts, Policy, Rules};
 use crate::error::{Error, Result};
 
 impl Policy {
@@ -39,23 +40,6 @@ pub(super) fn rules(policy: &Policy, choice: &Choice, facts: &Facts) -> Result<O
             ),
         )
     })
-}
-
-/// The error is the name of a key whose two values have no order.
-pub(super) fn stricter(
-    tiers: [Tier; 2],
-    mut lower: Rules,
-    mut own: Rules,
-) -> Result<Rules, &'static str> {
-    // Both profiles go into the filter, so they are no conflict.
-    lower.seccomp_profile.clone_from(&own.seccomp_profile);
-    // Where the root is writable, that list restricts nothing.
-    if !lower.read_only_root {
-        lower.writable_paths.clone_from(&own.writable_paths);
-    } else if !own.read_only_root {
-        own.writable_paths.clone_from(&lower.writable_paths);
-    }
-    Rules::stricter(tiers, [&lower, &own])
 }
 
 /// A link beneath one tier's folder may lead out of it, so grants are compared by where they lead.

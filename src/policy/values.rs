@@ -9,6 +9,7 @@ use clap::ValueEnum;
 use ipnet::IpNet;
 use toml::Value;
 
+use super::local_access::LocalAccess;
 use super::tier::{BackendKind, Tier};
 use crate::bundle::ContainerPath;
 use crate::egress::{self, Host, Rule};
@@ -182,6 +183,20 @@ pub fn egress_list(value: &Value) -> Result<Vec<Vec<Rule>>> {
         Some("none") => bail!("an empty list, [], denies everything"),
         _ => Ok(vec![rules(value)?]),
     }
+}
+
+pub fn local_access(value: &Value) -> Result<LocalAccess> {
+    let exceptions = list(|it| string(it)?.parse())(value)?;
+    ensure!(
+        exceptions.len() <= egress::MOST_RULES,
+        "it has {} entries, and takes at most {}",
+        exceptions.len(),
+        egress::MOST_RULES
+    );
+    Ok(LocalAccess {
+        is_set: true,
+        exceptions,
+    })
 }
 
 pub fn range(value: &Value) -> Result<IpNet> {

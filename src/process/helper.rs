@@ -7,6 +7,7 @@ use nix::sched::CloneFlags;
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{Pid, getpid, getppid};
+use rustix::thread::CapabilitySet;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -29,6 +30,8 @@ pub struct Helper {
     pub null_streams: bool,
     /// The system calls that its jail allows beyond the common ones. `None` keeps its maker's privileges.
     pub jail: Option<&'static [i64]>,
+    /// What it keeps in that jail.
+    pub capabilities: CapabilitySet,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -121,7 +124,7 @@ impl Helper {
 
     pub fn enter_jail(&self) -> Result<()> {
         self.jail
-            .map_or(Ok(()), jail::enter)
+            .map_or(Ok(()), |calls| jail::enter(calls, self.capabilities))
             .with_context(|| format!("confine {}", self.name))
     }
 

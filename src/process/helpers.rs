@@ -3,6 +3,7 @@
 //! QEMU, virtiofsd and the gateway each run as a [`CONTAINER_PROCESS`]. A hook or a tool is a plain `Command`.
 
 use libc::*;
+use rustix::thread::CapabilitySet;
 
 use super::helper::{Helper, Life};
 
@@ -13,6 +14,7 @@ pub const ERRAND: Helper = Helper {
     own_session: false,
     null_streams: false,
     jail: None,
+    capabilities: CapabilitySet::empty(),
 };
 
 /// Becomes a workload. Its jail is the order of confinement.
@@ -27,7 +29,7 @@ pub const RECLAIMER: Helper = Helper {
     life: Life::Guard(c"stockade-clock"),
     own_session: true,
     null_streams: true,
-    jail: None,
+    ..ERRAND
 };
 
 /// Does the reclaimer's work if that has died.
@@ -82,6 +84,16 @@ pub const DNS_RELAY: Helper = Helper {
         SYS_poll,
     ]),
     ..ERRAND
+};
+
+/// Keeps the addresses that the node gains out of a guest's reach. It hears only from the host's kernel.
+pub const ADDRESS_FOLLOWER: Helper = Helper {
+    name: "the follower of the node's addresses",
+    life: Life::Tied,
+    own_session: true,
+    null_streams: true,
+    jail: Some(&[SYS_setsockopt]),
+    capabilities: CapabilitySet::NET_ADMIN,
 };
 
 /// Stands for a workload under gVisor. In its maker's session, a signal for that process group would

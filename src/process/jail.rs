@@ -47,21 +47,20 @@ pub fn own_mounts() -> Result<()> {
     rustix::mount::mount_change("/", slave).context("keep mounts from reaching the host")
 }
 
-/// Leaves this process with an empty root, no capabilities, and only the common system calls and
-/// those in `calls`. Any other fails with EPERM.
+/// Leaves this process with an empty root, no capabilities but `kept`, and only the common system calls
+/// and those in `calls`. Any other fails with EPERM.
 ///
 /// The empty root matters to engines too: one that copies files through `/proc/PID/root` of the
 /// pid that it was given must not find the host's there.
-pub fn enter(calls: &[i64]) -> Result<()> {
+pub fn enter(calls: &[i64], kept: CapabilitySet) -> Result<()> {
     super::forget::all()?;
     // Processes that this one started may still be using its namespace.
     own_mounts()?;
     empty_root().context("enter an empty root")?;
-    let none = CapabilitySet::empty();
     let sets = CapabilitySets {
-        effective: none,
-        permitted: none,
-        inheritable: none,
+        effective: kept,
+        permitted: kept,
+        inheritable: CapabilitySet::empty(),
     };
     rustix::thread::set_capabilities(None, sets).context("drop the capabilities")?;
     install_filter(calls).map_err(|error| Error::new(format!("install a seccomp filter: {error}")))

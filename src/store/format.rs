@@ -12,7 +12,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use crate::bundle::{Binding, Spec};
-use crate::egress::Egress;
+use crate::egress::{Egress, LocalRule};
 use crate::enforce::{cgroup, resctrl, seccomp};
 use crate::mirror::{Mirror, as_they_are, mirror};
 use crate::policy::{
@@ -55,6 +55,8 @@ pub(super) struct Decision {
     pub relaxations: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub egress: Option<Filtered>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub local: Option<LocalRule>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub guest_limits: Option<Limits>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -109,6 +109,7 @@ impl Record {
                 guest_limits: Mirror::of(&decision.guest_limits),
                 warnings: decision.warnings.clone(),
                 egress: Mirror::of(&decision.egress),
+                local: decision.local.clone(),
                 secrets: decision.secrets.clone(),
                 ids: (decision.ids != Default::default()).then(|| Mirror::of(&decision.ids)),
             },
@@ -151,6 +152,7 @@ impl Record {
             guest_limits: stored.guest_limits.back(),
             warnings: stored.warnings,
             egress: stored.egress.back(),
+            local: stored.local,
             secrets: stored.secrets,
             ids: stored.ids.map(Mirror::back).unwrap_or_default(),
         };

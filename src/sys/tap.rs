@@ -4,9 +4,10 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-/// Makes a tap in the caller's network namespace, for frames that carry a virtio-net header.
+/// Makes a tap in the caller's network namespace, for frames that carry a virtio-net header. It stays when it
+/// is closed.
 pub fn create(name: &str) -> io::Result<OwnedFd> {
-    attach(name, libc::IFF_TAP | libc::IFF_VNET_HDR)
+    attach(name, libc::IFF_TAP | libc::IFF_VNET_HDR).and_then(leave_to_namespace)
 }
 
 /// Makes a tun there, for bare IP packets. It stays when it is closed.
@@ -16,7 +17,7 @@ pub fn create_tun(name: &str) -> io::Result<OwnedFd> {
 
 /// Makes the interface go with its namespace, and not with its descriptor, whose last holder would have to wait tens
 /// of milliseconds for that. Only the caller's user could open it again.
-pub fn leave_to_namespace(device: OwnedFd) -> io::Result<OwnedFd> {
+fn leave_to_namespace(device: OwnedFd) -> io::Result<OwnedFd> {
     let user = nix::unistd::geteuid().as_raw();
     for (request, value) in [(libc::TUNSETOWNER, user), (libc::TUNSETPERSIST, 1)] {
         // SAFETY: both requests take a number, and no pointer.

@@ -132,6 +132,7 @@ on! { [runsc]
         let mut holder = inside("echo ready; exec cat").spawn();
         holder.stdout.wait_for("ready");
         let taker = Bundle::new(["true"]).join("network", format!("/proc/{}/ns/net", holder.pid()));
+        runtime.tier_policy("local_access = ['0.0.0.0/0', '::/0']");
         runtime.run(&taker).refused("untrusted", "share a network");
         holder.close_stdin();
         holder.wait().ok();

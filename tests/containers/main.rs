@@ -17,6 +17,7 @@ mod guest_network;
 mod guest_pods;
 mod harness;
 mod invariants;
+mod local_access;
 mod microvm;
 mod paths;
 mod sandboxes;

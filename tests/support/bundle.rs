@@ -111,6 +111,13 @@ impl Bundle {
         self.bind(source, &format!("/{name}"), options)
     }
 
+    /// Shows the host's `/usr`, with what its programs need to start.
+    pub fn host_programs(self) -> Self {
+        let folders = ["/usr", "/lib", "/lib64"].into_iter();
+        let present = folders.filter(|it| Path::new(it).exists());
+        present.fold(self, |bundle, it| bundle.bind(it, it, &["ro"]))
+    }
+
     pub fn without_mount(self, destination: &str) -> Self {
         self.without("/mounts", "destination", destination)
     }

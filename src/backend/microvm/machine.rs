@@ -25,7 +25,6 @@ use super::size::Size;
 use super::virtiofsd;
 use crate::backend::console::Console;
 use crate::backend::monitor::Stdio;
-use crate::bundle::NamespaceKind;
 use crate::error::{Context, Error, Result, ensure};
 use crate::link::{channel, greeting, relay};
 use crate::mirror::{Mirror, mirror};
@@ -106,15 +105,13 @@ impl Machine {
             .context("record the microVM")?;
 
         let (link, far_end) = UnixStream::pair().context("make the link")?;
-        let (decision, spec) = (owner.record.decision(), owner.record.spec());
         let qemu = Qemu {
-            settings: &decision.microvm,
+            settings: &owner.record.decision().microvm,
             size,
             landlock: owner.record.confined.layers().landlock,
             link: far_end.into(),
             export: export.into(),
-            // A hook may have pinned the namespace.
-            taps: taps::make(spec.creates(NamespaceKind::Network) && spec.hooks.is_empty())?,
+            taps: taps::make()?,
         };
         let qemu = qemu
             .start(&self.folder.join("qemu"), console)

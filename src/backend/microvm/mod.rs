@@ -6,7 +6,7 @@
 //!  exec's monitor --- relay === QEMU's serial port === init --- session --- exec
 //!  kill, pause, ... -'                          |
 //!  rootfs and volumes --- virtiofsd ============ virtio-fs === /shared
-//!  the engine's veth --- tc --- tap ============ virtio-net == eth0
+//!  the hop's veth ------ tc --- tap ============ virtio-net == eth0
 //! ```
 //!
 //! The native backend jails QEMU and virtiofsd on the host, and confines the workload in the guest.
@@ -39,22 +39,19 @@ use self::protocol::{Reply, Request};
 use self::remote::{Remote, Role};
 use self::size::Size;
 use super::{Backend, Exec, Io, Spawned, jail, monitor};
-use crate::bundle::{NamespaceKind, Resources};
+use crate::bundle::Resources;
 use crate::enforce::cgroup::Stats;
-use crate::enforce::namespaces::Handle;
 use crate::error::{Context, Error, Result, bail, ensure};
 use crate::gate::{Gate, Starter};
 use crate::mirror::Mirror;
-use crate::network::taps;
 use crate::plan::Plan;
 use crate::policy::{Accelerator, Decision};
 use crate::store::Container;
 use crate::units::show_size;
 use crate::{host, log};
 
-// Empty files in a container's folder.
+/// An empty file in a container's folder.
 const PAUSED: &str = "paused";
-const TOOK_NETWORK: &str = "took-network";
 
 pub struct Microvm;
 
@@ -191,9 +188,7 @@ impl Backend for Microvm {
 
     fn destroy(&self, container: &Container) -> Result<()> {
         match container.guest_owner() {
-            Ok(None) => {
-                monitor::hop::give_back(container).and_then(|()| give_back_network(container))
-            }
+            Ok(None) => monitor::hop::give_back(container),
             Ok(Some(vm_owner)) => leave(container, &vm_owner),
             // The VM went with its owner, and the export with the owner's folder.
             Err(_) => Ok(()),
@@ -222,19 +217,4 @@ fn leave(container: &Container, vm_owner: &Container) -> Result<()> {
     } else {
         Ok(())
     }
-}
-
-/// A network namespace that the engine made outlives the VM, and may be used again.
-fn give_back_network(container: &Container) -> Result<()> {
-    let path = container
-        .record
-        .spec()
-        .joined(NamespaceKind::Network)
-        .filter(|_| container.folder.has(TOOK_NETWORK));
-    let Some(Ok(namespace)) = path.map(|path| Handle::open(NamespaceKind::Network, path)) else {
-        return Ok(());
-    };
-    // The taps go only once QEMU has.
-    container.record.cgroup.destroy()?;
-    taps::give_back(&namespace)
 }

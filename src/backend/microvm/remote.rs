@@ -9,10 +9,10 @@ use super::client::Client;
 use super::machine::Machine;
 use super::protocol::{Reply, Request};
 use super::size::{self, Size};
-use super::{TOOK_NETWORK, translate};
+use super::translate;
 use crate::backend::console::Console;
 use crate::backend::monitor::{Guest, Stdio, hop};
-use crate::bundle::{ConsoleSize, NamespaceKind};
+use crate::bundle::ConsoleSize;
 use crate::error::{Context, Error, Result, bail};
 use crate::input::MIB;
 use crate::mirror::Mirror;
@@ -39,7 +39,6 @@ pub struct Remote<'a> {
     session: Option<Client>,
     console: Option<Console>,
     qemu: Option<Running>,
-    awaits_network: bool,
     hop: Option<Hop>,
     status: Option<u8>,
     out_of_memory: bool,
@@ -54,7 +53,6 @@ impl<'a> Remote<'a> {
             session: None,
             console: None,
             qemu: None,
-            awaits_network: false,
             hop: None,
             status: None,
             out_of_memory: false,
@@ -63,41 +61,26 @@ impl<'a> Remote<'a> {
 
     fn boot(&mut self, size: Size) -> Result<()> {
         let console = self.console.insert(Console::new()?);
-        self.hop = hop::begin(self.container)?;
-        let boot = || self.machine.boot(self.container, size, console);
-        let qemu = self.hop.as_ref().map_or_else(boot, |hop| hop.0.visit(boot));
+        let hop = self.hop.insert(hop::begin()?);
+        let qemu = hop
+            .0
+            .visit(|| self.machine.boot(self.container, size, console));
         self.qemu = Some(qemu.map_err(|error| console.explain(error))?);
-        // CNI and older Dockers have set up the network by now. Docker 28 does it before `start`, and
-        // that is when a gateway comes.
-        self.awaits_network = self.hop.is_some() || !self.take_network()?;
         Ok(())
     }
 
-    /// Returns whether there was one.
-    fn take_network(&self) -> Result<bool> {
-        let with_resolver = dns::resolv_conf(self.container.record.spec())?.is_some();
-        let taken = match &self.hop {
-            // There the gateway answers at the relay's address.
-            Some(hop) => hop::connect(self.container, hop)
-                .and_then(|_| hop.0.visit(|| taps::take_over(false))),
-            None if self.container.record.spec().creates(NamespaceKind::Network) => {
-                taps::take_over(with_resolver)
-            }
-            None => self
-                .container
-                .folder
-                .write(TOOK_NETWORK, b"", 0o600)
-                .and_then(|()| taps::take_over(with_resolver)),
-        };
-        let Some(layout) = taken? else {
-            return Ok(false);
-        };
-        let requests = [Request::Network(Box::new(layout))].into_iter();
-        let mut requests = requests.chain(with_resolver.then_some(Request::Resolver));
+    /// Docker 28 sets up the network only before `start`, and that is when a gateway comes. It writes its resolver
+    /// into `resolv.conf` then too, when the file is mounted already. So that address is made to work in the guest.
+    fn connect(&self, hop: &Hop) -> Result<()> {
+        if !hop::connect(self.container, hop)? {
+            return Ok(());
+        }
+        let asks_docker = dns::resolv_conf(self.container.record.spec())?.is_some();
+        let requests = [Request::Network(Box::new(hop.0.visit(taps::join)?))].into_iter();
+        let mut requests = requests.chain(asks_docker.then_some(Request::Resolver));
         requests
             .try_for_each(|request| self.machine.tell(&request))
-            .context("set up the guest's network")?;
-        Ok(true)
+            .context("set up the guest's network")
     }
 
     fn share(&self) -> Result<Request> {
@@ -166,8 +149,8 @@ impl Guest for Remote<'_> {
     }
 
     fn start(&mut self) -> Result<()> {
-        if self.awaits_network {
-            self.take_network()?;
+        if let Some(hop) = &self.hop {
+            self.connect(hop)?;
         }
         match self.ask(&Request::Start)? {
             Reply::Done => Ok(()),

@@ -9,6 +9,7 @@ use super::watch::Watch;
 use super::{Guest, Job, Role, stdio};
 use crate::bundle::NamespaceKind::User;
 use crate::network::native::raise_loopback;
+use crate::network::{hop, local, node};
 use crate::process::{self, Channel};
 use crate::pump::Pumps;
 
@@ -29,22 +30,37 @@ pub(super) const SHOWN: [NamespaceKind; 3] = [Network, Ipc, Uts];
 const FAILED: u8 = 255;
 
 pub(super) fn main(job: Job, channel: Channel, gate: Gate, guest: &mut dyn Guest) -> Option<u8> {
-    let watch = channel.conclude(prepare(job, &channel, guest))?;
+    let prepared = node_changes(job).and_then(|node| Ok((prepare(job, &channel, guest)?, node)));
+    let (watch, node) = channel.conclude(prepared)?;
     drop(channel);
     // The jail will let it open nothing.
     let is_first = matches!(job.role, Role::First(_));
     let recorder = is_first.then(|| job.container.folder.exit_recorder());
-    let status = serve(watch, gate, guest);
+    let status = serve(watch, node, gate, guest);
     if let Some(record) = recorder {
         record(status);
     }
     Some(status)
 }
 
+/// For the owner of a guest that may not reach the node. Call it in the node's network namespace.
+fn node_changes(job: Job) -> Result<Option<node::Changes>> {
+    let decision = job.container.record.decision();
+    let is_owner = matches!(job.role, Role::First(_)) && decision.choice.guest_owner.is_none();
+    let is_wanted = is_owner && decision.local_in_kernel().is_some_and(|it| it.closes_node);
+    is_wanted.then(node::Changes::open).transpose()
+}
+
 /// Returns the status to exit with.
-fn serve(watch: Watch, gate: Gate, guest: &mut dyn Guest) -> u8 {
+fn serve(watch: Watch, node: Option<node::Changes>, gate: Gate, guest: &mut dyn Guest) -> u8 {
     let started = watch.until_open(&gate, guest).and_then(|ended| {
         if ended.is_none() {
+            // A guest gets no interface after this.
+            if let Some(node) = node
+                && hop::has_network()?
+            {
+                local::follow(node).map_err(Error::unenforceable)?;
+            }
             guest.start()?;
             guest.monitor().enter_jail()?;
         }
@@ -120,7 +136,7 @@ fn enter_namespaces(plan: &Plan) -> Result<()> {
     let hosts_network = namespaces::own_inode(Network)?;
     namespaces::join(&plan.namespaces.open_joined(&SHOWN)?)?;
     plan.namespaces.unshare(&SHOWN)?;
-    // A guest takes over the interfaces that it finds, and a path can change after its check.
+    // A guest gets all that arrives in its namespace, and a path can change after its check.
     ensure!(
         namespaces::own_inode(Network)? != hosts_network,
         "a guest can't have the host's network namespace"

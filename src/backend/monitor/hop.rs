@@ -1,32 +1,24 @@
-//! A guest that sits behind the routed hop, rather than taking over its pod's interfaces.
+//! Every guest that has a network sits behind the routed hop, where the host's kernel sees its packets.
 
 use crate::bundle::NamespaceKind::Network;
 use crate::enforce::namespaces::Handle;
 use crate::error::{Context, Error, Result};
+use crate::network::dns;
 use crate::network::hop::{self, Hop, Saved};
 use crate::store::Container;
 
 const SAVED: &str = "hop.json";
 
-/// In the monitor of a guest's owner. `None` if the guest is to take over the monitor's own namespace.
-pub fn begin(container: &Container) -> Result<Option<Hop>> {
-    let (record, spec) = (&container.record, container.record.spec());
-    let has_list = record.decision().egress.is_some();
-    // Only an engine's namespace can have a pod's ports, or another container's filter.
-    match has_list || !spec.creates(Network) {
-        true => Hop::begin(
-            has_list,
-            spec.is_pod_placeholder() || spec.pinned_pod().is_some(),
-        )
-        .map_err(Error::unenforceable),
-        false => Ok(None),
-    }
+/// In the monitor of a guest's owner.
+pub fn begin() -> Result<Hop> {
+    Hop::begin().map_err(Error::unenforceable)
 }
 
 /// Returns whether the guest has a network.
 pub fn connect(container: &Container, hop: &Hop) -> Result<bool> {
     let save = |saved: &Saved| container.folder.replace(SAVED, &serde_json::to_vec(saved)?);
-    hop.connect(save)
+    let asks_docker = dns::resolv_conf(container.record.spec())?.is_some();
+    hop.connect(asks_docker, save)
         .context("put the guest behind the pod's routes")
         .map_err(Error::unenforceable)
 }

@@ -164,6 +164,7 @@ impl Job<'_> {
             child,
             terminal,
             namespaces: Vec::new(),
+            has_local_rule: false,
         })
     }
 }

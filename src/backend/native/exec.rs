@@ -95,6 +95,7 @@ impl<'a> ExecLaunch<'a> {
             child,
             terminal,
             namespaces: Vec::new(),
+            has_local_rule: false,
         })
     }
 

@@ -6,6 +6,7 @@ use nix::unistd::Pid;
 
 use super::child::Ending;
 use crate::bundle::NamespaceKind;
+use crate::egress::LocalRule;
 use crate::enforce::cgroup::Cgroup;
 use crate::error::Result;
 use crate::plan::Plan;
@@ -38,6 +39,8 @@ pub struct Launch<'a> {
     pub no_pivot: bool,
     /// Whether its root filesystem gets its leased ids too. A helper's has no files.
     pub maps_root: bool,
+    /// For a network that was begun early. The runtime loads it while it would otherwise wait for the process.
+    pub local_rule: Option<&'a LocalRule>,
     /// Whether the process hands its user and network namespaces to the caller.
     pub hands_over_network: bool,
 
@@ -59,6 +62,7 @@ impl<'a> Launch<'a> {
             keyring: None,
             no_pivot: false,
             maps_root: false,
+            local_rule: None,
             hands_over_network: false,
 
             on_fork: &|_| Ok(()),

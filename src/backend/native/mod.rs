@@ -27,6 +27,7 @@ use crate::error::{Context, Result};
 use crate::gate::Gate;
 use crate::network::native::PendingNamespace;
 use crate::plan::Plan;
+use crate::policy::Tier;
 use crate::store::{Container, Record};
 
 /// For a container in the host's mount namespace: the id of the mount that its root folder was on
@@ -38,9 +39,10 @@ pub struct Native;
 impl Backend for Native {
     /// A network namespace belongs to the user namespace of its maker, so a container with one of its
     /// own has to make it there.
-    fn begin_network(&self, spec: &Spec) -> Option<PendingNamespace> {
+    fn begin_network(&self, spec: &Spec, tier: Tier) -> Option<PendingNamespace> {
         let is_possible = spec.namespace(NamespaceKind::User).is_none();
-        (is_possible && spec.creates(NamespaceKind::Network)).then(PendingNamespace::begin)?
+        (is_possible && spec.creates(NamespaceKind::Network))
+            .then(|| PendingNamespace::begin(tier > Tier::Trusted))?
     }
 
     fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
@@ -62,7 +64,9 @@ impl Backend for Native {
             keyring: keyring(record),
             no_pivot: record.options.no_pivot,
             maps_root: true,
-            hands_over_network: record.decision().egress.is_some()
+            local_rule: record.decision().local_in_kernel(),
+            hands_over_network: (record.decision().egress.is_some()
+                || record.decision().local.is_some())
                 && !nix::unistd::geteuid().is_root(),
             on_fork: &|pid| container.set_init(pid),
             ..Launch::new(plan, Placing::Make(&record.cgroup))

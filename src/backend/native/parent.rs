@@ -19,6 +19,7 @@ use crate::enforce::rootfs::{Mapper, Root, Rootfs, Source, idmapped, open_source
 use crate::error::{Context, Error, Result, bail};
 use crate::gate::Gate;
 use crate::hooks::Subject;
+use crate::network::local;
 use crate::network::native::{PendingNamespace, move_devices};
 use crate::process::{Given, helpers};
 
@@ -32,7 +33,8 @@ impl Launch<'_> {
             Placing::Inherit => None,
         };
         // From here on there is one thread again.
-        joined.extend(io.network.take().and_then(PendingNamespace::finish));
+        let (network, nftables) = io.network.take().and_then(PendingNamespace::finish).unzip();
+        joined.extend(network);
         let (leased, mapper) = (
             plan.lease
                 .map(Leased::open)
@@ -62,6 +64,10 @@ impl Launch<'_> {
             true => admit().and_then(|()| announce())?,
             false => announce().and_then(|()| admit())?,
         }
+        let early_rule = nftables.flatten().zip(self.local_rule);
+        if let Some((nftables, rule)) = &early_rule {
+            local::load_through(nftables, rule).map_err(Error::unenforceable)?;
+        }
         let mut namespaces = Vec::new();
         let (child, terminal) = starting.finish(|need, fd, pid| match (need, fd) {
             (Need::Held(kind), Some(file)) => {
@@ -87,6 +93,7 @@ impl Launch<'_> {
             child,
             terminal,
             namespaces,
+            has_local_rule: early_rule.is_some(),
         })
     }
 

@@ -16,13 +16,13 @@ use super::program::{Program, locate, refuse_impostor};
 use super::served::Served;
 use super::workload::{Origin, Tie, Watched};
 use super::{
-    SAVED_NETWORK, STARTED, config, connect, folder, guest_id, guest_root, is_member, launcher,
-    process_cap,
+    STARTED, config, connect, folder, guest_id, guest_root, is_member, launcher, process_cap,
 };
 use crate::backend::monitor::{Stdio, hop};
 use crate::bundle::NamespaceKind;
 use crate::error::{Context, Error, Result};
-use crate::network::{dns, gvisor};
+use crate::network::dns;
+use crate::network::hop::has_network;
 use crate::plan::Plan;
 use crate::store::Container;
 use crate::{host, input};
@@ -61,12 +61,10 @@ impl<'a> FirstProcess<'a> {
         })
     }
 
-    /// Returns whether the guest is to ask the relay for names.
-    fn write_config(&self, served: &mut Served) -> Result<bool> {
+    fn write_config(&self, served: &mut Served) -> Result<()> {
         let record = &self.container.record;
         // Docker rewrites the file when it connects the network, after `create`.
-        let resolv_conf = dns::resolv_conf(record.spec())?;
-        if let Some(text) = &resolv_conf {
+        if let Some(text) = dns::resolv_conf(record.spec())? {
             let path = served.path("resolv.conf");
             let written = fs::write(&path, text)
                 .and_then(|()| fs::set_permissions(&path, fs::Permissions::from_mode(0o644)));
@@ -77,8 +75,7 @@ impl<'a> FirstProcess<'a> {
         let command = [launcher::command(&self.inside), vec![self.inside.clone()]].concat();
         let config = config::of(record, self.plan, served, &command);
         fs::write(self.folder.join("config.json"), config.to_string())
-            .context("write runsc's config.json")?;
-        Ok(resolv_conf.is_some())
+            .context("write runsc's config.json")
     }
 
     fn program<'b>(&'b self, anchor: &'b Anchor, stdio: &'b Stdio, networked: bool) -> Program<'b> {
@@ -121,7 +118,7 @@ impl<'a> FirstProcess<'a> {
         }
     }
 
-    fn boot(&self, id: &str, anchor: &Anchor, stdio: &Stdio, relays_dns: bool) -> Result<()> {
+    fn boot(&self, id: &str, anchor: &Anchor, stdio: &Stdio) -> Result<()> {
         let container = self.container;
         let alone = || {
             self.program(anchor, stdio, false)
@@ -133,29 +130,18 @@ impl<'a> FirstProcess<'a> {
                 .run(&["create", id])
                 .and_then(|()| runsc.start_networked(id))
         };
-        let saved = gvisor::survey()?;
+        if !has_network()? {
+            return alone();
+        }
         let joined = container.record.spec().joined(NamespaceKind::Network);
-        if saved.is_some() && joined.is_some_and(|path| path.starts_with("/proc")) {
+        if joined.is_some_and(|path| path.starts_with("/proc")) {
             let what = "share a network with a process outside its guest";
             super::refuse(&container.record, what, "Give it a network of its own")?;
         }
-        let Some(saved) = saved else {
-            return alone();
-        };
-        if let Some(hop) = hop::begin(container)? {
-            // There the gateway answers at the relay's address.
-            return if hop::connect(container, &hop)? {
-                hop.0.visit(networked)
-            } else {
-                alone()
-            };
-        }
-        container
-            .folder
-            .replace(SAVED_NETWORK, &serde_json::to_vec(&saved)?)?;
-        match relays_dns {
-            true => gvisor::with_resolver(&saved, networked),
-            false => networked(),
+        let hop = hop::begin()?;
+        match hop::connect(container, &hop)? {
+            true => hop.0.visit(networked),
+            false => alone(),
         }
     }
 
@@ -178,14 +164,14 @@ impl<'a> FirstProcess<'a> {
     /// Brings the launcher up. No code of the workload has run yet.
     fn reach_launcher(&self, served: &mut Served, stdio: Stdio) -> Result<(Watched, Handshake)> {
         let (container, id) = (self.container, guest_id(&self.container.record));
-        let relays_dns = self.write_config(served)?;
+        self.write_config(served)?;
         let handshake = open_pipes(&served.path(LAUNCHER)).context("open the launcher's pipes")?;
         let anchor = Anchor::start()?;
         let tie = if is_member(&container.record) {
             self.join_pod(&id, &anchor, &stdio)?;
             Tie::Member(anchor.settle()?)
         } else {
-            self.boot(&id, &anchor, &stdio, relays_dns)?;
+            self.boot(&id, &anchor, &stdio)?;
             Tie::Owner(anchor.settle()?)
         };
         drop(stdio);

@@ -36,7 +36,6 @@ use crate::enforce::cgroup::Stats;
 use crate::enforce::namespaces::{Handle, inode_of};
 use crate::error::{Context, Error, Result, ensure};
 use crate::gate::Gate;
-use crate::network::gvisor;
 use crate::plan::Plan;
 use crate::policy::{Decision, Platform};
 use crate::store::{Container, Record};
@@ -55,9 +54,6 @@ const OWNER: &str = "sandbox";
 const FOLDER: &str = "runsc";
 /// Written once the first process is confined and running. It names the launcher's folder.
 const STARTED: &str = "runsc.started";
-
-/// What gVisor takes from the network namespace.
-const SAVED_NETWORK: &str = "runsc.network";
 
 pub struct Runsc;
 
@@ -184,9 +180,7 @@ impl Backend for Runsc {
         container.record.cgroup.kill_all(libc::SIGKILL)?;
         if !is_member(&container.record) {
             // The engine may have removed the namespace, or what was in it.
-            monitor::hop::give_back(container)
-                .and_then(|()| give_back_network(container))
-                .unwrap_or_else(log::warn);
+            monitor::hop::give_back(container).unwrap_or_else(log::warn);
             return Ok(());
         }
         // The guest may be gone or frozen, or never have heard of the container. Its processes
@@ -198,15 +192,6 @@ impl Backend for Runsc {
         removed.unwrap_or_else(log::debug);
         Ok(())
     }
-}
-
-fn give_back_network(container: &Container) -> Result<()> {
-    let path = container.record.spec().joined(NamespaceKind::Network);
-    let (Some(path), Some(saved)) = (path, container.folder.read(SAVED_NETWORK)?) else {
-        return Ok(());
-    };
-    gvisor::give_back(path, &serde_json::from_slice(&saved)?)
-        .with_context(|| format!("restore the addresses of {}", path.display()))
 }
 
 fn refuse(record: &Record, what: &str, fix: &str) -> Result<()> {

@@ -48,9 +48,9 @@ pub(super) fn judge_resolvers(
         .overrides
         .iter()
         .find(|it| it.is_loopback() || it.is_unspecified());
-    if !strangers.is_empty() && Pod::of(confined.spec()).is_some() {
-        let cluster = resolvers::of_kubelet();
-        strangers.retain(|it| !cluster.contains(it));
+    if !strangers.is_empty() {
+        let engines = resolvers::of_engines(Pod::of(confined.spec()).is_some());
+        strangers.retain(|it| !engines.contains(it));
     }
     let Some(stranger) = strangers.first().copied().or(local) else {
         return Ok((named, operators));

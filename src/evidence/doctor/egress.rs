@@ -1,10 +1,12 @@
-//! The listeners against which a canary tries its egress list.
+//! The listeners against which a canary tries its egress list, and the rule that an engine's network gets.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 
-use crate::egress::Rule;
+use crate::egress::{LocalRule, Rule};
 use crate::error::{Context, Result};
+use crate::network::local;
 use crate::network::native::{add_loopback_address, new_namespace};
+use crate::policy::Rules;
 use crate::{enforce, host};
 
 const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
@@ -31,4 +33,16 @@ impl Listeners {
     pub fn rule(&self) -> Result<Rule> {
         self.addresses()?[0].to_string().parse()
     }
+}
+
+/// The canary is a sandbox, and needs no local rule in the kernel. Every container of an engine's does.
+pub fn load_local_rule(rules: &Rules) -> Result<()> {
+    let rule = LocalRule {
+        exceptions: rules.local_access.exceptions.clone(),
+        ..LocalRule::default()
+    };
+    if host::is_rootless() || rule.is_void() {
+        return Ok(());
+    }
+    new_namespace()?.visit(|| local::load(&rule, &[]))
 }

@@ -212,7 +212,7 @@ impl Diagnosis {
         open.dedup();
         if !open.is_empty() {
             let detail = format!(
-                "open in {}: under an engine, a workload reaches the node and its neighbours",
+                "open in {}: under an engine, a workload reaches its neighbours and the internet",
                 open.join(", ")
             );
             let fix = format!(

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::canary::{self, Observed};
-use super::egress::Listeners;
+use super::egress::{Listeners, load_local_rule};
 use super::roots_file::RootsFile;
 use crate::container::{Job, Outcome, Runtime};
 use crate::error::{Context, Error, Result, bail, ensure};
@@ -73,10 +73,12 @@ pub fn run(
         handler,
         ..runtime.clone()
     };
+    let operators = profile.and_then(|name| policy.profiles.get(name));
+    let operators = operators.map(|it| &it.rules).or(policy.rules(tier));
     let mut policy = policy.clone();
     let named = policy.profiles.values_mut().map(|it| &mut it.rules);
     for rules in named.chain([&mut policy.standard, &mut policy.untrusted]) {
-        (rules.egress, rules.egress_deny) = Default::default();
+        (rules.egress, rules.egress_deny, rules.local_access) = Default::default();
     }
     let policy = &policy;
     let rules = profile
@@ -98,6 +100,7 @@ pub fn run(
             seen.connected.first() != Some(&false),
             "the canary could not reach an address that its list allows"
         );
+        operators.map_or(Ok(()), load_local_rule)?;
         trial.probes = probes(&seen, status, rules, backend);
         trial.kernel = Some(seen.kernel);
         let breaches = trial

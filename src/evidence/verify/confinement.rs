@@ -56,6 +56,14 @@ pub fn checks(
     if layers.landlock {
         checks.push(Check::recorded("landlock", "on"));
     }
+    if let Some(rule) = layers
+        .local_access
+        .as_ref()
+        .and(record.decision().local_in_kernel())
+    {
+        let fault = container::examine_local_rule(container, rule)?;
+        checks.push(Check::new("local_access", rule, fault));
+    }
     if let Some(egress) = &layers.egress {
         let (fault, has_gateway) = container::examine_network(container)?;
         checks.push(Check::new("egress", egress, fault));

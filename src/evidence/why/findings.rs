@@ -226,7 +226,7 @@ impl Case<'_> {
     }
 
     fn denial(&self, it: &Denial) -> Finding {
-        let key = ["egress_deny", "private_ranges"]
+        let key = ["egress_deny", "private_ranges", "local_access"]
             .into_iter()
             .find(|key| it.reason.contains(key))
             .unwrap_or("egress");

@@ -1,6 +1,8 @@
-//! Writes and reads one nftables table.
+//! Writes and reads nftables tables.
 
 mod rule;
+
+use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_core::{
     DefaultNla, NLA_F_NESTED, NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NlasIterator,
@@ -42,26 +44,30 @@ fn kind(message: i32) -> u16 {
 /// A chain's type, hook and priority.
 pub type Hook = (&'static str, i32, i32);
 
-/// A table that is yet to be loaded.
+/// A table that is yet to be loaded, or changes to one.
 pub struct Table {
-    name: &'static str,
+    name: String,
     messages: Vec<(i32, Vec<u8>)>,
 }
 
 impl Table {
-    pub fn new(name: &'static str) -> Self {
-        let mut table = Self {
-            name,
-            messages: Vec::new(),
-        };
+    pub fn new(name: &str) -> Self {
+        let mut table = Self::existing(name);
         table.add(libc::NFT_MSG_NEWTABLE, &[]);
         table
+    }
+
+    pub fn existing(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            messages: Vec::new(),
+        }
     }
 
     fn add(&mut self, message: i32, attributes: &[Vec<u8>]) {
         self.messages.push((
             message,
-            [&INET[..], &text(TABLE, self.name), &attributes.concat()].concat(),
+            [&INET[..], &text(TABLE, &self.name), &attributes.concat()].concat(),
         ));
     }
 
@@ -76,14 +82,29 @@ impl Table {
             libc::NFT_MSG_NEWCHAIN,
             &[text(3, name), hook, text(7, kind)],
         );
+        self.append(name, rules);
+    }
+
+    /// A chain that only other chains lead to. It has to come before them.
+    pub fn inner_chain(&mut self, name: &str, rules: impl IntoIterator<Item = Rule>) {
+        self.add(libc::NFT_MSG_NEWCHAIN, &[text(3, name)]);
+        self.append(name, rules);
+    }
+
+    pub fn append(&mut self, chain: &str, rules: impl IntoIterator<Item = Rule>) {
         for rule in rules {
-            self.add(libc::NFT_MSG_NEWRULE, &[text(2, name), nest(4, &rule.0)]);
+            self.add(libc::NFT_MSG_NEWRULE, &[text(2, chain), nest(4, &rule.0)]);
         }
+    }
+
+    /// Removes all of a chain's rules.
+    pub fn flush(&mut self, chain: &str) {
+        self.add(libc::NFT_MSG_DELRULE, &[text(2, chain)]);
     }
 
     /// Leaves a text in the table, as the comments of a chain that no packet passes.
     pub fn note(&mut self, note: &str) {
-        self.add(libc::NFT_MSG_NEWCHAIN, &[text(3, "note")]);
+        self.inner_chain("note", []);
         for part in note.as_bytes().chunks(COMMENT) {
             let comment = [&[0, part.len() as u8 + 1], part, &[0]].concat();
             self.add(
@@ -94,6 +115,9 @@ impl Table {
     }
 }
 
+/// The name of a rule's chain, and what the rule does. For a table or a chain, the name is empty.
+pub type Entry = (String, Vec<u8>);
+
 /// A table as the kernel has it now.
 pub struct Found {
     pub note: Vec<u8>,
@@ -101,7 +125,14 @@ pub struct Found {
     pub listing: Vec<u8>,
 }
 
+#[derive(Debug)]
 pub struct Nftables(Netlink);
+
+impl AsFd for Nftables {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
 
 impl Nftables {
     /// In the caller's network namespace.
@@ -109,10 +140,9 @@ impl Nftables {
         Netlink::of(Some(rustix::net::netlink::NETFILTER)).map(Self)
     }
 
-    pub fn is_available() -> bool {
-        Self::open()
-            .and_then(|it| it.dump(libc::NFT_MSG_GETTABLE, ""))
-            .is_ok()
+    pub fn tables(&self) -> Result<Vec<String>> {
+        let all = self.dump_all(libc::NFT_MSG_GETTABLE)?;
+        Ok(all.iter().map(|it| name(it, TABLE)).collect())
     }
 
     /// All of it takes effect at once, or none.
@@ -120,7 +150,7 @@ impl Nftables {
         let loaded = self.commit(&table.messages);
         loaded.with_context(|| {
             format!(
-                "load the nftables table {} (it needs nf_tables with conntrack and NAT)",
+                "load the nftables table {} (it needs nf_tables with conntrack, reject and NAT)",
                 table.name
             )
         })
@@ -157,21 +187,37 @@ impl Nftables {
         }))
     }
 
+    /// What a table does, without the numbers that tell how it came about: its flags, chains and rules.
+    pub fn contents(&self, table: &str) -> Result<Option<Vec<Entry>>> {
+        let mut contents = Vec::new();
+        for (message, kinds) in [
+            (libc::NFT_MSG_GETTABLE, &[2][..]),
+            (libc::NFT_MSG_GETCHAIN, &[3, 4, 5, 7]),
+            (libc::NFT_MSG_GETRULE, &[4]),
+        ] {
+            for entry in self.dump(message, table)? {
+                let chain = (message == libc::NFT_MSG_GETRULE).then(|| name(&entry, 2));
+                let values = kinds.iter().filter_map(|&kind| value(&entry, kind));
+                contents.push((chain.unwrap_or_default(), values.flatten().collect()));
+            }
+        }
+        Ok(Some(contents).filter(|it| !it.is_empty()))
+    }
+
     /// The attributes of each entry that belongs to the table.
     fn dump(&self, message: i32, table: &str) -> Result<Vec<Vec<u8>>> {
+        let mut all = self.dump_all(message)?;
+        all.retain(|it| name(it, TABLE) == table);
+        Ok(all)
+    }
+
+    fn dump_all(&self, message: i32) -> Result<Vec<Vec<u8>>> {
         let all = self
             .0
             .converse(&request(kind(message), NLM_F_DUMP, &INET))
             .context("list the nftables rules")?;
-        let all = all
-            .into_iter()
-            .filter_map(|it| Some(it.get(INET.len()..)?.to_vec()));
-        Ok(all
-            .filter(|it| {
-                value(it, TABLE)
-                    .is_some_and(|name| name.strip_suffix(&[0]) == Some(table.as_bytes()))
-            })
-            .collect())
+        let attributes = |it: &Vec<u8>| Some(it.get(INET.len()..)?.to_vec());
+        Ok(all.iter().filter_map(attributes).collect())
     }
 
     /// Errors are answered in any case, and ahead of the answer that the last message asks for.
@@ -185,7 +231,7 @@ impl Nftables {
         };
         let mut batch = edge(libc::NFNL_MSG_BATCH_BEGIN);
         for (index, (message, body)) in messages.iter().enumerate() {
-            let creates = if *message == libc::NFT_MSG_DELTABLE {
+            let creates = if [libc::NFT_MSG_DELTABLE, libc::NFT_MSG_DELRULE].contains(message) {
                 0
             } else {
                 NLM_F_CREATE | NLM_F_APPEND
@@ -200,6 +246,13 @@ impl Nftables {
         batch.extend(edge(libc::NFNL_MSG_BATCH_END));
         self.0.converse(&batch).map(drop)
     }
+}
+
+fn name(attributes: &[u8], kind: u16) -> String {
+    let bytes = value(attributes, kind).unwrap_or_default();
+    String::from_utf8_lossy(&bytes)
+        .trim_end_matches('\0')
+        .into()
 }
 
 fn value(attributes: &[u8], kind: u16) -> Option<Vec<u8>> {

@@ -2,6 +2,8 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+use ipnet::IpNet;
+
 use super::{attribute, nest, number, text};
 
 const REGISTER: u32 = 1;
@@ -118,16 +120,29 @@ impl Rule {
         self.meta(libc::NFT_META_NFPROTO).is(&[family(address)])
     }
 
-    pub fn from(self, address: Ipv4Addr) -> Self {
-        self.family_of(address.into())
-            .payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 12, 4)
-            .is(&address.octets())
+    pub fn from(self, range: impl Addresses) -> Self {
+        self.address([12, 8], range.into_range())
     }
 
-    pub fn to(self, address: Ipv4Addr) -> Self {
-        self.family_of(address.into())
-            .payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 16, 4)
-            .is(&address.octets())
+    pub fn to(self, range: impl Addresses) -> Self {
+        self.address([16, 24], range.into_range())
+    }
+
+    /// `offsets` are those in the headers of IPv4 and of IPv6.
+    fn address(self, offsets: [u32; 2], range: IpNet) -> Self {
+        let (value, offset) = (
+            octets(range.addr()),
+            offsets[usize::from(range.addr().is_ipv6())],
+        );
+        let loaded = self.family_of(range.addr()).payload(
+            libc::NFT_PAYLOAD_NETWORK_HEADER,
+            offset,
+            value.len() as u32,
+        );
+        match range.prefix_len() == range.max_prefix_len() {
+            true => loaded.is(&value),
+            false => loaded.masked(&octets(range.netmask())).is(&value),
+        }
     }
 
     pub fn protocol(self, protocol: i32) -> Self {
@@ -216,10 +231,7 @@ impl Rule {
     }
 
     fn translate(self, which: i32, to: SocketAddr) -> Self {
-        let address = match to.ip() {
-            IpAddr::V4(it) => it.octets().to_vec(),
-            IpAddr::V6(it) => it.octets().to_vec(),
-        };
+        let address = octets(to.ip());
         let mut nat = vec![
             number(1, which as u32),
             number(2, family(to.ip()).into()),
@@ -239,6 +251,48 @@ impl Rule {
 
     pub fn discard(self) -> Self {
         self.verdict(libc::NF_DROP)
+    }
+
+    /// The rest of this chain is passed over.
+    pub fn go_to(self, chain: &str) -> Self {
+        let verdict = nest(2, &[number(1, libc::NFT_GOTO as u32), text(2, chain)]);
+        self.with("immediate", &[number(1, 0), nest(2, &[verdict])])
+    }
+
+    /// Drops a segment of TCP, and answers it with a reset.
+    pub fn reset(self) -> Self {
+        self.with("reject", &[number(1, libc::NFT_REJECT_TCP_RST as u32)])
+    }
+
+    /// Drops a packet, and answers that its port is closed.
+    pub fn refuse(self) -> Self {
+        let code = attribute(2, &[libc::NFT_REJECT_ICMPX_PORT_UNREACH as u8]);
+        let kind = number(1, libc::NFT_REJECT_ICMPX_UNREACH as u32);
+        self.with("reject", &[kind, code])
+    }
+}
+
+/// A range, or one address.
+pub trait Addresses {
+    fn into_range(self) -> IpNet;
+}
+
+impl Addresses for IpNet {
+    fn into_range(self) -> IpNet {
+        self
+    }
+}
+
+impl Addresses for Ipv4Addr {
+    fn into_range(self) -> IpNet {
+        IpAddr::V4(self).into()
+    }
+}
+
+fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(it) => it.octets().to_vec(),
+        IpAddr::V6(it) => it.octets().to_vec(),
     }
 }
 

@@ -35,7 +35,7 @@ on! { [standard, runsc, microvm]
     fn from_its_first_instruction_a_workload_reaches_its_list_and_nothing_else(runtime) {
         let internet = Internet::new();
         let bundle = internet.connect(Bundle::sh(&trying(&WAYS_OUT)));
-        let open = Runtime::new(Target::Standard).run(&bundle).report();
+        let open = Runtime::new(Target::Trusted).run(&bundle).report();
         assert!(open.0.values().all(|it| it == "ok"), "{open:?}");
         let settings = || internet.network.inside(Cmd::new("sh").args(["-c", SETTINGS])).run().ok();
         let (before, seen) = (settings(), internet.log().len());
@@ -142,7 +142,7 @@ on! { [runsc, microvm]
         let container = runtime.start(&internet.connect(pod));
         container.wait_for("serving");
         let report = container.sh(&trying(&WAYS_OUT)).report();
-        assert!(report.0.values().all(|it| it == "ok"), "{report:?}");
+        assert!(report.0.iter().all(|(way, it)| (it == "ok") != (way == "metadata")), "{report:?}");
         assert_contains(&internet.log(), "10.8.0.1 10.8.0.2");
         let forwarded = Cmd::new("busybox").args(["wget", "-qO-", "127.0.0.1:8000"]);
         assert_eq!(internet.network.inside(forwarded).run().ok(), "page");

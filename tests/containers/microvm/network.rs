@@ -3,7 +3,7 @@
 use crate::support::*;
 
 on! { [microvm]
-    fn the_guest_takes_over_the_namespace_and_gives_it_back(runtime) {
+    fn the_guest_has_the_namespaces_addresses_and_leaves_it_as_it_was(runtime) {
         let network = Network::new();
         let script = "head -c 3000000 /dev/zero >/tmp/large; echo hello >/tmp/page; httpd -p 8080 -h /tmp; echo up; exec sleep 3600";
         let bundle = Bundle::sh(script)
@@ -22,12 +22,12 @@ on! { [microvm]
         // A refusal can only have come from the far side of the default route.
         container.sh("wget -qO- http://10.99.0.1:1/").fails("Connection refused");
 
-        runtime.run(&bundle).fails("another microVM has taken over");
+        runtime.run(&bundle).fails("another guest has taken over");
         assert_eq!(network.sh(&format!("{get} http://10.7.0.2:8080/page")), "hello");
 
         drop(container);
         assert_eq!(network.sh("ip netns exec $inner ls /sys/class/net | xargs"), "eth0 lo side");
-        assert_eq!(network.sh("tc -n $inner filter show dev eth0 ingress"), "");
+        assert_eq!(network.sh("ip netns exec $inner nft list ruleset"), "");
         network.sh("ip netns exec $outer busybox ping -c 1 10.7.0.2");
     }
 }

@@ -92,7 +92,11 @@ on! { [runsc, microvm]
             let sandbox = start(first);
             for kind in ["pid", "ipc"] {
                 let bundle = detective(runtime).join(kind, sandbox.namespace(kind));
-                let bundle = bundle.join("network", sandbox.namespace("net"));
+                // A confined container may not join a trusted one's network.
+                let bundle = match first {
+                    "stockade-trusted" => bundle,
+                    _ => bundle.join("network", sandbox.namespace("net")),
+                };
                 assert_eq!(run_as(runtime, second, &[], &bundle).ok(), expected, "{first} {kind}");
             }
         }

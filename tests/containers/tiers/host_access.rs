@@ -35,11 +35,13 @@ on! { [standard, runsc, microvm]
         assert_refused(runtime, &bundle.join("network", &alias.0), "network");
     }
 
-    fn of_a_strangers_namespaces_only_the_network_may_be_joined(runtime) {
+    fn of_a_strangers_namespaces_only_the_network_may_be_joined_and_only_with_no_local_rule(runtime) {
         let unshare = ["--net", "--ipc", "--mount", "--pid", "--kill-child"];
         let stranger = Cmd::new("unshare").args(unshare).args(["sh", "-c", "echo up; read line"]).spawn();
         stranger.stdout.wait_for("up");
         let joining = |kind, file| witness().join(kind, format!("/proc/{}/ns/{file}", stranger.pid()));
+        assert_only_trusted_runs(runtime, &joining("network", "net"), "in use without that rule");
+        runtime.tier_policy("local_access = ['0.0.0.0/0', '::/0']");
         assert_eq!(runtime.run(&joining("network", "net")).ok(), "ran");
         assert_only_trusted_runs(runtime, &joining("ipc", "ipc"), "ipc");
         assert_only_trusted_runs(runtime, &joining("pid", "pid_for_children"), "pid");

@@ -1,0 +1,118 @@
+//! Gives a container's network its local rule.
+
+use nix::unistd::Pid;
+
+use super::namespace::Namespace;
+use crate::audit::Pod;
+use crate::bundle::NamespaceKind::Network;
+use crate::bundle::Spec;
+use crate::egress::LocalRule;
+use crate::egress::local::is_closed;
+use crate::enforce::namespaces::inode_of;
+use crate::error::{Error, Result};
+use crate::network::resolvers::{self, ResolvConf};
+use crate::network::{dns, filter, hop, local, node};
+use crate::policy::abilities::HOST_PROCESSES;
+use crate::policy::{Facts, GatewaySettings, Reach, Tier};
+use crate::store::Container;
+
+/// Adds what the policy needs to know for the local rule.
+pub fn facts(facts: &mut Facts, spec: &Spec, tier: Tier, gateway: &GatewaySettings) -> Result<()> {
+    if tier == Tier::Untrusted && facts.reach != Reach::Loopback {
+        facts.node_addresses = node::addresses()?;
+    }
+    if tier == Tier::Trusted || facts.reach != Reach::Engine {
+        return Ok(());
+    }
+    let listed = gateway.resolvers.iter().filter(|it| it.port() == dns::PORT);
+    facts.resolvers = resolvers::of_node()?;
+    facts.resolvers.extend(listed.map(|it| it.ip()));
+    facts.own_resolvers = ResolvConf::parse(&dns::read_resolv_conf(spec)?).servers;
+    let is_in_doubt = |it: &std::net::IpAddr| {
+        let is_nodes = facts.node_addresses.iter().any(|own| own.contains(it));
+        !it.is_loopback() && !facts.resolvers.contains(it) && (is_nodes || is_closed(&(*it).into()))
+    };
+    if facts.own_resolvers.iter().any(is_in_doubt) {
+        let engines = resolvers::of_engines(Pod::of(spec).is_some());
+        facts.resolvers.extend(engines);
+    }
+    Ok(())
+}
+
+fn node_addresses(rule: &LocalRule) -> Result<Vec<ipnet::IpNet>> {
+    match rule.closes_node {
+        true => node::addresses(),
+        false => Ok(Vec::new()),
+    }
+}
+
+/// `joined` is `None` for a network of its own, and otherwise has a process that was in that network already.
+pub(super) fn settle(
+    container: &Container,
+    namespace: &Namespace,
+    joined: Option<Option<Pid>>,
+) -> Result<()> {
+    let Some(rule) = container.record.decision().local_in_kernel() else {
+        return Ok(());
+    };
+    let node = node_addresses(rule)?;
+    let Some(user) = joined else {
+        return namespace.visit(|| local::load(rule, &node));
+    };
+    let Some(user) = user else {
+        // A crash may have left another's.
+        return namespace.visit(|| local::remove().and_then(|()| local::load(rule, &node)));
+    };
+    if !namespace.visit(|| Ok(local::is_loaded()? || filter::find()?.is_some()))? {
+        admit_first_rule(container, namespace, user)?;
+    }
+    namespace.visit(|| local::tighten(rule, &node))
+}
+
+/// A network that is in use has no rule if an earlier release began it, or if its first container is not confined.
+fn admit_first_rule(container: &Container, namespace: &Namespace, user: Pid) -> Result<()> {
+    let inode = namespace.network.inode()?;
+    let is_in_it = |other: &Container| {
+        let init = other.folder.running().ok().flatten();
+        other.record.id != container.record.id
+            && init.is_some_and(|it| inode_of(it.pid, Network) == Some(inode))
+    };
+    let store = container.store()?;
+    let first = store
+        .containers()?
+        .filter(is_in_it)
+        .min_by_key(|it| it.record.created);
+    let is_past_the_kernel = || Ok(hop::has_network()? && !hop::has_guest()?);
+    let (why, fix) = match first.as_ref().map(|it| (&it.record.id, it.record.choice())) {
+        None => (
+            format!("is in use without that rule, by the process {user}"),
+            "Start the first container there in a confined tier, or give this one a network of its own.",
+        ),
+        Some((id, choice)) if choice.tier == Tier::Trusted => (
+            format!("is that of the trusted container {id}"),
+            "Start that container in a confined tier, or give this one a network of its own.",
+        ),
+        Some((id, choice))
+            if !choice.backend.can(&HOST_PROCESSES) && namespace.visit(is_past_the_kernel)? =>
+        {
+            (
+                format!("is that of the guest {id}, whose traffic no rule can reach"),
+                "An earlier release started that container. Restart it.",
+            )
+        }
+        Some(_) => return Ok(()),
+    };
+    let why =
+        format!("keeps link-local addresses out of reach, and the network that it joins {why}");
+    Err(Error::refused(container.record.choice().tier, why, fix))
+}
+
+/// What is wrong with the local rule in a running container's network.
+pub fn examine(container: &Container, rule: &LocalRule) -> Result<Option<String>> {
+    let node = node_addresses(rule)?;
+    Namespace::of(container, Vec::new())?.visit(|| {
+        // Until a guest has a network, nothing follows the node's addresses, and nothing needs to.
+        let node = hop::has_guest()?.then_some(&node[..]);
+        Ok(local::fault(rule, node)?.map(Into::into))
+    })
+}

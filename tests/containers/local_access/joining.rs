@@ -1,0 +1,45 @@
+//! A container that joins a network gets at least its own rule, or is refused.
+
+use super::*;
+
+on! { [standard, runsc]
+    fn a_container_that_joins_tightens_its_networks_rule(runtime) {
+        let world = World::new();
+        for opened in ["'169.254.77.7'", "'0.0.0.0/0', '::/0'"] {
+            runtime.tier_policy(&format!("local_access = [{opened}]"));
+            let first = runtime.start(&world.idle());
+            let member = world.trying(&TO_MOCK).join("network", first.namespace("net"));
+            assert_eq!(open(runtime.run(&member)), TO_MOCK);
+            assert_eq!(open(runtime.policy("").run(&member)), NONE);
+            assert_eq!(open(runtime.tier_policy("local_access = ['169.254.77.7']").run(&member)), NONE);
+            assert_eq!(open(try_in(&first, &TO_MOCK)), NONE);
+        }
+        assert_eq!(world.network.sh("ip netns exec $inner nft list ruleset"), "");
+    }
+
+    fn a_workload_that_locks_its_network_namespace_holds_up_no_neighbour(runtime) {
+        let world = World::new();
+        runtime.tier_policy("egress = []");
+        let first = runtime.start(&world.idle());
+        // A guest can't open the host's namespace, and a native container beside it can.
+        let lock = Cmd::new("flock").args([&world.network.path(), "sh", "-c", "echo locked; exec cat"]);
+        let mut holder = lock.spawn();
+        holder.stdout.wait_for("locked");
+        let neighbour = runtime.start(&world.idle().join("network", first.namespace("net")));
+        neighbour.call("delete", &["--force"]).ok();
+        first.call("delete", &["--force"]).ok();
+        holder.close_stdin();
+        holder.wait();
+    }
+}
+
+on! { [standard]
+    fn the_network_of_a_container_that_is_not_confined_is_not_tightened(runtime) {
+        let world = World::new();
+        let create = runtime.called("stockade-trusted").args(["run", "--detach"]);
+        let first = runtime.launch(create, &world.idle());
+        runtime.run(&world.trying(&TO_MOCK)).refused("standard", &format!("the trusted container {}", first.id));
+        Runtime::new(Target::Standard).run(&world.trying(&TO_MOCK)).refused("standard", "in use without that rule");
+        assert_eq!(open(try_in(&first, &TO_MOCK)), TO_MOCK);
+    }
+}

@@ -1,0 +1,73 @@
+//! Here the far end of the network is the node: Stockade runs there.
+
+use super::*;
+
+const TO_NODE: [&str; 5] = [
+    "tcp/10.7.0.1/80",
+    "udp/10.7.0.1/80",
+    "tcp/10.7.0.1/81",
+    "tcp/10.99.0.1/80",
+    "tcp/fd07::1/80",
+];
+
+impl World {
+    fn run(&self, runtime: &Runtime, bundle: &Bundle) -> Output {
+        self.network.outside(runtime.run_cmd(bundle, &[])).run()
+    }
+}
+
+on! { [runsc, microvm]
+    fn a_guest_cannot_reach_the_node_even_at_an_address_that_it_gains_later(runtime) {
+        let world = World::new();
+        assert_eq!(open(world.run(&Runtime::new(Target::Standard), &world.trying(&TO_NODE))), TO_NODE);
+        let server = with_python("serve", &["10.7.0.2"]).join("network", world.network.path());
+        let server = server.set("/linux/sysctl", json!({"net.ipv4.ip_unprivileged_port_start": "0"}));
+        let container = runtime.launch(world.network.outside(runtime.cmd(["run", "--detach"])), &server);
+        container.wait_for("serving");
+        let inbound = ["tcp/10.7.0.2/80", "udp/10.7.0.2/80"];
+        assert_eq!(open(world.network.outside(peer("try").args(inbound)).run()), inbound);
+
+        world.network.sh("ip -n $outer address add 10.98.0.1/32 dev lo");
+        let later = world.network.outside(peer("serve").arg("10.98.0.1")).spawn();
+        later.stdout.wait_for("serving");
+        let rules = || world.network.sh("ip netns exec $inner nft list ruleset");
+        wait_until("the rule has the new address", || rules().contains("10.98.0.1"));
+        assert_eq!(open(try_in(&container, &[&TO_NODE[..], &["tcp/10.98.0.1/80"]].concat())), NONE);
+        assert_contains(&world.network.outside(container.cmd("verify", &[])).run().ok(), "address of the node's");
+
+        // It may be another host's by now.
+        world.network.sh("ip -n $outer address delete 10.98.0.1/32 dev lo");
+        wait_until("the rule has lost that address", || !rules().contains("10.98.0.1"));
+    }
+}
+
+on! { [runsc]
+    fn the_policy_opens_the_node_by_its_name_or_by_one_address(runtime) {
+        let world = World::new();
+        let reached = |keys: &str| open(world.run(runtime.tier_policy(keys), &world.trying(&TO_NODE)));
+        assert_eq!(reached("local_access = ['node']"), TO_NODE);
+        assert_eq!(reached("local_access = ['node:81']"), ["tcp/10.7.0.1/81"]);
+        assert_eq!(reached("egress = ['10.99.0.1']"), ["tcp/10.99.0.1/80"]);
+        assert_eq!(reached("egress = ['10.0.0.0/8', '::/0']"), NONE);
+        assert_eq!(reached("[tiers.standard]\nlocal_access = ['node']"), NONE);
+        assert_eq!(reached("[tiers.standard]\negress = ['10.99.0.1']"), NONE);
+    }
+
+    fn the_addresses_of_services_and_podmans_resolver_on_the_node_stay_open(runtime) {
+        let world = World::new();
+        world.network.sh(
+            "ip -n $outer link add kube-ipvs0 type veth peer name unused
+             ip -n $outer address delete 10.99.0.1/32 dev lo; ip -n $outer address add 10.99.0.1/32 dev kube-ipvs0",
+        );
+        let bundle = world.trying(&["tcp/10.99.0.1/80", "udp/10.7.0.1/53", "udp/10.7.0.1/80"]);
+        let file = bundle.path("resolv.conf");
+        host::write(&file, "nameserver 10.7.0.1\n", 0o644);
+        let bundle = bundle.bind(file, "/etc/resolv.conf", &["ro"]);
+        assert_eq!(open(world.run(runtime, &bundle)), ["tcp/10.99.0.1/80"]);
+
+        let folder = "/run/containers/networks/aardvark-dns";
+        let with_podman = format!("mkdir -p {folder} && mount -t tmpfs tmpfs {folder} && echo 10.7.0.1 >{folder}/own");
+        let command = runtime.run_cmd(&bundle, &[]).after(&with_podman).under(Cmd::new("unshare").arg("--mount"));
+        assert_eq!(open(world.network.outside(command).run()), ["tcp/10.99.0.1/80", "udp/10.7.0.1/53"]);
+    }
+}
