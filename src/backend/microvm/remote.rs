@@ -16,7 +16,7 @@ use crate::bundle::ConsoleSize;
 use crate::error::{Context, Error, Result, bail};
 use crate::input::MIB;
 use crate::mirror::Mirror;
-use crate::network::hop::Hop;
+use crate::network::hop::{Hop, has_network};
 use crate::network::{dns, taps};
 use crate::policy::Confined;
 use crate::process::{Helper, KILLED, Running, helpers};
@@ -39,6 +39,7 @@ pub struct Remote<'a> {
     session: Option<Client>,
     console: Option<Console>,
     qemu: Option<Running>,
+    awaits_network: bool,
     hop: Option<Hop>,
     status: Option<u8>,
     out_of_memory: bool,
@@ -53,6 +54,7 @@ impl<'a> Remote<'a> {
             session: None,
             console: None,
             qemu: None,
+            awaits_network: false,
             hop: None,
             status: None,
             out_of_memory: false,
@@ -66,12 +68,18 @@ impl<'a> Remote<'a> {
             .0
             .visit(|| self.machine.boot(self.container, size, console));
         self.qemu = Some(qemu.map_err(|error| console.explain(error))?);
+        // CNI and older Dockers have set up the network by now, and the bundle's sysctls may name its interfaces.
+        self.awaits_network = self.container.record.decision().egress.is_some() || !has_network()?;
+        if !self.awaits_network {
+            self.connect()?;
+        }
         Ok(())
     }
 
     /// Docker 28 sets up the network only before `start`, and that is when a gateway comes. It writes its resolver
     /// into `resolv.conf` then too, when the file is mounted already. So that address is made to work in the guest.
-    fn connect(&self, hop: &Hop) -> Result<()> {
+    fn connect(&self) -> Result<()> {
+        let hop = self.hop.as_ref().context("the microVM was never booted")?;
         if !hop::connect(self.container, hop)? {
             return Ok(());
         }
@@ -149,8 +157,8 @@ impl Guest for Remote<'_> {
     }
 
     fn start(&mut self) -> Result<()> {
-        if let Some(hop) = &self.hop {
-            self.connect(hop)?;
+        if self.awaits_network {
+            self.connect()?;
         }
         match self.ask(&Request::Start)? {
             Reply::Done => Ok(()),
