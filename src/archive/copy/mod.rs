@@ -9,6 +9,8 @@ pub mod plain;
 mod receive;
 mod send;
 pub mod stream;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -34,6 +36,8 @@ pub struct Entry {
     mode: Option<u32>,
     /// In seconds and nanoseconds.
     modified: Option<(i64, u32)>,
+    /// Whether a hard link to it may follow.
+    is_shared: bool,
     /// Only a tar archive shows it.
     #[serde(skip)]
     owner: (u32, u32),
@@ -57,6 +61,7 @@ impl Entry {
             kind,
             mode,
             modified: None,
+            is_shared: false,
             owner: (0, 0),
         }
     }

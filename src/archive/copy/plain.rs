@@ -125,6 +125,7 @@ pub fn read_folder(input: &mut dyn Read, sink: &mut dyn Sink) -> Result<()> {
             },
             mode: Some(header.mode()?),
             modified: Some((header.mtime()?.try_into().unwrap_or(0), 0)),
+            is_shared: true,
             owner: (0, 0),
         })?;
         if header.entry_type().is_file() {

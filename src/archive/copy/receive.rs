@@ -37,8 +37,10 @@ pub struct Receiver<'a> {
     entries: u64,
     /// How many more bytes the copy may take.
     room: u64,
-    /// What could not be written, so that no hard link is made to the old file of that name.
-    failed: BTreeSet<PathBuf>,
+    /// Whether a hard link to the present entry may follow.
+    is_shared: bool,
+    /// The files that it has written and may link to. A link to any other could carry it into a workspace.
+    shared: BTreeSet<(u64, u64)>,
 }
 
 /// It gets its mode and its time once it is full.
@@ -66,7 +68,8 @@ impl<'a> Receiver<'a> {
             position: 0,
             entries: 0,
             room: u64::MAX,
-            failed: BTreeSet::new(),
+            is_shared: false,
+            shared: BTreeSet::new(),
         }
     }
 
@@ -168,6 +171,7 @@ impl<'a> Receiver<'a> {
             Kind::Link(target) => {
                 replace(parent, name, |it| rustix::fs::symlinkat(target, parent, it))?;
                 set_time(parent, name, entry.modified)?;
+                self.remember(name)?;
             }
             Kind::HardLink(first) => {
                 let (from, known) = self.find_earlier(first.as_ref())?;
@@ -211,10 +215,6 @@ impl<'a> Receiver<'a> {
     /// The folder and the name of an entry that has been written.
     fn find_earlier<'p>(&self, path: &'p Path) -> Result<(OwnedFd, &'p OsStr)> {
         let (parent, name) = split(path)?;
-        ensure!(
-            !path.ancestors().any(|it| self.failed.contains(it)),
-            "it is a hard link to {path:?}, which was skipped"
-        );
         let top = self.folders.first().and_then(|it| it.handle.as_ref());
         let mut folder = top.context("the copy has no folder")?.try_clone()?;
         let mut walked = PathBuf::new();
@@ -222,7 +222,18 @@ impl<'a> Receiver<'a> {
             walked.push(part);
             folder = self.open_folder(folder.as_fd(), part, &walked)?;
         }
+        let is_own = identify(folder.as_fd(), name).is_ok_and(|it| self.shared.contains(&it));
+        ensure!(is_own, "it is a hard link to a file that was not copied");
         Ok((folder, name))
+    }
+
+    /// Notes the entry that has just got its name.
+    fn remember(&mut self, name: &OsStr) -> Result<()> {
+        let parent = self.folders.last().and_then(|it| it.handle.as_ref());
+        if let Some(parent) = parent.filter(|_| self.is_shared) {
+            self.shared.insert(identify(parent.as_fd(), name)?);
+        }
+        Ok(())
     }
 
     fn enter(&mut self, folder: Folder) {
@@ -257,8 +268,6 @@ impl<'a> Receiver<'a> {
         match outcome {
             Err(cause) if !self.folders.is_empty() => {
                 skip(self.skipped, &path, &cause);
-                self.take_room(path.as_os_str().len() as u64)?;
-                self.failed.insert(path);
                 Ok(())
             }
             outcome => outcome,
@@ -276,6 +285,7 @@ impl Sink for Receiver<'_> {
     fn begin(&mut self, entry: &Entry) -> Result<()> {
         ensure!(self.file.is_none(), "a file of the copy has no end");
         (self.entries, self.position) = (self.entries + 1, 0);
+        self.is_shared = entry.is_shared;
         if self.entries == 1 {
             return self.begin_top(entry);
         }
@@ -324,7 +334,11 @@ impl Sink for Receiver<'_> {
 
     fn end(&mut self, size: Option<u64>) -> Result<()> {
         match (self.file.take(), size) {
-            (Some((path, file)), Some(size)) => self.settle(path, file.publish(size)),
+            (Some((path, file)), Some(size)) => {
+                let name = path.file_name().unwrap_or_default();
+                let published = file.publish(size).and_then(|()| self.remember(name));
+                self.settle(path, published)
+            }
             // Whoever gave it up has said why.
             _ => Ok(()),
         }
@@ -370,6 +384,11 @@ fn split(path: &Path) -> Result<(&Path, &OsStr)> {
     (path.parent().zip(path.file_name()))
         .filter(|_| is_plain)
         .context("the copy has a name that leads out of it")
+}
+
+fn identify(folder: BorrowedFd, name: &OsStr) -> Result<(u64, u64)> {
+    let found = rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)?;
+    Ok((found.st_dev, found.st_ino))
 }
 
 /// Until it is full it is private, since its own mode may be.

@@ -117,6 +117,7 @@ impl<'a> Sender<'a> {
             },
             mode: Some(u32::from(found.stx_mode) & 0o7777),
             modified: Some(version.modified),
+            is_shared: found.stx_nlink > 1,
             owner: (found.stx_uid, found.stx_gid),
         })?;
         let sent = match opened {
@@ -146,13 +147,13 @@ impl<'a> Sender<'a> {
     /// A stream has no `found`.
     fn add_content(&mut self, mut file: &File, found: Option<&Statx>) -> Sent {
         let size = found.map_or(0, |it| it.stx_size);
-        let has_holes =
-            found.is_some_and(|it| self.guesses_holes || it.stx_blocks.saturating_mul(512) < size);
+        let shows_holes = found.is_some_and(|it| it.stx_blocks.saturating_mul(512) < size);
+        let has_holes = shows_holes || self.guesses_holes;
         let may_grow = self.follows_growth;
         let check = || found.map_or(Ok(()), |it| ensure_unchanged(file, it, may_grow));
         let mut offset = 0;
         let read = loop {
-            if has_holes && offset < size {
+            if shows_holes && offset < size {
                 match rustix::fs::seek(file, SeekFrom::Data(offset)) {
                     Ok(data) => offset = data,
                     Err(Errno::NXIO) => break check().map(|()| size),
