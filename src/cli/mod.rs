@@ -239,6 +239,6 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
 fn sandbox_init() -> Result<u8> {
     match init::parse(std::env::args_os().skip(2)) {
         (program, init::Task::Serve) => inside::main(program).map(|never| match never {}),
-        (program, init::Task::Run(relay)) => init::run(program, relay),
+        (program, init::Task::Run(relay, timeout)) => init::run(program, relay, timeout),
     }
 }

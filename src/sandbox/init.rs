@@ -6,6 +6,7 @@ use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::SigSet;
 use nix::unistd::Pid;
@@ -27,6 +28,9 @@ pub const COMMAND: &str = "sandbox-init";
 /// Its option that says that the arguments and the environment are spelled by [`spell_bytes`].
 pub const BYTES: &str = "--bytes";
 
+/// Its option that says after how many milliseconds the host will kill it.
+pub const TIMEOUT: &str = "--timeout=";
+
 /// Its option that has it serve commands, as `inside` does.
 pub const SERVE: &str = "--serve";
 
@@ -38,15 +42,18 @@ pub fn spell_bytes(word: &OsStr) -> String {
     word.as_bytes().iter().copied().map(char::from).collect()
 }
 
-/// Reads `[--bytes] [RELAY] (--serve | -- COMMAND...)`. The command has the environment that this process was given.
+/// Reads `[--bytes] [RELAY] [--timeout=N] (--serve | -- COMMAND...)`. The command has the environment that this process was given.
 pub fn parse(words: impl Iterator<Item = OsString>) -> (Program, Task) {
     let mut words = words.peekable();
     let is_spelled = words.next_if(|it| it == BYTES).is_some();
     let relay = Relay::take(&mut words);
+    let milliseconds = |word: &OsString| word.to_str()?.strip_prefix(TIMEOUT)?.parse().ok();
+    let timeout = words.next_if(|it| milliseconds(it).is_some());
+    let timeout = timeout.and_then(|it| milliseconds(&it).map(Duration::from_millis));
     let task = if words.next().is_some_and(|it| it == SERVE) {
         Task::Serve
     } else {
-        Task::Run(relay)
+        Task::Run(relay, timeout)
     };
     let read = |word: OsString| match word.to_str().filter(|_| is_spelled) {
         Some(text) => OsString::from_vec(text.chars().map(|it| it as u8).collect()),
@@ -57,12 +64,13 @@ pub fn parse(words: impl Iterator<Item = OsString>) -> (Program, Task) {
 }
 
 pub enum Task {
-    Run(Option<Relay>),
+    Run(Option<Relay>, Option<Duration>),
     Serve,
 }
 
 /// Returns the command's status, or 126 or 127 if it could not be executed.
-pub fn run(program: Program, relay: Option<Relay>) -> Result<u8> {
+pub fn run(program: Program, relay: Option<Relay>, timeout: Option<Duration>) -> Result<u8> {
+    let started = Instant::now();
     ensure!(!program.args.is_empty(), "no command was given");
     let signals = Signals::catch(SigSet::all())?;
     // The relay takes the place of the standard streams.
@@ -85,7 +93,9 @@ pub fn run(program: Program, relay: Option<Relay>) -> Result<u8> {
         Err(error) => (report(&error), false),
     };
     if !has_obeyed {
-        await_leftovers(&signals, &mut pumps, &readers)?;
+        // A command that has ended in time must not be timed out for this.
+        let most = timeout.map_or(Duration::MAX, |it| it.saturating_sub(started.elapsed()) / 2);
+        await_leftovers(&signals, &mut pumps, &readers, most)?;
     }
     pumps.patience = has_obeyed.then_some(LAST_CALL);
     let is_lost = pumps.finish(Some(&signals)).is_err();
@@ -132,9 +142,15 @@ fn attend(child: Pid, signals: &Signals, pumps: &mut Pumps) -> Result<(u8, bool)
 }
 
 /// They die with this process, and one of them may still have the command's last output.
-fn await_leftovers(signals: &Signals, pumps: &mut Pumps, readers: &[OwnedFd; 2]) -> Result<()> {
+fn await_leftovers(
+    signals: &Signals,
+    pumps: &mut Pumps,
+    readers: &[OwnedFd; 2],
+    most: Duration,
+) -> Result<()> {
+    let started = Instant::now();
     let mut leftovers = Leftovers::new(readers.each_ref().map(AsFd::as_fd));
-    while let Some(time) = leftovers.patience() {
+    while let Some(time) = leftovers.patience().filter(|_| started.elapsed() < most) {
         if pumps.turn(&[signals.as_fd()], Some(time))?[0]
             && ENDING_SIGNALS.contains(&(signals.next()?.ssi_signo as i32))
         {

@@ -48,10 +48,13 @@ impl Request {
             true => Relay::option().context("examine the standard streams")?,
             false => None,
         };
+        let timeout = self.job.timeout.filter(|_| !lasts);
+        let timeout = timeout.map(|it| format!("{}{}", init::TIMEOUT, it.as_millis()));
         let launcher = [INIT, init::COMMAND]
             .into_iter()
             .chain((!is_text).then_some(init::BYTES))
             .chain(relay)
+            .chain(timeout.as_deref())
             .chain([if lasts { init::SERVE } else { "--" }]);
         let home = &footing.home;
         let path = footing
