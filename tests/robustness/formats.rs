@@ -130,6 +130,14 @@ on! { [standard]
         fs::create_dir_all(&lease).unwrap();
         symlink(runtime.root().join("listed"), lease.join(format!("{}-{}", holder.dev(), holder.ino()))).unwrap();
 
+        // `delete` looks for their networks. The kernel reuses inodes, so of three it takes one that was neither's.
+        let networks = [(); 3].map(|()| Network::new());
+        let stored = ["listed", "hop"].map(|id| host::read(released("state").join(id).join("egress.json"))).concat();
+        let is_other = |it: &&Network| !stored.contains(&fs::metadata(it.path()).unwrap().ino().to_string());
+        for id in ["listed", "hop"] {
+            symlink(networks.iter().find(is_other).unwrap().path(), format!("/run/netns/{id}")).unwrap();
+        }
+
         let quietly = |words: &[&str]| {
             let output = runtime.cmd(words).run();
             assert_eq!(output.exits(0).stderr, "", "{words:?}");
@@ -151,6 +159,7 @@ on! { [standard]
             assert_contains(&runtime.cmd(["delete", "hop"]).run().stderr, file);
             fs::remove_dir_all(folder).ok();
         }
+        ["/run/netns/listed", "/run/netns/hop"].into_iter().try_for_each(fs::remove_file).unwrap();
     }
 
     fn a_stored_image_is_listed_and_runs_with_its_settings(runtime) {
