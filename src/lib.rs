@@ -40,6 +40,9 @@ mod system_folders;
 mod text;
 mod units;
 
+#[doc(hidden)]
+pub use sys::heap::CountedHeap;
+
 /// Runs the command on this process's command line, and returns its exit status.
 pub fn main() -> u8 {
     cli::main()

@@ -31,6 +31,8 @@ pub struct Attempt<'a> {
     pub port: Option<u16>,
     /// The host in its ClientHello or its request.
     pub claim: Option<&'a Host>,
+    /// The denials whose names are known to have `address`.
+    pub denied_there: &'a [Rule],
 }
 
 /// Where the workload is.
@@ -71,6 +73,7 @@ impl Egress {
             address,
             port,
             claim,
+            denied_there,
         } = attempt;
         let denied = |reason: &str| Verdict::Denied(reason.into());
         if protocol == Protocol::Other {
@@ -84,6 +87,8 @@ impl Egress {
             return denied("the address is no other host's");
         }
         let public = address.map(|it| around.is_public(it));
+        let denies_port =
+            |rule: &Rule| rule.denies_every_port() || port.is_some_and(|it| rule.has_port(it));
         let forbids = |rule: &&Rule| {
             let is_named = name
                 .into_iter()
@@ -92,13 +97,18 @@ impl Egress {
             (is_named
                 || address.is_some_and(|it| rule.has_address(it))
                 || rule.is_public() && public == Some(true))
-                && (rule.denies_every_port() || port.is_some_and(|it| rule.has_port(it)))
+                && denies_port(rule)
         };
         if let Some(rule) = self.deny.iter().find(forbids) {
             return Verdict::Denied(format!("egress_deny has {rule}"));
         }
 
         let other_host = claim.filter(|claim| !around.is_same(claim, attempt, public));
+        // A server gives whoever names no host, or one that it does not know, its default one.
+        let says_its_name = claim.and_then(Host::name).is_some() && other_host.is_none();
+        if !says_its_name && let Some(rule) = denied_there.iter().find(|it| denies_port(it)) {
+            return Verdict::Denied(format!("egress_deny has {rule}, which is at this address"));
+        }
         let is_in_ranges = |it: IpAddr| {
             self.private_ranges
                 .iter()
@@ -137,6 +147,20 @@ impl Egress {
         Verdict::Allowed(decided)
     }
 
+    /// The whole names in the denials, which unlike a wildcard can be looked up.
+    pub fn denied_names(&self) -> Vec<Name> {
+        let name = |rule: &Rule| {
+            let name = Name::parse(rule.to_string().split(':').next()?).ok();
+            name.filter(|it| rule.has_name(it))
+        };
+        self.deny.iter().filter_map(name).collect()
+    }
+
+    /// The places of the denials that cover one of `names`, on any port.
+    pub fn denials_of(&self, names: &[Name]) -> impl Iterator<Item = usize> {
+        (0..self.deny.len()).filter(|&index| names.iter().any(|it| self.deny[index].has_name(it)))
+    }
+
     /// Whether each list allows `attempt` through its name alone, and no denial is about an address.
     pub fn allows_by_name(&self, attempt: Attempt, around: &Surroundings) -> bool {
         let for_names =
@@ -164,6 +188,11 @@ impl Egress {
 impl Surroundings {
     pub fn is_public(&self, address: IpAddr) -> bool {
         is_public(address, &self.local)
+    }
+
+    /// The address that one reaches, which for some forms of IPv6 is one of IPv4.
+    pub fn meaning(&self, address: IpAddr) -> IpAddr {
+        meaning(address)
     }
 
     /// A client that was told `db` calls its host that, whatever its resolver made of the name. The
@@ -209,6 +238,7 @@ mod tests {
             address: words[2].parse().ok(),
             port: words[3].parse().ok(),
             claim: claim.as_ref(),
+            ..Attempt::default()
         };
         match egress.decide(attempt, &around) {
             Verdict::Allowed(_) => Ok(()),

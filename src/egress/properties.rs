@@ -70,7 +70,7 @@ pub fn outcomes(egress: &Egress) -> Vec<bool> {
                     name,
                     address,
                     port: Some(port),
-                    claim: None,
+                    ..Attempt::default()
                 });
             }
         }

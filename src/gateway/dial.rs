@@ -10,6 +10,7 @@ use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use super::socket::RECEIVE_FLOOR;
 use super::state::State;
 
 /// How long one address has before the next is tried beside it, as in RFC 8305.
@@ -29,6 +30,8 @@ fn socket(state: &State, to: SocketAddr, kind: Type) -> io::Result<Socket> {
 
 pub fn udp(state: &State, to: SocketAddr) -> io::Result<UdpSocket> {
     let socket = socket(state, to, Type::DGRAM)?;
+    // The kernel doubles it. A node's default can be megabytes.
+    socket.set_recv_buffer_size(RECEIVE_FLOOR / 2)?;
     socket.connect(&to.into())?;
     UdpSocket::from_std(socket.into())
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
-use tokio::net::{TcpStream, UdpSocket};
+use tokio::net::UdpSocket;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
@@ -17,7 +17,9 @@ use tokio::time::timeout;
 use super::names::Names;
 use super::packet::{Kind, Packet};
 use super::resolver::{DATAGRAM, Found, LONGEST_TTL, Resolver, read_framed, write_framed};
+use super::socket::Socket;
 use super::state::State;
+use super::survey::Survey;
 use crate::egress::{Attempt, Name, Protocol, Verdict};
 pub use crate::network::dns::PORT;
 use crate::network::dns::RESOLVER;
@@ -32,10 +34,13 @@ pub struct Dns {
     operators: Resolver,
     engines: Option<Resolver>,
     waiting: Semaphore,
+    survey: Survey,
 }
 
 /// The one question of a query, and its name unless that is no host's.
 pub fn question(bytes: &[u8]) -> Option<(Message, Query, Option<Name>)> {
+    // No client's is longer, and parsing makes a message a hundred times its size.
+    (bytes.len() <= DATAGRAM.into()).then_some(())?;
     let message = Message::from_vec(bytes).ok()?;
     let [query] = <[Query; 1]>::try_from(message.queries.clone()).ok()?;
     let is_query = (message.metadata.message_type, message.metadata.op_code)
@@ -64,6 +69,7 @@ impl Dns {
                 .as_ref()
                 .map(|(it, _)| Resolver::new(state, vec![*it])),
             waiting: Semaphore::new(MOST_QUERIES),
+            survey: Survey::new(orders.egress.denied_names()),
         }
     }
 
@@ -115,9 +121,11 @@ impl Dns {
         }
     }
 
-    pub async fn serve_stream(&self, mut stream: TcpStream, server: IpAddr) -> Option<()> {
+    pub async fn serve_stream(&self, mut stream: Socket, server: IpAddr) -> Option<()> {
         loop {
-            let query = timeout(IDLE, read_framed(&mut stream)).await.ok()??;
+            let query = timeout(IDLE, read_framed(&mut stream, DATAGRAM))
+                .await
+                .ok()??;
             let answer = self.answer(&query, server, false).await?;
             timeout(IDLE, write_framed(&mut stream, &answer))
                 .await
@@ -242,7 +250,8 @@ impl Dns {
     }
 
     /// What the workload means by an address: the name if it is a stand-in, and the addresses behind that.
-    pub async fn target(&self, address: IpAddr) -> (Option<Name>, Vec<IpAddr>) {
+    pub async fn target(&'static self, address: IpAddr) -> (Option<Name>, Vec<IpAddr>) {
+        self.survey.refresh(self.resolver()).await;
         let name = self.names.borrow().behind(address);
         match name {
             Some(name) => {

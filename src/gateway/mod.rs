@@ -5,18 +5,22 @@
 
 mod connections;
 mod datagrams;
+mod denied;
 mod dial;
 mod dns;
 #[cfg(any(fuzzing, test))]
 pub mod fuzz;
 mod inspect;
+mod memory;
 mod names;
 mod packet;
 mod relay;
 mod resolver;
 mod secrets;
+mod socket;
 mod state;
 mod stream;
+mod survey;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;

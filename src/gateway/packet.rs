@@ -15,6 +15,7 @@ pub struct Packet {
     pub from: SocketAddr,
     pub to: SocketAddr,
     pub kind: Kind,
+    /// All of a SYN, and the start of any other.
     pub bytes: Vec<u8>,
 }
 
@@ -61,11 +62,15 @@ impl Packet {
             None => ([0; 2], Kind::Other),
             Some(_) => return None,
         };
+        let kept = match kind {
+            Kind::Opening(_) => bytes,
+            _ => &bytes[..bytes.len().min(QUOTED)],
+        };
         Some(Self {
             from: (from, ports[0]).into(),
             to: (to, ports[1]).into(),
             kind,
-            bytes: bytes.into(),
+            bytes: kept.into(),
         })
     }
 

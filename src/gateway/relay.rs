@@ -12,6 +12,7 @@ use tokio::time::{sleep, timeout};
 
 use super::inspect::{Inspector, Step, Unreadable};
 use super::secrets::Watch;
+use super::socket::Socket;
 use super::stream::{self, Streams};
 use crate::egress::Host;
 
@@ -45,10 +46,10 @@ impl Relay {
     /// `held` has been read from the client already. Without a judge or a watch, nothing more is read.
     pub async fn join(
         &self,
-        client: &TcpStream,
-        server: &TcpStream,
+        client: &Socket,
+        server: &Socket,
         held: Vec<u8>,
-        judge: Option<Judge<'_>>,
+        judge: Option<(Inspector, Judge<'_>)>,
         watch: Option<Watch>,
     ) {
         let close = |stream: &TcpStream| SockRef::from(stream).shutdown(Shutdown::Write);
@@ -81,22 +82,24 @@ impl Relay {
             () = gone => false,
         };
         if !is_clean {
-            [client, server].into_iter().for_each(reset);
+            [client, server].into_iter().for_each(|it| reset(it));
         }
     }
 
     /// Returns false after a denial.
     async fn upload(
         &self,
-        client: &TcpStream,
-        server: &TcpStream,
+        client: &Socket,
+        server: &Socket,
         mut held: Vec<u8>,
-        judge: Option<Judge<'_>>,
+        mut judge: Option<(Inspector, Judge<'_>)>,
         mut watch: Option<Watch>,
     ) -> io::Result<bool> {
-        let mut inspector = Inspector::default();
         loop {
-            let mut left = match judge.map(|judge| (judge, inspector.step(&held))) {
+            let mut left = match judge
+                .as_mut()
+                .map(|(inspector, judge)| (*judge, inspector.step(&held)))
+            {
                 None => u64::MAX,
                 Some((_, Ok(Step::More))) => {
                     // What is held at the end is part of a message that was never judged.
@@ -112,7 +115,7 @@ impl Relay {
                 }
                 Some((judge, step)) => {
                     let _ = step.map_err(|why| judge(Err(why)));
-                    return SockRef::from(server)
+                    return SockRef::from(&**server)
                         .shutdown(Shutdown::Write)
                         .map(|()| false);
                 }

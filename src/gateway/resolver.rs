@@ -10,11 +10,11 @@ use hickory_proto::op::{Edns, Message, MessageType, OpCode, Query, ResponseCode}
 use hickory_proto::rr::{self, Record, RecordType};
 use rustix::rand::GetRandomFlags;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, Semaphore};
 use tokio::time::{sleep, timeout};
 
 use super::dial;
+use super::socket::Socket;
 use super::state::State;
 use crate::egress::Name;
 
@@ -24,6 +24,8 @@ pub const LONGEST_TTL: u32 = 30;
 const PATIENCE: Duration = Duration::from_secs(2);
 const MOST_CACHED: usize = 1024;
 const MOST_ADDRESSES: usize = 16;
+/// Each has a socket. Any more wait.
+const MOST_EXCHANGES: usize = 256;
 /// 500 queries a second, after a burst of a second's worth. Any more wait their turn.
 const SPACING: Duration = Duration::from_millis(2);
 const BURST: Duration = Duration::from_secs(1);
@@ -39,6 +41,7 @@ pub struct Resolver {
 
     cache: RefCell<HashMap<Name, Entry>>,
     next_turn: Cell<Instant>,
+    exchanges: Semaphore,
 }
 
 impl Resolver {
@@ -48,6 +51,7 @@ impl Resolver {
             servers,
             cache: RefCell::default(),
             next_turn: Instant::now().into(),
+            exchanges: Semaphore::new(MOST_EXCHANGES),
         }
     }
 
@@ -71,31 +75,22 @@ impl Resolver {
     }
 
     async fn look_up(&self, name: &Name) -> (Found, Instant) {
-        let (short, long) = tokio::join!(
-            self.records(name, RecordType::A),
-            self.records(name, RecordType::AAAA)
-        );
-        let records = [&short, &long].map(|it| it.as_deref().unwrap_or_default());
-        let of_one = |records: &[Record]| {
-            Vec::from_iter(
-                records
-                    .iter()
-                    .filter_map(|it| it.data.ip_addr())
-                    .take(MOST_ADDRESSES),
-            )
+        // An answer can hold thousands of records, so it is not kept while the other is awaited.
+        let of_one = async |kind| {
+            let records = self.records(name, kind).await?;
+            self.state
+                .denied
+                .borrow_mut()
+                .learn(&self.state.orders, name, &records);
+            let addresses = records.iter().filter_map(|it| it.data.ip_addr());
+            let addresses = addresses.take(MOST_ADDRESSES).map(|it| it.to_canonical());
+            let ttl = records.iter().map(|it| it.ttl.min(LONGEST_TTL)).min();
+            Ok((Vec::from_iter(addresses), ttl))
         };
-        let addresses = Vec::from_iter(
-            records
-                .into_iter()
-                .flat_map(of_one)
-                .map(|it| it.to_canonical()),
-        );
-        let ttl = records
-            .into_iter()
-            .flatten()
-            .map(|it| it.ttl.min(LONGEST_TTL))
-            .min()
-            .unwrap_or(0);
+        let (short, long) = tokio::join!(of_one(RecordType::A), of_one(RecordType::AAAA));
+        let both = [&short, &long].into_iter().flatten();
+        let addresses = Vec::from_iter(both.clone().flat_map(|it| it.0.clone()));
+        let ttl = both.filter_map(|it| it.1).min().unwrap_or(0);
         let found = if addresses.is_empty() {
             short.map(|_| addresses)
         } else {
@@ -127,6 +122,7 @@ impl Resolver {
         edns.set_max_payload(DATAGRAM);
         query.metadata.recursion_desired = true;
         query.add_query(Query::query(name, kind)).set_edns(edns);
+        let _exchange = self.exchanges.acquire().await;
         for &server in &self.servers {
             match timeout(PATIENCE, self.exchange(server, &query)).await {
                 Ok(Some(it)) if it.metadata.response_code == ResponseCode::NoError => {
@@ -160,21 +156,29 @@ impl Resolver {
                 None => {}
             }
         }
-        let mut stream = dial::tcp(self.state, server).await.ok()?;
+        let mut stream = Socket::to_host(dial::tcp(self.state, server).await.ok()?);
         write_framed(&mut stream, &bytes).await?;
-        Message::from_vec(&read_framed(&mut stream).await?)
+        Message::from_vec(&read_framed(&mut stream, u16::MAX).await?)
             .ok()
             .filter(is_answer)
     }
 }
 
 /// Over TCP, a message follows its length.
-pub async fn write_framed(stream: &mut TcpStream, message: &[u8]) -> Option<()> {
+pub async fn write_framed(stream: &mut Socket, message: &[u8]) -> Option<()> {
     let length = u16::try_from(message.len()).ok()?.to_be_bytes();
     stream.write_all(&[&length, message].concat()).await.ok()
 }
 
-pub async fn read_framed(stream: &mut TcpStream) -> Option<Vec<u8>> {
-    let mut message = vec![0; stream.read_u16().await.ok()?.into()];
+pub async fn read_framed(stream: &mut Socket, longest: u16) -> Option<Vec<u8>> {
+    let mut message = vec![
+        0;
+        stream
+            .read_u16()
+            .await
+            .ok()
+            .filter(|&it| it <= longest)?
+            .into()
+    ];
     stream.read_exact(&mut message).await.ok().map(|_| message)
 }

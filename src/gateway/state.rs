@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use tokio::net::unix::pipe;
 use tokio::sync::Notify;
 
+use super::denied::Denied;
 use crate::egress::orders::Orders;
 use crate::egress::tally::{Destination, SecretUse, Seen, Tally};
 use crate::egress::{Attempt, Host, Name, Verdict};
@@ -19,6 +20,7 @@ pub struct State {
     tally: RefCell<Tally>,
     /// Where connections are decrypted.
     pub secret_hosts: RefCell<Vec<Place>>,
+    pub denied: RefCell<Denied>,
     /// The tally is no longer empty.
     pub news: Notify,
 }
@@ -31,12 +33,21 @@ impl State {
             tun,
             tally: RefCell::default(),
             secret_hosts: RefCell::default(),
+            denied: RefCell::default(),
             news: Notify::new(),
         })
     }
 
     pub fn decide(&self, attempt: Attempt) -> Verdict<'_> {
-        self.orders.egress.decide(attempt, &self.orders.around)
+        let at = |address| self.denied.borrow().at(&self.orders, address);
+        let denied_there = &attempt.address.map(at).unwrap_or_default();
+        self.orders.egress.decide(
+            Attempt {
+                denied_there,
+                ..attempt
+            },
+            &self.orders.around,
+        )
     }
 
     /// With no port, on any.

@@ -6,12 +6,12 @@ use std::os::fd::OwnedFd;
 
 use rustix::pipe::{PipeFlags, SpliceFlags, splice};
 use tokio::io::Interest;
-use tokio::net::TcpStream;
+
+use super::socket::{CHUNK, Socket};
 
 /// The kernel counts pipes for each user, and all gateways are one. With none free, bytes are copied.
 const PIPES: usize = 4;
 const PIPE_SIZE: usize = 512 << 10;
-const CHUNK: usize = 16 << 10;
 
 #[derive(Default)]
 pub struct Streams {
@@ -48,7 +48,7 @@ impl Streams {
     }
 
     /// Waits for bytes, and passes on up to `most`. Returns how many, which is 0 at the end.
-    pub async fn pass(&self, from: &TcpStream, to: &TcpStream, most: u64) -> io::Result<usize> {
+    pub async fn pass(&self, from: &Socket, to: &Socket, most: u64) -> io::Result<usize> {
         let most = most.min(PIPE_SIZE as u64) as usize;
         loop {
             tokio::task::coop::consume_budget().await;
@@ -60,19 +60,29 @@ impl Streams {
         }
     }
 
-    async fn pass_ready(&self, from: &TcpStream, to: &TcpStream, most: usize) -> io::Result<usize> {
+    async fn pass_ready(&self, from: &Socket, to: &Socket, most: usize) -> io::Result<usize> {
         let mut lent = self.borrow_pipe();
         let Some((out, into)) = &lent.1 else {
             let mut bytes = vec![0; most.min(CHUNK)];
             let count = from.try_read(&mut bytes)?;
+            from.after_read();
             return write(to, &bytes[..count]).await.map(|()| count);
         };
         let taken = from.try_io(Interest::READABLE, || {
-            Ok(splice(from, None, into, None, most, SpliceFlags::NONBLOCK)?)
+            Ok(splice(
+                &**from,
+                None,
+                into,
+                None,
+                most,
+                SpliceFlags::NONBLOCK,
+            )?)
         });
         let mut left = *taken.as_ref().unwrap_or(&0);
+        from.after_read();
         while left > 0 {
-            let give = || Ok(splice(out, None, to, None, left, SpliceFlags::NONBLOCK)?);
+            to.before_write(left);
+            let give = || Ok(splice(out, None, &**to, None, left, SpliceFlags::NONBLOCK)?);
             left -= to.async_io(Interest::WRITABLE, give).await?;
         }
         self.spare.borrow_mut().extend(lent.1.take());
@@ -80,11 +90,12 @@ impl Streams {
     }
 }
 
-pub async fn write(to: &TcpStream, mut bytes: &[u8]) -> io::Result<()> {
+pub async fn write(to: &Socket, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
+        to.before_write(bytes.len());
         let send = || {
             Ok(rustix::net::send(
-                to,
+                &**to,
                 bytes,
                 rustix::net::SendFlags::NOSIGNAL,
             )?)
@@ -95,10 +106,13 @@ pub async fn write(to: &TcpStream, mut bytes: &[u8]) -> io::Result<()> {
 }
 
 /// Adds what comes next to `held`. Returns false at the end.
-pub async fn read(from: &TcpStream, held: &mut Vec<u8>) -> io::Result<bool> {
+pub async fn read(from: &Socket, held: &mut Vec<u8>) -> io::Result<bool> {
     from.async_io(Interest::READABLE, || {
         let mut bytes = [0; CHUNK];
-        let count = rustix::io::read(from, &mut bytes)?;
+        let count = rustix::io::read(&**from, &mut bytes)?;
+        from.after_read();
+        from.admit_more()?;
+        held.reserve_exact(count);
         held.extend(&bytes[..count]);
         Ok(count > 0)
     })

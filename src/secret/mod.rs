@@ -5,6 +5,9 @@
 
 pub mod deposit;
 mod grant;
+mod mask;
+mod masker;
+mod spelling;
 mod swap;
 
 use std::ops::Range;
@@ -13,7 +16,9 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 pub use self::grant::{Grant, Place, in_both, list};
-pub use self::swap::{Masker, Swap, swap};
+pub use self::mask::Mask;
+pub use self::masker::{Masker, Masks};
+pub use self::swap::{Swap, swap};
 use crate::error::{Result, ensure};
 
 /// The lengths of a value. A shorter one would be found in ordinary words.

@@ -1,3 +1,7 @@
+use std::rc::Rc;
+
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, URL_SAFE};
 use proptest::prelude::*;
 
 use super::*;
@@ -99,12 +103,12 @@ fn a_value_is_hidden_where_it_recurs_without_being_stored() {
     assert!(!serde_json::to_string(&secrets).unwrap().contains("sesame"));
 }
 
-fn masker(pairs: &[(&str, &str)]) -> (Masker, Vec<Swap>) {
-    let swaps = Vec::from_iter(pairs.iter().map(|&(from, to)| Swap {
-        from: from.into(),
-        to: to.into(),
-    }));
-    (Masker::new(swaps.clone().into()), swaps)
+fn masker(pairs: &[(&str, &str)]) -> (Masker, Rc<Masks>) {
+    let masks = pairs
+        .iter()
+        .map(|&(from, to)| Mask::new(from.into(), to.into()).into());
+    let masks = Rc::new(Masks::new(masks.collect()));
+    (Masker::new(masks.clone()), masks)
 }
 
 #[test]
@@ -122,8 +126,8 @@ fn only_what_may_begin_a_value_is_held_and_only_a_few_letters_are_let_go() {
 
 #[test]
 fn a_value_that_ends_where_another_begins_does_not_uncover_that() {
-    let (mut masker, swaps) = masker(&[("zzzs", "1111"), ("secret", "222222")]);
-    assert_eq!(swap(&swaps, b"zzzsecret!"), b"111122222!");
+    let (mut masker, masks) = masker(&[("zzzs", "1111"), ("secret", "222222")]);
+    assert_eq!(masks.hide(b"zzzsecret!"), b"111122222!");
     assert_eq!(
         [
             masker.push(b"zzzs", false),
@@ -136,7 +140,7 @@ fn a_value_that_ends_where_another_begins_does_not_uncover_that() {
 
 #[test]
 fn a_value_that_overlaps_itself_is_masked_both_times() {
-    assert_eq!(swap(&masker(&[("abca", "1234")]).1, b"abcabca"), b"1234234");
+    assert_eq!(masker(&[("abca", "1234")]).1.hide(b"abcabca"), b"1234234");
 }
 
 #[test]
@@ -145,17 +149,165 @@ fn no_placeholder_can_begin_within_another() {
     assert_eq!(placeholder.rfind(&placeholder[..1]), Some(0));
 }
 
+const VALUE: &str = "sk/Op+en&Se\"sa\\me%41?>>?~n";
+const PLACEHOLDER: &str = "stockade_abcdefghijklmnopq";
+
+fn masks_for_value() -> Rc<Masks> {
+    let masks = Mask::all_for(VALUE.as_bytes(), PLACEHOLDER.as_bytes());
+    Masks::new(masks.into_iter().map(Rc::new).collect()).into()
+}
+
+/// What becomes of `text`, which has to be the same whole and byte by byte.
+#[track_caller]
+fn masked(text: &str, keeps_length: bool) -> String {
+    let [whole, in_pieces] = [text.len(), 1].map(|size| {
+        let mut masker = Masker::new(masks_for_value());
+        masker.keeps_length = keeps_length;
+        let pieces = text.as_bytes().chunks(size);
+        let mut out = Vec::from_iter(pieces.flat_map(|it| masker.push(it, false)));
+        out.extend(masker.push(b"", true));
+        String::from_utf8(out).unwrap()
+    });
+    assert_eq!(whole, in_pieces);
+    whole
+}
+
+fn spelled(text: &str, spell: impl Fn(u8) -> String) -> String {
+    text.bytes().map(spell).collect()
+}
+
+#[test]
+fn a_value_is_masked_in_any_case_and_escape() {
+    let json = |text: &str| {
+        serde_json::to_string(text)
+            .unwrap()
+            .trim_matches('"')
+            .replace('/', "\\/")
+    };
+    let url = |text: &str| {
+        spelled(text, |it| match it.is_ascii_alphanumeric() {
+            true => char::from(it).into(),
+            false => format!("%{it:02X}"),
+        })
+    };
+    let html = VALUE
+        .replace('&', "&amp;")
+        .replace('"', "&quot;")
+        .replace('>', "&gt;")
+        .replace('/', "&sol;");
+    for text in [
+        VALUE.into(),
+        VALUE.to_uppercase(),
+        VALUE.replace('+', " "),
+        url(VALUE),
+        url(&url(VALUE)),
+        json(VALUE),
+        json(&json(VALUE)),
+        url(&json(VALUE)),
+        url(&html),
+        html.replace('&', "\\u0026"),
+        html,
+        spelled(VALUE, |it| format!("\\u{it:04x}")),
+        spelled(VALUE, |it| format!("\\x{it:02x}")),
+        spelled(VALUE, |it| format!("\\{it:03o}")),
+        spelled(VALUE, |it| format!("&#{it};")),
+        spelled(VALUE, |it| format!("&#X{it:X};")),
+        spelled(VALUE, |it| format!("={it:02X}")),
+    ] {
+        let padded = format!("<{PLACEHOLDER:0<0$}>", text.len());
+        assert_eq!(masked(&format!("<{text}>"), true), padded, "{text}");
+        assert_eq!(
+            masked(&format!("<{text}>"), false),
+            format!("<{PLACEHOLDER}>"),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn a_value_is_masked_in_hex_and_in_wide_characters() {
+    let spellings: [fn(u8) -> String; 5] = [
+        |it| format!("{it:02x}"),
+        |it| format!("{it:02x}:"),
+        |it| format!("{it:02x} "),
+        |it| format!("{}\0", char::from(it)),
+        |it| format!("\0\0\0{}", char::from(it)),
+    ];
+    for spell in spellings {
+        assert_eq!(
+            masked(&spelled(VALUE, spell), false),
+            spelled(PLACEHOLDER, spell)
+        );
+    }
+}
+
+#[test]
+fn a_value_is_masked_in_base64_wherever_it_begins_and_however_that_is_wrapped() {
+    for (before, engine) in [
+        ("", STANDARD),
+        ("a", URL_SAFE),
+        ("ab", STANDARD),
+        ("abc", URL_SAFE),
+    ] {
+        let encoded = engine.encode(format!("{before}{VALUE} and more"));
+        for end in [
+            "\n",
+            "\r\n",
+            "\\n",
+            "\\r\\n",
+            "\\\\n",
+            "%0A",
+            "&#13;&#10;",
+            "\n    ",
+            "=\r\n",
+        ] {
+            for width in 1..=encoded.len() {
+                let lines = encoded
+                    .as_bytes()
+                    .chunks(width)
+                    .map(|it| str::from_utf8(it).unwrap());
+                let text = masked(&Vec::from_iter(lines).join(end), false).replace(end, "");
+                let decoded = STANDARD
+                    .decode(text.replace('-', "+").replace('_', "/"))
+                    .unwrap();
+                let decoded = String::from_utf8_lossy(&decoded);
+                assert!(
+                    decoded.contains(&PLACEHOLDER[1..25]) && decoded.ends_with(" and more"),
+                    "{width} {end:?}: {decoded}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_short_value_is_not_taken_for_a_word_and_an_event_is_not_held_back() {
+    let text = b"Test, TEST, t est";
+    assert_eq!(masker(&[("test", "1234")]).1.hide(text), text);
+    let event = b"data: sk/Op+en\n\n";
+    assert_eq!(Masker::new(masks_for_value()).push(event, false), event);
+}
+
+#[test]
+fn a_text_that_can_be_read_in_countless_ways_is_still_searched() {
+    let (value, text) = ("\\".repeat(60) + "x", "\\".repeat(150));
+    assert_eq!(
+        masker(&[(&value, "other")]).1.hide(text.as_bytes()),
+        text.as_bytes()
+    );
+}
+
 proptest! {
     #[test]
     fn however_a_stream_is_cut_it_is_masked_as_the_whole_would_be(pieces in prop::collection::vec("[abc]{0,7}", 0..12), pauses: bool) {
-        let (mut masker, swaps) = masker(&[("abca", "1111"), ("abcab", "2222"), ("bcabcc", "3333")]);
+        let (mut masker, masks) = masker(&[("abca", "1111"), ("abcab", "2222"), ("bcabcc", "3333")]);
         let mut out = Vec::new();
         for piece in &pieces {
             out.extend(masker.push(piece.as_bytes(), false));
             out.extend(if pauses { masker.release() } else { Vec::new() });
         }
         out.extend(masker.push(b"", true));
-        let whole = swap(&swaps, pieces.concat().as_bytes());
+        let whole = masks.hide(pieces.concat().as_bytes());
         prop_assert!(out == whole || pauses && out.len() == whole.len() && out.iter().zip(&whole).all(|(a, b)| a == b || b.is_ascii_digit()));
     }
 }

@@ -4,6 +4,7 @@
 pub mod bpf;
 pub mod executable;
 pub mod fd;
+pub mod heap;
 pub mod loop_device;
 pub mod memory;
 pub mod mount;

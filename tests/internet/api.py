@@ -6,8 +6,11 @@ It is under /api/ on each web server of the test internet, and logs each request
 import base64
 import gzip
 import hashlib
+import html
 import json
+import quopri
 import time
+import urllib.parse
 import zlib
 from pathlib import Path
 
@@ -76,6 +79,33 @@ def model(request, path):
     return {"object": "chat.completion", "choices": [{"index": 0, "message": {"role": "assistant", "content": text}}]}
 
 
+def spell(form: str, text: str) -> bytes:
+    raw = text.encode()
+    match form:
+        case "mime":
+            return base64.encodebytes(raw)
+        case "narrow":
+            return b"\r\n".join(bytes([it]) for it in base64.b64encode(raw))
+        case "json-lines":
+            return spell("json", base64.encodebytes(raw).decode())
+        case "url-safe":
+            return base64.urlsafe_b64encode(raw)
+        case "percent":
+            return urllib.parse.quote(text, safe="").encode()
+        case "json":
+            return json.dumps(text).replace("/", "\\/").replace("&", "\\u0026").encode()
+        case "html":
+            return html.escape(text).encode()
+        case "mail":
+            return quopri.encodestring(raw)
+        case "hex":
+            return raw.hex().encode()
+        case "capitals":
+            return raw.upper()
+        case _:
+            return text.encode(form)
+
+
 def serve(request, seen):
     if request.path == "/api/early":
         return request.answer(b"", 413, Connection="close")
@@ -97,6 +127,9 @@ def serve(request, seen):
             request.send_file()
         case ["echo"]:
             request.answer(whole, X_Echo=own)
+        case ["spell", form]:
+            text = "." * (50 + int(request.path.split("?")[1])) + own + "..."
+            request.answer(spell(form, text), Content_Type=f"text/plain; charset={form}")
         case ["head"]:
             request.wfile.write(f"HTTP/1.1 200 {own}\r\n{own}: name\r\nContent-Length: 0\r\n\r\n".encode())
         case ["log"]:

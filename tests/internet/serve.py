@@ -41,7 +41,9 @@ ZONE = {
     "turns.example.com": [WEB],
     "long.example.com": [WEB],
     "kept.example.com": [WEB],
+    "host.hidden.test": [OTHER],
 }
+ALIASES = {"alias.example.com": "host.hidden.test"}
 LOG = os.open(f"{FOLDER}/log", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
 
 
@@ -60,7 +62,7 @@ def resolve(query, room):
         at += 1 + query[at]
     name, (kind,) = ".".join(labels), struct.unpack("!H", query[at + 1 : at + 3])
     log("dns", name, kind)
-    addresses = ZONE.get(name, [])
+    addresses = ZONE.get(ALIASES.get(name, name), [])
     if name == "turns.example.com" and os.path.exists(f"{FOLDER}/www/turned"):
         addresses = [PRIVATE]
     family = {1: socket.AF_INET, 28: socket.AF_INET6}.get(kind)
@@ -68,11 +70,15 @@ def resolve(query, room):
     if kind == 16 and addresses:
         data = [b"\x04text"] if name != "long.example.com" else [bytes([255, *[65 + n] * 255]) for n in range(9)]
     seconds = 300 if name == "kept.example.com" else 0
-    records = b"".join(struct.pack("!HHHIH", 0xC00C, kind, 1, seconds, len(it)) + it for it in data)
+    owner, records = b"\xc0\x0c", b""
+    if name in ALIASES:
+        owner = b"".join(bytes([len(it)]) + it.encode() for it in ALIASES[name].split(".")) + b"\0"
+        records = struct.pack("!HHHIH", 0xC00C, 5, 1, seconds, len(owner)) + owner
+    records += b"".join(owner + struct.pack("!HHIH", kind, 1, seconds, len(it)) + it for it in data)
     flags = 0x8180 if addresses else 0x8183
     if len(records) > room:
         flags, data, records = flags | 0x200, [], b""
-    return query[:2] + struct.pack("!5H", flags, 1, len(data), 0, 0) + query[12 : at + 5] + records
+    return query[:2] + struct.pack("!5H", flags, 1, len(data) + (name in ALIASES), 0, 0) + query[12 : at + 5] + records
 
 
 class Dns(socketserver.BaseRequestHandler):

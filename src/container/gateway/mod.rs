@@ -28,8 +28,9 @@ use crate::store::Container;
 pub use denials::Denials;
 
 const KEEPER: &str = "keeper.json";
-/// Above what the gateway's own limits let it hold, unless a workload stalls many decrypted HTTP/2 connections.
+/// The gateway keeps within these by itself: see "Memory" in `docs/egress.md`.
 const MEMORY: i64 = 256 << 20;
+const SOCKET_MEMORY: i64 = 768 << 20;
 /// A gateway may take ten seconds to deliver a workload's last bytes.
 const PATIENCE: Duration = Duration::from_secs(15);
 
@@ -78,7 +79,10 @@ fn start_keeper(container: &Container, namespace: &Namespace) -> Result<()> {
         .as_ref()
         .context("it has no cgroup")?;
     let mut limits = Resources::default();
-    (limits.memory.limit, limits.pids.limit) = (Some(MEMORY), Some(8));
+    // Only cgroup v2 counts the kernel's buffers for sockets.
+    let is_v1 = cgroup.hierarchies.iter().any(|it| it.name == "memory");
+    let memory = MEMORY + if is_v1 { 0 } else { SOCKET_MEMORY };
+    (limits.memory.limit, limits.pids.limit) = (Some(memory), Some(8));
     // Or a workload could spend a whole CPU through its gateway.
     let cpu = &container.record.spec().linux.resources.cpu;
     (limits.cpu.quota, limits.cpu.period) = (cpu.quota, cpu.period);

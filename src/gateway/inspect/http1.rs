@@ -60,7 +60,11 @@ impl Requests {
     }
 
     pub fn has_upgraded(&self) -> bool {
-        self.upgrades && matches!(self.next, Part::Head(_))
+        self.upgrades && self.is_at_head()
+    }
+
+    pub fn is_at_head(&self) -> bool {
+        matches!(self.next, Part::Head(_))
     }
 
     pub fn step(&mut self, held: &[u8]) -> Result<Step, Unreadable> {

@@ -19,6 +19,8 @@ pub struct Frames {
     /// What is still to come of it.
     preface: &'static [u8],
     decoder: Decoder<'static>,
+    /// The last headers were a request's, and not its trailers.
+    pub has_begun_request: bool,
 }
 
 /// A frame's whole length, its type and its flags.
@@ -48,6 +50,7 @@ impl Frames {
         Self {
             preface: &PREFACE[gone..],
             decoder,
+            has_begun_request: false,
         }
     }
 
@@ -83,6 +86,7 @@ impl Frames {
         // One byte can repeat a field from the table, so no more are kept than a request may have.
         let mut hosts = Vec::new();
         let decoded = self.decoder.decode_with_cb(&block, |name, value| {
+            self.has_begun_request |= name.starts_with(b":");
             if (*name == *b":authority" || name.eq_ignore_ascii_case(b"host")) && hosts.len() < 3 {
                 hosts.push(authority(&value));
             }

@@ -12,6 +12,7 @@ use crate::egress::Host;
 /// Of a request's head, a ClientHello or a block of HTTP/2 headers.
 const LONGEST: usize = 64 << 10;
 const TOO_LONG: Unreadable = "its headers are longer than 64 KiB";
+const NAMELESS: Unreadable = "it names no host, at an address that a name in egress_deny has";
 
 /// Why a connection can't be judged, and so is denied.
 pub type Unreadable = &'static str;
@@ -27,7 +28,11 @@ pub enum Step {
 const ALL_THE_REST: u64 = u64::MAX;
 
 #[derive(Default)]
-pub struct Inspector(State);
+pub struct Inspector {
+    state: State,
+    /// A ClientHello or a request that names no host is then unreadable.
+    needs_host: bool,
+}
 
 enum State {
     /// It may be any protocol. This much of its first line has gone, which no server acts on.
@@ -44,33 +49,48 @@ impl Default for State {
 }
 
 impl Inspector {
+    pub fn new(needs_host: bool) -> Self {
+        let state = State::default();
+        Self { state, needs_host }
+    }
+
     /// `held` is all that has come and not yet been passed.
     pub fn step(&mut self, held: &[u8]) -> Result<Step, Unreadable> {
-        let step = match &mut self.0 {
+        let mut is_head = false;
+        let step = match &mut self.state {
             _ if held.is_empty() => Step::More,
             State::Opening(gone) => {
                 let (step, next) = opening(gone, held)?;
                 match next {
                     Some(next) => {
-                        self.0 = next;
+                        self.state = next;
                         return self.step(held);
                     }
                     None => step,
                 }
             }
-            State::Hello(hello) => hello.step(held)?,
+            State::Hello(hello) => {
+                is_head = true;
+                hello.step(held)?
+            }
             State::Http1(requests) => {
+                is_head = requests.is_at_head();
                 let step = requests.step(held)?;
                 // The server may switch protocols. Whatever comes is judged as on a new connection.
                 if requests.has_upgraded() {
-                    self.0 = State::default();
+                    self.state = State::default();
                 }
                 step
             }
-            State::Http2(frames) => frames.step(held)?,
+            State::Http2(frames) => {
+                let step = frames.step(held)?;
+                is_head = std::mem::take(&mut frames.has_begun_request);
+                step
+            }
         };
         match step {
             Step::More if held.len() > LONGEST => Err(TOO_LONG),
+            Step::Pass(_, hosts) if self.needs_host && is_head && hosts.is_empty() => Err(NAMELESS),
             step => Ok(step),
         }
     }

@@ -13,6 +13,8 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
+use crate::gateway::socket::{CHUNK, Socket};
+
 const MOMENT: Duration = Duration::from_secs(1);
 const LINGER: Duration = Duration::from_secs(10);
 
@@ -44,7 +46,14 @@ impl<T: AsyncRead + Unpin> AsyncRead for Lenient<T> {
         task: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        match Pin::new(&mut self.0).poll_read(task, buffer) {
+        // Given more at once, the reader would grow its buffers to match.
+        let mut part = ReadBuf::new(buffer.initialize_unfilled_to(buffer.remaining().min(CHUNK)));
+        let (read, count) = (
+            Pin::new(&mut self.0).poll_read(task, &mut part),
+            part.filled().len(),
+        );
+        buffer.advance(count);
+        match read {
             Poll::Ready(Err(error)) if error.kind() == ErrorKind::UnexpectedEof => {
                 Poll::Ready(Ok(()))
             }
@@ -73,7 +82,7 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Lenient<T> {
 
 /// Both sockets, beneath their TLS.
 pub struct Ends {
-    client: TcpStream,
+    client: Socket,
     host: std::net::TcpStream,
     /// Each request has a clone while its body is on the way.
     pub uploads: Rc<()>,
@@ -83,7 +92,7 @@ impl Ends {
     pub fn of(client: &TcpStream, host: &TcpStream) -> io::Result<Self> {
         let [client, host] = [client, host].map(|it| it.as_fd().try_clone_to_owned());
         Ok(Self {
-            client: TcpStream::from_std(client?.into())?,
+            client: Socket::to_client(TcpStream::from_std(client?.into())?),
             host: host?.into(),
             uploads: Rc::default(),
         })
@@ -107,7 +116,7 @@ impl Ends {
         }
         // Closing on a client that is still sending would reset it, and take its answer along.
         let _ = self.host.shutdown(Shutdown::Both);
-        let _ = SockRef::from(&self.client).shutdown(Shutdown::Write);
+        let _ = SockRef::from(&*self.client).shutdown(Shutdown::Write);
         let mut unread = Vec::new();
         let drained = async {
             while crate::gateway::stream::read(&self.client, &mut unread)

@@ -4,10 +4,16 @@
 //! goes through the masks. No other connection is, so no other can carry a value out.
 
 mod authority;
+mod body;
+mod encoding;
 mod ends;
+mod exchange;
+mod headers;
+mod range;
 mod request;
 mod response;
 mod session;
+mod turns;
 mod vault;
 mod websocket;
 
@@ -23,6 +29,7 @@ use tokio::time::sleep;
 
 use self::authority::{Authority, Roots};
 pub use self::session::{Opening, open};
+use self::turns::Turns;
 pub use self::vault::Watch;
 use self::vault::{Entry, Vault};
 #[cfg(any(fuzzing, test))]
@@ -35,6 +42,8 @@ use crate::secret::deposit::{Answer, Request, VERSION};
 
 /// Each that is decrypted has buffers that no other has.
 const MOST_CONNECTIONS: usize = 256;
+/// So many of them get wide windows in HTTP/2.
+const MOST_WIDE: usize = 8;
 const LONGEST_REQUEST: u64 = 16 << 20;
 
 pub struct Secrets {
@@ -45,6 +54,8 @@ pub struct Secrets {
     authority: OnceCell<Authority>,
     roots: RefCell<Roots>,
     room: Semaphore,
+    wide: Semaphore,
+    turns: Turns,
 }
 
 impl Secrets {
@@ -56,6 +67,8 @@ impl Secrets {
             authority,
             roots,
             room: Semaphore::new(MOST_CONNECTIONS),
+            wide: Semaphore::new(MOST_WIDE),
+            turns: Turns::default(),
         }
     }
 

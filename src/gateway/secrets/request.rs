@@ -9,10 +9,11 @@ use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
 use memchr::memmem;
 
+use super::range::{self, Wanted};
 use super::vault::{Entry, Vault};
 use crate::egress::Host;
 use crate::egress::tally::{Misplaced, SecretUse};
-use crate::secret::{self, Place, Swap};
+use crate::secret::{self, Mask, Masks, Place, Swap};
 
 /// Of a request's head, as it comes and as it goes.
 pub const LONGEST: usize = 64 << 10;
@@ -24,7 +25,8 @@ pub struct Refusal(pub StatusCode, pub &'static str);
 pub struct Rewritten {
     pub uses: Vec<SecretUse>,
     /// For its response.
-    pub masks: Rc<[Swap]>,
+    pub masks: Rc<Masks>,
+    pub wanted: Wanted,
     pub is_websocket: bool,
 }
 
@@ -82,14 +84,18 @@ pub fn rewrite(head: &mut Parts, vault: &Vault, place: &Place) -> Result<Rewritt
         .entries
         .iter()
         .filter(|it| it.grant.hosts.iter().any(|host| host.name == place.name));
-    let masks = masks
-        .into_iter()
-        .chain(known.flat_map(|it| it.masks.clone()))
-        .collect();
+    masks.extend(
+        known
+            .filter(|it| !is_sent(it) || !it.grant.covers(place))
+            .flat_map(|it| it.masks.clone()),
+    );
+    let masks = Rc::new(Masks::new(masks));
+    let wanted = range::widen(&head.method, &mut head.headers, masks.reach() as u64);
     Ok(Rewritten {
         uses,
+        is_websocket: ask_for_what_can_be_masked(&mut head.headers, wanted),
         masks,
-        is_websocket: ask_for_what_can_be_masked(&mut head.headers),
+        wanted,
     })
 }
 
@@ -139,7 +145,7 @@ fn basic(value: &HeaderValue) -> Option<(&[u8], Vec<u8>)> {
 fn substitute(
     value: &mut HeaderValue,
     swaps: &[Swap],
-    masks: &mut Vec<Swap>,
+    masks: &mut Vec<Rc<Mask>>,
 ) -> Result<(), Refusal> {
     let bytes = match basic(value) {
         None => secret::swap(swaps, value.as_bytes()),
@@ -159,10 +165,7 @@ fn substitute(
                 return Ok(());
             }
             let from = Vec::from(BASE64.encode(real));
-            masks.push(Swap {
-                from: from.clone(),
-                to: encoded.into(),
-            });
+            masks.push(Mask::new(from.clone(), encoded.into()).into());
             [&b"Basic "[..], &from].concat()
         }
     };
@@ -180,7 +183,7 @@ fn substitute(
 
 /// Takes out each offer to receive something in which a value could not be found. Returns whether it asks for a
 /// WebSocket.
-fn ask_for_what_can_be_masked(headers: &mut HeaderMap) -> bool {
+fn ask_for_what_can_be_masked(headers: &mut HeaderMap, wanted: Wanted) -> bool {
     let has = |name, word: &str| {
         headers
             .get_all(name)
@@ -189,7 +192,7 @@ fn ask_for_what_can_be_masked(headers: &mut HeaderMap) -> bool {
             .any(|it| it.trim().eq_ignore_ascii_case(word))
     };
     // A part of a compressed body can't be decoded.
-    let takes_gzip = has(header::ACCEPT_ENCODING, "gzip") && !headers.contains_key(header::RANGE);
+    let takes_gzip = has(header::ACCEPT_ENCODING, "gzip") && wanted == Wanted::All;
     let (is_websocket, takes_trailers) = (
         has(header::UPGRADE, "websocket"),
         has(header::TE, "trailers"),
@@ -201,6 +204,9 @@ fn ask_for_what_can_be_masked(headers: &mut HeaderMap) -> bool {
         ),
         ("upgrade", is_websocket.then_some("websocket")),
         ("te", takes_trailers.then_some("trailers")),
+        ("accept-charset", None),
+        // It asks for a difference from an earlier version.
+        ("a-im", None),
         ("sec-websocket-extensions", None),
         ("grpc-accept-encoding", None),
         ("connect-accept-encoding", None),
@@ -244,11 +250,9 @@ pub fn fuzz(bytes: &[u8]) {
     )];
     if let Ok(Rewritten { masks, .. }) = rewrite(&mut head, &Vault { entries }, &place) {
         assert!(
-            head.headers.values().all(|it| memmem::find(
-                &secret::swap(&masks, it.as_bytes()),
-                value
-            )
-            .is_none())
+            head.headers
+                .values()
+                .all(|it| memmem::find(&masks.hide(it.as_bytes()), value).is_none())
         );
     }
 }

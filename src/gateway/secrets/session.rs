@@ -1,42 +1,39 @@
 //! One decrypted connection. It has one to the host for itself, in the protocol that the host and the client agree on.
 
-use std::cell::Cell;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use http_body_util::combinators::InspectFrame;
-use http_body_util::{BodyExt, Either};
-use hyper::body::{Bytes, Frame, Incoming};
-use hyper::client::conn::{TrySendError, http1, http2};
-use hyper::header::CONTENT_TYPE;
+use hyper::client::conn::{http1, http2};
 use hyper::server::conn as server;
 use hyper::service::service_fn;
-use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
 use rustls::server::{Accepted, Acceptor};
-use tokio::net::TcpStream;
-use tokio::sync::Mutex;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 use tokio_rustls::{StartHandshake, TlsConnector};
 
 use super::ends::{Ends, Lenient};
-use super::request::{self, LONGEST, Refusal, Rewritten};
-use super::response::{self, Answer, Failure};
-use super::vault::Watch;
-use super::{MOST_CONNECTIONS, Secrets, websocket};
-use crate::egress::tally::Misplaced;
+use super::exchange::{Sender, Session};
+use super::request::LONGEST;
+use super::{MOST_CONNECTIONS, Secrets};
 use crate::egress::{Attempt, Name, Verdict};
+use crate::gateway::socket::{CHUNK, Socket};
 use crate::gateway::stream;
 use crate::secret::Place;
 
 const HANDSHAKE: Duration = Duration::from_secs(30);
 const H2: &[u8] = b"h2";
 const PROTOCOLS: [&[u8]; 3] = [H2, b"http/1.1", b"http/1.0"];
-/// What HTTP/2 lets one peer send ahead, on a stream and on the connection, and how many streams a client may open.
-const WINDOWS: (u32, u32) = (512 << 10, 2 << 20);
+/// What HTTP/2 lets the host and the client send ahead on a stream. Wide windows for all would not fit in memory.
+const WIDE: [u32; 2] = [512 << 10, 256 << 10];
+const NARROW: [u32; 2] = [64 << 10, 48 << 10];
+/// The same on a connection. With less, a few stalled streams would stop the rest, and a burst of short frames would be
+/// taken for an attack.
+const CONNECTION_WINDOW: u32 = 2 << 20;
 const MOST_STREAMS: u32 = 100;
+/// It has to hold a whole head, and is also how much may wait to be written.
+const HTTP1_BUFFER: usize = LONGEST + (8 << 10);
 
 pub enum Opening {
     /// TLS for the host that was dialled.
@@ -48,12 +45,7 @@ pub enum Opening {
 }
 
 /// Reads into `held` until it is clear what the connection is.
-pub async fn open(
-    client: &TcpStream,
-    server: &TcpStream,
-    held: &mut Vec<u8>,
-    name: &Name,
-) -> Opening {
+pub async fn open(client: &Socket, server: &Socket, held: &mut Vec<u8>, name: &Name) -> Opening {
     if held.is_empty() {
         let mut byte = [0];
         tokio::select! {
@@ -106,24 +98,6 @@ impl<F: Future + 'static> hyper::rt::Executor<F> for Local {
     }
 }
 
-type Watcher = Box<dyn FnMut(&Frame<Bytes>)>;
-type Watched = InspectFrame<Incoming, Watcher>;
-
-enum Sender {
-    One(Mutex<http1::SendRequest<Watched>>),
-    Two(http2::SendRequest<Watched>),
-}
-
-struct Session {
-    secrets: &'static Secrets,
-    place: Place,
-    sender: Sender,
-    uploads: Weak<()>,
-    /// From a request for a WebSocket on, unless that is turned down.
-    is_upgrading: Cell<bool>,
-    websocket: Cell<Option<tokio::task::JoinHandle<Option<()>>>>,
-}
-
 impl Secrets {
     pub fn deny(&self, place: &Place, reason: String) {
         self.state.record(
@@ -138,8 +112,8 @@ impl Secrets {
 
     pub async fn decrypt(
         &'static self,
-        client: TcpStream,
-        host: TcpStream,
+        client: Socket,
+        host: Socket,
         hello: Accepted,
         place: Place,
     ) {
@@ -158,7 +132,7 @@ impl Secrets {
     /// The client's handshake succeeds only once the host's has, so a bad certificate looks as it would without this.
     async fn serve(
         &'static self,
-        [client, host]: [TcpStream; 2],
+        [client, host]: [Socket; 2],
         hello: Accepted,
         place: Place,
         uploads: Weak<()>,
@@ -191,7 +165,7 @@ impl Secrets {
         )
         .await
         .ok()?;
-        let host = host
+        let mut host = host
             .map_err(
                 |error| match error.get_ref().and_then(|it| it.downcast_ref()) {
                     Some(rustls::Error::InvalidCertificate(why)) => self.deny(
@@ -215,7 +189,7 @@ impl Secrets {
         )
         .await
         .ok()?;
-        let client = client
+        let mut client = client
             .map_err(|error| {
                 if let Some(rustls::Error::AlertReceived(why)) =
                     error.get_ref().and_then(|it| it.downcast_ref())
@@ -227,35 +201,30 @@ impl Secrets {
                 }
             })
             .ok()?;
+        client.get_mut().1.set_buffer_limit(Some(2 * CHUNK));
+        host.get_mut().1.set_buffer_limit(Some(2 * CHUNK));
         let (client, host) = (TokioIo::new(client), TokioIo::new(Lenient(host)));
-        let session = |sender| {
-            Rc::new(Session {
-                secrets: self,
-                place,
-                sender,
-                uploads,
-                is_upgrading: Cell::default(),
-                websocket: Cell::default(),
-            })
-        };
+        let session = |sender| Session::new(self, place, sender, uploads);
         let service =
             |session: Rc<Session>| service_fn(move |request| session.clone().forward(request));
         // Once the host has gone, what it sent is delivered, and then the client sees the end too.
         if is_h2 {
+            let wide = self.wide.try_acquire();
+            let [from_host, from_client] = if wide.is_ok() { WIDE } else { NARROW };
             let (sender, upstream) = http2::Builder::new(Local)
-                .initial_stream_window_size(WINDOWS.0)
-                .initial_connection_window_size(WINDOWS.1)
+                .initial_stream_window_size(from_host)
+                .initial_connection_window_size(CONNECTION_WINDOW)
                 .max_header_list_size(LONGEST as u32)
-                .max_send_buf_size(LONGEST)
+                .max_send_buf_size(CHUNK)
                 .handshake(host)
                 .await
                 .ok()?;
             let mut builder = server::http2::Builder::new(Local);
             builder
-                .initial_stream_window_size(WINDOWS.0)
-                .initial_connection_window_size(WINDOWS.1)
+                .initial_stream_window_size(from_client)
+                .initial_connection_window_size(CONNECTION_WINDOW)
                 .max_concurrent_streams(MOST_STREAMS)
-                .max_send_buf_size(LONGEST)
+                .max_send_buf_size(CHUNK)
                 .max_header_list_size(LONGEST as u32)
                 .auto_date_header(false);
             let mut served = std::pin::pin!(
@@ -269,7 +238,7 @@ impl Secrets {
         }
         let (sender, upstream) = http1::Builder::new()
             .preserve_header_case(true)
-            .max_buf_size(2 * LONGEST)
+            .max_buf_size(HTTP1_BUFFER)
             .handshake(host)
             .await
             .ok()?;
@@ -279,7 +248,7 @@ impl Secrets {
         );
         builder
             .preserve_header_case(true)
-            .max_buf_size(2 * LONGEST)
+            .max_buf_size(HTTP1_BUFFER)
             .half_close(true)
             .auto_date_header(false);
         let mut served = std::pin::pin!(
@@ -298,100 +267,5 @@ impl Secrets {
         }
         // It counts as a connection for as long as that lasts.
         session.websocket.take()?.await.ok()?
-    }
-}
-
-/// A client may send again what a host that is going away has not begun, but only if it is told so.
-fn unsent(mut failure: TrySendError<Request<Watched>>) -> Failure {
-    let (is_returned, error) = (failure.take_message().is_some(), failure.into_error());
-    let cause = std::error::Error::source(&error).and_then(|it| it.downcast_ref::<h2::Error>());
-    match is_returned
-        || cause.is_some_and(|it| it.is_go_away() && it.reason() == Some(h2::Reason::NO_ERROR))
-    {
-        true => h2::Error::from(h2::Reason::REFUSED_STREAM).into(),
-        false => error.into(),
-    }
-}
-
-impl Session {
-    /// An error ends the connection or the stream with no answer, as the host's own failure would.
-    async fn forward(self: Rc<Self>, request: Request<Incoming>) -> Result<Answer, Failure> {
-        let Refusal(status, why) = match self.exchange(request).await? {
-            Ok(answer) => return Ok(answer),
-            Err(refusal) => refusal,
-        };
-        self.secrets.deny(&self.place, why.into());
-        let mut answer = Response::new(Either::Left(format!("stockade: denied: {why}\n").into()));
-        *answer.status_mut() = status;
-        answer.headers_mut().insert(
-            CONTENT_TYPE,
-            hyper::header::HeaderValue::from_static("text/plain"),
-        );
-        Ok(answer)
-    }
-
-    async fn exchange(
-        &self,
-        mut request: Request<Incoming>,
-    ) -> Result<Result<Answer, Refusal>, Failure> {
-        let (state, vault, client) = (
-            self.secrets.state,
-            self.secrets.vault(),
-            hyper::upgrade::on(&mut request),
-        );
-        let (mut head, body) = request.into_parts();
-        let Rewritten {
-            uses,
-            masks,
-            is_websocket,
-        } = match request::rewrite(&mut head, &vault, &self.place) {
-            Ok(rewritten) => rewritten,
-            Err(refusal) => return Ok(Err(refusal)),
-        };
-        uses.into_iter().for_each(|it| state.record_use(it));
-        self.is_upgrading.set(is_websocket);
-        let mut watch = Watch::new(state, vault, self.place.name.to_string(), Misplaced::Body);
-        let upload = self.uploads.upgrade();
-        let see: Watcher =
-            Box::new(move |frame| _ = (&upload, frame.data_ref().map(|it| watch.see(it))));
-        let request = Request::from_parts(head, body.inspect_frame(see));
-        let mut response = match &self.sender {
-            Sender::Two(sender) => sender
-                .clone()
-                .try_send_request(request)
-                .await
-                .map_err(unsent)?,
-            Sender::One(sender) => {
-                let mut sender = sender.lock().await;
-                sender.ready().await?;
-                sender.send_request(request).await?
-            }
-        };
-        match (
-            response.status() == StatusCode::SWITCHING_PROTOCOLS,
-            is_websocket,
-        ) {
-            (false, _) => self.is_upgrading.set(false),
-            (true, false) => {
-                return Ok(Err(Refusal(
-                    StatusCode::BAD_GATEWAY,
-                    "a secret's host switched to a protocol that was not asked for",
-                )));
-            }
-            (true, true) => {
-                let (host, masks) = (hyper::upgrade::on(&mut response), masks.clone());
-                let joined = async {
-                    websocket::join(
-                        TokioIo::new(client.await.ok()?),
-                        TokioIo::new(host.await.ok()?),
-                        masks,
-                    )
-                    .await
-                    .ok()
-                };
-                self.websocket.set(Some(spawn_local(joined)));
-            }
-        }
-        Ok(response::mask(response, masks))
     }
 }

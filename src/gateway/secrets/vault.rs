@@ -2,32 +2,22 @@
 
 use std::rc::Rc;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD_NO_PAD;
 use memchr::memmem;
 
 use crate::egress::tally::{Misplaced, SecretUse};
 use crate::gateway::state::State;
 use crate::secret::deposit::Deposit;
-use crate::secret::{Grant, Swap};
+use crate::secret::{Grant, Mask};
 
 pub const MOST: usize = 128;
-/// Less would turn up in any long base64 text by chance.
-const SHORTEST_ENCODED: usize = 10;
 
 #[derive(Clone)]
 pub struct Entry {
     container: String,
     pub grant: Grant,
     pub placeholder: String,
-    /// From the value to the placeholder: first as they are, and then inside base64.
-    pub masks: Vec<Swap>,
-}
-
-/// The characters that stand for `bytes` alone, where they come `offset` bytes into something encoded.
-fn inside_base64(bytes: &[u8], offset: usize) -> Vec<u8> {
-    let whole = STANDARD_NO_PAD.encode([&[0; 2][..offset], bytes].concat());
-    whole.as_bytes()[(offset * 8).div_ceil(6)..(offset + bytes.len()) * 8 / 6].into()
+    /// From the value to the placeholder: first as they are, and then encoded.
+    pub masks: Vec<Rc<Mask>>,
 }
 
 impl Entry {
@@ -39,24 +29,12 @@ impl Entry {
             value,
         }: Deposit,
     ) -> Self {
-        let (from, to) = (value.reveal(), placeholder.as_bytes());
-        // The gateway itself puts a value in base64, in Basic credentials, and a host may show those later.
-        let encoded = (0..3).map(|offset| Swap {
-            from: inside_base64(from, offset),
-            to: inside_base64(to, offset),
-        });
-        let masks = [Swap {
-            from: from.into(),
-            to: to.into(),
-        }]
-        .into_iter()
-        .chain(encoded.filter(|it| it.from.len() >= SHORTEST_ENCODED))
-        .collect();
+        let masks = Mask::all_for(value.reveal(), placeholder.as_bytes());
         Self {
             container: container.into(),
             grant,
             placeholder,
-            masks,
+            masks: masks.into_iter().map(Rc::new).collect(),
         }
     }
 
@@ -118,7 +96,7 @@ impl Watch {
         let known = self.tail.len();
         self.tail.extend(bytes);
         for entry in &self.vault.entries {
-            let count = |form: &Swap| {
+            let count = |form: &Rc<Mask>| {
                 memmem::find_iter(
                     &self.tail[known.saturating_sub(form.to.len() - 1)..],
                     &form.to,
@@ -140,19 +118,7 @@ impl Watch {
             .map(|it| it.to.len())
             .max()
             .unwrap_or(0);
-        self.tail.drain(..self.tail.len().saturating_sub(longest));
+        self.tail = self.tail[self.tail.len().saturating_sub(longest)..].into();
         true
-    }
-}
-
-#[test]
-fn a_value_is_found_in_base64_wherever_it_begins() {
-    for (before, after) in ["", "a", "ab", "abc"].into_iter().zip(["", "yz", "z", ""]) {
-        let whole = STANDARD_NO_PAD.encode(format!("{before}open-sesame{after}"));
-        let part = inside_base64(b"open-sesame", before.len() % 3);
-        assert!(
-            part.len() >= 13 && memmem::find(whole.as_bytes(), &part).is_some(),
-            "{whole}"
-        );
     }
 }

@@ -7,21 +7,22 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tungstenite::protocol::frame::FrameHeader;
 use tungstenite::protocol::frame::coding::{Data, OpCode};
 
-use crate::secret::{self, Masker, Swap};
+use crate::gateway::socket::CHUNK;
+use crate::secret::{Masker, Masks};
 
 /// A longer frame is passed on in parts, as the protocol lets anybody on the way do.
 const LONGEST: usize = 256 << 10;
 const LONGEST_CONTROL: usize = 125;
 
 struct Frames {
-    masks: Rc<[Swap]>,
+    masks: Rc<Masks>,
     masker: Masker,
     /// The frame that is under way, and how much of it is to come.
     current: Option<(FrameHeader, u64)>,
 }
 
 impl Frames {
-    fn new(masks: Rc<[Swap]>) -> Self {
+    fn new(masks: Rc<Masks>) -> Self {
         Self {
             masker: Masker::new(masks.clone()),
             masks,
@@ -58,7 +59,7 @@ impl Frames {
             (rest, *left) = (after, *left - part.len() as u64);
             let is_final = header.is_final && *left == 0;
             let mut payload = if is_control {
-                secret::swap(&self.masks, part)
+                self.masks.hide(part)
             } else {
                 self.masker.push(part, is_final)
             };
@@ -73,6 +74,7 @@ impl Frames {
             }
             .format(payload.len() as u64, out)
             .ok()?;
+            out.reserve_exact(payload.len());
             out.extend(payload);
             header.opcode = OpCode::Data(Data::Continue);
             self.current.take_if(|(_, left)| *left == 0);
@@ -85,7 +87,7 @@ impl Frames {
 pub async fn join(
     client: impl AsyncRead + AsyncWrite,
     server: impl AsyncRead + AsyncWrite,
-    masks: Rc<[Swap]>,
+    masks: Rc<Masks>,
 ) -> io::Result<()> {
     let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
         (tokio::io::split(client), tokio::io::split(server));
@@ -94,12 +96,16 @@ pub async fn join(
         to_server.shutdown().await
     };
     let inward = async {
-        let (mut frames, mut held) = (Frames::new(masks), Vec::with_capacity(16 << 10));
+        let (mut frames, mut held) = (Frames::new(masks), Vec::with_capacity(CHUNK));
         while from_server.read_buf(&mut held).await? > 0 {
             let mut out = Vec::new();
             frames
                 .step(&mut held, &mut out)
                 .ok_or(io::ErrorKind::InvalidData)?;
+            // A client that is slow to take a long frame must not cost its room twice.
+            if !out.is_empty() {
+                held.shrink_to(CHUNK);
+            }
             to_client.write_all(&out).await?;
             to_client.flush().await?;
         }
@@ -114,10 +120,9 @@ pub fn fuzz(bytes: &[u8]) {
     let replay = |piece: usize| {
         let (mut frames, mut held, mut out) = (
             Frames::new(
-                [Swap {
-                    from: "sesame".into(),
-                    to: "placeholder".into(),
-                }]
+                Masks::new(vec![
+                    crate::secret::Mask::new("sesame".into(), "placeholder".into()).into(),
+                ])
                 .into(),
             ),
             Vec::new(),

@@ -1,6 +1,7 @@
 //! Profiles and egress lists, against an internet of the tests' own.
 
 mod clients;
+mod denials;
 mod evidence;
 mod faults;
 mod joining;

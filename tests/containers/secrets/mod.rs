@@ -2,7 +2,9 @@
 
 mod canary;
 mod clients;
+mod echoes;
 mod engines;
+mod memory;
 mod protocols;
 mod refusals;
 
@@ -21,6 +23,18 @@ fn internet(runtime: &Runtime, keys: &str) -> Internet {
     host::write(internet.folder.join("key"), KEY, 0o600);
     internet.policy(runtime, keys);
     internet
+}
+
+/// Adds `files.js` to its servers.
+fn serve_files(internet: &Internet) -> Running {
+    let server = Cmd::new("node").arg(programs::repository().join("tests/internet/files.js"));
+    let server = internet
+        .network
+        .outside(server)
+        .in_folder(&internet.folder)
+        .spawn();
+    server.stdout.wait_for("ready");
+    server
 }
 
 /// `do` with the secret, up to its command.

@@ -1,9 +1,12 @@
 //! A TCP connection, from the workload's SYN until both ends are joined.
 
+mod proof;
+
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use socket2::SockRef;
@@ -12,21 +15,22 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
+use self::proof::Target;
 use super::dns::{self, Dns};
-use super::inspect::{self, Unreadable};
+use super::inspect::{Inspector, Unreadable};
 use super::packet::Packet;
 use super::relay::{Relay, reset};
 use super::secrets::{self, Opening, Secrets};
+use super::socket::Socket;
 use super::state::State;
-use super::{dial, stream};
+use super::{dial, memory};
 use crate::egress::{Attempt, Host, Name, Verdict};
 use crate::network::dns::RESOLVER;
 use crate::secret::Place;
 
 const MOST_CONNECTIONS: usize = 1024;
-/// For a client to finish its handshake, and to say whom it means by a bare address.
+/// For a client to finish its handshake, and to say whom it means at an address that a denied name shares.
 const PATIENCE: Duration = Duration::from_secs(5);
-const PROOF: Duration = Duration::from_secs(1);
 
 /// A connection's source, and the task that waits for it.
 type Expected = (SocketAddr, oneshot::Sender<TcpStream>);
@@ -63,7 +67,7 @@ impl Drop for Knock<'_> {
 }
 
 impl Knock<'_> {
-    async fn admit(mut self) -> Option<TcpStream> {
+    async fn admit(mut self) -> Option<Socket> {
         let (
             Connections {
                 expected, state, ..
@@ -85,7 +89,7 @@ impl Knock<'_> {
         if others.is_empty() {
             expected.remove(&to);
         }
-        client.ok()?.ok()
+        client.ok()?.ok().map(Socket::to_client)
     }
 }
 
@@ -155,7 +159,9 @@ impl Connections {
             {
                 spawn_local(async move {
                     (
-                        self.dns.serve_stream(client, (*RESOLVER.ip()).into()).await,
+                        self.dns
+                            .serve_stream(Socket::to_client(client), (*RESOLVER.ip()).into())
+                            .await,
                         drop(place),
                     )
                 });
@@ -188,10 +194,15 @@ impl Connections {
 
     async fn connect(&'static self, knock: Knock<'_>, to: SocketAddr) -> Option<()> {
         let (name, addresses) = self.dns.target(to.ip()).await;
-        let asked = attempt(name.as_ref(), to);
-        let addresses = match addresses.is_empty() && self.dns.is_for_proxy(asked) {
-            true => Ok(addresses),
-            false => self.dns.sift(asked, addresses),
+        let target = Target {
+            to,
+            name,
+            addresses,
+        };
+        let asked = attempt(target.name.as_ref(), to);
+        let addresses = match target.addresses.is_empty() && self.dns.is_for_proxy(asked) {
+            true => Ok(Vec::new()),
+            false => self.dns.sift(asked, target.addresses.clone()),
         };
         match addresses {
             Ok(addresses) => {
@@ -206,56 +217,11 @@ impl Connections {
                 .await;
                 Some(())
             }
-            Err(denial) => {
-                let known = self.dns.names.borrow().known_as(to.ip());
-                let may_be_proven =
-                    known.is_some_and(|it| self.state.decide(attempt(Some(&it), to)).is_allowed());
-                let proven = if may_be_proven {
-                    self.connect_on_proof(knock.admit().await?, to).await
-                } else {
-                    None
-                };
-                proven.or_else(|| {
-                    self.state.record(asked, &denial);
-                    None
-                })
-            }
+            Err(denial) => self.connect_on_proof(knock, &target).await.or_else(|| {
+                self.state.record(asked, &denial);
+                None
+            }),
         }
-    }
-
-    /// The bare address of an allowed name. Nothing is dialled until the client has named such a name.
-    async fn connect_on_proof(&'static self, client: TcpStream, to: SocketAddr) -> Option<()> {
-        let mut held = Vec::new();
-        let proof = async {
-            loop {
-                stream::read(&client, &mut held)
-                    .await
-                    .ok()
-                    .filter(|&more| more)?;
-                if let Some(host) = inspect::first_host(&held).ok()? {
-                    let name = host
-                        .name()
-                        .filter(|it| self.state.decide(attempt(Some(it), to)).is_allowed())?;
-                    return self
-                        .dns
-                        .resolve(name)
-                        .await
-                        .ok()?
-                        .contains(&to.ip())
-                        .then(|| name.clone());
-                }
-            }
-        };
-        let Ok(Some(name)) = timeout(PROOF, proof).await else {
-            reset(&client);
-            return None;
-        };
-        let asked = attempt(Some(&name), to);
-        match self.dial(asked, &[to.ip()]).await {
-            Some((server, _)) => self.join(client, server, held, asked, to).await,
-            None => reset(&client),
-        }
-        Some(())
     }
 
     /// With no address, the proxy is asked for the name. It records the attempt, whether or not anybody answers.
@@ -263,7 +229,7 @@ impl Connections {
         &'static self,
         asked: Attempt<'_>,
         addresses: &[IpAddr],
-    ) -> Option<(TcpStream, Option<IpAddr>)> {
+    ) -> Option<(Socket, Option<IpAddr>)> {
         let (state, port) = (self.state, asked.port?);
         let verdict = state.decide(Attempt {
             address: addresses.first().copied(),
@@ -304,7 +270,7 @@ impl Connections {
         };
         dial::tune(SockRef::from(&server))
             .ok()
-            .map(|()| (server, address))
+            .map(|()| (Socket::to_host(server), address))
     }
 
     async fn through_proxy(&'static self, target: String) -> io::Result<TcpStream> {
@@ -331,8 +297,24 @@ impl Connections {
     /// `dialled` has the address that `server` leads to, and `to` is what the client connected to.
     async fn join(
         &self,
-        client: TcpStream,
-        server: TcpStream,
+        client: Socket,
+        server: Socket,
+        held: Vec<u8>,
+        dialled: Attempt<'_>,
+        to: SocketAddr,
+    ) {
+        let cuts = [client.is_cut.clone(), server.is_cut.clone()];
+        self.carry(client, server, held, dialled, to).await;
+        if cuts.iter().any(|it| it.load(Ordering::Relaxed)) {
+            self.state
+                .record(dialled, &Verdict::Denied(memory::REASON.into()));
+        }
+    }
+
+    async fn carry(
+        &self,
+        client: Socket,
+        server: Socket,
         mut held: Vec<u8>,
         dialled: Attempt<'_>,
         to: SocketAddr,
@@ -377,12 +359,18 @@ impl Connections {
             verdict.is_allowed()
         };
         let is_inspected = dialled.name.is_some() || self.state.orders.egress.denies_names();
+        let nameless = Attempt {
+            claim: None,
+            ..dialled
+        };
+        let inspector =
+            Inspector::new(dialled.claim.is_some() && !self.state.decide(nameless).is_allowed());
         self.relay
             .join(
                 &client,
                 &server,
                 held,
-                is_inspected.then_some(&judge),
+                is_inspected.then_some((inspector, &judge)),
                 watch,
             )
             .await;

@@ -1,0 +1,193 @@
+//! A TCP socket whose buffers in the kernel stay within the gateway's budget.
+//!
+//! The kernel grows each buffer to megabytes, and cgroup v2 charges those to the gateway. A fixed size would slow each
+//! download from afar. So a buffer may grow, for as long as a pool that all share can pay for it.
+
+use std::cell::Cell;
+use std::io::{self, IoSlice};
+use std::ops::Deref;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, ready};
+
+use socket2::SockRef;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+use super::memory;
+
+/// The most that is read into the heap at once.
+pub const CHUNK: usize = 16 << 10;
+/// What each socket has without the pool. The first is the kernel's default, whose window the peer has been promised.
+pub const RECEIVE_FLOOR: usize = 128 << 10;
+const SEND_FLOOR: usize = 64 << 10;
+/// For what has been sent and not acknowledged. With room for only a segment or two, each loss would mean a time-out.
+const IN_FLIGHT: usize = 128 << 10;
+const POOL: usize = 96 << 20;
+/// One buffer gets this part of what is left, so the pool never runs dry at once.
+const SHARES: usize = 12;
+/// The way to the workload is short, and more would not make it faster.
+const MOST_FOR_CLIENT: usize = 1 << 20;
+
+thread_local! {
+    static SPARE: Cell<usize> = const { Cell::new(POOL) };
+}
+
+#[derive(Default)]
+struct Buffer {
+    /// From the pool.
+    taken: Cell<usize>,
+    /// The kernel grows it no more.
+    is_fixed: Cell<bool>,
+}
+
+impl Buffer {
+    /// Pays for `wanted` bytes above the floor. If it can't have them all, it returns how many it has.
+    fn grow(&self, wanted: usize, most: usize) -> Option<usize> {
+        let (taken, spare) = (self.taken.get(), SPARE.get());
+        let granted = wanted.min(most).min((spare + taken) / SHARES).max(taken);
+        SPARE.set(spare + taken - granted);
+        self.taken.set(granted);
+        self.is_fixed.set(granted < wanted);
+        (granted < wanted).then_some(granted)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        SPARE.set(SPARE.get() + self.taken.get());
+    }
+}
+
+pub struct Socket {
+    stream: TcpStream,
+    most: usize,
+    receive: Buffer,
+    send: Buffer,
+    /// How much it has been asked to send.
+    offered: Cell<usize>,
+    /// It was cut because the heap is full.
+    pub is_cut: Arc<AtomicBool>,
+}
+
+impl Socket {
+    pub fn to_client(stream: TcpStream) -> Self {
+        Self::new(stream, MOST_FOR_CLIENT)
+    }
+
+    pub fn to_host(stream: TcpStream) -> Self {
+        Self::new(stream, POOL)
+    }
+
+    fn new(stream: TcpStream, most: usize) -> Self {
+        let (receive, send, offered, is_cut) = Default::default();
+        let socket = Self {
+            stream,
+            most,
+            receive,
+            send,
+            offered,
+            is_cut,
+        };
+        socket.after_read();
+        socket
+    }
+
+    /// Fails if the heap has no room for more of this peer's bytes.
+    pub fn admit_more(&self) -> io::Result<()> {
+        memory::check().inspect_err(|_| self.is_cut.store(true, Ordering::Relaxed))
+    }
+
+    /// Reading is what makes the kernel grow the buffer.
+    pub fn after_read(&self) {
+        let socket = SockRef::from(&self.stream);
+        if !self.receive.is_fixed.get()
+            && let Ok(size) = socket.recv_buffer_size()
+            && let Some(extra) = self
+                .receive
+                .grow(size.saturating_sub(RECEIVE_FLOOR), self.most)
+        {
+            // The kernel doubles the size that it is given. This call fails only for what is no socket.
+            let _ = socket.set_recv_buffer_size((RECEIVE_FLOOR + extra) / 2);
+        }
+    }
+
+    /// A buffer's size costs nothing until there are bytes to fill it.
+    pub fn before_write(&self, count: usize) {
+        let socket = SockRef::from(&self.stream);
+        self.offered.update(|it| it.saturating_add(count));
+        if !self.send.is_fixed.get()
+            && self.offered.get() > SEND_FLOOR
+            && let Ok(size) = socket.send_buffer_size()
+            && let Some(extra) = self.send.grow(size.saturating_sub(SEND_FLOOR), self.most)
+        {
+            let _ = socket.set_tcp_notsent_lowat((SEND_FLOOR + extra) as u32);
+            let _ = socket.set_send_buffer_size((SEND_FLOOR + extra + IN_FLIGHT) / 2);
+        }
+    }
+}
+
+impl Deref for Socket {
+    type Target = TcpStream;
+
+    fn deref(&self) -> &TcpStream {
+        &self.stream
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        task: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        ready!(Pin::new(&mut self.stream).poll_read(task, buffer))?;
+        self.after_read();
+        Poll::Ready(self.admit_more())
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        task: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(task, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        task: &mut Context,
+        parts: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        self.before_write(parts.iter().map(|it| it.len()).sum());
+        Pin::new(&mut self.stream).poll_write_vectored(task, parts)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(task)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(task)
+    }
+}
+
+#[test]
+fn buffers_take_no_more_than_the_pool_has_and_give_it_back() {
+    let buffers = Vec::from_iter((0..2048).map(|_| Buffer::default()));
+    assert_eq!(buffers[0].grow(6 << 20, POOL), None);
+    for buffer in &buffers {
+        buffer.grow(32 << 20, POOL);
+    }
+    assert!(buffers.iter().all(|it| it.is_fixed.get()));
+    assert!(buffers.iter().map(|it| it.taken.get()).sum::<usize>() <= POOL);
+    drop(buffers);
+    assert_eq!(SPARE.get(), POOL);
+}
