@@ -6,7 +6,7 @@
 use std::path::Path;
 
 /// Each with all that is beneath it.
-pub const ALL: [&str; 31] = [
+pub const ALL: [&str; 34] = [
     "/bin",
     "/boot",
     "/efi",
@@ -31,7 +31,10 @@ pub const ALL: [&str; 31] = [
     "/var/cache/apt",
     "/var/lib/cloud",
     "/var/lib/dpkg",
-    "/var/lib/rancher",
+    "/var/lib/rancher/k3s/data",
+    "/var/lib/rancher/k3s/server",
+    "/var/lib/rancher/rke2/data",
+    "/var/lib/rancher/rke2/server",
     "/var/lib/rpm",
     "/var/lib/snapd",
     "/var/lib/systemd",
@@ -40,8 +43,8 @@ pub const ALL: [&str; 31] = [
     "/var/spool/cron",
 ];
 
-/// Where projects and volumes are kept, although it is beneath one of those.
-const FOR_PROJECTS: [&str; 3] = ["/usr/src", "/usr/local/src", "/var/lib/rancher/k3s/storage"];
+/// Where projects are kept, although it is beneath one of those.
+const FOR_PROJECTS: [&str; 2] = ["/usr/src", "/usr/local/src"];
 
 pub const ROOTS_HOME: &str = "/root";
 

@@ -9,7 +9,7 @@ use super::foreground::Job;
 use super::network::Claim;
 use super::outcome::Outcome;
 use super::refusal::{note_failure, refuse};
-use super::{Runtime, control, covers, delete, gateway, lifetime, notify, volumes};
+use super::{Runtime, control, covers, delete, gateway, lifetime, notify};
 use crate::audit::{self, Entry, Event, Pod};
 use crate::backend::Io;
 use crate::bundle::{Bundle, Spec};
@@ -166,7 +166,8 @@ fn make(request: Create, until: Until) -> Result<Made> {
         plan.inspect_err(|_| delete::remove_folder(&container.folder).unwrap_or_else(log::warn))?;
 
     let is_run = until != Until::Created;
-    match bring_up(&container, &plan, values, attach, network, is_run) {
+    let claimed = decided.volumes.map_or(Ok(()), |it| it.claim(&container));
+    match claimed.and_then(|()| bring_up(&container, &plan, values, attach, network, is_run)) {
         Ok((attached, starter)) => Ok(Made {
             container,
             attached,
@@ -197,7 +198,6 @@ fn bring_up(
         .iter()
         .chain(&plan.process.warnings)
         .for_each(log::warn);
-    volumes::mark(container)?;
     if let (Some(group), Some(rdt)) = (&record.resctrl, &record.spec().linux.intel_rdt) {
         group.create(rdt)?;
     }

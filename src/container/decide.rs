@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::refusal::as_refusal;
-use super::{Runtime, facts, gateway, joins, network, trusted_file, volumes};
+use super::volumes::Volumes;
+use super::{Runtime, facts, gateway, joins, network, protected, trusted_file};
 use crate::bundle::{Bundle, NamespaceKind, Process, Spec};
 use crate::enforce::cgroup::{Cgroup, Placement};
 use crate::enforce::resctrl;
@@ -24,6 +25,7 @@ pub struct Decided {
     inodes: Vec<(NamespaceKind, u64)>,
     /// If anybody asks for a secret: the process as the bundle had it, values and all.
     asked: Process,
+    pub(super) volumes: Option<Volumes>,
 }
 
 /// What stopped a decision, and the choice of tier if it got that far.
@@ -70,7 +72,8 @@ pub fn decide(
         choice: &choice,
     };
     match inputs.confine(bundle, joins) {
-        Ok((record, profiles)) => Ok(Decided {
+        Ok((record, profiles, volumes)) => Ok(Decided {
+            volumes,
             record,
             profiles,
             inodes,
@@ -122,7 +125,7 @@ struct Inputs<'a> {
 }
 
 impl Inputs<'_> {
-    fn confine(&self, bundle: Bundle, joins: Joins) -> Result<(Record, Profiles)> {
+    fn confine(&self, bundle: Bundle, joins: Joins) -> Result<(Record, Profiles, Option<Volumes>)> {
         let Bundle { path, spec } = bundle;
         keep_sysctls_inside(&spec, &joins)?;
         let audit_log = audit::path(&self.policy.node.audit_log);
@@ -135,7 +138,14 @@ impl Inputs<'_> {
             required: self.choice.tier > Tier::Trusted,
         };
         let mut cgroup = Cgroup::locate(&placement)?;
-        let facts = Facts {
+        let volumes = Volumes::of(
+            &self.runtime.store,
+            self.id,
+            &spec,
+            self.choice,
+            &self.options,
+        )?;
+        let mut facts = Facts {
             secrets: self.options.secrets.clone(),
             seed: self
                 .has_secrets
@@ -143,6 +153,16 @@ impl Inputs<'_> {
                 .transpose()?,
             ..self.facts(&spec, &path, joins, &cgroup, audit_log.as_deref())?
         };
+        if self.choice.tier > Tier::Trusted {
+            let (binds, tables) = (
+                volumes.as_ref().map_or(&[][..], |it| &it.binds),
+                self.choice.tables(self.policy),
+            );
+            protected::survey(&mut facts, &spec, binds, self.policy, &tables)?;
+            facts.rivals = volumes
+                .as_ref()
+                .map_or(Ok(Vec::new()), |it| it.rivals(&self.runtime.store))?;
+        }
         let (confined, profiles) = policy::confine(spec, self.choice.clone(), self.policy, &facts)?;
         backend::of_kind(self.choice.backend).check(confined.decision())?;
         cgroup.annotate(&confined.spec().annotations)?;
@@ -160,7 +180,7 @@ impl Inputs<'_> {
             cgroup,
             audit_log,
         };
-        Ok((record, profiles))
+        Ok((record, profiles, volumes))
     }
 
     /// `trusted` asks nothing about the host.
@@ -174,7 +194,8 @@ impl Inputs<'_> {
     ) -> Result<Facts> {
         let (tables, reach) = (&self.choice.tables(self.policy), self.options.reach.clone());
         let workspace = self.options.workspace.clone();
-        if tables.is_empty() && workspace.is_none() && !self.options.notifies {
+        let has_named_paths = !self.options.real_paths.is_empty();
+        if tables.is_empty() && !has_named_paths && !self.options.notifies {
             return Ok(Facts {
                 reach,
                 ..Facts::default()
@@ -212,14 +233,13 @@ impl Inputs<'_> {
         let mut facts = Facts {
             joins,
             guest_limits: guest_owner.map(|it| it.record.spec().linux.resources.binding()),
-            unlocked_volumes: volumes::unlocked(store, spec, self.choice)?,
             files,
             operators_profiles: read.map_err(Error::unenforceable)?,
             folder,
             reach,
             names_user: self.options.names_user,
             own_files,
-            replaceable_binary: facts::replaceable_binary(spec, tables, workspace.is_some())?,
+            has_named_paths,
             bundle: bundle.into(),
             no_pivot: self.options.no_pivot,
             landlock_abi: sys::task::landlock_abi(),

@@ -142,6 +142,7 @@ fn remove(container: &Container, may_be_running: bool) -> Result<()> {
     // Left in place, it only denies.
     network::give_back(container).unwrap_or_else(log::warn);
     lifetime::dismiss(container)?;
+    super::volumes::give_back(container);
     record
         .resctrl
         .as_ref()
@@ -162,6 +163,7 @@ fn remove_damaged(folder: &Folder) -> Result<()> {
         init.signal(libc::SIGKILL)?;
         await_exit(&init)?;
     }
+    crate::store::writers::withdraw(folder);
     remove_folder(folder)
 }
 

@@ -10,9 +10,9 @@ use rustix::io::Errno;
 
 use crate::bundle::Spec;
 use crate::error::{Context, Result, ensure};
-use crate::policy::{self, DeviceId, HostFile, RootUser, Rules};
+use crate::fd;
+use crate::policy::{self, DeviceId, HostFile, Rules};
 use crate::store::RunOptions;
-use crate::{fd, host};
 
 /// A file on one of these is as good as the usual mount of it, wherever it is mounted.
 const KERNEL_FILESYSTEMS: [(i64, &str); 9] = [
@@ -141,6 +141,15 @@ pub(super) fn files(
             );
             continue;
         };
+        // A restart or a pool's refill binds it again, and a workload may have put a link on its way since.
+        ensure!(
+            file.real == path || !options.real_paths.iter().any(|it| it == path),
+            "{path:?} has become a link, or lies behind one, to {:?}",
+            file.real
+        );
+        if file.real != path && !tables.is_empty() {
+            file.planted_link = planted_link(path, &file.real);
+        }
         let same = landmarks.iter().filter(|(_, known)| **known == identity);
         file.aliases.extend(same.map(|(name, _)| name.clone()));
         files.insert(path.into(), file);
@@ -153,30 +162,12 @@ pub(super) fn files(
     Ok(files)
 }
 
-pub(super) fn replaceable_binary(
-    spec: &Spec,
-    tables: &[&Rules],
-    has_workspace: bool,
-) -> Result<Option<PathBuf>> {
-    if spec
-        .mounts
-        .iter()
-        .all(|mount| !mount.is_bind() || mount.is_read_only())
-    {
-        return Ok(None);
+/// Why `path`, which has led to `real`, may have got there through a workload's link.
+fn planted_link(path: &Path, real: &Path) -> Option<String> {
+    match fd::real_path(path, fd::Links::Roots) {
+        Ok(again) => (again != real).then(|| "a link on its way keeps changing".into()),
+        Err(error) => Some(error.to_string()),
     }
-    let binary = host::own_binary()?;
-    let is_privileged = tables
-        .iter()
-        .all(|it| it.root_user == RootUser::Keep || !it.keep_capabilities.is_empty());
-    // In these it acts as a folder's owner, who may be root.
-    let is_privileged =
-        is_privileged || has_workspace || tables.iter().any(|it| !it.owned_host_paths.is_empty());
-    let is_roots = |path: &Path| {
-        let is_closed = |mode| mode & 0o022 == 0 || mode & libc::S_ISVTX != 0;
-        rustix::fs::stat(path).is_ok_and(|stat| stat.st_uid == 0 && is_closed(stat.st_mode))
-    };
-    Ok((is_privileged || !binary.ancestors().all(is_roots)).then_some(binary))
 }
 
 pub(super) fn file(path: &Path) -> Result<Option<HostFile>> {

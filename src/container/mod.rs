@@ -20,10 +20,12 @@ mod network;
 mod notify;
 mod origins;
 mod outcome;
+mod protected;
 mod refusal;
 mod status;
 mod trusted_file;
 mod volumes;
+mod writable;
 
 use std::path::PathBuf;
 

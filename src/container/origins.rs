@@ -44,25 +44,10 @@ pub(super) fn trace(facts: &mut Facts, spec: &Spec, tables: &[&Rules]) -> Result
         let Some(mount) = mount_table::holding(&table, file)? else {
             continue;
         };
-        let Ok(inside) = source
-            .strip_prefix(&mount.point)
-            .map(|rest| mount.root.join(rest))
-        else {
-            continue;
-        };
-        let same = Vec::from_iter(table.iter().filter(|it| it.device == mount.device));
-        let name = |it: &&mount_table::Entry| {
-            Some((
-                it.point
-                    .join(inside.strip_prefix(&it.root).ok()?)
-                    .components()
-                    .collect(),
-                it.point.clone(),
-            ))
-        };
+        let same = table.iter().filter(|it| it.device == mount.device);
         let origin = Origin {
-            names: same.iter().filter_map(name).collect(),
-            filesystem: same.iter().map(|it| it.point.clone()).collect(),
+            names: mount.views(&table, &source),
+            filesystem: same.map(|it| it.point.clone()).collect(),
             is_stacked: ["overlay", "fuse"]
                 .iter()
                 .any(|it| mount.kind.starts_with(it)),

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, StatxFlags};
 
@@ -20,6 +20,21 @@ pub struct Entry {
     /// The mount's own, such as `ro` and `nosuid`.
     pub options: Vec<String>,
     pub filesystem_options: Vec<String>,
+}
+
+impl Entry {
+    /// For `real`, a path on this mount: its path through each mount that shows it, and that mount's point.
+    pub fn views(&self, table: &[Entry], real: &Path) -> Vec<(PathBuf, PathBuf)> {
+        let Ok(inside) = real.strip_prefix(&self.point).map(|it| self.root.join(it)) else {
+            return Vec::new();
+        };
+        let view = |other: &Entry| {
+            let name = other.point.join(inside.strip_prefix(&other.root).ok()?);
+            Some((name.components().collect(), other.point.clone()))
+        };
+        let same = table.iter().filter(|it| it.device == self.device);
+        same.filter_map(view).collect()
+    }
 }
 
 /// `process` is a pid, or `self`.

@@ -8,7 +8,9 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::{AtFlags, FileType, MemfdFlags, StatxAttributes, StatxFlags};
 
-pub use unlinked::{Links, beside, is_own_stream, open_input, open_unlinked, real_path};
+pub use unlinked::{
+    Links, MOST_LINKS, beside, is_only_roots, is_own_stream, open_input, open_unlinked, real_path,
+};
 
 use crate::error::{Context, Result};
 

@@ -1,6 +1,7 @@
 //! The ids that the host has given out.
 
 use std::ops::Range;
+use std::path::PathBuf;
 
 use crate::error::{Context, Result, unless};
 use crate::input::{self, MIB};
@@ -54,6 +55,14 @@ pub fn user_name(uid: u32) -> Option<String> {
         .find(|it| number(it, 2) == Some(uid.into()))?
         .into_iter()
         .next()
+}
+
+/// That of root or of a person. A service's home is where it keeps its data.
+pub fn home_of(uid: u32) -> Option<PathBuf> {
+    let logs_in = uid == 0 || (uid >= 1000 && uid != 65534);
+    let all = logs_in.then(|| lines("/etc/passwd"))?.ok()?;
+    let entry = all.iter().find(|it| number(it, 2) == Some(uid.into()))?;
+    entry.get(5).map(PathBuf::from)
 }
 
 /// The first range that `/etc/subuid` or `/etc/subgid` gives this user, as its start and its size.

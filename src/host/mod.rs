@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Result};
 
-pub use accounts::{ids_in_use, subordinate_ids, user_name};
+pub use accounts::{home_of, ids_in_use, subordinate_ids, user_name};
 pub use binary::{own_binary, protect_binary};
 
 pub use user::{in_user_namespace, is_nested_root, is_rootless, xdg_folder};
@@ -18,11 +18,17 @@ pub use user::{in_user_namespace, is_nested_root, is_rootless, xdg_folder};
 /// For what is too large for the state folder, which is often in memory.
 pub const DATA: &str = "/var/lib/stockade";
 
+/// The program that lies beside this binary.
+pub const GATEWAY: &str = "stockade-gateway";
+
 /// A program in the system's own folders. Never the caller's `PATH`, which would let it choose.
 pub fn find_program(name: &str) -> Option<PathBuf> {
+    program_places(name).into_iter().find(|path| path.exists())
+}
+
+pub fn program_places(name: &str) -> [PathBuf; 4] {
     let folders = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin"];
-    let paths = folders.map(|folder| Path::new(folder).join(name));
-    paths.into_iter().find(|path| path.exists())
+    folders.map(|folder| Path::new(folder).join(name))
 }
 
 pub fn has_only_cgroup_v2() -> bool {

@@ -53,11 +53,16 @@ impl<R: Read, F: FnMut(&[u8])> Read for Tee<R, F> {
 }
 
 impl Cache {
+    /// The caller's, whether it exists or not.
+    pub fn place() -> PathBuf {
+        host::xdg_folder("XDG_CACHE_HOME", Some(".cache"))
+            .unwrap_or(host::DATA.into())
+            .join("images")
+    }
+
     /// It is closed to others, since an image may hold setuid programs.
     pub fn open() -> Result<Self> {
-        let folder = host::xdg_folder("XDG_CACHE_HOME", Some(".cache"))
-            .unwrap_or(host::DATA.into())
-            .join("images");
+        let folder = Self::place();
         let make = || {
             fs::create_dir_all(folder.with_file_name("")).and_then(|()| {
                 DirBuilder::new()

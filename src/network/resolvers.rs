@@ -12,7 +12,7 @@ use crate::error::{Context, Result, unless};
 use crate::input::{self, MIB};
 
 /// The second has what systemd-resolved asks, which engines give to containers in the place of its stub.
-const NODE_FILES: [&str; 2] = [dns::RESOLV_CONF, "/run/systemd/resolve/resolv.conf"];
+pub const NODE_FILES: [&str; 2] = [dns::RESOLV_CONF, "/run/systemd/resolve/resolv.conf"];
 
 const PODMANS: &str = "/run/containers/networks/aardvark-dns";
 

@@ -8,8 +8,8 @@ use super::abilities::{
 use super::confiner::Confiner;
 use super::decision::{Changes, Confined, Decision, Ids, Layers};
 use super::{
-    BackendKind, Choice, Facts, LandlockRule, Policy, Rules, TIER_ANNOTATION, Tier, egress,
-    host_access, ids, limits, local, mounts, process, raise, secrets, warnings,
+    BackendKind, Choice, Facts, LandlockRule, Policy, Rival, Rules, TIER_ANNOTATION, Tier, egress,
+    host_access, ids, limits, local, mounts, process, raise, secrets, volumes, warnings,
 };
 use crate::bundle::{Binding, IdMapping, NamespaceKind, Process, Resources, Seccomp, Spec};
 use crate::enforce::seccomp::{Filter, Profile};
@@ -64,6 +64,7 @@ pub fn confine(
         mounts::remove_token(confiner, spec);
         host_access::drop_console_rule(confiner, spec, facts);
         host_access::refuse(confiner, spec, facts)?;
+        volumes::admit(confiner, &facts.rivals)?;
         mounts::pin_sources(confiner, spec, facts);
         mounts::deepen_read_only(confiner, spec);
         if !choice.backend.can(&HOST_PROCESSES) && choice.guest_owner.is_none() {
@@ -95,6 +96,9 @@ pub fn confine(
         }
         Ok(())
     })?;
+    if decision.rules.is_none() && facts.has_named_paths {
+        mounts::resolve_sources(&mut spec, facts, |_, _, _| ());
+    }
     if facts.notifies && choice.backend.can(&NOTIFY) {
         mounts::add_notify_socket(&mut decision.changes, &mut spec, facts)?;
     }
@@ -141,7 +145,7 @@ pub fn confine(
     let layers = Layers {
         landlock,
         filter,
-        strict: decision.rules.is_some(),
+        strict: decision.rules.is_some() || facts.has_named_paths,
     };
     Ok((
         Confined {
@@ -226,6 +230,13 @@ impl Confined {
     pub fn admit_guest(&self, limits: Binding) -> Result<()> {
         self.decision
             .apply(|it| limits::fit_guest(it, limits))
+            .map(drop)
+    }
+
+    /// Refuses it for the writers of its volumes that have come since it was decided.
+    pub fn admit_beside(&self, rivals: &[Rival]) -> Result<()> {
+        self.decision
+            .apply(|it| volumes::admit(it, rivals))
             .map(drop)
     }
 

@@ -65,6 +65,36 @@ pub struct HostFile {
     pub owner: (u32, u32),
     /// It is a folder with a socket of an engine's name directly inside.
     pub holds_engine_socket: bool,
+    /// Of a writable bind: each path that leads to it through the host's mounts.
+    pub other_names: Vec<PathBuf>,
+    /// Why a link on its way may be a workload's.
+    pub planted_link: Option<String>,
+}
+
+/// Something that Stockade trusts or that the host runs, whether it exists yet or not.
+#[derive(Clone, Debug, Default)]
+pub struct Protected {
+    /// Completes the sentence "it could replace ...".
+    pub what: String,
+    pub real: PathBuf,
+    /// The real path of each link on its way.
+    pub links: Vec<PathBuf>,
+    /// It is safe from a workload that does not act as its owner.
+    pub needs_owner: bool,
+}
+
+/// A living container that writes one of the same volumes, and with which file locks would not be shared.
+#[derive(Clone, Debug)]
+pub struct Rival {
+    /// The volume, as the new container's bundle has it.
+    pub path: PathBuf,
+    /// As far as the new container's user may know it.
+    pub name: String,
+    /// Both have the word that no lock matters there.
+    pub is_agreed: bool,
+    /// Its own `lockless_volumes` is `"refuse"`.
+    pub forbids_sharing: bool,
+    pub is_in_same_guest: bool,
 }
 
 /// Where a bind's source really comes from, whatever was mounted on the way.
@@ -97,8 +127,10 @@ pub struct Facts {
     pub files: BTreeMap<PathBuf, HostFile>,
     /// Stockade's state, policy and audit log.
     pub own_files: Vec<PathBuf>,
-    /// Stockade's binary, unless only root can replace it and the tier lets nobody be root.
-    pub replaceable_binary: Option<PathBuf>,
+    /// Empty unless it has a bind to write.
+    pub protected: Vec<Protected>,
+    /// Its caller named paths for it, which have to be reached through no link in any tier.
+    pub has_named_paths: bool,
     pub bundle: PathBuf,
     pub no_pivot: bool,
     /// 0 if the kernel has no Landlock.
@@ -122,8 +154,7 @@ pub struct Facts {
     pub seed: Option<Seed>,
     /// The limits of the container that owns the guest that it joins.
     pub guest_limits: Option<Binding>,
-    /// Each volume that a running container writes too, where the two don't share locks, and that one's id.
-    pub unlocked_volumes: Vec<(PathBuf, String)>,
+    pub rivals: Vec<Rival>,
     /// Whether the process needs a passwd entry even though it is not root.
     pub names_user: bool,
     /// Of the binds' sources, where that can matter. `files` then has the folders above each of its names that

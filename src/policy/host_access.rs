@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::DeviceId::{Block, Character};
 use super::confiner::Confiner;
-use super::{DeviceId, Facts, Owner, host_paths};
+use super::{DeviceId, Facts, Owner, host_paths, protected};
 use crate::bundle::{DEFAULT_DEVICES, Device, DeviceRule, Mount, NamespaceKind, Spec};
 use crate::error::{Error, Result};
 
@@ -141,7 +141,24 @@ impl Check<'_> {
         Ok(())
     }
 
+    fn links(&self, path: &Path) -> Result<()> {
+        match self
+            .facts
+            .files
+            .get(path)
+            .and_then(|it| it.planted_link.as_ref())
+        {
+            Some(why) => Err(Error::refused(
+                self.confiner.tier,
+                format!("does not mount {path:?}: {why}"),
+                "Only root's links are followed.",
+            )),
+            None => Ok(()),
+        }
+    }
+
     fn root(&self, path: &Path) -> Result<()> {
+        self.links(path)?;
         match host_paths::root_exposes(path, self.facts) {
             Some(exposed) if !self.is_allowed_path(path) => {
                 let what = format!("its root {} exposes {exposed}", path.display());
@@ -198,6 +215,7 @@ impl Check<'_> {
 
     fn bind(&self, mount: &Mount) -> Result<()> {
         let source = Path::new(&mount.source);
+        self.links(source)?;
         let device = self.facts.files.get(source).and_then(|file| file.device);
         if self.is_allowed_path(source) || device.is_some_and(|id| self.is_allowed_device(id)) {
             return Ok(());
@@ -207,18 +225,18 @@ impl Check<'_> {
             return self
                 .deny_unless_listed(format!("{binds}, which is a device"), "allowed_devices");
         }
-        let binary = self.facts.replaceable_binary.as_ref();
-        if !mount.is_read_only()
-            && binary.is_some_and(|binary| binary.starts_with(self.facts.real(source)))
-        {
-            return self.deny(
-                format!("{binds}, through which it could replace Stockade's binary"),
-                "Make that mount read-only",
-            );
+        if let Some(exposed) = host_paths::bind_exposes(source, self.facts) {
+            return self
+                .deny_unless_listed(format!("{binds}, exposing {exposed}"), "allowed_host_paths");
         }
-        match host_paths::bind_exposes(source, self.facts) {
-            Some(exposed) => self
-                .deny_unless_listed(format!("{binds}, exposing {exposed}"), "allowed_host_paths"),
+        match protected::within_reach(mount, self.confiner.rules, self.facts) {
+            Some(what) => self.deny(
+                format!("{binds}, through which it could replace {what}"),
+                format!(
+                    "Make that mount read-only, give it a folder of its own, list it in {}",
+                    self.confiner.setting("allowed_host_paths")
+                ),
+            ),
             None => Ok(()),
         }
     }

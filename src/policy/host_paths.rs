@@ -128,6 +128,25 @@ fn is_private(name: &Path, facts: &Facts) -> Option<String> {
     })
 }
 
+/// Whether an engine keeps it, in its usual place.
+pub fn is_in_engines_folder(real: &Path) -> bool {
+    let podmans = ["/var/lib/containers/storage", "/run/containers/storage"];
+    ENGINE_FOLDERS
+        .iter()
+        .chain(&podmans)
+        .any(|it| real.starts_with(it))
+}
+
+/// Whether it shows every container's volumes, as the bind of a storage driver or a node's agent does.
+pub fn is_whole_node(real: &Path) -> bool {
+    let holds = |folder: &&str| {
+        ["pods", "plugins", "volumes"]
+            .iter()
+            .any(|it| Path::new(folder).join(it).starts_with(real))
+    };
+    ENGINE_FOLDERS.iter().any(holds) || KERNEL_FOLDERS.map(Path::new).contains(&real)
+}
+
 pub fn engine_socket_names() -> impl Iterator<Item = &'static str> {
     ENGINE_SOCKETS
         .iter()

@@ -60,11 +60,22 @@ pub(super) fn remove_token(confiner: &mut Confiner, spec: &mut Spec) {
 /// Replaces each host path by the one that was checked, which has no symbolic links. The backend
 /// then follows none, so a link swapped in after the check leads nowhere.
 pub(super) fn pin_sources(confiner: &mut Confiner, spec: &mut Spec, facts: &Facts) {
+    resolve_sources(spec, facts, |field, path, real| {
+        let change = format!("{} resolved to {}", path.display(), real.display());
+        confiner.changed(field, change, "follows no link after it has judged a path");
+    });
+}
+
+/// `changed` hears of the field, the path and its real path.
+pub(super) fn resolve_sources(
+    spec: &mut Spec,
+    facts: &Facts,
+    mut changed: impl FnMut(&str, &Path, &Path),
+) {
     let mut pin = |field, path: &Path| {
         let real = facts.real(path);
         if real != path {
-            let change = format!("{} resolved to {}", path.display(), real.display());
-            confiner.changed(field, change, "follows no link after it has judged a path");
+            changed(field, path, real);
         }
         real.to_owned()
     };

@@ -1,6 +1,7 @@
 //! Where a container gets something other than its caller expects, and is started all the same.
 
 use super::abilities::NOTIFY;
+use super::volumes::{self, NOLOCK_ANNOTATION};
 use super::{Decision, EGRESS_ANNOTATION, Facts, Owner, SECRETS_ANNOTATION, TIER_ANNOTATION};
 use crate::bundle::{Binding, NamespaceKind, Spec};
 use crate::input::suggest;
@@ -41,7 +42,12 @@ pub(super) fn unenforced(decision: &Decision, asked: Binding) -> Vec<String> {
 
 /// A mistyped one would leave its author believing in a tier or a list.
 pub(super) fn unknown_annotations(spec: &Spec) -> impl Iterator<Item = String> {
-    let known = [TIER_ANNOTATION, EGRESS_ANNOTATION, SECRETS_ANNOTATION];
+    let known = [
+        TIER_ANNOTATION,
+        EGRESS_ANNOTATION,
+        SECRETS_ANNOTATION,
+        NOLOCK_ANNOTATION,
+    ];
     let ours = spec
         .annotations
         .keys()
@@ -86,9 +92,6 @@ pub(super) fn at_create(
     let lowered = lower(got, asked).map(|(name, got, asked)| {
         format!("the limit on {name} is lowered from {asked} to {got}, the cap of tier {tier}")
     });
-    let unlocked = facts.unlocked_volumes.iter().map(|(path, id)| {
-        format!("{id} also writes {path:?}, and a guest keeps file locks to itself: a database that both write can be corrupted")
-    });
     let is_idle = decision
         .rules
         .as_ref()
@@ -109,6 +112,6 @@ pub(super) fn at_create(
         .chain(unheard)
         .chain(idle)
         .chain(unenforced(decision, asked))
-        .chain(unlocked)
+        .chain(volumes::warnings(&facts.rivals))
         .collect()
 }

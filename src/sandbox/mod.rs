@@ -165,6 +165,13 @@ impl Request {
                 builds_root: unbuilt.is_some(),
                 names_user: true,
                 workspace: self.workspace.as_ref().map(|it| it.destination.clone()),
+                real_paths: self.real_paths(),
+                nolock: Vec::from_iter(
+                    self.volumes
+                        .iter()
+                        .filter(|it| it.nolock)
+                        .map(|it| it.destination.clone()),
+                ),
                 reach: self.reach(runtime, policy),
                 actor: Some(footing.commands).filter(|&it| it != footing.first),
                 disk: footing.disk.clone(),
@@ -180,6 +187,19 @@ impl Request {
             furnish: &build,
         };
         container::run(request, false, self.job)
+    }
+
+    fn real_paths(&self) -> Vec<PathBuf> {
+        let sources = self
+            .volumes
+            .iter()
+            .chain(&self.workspace)
+            .map(|it| PathBuf::from(&it.source));
+        let root = match &self.base {
+            Base::Folder(root) => Some(root.clone()),
+            _ => None,
+        };
+        sources.chain(root).collect()
     }
 
     fn reach(&self, runtime: &Runtime, policy: &Policy) -> Reach {

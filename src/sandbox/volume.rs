@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::str::FromStr;
 
-use crate::bundle::{ContainerPath, Mount, Spec};
+use crate::bundle::{ContainerPath, Mount};
 use crate::error::{Context, Error, Result, bail, ensure};
 use crate::fd;
 
@@ -95,24 +95,6 @@ impl Volume {
                     .symlink_metadata()
                     .is_err()
             })
-    }
-
-    /// A restart or a pool's refill binds it again, and a workload may have put a link on its way since.
-    pub(super) fn ensure_unmoved(&self, confined: &Spec) -> Result<()> {
-        let bound = confined
-            .mounts
-            .iter()
-            .rfind(|it| it.is_bind() && it.destination == self.destination);
-        let is_same = bound.is_none_or(|it| it.source == self.source)
-            && Path::new(&self.source)
-                .canonicalize()
-                .is_ok_and(|it| it == Path::new(&self.source));
-        ensure!(
-            is_same,
-            "{:?} has become a link, or lies behind one",
-            self.source
-        );
-        Ok(())
     }
 
     pub(super) fn mount(&self) -> Mount {

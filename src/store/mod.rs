@@ -7,6 +7,7 @@
 //! | `start.fifo`, `report.fifo` | by `create` | the gate |
 //! | `exit-status` | by a monitor, or by `run --keep` | the first process's exit status |
 //! | `egress.json`, `egress.rules`, `keeper.json`, `hop.json` | with an egress list, or for a guest behind the hop | its place in its network, the filter as it was, the gateway's keeper, and what to give back |
+//! | `volumes.json` | before it writes a volume | its [volumes](writers::Writer), for others that would write them |
 //! | `lease` | before its ids are leased | the first of them |
 //! | `reclaimer.json`, `stand-in.json`, `reclaimed` | with a `max_lifetime` | the processes that enforce it, and whether they have |
 //!
@@ -20,6 +21,8 @@ pub mod format;
 
 pub mod lease;
 mod record;
+pub mod roots;
+pub mod writers;
 
 use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;

@@ -52,6 +52,10 @@ pub struct RunOptions {
     pub beneath: Option<PathBuf>,
     /// Where the folder is mounted that it is to see as its own.
     pub workspace: Option<crate::bundle::ContainerPath>,
+    /// The paths of the host's that its caller named. They had no link in them, and must have none now.
+    pub real_paths: Vec<PathBuf>,
+    /// Where the volumes are mounted on which, by its caller's word, no file lock matters.
+    pub nolock: Vec<crate::bundle::ContainerPath>,
     pub reach: Reach,
     pub secrets: Vec<Grant>,
     /// With the same one, a container that is made again has the same placeholders.

@@ -6,6 +6,7 @@ mod support;
 
 mod lists;
 mod sandboxes;
+mod volumes;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};

@@ -106,6 +106,14 @@ def test_a_refusal_has_the_fix(box):
         box.run("true", user="1")
 
 
+def test_sandboxes_share_a_volume_on_which_no_lock_matters(tmp_path):
+    tmp_path.chmod(0o777)
+    volumes = [f"{tmp_path}:/out:nolock"]
+    with Sandbox(volumes=volumes) as first, Sandbox(volumes=volumes) as second:
+        assert first.run("echo shared >/out/note").ok
+        assert second.run("grep shared /out/note").ok
+
+
 def test_bad_input_is_an_error(box):
     for kind, action in [
         (TypeError, lambda: Sandbox(teir="untrusted")),

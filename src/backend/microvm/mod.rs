@@ -55,6 +55,11 @@ const PAUSED: &str = "paused";
 
 pub struct Microvm;
 
+/// Each place where it looks for QEMU or for virtiofsd.
+pub fn programs() -> impl Iterator<Item = &'static str> {
+    qemu::PLACES.into_iter().chain(virtiofsd::PLACES)
+}
+
 impl Backend for Microvm {
     fn check(&self, decision: &Decision) -> Result<()> {
         let refuse = |cause: String, fix: &str| Error::refused(decision.choice.tier, cause, fix);

@@ -18,7 +18,7 @@ use crate::process::Running;
 use crate::store::Container;
 use crate::{fd, host};
 
-const NAME: &str = "stockade-gateway";
+const NAME: &str = host::GATEWAY;
 const PROFILE: &str = include_str!("../../../seccomp/gateway.json");
 /// Two for each connection, and room for the rest.
 const FILES: u64 = 4096;

@@ -17,7 +17,7 @@ use crate::policy::{GatewaySettings, TRUST, TRUST_FILES, TRUST_INSIDE, WGET_FILE
 use crate::store::Folder;
 
 /// Where Debian and Alpine, Red Hat, SUSE and the rest keep their roots.
-const SYSTEMS: [&str; 4] = [
+pub const SYSTEMS: [&str; 4] = [
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/ca-bundle.pem",

@@ -7,7 +7,6 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use rustix::fs::{Mode, OFlags};
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::client::{self, Sandbox};
@@ -22,11 +21,7 @@ use crate::{fd, log, poll, text};
 impl Sandbox {
     /// With no `source` it is standard input.
     pub fn put(&self, source: Option<&Path>, path: OsString) -> Result<()> {
-        let open = |it: &Path| {
-            fd::open_unlinked(it, OFlags::RDONLY, Mode::empty())
-                .map(File::from)
-                .with_context(|| format!("open {it:?}"))
-        };
+        let open = |it: &Path| fd::open_input(it).with_context(|| format!("open {it:?}"));
         let file = source.map_or_else(
             || Ok(io::stdin().as_fd().try_clone_to_owned()?.into()),
             open,

@@ -192,12 +192,6 @@ impl<'a> Watcher<'a> {
             attach,
         )?;
         let container = runtime.store.get(&home.id)?;
-        // No command can run yet.
-        request
-            .volumes
-            .iter()
-            .chain(&request.workspace)
-            .try_for_each(|it| it.ensure_unmoved(container.record.spec()))?;
         let (init, relay) = (
             container.expect_running()?,
             relay::spawn([from_init, to_init], &self.listener, &[], None)?,

@@ -91,7 +91,7 @@ on! { [runsc]
 }
 
 on! { [runsc, microvm]
-    fn a_second_writer_of_a_guests_volume_is_warned(runtime) {
+    fn a_second_writer_of_a_guests_volume_is_refused_and_in_a_gvisor_pod_is_warned(runtime) {
         let first = Bundle::idle().volume("data", &[]);
         let beneath = first.path("data/beneath");
         std::fs::create_dir(&beneath).unwrap();
@@ -99,12 +99,14 @@ on! { [runsc, microvm]
         let warnings = |bundle: Bundle| explain(runtime, &bundle)["warnings"].take();
         let container = runtime.start(&first);
         assert_eq!(warnings(second(&["ro"])), json!([]));
-        assert_mentions(&warnings(second(&[]))[0], &container.id);
-        let in_pod = warnings(second(&[]).join("network", container.namespace("net")));
-        assert_eq!(in_pod == json!([]), runtime.target == Target::Microvm, "{in_pod}");
+        let foreseen = findings(runtime.cmd(["explain", "--bundle"]).arg(second(&[]).write("second")), 1);
+        assert_contains(&foreseen["refusal"].to_string(), &container.id);
+        let member = second(&[]).join("network", container.namespace("net"));
+        let is_warned = runtime.run(&member).exits(0).stderr.contains("keeps file locks to itself");
+        assert_eq!(is_warned, runtime.target == Target::Runsc);
+        assert_eq!(logged(runtime, "create")[1]["warnings"].to_string().contains("data/beneath"), is_warned);
         let native = runtime.with_bundle(runtime.called("stockade-standard").arg("run"), &second(&[])).run();
-        assert_contains(&native.exits(0).stderr, "keeps file locks to itself");
-        assert_mentions(&logged(runtime, "create")[1]["warnings"][0], "data/beneath");
+        native.refused("standard", "keeps file locks to itself");
         container.kill("KILL").ok();
         container.wait();
         assert_eq!(warnings(second(&[])), json!([]));

@@ -91,12 +91,36 @@ on! { [standard]
         with("./piped").fails("not a regular file");
     }
 
+    fn a_bundle_binds_through_roots_links_and_not_through_a_workloads(runtime) {
+        let (private, planter) = (private(runtime), Bundle::idle().volume("data", &[]));
+        runtime.run(&planter.clone().args(["ln", "-s", text(&private), "/data/build"])).ok();
+        symlink(&private, planter.path("data/roots")).unwrap();
+        let through = |name| runtime.run(&Bundle::new(["cat", "/data/env"]).bind(planter.path(name), "/data", &["ro"]));
+        assert_names(through("data/build").refused("standard", "does not mount"), &private);
+        assert_eq!(through("data/roots").ok(), "KEY=canary");
+    }
+
+    fn a_pools_stored_paths_follow_no_link_that_came_later_in_any_tier(runtime) {
+        let (private, name) = (private(runtime), runtime.new_id());
+        let build = plant(runtime, "mkdir build").join("build");
+        let pool = |verb| runtime.called("stockade-trusted").args(["pool", verb, &name]);
+        for option in [format!("--volume={}:/data:ro", text(&build)), format!("--rootfs={}", text(&build)), format!("--image={}", text(&build))] {
+            plant(runtime, "rm -r build; mkdir build");
+            pool("fill").args(["--size", "0", &option]).run().ok();
+            plant(runtime, &format!("rmdir build; ln -s {} build", text(&private)));
+            let claim = runtime.called("stockade-trusted").args(["do", "--from-pool", &name, "true"]).run();
+            claim.exits(125).fails("link").fails(&format!("{private:?}"));
+            pool("drain").run().ok();
+        }
+    }
+
     fn a_planted_fifo_hangs_no_command(runtime) {
         let fifo = plant(runtime, "mkfifo fifo").join("fifo");
         let (fifo, container) = (text(&fifo), runtime.start(&Bundle::idle()));
         runtime.cmd(["do", "--env-file", fifo, "true"]).run().exits(125).fails("is a FIFO");
         runtime.cmd(["do", "--image", fifo, "true"]).run().exits(125).fails("neither a folder nor a file");
         runtime.cmd(["--log", fifo, "list"]).run().fails("open the log");
+        runtime.sandbox("").cmd("put", [fifo, "/tmp/"]).run().fails("is a FIFO");
         container.cmd("exec", &["--process", fifo]).run().fails("is a FIFO");
         container.cmd("update", &["--resources", fifo]).run().fails("is a FIFO");
     }

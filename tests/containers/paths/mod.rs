@@ -1,6 +1,8 @@
 //! The host's paths that a workload is given, and what it can leave there for the next run.
 
 mod links;
+mod protected;
+mod writers;
 
 use std::fs;
 use std::path::{Path, PathBuf};

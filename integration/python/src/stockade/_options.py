@@ -32,7 +32,7 @@ class Options(TypedDict, total=False):
     workspace: HostPath | None
     """A folder of the host's, at /work. End it with ":ro" to keep it unchanged."""
     volumes: Sequence[str] | None
-    """Each is "SOURCE:TARGET" or "SOURCE:TARGET:ro"."""
+    """Each is "SOURCE:TARGET" or "SOURCE:TARGET:ro". With ":nolock" at its end, several guests may write it."""
     env: Mapping[str, str] | None
     allow: Sequence[str] | None
     """The hosts that it may reach. An empty list seals it, even if its profile has a list."""
