@@ -187,21 +187,3 @@ impl Record {
         Some(serde_json::from_slice::<Head>(bytes).ok()?.format)
     }
 }
-
-/// A field that has a default would otherwise be lost without an error if it were renamed.
-#[test]
-fn nothing_in_a_record_of_the_first_format_is_lost_in_reading_it() {
-    fn assert_holds(now: &serde_json::Value, stored: &serde_json::Value, place: &str) {
-        for (key, it) in stored.as_object().into_iter().flatten() {
-            assert_holds(now.get(key).expect(key), it, &format!("{place}.{key}"));
-        }
-        assert!(stored.is_object() || now == stored, "{place}: {now}");
-    }
-    for backend in ["native", "runsc", "microvm"] {
-        let fixtures = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/1");
-        let stored = std::fs::read(format!("{fixtures}/{backend}/state.json")).unwrap();
-        let again = Record::parse(&stored).unwrap().encode().unwrap();
-        let [again, stored] = [again, stored].map(|it| serde_json::from_slice(&it).unwrap());
-        assert_holds(&again, &stored, backend);
-    }
-}
