@@ -8,7 +8,7 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Seek, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
-use rustix::fs::{Access, FallocateFlags, OFlags};
+use rustix::fs::{Access, FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 
@@ -61,12 +61,22 @@ pub fn foresee(path: &Path) -> Result<()> {
             access => access?,
         }
         let disk = rustix::fs::statvfs(place)?;
-        if disk.f_blocks > 0 && disk.f_bfree == 0 {
+        if disk.f_blocks > 0 && disk.f_bavail == 0 && !has_reserve(place, path) {
             return Err(Errno::NOSPC.into());
         }
         break;
     }
     Ok(())
+}
+
+/// Whether this user may still take blocks that the filesystem keeps back. No count says so: `f_bfree` includes
+/// some that nobody gets.
+fn has_reserve(place: &Path, log: &Path) -> bool {
+    let folder = log.parent().filter(|_| place == log).unwrap_or(place);
+    let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+    let taken = rustix::fs::open(folder, flags, Mode::empty())
+        .and_then(|file| rustix::fs::fallocate(file, FallocateFlags::empty(), 0, ROOM));
+    !matches!(taken, Err(Errno::NOSPC | Errno::DQUOT))
 }
 
 /// Parses only the lines whose text `is_wanted`. A torn one is passed over.

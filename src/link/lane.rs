@@ -1,12 +1,15 @@
 //! The two ends of a lane, and the credit between them.
 //!
-//! A sender may have at most [`WINDOW`] bytes on their way. So a slow reader stalls its own writer
+//! A sender may have at most a window of bytes on their way. So a slow reader stalls its own writer
 //! and nobody else, and neither side can be made to queue without bound.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use rustix::event::PollFd;
+
 use super::frame::{Frame, Lane, SessionId};
 use crate::error::{Result, ensure};
+use crate::poll;
 use crate::pump::{self, Outlet};
 
 pub const WINDOW: usize = 256 * 1024;
@@ -15,17 +18,19 @@ pub const WINDOW: usize = 256 * 1024;
 pub struct Source {
     pub lane: Lane,
     fd: Option<OwnedFd>,
+    window: usize,
     credit: usize,
     /// Once the session is closing: how many more bytes belong to it.
     left: Option<usize>,
 }
 
 impl Source {
-    pub fn new(lane: Lane, fd: Option<OwnedFd>) -> Self {
+    pub fn new(lane: Lane, fd: Option<OwnedFd>, window: usize) -> Self {
         Self {
             lane,
             fd,
-            credit: WINDOW,
+            window,
+            credit: window,
             left: None,
         }
     }
@@ -42,9 +47,13 @@ impl Source {
             .map(AsFd::as_fd)
     }
 
+    pub fn awaited(&self) -> Option<(PollFd<'_>, Lane)> {
+        Some((poll::input(self.waiting()?), self.lane))
+    }
+
     pub fn grant(&mut self, bytes: usize) -> Result<()> {
         ensure!(
-            bytes <= WINDOW - self.credit,
+            bytes <= self.window - self.credit,
             "credit was given for bytes that were never sent"
         );
         self.credit += bytes;
@@ -91,19 +100,25 @@ impl Source {
 pub struct Sink {
     pub lane: Lane,
     outlet: Option<Outlet>,
+    window: usize,
     /// Bytes that have left the queue, and that the sender has not been told of.
     owed: usize,
     ended: bool,
 }
 
 impl Sink {
-    pub fn new(lane: Lane, outlet: Option<Outlet>) -> Self {
+    pub fn new(lane: Lane, outlet: Option<Outlet>, window: usize) -> Self {
         Self {
             lane,
             outlet,
+            window,
             owed: 0,
             ended: false,
         }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.outlet.is_none()
     }
 
     fn queued(&self) -> usize {
@@ -118,9 +133,13 @@ impl Sink {
             .map(AsFd::as_fd)
     }
 
+    pub fn awaited(&self) -> Option<(PollFd<'_>, Lane)> {
+        Some((poll::room(self.waiting()?), self.lane))
+    }
+
     pub fn accept(&mut self, payload: &[u8]) -> Result<()> {
         ensure!(!self.ended, "data arrived after the end of its stream");
-        let room = WINDOW - self.queued() - self.owed;
+        let room = self.window - self.queued() - self.owed;
         ensure!(payload.len() <= room, "data arrived without credit");
         match &mut self.outlet {
             Some(outlet) => outlet.queue.extend_from_slice(payload),
@@ -151,7 +170,7 @@ impl Sink {
 
     /// Credit is given in large steps, so that a keystroke costs one frame and not two.
     pub fn repay(&mut self, session: SessionId, out: &mut Vec<u8>) {
-        if self.owed >= WINDOW / 4 {
+        if self.owed >= self.window / 4 {
             Frame::Credit(self.lane, self.owed as u32).encode(session, out);
             self.owed = 0;
         }

@@ -1,15 +1,13 @@
-//! Carries many sessions over one link. The host and the guest run this same code.
-//!
-//! A session is a control socket, and three more descriptors if it runs a process. It lasts as long
-//! as both control sockets do. When the guest ends one, the host's socket closes only after all
-//! output has been delivered, so an exit status never overtakes the last line of a log.
+//! Carries many sessions, or many connections, over one link. The host and the guest run this same code.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
+use rustix::event::PollFd;
+
 use super::frame::{Frame, Lane, MAX_PAYLOAD, SessionId};
-use super::lane::{Sink, Source, WINDOW};
+use super::lane::WINDOW;
 use crate::error::{Context, Result, bail, ensure};
 use crate::poll;
 use crate::pump::{self, Outlet};
@@ -20,109 +18,28 @@ pub enum Side {
     Guest,
 }
 
-/// The local ends of a session. They are made non-blocking, so nobody else may be using them.
-pub struct Ends {
-    pub control: OwnedFd,
-    pub stdio: Option<[OwnedFd; 3]>,
+impl Side {
+    pub(super) fn sends(self, lane: Lane) -> bool {
+        lane.is_output() == (self == Self::Guest)
+    }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
-    Running,
-    /// Our control socket closed, and output is still being sent.
-    Draining,
-    /// The peer closed the session, and output is still being written.
-    Flushing,
-}
+/// One of the many things that share a link.
+pub trait Carried: Sized {
+    type Ends;
 
-struct Session {
-    /// The first one is the control socket.
-    sources: Vec<Source>,
-    sinks: Vec<Sink>,
-    phase: Phase,
-    /// Keeps the socket open until the session is over, whatever happens to its lanes.
-    _control: OwnedFd,
-}
+    fn new(side: Side, ends: Self::Ends) -> Result<Self>;
 
-impl Session {
-    fn new(side: Side, Ends { control, stdio }: Ends) -> Result<Self> {
-        let [stdin, stdout, stderr] = stdio.map_or([None, None, None], |fds| fds.map(Some));
-        let fds = [
-            Some(control.try_clone()?),
-            stdin,
-            Some(control.try_clone()?),
-            stdout,
-            stderr,
-        ];
-        let (mut sources, mut sinks) = (Vec::new(), Vec::new());
-        for (lane, fd) in Lane::ALL.into_iter().zip(fds) {
-            if lane.is_output() == (side == Side::Guest) {
-                fd.iter()
-                    .try_for_each(|fd| rustix::io::ioctl_fionbio(fd, true))?;
-                sources.push(Source::new(lane, fd));
-            } else {
-                sinks.push(Sink::new(lane, fd.map(Outlet::own).transpose()?));
-            }
-        }
-        Ok(Self {
-            sources,
-            sinks,
-            phase: Phase::Running,
-            _control: control,
-        })
-    }
+    /// What it waits for. With `may_send` false, the link has no room for its data.
+    fn awaited(&self, may_send: bool) -> impl Iterator<Item = (PollFd<'_>, Lane)>;
 
-    fn source(&mut self, lane: Lane) -> Result<&mut Source> {
-        let found = self.sources.iter_mut().find(|source| source.lane == lane);
-        found.with_context(|| format!("a frame runs the wrong way on {lane:?}"))
-    }
+    /// Reads or writes a lane that is ready.
+    fn pump(&mut self, id: SessionId, lane: Lane, scratch: &mut [u8], out: &mut Vec<u8>);
 
-    fn sink(&mut self, lane: Lane) -> Result<&mut Sink> {
-        let found = self.sinks.iter_mut().find(|sink| sink.lane == lane);
-        found.with_context(|| format!("a frame runs the wrong way on {lane:?}"))
-    }
+    fn receive(&mut self, frame: Frame) -> Result<()>;
 
-    fn receive(&mut self, frame: Frame) -> Result<()> {
-        match frame {
-            Frame::Open => bail!("a session was opened twice"),
-            Frame::Data(lane, payload) => self.sink(lane)?.accept(payload)?,
-            Frame::Credit(lane, bytes) => self.source(lane)?.grant(bytes as usize)?,
-            Frame::End(lane) => self.sink(lane)?.end(),
-            Frame::Reset(Lane::Requests | Lane::Replies) => {}
-            Frame::Reset(lane) => self.source(lane)?.stop(),
-            Frame::Close => self.phase = Phase::Flushing,
-        }
-        Ok(())
-    }
-
-    /// Sends what is due, and returns whether the session goes on. Only output is worth waiting
-    /// for at the end: input has lost either its reader or its writer.
-    fn advance(&mut self, id: SessionId, out: &mut Vec<u8>) -> bool {
-        if self.phase == Phase::Running && self.sources[0].is_done() {
-            self.phase = Phase::Draining;
-            self.sources.retain(|source| source.lane.is_output());
-            self.sources.iter_mut().for_each(Source::stop_when_drained);
-        }
-        match self.phase {
-            Phase::Flushing => {
-                self.sources.iter_mut().for_each(Source::stop);
-                self.sinks
-                    .iter()
-                    .any(|sink| sink.lane.is_output() && sink.waiting().is_some())
-            }
-            Phase::Draining if self.sources.iter().all(Source::is_done) => {
-                Frame::Close.encode(id, out);
-                false
-            }
-            _ => {
-                // A peer that doesn't read gets no credit, or it could grow our queue by sending.
-                if out.len() < WINDOW {
-                    self.sinks.iter_mut().for_each(|sink| sink.repay(id, out));
-                }
-                true
-            }
-        }
-    }
+    /// Sends what is due, and returns whether it goes on.
+    fn advance(&mut self, id: SessionId, out: &mut Vec<u8>) -> bool;
 }
 
 /// What a descriptor in the poll set stands for.
@@ -130,11 +47,10 @@ impl Session {
 enum Watched {
     Link,
     Extra(usize),
-    Source(SessionId, Lane),
-    Sink(SessionId, Lane),
+    Lane(SessionId, Lane),
 }
 
-pub struct Mux {
+pub struct Carrier<S> {
     side: Side,
     input: OwnedFd,
     link: Outlet,
@@ -142,14 +58,16 @@ pub struct Mux {
     pub tick: Option<Duration>,
     incoming: Vec<u8>,
     scratch: Vec<u8>,
-    sessions: BTreeMap<SessionId, Session>,
+    sessions: BTreeMap<SessionId, S>,
     last_opened: SessionId,
+    /// Where the next turn begins, so that all get their share of a busy link.
+    first: SessionId,
 }
 
 /// Makes the guest's ends of a session that the host has opened.
-pub type Acceptor<'a> = &'a mut dyn FnMut() -> Result<Ends>;
+pub type Acceptor<'a, Ends> = &'a mut dyn FnMut() -> Result<Ends>;
 
-impl Mux {
+impl<S: Carried> Carrier<S> {
     pub fn new(side: Side, link: OwnedFd) -> Result<Self> {
         Self::between(side, link.try_clone()?, link)
     }
@@ -166,6 +84,7 @@ impl Mux {
             scratch: vec![0; MAX_PAYLOAD],
             sessions: BTreeMap::new(),
             last_opened: 0,
+            first: 0,
         })
     }
 
@@ -173,13 +92,17 @@ impl Mux {
         !self.sessions.is_empty()
     }
 
+    pub fn count(&self) -> usize {
+        self.sessions.len()
+    }
+
     /// Begins a session, on the host.
-    pub fn open(&mut self, ends: Ends) -> Result<()> {
+    pub fn open(&mut self, ends: S::Ends) -> Result<()> {
         let id = self
             .last_opened
             .checked_add(1)
             .context("no session numbers are left")?;
-        self.sessions.insert(id, Session::new(self.side, ends)?);
+        self.sessions.insert(id, S::new(self.side, ends)?);
         self.last_opened = id;
         Frame::Open.encode(id, &mut self.link.queue);
         Ok(())
@@ -191,27 +114,27 @@ impl Mux {
     pub fn turn(
         &mut self,
         extra: &[BorrowedFd],
-        mut accept: Option<Acceptor>,
+        mut accept: Option<Acceptor<S::Ends>>,
     ) -> Result<Vec<usize>> {
-        let mut readable = Vec::new();
+        let (mut readable, mut passed_over) = (Vec::new(), None);
         for watched in self.wait(extra)? {
             match watched {
                 Watched::Link => self.read_link(&mut accept)?,
                 Watched::Extra(index) => readable.push(index),
-                Watched::Source(id, lane) => {
-                    if let Some(session) = self.sessions.get_mut(&id) {
-                        session
-                            .source(lane)?
-                            .pump(id, &mut self.scratch, &mut self.link.queue);
-                    }
+                // However many are ready, the queue stays short.
+                Watched::Lane(id, lane)
+                    if self.side.sends(lane) && self.link.queue.len() >= WINDOW =>
+                {
+                    passed_over.get_or_insert(id);
                 }
-                Watched::Sink(id, lane) => {
+                Watched::Lane(id, lane) => {
                     if let Some(session) = self.sessions.get_mut(&id) {
-                        session.sink(lane)?.pump(id, &mut self.link.queue);
+                        session.pump(id, lane, &mut self.scratch, &mut self.link.queue);
                     }
                 }
             }
         }
+        self.first = passed_over.unwrap_or(self.first);
         // Twice, because credit is held back until the queue is short.
         self.write_link()?;
         self.sessions
@@ -231,20 +154,14 @@ impl Mux {
                 .map(|(index, &fd)| (poll::input(fd), Watched::Extra(index))),
         );
         let link_has_room = self.link.queue.len() < WINDOW;
-        for (&id, session) in &self.sessions {
-            for source in session.sources.iter().filter(|_| link_has_room) {
-                watched.extend(
-                    source
-                        .waiting()
-                        .map(|fd| (poll::input(fd), Watched::Source(id, source.lane))),
-                );
-            }
-            for sink in &session.sinks {
-                watched.extend(
-                    sink.waiting()
-                        .map(|fd| (poll::room(fd), Watched::Sink(id, sink.lane))),
-                );
-            }
+        let (later, earlier) = (self.first.., ..self.first);
+        for (&id, session) in self
+            .sessions
+            .range(later)
+            .chain(self.sessions.range(earlier))
+        {
+            let awaited = session.awaited(link_has_room);
+            watched.extend(awaited.map(|(fd, lane)| (fd, Watched::Lane(id, lane))));
         }
         let (fds, meanings): (Vec<_>, Vec<_>) = watched.into_iter().unzip();
         let ready = poll::ready(fds, self.tick)?.into_iter().zip(meanings);
@@ -253,7 +170,7 @@ impl Mux {
             .collect())
     }
 
-    fn read_link(&mut self, accept: &mut Option<Acceptor>) -> Result<()> {
+    fn read_link(&mut self, accept: &mut Option<Acceptor<S::Ends>>) -> Result<()> {
         // The guest's driver hands over one page at a time.
         let mut closed = false;
         while !closed && self.incoming.len() < WINDOW {
@@ -279,14 +196,14 @@ impl Mux {
         &mut self,
         id: SessionId,
         frame: Frame,
-        accept: &mut Option<Acceptor>,
+        accept: &mut Option<Acceptor<S::Ends>>,
     ) -> Result<()> {
         match (self.sessions.get_mut(&id), frame, accept) {
             (Some(session), _, _) => session.receive(frame)?,
             (None, Frame::Open, None) => bail!("the guest tried to open a session"),
             (None, Frame::Open, Some(accept)) => {
                 self.last_opened = id;
-                match accept().and_then(|ends| Session::new(self.side, ends)) {
+                match accept().and_then(|ends| S::new(self.side, ends)) {
                     Ok(session) => drop(self.sessions.insert(id, session)),
                     Err(error) => {
                         crate::log::warn(format_args!("begin a session: {error}"));

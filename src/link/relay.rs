@@ -8,9 +8,9 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::Duration;
 
-use super::{Ends, Mux, Side};
+use super::{Ends, Mux, Side, streams};
 use crate::error::{Context, Result, bail};
-use crate::process::{Child, Given, Running, helpers};
+use crate::process::{Child, Given, Running, descriptors, helpers};
 use crate::socket;
 
 /// A client is Stockade itself, and sends its descriptors as soon as it has connected.
@@ -32,12 +32,15 @@ pub fn spawn(
         streams: [console; 3],
         ..Given::only(&[&watched[..], &link.each_ref().map(AsFd::as_fd)].concat())
     };
+    let most = descriptors::room_for(streams::DESCRIPTORS);
     helpers::LINK_RELAY.start(given, || {
         let [input, output] = link;
         let mut mux = Mux::between(Side::Host, input, output)?;
         loop {
             for index in mux.turn(&watched, None)? {
                 match index {
+                    // With no descriptor left to accept it with, a client would wait unanswered.
+                    0 if mux.count() >= most => drop(listener.accept()),
                     // A client that gave up is no reason to end, and sees the failure itself.
                     0 => drop(accept(listener).and_then(|ends| mux.open(ends))),
                     _ => bail!("{} has ended", needed[index - 1].0),

@@ -24,8 +24,10 @@ pub const RELAY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(169, 254, 53, 1)
 pub const RESOLV_CONF: &str = "/etc/resolv.conf";
 
 pub const RESOLVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(127, 0, 0, 11), PORT);
-/// With more under way, the oldest is dropped. Its client asks again.
-const MOST_EXCHANGES: usize = 128;
+/// As many as Docker's resolver takes at once. With more under way, the oldest is dropped, and its client asks again.
+const MOST_QUERIES: usize = 1024;
+/// With more, the oldest is closed. Each takes four descriptors, so all fit under a hard limit of 4,096.
+const MOST_CONNECTIONS: usize = 512;
 const LONGEST_MESSAGE: usize = 65_537;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -87,6 +89,7 @@ impl DnsRelay {
             let (datagrams, listener) = (UdpSocket::bind(address)?, TcpListener::bind(address)?);
             datagrams.set_nonblocking(true)?;
             listener.set_nonblocking(true)?;
+            rustix::net::listen(&listener, libc::SOMAXCONN)?;
             Ok((datagrams, listener))
         };
         let (datagrams, listener) =
@@ -127,8 +130,8 @@ impl DnsRelay {
                 let _ = self.connect(listener);
             }
             self.queries
-                .drain(..self.queries.len().saturating_sub(MOST_EXCHANGES));
-            self.connections.keep_newest(MOST_EXCHANGES);
+                .drain(..self.queries.len().saturating_sub(MOST_QUERIES));
+            self.connections.keep_newest(2 * MOST_CONNECTIONS);
         }
     }
 

@@ -60,6 +60,14 @@ pub const WATCHER: Helper = Helper {
     ..ERRAND
 };
 
+/// Reserves room on the host for a sandbox's disk, ahead of what it writes.
+pub const RESERVER: Helper = Helper {
+    name: "the disk's reserver",
+    life: Life::Tied,
+    null_streams: true,
+    ..ERRAND
+};
+
 /// Replaces the members that were taken from a pool.
 pub const REFILLER: Helper = Helper {
     name: "the pool's refiller",
@@ -148,6 +156,13 @@ pub const LINK_RELAY: Helper = Helper {
     null_streams: true,
     jail: Some(&[SYS_accept4, SYS_recvmsg, SYS_setsockopt]),
     ..ERRAND
+};
+
+/// Accepts the clients of a published port, and holds the host's end of its tunnel.
+pub const TUNNEL: Helper = Helper {
+    name: "a published port's tunnel",
+    jail: Some(&[SYS_accept4, SYS_setsockopt, SYS_shutdown]),
+    ..LINK_RELAY
 };
 
 /// In a microVM or a sandbox: serves one session of the host's, and is the parent of the workload that it starts.

@@ -54,6 +54,8 @@ pub fn own_mounts() -> Result<()> {
 /// pid that it was given must not find the host's there.
 pub fn enter(calls: &[i64], kept: CapabilitySet) -> Result<()> {
     super::forget::all()?;
+    // It will start no program that could inherit the higher limit.
+    super::descriptors::raise_limit();
     // Processes that this one started may still be using its namespace.
     own_mounts()?;
     empty_root().context("enter an empty root")?;

@@ -6,6 +6,7 @@
 
 mod channel;
 mod child;
+pub mod descriptors;
 mod forget;
 mod helper;
 pub mod helpers;
@@ -13,7 +14,7 @@ mod identity;
 mod jail;
 mod signals;
 
-pub use channel::Channel;
+pub use channel::{Channel, Starting};
 pub use child::{Child, KILLED, exit_status, wait};
 pub use forget::keep_from_jails;
 pub use helper::{Given, Helper, Life, release_streams};

@@ -65,6 +65,7 @@ pub struct Footing {
     pub skeleton: Option<Skeleton>,
     /// What the root is on, if it is the sandbox's own.
     pub disk: Option<String>,
+    pub reserver: Option<disk::Reserver>,
     pub terms: Terms,
     /// The user of its init, and that of its commands.
     pub first: (u32, u32),
@@ -96,6 +97,7 @@ impl Footing {
             root,
             skeleton,
             disk: None,
+            reserver: None,
             first: terms.user(),
             commands: terms.user(),
             terms,
@@ -115,7 +117,8 @@ impl Footing {
         place: &Path,
     ) -> Result<Self> {
         let mut footing = Self::plain(request, terms, place.join("disk/root"))?;
-        footing.disk = Some(disk::mount(place, footing.storage(request))?);
+        let (disk, reserver) = disk::mount(place, footing.storage(request))?;
+        (footing.disk, footing.reserver) = (Some(disk), reserver);
         let lower = image
             .map(|it| &it.root)
             .or(footing.skeleton.is_none().then_some(&footing.root));

@@ -44,7 +44,10 @@ pub enum Errand {
     Get(OsString),
     /// To standard output, as a JSON list of [`Listed`].
     List(OsString),
-    /// Joins the standard streams to this port of the loopback.
+    /// Serves a `link::tunnel` to this port of the loopback, on the standard streams.
+    Tunnel(u16),
+    /// Joins the standard streams to that port. A watcher of release 0.1 asks for this, and it gets today's init
+    /// when it restarts its sandbox.
     Connect(u16),
 }
 

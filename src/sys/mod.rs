@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 pub mod bpf;
 pub mod executable;
+pub mod extents;
 pub mod fd;
 pub mod heap;
 pub mod loop_device;

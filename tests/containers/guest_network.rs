@@ -121,3 +121,22 @@ on! { [runsc, microvm]
         assert_eq!(sh_in(neighbour.holder.pid(), FETCH).ok(), "page");
     }
 }
+
+on! { [runsc]
+    fn the_relay_to_dockers_resolver_carries_a_hundred_connections_at_once(runtime) {
+        let bundle = Bundle::idle();
+        let resolv_conf = bundle.path("resolv.conf");
+        host::write(&resolv_conf, "nameserver 127.0.0.11\n", 0o644);
+        let container = runtime.create(&bundle.bind(&resolv_conf, "/etc/resolv.conf", &[]));
+        let _neighbour = Neighbour::of(&container);
+        container.call("start", &[]).ok();
+        let listener = in_network(container.pid, || TcpListener::bind("127.0.0.11:53").unwrap());
+        thread::spawn(move || {
+            for mut stream in Vec::from_iter(listener.incoming().take(100).flatten()) {
+                let _ = stream.write_all(b"answer\n");
+            }
+        });
+        let ask = "for n in $(seq 100); do nc 169.254.53.1 53 </dev/null & done | grep -c answer";
+        assert_eq!(container.sh(ask).ok(), "100");
+    }
+}

@@ -25,8 +25,8 @@ use crate::enforce::passwd::Passwd;
 use crate::enforce::program::Program;
 use crate::error::{Failure, Result, ensure};
 use crate::input;
-use crate::link::{Channel, Mux, Side, sessions};
-use crate::process::{self, Signals};
+use crate::link::{Channel, Mux, Side, sessions, tunnel};
+use crate::process::{self, Signals, descriptors};
 use crate::pump::{Flow, Pumps};
 
 /// With a lower cap on processes, two would be missed.
@@ -49,7 +49,13 @@ pub fn main(base: Program) -> Result<Infallible> {
     )?;
     process::release_streams()?;
     let (signals, mut watchdog) = (Signals::catch(SigSet::all())?, Watchdog::new());
-    let begin = |is_spare| sessions::begin(|channel, stdio| serve(&base, is_spare, channel, stdio));
+    let limit = descriptors::raise_limit();
+    let begin = |is_spare| {
+        sessions::begin(|channel, stdio| {
+            descriptors::restore_limit(limit)?;
+            serve(&base, is_spare, channel, stdio)
+        })
+    };
     // Under gVisor a new process takes ten milliseconds, and a command needs two. So those of the next are made ahead.
     let (keeps_spare, mut spare) = (
         is_gvisor() && watchdog::process_cap().is_none_or(|it| it >= ROOM_FOR_SPARE),
@@ -110,6 +116,10 @@ fn serve(base: &Program, is_spare: bool, channel: Channel, stdio: [OwnedFd; 3]) 
     let reply = match &order.errand {
         Errand::Run(run) => return command::run(base, &order, run, standby, channel, stdio),
         Errand::Lookup(name) => lookup(name),
+        Errand::Tunnel(port) => {
+            let [input, output, _] = stdio;
+            tunnel::serve([input, output], *port).map(|()| Reply::Done)
+        }
         Errand::Connect(port) => connect(*port, &channel, stdio),
         Errand::CopyIn { path, name } => order
             .enter()

@@ -40,6 +40,7 @@ impl Sandbox {
             true => Errand::Put { path, name, shape },
             false => Errand::CopyIn { path, name },
         };
+        let _reservation = self.reserve();
         let (input, pipe) = pipe_with(PipeFlags::CLOEXEC)?;
         let channel = client::begin(&self.home, &self.order(errand), [Some(input), None, None])?;
         let mut skips = Skips::default();

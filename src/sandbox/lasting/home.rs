@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `sandbox.json` | Its [`Description`], once it is ready |
 //! | `link.sock` | The relay's socket |
+//! | `disk.sock` | The socket of its disk's reserver |
 //! | `activity` | A line for each [`Fate`]. A command holds a shared lock on it, and sets its time |
 //! | `status` | The status of its one command, for the audit log |
 //! | `mounts/` | Its root, in the watcher's mount namespace |

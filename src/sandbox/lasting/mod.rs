@@ -16,6 +16,7 @@ mod home;
 pub mod pool;
 mod publish;
 mod report;
+mod room;
 #[cfg(test)]
 mod tests;
 mod watcher;

@@ -1,4 +1,4 @@
-//! Ports of a sandbox on the host's loopback. Each connection is a session, so the sandbox needs no network.
+//! Ports of a sandbox on the host's loopback. A port that has clients has a tunnel, so the sandbox needs no network.
 
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,38 +9,51 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use super::client;
 use super::home::{Description, Home, Port};
 use crate::error::{Context, Result};
-use crate::link::Channel;
-use crate::pump::{self, Flow, Pumps};
+use crate::link::tunnel;
+use crate::poll;
+use crate::process::{Child, Running};
 use crate::sandbox::protocol::{Errand, Order};
 
-/// More wait in the listener's queue.
-const MOST_CONNECTIONS: usize = 64;
+pub struct Published(Vec<Listener>);
 
-pub struct Published {
-    listeners: Vec<(TcpListener, u16)>,
-    sessions: Vec<Channel>,
-    pumps: Pumps,
+struct Listener {
+    socket: TcpListener,
+    /// In the sandbox.
+    port: u16,
+    /// It accepts the clients for as long as it runs.
+    tunnel: Option<(Running, Child)>,
 }
 
 impl Published {
     /// Fills in each port that was left to the kernel.
     pub fn listen(ports: &mut [Port]) -> Result<Self> {
         let listen = |port: &mut Port| {
-            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port.host))
+            let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, port.host))
                 .with_context(|| format!("--publish: listen on 127.0.0.1:{}", port.host))?;
-            listener.set_nonblocking(true)?;
-            port.host = listener.local_addr()?.port();
-            Ok((listener, port.sandbox))
+            // The standard library's queue holds 128, and the kernel ignores a client that finds it full.
+            rustix::net::listen(&socket, libc::SOMAXCONN)?;
+            socket.set_nonblocking(true)?;
+            port.host = socket.local_addr()?.port();
+            Ok(Listener {
+                socket,
+                port: port.sandbox,
+                tunnel: None,
+            })
         };
-        Ok(Self {
-            listeners: ports.iter_mut().map(listen).collect::<Result<_>>()?,
-            sessions: Vec::new(),
-            pumps: Pumps::default(),
-        })
+        ports
+            .iter_mut()
+            .map(listen)
+            .collect::<Result<_>>()
+            .map(Self)
     }
 
     pub fn is_idle(&self) -> bool {
-        self.sessions.is_empty()
+        self.0.iter().all(|it| it.tunnel.is_none())
+    }
+
+    /// Ends every connection.
+    pub fn disconnect(&mut self) {
+        self.0.iter_mut().for_each(|it| it.tunnel = None);
     }
 
     /// Waits at most `time`, serves what it can, and says which of `others` are readable.
@@ -51,34 +64,35 @@ impl Published {
         others: &[BorrowedFd],
         time: Duration,
     ) -> Result<Vec<bool>> {
-        let listeners = self
-            .listeners
-            .iter()
-            .filter(|_| self.sessions.len() < MOST_CONNECTIONS)
-            .map(|(it, _)| it.as_fd());
-        let watched = Vec::from_iter(
-            others
-                .iter()
-                .copied()
-                .chain(self.sessions.iter().map(AsFd::as_fd))
-                .chain(listeners),
-        );
-        let mut ready = self.pumps.turn(&watched, Some(time))?;
-        let mut own = ready.split_off(others.len()).into_iter();
-        self.sessions.retain(|it| {
-            own.next() == Some(false) || pump::read(it.as_fd(), &mut [0; 4096][..]).is_some()
+        let own = self.0.iter().map(|it| match &it.tunnel {
+            Some((tunnel, _)) => tunnel.as_fd(),
+            None => it.socket.as_fd(),
         });
-        for index in Vec::from_iter(own.enumerate().filter(|it| it.1).map(|it| it.0)) {
-            // Its client sees a failure as the end of the connection.
-            let _ = self.accept(index, home, description);
+        let watched = others.iter().copied().chain(own);
+        let mut ready = poll::ready(watched.map(poll::input), Some(time))?;
+        let own = self.0.iter_mut().zip(ready.split_off(others.len()));
+        for (listener, _) in own.filter(|(_, is_ready)| *is_ready) {
+            if listener.tunnel.take().is_none() {
+                listener.serve(home, description);
+            }
+            home.activity(false)?.set_modified(SystemTime::now())?;
         }
         Ok(ready)
     }
+}
 
-    fn accept(&mut self, index: usize, home: &Home, description: &Description) -> Result<()> {
-        let (listener, port) = &self.listeners[index];
-        let (client, _) = listener.accept()?;
-        let ((input, to_server), (from_server, output)) = (
+impl Listener {
+    fn serve(&mut self, home: &Home, description: &Description) {
+        self.tunnel = self.open_tunnel(home, description).ok();
+        if self.tunnel.is_none()
+            && let Ok((client, _)) = self.socket.accept()
+        {
+            tunnel::refuse(client.into());
+        }
+    }
+
+    fn open_tunnel(&self, home: &Home, description: &Description) -> Result<(Running, Child)> {
+        let ((input, to_guest), (from_guest, output)) = (
             pipe_with(PipeFlags::CLOEXEC)?,
             pipe_with(PipeFlags::CLOEXEC)?,
         );
@@ -86,19 +100,10 @@ impl Published {
             user: description.user,
             groups: Vec::new(),
             cwd: None,
-            errand: Errand::Connect(*port),
+            errand: Errand::Tunnel(self.port),
         };
-        self.sessions.push(client::begin(
-            home,
-            &order,
-            [Some(input), Some(output), None],
-        )?);
-        // A client may keep its half open for ever.
-        self.pumps.keep_newest(4 * MOST_CONNECTIONS);
-        self.pumps
-            .join(client.as_fd(), to_server.as_fd(), Flow::Input)?;
-        self.pumps
-            .join(from_server.as_fd(), client.as_fd(), Flow::Socket)?;
-        Ok(home.activity(false)?.set_modified(SystemTime::now())?)
+        let session = client::begin(home, &order, [Some(input), Some(output), None])?;
+        let child = tunnel::spawn([from_guest, to_guest], session.as_fd(), &self.socket)?;
+        Ok((Running::open(child.pid())?, child))
     }
 }

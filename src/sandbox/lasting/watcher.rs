@@ -157,6 +157,9 @@ impl<'a> Watcher<'a> {
             life: None,
         };
         watcher.boot()?;
+        if let Some(reserver) = &mut watcher.footing.reserver {
+            reserver.await_ballast()?;
+        }
         watcher.activity.set_modified(SystemTime::now())?;
         plan.home.describe(&watcher.description)?;
         process::release_streams().map(|()| watcher)
@@ -239,6 +242,7 @@ impl<'a> Watcher<'a> {
                 return Ok(());
             }
             self.life = None;
+            self.published.disconnect();
             container::delete(&self.plan.home.store, &self.plan.home.id, true)?;
             while let Ok(Some(_)) = rustix::process::wait(rustix::process::WaitOptions::NOHANG) {}
             self.boot()?;

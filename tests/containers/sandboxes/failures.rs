@@ -98,15 +98,6 @@ on! { [standard]
         runtime.cmd(["kill", &sandbox.name, "KILL"]).run().ok();
         wait_for_empty_state(runtime);
     }
-
-    fn a_host_with_little_room_loses_nothing_unsaid(runtime) {
-        let data = folder(runtime, "data");
-        let _small = host::Mount::new(&["-t", "tmpfs", "-o", "size=64m", "tmpfs"], &data);
-        let sandbox = Sandbox::create(with_own_data(runtime), runtime.new_id(), "");
-        sandbox.sh("head -c 50M /dev/zero >large").exits(1).fails("No space left");
-        assert!(fs::write(data.join("other"), vec![1; 64 << 20]).is_err());
-        sandbox.sh("true").exits(125).fails("the host has no room");
-    }
 }
 
 on! { [runsc]

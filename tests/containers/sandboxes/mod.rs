@@ -3,6 +3,7 @@
 mod claims;
 mod commands;
 mod copies;
+mod disks;
 mod failures;
 mod files;
 mod images;
@@ -11,6 +12,7 @@ mod lifetime;
 mod like_docker;
 mod many_commands;
 mod pools;
+mod ports;
 mod rootless;
 mod variables;
 

@@ -21,10 +21,9 @@ use crate::error::{Context, Result, bail};
 use crate::link::Channel;
 use crate::process::{Running, Signals, status_after};
 use crate::pump::{LAST_CALL, Pumps};
-use crate::sandbox::disk;
 use crate::sandbox::protocol::{Ended, Errand, Nudge, Order, Reply, Run};
 
-use crate::{fd, host, log};
+use crate::{fd, log};
 
 /// How long a sandbox's init gets to kill a command, before all of the sandbox's processes are.
 const KILL_PATIENCE: Duration = Duration::from_secs(20);
@@ -92,6 +91,7 @@ impl Sandbox {
             own,
         ]
         .concat();
+        let reservation = self.reserve();
         let (cgroup, started) = (&self.container.record.cgroup, Instant::now());
         let (kills, denials) = (
             cgroup.oom_kills(),
@@ -153,13 +153,7 @@ impl Sandbox {
             let _ = self.watcher.signal(watcher::SURVIVED);
         }
         let mut report = attended.report(job, was_killed)?;
-        if self.description.disk.is_some() && disk::is_host_full() {
-            let reason = format!(
-                "the host has no room left in {}, so what the sandbox wrote may be lost",
-                host::DATA
-            );
-            (report.ended, report.reason) = (Ending::Failed, Some(reason));
-        }
+        self.note_full_host(reservation.as_ref(), &mut report);
         if let Err(error) = is_delivered
             && !attended.is_late
             && attended.if_obeyed != Some(report.own_status())

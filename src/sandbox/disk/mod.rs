@@ -1,6 +1,9 @@
 //! The storage of a sandbox's own root. It is mounted in one mount namespace alone, and a disk's file has no
 //! name, so the kernel frees both with the last process, even after a crash.
 
+mod ballast;
+mod reserver;
+
 use std::fs::{self, File};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -9,7 +12,9 @@ use std::process::{Command, Stdio};
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount as mount_at};
 use nix::unistd::{getegid, geteuid};
-use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::fs::{CWD, FileType, IFlags, Mode, OFlags};
+
+pub use reserver::{Reservation, Reserver};
 
 use crate::enforce::namespaces;
 use crate::error::{Context, Result, bail, ensure};
@@ -20,7 +25,9 @@ use crate::{host, process, text};
 
 /// Its contents never outlive a crash, so it has no journal. These also keep its file sparse.
 const FORMAT: &str = "-qF -t ext4 -m 0 -O ^has_journal,^resize_inode,sparse_super2 -E nodiscard,lazy_itable_init=1,num_backup_sb=0";
-const OPTIONS: &str = "noinit_itable,nobarrier,noauto_da_alloc,discard";
+/// A loop device makes a hole in its file when it is told to discard or to zero blocks, which would give away room
+/// that is reserved. So there is no `discard`, and `dioread_nolock` has ext4 split an unwritten extent, not zero it.
+const OPTIONS: &str = "noinit_itable,nobarrier,noauto_da_alloc,nodiscard,dioread_nolock";
 
 /// Where an overlay's changes are, beneath its `place`.
 pub const UPPER: &str = "disk/upper";
@@ -30,8 +37,9 @@ pub enum Storage {
     Memory(u64),
 }
 
-/// Mounts it at `place/disk`, and says what it is.
-pub fn mount(place: &Path, storage: Storage) -> Result<String> {
+/// Mounts it at `place/disk`, and says what it is. A disk grows only while its reserver is kept, whose socket lies
+/// beside `place`.
+pub fn mount(place: &Path, storage: Storage) -> Result<(String, Option<Reserver>)> {
     if !geteuid().is_root() {
         namespaces::enter_own_users(geteuid().as_raw(), getegid().as_raw())?;
     }
@@ -50,8 +58,11 @@ pub fn mount(place: &Path, storage: Storage) -> Result<String> {
     };
     tmpfs(place, "mode=755,size=1m")?;
     match storage {
-        Storage::Memory(size) => tmpfs(&disk, &format!("mode=755,size={size}"))
-            .map(|()| format!("its own, in at most {} of its memory", show_size(size))),
+        Storage::Memory(size) => {
+            tmpfs(&disk, &format!("mode=755,size={size}"))?;
+            let what = format!("its own, in at most {} of its memory", show_size(size));
+            Ok((what, None))
+        }
         Storage::Disk(asked) => {
             fs::create_dir_all(host::DATA).with_context(|| format!("make {}", host::DATA))?;
             let size = asked.min(host_room()? / 2 / MIB * MIB);
@@ -60,23 +71,26 @@ pub fn mount(place: &Path, storage: Storage) -> Result<String> {
                 "there is too little room in {} for a sandbox's disk",
                 host::DATA
             );
-            let mounted = format(size).and_then(|file| mount_file(&file, place, &disk));
-            mounted
-                .context("make the sandbox's disk")
-                .map(|()| format!("its own, on a disk of {}", show_size(size)))
+            let make = || {
+                let file = format(size)?;
+                mount_file(&file, place, &disk)?;
+                Reserver::spawn(&disk, file, place.parent().unwrap_or(place))
+            };
+            let reserver = make().context("make the sandbox's disk")?;
+            let what = format!("its own, on a disk of {}", show_size(size));
+            Ok((what, Some(reserver)))
         }
     }
 }
 
 fn host_room() -> Result<u64> {
-    let disk =
-        rustix::fs::statvfs(host::DATA).with_context(|| format!("examine {}", host::DATA))?;
-    Ok(disk.f_bfree.saturating_mul(disk.f_frsize))
+    let room = || ballast::room(File::open(host::DATA)?);
+    room().with_context(|| format!("examine {}", host::DATA))
 }
 
-/// A disk takes its room only as it is written, and a write that then finds none fails unseen.
+/// Whether it has so little room that it is the host which keeps the disks from growing.
 pub fn is_host_full() -> bool {
-    !host::is_rootless() && host_room().is_ok_and(|it| it < MIB)
+    !host::is_rootless() && host_room().is_ok_and(|it| it < reserver::SPARED + reserver::LEAST)
 }
 
 fn format(size: u64) -> Result<File> {
@@ -86,6 +100,9 @@ fn format(size: u64) -> Result<File> {
         Mode::RUSR | Mode::WUSR,
     );
     let file = File::from(file.with_context(|| format!("make a file in {}", host::DATA))?);
+    // Otherwise btrfs needs new room for each write to a block but the first. Other filesystems refuse the flag.
+    let _ = rustix::fs::ioctl_getflags(&file)
+        .and_then(|flags| rustix::fs::ioctl_setflags(&file, flags | IFlags::NOCOW));
     file.set_len(size)?;
     let mut command =
         Command::new(host::find_program("mke2fs").context("mke2fs is missing. Install e2fsprogs")?);

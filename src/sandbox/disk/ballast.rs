@@ -1,0 +1,106 @@
+//! Keeps a sandbox's filesystem from handing out a block that the host has no room for.
+//!
+//! A loop device learns that the host is full only when it writes the cache back, long after `write` has
+//! succeeded. So every block of the disk is either allocated in the host's file, or belongs to the ballast: a file
+//! beside the root that is never written. Each step here keeps that true wherever it is cut short.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
+use rustix::io::retry_on_intr;
+
+use crate::error::{Context, Result, unless};
+use crate::input::MIB;
+use crate::sys::extents;
+
+pub struct Ballast {
+    file: File,
+    /// The host's file that the loop device shows.
+    backing: File,
+}
+
+impl Ballast {
+    /// Takes all of the new filesystem at `disk` but `free` bytes, and has the host allocate all else.
+    pub fn lay(disk: &Path, backing: File, free: u64) -> Result<Self> {
+        // With no name, it would be freed with its last descriptor while the sandbox still ran.
+        let file = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(disk.join("ballast"))?;
+        let ballast = Self { file, backing };
+        let mut taken = ballast.extend(ballast.free()?.saturating_sub(free))?;
+        taken.sort_by_key(|it| it.start);
+        let mut next = 0;
+        for part in taken {
+            ballast.allocate(next..part.start)?;
+            next = part.end;
+        }
+        ballast.allocate(next..ballast.backing.metadata()?.len())?;
+        Ok(ballast)
+    }
+
+    pub fn size(&self) -> Result<u64> {
+        Ok(self.file.metadata()?.len())
+    }
+
+    /// What the sandbox can write now.
+    pub fn free(&self) -> Result<u64> {
+        room(&self.file)
+    }
+
+    pub fn host_room(&self) -> Result<u64> {
+        room(&self.backing)
+    }
+
+    /// Moves up to `bytes` of the host's room to the sandbox.
+    pub fn release(&self, bytes: u64) -> Result<()> {
+        let size = self.size()?;
+        let rest = size.saturating_sub(bytes / MIB * MIB);
+        extents::on_device(self.file.as_fd(), rest..size)?
+            .into_iter()
+            .try_for_each(|part| self.allocate(part))?;
+        Ok(self.file.set_len(rest)?)
+    }
+
+    /// Moves up to `bytes` of the sandbox's free room back to the host.
+    pub fn reclaim(&self, bytes: u64) -> Result<()> {
+        let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        self.extend(bytes)?
+            .into_iter()
+            .try_for_each(|part| change(&self.backing, hole, part))
+    }
+
+    /// Returns where the new blocks lie.
+    fn extend(&self, bytes: u64) -> Result<Vec<Range<u64>>> {
+        let size = self.size()?;
+        let more = size..size + bytes / MIB * MIB;
+        // The workload may have taken them first.
+        unless(
+            &[libc::ENOSPC],
+            change(&self.file, FallocateFlags::empty(), more),
+        )?;
+        Ok(extents::on_device(self.file.as_fd(), size..self.size()?)?)
+    }
+
+    fn allocate(&self, part: Range<u64>) -> Result<()> {
+        change(&self.backing, FallocateFlags::empty(), part).context("reserve room on the host")
+    }
+}
+
+fn change(file: &File, how: FallocateFlags, part: Range<u64>) -> Result<()> {
+    if !part.is_empty() {
+        retry_on_intr(|| fallocate(file, how, part.start, part.end - part.start))?;
+    }
+    Ok(())
+}
+
+/// `f_bfree` also counts what a filesystem keeps for root and for itself, and so never reaches zero.
+pub fn room(place: impl AsFd) -> Result<u64> {
+    let filesystem = fstatvfs(place)?;
+    Ok(filesystem.f_bavail.saturating_mul(filesystem.f_frsize))
+}
