@@ -1,4 +1,4 @@
-//! A layout as microVM protocol 1 carries it.
+//! A layout as microVM protocol 1 carries it, and as gVisor's record kept it before 0.2.0.
 
 use netlink_packet_core::{DefaultNla, Emitable, NlasIterator, Parseable};
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,14 @@ pub struct Carried {
     addresses: Vec<Body>,
     routes: Vec<Body>,
     neighbours: Vec<Body>,
+}
+
+#[derive(Deserialize)]
+pub struct Taken {
+    /// Its inode.
+    pub(super) namespace: Option<u64>,
+    addresses: Vec<Body>,
+    routes: Vec<Body>,
 }
 
 mirror! { StoredLink for Link { index: u32, name: String, mtu: u32, mac: Vec<u8>, hardware: u16, up: bool } }
@@ -42,6 +50,17 @@ impl Carried {
             routes: decode(&self.routes)?,
             neighbours: decode(&self.neighbours)?,
         })
+    }
+}
+
+impl Taken {
+    pub(super) fn layout(&self) -> Result<Layout> {
+        let layout = Layout {
+            addresses: decode(&self.addresses)?,
+            routes: decode(&self.routes)?,
+            ..Layout::default()
+        };
+        Ok(layout.portable())
     }
 }
 

@@ -5,6 +5,7 @@
 //! that outlives its containers is left as it was found.
 
 pub mod dns;
+pub mod earlier;
 pub mod filter;
 pub mod format;
 pub mod hop;

@@ -3,8 +3,8 @@
 use crate::bundle::NamespaceKind::Network;
 use crate::enforce::namespaces::Handle;
 use crate::error::{Context, Error, Result};
-use crate::network::dns;
 use crate::network::hop::{self, Hop, Saved};
+use crate::network::{dns, earlier};
 use crate::store::Container;
 
 const SAVED: &str = "hop.json";
@@ -25,17 +25,22 @@ pub fn connect(container: &Container, hop: &Hop) -> Result<bool> {
 
 /// The engine may have removed the namespace, or put another in its place.
 pub fn give_back(container: &Container) -> Result<()> {
-    let (Some(path), Some(saved)) = (
-        container.record.spec().joined(Network),
-        container.folder.read(SAVED)?,
-    ) else {
+    let (folder, path) = (&container.folder, container.record.spec().joined(Network));
+    let Some(Ok(namespace)) = path.map(|it| Handle::open(Network, it)) else {
+        return Ok(());
+    };
+    if let Some(taken) = folder.read("runsc.network")? {
+        return earlier::undo_gvisor(&namespace, &serde_json::from_slice(&taken)?);
+    }
+    if folder.has("took-network") {
+        return earlier::undo_microvm(&namespace);
+    }
+    let Some(saved) = folder.read(SAVED)? else {
         return Ok(());
     };
     let saved: Saved = serde_json::from_slice(&saved).with_context(|| format!("read {SAVED}"))?;
-    match Handle::open(Network, path) {
-        Ok(namespace) if namespace.inode().ok() == saved.namespace => {
-            namespace.visit(|| hop::give_back(&saved))
-        }
-        _ => Ok(()),
+    match namespace.inode().ok() == saved.namespace {
+        true => namespace.visit(|| hop::give_back(&saved)),
+        false => Ok(()),
     }
 }
