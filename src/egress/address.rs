@@ -71,6 +71,14 @@ pub(super) fn meaning(address: IpAddr) -> IpAddr {
     }
 }
 
+/// Whether one of `ranges` has the address, or the one that it means.
+pub fn is_among(address: IpAddr, ranges: &[IpNet]) -> bool {
+    let forms = [address.to_canonical(), meaning(address)];
+    ranges
+        .iter()
+        .any(|range| forms.iter().any(|it| range.contains(it)))
+}
+
 /// `local` are the networks of the node and the pod.
 pub(super) fn is_public(address: IpAddr, local: &[IpNet]) -> bool {
     let meant = meaning(address);

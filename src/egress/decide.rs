@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::address::{is_public, meaning};
-use super::{Egress, Host, Name, Rule};
+use super::address::{is_among, is_public, meaning};
+use super::{Egress, Host, LocalRule, Name, Rule};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -33,6 +33,8 @@ pub struct Attempt<'a> {
     pub claim: Option<&'a Host>,
     /// The denials whose names are known to have `address`.
     pub denied_there: &'a [Rule],
+    /// Whether the node has `address` now, which it may have gained since the workload started.
+    pub is_nodes: bool,
 }
 
 /// Where the workload is.
@@ -42,6 +44,10 @@ pub struct Surroundings {
     pub local: Vec<IpNet>,
     /// The domains that its resolver adds to a short name.
     pub search: Vec<Name>,
+    /// What stays closed, whatever a list allows.
+    pub local_rule: Option<LocalRule>,
+    /// The node's own addresses, if that rule closes them.
+    pub node: Vec<IpNet>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -74,6 +80,7 @@ impl Egress {
             port,
             claim,
             denied_there,
+            is_nodes,
         } = attempt;
         let denied = |reason: &str| Verdict::Denied(reason.into());
         if protocol == Protocol::Other {
@@ -86,7 +93,7 @@ impl Egress {
         if address.map(meaning).is_some_and(is_nobody) {
             return denied("the address is no other host's");
         }
-        let public = address.map(|it| around.is_public(it));
+        let public = address.map(|it| around.is_public(it) && !is_nodes);
         let denies_port =
             |rule: &Rule| rule.denies_every_port() || port.is_some_and(|it| rule.has_port(it));
         let forbids = |rule: &&Rule| {
@@ -144,7 +151,10 @@ impl Egress {
                 };
             }
         }
-        Verdict::Allowed(decided)
+        let is_nodes = is_nodes || address.is_some_and(|it| is_among(it, &around.node));
+        let local = around.local_rule.as_ref().zip(address);
+        let closed = local.and_then(|(rule, address)| rule.denial(address, port, is_nodes));
+        closed.map_or(Verdict::Allowed(decided), Verdict::Denied)
     }
 
     /// The whole names in the denials, which unlike a wildcard can be looked up.
@@ -228,6 +238,7 @@ mod tests {
         let around = Surroundings {
             local: vec!["192.0.2.0/24".parse().unwrap()],
             search: vec![Name::parse("svc.test").unwrap()],
+            ..Surroundings::default()
         };
         let words = Vec::from_iter(attempt.split(' ').chain(["-"; 4]));
         let [name, claim] =

@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::Rule;
-use super::address::{meaning, v4, v6};
+use super::address::{is_among, v4, v6};
 use super::host::parse_port;
 use crate::error::{Context, Error, Result};
 
@@ -85,8 +85,7 @@ impl Exception {
 
     /// Whether it is for a single address, and that is among `node`.
     pub fn names_one_of(&self, node: &[IpNet]) -> bool {
-        self.single()
-            .is_some_and(|it| node.iter().any(|own| own.contains(&it)))
+        self.single().is_some_and(|it| is_among(it, node))
     }
 
     /// Its address, if it has only one and that is not closed for another reason than being the node's.
@@ -152,18 +151,16 @@ pub struct LocalRule {
 
 impl LocalRule {
     /// Why it keeps a workload from `address`, if it does. With no port, an exception for any will do.
-    pub fn denial(&self, address: IpAddr, port: Option<u16>, node: &[IpNet]) -> Option<String> {
-        let forms = [address.to_canonical(), meaning(address)].map(IpNet::from);
-        let is_in = |range: &IpNet| forms.iter().any(|it| range.contains(it));
-        let is_always_closed = forms.iter().any(is_closed);
-        let what = match is_always_closed {
-            true if forms.iter().any(is_link_local) => "link-local",
-            true => "a cloud's platform endpoint",
-            false if self.closes_node && node.iter().any(is_in) => "the node's own",
-            false => return None,
+    pub fn denial(&self, address: IpAddr, port: Option<u16>, is_nodes: bool) -> Option<String> {
+        let (what, is_only_nodes) = match () {
+            () if is_among(address, &LINK_LOCAL) => ("link-local", false),
+            () if is_among(address, &PLATFORM) => ("a cloud's platform endpoint", false),
+            () if is_nodes && self.closes_node => ("the node's own", true),
+            () => return None,
         };
         let opens = |it: &Exception| {
-            it.range.as_ref().map_or(!is_always_closed, is_in)
+            it.range
+                .map_or(is_only_nodes, |range| is_among(address, &[range]))
                 && it.port.zip(port).is_none_or(|(open, asked)| open == asked)
         };
         let reason = format!("{address} is {what}, and local_access does not open it");
@@ -207,7 +204,8 @@ mod tests {
             ..LocalRule::default()
         };
         let node = ["10.0.0.1/32", "169.254.20.10/32"].map(|it| it.parse().unwrap());
-        rule.denial(address.parse().unwrap(), Some(port), &node)
+        let address = address.parse().unwrap();
+        rule.denial(address, Some(port), is_among(address, &node))
             .is_some()
     }
 

@@ -16,7 +16,7 @@ pub mod tally;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-pub use address::{parse_range, stand_in};
+pub use address::{is_among, parse_range, stand_in};
 pub use decide::{Attempt, Protocol, Surroundings, Verdict};
 pub use host::{Host, Name};
 pub use local::{Exception, LocalRule};

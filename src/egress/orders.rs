@@ -1,4 +1,4 @@
-//! Gateway protocol 1: what Stockade gives `stockade-gateway`, and what comes back.
+//! Gateway protocol 2: what Stockade gives `stockade-gateway`, and what comes back.
 //!
 //! The [`Orders`] are its standard input. Its standard output is a socket, on which it sends one empty
 //! line when it is ready, and then a line of JSON for each `tally::Seen`. When that socket's other
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Egress, Host, Surroundings};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// Its further descriptors, in their order. The last is missing where there is no IPv6.
 pub const DEPOSITS: i32 = 3;

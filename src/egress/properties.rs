@@ -50,7 +50,7 @@ pub fn outcomes(egress: &Egress) -> Vec<bool> {
     ];
     let around = Surroundings {
         local: vec!["192.0.2.0/24".parse().unwrap()],
-        search: Vec::new(),
+        ..Surroundings::default()
     };
     let mut attempts = Vec::new();
     for name in names.iter().map(Option::as_ref) {

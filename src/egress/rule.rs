@@ -7,7 +7,7 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::address::{is_all_public, meaning, parse_range};
+use super::address::{is_all_public, is_among, parse_range};
 use super::host::{Name, parse_port, split_port};
 use crate::error::{Context, Error, Result, bail, ensure};
 
@@ -160,8 +160,7 @@ impl Rule {
     }
 
     pub(super) fn has_address(&self, address: IpAddr) -> bool {
-        let forms = [address.to_canonical(), meaning(address)];
-        matches!(&self.target, Target::Range(range) if forms.iter().any(|it| range.contains(it)))
+        matches!(self.target, Target::Range(range) if is_among(address, &[range]))
     }
 
     pub(super) fn has_port(&self, port: u16) -> bool {

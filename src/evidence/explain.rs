@@ -10,11 +10,11 @@ use crate::audit::{self, Pod, Summary};
 use crate::bundle::Bundle;
 use crate::container::{self, Decided, Runtime};
 use crate::egress::tally::SecretUse;
-use crate::egress::{Attempt, Host, Surroundings, Verdict};
+use crate::egress::{Attempt, Host, Surroundings, Verdict, is_among};
 use crate::enforce::seccomp::{self, Profile};
 use crate::error::{Error, Result};
 use crate::mirror::Mirror;
-use crate::network::filter;
+use crate::network::{dns, filter, node};
 use crate::policy::abilities::{FIRM_CAP, LANDLOCK, SECCOMP_LOG};
 use crate::policy::{BackendKind, Choice, LandlockRule, Tier};
 use crate::store::format::Change;
@@ -22,6 +22,7 @@ use crate::store::{Record, RunOptions};
 
 /// Stands in for the container's id, which only names things.
 const ID: &str = "explain";
+const OPEN: &str = "egress is open";
 
 #[derive(Default, Serialize)]
 pub struct Explanation {
@@ -114,6 +115,8 @@ impl Explanation {
         let around = Surroundings {
             local: filter::networks()?,
             search: Vec::new(),
+            node: node::closed_by(layers.local_access.as_ref())?,
+            local_rule: layers.local_access.clone(),
         };
         let attempt = Attempt {
             name: host.name(),
@@ -122,7 +125,15 @@ impl Explanation {
             ..Attempt::default()
         };
         let (allowed, reason) = match layers.egress.as_ref().map(|it| it.decide(attempt, &around)) {
-            None => (true, "egress is open".into()),
+            None => match host.address().zip(around.local_rule.as_ref()) {
+                Some((address, rule))
+                    if port != dns::PORT || !rule.resolvers.contains(&address) =>
+                {
+                    let closed = rule.denial(address, Some(port), is_among(address, &around.node));
+                    (closed.is_none(), closed.unwrap_or(OPEN.into()))
+                }
+                _ => (true, OPEN.into()),
+            },
             Some(verdict @ Verdict::Allowed(Some(_))) if attempt.name.is_some() => (
                 true,
                 format!(

@@ -13,6 +13,7 @@ pub mod fuzz;
 mod inspect;
 mod memory;
 mod names;
+mod own_address;
 mod packet;
 mod relay;
 mod resolver;

@@ -7,6 +7,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::Notify;
 
 use super::denied::Denied;
+use super::own_address::is_own;
 use crate::egress::orders::Orders;
 use crate::egress::tally::{Destination, SecretUse, Seen, Tally};
 use crate::egress::{Attempt, Host, Name, Verdict};
@@ -41,12 +42,24 @@ impl State {
     pub fn decide(&self, attempt: Attempt) -> Verdict<'_> {
         let at = |address| self.denied.borrow().at(&self.orders, address);
         let denied_there = &attempt.address.map(at).unwrap_or_default();
+        self.decide_by_rules(Attempt {
+            denied_there,
+            ..attempt
+        })
+    }
+
+    /// Without regard to the denied names that have the address.
+    pub fn decide_by_rules(&self, attempt: Attempt) -> Verdict<'_> {
+        let around = &self.orders.around;
+        // Behind a filter, the kernel's rule follows the node's addresses.
+        let address = attempt.address.filter(|_| self.orders.mark.is_none());
+        let is_nodes = address.is_some_and(|it| is_own(around.meaning(it)));
         self.orders.egress.decide(
             Attempt {
-                denied_there,
+                is_nodes,
                 ..attempt
             },
-            &self.orders.around,
+            around,
         )
     }
 

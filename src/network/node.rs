@@ -9,6 +9,7 @@ use netlink_packet_core::{Emitable, NLM_F_DUMP, NlasIterator, parse_ip, parse_u3
 use netlink_packet_route::route::{RouteHeader, RouteMessage, RouteType};
 
 use super::netlink::{Netlink, bytes, request};
+use crate::egress::LocalRule;
 use crate::egress::local::is_closed;
 use crate::error::{Context, Result};
 
@@ -18,6 +19,14 @@ const SERVICES: &str = "kube-ipvs0";
 /// Those of the caller's network namespace, less the ones that are closed in any case.
 pub fn addresses() -> Result<Vec<IpNet>> {
     read(&Netlink::open()?)
+}
+
+/// Those that a local rule closes.
+pub fn closed_by(rule: Option<&LocalRule>) -> Result<Vec<IpNet>> {
+    match rule.is_some_and(|it| it.closes_node) {
+        true => addresses(),
+        false => Ok(Vec::new()),
+    }
 }
 
 fn read(netlink: &Netlink) -> Result<Vec<IpNet>> {

@@ -9,7 +9,7 @@ use super::local_access::NodeAddresses;
 use super::table::Section;
 use super::{Facts, GatewaySettings, Reach, Rules, Tier};
 use crate::egress::local::is_closed;
-use crate::egress::{Exception, LocalRule, Rule};
+use crate::egress::{Exception, LocalRule, Rule, is_among};
 use crate::error::{Error, Result};
 use crate::network::dns;
 
@@ -78,7 +78,7 @@ fn admit_asked(
     let denial = it
         .range
         .filter(|range| is_nodes || is_closed(range))
-        .and_then(|range| rule.denial(range.addr(), it.port, node));
+        .and_then(|range| rule.denial(range.addr(), it.port, is_nodes));
     let overlaps = |open: &Exception| it.covers(open);
     if denial.is_none() || !is_nodes && rule.exceptions.iter().any(overlaps) {
         return Ok(());
@@ -110,7 +110,7 @@ pub(super) fn lost_resolvers(rule: Option<&LocalRule>, facts: &Facts) -> Option<
         !it.is_loopback()
             && !rule.resolvers.contains(it)
             && rule
-                .denial(*it, Some(dns::PORT), &facts.node_addresses)
+                .denial(*it, Some(dns::PORT), is_among(*it, &facts.node_addresses))
                 .is_some()
     };
     let first = named.first().filter(|_| named.iter().all(is_lost))?;

@@ -9,7 +9,7 @@ use crate::egress::Surroundings;
 use crate::egress::orders::{Orders, VERSION};
 use crate::error::{Error, Result};
 use crate::network::resolvers::{self, ResolvConf};
-use crate::network::{dns, filter};
+use crate::network::{dns, filter, node};
 use crate::policy::abilities::HOST_PROCESSES;
 use crate::policy::{Confined, Filtered};
 
@@ -111,12 +111,15 @@ pub(super) fn gather(
     }
     resolvers.truncate(MOST_RESOLVERS);
     let aliases = [dns::RESOLVER, dns::RELAY].map(|it| IpAddr::V4(*it.ip()));
+    let local_rule = confined.decision().local.clone();
     let orders = Orders {
         version: VERSION,
         egress: own.rules.clone(),
         around: Surroundings {
             local: [filter::networks()?, pods].concat(),
             search: named.search,
+            node: node::closed_by(local_rule.as_ref())?,
+            local_rule,
         },
         resolvers,
         engine_resolver: has_dockers.then(|| (dns::RESOLVER.into(), aliases.into())),

@@ -6,8 +6,8 @@ use super::namespace::Namespace;
 use crate::audit::Pod;
 use crate::bundle::NamespaceKind::Network;
 use crate::bundle::Spec;
-use crate::egress::LocalRule;
 use crate::egress::local::is_closed;
+use crate::egress::{LocalRule, is_among};
 use crate::enforce::namespaces::inode_of;
 use crate::error::{Error, Result};
 use crate::network::resolvers::{self, ResolvConf};
@@ -29,7 +29,7 @@ pub fn facts(facts: &mut Facts, spec: &Spec, tier: Tier, gateway: &GatewaySettin
     facts.resolvers.extend(listed.map(|it| it.ip()));
     facts.own_resolvers = ResolvConf::parse(&dns::read_resolv_conf(spec)?).servers;
     let is_in_doubt = |it: &std::net::IpAddr| {
-        let is_nodes = facts.node_addresses.iter().any(|own| own.contains(it));
+        let is_nodes = is_among(*it, &facts.node_addresses);
         !it.is_loopback() && !facts.resolvers.contains(it) && (is_nodes || is_closed(&(*it).into()))
     };
     if facts.own_resolvers.iter().any(is_in_doubt) {
@@ -37,13 +37,6 @@ pub fn facts(facts: &mut Facts, spec: &Spec, tier: Tier, gateway: &GatewaySettin
         facts.resolvers.extend(engines);
     }
     Ok(())
-}
-
-fn node_addresses(rule: &LocalRule) -> Result<Vec<ipnet::IpNet>> {
-    match rule.closes_node {
-        true => node::addresses(),
-        false => Ok(Vec::new()),
-    }
 }
 
 /// `joined` is `None` for a network of its own, and otherwise has a process that was in that network already.
@@ -55,7 +48,7 @@ pub(super) fn settle(
     let Some(rule) = container.record.decision().local_in_kernel() else {
         return Ok(());
     };
-    let node = node_addresses(rule)?;
+    let node = node::closed_by(Some(rule))?;
     let Some(user) = joined else {
         return namespace.visit(|| local::load(rule, &node));
     };
@@ -109,7 +102,7 @@ fn admit_first_rule(container: &Container, namespace: &Namespace, user: Pid) -> 
 
 /// What is wrong with the local rule in a running container's network.
 pub fn examine(container: &Container, rule: &LocalRule) -> Result<Option<String>> {
-    let node = node_addresses(rule)?;
+    let node = node::closed_by(Some(rule))?;
     Namespace::of(container, Vec::new())?.visit(|| {
         // Until a guest has a network, nothing follows the node's addresses, and nothing needs to.
         let node = hop::has_guest()?.then_some(&node[..]);

@@ -38,14 +38,13 @@ impl Connections {
         knock: Knock<'_>,
         target: &Target,
     ) -> Option<()> {
-        let (to, orders) = (target.to, &self.state.orders);
+        let to = target.to;
         let asked = attempt(target.name.as_ref(), to);
         // Only a denied name's being there stands in its way.
         let is_shared = target.addresses.iter().any(|&it| {
             let address = Some(it);
-            orders
-                .egress
-                .decide(Attempt { address, ..asked }, &orders.around)
+            self.state
+                .decide_by_rules(Attempt { address, ..asked })
                 .is_allowed()
         });
         let known = self.dns.names.borrow().known_as(to.ip());

@@ -110,6 +110,35 @@ on! { [standard, runsc]
         container.call("start", &[]).ok();
         assert_eq!(open(container.wait()), ["tcp/10.99.0.1/80"]);
     }
+
+    fn only_the_policy_makes_an_exception_and_none_widens_a_list(runtime) {
+        let world = World::new();
+        let bundle = || world.trying(&[TO_MOCK[0], TO_MOCK[1], "tcp/169.254.77.7/81", "tcp/169.254.77.8/80"]);
+        let reached = |keys: &str| open(runtime.tier_policy(keys).run(&bundle()));
+        assert_eq!(reached("local_access = ['169.254.77.7:80']"), TO_MOCK);
+        assert_eq!(reached("egress = ['169.254.77.7:80']"), TO_MOCK);
+        let relaxation = format!("tiers.{}.local_access opens 169.254.77.7:80", runtime.target.tier());
+        assert_eq!(runtime.audit()[0]["relaxations"], json!([relaxation]));
+        assert_eq!(reached("egress = ['0.0.0.0/0']"), NONE);
+        let reason = "169.254.77.7 is link-local, and local_access does not open it";
+        assert_contains(&host::read(runtime.path("audit.jsonl")), reason);
+        assert_eq!(reached("egress_deny = ['other.test']"), NONE);
+        assert_eq!(reached("egress = ['10.99.0.1']\nlocal_access = ['169.254.0.0/16']"), NONE);
+        let asking = bundle().annotate("dev.stockade.egress", MOCK);
+        assert_eq!(open(runtime.policy("").run(&asking)), NONE);
+    }
+
+    fn a_sandboxs_list_never_opens_a_link_local_address(runtime) {
+        let world = World::new();
+        let run = |allowed: &str| {
+            let command = runtime.cmd(["do", "--allow", allowed, "--", "/usr/bin/python3", "-c", PEER, "try"]);
+            world.network.inside(command.args(TO_MOCK).arg("tcp/10.99.0.1/80")).run()
+        };
+        assert_eq!(open(run("0.0.0.0/0")), ["tcp/10.99.0.1/80"]);
+        run(MOCK).refused(runtime.target.tier(), "--allow asks for 169.254.77.7");
+        runtime.tier_policy("local_access = ['169.254.77.7:80']");
+        assert_eq!(open(run(MOCK)), TO_MOCK);
+    }
 }
 
 on! { [standard]
@@ -124,6 +153,9 @@ on! { [standard]
         let (world, bundle) = (World::new(), Bundle::idle());
         let explain = || runtime.cmd(["explain", "--format=json", "--bundle"]).arg(bundle.write("explain")).run().json();
         assert_eq!(explain()["layers"]["local_access"]["closes_node"], false);
+        let connect = |to| runtime.cmd(["explain", "--connect", to, "--bundle"]).arg(bundle.write("explain")).run().ok();
+        assert_contains(&connect("169.254.77.7:80"), "denied  169.254.77.7 is link-local");
+        assert_contains(&connect("10.99.0.1:80"), "egress is open");
         let container = runtime.start(&world.idle());
         let verify = || container.call("verify", &[]);
         assert_contains(&verify().ok(), "no link-local address or platform endpoint");

@@ -53,6 +53,36 @@ on! { [runsc]
         assert_eq!(reached("[tiers.standard]\negress = ['10.99.0.1']"), NONE);
     }
 
+    fn a_sandbox_reaches_the_node_only_at_an_address_that_its_caller_names(runtime) {
+        let world = World::new();
+        let run = |allowed: &str| {
+            let command = runtime.cmd(["do", "--allow", allowed, "--", "/usr/bin/python3", "-c", PEER, "try"]);
+            world.network.outside(command.args(&TO_NODE[..4])).run()
+        };
+        assert_eq!(open(run("10.0.0.0/8")), NONE);
+        assert_eq!(open(run("10.7.0.1:80")), TO_NODE[..2]);
+        runtime.tier_policy("local_access = []");
+        run("10.7.0.1:80").refused("untrusted", "the node's own addresses");
+        runtime.tier_policy("local_access = ['node:81']");
+        assert_eq!(open(run("10.0.0.0/8")), ["tcp/10.7.0.1/81"]);
+    }
+
+    fn a_sandbox_cannot_reach_an_address_that_the_node_gains_later(runtime) {
+        let world = World::new();
+        let on_node = |words: &[&str]| world.network.outside(runtime.cmd(words));
+        let name = on_node(&["sandbox", "create", "--allow", "10.0.0.0/8,fd00::/8"]).run().ok();
+        world.network.sh("ip -n $outer address add 10.7.0.9/24 dev a; ip -n $outer address add fd07::9/64 dev a nodad");
+        let servers = [
+            world.network.outside(peer("serve").args(["10.7.0.9", "fd07::9"])).spawn(),
+            world.network.inside(peer("serve").args(["10.7.0.2", "fd07::2"])).spawn(),
+        ];
+        servers.iter().for_each(|it| drop(it.stdout.wait_for("serving")));
+        let targets = ["tcp/10.7.0.9/80", "udp/fd07::9/80", "tcp/10.7.0.2/80", "udp/fd07::2/80"];
+        let tried = on_node(&["sandbox", "exec", &name, "--", "/usr/bin/python3", "-c", PEER, "try"]).args(targets).run();
+        on_node(&["sandbox", "delete", &name]).run().ok();
+        assert_eq!(open(tried), targets[2..]);
+    }
+
     fn the_addresses_of_services_and_podmans_resolver_on_the_node_stay_open(runtime) {
         let world = World::new();
         world.network.sh(
