@@ -5,6 +5,7 @@
 mod support;
 
 mod lists;
+mod local_access;
 mod sandboxes;
 mod volumes;
 
@@ -206,13 +207,14 @@ on! { [runsc, microvm]
         retire(runtime, &pod, &MANAGED);
     }
 
-    /// The last release moved its network's addresses into it, and this build has no code to move them back.
-    fn a_guest_outside_a_pod_serves_its_network_until_it_is_deleted(runtime) {
+    /// Outside a pod, the last release's guests took over their interfaces.
+    fn a_guests_network_is_given_back(runtime) {
         let network = Network::new();
         let container = serve(install_last_release(runtime), &service().join("network", network.path()));
         upgrade(runtime);
         assert_serves(&network);
         retire(runtime, &container, &[]);
+        assert_given_back(&network);
     }
 
     fn a_pods_network_is_given_back(runtime) {
