@@ -11,7 +11,7 @@ use crate::bundle::Spec;
 use crate::error::Result;
 use crate::network::resolvers;
 use crate::policy::{self, AuditLog, Facts, Policy, Protected, Rules};
-use crate::store::writers;
+use crate::store::{roots, writers};
 use crate::system_folders::{self, HOMES, ROOTS_HOME};
 use crate::{audit, fd, host, image};
 
@@ -114,7 +114,9 @@ impl Survey {
         ];
         let own = own_files
             .iter()
-            .map(|it| ("Stockade's own", Some(it.clone())));
+            .cloned()
+            .chain(roots::USUAL.map(PathBuf::from));
+        let own = own.map(|it| ("Stockade's own", Some(it)));
         for (what, path) in named.into_iter().chain(own) {
             if let Some(path) = path.filter(|it| it.is_absolute()) {
                 self.add(format!("{what} {}", path.display()), &path)

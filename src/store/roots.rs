@@ -9,7 +9,7 @@ use super::Store;
 use crate::input::{self, MIB};
 
 /// Stockade's own, which podman leaves it, and those of CRI-O's and podman's usual runtimes.
-const USUAL: [&str; 3] = ["/run/stockade", "/run/runc", "/run/crun"];
+pub const USUAL: [&str; 3] = ["/run/stockade", "/run/runc", "/run/crun"];
 /// It has a state folder for each of containerd's namespaces.
 const CONTAINERD: &str = "/run/containerd/runc";
 const DOCKER: &str = "/run/docker";
