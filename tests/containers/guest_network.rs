@@ -123,7 +123,7 @@ on! { [runsc, microvm]
 }
 
 on! { [runsc]
-    fn the_relay_to_dockers_resolver_carries_a_hundred_connections_at_once(runtime) {
+    fn the_relay_to_dockers_resolver_carries_150_connections_at_once(runtime) {
         let bundle = Bundle::idle();
         let resolv_conf = bundle.path("resolv.conf");
         host::write(&resolv_conf, "nameserver 127.0.0.11\n", 0o644);
@@ -132,11 +132,11 @@ on! { [runsc]
         container.call("start", &[]).ok();
         let listener = in_network(container.pid, || TcpListener::bind("127.0.0.11:53").unwrap());
         thread::spawn(move || {
-            for mut stream in Vec::from_iter(listener.incoming().take(100).flatten()) {
+            for mut stream in Vec::from_iter(listener.incoming().take(150).flatten()) {
                 let _ = stream.write_all(b"answer\n");
             }
         });
-        let ask = "for n in $(seq 100); do nc 169.254.53.1 53 </dev/null & done | grep -c answer";
-        assert_eq!(container.sh(ask).ok(), "100");
+        let ask = "for n in $(seq 150); do nc 169.254.53.1 53 </dev/null & done | grep -c answer";
+        assert_eq!(container.sh(ask).ok(), "150");
     }
 }
