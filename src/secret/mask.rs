@@ -12,6 +12,8 @@ use super::spelling::Readings;
 const SHORTEST_BASE64: usize = 10;
 const SHORTEST_HEX: usize = 12;
 const SHORTEST_LOOSE: usize = 8;
+/// The nested forms of a value take fifty times its room.
+const LONGEST_NESTED: usize = 2 << 10;
 /// Of a line's end and its indentation.
 const WIDEST_GAP: usize = 128;
 /// Takes up the room that a value's escapes leave. It is a character of base64 and of hex too.
@@ -19,7 +21,7 @@ const FILLER: u8 = b'0';
 
 /// What stands for a placeholder where a text has a value.
 pub struct Mask {
-    /// It is never empty.
+    /// It has three bytes or more.
     pub from: Vec<u8>,
     pub to: Vec<u8>,
     /// What may come between two characters. With none, case counts too.
@@ -81,6 +83,15 @@ impl Mask {
             .into_iter()
             .chain(in_base64.filter(|it| it.from.len() >= SHORTEST_BASE64))
             .chain(Some(in_hex).filter(|it| it.from.len() >= SHORTEST_HEX))
+            .collect()
+    }
+
+    /// The value in base64, as Basic credentials have it, inside base64 or hex once more.
+    pub fn all_nested(value: &[u8], placeholder: &[u8]) -> Vec<Self> {
+        let inner = (0..3).map(|offset| [value, placeholder].map(|it| inside_base64(it, offset)));
+        inner
+            .filter(|[from, _]| from.len() >= SHORTEST_BASE64 && value.len() <= LONGEST_NESTED)
+            .flat_map(|[from, to]| Self::all_for(&from, &to).into_iter().skip(1))
             .collect()
     }
 

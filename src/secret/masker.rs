@@ -14,9 +14,10 @@ const ESCAPE: u64 = 1 << 63;
 /// All that one response is searched for. Of two that match alike, the first wins.
 pub struct Masks {
     all: Vec<Rc<Mask>>,
-    /// For each byte, the masks that can have it first, and second. Most of a text needs no other look.
+    /// For each byte, the masks that can have it first, second and third. Most of a text needs no other look.
     first: [u64; 256],
     second: [u64; 256],
+    third: [u64; 256],
 }
 
 fn bit(index: usize) -> u64 {
@@ -25,7 +26,7 @@ fn bit(index: usize) -> u64 {
 
 impl Masks {
     pub fn new(all: Vec<Rc<Mask>>) -> Self {
-        let (mut first, mut second) = ([0; 256], [0; 256]);
+        let [mut first, mut second, mut third] = [[0; 256]; 3];
         for (index, mask) in all.iter().enumerate() {
             for byte in mask.variants(0) {
                 first[usize::from(byte)] |= bit(index);
@@ -35,6 +36,10 @@ impl Masks {
                 .flatten()
             {
                 second[usize::from(byte)] |= bit(index);
+                third[usize::from(byte)] |= bit(index);
+            }
+            for byte in mask.variants(2) {
+                third[usize::from(byte)] |= bit(index);
             }
         }
         for &byte in ESCAPES {
@@ -43,7 +48,12 @@ impl Masks {
         for byte in (0..=u8::MAX).filter(|&byte| may_continue_escape(byte)) {
             second[usize::from(byte)] |= ESCAPE;
         }
-        Self { all, first, second }
+        Self {
+            all,
+            first,
+            second,
+            third,
+        }
     }
 
     pub fn all(&self) -> &[Rc<Mask>] {
@@ -65,7 +75,13 @@ impl Masks {
         while at < last {
             bits = self.first[text[at] as usize] & self.second[text[at + 1] as usize];
             if bits != 0 {
-                break;
+                // Inside an escape, the third byte can be any.
+                if at + 1 < last && self.first[text[at + 1] as usize] & ESCAPE == 0 {
+                    bits &= self.third[text[at + 2] as usize] | ESCAPE;
+                }
+                if bits != 0 {
+                    break;
+                }
             }
             at += 1;
         }

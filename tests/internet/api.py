@@ -100,6 +100,8 @@ def spell(form: str, text: str) -> bytes:
             return quopri.encodestring(raw)
         case "hex":
             return raw.hex().encode()
+        case "basic-in-mime":
+            return base64.encodebytes(b"Basic " + base64.b64encode(raw))
         case "capitals":
             return raw.upper()
         case _:

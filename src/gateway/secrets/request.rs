@@ -60,7 +60,7 @@ pub fn rewrite(head: &mut Parts, vault: &Vault, place: &Place) -> Result<Rewritt
                     to: entry.value().into(),
                 });
                 // Two containers may have one value, and each is to see its own placeholder.
-                masks.extend(entry.masks.clone());
+                masks.extend(entry.masks());
             }
         }
     }
@@ -87,7 +87,7 @@ pub fn rewrite(head: &mut Parts, vault: &Vault, place: &Place) -> Result<Rewritt
     masks.extend(
         known
             .filter(|it| !is_sent(it) || !it.grant.covers(place))
-            .flat_map(|it| it.masks.clone()),
+            .flat_map(Entry::masks),
     );
     let masks = Rc::new(Masks::new(masks));
     let wanted = range::widen(&head.method, &mut head.headers, masks.reach() as u64);

@@ -17,7 +17,9 @@ pub struct Entry {
     pub grant: Grant,
     pub placeholder: String,
     /// From the value to the placeholder: first as they are, and then encoded.
-    pub masks: Vec<Rc<Mask>>,
+    masks: Vec<Rc<Mask>>,
+    /// Only responses are searched for these.
+    nested: Vec<Rc<Mask>>,
 }
 
 impl Entry {
@@ -30,12 +32,18 @@ impl Entry {
         }: Deposit,
     ) -> Self {
         let masks = Mask::all_for(value.reveal(), placeholder.as_bytes());
+        let nested = Mask::all_nested(value.reveal(), placeholder.as_bytes());
         Self {
             container: container.into(),
             grant,
             placeholder,
             masks: masks.into_iter().map(Rc::new).collect(),
+            nested: nested.into_iter().map(Rc::new).collect(),
         }
+    }
+
+    pub fn masks(&self) -> impl Iterator<Item = Rc<Mask>> {
+        self.masks.iter().chain(&self.nested).cloned()
     }
 
     pub fn value(&self) -> &[u8] {

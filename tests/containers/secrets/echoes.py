@@ -20,6 +20,7 @@ DECODERS: dict[str, Callable[[bytes], str]] = {
     "html": lambda it: html.unescape(it.decode()),
     "mail": lambda it: quopri.decodestring(it).decode(),
     "hex": lambda it: bytes.fromhex(it.decode()).decode(),
+    "basic-in-mime": lambda it: base64.b64decode(base64.b64decode(it)[6:] + b"==").decode("latin-1"),
     "capitals": lambda it: it.decode(),
     "utf-16": lambda it: it.decode("utf-16"),
 }
@@ -32,8 +33,8 @@ for form, decode in DECODERS.items():
         for headers in {"X-Api-Key": KEY}, {"Authorization": BASIC}:
             link.request("GET", f"/api/spell/{form}?{padding}", headers=headers)
             text = decode(link.getresponse().read())
-            # Base64 shares the first and the last character with their neighbours.
-            if KEY[1:-1].lower() not in text.lower():
+            # Base64 shares the first and the last characters with their neighbours.
+            if KEY[2:-2].lower() not in text.lower():
                 print(form, padding, text[-80:].encode())
 link.request("GET", "/api/spell/cp037?0", headers={"X-Api-Key": KEY})
 print(link.getresponse().status)
