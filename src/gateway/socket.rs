@@ -27,8 +27,8 @@ const IN_FLIGHT: usize = 128 << 10;
 const POOL: usize = 96 << 20;
 /// One buffer gets this part of what is left, so the pool never runs dry at once.
 const SHARES: usize = 12;
-/// The way to the workload is short, and more would not make it faster.
-const MOST_FOR_CLIENT: usize = 1 << 20;
+/// The way to the workload is short, so its buffers need less.
+const CLIENT_SHARES: usize = 22;
 
 thread_local! {
     static SPARE: Cell<usize> = const { Cell::new(POOL) };
@@ -44,9 +44,9 @@ struct Buffer {
 
 impl Buffer {
     /// Pays for `wanted` bytes above the floor. If it can't have them all, it returns how many it has.
-    fn grow(&self, wanted: usize, most: usize) -> Option<usize> {
+    fn grow(&self, wanted: usize, shares: usize) -> Option<usize> {
         let (taken, spare) = (self.taken.get(), SPARE.get());
-        let granted = wanted.min(most).min((spare + taken) / SHARES).max(taken);
+        let granted = wanted.min((spare + taken) / shares).max(taken);
         SPARE.set(spare + taken - granted);
         self.taken.set(granted);
         self.is_fixed.set(granted < wanted);
@@ -62,7 +62,7 @@ impl Drop for Buffer {
 
 pub struct Socket {
     stream: TcpStream,
-    most: usize,
+    shares: usize,
     receive: Buffer,
     send: Buffer,
     /// How much it has been asked to send.
@@ -73,18 +73,18 @@ pub struct Socket {
 
 impl Socket {
     pub fn to_client(stream: TcpStream) -> Self {
-        Self::new(stream, MOST_FOR_CLIENT)
+        Self::new(stream, CLIENT_SHARES)
     }
 
     pub fn to_host(stream: TcpStream) -> Self {
-        Self::new(stream, POOL)
+        Self::new(stream, SHARES)
     }
 
-    fn new(stream: TcpStream, most: usize) -> Self {
+    fn new(stream: TcpStream, shares: usize) -> Self {
         let (receive, send, offered, is_cut) = Default::default();
         let socket = Self {
             stream,
-            most,
+            shares,
             receive,
             send,
             offered,
@@ -106,7 +106,7 @@ impl Socket {
             && let Ok(size) = socket.recv_buffer_size()
             && let Some(extra) = self
                 .receive
-                .grow(size.saturating_sub(RECEIVE_FLOOR), self.most)
+                .grow(size.saturating_sub(RECEIVE_FLOOR), self.shares)
         {
             // The kernel doubles the size that it is given. This call fails only for what is no socket.
             let _ = socket.set_recv_buffer_size((RECEIVE_FLOOR + extra) / 2);
@@ -120,7 +120,7 @@ impl Socket {
         if !self.send.is_fixed.get()
             && self.offered.get() > SEND_FLOOR
             && let Ok(size) = socket.send_buffer_size()
-            && let Some(extra) = self.send.grow(size.saturating_sub(SEND_FLOOR), self.most)
+            && let Some(extra) = self.send.grow(size.saturating_sub(SEND_FLOOR), self.shares)
         {
             let _ = socket.set_tcp_notsent_lowat((SEND_FLOOR + extra) as u32);
             let _ = socket.set_send_buffer_size((SEND_FLOOR + extra + IN_FLIGHT) / 2);
@@ -182,9 +182,9 @@ impl AsyncWrite for Socket {
 #[test]
 fn buffers_take_no_more_than_the_pool_has_and_give_it_back() {
     let buffers = Vec::from_iter((0..2048).map(|_| Buffer::default()));
-    assert_eq!(buffers[0].grow(6 << 20, POOL), None);
+    assert_eq!(buffers[0].grow(6 << 20, SHARES), None);
     for buffer in &buffers {
-        buffer.grow(32 << 20, POOL);
+        buffer.grow(32 << 20, SHARES);
     }
     assert!(buffers.iter().all(|it| it.is_fixed.get()));
     assert!(buffers.iter().map(|it| it.taken.get()).sum::<usize>() <= POOL);
