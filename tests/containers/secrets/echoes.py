@@ -6,6 +6,7 @@ import http.client
 import json
 import os
 import quopri
+import re
 import urllib.parse
 from collections.abc import Callable
 
@@ -20,7 +21,7 @@ DECODERS: dict[str, Callable[[bytes], str]] = {
     "html": lambda it: html.unescape(it.decode()),
     "mail": lambda it: quopri.decodestring(it).decode(),
     "hex": lambda it: bytes.fromhex(it.decode()).decode(),
-    "basic-in-mime": lambda it: base64.b64decode(base64.b64decode(it)[6:] + b"==").decode("latin-1"),
+    "basic-in-mime": lambda it: DECODERS["mime"](re.sub(rb"[^A-Za-z0-9+/]", b"A", base64.b64decode(it)[6:])),
     "capitals": lambda it: it.decode(),
     "utf-16": lambda it: it.decode("utf-16"),
 }
