@@ -139,8 +139,12 @@ impl AsFd for Handle {
 
 /// The inode of a process's namespace. `process` is a pid, or `self`.
 pub fn inode_of(process: impl std::fmt::Display, kind: NamespaceKind) -> Option<u64> {
-    let stat = rustix::fs::stat(format!("/proc/{process}/ns/{}", kind.proc_name()));
+    let stat = rustix::fs::stat(path_of(process, kind));
     stat.ok().map(|stat| stat.st_ino)
+}
+
+fn path_of(process: impl std::fmt::Display, kind: NamespaceKind) -> String {
+    format!("/proc/{process}/ns/{}", kind.proc_name())
 }
 
 /// A process that is in that namespace.
@@ -149,9 +153,17 @@ pub fn user_of(kind: NamespaceKind, inode: u64) -> Result<Option<Pid>> {
     let mut pids = processes
         .iter()
         .filter_map(|it| it.file_name()?.to_str()?.parse().ok());
-    Ok(pids
-        .find(|pid| inode_of(pid, kind) == Some(inode))
-        .map(Pid::from_raw))
+    let has_thread_in_it = |pid: &i32| {
+        let threads = crate::input::list(format!("/proc/{pid}/task")).unwrap_or_default();
+        let mut ids = threads.iter().filter_map(|it| it.file_name()?.to_str());
+        ids.any(|id| inode_of(id, kind) == Some(inode))
+    };
+    let is_in_it = |pid: &i32| match rustix::fs::stat(path_of(pid, kind)) {
+        Ok(stat) => stat.st_ino == inode,
+        // A process whose first thread has ended shows no namespace, while its other threads run on.
+        Err(errno) => errno == rustix::io::Errno::NOENT && has_thread_in_it(pid),
+    };
+    Ok(pids.find(is_in_it).map(Pid::from_raw))
 }
 
 /// The caller's own, for decisions that must not take an error for an answer. `None` only on a kernel

@@ -34,6 +34,17 @@ on! { [standard, runsc]
 }
 
 on! { [standard]
+    fn a_workload_whose_first_thread_has_ended_keeps_its_rule_when_a_neighbour_is_deleted(runtime) {
+        let world = World::new();
+        let script = "import ctypes, threading, time
+threading.Thread(target=time.sleep, args=[3600]).start()
+ctypes.CDLL(None).syscall({'x86_64': 60, 'aarch64': 93}[__import__('platform').machine()], 0)";
+        let first = runtime.start(&world.idle().args(["/usr/bin/python3", "-c", script]));
+        wait_until("its first thread has ended", || std::fs::metadata(first.namespace("net")).is_err());
+        assert_eq!(open(runtime.run(&world.trying(&TO_MOCK))), NONE);
+        assert_contains(&world.network.sh("ip netns exec $inner nft list ruleset"), "169.254.0.0/16 goto deny");
+    }
+
     fn the_network_of_a_container_that_is_not_confined_is_not_tightened(runtime) {
         let world = World::new();
         let create = runtime.called("stockade-trusted").args(["run", "--detach"]);
