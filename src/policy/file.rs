@@ -68,7 +68,7 @@ impl Policy {
             .map_err(|error| syntax_error(text, &error))?;
         let mut top = Section::new(String::new(), table);
         policy.node.read(&mut top)?;
-        let (mut in_standard, mut in_untrusted) = Default::default();
+        let (mut in_standard, mut in_untrusted) = (Vec::new(), Vec::new());
         top.section("tiers", |tiers| {
             tiers.section("standard", |keys| {
                 in_standard = keys.keys();
@@ -100,6 +100,7 @@ impl Policy {
                     name,
                     keys,
                     [&policy.standard, &policy.untrusted],
+                    in_untrusted.iter().any(|it| it == "egress"),
                     &policy.guest,
                     node,
                 )?;

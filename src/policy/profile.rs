@@ -17,14 +17,17 @@ pub struct Profile {
     /// Its tier's table, with its own keys in their places.
     pub rules: Rules,
     pub guest: GuestChoice,
+    /// Whether a sandbox gets a network just by naming it. A list that `untrusted` has inherited only restricts.
+    pub offers_list: bool,
 }
 
 impl Profile {
-    /// `tables` are those of `standard` and `untrusted`.
+    /// `tables` are those of `standard` and `untrusted`, and `untrusted_sets_list` says whether the second spells out `egress`.
     pub(super) fn read(
         name: &str,
         keys: &mut Section,
         tables: [&Rules; 2],
+        untrusted_sets_list: bool,
         guest: &GuestChoice,
         node: NodeAddresses,
     ) -> Result<Self> {
@@ -52,11 +55,13 @@ impl Profile {
             tier,
             rules: tables[usize::from(is_guest)].clone(),
             guest: guest.clone(),
+            offers_list: !is_guest || untrusted_sets_list || keys.has("egress"),
         };
         if is_guest {
             profile.guest.read(keys)?;
         }
         profile.rules.read_table(keys, node)?;
+        profile.offers_list &= !profile.rules.egress.is_empty();
         // Whoever adds a denial to a profile does not mean to lift the tier's.
         let denied = &mut profile.rules.egress_deny;
         *denied = either(&tables[usize::from(is_guest)].egress_deny, denied).unwrap_or_default();

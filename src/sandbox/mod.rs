@@ -203,9 +203,11 @@ impl Request {
     }
 
     fn reach(&self, runtime: &Runtime, policy: &Policy) -> Reach {
+        let name = runtime.handler.profile(policy).ok().flatten();
+        let profile = name.and_then(|name| policy.profiles.get(&name));
         match &self.allow {
             Some(rules) if !rules.is_empty() => Reach::Only(rules.clone()),
-            None if matches!(runtime.handler.profile(policy), Ok(Some(_))) => Reach::Profile,
+            None if profile.is_some_and(|it| it.offers_list) => Reach::Profile,
             _ => Reach::Loopback,
         }
     }

@@ -88,6 +88,23 @@ on! { [standard]
         }
     }
 
+    fn a_list_that_only_standard_has_gives_no_untrusted_profiles_sandbox_a_network(runtime) {
+        let (internet, list) = (Internet::new(), "egress = ['example.com']");
+        let script = trying(&[("top", "curl -s example.com")]);
+        for (untrusted, profile, options, top) in [
+            ("", "tier = 'untrusted'", "", "failed"),
+            ("", "tier = 'standard'\negress = 'open'", " --tier untrusted", "failed"),
+            ("", "tier = 'untrusted'", " --allow example.com", "ok"),
+            (list, "tier = 'untrusted'", "", "ok"),
+            ("", "tier = 'standard'", "", "ok"),
+        ] {
+            let tiers = format!("[tiers.standard]\n{list}\n[tiers.untrusted]\n{untrusted}");
+            runtime.policy(&format!("[gateway]\nresolvers = ['203.0.113.53']\n{tiers}\n[profiles.a]\n{profile}"));
+            let sandbox = internet.sandbox(runtime.called("stockade"), &format!("--profile a{options}"));
+            sandbox.args(["sh", "-c", &script]).run().report().has(&[("top", top)]);
+        }
+    }
+
     fn setup_starts_a_policy_once_and_gives_each_profile_its_handler(runtime) {
         runtime.install(&programs::stockade(), "/absent".as_ref());
         std::fs::remove_file(runtime.path("policy.toml")).unwrap();
