@@ -260,7 +260,13 @@ impl Inputs<'_> {
             ..Facts::default()
         };
         super::origins::trace(&mut facts, spec, tables)?;
-        network::facts(&mut facts, spec, self.choice.tier, &self.policy.gateway)?;
+        network::facts(
+            &mut facts,
+            store,
+            spec,
+            self.choice.tier,
+            &self.policy.gateway,
+        )?;
         Ok(facts)
     }
 }

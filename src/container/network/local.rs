@@ -13,11 +13,17 @@ use crate::error::{Error, Result};
 use crate::network::resolvers::{self, ResolvConf};
 use crate::network::{dns, filter, hop, local, node};
 use crate::policy::abilities::HOST_PROCESSES;
-use crate::policy::{Facts, GatewaySettings, Reach, Tier};
-use crate::store::Container;
+use crate::policy::{Facts, GatewaySettings, Owner, Reach, Tier};
+use crate::store::{Container, Store};
 
 /// Adds what the policy needs to know for the local rule.
-pub fn facts(facts: &mut Facts, spec: &Spec, tier: Tier, gateway: &GatewaySettings) -> Result<()> {
+pub fn facts(
+    facts: &mut Facts,
+    store: &Store,
+    spec: &Spec,
+    tier: Tier,
+    gateway: &GatewaySettings,
+) -> Result<()> {
     if tier == Tier::Untrusted && facts.reach != Reach::Loopback {
         facts.node_addresses = node::addresses()?;
     }
@@ -27,12 +33,29 @@ pub fn facts(facts: &mut Facts, spec: &Spec, tier: Tier, gateway: &GatewaySettin
     let listed = gateway.resolvers.iter().filter(|it| it.port() == dns::PORT);
     facts.resolvers = resolvers::of_node()?;
     facts.resolvers.extend(listed.map(|it| it.ip()));
-    facts.own_resolvers = ResolvConf::parse(&dns::read_resolv_conf(spec)?).servers;
+    let named = ResolvConf::parse(&dns::read_resolv_conf(spec)?);
+    // Docker's resolver asks those of `--dns` from inside the container's network.
+    facts.own_resolvers = match named.overrides.is_empty() {
+        true => named.servers,
+        false => named.overrides,
+    };
+    // Its rule binds the whole network, so it must not close a resolver of the operator's that a neighbour uses.
+    let neighbour = match facts.joins.namespaces.get(&Network) {
+        Some(Owner::Container(peer)) => store.find(&peer.id)?,
+        _ => None,
+    };
+    let rule = neighbour
+        .as_ref()
+        .and_then(|it| it.record.decision().local.as_ref());
+    let mut in_use = rule
+        .iter()
+        .flat_map(|it| &it.resolvers)
+        .chain(&facts.own_resolvers);
     let is_in_doubt = |it: &std::net::IpAddr| {
         let is_nodes = is_among(*it, &facts.node_addresses);
         !it.is_loopback() && !facts.resolvers.contains(it) && (is_nodes || is_closed(&(*it).into()))
     };
-    if facts.own_resolvers.iter().any(is_in_doubt) {
+    if in_use.any(is_in_doubt) {
         let engines = resolvers::of_engines(Pod::of(spec).is_some());
         facts.resolvers.extend(engines);
     }

@@ -45,6 +45,21 @@ ctypes.CDLL(None).syscall({'x86_64': 60, 'aarch64': 93}[__import__('platform').m
         assert_contains(&world.network.sh("ip netns exec $inner nft list ruleset"), "169.254.0.0/16 goto deny");
     }
 
+    fn a_container_with_other_resolvers_leaves_the_engines_open_for_its_neighbours(runtime) {
+        let (world, folder) = (World::new(), "/run/containers/networks/aardvark-dns");
+        let with_podman = format!("mkdir -p {folder} && mount -t tmpfs tmpfs {folder} && echo {MOCK} >{folder}/own");
+        let beside_podman = |command: Cmd| command.after(&with_podman).under(Cmd::new("unshare").arg("--mount"));
+        let (bundle, targets) = (world.idle(), ["udp/169.254.77.7/53", "udp/169.254.77.7/80"]);
+        let file = bundle.path("resolv.conf");
+        host::write(&file, format!("nameserver {MOCK}\n"), 0o644);
+        let bundle = bundle.bind(file, "/etc/resolv.conf", &["ro"]);
+        let first = runtime.launch(beside_podman(runtime.cmd(["run", "--detach"])), &bundle);
+        assert_eq!(open(try_in(&first, &targets)), targets[..1]);
+        let member = world.trying(&targets).join("network", first.namespace("net"));
+        assert_eq!(open(beside_podman(runtime.run_cmd(&member, &[])).run()), targets[..1]);
+        assert_eq!(open(try_in(&first, &targets)), targets[..1]);
+    }
+
     fn the_network_of_a_container_that_is_not_confined_is_not_tightened(runtime) {
         let world = World::new();
         let create = runtime.called("stockade-trusted").args(["run", "--detach"]);

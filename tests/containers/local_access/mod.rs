@@ -149,6 +149,17 @@ on! { [standard]
         assert_eq!(open(Runtime::new(Target::Trusted).run(&world.trying(&targets))), targets);
     }
 
+    fn a_closed_resolver_behind_dockers_own_is_warned_of(runtime) {
+        let warnings = |outer: &str| {
+            let bundle = Bundle::sh("true");
+            let file = bundle.path("resolv.conf");
+            host::write(&file, format!("nameserver 127.0.0.11\n# ExtServers: [{outer}]\n# Overrides: [nameservers]\n"), 0o644);
+            runtime.run(&bundle.bind(file, "/etc/resolv.conf", &["ro"])).exits(0).stderr.clone()
+        };
+        assert_contains(&warnings(MOCK), "its resolver, 169.254.77.7, is out of its reach");
+        assert_eq!(warnings("169.254.77.7 203.0.113.53"), "");
+    }
+
     fn the_evidence_claims_the_rule_only_where_it_binds(runtime) {
         let (world, bundle) = (World::new(), Bundle::idle());
         let explain = || runtime.cmd(["explain", "--format=json", "--bundle"]).arg(bundle.write("explain")).run().json();
