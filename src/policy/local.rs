@@ -75,18 +75,20 @@ fn admit_asked(
         return Ok(());
     };
     let is_nodes = it.names_one_of(node);
+    if is_nodes && !confiner.rules.local_access.is_set {
+        if !rule.exceptions.iter().any(|open| open.covers(&it)) {
+            let change = format!("{it} opened by --allow");
+            confiner.changed("network", change, "lets its caller name the node");
+            rule.exceptions.push(it);
+        }
+        return Ok(());
+    }
     let denial = it
         .range
         .filter(|range| is_nodes || is_closed(range))
         .and_then(|range| rule.denial(range.addr(), it.port, is_nodes));
     let overlaps = |open: &Exception| it.covers(open);
     if denial.is_none() || !is_nodes && rule.exceptions.iter().any(overlaps) {
-        return Ok(());
-    }
-    if is_nodes && !confiner.rules.local_access.is_set {
-        let change = format!("{it} opened by --allow");
-        confiner.changed("network", change, "lets its caller name the node");
-        rule.exceptions.push(it);
         return Ok(());
     }
     let what = match is_nodes {

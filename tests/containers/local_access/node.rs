@@ -61,6 +61,7 @@ on! { [runsc]
         };
         assert_eq!(open(run("10.0.0.0/8")), NONE);
         assert_eq!(open(run("10.7.0.1:80")), TO_NODE[..2]);
+        assert_eq!(open(run("10.7.0.1:80,10.7.0.1")), TO_NODE[..3]);
         runtime.tier_policy("local_access = []");
         run("10.7.0.1:80").refused("untrusted", "the node's own addresses");
         runtime.tier_policy("local_access = ['node:81']");
