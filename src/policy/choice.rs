@@ -275,7 +275,7 @@ impl Choice {
         Ok(())
     }
 
-    /// A guest takes over the interfaces that it finds, so it can't share them with the host's kernel.
+    /// A guest gets all that arrives in its network, so it can't share that with the host's kernel.
     fn leave_network_alone(&self, joins: &Joins) -> Result<()> {
         match joins.namespaces.get(&NamespaceKind::Network) {
             Some(Owner::Container(peer))

@@ -131,7 +131,7 @@ impl Program<'_> {
         )
     }
 
-    /// Starts a guest that takes over the network namespace, which is known not to be the host's.
+    /// Starts a guest on the interfaces of the caller's network namespace, which is the hop's.
     /// It has its streams already, and a first attempt's complaint must not end up in them.
     pub fn start_networked(&self, id: &str) -> Result<()> {
         match self.run_after(&|| Ok(()), [None; 3], &["start", id]) {
