@@ -139,6 +139,17 @@ on! { [runsc]
         Cmd::new("ip").args(["netns", "delete", &name]).run().ok();
     }
 
+    fn a_guest_that_is_refused_a_native_containers_network_leaves_its_rules_as_they_were(runtime) {
+        let network = Network::new();
+        let native = runtime.called("stockade-standard").args(["run", "--detach"]);
+        let owner = runtime.launch(native, &Bundle::idle().join("network", network.path()));
+        let rules = || network.sh("ip netns exec $inner nft list ruleset");
+        let before = rules();
+        let guest = Bundle::new(["true"]).join("network", owner.namespace("net"));
+        network.outside(runtime.run_cmd(&guest, &[])).run().refused("untrusted", "share a network");
+        assert_eq!(rules(), before);
+    }
+
     fn a_read_only_path_is_read_only_to_the_file_server_too(runtime) {
         let bundle = Bundle::idle().volume("data", &[]).push("/linux/readonlyPaths", "/data");
         let container = runtime.start(&bundle);

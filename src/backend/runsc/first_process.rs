@@ -19,7 +19,6 @@ use super::{
     STARTED, config, connect, folder, guest_id, guest_root, is_member, launcher, process_cap,
 };
 use crate::backend::monitor::{Stdio, hop};
-use crate::bundle::NamespaceKind;
 use crate::error::{Context, Error, Result};
 use crate::network::dns;
 use crate::network::hop::has_network;
@@ -133,11 +132,7 @@ impl<'a> FirstProcess<'a> {
         if !has_network()? {
             return alone();
         }
-        let joined = container.record.spec().joined(NamespaceKind::Network);
-        if joined.is_some_and(|path| path.starts_with("/proc")) {
-            let what = "share a network with a process outside its guest";
-            super::refuse(&container.record, what, "Give it a network of its own")?;
-        }
+        super::check_network(&container.record, |_| Ok(true))?;
         let hop = hop::begin()?;
         match hop::connect(container, &hop)? {
             true => hop.0.visit(networked),

@@ -23,7 +23,7 @@ mod served;
 mod stall;
 mod workload;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 pub use program::locate;
@@ -36,6 +36,7 @@ use crate::enforce::cgroup::Stats;
 use crate::enforce::namespaces::{Handle, inode_of};
 use crate::error::{Context, Error, Result, ensure};
 use crate::gate::Gate;
+use crate::network::hop::has_network;
 use crate::plan::Plan;
 use crate::policy::{Decision, Platform};
 use crate::store::{Container, Record};
@@ -72,6 +73,12 @@ impl Backend for Runsc {
             ));
         }
         check_pod(container)?;
+        // `start` looks again. By then the network has this guest's rule, which would go on binding its owner.
+        if !host::is_rootless() && !is_member(&container.record) {
+            check_network(&container.record, |path| {
+                Handle::open(NamespaceKind::Network, path)?.visit(has_network)
+            })?;
+        }
         let mut resources = host_limits(&container.record, &plan.resources);
         if container.record.decision().runsc.platform == Platform::Kvm {
             let kvm = DeviceRule::allowing("c", Some(10), Some(232), "rw");
@@ -198,6 +205,18 @@ fn refuse(record: &Record, what: &str, fix: &str) -> Result<()> {
     let why = format!("runs on gVisor, which can't {what}");
     let fix = format!("{fix}, or use the standard tier.");
     Err(Error::refused(record.choice().tier, why, fix))
+}
+
+/// A guest gets all that arrives in its network, so that can't be a network which a process outside is using.
+fn check_network(record: &Record, has_network: impl FnOnce(&Path) -> Result<bool>) -> Result<()> {
+    match record.spec().joined(NamespaceKind::Network) {
+        Some(path) if path.starts_with("/proc") && has_network(path)? => refuse(
+            record,
+            "share a network with a process outside its guest",
+            "Give it a network of its own",
+        ),
+        _ => Ok(()),
+    }
 }
 
 /// The guest that a container joins has to be there, with the same network.
