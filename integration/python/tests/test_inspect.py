@@ -82,6 +82,28 @@ def test_a_docker_file_beside_the_task_is_refused(tmp_path, monkeypatch, name):
     assert attempt(tmp_path, "stockade") is None
 
 
+def test_a_docker_file_counts_in_the_tasks_folder_and_not_in_the_working_folder(tmp_path, monkeypatch):
+    def error(folder, config):
+        (folder / "job.py").write_text(
+            "from inspect_ai import Task, task\nfrom inspect_ai.dataset import Sample\n"
+            "@task\ndef job(): return Task([Sample(input='')], solver=[], sandbox='docker', name='other')"
+        )
+        path, logs = f"{folder.name}/job.py", str(tmp_path / "logs")
+        (log,) = eval(path, model="mockllm/model", sandbox=("stockade", config), log_dir=logs, display="none")
+        return log.error and log.error.message
+
+    monkeypatch.chdir(tmp_path)
+    built, plain = tmp_path / "built", tmp_path / "plain"
+    built.mkdir()
+    plain.mkdir()
+    (built / "Dockerfile").write_text("")
+    (tmp_path / "shared.toml").write_text("pids = 99")
+    for config in [Config(pids=99), str(tmp_path / "shared.toml")]:
+        assert "built/Dockerfile" in error(built, config)
+    (tmp_path / "Dockerfile").write_text("")
+    assert error(plain, Config(pids=99)) is None
+
+
 def test_a_named_configuration_that_is_not_stockades_is_refused(tmp_path, monkeypatch):
     class Other(BaseModel, frozen=True):
         pass
@@ -93,6 +115,9 @@ def test_a_named_configuration_that_is_not_stockades_is_refused(tmp_path, monkey
     assert "task.Dockerfile" in attempt(tmp_path, docker, "stockade")
     assert "task.Dockerfile" in attempt(tmp_path, "stockade", of_sample=docker)
     assert "task.Dockerfile" in attempt(tmp_path, ("stockade", "task.Dockerfile"))
+    assert "task.Dockerfile" in attempt(tmp_path, docker, ("stockade", Config(pids=99)))
+    assert attempt(tmp_path, docker, ("stockade", Config(host_programs=True))) is None
+    assert "values.yaml" in attempt(tmp_path, ("local", "values.yaml"), "stockade")
     assert "ComposeConfig" in attempt(tmp_path, ("docker", compose), "stockade")
     assert "values.yaml is neither" in attempt(tmp_path, ("stockade", "values.yaml"))
     assert "Other is neither" in attempt(tmp_path, ("stockade", Other()))

@@ -3,11 +3,14 @@
 import contextlib
 import errno
 import shlex
+import sys
 import tomllib
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, overload
 
+from inspect_ai import Task
 from inspect_ai.util import (
     ComposeConfig,
     ExecResult,
@@ -69,7 +72,14 @@ def _docker_refusal(what: object) -> Refused:
     )
 
 
-def _settle(given: SandboxEnvironmentConfigType | None) -> Config:
+def _inspects_argument(name: str) -> Any:
+    """Inspect passes neither a task nor its folder to a provider, so both are taken from the calls that led here."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    inspects = (it for it in frames if it.f_globals.get("__name__", "").startswith("inspect_ai."))
+    return next((it.f_locals[name] for it in inspects if name in it.f_locals), None)
+
+
+def _settle(given: SandboxEnvironmentConfigType | None, task: object = None, folder: str | None = None) -> Config:
     """Refuses what it does not understand, since the task would be scored in some other place than its author's."""
     if isinstance(given, ComposeConfig):
         raise _docker_refusal("a ComposeConfig")
@@ -84,10 +94,16 @@ def _settle(given: SandboxEnvironmentConfigType | None) -> Config:
     has_root = (
         config.image or config.pool or any(it.startswith(("--image", "--rootfs")) for it in config.arguments or ())
     )
-    if given is not None and not has_root and not config.host_programs:
-        # Once there is a configuration, Inspect looks for no other. It does not say where the task's folder is.
-        folder = Path(given).parent if isinstance(given, str) else Path.cwd()
-        for path in filter(Path.is_file, (folder / name for name in _DOCKER_FILES)):
+    if has_root or config.host_programs:
+        return config
+    # An override drops the task's own configuration.
+    own = task.sandbox if isinstance(task, Task) else None
+    if own and own.type != "stockade" and own.config is not None:
+        raise _docker_refusal(own.config if isinstance(own.config, str) else type(own.config).__name__)
+    if given is not None:
+        # Once there is a configuration, Inspect looks for no other.
+        folders = [Path(it) for it in (folder, isinstance(given, str) and Path(given).parent) if it]
+        for path in filter(Path.is_file, (it / name for it in folders for name in _DOCKER_FILES)):
             raise _docker_refusal(path)
     return config
 
@@ -129,7 +145,8 @@ class StockadeEnvironment(SandboxEnvironment):
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        options = _settle(config).model_dump(exclude={"host_programs"})
+        task, folder = _inspects_argument("task"), _inspects_argument("task_dir") or "."
+        options = _settle(config, task, folder).model_dump(exclude={"host_programs"})
         user = options.pop("user")
         return {"default": cls(await AsyncSandbox(die_with_parent=True, **options), user)}
 
