@@ -76,7 +76,7 @@ impl Mounts {
         let is_data = matches!(
             fd::kind(&file)?,
             FileType::Directory | FileType::RegularFile
-        ) && !policy::is_whole_node(&real);
+        ) && !is_whole_node(&real);
         let mut places = Vec::new();
         if is_data {
             let is_open = |it: &Entry| !it.options.iter().any(|option| option == "ro");
@@ -112,6 +112,15 @@ impl Mounts {
         };
         Ok(bind.names.iter().any(meets))
     }
+}
+
+/// Whether it shows every container's volumes, as the bind of a storage driver or a node's agent does.
+fn is_whole_node(real: &Path) -> bool {
+    // The operator may have moved an engine's folder, and left a link.
+    let holds = |folder: &Path| {
+        folder.starts_with(real) || folder.canonicalize().is_ok_and(|it| it.starts_with(real))
+    };
+    policy::whole_node_folders().any(holds)
 }
 
 /// The names of `real`, which is on the mount `holder`, and its place beneath all of them.

@@ -137,14 +137,16 @@ pub fn is_in_engines_folder(real: &Path) -> bool {
         .any(|it| real.starts_with(it))
 }
 
-/// Whether it shows every container's volumes, as the bind of a storage driver or a node's agent does.
-pub fn is_whole_node(real: &Path) -> bool {
-    let holds = |folder: &&str| {
-        ["pods", "plugins", "volumes"]
-            .iter()
-            .any(|it| Path::new(folder).join(it).starts_with(real))
-    };
-    ENGINE_FOLDERS.iter().any(holds) || KERNEL_FOLDERS.map(Path::new).contains(&real)
+/// The folders that hold every container's volumes, and the kernel's.
+pub fn whole_node_folders() -> impl Iterator<Item = &'static Path> {
+    let volumes = [
+        "/var/lib/docker/plugins",
+        "/var/lib/docker/volumes",
+        "/var/lib/kubelet/plugins/kubernetes.io/csi",
+        "/var/lib/kubelet/pods",
+    ];
+    let engines = volumes.into_iter().chain(ENGINE_FOLDERS);
+    engines.chain(KERNEL_FOLDERS).map(Path::new)
 }
 
 pub fn engine_socket_names() -> impl Iterator<Item = &'static str> {

@@ -45,7 +45,9 @@ pub use decision::{Change, Changes, Confined, Decision, Filtered, Ids, Layers, V
 pub use egress::EGRESS_ANNOTATION;
 pub use facts::{DeviceId, Facts, HostFile, Joins, Origin, Owner, Peer, Protected, Reach, Rival};
 pub use file::{DEFAULT_PATH, Policy};
-pub use host_paths::{engine_socket_names, guarded_paths, is_in_engines_folder, is_whole_node};
+pub use host_paths::{
+    engine_socket_names, guarded_paths, is_in_engines_folder, whole_node_folders,
+};
 pub use ids::CONTAINED;
 pub use keys::*;
 pub use mounts::{MASKED_PATHS, NOTIFY_SOCKET, READ_ONLY_PATHS};

@@ -104,6 +104,25 @@ on! { [runsc]
         }
     }
 
+    fn a_storage_drivers_bind_of_all_volumes_is_no_writer_also_where_the_kubelets_folder_is_a_link(runtime) {
+        let (trusted, kubelet) = (Runtime::new(Target::Trusted), folder(runtime, "kubelet"));
+        let [pods, staged] = ["kubelet/pods", "kubelet/plugins/kubernetes.io/csi"].map(|it| folder(runtime, it));
+        let volumes = [pods.join("1/volumes/data"), staged.join("volumes/data")];
+        volumes.iter().for_each(|it| fs::create_dir_all(it).unwrap());
+        let moved = format!("mount -t tmpfs -o mode=755 tmpfs /var/lib; ln -s {} /var/lib/kubelet", text(&kubelet));
+        for (source, volume) in [(&kubelet, &volumes[0]), (&pods, &volumes[0]), (&staged, &volumes[1])] {
+            for (script, code) in [(moved.as_str(), 0), ("true", 1)] {
+                let bundle = writing(source).args(["sh", "-c", "echo ran; cat"]);
+                let mut driver = trusted.run_cmd(&bundle, &[]).after(script).under(Cmd::new("unshare").arg("--mount")).spawn();
+                driver.stdout.wait_for("ran");
+                let output = attempt(runtime, writing(volume));
+                assert_eq!((output.code, output.stderr.contains(CAUSE)), (code, code == 1), "{output}");
+                driver.close_stdin();
+                driver.wait().ok();
+            }
+        }
+    }
+
     fn the_word_counts_only_if_every_writer_gave_it_and_the_operator_has_the_last(runtime) {
         let (native, silent, agreed) = (Runtime::new(Target::Standard), volume(runtime), volume(runtime));
         let _first = [runtime.create(&writing(&silent)), runtime.create(&agreeing(&agreed))];
