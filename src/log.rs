@@ -98,7 +98,7 @@ fn emit(level: &str, message: &str) -> bool {
 fn open(path: &Path) -> Result<File> {
     let mut flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE;
     flags.set(OFlags::NONBLOCK, !fd::is_own_stream(path));
-    fd::open_unlinked(path, flags, Mode::from(0o644)).map(File::from)
+    fd::open_following(path, flags, Mode::from(0o644), fd::Links::Roots).map(File::from)
 }
 
 fn to_stderr(line: &str) {

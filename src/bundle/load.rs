@@ -120,7 +120,8 @@ impl Spec {
 
 impl Process {
     pub fn load(path: &Path) -> Result<Self> {
-        let file = fd::open_input(path).with_context(|| format!("open {}", path.display()))?;
+        let file = fd::open_input(path, fd::Links::Roots)
+            .with_context(|| format!("open {}", path.display()))?;
         let text = input::read_text(file, SIZE_LIMIT)
             .with_context(|| format!("read {}", path.display()))?;
         Self::parse(&text).with_context(|| path.display())

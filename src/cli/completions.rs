@@ -1,13 +1,16 @@
 //! `stockade completions`: shell completions and manual pages, made from the command line's definition.
 
+use std::fs::File;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Command, CommandFactory};
 use clap_complete::Shell;
+use rustix::fs::{Mode, OFlags};
 
 use super::Cli;
 use crate::error::{Context, Result};
+use crate::fd;
 
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
@@ -29,11 +32,29 @@ pub fn run(args: Args) -> Result<u8> {
         written.context("write to standard output")?;
     }
     if let Some(folder) = args.manual {
-        std::fs::create_dir_all(&folder)
-            .and_then(|()| clap_mangen::generate_to(command, &folder))
+        write_manual(command, &folder)
             .with_context(|| format!("write the manual pages to {}", folder.display()))?;
     }
     Ok(0)
+}
+
+fn write_manual(command: Command, folder: &Path) -> Result<()> {
+    let folder = fd::real_path_to_be(folder, fd::Links::Roots)?;
+    std::fs::create_dir_all(&folder)?;
+    let mut command = command.disable_help_subcommand(true);
+    command.build();
+    write_pages(&command, &folder)
+}
+
+/// The generator's own way to write them would follow a link in a page's place.
+fn write_pages(command: &Command, folder: &Path) -> Result<()> {
+    let page = clap_mangen::Man::new(command.clone());
+    let path = folder.join(page.get_filename());
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::NONBLOCK;
+    let file = fd::open_following(&path, flags, Mode::from(0o666), fd::Links::Roots)?;
+    page.render(&mut File::from(file))?;
+    let mut public = command.get_subcommands().filter(|it| !it.is_hide_set());
+    public.try_for_each(|it| write_pages(it, folder))
 }
 
 /// The generators would also offer the commands that only Stockade itself calls.

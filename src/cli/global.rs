@@ -4,7 +4,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use crate::container::Runtime;
-use crate::error::{Context, Error, Result, unless};
+use crate::error::{Context, Result};
 use crate::policy::Handler;
 use crate::store::Store;
 use crate::{fd, host, log};
@@ -117,19 +117,8 @@ impl Global {
 
 /// Where `--root` really is, or will be.
 fn state_folder(named: &Path) -> Result<PathBuf> {
-    let find = || {
-        let path = std::path::absolute(named)?;
-        for known in path.ancestors() {
-            if let Some(real) = unless(&[libc::ENOENT], fd::real_path(known, fd::Links::Roots))? {
-                return Ok(real
-                    .iter()
-                    .chain(path.iter().skip(known.iter().count()))
-                    .collect());
-            }
-        }
-        Ok::<_, Error>(path)
-    };
-    find().with_context(|| format!("find the state folder {}", named.display()))
+    fd::real_path_to_be(named, fd::Links::Roots)
+        .with_context(|| format!("find the state folder {}", named.display()))
 }
 
 /// The command's name, without the cost of parsing everything.

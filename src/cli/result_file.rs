@@ -30,7 +30,7 @@ impl<'a> ResultFile<'a> {
             false => unless(&[libc::ENOENT], opened)?,
         };
         if old.is_none() {
-            Draft::new(fd::beside(path)?.0, MODE)?;
+            Draft::new(fd::beside(path, fd::Links::Systems)?.0, MODE)?;
         }
         Ok(Self {
             path,
@@ -51,7 +51,7 @@ impl<'a> ResultFile<'a> {
             return overwrite(old, line);
         }
         // In a workspace, the command may have put a file of its own there.
-        let (_folder, through) = fd::beside(self.path)?;
+        let (_folder, through) = fd::beside(self.path, fd::Links::Systems)?;
         let is_there = through
             .symlink_metadata()
             .is_ok_and(|it| it.ino() == found.ino());
@@ -63,7 +63,7 @@ impl<'a> ResultFile<'a> {
     }
 
     fn replace(&self, line: &str) -> Result<()> {
-        let (folder, through) = fd::beside(self.path)?;
+        let (folder, through) = fd::beside(self.path, fd::Links::Systems)?;
         let mut draft = Draft::new(folder, MODE)?;
         draft.file.write_all(line.as_bytes())?;
         draft.publish(through.file_name().context("it names no file")?)

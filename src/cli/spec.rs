@@ -24,8 +24,8 @@ pub struct Args {
 pub fn run(args: Args) -> Result<u8> {
     let path = args.bundle.join("config.json");
     let text = serde_json::to_string_pretty(&example(args.rootless))? + "\n";
-    let (_folder, through) =
-        crate::fd::beside(&path).with_context(|| format!("write {}", path.display()))?;
+    let (_folder, through) = crate::fd::beside(&path, crate::fd::Links::Roots)
+        .with_context(|| format!("write {}", path.display()))?;
     match File::create_new(through).and_then(|mut file| file.write_all(text.as_bytes())) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
             bail!("File {} exists. Remove it first", path.display())

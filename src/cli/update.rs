@@ -84,7 +84,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
         Some(path) if path.as_os_str() == "-" => {
             Resources::read(std::io::stdin()).context("standard input")?
         }
-        Some(path) => crate::fd::open_input(path)
+        Some(path) => crate::fd::open_input(path, crate::fd::Links::Roots)
             .and_then(Resources::read)
             .with_context(|| path.display())?,
         None => args.changes(),

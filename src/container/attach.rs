@@ -165,7 +165,7 @@ fn hand_over_streams(io: &Io, uid: u32) {
 /// Whoever watches for the file never sees it half written. Returns it as `fd::beside` does.
 fn write_pid_file(path: &Path, pid: Pid) -> Result<(OwnedFd, PathBuf)> {
     let write = || -> Result<_> {
-        let (folder, path) = fd::beside(path)?;
+        let (folder, path) = fd::beside(path, fd::Links::Roots)?;
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let draft = path.with_file_name(format!(".{name}.{pid}"));
         fs::File::create_new(&draft)
@@ -179,7 +179,7 @@ fn write_pid_file(path: &Path, pid: Pid) -> Result<(OwnedFd, PathBuf)> {
 
 /// Sends a descriptor to a socket that the caller named.
 fn deliver(path: &Path, bytes: &[u8], sent: BorrowedFd) -> Result<()> {
-    let socket = fd::open_unlinked(path, OFlags::PATH, Mode::empty());
+    let socket = fd::open_following(path, OFlags::PATH, Mode::empty(), fd::Links::Roots);
     socket
         .and_then(|it| socket::deliver(fd::path(&it).as_ref(), bytes, sent))
         .with_context(|| format!("connect to {}", path.display()))

@@ -9,7 +9,7 @@ use super::foreground::Job;
 use super::network::Claim;
 use super::outcome::Outcome;
 use super::refusal::{note_failure, refuse};
-use super::{Runtime, control, covers, delete, gateway, lifetime, notify};
+use super::{Runtime, control, covers, delete, gateway, lifetime, notify, writable};
 use crate::audit::{self, Entry, Event, Pod};
 use crate::backend::Io;
 use crate::bundle::{Bundle, Spec};
@@ -192,6 +192,7 @@ fn bring_up(
 ) -> Result<(Attached, Option<Starter>)> {
     let record = &container.record;
     record.confined.admit()?;
+    writable::mark_workspace(record)?;
     record
         .decision()
         .warnings

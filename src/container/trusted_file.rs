@@ -63,7 +63,12 @@ impl Runtime {
         let Some(path) = &self.policy_file else {
             return read(self.policy_path());
         };
-        match fd::open_unlinked(path, OFlags::RDONLY | OFlags::NONBLOCK, Mode::empty()) {
+        match fd::open_following(
+            path,
+            OFlags::RDONLY | OFlags::NONBLOCK,
+            Mode::empty(),
+            fd::Links::Roots,
+        ) {
             Ok(file) => read_file(file.into()),
             // Its real path would be of no use either.
             Err(_) if path.metadata().is_ok_and(|it| !it.is_file()) => bail!("{IRREGULAR}"),

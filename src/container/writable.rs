@@ -8,9 +8,10 @@ use rustix::fs::{AtFlags, CWD, FileType, StatxFlags};
 use crate::bundle::{ContainerPath, Mount, Spec};
 use crate::enforce::mount_table::{self, Entry};
 use crate::enforce::rootfs::open_source;
-use crate::error::Result;
+use crate::error::{Context, Result};
+use crate::store::Record;
 use crate::store::writers::{Identity, Place};
-use crate::{fd, policy};
+use crate::{fd, policy, system_folders};
 
 /// The files that engines bind into every container of a pod.
 const ENGINES_FILES: [&str; 5] = [
@@ -40,6 +41,22 @@ pub(super) fn volumes(spec: &Spec) -> impl Iterator<Item = &Mount> {
     spec.mounts
         .iter()
         .filter(|it| is_writable(it) && !is_engines(it))
+}
+
+/// Call it before the workload runs, so that no link which it leaves there passes for the operator's.
+pub(super) fn mark_workspace(record: &Record) -> Result<()> {
+    let is_workspace = |it: &&Mount| record.options.workspace.as_ref() == Some(&it.destination);
+    let sources = volumes(record.spec()).filter(is_workspace);
+    // Only `trusted` or the operator's word gives it a system folder, whose mark would cover the whole host.
+    let mut sources = sources
+        .map(|it| Path::new(&it.source))
+        .filter(|it| !system_folders::is_systems(it));
+    sources.try_for_each(|source| {
+        let mark = |folder| fd::mark_as_workloads(&Path::new(&fd::path(&folder)).join("."));
+        open_source(None, source, true)
+            .and_then(mark)
+            .with_context(|| format!("mark {} as a workspace", source.display()))
+    })
 }
 
 pub(super) struct Bind {

@@ -1,5 +1,6 @@
 //! Small things that are done with a descriptor.
 
+mod marks;
 mod unlinked;
 
 use std::fs::File;
@@ -8,8 +9,10 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::{AtFlags, FileType, MemfdFlags, StatxAttributes, StatxFlags};
 
+pub use marks::mark_as_workloads;
 pub use unlinked::{
-    Links, MOST_LINKS, beside, is_only_roots, is_own_stream, open_input, open_unlinked, real_path,
+    Links, MOST_LINKS, beside, is_only_roots, is_own_stream, open_following, open_input,
+    open_unlinked, real_path, real_path_to_be,
 };
 
 use crate::error::{Context, Result};

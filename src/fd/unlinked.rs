@@ -22,7 +22,8 @@ const PIPEFS_MAGIC: i64 = 0x5049_5045;
 pub enum Links {
     /// Those in a folder that no workload is given to write.
     Systems,
-    /// Root's too, for the paths of an engine, whose operator may have moved its folders anywhere.
+    /// Root's too, unless they are marked as a workload's. It is for the paths of an engine or an operator, who may
+    /// have moved a folder anywhere.
     Roots,
 }
 
@@ -32,7 +33,7 @@ pub fn open_unlinked(path: &Path, flags: OFlags, mode: Mode) -> Result<OwnedFd> 
 }
 
 /// Each step is taken from a descriptor, so nothing can be swapped in between the check and the use.
-fn open_following(path: &Path, flags: OFlags, mode: Mode, links: Links) -> Result<OwnedFd> {
+pub fn open_following(path: &Path, flags: OFlags, mode: Mode, links: Links) -> Result<OwnedFd> {
     let flags = flags | OFlags::CLOEXEC;
     let (mut start, mut rest) = (None::<OwnedFd>, path.to_owned());
     for _ in 0..=MOST_LINKS {
@@ -68,9 +69,12 @@ fn open_following(path: &Path, flags: OFlags, mode: Mode, links: Links) -> Resul
             let next = rustix::fs::openat(&folder, name, HANDLE, Mode::empty())?;
             (Some(next), after.into())
         } else {
-            let is_followed = links == Links::Roots && is_roots(&rustix::fs::fstat(&link)?);
+            let place = name_of(&folder)?.join(name);
+            let is_followed = links == Links::Roots
+                && is_roots(&rustix::fs::fstat(&link)?)
+                && !super::marks::is_workloads(&place);
             if !is_followed && !is_systems(&folder)? {
-                return Err(planted(path, &name_of(&folder)?.join(name)));
+                return Err(planted(path, &place));
             }
             let target = rustix::fs::readlinkat(&link, "", Vec::new())?;
             let target = Path::new(std::ffi::OsStr::from_bytes(target.as_bytes()));
@@ -143,13 +147,25 @@ pub fn real_path(path: &Path, links: Links) -> Result<PathBuf> {
     Ok(real)
 }
 
+/// The same, for a path whose last names need not exist yet.
+pub fn real_path_to_be(path: &Path, links: Links) -> Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    for known in path.ancestors() {
+        if let Some(real) = unless(&[libc::ENOENT], real_path(known, links))? {
+            let missing = path.iter().skip(known.iter().count());
+            return Ok(real.iter().chain(missing).collect());
+        }
+    }
+    Ok(path)
+}
+
 /// For reading. A pipe has to be one of the caller's own, since a FIFO that a workload left would never end.
-pub fn open_input(path: &Path) -> Result<File> {
+pub fn open_input(path: &Path, links: Links) -> Result<File> {
     if is_own_stream(path) {
         return Ok(File::open(path)?);
     }
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
-    let file = open_unlinked(path, flags, Mode::empty())?;
+    let file = open_following(path, flags, Mode::empty(), links)?;
     ensure!(
         !super::kind(&file)?.is_fifo() || rustix::fs::fstatfs(&file)?.f_type == PIPEFS_MAGIC,
         "it is a FIFO, which a workload could have made. If it is yours, give it as <(cat FILE)"
@@ -167,14 +183,19 @@ pub fn is_own_stream(path: &Path) -> bool {
     })
 }
 
-/// The folder that holds `path`, as [`open_unlinked`] finds it, and a path to the same name through that.
-pub fn beside(path: &Path) -> Result<(OwnedFd, PathBuf)> {
+/// The folder that holds `path`, as [`open_following`] finds it, and a path to the same name through that.
+pub fn beside(path: &Path, links: Links) -> Result<(OwnedFd, PathBuf)> {
     let name = path.file_name().context("it names no file")?;
     let parent = path
         .parent()
         .filter(|it| *it != Path::new(""))
         .unwrap_or(".".as_ref());
-    let folder = open_unlinked(parent, OFlags::PATH | OFlags::DIRECTORY, Mode::empty())?;
+    let folder = open_following(
+        parent,
+        OFlags::PATH | OFlags::DIRECTORY,
+        Mode::empty(),
+        links,
+    )?;
     let through = Path::new(&super::path(&folder)).join(name);
     Ok((folder, through))
 }

@@ -33,7 +33,7 @@ fn inherit(entry: OsString) -> Option<OsString> {
 
 /// The variables in a file that has a NUL after each `NAME=VALUE`, as `env -0` writes it.
 pub fn read_terminated(path: &Path) -> Result<Vec<OsString>> {
-    let bytes = input::read_bytes(fd::open_input(path)?, 4 * MIB)?;
+    let bytes = input::read_bytes(fd::open_input(path, fd::Links::Systems)?, 4 * MIB)?;
     let read = |(number, entry): (usize, &[u8])| {
         let has_name = entry.iter().position(|&byte| byte == b'=') > Some(0);
         let entry = entry.strip_suffix(b"\0").filter(|_| has_name);
@@ -100,7 +100,7 @@ pub fn secret(name: &str, given: &[OsString]) -> Result<OsString> {
 
 /// A value is taken as it stands, with its quotes and spaces.
 fn read(path: &Path) -> Result<Vec<OsString>> {
-    let bytes = input::read_bytes(fd::open_input(path)?, 4 * MIB)?;
+    let bytes = input::read_bytes(fd::open_input(path, fd::Links::Systems)?, 4 * MIB)?;
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
     let mut entries = Vec::new();
     for (number, line) in (1..).zip(bytes.split(|&byte| byte == b'\n')) {

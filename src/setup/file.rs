@@ -6,6 +6,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Result, ensure};
+use crate::fd;
 use crate::input::{self, MIB};
 
 #[derive(Debug, PartialEq, Eq)]
@@ -54,13 +55,10 @@ pub fn update(path: &Path, merge: impl FnOnce(&str) -> Result<String>) -> Result
 
 /// A symlink stays one: its target is what gets replaced.
 fn follow_links(path: &Path) -> Result<PathBuf> {
-    match fs::canonicalize(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => {
-            std::path::absolute(path)
-        }
-        resolved => resolved,
-    }
-    .with_context(|| format!("resolve {}", path.display()))
+    let failed = || format!("resolve {}", path.display());
+    let real = fd::real_path_to_be(path, fd::Links::Roots).with_context(failed)?;
+    ensure!(!real.is_symlink(), "{}: the link leads nowhere", failed());
+    Ok(real)
 }
 
 /// Makes the folder if need be, and keeps a second `setup` out of it.

@@ -114,7 +114,7 @@ impl<'a> Receiver<'a> {
     fn find_file(&self) -> Result<(OwnedFd, OsString)> {
         let mut path = self.target.clone();
         if self.side == Side::Host {
-            let (folder, through) = fd::beside(&path)?;
+            let (folder, through) = fd::beside(&path, fd::Links::Systems)?;
             ensure!(
                 through
                     .symlink_metadata()
@@ -142,7 +142,7 @@ impl<'a> Receiver<'a> {
         match self.side {
             Side::Host => {
                 if is_new {
-                    let (_parent, through) = fd::beside(&self.target)?;
+                    let (_parent, through) = fd::beside(&self.target, fd::Links::Systems)?;
                     make(&through)?;
                 }
                 fd::open_unlinked(&self.target, AS_FOLDER, Mode::empty())
@@ -169,7 +169,13 @@ impl<'a> Receiver<'a> {
                 self.file = Some((entry.path.clone().into(), file));
             }
             Kind::Link(target) => {
-                replace(parent, name, |it| rustix::fs::symlinkat(target, parent, it))?;
+                replace(parent, name, |it| {
+                    rustix::fs::symlinkat(target, parent, it)?;
+                    if self.side == Side::Host {
+                        fd::mark_as_workloads(&Path::new(&fd::path(parent)).join(it))?;
+                    }
+                    Ok(())
+                })?;
                 set_time(parent, name, entry.modified)?;
                 self.remember(name)?;
             }

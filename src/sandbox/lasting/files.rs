@@ -21,7 +21,9 @@ use crate::{fd, log, poll, text};
 impl Sandbox {
     /// With no `source` it is standard input.
     pub fn put(&self, source: Option<&Path>, path: OsString) -> Result<()> {
-        let open = |it: &Path| fd::open_input(it).with_context(|| format!("open {it:?}"));
+        let open = |it: &Path| {
+            fd::open_input(it, fd::Links::Systems).with_context(|| format!("open {it:?}"))
+        };
         let file = source.map_or_else(
             || Ok(io::stdin().as_fd().try_clone_to_owned()?.into()),
             open,

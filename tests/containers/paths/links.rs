@@ -100,6 +100,57 @@ on! { [standard]
         assert_eq!(through("data/roots").ok(), "KEY=canary");
     }
 
+    fn a_bundle_binds_through_no_link_of_roots_that_came_from_a_workload(runtime) {
+        let (private, moved, copied) = (private(runtime), runtime.path("moved"), runtime.path("copied"));
+        let script = format!("mkdir inner; ln -s {} inner/build", text(&private));
+        fs::rename(plant(runtime, &script), &moved).unwrap();
+        let sandbox = runtime.sandbox("");
+        sandbox.cmd("exec", ["--", "sh", "-c", &script]).run().ok();
+        sandbox.cmd("get", ["/work/inner", text(&copied)]).run().ok();
+        symlink(&private, copied.join("roots")).unwrap();
+        let through = |path| runtime.run(&Bundle::new(["cat", "/data/env"]).bind(path, "/data", &["ro"]));
+        for link in [moved.join("inner/build"), copied.join("build")] {
+            assert_names(through(link).refused("standard", "does not mount"), &private);
+        }
+        assert_eq!(through(copied.join("roots")).ok(), "KEY=canary");
+    }
+
+    fn the_options_that_engines_use_follow_the_operators_links(runtime) {
+        let (real, link) = (folder(runtime, "disk/engine"), runtime.path("engine"));
+        symlink(&real, &link).unwrap();
+        host::write(real.join("process"), json!({"args": ["/bin/true"], "cwd": "/"}).to_string(), 0o644);
+        host::write(real.join("resources"), "{}", 0o644);
+        // So the kubelet lays out a ConfigMap, from which the chart reads its policy.
+        fs::copy(runtime.path("policy.toml"), runtime.path("disk/policy")).unwrap();
+        symlink("..", real.join("..data")).unwrap();
+        symlink("..data/policy", real.join("policy")).unwrap();
+        let socket = ConsoleSocket::listen();
+        symlink(socket.path(), real.join("socket")).unwrap();
+        let [log, pid, process, resources, policy, socket] = ["log", "pid", "process", "resources", "policy", "socket"].map(|it| link.join(it));
+        runtime.cmd(["--log", text(&log), "--policy", text(&policy), "setup", "kubernetes"]).run().ok();
+        let container = runtime.start(&Bundle::idle());
+        container.cmd("exec", &["--pid-file", text(&pid), "--process", text(&process), "--pidfd-socket", text(&socket)]).run().ok();
+        container.cmd("update", &["--resources", text(&resources)]).run().ok();
+        assert!(real.join("log").exists() && real.join("pid").exists());
+    }
+
+    fn setup_and_the_manual_write_through_no_planted_link(runtime) {
+        let private = private(runtime);
+        let env = private.join("env");
+        let project = plant(runtime, &format!("ln -s {} build; ln -s {} stockade.1", text(&private), text(&env)));
+        let setup = |path: &Path| runtime.cmd(["setup", "kubernetes", "--write", "--config", text(path)]).run();
+        let manual = |path: &Path| runtime.cmd(["completions", "--manual", text(path)]).run();
+        assert_names(&setup(&project.join("stockade.1")), &env);
+        assert_names(&manual(&project), &env);
+        setup(&project.join("build/new/file")).fails("link on its way");
+        manual(&project.join("build/new")).fails("link on its way");
+        assert_eq!(host::entries(&private).len(), 1);
+        assert_eq!(fs::read_to_string(env).unwrap(), "KEY=canary\n");
+        setup(&private.join("new/file")).ok();
+        manual(&private.join("new")).ok();
+        assert!(private.join("new/stockade-sandbox-exec.1").exists());
+    }
+
     fn a_pools_stored_paths_follow_no_link_that_came_later_in_any_tier(runtime) {
         let (private, name) = (private(runtime), runtime.new_id());
         let build = plant(runtime, "mkdir build").join("build");
