@@ -42,6 +42,19 @@ fn on_the_bridge_a_list_holds(profile: Profile) {
     assert_eq!(client.sh(LISTED).ok(), "hello");
 }
 
+/// This is an ordinary user's network under podman 4. Its helper for ports is in the namespace before the container.
+#[test]
+fn a_port_is_published_through_slirp4netns() {
+    let serve = "echo page >/tmp/index.html; exec httpd -f -p 8080 -h /tmp";
+    let run = format!("run --detach --network slirp4netns -p 127.0.0.1:18086:8080 {BUSYBOX}");
+    let id = podman("stockade-standard", run).sh(serve).ok();
+    let fetch = "busybox wget -qO- 127.0.0.1:18086 || true";
+    rig::await_text("page", || Cmd::new("sh -c").arg(fetch).ok());
+    podman("stockade-standard", "rm --force --time 0")
+        .arg(&id)
+        .ok();
+}
+
 #[test]
 fn a_contained_root_owns_its_image_and_its_volume_and_listens_on_port_80() {
     for profile in rig::Contained::ALL {

@@ -163,7 +163,15 @@ pub fn user_of(kind: NamespaceKind, inode: u64) -> Result<Option<Pid>> {
         // A process whose first thread has ended shows no namespace, while its other threads run on.
         Err(errno) => errno == rustix::io::Errno::NOENT && has_thread_in_it(pid),
     };
-    Ok(pids.find(is_in_it).map(Pid::from_raw))
+    let is_user = |pid: &i32| is_in_it(pid) && !is_port_helper(*pid);
+    Ok(pids.find(is_user).map(Pid::from_raw))
+}
+
+/// podman starts this in a container's network before it calls the runtime. It only dials the container. No
+/// confined workload can pose as it, since none is in the runtime's pid namespace.
+fn is_port_helper(pid: i32) -> bool {
+    inode_of(pid, NamespaceKind::Pid) == inode_of("self", NamespaceKind::Pid)
+        && fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it == b"rootlessport-child\0")
 }
 
 /// The caller's own, for decisions that must not take an error for an answer. `None` only on a kernel
