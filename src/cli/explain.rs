@@ -62,6 +62,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     let options = RunOptions {
         no_pivot: args.no_pivot,
         builds_root: is_made_up,
+        is_explained: true,
         ..RunOptions::default()
     };
     let mut explanation = explain(&runtime, bundle, options, args.syscall.as_deref())?;

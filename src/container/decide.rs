@@ -159,9 +159,10 @@ impl Inputs<'_> {
                 self.choice.tables(self.policy),
             );
             protected::survey(&mut facts, &spec, binds, self.policy, &tables)?;
-            facts.rivals = volumes
-                .as_ref()
-                .map_or(Ok(Vec::new()), |it| it.rivals(&self.runtime.store))?;
+            let explained = Some(path.as_path()).filter(|_| self.options.is_explained);
+            facts.rivals = volumes.as_ref().map_or(Ok(Vec::new()), |it| {
+                it.rivals(&self.runtime.store, explained)
+            })?;
         }
         let (confined, profiles) = policy::confine(spec, self.choice.clone(), self.policy, &facts)?;
         backend::of_kind(self.choice.backend).check(confined.decision())?;

@@ -54,12 +54,17 @@ impl Volumes {
         }))
     }
 
-    pub fn rivals(&self, store: &Store) -> Result<Vec<Rival>> {
+    /// `explained` is a bundle that is only being looked at. A container that was made from it is no other one.
+    pub fn rivals(&self, store: &Store, explained: Option<&Path>) -> Result<Vec<Rival>> {
         if self.writer.volumes.is_empty() {
             return Ok(Vec::new());
         }
         let mut others = writers::registered(self.writer.backend, None)?;
         others.extend(self.of_earlier_release(store)?);
+        if let Some(bundle) = explained {
+            let record = |folder: &Folder| Record::parse(&folder.record_bytes().ok()??).ok();
+            others.retain(|(folder, _)| record(folder).is_none_or(|it| it.bundle != bundle));
+        }
         Ok(self.rivals_among(&others))
     }
 

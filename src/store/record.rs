@@ -42,6 +42,8 @@ pub struct RunOptions {
     pub reports_exec_failure: bool,
     /// Its caller waits to hear from it through `NOTIFY_SOCKET`.
     pub notifies: bool,
+    /// Nothing will be made.
+    pub is_explained: bool,
     /// The root does not exist yet, and is built in the state folder.
     pub builds_root: bool,
     /// In a confined tier, its user gets a passwd entry even if it was never root.
