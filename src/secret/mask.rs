@@ -5,11 +5,13 @@ use std::ops::Range;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
+use data_encoding::BASE32_NOPAD;
 
 use super::spelling::Readings;
 
 /// Fewer characters would turn up by chance: in any long base64 or hex, and in prose if case and spaces don't count.
 const SHORTEST_BASE64: usize = 10;
+const SHORTEST_BASE32: usize = 11;
 const SHORTEST_HEX: usize = 12;
 const SHORTEST_LOOSE: usize = 8;
 /// The nested forms of a value take fifty times its room.
@@ -53,6 +55,11 @@ fn inside_base64(bytes: &[u8], offset: usize) -> Vec<u8> {
     whole.as_bytes()[(offset * 8).div_ceil(6)..(offset + bytes.len()) * 8 / 6].into()
 }
 
+fn inside_base32(bytes: &[u8], offset: usize) -> Vec<u8> {
+    let whole = BASE32_NOPAD.encode(&[&[0; 4][..offset], bytes].concat());
+    whole.as_bytes()[(offset * 8).div_ceil(5)..(offset + bytes.len()) * 8 / 5].into()
+}
+
 fn hex(bytes: &[u8]) -> Vec<u8> {
     String::from_iter(bytes.iter().map(|byte| format!("{byte:02x}"))).into()
 }
@@ -93,6 +100,18 @@ impl Mask {
             .filter(|[from, _]| from.len() >= SHORTEST_BASE64 && value.len() <= LONGEST_NESTED)
             .flat_map(|[from, to]| Self::all_for(&from, &to).into_iter().skip(1))
             .collect()
+    }
+
+    pub fn all_in_base32(value: &[u8], placeholder: &[u8]) -> Vec<Self> {
+        let at = |offset| {
+            Self::new(
+                inside_base32(value, offset),
+                inside_base32(placeholder, offset),
+            )
+        };
+        let is_wanted =
+            |it: &Self| it.from.len() >= SHORTEST_BASE32 && value.len() <= LONGEST_NESTED;
+        (0..5).map(at).filter(is_wanted).collect()
     }
 
     /// No match has more bytes. That is room for an escape and a line's end at each character.

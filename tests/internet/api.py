@@ -98,6 +98,8 @@ def spell(form: str, text: str) -> bytes:
             return html.escape(text).encode()
         case "mail":
             return quopri.encodestring(raw)
+        case "base32":
+            return base64.b32encode(raw)
         case "hex":
             return raw.hex().encode()
         case "basic-in-mime":

@@ -32,7 +32,8 @@ impl Entry {
         }: Deposit,
     ) -> Self {
         let masks = Mask::all_for(value.reveal(), placeholder.as_bytes());
-        let nested = Mask::all_nested(value.reveal(), placeholder.as_bytes());
+        let mut nested = Mask::all_nested(value.reveal(), placeholder.as_bytes());
+        nested.extend(Mask::all_in_base32(value.reveal(), placeholder.as_bytes()));
         Self {
             container: container.into(),
             grant,

@@ -20,6 +20,7 @@ DECODERS: dict[str, Callable[[bytes], str]] = {
     "json": json.loads,
     "html": lambda it: html.unescape(it.decode()),
     "mail": lambda it: quopri.decodestring(it).decode(),
+    "base32": lambda it: base64.b32decode(it).decode("latin-1"),
     "hex": lambda it: bytes.fromhex(it.decode()).decode(),
     "basic-in-mime": lambda it: DECODERS["mime"](re.sub(rb"[^A-Za-z0-9+/]", b"A", base64.b64decode(it)[6:])),
     "capitals": lambda it: it.decode(),
