@@ -52,13 +52,21 @@ pub(super) fn unknown_annotations(spec: &Spec) -> impl Iterator<Item = String> {
         .annotations
         .keys()
         .filter(move |it| it.starts_with("dev.stockade.") && !known.contains(&it.as_str()));
-    ours.take(4).map(move |key| {
+    let unknown = ours.take(4).map(move |key| {
         format!(
             "the annotation {:?} means nothing to Stockade. {}",
             String::from_iter(key.chars().take(80)),
             suggest(key, &known)
         )
-    })
+    });
+    let is_mistyped = spec
+        .annotation(NOLOCK_ANNOTATION)
+        .is_some_and(|it| !["true", "false"].contains(&it));
+    unknown.chain(
+        is_mistyped.then(|| {
+            format!("the annotation {NOLOCK_ANNOTATION} counts only with the value \"true\"")
+        }),
+    )
 }
 
 /// Without a placeholder, what a pod shares belongs to whichever of its containers came first.
