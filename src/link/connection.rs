@@ -1,10 +1,12 @@
 //! A TCP connection from a client on the host to a server on the guest's loopback.
 //!
 //! The guest answers `Open` with `Open` once it has reached the server, or else with `Close`. Then bytes run on
-//! `Stdin` and `Stdout`, and each lane's end is passed on as a half-close.
+//! `Stdin` and `Stdout`, and each lane's end is passed on as a half-close. A side keeps the connection until the other
+//! has written all that it sent, since the tunnel ends with the host's last connection.
 
 use std::net::Shutdown;
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use rustix::event::PollFd;
 use socket2::Socket;
@@ -15,10 +17,13 @@ use super::lane::{self, Sink, Source};
 use super::mux::{Carried, Side};
 use crate::error::{Result, bail};
 use crate::poll;
-use crate::pump::Outlet;
+use crate::pump::{self, Outlet};
 
 /// Less than a session's, since there can be so many more, and the guest's are the sandbox's memory.
 const WINDOW: usize = 64 << 10;
+/// How much a peer may write after the far end has gone. If it were not read, a peer that writes before it reads would
+/// wait for ever, and if it were reset at once, it would lose what the far end said last.
+const MOST_DISCARDED: usize = 1 << 20;
 /// The socket, and a copy for each lane.
 pub const DESCRIPTORS: u64 = 3;
 
@@ -32,10 +37,17 @@ pub enum Connection {
         sink: Sink,
         /// Until it is half closed.
         socket: Option<Socket>,
+        /// Once the far end takes no more: how much may still be read and dropped.
+        discardable: Option<usize>,
     },
     /// This side can't go on, and has yet to say so.
     Failed,
     Closed,
+}
+
+/// With a reset, which no client takes for an empty answer.
+pub fn refuse(client: Socket) {
+    let _ = client.set_linger(Some(Duration::ZERO));
 }
 
 impl Connection {
@@ -46,7 +58,30 @@ impl Connection {
             source: Source::new(sent, Some(copy()?), WINDOW),
             sink: Sink::new(received, Some(Outlet::own(copy()?)?), WINDOW),
             socket: Some(copy()?.into()),
+            discardable: None,
         })
+    }
+
+    fn discard(&mut self, scratch: &mut [u8]) {
+        let Self::Joined {
+            socket,
+            discardable: Some(left),
+            ..
+        } = self
+        else {
+            return;
+        };
+        match socket
+            .as_ref()
+            .and_then(|it| pump::read(it.as_fd(), scratch))
+        {
+            None => *left = 0,
+            Some(count) if count < *left => *left -= count,
+            Some(_) => {
+                socket.take().into_iter().for_each(refuse);
+                *self = Self::Failed;
+            }
+        }
     }
 }
 
@@ -60,6 +95,15 @@ impl Carried for Connection {
     fn awaited(&self, may_send: bool) -> impl Iterator<Item = (PollFd<'_>, Lane)> {
         let awaited = match self {
             Self::Dialing(dial) => [dial.awaited().map(|it| (poll::room(it), Lane::Stdin)), None],
+            Self::Joined {
+                source,
+                sink,
+                socket: Some(socket),
+                discardable: Some(1..),
+            } => [
+                Some((poll::input(socket.as_fd()), source.lane)),
+                sink.awaited(),
+            ],
             Self::Joined { source, sink, .. } => {
                 [source.awaited().filter(|_| may_send), sink.awaited()]
             }
@@ -70,9 +114,13 @@ impl Carried for Connection {
 
     fn pump(&mut self, id: SessionId, lane: Lane, scratch: &mut [u8], out: &mut Vec<u8>) {
         match self {
-            Self::Joined { source, .. } if source.lane == lane => source.pump(id, scratch, out),
-            Self::Joined { sink, .. } => sink.pump(id, out),
-            _ => {}
+            Self::Joined { sink, .. } if sink.lane == lane => sink.pump(id, out),
+            Self::Joined {
+                source,
+                discardable: None,
+                ..
+            } => source.pump(id, scratch, out),
+            _ => self.discard(scratch),
         }
     }
 
@@ -90,8 +138,16 @@ impl Carried for Connection {
             (Self::Joined { source, .. }, Frame::Credit(lane, bytes)) if lane == source.lane => {
                 source.grant(bytes as usize)?
             }
-            (Self::Joined { source, .. }, Frame::Reset(lane)) if lane == source.lane => {
-                source.stop()
+            (
+                Self::Joined {
+                    source,
+                    discardable,
+                    ..
+                },
+                Frame::Reset(lane),
+            ) if lane == source.lane => {
+                source.stop();
+                discardable.get_or_insert(MOST_DISCARDED);
             }
             _ => bail!("a frame does not fit its connection"),
         }
@@ -113,16 +169,19 @@ impl Carried for Connection {
                 source,
                 sink,
                 socket,
+                discardable,
             } => {
                 // A peer that doesn't read gets no credit, or it could grow our queue by sending.
                 if out.len() < lane::WINDOW {
                     sink.repay(id, out);
                 }
                 if let Some(socket) = socket.take_if(|_| sink.is_done()) {
+                    sink.repay_all(id, out);
                     // It fails only if the peer has gone already.
                     let _ = socket.shutdown(Shutdown::Write);
                 }
-                !(source.is_done() && sink.is_done())
+                let is_delivered = source.is_done() && source.is_repaid();
+                !(sink.is_done() && (is_delivered || discardable.is_some()))
             }
             Self::Failed => {
                 Frame::Close.encode(id, out);

@@ -39,6 +39,11 @@ impl Source {
         self.fd.is_none()
     }
 
+    /// Whether the peer has written all that was sent.
+    pub fn is_repaid(&self) -> bool {
+        self.credit == self.window
+    }
+
     /// The descriptor, if it may be read now.
     pub fn waiting(&self) -> Option<BorrowedFd<'_>> {
         self.fd
@@ -171,6 +176,12 @@ impl Sink {
     /// Credit is given in large steps, so that a keystroke costs one frame and not two.
     pub fn repay(&mut self, session: SessionId, out: &mut Vec<u8>) {
         if self.owed >= self.window / 4 {
+            self.repay_all(session, out);
+        }
+    }
+
+    pub fn repay_all(&mut self, session: SessionId, out: &mut Vec<u8>) {
+        if self.owed > 0 {
             Frame::Credit(self.lane, self.owed as u32).encode(session, out);
             self.owed = 0;
         }

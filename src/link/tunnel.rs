@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
+pub use super::connection::refuse;
 use super::connection::{self, Connection};
 use super::dial::{self, Dial, Turn};
 use super::mux::{Carrier, Side};
@@ -57,11 +58,6 @@ fn accept(listener: &TcpListener, tunnel: &mut Carrier<Connection>, most: usize)
         }
     }
     Ok(())
-}
-
-/// With a reset, which no client takes for an empty answer.
-pub fn refuse(client: Socket) {
-    let _ = client.set_linger(Some(Duration::ZERO));
 }
 
 /// The guest's end. It returns once the link has closed, which is how the host's end says that it is done.

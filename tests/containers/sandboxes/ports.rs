@@ -2,6 +2,7 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
+use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -25,6 +26,18 @@ while True:
             all.unregister(key.fileobj).fileobj.close()
 "#;
 
+/// Ends its half of one connection at once, and reads only when a tunnel with no client would have ended.
+const SLOW_SERVER: &str = r#"
+import socket, time
+listener = socket.create_server(("127.0.0.1", 8000))
+listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+print("ready", flush=True)
+client = listener.accept()[0]
+client.shutdown(socket.SHUT_WR)
+time.sleep(3)
+print(len(client.makefile("rb").read()))
+"#;
+
 /// With the limit on descriptors that a login shell has.
 fn usual_sandbox(runtime: &Runtime, options: &str) -> Sandbox {
     let stockade = runtime.stockade().after("ulimit -Sn 1024; ulimit -Hn 4096");
@@ -35,10 +48,14 @@ fn usual_sandbox(runtime: &Runtime, options: &str) -> Sandbox {
 fn serve(runtime: &Runtime, sandbox: &Sandbox, options: &str) -> u16 {
     let start = ["--", "sh", "-c", r#"python3 -c "$0" $1 &"#, SERVER, options];
     sandbox.cmd("exec", start).run().ok();
-    let port = &listed(runtime.stockade(), "sandbox")[0]["ports"][0]["host"];
-    let port = port.as_u64().unwrap() as u16;
+    let port = published_port(runtime);
     wait_until("the server answers", || say_goodbye(connect(port)));
     port
+}
+
+fn published_port(runtime: &Runtime) -> u16 {
+    let port = &listed(runtime.stockade(), "sandbox")[0]["ports"][0]["host"];
+    port.as_u64().unwrap() as u16
 }
 
 fn connect(port: u16) -> TcpStream {
@@ -93,6 +110,28 @@ on! { [standard, runsc]
                 scope.spawn(|| assert!(say_goodbye(stream)));
             }
         });
+    }
+
+    fn a_client_that_leaves_with_both_directions_full_frees_its_server(runtime) {
+        let sandbox = runtime.sandbox("--publish 8000");
+        let port = serve(runtime, &sandbox, "127.0.0.1 10");
+        let mut stream = connect(port);
+        // It reads none of the echo, so in the end the server blocks in its write, and reads no more.
+        stream.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
+        while stream.write(&[0; 1 << 16]).is_ok() {}
+        assert_eq!(sandbox.count("python3"), 1);
+        drop(stream);
+        // It gets the end of the stream, or a reset, which it does not survive.
+        wait_until("the server has learnt of it", || say_goodbye(connect(port)) || sandbox.count("python3") == 0);
+    }
+
+    fn an_upload_arrives_whole_at_a_slow_server_that_has_nothing_to_say(runtime) {
+        let sandbox = runtime.sandbox("--publish 8000");
+        let mut server = sandbox.cmd("exec", ["--", "python3", "-c", SLOW_SERVER]).spawn();
+        server.stdout.wait_for("ready");
+        // More than the sockets inside hold, so that the end of it waits in the tunnel.
+        connect(published_port(runtime)).write_all(&[0; 150_000]).unwrap();
+        assert_eq!(server.wait().ok(), "ready\n150000");
     }
 
     fn a_port_carries_long_streams_whole_to_a_server_on_ipv6(runtime) {
