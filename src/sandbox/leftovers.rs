@@ -8,11 +8,12 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
+use rustix::fs::{FileType, Stat};
 use rustix::process::WaitOptions;
 
 use super::tree::{self, Member};
-use crate::poll;
 use crate::pump::LATE_BACKLOG;
+use crate::{input, poll};
 
 /// In all, while every one of them sleeps.
 const WHILE_ASLEEP: Duration = Duration::from_millis(400);
@@ -44,7 +45,7 @@ impl<'a> Leftovers<'a> {
         }
     }
 
-    /// Reaps them, and says how soon to ask again. `None` once they are all gone, or have had their time.
+    /// Reaps them, and says how soon to ask again. `None` once they are all gone, can have no output, or have had their time.
     pub fn patience(&mut self) -> Option<Duration> {
         while rustix::process::wait(WaitOptions::NOHANG).ok()?.is_some() {}
         let time = self.looked.elapsed();
@@ -53,6 +54,9 @@ impl<'a> Leftovers<'a> {
         }
         self.looked = Instant::now();
         let members = tree::beneath(Pid::this(), |_| false);
+        if self.are_detached(&members) {
+            return None;
+        }
         if members.iter().any(Member::is_busy) {
             self.busy += time;
         } else if !self.is_held_up(&members) {
@@ -60,6 +64,33 @@ impl<'a> Leftovers<'a> {
             self.asleep += PERIOD;
         }
         (self.asleep < WHILE_ASLEEP && self.busy < WHILE_BUSY).then_some(PERIOD)
+    }
+
+    fn are_detached(&self, members: &[Member]) -> bool {
+        let pids = |all: &[Member]| Vec::from_iter(all.iter().map(|it| it.pid));
+        // One may have forked, and then let go of the output, since they were listed.
+        members.iter().all(|it| self.is_detached(it.pid))
+            && pids(members) == pids(&tree::beneath(Pid::this(), |_| false))
+    }
+
+    /// Any pipe counts, since output may be on its way through that to a file. So does what can't be examined.
+    fn is_detached(&self, process: Pid) -> bool {
+        let is_reader = |file: &Stat| {
+            let mut readers = self.readers.iter().flat_map(rustix::fs::fstat);
+            readers.any(|it| (it.st_dev, it.st_ino) == (file.st_dev, file.st_ino))
+        };
+        let may_carry_output = |file: Stat| match FileType::from_raw_mode(file.st_mode) {
+            FileType::Fifo => true,
+            // A terminal has several names, so this is every device but `/dev/null`.
+            FileType::CharacterDevice => file.st_rdev != rustix::fs::makedev(1, 3),
+            _ => is_reader(&file),
+        };
+        let held = input::list(format!("/proc/{process}/fd")).unwrap_or_default();
+        // A process whose first thread has ended shows none.
+        !held.is_empty()
+            && !held
+                .iter()
+                .any(|it| rustix::fs::stat(it).map_or(true, may_carry_output))
     }
 
     fn is_held_up(&mut self, members: &[Member]) -> bool {
@@ -81,4 +112,35 @@ fn bytes_written(process: Pid) -> Option<u64> {
     let counts = fs::read_to_string(format!("/proc/{process}/io")).ok()?;
     let mut lines = counts.lines();
     lines.find_map(|line| line.strip_prefix("wchar: ")?.parse().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_job_is_detached_only_if_it_holds_neither_a_pipe_nor_the_output() {
+        let [output, log] = [(); 2].map(|()| tempfile::tempfile().unwrap());
+        let leftovers = Leftovers::new([output.as_fd(); 2]);
+        // Descriptors above 2 are the test runner's.
+        let is_detached = |input: Stdio, errors: &fs::File| {
+            let script = "for fd in /proc/$$/fd/*; do fd=${fd##*/}; ((fd < 3)) || exec {fd}>&-; done; exec >/dev/null; kill -STOP $$";
+            let mut job = Command::new("bash");
+            job.args(["-c", script])
+                .stdin(input)
+                .stderr(errors.try_clone().unwrap());
+            let mut job = job.spawn().unwrap();
+            let pid = rustix::process::Pid::from_child(&job);
+            rustix::process::waitpid(Some(pid), WaitOptions::UNTRACED).unwrap();
+            let is_detached = leftovers.is_detached(Pid::from_raw(pid.as_raw_pid()));
+            job.kill().and_then(|()| job.wait()).unwrap();
+            is_detached
+        };
+        assert!(is_detached(Stdio::null(), &log));
+        assert!(!is_detached(Stdio::null(), &output));
+        assert!(!is_detached(Stdio::piped(), &log));
+    }
 }

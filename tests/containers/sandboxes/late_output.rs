@@ -31,6 +31,14 @@ on! { [standard, runsc]
         assert_arrives(runtime.cmd(["do", "--", "bash", "-c", &format!("sleep 600 & {LATE}")]).run());
     }
 
+    fn do_waits_for_a_job_that_a_pipe_feeds_though_it_holds_neither_stream(runtime) {
+        let shown = folder(runtime, "shown");
+        host::set_mode(&shown, 0o777);
+        let script = "exec > >(exec >/shown/log 2>&1; lines=$(cat); sleep 0.15; echo $lines); echo important";
+        runtime.cmd(["do", "-v", &format!("{}:/shown", text(&shown)), "--", "bash", "-c", script]).run().ok();
+        assert_contains(&host::read(shown.join("log")), "important");
+    }
+
     fn late_output_waits_for_a_slow_reader(runtime) {
         let (sandbox, script) = (runtime.sandbox(""), ["--", "bash", "-c", "exec > >(tail -c 1500000); head -c 1500000 /dev/zero"]);
         for start in [sandbox.cmd("exec", script), runtime.cmd(["do"]).args(script)] {
