@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use super::ballast::Ballast;
 use crate::error::{Context, Result};
 use crate::input::MIB;
-use crate::process::{Channel, Given, Running, Starting, helpers};
+use crate::process::{Channel, Given, Running, Starting, descriptors, helpers};
 use crate::{log, poll, socket};
 
 /// In the sandbox's folder. A command stays connected while it runs, and is sent a byte once its room is there.
@@ -93,19 +93,30 @@ impl Reservation {
     }
 }
 
+#[derive(Clone, Copy)]
+enum Pace {
+    Resting,
+    /// It may begin to write at any moment.
+    Busy,
+    /// It has used an eighth of its room between two looks.
+    Quick,
+}
+
 /// How much a sandbox should have free. `room` is what the host would have if it had none. That is a share, so
-/// that many sandboxes divide the host's room and never take all of it.
-fn wanted(room: u64, is_busy: bool) -> u64 {
-    match is_busy {
-        true => (room / 16).clamp((room / 2).min(1024 * MIB), 4096 * MIB),
-        false => (room / 64).clamp((room / 4).min(128 * MIB), 512 * MIB),
+/// that many sandboxes divide the host's room and never take all of it. A share as large as a half would still
+/// let a few dozen idle commands fill the host, so only a sandbox that is seen to need it gets that.
+fn wanted(room: u64, pace: Pace) -> u64 {
+    match pace {
+        Pace::Quick => (room / 16).clamp((room / 2).min(1024 * MIB), 4096 * MIB),
+        Pace::Busy => (room / 16).clamp((room / 4).min(256 * MIB), 4096 * MIB),
+        Pace::Resting => (room / 64).clamp((room / 4).min(128 * MIB), 512 * MIB),
     }
 }
 
 /// Returns what the sandbox then has free.
-fn adjust(ballast: &Ballast, free: u64, is_busy: bool) -> Result<u64> {
+fn adjust(ballast: &Ballast, free: u64, pace: Pace) -> Result<u64> {
     let host = ballast.host_room()?.saturating_sub(SPARED);
-    let wanted = wanted(host.saturating_add(free), is_busy).max(LEAST);
+    let wanted = wanted(host.saturating_add(free), pace).max(LEAST);
     if free < wanted - wanted / 8 && ballast.size()? > 0 {
         ballast.release(host.min(wanted - free))?;
     } else if free > wanted + wanted / 4 {
@@ -117,7 +128,9 @@ fn adjust(ballast: &Ballast, free: u64, is_busy: bool) -> Result<u64> {
 fn serve(ballast: &Ballast, listener: &UnixListener) -> Result<()> {
     nix::sys::prctl::set_name(c"stockade-disk")?;
     std::env::set_current_dir("/")?;
+    descriptors::raise_limit();
     let (mut commands, mut busy_until) = (Vec::<UnixStream>::new(), Instant::now());
+    let mut quick_until = busy_until;
     // Nothing writes before the first command, so a pool's member never wakes.
     let (mut pause, mut before) = (None, 0);
     loop {
@@ -131,8 +144,16 @@ fn serve(ballast: &Ballast, listener: &UnixListener) -> Result<()> {
         if new.is_some() || !commands.is_empty() || free + MIB < before {
             busy_until = Instant::now() + BUSY_FOR;
         }
+        if free < before - before / 8 {
+            quick_until = busy_until;
+        }
+        let pace = match Instant::now() {
+            now if now < quick_until => Pace::Quick,
+            now if now < busy_until => Pace::Busy,
+            _ => Pace::Resting,
+        };
         // If something else took the host's room meanwhile, the next round asks for less.
-        before = adjust(ballast, free, Instant::now() < busy_until).unwrap_or(free);
+        before = adjust(ballast, free, pace).unwrap_or(free);
         commands.extend(new.and_then(|(mut it, _)| it.write_all(&[0]).ok().map(|()| it)));
         pause = Some(Duration::from_millis(match ballast.size()? {
             0 => 500,

@@ -148,13 +148,24 @@ on! { [standard]
         assert_contains(&explain().to_string(), "runs nothing unrecorded");
     }
 
+    fn commands_that_write_nothing_leave_the_host_its_room(runtime) {
+        let host = Host::new(runtime, 8 << 30);
+        let all = [(); 12].map(|()| Sandbox::create(with_own_data(runtime), runtime.new_id(), "--disk 2g"));
+        let _commands = all.each_ref().map(|sandbox| {
+            let caller = sandbox.cmd("exec", ["--", "sh", "-c", "echo ready; exec cat"]).spawn();
+            caller.stdout.wait_for("ready");
+            caller
+        });
+        assert!(host.room() > 2048 * MIB, "{} MiB", host.room() / MIB);
+    }
+
     fn a_disk_takes_the_hosts_room_as_it_needs_it_and_gives_it_back(runtime) {
         let host = Host::new(runtime, 16 << 30);
         let before = host.room();
         let sandbox = Sandbox::create(with_own_data(runtime), runtime.new_id(), "--disk 6g");
         assert!(before - host.room() < 200 * MIB);
-        for number in 0..7 {
-            sandbox.sh(&format!("fallocate -l 800M {number}")).ok();
+        for number in 0..14 {
+            sandbox.sh(&format!("fallocate -l 400M {number}")).ok();
         }
         assert!(before - host.room() > 5600 * MIB);
         sandbox.sh("fallocate -l 800M more").fails("No space left");
