@@ -2,13 +2,14 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, MetadataExt, fchown};
+use std::rc::Rc;
 
 use rustix::fs::{AtFlags, FallocateFlags, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT};
 
 use super::{CHUNK, Entry, Side};
-use crate::archive::Draft;
+use crate::archive::draft::{Draft, Place};
 use crate::error::{Result, ensure, unless};
 
 /// Where a file waits if its own folder takes no new one.
@@ -19,9 +20,11 @@ const KEPT_BITS: u32 = 0o1777;
 
 pub struct Incoming {
     draft: Draft,
-    folder: OwnedFd,
+    folder: Rc<Place>,
     name: OsString,
     mode: Option<u32>,
+    /// What the draft was made with.
+    first_mode: u32,
     modified: Option<Timestamps>,
     side: Side,
     /// The file that has the name, if it has to stay and get the new bytes.
@@ -30,17 +33,18 @@ pub struct Incoming {
 }
 
 impl Incoming {
-    pub fn new(folder: BorrowedFd, name: &OsStr, entry: &Entry, side: Side) -> Result<Self> {
-        let is_alone = entry.path.is_empty();
+    pub fn new(place: &Rc<Place>, name: &OsStr, entry: &Entry, side: Side) -> Result<Self> {
+        let (folder, is_alone) = (place.as_fd(), entry.path.is_empty());
         // As for `cp`, a file that is named as the target has to be writable, and stays the same for all who use it.
         let old = match side == Side::Inside && is_alone {
             true => unless(&[libc::ENOENT], open_old(folder, name))?,
             false => None,
         };
         let found = old.as_ref().map(File::metadata).transpose()?;
-        let first_mode = entry.mode.map_or(0o666, |_| 0o600);
+        // The usual modes then need no later change, and nobody else can write the draft.
+        let first_mode = entry.mode.map_or(0o666, |it| it & 0o755 | 0o600);
         let first_mode = found.as_ref().map_or(first_mode, |_| 0o600);
-        let (draft, staying) = match Draft::new(folder, first_mode) {
+        let (draft, staying) = match Draft::within(place, first_mode) {
             Ok(draft) => {
                 let is_equal = found.as_ref().is_none_or(|it| {
                     it.nlink() == 1 && give(&draft.file, it.uid(), it.gid()).is_ok()
@@ -49,7 +53,7 @@ impl Incoming {
             }
             Err(error) if side == Side::Inside => {
                 let staying = open_old(folder, name).map_err(|_| error.clone())?;
-                let wait_in = |room: &&str| Draft::new(File::open(room).ok()?, 0o600).ok();
+                let wait_in = |room: &&str| Draft::new(File::open(room).ok()?.into(), 0o600).ok();
                 let draft = WAITING_ROOMS.iter().find_map(wait_in).ok_or(error)?;
                 (draft, Some(staying))
             }
@@ -58,9 +62,10 @@ impl Incoming {
         let old_mode = found.filter(|_| staying.is_none()).map(|it| it.mode());
         Ok(Self {
             draft,
-            folder: folder.try_clone_to_owned()?,
+            folder: place.clone(),
             name: name.into(),
             mode: entry.mode.or(old_mode),
+            first_mode,
             modified: entry.modified.map(timestamps),
             side,
             staying,
@@ -83,7 +88,9 @@ impl Incoming {
         let old = match self.staying.take() {
             Some(old) => old,
             None => {
-                self.describe(&self.draft.file)?;
+                let has_mode =
+                    self.mode == Some(self.first_mode) && self.draft.has_mode(self.first_mode)?;
+                self.describe(&self.draft.file, self.mode.filter(|_| !has_mode))?;
                 match self.draft.publish(&self.name) {
                     // It is a mount, or another user's in a sticky folder. Only an init can't be interrupted in this.
                     Err(error) if self.side == Side::Inside => {
@@ -95,11 +102,11 @@ impl Incoming {
         };
         overwrite(&old, &self.draft.file, size)?;
         // Only its owner may.
-        unless(&[libc::EPERM], self.describe(&old)).map(drop)
+        unless(&[libc::EPERM], self.describe(&old, self.mode)).map(drop)
     }
 
-    fn describe(&self, file: &File) -> Result<()> {
-        if let Some(mode) = self.mode {
+    fn describe(&self, file: &File, mode: Option<u32>) -> Result<()> {
+        if let Some(mode) = mode {
             rustix::fs::fchmod(file, Mode::from(mode & KEPT_BITS))?;
         }
         let set = |times| rustix::fs::futimens(file, times);

@@ -6,13 +6,14 @@ use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
+use std::rc::Rc;
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::incoming::{Incoming, set_time};
 use super::{Entry, Kind, Side, Sink, Skipped, skip};
-use crate::archive::draft::replace;
+use crate::archive::draft::{Place, replace};
 use crate::archive::unpack::{BLOCK, DEEPEST, MOST_ENTRIES};
 use crate::error::{Context, Result, bail, ensure, unless};
 use crate::fd;
@@ -47,7 +48,7 @@ pub struct Receiver<'a> {
 struct Folder {
     path: PathBuf,
     /// With none it could not be made, and what it holds is dropped.
-    handle: Option<OwnedFd>,
+    handle: Option<Rc<Place>>,
     mode: Option<u32>,
     modified: Option<(i64, u32)>,
 }
@@ -87,14 +88,15 @@ impl<'a> Receiver<'a> {
         let folder = match entry.kind {
             Kind::File(_) => {
                 let (folder, name) = self.find_file()?;
-                let file = Incoming::new(folder.as_fd(), &name, entry, self.side)?;
+                let folder = Place::new(folder);
+                let file = Incoming::new(&folder, &name, entry, self.side)?;
                 self.file = Some((PathBuf::new(), file));
                 folder
             }
             Kind::Folder => {
                 let is_new = !self.target.is_dir();
-                let folder = self.find_folder(is_new, entry)?;
-                let mut top = Folder::new(entry, Some(folder.try_clone()?));
+                let folder = Place::new(self.find_folder(is_new, entry)?);
+                let mut top = Folder::new(entry, Some(folder.clone()));
                 if self.is_contents && !is_new {
                     (top.mode, top.modified) = (None, None);
                 }
@@ -158,14 +160,14 @@ impl<'a> Receiver<'a> {
 
     /// Returns the folder that it has made, if it is one.
     fn add(&mut self, entry: &Entry, name: &OsStr) -> Result<Option<OwnedFd>> {
-        let Some(parent) = self.folders.last().and_then(|it| it.handle.as_ref()) else {
+        let Some(place) = self.folders.last().and_then(|it| it.handle.as_ref()) else {
             return Ok(None);
         };
-        let parent = parent.as_fd();
+        let parent = place.as_fd();
         match &entry.kind {
             Kind::Folder => return self.add_folder(parent, name, entry).map(Some),
             Kind::File(_) => {
-                let file = Incoming::new(parent, name, entry, self.side)?;
+                let file = Incoming::new(place, name, entry, self.side)?;
                 self.file = Some((entry.path.clone().into(), file));
             }
             Kind::Link(target) => {
@@ -222,7 +224,10 @@ impl<'a> Receiver<'a> {
     fn find_earlier<'p>(&self, path: &'p Path) -> Result<(OwnedFd, &'p OsStr)> {
         let (parent, name) = split(path)?;
         let top = self.folders.first().and_then(|it| it.handle.as_ref());
-        let mut folder = top.context("the copy has no folder")?.try_clone()?;
+        let mut folder = top
+            .context("the copy has no folder")?
+            .as_fd()
+            .try_clone_to_owned()?;
         let mut walked = PathBuf::new();
         for part in parent {
             walked.push(part);
@@ -308,7 +313,7 @@ impl Sink for Receiver<'_> {
         );
         self.leave_to(depth + 1);
         let (handle, outcome) = match self.add(entry, name) {
-            Ok(handle) => (handle, Ok(())),
+            Ok(handle) => (handle.map(Place::new), Ok(())),
             Err(cause) => (None, Err(cause)),
         };
         if matches!(entry.kind, Kind::Folder) {
@@ -369,7 +374,7 @@ impl Drop for Receiver<'_> {
 }
 
 impl Folder {
-    fn new(entry: &Entry, handle: Option<OwnedFd>) -> Self {
+    fn new(entry: &Entry, handle: Option<Rc<Place>>) -> Self {
         Self {
             path: entry.path.clone().into(),
             handle,

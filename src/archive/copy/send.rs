@@ -44,7 +44,8 @@ struct Version {
 
 /// What has been opened, and can be sent.
 enum Opened {
-    Folder(File, Vec<OsString>),
+    /// With each name that it holds, and whether that was listed as a file.
+    Folder(File, Vec<(OsString, bool)>),
     File(File),
     Link(OsString),
     HardLink(OsString),
@@ -81,24 +82,16 @@ impl<'a> Sender<'a> {
         self.sink.finish()
     }
 
-    fn open(&self, folder: &File, name: &OsStr) -> Result<(Statx, Opened)> {
-        let found = examine(folder, name)?;
-        if let Some(first) = self.shared.get(&Version::of(&found)) {
-            return Ok((found, Opened::HardLink(first.into())));
-        }
-        match kind_of(&found) {
-            FileType::Directory | FileType::RegularFile => {}
-            FileType::Symlink => {
-                let target = rustix::fs::readlinkat(folder, name, Vec::new())?;
-                return Ok((found, Opened::Link(OsString::from_vec(target.into()))));
-            }
-            FileType::Fifo => bail!("it is a FIFO"),
-            FileType::Socket => bail!("it is a socket"),
-            _ => bail!("it is a device"),
-        }
-        let flags =
-            OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        Opened::of(rustix::fs::openat(folder, name, flags, Mode::empty())?.into())
+    fn open(&self, folder: &File, name: &OsStr, is_file: bool) -> Result<(Statx, Opened)> {
+        let (found, opened) = match is_file {
+            true => Opened::at(folder, name),
+            false => Opened::whatever_is_at(folder, name),
+        }?;
+        let first = self.shared.get(&Version::of(&found));
+        Ok((
+            found,
+            first.map_or(opened, |it| Opened::HardLink(it.into())),
+        ))
     }
 
     fn add(&mut self, path: &Path, found: &Statx, opened: Opened) -> Sent {
@@ -132,10 +125,10 @@ impl<'a> Sender<'a> {
         Ok(sent)
     }
 
-    fn add_all(&mut self, path: &Path, folder: &File, names: &[OsString]) -> Result<()> {
-        for name in names {
+    fn add_all(&mut self, path: &Path, folder: &File, names: &[(OsString, bool)]) -> Result<()> {
+        for (name, is_file) in names {
             let path = path.join(name);
-            let sent = match self.open(folder, name) {
+            let sent = match self.open(folder, name, *is_file) {
                 Ok((found, opened)) => self.add(&path, &found, opened)?,
                 Err(cause) => Err(cause),
             };
@@ -167,6 +160,10 @@ impl<'a> Sender<'a> {
             };
             write_data(self.sink, offset, &self.buffer[..count], has_holes)?;
             offset += count as u64;
+            // The check shows that no more would come.
+            if offset == size && count < CHUNK && !may_grow {
+                break check().map(|()| size);
+            }
             // Or it might never catch up.
             if offset > size
                 && let Err(cause) = check()
@@ -180,6 +177,27 @@ impl<'a> Sender<'a> {
 }
 
 impl Opened {
+    /// It looks first, since opening a device can have an effect.
+    fn whatever_is_at(folder: &File, name: &OsStr) -> Result<(Statx, Self)> {
+        let found = examine(folder, name)?;
+        match kind_of(&found) {
+            FileType::Directory | FileType::RegularFile => Self::at(folder, name),
+            FileType::Symlink => {
+                let target = rustix::fs::readlinkat(folder, name, Vec::new())?;
+                Ok((found, Self::Link(OsString::from_vec(target.into()))))
+            }
+            FileType::Fifo => bail!("it is a FIFO"),
+            FileType::Socket => bail!("it is a socket"),
+            _ => bail!("it is a device"),
+        }
+    }
+
+    fn at(folder: &File, name: &OsStr) -> Result<(Statx, Self)> {
+        let flags =
+            OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        Self::of(rustix::fs::openat(folder, name, flags, Mode::empty())?.into())
+    }
+
     fn of(file: File) -> Result<(Statx, Self)> {
         let found = examine(&file, "".as_ref())?;
         match kind_of(&found) {
@@ -190,9 +208,11 @@ impl Opened {
         // All at once, since the copy may be going into this very folder.
         let mut names = Vec::new();
         for entry in Dir::read_from(&file)? {
-            names.push(OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned());
+            let entry = entry?;
+            let name = OsStr::from_bytes(entry.file_name().to_bytes());
+            names.push((name.to_owned(), entry.file_type().is_file()));
         }
-        names.retain(|it| it != "." && it != "..");
+        names.retain(|(it, _)| it != "." && it != "..");
         names.sort();
         Ok((found, Self::Folder(file, names)))
     }
