@@ -223,7 +223,14 @@ impl Version {
         Self {
             file: (found.stx_dev_major, found.stx_dev_minor, found.stx_ino),
             size: found.stx_size,
-            modified: (found.stx_mtime.tv_sec, found.stx_mtime.tv_nsec),
+            modified: match (
+                found.stx_mtime.tv_sec,
+                found.stx_mtime.tv_nsec.cast_signed(),
+            ) {
+                // gVisor counts both backwards from 1970.
+                (seconds, nanos @ ..0) => (seconds - 1, (1_000_000_000 + nanos).cast_unsigned()),
+                (seconds, nanos) => (seconds, nanos.cast_unsigned()),
+            },
         }
     }
 }

@@ -140,6 +140,13 @@ on! { [standard, runsc]
         assert_eq!(sandbox.sh("cd /tmp/source; cat a z; ls -A").ok(), "new\nnew\na\ntaken\nz");
     }
 
+    fn a_time_before_1970_is_kept(runtime) {
+        let (sandbox, target) = (runtime.sandbox(""), runtime.path("old"));
+        sandbox.sh("touch -d @-1.25 /tmp/old").ok();
+        sandbox.cmd("get", ["/tmp/old"]).arg(&target).run().ok();
+        assert_eq!(Cmd::new("stat").arg("--format=%.2Y").arg(target).run().ok(), "-1.25");
+    }
+
     fn a_full_disk_leaves_the_old_file(runtime) {
         let (sandbox, source) = (runtime.sandbox("--disk 32m"), folder(runtime, "source"));
         on_host(&source, "yes | head -c 40M >large; yes | head -c 20M >half; echo new >small");
