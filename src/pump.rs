@@ -285,6 +285,14 @@ impl Pumps {
         Ok(ready)
     }
 
+    /// Whether output has been written that it has yet to deliver.
+    pub fn is_behind(&self) -> bool {
+        let has_more =
+            |it: &Pump| rustix::io::ioctl_fionread(&it.from).is_ok_and(|count| count > 0);
+        let mut outputs = self.pumps.iter().filter(|it| it.flow == Flow::Output);
+        outputs.any(|it| !it.to.queue.is_empty() || has_more(it))
+    }
+
     /// Before [`Self::finish`]: goes on until the output ends too, or [`LATE_OUTPUT`] is over. With a `patience` the
     /// caller is in a hurry, and one of [`ENDING_SIGNALS`] puts it in one.
     pub fn await_late_output(&mut self, signals: Option<&Signals>) -> Result<()> {

@@ -150,7 +150,10 @@ fn await_leftovers(
 ) -> Result<()> {
     let started = Instant::now();
     let mut leftovers = Leftovers::new(readers.each_ref().map(AsFd::as_fd));
-    while let Some(time) = leftovers.patience().filter(|_| started.elapsed() < most) {
+    while let Some(time) = leftovers
+        .patience(pumps)
+        .filter(|_| started.elapsed() < most)
+    {
         if pumps.turn(&[signals.as_fd()], Some(time))?[0]
             && ENDING_SIGNALS.contains(&(signals.next()?.ssi_signo as i32))
         {

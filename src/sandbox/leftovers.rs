@@ -12,7 +12,7 @@ use rustix::fs::{FileType, Stat};
 use rustix::process::WaitOptions;
 
 use super::tree::{self, Member};
-use crate::pump::LATE_BACKLOG;
+use crate::pump::{LATE_BACKLOG, Pumps};
 use crate::{input, poll};
 
 /// In all, while every one of them sleeps.
@@ -46,7 +46,7 @@ impl<'a> Leftovers<'a> {
     }
 
     /// Reaps them, and says how soon to ask again. `None` once they are all gone, can have no output, or have had their time.
-    pub fn patience(&mut self) -> Option<Duration> {
+    pub fn patience(&mut self, pumps: &Pumps) -> Option<Duration> {
         while rustix::process::wait(WaitOptions::NOHANG).ok()?.is_some() {}
         let time = self.looked.elapsed();
         if time < PERIOD {
@@ -59,7 +59,7 @@ impl<'a> Leftovers<'a> {
         }
         if members.iter().any(Member::is_busy) {
             self.busy += time;
-        } else if !self.is_held_up(&members) {
+        } else if !self.is_held_up(&members, pumps) {
             // This process may itself have waited for a CPU, while they worked.
             self.asleep += PERIOD;
         }
@@ -93,9 +93,10 @@ impl<'a> Leftovers<'a> {
                 .any(|it| rustix::fs::stat(it).map_or(true, may_carry_output))
     }
 
-    fn is_held_up(&mut self, members: &[Member]) -> bool {
+    /// A writer sleeps too while it waits for a slow reader, or for this process to pass its output on.
+    fn is_held_up(&mut self, members: &[Member], pumps: &Pumps) -> bool {
         let has_room = poll::ready(self.readers.map(poll::room), Some(Duration::ZERO));
-        if !has_room.is_ok_and(|it| it.contains(&false)) {
+        if !pumps.is_behind() && !has_room.is_ok_and(|it| it.contains(&false)) {
             return false;
         }
         let counts = members.iter().filter_map(|it| bytes_written(it.pid));

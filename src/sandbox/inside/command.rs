@@ -281,7 +281,7 @@ impl Session {
     fn await_late_output(&mut self, channel: &Channel, readers: &[OwnedFd; 2]) -> Result<()> {
         let mut leftovers = Leftovers::new(readers.each_ref().map(AsFd::as_fd));
         while self.outputs.iter().any(|it| self.pumps.reads(it.as_fd()))
-            && let Some(time) = leftovers.patience()
+            && let Some(time) = leftovers.patience(&self.pumps)
         {
             if self.pumps.turn(&[channel.as_fd()], Some(time))?[0]
                 && !matches!(channel.receive()?, Some(Nudge::Resize(_)))
