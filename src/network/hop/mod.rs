@@ -5,37 +5,31 @@
 //! keeps those addresses too, for the gateway and the engine: flows that begin there are marked as its
 //! own, and whatever else arrives is routed to the guest ahead of the local table.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+mod table;
+
+use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::{AsFd, AsRawFd};
 
 use ipnet::IpNet;
-use libc::{
-    IPPROTO_TCP, IPPROTO_UDP, NF_INET_FORWARD, NF_INET_LOCAL_IN, NF_INET_LOCAL_OUT,
-    NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING,
-};
 use netlink_packet_route::address::AddressScope;
 use netlink_packet_route::link::LinkAttribute::{Address, IfName, LinkInfo, Mtu, NetNsFd};
 use netlink_packet_route::link::{InfoData, InfoKind, InfoVeth, LinkInfo as Info};
 use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage};
 use serde::{Deserialize, Serialize};
 
+pub(super) use self::table::TO_GUEST;
+use self::table::{NEAR, TABLE, table};
 use super::dns::{self, DnsRelay};
-use super::filter::{self, GATEWAY, HOP, OURS, OWN, TO_TUN};
+use super::filter::{self, HOP, OURS, OWN};
 use super::layout::Layout;
 use super::native::new_namespace;
 use super::netlink::{Link, Netlink, link};
-use super::nftables::Way::{In, Out};
-use super::nftables::{Nftables, Table, rule};
+use super::nftables::Nftables;
 use super::routing::{self, Steer};
 use crate::bundle::NamespaceKind;
 use crate::enforce::namespaces::{Handle, inode_of};
 use crate::enforce::procfs::Procfs;
 use crate::error::{Context, Result, ensure, unless};
-
-const TABLE: &str = "stockade-hop";
-pub(super) const TO_GUEST: u32 = 0x5354_0004;
-/// On a flow that began in the pod's namespace.
-const LOCAL: u32 = 0x5354_0005;
 
 const GUEST_ROUTES: u8 = 84;
 const STEER_TO_GUEST: Steer = Steer {
@@ -53,8 +47,6 @@ const LOCAL_LATER: Steer = Steer {
     ..LOCAL_FIRST
 };
 
-/// The guest's router.
-const NEAR: Ipv4Addr = Ipv4Addr::new(169, 254, 53, 9);
 const NEAR_V6: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0x53);
 const NEAR_MAC: [u8; 6] = [0x02, b'S', b'T', b'K', 1, 1];
 const FAR_MAC: [u8; 6] = [0x02, b'S', b'T', b'K', 1, 2];
@@ -214,83 +206,6 @@ pub fn give_back(saved: &Saved) -> Result<()> {
         .iter()
         .try_for_each(|(path, value)| procfs.write(path, value))?;
     Nftables::open()?.remove(TABLE)
-}
-
-fn table(guest: IpAddr) -> Table {
-    let forwarded = || {
-        rule()
-            .to(Ipv4Addr::LOCALHOST)
-            .protocol(IPPROTO_TCP)
-            .replying(false)
-    };
-    let to_relay = |protocol| rule().to(*dns::RELAY.ip()).port(protocol, dns::PORT);
-    let mut table = Table::new(TABLE);
-    // Two kernels pick ports for one address.
-    table.chain(
-        "dial",
-        ("filter", NF_INET_LOCAL_OUT, -300),
-        [rule().marked(GATEWAY).own_zone()],
-    );
-    table.chain(
-        "arrive",
-        ("filter", NF_INET_PRE_ROUTING, -140),
-        [
-            rule().loopback(In).accept(),
-            rule().device(In, HOP).accept(),
-            rule().flow_marked(LOCAL).accept(),
-            rule().discovery().accept(),
-            rule().mark(TO_GUEST),
-        ],
-    );
-    table.chain(
-        "sent",
-        ("route", NF_INET_LOCAL_OUT, -140),
-        [
-            forwarded().mark(TO_GUEST).accept(),
-            rule().flow_is_new().mark_flow(LOCAL),
-            rule().flow_marked(LOCAL).accept(),
-            rule().marked(TO_TUN).accept(),
-            rule().marked(GATEWAY).accept(),
-            rule().discovery().accept(),
-            rule().mark(TO_GUEST),
-        ],
-    );
-    // An engine forwards a port by dialling this namespace's loopback.
-    table.chain(
-        "forward-port",
-        ("nat", NF_INET_LOCAL_OUT, -100),
-        [forwarded().redirect((guest, 0).into())],
-    );
-    table.chain(
-        "as-router",
-        ("nat", NF_INET_POST_ROUTING, 100),
-        [rule()
-            .device(Out, HOP)
-            .from(Ipv4Addr::LOCALHOST)
-            .send_as(NEAR)],
-    );
-    // The guest reaches no socket of this namespace but by a rule, and nobody else is routed for.
-    table.chain(
-        "receive",
-        ("filter", NF_INET_LOCAL_IN, 0),
-        [
-            rule().flow_is_redirected().accept(),
-            rule().flow_is_known().accept(),
-            to_relay(IPPROTO_UDP).accept(),
-            to_relay(IPPROTO_TCP).accept(),
-            rule().device(In, HOP).discard(),
-        ],
-    );
-    table.chain(
-        "pass",
-        ("filter", NF_INET_FORWARD, 0),
-        [
-            rule().device(In, HOP).accept(),
-            rule().device(Out, HOP).accept(),
-            rule().discard(),
-        ],
-    );
-    table
 }
 
 /// One of the engine's interfaces.
