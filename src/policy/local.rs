@@ -165,6 +165,31 @@ mod tests {
     }
 
     #[test]
+    fn a_guests_profile_that_lists_a_private_address_is_relaxed_since_another_node_may_have_it() {
+        for (tier, rule, of_tier, relaxes) in [
+            ("untrusted", "10.0.0.2:22", "", true),
+            (
+                "untrusted",
+                "10.0.0.2:22",
+                "local_access = ['10.0.0.0/8']",
+                false,
+            ),
+            ("untrusted", "10.0.0.0/8", "", false),
+            ("untrusted", "203.0.113.7", "", false),
+            ("standard", "10.0.0.2:22", "", false),
+        ] {
+            let policy = policy(&format!(
+                "[tiers.{tier}]\n{of_tier}\n[profiles.a]\ntier = '{tier}'\negress = ['{rule}']"
+            ));
+            assert_eq!(
+                policy.relaxes_its_tier(&policy.profiles["a"]),
+                relaxes,
+                "{tier}: {rule}"
+            );
+        }
+    }
+
+    #[test]
     fn a_raised_container_has_the_exceptions_that_both_tables_have() {
         let policy = policy(
             "[tiers.standard]\nlocal_access = ['node', '169.254.1.1']\n\

@@ -6,6 +6,7 @@ use super::order::either;
 use super::table::Section;
 use super::tier::Tier;
 use super::values;
+use crate::egress::{Exception, Surroundings};
 use crate::error::{Context, Result, ensure};
 
 /// They follow `stockade-` in the name of a program already.
@@ -89,7 +90,18 @@ impl Profile {
         };
         Rules::stricter([self.tier; 2], [&table_alike, own]).as_ref() != Ok(own)
             || !table.all_egress().covers(&own.all_egress())
+            || self.may_open_a_node(table)
             || own.seccomp_profile != table.seccomp_profile
             || self.guest.backend < guest.backend
+    }
+
+    /// The machine that writes a cluster's manifests does not know the nodes' addresses, so any private one may be.
+    fn may_open_a_node(&self, table: &Rules) -> bool {
+        let is_new = |it: &Exception| !table.local_access.into_iter().any(|open| open.covers(it));
+        let is_private = |address| !Surroundings::default().is_public(address);
+        let mut listed = self.rules.egress.iter().flatten().filter_map(Exception::of);
+        self.tier == Tier::Untrusted
+            && self.rules.egress != table.egress
+            && listed.any(|it| it.single().is_some_and(is_private) && is_new(&it))
     }
 }
