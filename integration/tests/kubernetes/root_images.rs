@@ -86,21 +86,18 @@ fn the_usual_servers_run_unchanged_with_one_lease() {
 
 #[test]
 fn a_host_path_is_no_volume_even_through_a_sub_path_on_each_backend() {
-    let folder = rig::shared_folder();
-    Cmd::new("sh -c")
-        .arg(format!(
-            "mkdir {folder}/part && umask 77 && echo canary >{folder}/part/key"
-        ))
-        .ok();
     let mounts = json!([{"name": "host", "mountPath": "/host", "subPath": "part"}, {"name": "own", "mountPath": "/own"}]);
-    let volumes =
-        json!([{"name": "host", "hostPath": {"path": folder}}, {"name": "own", "emptyDir": {}}]);
     let script = format!(
         "chown 70 /own && ! cat /host/key && {}; {IDLE}",
         Contained::PROBE
     );
     let main = container("main", &script, json!({"volumeMounts": mounts}));
     let pods = Contained::ALL.map(|profile| {
+        // A folder for each, since a volume has one writer where locks don't hold.
+        let folder = rig::shared_folder();
+        let make = format!("mkdir {folder}/part && umask 77 && echo canary >{folder}/part/key");
+        Cmd::new("sh -c").arg(make).ok();
+        let volumes = json!([{"name": "host", "hostPath": {"path": folder}}, {"name": "own", "emptyDir": {}}]);
         Pod::create(&manifest(
             profile,
             json!({"containers": [main], "volumes": volumes}),
@@ -113,6 +110,29 @@ fn a_host_path_is_no_volume_even_through_a_sub_path_on_each_backend() {
             "{log}"
         );
     }
+}
+
+#[test]
+fn a_second_pod_that_writes_a_guests_volume_is_refused_with_the_ways_on() {
+    let main = container(
+        "main",
+        IDLE,
+        json!({"volumeMounts": [{"name": "data", "mountPath": "/data"}]}),
+    );
+    let volume = json!({"name": "data", "hostPath": {"path": rig::shared_folder()}});
+    let create = || {
+        Pod::create(&manifest(
+            rig::Handler::Untrusted,
+            json!({"containers": [main], "volumes": [volume]}),
+        ))
+    };
+    let first = create();
+    first.await_log("main", "ready");
+    let events = create().await_event("one writer");
+    assert!(
+        events.contains(&first.name) && events.contains("strategy: Recreate"),
+        "{events}"
+    );
 }
 
 #[test]
