@@ -30,7 +30,7 @@ test: test-containers test-robustness test-vm
 
 test-containers:
 	scripts/setup test vm
-	cargo test --locked --lib --test architecture
+	cargo test --locked --lib --test architecture --test seeds
 	cargo test --locked --test containers -- --skip microvm
 
 test-vm:
@@ -69,7 +69,7 @@ lint:
 	cargo fmt --check
 	cargo tree --locked --manifest-path fuzz/Cargo.toml --depth 0
 	cargo clippy --locked --all-targets -- -D warnings
-	cargo clippy --locked --test '*' -- -D warnings --cfg fuzzing
+	cargo clippy --locked --test '*' -- -D warnings
 	shellcheck --external-sources $(SCRIPTS)
 	ruff format --no-cache --check
 	ruff check --no-cache
@@ -79,7 +79,7 @@ lint:
 # For before a commit. It leaves out the cases on guests, which take most of the time.
 check: lint
 	scripts/setup test vm
-	cargo test --locked --lib --test architecture
+	cargo test --locked --lib --test architecture --test seeds
 	cargo test --locked --test containers -- --skip runsc --skip microvm
 
 # MEASURES picks some, as in `make bench MEASURES="run exec"`. See docs/performance.md.

@@ -81,6 +81,7 @@ fn sources() -> BTreeMap<PathBuf, String> {
         for path in fs::read_dir(folder).unwrap().map(|it| it.unwrap().path()) {
             match path.is_dir() {
                 true => folders.push(path),
+                false if path.ends_with("Cargo.toml") => {}
                 false => drop(files.insert(
                     path.strip_prefix(&top).unwrap().into(),
                     fs::read_to_string(&path).unwrap(),
@@ -108,7 +109,7 @@ fn imports(sources: &BTreeMap<PathBuf, String>) -> BTreeMap<Module, BTreeSet<Mod
         for name in path {
             let child = [&at[..], std::slice::from_ref(name)].concat();
             match name.as_str() {
-                "crate" => at.clear(),
+                "crate" => at.truncate(1),
                 "super" => drop(at.pop()),
                 "self" => {}
                 _ if modules.contains_key(&child) => at = child,
@@ -157,24 +158,18 @@ fn cycles(imports: &BTreeMap<Module, BTreeSet<Module>>) -> Vec<String> {
 }
 
 #[test]
-fn a_module_imports_only_from_those_above_it_in_the_manuals_table() {
+fn a_crate_depends_only_on_those_above_it_in_the_manuals_table() {
     let manual = fs::read_to_string(repository().join("docs/architecture.md")).unwrap();
-    let rows = manual.lines().filter(|line| line.starts_with("| `src/"));
-    let paths = rows.flat_map(|row| row.split('|').nth(1).unwrap().split('`').skip(1).step_by(2));
-    let order: Vec<&str> = paths
-        .map(|it| {
-            it["src/".len()..]
-                .trim_end_matches(".rs")
-                .trim_end_matches('/')
-        })
-        .collect();
-    let rank = |module: &Module| {
-        let rank = order.iter().position(|name| *name == module[0]);
-        rank.unwrap_or_else(|| panic!("the table lacks src/{}", module[0]))
-    };
-    for (from, all) in imports(&sources()) {
-        for to in all.iter().filter(|to| !from.is_empty() && !to.is_empty()) {
-            assert!(rank(to) <= rank(&from), "{from:?} imports {to:?}");
+    let rows = manual.lines().filter_map(|it| it.strip_prefix("| `src/"));
+    let order = Vec::from_iter(rows.map(|row| row.split_once("/`").unwrap().0));
+    for entry in fs::read_dir(repository().join("src")).unwrap().flatten() {
+        let name = entry.file_name().into_string().unwrap();
+        let rank = order.iter().position(|it| *it == name);
+        let rank = rank.unwrap_or_else(|| panic!("the table lacks src/{name}"));
+        let manifest = fs::read_to_string(entry.path().join("Cargo.toml")).unwrap_or_default();
+        for later in &order[rank..] {
+            let dependency = format!("\n{later}.workspace");
+            assert!(!manifest.contains(&dependency), "{name} depends on {later}");
         }
     }
 }
@@ -187,10 +182,9 @@ fn no_modules_import_from_each_other() {
 #[test]
 fn a_cycle_is_seen_through_a_re_export_and_a_third_module() {
     let files = [
-        ("lib.rs", ""),
-        ("top/mod.rs", "pub use a::A;"),
+        ("top/lib.rs", "pub use a::A;"),
         ("top/a.rs", "use super::{b::B, d};"),
-        ("top/b.rs", "fn b() { crate::top::c::c() }"),
+        ("top/b.rs", "fn b() { crate::c::c() }"),
         ("top/c.rs", "use super::A;"),
         ("top/d.rs", "mod tests { use super::a; }"),
     ];
@@ -207,23 +201,23 @@ fn the_ways_around_a_rule_are_taken_only_where_they_must_be() {
     let allowed = [
         (
             "::unjudged(",
-            "backend/jail.rs backend/microvm/guest/workload.rs backend/runsc/launcher.rs plan/mod.rs plan/process.rs",
+            "runtime/backend/jail.rs runtime/backend/microvm/guest/workload.rs runtime/backend/runsc/launcher.rs runtime/plan/mod.rs runtime/plan/process.rs",
         ),
-        ("Confined::from_record(", "store/record.rs"),
-        ("sys::process::clone(", "process/helper.rs"),
+        ("Confined::from_record(", "runtime/store/record.rs"),
+        ("sys::process::clone(", "base/process/helper.rs"),
         // A container's process that goes on in a sibling, and the programs that run as workloads.
-        ("sys::process::fork(", "backend/native/child.rs"),
+        ("sys::process::fork(", "runtime/backend/native/child.rs"),
         (
             "sys::process::plain_fork(",
             "evidence/doctor/canary.rs sandbox/inside/command.rs",
         ),
         // Only a sandbox's init has the signals that it takes for granted.
-        ("sys::process::spawn(", "enforce/program.rs"),
+        ("sys::process::spawn(", "linux/enforce/program.rs"),
         ("program.spawn(", "sandbox/init.rs"),
         // TLS and the async runtime stay out of the `stockade` binary.
-        ("gateway::main(", "lib.rs"),
-        ("setns(&", "enforce/namespaces.rs"),
-        ("\"container not running", "error/cause.rs"),
+        ("gateway::main(", "bin/stockade-gateway.rs"),
+        ("setns(&", "linux/enforce/namespaces.rs"),
+        ("\"container not running", "base/error/cause.rs"),
     ];
     let sources = sources();
     for (words, files) in allowed {

@@ -1,7 +1,7 @@
 /// The gateway keeps within its memory by this count.
 #[global_allocator]
-static HEAP: stockade::CountedHeap = stockade::CountedHeap;
+static HEAP: sys::heap::CountedHeap = sys::heap::CountedHeap;
 
 fn main() -> std::process::ExitCode {
-    stockade::gateway_main().into()
+    gateway::main().into()
 }

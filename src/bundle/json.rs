@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::error::{Error, Result, bail, ensure};
+use base::error::{Error, Result, bail, ensure};
 
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
     super::shape::check(text)?;
@@ -64,7 +64,7 @@ fn find_nul(value: &Value) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bundle::Spec;
+    use crate::Spec;
 
     #[test]
     fn null_reads_as_absent() {

@@ -4,9 +4,9 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::{ContainerPath, Process, Resources, Spec, json};
-use crate::error::{Context, Result, bail, ensure};
-use crate::fd;
-use crate::input::{self, MIB};
+use base::error::{Context, Result, bail, ensure};
+use base::fd;
+use base::input::{self, MIB};
 
 /// Engines send about 20 KiB, and the kernel takes at most 6 MiB of arguments and environment.
 const SIZE_LIMIT: u64 = 8 * MIB;

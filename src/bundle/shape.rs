@@ -1,7 +1,7 @@
 //! Limits on the shape of a JSON text, checked before parsing allocates anything. A few bytes of
 //! text can stand for hundreds in memory, so a limit on size alone does not bound that.
 
-use crate::error::{Result, bail};
+use base::error::{Result, bail};
 
 /// The deepest field of the specification is six levels down.
 const NESTING_LIMIT: usize = 64;

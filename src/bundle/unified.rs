@@ -1,7 +1,7 @@
 //! The `unified` keys that override a field of `linux.resources`, because they are written after it.
 
 use super::Resources;
-use crate::units;
+use base::units;
 
 /// Each sets the same limit as a field.
 pub const OVERRIDING_KEYS: [&str; 3] = ["pids.max", "memory.max", "cpu.max"];

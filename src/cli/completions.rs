@@ -9,8 +9,8 @@ use clap_complete::Shell;
 use rustix::fs::{Mode, OFlags};
 
 use super::Cli;
-use crate::error::{Context, Result};
-use crate::fd;
+use base::error::{Context, Result};
+use base::fd;
 
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]

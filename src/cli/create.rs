@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use super::Global;
 use super::global::Selection;
-use crate::bundle::Bundle;
-use crate::container::{self, Attach, Create};
-use crate::error::Result;
-use crate::store::RunOptions;
+use base::error::Result;
+use bundle::Bundle;
+use runtime::container::{self, Attach, Create};
+use runtime::store::RunOptions;
 
 #[derive(clap::Args)]
 pub struct Args {

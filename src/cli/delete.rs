@@ -1,8 +1,8 @@
 //! `stockade delete`.
 
 use super::Global;
-use crate::container;
-use crate::error::Result;
+use base::error::Result;
+use runtime::container;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,13 +4,13 @@ use std::ffi::OsString;
 
 use super::Global;
 use super::request::{self, Options, Running};
-use crate::bundle::Spec;
-use crate::container::{Outcome, Runtime};
-use crate::error::Result;
-use crate::policy::Policy;
-use crate::sandbox::lasting::{self, Description, Invocation, Report, Sandbox, pool};
-use crate::sandbox::{self, Base, Request};
-use crate::{log, units};
+use base::error::Result;
+use base::{log, units};
+use bundle::Spec;
+use policy::Policy;
+use runtime::container::{Outcome, Runtime};
+use sandbox::lasting::{self, Description, Invocation, Report, Sandbox, pool};
+use sandbox::{Base, Request};
 
 pub const STATUSES: &str = "Exits with the command's status, or 124 (timed out), 125 (Stockade failed or refused), \
     126 (not executable) or 127 (not found).";

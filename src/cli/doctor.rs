@@ -4,10 +4,10 @@ use super::Global;
 use super::global::Selection;
 use super::output::{self, Format};
 use super::report::{self, Cell, Page, Style, plain};
-use crate::error::Result;
-use crate::evidence::doctor::{self, Attempt, Check, Diagnosis, Health, Trial};
-use crate::log;
-use crate::policy::abilities::HOST_PROCESSES;
+use base::error::Result;
+use base::log;
+use evidence::doctor::{self, Attempt, Check, Diagnosis, Health, Trial};
+use policy::abilities::HOST_PROCESSES;
 
 #[derive(clap::Args)]
 #[command(after_help = "Exits with 1 if the selected tier can't be enforced.")]

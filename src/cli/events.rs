@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::Global;
-use crate::enforce::cgroup::Stats;
-use crate::error::{Context, Result};
-use crate::{backend, poll, units};
+use base::error::{Context, Result};
+use base::{poll, units};
+use linux::enforce::cgroup::Stats;
+use runtime::backend;
 
 #[derive(clap::Args)]
 pub struct Args {

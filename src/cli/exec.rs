@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use super::Global;
 use super::create::AttachArgs;
-use crate::bundle::Process;
-use crate::container::{self, Outcome};
-use crate::error::{Context, Result, ensure};
+use base::error::{Context, Result, ensure};
+use bundle::Process;
+use runtime::container::{self, Outcome};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -7,13 +7,13 @@ use super::Global;
 use super::global::Selection;
 use super::output::Format;
 use super::report::{self, Cell, Page, Style, plain};
-use crate::audit::{Isolation, Summary};
-use crate::bundle::{Bundle, Spec};
-use crate::egress::Host;
-use crate::error::{Context, Error, Result};
-use crate::evidence::explain::{Explanation, Syscall, explain};
-use crate::store::RunOptions;
-use crate::units::show_size;
+use base::error::{Context, Error, Result};
+use base::units::show_size;
+use bundle::{Bundle, Spec};
+use egress::Host;
+use evidence::explain::{Explanation, Syscall, explain};
+use runtime::audit::{Isolation, Summary};
+use runtime::store::RunOptions;
 
 #[derive(clap::Args)]
 #[command(after_help = "Exits with 1 if the bundle would be refused.")]

@@ -3,11 +3,10 @@
 use serde_json::{Value, json};
 
 use super::output;
-use crate::bundle::{NamespaceKind, OCI_VERSION};
-use crate::enforce::credentials::capability_names;
-use crate::enforce::seccomp;
-use crate::error::Result;
-use crate::plan::{self, MEMORY_POLICY_FLAGS, MEMORY_POLICY_MODES};
+use base::error::Result;
+use bundle::{NamespaceKind, OCI_VERSION};
+use linux::enforce::credentials::capability_names;
+use runtime::plan::{self, MEMORY_POLICY_FLAGS, MEMORY_POLICY_MODES};
 
 pub fn run() -> Result<u8> {
     output::pretty_json(&features()).map(|()| 0)

@@ -3,11 +3,12 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use crate::container::Runtime;
-use crate::error::{Context, Result};
-use crate::policy::Handler;
-use crate::store::Store;
-use crate::{fd, host, log};
+use base::error::{Context, Result};
+use base::{fd, log};
+use linux::host;
+use policy::Handler;
+use runtime::container::Runtime;
+use runtime::store::Store;
 
 const DEFAULT_ROOT: &str = "/run/stockade";
 

@@ -2,8 +2,8 @@
 
 use super::output::Format;
 use super::report::{self, headings, plain};
-use crate::error::Result;
-use crate::image::Cache;
+use base::error::Result;
+use files::image::Cache;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

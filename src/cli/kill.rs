@@ -3,9 +3,9 @@
 use nix::sys::signal::Signal;
 
 use super::Global;
-use crate::container;
-use crate::error::{Context, Result};
-use crate::sys::process::LAST_SIGNAL;
+use base::error::{Context, Result};
+use runtime::container;
+use sys::process::LAST_SIGNAL;
 
 /// The first real-time signal that glibc leaves to programs.
 const RTMIN: i32 = 34;

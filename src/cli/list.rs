@@ -3,10 +3,10 @@
 use super::Global;
 use super::output::{self, Format};
 use super::report::{Cell, Page, headings, plain};
-use crate::container::{PROFILE_ANNOTATION, State};
-use crate::error::{Context, Result};
-use crate::log;
-use crate::store::Store;
+use base::error::{Context, Result};
+use base::log;
+use runtime::container::{PROFILE_ANNOTATION, State};
+use runtime::store::Store;
 
 const COLUMNS: [&str; 9] = [
     "ID", "PID", "STATUS", "BUNDLE", "CREATED", "OWNER", "TIER", "BACKEND", "PROFILE",
@@ -58,7 +58,7 @@ fn describe(store: &Store, id: &str) -> Result<Option<(State, Vec<Cell>)>> {
     };
     let mut state = State::of(&container)?;
     let uid = rustix::fs::fstat(&container.folder)?.st_uid;
-    state.owner = crate::host::user_name(uid).unwrap_or(format!("#{uid}"));
+    state.owner = linux::host::user_name(uid).unwrap_or(format!("#{uid}"));
     let choice = container.record.choice();
     let mut row = vec![plain(&state.id), plain(state.pid), plain(state.status)];
     row.extend([plain(state.bundle.display()), plain(&state.created)]);

@@ -4,8 +4,8 @@ use std::io::{self, ErrorKind, Write};
 
 use serde::Serialize;
 
-use crate::error::{Context, Result};
-use crate::text::printable_json;
+use base::error::{Context, Result};
+use base::text::printable_json;
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum Format {

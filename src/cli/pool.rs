@@ -7,11 +7,11 @@ use super::output::Format;
 use super::report::{self, headings, plain};
 use super::request::Options;
 use super::sandbox::Lasting;
-use crate::bundle::Spec;
-use crate::error::{Result, ensure};
-use crate::host;
-use crate::sandbox::lasting::pool::{self, Pool};
-use crate::sandbox::{Base, Request};
+use base::error::{Result, ensure};
+use bundle::Spec;
+use linux::host;
+use sandbox::lasting::pool::{self, Pool};
+use sandbox::{Base, Request};
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]

@@ -4,8 +4,8 @@ use std::process::Command;
 
 use super::Global;
 use super::output::{self, Format};
-use crate::backend;
-use crate::error::{Context, Result, ensure};
+use base::error::{Context, Result, ensure};
+use runtime::backend;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -54,6 +54,6 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     [heading]
         .into_iter()
         .chain(ours)
-        .try_for_each(|line| output::line(&crate::text::printable(line)))
+        .try_for_each(|line| output::line(&base::text::printable(line)))
         .map(|()| 0)
 }

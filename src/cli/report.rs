@@ -6,8 +6,8 @@ use std::io::{self, IsTerminal};
 use serde::Serialize;
 
 use super::output::{self, Format};
-use crate::error::Result;
-use crate::text::printable;
+use base::error::Result;
+use base::text::printable;
 
 /// The numbers are a terminal's codes for them.
 #[derive(Clone, Copy, PartialEq)]

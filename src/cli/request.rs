@@ -7,14 +7,16 @@ use std::time::Duration;
 
 use super::global::Selection;
 use super::result_file::ResultFile;
-use crate::bundle::ContainerPath;
-use crate::container::Job;
-use crate::egress::{self, Rule};
-use crate::error::{Context, Result, ensure};
-use crate::sandbox::lasting::{Ending, Invocation, Report};
-use crate::sandbox::{Base, Request, Volume, environment};
-use crate::secret::Grant;
-use crate::{fd, image, log, secret, text, units};
+use base::error::{Context, Result, ensure};
+use base::{fd, log, text, units};
+use bundle::ContainerPath;
+use egress::Rule;
+use egress::secret;
+use egress::secret::Grant;
+use files::image;
+use runtime::container::Job;
+use sandbox::lasting::{Ending, Invocation, Report};
+use sandbox::{Base, Request, Volume, environment};
 
 /// What a claim can't change of a pool's member.
 pub const FIXED: [&str; 6] = ["rootfs", "image", "volume", "memory", "pids", "cpus"];

@@ -7,9 +7,9 @@ use std::path::Path;
 
 use rustix::fs::{FallocateFlags, Mode, OFlags};
 
-use crate::archive::Draft;
-use crate::error::{Context, Result, unless};
-use crate::fd;
+use base::error::{Context, Result, unless};
+use base::fd;
+use files::archive::Draft;
 
 const MODE: u32 = 0o666;
 

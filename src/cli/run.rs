@@ -1,8 +1,8 @@
 //! `stockade run`.
 
 use super::{Global, create};
-use crate::container;
-use crate::error::Result;
+use base::error::Result;
+use runtime::container;
 
 #[derive(clap::Args)]
 #[group(id = "run")]

@@ -11,13 +11,14 @@ use super::r#do::STATUSES;
 use super::output::{self, Format};
 use super::report::{self, Page, headings, plain};
 use super::request::{self, Options, Running, Variables};
-use crate::bundle::Spec;
-use crate::error::{Context, Result};
-use crate::policy::{BackendKind, Tier};
-use crate::sandbox::lasting::{self, Description, Home, Invocation, Port, Sandbox, pool};
-use crate::sandbox::{self, Request};
-use crate::store::Store;
-use crate::{host, log, units};
+use base::error::{Context, Result};
+use base::{log, units};
+use bundle::Spec;
+use linux::host;
+use policy::{BackendKind, Tier};
+use runtime::store::Store;
+use sandbox::Request;
+use sandbox::lasting::{self, Description, Home, Invocation, Port, Sandbox, pool};
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
@@ -263,7 +264,7 @@ fn exec(args: Exec, store: &Store) -> Result<u8> {
         let env = args.variables.gather(&[])?;
         let owner = args
             .die_with_parent
-            .then(|| crate::process::Running::open(nix::unistd::getppid()))
+            .then(|| base::process::Running::open(nix::unistd::getppid()))
             .transpose()?;
         args.user.open(store, &args.name)?.exec(Invocation {
             env,

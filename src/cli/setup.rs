@@ -4,11 +4,12 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use super::{Global, global::Selection};
-use crate::error::{Context, Result, bail, ensure};
-use crate::policy::Policy;
-use crate::setup::file::{self, Written};
-use crate::setup::{HANDLERS, STARTER_POLICY, containerd, crio, docker, handler_names, kubernetes};
-use crate::{host, log};
+use base::error::{Context, Result, bail, ensure};
+use base::log;
+use linux::host;
+use policy::Policy;
+use setup::file::{self, Written};
+use setup::{HANDLERS, STARTER_POLICY, containerd, crio, docker, handler_names, kubernetes};
 
 #[derive(clap::Args)]
 pub struct Args {

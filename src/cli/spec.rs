@@ -6,10 +6,10 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use crate::bundle::OCI_VERSION;
-use crate::enforce::program::DEFAULT_PATH;
-use crate::error::{Context, Result, bail};
-use crate::policy::{MASKED_PATHS, READ_ONLY_PATHS};
+use base::error::{Context, Result, bail};
+use bundle::OCI_VERSION;
+use linux::enforce::program::DEFAULT_PATH;
+use policy::{MASKED_PATHS, READ_ONLY_PATHS};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,7 +24,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<u8> {
     let path = args.bundle.join("config.json");
     let text = serde_json::to_string_pretty(&example(args.rootless))? + "\n";
-    let (_folder, through) = crate::fd::beside(&path, crate::fd::Links::Roots)
+    let (_folder, through) = base::fd::beside(&path, base::fd::Links::Roots)
         .with_context(|| format!("write {}", path.display()))?;
     match File::create_new(through).and_then(|mut file| file.write_all(text.as_bytes())) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
@@ -40,7 +40,7 @@ pub fn run(args: Args) -> Result<u8> {
 pub(super) fn example(rootless: bool) -> Value {
     let capabilities = ["CAP_AUDIT_WRITE", "CAP_KILL", "CAP_NET_BIND_SERVICE"];
     let mut namespaces = vec!["pid", "network", "ipc", "uts", "mount"];
-    if crate::host::has_only_cgroup_v2() {
+    if linux::host::has_only_cgroup_v2() {
         namespaces.push("cgroup");
     }
     let mut linux = json!({"maskedPaths": MASKED_PATHS, "readonlyPaths": READ_ONLY_PATHS});

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use super::Global;
-use crate::bundle::{IntelRdt, Resources};
-use crate::error::{Context, Result};
-use crate::{container, log, units};
+use base::error::{Context, Result};
+use base::{log, units};
+use bundle::{IntelRdt, Resources};
+use runtime::container;
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -84,7 +85,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
         Some(path) if path.as_os_str() == "-" => {
             Resources::read(std::io::stdin()).context("standard input")?
         }
-        Some(path) => crate::fd::open_input(path, crate::fd::Links::Roots)
+        Some(path) => base::fd::open_input(path, base::fd::Links::Roots)
             .and_then(Resources::read)
             .with_context(|| path.display())?,
         None => args.changes(),

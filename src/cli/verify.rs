@@ -3,8 +3,8 @@
 use super::Global;
 use super::output::Format;
 use super::report::{self, Cell, Page, Style, headings, plain};
-use crate::error::{Cause, Result};
-use crate::evidence::verify::{self, Check, Finding, Survey, Verdict, Verification};
+use base::error::{Cause, Result};
+use evidence::verify::{self, Check, Finding, Survey, Verdict, Verification};
 
 #[derive(clap::Args)]
 #[command(

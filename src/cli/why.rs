@@ -4,11 +4,11 @@ use super::Global;
 use super::global::Selection;
 use super::output::Format;
 use super::report::{self, Page, Style, plain};
-use crate::container;
-use crate::egress::tally::{Misplaced, SecretUse};
-use crate::error::{Error, Result};
-use crate::evidence::why::{self, Account, Answer};
-use crate::secret::{Grant, Place};
+use base::error::{Error, Result};
+use egress::secret::{Grant, Place};
+use egress::tally::{Misplaced, SecretUse};
+use evidence::why::{self, Account, Answer};
+use runtime::container;
 
 #[derive(clap::Args)]
 pub struct Args {

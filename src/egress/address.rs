@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
-use crate::error::{Context, Result, ensure};
+use base::error::{Context, Result, ensure};
 
 pub(super) const fn v4(address: [u8; 4], length: u8) -> IpNet {
     IpNet::V4(Ipv4Net::new_assert(

@@ -226,7 +226,7 @@ impl Surroundings {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::egress::list;
+    use crate::list;
 
     /// `attempt` is `PROTOCOL NAME ADDRESS PORT CLAIM`, with `-` for what is left out.
     fn decide(allow: &str, deny: &str, attempt: &str) -> Result<(), String> {

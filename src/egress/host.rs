@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Context, Error, Result, ensure};
+use base::error::{Context, Error, Result, ensure};
 
 /// In lower-case ASCII, without a trailing dot.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

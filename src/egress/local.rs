@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::Rule;
 use super::address::{is_among, v4, v6};
 use super::host::parse_port;
-use crate::error::{Context, Error, Result};
+use base::error::{Context, Error, Result};
 
 const LINK_LOCAL: [IpNet; 2] = [v4([169, 254, 0, 0], 16), v6(&[0xfe80], 10)];
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::address::{is_all_public, is_among, parse_range};
 use super::host::{Name, parse_port, split_port};
-use crate::error::{Context, Error, Result, bail, ensure};
+use base::error::{Context, Error, Result, bail, ensure};
 
 pub const MOST_RULES: usize = 256;
 /// All of a container's lists go to the kernel in one message.

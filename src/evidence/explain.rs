@@ -6,19 +6,19 @@ use serde::{Serialize, Serializer};
 
 use super::verify::roots;
 use super::why;
-use crate::audit::{self, Pod, Summary};
-use crate::bundle::Bundle;
-use crate::container::{self, Decided, Runtime};
-use crate::egress::tally::SecretUse;
-use crate::egress::{Attempt, Host, Surroundings, Verdict, is_among};
-use crate::enforce::seccomp::{self, Profile};
-use crate::error::{Error, Result};
-use crate::mirror::Mirror;
-use crate::network::{dns, filter, node};
-use crate::policy::abilities::{FIRM_CAP, LANDLOCK, SECCOMP_LOG};
-use crate::policy::{BackendKind, Choice, LandlockRule, Tier};
-use crate::store::format::Change;
-use crate::store::{Record, RunOptions};
+use base::error::{Error, Result};
+use base::mirror::Mirror;
+use bundle::Bundle;
+use egress::tally::SecretUse;
+use egress::{Attempt, Host, Surroundings, Verdict, is_among};
+use linux::network::{dns, filter, node};
+use policy::abilities::{FIRM_CAP, LANDLOCK, SECCOMP_LOG};
+use policy::{BackendKind, Choice, LandlockRule, Tier};
+use runtime::audit::{self, Pod, Summary};
+use runtime::container::{self, Decided, Runtime};
+use runtime::store::format::Change;
+use runtime::store::{Record, RunOptions};
+use seccomp::Profile;
 
 /// Stands in for the container's id, which only names things.
 const ID: &str = "explain";

@@ -8,11 +8,12 @@ use serde::Deserialize;
 
 use super::doctor;
 use super::verify::{self, Verdict};
-use crate::container::Runtime;
-use crate::egress::tally::Destination;
-use crate::error::Result;
-use crate::policy::{BackendKind, Handler, Tier};
-use crate::{audit, log, setup};
+use base::error::Result;
+use base::log;
+use egress::tally::Destination;
+use policy::{BackendKind, Handler, Tier};
+use runtime::audit;
+use runtime::container::Runtime;
 
 /// A tier, a backend and a profile. A refusal can come before any is known.
 type Class = (Option<Tier>, Option<BackendKind>, Option<String>);

@@ -13,7 +13,7 @@ use super::dial;
 use super::dns::Dns;
 use super::packet::{Kind, Packet};
 use super::state::State;
-use crate::egress::{Attempt, Protocol, Verdict};
+use egress::{Attempt, Protocol, Verdict};
 
 const MOST_FLOWS: usize = 256;
 /// For each flow. More are lost, as on any network.

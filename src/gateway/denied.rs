@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use hickory_proto::rr::Record;
 
-use crate::egress::orders::Orders;
-use crate::egress::{Name, Rule};
+use egress::orders::Orders;
+use egress::{Name, Rule};
 
 /// For each rule, so that a flood beneath one wildcard can't crowd out another rule's.
 const MOST_ADDRESSES: usize = 512;

@@ -20,9 +20,9 @@ use super::resolver::{DATAGRAM, Found, LONGEST_TTL, Resolver, read_framed, write
 use super::socket::Socket;
 use super::state::State;
 use super::survey::Survey;
-use crate::egress::{Attempt, Name, Protocol, Verdict};
-pub use crate::network::dns::PORT;
-use crate::network::dns::RESOLVER;
+pub use egress::dns::PORT;
+use egress::dns::RESOLVER;
+use egress::{Attempt, Name, Protocol, Verdict};
 
 /// That wait for a resolver. Any more are answered with SERVFAIL.
 const MOST_QUERIES: usize = 128;

@@ -5,7 +5,7 @@
 
 use std::io;
 
-use crate::sys::heap;
+use sys::heap;
 
 /// Beyond this, a connection's further requests wait.
 const BUSY: usize = 48 << 20;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use crate::egress::{Name, stand_in};
+use egress::{Name, stand_in};
 
 /// Past this many names, the oldest one's stand-in goes to the newest.
 const MOST: usize = 4096;

@@ -14,7 +14,7 @@ use super::inspect::{Inspector, Step, Unreadable};
 use super::secrets::Watch;
 use super::socket::Socket;
 use super::stream::{self, Streams};
-use crate::egress::Host;
+use egress::Host;
 
 /// After a denial, the time for the answers to what was allowed before it.
 const LAST_ANSWERS: Duration = Duration::from_secs(1);

@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use super::dial;
 use super::socket::Socket;
 use super::state::State;
-use crate::egress::Name;
+use egress::Name;
 
 /// The most that fits in one packet on any network.
 pub const DATAGRAM: u16 = 1232;

@@ -8,11 +8,11 @@ use tokio::sync::Notify;
 
 use super::denied::Denied;
 use super::own_address::is_own;
-use crate::egress::orders::Orders;
-use crate::egress::tally::{Destination, SecretUse, Seen, Tally};
-use crate::egress::{Attempt, Host, Name, Verdict};
-use crate::error::Result;
-use crate::secret::Place;
+use base::error::Result;
+use egress::orders::Orders;
+use egress::secret::Place;
+use egress::tally::{Destination, SecretUse, Seen, Tally};
+use egress::{Attempt, Host, Name, Verdict};
 
 pub struct State {
     pub orders: Orders,

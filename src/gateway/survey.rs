@@ -10,7 +10,7 @@ use tokio::task::{JoinSet, spawn_local};
 use tokio::time::timeout;
 
 use super::resolver::Resolver;
-use crate::egress::Name;
+use egress::Name;
 
 /// How long a round holds: at least the first, and the second for each name, which spares the resolvers.
 const FRESH: Duration = Duration::from_secs(1);

@@ -5,8 +5,8 @@
 use std::mem::take;
 
 use super::tier::{BackendKind, Tier};
-use crate::bundle::{NamespaceKind, Spec};
-use crate::error::{Error, Result};
+use base::error::{Error, Result};
+use bundle::{NamespaceKind, Spec};
 
 pub struct Ability {
     /// Completes the sentence "the backend can ...".

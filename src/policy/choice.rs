@@ -4,9 +4,9 @@ use std::path::Path;
 
 use super::abilities::{HOST_PROCESSES, NATIVE_NETWORK};
 use super::{BackendKind, Joins, Owner, Peer, Policy, Rules, Tier};
-use crate::bundle::{NamespaceKind, Spec};
-use crate::error::{Cause, Error, Result};
-use crate::input::suggest;
+use base::error::{Cause, Error, Result};
+use base::input::suggest;
+use bundle::{NamespaceKind, Spec};
 
 pub const TIER_ANNOTATION: &str = "dev.stockade.tier";
 

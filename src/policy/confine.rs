@@ -11,9 +11,9 @@ use super::{
     BackendKind, Choice, Facts, LandlockRule, Policy, Rival, Rules, TIER_ANNOTATION, Tier, egress,
     host_access, ids, limits, local, mounts, process, raise, secrets, volumes, warnings,
 };
-use crate::bundle::{Binding, IdMapping, NamespaceKind, Process, Resources, Seccomp, Spec};
-use crate::enforce::seccomp::{Filter, Profile};
-use crate::error::{Context, Error, Result};
+use base::error::{Context, Error, Result};
+use bundle::{Binding, IdMapping, NamespaceKind, Process, Resources, Seccomp, Spec};
+use seccomp::{Filter, Profile};
 
 /// The first Landlock version with the right to rename across folders.
 const LANDLOCK_ABI: u32 = 2;
@@ -368,9 +368,9 @@ fn profiles(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bundle::Namespace;
-    use crate::bundle::NamespaceKind::{Ipc, Mount, Network, Pid, Uts};
-    use crate::policy::{DEFAULT_PATH, Handler, choose};
+    use crate::{DEFAULT_PATH, Handler, choose};
+    use bundle::Namespace;
+    use bundle::NamespaceKind::{Ipc, Mount, Network, Pid, Uts};
 
     #[test]
     fn a_kernel_with_the_first_landlock_is_refused_with_both_ways_out() {

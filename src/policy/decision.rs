@@ -5,10 +5,10 @@ use std::fmt;
 use std::path::PathBuf;
 
 use super::{Choice, GatewaySettings, MicrovmSettings, Rules, RunscSettings};
-use crate::bundle::{Binding, Spec};
-use crate::egress::{Egress, LocalRule};
-use crate::enforce::seccomp::Filter;
-use crate::secret::Secret;
+use bundle::{Binding, Spec};
+use egress::secret::Secret;
+use egress::{Egress, LocalRule};
+use seccomp::Filter;
 
 /// One edit to what the caller asked for. It never holds an environment value or an argument.
 #[derive(Clone, Debug, PartialEq)]

@@ -3,10 +3,10 @@
 use super::abilities::HOST_PROCESSES;
 use super::confiner::Confiner;
 use super::{Choice, Facts, Filtered, GatewaySettings, Reach, Rules, Tier, mounts};
-use crate::bundle::Spec;
-use crate::egress::{self, Egress, Rule};
-use crate::error::{Error, Result};
-use crate::network::dns::RESOLV_CONF;
+use base::error::{Error, Result};
+use bundle::Spec;
+use egress::dns::RESOLV_CONF;
+use egress::{Egress, Rule};
 
 pub const EGRESS_ANNOTATION: &str = "dev.stockade.egress";
 

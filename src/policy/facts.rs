@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use ipnet::IpNet;
 
 use super::{BackendKind, Tier};
-use crate::bundle::{Binding, ContainerPath, NamespaceKind};
-use crate::egress::Rule;
-use crate::enforce::seccomp::Profile;
-use crate::secret::{Grant, Seed};
+use bundle::{Binding, ContainerPath, NamespaceKind};
+use egress::Rule;
+use egress::secret::{Grant, Seed};
+use seccomp::Profile;
 
 /// A Stockade container that already exists.
 #[derive(Clone, Debug, PartialEq)]

@@ -14,7 +14,7 @@ use super::local_access::NodeAddresses;
 use super::profile::Profile;
 use super::table::Section;
 use super::tier::{BackendKind, Tier};
-use crate::error::{Error, Result, bail};
+use base::error::{Error, Result, bail};
 
 pub const DEFAULT_PATH: &str = "/etc/stockade/policy.toml";
 
@@ -185,7 +185,7 @@ mod tests {
     use super::*;
 
     fn parse(text: &str) -> Result<Policy> {
-        Policy::parse(text, Path::new(crate::policy::DEFAULT_PATH))
+        Policy::parse(text, Path::new(crate::DEFAULT_PATH))
     }
 
     #[test]

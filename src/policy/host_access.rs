@@ -6,8 +6,8 @@ use std::path::Path;
 use super::DeviceId::{Block, Character};
 use super::confiner::Confiner;
 use super::{DeviceId, Facts, Owner, host_paths, protected};
-use crate::bundle::{DEFAULT_DEVICES, Device, DeviceRule, Mount, NamespaceKind, Spec};
-use crate::error::{Error, Result};
+use base::error::{Error, Result};
+use bundle::{DEFAULT_DEVICES, Device, DeviceRule, Mount, NamespaceKind, Spec};
 
 /// The kernel's filesystems that a container may have, each at its usual place.
 const KERNEL_FILESYSTEMS: [(&str, &str); 6] = [

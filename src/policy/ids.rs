@@ -10,9 +10,9 @@ use super::decision::{Changes, Ids, View};
 use super::facts::Facts;
 use super::keys::{RootUser, Rules};
 use super::storage;
-use crate::bundle::{IdMapping, Mount, NamespaceKind, Spec, User};
-use crate::enforce::ids::COUNT;
-use crate::error::{Error, Result};
+use base::error::{Error, Result};
+use bundle::lease::COUNT;
+use bundle::{IdMapping, Mount, NamespaceKind, Spec, User};
 
 /// What an entrypoint or a package manager needs of root.
 pub const CONTAINED: [&str; 8] = [

@@ -4,7 +4,7 @@
 use super::keys::{RootUser, Rules};
 use super::order::either;
 use super::tier::Tier;
-use crate::secret;
+use egress::secret;
 
 /// Each table comes with the keys that it spells out.
 pub(super) fn apply(

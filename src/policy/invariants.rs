@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{
     Choice, Confined, Facts, MASKED_PATHS, Policy, READ_ONLY_PATHS, RootUser, Rules, Tier, Token,
 };
-use crate::bundle::{ContainerPath, IdMapping, NamespaceKind, Process, Resources, Spec};
+use bundle::{ContainerPath, IdMapping, NamespaceKind, Process, Resources, Spec};
 
 /// Confines `spec`, checks the result, and checks that confining it again changes nothing.
 /// `None` for a refusal.

@@ -14,11 +14,11 @@ use super::order::*;
 use super::table::{Section, table, tier_table, words};
 use super::tier::{BackendKind, Tier};
 use super::values::*;
-use crate::bundle::ContainerPath;
-use crate::egress::{Host, Rule};
-use crate::error::Result;
-use crate::secret::Grant;
-use crate::units::show_size;
+use base::error::Result;
+use base::units::show_size;
+use bundle::ContainerPath;
+use egress::secret::Grant;
+use egress::{Host, Rule};
 
 tier_table! {
     /// `[tiers.standard]` and `[tiers.untrusted]`.

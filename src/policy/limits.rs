@@ -1,9 +1,9 @@
 //! A tier's caps and defaults for processes, memory and CPU.
 
 use super::confiner::Confiner;
-use crate::bundle::{Binding, Cpu, OVERRIDING_KEYS, Resources, SWAP_KEY, Spec};
-use crate::error::{Error, Result};
-use crate::units::show_size;
+use base::error::{Error, Result};
+use base::units::show_size;
+use bundle::{Binding, Cpu, OVERRIDING_KEYS, Resources, SWAP_KEY, Spec};
 
 const PIDS: &str = "linux.resources.pids.limit";
 const MEMORY: &str = "linux.resources.memory.limit";

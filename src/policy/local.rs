@@ -8,10 +8,10 @@ use super::confiner::Confiner;
 use super::local_access::NodeAddresses;
 use super::table::Section;
 use super::{Facts, GatewaySettings, Reach, Rules, Tier};
-use crate::egress::local::is_closed;
-use crate::egress::{Exception, LocalRule, Rule, is_among};
-use crate::error::{Error, Result};
-use crate::network::dns;
+use base::error::{Error, Result};
+use egress::dns;
+use egress::local::is_closed;
+use egress::{Exception, LocalRule, Rule, is_among};
 
 impl Rules {
     /// Puts a table's keys in their places. An exception counts only in the table that spells it out.
@@ -123,15 +123,15 @@ pub(super) fn lost_resolvers(rule: Option<&LocalRule>, facts: &Facts) -> Option<
 
 #[cfg(test)]
 mod tests {
-    use crate::bundle::Spec;
-    use crate::policy::{DEFAULT_PATH, Handler, Joins, Policy, TIER_ANNOTATION, choose};
+    use crate::{DEFAULT_PATH, Handler, Joins, Policy, TIER_ANNOTATION, choose};
+    use bundle::Spec;
 
     fn policy(text: &str) -> Policy {
         let node = || Ok(vec!["10.0.0.1/32".parse().unwrap()]);
         Policy::parse_on(text, DEFAULT_PATH.as_ref(), &node).unwrap()
     }
 
-    fn shown(rules: &crate::policy::Rules) -> Vec<String> {
+    fn shown(rules: &crate::Rules) -> Vec<String> {
         Vec::from_iter(rules.local_access.into_iter().map(ToString::to_string))
     }
 

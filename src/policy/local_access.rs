@@ -3,9 +3,9 @@
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::egress::local::is_link_local;
-use crate::egress::{Exception, Rule};
-use crate::error::Result;
+use base::error::Result;
+use egress::local::is_link_local;
+use egress::{Exception, Rule};
 
 /// Lists the node's own addresses. It is called only for a policy that may name one.
 pub type NodeAddresses<'a> = &'a dyn Fn() -> Result<Vec<IpNet>>;

@@ -6,8 +6,8 @@ use super::confiner::Confiner;
 use super::decision::Changes;
 use super::keys::RootUser;
 use super::{Facts, Token};
-use crate::bundle::{ContainerPath, Mount, NamespaceKind, Spec};
-use crate::error::{Context, Result};
+use base::error::{Context, Result};
+use bundle::{ContainerPath, Mount, NamespaceKind, Spec};
 
 const TOKEN_FOLDERS: [&str; 2] = [
     "/var/run/secrets/kubernetes.io/serviceaccount",

@@ -6,8 +6,8 @@ use std::path::Path;
 use ipnet::IpNet;
 
 use super::local_access::LocalAccess;
-use crate::egress::Exception;
-use crate::secret::{self, Grant};
+use egress::Exception;
+use egress::secret::{self, Grant};
 
 pub fn lower<T: Copy + PartialOrd>(a: &T, b: &T) -> Option<T> {
     Some(if b < a { *b } else { *a })

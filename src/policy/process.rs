@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use super::confiner::Confiner;
 use super::{Facts, Owner, RootUser};
-use crate::bundle::{ContainerPath, IdMapping, Mount, NamespaceKind, Process, Spec, User};
-use crate::error::{Error, Result};
+use base::error::{Error, Result};
+use bundle::{ContainerPath, IdMapping, Mount, NamespaceKind, Process, Spec, User};
 
 /// The home of the user that replaces root.
 pub const HOME: &str = "/home/stockade";

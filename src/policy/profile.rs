@@ -6,8 +6,8 @@ use super::order::either;
 use super::table::Section;
 use super::tier::Tier;
 use super::values;
-use crate::egress::{Exception, Surroundings};
-use crate::error::{Context, Result, ensure};
+use base::error::{Context, Result, ensure};
+use egress::{Exception, Surroundings};
 
 /// They follow `stockade-` in the name of a program already.
 const TAKEN: [&str; 5] = ["trusted", "standard", "untrusted", "microvm", "gateway"];

@@ -9,11 +9,14 @@ use proptest::sample::{select, subsequence};
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::bundle::{
+use ::egress::{Egress, list};
+use bundle::{
     Capabilities, IdMapping, Mount, Namespace, NamespaceKind, Process, Resources, Rlimit, Spec,
 };
-use crate::egress::properties::{is_within, ranges, rules};
-use crate::egress::{Egress, list};
+use samples::{is_within, ranges, rules};
+
+#[path = "../egress/samples.rs"]
+mod samples;
 
 const OWN_NAMESPACES: [NamespaceKind; 5] = {
     use NamespaceKind::*;

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use super::facts::Facts;
 use super::keys::{RootUser, Rules};
-use crate::bundle::Mount;
-use crate::system_folders::is_for_projects;
+use base::system_folders::is_for_projects;
+use bundle::Mount;
 
 impl Rules {
     /// Whether a workload can have root's rights over the files of any bind.

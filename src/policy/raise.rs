@@ -3,7 +3,7 @@
 
 use super::inherit::stricter;
 use super::{Choice, Facts, Policy, Rules};
-use crate::error::{Error, Result};
+use base::error::{Error, Result};
 
 impl Policy {
     /// The rules that a container with this choice will get, unless it is refused.

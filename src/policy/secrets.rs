@@ -2,10 +2,10 @@
 
 use super::confiner::Confiner;
 use super::{Choice, Confined, Facts, Filtered, Owner, Policy, Reach, Tier, mounts};
-use crate::bundle::{Hook, Mount, NamespaceKind, Process, Spec};
-use crate::egress::{Attempt, Egress, Surroundings};
-use crate::error::{Context, Error, Result};
-use crate::secret::{self, Grant, Place, Secret, Value};
+use base::error::{Context, Error, Result};
+use bundle::{Hook, Mount, NamespaceKind, Process, Spec};
+use egress::secret::{self, Grant, Place, Secret, Value};
+use egress::{Attempt, Egress, Surroundings};
 
 pub const SECRETS_ANNOTATION: &str = "dev.stockade.secrets";
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::facts::Facts;
 use super::keys::{Rules, STORED};
-use crate::enforce::ids;
+use bundle::lease;
 
 const DOCKER: &str = "/var/lib/docker";
 
@@ -131,7 +131,7 @@ pub(super) fn owner(
         owners
             .iter()
             .map(id)
-            .find(|&it| !ids::is_within(STORED, it))
+            .find(|&it| !lease::is_within(STORED, it))
     };
     Some((
         nearest(|it| it.0).unwrap_or(STORED + actor.0),

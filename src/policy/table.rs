@@ -2,8 +2,8 @@
 
 use toml::{Table, Value};
 
-use crate::error::{Context, Result, bail};
-use crate::input::suggest;
+use base::error::{Context, Result, bail};
+use base::input::suggest;
 
 /// Each line is `key: type = default, reader;`. A record stores the table under these same names, so
 /// a new key needs `#[serde(default)]`, and that value has to mean what releases without the key did.

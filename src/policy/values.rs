@@ -11,14 +11,14 @@ use toml::Value;
 
 use super::local_access::LocalAccess;
 use super::tier::{BackendKind, Tier};
-use crate::bundle::ContainerPath;
-use crate::egress::{self, Host, Rule};
-use crate::enforce::ids::COUNT;
-use crate::error::{Context, Result, bail, ensure};
-use crate::input::suggest;
-use crate::network::dns;
-use crate::secret::{self, Grant};
-use crate::units;
+use base::error::{Context, Result, bail, ensure};
+use base::input::suggest;
+use base::units;
+use bundle::ContainerPath;
+use bundle::lease::COUNT;
+use egress::dns;
+use egress::secret::{self, Grant};
+use egress::{Host, Rule};
 
 /// The largest value that the kernel takes for `pids.max`.
 const PIDS_LIMIT: u32 = 4 << 20;

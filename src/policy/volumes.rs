@@ -5,7 +5,7 @@
 use super::confiner::Confiner;
 use super::facts::Rival;
 use super::keys::Lockless;
-use crate::error::{Error, Result};
+use base::error::{Error, Result};
 
 /// With the value `true`, the user's word that no lock matters on any of the container's volumes.
 pub const NOLOCK_ANNOTATION: &str = "dev.stockade.nolock";

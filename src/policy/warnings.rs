@@ -3,9 +3,9 @@
 use super::abilities::NOTIFY;
 use super::volumes::{self, NOLOCK_ANNOTATION};
 use super::{Decision, EGRESS_ANNOTATION, Facts, Owner, SECRETS_ANNOTATION, TIER_ANNOTATION};
-use crate::bundle::{Binding, NamespaceKind, Spec};
-use crate::input::suggest;
-use crate::units::show_size;
+use base::input::suggest;
+use base::units::show_size;
+use bundle::{Binding, NamespaceKind, Spec};
 
 /// Each limit that is set, with its name and its words.
 fn figures(limits: Binding) -> [(&'static str, Option<(f64, String)>); 3] {

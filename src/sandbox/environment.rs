@@ -5,9 +5,9 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Context, Result, bail, ensure};
-use crate::input::{self, MIB};
-use crate::{fd, log, sys};
+use base::error::{Context, Result, bail, ensure};
+use base::input::{self, MIB};
+use base::{fd, log};
 
 /// Each variable as `NAME=VALUE`, the files' first. A name alone takes the caller's value.
 pub fn gather(files: &[PathBuf], entries: Vec<OsString>) -> Result<Vec<OsString>> {

@@ -8,16 +8,17 @@ use rustix::fs::{AtFlags, Gid, Mode, Uid};
 use super::skeleton::Skeleton;
 use super::volume::WORKING_FOLDER;
 use super::{Base, HOSTNAME, Request, disk, supplied};
-use crate::bundle::ContainerPath;
-use crate::container::Runtime;
-use crate::enforce::passwd::{Account, Passwd};
-use crate::enforce::rootfs::Root;
-use crate::error::{Context, Result, bail};
-use crate::image::{Image, Settings};
-use crate::policy::abilities::HOST_PROCESSES;
-use crate::policy::{HOME, Policy, RootUser, Rules};
-use crate::units::show_size;
-use crate::{fd, host, log};
+use base::error::{Context, Result, bail};
+use base::units::show_size;
+use base::{fd, log};
+use bundle::ContainerPath;
+use files::image::{Image, Settings};
+use linux::enforce::passwd::{Account, Passwd};
+use linux::enforce::rootfs::Root;
+use linux::host;
+use policy::abilities::HOST_PROCESSES;
+use policy::{HOME, Policy, RootUser, Rules};
+use runtime::container::Runtime;
 
 const USUAL_DISK: u64 = 10 << 30;
 
@@ -30,7 +31,7 @@ pub struct Terms {
 
 impl Terms {
     pub fn of(runtime: &Runtime, policy: &Policy) -> Self {
-        let terms = |choice: crate::policy::Choice| Self {
+        let terms = |choice: policy::Choice| Self {
             rules: policy.foresee(&choice),
             is_guest: !choice.backend.can(&HOST_PROCESSES),
         };

@@ -15,12 +15,12 @@ use rustix::stdio::{stderr, stdout};
 
 use super::leftovers::Leftovers;
 use super::relay::Relay;
-use crate::container::SUSPEND_CUE;
-use crate::enforce::program::Program;
-use crate::error::{Context, Error, Result, ensure};
-use crate::process::{ENDING_SIGNALS, Signals, exit_status, status_after};
-use crate::pump::{LAST_CALL, Pumps};
-use crate::{log, sys};
+use base::error::{Context, Error, Result, ensure};
+use base::log;
+use base::process::{ENDING_SIGNALS, Signals, exit_status, status_after};
+use base::pump::{LAST_CALL, Pumps};
+use linux::enforce::program::Program;
+use runtime::container::SUSPEND_CUE;
 
 /// The hidden subcommand that runs it.
 pub const COMMAND: &str = "sandbox-init";

@@ -12,8 +12,8 @@ use rustix::fs::{FileType, Stat};
 use rustix::process::WaitOptions;
 
 use super::tree::{self, Member};
-use crate::pump::{LATE_BACKLOG, Pumps};
-use crate::{input, poll};
+use base::pump::{LATE_BACKLOG, Pumps};
+use base::{input, poll};
 
 /// In all, while every one of them sleeps.
 const WHILE_ASLEEP: Duration = Duration::from_millis(400);

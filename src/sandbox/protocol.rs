@@ -8,8 +8,8 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
-use crate::bundle::ConsoleSize;
-use crate::error::Failure;
+use base::error::Failure;
+use bundle::ConsoleSize;
 
 /// The first message of a session.
 #[derive(Serialize, Deserialize)]

@@ -8,9 +8,9 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::stdio::{stderr, stdout};
 
-use crate::error::Result;
-use crate::pump::Pumps;
-use crate::{fd, sys};
+use base::error::Result;
+use base::fd;
+use base::pump::Pumps;
 
 /// The init's options for output whose reader may leave. In a guest, one pipe given twice looks like two.
 const APART: &str = "--pipes";

@@ -6,9 +6,9 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use super::{Volume, supplied};
-use crate::bundle::{ContainerPath, Mount};
-use crate::error::{Context, Result, unless};
-use crate::input;
+use base::error::{Context, Result, unless};
+use base::input;
+use bundle::{ContainerPath, Mount};
 
 const PROGRAM_FOLDERS: [&str; 7] = [
     "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32",

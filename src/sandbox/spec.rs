@@ -6,15 +6,15 @@ use super::footing::Footing;
 use super::relay::Relay;
 use super::volume::WORKING_FOLDER;
 use super::{HOSTNAME, INIT, Request, Skeleton, Volume, init};
-use crate::bundle::{
+use base::error::{Context, Result, ensure};
+use bundle::{
     Capabilities, ContainerPath, Cpu, IdMapping, Mount, Namespace, NamespaceKind, OCI_VERSION,
     Process, Spec, User,
 };
-use crate::enforce::program::DEFAULT_PATH;
-use crate::enforce::rootfs::Root;
-use crate::error::{Context, Result, ensure};
-use crate::host;
-use crate::policy::{CONTAINED, LOW_PORTS, MASKED_PATHS, READ_ONLY_PATHS};
+use linux::enforce::program::DEFAULT_PATH;
+use linux::enforce::rootfs::Root;
+use linux::host;
+use policy::{CONTAINED, LOW_PORTS, MASKED_PATHS, READ_ONLY_PATHS};
 
 impl Request {
     /// With `lasts`, its init serves commands rather than running one.

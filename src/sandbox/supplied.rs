@@ -6,10 +6,11 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
 use super::HOSTNAME;
-use crate::bundle::ContainerPath;
-use crate::enforce::rootfs::Root;
-use crate::error::{Context, Result};
-use crate::{fd, host};
+use base::error::{Context, Result};
+use base::fd;
+use bundle::ContainerPath;
+use linux::enforce::rootfs::Root;
+use linux::host;
 
 const HOSTS: &str = "127.0.0.1\tlocalhost\n\
     ::1\tlocalhost ip6-localhost ip6-loopback\n\

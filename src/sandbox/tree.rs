@@ -6,7 +6,7 @@ use std::fs;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 
-use crate::input;
+use base::input;
 
 /// A fork bomb is stopped within a few.
 const MOST_ROUNDS: usize = 50;

@@ -4,9 +4,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::str::FromStr;
 
-use crate::bundle::{ContainerPath, Mount};
-use crate::error::{Context, Error, Result, bail, ensure};
-use crate::fd;
+use base::error::{Context, Error, Result, bail, ensure};
+use base::fd;
+use bundle::{ContainerPath, Mount};
 
 pub(super) const WORKING_FOLDER: &str = "/work";
 

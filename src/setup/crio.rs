@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use toml::Table;
 
 use super::edit::{parse, set, table, values};
-use crate::error::{Context, Result};
-use crate::input::{self, MIB};
+use base::error::{Context, Result};
+use base::input::{self, MIB};
 
 pub const DEFAULT_FILE: &str = "/etc/crio/crio.conf.d/90-stockade.conf";
 

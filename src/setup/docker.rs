@@ -7,7 +7,7 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
-use crate::error::{Result, bail, ensure};
+use base::error::{Result, bail, ensure};
 
 pub const DEFAULT_FILE: &str = "/etc/docker/daemon.json";
 

@@ -2,7 +2,7 @@
 
 use toml_edit::{DocumentMut, Item, Table, TableLike, Value};
 
-use crate::error::{Context, Error, Result};
+use base::error::{Context, Error, Result};
 
 pub(super) fn parse(text: &str) -> Result<DocumentMut> {
     text.parse()

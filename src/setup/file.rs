@@ -5,9 +5,9 @@ use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use crate::error::{Context, Result, ensure};
-use crate::fd;
-use crate::input::{self, MIB};
+use base::error::{Context, Result, ensure};
+use base::fd;
+use base::input::{self, MIB};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Written {
@@ -172,7 +172,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("config");
         fs::write(&path, "a\n").unwrap();
-        let error = update(&path, |_| Err(crate::error::Error::new("junk"))).unwrap_err();
+        let error = update(&path, |_| Err(base::error::Error::new("junk"))).unwrap_err();
         assert!(error.to_string().ends_with("/config: junk"), "{error}");
         assert_eq!(text(&path), "a\n");
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);

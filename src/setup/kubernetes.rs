@@ -1,7 +1,7 @@
 //! Stockade's RuntimeClasses and admission policy, in a file of manifests.
 
-use crate::error::{Context, Result, bail, ensure};
-use crate::policy::{BackendKind, Policy, Tier};
+use base::error::{Context, Result, bail, ensure};
+use policy::{BackendKind, Policy, Tier};
 
 /// Nothing reads this by itself: it is for `kubectl apply`.
 pub const DEFAULT_FILE: &str = "/etc/stockade/kubernetes.yaml";
@@ -39,7 +39,7 @@ pub fn merge(existing: &str, policy: &Policy) -> Result<String> {
 
 /// A profile's class is that of its tier and backend, by another name. A gateway adds to its overhead.
 fn classes(policy: &Policy) -> Result<String> {
-    let class = |(name, profile): (&String, &crate::policy::Profile)| {
+    let class = |(name, profile): (&String, &policy::Profile)| {
         ensure!(
             name.len() <= 50,
             "the profile {name} has too long a name for a node's label: the most is 50"

@@ -9,8 +9,8 @@ use rustix::fs::{CWD, FileType, Mode};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Context, Result};
-use crate::{process, sys};
+use base::error::{Context, Result};
+use base::process;
 
 /// The hidden subcommand that runs it.
 pub const COMMAND: &str = "doctor-canary";

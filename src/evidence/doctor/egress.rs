@@ -2,12 +2,12 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 
-use crate::egress::{LocalRule, Rule};
-use crate::error::{Context, Result};
-use crate::network::local;
-use crate::network::native::{add_loopback_address, new_namespace};
-use crate::policy::Rules;
-use crate::{enforce, host};
+use base::error::{Context, Result};
+use egress::{LocalRule, Rule};
+use linux::network::local;
+use linux::network::native::{add_loopback_address, new_namespace};
+use linux::{enforce, host};
+use policy::Rules;
 
 const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 

@@ -10,11 +10,11 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::{Check, Health};
-use crate::error::{Context, Error, Result};
-use crate::host;
-use crate::input::{self, MIB};
-use crate::policy::EGRESS_ANNOTATION;
-use crate::setup::{self, HANDLERS, containerd, docker};
+use base::error::{Context, Error, Result};
+use base::input::{self, MIB};
+use linux::host;
+use policy::EGRESS_ANNOTATION;
+use setup::{HANDLERS, containerd, docker};
 
 struct Engine {
     name: &'static str,

@@ -10,11 +10,12 @@ use serde::Serialize;
 
 pub use trial::{Attempt, Trial};
 
-use crate::container::Runtime;
-use crate::error::{Error, Result};
-use crate::policy::{BackendKind, Handler, Policy, Tier};
-use crate::store::lease;
-use crate::{audit, host, setup, sys};
+use base::error::{Error, Result};
+use linux::host;
+use policy::{BackendKind, Handler, Policy, Tier};
+use runtime::audit;
+use runtime::container::Runtime;
+use runtime::store::lease;
 
 const TARGETS: [(Tier, BackendKind); 4] = [
     (Tier::Trusted, BackendKind::Native),

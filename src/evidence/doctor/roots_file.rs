@@ -4,9 +4,9 @@ use std::fs::{self, OpenOptions, Permissions};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 
 use super::canary;
-use crate::error::{Context, Result};
-use crate::host;
-use crate::sandbox::{self, Volume};
+use base::error::{Context, Result};
+use linux::host;
+use sandbox::Volume;
 
 /// The folder that holds it, which is removed when this is dropped.
 pub struct RootsFile(String);

@@ -10,15 +10,16 @@ use serde::Serialize;
 use super::canary::{self, Observed};
 use super::egress::{Listeners, load_local_rule};
 use super::roots_file::RootsFile;
-use crate::container::{Job, Outcome, Runtime};
-use crate::error::{Context, Error, Result, bail, ensure};
-use crate::policy::abilities::HOST_PROCESSES;
-use crate::process::{Given, KILLED, helpers};
+use base::error::{Context, Error, Result, bail, ensure};
+use base::process::{Given, KILLED, helpers};
+use policy::abilities::HOST_PROCESSES;
+use runtime::container::{Job, Outcome, Runtime};
 
-use crate::bundle::{Capabilities, NamespaceKind, Spec};
-use crate::policy::{BackendKind, Handler, Policy, RootUser, Rules, Tier};
-use crate::sandbox::{self, Request};
-use crate::{fd, host, sys};
+use base::fd;
+use bundle::{Capabilities, NamespaceKind, Spec};
+use linux::host;
+use policy::{BackendKind, Handler, Policy, RootUser, Rules, Tier};
+use sandbox::Request;
 
 /// Enough for an emulated machine on a busy node.
 const PATIENCE: Duration = Duration::from_secs(120);

@@ -2,11 +2,11 @@
 
 use super::Check;
 use super::process::{self, HostProcess};
-use crate::audit::HostIds;
-use crate::enforce::ids::is_within;
-use crate::error::{Context, Result};
-use crate::policy::abilities::HOST_PROCESSES;
-use crate::store::{Container, lease};
+use base::error::{Context, Result};
+use bundle::lease::is_within;
+use policy::abilities::HOST_PROCESSES;
+use runtime::audit::HostIds;
+use runtime::store::{Container, lease};
 
 /// Of a guest's processes on the host, these act on files for the workload.
 const FILE_SERVERS: [&str; 2] = ["runsc-gofer", "virtiofsd"];

@@ -1,10 +1,10 @@
 //! The limits of the container's cgroup on the host.
 
 use super::Check;
-use crate::bundle::Resources;
-use crate::enforce::cgroup::Cgroup;
-use crate::error::Result;
-use crate::units::show_size;
+use base::error::Result;
+use base::units::show_size;
+use bundle::Resources;
+use linux::enforce::cgroup::Cgroup;
 
 /// systemd keeps a quota in hundredths of a CPU.
 const CPU_STEP: f64 = 0.0101;

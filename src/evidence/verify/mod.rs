@@ -13,11 +13,11 @@ use std::time::Duration;
 use serde::Serialize;
 
 use self::process::Census;
-use crate::audit::Pod;
-use crate::container::{self, Status};
-use crate::error::{Cause, Result, ensure};
-use crate::policy::{BackendKind, Tier};
-use crate::store::{Container, Store};
+use base::error::{Cause, Result, ensure};
+use policy::{BackendKind, Tier};
+use runtime::audit::Pod;
+use runtime::container::{self, Status};
+use runtime::store::{Container, Store};
 
 /// An exec or an update that is under way looks like drift for a moment. Real drift outlasts these.
 const SECOND_LOOKS: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(400)];
@@ -214,7 +214,7 @@ fn examine(store: &Store, id: &str, census: &Census) -> Result<Option<Verificati
         backend: Some(record.choice().backend),
         profile: record.choice().profile.clone(),
         status: Some(status),
-        name: crate::audit::docker_name(id, record.spec()),
+        name: runtime::audit::docker_name(id, record.spec()),
         pod: Pod::of(record.spec()),
         checks,
         ..Verification::new(store.root(), id, result)

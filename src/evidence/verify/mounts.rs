@@ -7,26 +7,12 @@ use std::path::{Path, PathBuf};
 use nix::unistd::Pid;
 
 use super::Check;
-use crate::bundle::{ContainerPath, DEFAULT_DEVICES, Mount, Spec};
-use crate::enforce::mount_table::{self, Entry as MountInfo};
-use crate::enforce::rootfs::Root;
-use crate::error::Result;
-use crate::fd;
-use crate::store::Record;
-
-impl MountInfo {
-    fn has(&self, option: &str) -> bool {
-        self.options.iter().any(|it| it == option)
-    }
-
-    /// The restrictions that `mount` asks for, and that this no longer has.
-    fn lost<'a>(&'a self, mount: &'a Mount) -> impl Iterator<Item = String> + 'a {
-        let restrictions = ["nosuid", "nodev", "noexec"].into_iter();
-        restrictions
-            .filter(|option| mount.is_set(option, &option[2..]) && !self.has(option))
-            .map(|option| format!("{} has lost {option}", mount.destination))
-    }
-}
+use base::error::Result;
+use base::fd;
+use bundle::{ContainerPath, DEFAULT_DEVICES, Spec};
+use linux::enforce::mount_table::{self, Entry as MountInfo};
+use linux::enforce::rootfs::Root;
+use runtime::store::Record;
 
 struct Table {
     root: Root,

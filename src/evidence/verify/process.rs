@@ -6,8 +6,8 @@ use std::fs;
 
 use nix::unistd::Pid;
 
-use crate::bundle::{IdMapping, NamespaceKind};
-use crate::enforce::namespaces::{inode_of, read_map};
+use bundle::{IdMapping, NamespaceKind};
+use linux::enforce::namespaces::{inode_of, read_map};
 
 pub struct HostProcess {
     pub pid: Pid,

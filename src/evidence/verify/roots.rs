@@ -6,11 +6,11 @@ use nix::unistd::Pid;
 use serde_json::Value;
 
 use super::process::{self, HostProcess};
-use crate::bundle::NamespaceKind;
-use crate::enforce::namespaces::inode_of;
-use crate::error::Result;
-use crate::store::roots::{self, folders_in, path_in};
-use crate::store::{Folder, Record, Store};
+use base::error::Result;
+use bundle::NamespaceKind;
+use linux::enforce::namespaces::inode_of;
+use runtime::store::roots::{self, folders_in, path_in};
+use runtime::store::{Folder, Record, Store};
 
 /// `own` and the engines', as far as they exist.
 pub fn all(own: &Store) -> Vec<Store> {

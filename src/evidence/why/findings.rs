@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use super::history::Line;
 use super::times;
-use crate::egress::tally::{Denial, Misplaced, SecretUse};
-use crate::units::show_size;
+use base::units::show_size;
+use egress::tally::{Denial, Misplaced, SecretUse};
 
 /// The rest are in `--suggest`.
 const MOST_DENIALS: usize = 10;

@@ -6,14 +6,14 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::Deserialize;
 
-use crate::audit::{self, Entry, Event, Pod};
-use crate::egress::tally::{Destination, SecretUse, Tally};
-use crate::error::{Result, bail};
-use crate::policy::{BackendKind, Tier};
-use crate::secret::Grant;
-use crate::store::Record;
-use crate::store::format::Change;
-use crate::text;
+use base::error::{Result, bail};
+use base::text;
+use egress::secret::Grant;
+use egress::tally::{Destination, SecretUse, Tally};
+use policy::{BackendKind, Tier};
+use runtime::audit::{self, Entry, Event, Pod};
+use runtime::store::Record;
+use runtime::store::format::Change;
 
 /// What is needed of a line. One of any release can be read.
 #[derive(Default, Deserialize)]

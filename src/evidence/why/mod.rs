@@ -11,14 +11,14 @@ use self::history::Line;
 pub(super) use self::history::secret_uses;
 use self::suggest::Suggestion;
 use super::verify::roots;
-use crate::audit::{self, Pod};
-use crate::container::{self, Runtime, Status};
-use crate::egress::tally::SecretUse;
-use crate::error::{Result, ensure};
-use crate::host;
-use crate::policy::{BackendKind, Tier};
-use crate::secret::Grant;
-use crate::store::Container;
+use base::error::{Result, ensure};
+use egress::secret::Grant;
+use egress::tally::SecretUse;
+use linux::host;
+use policy::{BackendKind, Tier};
+use runtime::audit::{self, Pod};
+use runtime::container::{self, Runtime, Status};
+use runtime::store::Container;
 
 #[derive(Serialize)]
 pub struct Answer {
@@ -114,7 +114,7 @@ pub fn answer(runtime: &Runtime, name: &str) -> Result<Answer> {
     }
     let account = |(index, story): (usize, &Vec<Line>)| {
         let live = find(story);
-        let denied = crate::egress::tally::denials(if index == 0 {
+        let denied = egress::tally::denials(if index == 0 {
             &history.destinations
         } else {
             &[]

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use crate::egress::tally::{Denial, Destination, denials};
-use crate::egress::{Host, Protocol, Rule};
+use egress::tally::{Denial, Destination, denials};
+use egress::{Host, Protocol, Rule};
 
 #[derive(Default, Serialize)]
 pub struct Suggestion {

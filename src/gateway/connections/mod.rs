@@ -24,9 +24,9 @@ use super::secrets::{self, Opening, Secrets};
 use super::socket::Socket;
 use super::state::State;
 use super::{dial, memory};
-use crate::egress::{Attempt, Host, Name, Verdict};
-use crate::network::dns::RESOLVER;
-use crate::secret::Place;
+use egress::dns::RESOLVER;
+use egress::secret::Place;
+use egress::{Attempt, Host, Name, Verdict};
 
 const MOST_CONNECTIONS: usize = 1024;
 /// For a client to finish its handshake, and to say whom it means at an address that a denied name shares.

@@ -7,10 +7,10 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::{Connections, Knock, PATIENCE, attempt};
-use crate::egress::{Attempt, Host, Name, Protocol};
-use crate::gateway::relay::reset;
-use crate::gateway::socket::Socket;
-use crate::gateway::{inspect, stream};
+use crate::relay::reset;
+use crate::socket::Socket;
+use crate::{inspect, stream};
+use egress::{Attempt, Host, Name, Protocol};
 
 /// For a client to say whom it means by an address that it was not given.
 const PROOF: Duration = Duration::from_secs(1);

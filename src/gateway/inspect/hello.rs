@@ -3,7 +3,7 @@
 use tls_parser::{TlsExtension, TlsExtensionType, TlsRecordType};
 
 use super::{ALL_THE_REST, Step, Unreadable};
-use crate::egress::Host;
+use egress::Host;
 
 const BROKEN: Unreadable = "its ClientHello can't be read";
 const CLIENT_HELLO: u8 = 1;

@@ -7,7 +7,7 @@ mod hello;
 mod http1;
 mod http2;
 
-use crate::egress::Host;
+use egress::Host;
 
 /// Of a request's head, a ClientHello or a block of HTTP/2 headers.
 const LONGEST: usize = 64 << 10;
@@ -161,7 +161,6 @@ fn authority(bytes: &[u8]) -> Result<Host, Unreadable> {
         .ok_or("its request names something that is not a host")
 }
 
-#[cfg(any(fuzzing, test))]
 /// The hosts in `bytes` if they come `piece` at a time, and how many bytes had gone by the end or the denial.
 pub fn replay(bytes: &[u8], piece: usize) -> (Result<Vec<String>, Unreadable>, usize) {
     let (mut inspector, mut hosts, mut gone, mut come) = (Inspector::default(), Vec::new(), 0, 0);

@@ -13,8 +13,8 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
-use crate::egress::Name;
-use crate::error::{Error, Result};
+use base::error::{Error, Result};
+use egress::Name;
 
 fn failed(error: impl std::fmt::Display) -> Error {
     Error::new(format!("make a certificate: {error}"))

@@ -15,9 +15,9 @@ use tokio::time::{sleep, timeout};
 use super::encoding::Decoder;
 use super::headers;
 use super::turns::Turn;
-use crate::gateway::memory;
-use crate::gateway::socket::CHUNK;
-use crate::secret::{Masker, Masks};
+use crate::memory;
+use crate::socket::CHUNK;
+use egress::secret::{Masker, Masks};
 
 /// After this long without a byte, a stream has paused.
 const PAUSE: Duration = Duration::from_millis(100);

@@ -13,7 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use crate::gateway::socket::{CHUNK, Socket};
+use crate::socket::{CHUNK, Socket};
 
 const MOMENT: Duration = Duration::from_secs(1);
 const LINGER: Duration = Duration::from_secs(10);
@@ -119,7 +119,7 @@ impl Ends {
         let _ = SockRef::from(&*self.client).shutdown(Shutdown::Write);
         let mut unread = Vec::new();
         let drained = async {
-            while crate::gateway::stream::read(&self.client, &mut unread)
+            while crate::stream::read(&self.client, &mut unread)
                 .await
                 .unwrap_or(false)
             {

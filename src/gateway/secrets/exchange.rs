@@ -20,9 +20,9 @@ use super::response::{self, Answer};
 use super::turns::Turn;
 use super::vault::Watch;
 use super::{Secrets, websocket};
-use crate::egress::tally::Misplaced;
-use crate::gateway::memory;
-use crate::secret::Place;
+use crate::memory;
+use egress::secret::Place;
+use egress::tally::Misplaced;
 
 /// A request with a longer body can't wait for its turn: it would fill the window that those under way need.
 const LONGEST_WAITING_BODY: u64 = 512;

@@ -6,7 +6,7 @@ use hyper::StatusCode;
 use hyper::header::{HeaderMap, HeaderValue};
 
 use super::request::Refusal;
-use crate::secret::Masks;
+use egress::secret::Masks;
 
 pub fn mask(headers: &mut HeaderMap, masks: &Rc<Masks>) -> Result<(), Refusal> {
     // A name has lost its case here, and gets it back on the way out.

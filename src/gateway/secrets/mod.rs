@@ -32,13 +32,12 @@ pub use self::session::{Opening, open};
 use self::turns::Turns;
 pub use self::vault::Watch;
 use self::vault::{Entry, Vault};
-#[cfg(any(fuzzing, test))]
 pub use self::{request::fuzz as fuzz_request, websocket::fuzz as fuzz_frames};
 use super::state::State;
-use crate::egress::tally::Misplaced;
-use crate::error::{Context, Result, ensure};
+use base::error::{Context, Result, ensure};
+use egress::tally::Misplaced;
 
-use crate::secret::deposit::{Answer, Request, VERSION};
+use egress::secret::deposit::{Answer, Request, VERSION};
 
 /// Each that is decrypted has buffers that no other has.
 const MOST_CONNECTIONS: usize = 256;

@@ -11,9 +11,9 @@ use memchr::memmem;
 
 use super::range::{self, Wanted};
 use super::vault::{Entry, Vault};
-use crate::egress::Host;
-use crate::egress::tally::{Misplaced, SecretUse};
-use crate::secret::{self, Mask, Masks, Place, Swap};
+use egress::Host;
+use egress::secret::{self, Mask, Masks, Place, Swap};
+use egress::tally::{Misplaced, SecretUse};
 
 /// Of a request's head, as it comes and as it goes.
 pub const LONGEST: usize = 64 << 10;
@@ -221,7 +221,6 @@ fn ask_for_what_can_be_masked(headers: &mut HeaderMap, wanted: Wanted) -> bool {
 
 /// Lines of `NAME:VALUE`, after one with the target. In a request that may be sent, the value is only in headers, and
 /// its masks cover each.
-#[cfg(any(fuzzing, test))]
 pub fn fuzz(bytes: &[u8]) {
     let mut lines = bytes.split(|&it| it == b'\n');
     let target = hyper::Request::builder().uri(lines.next().unwrap_or_default());

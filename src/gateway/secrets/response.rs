@@ -13,7 +13,7 @@ use super::headers;
 use super::range::{self, Cut, Wanted};
 use super::request::Refusal;
 use super::turns::Turn;
-use crate::secret::Masks;
+use egress::secret::Masks;
 
 /// A body of up to this length is masked before its head goes, so that both its length and its placeholders are right.
 const SHORT: u64 = 32 << 10;

@@ -17,10 +17,10 @@ use super::ends::{Ends, Lenient};
 use super::exchange::{Sender, Session};
 use super::request::LONGEST;
 use super::{MOST_CONNECTIONS, Secrets};
-use crate::egress::{Attempt, Name, Verdict};
-use crate::gateway::socket::{CHUNK, Socket};
-use crate::gateway::stream;
-use crate::secret::Place;
+use crate::socket::{CHUNK, Socket};
+use crate::stream;
+use egress::secret::Place;
+use egress::{Attempt, Name, Verdict};
 
 const HANDSHAKE: Duration = Duration::from_secs(30);
 const H2: &[u8] = b"h2";

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::{Mutex, Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use crate::gateway::memory;
+use crate::memory;
 
 /// What is set aside for a request: until it is answered, enough for a compressed body, and then for its window.
 const UNANSWERED: usize = 192 << 10;

@@ -4,10 +4,10 @@ use std::rc::Rc;
 
 use memchr::memmem;
 
-use crate::egress::tally::{Misplaced, SecretUse};
-use crate::gateway::state::State;
-use crate::secret::deposit::Deposit;
-use crate::secret::{Grant, Mask};
+use crate::state::State;
+use egress::secret::deposit::Deposit;
+use egress::secret::{Grant, Mask};
+use egress::tally::{Misplaced, SecretUse};
 
 pub const MOST: usize = 128;
 

@@ -7,8 +7,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tungstenite::protocol::frame::FrameHeader;
 use tungstenite::protocol::frame::coding::{Data, OpCode};
 
-use crate::gateway::socket::CHUNK;
-use crate::secret::{Masker, Masks};
+use crate::socket::CHUNK;
+use egress::secret::{Masker, Masks};
 
 /// A longer frame is passed on in parts, as the protocol lets anybody on the way do.
 const LONGEST: usize = 256 << 10;
@@ -115,13 +115,12 @@ pub async fn join(
 }
 
 /// However a server's frames are cut, the same ones come out.
-#[cfg(any(fuzzing, test))]
 pub fn fuzz(bytes: &[u8]) {
     let replay = |piece: usize| {
         let (mut frames, mut held, mut out) = (
             Frames::new(
                 Masks::new(vec![
-                    crate::secret::Mask::new("sesame".into(), "placeholder".into()).into(),
+                    egress::secret::Mask::new("sesame".into(), "placeholder".into()).into(),
                 ])
                 .into(),
             ),

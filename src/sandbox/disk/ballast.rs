@@ -13,9 +13,9 @@ use std::path::Path;
 use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
 use rustix::io::retry_on_intr;
 
-use crate::error::{Context, Result, unless};
-use crate::input::MIB;
-use crate::sys::extents;
+use base::error::{Context, Result, unless};
+use base::input::MIB;
+use sys::extents;
 
 pub struct Ballast {
     file: File,

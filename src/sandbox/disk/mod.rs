@@ -16,12 +16,13 @@ use rustix::fs::{CWD, FileType, IFlags, Mode, OFlags};
 
 pub use reserver::{Reservation, Reserver};
 
-use crate::enforce::namespaces;
-use crate::error::{Context, Result, bail, ensure};
-use crate::input::MIB;
-use crate::sys::loop_device;
-use crate::units::show_size;
-use crate::{host, process, text};
+use base::error::{Context, Result, bail, ensure};
+use base::input::MIB;
+use base::units::show_size;
+use base::{process, text};
+use linux::enforce::namespaces;
+use linux::host;
+use sys::loop_device;
 
 /// Its contents never outlive a crash, so it has no journal. These also keep its file sparse.
 const FORMAT: &str = "-qF -t ext4 -m 0 -O ^has_journal,^resize_inode,sparse_super2 -E nodiscard,lazy_itable_init=1,num_backup_sb=0";
@@ -176,8 +177,8 @@ pub fn lay_over(place: &Path, lower: &Path) -> Result<PathBuf> {
         ["lower", "root", UPPER, "disk/work"]
             .iter()
             .try_for_each(fs::create_dir_all)?;
-        let lower = crate::fd::open_unlinked(lower, OFlags::PATH, Mode::empty())?;
-        rustix::mount::mount_bind(crate::fd::path(&lower), "lower")?;
+        let lower = base::fd::open_unlinked(lower, OFlags::PATH, Mode::empty())?;
+        rustix::mount::mount_bind(base::fd::path(&lower), "lower")?;
         let options = format!(
             "lowerdir=lower,upperdir={UPPER},workdir=disk/work,index=off{}",
             if host::is_rootless() {

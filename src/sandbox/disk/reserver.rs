@@ -10,10 +10,10 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::ballast::Ballast;
-use crate::error::{Context, Result};
-use crate::input::MIB;
-use crate::process::{Channel, Given, Running, Starting, descriptors, helpers};
-use crate::{log, poll, socket};
+use base::error::{Context, Result};
+use base::input::MIB;
+use base::process::{Channel, Given, Running, Starting, descriptors, helpers};
+use base::{log, poll, socket};
 
 /// In the sandbox's folder. A command stays connected while it runs, and is sent a byte once its room is there.
 const SOCKET: &str = "disk.sock";

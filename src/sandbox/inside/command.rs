@@ -17,17 +17,17 @@ use rustix::process::{Gid, WaitId, WaitIdOptions, WaitOptions};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, OptionalActions, OutputModes};
 
-use crate::bundle::ConsoleSize;
-use crate::enforce::program::Program;
-use crate::enforce::{credentials, terminal};
-use crate::error::{Context, Failure, Result, bail, unless};
-use crate::link::{Channel, sessions};
-use crate::process::{self, Signals};
-use crate::pump::{Flow, Pumps};
-use crate::sandbox::leftovers::Leftovers;
-use crate::sandbox::protocol::{Ended, Errand, Excess, Nudge, Order, Reply, Run};
-use crate::sandbox::{init, tree};
-use crate::{log, sys};
+use crate::leftovers::Leftovers;
+use crate::protocol::{Ended, Errand, Excess, Nudge, Order, Reply, Run};
+use crate::{init, tree};
+use base::error::{Context, Failure, Result, bail, unless};
+use base::link::{Channel, sessions};
+use base::log;
+use base::process::{self, Signals};
+use base::pump::{Flow, Pumps};
+use bundle::ConsoleSize;
+use linux::enforce::program::Program;
+use linux::enforce::{credentials, terminal};
 
 /// A command's process that has its streams, and waits to be told what to be.
 pub struct Standby {
@@ -225,7 +225,7 @@ impl Session {
                 .turn(&[self.signals.as_fd(), channel.as_fd()], None)?;
             if self.pumps.count() < before {
                 // While a pipe is held here, its writer never learns that the reader has gone.
-                let is_pipe = |it: &OwnedFd| crate::fd::kind(it).is_ok_and(|kind| kind.is_fifo());
+                let is_pipe = |it: &OwnedFd| base::fd::kind(it).is_ok_and(|kind| kind.is_fifo());
                 self.outputs
                     .retain(|it| !is_pipe(it) || self.pumps.reads(it.as_fd()));
             }
@@ -294,8 +294,8 @@ impl Session {
 
     fn ended(&self, status: i32, mut excess: Option<Excess>) -> Result<Ended> {
         // The watchdog's signal comes before its kill, but a later one may be read first.
-        while crate::poll::ready(
-            [crate::poll::input(self.signals.as_fd())],
+        while base::poll::ready(
+            [base::poll::input(self.signals.as_fd())],
             Some(Duration::ZERO),
         )?[0]
         {

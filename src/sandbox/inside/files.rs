@@ -7,12 +7,12 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-use crate::archive::copy::{CHUNK, Receiver, Sender, Side, Sink, Source, plain, stream};
-use crate::error::{Context, Result, ensure};
-use crate::input;
-use crate::link::Channel;
-use crate::sandbox::is_gvisor;
-use crate::sandbox::protocol::{Listed, Reply, Shape};
+use crate::is_gvisor;
+use crate::protocol::{Listed, Reply, Shape};
+use base::error::{Context, Result, ensure};
+use base::input;
+use base::link::Channel;
+use files::archive::copy::{CHUNK, Receiver, Sender, Side, Sink, Source, plain, stream};
 
 /// With a `shape` it reads the plain form.
 pub fn put(

@@ -21,13 +21,13 @@ use self::watchdog::Watchdog;
 use super::protocol::{Errand, Order, Reply, Run};
 
 use super::is_gvisor;
-use crate::enforce::passwd::Passwd;
-use crate::enforce::program::Program;
-use crate::error::{Failure, Result, ensure};
-use crate::input;
-use crate::link::{Channel, Mux, Side, sessions, tunnel};
-use crate::process::{self, Signals, descriptors};
-use crate::pump::{Flow, Pumps};
+use base::error::{Failure, Result, ensure};
+use base::input;
+use base::link::{Channel, Mux, Side, sessions, tunnel};
+use base::process::{self, Signals, descriptors};
+use base::pump::{Flow, Pumps};
+use linux::enforce::passwd::Passwd;
+use linux::enforce::program::Program;
 
 /// With a lower cap on processes, two would be missed.
 const ROOM_FOR_SPARE: u64 = 64;

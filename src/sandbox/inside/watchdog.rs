@@ -11,10 +11,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rustix::process::WaitOptions;
 
-use crate::error::Result;
-use crate::input::MIB;
-use crate::sandbox::protocol::Excess;
-use crate::sandbox::tree::{self, Census, Member};
+use crate::protocol::Excess;
+use crate::tree::{self, Census, Member};
+use base::error::Result;
+use base::input::MIB;
 
 const FOR_MEMORY: Duration = Duration::from_millis(10);
 const FOR_PROCESSES: Duration = Duration::from_millis(100);

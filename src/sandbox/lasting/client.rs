@@ -10,13 +10,13 @@ use rustix::fs::{FlockOperation, flock};
 use rustix::io::retry_on_intr;
 
 use super::home::{self, Description, Fate, Home};
-use crate::bundle::User;
-use crate::container::{self, Status};
-use crate::error::{Context, Result, bail, ensure};
-use crate::link::{Channel, relay};
-use crate::process::Running;
-use crate::sandbox::protocol::{Errand, Order, Reply};
-use crate::store::{Container, Store};
+use crate::protocol::{Errand, Order, Reply};
+use base::error::{Context, Result, bail, ensure};
+use base::link::{Channel, relay};
+use base::process::Running;
+use bundle::User;
+use runtime::container::{self, Status};
+use runtime::store::{Container, Store};
 
 const MAX_REPLY: usize = 64 << 10;
 /// For one reply, or for a new container after the last has ended.

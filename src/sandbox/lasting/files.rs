@@ -10,13 +10,13 @@ use std::path::Path;
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::client::{self, Sandbox};
-use crate::archive::copy::{CHUNK, Receiver, Sender, Side, Sink, Source, plain, stream};
-use crate::error::{Context, Result, bail, ensure, unless};
-use crate::input::{self, MIB};
-use crate::link::Channel;
-use crate::process::Postponed;
-use crate::sandbox::protocol::{Errand, Listed, Reply, Shape};
-use crate::{fd, log, poll, text};
+use crate::protocol::{Errand, Listed, Reply, Shape};
+use base::error::{Context, Result, bail, ensure, unless};
+use base::input::{self, MIB};
+use base::link::Channel;
+use base::process::Postponed;
+use base::{fd, log, poll, text};
+use files::archive::copy::{CHUNK, Receiver, Sender, Side, Sink, Source, plain, stream};
 
 impl Sandbox {
     /// With no `source` it is standard input.

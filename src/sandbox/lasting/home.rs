@@ -16,12 +16,13 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::bundle::User;
-use crate::error::{Context, Error, Result, ensure, unless};
-use crate::mirror::Mirror;
-use crate::process::{ProcessId, Running};
-use crate::store::{Folder, Store, format};
-use crate::{container, log};
+use base::error::{Context, Error, Result, ensure, unless};
+use base::log;
+use base::mirror::Mirror;
+use base::process::{ProcessId, Running};
+use bundle::User;
+use runtime::container;
+use runtime::store::{Folder, Store, format};
 
 pub const KIND: &str = "sandbox";
 pub const LINK: &str = "link.sock";
@@ -223,7 +224,7 @@ impl Home {
 
 /// Removes the sandboxes whose watchers or callers were killed, or did not survive a reboot.
 pub fn sweep(store: &Store) {
-    container::sweep(store, crate::sandbox::caller_of);
+    container::sweep(store, crate::caller_of);
     for id in store.annexes(KIND).unwrap_or_default() {
         let remove = || match store.annex(&id, KIND)? {
             Some(folder) if folder.take()? => Home {

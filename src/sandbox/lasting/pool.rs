@@ -15,16 +15,17 @@ use serde::{Deserialize, Serialize};
 
 use super::home::{self, Description, Home};
 use super::watcher;
-use crate::audit::{Entry, Event};
-use crate::container::{self, Runtime};
-use crate::egress::Egress;
-use crate::error::{Context, Error, Result, bail, ensure};
-use crate::policy::{Handler, Policy, Reach};
-use crate::process::{Child, Given, helpers};
-use crate::sandbox::footing::Terms;
-use crate::sandbox::{self, Request};
-use crate::store::{Folder, Store};
-use crate::{host, log};
+use crate::footing::Terms;
+use crate::{self as sandbox, Request};
+use base::error::{Context, Error, Result, bail, ensure};
+use base::log;
+use base::process::{Child, Given, helpers};
+use egress::Egress;
+use linux::host;
+use policy::{Handler, Policy, Reach};
+use runtime::audit::{Entry, Event};
+use runtime::container::{self, Runtime};
+use runtime::store::{Folder, Store};
 
 const KIND: &str = "pool";
 const FILE: &str = "pool.json";
@@ -267,7 +268,7 @@ impl Pool {
 
 /// With less than half of its lifetime left, it would surprise whoever got it.
 fn is_good(home: &Home, description: &Description, stamp: &(String, u64)) -> bool {
-    let is_young = |it: &crate::store::Record| {
+    let is_young = |it: &runtime::store::Record| {
         it.max_lifetime()
             .is_none_or(|most| it.created.elapsed().is_ok_and(|age| age < most / 2))
     };
@@ -291,8 +292,10 @@ pub fn claim(
     let (folder, pool) = open(&runtime.store, name)?;
     pool.ensure_no_secret(policy)?;
     let is_narrowed = pool.judge(runtime, policy, claim).inspect_err(|error| {
-        Entry::new(Event::Refusal, &wanted.id)
-            .note_if_refused(error, crate::audit::path(&policy.node.audit_log).as_deref());
+        Entry::new(Event::Refusal, &wanted.id).note_if_refused(
+            error,
+            runtime::audit::path(&policy.node.audit_log).as_deref(),
+        );
     })?;
     wanted.idle_timeout = wanted
         .idle_timeout

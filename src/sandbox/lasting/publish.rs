@@ -8,11 +8,11 @@ use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::client;
 use super::home::{Description, Home, Port};
-use crate::error::{Context, Result};
-use crate::link::tunnel;
-use crate::poll;
-use crate::process::{Child, Running};
-use crate::sandbox::protocol::{Errand, Order};
+use crate::protocol::{Errand, Order};
+use base::error::{Context, Result};
+use base::link::tunnel;
+use base::poll;
+use base::process::{Child, Running};
 
 pub struct Published(Vec<Listener>);
 

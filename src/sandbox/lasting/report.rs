@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use crate::egress::tally::Destination;
-use crate::error::Error;
-use crate::process::KILLED;
+use base::error::Error;
+use base::process::KILLED;
+use egress::tally::Destination;
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -42,7 +42,7 @@ pub struct Report {
 
 impl Report {
     /// Stockade itself failed or refused.
-    pub const FAILED: u8 = crate::sandbox::init::FAILED;
+    pub const FAILED: u8 = crate::init::FAILED;
     /// As timeout(1) has it.
     pub const TIMED_OUT: u8 = 124;
 
@@ -82,11 +82,14 @@ impl Report {
     }
 
     pub(super) fn deny(&mut self, destinations: &[Destination]) {
-        self.denied = Vec::from_iter(crate::egress::tally::denials(destinations).into_iter().map(
-            |it| Denied {
-                destination: it.destination,
-                count: it.count,
-            },
-        ));
+        self.denied =
+            Vec::from_iter(
+                egress::tally::denials(destinations)
+                    .into_iter()
+                    .map(|it| Denied {
+                        destination: it.destination,
+                        count: it.count,
+                    }),
+            );
     }
 }

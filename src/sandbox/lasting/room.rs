@@ -2,8 +2,8 @@
 
 use super::client::Sandbox;
 use super::report::{Ending, Report};
-use crate::host;
-use crate::sandbox::disk::{self, Reservation};
+use crate::disk::{self, Reservation};
+use linux::host;
 
 impl Sandbox {
     /// Hold it while writing.

@@ -3,7 +3,9 @@ use serde::de::DeserializeOwned;
 
 use super::Description;
 use super::pool::Pool;
-use crate::store::fixtures::assert_nothing_is_lost;
+#[path = "../../../tests/support/stored.rs"]
+mod stored;
+use stored::assert_nothing_is_lost;
 
 fn through<T: Serialize + DeserializeOwned>(stored: &[u8]) -> Vec<u8> {
     serde_json::to_vec(&serde_json::from_slice::<T>(stored).unwrap()).unwrap()

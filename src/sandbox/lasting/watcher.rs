@@ -14,17 +14,18 @@ use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::home::{self, Description, Fate, Home};
 use super::publish::Published;
-use crate::container::{self, Attach, Runtime};
-use crate::error::{Context, Result};
-use crate::image::{self, Image};
-use crate::link::relay;
-use crate::mirror::Mirror;
-use crate::policy::Policy;
-use crate::process::{self, Channel, Child, Given, ProcessId, Running, Signals, helpers};
-use crate::sandbox::footing::{Footing, Terms};
-use crate::sandbox::{Base, ROOT, Request, environment};
-use crate::store::Container;
-use crate::{host, log, socket};
+use crate::footing::{Footing, Terms};
+use crate::{Base, ROOT, Request, environment};
+use base::error::{Context, Result};
+use base::link::relay;
+use base::mirror::Mirror;
+use base::process::{self, Channel, Child, Given, ProcessId, Running, Signals, helpers};
+use base::{log, socket};
+use files::image::{self, Image};
+use linux::host;
+use policy::Policy;
+use runtime::container::{self, Attach, Runtime};
+use runtime::store::Container;
 
 /// Its description has changed.
 pub const RELOAD: i32 = libc::SIGUSR1;

@@ -8,8 +8,8 @@ use toml_edit::{Array, DocumentMut, Item, TableLike, Value};
 
 pub use self::node::Node;
 use super::edit::{parse, set, table};
-use crate::error::{Context, Result, bail, ensure};
-use crate::log;
+use base::error::{Context, Result, bail, ensure};
+use base::log;
 
 pub const DEFAULT_FILE: &str = "/etc/containerd/config.toml";
 
@@ -200,7 +200,7 @@ version = 3
     #[test]
     fn handlers_take_the_default_runtimes_cgroup_driver() {
         let runtimes = runtimes(&merged(OPERATORS, None).unwrap(), Version::Three);
-        for name in crate::setup::HANDLERS {
+        for name in crate::HANDLERS {
             assert_eq!(runtimes[name]["options"]["SystemdCgroup"], true.into());
         }
     }

@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use toml::{Table, Value};
 
 use super::{SHIM, Version};
-use crate::error::{Context, Error, Result, bail};
-use crate::input::{self, MIB};
-use crate::setup::edit::values;
-use crate::{host, log};
+use crate::edit::values;
+use base::error::{Context, Error, Result, bail};
+use base::input::{self, MIB};
+use base::log;
+use linux::host;
 
 /// In containerd's order: the main file, and then what each imports. A later value wins.
 #[derive(Default)]

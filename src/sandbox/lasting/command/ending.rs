@@ -4,10 +4,10 @@ use super::super::client::NO_SESSION;
 use super::super::home::Fate;
 use super::super::report::{Ending, Report};
 use super::Attended;
-use crate::container::Job;
-use crate::error::Result;
-use crate::sandbox::protocol::Excess;
-use crate::units::show_size;
+use crate::protocol::Excess;
+use base::error::Result;
+use base::units::show_size;
+use runtime::container::Job;
 
 impl Attended<'_> {
     /// `was_killed` is whether the host has killed a process for the sandbox's memory meanwhile.
@@ -77,7 +77,7 @@ impl Attended<'_> {
         {
             _ if self.is_late => (Ending::Timeout, Some(late())),
             Some(Excess::Memory)
-                if crate::process::exit_status(ended.status) == crate::process::KILLED =>
+                if base::process::exit_status(ended.status) == base::process::KILLED =>
             {
                 (Ending::OutOfMemory, Some(memory()))
             }

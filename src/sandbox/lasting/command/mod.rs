@@ -15,15 +15,15 @@ use super::client::{self, Sandbox};
 use super::home;
 use super::report::{Ending, Report};
 use super::watcher;
-use crate::bundle::{ConsoleSize, Process, User};
-use crate::container::{self, Denials, Job, JobControl, NOT_FORWARDED};
-use crate::error::{Context, Result, bail};
-use crate::link::Channel;
-use crate::process::{Running, Signals, status_after};
-use crate::pump::{LAST_CALL, Pumps};
-use crate::sandbox::protocol::{Ended, Errand, Nudge, Order, Reply, Run};
+use crate::protocol::{Ended, Errand, Nudge, Order, Reply, Run};
+use base::error::{Context, Result, bail};
+use base::link::Channel;
+use base::process::{Running, Signals, status_after};
+use base::pump::{LAST_CALL, Pumps};
+use bundle::{ConsoleSize, Process, User};
+use runtime::container::{self, Denials, Job, JobControl, NOT_FORWARDED};
 
-use crate::{fd, log};
+use base::{fd, log};
 
 /// How long a sandbox's init gets to kill a command, before all of the sandbox's processes are.
 const KILL_PATIENCE: Duration = Duration::from_secs(20);
@@ -270,7 +270,7 @@ impl Attended<'_> {
                 }
                 if self.ended.is_some() {
                     self.is_late |= !is_told;
-                    return Ok(Err(crate::error::Error::new(
+                    return Ok(Err(base::error::Error::new(
                         "write the workload's output: its reader has stalled",
                     )));
                 }
@@ -308,7 +308,7 @@ impl Attended<'_> {
                 Some(Some(Reply::Stopped)) if has_terminal => self.suspend(deadline)?,
                 Some(Some(Reply::Ended(ended))) if self.ended.is_none() => {
                     is_told = self.is_late
-                        || self.if_obeyed == Some(crate::process::exit_status(ended.status));
+                        || self.if_obeyed == Some(base::process::exit_status(ended.status));
                     deadline = if is_told {
                         Some(Instant::now() + LAST_CALL)
                     } else {

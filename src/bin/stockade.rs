@@ -1,0 +1,3 @@
+#![no_main]
+
+sys::entry!(cli::main);

@@ -1,0 +1,245 @@
+//! The command line: one file for each command that has options, which parses, calls and prints.
+//!
+//! It decides nothing. A workload's text reaches a terminal only through `text`.
+
+mod completions;
+mod create;
+mod delete;
+mod r#do;
+mod doctor;
+mod events;
+mod exec;
+mod explain;
+mod features;
+mod global;
+mod image;
+mod kill;
+mod list;
+mod output;
+
+mod pool;
+mod ps;
+mod report;
+mod request;
+mod result_file;
+mod run;
+mod sandbox;
+mod setup;
+mod spec;
+
+mod switches;
+mod update;
+mod verify;
+mod why;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+
+pub use global::Global;
+pub use kill::parse as parse_signal;
+
+use ::sandbox::lasting::Report;
+use ::sandbox::{init, inside};
+use base::error::{Error, Result};
+use base::log;
+use evidence::doctor::canary;
+use evidence::metrics;
+use linux::host;
+use runtime::backend::microvm;
+use runtime::backend::runsc::launcher;
+use runtime::container;
+
+/// Engines parse the first line.
+const VERSION: &str = concat!("version ", env!("CARGO_PKG_VERSION"), "\nspec: 1.3.0");
+
+/// An OCI container runtime for code that nobody reviewed. It enforces a tier, or refuses.
+#[derive(Parser)]
+#[command(name = "stockade", version = VERSION, disable_version_flag = true, args_override_self = true)]
+struct Cli {
+    #[command(flatten)]
+    global: Global,
+    /// Print the version
+    #[arg(short = 'v', long, action = clap::ArgAction::Version)]
+    version: (),
+    #[command(subcommand)]
+    command: Command,
+}
+
+// Deferred, so that only the options of the command that was called are built.
+#[derive(Subcommand)]
+#[command(defer = true)]
+enum Command {
+    /// Run one command in a throw-away sandbox
+    Do(r#do::Args),
+    /// Make and use sandboxes whose files and processes last
+    Sandbox {
+        #[command(subcommand)]
+        command: sandbox::Command,
+    },
+    /// Keep sandboxes booted and ready
+    Pool {
+        #[command(subcommand)]
+        command: pool::Command,
+    },
+    /// Manage the images that sandboxes have unpacked
+    Image {
+        #[command(subcommand)]
+        command: image::Command,
+    },
+    /// Show how a bundle would be confined, and run nothing
+    Explain(explain::Args),
+    /// Compare a container with what the kernel reports now
+    Verify(verify::Args),
+    /// Say why a container failed or was refused, and which setting would fix it
+    Why(why::Args),
+    /// Prove which tiers this node can enforce
+    Doctor(doctor::Args),
+    /// Print counts of containers, refusals and denials, for Prometheus
+    Metrics,
+    /// Create a container, which then waits for `start`
+    Create(create::Args),
+    /// Run the program of a created container
+    Start(Id),
+    /// Create and start a container
+    Run(run::Args),
+    /// Run one more process in a container
+    Exec(exec::Args),
+    /// Send a signal to a container
+    Kill(kill::Args),
+    /// Remove a container and all that it holds
+    Delete(delete::Args),
+    /// Print the state of a container
+    State(Id),
+    /// List the containers
+    List(list::Args),
+    /// List the processes of a container
+    Ps(ps::Args),
+    /// Freeze every process of a container
+    Pause(Id),
+    /// Thaw a paused container
+    Resume(Id),
+    /// Change the resource limits of a container
+    Update(update::Args),
+    /// Print a container's statistics and OOM kills as they happen
+    Events(events::Args),
+    /// Print what this runtime implements
+    Features,
+    /// Write a config.json to start from
+    Spec(spec::Args),
+    /// Connect Docker, containerd, CRI-O or Kubernetes to Stockade, or start a policy
+    Setup(setup::Args),
+    /// Print shell completions, or write the manual pages
+    Completions(completions::Args),
+    /// Not supported
+    #[command(alias = "restore")]
+    Checkpoint(Rest),
+    #[command(hide = true)]
+    GuestInit,
+    #[command(name = canary::COMMAND, hide = true)]
+    Canary {
+        #[arg(long)]
+        memory: bool,
+        #[arg(long)]
+        connect: Vec<std::net::SocketAddr>,
+    },
+    #[command(name = launcher::COMMAND, hide = true)]
+    GvisorLaunch { folder: Option<PathBuf> },
+}
+
+#[derive(clap::Args)]
+struct Id {
+    /// The container's id
+    id: String,
+}
+
+#[derive(clap::Args)]
+struct Rest {
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true, hide = true)]
+    arguments: Vec<OsString>,
+}
+
+pub fn main() -> u8 {
+    let name = global::command_name();
+    // runc's own failures are 255 in `exec`, and those of `do` must differ from the command's.
+    let failure = match name.as_deref() {
+        Some("do" | "sandbox exec" | init::COMMAND) => Report::FAILED,
+        Some("exec") => 255,
+        _ => 1,
+    };
+    // This maps or executes the binary again, so it is cheapest before anything else. If it fails,
+    // the command tries once more, and reports that in the log.
+    if matches!(name.as_deref(), Some("create" | "run" | "exec" | "do")) {
+        let _ = host::protect_binary();
+    }
+    let failed = |error| {
+        log::error(error);
+        failure
+    };
+    if name.as_deref() == Some(init::COMMAND) {
+        return sandbox_init().unwrap_or_else(failed);
+    }
+    let cli = match switches::parse::<Cli>() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return if error.use_stderr() { failure } else { 0 };
+        }
+    };
+    dispatch(cli.command, &cli.global).unwrap_or_else(failed)
+}
+
+fn dispatch(command: Command, global: &Global) -> Result<u8> {
+    global.start_log()?;
+    // With SIGCHLD ignored, as a caller may leave it, no child could be waited for.
+    sys::process::reset_signal(libc::SIGCHLD)?;
+
+    match command {
+        Command::Do(args) => r#do::run(args, global),
+        Command::Sandbox { command } => sandbox::run(command, global),
+        Command::Pool { command } => pool::run(command, global),
+        Command::Image { command } => image::run(command),
+        Command::Explain(args) => explain::run(args, global),
+        Command::Verify(args) => verify::run(args, global),
+        Command::Why(args) => why::run(args, global),
+        Command::Doctor(args) => doctor::run(args, global),
+        Command::Metrics => {
+            let runtime = global.runtime(&global::Selection::default())?;
+            output::line(metrics::gather(&runtime)?.trim_end()).map(|()| 0)
+        }
+        Command::Canary { memory, connect } => canary::main(memory, &connect),
+        Command::Create(args) => create::run(args, global),
+        Command::Start(Id { id }) => container::start(&global.store()?, &id)
+            .map(|()| 0)
+            .map_err(|error| why::hint(error, &id, global)),
+        Command::Run(args) => run::run(args, global),
+        Command::Exec(args) => exec::run(args, global),
+        Command::Kill(args) => kill::run(args, global),
+        Command::Delete(args) => delete::run(args, global),
+        Command::State(Id { id }) => {
+            output::pretty_json(&container::State::of(&global.store()?.get(&id)?)?).map(|()| 0)
+        }
+        Command::List(args) => list::run(args, global),
+        Command::Ps(args) => ps::run(args, global),
+        Command::Pause(Id { id }) => container::pause(&global.store()?, &id).map(|()| 0),
+        Command::Resume(Id { id }) => container::resume(&global.store()?, &id).map(|()| 0),
+        Command::Update(args) => update::run(args, global),
+        Command::Events(args) => events::run(args, global),
+        Command::Features => features::run(),
+        Command::Spec(args) => spec::run(args),
+        Command::Setup(args) => setup::run(args, global),
+        Command::Completions(args) => completions::run(args),
+        Command::Checkpoint(_) => Err(Error::new("checkpoint and restore are not supported")),
+        Command::GuestInit => microvm::guest::main().map(|never| match never {}),
+        Command::GvisorLaunch { folder } => launcher::main(folder.as_deref()),
+    }
+}
+
+/// Only Stockade writes its command line, and building the parser would be a good part of its life.
+fn sandbox_init() -> Result<u8> {
+    match init::parse(std::env::args_os().skip(2)) {
+        (program, init::Task::Serve) => inside::main(program).map(|never| match never {}),
+        (program, init::Task::Run(relay, timeout)) => init::run(program, relay, timeout),
+    }
+}

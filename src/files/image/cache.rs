@@ -1,0 +1,239 @@
+//! The unpacked images.
+//!
+//! | In the cache | |
+//! |---|---|
+//! | `DIGEST/rootfs`, `DIGEST/config.json` | An image. Whoever uses it holds a shared lock on its folder |
+//! | `DIGEST/image.json` | Its size, and the name that it came by |
+//! | `engine-ID` | A link to the image that an engine knows by that id |
+//! | `partial` | One that is being unpacked or removed, under the lock on the cache |
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read};
+use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{FlockOperation, Mode, OFlags, flock};
+use rustix::io::retry_on_intr;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::Image;
+use super::engine::Found;
+use super::progress::Progress;
+use super::source::{self, Config, Manifest, Source};
+use crate::archive::Unpacker;
+use base::error::{Context, Result, ensure, unless};
+use base::input::{self, MIB};
+use linux::host;
+
+const PARTIAL: &str = "partial";
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct Listed {
+    version: u32,
+    pub digest: String,
+    pub name: String,
+    pub size: u64,
+    #[serde(default)]
+    pub in_use: bool,
+}
+
+pub struct Cache(PathBuf);
+
+/// Shows a function all that is read.
+struct Tee<R, F>(R, F);
+
+impl<R: Read, F: FnMut(&[u8])> Read for Tee<R, F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0
+            .read(buffer)
+            .inspect(|&count| self.1(&buffer[..count]))
+    }
+}
+
+impl Cache {
+    /// The caller's, whether it exists or not.
+    pub fn place() -> PathBuf {
+        host::xdg_folder("XDG_CACHE_HOME", Some(".cache"))
+            .unwrap_or(host::DATA.into())
+            .join("images")
+    }
+
+    /// It is closed to others, since an image may hold setuid programs.
+    pub fn open() -> Result<Self> {
+        let folder = Self::place();
+        let make = || {
+            fs::create_dir_all(folder.with_file_name("")).and_then(|()| {
+                DirBuilder::new()
+                    .mode(0o700)
+                    .recursive(true)
+                    .create(&folder)
+            })
+        };
+        let cache = make()
+            .and_then(|()| folder.canonicalize())
+            .map(Self)
+            .with_context(|| format!("make {}", folder.display()))?;
+        // Unless somebody is at work there, it is what a killed command has left.
+        let lock = File::open(&cache.0)?;
+        if flock(&lock, FlockOperation::NonBlockingLockExclusive).is_ok() {
+            cache.clear()?;
+        }
+        Ok(cache)
+    }
+
+    /// Also removes what a killed command has left.
+    fn lock(&self) -> Result<File> {
+        let lock = File::open(&self.0)?;
+        retry_on_intr(|| flock(&lock, FlockOperation::LockExclusive)).context("lock the cache")?;
+        self.clear().map(|()| lock)
+    }
+
+    fn clear(&self) -> Result<()> {
+        unless(&[libc::ENOENT], fs::remove_dir_all(self.0.join(PARTIAL)))
+            .map(drop)
+            .with_context(|| format!("clear {}", self.0.display()))
+    }
+
+    fn find(&self, name: &str) -> Result<Option<Image>> {
+        let Some(folder) = unless(&[libc::ENOENT], self.0.join(name).canonicalize())? else {
+            return Ok(None);
+        };
+        let Some(lock) = unless(&[libc::ENOENT], File::open(&folder))? else {
+            return Ok(None);
+        };
+        retry_on_intr(|| flock(&lock, FlockOperation::LockShared))?;
+        // It may have been pruned meanwhile, and even unpacked again.
+        if rustix::fs::stat(&folder).map(|it| it.st_ino).ok()
+            != Some(rustix::fs::fstat(&lock)?.st_ino)
+        {
+            return Ok(None);
+        }
+        let config: Config =
+            serde_json::from_str(&input::read_path(&folder.join("config.json"), 4 * MIB)?)?;
+        Ok(Some(Image {
+            root: folder.join("rootfs"),
+            settings: config.config.unwrap_or_default(),
+            lock,
+        }))
+    }
+
+    pub(super) fn of_source(&self, source: &Source, name: &str) -> Result<Image> {
+        let manifest = source.manifest()?;
+        let digest = source::hex(Sha256::new_with_prefix(&manifest.config));
+        if let Some(image) = self.find(&digest)? {
+            return Ok(image);
+        }
+        let _turn = self.lock()?;
+        if !self.0.join(&digest).exists() {
+            self.unpack(source, &manifest, &digest, name)
+                .inspect_err(|_| drop(self.clear()))?;
+        }
+        self.find(&digest)?.context("it is not in the cache")
+    }
+
+    pub(super) fn of_engine(&self, found: &Found, name: &str) -> Result<Image> {
+        let link = format!("engine-{}", found.id);
+        if let Some(image) = self.find(&link)? {
+            return Ok(image);
+        }
+        let archive = File::from(rustix::fs::open(
+            &self.0,
+            OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC,
+            Mode::RUSR,
+        )?);
+        let mut progress = Progress::new();
+        progress.show(format_args!("Copying {name} from its engine"));
+        found.save(&archive)?;
+        let image = self.of_source(&Source::of_archive(archive)?, name)?;
+        let digest = image
+            .root
+            .parent()
+            .and_then(Path::file_name)
+            .unwrap_or_default();
+        unless(&[libc::EEXIST], symlink(digest, self.0.join(link))).map(|_| image)
+    }
+
+    fn unpack(&self, source: &Source, manifest: &Manifest, digest: &str, name: &str) -> Result<()> {
+        let (folder, mut progress) = (self.0.join(PARTIAL), Progress::new());
+        let umask = rustix::process::umask(Mode::from(0o022));
+        let mut unpack = || -> Result<u64> {
+            fs::create_dir_all(folder.join("rootfs"))?;
+            let mut unpacker = Unpacker::new(File::open(folder.join("rootfs"))?.into())?;
+            for (number, (member, expected)) in (1..).zip(&manifest.layers) {
+                let (layer, size) = source
+                    .member(member)?
+                    .with_context(|| format!("it lacks the layer {member:?}"))?;
+                let (mut done, mut hash) = (0, Sha256::new());
+                let layer = Tee(layer, |bytes: &[u8]| {
+                    done += bytes.len() as u64;
+                    progress.show(format_args!(
+                        "Unpacking layer {number} of {}: {}%",
+                        manifest.layers.len(),
+                        100 * done / size.max(1)
+                    ));
+                });
+                let unpacked = source::decompressed(layer)
+                    .and_then(|it| unpacker.unpack(Tee(it, |bytes: &[u8]| hash.update(bytes))));
+                unpacked.with_context(|| format!("layer {number}"))?;
+                ensure!(
+                    format!("sha256:{}", source::hex(hash)) == *expected,
+                    "layer {number} does not have the digest that the image gives for it"
+                );
+            }
+            Ok(unpacker.used)
+        };
+        let size = unpack();
+        rustix::process::umask(umask);
+        let listed = Listed {
+            version: VERSION,
+            digest: format!("sha256:{digest}"),
+            name: name.into(),
+            size: size?,
+            in_use: false,
+        };
+        fs::write(folder.join("config.json"), &manifest.config)?;
+        fs::write(folder.join("image.json"), serde_json::to_vec(&listed)?)?;
+        // Or a crash of the machine could leave it whole in name only.
+        rustix::fs::syncfs(File::open(&folder)?)?;
+        Ok(fs::rename(folder, self.0.join(digest))?)
+    }
+
+    /// Each image, with a lock that keeps others from it unless it is in use.
+    fn each(&self) -> Result<Vec<(PathBuf, Listed, File)>> {
+        let mut paths = input::list(&self.0)?;
+        paths.retain(|it| it.file_name().is_some_and(|name| name.len() == 64));
+        paths.sort();
+        let describe = |path: PathBuf| {
+            let mut listed: Listed =
+                serde_json::from_str(&input::read_path(&path.join("image.json"), MIB)?)?;
+            let lock = File::open(&path)?;
+            listed.in_use = flock(&lock, FlockOperation::NonBlockingLockExclusive).is_err();
+            Ok((path, listed, lock))
+        };
+        paths.into_iter().map(describe).collect()
+    }
+
+    pub fn list(&self) -> Result<Vec<Listed>> {
+        let _turn = self.lock()?;
+        Ok(Vec::from_iter(
+            self.each()?.into_iter().map(|(_, listed, _)| listed),
+        ))
+    }
+
+    /// Removes those that are not in use, and returns them.
+    pub fn prune(&self) -> Result<Vec<Listed>> {
+        let (_turn, mut removed) = (self.lock()?, Vec::new());
+        for (path, listed, _lock) in self.each()?.into_iter().filter(|(_, it, _)| !it.in_use) {
+            fs::rename(path, self.0.join(PARTIAL))?;
+            self.clear()?;
+            removed.push(listed);
+        }
+        input::list(&self.0)?
+            .iter()
+            .filter(|link| !link.exists())
+            .try_for_each(fs::remove_file)?;
+        Ok(removed)
+    }
+}

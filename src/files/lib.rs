@@ -1,0 +1,4 @@
+//! Unpacks and caches images, and copies files to and from a sandbox.
+
+pub mod archive;
+pub mod image;

@@ -1,0 +1,256 @@
+//! Makes the cgroup's folders and sets its limits.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use nix::unistd::{Pid, Uid};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+
+use super::devices::DevicePolicy;
+use super::owner::Owner;
+use super::settings::{self, Moment, Setting};
+use super::{Cgroup, Hierarchy, destroy, device_filter, files, processes};
+use base::error::{Context, Error, Result, bail, ensure};
+use bundle::Resources;
+use sys::bpf::attach_device_filter;
+
+/// Enabled on a v2 host even without a limit, because engines read their statistics.
+const ACCOUNTED: [&str; 3] = ["cpu", "memory", "pids"];
+
+impl Cgroup {
+    /// Runs before the clone. Returns the v2 folder for `CLONE_INTO_CGROUP`, unless there is none
+    /// or systemd makes it.
+    pub fn prepare(&self, resources: &Resources) -> Result<Option<OwnedFd>> {
+        let Some(anchor) = self.anchor() else {
+            return Ok(None);
+        };
+        if self.scope.is_some() {
+            return self.ensure_vacant(anchor).map(|()| None);
+        }
+        self.ensure_thawed()?;
+        if !make(anchor)? {
+            self.ensure_vacant(anchor)?;
+            if self.owner()? == Owner::AnotherContainer {
+                self.replace_stopped_container(anchor)?;
+            }
+        }
+        self.claim(anchor)?;
+        self.enable_controllers(resources)?;
+        self.v2().map(|v2| files::open_folder(&v2.path)).transpose()
+    }
+
+    /// Runs in the parent after the clone, while the child `pid` waits.
+    pub fn apply(&self, pid: Pid, resources: &Resources) -> Result<()> {
+        self.populate(pid, resources).map_err(Error::unenforceable)
+    }
+
+    fn populate(&self, pid: Pid, resources: &Resources) -> Result<()> {
+        let devices = DevicePolicy::reduce(&resources.devices)?;
+        let mut moment = Moment::Fresh;
+        if let (Some(scope), Some(anchor)) = (&self.scope, self.anchor()) {
+            let settings = self.settings(resources, moment)?;
+            let is_left_over = || {
+                Ok(self.owner()? == Owner::AnotherContainer
+                    && processes::list(&anchor.path)?.is_empty())
+            };
+            scope.start(
+                pid,
+                &settings,
+                &devices,
+                self.pure_v2().is_some(),
+                is_left_over,
+            )?;
+            make(anchor)?;
+            self.claim(anchor)?;
+            self.enable_controllers(resources)?;
+        }
+        for hierarchy in self.hierarchies.iter().skip(1) {
+            if !make(hierarchy)? {
+                ensure_empty(&hierarchy.path, Some(pid))?;
+                moment = Moment::InUse;
+            }
+        }
+        if let Some(cpuset) = self.v1("cpuset") {
+            inherit_cpuset(&cpuset.path, moment)?;
+        }
+        settings::write(&self.settings(resources, moment)?)?;
+        self.restrict_devices(&devices)
+    }
+
+    fn restrict_devices(&self, policy: &DevicePolicy) -> Result<()> {
+        if policy.allows_everything() {
+            return Ok(());
+        }
+        let result = match self.holder("devices") {
+            Some(v2) if v2.v2 => files::open(&v2.path, OFlags::DIRECTORY)
+                .and_then(|it| attach_device_filter(&it, &device_filter::compile(policy))),
+            Some(v1) => policy.write_v1(&v1.path),
+            None if self.rootless => Ok(()),
+            None => bail!("restrict devices: this host has no devices controller"),
+        };
+        match result {
+            // Only real root may set device rules. Anybody else can't make a device node either,
+            // and opens only those that they could open on the host.
+            Err(Errno::PERM | Errno::ACCESS) if self.rootless => Ok(()),
+            result => result.context("set the cgroup's device rules"),
+        }
+    }
+
+    /// Sets the limits that `changes` names, and calls `then`. After a failure of either, every old
+    /// value is back. Device rules are never touched.
+    pub fn update(&self, changes: &Resources, then: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.enable_controllers(changes)?;
+        let settings = self.settings(changes, Moment::InUse)?;
+        // The kernel judges first, so that systemd never remembers a value that was refused.
+        settings::write_or_undo(&settings, |old| {
+            let Some(scope) = &self.scope else {
+                return then();
+            };
+            let tell = |settings: &[Setting]| match self.v1("devices") {
+                // On v1, systemd rewrites the device list from nothing whenever a property changes.
+                Some(_) => self.while_frozen(|| scope.set(settings)),
+                None => scope.set(settings),
+            };
+            tell(&settings)?;
+            // systemd has written its own, rounded, version of the values.
+            let done = settings::write(&settings).and_then(|()| then());
+            done.inspect_err(|_| tell(old).unwrap_or_else(base::log::warn))
+        })
+    }
+
+    /// Hands the v2 cgroup to the host user `owner`, for a container with a cgroup namespace and
+    /// a writable cgroup mount. The limits stay root's: only the kernel's list of files moves.
+    pub fn delegate(&self, owner: Uid) -> Result<()> {
+        let Some(v2) = self.pure_v2() else {
+            return Ok(());
+        };
+        let delegated = files::read(Path::new("/sys/kernel/cgroup"), "delegate")?;
+        for file in delegated.lines().chain(["."]) {
+            let path = v2.path.join(file);
+            match nix::unistd::chown(&path, Some(owner), None) {
+                // The file's controller is not enabled here.
+                Err(nix::Error::ENOENT) => {}
+                result => result.with_context(|| format!("chown {}", path.display()))?,
+            }
+        }
+        Ok(())
+    }
+
+    fn ensure_vacant(&self, anchor: &Hierarchy) -> Result<()> {
+        ensure_empty(&anchor.path, None)?;
+        self.ensure_thawed()
+    }
+
+    fn ensure_thawed(&self) -> Result<()> {
+        ensure!(!self.is_frozen(), "container's cgroup unexpectedly frozen");
+        Ok(())
+    }
+
+    /// Starts afresh, so that no limit, device filter or counter is inherited. The kernel refuses
+    /// the removal if the other container has entered meanwhile.
+    fn replace_stopped_container(&self, anchor: &Hierarchy) -> Result<()> {
+        for hierarchy in &self.hierarchies {
+            ensure!(
+                destroy::remove_tree(&hierarchy.path)?,
+                "container's cgroup is not empty: {} is in use",
+                hierarchy.path.display()
+            );
+        }
+        make(anchor).map(drop)
+    }
+
+    /// A controller that stays off is reported later, by the limit that needs it.
+    fn enable_controllers(&self, resources: &Resources) -> Result<()> {
+        let Some(v2) = self.v2() else {
+            return Ok(());
+        };
+        let mut wanted = self.v2_controllers(resources);
+        if self.pure_v2().is_some() {
+            wanted.extend(ACCOUNTED.map(String::from));
+        }
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        let present = files::read(&v2.path, "cgroup.controllers")?;
+        if (wanted.iter()).all(|name| present.split(' ').any(|it| it == name)) {
+            return Ok(());
+        }
+        let root = v2.root();
+        let ancestors = v2.path.ancestors().skip(1);
+        let ancestors: Vec<_> = ancestors.take_while(|it| it.starts_with(&root)).collect();
+        ancestors
+            .into_iter()
+            .rev()
+            .try_for_each(pass_controllers_on)
+    }
+}
+
+/// Gives the children of `folder` every controller that it has.
+fn pass_controllers_on(folder: &Path) -> Result<()> {
+    let available = files::read(folder, "cgroup.controllers")?;
+    let enabled = files::read(folder, "cgroup.subtree_control")?;
+    let missing: Vec<_> = (available.split_whitespace())
+        .filter(|name| !enabled.split(' ').any(|it| it == *name))
+        .map(|name| format!("+{name}"))
+        .collect();
+    let enable = |names: &str| files::try_write(folder, "cgroup.subtree_control", names);
+    // EINVAL is one controller's objection, such as cpu's to real-time tasks. After EBUSY (the
+    // folder holds processes), enabling the threaded ones alone would make its children invalid.
+    if !missing.is_empty() && enable(&missing.join(" ")) == Err(Errno::INVAL) {
+        for name in &missing {
+            let _ = enable(name);
+        }
+    }
+    Ok(())
+}
+
+fn ensure_empty(folder: &Path, except: Option<Pid>) -> Result<()> {
+    let mut others = processes::list(folder)?;
+    others.retain(|pid| Some(*pid) != except);
+    ensure!(
+        others.is_empty(),
+        "container's cgroup is not empty: {} process(es) found in {}",
+        others.len(),
+        folder.display()
+    );
+    Ok(())
+}
+
+/// Makes the container's folder and any missing parent. Returns whether the folder is new.
+fn make(hierarchy: &Hierarchy) -> Result<bool> {
+    make_folder(&hierarchy.path)
+        .with_context(|| format!("make the cgroup {}", hierarchy.path.display()))
+        .map_err(Error::unenforceable)
+}
+
+fn make_folder(folder: &Path) -> Result<bool, Errno> {
+    let mkdir = || rustix::fs::mkdir(folder, Mode::from_raw_mode(0o755));
+    let result = match (mkdir(), folder.parent()) {
+        (Err(Errno::NOENT), Some(parent)) => make_folder(parent).and_then(|_| mkdir()),
+        (result, _) => result,
+    };
+    match result {
+        Err(Errno::EXIST) => Ok(false),
+        result => result.map(|()| true),
+    }
+}
+
+/// A new v1 cpuset has no CPU and no memory node, and takes no process until it has both.
+fn inherit_cpuset(folder: &Path, moment: Moment) -> Result<()> {
+    for file in ["cpuset.cpus", "cpuset.mems"] {
+        if moment == Moment::Fresh || files::read(folder, file)?.is_empty() {
+            copy_from_parent(folder, file)?;
+        }
+    }
+    Ok(())
+}
+
+fn copy_from_parent(folder: &Path, file: &str) -> Result<String> {
+    let parent = folder.parent().context("no cpuset to inherit from")?;
+    let mut value = files::read(parent, file)?;
+    if value.is_empty() {
+        value = copy_from_parent(parent, file)?;
+    }
+    files::write(folder, file, &value).map(|()| value)
+}

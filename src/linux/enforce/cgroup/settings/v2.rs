@@ -1,0 +1,164 @@
+//! The files of the v2 controllers. A bundle speaks in v1's units, which are converted here.
+
+use super::{IfMissing, Moment, Sheet, files, or_max, swap_limit};
+use base::error::{Context, Result, bail, ensure};
+use base::log;
+use bundle::{Cpu, Resources};
+
+/// These act on processes and limit nothing. The first two would pull in any process of the host.
+const NOT_LIMITS: [&str; 4] = [
+    "cgroup.procs",
+    "cgroup.threads",
+    "cgroup.kill",
+    "cgroup.freeze",
+];
+
+pub fn memory(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
+    let memory = &resources.memory;
+    if let (Some(true), Some(limit @ 1..)) = (memory.check_before_update, memory.limit) {
+        let usage = files::number(sheet.folder, "memory.current").unwrap_or(0);
+        ensure!(
+            limit > usage,
+            "rejecting memory limit {limit} <= usage {usage}"
+        );
+    }
+    // A bundle limits memory and swap together, and v2 limits swap alone.
+    let (together, if_missing) = swap_limit(memory)?;
+    let swap = match together {
+        Some(together @ 0..) => {
+            let current = || files::number(sheet.folder, "memory.max");
+            let limit = memory.limit.or_else(current);
+            let limit = limit.context("a swap limit needs a memory limit")?;
+            ensure!(
+                together >= limit,
+                "the memory+swap limit {together} is below the memory limit {limit}"
+            );
+            Some(together - limit)
+        }
+        unlimited_or_unset => unlimited_or_unset,
+    };
+    sheet.set_or("memory.swap.max", swap.map(or_max), if_missing);
+    sheet.set("memory.max", memory.limit.map(or_max));
+    sheet.set("memory.low", memory.reservation.map(or_max));
+    // Engines send these to any host, and the container stays within its limit without them.
+    for (name, set) in [
+        ("kernel", memory.kernel > Some(0)),
+        ("kernelTCP", memory.kernel_tcp > Some(0)),
+        ("swappiness", memory.swappiness.is_some()),
+        ("disableOOMKiller", memory.disable_oom_killer.is_some()),
+    ] {
+        if set {
+            log::warn(format_args!("memory.{name} has no effect on cgroup v2"));
+        }
+    }
+    Ok(())
+}
+
+pub fn cpu(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
+    let cpu = &resources.cpu;
+    ensure!(
+        cpu.realtime_runtime.is_none() && cpu.realtime_period.is_none(),
+        "cgroup v2 has no real-time CPU limits"
+    );
+    sheet.set_cpu_weight("cpu.weight", cpu.shares.map(weight_of_shares), cpu.idle);
+    let in_use = sheet.moment == Moment::InUse;
+    if cpu.quota.is_some() || cpu.period.is_some() {
+        // One file holds both, and the one that isn't given keeps its value.
+        let current = if in_use {
+            files::read(sheet.folder, "cpu.max")?
+        } else {
+            String::new()
+        };
+        let default = Cpu::DEFAULT_PERIOD.to_string();
+        let (quota, period) = current.split_once(' ').unwrap_or(("max", &default));
+        let quota = cpu.quota.map_or(quota.into(), or_max);
+        let period = cpu.period.map_or(period.into(), |it| it.to_string());
+        // After each write, the burst must fit in the quota.
+        sheet.set_optional("cpu.max.burst", cpu.burst.filter(|_| in_use).map(|_| 0));
+        sheet.set("cpu.max", Some(format!("{quota} {period}")));
+    }
+    sheet.set_optional("cpu.max.burst", cpu.burst);
+    Ok(())
+}
+
+/// The curve that runc and crun use. It is quadratic between the logarithms, and maps v1's least,
+/// default and greatest shares (2, 1024, 262144) to v2's weights (1, 100, 10000).
+fn weight_of_shares(shares: u64) -> u64 {
+    let log = (shares.clamp(2, 262_144) as f64).log2();
+    let exponent = (log - 1.0) * (log + 126.0) / 612.0;
+    10_f64.powf(exponent).ceil() as u64
+}
+
+pub fn block_io(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
+    let io = &resources.block_io;
+    ensure!(
+        io.leaf_weight.is_none() && io.weight_device.iter().all(|it| it.leaf_weight.is_none()),
+        "cgroup v2 has no leaf weights for block I/O"
+    );
+    let devices = io.weight_device.iter();
+    let weights = devices.map(|it| (format!("{}:{} ", it.major, it.minor), it.weight));
+    for (device, weight) in [(String::new(), io.weight)].into_iter().chain(weights) {
+        let Some(weight) = weight else { continue };
+        // BFQ keeps v1's range of 10 to 1000. The cost model's is 1 to 10000.
+        let scaled = 1 + u32::from(weight).saturating_sub(10) * 9999 / 990;
+        let cost_model = IfMissing::Write("io.weight", format!("{device}{scaled}"));
+        sheet.set_or(
+            "io.bfq.weight",
+            Some(format!("{device}{weight}")),
+            cost_model,
+        );
+    }
+    for (key, devices) in [
+        ("rbps", &io.throttle_read_bps_device),
+        ("wbps", &io.throttle_write_bps_device),
+        ("riops", &io.throttle_read_iops_device),
+        ("wiops", &io.throttle_write_iops_device),
+    ] {
+        for device in devices {
+            let rate = if device.rate == 0 {
+                "max".into()
+            } else {
+                device.rate.to_string()
+            };
+            sheet.set(
+                "io.max",
+                Some(format!("{}:{} {key}={rate}", device.major, device.minor)),
+            );
+        }
+    }
+    Ok(())
+}
+
+pub fn huge_pages(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
+    super::huge_pages(sheet, resources, "max")
+}
+
+pub fn network(_: &mut Sheet, _: &Resources) -> Result<()> {
+    bail!("linux.resources.network needs the net_cls and net_prio controllers of cgroup v1")
+}
+
+pub fn unified(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
+    for (key, value) in &resources.unified {
+        let named = key
+            .split_once('.')
+            .is_some_and(|(controller, _)| !controller.is_empty());
+        ensure!(
+            named && !key.contains(['/', '\0']),
+            "unified resource {key:?} must be a file name in the form CONTROLLER.PARAMETER"
+        );
+        ensure!(
+            !NOT_LIMITS.contains(&key.as_str()),
+            "unified resource {key:?} is not a limit"
+        );
+        // The kernel reads one line from each write, and never sees an empty write.
+        let value = if value.trim().is_empty() {
+            "\n"
+        } else {
+            value.trim()
+        };
+        for line in value.split_inclusive('\n') {
+            sheet.set(key, Some(line));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,358 @@
+//! Making and joining namespaces.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use nix::errno::Errno;
+use nix::sched::{CloneFlags, setns, unshare};
+use nix::unistd::{Pid, getegid, geteuid};
+use rustix::fs::{Mode, OFlags};
+
+use base::error::{Context, Result, bail, ensure};
+use base::process::{Channel, Given, Running, helpers};
+use bundle::{IdMapping, NamespaceKind};
+
+const NSFS_MAGIC: i64 = 0x6e73_6673;
+
+/// The namespaces of one container.
+#[derive(Clone, Debug, Default)]
+pub struct Namespaces {
+    pub new: Vec<NamespaceKind>,
+    pub joined: Vec<(NamespaceKind, PathBuf)>,
+    /// The inode that a joined namespace had when the policy judged it.
+    pub expected_inodes: Vec<(NamespaceKind, u64)>,
+    /// The user namespace's mappings, whether it is new or joined.
+    pub ids: IdMaps,
+    /// What to write to `timens_offsets`.
+    pub time_offsets: String,
+}
+
+impl Namespaces {
+    pub fn creates(&self, kind: NamespaceKind) -> bool {
+        self.new.contains(&kind)
+    }
+
+    pub fn joins(&self, kind: NamespaceKind) -> bool {
+        self.joined.iter().any(|(joined, _)| *joined == kind)
+    }
+
+    pub fn has(&self, kind: NamespaceKind) -> bool {
+        self.creates(kind) || self.joins(kind)
+    }
+
+    /// Opens those of `kinds` that are to be joined. A path such as `/proc/PID/ns/net` can come to mean another.
+    pub fn open_joined(&self, kinds: &[NamespaceKind]) -> Result<Vec<Handle>> {
+        let open = |(kind, path): &(NamespaceKind, PathBuf)| {
+            let handle = Handle::open(*kind, path)?;
+            if let Some((_, inode)) = self.expected_inodes.iter().find(|(known, _)| known == kind) {
+                ensure!(
+                    handle.inode()? == *inode,
+                    "the {kind} namespace {} has been replaced",
+                    path.display()
+                );
+            }
+            Ok(handle)
+        };
+        let wanted = self.joined.iter().filter(|(kind, _)| kinds.contains(kind));
+        wanted.map(open).collect()
+    }
+
+    /// Makes those of `kinds` that are to be new. Pid and time namespaces hold only later children.
+    pub fn unshare(&self, kinds: &[NamespaceKind]) -> Result<()> {
+        let flags = kinds
+            .iter()
+            .filter(|&&kind| self.creates(kind))
+            .map(|&kind| flag(kind));
+        let flags = flags.fold(CloneFlags::empty(), CloneFlags::union);
+        if flags.is_empty() {
+            return Ok(());
+        }
+        unshare(flags).with_context(|| format!("create namespaces ({flags:?})"))
+    }
+}
+
+fn flag(kind: NamespaceKind) -> CloneFlags {
+    match kind {
+        NamespaceKind::User => CloneFlags::CLONE_NEWUSER,
+        NamespaceKind::Mount => CloneFlags::CLONE_NEWNS,
+        NamespaceKind::Pid => CloneFlags::CLONE_NEWPID,
+        NamespaceKind::Network => CloneFlags::CLONE_NEWNET,
+        NamespaceKind::Ipc => CloneFlags::CLONE_NEWIPC,
+        NamespaceKind::Uts => CloneFlags::CLONE_NEWUTS,
+        NamespaceKind::Cgroup => CloneFlags::CLONE_NEWCGROUP,
+        NamespaceKind::Time => CloneFlags::from_bits_retain(libc::CLONE_NEWTIME),
+    }
+}
+
+/// An open namespace. Holding it keeps the one that was checked from being swapped for another.
+#[derive(Debug)]
+pub struct Handle {
+    pub kind: NamespaceKind,
+    file: OwnedFd,
+}
+
+impl Handle {
+    pub fn open(kind: NamespaceKind, path: &Path) -> Result<Self> {
+        let failed = || format!("open the {kind} namespace {}", path.display());
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
+        let file = rustix::fs::open(path, flags, Mode::empty()).with_context(failed)?;
+        let is_namespace = rustix::fs::fstatfs(&file).with_context(failed)?.f_type == NSFS_MAGIC;
+        ensure!(is_namespace, "{}: it is not a namespace", failed());
+        Ok(Self { kind, file })
+    }
+
+    pub fn of(pid: Pid, kind: NamespaceKind) -> Result<Self> {
+        Self::open(
+            kind,
+            Path::new(&format!("/proc/{pid}/ns/{}", kind.proc_name())),
+        )
+    }
+
+    /// The number that identifies the namespace on this host.
+    pub fn inode(&self) -> Result<u64> {
+        Ok(rustix::fs::fstat(&self.file)
+            .context("examine a namespace")?
+            .st_ino)
+    }
+
+    /// The kernel checks that the namespace is of the expected kind.
+    fn enter(&self) -> Result<(), Errno> {
+        setns(&self.file, flag(self.kind))
+    }
+
+    /// Calls `make` inside the namespace, and comes back. A socket stays where it was made.
+    pub fn visit<T>(&self, make: impl FnOnce() -> Result<T>) -> Result<T> {
+        let home = Self::of(Pid::this(), self.kind)?;
+        join(std::slice::from_ref(self))?;
+        let made = make();
+        join(&[home]).and(made)
+    }
+}
+
+impl AsFd for Handle {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+/// The inode of a process's namespace. `process` is a pid, or `self`.
+pub fn inode_of(process: impl std::fmt::Display, kind: NamespaceKind) -> Option<u64> {
+    let stat = rustix::fs::stat(path_of(process, kind));
+    stat.ok().map(|stat| stat.st_ino)
+}
+
+fn path_of(process: impl std::fmt::Display, kind: NamespaceKind) -> String {
+    format!("/proc/{process}/ns/{}", kind.proc_name())
+}
+
+/// A process that is in that namespace.
+pub fn user_of(kind: NamespaceKind, inode: u64) -> Result<Option<Pid>> {
+    let processes = base::input::list("/proc").context("list /proc")?;
+    let mut pids = processes
+        .iter()
+        .filter_map(|it| it.file_name()?.to_str()?.parse().ok());
+    let has_thread_in_it = |pid: &i32| {
+        let threads = base::input::list(format!("/proc/{pid}/task")).unwrap_or_default();
+        let mut ids = threads.iter().filter_map(|it| it.file_name()?.to_str());
+        ids.any(|id| inode_of(id, kind) == Some(inode))
+    };
+    let is_in_it = |pid: &i32| match rustix::fs::stat(path_of(pid, kind)) {
+        Ok(stat) => stat.st_ino == inode,
+        // A process whose first thread has ended shows no namespace, while its other threads run on.
+        Err(errno) => errno == rustix::io::Errno::NOENT && has_thread_in_it(pid),
+    };
+    let is_user = |pid: &i32| is_in_it(pid) && !is_port_helper(*pid);
+    Ok(pids.find(is_user).map(Pid::from_raw))
+}
+
+/// podman starts this in a container's network before it calls the runtime. It only dials the container. No
+/// confined workload can pose as it, since none is in the runtime's pid namespace.
+fn is_port_helper(pid: i32) -> bool {
+    inode_of(pid, NamespaceKind::Pid) == inode_of("self", NamespaceKind::Pid)
+        && fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it == b"rootlessport-child\0")
+}
+
+/// The caller's own, for decisions that must not take an error for an answer. `None` only on a kernel
+/// that is built without this kind, which none is for mounts.
+pub fn own_inode(kind: NamespaceKind) -> Result<Option<u64>> {
+    match rustix::fs::stat(format!("/proc/self/ns/{}", kind.proc_name())) {
+        Err(rustix::io::Errno::NOENT) if kind != NamespaceKind::Mount => Ok(None),
+        stat => (stat.map(|stat| Some(stat.st_ino)))
+            .with_context(|| format!("examine the runtime's {kind} namespace")),
+    }
+}
+
+/// Opens those of a process's namespaces of `kinds` that are not the caller's own.
+pub fn open_of(process: &Running, kinds: &[NamespaceKind]) -> Result<Vec<Handle>> {
+    let open = |&kind: &NamespaceKind| -> Result<Option<Handle>> {
+        let Some(own) = own_inode(kind)? else {
+            return Ok(None);
+        };
+        let theirs = Handle::of(process.pid, kind)?;
+        Ok((theirs.inode()? != own).then_some(theirs))
+    };
+    process.inspect(|| {
+        kinds
+            .iter()
+            .map(open)
+            .filter_map(Result::transpose)
+            .collect()
+    })
+}
+
+/// Joins them all. Root can enter any namespace only before it enters a user namespace, and an
+/// ordinary user can enter those of its container only afterwards, so both orders are tried.
+pub fn join(handles: &[Handle]) -> Result<()> {
+    let failed = |handle: &Handle| format!("join the {} namespace", handle.kind);
+    let user = handles
+        .iter()
+        .find(|handle| handle.kind == NamespaceKind::User);
+    // Entering one's own user namespace is an error.
+    let user = user.filter(|user| user.inode().ok() != inode_of("self", NamespaceKind::User));
+    let mut later = Vec::from_iter(user);
+    for handle in handles
+        .iter()
+        .filter(|handle| handle.kind != NamespaceKind::User)
+    {
+        match handle.enter() {
+            Err(Errno::EPERM) if user.is_some() => later.push(handle),
+            result => result.with_context(|| failed(handle))?,
+        }
+    }
+    later
+        .into_iter()
+        .try_for_each(|handle| handle.enter().with_context(|| failed(handle)))
+}
+
+/// Moves an ordinary user to a new user namespace, in which they have these ids and every capability.
+pub fn enter_own_users(uid: u32, gid: u32) -> Result<()> {
+    let (own_uid, own_gid) = (geteuid().as_raw(), getegid().as_raw());
+    unshare(CloneFlags::CLONE_NEWUSER).context("create a user namespace")?;
+    let files = [
+        ("setgroups", "deny".into()),
+        ("uid_map", format!("{uid} {own_uid} 1")),
+        ("gid_map", format!("{gid} {own_gid} 1")),
+    ];
+    files.iter().try_for_each(|(name, text): &(_, String)| {
+        fs::write(format!("/proc/self/{name}"), text)
+            .with_context(|| format!("write the user namespace's {name}"))
+    })
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct IdMaps {
+    pub uids: Vec<IdMapping>,
+    pub gids: Vec<IdMapping>,
+}
+
+impl IdMaps {
+    /// Gives the new user namespace of `pid` these mappings.
+    pub fn write(&self, pid: Pid) -> Result<()> {
+        write_map(pid, "uid", &self.uids, geteuid().as_raw())?;
+        write_map(pid, "gid", &self.gids, getegid().as_raw())
+    }
+
+    /// The mappings of an existing user namespace. Only a process inside can show them.
+    pub fn read(namespace: &Handle) -> Result<Self> {
+        with_helper(
+            &[namespace.as_fd()],
+            || join(std::slice::from_ref(namespace)),
+            |pid| {
+                Ok(Self {
+                    uids: read_map(pid, "uid")?,
+                    gids: read_map(pid, "gid")?,
+                })
+            },
+        )
+        .context("read the mappings of the user namespace")
+    }
+
+    /// A user namespace that has these mappings and no process, for an idmapped mount.
+    pub fn namespace(&self) -> Result<Handle> {
+        self.namespace_after(|| Ok(()))
+    }
+
+    /// The same, made by a process that has done `prepare`.
+    pub fn namespace_after(&self, prepare: impl FnOnce() -> Result<()>) -> Result<Handle> {
+        let make = || {
+            prepare().and_then(|()| {
+                unshare(CloneFlags::CLONE_NEWUSER).context("create a user namespace")
+            })
+        };
+        with_helper(&[], make, |pid| {
+            self.write(pid)?;
+            Handle::of(pid, NamespaceKind::User)
+        })
+    }
+}
+
+/// Calls `inspect` while a child waits where `enter` has taken it.
+fn with_helper<T>(
+    kept: &[BorrowedFd],
+    enter: impl FnOnce() -> Result<()>,
+    inspect: impl Fn(Pid) -> Result<T>,
+) -> Result<T> {
+    let given = Given::only(kept);
+    let life = |channel: Channel| {
+        channel
+            .conclude(enter().and_then(|()| channel.ask((), None)))
+            .map(|_| 0)
+    };
+    let mut seen = None;
+    helpers::ERRAND.fork(given, life)?.finish(|(), _, pid| {
+        seen = Some(inspect(pid)?);
+        Ok(None)
+    })?;
+    seen.context("the helper process did not wait")
+}
+
+pub fn read_map(pid: Pid, kind: &str) -> Result<Vec<IdMapping>> {
+    let text = fs::read_to_string(format!("/proc/{pid}/{kind}_map"))?;
+    let numbers = Vec::from_iter(text.split_whitespace().flat_map(str::parse));
+    let ranges = numbers.as_chunks().0.iter().copied();
+    Ok(ranges.map(IdMapping::new).collect())
+}
+
+fn write_map(pid: Pid, kind: &str, ranges: &[IdMapping], own_id: u32) -> Result<()> {
+    let line = |it: &IdMapping| format!("{} {} {}\n", it.container_id, it.host_id, it.size);
+    let text: String = ranges.iter().map(line).collect();
+    let write = |name: &str, text: &str| {
+        let file = File::options()
+            .write(true)
+            .open(format!("/proc/{pid}/{name}"));
+        file.and_then(|mut file| std::io::Write::write_all(&mut file, text.as_bytes()))
+            .with_context(|| format!("write the user namespace's {name}"))
+    };
+    if geteuid().is_root() {
+        return write(&format!("{kind}_map"), &text);
+    }
+    // An ordinary user may map its own id alone, and its group only once setgroups is denied.
+    if matches!(ranges, [only] if only.size == 1 && only.host_id == own_id) {
+        if kind == "gid" {
+            write("setgroups", "deny")?;
+        }
+        return write(&format!("{kind}_map"), &text);
+    }
+    let tool = format!("new{kind}map");
+    let output = Command::new(&tool)
+        .arg(pid.to_string())
+        .args(text.split_whitespace())
+        .output();
+    let output =
+        output.with_context(|| format!("run {tool}, which maps more than one's own id"))?;
+    if !output.status.success() {
+        bail!(
+            "{tool} failed: {}",
+            String::from_utf8_lossy(&output.stderr).trim()
+        );
+    }
+    Ok(())
+}
+
+/// The process that a path such as `/proc/PID/ns/net` names.
+pub fn pid_in(path: &Path) -> Option<i32> {
+    let (pid, _) = path.to_str()?.strip_prefix("/proc/")?.split_once("/ns/")?;
+    pid.parse().ok()
+}

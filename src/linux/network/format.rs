@@ -1,0 +1,93 @@
+//! A layout as microVM protocol 1 carries it, and as gVisor's record kept it before 0.2.0.
+
+use netlink_packet_core::{DefaultNla, Emitable, NlasIterator, Parseable};
+use serde::{Deserialize, Serialize};
+
+use super::layout::Layout;
+use super::netlink::{self, Link, bytes};
+use base::error::Result;
+use base::mirror::{Mirror, mirror};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Carried {
+    links: Vec<StoredLink>,
+    addresses: Vec<Body>,
+    routes: Vec<Body>,
+    neighbours: Vec<Body>,
+}
+
+#[derive(Deserialize)]
+pub struct Taken {
+    /// Its inode.
+    pub(super) namespace: Option<u64>,
+    addresses: Vec<Body>,
+    routes: Vec<Body>,
+}
+
+mirror! { StoredLink for Link { index: u32, name: String, mtu: u32, mac: Vec<u8>, hardware: u16, up: bool } }
+
+/// A netlink message: the structure of its type, then attributes.
+#[derive(Debug, Serialize, Deserialize)]
+struct Body {
+    fixed: Vec<u8>,
+    attributes: Vec<(u16, Vec<u8>)>,
+}
+
+impl Carried {
+    pub(super) fn of(layout: &Layout) -> Self {
+        Self {
+            links: Mirror::of(&layout.links),
+            addresses: encode(&layout.addresses),
+            routes: encode(&layout.routes),
+            neighbours: encode(&layout.neighbours),
+        }
+    }
+
+    pub(super) fn layout(self) -> Result<Layout> {
+        Ok(Layout {
+            links: self.links.back(),
+            addresses: decode(&self.addresses)?,
+            routes: decode(&self.routes)?,
+            neighbours: decode(&self.neighbours)?,
+        })
+    }
+}
+
+impl Taken {
+    pub(super) fn layout(&self) -> Result<Layout> {
+        let layout = Layout {
+            addresses: decode(&self.addresses)?,
+            routes: decode(&self.routes)?,
+            ..Layout::default()
+        };
+        Ok(layout.portable())
+    }
+}
+
+fn encode<T: Default + Emitable>(messages: &[T]) -> Vec<Body> {
+    let split = |message: &T| {
+        let mut fixed = bytes(message);
+        let rest = fixed.split_off(T::default().buffer_len());
+        let attributes = NlasIterator::new(&rest).flatten();
+        let attributes = attributes
+            .map(|it| (it.kind(), it.value().into()))
+            .collect();
+        Body { fixed, attributes }
+    };
+    messages.iter().map(split).collect()
+}
+
+fn decode<T: Parseable<[u8]>>(bodies: &[Body]) -> Result<Vec<T>> {
+    let join = |body: &Body| {
+        let attributes = body
+            .attributes
+            .iter()
+            .map(|(kind, value)| DefaultNla::new(*kind, value.clone()));
+        [
+            body.fixed.clone(),
+            bytes(&Vec::from_iter(attributes).as_slice()),
+        ]
+        .concat()
+    };
+    netlink::parse_all(bodies.iter().map(join).collect())
+}

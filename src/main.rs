@@ -1,4 +1,0 @@
-#![no_main]
-
-#[path = "sys/entry.rs"]
-mod entry;

@@ -1,0 +1,60 @@
+//! Tiers and the policy file. Pure: a spec and facts go in, and a [`Confined`] comes out.
+//!
+//! Only this module makes or changes one, and it records each change with its reason. Nothing that a
+//! workload controls loosens the result. To audit a tier, read `keys` and the function `confine`.
+
+pub mod abilities;
+mod choice;
+mod confine;
+mod confiner;
+mod decision;
+mod egress;
+mod facts;
+mod file;
+mod host_access;
+mod host_paths;
+mod ids;
+mod inherit;
+#[cfg(test)]
+mod inherit_tests;
+pub mod invariants;
+mod keys;
+mod limits;
+mod local;
+mod local_access;
+mod mounts;
+mod order;
+mod process;
+mod profile;
+#[cfg(test)]
+mod properties;
+mod protected;
+mod raise;
+mod secrets;
+mod storage;
+mod table;
+mod tier;
+mod values;
+mod volumes;
+mod warnings;
+
+pub use choice::{Choice, Handler, TIER_ANNOTATION, choose};
+pub use confine::{Profiles, confine};
+pub use decision::{Change, Changes, Confined, Decision, Filtered, Ids, Layers, View};
+pub use egress::EGRESS_ANNOTATION;
+pub use facts::{DeviceId, Facts, HostFile, Joins, Origin, Owner, Peer, Protected, Reach, Rival};
+pub use file::{DEFAULT_PATH, Policy};
+pub use host_paths::{
+    engine_socket_names, guarded_paths, is_in_engines_folder, whole_node_folders,
+};
+pub use ids::CONTAINED;
+pub use keys::*;
+pub use mounts::{MASKED_PATHS, NOTIFY_SOCKET, READ_ONLY_PATHS};
+pub use process::{HOME, LOW_PORTS, home_in};
+pub use profile::Profile;
+pub use secrets::{SECRETS_ANNOTATION, TRUST, TRUST_FILES, TRUST_INSIDE, WGET_FILE, out_of_reach};
+pub use tier::{BackendKind, Tier};
+pub use volumes::NOLOCK_ANNOTATION;
+
+// A record has these under the names that operators type.
+base::as_they_are! { Tier, BackendKind, GatewaySettings }

@@ -1,0 +1,199 @@
+//! One VM, which belongs to the container that booted it and lives in that container's folder.
+//!
+//! | In `vm/` | |
+//! |---|---|
+//! | `machine.json` | its size, and which process is virtiofsd |
+//! | `link.sock` | the relay's socket |
+//! | `export/` | the mount points of what is shared |
+//! | `qemu/`, `virtiofsd/` | the roots of the jails |
+
+use std::fs::{self, DirBuilder};
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
+use std::time::{Duration, Instant, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::client::Client;
+use super::export::Export;
+use super::protocol::{Reply, Request};
+use super::qemu::Qemu;
+use super::size::Size;
+use super::virtiofsd;
+use crate::backend::console::Console;
+use crate::backend::monitor::Stdio;
+use crate::store::{Container, format};
+use base::error::{Context, Error, Result, ensure};
+use base::link::{channel, greeting, relay};
+use base::mirror::{Mirror, mirror};
+use base::process::{ProcessId, Running};
+use base::socket;
+use linux::network::taps;
+use policy::Accelerator;
+
+const FOLDER: &str = "vm";
+const FACTS: &str = "machine.json";
+const LINK: &str = "link.sock";
+const EXPORT: &str = "export";
+const EXPORT_SOCKET: &str = "export.sock";
+
+#[derive(Serialize, Deserialize)]
+pub struct Facts {
+    /// The version of the protocol that its relay and its guest speak, and of this file.
+    protocol: u32,
+    pub size: StoredSize,
+    pub virtiofsd: format::ProcessId,
+}
+
+mirror! { StoredSize for Size { memory: u64, initramfs: u64, cpus: usize } }
+
+pub struct Machine {
+    folder: PathBuf,
+    /// How long the guest may take over booting or over one request.
+    patience: Duration,
+}
+
+impl Machine {
+    pub fn owned_by(owner: &Container) -> Self {
+        let settings = &owner.record.decision().microvm;
+        let seconds = match settings.accelerator {
+            Accelerator::Kvm => 30,
+            Accelerator::Tcg => 180,
+        };
+        Self {
+            folder: owner.folder.path().join(FOLDER),
+            patience: settings
+                .boot_timeout
+                .unwrap_or(Duration::from_secs(seconds)),
+        }
+    }
+
+    /// The VM that a container runs in.
+    pub fn of(container: &Container) -> Result<Self> {
+        Ok(Self::owned_by(
+            container.guest_owner()?.as_ref().unwrap_or(container),
+        ))
+    }
+
+    /// Boots it in the caller's cgroup and network namespace, and returns QEMU. It dies with the
+    /// caller.
+    pub fn boot(&self, owner: &Container, size: Size, console: &Console) -> Result<Running> {
+        DirBuilder::new()
+            .mode(0o700)
+            .create(&self.folder)
+            .context("make the microVM's folder")?;
+        Export::make(&self.folder.join(EXPORT))?;
+        let listener = self.listen(EXPORT_SOCKET)?;
+        let export = socket::connect(&self.folder.join(EXPORT_SOCKET))?;
+        let virtiofsd = virtiofsd::start(
+            &self.folder.join("virtiofsd"),
+            &self.folder.join(EXPORT),
+            listener,
+            &owner.record.decision().ids,
+            console,
+        )
+        .context("start virtiofsd")?;
+        let facts = Facts {
+            protocol: greeting::VERSION,
+            size: Mirror::of(&size),
+            virtiofsd: Mirror::of(&ProcessId::of(virtiofsd.pid)?),
+        };
+        fs::write(self.folder.join(FACTS), serde_json::to_vec(&facts)?)
+            .context("record the microVM")?;
+
+        let (link, far_end) = UnixStream::pair().context("make the link")?;
+        let qemu = Qemu {
+            settings: &owner.record.decision().microvm,
+            size,
+            landlock: owner.record.confined.layers().landlock,
+            link: far_end.into(),
+            export: export.into(),
+            taps: taps::make()?,
+        };
+        let qemu = qemu
+            .start(&self.folder.join("qemu"), console)
+            .context("start QEMU")?;
+        self.greet(&link).context("boot the microVM")?;
+
+        let (needed, console) = (
+            [("QEMU", &qemu), ("virtiofsd", &virtiofsd)],
+            console.writer()?,
+        );
+        relay::spawn(
+            [link.try_clone()?.into(), link.into()],
+            &self.listen(LINK)?,
+            &needed,
+            Some(console.as_fd()),
+        )?
+        .release();
+        // The guest's own clock chip counts whole seconds.
+        self.tell(&Request::SetClock(
+            SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+        ))?;
+        Ok(qemu)
+    }
+
+    pub fn facts(&self) -> Result<Facts> {
+        let read = || -> Result<Facts> {
+            Ok(serde_json::from_slice(&fs::read(self.folder.join(FACTS))?)?)
+        };
+        let facts = read().context("read the microVM's record")?;
+        ensure!(
+            facts.protocol == greeting::VERSION,
+            "the microVM speaks protocol {}, and this Stockade speaks {}. Use the release that booted it, or kill it",
+            facts.protocol,
+            greeting::VERSION
+        );
+        Ok(facts)
+    }
+
+    pub fn has_export(&self) -> bool {
+        self.folder.join(EXPORT).exists()
+    }
+
+    pub fn export(&self) -> Result<Export> {
+        Export::lock(self.folder.join(EXPORT))
+    }
+
+    pub fn session(&self, stdio: Option<Stdio>) -> Result<Client> {
+        self.facts()?;
+        let control = relay::connect(&self.folder.join(LINK), stdio);
+        Client::new(
+            control.or_not_running("its microVM has ended")?,
+            self.patience,
+        )
+    }
+
+    pub fn ask(&self, request: &Request) -> Result<Reply> {
+        self.session(None)?.ask(request)
+    }
+
+    pub fn tell(&self, request: &Request) -> Result<()> {
+        self.ask(request).map(drop)
+    }
+
+    fn listen(&self, name: &str) -> Result<UnixListener> {
+        socket::listen(&self.folder, name)
+    }
+
+    fn greet(&self, mut link: &UnixStream) -> Result<()> {
+        let mut theirs = greeting::Greeting::default();
+        let deadline = Instant::now() + self.patience;
+        let is_up = link.write_all(&greeting::ours()).is_ok()
+            && channel::fill(link, &mut theirs, Some(deadline)).map_err(
+                |error| match Instant::now() < deadline {
+                    true => error,
+                    false => Error::new(format!(
+                        "it took longer than {}. Raise boot_timeout under [microvm] in the policy",
+                        humantime::format_duration(self.patience)
+                    )),
+                },
+            )?;
+        ensure!(is_up, "it ended before its init had started");
+        greeting::check(theirs, "the guest image")
+            .map_err(|error| Error::new(format!("{error}. Rebuild it with `make guest-image`")))
+    }
+}

@@ -1,0 +1,226 @@
+//! A workload on a kernel of its own.
+//!
+//! ```text
+//!  host                                         | guest
+//!  monitor ---.                                 |        .--- session --- workload
+//!  exec's monitor --- relay === QEMU's serial port === init --- session --- exec
+//!  kill, pause, ... -'                          |
+//!  rootfs and volumes --- virtiofsd ============ virtio-fs === /shared
+//!  the hop's veth ------ tc --- tap ============ virtio-net == eth0
+//! ```
+//!
+//! The native backend jails QEMU and virtiofsd on the host, and confines the workload in the guest.
+
+mod client;
+
+mod export;
+pub mod guest;
+mod image;
+
+mod machine;
+
+mod processor;
+pub mod protocol;
+mod qemu;
+
+mod remote;
+
+mod size;
+mod translate;
+mod virtiofsd;
+
+use std::os::fd::AsFd;
+
+use rustix::fs::AtFlags;
+
+use self::machine::Machine;
+use self::processor::Processor;
+use self::protocol::{Reply, Request};
+use self::remote::{Remote, Role};
+use self::size::Size;
+use super::{Backend, Exec, Io, Spawned, jail, monitor};
+use crate::plan::Plan;
+use crate::store::Container;
+use base::error::{Context, Error, Result, bail, ensure};
+use base::gate::{Gate, Starter};
+use base::log;
+use base::mirror::Mirror;
+use base::units::show_size;
+use bundle::Resources;
+use linux::enforce::cgroup::Stats;
+use linux::host;
+use policy::{Accelerator, Decision};
+
+/// An empty file in a container's folder.
+const PAUSED: &str = "paused";
+
+pub struct Microvm;
+
+/// Each place where it looks for QEMU or for virtiofsd.
+pub fn programs() -> impl Iterator<Item = &'static str> {
+    qemu::PLACES.into_iter().chain(virtiofsd::PLACES)
+}
+
+impl Backend for Microvm {
+    fn check(&self, decision: &Decision) -> Result<()> {
+        let refuse = |cause: String, fix: &str| Error::refused(decision.choice.tier, cause, fix);
+        let (settings, policy) = (&decision.microvm, decision.policy_path.display());
+        let use_runsc = format!("or set backend = \"runsc\" under [tiers.untrusted] in {policy}.");
+        if !cfg!(target_arch = "x86_64") || host::is_rootless() {
+            return Err(refuse(
+                "needs a microVM, and that takes root on x86-64".into(),
+                &format!("Run it there, {use_runsc}"),
+            ));
+        }
+        if settings.accelerator == Accelerator::Kvm {
+            Processor::probe().and_then(|processor| processor.check_kvm()).map_err(|error| {
+                let cause = format!("needs hardware virtualisation for its microVM, and KVM can't provide it: {error}");
+                refuse(cause, &format!("Use a node that has VT-x or AMD-V, {use_runsc}"))
+            })?;
+        }
+        for (name, places, package) in [
+            ("QEMU", &qemu::PLACES[..], "qemu-system-x86"),
+            ("virtiofsd", &virtiofsd::PLACES, "virtiofsd"),
+        ] {
+            jail::find_program(places).map_err(|error| {
+                let cause = format!("needs {name} for its microVM, and {error}");
+                refuse(cause, &format!("Install {package}."))
+            })?;
+        }
+        image::check(&settings.image).map_err(|error| {
+            let fix =
+                format!("Run `make guest-image install`, or set [microvm] image in {policy}.");
+            refuse(
+                format!("needs a guest image for its microVM: {error}"),
+                &fix,
+            )
+        })
+    }
+
+    fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
+        let record = &container.record;
+
+        let is_owner = record.choice().guest_owner.is_none();
+        let vm = is_owner.then(|| Size::of(record)).transpose()?;
+        let resources = size::host_cgroup(record, &plan.resources, vm);
+        let mut remote = Remote::new(container, vm.map_or(Role::Member, Role::Owner))?;
+        monitor::create(container, plan, &resources, io, gate, &mut remote)
+    }
+
+    fn exec(&self, container: &Container, exec: Exec, io: Io, gate: Gate) -> Result<Spawned> {
+        let mut remote = Remote::new(container, Role::Exec(exec.confined))?;
+        monitor::exec(container, &exec, io, gate, &mut remote)
+    }
+
+    fn kill(&self, container: &Container, signal: i32, all: bool) -> Result<()> {
+        let Some(monitor) = container.folder.running()? else {
+            return Ok(());
+        };
+        // SIGKILL asks nothing of the guest: a VM dies with the monitor of the container that owns it.
+        if signal == libc::SIGKILL || Starter::in_folder(container.folder.as_fd())?.is_some() {
+            return monitor.signal(signal);
+        }
+        let sent = tell(container, |id| Request::Kill { id, signal, all });
+        // The signal itself may have ended the VM before the guest could say that it was sent.
+        sent.or_else(|error| {
+            monitor
+                .exits_within(std::time::Duration::from_secs(1))?
+                .then_some(())
+                .ok_or(error)
+        })
+    }
+
+    fn pause(&self, container: &Container) -> Result<()> {
+        let freeze = || tell(container, |id| Request::Freeze { id, frozen: true });
+        container.folder.replace_after(PAUSED, b"", freeze)
+    }
+
+    fn resume(&self, container: &Container) -> Result<()> {
+        tell(container, |id| Request::Freeze { id, frozen: false })?;
+        rustix::fs::unlinkat(&container.folder, PAUSED, AtFlags::empty())
+            .context("record that the container runs")
+    }
+
+    fn is_paused(&self, container: &Container) -> bool {
+        container.folder.has(PAUSED)
+    }
+
+    fn update(&self, container: &Container, changes: &Resources) -> Result<()> {
+        let record = &container.record;
+        let booted = Machine::of(container)?.facts()?.size.memory;
+        let asked = changes.memory.limit.unwrap_or(0).max(0) as u64;
+        ensure!(
+            asked <= booted,
+            "can't raise the memory limit to {}: the microVM was booted with room for {}",
+            show_size(asked),
+            show_size(booted)
+        );
+        let set_in_guest = |limits: &Resources| {
+            let changes = Box::new(size::for_guest(limits));
+            tell(container, |id| Request::Update { id, changes })
+        };
+        // The guest's cgroup puts its own values back if it fails, but its answer may be what was lost.
+        let undo =
+            |_: &Error| set_in_guest(&record.spec().linux.resources).unwrap_or_else(log::warn);
+        record.cgroup.update(&size::for_host(record, changes), || {
+            set_in_guest(changes).inspect_err(undo)
+        })
+    }
+
+    fn stats(&self, container: &Container) -> Result<Stats> {
+        match Machine::of(container)?.ask(&Request::Stats {
+            id: container.record.id.clone(),
+        })? {
+            Reply::Stats(stats) => Ok(*stats),
+            _ => bail!("the microVM sent no statistics"),
+        }
+    }
+
+    fn host_limits(&self, container: &Container) -> Result<Resources> {
+        let record = &container.record;
+        let is_owner = record.choice().guest_owner.is_none();
+        let vm = is_owner.then(|| Machine::owned_by(container).facts());
+        let vm = vm.transpose()?.map(|facts| facts.size.back());
+        Ok(size::host_cgroup(
+            record,
+            &record.spec().linux.resources,
+            vm,
+        ))
+    }
+
+    fn guest_program(&self) -> Option<&'static str> {
+        Some("qemu-system-x86_64")
+    }
+
+    fn destroy(&self, container: &Container) -> Result<()> {
+        match container.guest_owner() {
+            Ok(None) => monitor::hop::give_back(container),
+            Ok(Some(vm_owner)) => leave(container, &vm_owner),
+            // The VM went with its owner, and the export with the owner's folder.
+            Err(_) => Ok(()),
+        }
+    }
+}
+
+fn tell(container: &Container, request: impl FnOnce(String) -> Request) -> Result<()> {
+    Machine::of(container)?.tell(&request(container.record.id.clone()))
+}
+
+/// Takes a container out of another's VM.
+fn leave(container: &Container, vm_owner: &Container) -> Result<()> {
+    let (machine, id) = (Machine::owned_by(vm_owner), &container.record.id);
+    if let Some(monitor) = vm_owner.folder.running()?
+        && let Err(error) = machine.tell(&Request::Delete { id: id.clone() })
+    {
+        log::warn(format_args!("take {id} out of its microVM: {error}"));
+        // Unless the guest has reported its end, only the end of the VM makes sure of it.
+        if container.folder.exit_status().is_none() {
+            monitor.signal(libc::SIGKILL)?;
+        }
+    }
+    if machine.has_export() {
+        machine.export()?.remove(id)
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! What the host's processor offers a virtual machine.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+
+use base::error::{Context, Result, ensure};
+
+pub const KVM: &str = "/dev/kvm";
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Processor {
+    /// Whether it has Intel's VT-x or AMD's SVM.
+    virtualises: bool,
+    /// The rate of its time-stamp counter.
+    pub tsc_khz: Option<u64>,
+}
+
+impl Processor {
+    pub fn probe() -> Result<Self> {
+        let file = File::open("/proc/cpuinfo").context("open /proc/cpuinfo")?;
+        Ok(Self::parse(BufReader::new(file)))
+    }
+
+    /// Only the first processor is read: on a large machine the kernel is slow to list them all.
+    fn parse(cpuinfo: impl BufRead) -> Self {
+        let mut processor = Self::default();
+        for line in cpuinfo
+            .lines()
+            .map_while(Result::ok)
+            .take_while(|line| !line.is_empty())
+        {
+            match line
+                .split_once(':')
+                .map(|(key, value)| (key.trim(), value.trim()))
+            {
+                Some(("flags", flags)) => {
+                    processor.virtualises =
+                        flags.split(' ').any(|flag| matches!(flag, "vmx" | "svm"))
+                }
+                // On x86 this is twice the counter's rate in MHz, whatever the clock does now.
+                Some(("bogomips", value)) => {
+                    processor.tsc_khz = value.parse().ok().map(|mips: f64| (mips * 500.0) as u64)
+                }
+                _ => {}
+            }
+        }
+        processor
+    }
+
+    /// That `/dev/kvm` opens proves nothing: some hosts offer a KVM that is done in software, and
+    /// on which an ordinary kernel hangs.
+    pub fn check_kvm(&self) -> Result<()> {
+        ensure!(
+            self.virtualises,
+            "the processor shows neither vmx nor svm in /proc/cpuinfo"
+        );
+        let device = File::options().read(true).write(true).open(KVM);
+        device.map(drop).with_context(|| format!("open {KVM}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_whole_flags_vmx_and_svm_count_as_virtualisation() {
+        let virtualises = |text: &str| Processor::parse(text.as_bytes()).virtualises;
+        assert!(virtualises("flags\t\t: fpu vmx sse\n"));
+        assert!(virtualises("flags\t\t: fpu svm\n"));
+        assert!(!virtualises(
+            "model name\t: vmx\nflags\t\t: fpu svm_lock hypervisor\n"
+        ));
+    }
+
+    #[test]
+    fn the_counter_runs_at_half_the_bogomips() {
+        let processor = Processor::parse(&b"bogomips\t: 5200.00\n\nbogomips\t: 1.00\n"[..]);
+        assert_eq!(processor.tsc_khz, Some(2_600_000));
+    }
+}

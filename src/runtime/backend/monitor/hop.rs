@@ -1,0 +1,46 @@
+//! Every guest that has a network sits behind the routed hop, where the host's kernel sees its packets.
+
+use crate::store::Container;
+use base::error::{Context, Error, Result};
+use bundle::NamespaceKind::Network;
+use linux::enforce::namespaces::Handle;
+use linux::network::hop::{self, Hop, Saved};
+use linux::network::{dns, earlier};
+
+const SAVED: &str = "hop.json";
+
+/// In the monitor of a guest's owner.
+pub fn begin() -> Result<Hop> {
+    Hop::begin().map_err(Error::unenforceable)
+}
+
+/// Returns whether the guest has a network.
+pub fn connect(container: &Container, hop: &Hop) -> Result<bool> {
+    let save = |saved: &Saved| container.folder.replace(SAVED, &serde_json::to_vec(saved)?);
+    let asks_docker = dns::resolv_conf(container.record.spec())?.is_some();
+    hop.connect(asks_docker, save)
+        .context("put the guest behind the pod's routes")
+        .map_err(Error::unenforceable)
+}
+
+/// The engine may have removed the namespace, or put another in its place.
+pub fn give_back(container: &Container) -> Result<()> {
+    let (folder, path) = (&container.folder, container.record.spec().joined(Network));
+    let Some(Ok(namespace)) = path.map(|it| Handle::open(Network, it)) else {
+        return Ok(());
+    };
+    if let Some(taken) = folder.read("runsc.network")? {
+        return earlier::undo_gvisor(&namespace, &serde_json::from_slice(&taken)?);
+    }
+    if folder.has("took-network") {
+        return earlier::undo_microvm(&namespace);
+    }
+    let Some(saved) = folder.read(SAVED)? else {
+        return Ok(());
+    };
+    let saved: Saved = serde_json::from_slice(&saved).with_context(|| format!("read {SAVED}"))?;
+    match namespace.inode().ok() == saved.namespace {
+        true => namespace.visit(|| hop::give_back(&saved)),
+        false => Ok(()),
+    }
+}

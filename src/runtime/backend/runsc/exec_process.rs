@@ -1,0 +1,103 @@
+//! Starts one more process in a running container.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::fs::{FlockOperation, flock};
+use rustix::pipe::{PipeFlags, pipe_with};
+
+use super::control::{Control, EVERY_CONTAINER, Task};
+use super::guest_limits::{GuestLimits, ProcessCap};
+use super::handshake::{Errand, Handshake};
+use super::kill_switch::KillSwitch;
+use super::workload::{Origin, Tie, Watched};
+use super::{STARTED, connect, guest_id, launcher, process_cap};
+use crate::backend::Exec;
+use crate::backend::monitor::Stdio;
+use crate::plan::ProcessPlan;
+use crate::store::Container;
+use base::error::{Cause, Context, Result};
+
+pub struct ExecProcess<'a> {
+    pub container: &'a Container,
+    pub exec: &'a Exec<'a>,
+}
+
+impl Origin for ExecProcess<'_> {
+    fn launch(&mut self, stdio: Stdio) -> Result<Watched> {
+        let Self { container, exec } = *self;
+        let (control, plan) = (connect(container)?, exec.plan);
+        let cap = process_cap(container, &container.record.spec().linux.resources)?;
+        let streams = stdio.each_ref().map(AsFd::as_fd);
+        // One exec at a time counts and adds itself.
+        let owner = container.guest_owner().or_not_running("find its guest")?;
+        let turn = File::open(
+            owner
+                .as_ref()
+                .unwrap_or(container)
+                .folder
+                .path()
+                .join(STARTED),
+        )
+        .or_not_running("find its guest")?;
+        flock(&turn, FlockOperation::LockExclusive).context("wait for another exec")?;
+        cap.ensure_room(control.threads(EVERY_CONTAINER)?)?;
+        let (task, handshake) = summon(&control, container, streams, Some(plan))?;
+        drop(turn);
+        drop(stdio);
+        let tie = Tie::Exec(KillSwitch::arm(&control, &task)?);
+        let watched = Watched::new(container, task, tie)?;
+        handshake.await_launcher(watched.ended())?;
+        handshake.send(
+            &launcher::request(exec.confined, cap, None),
+            watched.ended(),
+        )?;
+        Ok(watched)
+    }
+}
+
+/// Has the launcher change the limits of a running container in the guest.
+pub fn set_limits(
+    container: &Container,
+    limits: GuestLimits,
+    cap: Option<ProcessCap>,
+) -> Result<()> {
+    let control = connect(container)?;
+    let (unused, _) = pipe_with(PipeFlags::CLOEXEC).context("make a pipe")?;
+    let (task, handshake) = summon(&control, container, [unused.as_fd(); 3], None)?;
+    control.await_exit(&task)?;
+    handshake.await_launcher(control.as_fd())?;
+    handshake.send(&Errand::SetLimits(limits, cap), control.as_fd())?;
+    control.exit_status().map(drop)
+}
+
+/// Starts a launcher in the container, for `plan` or else for an errand of its own.
+fn summon(
+    control: &Control,
+    container: &Container,
+    streams: [BorrowedFd; 3],
+    plan: Option<&ProcessPlan>,
+) -> Result<(Task, Handshake)> {
+    let pipe = || pipe_with(PipeFlags::CLOEXEC).context("make a pipe");
+    let ((their_request, request), (reports, their_reports)) = (pipe()?, pipe()?);
+    for end in [&request, &reports] {
+        rustix::io::ioctl_fionbio(end, true).context("set up a pipe")?;
+    }
+    let folder = container
+        .folder
+        .read(STARTED)?
+        .ok_or(Cause::NotRunning(None))?;
+    let command = launcher::command(&String::from_utf8_lossy(&folder));
+    let files = [
+        &streams[..],
+        &[their_request.as_fd(), their_reports.as_fd()],
+    ]
+    .concat();
+    let id = guest_id(&container.record);
+    let kept = plan.map(|it| it.credentials.capabilities);
+    let capabilities = launcher::capabilities(kept.unwrap_or_default());
+    let terminal = plan.is_some_and(|it| it.terminal.is_some());
+    let task = control.execute(&id, &command, capabilities, &files, terminal)?;
+    let (request, reports) = (request.into(), reports.into());
+    Ok((task, Handshake { request, reports }))
+}

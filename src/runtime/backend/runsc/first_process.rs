@@ -1,0 +1,308 @@
+//! Starts a container's first process, in a new guest or in its pod's.
+
+use std::fs::{self, DirBuilder, File};
+
+use std::os::fd::AsFd;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use nix::sys::stat::Mode;
+
+use super::anchor::Anchor;
+use super::control::Task;
+use super::guest_limits::GuestLimits;
+use super::handshake::{Handshake, REPORTS, REQUEST, Setup};
+use super::program::{Program, locate, refuse_impostor};
+use super::served::Served;
+use super::workload::{Origin, Tie, Watched};
+use super::{
+    STARTED, config, connect, folder, guest_id, guest_root, is_member, launcher, process_cap,
+};
+use crate::backend::monitor::{Stdio, hop};
+use crate::plan::Plan;
+use crate::store::Container;
+use base::error::{Context, Error, Result};
+use base::input;
+use linux::host;
+use linux::network::dns;
+use linux::network::hop::has_network;
+
+/// Among the served files: the folder with the launcher and its pipes.
+const LAUNCHER: &str = "launcher";
+/// runsc passes a descriptor for each bind, and keeps the numbers from 256 up for itself.
+const MANY_BINDS: usize = 220;
+
+pub struct FirstProcess<'a> {
+    container: &'a Container,
+    plan: &'a Plan,
+    runsc: PathBuf,
+    folder: PathBuf,
+    /// Where the container has the launcher's folder.
+    inside: String,
+    served: Option<Served>,
+}
+
+impl<'a> FirstProcess<'a> {
+    pub fn new(container: &'a Container, plan: &'a Plan) -> Result<Self> {
+        let runsc = locate(container.record.decision())?;
+        // With a name that it could predict, an image could have a volume mounted over the launcher.
+        let inside = format!("/dev/.stockade-{:x}", u64::from_ne_bytes(host::random()?));
+        Ok(Self {
+            inside,
+            container,
+            plan,
+            runsc,
+            // Since May 2026, runsc refuses a path that passes through a link, such as /var/run.
+            folder: container
+                .store()?
+                .real_path(&container.record.id)?
+                .join(super::FOLDER),
+            served: None,
+        })
+    }
+
+    fn write_config(&self, served: &mut Served) -> Result<()> {
+        let record = &self.container.record;
+        // Docker rewrites the file when it connects the network, after `create`.
+        if let Some(text) = dns::resolv_conf(record.spec())? {
+            let path = served.path("resolv.conf");
+            let written = fs::write(&path, text)
+                .and_then(|()| fs::set_permissions(&path, fs::Permissions::from_mode(0o644)));
+            written.context("write the guest's resolv.conf")?;
+            served.bind("resolv.conf", dns::RESOLV_CONF, &["ro"]);
+        }
+        served.bind(LAUNCHER, &self.inside, &[]);
+        let command = [launcher::command(&self.inside), vec![self.inside.clone()]].concat();
+        let config = config::of(record, self.plan, served, &command);
+        fs::write(self.folder.join("config.json"), config.to_string())
+            .context("write runsc's config.json")
+    }
+
+    fn program<'b>(&'b self, anchor: &'b Anchor, stdio: &'b Stdio, networked: bool) -> Program<'b> {
+        let record = &self.container.record;
+        // An engine copies files into a writable root while the container runs. Nobody does so to a sandbox's.
+        let access = if record.spec().root.readonly || record.options.dies_with_caller {
+            "exclusive"
+        } else {
+            "shared"
+        };
+        let flags = vec![
+            format!("--platform={:?}", record.decision().runsc.platform).to_lowercase(),
+            format!("--file-access={access}"),
+            // Otherwise writes must reach the root filesystem, where the engine keeps them.
+            format!(
+                "--overlay2={}",
+                if record.has_root_in_guest() {
+                    "root:self"
+                } else {
+                    "none"
+                }
+            ),
+            // Without it the guest's kernel runs as nobody and can't open a file of the host, which takes a second id.
+            format!("--directfs={}", record.confined.is_rootless_guest()),
+            format!("--network={}", if networked { "sandbox" } else { "none" }),
+        ];
+        Program {
+            path: &self.runsc,
+            folder: &self.folder,
+            flags,
+            stdio,
+            anchor,
+            memory: record
+                .spec()
+                .linux
+                .resources
+                .binding()
+                .memory
+                .filter(|_| !is_member(record)),
+        }
+    }
+
+    fn boot(&self, id: &str, anchor: &Anchor, stdio: &Stdio) -> Result<()> {
+        let container = self.container;
+        let alone = || {
+            self.program(anchor, stdio, false)
+                .run(&["run", "--detach", id])
+        };
+        let runsc = self.program(anchor, stdio, true);
+        let networked = || {
+            runsc
+                .run(&["create", id])
+                .and_then(|()| runsc.start_networked(id))
+        };
+        if !has_network()? {
+            return alone();
+        }
+        super::check_network(&container.record, |_| Ok(true))?;
+        let hop = hop::begin()?;
+        match hop::connect(container, &hop)? {
+            true => hop.0.visit(networked),
+            false => alone(),
+        }
+    }
+
+    fn join_pod(&self, id: &str, anchor: &Anchor, stdio: &Stdio) -> Result<()> {
+        let guest = self
+            .container
+            .guest_owner()?
+            .context("the container has no guest")?;
+        borrow_state(&folder(&guest), &self.folder).or_not_running("find its guest")?;
+        let (runsc, control) = (self.program(anchor, stdio, true), connect(self.container)?);
+        runsc.run(&["create", id])?;
+        if self.plan.process.terminal.is_some() {
+            // runsc would only take a terminal that it made itself, and the engine has ours already.
+            control.remove(id)?;
+            control.add_with_terminal(id, stdio[0].as_fd())?;
+        }
+        runsc.run(&["start", id])
+    }
+
+    /// Brings the launcher up. No code of the workload has run yet.
+    fn reach_launcher(&self, served: &mut Served, stdio: Stdio) -> Result<(Watched, Handshake)> {
+        let (container, id) = (self.container, guest_id(&self.container.record));
+        self.write_config(served)?;
+        let handshake = open_pipes(&served.path(LAUNCHER)).context("open the launcher's pipes")?;
+        let anchor = Anchor::start()?;
+        let tie = if is_member(&container.record) {
+            self.join_pod(&id, &anchor, &stdio)?;
+            Tie::Member(anchor.settle()?)
+        } else {
+            self.boot(&id, &anchor, &stdio)?;
+            Tie::Owner(anchor.settle()?)
+        };
+        drop(stdio);
+        let watched = Watched::new(container, Task::first(id), tie)?;
+        handshake.await_launcher(watched.ended())?;
+        Ok((watched, handshake))
+    }
+}
+
+impl Origin for FirstProcess<'_> {
+    fn prepare(&mut self) -> Result<()> {
+        // Whoever can reach the guest's socket controls it.
+        DirBuilder::new()
+            .mode(0o700)
+            .create(&self.folder)
+            .with_context(|| format!("make {}", self.folder.display()))?;
+        let served = Served::build(self.folder.join("stage"), self.plan)?;
+        served.expose_read_only(
+            &format!("{LAUNCHER}/{}", launcher::BINARY),
+            &host::own_binary()?,
+        )?;
+        for name in [REQUEST, REPORTS] {
+            let (path, owner) = (served.path(LAUNCHER).join(name), served.owner);
+            nix::unistd::mkfifo(&path, Mode::S_IRUSR | Mode::S_IWUSR)
+                .and_then(|()| nix::unistd::chown(&path, Some(owner.into()), Some(owner.into())))
+                .context("make the launcher's pipes")?;
+        }
+        // runsc would leave them to a file server with leased ids.
+        if self.plan.lease.is_some() {
+            rustix::thread::set_thread_groups(&[]).context("drop the host's groups")?;
+        }
+        self.served = Some(served);
+        Ok(())
+    }
+
+    fn launch(&mut self, stdio: Stdio) -> Result<Watched> {
+        let record = &self.container.record;
+        let mut served = self
+            .served
+            .take()
+            .context("the container was never created")?;
+        let reached = self.reach_launcher(&mut served, stdio);
+        let (watched, handshake) = reached.map_err(|error| {
+            if error.is_refusal() {
+                return error;
+            }
+            let binds = served.mounts.iter().filter(|it| it.is_bind()).count();
+            if binds > MANY_BINDS {
+                let why = format!(
+                    "runs on gVisor, which takes about 230 binds, and failed with {binds}: {error}"
+                );
+                return Error::refused(
+                    record.choice().tier,
+                    why,
+                    "Bind a folder that holds several of them.",
+                );
+            }
+            refuse_impostor(&self.runsc, record.decision()).unwrap_or(error.unenforceable())
+        })?;
+        // `update` may have changed them since `create`.
+        let now = self
+            .container
+            .reload()?
+            .context("the container was deleted")?;
+        let limits = &now.spec().linux.resources;
+        let cap = process_cap(self.container, limits)?;
+        let setup = Setup {
+            id: record.id.clone(),
+            bundle: record.bundle.clone(),
+            limits: GuestLimits::of(limits),
+            sysctls: self.plan.sysctls.clone(),
+            mounts_queues: record
+                .spec()
+                .mounts
+                .iter()
+                .any(|it| it.kind == "mqueue" && it.destination == *guest_root::QUEUES),
+            owns_proc: !served
+                .mounts
+                .iter()
+                .any(|it| it.destination.is_within("/proc")),
+            mounts_tmp: served
+                .mounts
+                .iter()
+                .any(|mount| mount.destination == *"/tmp"),
+        };
+
+        handshake.send(
+            &launcher::request(&record.confined, cap, Some(setup)),
+            watched.ended(),
+        )?;
+        for name in [REQUEST, REPORTS] {
+            fs::remove_file(served.path(LAUNCHER).join(name))
+                .context("remove the launcher's pipes")?;
+        }
+        self.container
+            .folder
+            .replace(STARTED, self.inside.as_bytes())?;
+        Ok(watched)
+    }
+}
+
+/// Opening a FIFO for both reading and writing does not wait for the launcher. One that has had no
+/// writer yet does not poll as closed.
+fn open_pipes(folder: &Path) -> std::io::Result<Handshake> {
+    let open = |name, write| {
+        File::options()
+            .read(true)
+            .write(write)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(folder.join(name))
+    };
+    Ok(Handshake {
+        request: open(REQUEST, true)?,
+        reports: open(REPORTS, false)?,
+    })
+}
+
+/// Gives a member a state root of its own that leads to the guest, so that nothing of the member
+/// stays in the guest's. A hard link to the socket can never lead to a later guest with that id.
+fn borrow_state(guest: &Path, member: &Path) -> Result<()> {
+    for entry in fs::read_dir(guest)? {
+        let entry = entry?;
+        let (from, to) = (entry.path(), member.join(entry.file_name()));
+        match from.extension().and_then(|extension| extension.to_str()) {
+            Some("sock") => fs::hard_link(from, to)?,
+            Some("state") => {
+                // The guest's pid means nothing beside the member's anchor. runsc asks only that it lives.
+                let mut state: serde_json::Value = input::read_path(&from, input::MIB)?.parse()?;
+                *state
+                    .pointer_mut("/sandbox/pid")
+                    .context("runsc's state has no pid")? = 1.into();
+                fs::write(to, state.to_string())?;
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,342 @@
+//! Containers in gVisor.
+//!
+//! `create` assembles the filesystem in the monitor's mount namespace and looks for the program.
+//! The guest boots at `start`, because runsc copies the network's settings once, and Docker
+//! makes them between the two commands. runsc itself applies little of a spec to an exec, so every
+//! process starts as the `launcher`, which confines it from inside the guest.
+//!
+//! In the container's state folder, `runsc/` is the bundle and the state root that runsc is given.
+
+mod anchor;
+mod config;
+mod control;
+mod exec_process;
+mod first_process;
+mod guest_limits;
+mod guest_root;
+mod handshake;
+pub mod launcher;
+
+mod kill_switch;
+mod program;
+mod served;
+mod stall;
+mod workload;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
+
+pub use program::locate;
+
+use self::control::{Control, Delivery, Task};
+use self::guest_limits::{GuestLimits, ProcessCap};
+use super::{Backend, Exec, Io, Spawned, monitor};
+use crate::plan::Plan;
+use crate::store::{Container, Record};
+use base::error::{Context, Error, Result, ensure};
+use base::gate::Gate;
+use base::log;
+use bundle::{DeviceRule, NamespaceKind, Resources};
+use linux::enforce::cgroup::Stats;
+use linux::enforce::namespaces::{Handle, inode_of};
+use linux::host;
+use linux::network::hop::has_network;
+use policy::{Decision, Platform};
+
+/// What the guest's kernel, its file server and the monitor may use on top of the memory limit.
+pub const MEMORY_OVERHEAD: i64 = 48 << 20;
+
+/// Reaching the host's cap on threads kills the whole guest, so it lies far above what the
+/// guest's own cap can lead to: each guest thread takes up to four on the host.
+const HOST_THREADS_EACH: i64 = 8;
+const HOST_THREADS_BASE: i64 = 512;
+
+/// runsc's name for the container that owns a guest.
+const OWNER: &str = "sandbox";
+const FOLDER: &str = "runsc";
+/// Written once the first process is confined and running. It names the launcher's folder.
+const STARTED: &str = "runsc.started";
+
+pub struct Runsc;
+
+impl Backend for Runsc {
+    fn check(&self, decision: &Decision) -> Result<()> {
+        locate(decision).map(drop)
+    }
+
+    fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
+        if host::is_rootless() && !container.record.confined.is_rootless_guest() {
+            let fix = "Use `stockade do` or `stockade sandbox`, or give the bundle a user namespace that maps only root, to you.";
+            return Err(Error::refused(
+                container.record.choice().tier,
+                "needs root to run gVisor with this bundle",
+                fix,
+            ));
+        }
+        check_pod(container)?;
+        // `start` looks again. By then the network has this guest's rule, which would go on binding its owner.
+        if !host::is_rootless() && !is_member(&container.record) {
+            check_network(&container.record, |path| {
+                Handle::open(NamespaceKind::Network, path)?.visit(has_network)
+            })?;
+        }
+        let mut resources = host_limits(&container.record, &plan.resources);
+        if container.record.decision().runsc.platform == Platform::Kvm {
+            let kvm = DeviceRule::allowing("c", Some(10), Some(232), "rw");
+            resources.devices.push(kvm);
+        }
+        let mut guest = workload::Workload::new(first_process::FirstProcess::new(container, plan)?);
+        monitor::create(container, plan, &resources, io, gate, &mut guest)
+    }
+
+    fn exec(&self, container: &Container, exec: Exec, io: Io, gate: Gate) -> Result<Spawned> {
+        container.expect_running()?;
+        ensure!(
+            has_started(container),
+            "cannot exec in a container that is not started: gVisor boots at start"
+        );
+        let mut guest = workload::Workload::new(exec_process::ExecProcess {
+            container,
+            exec: &exec,
+        });
+        monitor::exec(container, &exec, io, gate, &mut guest)
+    }
+
+    fn kill(&self, container: &Container, signal: i32, all: bool) -> Result<()> {
+        let cgroup = &container.record.cgroup;
+        if signal == libc::SIGKILL {
+            // This asks nothing of the guest. One that is another container's ends this one's
+            // processes when their file server dies.
+            cgroup.kill_all(signal)?;
+        }
+        let Some(monitor) = container.folder.running()? else {
+            return Ok(());
+        };
+        let is_forwardable = signal == libc::SIGKILL || !(all || signal == libc::SIGSTOP);
+        if is_forwardable || !has_started(container) || cgroup.is_frozen() {
+            return monitor.signal(signal);
+        }
+        let to = if all {
+            Delivery::Container
+        } else {
+            Delivery::Process
+        };
+        connect(container)?.signal(&Task::first(guest_id(&container.record)), signal, to)
+    }
+
+    /// SIGSTOP is all that gVisor has for one container of a guest, and a workload can undo it.
+    fn pause(&self, container: &Container) -> Result<()> {
+        ensure!(
+            !is_member(&container.record),
+            "gVisor can pause only a whole sandbox: pause its first container"
+        );
+        container.record.cgroup.freeze()
+    }
+
+    fn update(&self, container: &Container, changes: &Resources) -> Result<()> {
+        let record = &container.record;
+        let (changes, is_frozen) = (changes.limits(), record.cgroup.is_frozen());
+        let moves_cap =
+            changes.pids.limit.is_some() && changes.pids != record.spec().linux.resources.pids;
+        ensure!(
+            !(is_frozen && moves_cap),
+            "cannot change the process cap of a paused gVisor container: resume it first"
+        );
+        ensure!(
+            !(is_member(record) && moves_cap),
+            "the containers of a gVisor guest share one process cap: update the first"
+        );
+        let set_in_guest = |limits: &Resources| {
+            let cap = ProcessCap::of(limits).filter(|_| moves_cap);
+            exec_process::set_limits(container, GuestLimits::of(limits), cap)
+        };
+        record.cgroup.update(&host_limits(record, &changes), || {
+            if !has_started(container) || is_frozen {
+                return Ok(());
+            }
+            // It may have got half way. The tier has given each of the guest's limits a value.
+            let mut before = record.spec().linux.resources.limits();
+            before.cpu.period = Some(before.cpu.period());
+            set_in_guest(&changes).inspect_err(|_| set_in_guest(&before).unwrap_or_else(log::warn))
+        })
+    }
+
+    /// Of the whole guest, which is all that the host can tell apart and all that the limits bind.
+    fn stats(&self, container: &Container) -> Result<Stats> {
+        let owner = container.guest_owner().or_not_running("find its guest")?;
+        let container = owner.as_ref().unwrap_or(container);
+        let record = &container.record;
+        let mut stats = record.cgroup.stats()?;
+        if has_started(container) && !record.cgroup.is_frozen() {
+            let threads = connect(container)?.threads(control::EVERY_CONTAINER)?;
+            stats.set_pids(threads, record.spec().linux.resources.pids.limit);
+        }
+        Ok(stats)
+    }
+
+    fn host_limits(&self, container: &Container) -> Result<Resources> {
+        let record = &container.record;
+        Ok(host_limits(record, &record.spec().linux.resources.limits()))
+    }
+
+    fn guest_program(&self) -> Option<&'static str> {
+        Some("runsc-sandbox")
+    }
+
+    /// A guest goes with its owner's cgroup. Any other container has to be taken out of it.
+    fn destroy(&self, container: &Container) -> Result<()> {
+        container.record.cgroup.kill_all(libc::SIGKILL)?;
+        if !is_member(&container.record) {
+            // The engine may have removed the namespace, or what was in it.
+            monitor::hop::give_back(container).unwrap_or_else(log::warn);
+            return Ok(());
+        }
+        // The guest may be gone or frozen, or never have heard of the container. Its processes
+        // are dead or doomed either way, and this only frees their memory.
+        let removed = connect(container).and_then(|control| {
+            control.set_patience(Duration::from_secs(5))?;
+            control.remove(&guest_id(&container.record))
+        });
+        removed.unwrap_or_else(log::debug);
+        Ok(())
+    }
+}
+
+fn refuse(record: &Record, what: &str, fix: &str) -> Result<()> {
+    let why = format!("runs on gVisor, which can't {what}");
+    let fix = format!("{fix}, or use the standard tier.");
+    Err(Error::refused(record.choice().tier, why, fix))
+}
+
+/// A guest gets all that arrives in its network, so that can't be a network which a process outside is using.
+fn check_network(record: &Record, has_network: impl FnOnce(&Path) -> Result<bool>) -> Result<()> {
+    match record.spec().joined(NamespaceKind::Network) {
+        Some(path) if path.starts_with("/proc") && has_network(path)? => refuse(
+            record,
+            "share a network with a process outside its guest",
+            "Give it a network of its own",
+        ),
+        _ => Ok(()),
+    }
+}
+
+/// The guest that a container joins has to be there, with the same network.
+fn check_pod(container: &Container) -> Result<()> {
+    let (record, spec) = (&container.record, container.record.spec());
+    let Some(guest) = container.guest_owner()? else {
+        return Ok(());
+    };
+    let owner = guest.expect_running().context("join the guest")?;
+    ensure!(
+        has_started(&guest),
+        "the container {} has not been started",
+        guest.record.id
+    );
+    if spec.linux.resources.pids.limit < guest.record.spec().linux.resources.pids.limit {
+        return refuse(
+            record,
+            "give one container a lower process cap than its pod's first container has",
+            "Set the cap on that one",
+        );
+    }
+    let pids = spec.joined(NamespaceKind::Pid);
+    if pids.is_some_and(|path| !path.starts_with(format!("/proc/{}", owner.pid))) {
+        return refuse(
+            record,
+            "share any pid namespace but that of the pod's first container",
+            "Join that one",
+        );
+    }
+    if pids.is_none() && !guest.record.spec().is_pod_placeholder() {
+        let owner = &guest.record.id;
+        log::warn(format_args!(
+            "in gVisor, {owner} sees this container's processes, and shares its ipc and uts namespaces"
+        ));
+    }
+    let network = spec.joined(NamespaceKind::Network);
+    let network = network
+        .map(|path| Handle::open(NamespaceKind::Network, path)?.inode())
+        .transpose()?;
+    if network != inode_of(owner.pid, NamespaceKind::Network) {
+        return refuse(
+            record,
+            "give two networks to containers that share a guest",
+            "Join its network namespace too",
+        );
+    }
+    Ok(())
+}
+
+/// The workload's limits with gVisor's own needs added. One that is unset stays so, which suits an update.
+fn host_limits(record: &Record, limits: &Resources) -> Resources {
+    /// The kernel takes no larger `pids.max`.
+    const MOST: i64 = 4 << 20;
+    // The tier's cap, which no update can pass.
+    let ceiling = record
+        .decision()
+        .rules
+        .as_ref()
+        .map_or(MOST, |rules| rules.pids_max.into());
+    let threads = HOST_THREADS_BASE + HOST_THREADS_EACH * ceiling;
+    let mut host = limits.clone();
+    for limit in [&mut host.memory.limit, &mut host.memory.swap] {
+        if let Some(bytes @ 1..) = limit {
+            *bytes = bytes.saturating_add(MEMORY_OVERHEAD);
+        }
+    }
+    host.pids.limit = (host.pids.limit > Some(0)).then_some(threads.min(MOST));
+    host
+}
+
+/// Whether the container runs in another one's guest.
+fn is_member(record: &Record) -> bool {
+    record.choice().guest_owner.is_some()
+}
+
+/// Looks at the record of the container that owns the guest.
+fn with_owner<T>(container: &Container, look: impl FnOnce(&Record) -> T) -> Result<T> {
+    let guest = container.guest_owner().or_not_running("find its guest")?;
+    Ok(look(&guest.as_ref().unwrap_or(container).record))
+}
+
+/// `own` is what the container's limits are now.
+fn process_cap(container: &Container, own: &Resources) -> Result<ProcessCap> {
+    let cap = if is_member(&container.record) {
+        with_owner(container, |owner| {
+            ProcessCap::of(&owner.spec().linux.resources)
+        })?
+    } else {
+        ProcessCap::of(own)
+    };
+    cap.context("the guest has no process cap")
+}
+
+fn has_started(container: &Container) -> bool {
+    container.folder.has(STARTED)
+}
+
+/// runsc's name for the container. The real id may be too long for runsc's file names, and a
+/// guest never takes a name twice, though an id may come back.
+fn guest_id(record: &Record) -> String {
+    if !is_member(record) {
+        return OWNER.into();
+    }
+    let created = record
+        .created
+        .duration_since(UNIX_EPOCH)
+        .unwrap_or_default();
+    format!(
+        "member-{:x}-{}",
+        created.as_nanos(),
+        &record.id[..record.id.len().min(12)]
+    )
+}
+
+fn folder(container: &Container) -> PathBuf {
+    container.folder.path().join(FOLDER)
+}
+
+/// A member's folder has a link to its guest's socket.
+fn connect(container: &Container) -> Result<Control> {
+    Control::connect(&folder(container).join(format!("runsc-{OWNER}.sock")))
+}

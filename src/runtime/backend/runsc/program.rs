@@ -1,0 +1,259 @@
+//! Finds and runs the `runsc` program.
+
+use std::convert::Infallible;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{self, Command};
+use std::time::Duration;
+
+use rustix::io::FdFlags;
+use rustix::mount::MountFlags;
+use serde::Deserialize;
+
+use super::anchor::Anchor;
+use crate::backend::monitor::Stdio;
+use base::error::{Cause, Context, Error, Result, ensure};
+use base::process::{Channel, Child, Given, KILLED, helpers, own_mounts};
+use base::{fd, input, text};
+use linux::host;
+use policy::Decision;
+
+const FLAGS: [&str; 6] = [
+    // The working folder by a short name: with a long one, runsc puts its socket in /run or /tmp.
+    "--root=/proc/self/cwd",
+    "--log=log.json",
+    "--log-format=json",
+    // It inherits the monitor's cgroup.
+    "--ignore-cgroups",
+    // For the launcher's two pipes. Sockets of the host stay out of reach.
+    "--host-fifo=open",
+    "--host-uds=none",
+];
+
+const LOG: &str = "log.json";
+/// The oldest release that Stockade is tested with.
+const OLDEST: &str = "20240729";
+
+/// What some builds say in every network namespace on a recent kernel.
+const MISTAKEN_FOR_HOST: &str = "root network namespace";
+
+/// The `runsc` that the policy means, if it can be executed.
+pub fn locate(decision: &Decision) -> Result<PathBuf> {
+    let path = decision
+        .runsc
+        .path
+        .clone()
+        .or_else(|| host::find_program("runsc"));
+    let path = path.unwrap_or_else(|| "/usr/bin/runsc".into());
+    let problem = match path.metadata() {
+        Ok(file) if file.is_file() && file.permissions().mode() & 0o111 != 0 => {
+            return Ok(path);
+        }
+        Ok(_) => "is not an executable file".into(),
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => "does not exist".into(),
+        Err(error) => format!("can't be reached ({})", Error::from(error)),
+    };
+    Err(Error::refused(
+        decision.choice.tier,
+        format!("needs runsc, and {} {problem}", path.display()),
+        how_to_install(decision),
+    ))
+}
+
+/// After a start has failed: a refusal, if the cause is that `path` is some other program, or too old. This only
+/// improves the message. Whatever it says of itself, only gVisor answers on the guest's socket.
+pub fn refuse_impostor(path: &Path, decision: &Decision) -> Option<Error> {
+    let answer = fd::scratch().ok()?;
+    let mut command = Command::new(path);
+    command
+        .arg("--version")
+        .env_clear()
+        .stdin(process::Stdio::null());
+    command
+        .stdout(answer.try_clone().ok()?)
+        .stderr(process::Stdio::null());
+    let child = Child::spawn(&mut command).ok()?;
+    child
+        .exits_within(Duration::from_secs(5))
+        .ok()?
+        .then_some(())?;
+    // One that was killed, as for its memory, has said nothing.
+    child.reap().ok()?.code()?;
+    let text = fd::text(&answer, 80).ok()?;
+    let said = text.lines().next().unwrap_or_default();
+    let path = path.display();
+    // Releases are named by their date: release-20240729.0, or 0.0~20240729.0 in Debian.
+    let date = said
+        .split(|it: char| !it.is_ascii_digit())
+        .find(|it| it.len() == OLDEST.len());
+    let cause = match (said.starts_with("runsc version"), date) {
+        (false, _) => format!("needs runsc, and {path} is not gVisor: its --version says {said:?}"),
+        (true, Some(date)) if date < OLDEST => {
+            format!("needs runsc {OLDEST} or newer, and {path} is of {date}")
+        }
+        _ => return None,
+    };
+    Some(Error::refused(
+        decision.choice.tier,
+        cause,
+        how_to_install(decision),
+    ))
+}
+
+fn how_to_install(decision: &Decision) -> String {
+    format!(
+        "Install gVisor, or set [runsc] path in {}.",
+        decision.policy_path.display()
+    )
+}
+
+/// runsc, as it is run for one container.
+pub struct Program<'a> {
+    pub path: &'a Path,
+    /// Its bundle and its state root.
+    pub folder: &'a Path,
+    pub flags: Vec<String>,
+    /// What the container gets.
+    pub stdio: &'a Stdio,
+    pub anchor: &'a Anchor,
+    /// What the guest is to show as all of its memory.
+    pub memory: Option<u64>,
+}
+
+impl Program<'_> {
+    /// Runs a command that hands the container its standard streams.
+    pub fn run(&self, args: &[&str]) -> Result<()> {
+        self.run_after(
+            &|| Ok(()),
+            self.stdio.each_ref().map(|it| Some(it.as_fd())),
+            args,
+        )
+    }
+
+    /// Starts a guest on the interfaces of the caller's network namespace, which is the hop's.
+    /// It has its streams already, and a first attempt's complaint must not end up in them.
+    pub fn start_networked(&self, id: &str) -> Result<()> {
+        match self.run_after(&|| Ok(()), [None; 3], &["start", id]) {
+            // Builds up to July 2024 tell the host's by a sysctl that every namespace has now.
+            Err(error) if error.to_string().contains(MISTAKEN_FOR_HOST) => {
+                self.run_after(&hide_core_sysctls, [None; 3], &["start", id])
+            }
+            result => result,
+        }
+    }
+
+    fn run_after(
+        &self,
+        prepare: &dyn Fn() -> Result<()>,
+        streams: [Option<BorrowedFd>; 3],
+        args: &[&str],
+    ) -> Result<()> {
+        let log = self.folder.join(LOG);
+        std::fs::write(&log, "").with_context(|| format!("write {}", log.display()))?;
+        let life = |channel: Channel| {
+            channel
+                .conclude(
+                    self.mount_own_proc()
+                        .and_then(|()| prepare())
+                        .and_then(|()| self.execute(args)),
+                )
+                .map(|_| 0)
+        };
+        let run = || {
+            let given = Given {
+                streams,
+                ..Given::default()
+            };
+            let status = self.anchor.holding(|| {
+                let child = helpers::RUNSC_COMMAND.fork(given, life)?.executed()?;
+                ensure!(
+                    child.exits_within(super::control::PATIENCE)?,
+                    "it did not finish in time"
+                );
+                child.wait()
+            });
+            match status? {
+                0 => Ok(()),
+                KILLED => Err(Cause::Killed("it".into()).into()),
+                status => Err(Error::new(
+                    logged_errors(&log).unwrap_or_else(|| explain_silence(&log, status)),
+                )),
+            }
+        };
+        run()
+            .with_context(|| format!("{} {}", self.path.display(), args[0]))
+            .map_err(Error::unenforceable)
+    }
+
+    /// runsc looks there for the processes that it makes, by their pids beside the anchor, and for the size
+    /// of the machine, which no flag sets.
+    fn mount_own_proc(&self) -> Result<()> {
+        own_mounts()?;
+        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        let mount = |at: &Path| {
+            rustix::mount::mount("proc", at, "proc", flags, None).context("mount /proc")
+        };
+        mount("/proc".as_ref())?;
+        let host = rustix::system::sysinfo();
+        let Some(bytes) = self
+            .memory
+            .filter(|&it| it < host.totalram * u64::from(host.mem_unit))
+        else {
+            return Ok(());
+        };
+        // A user namespace may mount its own only beside one that nothing covers.
+        let (uncovered, file) = (self.folder.join("proc"), self.folder.join("meminfo"));
+        std::fs::create_dir_all(&uncovered)
+            .and_then(|()| std::fs::write(&file, format!("MemTotal: {} kB\n", bytes >> 10)))
+            .with_context(|| format!("write {}", file.display()))?;
+        mount(&uncovered)?;
+        rustix::mount::mount_bind(&file, "/proc/meminfo").context("cover /proc/meminfo")
+    }
+
+    fn execute(&self, args: &[&str]) -> Result<Infallible> {
+        let mut command = Command::new(self.path);
+        command
+            .args(FLAGS)
+            .args(&self.flags)
+            .args(args)
+            .env_clear()
+            .current_dir(self.folder);
+        // Under a low limit on open files, the start is only slower.
+        let _spare = widen_descriptor_table();
+        Err(command.exec().into())
+    }
+}
+
+/// A process with threads waits some 15 ms for the kernel each time that its table of descriptors doubles, and the
+/// file server takes ten for each bind. A child's table starts as large as its parent's highest descriptor needs.
+fn widen_descriptor_table() -> std::io::Result<OwnedFd> {
+    let spare = rustix::io::fcntl_dupfd_cloexec(std::fs::File::open("/dev/null")?, 1000)?;
+    rustix::io::fcntl_setfd(&spare, FdFlags::empty())?;
+    Ok(spare)
+}
+
+fn hide_core_sysctls() -> Result<()> {
+    linux::enforce::rootfs::cover("/proc/sys/net/core").context("cover /proc/sys/net/core")
+}
+
+/// In a full state folder runsc fails, and can't log why.
+fn explain_silence(log: &Path, status: u8) -> String {
+    let cause = format!("exit status {status}");
+    match std::fs::write(log, &cause).with_context(|| format!("write {}", log.display())) {
+        Ok(()) => cause,
+        Err(error) => format!("{cause}: {error}"),
+    }
+}
+
+fn logged_errors(log: &Path) -> Option<String> {
+    #[derive(Deserialize)]
+    struct Line {
+        msg: String,
+    }
+    let text = input::read_path(log, input::MIB).ok()?;
+    let lines = serde_json::Deserializer::from_str(&text).into_iter::<Line>();
+    let messages: Vec<String> = lines.map_while(Result::ok).map(|line| line.msg).collect();
+    (!messages.is_empty()).then(|| text::from_guest(&messages.join("; ")))
+}

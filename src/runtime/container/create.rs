@@ -1,0 +1,275 @@
+//! `create` and `run`.
+
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use super::attach::{Attach, Attached};
+use super::decide::{Stopped, decide};
+use super::foreground::Job;
+use super::network::Claim;
+use super::outcome::Outcome;
+use super::refusal::{note_failure, refuse};
+use super::{Runtime, control, covers, delete, gateway, lifetime, notify, writable};
+use crate::audit::{self, Entry, Event, Pod};
+use crate::backend::Io;
+use bundle::lease::COUNT;
+use bundle::{Bundle, Spec};
+
+use base::error::{Error, Result};
+use base::gate::{Gate, Starter};
+
+use crate::backend;
+use crate::plan::Plan;
+use crate::store::{Container, Folder, Record, RunOptions, lease};
+use base::log;
+use egress::secret::Value;
+use linux::host;
+use linux::network::native::PendingNamespace;
+use policy::abilities::NOTIFY;
+use policy::{Choice, Policy};
+
+pub struct Create<'a> {
+    pub runtime: &'a Runtime,
+    pub policy: &'a Policy,
+    pub id: &'a str,
+    pub bundle: Bundle,
+    pub options: RunOptions,
+    pub attach: Attach,
+    /// Adds files to the new state folder, before anything is mounted from it.
+    pub furnish: &'a dyn Fn(&Path) -> Result<()>,
+}
+
+/// A container that is at its gate, with its folder still locked.
+struct Made {
+    container: Container,
+    attached: Attached,
+    /// Present if the gate is not in the state folder.
+    starter: Option<Starter>,
+}
+
+/// How far one command takes a container.
+#[derive(Clone, Copy, PartialEq)]
+enum Until {
+    Created,
+    Started,
+    Deleted,
+}
+
+pub fn create(request: Create) -> Result<()> {
+    let made = make(request, Until::Created)?;
+    made.container.folder.unlock()?;
+    made.attached
+        .wait(&made.container, Job::default())
+        .map(drop)
+}
+
+/// Creates and starts a container. Unless it is detached, also waits for it and then, unless
+/// `keep` is set, deletes it.
+pub fn run(request: Create, keep: bool, job: Job) -> Result<Outcome> {
+    let detach = request.attach.detach;
+
+    let Made {
+        container,
+        attached,
+        starter,
+    } = make(
+        request,
+        if detach || keep {
+            Until::Started
+        } else {
+            Until::Deleted
+        },
+    )?;
+    let outcome =
+        control::open_gate(&container, starter).and_then(|()| attached.wait(&container, job));
+    if outcome.is_ok() && detach {
+        return outcome;
+    }
+    let status = outcome.as_ref().ok().map(|it| it.own_status());
+    let record = &container.record;
+    let outcome = match (outcome, job.timeout) {
+        _ if lifetime::is_reclaimed(&container) => Ok(Outcome::Reclaimed(
+            container.record.max_lifetime().unwrap_or_default(),
+        )),
+        (outcome @ Ok(Outcome::TimedOut(_)), Some(timeout)) => {
+            let reason = format!(
+                "--timeout of {} is over",
+                humantime::format_duration(timeout)
+            );
+            lifetime::note(&container.record, reason);
+            outcome
+        }
+        (Ok(Outcome::Exited(status @ 1..)), _) if record.cgroup.oom_kills() > 0 => Ok(
+            Outcome::OutOfMemory(status, record.spec().linux.resources.binding().memory),
+        ),
+        (outcome, _) => outcome,
+    };
+    if let (true, Some(status)) = (keep, status) {
+        container.folder.exit_recorder()(status);
+        return outcome;
+    }
+    delete::unless_gone(&container, status).unwrap_or_else(log::error);
+    outcome
+}
+
+fn make(request: Create, until: Until) -> Result<Made> {
+    let (runtime, policy, id) = (request.runtime, request.policy, request.id);
+    let (bundle, attach) = (request.bundle, request.attach);
+    host::protect_binary()?;
+    runtime.store.path(id)?;
+    attach.check(bundle.spec.process.as_ref().is_some_and(|it| it.terminal))?;
+    let (pod, name) = (Pod::of(&bundle.spec), audit::docker_name(id, &bundle.spec));
+    let mut network = None;
+    let head_start = |choice: &Choice, spec: &Spec| {
+        network = backend::of_kind(choice.backend).begin_network(spec, choice.tier);
+    };
+    let mut decided = decide(runtime, policy, id, bundle, request.options, head_start).map_err(
+        |Stopped { error, choice }| {
+            let mut entry = Entry::new(Event::Refusal, id);
+            if let Some(choice) = choice {
+                (entry.tier, entry.backend, entry.profile) =
+                    (Some(choice.tier), Some(choice.backend), choice.profile);
+            }
+            (entry.pod, entry.name) = (pod, name);
+            entry.note_if_refused(&error, audit::path(&policy.node.audit_log).as_deref());
+            error
+        },
+    )?;
+    if until == Until::Deleted {
+        decided.record.cgroup.keep_no_failed_unit();
+    }
+    // The container's line is written last, so whatever acts outside it before then has to wait for
+    // proof that there will be one.
+    let record = &decided.record;
+    if !record.spec().hooks.is_empty() {
+        audit::reserve(record.choice().tier, record.audit_log.as_deref())?;
+    }
+
+    let folder = runtime.store.reserve(id)?;
+    let plan = (request.furnish)(folder.path())
+        .and_then(|()| covers::write(record, &folder))
+        .and_then(
+            |()| match record.options.notifies && record.choice().backend.can(&NOTIFY) {
+                true => notify::make_folder(&folder),
+                false => Ok(()),
+            },
+        )
+        .and_then(|()| decided.write_trust(&folder))
+        .and_then(|()| covers::label(record, &folder))
+        .and_then(|()| lease_ids(&mut decided.record, &folder))
+        .and_then(|()| decided.plan());
+    let values = decided.values();
+    let container = Container {
+        folder,
+        record: decided.record,
+    };
+    let plan = plan.and_then(|plan| container.save().and(values).map(|values| (plan, values)));
+    let (plan, values) =
+        plan.inspect_err(|_| delete::remove_folder(&container.folder).unwrap_or_else(log::warn))?;
+
+    let is_run = until != Until::Created;
+    let claimed = decided.volumes.map_or(Ok(()), |it| it.claim(&container));
+    match claimed.and_then(|()| bring_up(&container, &plan, values, attach, network, is_run)) {
+        Ok((attached, starter)) => Ok(Made {
+            container,
+            attached,
+            starter,
+        }),
+        Err(error) => {
+            let error = refuse(&container.record, error);
+            note_failure(&container.record, &error);
+            delete::discard(&container).unwrap_or_else(log::warn);
+            Err(error)
+        }
+    }
+}
+
+fn bring_up(
+    container: &Container,
+    plan: &Plan,
+    values: Vec<Value>,
+    attach: Attach,
+    network: Option<PendingNamespace>,
+    is_run: bool,
+) -> Result<(Attached, Option<Starter>)> {
+    let record = &container.record;
+    record.confined.admit()?;
+    writable::mark_workspace(record)?;
+    record
+        .decision()
+        .warnings
+        .iter()
+        .chain(&plan.process.warnings)
+        .for_each(log::warn);
+    if let (Some(group), Some(rdt)) = (&record.resctrl, &record.spec().linux.intel_rdt) {
+        group.create(rdt)?;
+    }
+    // A hook may ask for the container's state, and only a gate in the folder shows as "created".
+    let (gate, mut starter) = match is_run && record.spec().hooks.is_empty() {
+        true => Gate::direct().map(|(gate, starter)| (gate, Some(starter)))?,
+        false => (Gate::in_folder(container.folder.as_fd())?, None),
+    };
+    let (backend, claim, mut namespace) = (backend::of(record), Claim::make(container)?, None);
+    let mut attached = attach.spawn(
+        record,
+        &plan.process,
+        "standard",
+        |io| {
+            let mut spawned = backend.create(container, plan, Io { network, ..io }, gate)?;
+            if let Some(claim) = claim {
+                namespace = claim.settle(&mut spawned)?;
+            }
+            Ok(spawned)
+        },
+        || {
+            lifetime::enforce(container)?;
+            let entry = Entry::about(Event::Create, record)
+                .showing(&record.confined, &record.decision().changes)
+                .warning(&record.decision().warnings);
+            entry.require(record.audit_log.as_deref())
+        },
+    )?;
+    if is_run {
+        attached.notify = notify::Notify::listen(&container.folder)?;
+    }
+    match &mut starter {
+        // The workload need not wait for our way back. After a failure, `start` tries again.
+        Some(starter) => {
+            gateway::start(container, namespace, Some(values))?;
+            drop(starter.release())
+        }
+        None => {
+            gateway::courier::start(container, &values)?;
+            Gate::publish(container.folder.as_fd())?
+        }
+    }
+    Ok((attached, starter))
+}
+
+fn lease_ids(record: &mut Record, folder: &Folder) -> Result<()> {
+    let ids = &record.decision().ids;
+    let Some(range @ (start, count)) = ids.range else {
+        return Ok(());
+    };
+    let exhausted = || {
+        let lack = if lease::slots(range).is_ok_and(|it| it.is_empty()) {
+            "lies among the ids of the host's users, /etc/subuid or the kubelet"
+        } else {
+            "has no more that are free"
+        };
+        let why = format!(
+            "leases {COUNT} ids to each container or pod, and host_id_range ({start}:{count}) {lack}"
+        );
+        let fix = format!(
+            "Set another range in {}, or delete the containers that hold it.",
+            record.decision().policy_path.display()
+        );
+        Error::refused(record.choice().tier, why, fix)
+    };
+    let first = lease::take(folder, range, ids.first)
+        .map_err(Error::unenforceable)
+        .and_then(|it| it.ok_or_else(exhausted));
+    let first = first.map_err(|error| refuse(record, error))?;
+    record.confined.follow_lease(first);
+    Ok(())
+}

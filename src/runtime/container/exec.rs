@@ -1,0 +1,160 @@
+//! `exec`: one more process, confined as the container was at `create`.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
+use super::refusal::refuse;
+use super::{Attach, Job, Outcome, Status, status};
+use crate::audit::{Entry, Event};
+use crate::backend::{self, Exec};
+use crate::plan::ProcessPlan;
+use crate::store::{Container, Record};
+use base::error::{Cause, Context, Error, Result, bail};
+use base::gate::Gate;
+use base::log;
+use base::process::keep_from_jails;
+use bundle::{Process, User};
+use egress::secret::{self, Secret};
+use linux::host;
+
+/// It takes no lock: in a paused container it waits, and `resume` has to get through.
+pub fn exec(
+    container: &Container,
+    process: Process,
+    cgroups: &[String],
+    ignore_paused: bool,
+    attach: &Attach,
+) -> Result<Outcome> {
+    host::protect_binary()?;
+    attach.check(process.terminal)?;
+    match status(container)?.0 {
+        Status::Stopped => {
+            return Err(Cause::NotRunning(None)).context("cannot exec in a stopped container");
+        }
+        Status::Creating => bail!("cannot exec in a container that is still being created"),
+        Status::Paused if !ignore_paused => {
+            bail!("cannot exec in a paused container (use --ignore-paused to override)")
+        }
+        _ => {}
+    }
+    enter(container, process, cgroups, attach).map_err(|error| refuse(&container.record, error))
+}
+
+fn enter(
+    container: &Container,
+    mut process: Process,
+    cgroups: &[String],
+    attach: &Attach,
+) -> Result<Outcome> {
+    let record = &container.record;
+    super::lifetime::ensure_watched(container)?;
+    inherit(&mut process, record);
+    for secret in record.confined.secrets() {
+        for word in process
+            .args
+            .iter()
+            .chain(&process.env)
+            .map(String::as_bytes)
+        {
+            secret
+                .find(word)
+                .for_each(|span| keep_from_jails(&word[span]));
+        }
+    }
+    let confined = &record.confined.exec(process)?;
+    let plan = ProcessPlan::new(confined)?;
+    plan.warnings.iter().for_each(log::warn);
+    let (gate, starter) = Gate::direct()?;
+    let backend = backend::of(record);
+    let exec = Exec {
+        confined,
+        plan: &plan,
+        cgroups,
+    };
+    let attached = attach.spawn(
+        record,
+        &plan,
+        "setns",
+        |io| backend.exec(container, exec, io, gate),
+        || {
+            let entry =
+                Entry::about(Event::Exec, record).showing(confined, &confined.decision().changes);
+            entry.require(record.audit_log.as_deref())
+        },
+    )?;
+    starter.start()?;
+    attached.wait(container, Job::default())
+}
+
+/// What a process file leaves out comes from the container's first process.
+fn inherit(process: &mut Process, record: &Record) {
+    let Some(first) = &record.spec().process else {
+        return;
+    };
+    fn or<T: Clone + Default + PartialEq>(field: &mut T, inherited: &T) {
+        if *field == T::default() {
+            field.clone_from(inherited);
+        }
+    }
+    or(&mut process.capabilities, &first.capabilities);
+    or(&mut process.rlimits, &first.rlimits);
+    or(&mut process.apparmor_profile, &first.apparmor_profile);
+    or(&mut process.selinux_label, &first.selinux_label);
+    or(&mut process.oom_score_adj, &first.oom_score_adj);
+    or(&mut process.scheduler, &first.scheduler);
+    or(&mut process.io_priority, &first.io_priority);
+    or(&mut process.exec_cpu_affinity, &first.exec_cpu_affinity);
+    or(&mut process.user.umask, &first.user.umask);
+}
+
+/// For a process that the container's own init is to start: its arguments and variables, with placeholders for the container's secrets.
+pub fn conceal(
+    container: &Container,
+    args: Vec<OsString>,
+    env: Vec<OsString>,
+) -> Result<[Vec<OsString>; 2]> {
+    let confined = &container.record.confined;
+    confined
+        .admit_variables(env.iter().map(|it| it.as_bytes()))
+        .map_err(|error| refuse(&container.record, error))?;
+    let each = |words: Vec<OsString>, hide: fn(&[Secret], &[u8]) -> Vec<u8>| {
+        Vec::from_iter(
+            words
+                .iter()
+                .map(|it| OsString::from_vec(hide(confined.secrets(), it.as_bytes()))),
+        )
+    };
+    Ok([each(args, secret::hide), each(env, secret::hide_variable)])
+}
+
+/// Confines and records a process that the container's own init is to start, and returns its user.
+pub fn admit(container: &Container, process: Process) -> Result<User> {
+    let record = &container.record;
+    let admit = || {
+        super::lifetime::ensure_watched(container)?;
+        let (asked, confined) = (process.user.uid, record.confined.exec(process)?);
+        let [own, first] =
+            [confined.spec(), record.spec()].map(|it| it.process.clone().unwrap_or_default());
+        let may_switch = first.user.uid == 0
+            && first
+                .capabilities
+                .is_some_and(|it| it.effective.iter().any(|name| name == "CAP_SETUID"));
+        if !may_switch && (asked, own.user.gid) != (first.user.uid, first.user.gid) {
+            let why = format!(
+                "runs this sandbox as {}:{}, who can't become another user",
+                first.user.uid, first.user.gid
+            );
+            return Err(Error::refused(
+                record.choice().tier,
+                why,
+                "Leave out --user, or use a profile with root_user = \"contain\".",
+            ));
+        }
+        let entry =
+            Entry::about(Event::Exec, record).showing(&confined, &confined.decision().changes);
+        entry
+            .require(record.audit_log.as_deref())
+            .map(|()| own.user)
+    };
+    admit().map_err(|error| refuse(record, error))
+}

@@ -1,0 +1,117 @@
+//! What was denied while one command of a sandbox ran.
+//!
+//! A command connects to the keeper before it starts, and closes its half when it has ended. The keeper then
+//! has the gateway report all so far, and answers with what it has counted for that connection.
+
+use std::io::Write;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::Duration;
+
+use crate::store::Container;
+use base::error::{Context, Result};
+use base::input::{self, MIB};
+use base::socket;
+use egress::tally::{Destination, Tally};
+
+const SOCKET: &str = "denials.sock";
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// The command's side.
+pub struct Denials(UnixStream);
+
+impl Denials {
+    /// `None` if the container has no gateway, or no longer.
+    pub fn watch(container: &Container) -> Option<Self> {
+        container.record.decision().egress.as_ref()?;
+        socket::connect(&container.folder.path().join(SOCKET))
+            .ok()
+            .map(Self)
+    }
+
+    pub fn take(self) -> Result<Vec<Destination>> {
+        // If the keeper has ended, it has answered already.
+        let _ = self.0.shutdown(Shutdown::Write);
+        self.0.set_read_timeout(Some(2 * PATIENCE))?;
+        serde_json::from_slice(&input::read_bytes(&self.0, MIB)?)
+            .context("ask the gateway's keeper")
+    }
+}
+
+/// The keeper's side.
+#[derive(Default)]
+pub(super) struct Askers {
+    listener: Option<UnixListener>,
+    running: Vec<(UnixStream, Tally)>,
+    /// Those that the gateway's next empty line answers, and those that ended after it was asked for that.
+    asked: Vec<(UnixStream, Tally)>,
+    waiting: Vec<(UnixStream, Tally)>,
+}
+
+impl Askers {
+    /// Only a sandbox has any.
+    pub fn of(container: &Container) -> Result<Self> {
+        let listen = || socket::listen_privately(container.folder.path(), SOCKET);
+        Ok(Self {
+            listener: container
+                .record
+                .options
+                .dies_with_caller
+                .then(listen)
+                .transpose()?,
+            ..Self::default()
+        })
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.running
+            .iter()
+            .map(|(stream, _)| stream.as_fd())
+            .chain(self.listener.as_ref().map(AsFd::as_fd))
+    }
+
+    /// `ready` is for [`Self::descriptors`]. Returns whether to ask the gateway.
+    pub fn hear(&mut self, ready: &[bool]) -> bool {
+        let mut ready = ready.iter().copied();
+        self.waiting
+            .extend(self.running.extract_if(.., |_| ready.next() == Some(true)));
+        let listener = self
+            .listener
+            .as_ref()
+            .filter(|_| ready.next() == Some(true));
+        self.running.extend(
+            listener
+                .and_then(|it| it.accept().ok())
+                .map(|(stream, _)| (stream, Tally::default())),
+        );
+        let is_due = self.asked.is_empty() && !self.waiting.is_empty();
+        if is_due {
+            self.asked.append(&mut self.waiting);
+        }
+        is_due
+    }
+
+    pub fn count(&mut self, seen: &Destination) {
+        let all = self
+            .running
+            .iter_mut()
+            .chain(&mut self.asked)
+            .chain(&mut self.waiting);
+        all.filter(|_| !seen.allowed)
+            .for_each(|(_, tally)| tally.add(seen.clone()));
+    }
+
+    pub fn answer(&mut self, is_last: bool) {
+        if is_last {
+            self.asked
+                .extend(self.running.drain(..).chain(self.waiting.drain(..)));
+        }
+        for (mut stream, mut tally) in self.asked.drain(..) {
+            // One that has left needs no answer.
+            let _ = stream
+                .set_write_timeout(Some(PATIENCE))
+                .and_then(|()| stream.write_all(&serde_json::to_vec(&tally.take())?));
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! The gateway's parent. The gateway may have been broken into, so this alone writes to the audit log,
+//! and decides how much.
+
+use std::io::{Read, Write};
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use super::denials::Askers;
+use super::{orders, program, secrets};
+use crate::audit::{Entry, Event};
+use crate::backend::console::Console;
+use crate::container::network::Namespace;
+use crate::store::{Container, Record};
+use base::error::{Context, Error, Result, ensure};
+use base::process::{self, Running};
+use base::{log, poll};
+use egress::tally::{Seen, Tally};
+
+/// Lines are this far apart at least, until they have held so many destinations. Then one an hour.
+const PAUSE: Duration = Duration::from_secs(1);
+const ALLOWANCE: usize = 2000;
+const LONG_PAUSE: Duration = Duration::from_secs(3600);
+/// What a line counts for, besides its destinations.
+const LINE_COST: usize = 4;
+const LONGEST_REPORT: usize = 4096;
+const START: Duration = Duration::from_secs(60);
+const LAST_BYTES: Duration = Duration::from_secs(12);
+
+pub(super) struct Keeper<'a> {
+    record: &'a Record,
+    gateway: Running,
+    reports: UnixStream,
+    /// Part of a line.
+    unread: Vec<u8>,
+    tally: Tally,
+    askers: Askers,
+}
+
+impl<'a> Keeper<'a> {
+    /// Returns once the gateway is ready. `placed` returns once this process is in its cgroup.
+    pub fn start(
+        container: &'a Container,
+        namespace: &Namespace,
+        placed: impl FnOnce() -> Result<()>,
+    ) -> Result<Self> {
+        let record = &container.record;
+        let own = record
+            .decision()
+            .egress
+            .as_ref()
+            .context("the container has no egress list")?;
+        let mut given = orders::gather(&record.confined, own, namespace)?;
+        given.1.insert(0, secrets::listen(container)?.into());
+        placed()?;
+        let ((mut reports, theirs), console) = (UnixStream::pair()?, Console::new()?);
+        let gateway = program::run(container, namespace, given, theirs, &console)?;
+        reports.set_read_timeout(Some(START))?;
+        let ready = reports.read_exact(&mut [0]);
+        ready.map_err(|_| console.explain(Error::new("it did not become ready")))?;
+        Ok(Self {
+            record,
+            gateway,
+            reports,
+            unread: Vec::new(),
+            tally: Tally::default(),
+            askers: Askers::of(container)?,
+        })
+    }
+
+    /// Until the gateway has ended, which it is told to once `init` has.
+    pub fn serve(mut self, init: &Running) -> Result<()> {
+        let served = self.listen(init);
+        self.askers.answer(true);
+        let _ = self.gateway.signal(libc::SIGKILL);
+        let status = process::wait(self.gateway.pid)?;
+        let fault = served
+            .err()
+            .map(|it| it.to_string())
+            .or((!init.exits_within(Duration::ZERO)?)
+                .then(|| format!("it ended with status {status}")));
+        if !self.tally.is_empty() || fault.is_some() {
+            self.write(fault.map(|it| format!("the gateway is gone, and nothing gets out: {it}")))?;
+        }
+        Ok(())
+    }
+
+    fn listen(&mut self, init: &Running) -> Result<()> {
+        let (mut due, mut spent, mut deadline) = (Instant::now(), 0, None);
+        loop {
+            let wake = deadline.or((!self.tally.is_empty()).then_some(due));
+            let watched = [self.reports.as_fd()].into_iter().chain(
+                deadline
+                    .is_none()
+                    .then(|| [init.as_fd()].into_iter().chain(self.askers.descriptors()))
+                    .into_iter()
+                    .flatten(),
+            );
+            let ready = poll::ready(
+                watched.map(poll::input),
+                wake.map(|it| it.saturating_duration_since(Instant::now())),
+            )?;
+            // First, so that a command has been taken on before its denials are heard.
+            self.ask(ready.get(2..).unwrap_or_default());
+            if ready[0] && !self.hear()? || deadline.is_some_and(|it| it <= Instant::now()) {
+                return Ok(());
+            }
+            if ready.get(1) == Some(&true) {
+                self.reports.shutdown(Shutdown::Write)?;
+                deadline = Some(Instant::now() + LAST_BYTES);
+            }
+            // One report may come in several reads, and belongs on one line.
+            if !ready[0] && !self.tally.is_empty() && due <= Instant::now() {
+                spent += LINE_COST
+                    + self
+                        .write(None)
+                        .inspect_err(|error| log::warn(error))
+                        .unwrap_or(0);
+                due = Instant::now() + if spent < ALLOWANCE { PAUSE } else { LONG_PAUSE };
+            }
+        }
+    }
+
+    fn ask(&mut self, ready: &[bool]) {
+        if self.askers.hear(ready) {
+            // If the gateway has ended, they are answered as this process does.
+            let _ = self.reports.write_all(&[0]);
+        }
+    }
+
+    /// Returns false at the end.
+    fn hear(&mut self) -> Result<bool> {
+        let mut bytes = [0; LONGEST_REPORT];
+        let count = self.reports.read(&mut bytes).context("hear from it")?;
+        self.unread.extend(&bytes[..count]);
+        while let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
+            let line = Vec::from_iter(self.unread.drain(..=end));
+            if end == 0 {
+                self.askers.answer(false);
+                self.ask(&[]);
+                continue;
+            }
+            let seen = serde_json::from_slice(&line)
+                .ok()
+                .context("its report can't be read")?;
+            match seen {
+                Seen::Secret(seen) => self.tally.add_use(seen),
+                Seen::Destination(seen) => {
+                    self.askers.count(&seen);
+                    self.tally.add(seen);
+                }
+            }
+        }
+        ensure!(
+            self.unread.len() <= LONGEST_REPORT,
+            "its report is too long"
+        );
+        Ok(count > 0)
+    }
+
+    /// Returns how many destinations the line has. If it can't be written, they wait for the next.
+    fn write(&mut self, reason: Option<String>) -> Result<usize> {
+        let mut entry = Entry::about(Event::Egress, self.record).reaching(self.tally.take());
+        (entry.reason, entry.secrets) = (reason, self.tally.take_uses());
+        let written = entry
+            .require(self.record.audit_log.as_deref())
+            .map(|()| entry.destinations.len() + entry.secrets.len());
+        written.inspect_err(|_| {
+            entry
+                .secrets
+                .into_iter()
+                .for_each(|it| self.tally.add_use(it));
+            entry
+                .destinations
+                .into_iter()
+                .for_each(|it| self.tally.add(it))
+        })
+    }
+}

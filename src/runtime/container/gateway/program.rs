@@ -1,0 +1,122 @@
+//! Finds `stockade-gateway`, and runs it in a jail that holds nothing but itself.
+
+use std::io::{Seek, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use crate::backend::console::Console;
+use crate::backend::jail;
+use crate::container::network;
+use crate::store::Container;
+use base::error::{Context, Error, Result};
+use base::fd;
+use base::process::Running;
+use bundle::{Capabilities, Namespace, NamespaceKind, Process, Rlimit, User};
+use egress::orders::Orders;
+use linux::enforce::namespaces::Handle;
+use linux::host;
+use policy::{Decision, Layers};
+use seccomp::{Filter, Profile};
+
+const NAME: &str = host::GATEWAY;
+const PROFILE: &str = include_str!("../../../../seccomp/gateway.json");
+/// Two for each connection, and room for the rest.
+const FILES: u64 = 4096;
+
+/// The one beside this binary, which every way of installing puts there.
+pub(super) fn locate(decision: &Decision) -> Result<PathBuf> {
+    let path = host::own_binary()?.with_file_name(NAME);
+    let why = format!(
+        "needs {NAME} for an egress list, and {} does not exist",
+        path.display()
+    );
+    let fix = "Install it beside stockade, from the same release.";
+    path.is_file()
+        .then_some(path)
+        .ok_or_else(|| Error::refused(decision.choice.tier, why, fix))
+}
+
+/// It dies with the caller. `reports` becomes its standard output.
+pub(super) fn run(
+    container: &Container,
+    namespace: &network::Namespace,
+    (orders, ends): (Orders, Vec<OwnedFd>),
+    reports: UnixStream,
+    console: &Console,
+) -> Result<Running> {
+    let (inside, workload) = (format!("/{NAME}"), container.record.spec());
+    let user = match (&namespace.user, &workload.process) {
+        // An ordinary user's namespace may map no other.
+        (Some(_), Some(process)) => (process.user.uid, process.user.gid),
+        _ if host::is_rootless() => (0, 0),
+        _ => (jail::USER, jail::USER),
+    };
+    let mut capabilities = Capabilities::default();
+    for set in capabilities.sets_mut() {
+        set.extend(orders.mark.map(|_| "CAP_NET_RAW".into()));
+    }
+    let files = rustix::process::getrlimit(rustix::process::Resource::Nofile)
+        .maximum
+        .map_or(FILES, |it| it.min(FILES));
+    let limit = |kind: &str, most| Rlimit {
+        kind: kind.into(),
+        soft: most,
+        hard: most,
+    };
+    let process = Process {
+        args: vec![inside.clone()],
+        user: User {
+            uid: user.0,
+            gid: user.1,
+            ..User::default()
+        },
+        capabilities: Some(capabilities),
+        rlimits: vec![limit("RLIMIT_NOFILE", files), limit("RLIMIT_CORE", 0)],
+        // It would inherit the keeper's immunity, and then stall at its memory limit and not be killed.
+        oom_score_adj: std::fs::read_to_string("/proc/self/oom_score_adj")
+            .is_ok_and(|it| it.trim() == "-1000")
+            .then_some(-999),
+        ..Process::default()
+    };
+    let mut spec = jail::bare_spec(&container.folder.path().join("gateway"), process);
+    spec.mounts.push(jail::read_only_bind(
+        &locate(container.record.decision())?,
+        &inside,
+    ));
+    let joined = |handle: &Handle| Namespace {
+        path: fd::path(handle).into(),
+        ..Namespace::new(handle.kind)
+    };
+    spec.linux
+        .namespaces
+        .retain(|it| it.kind != NamespaceKind::Network);
+    spec.linux
+        .namespaces
+        .extend(orders.mark.map(|_| joined(&namespace.network)));
+    if let Some(user) = &namespace.user {
+        spec.linux.namespaces.push(joined(user));
+        spec.linux
+            .uid_mappings
+            .clone_from(&workload.linux.uid_mappings);
+        spec.linux
+            .gid_mappings
+            .clone_from(&workload.linux.gid_mappings);
+    }
+    let mut input = fd::scratch()?;
+    input
+        .write_all(&serde_json::to_vec(&orders)?)
+        .and_then(|()| input.rewind())
+        .context("write its orders")?;
+    let layers = Layers {
+        filter: Some(Filter::compile(&[Profile::parse(PROFILE)?])?),
+        ..Layers::default()
+    };
+    jail::run_with(
+        &spec,
+        &layers,
+        None,
+        [input.into(), reports.into(), console.writer()?],
+        ends,
+    )
+}

@@ -1,0 +1,110 @@
+//! Brings a container's secrets to its network's gateway before the workload runs, and takes them back.
+
+use std::io::Write;
+use std::net::Shutdown;
+use std::os::unix::net::UnixListener;
+use std::time::Duration;
+
+use super::{courier, trust};
+use crate::container::network;
+use crate::store::Container;
+use base::error::{Context, Error, Result};
+use base::{input, log, socket, text};
+use egress::secret::Value;
+use egress::secret::deposit::{Answer, Deposit, Request, VERSION};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+/// One certificate.
+const LONGEST_ANSWER: u64 = 16 << 10;
+
+/// For the gateway of the network's first container.
+pub(super) fn listen(container: &Container) -> Result<UnixListener> {
+    let path = network::deposits(container)?;
+    socket::listen_privately(
+        container.folder.path(),
+        path.file_name()
+            .and_then(|it| it.to_str())
+            .context("the gateway's socket has no name")?,
+    )
+}
+
+fn ask(
+    container: &Container,
+    add: Vec<Deposit>,
+    roots: String,
+    remove: Vec<String>,
+) -> Result<String> {
+    let request = Request {
+        version: VERSION,
+        container: container.record.id.clone(),
+        add,
+        remove,
+    };
+    let mut gateway = socket::connect(&network::deposits(container)?)
+        .context("the network's first container is not running, or its gateway is gone")?;
+    gateway.set_write_timeout(Some(PATIENCE))?;
+    gateway.set_read_timeout(Some(PATIENCE))?;
+    [&serde_json::to_vec(&request)?[..], b"\n", roots.as_bytes()]
+        .iter()
+        .try_for_each(|it| gateway.write_all(it))?;
+    gateway.shutdown(Shutdown::Write)?;
+    let answer: Answer = serde_json::from_slice(&input::read_bytes(&gateway, LONGEST_ANSWER)?)
+        .ok()
+        .context("its answer can't be read")?;
+    answer.map_err(|why| Error::new(text::printable(&why)))
+}
+
+/// `values` are in the order of the container's secrets. Without them, its courier has them.
+pub(super) fn deposit(container: &Container, values: Option<Vec<Value>>) -> Result<()> {
+    let decision = container.record.decision();
+    let Some((secrets, egress)) = decision.secrets.as_ref().zip(decision.egress.as_ref()) else {
+        return Ok(());
+    };
+    if secrets.is_empty() {
+        // It runs as any container would in a network whose gateway is gone.
+        let authority = ask(container, Vec::new(), String::new(), Vec::new())
+            .context("ask the gateway for its certificate")
+            .map_err(log::warn);
+        return authority.map_or(Ok(()), |it| trust::complete(&container.folder, &it));
+    }
+    let values = values.map_or_else(|| courier::fetch(container), Ok)?;
+    let add = secrets.iter().zip(values).map(|(it, value)| Deposit {
+        grant: it.grant.clone(),
+        placeholder: it.placeholder.clone(),
+        value,
+    });
+    let authority = ask(
+        container,
+        add.collect(),
+        trust::for_gateway(&egress.gateway)?,
+        Vec::new(),
+    )
+    .context("give the gateway the secrets")?;
+    trust::complete(&container.folder, &authority)
+}
+
+/// A gateway that outlives the container would go on honouring its placeholders.
+pub(super) fn withdraw(container: &Container) -> Result<()> {
+    let secrets = container.record.confined.secrets();
+    if secrets.is_empty() {
+        return Ok(());
+    }
+    courier::dismiss(container)?;
+    // With no place in a network, it never got as far as a deposit.
+    if network::is_first(container) == Ok(false) {
+        match ask(
+            container,
+            Vec::new(),
+            String::new(),
+            Vec::from_iter(secrets.iter().map(|it| it.placeholder.clone())),
+        ) {
+            Err(error) if !matches!(error.errno(), Some(libc::ENOENT | libc::ECONNREFUSED)) => {
+                log::warn(format_args!(
+                    "its secrets may work until its pod ends: {error}"
+                ))
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,61 @@
+//! The lifecycle of a container, whatever its backend.
+//!
+//! A resource is recorded before it is made, so `delete` can clean up after a crash at any point. Status
+//! is derived from the kernel each time. In a confined tier, nothing runs before its audit line is written.
+
+mod attach;
+mod control;
+mod covers;
+mod create;
+mod decide;
+mod delete;
+mod exec;
+mod facts;
+mod foreground;
+mod gateway;
+mod job_control;
+mod joins;
+mod lifetime;
+mod network;
+mod notify;
+mod origins;
+mod outcome;
+mod protected;
+mod refusal;
+mod status;
+mod trusted_file;
+mod volumes;
+mod writable;
+
+use std::path::PathBuf;
+
+pub use attach::Attach;
+pub use control::{kill, pause, resume, start, update};
+pub use create::{Create, create, run};
+pub use decide::{Decided, decide};
+pub use delete::{delete, sweep};
+pub use exec::{admit, conceal, exec};
+pub use foreground::{Job, NOT_FORWARDED};
+pub use gateway::Denials;
+pub use job_control::{JobControl, SUSPEND_CUE};
+pub use lifetime::{is_reclaimed, note as note_reclaim, reclaimer};
+pub use network::{examine as examine_network, examine_local as examine_local_rule};
+pub use notify::is_awaited;
+pub use outcome::Outcome;
+pub use refusal::is_unreadable;
+pub use status::{PROFILE_ANNOTATION, State, Status, status};
+
+use crate::store::Store;
+use policy::Handler;
+
+/// How the runtime was called: the global options.
+#[derive(Clone, Debug)]
+pub struct Runtime {
+    pub store: Store,
+    pub handler: Handler,
+    /// `--policy`. Unlike the default file, it has to exist.
+    pub policy_file: Option<PathBuf>,
+    pub systemd_cgroup: bool,
+    /// `--rootless`, if it is not left to be detected.
+    pub rootless: Option<bool>,
+}

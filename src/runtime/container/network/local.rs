@@ -1,0 +1,134 @@
+//! Gives a container's network its local rule.
+
+use nix::unistd::Pid;
+
+use super::namespace::Namespace;
+use crate::audit::Pod;
+use crate::store::{Container, Store};
+use base::error::{Error, Result};
+use bundle::NamespaceKind::Network;
+use bundle::Spec;
+use egress::local::is_closed;
+use egress::{LocalRule, is_among};
+use linux::enforce::namespaces::inode_of;
+use linux::network::resolvers::{self, ResolvConf};
+use linux::network::{dns, filter, hop, local, node};
+use policy::abilities::HOST_PROCESSES;
+use policy::{Facts, GatewaySettings, Owner, Reach, Tier};
+
+/// Adds what the policy needs to know for the local rule.
+pub fn facts(
+    facts: &mut Facts,
+    store: &Store,
+    spec: &Spec,
+    tier: Tier,
+    gateway: &GatewaySettings,
+) -> Result<()> {
+    if tier == Tier::Untrusted && facts.reach != Reach::Loopback {
+        facts.node_addresses = node::addresses()?;
+    }
+    if tier == Tier::Trusted || facts.reach != Reach::Engine {
+        return Ok(());
+    }
+    let listed = gateway.resolvers.iter().filter(|it| it.port() == dns::PORT);
+    facts.resolvers = resolvers::of_node()?;
+    facts.resolvers.extend(listed.map(|it| it.ip()));
+    let named = ResolvConf::parse(&dns::read_resolv_conf(spec)?);
+    // Docker's resolver asks those of `--dns` from inside the container's network.
+    facts.own_resolvers = match named.overrides.is_empty() {
+        true => named.servers,
+        false => named.overrides,
+    };
+    // Its rule binds the whole network, so it must not close a resolver of the operator's that a neighbour uses.
+    let neighbour = match facts.joins.namespaces.get(&Network) {
+        Some(Owner::Container(peer)) => store.find(&peer.id)?,
+        _ => None,
+    };
+    let rule = neighbour
+        .as_ref()
+        .and_then(|it| it.record.decision().local.as_ref());
+    let mut in_use = rule
+        .iter()
+        .flat_map(|it| &it.resolvers)
+        .chain(&facts.own_resolvers);
+    let is_in_doubt = |it: &std::net::IpAddr| {
+        let is_nodes = is_among(*it, &facts.node_addresses);
+        !it.is_loopback() && !facts.resolvers.contains(it) && (is_nodes || is_closed(&(*it).into()))
+    };
+    if in_use.any(is_in_doubt) {
+        let engines = resolvers::of_engines(Pod::of(spec).is_some());
+        facts.resolvers.extend(engines);
+    }
+    Ok(())
+}
+
+/// `joined` is `None` for a network of its own, and otherwise has a process that was in that network already.
+pub(super) fn settle(
+    container: &Container,
+    namespace: &Namespace,
+    joined: Option<Option<Pid>>,
+) -> Result<()> {
+    let Some(rule) = container.record.decision().local_in_kernel() else {
+        return Ok(());
+    };
+    let node = node::closed_by(Some(rule))?;
+    let Some(user) = joined else {
+        return namespace.visit(|| local::load(rule, &node));
+    };
+    let Some(user) = user else {
+        // A crash may have left another's.
+        return namespace.visit(|| local::remove().and_then(|()| local::load(rule, &node)));
+    };
+    if !namespace.visit(|| Ok(local::is_loaded()? || filter::find()?.is_some()))? {
+        admit_first_rule(container, namespace, user)?;
+    }
+    namespace.visit(|| local::tighten(rule, &node))
+}
+
+/// A network that is in use has no rule if an earlier release began it, or if its first container is not confined.
+fn admit_first_rule(container: &Container, namespace: &Namespace, user: Pid) -> Result<()> {
+    let inode = namespace.network.inode()?;
+    let is_in_it = |other: &Container| {
+        let init = other.folder.running().ok().flatten();
+        other.record.id != container.record.id
+            && init.is_some_and(|it| inode_of(it.pid, Network) == Some(inode))
+    };
+    let store = container.store()?;
+    let first = store
+        .containers()?
+        .filter(is_in_it)
+        .min_by_key(|it| it.record.created);
+    let is_past_the_kernel = || Ok(hop::has_network()? && !hop::has_guest()?);
+    let (why, fix) = match first.as_ref().map(|it| (&it.record.id, it.record.choice())) {
+        None => (
+            format!("is in use without that rule, by the process {user}"),
+            "Start the first container there in a confined tier, or give this one a network of its own.",
+        ),
+        Some((id, choice)) if choice.tier == Tier::Trusted => (
+            format!("is that of the trusted container {id}"),
+            "Start that container in a confined tier, or give this one a network of its own.",
+        ),
+        Some((id, choice))
+            if !choice.backend.can(&HOST_PROCESSES) && namespace.visit(is_past_the_kernel)? =>
+        {
+            (
+                format!("is that of the guest {id}, whose traffic no rule can reach"),
+                "An earlier release started that container. Restart it.",
+            )
+        }
+        Some(_) => return Ok(()),
+    };
+    let why =
+        format!("keeps link-local addresses out of reach, and the network that it joins {why}");
+    Err(Error::refused(container.record.choice().tier, why, fix))
+}
+
+/// What is wrong with the local rule in a running container's network.
+pub fn examine(container: &Container, rule: &LocalRule) -> Result<Option<String>> {
+    let node = node::closed_by(Some(rule))?;
+    Namespace::of(container, Vec::new())?.visit(|| {
+        // Until a guest has a network, nothing follows the node's addresses, and nothing needs to.
+        let node = hop::has_guest()?.then_some(&node[..]);
+        Ok(local::fault(rule, node)?.map(Into::into))
+    })
+}

@@ -1,0 +1,174 @@
+//! State format 1. The audit log, the evidence and the guests' protocols borrow the parts that they share.
+//!
+//! Every later release must open it. A new field needs `#[serde(default)]`, and any other change needs
+//! a new number and a migration. A spec is stored as the OCI specification spells it, and the policy's
+//! tables under their keys.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use base::mirror::{Mirror, mirror};
+use base::process;
+use bundle::{Binding, Spec};
+use egress::secret::Secret;
+use egress::{Egress, LocalRule};
+use linux::enforce::{cgroup, resctrl};
+use policy::{BackendKind, GatewaySettings, MicrovmSettings, Rules, RunscSettings, Tier};
+use sys::seccomp::Instruction;
+
+pub const VERSION: u32 = 1;
+
+/// `state.json`.
+#[derive(Serialize, Deserialize)]
+pub(super) struct State<'a> {
+    pub format: u32,
+    pub id: String,
+    pub bundle: PathBuf,
+    pub created: SystemTime,
+    pub spec: Cow<'a, Spec>,
+    pub decision: Decision,
+    pub layers: Layers,
+    pub cgroup: Cgroup,
+    pub resctrl: Option<Resctrl>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gateway_cgroup: Option<Cgroup>,
+    pub options: Options,
+    pub audit_log: Option<PathBuf>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Decision {
+    pub choice: Choice,
+    pub rules: Option<Rules>,
+    pub landlock: bool,
+    pub adds_passwd_entry: bool,
+    pub runsc: RunscSettings,
+    pub microvm: MicrovmSettings,
+    pub policy_path: PathBuf,
+    pub changes: Vec<Change>,
+    pub relaxations: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub egress: Option<Filtered>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub local: Option<LocalRule>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub guest_limits: Option<Limits>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ids: Option<Ids>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secrets: Option<Vec<Secret>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Options {
+    pub no_pivot: bool,
+    pub no_new_keyring: bool,
+    /// It dies with the command that made it.
+    pub throw_away: bool,
+}
+
+mirror! {
+    Choice for policy::Choice {
+        tier: Tier, tier_source: String, backend: BackendKind, backend_source: String,
+        #[serde(rename = "sandbox")] guest_owner: Option<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")] raised_from: Option<Tier>,
+        #[serde(default, skip_serializing_if = "Option::is_none")] profile: Option<String>,
+    }
+    Filtered for policy::Filtered { rules: Egress, gateway: GatewaySettings, from_node: bool }
+    Ids for policy::Ids {
+        range: Option<(u32, u32)>,
+        first: Option<u32>,
+        views: BTreeMap<usize, policy::View>,
+        forbids_set_id: bool,
+    }
+    Limits for Binding { pids: Option<u64>, memory: Option<u64>, swap: Option<u64>, cpus: Option<f64> }
+    Change for policy::Change { field: String, change: String, reason: String }
+    Layers for policy::Layers { landlock: bool, filter: Option<Filter>, strict: bool }
+    Filter for seccomp::Filter {
+        program: Program, flags: u64,
+        #[serde(default, skip_serializing_if = "Option::is_none")] listener: Option<Listener>,
+    }
+    Listener for seccomp::Listener { path: String, metadata: String }
+    Cgroup for cgroup::Cgroup {
+        hierarchies: Vec<Hierarchy>, mark: String, rootless: bool, scope: Option<Scope>,
+    }
+    Hierarchy for cgroup::Hierarchy { name: String, v2: bool, path: PathBuf }
+    Scope for cgroup::Scope { unit: String, slice: String, user: bool, annotated: BTreeMap<String, String> }
+    Resctrl for resctrl::Group { class: PathBuf, shared: bool, monitor: Option<PathBuf> }
+    ProcessId for process::ProcessId { pid: i32, start_time: u64, boot: String }
+}
+
+/// A seccomp program as one string, with 16 hexadecimal digits for each instruction.
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Program(Vec<Instruction>);
+
+impl Mirror<Vec<Instruction>> for Program {
+    fn of(inner: &Vec<Instruction>) -> Self {
+        Self(inner.clone())
+    }
+    fn back(self) -> Vec<Instruction> {
+        self.0
+    }
+}
+
+impl Serialize for Program {
+    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let mut text = String::with_capacity(16 * self.0.len());
+        for &Instruction { code, jt, jf, k } in &self.0 {
+            let bits =
+                u64::from(code) << 48 | u64::from(jt) << 40 | u64::from(jf) << 32 | u64::from(k);
+            let digit = |place: u32| b"0123456789abcdef"[(bits >> (4 * place)) as usize & 15];
+            text.extend((0..16).rev().map(digit).map(char::from));
+        }
+        out.serialize_str(&text)
+    }
+}
+
+impl TryFrom<String> for Program {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let instruction = |start: usize| {
+            let bits = u64::from_str_radix(text.get(start..start + 16)?, 16).ok()?;
+            let (code, jt, jf, k) = (
+                (bits >> 48) as u16,
+                (bits >> 40) as u8,
+                (bits >> 32) as u8,
+                bits as u32,
+            );
+            Some(Instruction { code, jt, jf, k })
+        };
+        let program: Option<_> = (0..text.len()).step_by(16).map(instruction).collect();
+        program
+            .map(Self)
+            .ok_or("the stored seccomp program is damaged")
+    }
+}
+
+#[test]
+fn a_stored_filter_reads_back_and_a_damaged_one_does_not() {
+    let mut filter = seccomp::Filter::compile(&[seccomp::Profile::standard().unwrap()]).unwrap();
+    filter.listener.get_or_insert_default().path = "/agent".into();
+    let stored = serde_json::to_string(&Filter::of(&filter)).unwrap();
+    assert_eq!(
+        serde_json::from_str::<Filter>(&stored).unwrap().back(),
+        filter
+    );
+    assert!(stored.contains(r#""listener":{"path":"/agent""#));
+    let read = |program: &str| serde_json::from_value::<Program>(program.into());
+    let (code, jt, jf, k) = (0x15, 1, 2, 3);
+    assert_eq!(
+        read("0015010200000003").unwrap().0,
+        [Instruction { code, jt, jf, k }]
+    );
+    assert!(read("001501020000000").is_err());
+    assert!(read("001501020000000é").is_err());
+}
