@@ -139,29 +139,28 @@ fn story(runtime: &Runtime, user: Option<&User>) {
     });
 }
 
-on! { [trusted, standard, runsc, microvm]
-    fn an_agents_task_as_root(runtime) {
-        story(runtime, None);
-    }
+#[on(trusted, standard, runsc, microvm)]
+fn an_agents_task_as_root(runtime: &Runtime) {
+    story(runtime, None);
 }
 
-on! { [trusted, standard, runsc]
-    fn an_agents_task_as_an_ordinary_user(runtime) {
-        let user = User::with_cgroups();
-        story(runtime, Some(&user));
-        user.assert_nothing_left();
-    }
+#[on(trusted, standard, runsc)]
+fn an_agents_task_as_an_ordinary_user(runtime: &Runtime) {
+    let user = User::with_cgroups();
+    story(runtime, Some(&user));
+    user.assert_nothing_left();
 }
 
-on! { [standard, runsc]
-    fn the_sdk(runtime) {
-        pytest(runtime, "test_sdk.py");
-    }
+#[on(standard, runsc)]
+fn the_sdk(runtime: &Runtime) {
+    pytest(runtime, "test_sdk.py");
+}
 
-    fn a_secret_of_the_sdks_works_and_is_in_no_command_line_or_environment(runtime) {
-        let internet = Internet::new();
-        internet.policy(runtime, "");
-        let script = r#"
+#[on(standard, runsc)]
+fn a_secret_of_the_sdks_works_and_is_in_no_command_line_or_environment(runtime: &Runtime) {
+    let internet = Internet::new();
+    internet.policy(runtime, "");
+    let script = r#"
 import os, sys
 from stockade import Sandbox, Secret
 commands, secret = [], Secret("API_KEY", "the-key-of-the-rigs-api", ["api.example.com"])
@@ -172,20 +171,28 @@ os.environ["OWN"] = "another-value"
 with Sandbox(allow=["api.example.com"], secrets=[secret, "OWN@api.example.com", steering]) as box:
     print(box.run('curl -sS -H "X-Api-Key: $API_KEY" https://api.example.com/api/whoami').stdout.strip())
     print(box.run("env | grep -c =stockade_").stdout.strip(), bool(commands), secret.value in repr([commands, secret]))"#;
-        let python = Cmd::new("/usr/bin/python3").args(["-c", script]).env("PYTHONPATH", installed(runtime)).env("STOCKADE", runtime.stockade().line());
-        assert_eq!(finish(internet.network.inside(python)), "welcome\n3 True False");
-    }
+    let python = Cmd::new("/usr/bin/python3")
+        .args(["-c", script])
+        .env("PYTHONPATH", installed(runtime))
+        .env("STOCKADE", runtime.stockade().line());
+    assert_eq!(
+        finish(internet.network.inside(python)),
+        "welcome\n3 True False"
+    );
+}
 
-    fn inspects_self_check(runtime) {
-        runtime.tier_policy("root_user = 'contain'");
-        pytest(runtime, "test_inspect.py");
-    }
+#[on(standard, runsc)]
+fn inspects_self_check(runtime: &Runtime) {
+    runtime.tier_policy("root_user = 'contain'");
+    pytest(runtime, "test_inspect.py");
+}
 
-    fn langchains_standard_tests(runtime) {
-        pytest(runtime, "test_langchain.py");
-    }
+#[on(standard, runsc)]
+fn langchains_standard_tests(runtime: &Runtime) {
+    pytest(runtime, "test_langchain.py");
+}
 
-    fn the_mcp_server(runtime) {
-        pytest(runtime, "test_mcp.py");
-    }
+#[on(standard, runsc)]
+fn the_mcp_server(runtime: &Runtime) {
+    pytest(runtime, "test_mcp.py");
 }

@@ -16,27 +16,40 @@ fn is_incidental(line: &str) -> bool {
         || line.starts_with(['+', '-'])
 }
 
-on! {
-    [standard]
-    fn a_start_stays_within_its_budget_of_system_calls(runtime) {
-        let bundle = Bundle::new(["/bin/true"]).engine_seccomp();
-        // The first run also makes the state folder, the audit log and the mount points.
-        runtime.run(&bundle).ok();
-        let traces = runtime.path("traces");
-        std::fs::create_dir(&traces).unwrap();
-        let strace = Cmd::new("strace").args(["-ff", "-o"]).arg(traces.join("process"));
-        runtime.run_cmd(&bundle, &[]).under(strace).run().ok();
+#[on(standard)]
+fn a_start_stays_within_its_budget_of_system_calls(runtime: &Runtime) {
+    let bundle = Bundle::new(["/bin/true"]).engine_seccomp();
+    // The first run also makes the state folder, the audit log and the mount points.
+    runtime.run(&bundle).ok();
+    let traces = runtime.path("traces");
+    std::fs::create_dir(&traces).unwrap();
+    let strace = Cmd::new("strace")
+        .args(["-ff", "-o"])
+        .arg(traces.join("process"));
+    runtime.run_cmd(&bundle, &[]).under(strace).run().ok();
 
-        let traces: Vec<String> = host::entries(&traces).iter().map(host::read).collect();
-        let threads = traces.concat().matches("CLONE_THREAD").count().min(1);
-        assert_eq!(traces.len(), 2 + threads, "a start is the runtime and one child");
-        assert!(traces.iter().any(|trace| trace.contains("seccomp(SECCOMP_SET_MODE_FILTER")));
-        let calls = traces.iter().flat_map(|trace| {
-            trace.lines().take_while(|line| !line.starts_with("execve(\"/bin/true\""))
-        });
-        let count = calls.filter(|line| !is_incidental(line)).count();
-        let budget = BUDGET + PER_HIERARCHY * host::read("/proc/self/cgroup").lines().count();
-        assert!(count <= budget, "a start made {count} system calls, and the budget is {budget}");
-        println!("{count} system calls, of {budget}");
-    }
+    let traces: Vec<String> = host::entries(&traces).iter().map(host::read).collect();
+    let threads = traces.concat().matches("CLONE_THREAD").count().min(1);
+    assert_eq!(
+        traces.len(),
+        2 + threads,
+        "a start is the runtime and one child"
+    );
+    assert!(
+        traces
+            .iter()
+            .any(|trace| trace.contains("seccomp(SECCOMP_SET_MODE_FILTER"))
+    );
+    let calls = traces.iter().flat_map(|trace| {
+        trace
+            .lines()
+            .take_while(|line| !line.starts_with("execve(\"/bin/true\""))
+    });
+    let count = calls.filter(|line| !is_incidental(line)).count();
+    let budget = BUDGET + PER_HIERARCHY * host::read("/proc/self/cgroup").lines().count();
+    assert!(
+        count <= budget,
+        "a start made {count} system calls, and the budget is {budget}"
+    );
+    println!("{count} system calls, of {budget}");
 }

@@ -10,161 +10,260 @@ fn use_as_runsc(runtime: &Runtime, script: &str) {
     runtime.policy(&format!("[runsc]\npath = {path:?}"));
 }
 
-on! { [runsc]
-    fn a_container_whose_output_nobody_reads_can_be_stopped(runtime) {
-        let bundle = Bundle::sh("trap '' TERM; head -c 100000 /dev/zero; echo written >&2");
-        let stuck = bundle.path("stuck");
-        let run = runtime.cmd(["run", "--detach"]).after(&format!("mkfifo {stuck:?}; exec 1<>{stuck:?}"));
-        let container = runtime.launch(run, &bundle);
-        container.io.stderr.wait_for("written");
-        wait_until("it has stopped", || container.kill("TERM").code != 0);
-        container.wait().exits(255).fails("reader has stalled");
-    }
+#[on(runsc)]
+fn a_container_whose_output_nobody_reads_can_be_stopped(runtime: &Runtime) {
+    let bundle = Bundle::sh("trap '' TERM; head -c 100000 /dev/zero; echo written >&2");
+    let stuck = bundle.path("stuck");
+    let run = runtime
+        .cmd(["run", "--detach"])
+        .after(&format!("mkfifo {stuck:?}; exec 1<>{stuck:?}"));
+    let container = runtime.launch(run, &bundle);
+    container.io.stderr.wait_for("written");
+    wait_until("it has stopped", || container.kill("TERM").code != 0);
+    container.wait().exits(255).fails("reader has stalled");
+}
 
-    fn a_runsc_that_is_not_gvisor_never_gets_to_run_the_workload(runtime) {
-        for script in ["exit 0", "exit 1", "sleep 60 >&- 2>&- & printf $! >sandbox.pid"] {
-            use_as_runsc(runtime, script);
-            runtime.run(&Bundle::sh("echo ran")).refused("untrusted", "");
-        }
+#[on(runsc)]
+fn a_runsc_that_is_not_gvisor_never_gets_to_run_the_workload(runtime: &Runtime) {
+    for script in [
+        "exit 0",
+        "exit 1",
+        "sleep 60 >&- 2>&- & printf $! >sandbox.pid",
+    ] {
+        use_as_runsc(runtime, script);
+        runtime
+            .run(&Bundle::sh("echo ran"))
+            .refused("untrusted", "");
     }
+}
 
-    fn a_runsc_that_is_too_old_is_named(runtime) {
-        use_as_runsc(runtime, "[ $1 = --version ] && echo runsc version 0.0~20221219.0 || exit 2");
-        runtime.run(&Bundle::sh("echo ran")).refused("untrusted", "20240729 or newer");
-    }
+#[on(runsc)]
+fn a_runsc_that_is_too_old_is_named(runtime: &Runtime) {
+    use_as_runsc(
+        runtime,
+        "[ $1 = --version ] && echo runsc version 0.0~20221219.0 || exit 2",
+    );
+    runtime
+        .run(&Bundle::sh("echo ran"))
+        .refused("untrusted", "20240729 or newer");
+}
 
-    fn runsc_is_given_no_path_through_a_link(runtime) {
-        let (copy, runsc) = (runtime.path("given.json"), programs::runsc().unwrap());
-        use_as_runsc(runtime, &format!("/bin/cp config.json {copy:?}; exec {runsc:?} \"$@\""));
-        std::os::unix::fs::symlink(".", runtime.path("link")).unwrap();
-        let run = runtime.cmd(["--root"]).arg(runtime.path("link/state")).arg("run");
-        runtime.with_bundle(run, &Bundle::new(["true"]).volume("data", &[])).run().ok();
-        let given = host::read(copy);
-        assert!(given.contains("/state/") && !given.contains("/link/"), "{given}");
-    }
+#[on(runsc)]
+fn runsc_is_given_no_path_through_a_link(runtime: &Runtime) {
+    let (copy, runsc) = (runtime.path("given.json"), programs::runsc().unwrap());
+    use_as_runsc(
+        runtime,
+        &format!("/bin/cp config.json {copy:?}; exec {runsc:?} \"$@\""),
+    );
+    std::os::unix::fs::symlink(".", runtime.path("link")).unwrap();
+    let run = runtime
+        .cmd(["--root"])
+        .arg(runtime.path("link/state"))
+        .arg("run");
+    runtime
+        .with_bundle(run, &Bundle::new(["true"]).volume("data", &[]))
+        .run()
+        .ok();
+    let given = host::read(copy);
+    assert!(
+        given.contains("/state/") && !given.contains("/link/"),
+        "{given}"
+    );
+}
 
-    fn a_sandbox_that_is_killed_while_it_boots_leaves_no_process(runtime) {
-        let (booted, runsc) = (runtime.path("booted"), programs::runsc().unwrap());
-        use_as_runsc(runtime, &format!("{runsc:?} \"$@\"; : >{booted:?}; exec /bin/sleep 3600"));
-        let mut running = runtime.cmd(["do", "true"]).spawn();
-        wait_until("gVisor runs", || booted.exists());
-        let id = runtime.cmd(["list", "--quiet"]).run().ok();
-        running.signal(host::Signal::SIGKILL);
-        running.wait();
-        wait_until("it is gone", || host::processes_named(&id).is_empty());
-        runtime.cmd(["delete", &id]).run().ok();
-    }
+#[on(runsc)]
+fn a_sandbox_that_is_killed_while_it_boots_leaves_no_process(runtime: &Runtime) {
+    let (booted, runsc) = (runtime.path("booted"), programs::runsc().unwrap());
+    use_as_runsc(
+        runtime,
+        &format!("{runsc:?} \"$@\"; : >{booted:?}; exec /bin/sleep 3600"),
+    );
+    let mut running = runtime.cmd(["do", "true"]).spawn();
+    wait_until("gVisor runs", || booted.exists());
+    let id = runtime.cmd(["list", "--quiet"]).run().ok();
+    running.signal(host::Signal::SIGKILL);
+    running.wait();
+    wait_until("it is gone", || host::processes_named(&id).is_empty());
+    runtime.cmd(["delete", &id]).run().ok();
+}
 
-    fn runsc_is_given_no_annotation_hook_or_variable_of_the_workloads(runtime) {
-        let (copy, runsc) = (runtime.path("given.json"), programs::runsc().unwrap());
-        use_as_runsc(runtime, &format!("/bin/cp config.json {copy:?}; exec {runsc:?} \"$@\""));
-        let bundle = Bundle::new(["true"])
-            .annotate("dev.gvisor.flag.network", "marker")
-            .annotate("io.kubernetes.cri-o.SandboxID", "marker")
-            .push("/process/env", "SECRET=marker")
-            .hook("prestart", ": marker");
-        runtime.run(&bundle).ok();
-        let given = host::read(copy);
-        assert!(given.contains("ociVersion") && !given.contains("marker"), "{given}");
-    }
+#[on(runsc)]
+fn runsc_is_given_no_annotation_hook_or_variable_of_the_workloads(runtime: &Runtime) {
+    let (copy, runsc) = (runtime.path("given.json"), programs::runsc().unwrap());
+    use_as_runsc(
+        runtime,
+        &format!("/bin/cp config.json {copy:?}; exec {runsc:?} \"$@\""),
+    );
+    let bundle = Bundle::new(["true"])
+        .annotate("dev.gvisor.flag.network", "marker")
+        .annotate("io.kubernetes.cri-o.SandboxID", "marker")
+        .push("/process/env", "SECRET=marker")
+        .hook("prestart", ": marker");
+    runtime.run(&bundle).ok();
+    let given = host::read(copy);
+    assert!(
+        given.contains("ociVersion") && !given.contains("marker"),
+        "{given}"
+    );
+}
 
-    fn the_sandbox_runs_as_nobody_and_leaves_the_callers_files_alone(runtime) {
-        use std::os::unix::fs::MetadataExt;
-        let log = runtime.path("log");
-        let command = runtime.cmd(["run", "--detach"]).after(&format!("exec >{log:?}"));
-        let bundle = Bundle::sh("echo ready; exec sleep 3600");
-        let container = runtime.launch(command, &bundle);
-        wait_until("it has written", || host::read(&log) == "ready");
-        assert_eq!(fs::metadata(&log).unwrap().uid(), 0);
-        let processes = host::processes_named(&container.id);
-        let (sandbox, _) = processes.iter().find(|(_, line)| line.starts_with("runsc-sandbox")).unwrap();
-        assert!(host::status_field(*sandbox, "Uid").unwrap().starts_with("65534"));
-        assert!(host::entries(&bundle.in_image("/dev")).is_empty());
-    }
+#[on(runsc)]
+fn the_sandbox_runs_as_nobody_and_leaves_the_callers_files_alone(runtime: &Runtime) {
+    use std::os::unix::fs::MetadataExt;
+    let log = runtime.path("log");
+    let command = runtime
+        .cmd(["run", "--detach"])
+        .after(&format!("exec >{log:?}"));
+    let bundle = Bundle::sh("echo ready; exec sleep 3600");
+    let container = runtime.launch(command, &bundle);
+    wait_until("it has written", || host::read(&log) == "ready");
+    assert_eq!(fs::metadata(&log).unwrap().uid(), 0);
+    let processes = host::processes_named(&container.id);
+    let (sandbox, _) = processes
+        .iter()
+        .find(|(_, line)| line.starts_with("runsc-sandbox"))
+        .unwrap();
+    assert!(
+        host::status_field(*sandbox, "Uid")
+            .unwrap()
+            .starts_with("65534")
+    );
+    assert!(host::entries(&bundle.in_image("/dev")).is_empty());
+}
 
-    fn a_root_that_is_kept_cannot_lift_its_process_cap_or_replace_the_launcher(runtime) {
-        runtime.tier_policy("root_user = \"keep\"");
-        let container = runtime.start(&Bundle::idle().user(0, 0).set("/linux/resources/pids/limit", 10));
-        container.call("update", &["--pids-limit", "12"]).ok();
-        container.sh("echo 99 >/sys/fs/cgroup/pids/pids.max").fails("Read-only");
-        container.sh("ulimit -u 999").fails("not permitted");
-        container.sh("cd /dev/.stockade-*; rm -f stockade || mv stockade x || echo >>stockade").fails("stockade");
-        container.exec(["probe", "fork", "99"]).report().has(&[("forked", "9")]);
-    }
+#[on(runsc)]
+fn a_root_that_is_kept_cannot_lift_its_process_cap_or_replace_the_launcher(runtime: &Runtime) {
+    runtime.tier_policy("root_user = \"keep\"");
+    let container = runtime.start(
+        &Bundle::idle()
+            .user(0, 0)
+            .set("/linux/resources/pids/limit", 10),
+    );
+    container.call("update", &["--pids-limit", "12"]).ok();
+    container
+        .sh("echo 99 >/sys/fs/cgroup/pids/pids.max")
+        .fails("Read-only");
+    container.sh("ulimit -u 999").fails("not permitted");
+    container
+        .sh("cd /dev/.stockade-*; rm -f stockade || mv stockade x || echo >>stockade")
+        .fails("stockade");
+    container
+        .exec(["probe", "fork", "99"])
+        .report()
+        .has(&[("forked", "9")]);
+}
 
-    fn an_image_cannot_choose_what_the_launchers_path_leads_to(runtime) {
-        let bundle = Bundle::new(["true"]).link("/dev", "/tmp");
-        runtime.run(&bundle).fails("/dev must be mounted on ordinary directory");
-    }
+#[on(runsc)]
+fn an_image_cannot_choose_what_the_launchers_path_leads_to(runtime: &Runtime) {
+    let bundle = Bundle::new(["true"]).link("/dev", "/tmp");
+    runtime
+        .run(&bundle)
+        .fails("/dev must be mounted on ordinary directory");
+}
 
-    fn what_gvisor_cannot_do_is_refused(runtime) {
-        runtime.run(&Bundle::new(["true"]).user_namespace(100_000)).refused("untrusted", "user namespace");
-        let pod = runtime.start(&Bundle::idle());
-        let half_joined = Bundle::new(["true"]).join("ipc", pod.namespace("ipc"));
-        runtime.run(&half_joined).refused("untrusted", "two networks");
-        let capped = half_joined.join("network", pod.namespace("net")).set("/linux/resources/pids/limit", 9);
-        runtime.run(&capped).refused("untrusted", "lower process cap");
-    }
+#[on(runsc)]
+fn what_gvisor_cannot_do_is_refused(runtime: &Runtime) {
+    runtime
+        .run(&Bundle::new(["true"]).user_namespace(100_000))
+        .refused("untrusted", "user namespace");
+    let pod = runtime.start(&Bundle::idle());
+    let half_joined = Bundle::new(["true"]).join("ipc", pod.namespace("ipc"));
+    runtime
+        .run(&half_joined)
+        .refused("untrusted", "two networks");
+    let capped = half_joined
+        .join("network", pod.namespace("net"))
+        .set("/linux/resources/pids/limit", 9);
+    runtime
+        .run(&capped)
+        .refused("untrusted", "lower process cap");
+}
 
-    fn a_member_cannot_be_paused_alone_nor_join_another_members_pids(runtime) {
-        let pod = runtime.start(&Bundle::idle());
-        let member = || Bundle::idle().join("network", pod.namespace("net"));
-        let app = runtime.start(&member());
-        app.io.stderr.wait_for("sees this container's processes");
-        app.call("pause", &[]).fails("only a whole sandbox");
-        runtime.run(&member().join("pid", app.namespace("pid"))).refused("untrusted", "pid namespace");
-    }
+#[on(runsc)]
+fn a_member_cannot_be_paused_alone_nor_join_another_members_pids(runtime: &Runtime) {
+    let pod = runtime.start(&Bundle::idle());
+    let member = || Bundle::idle().join("network", pod.namespace("net"));
+    let app = runtime.start(&member());
+    app.io.stderr.wait_for("sees this container's processes");
+    app.call("pause", &[]).fails("only a whole sandbox");
+    runtime
+        .run(&member().join("pid", app.namespace("pid")))
+        .refused("untrusted", "pid namespace");
+}
 
-    fn a_borrowed_network_is_given_back_and_never_taken_from_a_process(runtime) {
-        let name = host::unique_name();
-        let inside = |script: &str| Cmd::new("ip").args(["netns", "exec", &name, "sh", "-c", script]);
-        Cmd::new("ip").args(["netns", "add", &name]).run().ok();
-        let pair = "ip link add e0 type veth peer e1; ip address add 10.9.0.2/24 dev e0";
-        inside(&format!("{pair}; ip link set lo up; ip link set e0 up; ip route add default via 10.9.0.1")).run().ok();
-        let settings = || inside("ip -4 -brief address; ip route; ip rule").run().ok();
-        let before = settings();
-        host::write(runtime.path("resolv.conf"), "nameserver 127.0.0.11\n", 0o644);
-        let bundle = Bundle::new(["ip", "address"]).join("network", format!("/run/netns/{name}"));
-        let bundle = bundle.bind(runtime.path("resolv.conf"), "/etc/resolv.conf", &[]);
-        assert_contains(&runtime.run(&bundle).ok(), "10.9.0.2");
-        assert_eq!(settings(), before);
+#[on(runsc)]
+fn a_borrowed_network_is_given_back_and_never_taken_from_a_process(runtime: &Runtime) {
+    let name = host::unique_name();
+    let inside = |script: &str| Cmd::new("ip").args(["netns", "exec", &name, "sh", "-c", script]);
+    Cmd::new("ip").args(["netns", "add", &name]).run().ok();
+    let pair = "ip link add e0 type veth peer e1; ip address add 10.9.0.2/24 dev e0";
+    inside(&format!(
+        "{pair}; ip link set lo up; ip link set e0 up; ip route add default via 10.9.0.1"
+    ))
+    .run()
+    .ok();
+    let settings = || inside("ip -4 -brief address; ip route; ip rule").run().ok();
+    let before = settings();
+    host::write(
+        runtime.path("resolv.conf"),
+        "nameserver 127.0.0.11\n",
+        0o644,
+    );
+    let bundle = Bundle::new(["ip", "address"]).join("network", format!("/run/netns/{name}"));
+    let bundle = bundle.bind(runtime.path("resolv.conf"), "/etc/resolv.conf", &[]);
+    assert_contains(&runtime.run(&bundle).ok(), "10.9.0.2");
+    assert_eq!(settings(), before);
 
-        let mut holder = inside("echo ready; exec cat").spawn();
-        holder.stdout.wait_for("ready");
-        let taker = Bundle::new(["true"]).join("network", format!("/proc/{}/ns/net", holder.pid()));
-        runtime.tier_policy("local_access = ['0.0.0.0/0', '::/0']");
-        runtime.run(&taker).refused("untrusted", "share a network");
-        holder.close_stdin();
-        holder.wait().ok();
-        Cmd::new("ip").args(["netns", "delete", &name]).run().ok();
-    }
+    let mut holder = inside("echo ready; exec cat").spawn();
+    holder.stdout.wait_for("ready");
+    let taker = Bundle::new(["true"]).join("network", format!("/proc/{}/ns/net", holder.pid()));
+    runtime.tier_policy("local_access = ['0.0.0.0/0', '::/0']");
+    runtime.run(&taker).refused("untrusted", "share a network");
+    holder.close_stdin();
+    holder.wait().ok();
+    Cmd::new("ip").args(["netns", "delete", &name]).run().ok();
+}
 
-    fn a_guest_that_is_refused_a_native_containers_network_leaves_its_rules_as_they_were(runtime) {
-        let network = Network::new();
-        let native = runtime.called("stockade-standard").args(["run", "--detach"]);
-        let owner = runtime.launch(native, &Bundle::idle().join("network", network.path()));
-        let rules = || network.sh("ip netns exec $inner nft list ruleset");
-        let before = rules();
-        let guest = Bundle::new(["true"]).join("network", owner.namespace("net"));
-        network.outside(runtime.run_cmd(&guest, &[])).run().refused("untrusted", "share a network");
-        assert_eq!(rules(), before);
-    }
+#[on(runsc)]
+fn a_guest_that_is_refused_a_native_containers_network_leaves_its_rules_as_they_were(
+    runtime: &Runtime,
+) {
+    let network = Network::new();
+    let native = runtime
+        .called("stockade-standard")
+        .args(["run", "--detach"]);
+    let owner = runtime.launch(native, &Bundle::idle().join("network", network.path()));
+    let rules = || network.sh("ip netns exec $inner nft list ruleset");
+    let before = rules();
+    let guest = Bundle::new(["true"]).join("network", owner.namespace("net"));
+    network
+        .outside(runtime.run_cmd(&guest, &[]))
+        .run()
+        .refused("untrusted", "share a network");
+    assert_eq!(rules(), before);
+}
 
-    fn a_read_only_path_is_read_only_to_the_file_server_too(runtime) {
-        let bundle = Bundle::idle().volume("data", &[]).push("/linux/readonlyPaths", "/data");
-        let container = runtime.start(&bundle);
-        container.sh("touch /data/file").fails("Read-only");
-        let processes = host::processes_named(&container.id);
-        let (server, _) = processes.iter().find(|(_, line)| line.starts_with("runsc-gofer")).unwrap();
-        let refused = fs::write(format!("/proc/{server}/root/data/file"), "").unwrap_err();
-        assert_eq!(refused.kind(), std::io::ErrorKind::ReadOnlyFilesystem);
-    }
+#[on(runsc)]
+fn a_read_only_path_is_read_only_to_the_file_server_too(runtime: &Runtime) {
+    let bundle = Bundle::idle()
+        .volume("data", &[])
+        .push("/linux/readonlyPaths", "/data");
+    let container = runtime.start(&bundle);
+    container.sh("touch /data/file").fails("Read-only");
+    let processes = host::processes_named(&container.id);
+    let (server, _) = processes
+        .iter()
+        .find(|(_, line)| line.starts_with("runsc-gofer"))
+        .unwrap();
+    let refused = fs::write(format!("/proc/{server}/root/data/file"), "").unwrap_err();
+    assert_eq!(refused.kind(), std::io::ErrorKind::ReadOnlyFilesystem);
+}
 
-    fn exec_waits_for_start(runtime) {
-        let container = runtime.create(&Bundle::idle());
-        container.exec(["true"]).fails("not started");
-        container.call("update", &["--pids-limit", "9"]).ok();
-        container.call("start", &[]).ok();
-        assert_eq!(container.sh("cat /sys/fs/cgroup/pids/pids.max").ok(), "9");
-    }
+#[on(runsc)]
+fn exec_waits_for_start(runtime: &Runtime) {
+    let container = runtime.create(&Bundle::idle());
+    container.exec(["true"]).fails("not started");
+    container.call("update", &["--pids-limit", "9"]).ok();
+    container.call("start", &[]).ok();
+    assert_eq!(container.sh("cat /sys/fs/cgroup/pids/pids.max").ok(), "9");
 }

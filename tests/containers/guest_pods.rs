@@ -19,108 +19,147 @@ fn member(pod: &Container, bundle: Bundle) -> Bundle {
         .join("uts", pod.namespace("uts"))
 }
 
-on! { [runsc, microvm]
-    fn a_pods_containers_share_localhost_and_volumes_but_not_logs_or_fates(runtime) {
-        let sandbox = sandbox().volume("shared", &[]);
-        let pod = runtime.start(&sandbox);
-        let shared = |bundle| member(&pod, bundle).bind(sandbox.path("shared"), "/shared", &[]);
-        let serve = "echo page >/shared/index.html; echo serving; exec httpd -f -p 8080 -h /shared";
-        let server_bundle = shared(Bundle::sh(serve));
-        let server = runtime.start(&server_bundle);
-        server.wait_for("serving");
-        let fetch = "until wget -qO- 127.0.0.1:8080 2>/dev/null; do sleep 0.1; done; cat /shared/*; exit 9";
-        // Twice, as a restart would.
-        for _ in 0..2 {
-            assert_eq!(runtime.start(&shared(Bundle::sh(fetch))).wait().exits(9).stdout, "page\npage\n");
+#[on(runsc, microvm)]
+fn a_pods_containers_share_localhost_and_volumes_but_not_logs_or_fates(runtime: &Runtime) {
+    let sandbox = sandbox().volume("shared", &[]);
+    let pod = runtime.start(&sandbox);
+    let shared = |bundle| member(&pod, bundle).bind(sandbox.path("shared"), "/shared", &[]);
+    let serve = "echo page >/shared/index.html; echo serving; exec httpd -f -p 8080 -h /shared";
+    let server_bundle = shared(Bundle::sh(serve));
+    let server = runtime.start(&server_bundle);
+    server.wait_for("serving");
+    let fetch =
+        "until wget -qO- 127.0.0.1:8080 2>/dev/null; do sleep 0.1; done; cat /shared/*; exit 9";
+    // Twice, as a restart would.
+    for _ in 0..2 {
+        assert_eq!(
+            runtime
+                .start(&shared(Bundle::sh(fetch)))
+                .wait()
+                .exits(9)
+                .stdout,
+            "page\npage\n"
+        );
+    }
+    assert_eq!(count(&pod, "sleep"), 1);
+    assert_eq!(count(&server, "sleep"), 0);
+    assert_eq!(server.io.stdout.text(), "serving\n");
+}
+
+#[on(runsc, microvm)]
+fn a_member_that_names_the_pods_pid_namespace_gets_the_guests(runtime: &Runtime) {
+    let pod = runtime.start(&sandbox());
+    let bundle = Bundle::sh("tail -f /dev/null & echo ready; wait");
+    let app = runtime.start(&member(&pod, bundle).join("pid", pod.namespace("pid")));
+    app.wait_for("ready");
+    assert_eq!(count(&app, "sleep"), 1);
+    wait_until("the pod sees the member", || count(&pod, "tail") == 1);
+    app.kill("KILL").ok();
+    wait_until("all of the member is gone", || count(&pod, "tail") == 0);
+}
+
+#[on(runsc, microvm)]
+fn a_member_and_its_execs_are_confined_and_capped(runtime: &Runtime) {
+    let pod = runtime.start(&sandbox().set("/linux/resources/pids/limit", 20));
+    let script = "id -u; probe try userns; probe fork 600; exec sleep 3600";
+    // gVisor has one cap for the sandbox, and a microVM one for each container.
+    let app =
+        runtime.start(&member(&pod, Bundle::sh(script)).set("/linux/resources/pids/limit", 20));
+    let output = app.wait_for("EAGAIN");
+    assert!(
+        output.starts_with("65532\nuserns=EPERM\nforked=18\n"),
+        "{output}"
+    );
+    wait_until("the bomb has ended", || count(&app, "probe") == 0);
+    app.exec(["probe", "try", "userns"])
+        .report()
+        .has(&[("userns", "EPERM")]);
+    let report = app.exec(["probe", "fork", "600"]).report();
+    assert!((17..20).contains(&report.has(&[("error", "EAGAIN")]).number("forked")));
+}
+
+#[on(runsc, microvm)]
+fn the_pods_memory_limit_binds_its_guest(runtime: &Runtime) {
+    let pod = runtime
+        .start(&sandbox().annotate("io.kubernetes.cri.sandbox-memory", &(128 * MIB).to_string()));
+    runtime
+        .start(&member(&pod, Bundle::probe("hog 64")))
+        .wait()
+        .ok();
+    runtime
+        .start(&member(&pod, Bundle::probe("hog 600")))
+        .wait()
+        .exits(137);
+}
+
+#[on(runsc, microvm)]
+fn the_pods_cpu_limit_binds_its_guest(runtime: &Runtime) {
+    let bundle = sandbox().annotate("io.kubernetes.cri.sandbox-cpu-quota", "150000");
+    let pod = runtime.start(&bundle.annotate("io.kubernetes.cri.sandbox-cpu-period", "100000"));
+    let file = if host::has_cgroup_v2() {
+        "cpu.max"
+    } else {
+        "cpu.cfs_quota_us"
+    };
+    let quota = host::read(host::cgroup_of(pod.pid, "cpu").join(file));
+    // A microVM's devices and kernel get a quarter of a CPU on top.
+    let expected = if runtime.target == Target::Microvm {
+        "175000"
+    } else {
+        "150000"
+    };
+    assert_eq!(quota.split_whitespace().next(), Some(expected));
+}
+
+#[on(runsc, microvm)]
+fn a_member_dies_with_its_monitor_and_the_pod_lives(runtime: &Runtime) {
+    let pod = runtime.start(&sandbox());
+    let bundle = member(&pod, Bundle::new(["tail", "-f", "/dev/null"]));
+    let app = runtime.start(&bundle.join("pid", pod.namespace("pid")));
+    assert_eq!(count(&pod, "tail"), 1);
+    // No helper of Stockade's gets the chance to act.
+    for (pid, _) in host::processes_named(&app.id) {
+        if host::status_field(pid, "Name").is_some_and(|it| it.starts_with("stockade")) {
+            host::kill(pid, Signal::SIGSTOP);
         }
-        assert_eq!(count(&pod, "sleep"), 1);
-        assert_eq!(count(&server, "sleep"), 0);
-        assert_eq!(server.io.stdout.text(), "serving\n");
     }
+    host::kill(app.pid, Signal::SIGKILL);
+    wait_until("the member is gone", || count(&pod, "tail") == 0);
+    assert_eq!(pod.status(), "running");
+}
 
-    fn a_member_that_names_the_pods_pid_namespace_gets_the_guests(runtime) {
-        let pod = runtime.start(&sandbox());
-        let bundle = Bundle::sh("tail -f /dev/null & echo ready; wait");
-        let app = runtime.start(&member(&pod, bundle).join("pid", pod.namespace("pid")));
-        app.wait_for("ready");
-        assert_eq!(count(&app, "sleep"), 1);
-        wait_until("the pod sees the member", || count(&pod, "tail") == 1);
-        app.kill("KILL").ok();
-        wait_until("all of the member is gone", || count(&pod, "tail") == 0);
-    }
+#[on(runsc, microvm)]
+fn members_end_with_their_pod_and_can_be_deleted_after_it(runtime: &Runtime) {
+    let pod = runtime.start(&sandbox());
+    let app = runtime.start(&member(&pod, Bundle::idle()));
+    let waiting = runtime.create(&member(&pod, Bundle::idle()));
+    drop(pod);
+    app.wait().exits(137);
+    app.kill("TERM").fails("container not running");
+    app.cmd("kill", &["--all"]).arg("9").run().ok();
+    assert_ne!(waiting.call("start", &[]).code, 0);
+}
 
-    fn a_member_and_its_execs_are_confined_and_capped(runtime) {
-        let pod = runtime.start(&sandbox().set("/linux/resources/pids/limit", 20));
-        let script = "id -u; probe try userns; probe fork 600; exec sleep 3600";
-        // gVisor has one cap for the sandbox, and a microVM one for each container.
-        let app = runtime.start(&member(&pod, Bundle::sh(script)).set("/linux/resources/pids/limit", 20));
-        let output = app.wait_for("EAGAIN");
-        assert!(output.starts_with("65532\nuserns=EPERM\nforked=18\n"), "{output}");
-        wait_until("the bomb has ended", || count(&app, "probe") == 0);
-        app.exec(["probe", "try", "userns"]).report().has(&[("userns", "EPERM")]);
-        let report = app.exec(["probe", "fork", "600"]).report();
-        assert!((17..20).contains(&report.has(&[("error", "EAGAIN")]).number("forked")));
-    }
+#[on(runsc, microvm)]
+fn a_member_can_have_a_terminal(runtime: &Runtime) {
+    let (pod, socket) = (runtime.start(&sandbox()), ConsoleSocket::listen());
+    let bundle = member(&pod, Bundle::new(["sh"]).set("/process/terminal", true));
+    let app = runtime.launch(
+        runtime.cmd(["create", "--console-socket", socket.path()]),
+        &bundle,
+    );
+    let terminal = socket.terminal();
+    app.call("start", &[]).ok();
+    drive_shell(&terminal);
+    app.wait().exits(5);
+}
 
-    fn the_pods_memory_limit_binds_its_guest(runtime) {
-        let pod = runtime.start(&sandbox().annotate("io.kubernetes.cri.sandbox-memory", &(128 * MIB).to_string()));
-        runtime.start(&member(&pod, Bundle::probe("hog 64"))).wait().ok();
-        runtime.start(&member(&pod, Bundle::probe("hog 600"))).wait().exits(137);
-    }
-
-    fn the_pods_cpu_limit_binds_its_guest(runtime) {
-        let bundle = sandbox().annotate("io.kubernetes.cri.sandbox-cpu-quota", "150000");
-        let pod = runtime.start(&bundle.annotate("io.kubernetes.cri.sandbox-cpu-period", "100000"));
-        let file = if host::has_cgroup_v2() { "cpu.max" } else { "cpu.cfs_quota_us" };
-        let quota = host::read(host::cgroup_of(pod.pid, "cpu").join(file));
-        // A microVM's devices and kernel get a quarter of a CPU on top.
-        let expected = if runtime.target == Target::Microvm { "175000" } else { "150000" };
-        assert_eq!(quota.split_whitespace().next(), Some(expected));
-    }
-
-    fn a_member_dies_with_its_monitor_and_the_pod_lives(runtime) {
-        let pod = runtime.start(&sandbox());
-        let bundle = member(&pod, Bundle::new(["tail", "-f", "/dev/null"]));
-        let app = runtime.start(&bundle.join("pid", pod.namespace("pid")));
-        assert_eq!(count(&pod, "tail"), 1);
-        // No helper of Stockade's gets the chance to act.
-        for (pid, _) in host::processes_named(&app.id) {
-            if host::status_field(pid, "Name").is_some_and(|it| it.starts_with("stockade")) {
-                host::kill(pid, Signal::SIGSTOP);
-            }
-        }
-        host::kill(app.pid, Signal::SIGKILL);
-        wait_until("the member is gone", || count(&pod, "tail") == 0);
-        assert_eq!(pod.status(), "running");
-    }
-
-    fn members_end_with_their_pod_and_can_be_deleted_after_it(runtime) {
-        let pod = runtime.start(&sandbox());
-        let app = runtime.start(&member(&pod, Bundle::idle()));
-        let waiting = runtime.create(&member(&pod, Bundle::idle()));
-        drop(pod);
-        app.wait().exits(137);
-        app.kill("TERM").fails("container not running");
-        app.cmd("kill", &["--all"]).arg("9").run().ok();
-        assert_ne!(waiting.call("start", &[]).code, 0);
-    }
-
-    fn a_member_can_have_a_terminal(runtime) {
-        let (pod, socket) = (runtime.start(&sandbox()), ConsoleSocket::listen());
-        let bundle = member(&pod, Bundle::new(["sh"]).set("/process/terminal", true));
-        let app = runtime.launch(runtime.cmd(["create", "--console-socket", socket.path()]), &bundle);
-        let terminal = socket.terminal();
-        app.call("start", &[]).ok();
-        drive_shell(&terminal);
-        app.wait().exits(5);
-    }
-
-    fn an_annotation_alone_gets_nobody_into_a_pod(runtime) {
-        let pod = runtime.start(&sandbox().set("/hostname", "pod"));
-        let stranger = Bundle::new(["hostname"])
-            .set("/hostname", "stranger")
-            .annotate("io.kubernetes.cri.container-type", "container")
-            .annotate("io.kubernetes.cri.sandbox-id", &pod.id);
-        assert_eq!(runtime.run(&stranger).ok(), "stranger");
-    }
+#[on(runsc, microvm)]
+fn an_annotation_alone_gets_nobody_into_a_pod(runtime: &Runtime) {
+    let pod = runtime.start(&sandbox().set("/hostname", "pod"));
+    let stranger = Bundle::new(["hostname"])
+        .set("/hostname", "stranger")
+        .annotate("io.kubernetes.cri.container-type", "container")
+        .annotate("io.kubernetes.cri.sandbox-id", &pod.id);
+    assert_eq!(runtime.run(&stranger).ok(), "stranger");
 }

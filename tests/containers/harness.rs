@@ -4,19 +4,23 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::support::*;
 
-on! { [runc]
-    fn a_live_container_counts_as_left_behind(runtime) {
-        let container = runtime.start(&Bundle::idle());
-        assert!(!host::cgroups_named(&container.id).is_empty());
-        assert!(host::processes_named(&container.id).iter().any(|(pid, _)| *pid == container.pid));
-        assert!(catch_unwind(AssertUnwindSafe(|| runtime.assert_nothing_left())).is_err());
-    }
+#[on(runc)]
+fn a_live_container_counts_as_left_behind(runtime: &Runtime) {
+    let container = runtime.start(&Bundle::idle());
+    assert!(!host::cgroups_named(&container.id).is_empty());
+    assert!(
+        host::processes_named(&container.id)
+            .iter()
+            .any(|(pid, _)| *pid == container.pid)
+    );
+    assert!(catch_unwind(AssertUnwindSafe(|| runtime.assert_nothing_left())).is_err());
+}
 
-    fn the_status_and_output_of_a_detached_container_are_collected(runtime) {
-        let container = runtime.start(&Bundle::sh("read word; echo $word; exit 7").engine_seccomp());
-        container.io.send("hello\n");
-        assert_eq!(container.wait().exits(7).stdout, "hello\n");
-    }
+#[on(runc)]
+fn the_status_and_output_of_a_detached_container_are_collected(runtime: &Runtime) {
+    let container = runtime.start(&Bundle::sh("read word; echo $word; exit 7").engine_seccomp());
+    container.io.send("hello\n");
+    assert_eq!(container.wait().exits(7).stdout, "hello\n");
 }
 
 #[test]

@@ -236,90 +236,119 @@ fn fault_start(runtime: &Runtime, bundle: fn() -> Bundle) {
     at_each_step(runtime, bundle, trial, is_as_confined);
 }
 
-on! { [standard, runsc]
-    fn a_fault_in_create_with_a_list_lets_nothing_out(runtime) {
-        fault_create(runtime, filtered);
-    }
-
-    fn a_fault_in_start_with_a_list_lets_nothing_out(runtime) {
-        fault_start(runtime, filtered);
-    }
+#[on(standard, runsc)]
+fn a_fault_in_create_with_a_list_lets_nothing_out(runtime: &Runtime) {
+    fault_create(runtime, filtered);
 }
 
-on! { [standard, runsc, microvm]
-    /// The container's process is followed past `start`, until it executes the workload.
-    fn a_fault_in_create_loosens_nothing_and_leaves_nothing(runtime) {
-        fault_create(runtime, bundle);
-    }
-
-    fn a_fault_in_start_loosens_nothing_and_leaves_nothing(runtime) {
-        fault_start(runtime, bundle);
-    }
-
-    fn a_fault_in_exec_loosens_nothing_and_spares_the_container(runtime) {
-        let trials = |runtime: &Runtime, bundle: &Bundle, faults: &[Fault]| {
-            let trial = Trial::new(runtime, bundle);
-            let init = trial.start();
-            let execs = Vec::from_iter(faults.iter().map(|fault| {
-                let pid_file = runtime.path(&host::unique_name());
-                let words = ["exec", "--detach", "--pid-file", pid_file.to_str().unwrap()];
-                let (exec, _) = trial.spawn(Some(fault), &words, &["sh", "-c", REPORT]);
-                if let Ok(pid) = fs::read_to_string(&pid_file).unwrap_or_default().parse() {
-                    await_report(&exec, pid);
-                }
-                assert!(trial.running_pid().is_some(), "the container has stopped after {fault}");
-                exec
-            }));
-            trial.delete(&init);
-            Vec::from_iter(execs.iter().map(|exec| trial.report(exec)))
-        };
-        in_batches(25, runtime, bundle, trials, is_as_confined);
-    }
-
-    fn after_a_fault_in_delete_the_next_one_finishes_the_job(runtime) {
-        let trial = |runtime: &Runtime, bundle: &Bundle, fault: &Fault| {
-            let trial = Trial::new(runtime, bundle);
-            let init = trial.start();
-            fault.inject(runtime, trial.cmd(&["delete", "--force"])).run();
-            trial.delete(&init)
-        };
-        at_each_step(runtime, bundle, trial, is_as_confined);
-    }
+#[on(standard, runsc)]
+fn a_fault_in_start_with_a_list_lets_nothing_out(runtime: &Runtime) {
+    fault_start(runtime, filtered);
 }
 
-on! { [standard]
-    fn a_fault_in_create_with_a_secret_shows_no_value_and_leaves_nothing(runtime) {
-        fault_create(runtime, with_secret);
-    }
+/// The container's process is followed past `start`, until it executes the workload.
+#[on(standard, runsc, microvm)]
+fn a_fault_in_create_loosens_nothing_and_leaves_nothing(runtime: &Runtime) {
+    fault_create(runtime, bundle);
+}
 
-    fn a_fault_in_start_with_a_secret_shows_no_value_and_leaves_nothing(runtime) {
-        fault_start(runtime, with_secret);
-    }
+#[on(standard, runsc, microvm)]
+fn a_fault_in_start_loosens_nothing_and_leaves_nothing(runtime: &Runtime) {
+    fault_start(runtime, bundle);
+}
 
-    /// There the first child only prepares, and a second becomes the workload.
-    fn a_fault_in_create_with_a_user_namespace_loosens_nothing(runtime) {
-        fault_create(runtime, || bundle().user_namespace(100_000));
-    }
+#[on(standard, runsc, microvm)]
+fn a_fault_in_exec_loosens_nothing_and_spares_the_container(runtime: &Runtime) {
+    let trials = |runtime: &Runtime, bundle: &Bundle, faults: &[Fault]| {
+        let trial = Trial::new(runtime, bundle);
+        let init = trial.start();
+        let execs = Vec::from_iter(faults.iter().map(|fault| {
+            let pid_file = runtime.path(&host::unique_name());
+            let words = ["exec", "--detach", "--pid-file", pid_file.to_str().unwrap()];
+            let (exec, _) = trial.spawn(Some(fault), &words, &["sh", "-c", REPORT]);
+            if let Ok(pid) = fs::read_to_string(&pid_file).unwrap_or_default().parse() {
+                await_report(&exec, pid);
+            }
+            assert!(
+                trial.running_pid().is_some(),
+                "the container has stopped after {fault}"
+            );
+            exec
+        }));
+        trial.delete(&init);
+        Vec::from_iter(execs.iter().map(|exec| trial.report(exec)))
+    };
+    in_batches(25, runtime, bundle, trials, is_as_confined);
+}
 
-    fn a_fault_in_create_with_a_contained_root_loosens_nothing_and_frees_its_lease(runtime) {
-        fault_create(runtime, || bundle().annotate(CONTAINED, ""));
-        assert_eq!(host::entries("/run/stockade-ids".as_ref()), Vec::<PathBuf>::new());
-    }
+#[on(standard, runsc, microvm)]
+fn after_a_fault_in_delete_the_next_one_finishes_the_job(runtime: &Runtime) {
+    let trial = |runtime: &Runtime, bundle: &Bundle, fault: &Fault| {
+        let trial = Trial::new(runtime, bundle);
+        let init = trial.start();
+        fault
+            .inject(runtime, trial.cmd(&["delete", "--force"]))
+            .run();
+        trial.delete(&init)
+    };
+    at_each_step(runtime, bundle, trial, is_as_confined);
+}
 
-    /// It once took the error to mean that the kernel has no such namespace, and stayed in the host's.
-    fn exec_fails_if_it_cannot_examine_a_namespace(runtime) {
-        let container = runtime.start(&Bundle::idle());
-        let strace = Cmd::new("strace").args(["-P", "/proc/self/ns/net", "-e", "inject=%%stat:error=EIO"]);
-        let output = container.cmd("exec", &[]).args(["echo", "ran"]).under(strace).run();
-        assert_eq!(output.fails("network namespace: input/output error").stdout, "");
-    }
+#[on(standard)]
+fn a_fault_in_create_with_a_secret_shows_no_value_and_leaves_nothing(runtime: &Runtime) {
+    fault_create(runtime, with_secret);
+}
 
-    fn start_does_not_hang_if_it_cannot_open_the_gate(runtime) {
-        let container = runtime.create(&Bundle::idle());
-        let gate = runtime.root().join(&container.id).join("start.fifo");
-        let strace = Cmd::new("strace").arg("-P").arg(gate).args(["-e", "inject=write:error=EIO"]);
-        container.cmd("start", &[]).under(strace).run().fails("input/output error");
-    }
+#[on(standard)]
+fn a_fault_in_start_with_a_secret_shows_no_value_and_leaves_nothing(runtime: &Runtime) {
+    fault_start(runtime, with_secret);
+}
+
+/// There the first child only prepares, and a second becomes the workload.
+#[on(standard)]
+fn a_fault_in_create_with_a_user_namespace_loosens_nothing(runtime: &Runtime) {
+    fault_create(runtime, || bundle().user_namespace(100_000));
+}
+
+#[on(standard)]
+fn a_fault_in_create_with_a_contained_root_loosens_nothing_and_frees_its_lease(runtime: &Runtime) {
+    fault_create(runtime, || bundle().annotate(CONTAINED, ""));
+    assert_eq!(
+        host::entries("/run/stockade-ids".as_ref()),
+        Vec::<PathBuf>::new()
+    );
+}
+
+/// It once took the error to mean that the kernel has no such namespace, and stayed in the host's.
+#[on(standard)]
+fn exec_fails_if_it_cannot_examine_a_namespace(runtime: &Runtime) {
+    let container = runtime.start(&Bundle::idle());
+    let strace =
+        Cmd::new("strace").args(["-P", "/proc/self/ns/net", "-e", "inject=%%stat:error=EIO"]);
+    let output = container
+        .cmd("exec", &[])
+        .args(["echo", "ran"])
+        .under(strace)
+        .run();
+    assert_eq!(
+        output.fails("network namespace: input/output error").stdout,
+        ""
+    );
+}
+
+#[on(standard)]
+fn start_does_not_hang_if_it_cannot_open_the_gate(runtime: &Runtime) {
+    let container = runtime.create(&Bundle::idle());
+    let gate = runtime.root().join(&container.id).join("start.fifo");
+    let strace = Cmd::new("strace")
+        .arg("-P")
+        .arg(gate)
+        .args(["-e", "inject=write:error=EIO"]);
+    container
+        .cmd("start", &[])
+        .under(strace)
+        .run()
+        .fails("input/output error");
 }
 
 #[test]
@@ -379,18 +408,32 @@ fn fault_sandbox(runtime: &Runtime, verb: &str, fault: &Fault) -> String {
     seen
 }
 
-on! { [standard, runsc]
-    fn a_fault_in_sandbox_create_loosens_nothing_and_leaves_nothing(runtime) {
-        at_each_step(runtime, bundle, |runtime, _, fault| fault_sandbox(runtime, "create", fault), is_as_confined);
-    }
+#[on(standard, runsc)]
+fn a_fault_in_sandbox_create_loosens_nothing_and_leaves_nothing(runtime: &Runtime) {
+    at_each_step(
+        runtime,
+        bundle,
+        |runtime, _, fault| fault_sandbox(runtime, "create", fault),
+        is_as_confined,
+    );
 }
 
-on! { [standard]
-    fn a_fault_in_sandbox_exec_loosens_nothing_and_leaves_nothing(runtime) {
-        at_each_step(runtime, bundle, |runtime, _, fault| fault_sandbox(runtime, "exec", fault), is_as_confined);
-    }
+#[on(standard)]
+fn a_fault_in_sandbox_exec_loosens_nothing_and_leaves_nothing(runtime: &Runtime) {
+    at_each_step(
+        runtime,
+        bundle,
+        |runtime, _, fault| fault_sandbox(runtime, "exec", fault),
+        is_as_confined,
+    );
+}
 
-    fn a_fault_in_sandbox_delete_leaves_nothing(runtime) {
-        at_each_step(runtime, bundle, |runtime, _, fault| fault_sandbox(runtime, "delete", fault), is_as_confined);
-    }
+#[on(standard)]
+fn a_fault_in_sandbox_delete_leaves_nothing(runtime: &Runtime) {
+    at_each_step(
+        runtime,
+        bundle,
+        |runtime, _, fault| fault_sandbox(runtime, "delete", fault),
+        is_as_confined,
+    );
 }

@@ -42,6 +42,7 @@ pub use command::{Cmd, Output, Report, Running, Stream};
 pub use container::{Container, Detached};
 pub use internet::Internet;
 pub use network::Network;
+pub use on::on;
 pub use runtime::{Runtime, Target};
 pub use sandbox::{Sandbox, with_result};
 pub use serde_json::{Value, json};
@@ -96,28 +97,4 @@ macro_rules! require {
     };
 }
 
-/// Makes each function a test per target, named `function::target`.
-///
-/// ```text
-/// on! { [trusted, standard, runsc, microvm]
-///     fn the_exit_status_is_the_workloads(runtime) { ... }
-/// }
-/// ```
-macro_rules! on {
-    ($targets:tt $($(#[$doc:meta])* fn $name:ident($runtime:ident) $body:block)+) => {$(
-        $(#[$doc])*
-        fn $name($runtime: &$crate::support::Runtime) $body
-        $crate::support::on!(@tests $name $targets);
-    )+};
-    (@tests $name:ident [$($target:ident),+]) => {
-        mod $name {$(
-            #[test]
-            fn $target() {
-                $crate::support::Target::named(stringify!($target)).test(super::$name);
-            }
-        )+}
-    };
-}
-
-pub(crate) use on;
 pub(crate) use require;

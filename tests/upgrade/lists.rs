@@ -12,25 +12,27 @@ fn assert_is_held(container: &Container) {
     container.call("verify", &[]).ok();
 }
 
-on! { [standard, runsc, microvm]
-    fn a_container_keeps_its_list_and_secret_and_its_network_takes_another(runtime) {
-        let internet = Internet::new();
-        internet.policy(install_last_release(runtime), RULES);
-        let first = service().annotate("io.kubernetes.cri.container-type", "sandbox");
-        let pod = serve(runtime, &internet.connect(first).push("/process/env", KEY));
-        assert_is_held(&pod);
+#[on(standard, runsc, microvm)]
+fn a_container_keeps_its_list_and_secret_and_its_network_takes_another(runtime: &Runtime) {
+    let internet = Internet::new();
+    internet.policy(install_last_release(runtime), RULES);
+    let first = service().annotate("io.kubernetes.cri.container-type", "sandbox");
+    let pod = serve(runtime, &internet.connect(first).push("/process/env", KEY));
+    assert_is_held(&pod);
 
-        internet.policy(upgrade(runtime), RULES);
-        assert_is_held(&pod);
-        assert_serves(&internet.network);
-        let joining = internet.connect(member(&pod)).push("/process/env", KEY);
-        let new = serve(runtime, &joining);
-        assert_is_held(&new);
-        for container in [&new, &pod] {
-            container.call("delete", &["--force"]).ok();
-        }
-        assert_contains(&runtime.cmd(["why", &pod.id]).run().ok(), "other.test");
-        assert_eq!(internet.network.sh("ip netns exec $inner nft list ruleset"), "");
-        assert_given_back(&internet.network);
+    internet.policy(upgrade(runtime), RULES);
+    assert_is_held(&pod);
+    assert_serves(&internet.network);
+    let joining = internet.connect(member(&pod)).push("/process/env", KEY);
+    let new = serve(runtime, &joining);
+    assert_is_held(&new);
+    for container in [&new, &pod] {
+        container.call("delete", &["--force"]).ok();
     }
+    assert_contains(&runtime.cmd(["why", &pod.id]).run().ok(), "other.test");
+    assert_eq!(
+        internet.network.sh("ip netns exec $inner nft list ruleset"),
+        ""
+    );
+    assert_given_back(&internet.network);
 }

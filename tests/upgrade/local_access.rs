@@ -17,23 +17,28 @@ fn network() -> (Network, Running) {
     (network, server)
 }
 
-on! { [standard, runsc, microvm]
-    fn a_pod_gets_the_local_rule_when_a_container_restarts_in_it(runtime) {
-        let (network, _server) = network();
-        let pod = serve(install_last_release(runtime), &pod_in(&network));
-        assert_eq!(pod.sh(TRY).ok(), "open");
-        let new = serve(upgrade(runtime), &member(&pod));
-        assert_eq!([&new, &pod].map(|it| it.sh(TRY).ok()), ["closed", "closed"]);
-        new.call("verify", &[]).ok();
-        assert_serves(&network);
-    }
+#[on(standard, runsc, microvm)]
+fn a_pod_gets_the_local_rule_when_a_container_restarts_in_it(runtime: &Runtime) {
+    let (network, _server) = network();
+    let pod = serve(install_last_release(runtime), &pod_in(&network));
+    assert_eq!(pod.sh(TRY).ok(), "open");
+    let new = serve(upgrade(runtime), &member(&pod));
+    assert_eq!([&new, &pod].map(|it| it.sh(TRY).ok()), ["closed", "closed"]);
+    new.call("verify", &[]).ok();
+    assert_serves(&network);
 }
 
-on! { [runsc, microvm]
-    fn a_guest_that_took_over_its_interfaces_cannot_be_given_the_rule_and_is_not_joined(runtime) {
-        let network = Network::new();
-        let first = serve(install_last_release(runtime), &service().join("network", network.path()));
-        upgrade(runtime).run(&member(&first)).refused("untrusted", "whose traffic no rule can reach");
-        assert_serves(&network);
-    }
+#[on(runsc, microvm)]
+fn a_guest_that_took_over_its_interfaces_cannot_be_given_the_rule_and_is_not_joined(
+    runtime: &Runtime,
+) {
+    let network = Network::new();
+    let first = serve(
+        install_last_release(runtime),
+        &service().join("network", network.path()),
+    );
+    upgrade(runtime)
+        .run(&member(&first))
+        .refused("untrusted", "whose traffic no rule can reach");
+    assert_serves(&network);
 }

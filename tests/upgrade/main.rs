@@ -153,98 +153,119 @@ fn assert_given_back(network: &Network) {
     network.sh("ip netns exec $outer busybox ping -c 1 10.7.0.2");
 }
 
-on! { [trusted, standard, runsc, microvm]
-    fn a_running_container_is_managed_to_its_end(runtime) {
-        let container = serve(install_last_release(runtime), &service());
-        let exec = container.exec_detached(&[], &["sleep", "3600"]);
-        let (state, log) = (container.state(), fs::read(runtime.path("audit.jsonl")).unwrap());
-        upgrade(runtime);
-        assert_eq!(container.state(), state);
-        assert_eq!(runtime.cmd(["list", "--quiet"]).run().ok(), container.id);
-        manage(runtime, &container);
-        retire(runtime, &container, &[&["exec"], &MANAGED[..]].concat());
-        exec.wait().exits(137);
-        assert!(fs::read(runtime.path("audit.jsonl")).unwrap().starts_with(&log));
-    }
-
-    fn a_container_that_was_only_created_is_started(runtime) {
-        let container = install_last_release(runtime).create(&service());
-        upgrade(runtime);
-        assert_eq!(container.status(), "created");
-        container.call("start", &[]).ok();
-        container.wait_for("up");
-        manage(runtime, &container);
-        retire(runtime, &container, &MANAGED);
-    }
+#[on(trusted, standard, runsc, microvm)]
+fn a_running_container_is_managed_to_its_end(runtime: &Runtime) {
+    let container = serve(install_last_release(runtime), &service());
+    let exec = container.exec_detached(&[], &["sleep", "3600"]);
+    let (state, log) = (
+        container.state(),
+        fs::read(runtime.path("audit.jsonl")).unwrap(),
+    );
+    upgrade(runtime);
+    assert_eq!(container.state(), state);
+    assert_eq!(runtime.cmd(["list", "--quiet"]).run().ok(), container.id);
+    manage(runtime, &container);
+    retire(runtime, &container, &[&["exec"], &MANAGED[..]].concat());
+    exec.wait().exits(137);
+    assert!(
+        fs::read(runtime.path("audit.jsonl"))
+            .unwrap()
+            .starts_with(&log)
+    );
 }
 
-on! { [standard, runsc, microvm]
-    fn a_container_with_a_lifetime_keeps_its_reclaimer_until_it_is_deleted(runtime) {
-        let container = serve(install_last_release(runtime).tier_policy("max_lifetime = '1h'"), &service());
-        let [reclaimer] = runtime.reclaimers()[..] else { panic!("there is not one reclaimer") };
-        upgrade(runtime);
-        manage(runtime, &container);
-        assert_eq!(runtime.reclaimers(), [reclaimer]);
-        container.call("delete", &["--force"]).ok();
-        assert!(!host::is_alive(reclaimer));
-        container.wait().exits(137);
-        assert_eq!(events(runtime, &container), [&["create"], &MANAGED[..], &["delete"]].concat());
-    }
+#[on(trusted, standard, runsc, microvm)]
+fn a_container_that_was_only_created_is_started(runtime: &Runtime) {
+    let container = install_last_release(runtime).create(&service());
+    upgrade(runtime);
+    assert_eq!(container.status(), "created");
+    container.call("start", &[]).ok();
+    container.wait_for("up");
+    manage(runtime, &container);
+    retire(runtime, &container, &MANAGED);
 }
 
-on! { [runsc, microvm]
-    fn a_pod_keeps_its_member_and_takes_a_new_one(runtime) {
-        let sandbox = service().annotate("io.kubernetes.cri.container-type", "sandbox");
-        let pod = serve(install_last_release(runtime), &sandbox);
-        let old = serve(runtime, &member(&pod));
-        let new = serve(upgrade(runtime), &member(&pod));
-        for app in [&old, &new] {
-            assert_contains(&app.sh("wget -qO- 127.0.0.1:8080/group").ok(), "user:x:1000:");
-            app.call("verify", &[]).ok();
-            retire(runtime, app, &["exec"]);
-        }
-        manage(runtime, &pod);
-        retire(runtime, &pod, &MANAGED);
-    }
-
-    /// Outside a pod, the last release's guests took over their interfaces.
-    fn a_guests_network_is_given_back(runtime) {
-        let network = Network::new();
-        let container = serve(install_last_release(runtime), &service().join("network", network.path()));
-        upgrade(runtime);
-        assert_serves(&network);
-        retire(runtime, &container, &[]);
-        assert_given_back(&network);
-    }
-
-    fn a_pods_network_is_given_back(runtime) {
-        let network = Network::new();
-        let container = serve(install_last_release(runtime), &pod_in(&network));
-        upgrade(runtime);
-        assert_serves(&network);
-        retire(runtime, &container, &[]);
-        assert_given_back(&network);
-    }
-
-    fn a_pod_that_was_only_created_serves_its_network_and_gives_it_back(runtime) {
-        let network = Network::new();
-        let container = install_last_release(runtime).create(&pod_in(&network));
-        upgrade(runtime);
-        container.call("start", &[]).ok();
-        container.wait_for("up");
-        assert_serves(&network);
-        retire(runtime, &container, &[]);
-        assert_given_back(&network);
-    }
+#[on(standard, runsc, microvm)]
+fn a_container_with_a_lifetime_keeps_its_reclaimer_until_it_is_deleted(runtime: &Runtime) {
+    let container = serve(
+        install_last_release(runtime).tier_policy("max_lifetime = '1h'"),
+        &service(),
+    );
+    let [reclaimer] = runtime.reclaimers()[..] else {
+        panic!("there is not one reclaimer")
+    };
+    upgrade(runtime);
+    manage(runtime, &container);
+    assert_eq!(runtime.reclaimers(), [reclaimer]);
+    container.call("delete", &["--force"]).ok();
+    assert!(!host::is_alive(reclaimer));
+    container.wait().exits(137);
+    assert_eq!(
+        events(runtime, &container),
+        [&["create"], &MANAGED[..], &["delete"]].concat()
+    );
 }
 
-on! { [microvm]
-    fn this_build_boots_the_last_releases_guest_image_with_a_network(runtime) {
-        let network = Network::new();
-        let container = serve(upgrade(runtime), &service().join("network", network.path()));
-        assert_serves(&network);
-        manage(runtime, &container);
-        retire(runtime, &container, &MANAGED);
-        assert_given_back(&network);
+#[on(runsc, microvm)]
+fn a_pod_keeps_its_member_and_takes_a_new_one(runtime: &Runtime) {
+    let sandbox = service().annotate("io.kubernetes.cri.container-type", "sandbox");
+    let pod = serve(install_last_release(runtime), &sandbox);
+    let old = serve(runtime, &member(&pod));
+    let new = serve(upgrade(runtime), &member(&pod));
+    for app in [&old, &new] {
+        assert_contains(
+            &app.sh("wget -qO- 127.0.0.1:8080/group").ok(),
+            "user:x:1000:",
+        );
+        app.call("verify", &[]).ok();
+        retire(runtime, app, &["exec"]);
     }
+    manage(runtime, &pod);
+    retire(runtime, &pod, &MANAGED);
+}
+
+/// Outside a pod, the last release's guests took over their interfaces.
+#[on(runsc, microvm)]
+fn a_guests_network_is_given_back(runtime: &Runtime) {
+    let network = Network::new();
+    let container = serve(
+        install_last_release(runtime),
+        &service().join("network", network.path()),
+    );
+    upgrade(runtime);
+    assert_serves(&network);
+    retire(runtime, &container, &[]);
+    assert_given_back(&network);
+}
+
+#[on(runsc, microvm)]
+fn a_pods_network_is_given_back(runtime: &Runtime) {
+    let network = Network::new();
+    let container = serve(install_last_release(runtime), &pod_in(&network));
+    upgrade(runtime);
+    assert_serves(&network);
+    retire(runtime, &container, &[]);
+    assert_given_back(&network);
+}
+
+#[on(runsc, microvm)]
+fn a_pod_that_was_only_created_serves_its_network_and_gives_it_back(runtime: &Runtime) {
+    let network = Network::new();
+    let container = install_last_release(runtime).create(&pod_in(&network));
+    upgrade(runtime);
+    container.call("start", &[]).ok();
+    container.wait_for("up");
+    assert_serves(&network);
+    retire(runtime, &container, &[]);
+    assert_given_back(&network);
+}
+
+#[on(microvm)]
+fn this_build_boots_the_last_releases_guest_image_with_a_network(runtime: &Runtime) {
+    let network = Network::new();
+    let container = serve(upgrade(runtime), &service().join("network", network.path()));
+    assert_serves(&network);
+    manage(runtime, &container);
+    retire(runtime, &container, &MANAGED);
+    assert_given_back(&network);
 }

@@ -17,23 +17,25 @@ fn make_cgroup() -> (PathBuf, String) {
     (folder, path)
 }
 
-on! { [trusted]
-    fn a_frozen_cgroup_is_refused_and_left_as_it_was(runtime) {
-        let (folder, path) = make_cgroup();
-        let bundle = Bundle::sh("echo ran").set("/linux/cgroupsPath", path);
-        fs::write(folder.join("cgroup.freeze"), "1").unwrap();
-        runtime.run(&bundle).fails("unexpectedly frozen");
-        assert_eq!(host::read(folder.join("cgroup.freeze")), "1");
-        fs::write(folder.join("cgroup.freeze"), "0").unwrap();
-        assert_eq!(runtime.run(&bundle).ok(), "ran");
-    }
+#[on(trusted)]
+fn a_frozen_cgroup_is_refused_and_left_as_it_was(runtime: &Runtime) {
+    let (folder, path) = make_cgroup();
+    let bundle = Bundle::sh("echo ran").set("/linux/cgroupsPath", path);
+    fs::write(folder.join("cgroup.freeze"), "1").unwrap();
+    runtime.run(&bundle).fails("unexpectedly frozen");
+    assert_eq!(host::read(folder.join("cgroup.freeze")), "1");
+    fs::write(folder.join("cgroup.freeze"), "0").unwrap();
+    assert_eq!(runtime.run(&bundle).ok(), "ran");
+}
 
-    fn missing_parents_are_made_with_their_controllers(runtime) {
-        let path = format!("/{}/pod/{}", host::unique_name(), runtime.new_id());
-        let bundle = limited(Bundle::probe("fork 9"), json!({"pids": {"limit": 4}}));
-        let report = runtime.run(&bundle.set("/linux/cgroupsPath", path)).report();
-        report.has(&[("forked", "3")]);
-    }
+#[on(trusted)]
+fn missing_parents_are_made_with_their_controllers(runtime: &Runtime) {
+    let path = format!("/{}/pod/{}", host::unique_name(), runtime.new_id());
+    let bundle = limited(Bundle::probe("fork 9"), json!({"pids": {"limit": 4}}));
+    let report = runtime
+        .run(&bundle.set("/linux/cgroupsPath", path))
+        .report();
+    report.has(&[("forked", "3")]);
 }
 
 #[test]

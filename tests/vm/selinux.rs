@@ -37,37 +37,57 @@ fn labelled(bundle: Bundle) -> (Bundle, host::Mount) {
     )
 }
 
-on! { [trusted, standard]
-    fn a_workload_can_use_all_that_the_runtime_makes_for_it_and_nothing_unlabelled(runtime) {
-        let script = "cat /proc/self/attr/current /etc/passwd /etc/group; ls /sys/firmware /dev/mqueue /dev/shm $HOME; touch /dev/mqueue/q";
-        for keys in ["", "root_user = 'contain'"] {
-            runtime.policy(&format!("[tiers.standard]\n{keys}"));
-            let (bundle, _overlay) = labelled(Bundle::idle().volume("volume", &[]));
-            let container = runtime.start(&bundle);
-            assert_eq!(host::read(format!("/proc/{}/attr/current", container.pid)), format!("{PROCESS}\0"));
-            assert_eq!(Cmd::new("stat").args(["-c", "%C", &format!("/proc/{}/root/bin/probe", container.pid)]).run().ok(), FILES);
-            assert_contains(&container.exec(["sh", "-ec", script]).ok(), PROCESS);
-            container.exec(["ls", "/volume"]).fails("Permission denied");
-            let unlabelled = bundle.args(["ls", "/volume"]).unset("/process/selinuxLabel");
-            drop(container);
-            runtime.run(&unlabelled).ok();
-        }
+#[on(trusted, standard)]
+fn a_workload_can_use_all_that_the_runtime_makes_for_it_and_nothing_unlabelled(runtime: &Runtime) {
+    let script = "cat /proc/self/attr/current /etc/passwd /etc/group; ls /sys/firmware /dev/mqueue /dev/shm $HOME; touch /dev/mqueue/q";
+    for keys in ["", "root_user = 'contain'"] {
+        runtime.policy(&format!("[tiers.standard]\n{keys}"));
+        let (bundle, _overlay) = labelled(Bundle::idle().volume("volume", &[]));
+        let container = runtime.start(&bundle);
+        assert_eq!(
+            host::read(format!("/proc/{}/attr/current", container.pid)),
+            format!("{PROCESS}\0")
+        );
+        assert_eq!(
+            Cmd::new("stat")
+                .args([
+                    "-c",
+                    "%C",
+                    &format!("/proc/{}/root/bin/probe", container.pid)
+                ])
+                .run()
+                .ok(),
+            FILES
+        );
+        assert_contains(&container.exec(["sh", "-ec", script]).ok(), PROCESS);
+        container.exec(["ls", "/volume"]).fails("Permission denied");
+        let unlabelled = bundle
+            .args(["ls", "/volume"])
+            .unset("/process/selinuxLabel");
+        drop(container);
+        runtime.run(&unlabelled).ok();
     }
 }
 
-on! { [trusted]
-    fn the_session_keyring_is_the_workloads(runtime) {
-        // keyctl(KEYCTL_GET_KEYRING_ID, KEY_SPEC_SESSION_KEYRING)
-        let (bundle, _overlay) = labelled(Bundle::probe(&format!("syscall {} 0 -3 0", nix::libc::SYS_keyctl)));
-        assert_eq!(runtime.run(&bundle).ok(), "ok");
-    }
+#[on(trusted)]
+fn the_session_keyring_is_the_workloads(runtime: &Runtime) {
+    // keyctl(KEYCTL_GET_KEYRING_ID, KEY_SPEC_SESSION_KEYRING)
+    let (bundle, _overlay) = labelled(Bundle::probe(&format!(
+        "syscall {} 0 -3 0",
+        nix::libc::SYS_keyctl
+    )));
+    assert_eq!(runtime.run(&bundle).ok(), "ok");
 }
 
-on! { [standard]
-    fn the_gateways_certificate_can_be_read(runtime) {
-        let internet = Internet::new();
-        internet.policy(runtime, "egress = ['example.com']\nsecrets = ['KEY@example.com']");
-        let (bundle, _overlay) = labelled(Bundle::sh("grep -c BEGIN $NODE_EXTRA_CA_CERTS").push("/process/env", "KEY=the-value"));
-        assert_eq!(runtime.run(&internet.connect(bundle)).ok(), "1");
-    }
+#[on(standard)]
+fn the_gateways_certificate_can_be_read(runtime: &Runtime) {
+    let internet = Internet::new();
+    internet.policy(
+        runtime,
+        "egress = ['example.com']\nsecrets = ['KEY@example.com']",
+    );
+    let (bundle, _overlay) = labelled(
+        Bundle::sh("grep -c BEGIN $NODE_EXTRA_CA_CERTS").push("/process/env", "KEY=the-value"),
+    );
+    assert_eq!(runtime.run(&internet.connect(bundle)).ok(), "1");
 }

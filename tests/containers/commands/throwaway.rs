@@ -15,117 +15,157 @@ pub fn prober() -> String {
     format!("{}:/probe:ro", programs::probe().display())
 }
 
-on! { [standard, runsc, microvm]
-    fn do_runs_python_with_threads_and_subprocesses(runtime) {
-        let program = "import concurrent.futures as f, multiprocessing, subprocess\n\
+#[on(standard, runsc, microvm)]
+fn do_runs_python_with_threads_and_subprocesses(runtime: &Runtime) {
+    let program = "import concurrent.futures as f, multiprocessing, subprocess\n\
             run = lambda n: int(subprocess.check_output(['echo', str(n)]))\n\
             print(sum(f.ThreadPoolExecutor(4).map(run, range(8))))\n\
             with multiprocessing.get_context('fork').Pool(2) as pool: print(pool.map(abs, [-1, -2]))";
-        let output = sandbox(runtime, &[], &["/usr/bin/python3", "-c", program]).run();
-        assert_eq!(output.ok(), "28\n[1, 2]");
-    }
+    let output = sandbox(runtime, &[], &["/usr/bin/python3", "-c", program]).run();
+    assert_eq!(output.ok(), "28\n[1, 2]");
+}
 
-    fn do_runs_git(runtime) {
-        let script = "git init -q a; cd a; echo text >file; git add file
+#[on(standard, runsc, microvm)]
+fn do_runs_git(runtime: &Runtime) {
+    let script = "git init -q a; cd a; echo text >file; git add file
             git -c user.name=n -c user.email=n@example.com commit -qm first
             git clone -q . ../b; git -C ../b log --format=%s";
-        assert_eq!(sh(runtime, &[], script).ok(), "first");
-    }
+    assert_eq!(sh(runtime, &[], script).ok(), "first");
+}
 
-    fn do_compiles_and_runs_c(runtime) {
-        let source = "#include <stdio.h>\nint main(void) { puts(\"built\"); return 3; }";
-        let compile = sandbox(runtime, &[], &["sh", "-c", "cc -xc - -o program && ./program"]);
-        assert_eq!(compile.input(source).run().exits(3).stdout, "built\n");
-    }
+#[on(standard, runsc, microvm)]
+fn do_compiles_and_runs_c(runtime: &Runtime) {
+    let source = "#include <stdio.h>\nint main(void) { puts(\"built\"); return 3; }";
+    let compile = sandbox(
+        runtime,
+        &[],
+        &["sh", "-c", "cc -xc - -o program && ./program"],
+    );
+    assert_eq!(compile.input(source).run().exits(3).stdout, "built\n");
+}
 
-    fn do_shows_none_of_the_callers_files_environment_or_network(runtime) {
-        let secret = runtime.path("secret");
-        host::write(&secret, "", 0o644);
-        let script = format!(
+#[on(standard, runsc, microvm)]
+fn do_shows_none_of_the_callers_files_environment_or_network(runtime: &Runtime) {
+    let secret = runtime.path("secret");
+    host::write(&secret, "", 0o644);
+    let script = format!(
             "ls -A; touch new; env | grep SECRET || true
             for path in {secret:?} /etc/shadow /root/* /var/log/*; do test ! -e $path || echo $path; done
             touch /usr/new 2>/dev/null && echo wrote
             sed -n 's/^ *\\(.*\\):.*/\\1/p' /proc/net/dev; id -u; whoami >/dev/null"
         );
-        let command = sandbox(runtime, &[], &["sh", "-ec", &script]).env("SECRET", "1");
-        assert_eq!(command.in_folder(runtime.path("")).run().ok(), "lo\n65532");
-    }
+    let command = sandbox(runtime, &[], &["sh", "-ec", &script]).env("SECRET", "1");
+    assert_eq!(command.in_folder(runtime.path("")).run().ok(), "lo\n65532");
+}
 
-    fn do_has_a_working_loopback(runtime) {
-        let program = "import socket; server = socket.create_server(('localhost', 0))\n\
+#[on(standard, runsc, microvm)]
+fn do_has_a_working_loopback(runtime: &Runtime) {
+    let program = "import socket; server = socket.create_server(('localhost', 0))\n\
                        print(socket.create_connection(server.getsockname()).getpeername()[0])";
-        let output = sandbox(runtime, &[], &["/usr/bin/python3", "-c", program]).run();
-        assert_eq!(output.ok(), "127.0.0.1");
-    }
+    let output = sandbox(runtime, &[], &["/usr/bin/python3", "-c", program]).run();
+    assert_eq!(output.ok(), "127.0.0.1");
+}
 
-    fn do_takes_volumes_variables_and_a_working_folder(runtime) {
-        let folder = runtime.path("volume");
-        host::write(folder.join("in"), "text", 0o644);
-        host::set_mode(&folder, 0o777);
-        let volumes = ["/data", "/fixed:ro"].map(|place| format!("{}:{place}", folder.display()));
-        let flags = ["-v", &volumes[0], "-v", &volumes[1], "-e", "NAME=out", "-w", "/data"];
-        sh(runtime, &flags, "cp /fixed/in $NAME; touch /fixed/new").fails("Read-only file system");
-        assert_eq!(host::read(folder.join("out")), "text");
-    }
+#[on(standard, runsc, microvm)]
+fn do_takes_volumes_variables_and_a_working_folder(runtime: &Runtime) {
+    let folder = runtime.path("volume");
+    host::write(folder.join("in"), "text", 0o644);
+    host::set_mode(&folder, 0o777);
+    let volumes = ["/data", "/fixed:ro"].map(|place| format!("{}:{place}", folder.display()));
+    let flags = [
+        "-v",
+        &volumes[0],
+        "-v",
+        &volumes[1],
+        "-e",
+        "NAME=out",
+        "-w",
+        "/data",
+    ];
+    sh(runtime, &flags, "cp /fixed/in $NAME; touch /fixed/new").fails("Read-only file system");
+    assert_eq!(host::read(folder.join("out")), "text");
+}
 
-    fn do_runs_in_another_root_that_it_cannot_write(runtime) {
-        let bundle = Bundle::idle().file("/marker", "image", 0o666);
-        let root = bundle.rootfs();
-        let flags = ["--rootfs", root.to_str().unwrap()];
-        assert_eq!(sh(runtime, &flags, "touch new; cat /marker").ok(), "image");
-        sh(runtime, &flags, "echo changed >/marker").fails("Read-only file system");
-    }
+#[on(standard, runsc, microvm)]
+fn do_runs_in_another_root_that_it_cannot_write(runtime: &Runtime) {
+    let bundle = Bundle::idle().file("/marker", "image", 0o666);
+    let root = bundle.rootfs();
+    let flags = ["--rootfs", root.to_str().unwrap()];
+    assert_eq!(sh(runtime, &flags, "touch new; cat /marker").ok(), "image");
+    sh(runtime, &flags, "echo changed >/marker").fails("Read-only file system");
+}
 
-    fn do_has_the_folders_queues_and_ports_of_an_ordinary_account(runtime) {
-        host::write(runtime.path("volume/file"), "text\n", 0o644);
-        let volumes = ["/usr/local/novel", "/lib/novel/deep"].map(|at| format!("{}:{at}:ro", runtime.path("volume").display()));
-        let script = "touch /var/tmp/a /run/a /var/run/b; ls /dev/mqueue; cat /usr/local/novel/file
+#[on(standard, runsc, microvm)]
+fn do_has_the_folders_queues_and_ports_of_an_ordinary_account(runtime: &Runtime) {
+    host::write(runtime.path("volume/file"), "text\n", 0o644);
+    let volumes = ["/usr/local/novel", "/lib/novel/deep"]
+        .map(|at| format!("{}:{at}:ro", runtime.path("volume").display()));
+    let script = "touch /var/tmp/a /run/a /var/run/b; ls /dev/mqueue; cat /usr/local/novel/file
             mkdir -p ~/.local/bin; echo 'echo mine' >~/.local/bin/tool; chmod +x ~/.local/bin/tool; tool
             touch /usr/local/new 2>/dev/null && echo wrote
             /usr/bin/python3 -c \"import ctypes, os, socket; socket.create_server(('', 80))\n\
             print(ctypes.CDLL('librt.so.1').mq_open(b'/q', os.O_CREAT | os.O_RDWR, 0o600, None) > 0)\"";
-        assert_eq!(sh(runtime, &["-v", &volumes[0]], script).ok(), "text\nmine\nTrue");
-        if runtime.target == Target::Standard {
-            assert_eq!(sh(runtime, &["-v", &volumes[1]], "cat /lib/novel/deep/file").ok(), "text");
-        }
-    }
-
-    fn do_holds_its_limits(runtime) {
-        let flags = ["--pids", "20", "--memory", "128m", "-v", &prober()];
-        let report = sandbox(runtime, &flags, &["/probe", "fork", "100"]).run().report();
-        assert!((10..=20).contains(&report.number("forked")), "{report:?}");
-        sandbox(runtime, &flags, &["/probe", "hog", "16"]).run().ok();
-        sandbox(runtime, &flags, &["/probe", "hog", "1024"]).run().exits(137).fails("out of memory");
-    }
-
-    fn do_tells_its_own_failures_from_the_commands(runtime) {
-        sh(runtime, &[], "exit 42").exits(42);
-        sh(runtime, &["--timeout", "1s"], "trap '' TERM; sleep 3600").exits(124);
-        sh(runtime, &["-v", "/etc:/host:ro"], "echo ran").exits(125).refused(runtime.target.tier(), "/etc");
-        for flags in [["--memory", "lots"], ["-v", "/absent:/a"], ["--novel", "1"]] {
-            sh(runtime, &flags, "true").exits(125);
-        }
-        sandbox(runtime, &[], &["/etc/passwd"]).run().exits(126);
-        sandbox(runtime, &[], &["absent"]).run().exits(127);
-    }
-
-    fn do_ends_and_cleans_up_when_it_is_told_to_stop(runtime) {
-        let mut running = sandbox(runtime, &[], &["sh", "-c", "echo up; exec sleep 3600"]).spawn();
-        running.stdout.wait_for("up");
-        running.signal(Signal::SIGTERM);
-        running.wait().exits(143);
+    assert_eq!(
+        sh(runtime, &["-v", &volumes[0]], script).ok(),
+        "text\nmine\nTrue"
+    );
+    if runtime.target == Target::Standard {
+        assert_eq!(
+            sh(runtime, &["-v", &volumes[1]], "cat /lib/novel/deep/file").ok(),
+            "text"
+        );
     }
 }
 
-on! { [standard]
-    fn do_removes_the_folder_of_a_sandbox_that_never_got_its_record(runtime) {
-        let gone = Cmd::new("sh").args(["-c", "echo $$"]).run().ok();
-        let [abandoned, in_use] = [gone, std::process::id().to_string()].map(|pid| runtime.root().join(format!("do-{pid}-0000abcd")));
-        [&abandoned, &in_use].into_iter().for_each(|folder| std::fs::create_dir_all(folder).unwrap());
-        sh(runtime, &[], "true").ok();
-        assert!(!abandoned.exists());
-        std::fs::remove_dir(in_use).unwrap();
+#[on(standard, runsc, microvm)]
+fn do_holds_its_limits(runtime: &Runtime) {
+    let flags = ["--pids", "20", "--memory", "128m", "-v", &prober()];
+    let report = sandbox(runtime, &flags, &["/probe", "fork", "100"])
+        .run()
+        .report();
+    assert!((10..=20).contains(&report.number("forked")), "{report:?}");
+    sandbox(runtime, &flags, &["/probe", "hog", "16"])
+        .run()
+        .ok();
+    sandbox(runtime, &flags, &["/probe", "hog", "1024"])
+        .run()
+        .exits(137)
+        .fails("out of memory");
+}
+
+#[on(standard, runsc, microvm)]
+fn do_tells_its_own_failures_from_the_commands(runtime: &Runtime) {
+    sh(runtime, &[], "exit 42").exits(42);
+    sh(runtime, &["--timeout", "1s"], "trap '' TERM; sleep 3600").exits(124);
+    sh(runtime, &["-v", "/etc:/host:ro"], "echo ran")
+        .exits(125)
+        .refused(runtime.target.tier(), "/etc");
+    for flags in [["--memory", "lots"], ["-v", "/absent:/a"], ["--novel", "1"]] {
+        sh(runtime, &flags, "true").exits(125);
     }
+    sandbox(runtime, &[], &["/etc/passwd"]).run().exits(126);
+    sandbox(runtime, &[], &["absent"]).run().exits(127);
+}
+
+#[on(standard, runsc, microvm)]
+fn do_ends_and_cleans_up_when_it_is_told_to_stop(runtime: &Runtime) {
+    let mut running = sandbox(runtime, &[], &["sh", "-c", "echo up; exec sleep 3600"]).spawn();
+    running.stdout.wait_for("up");
+    running.signal(Signal::SIGTERM);
+    running.wait().exits(143);
+}
+
+#[on(standard)]
+fn do_removes_the_folder_of_a_sandbox_that_never_got_its_record(runtime: &Runtime) {
+    let gone = Cmd::new("sh").args(["-c", "echo $$"]).run().ok();
+    let [abandoned, in_use] = [gone, std::process::id().to_string()]
+        .map(|pid| runtime.root().join(format!("do-{pid}-0000abcd")));
+    [&abandoned, &in_use]
+        .into_iter()
+        .for_each(|folder| std::fs::create_dir_all(folder).unwrap());
+    sh(runtime, &[], "true").ok();
+    assert!(!abandoned.exists());
+    std::fs::remove_dir(in_use).unwrap();
 }
 
 #[test]

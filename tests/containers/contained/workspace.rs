@@ -47,40 +47,58 @@ fn does_the_job(stockade: Cmd, owner: u32) {
     );
 }
 
-on! { [trusted, standard, runsc, microvm]
-    fn git_and_a_build_work_and_all_that_is_new_is_the_owners(runtime) {
-        does_the_job(runtime.cmd(["do"]), 1234);
+#[on(trusted, standard, runsc, microvm)]
+fn git_and_a_build_work_and_all_that_is_new_is_the_owners(runtime: &Runtime) {
+    does_the_job(runtime.cmd(["do"]), 1234);
+}
+
+#[on(standard, runsc, microvm)]
+fn the_same_holds_for_a_contained_root_in_roots_folder(runtime: &Runtime) {
+    does_the_job(runtime.tier_policy(CONTAIN).cmd(["do"]), 0);
+}
+
+#[on(standard, runsc)]
+fn with_private_ids_it_has_the_owners_files_and_no_others(runtime: &Runtime) {
+    does_the_job(runtime.tier_policy("private_ids = true").cmd(["do"]), 1234);
+    let work = folder(1234, 0o700);
+    [("own", 1234), ("roots", 0), ("users", 65532)]
+        .into_iter()
+        .for_each(|(name, owner)| file(work.join(name), owner, 0o600));
+    for keys in ["", "private_ids = true", CONTAIN] {
+        let command =
+            runtime
+                .tier_policy(keys)
+                .cmd(["do", "--workspace", &format!("{}:ro", work.display())]);
+        assert_eq!(
+            command
+                .args(["--", "sh", "-c", "grep -l canary *; touch own"])
+                .run()
+                .fails("Read-only")
+                .stdout,
+            "own\n"
+        );
     }
 }
 
-on! { [standard, runsc, microvm]
-    fn the_same_holds_for_a_contained_root_in_roots_folder(runtime) {
-        does_the_job(runtime.tier_policy(CONTAIN).cmd(["do"]), 0);
-    }
-}
-
-on! { [standard, runsc]
-    fn with_private_ids_it_has_the_owners_files_and_no_others(runtime) {
-        does_the_job(runtime.tier_policy("private_ids = true").cmd(["do"]), 1234);
-        let work = folder(1234, 0o700);
-        [("own", 1234), ("roots", 0), ("users", 65532)].into_iter().for_each(|(name, owner)| file(work.join(name), owner, 0o600));
-        for keys in ["", "private_ids = true", CONTAIN] {
-            let command = runtime.tier_policy(keys).cmd(["do", "--workspace", &format!("{}:ro", work.display())]);
-            assert_eq!(command.args(["--", "sh", "-c", "grep -l canary *; touch own"]).run().fails("Read-only").stdout, "own\n");
-        }
-    }
-}
-
-on! { [standard]
-    fn a_workspace_that_cannot_be_one_is_named(runtime) {
-        let with = |words: &[&str]| runtime.cmd(["do", "--workspace"]).args(words).args(["--", "true"]).run();
-        with(&["/missing"]).exits(125).fails("no such file");
-        with(&["/bin/sh"]).exits(125).fails("not a folder");
-        with(&["/tmp:/src"]).exits(125).fails("always at /work");
-        with(&["/tmp", "-w", "/work/missing"]).exits(125).fails("Make it first");
-        with(&["/etc"]).refused("standard", "the host's /etc");
-        with(&["/tmp", "-v", "/usr:/work"]).exits(125).fails("so is a volume");
-    }
+#[on(standard)]
+fn a_workspace_that_cannot_be_one_is_named(runtime: &Runtime) {
+    let with = |words: &[&str]| {
+        runtime
+            .cmd(["do", "--workspace"])
+            .args(words)
+            .args(["--", "true"])
+            .run()
+    };
+    with(&["/missing"]).exits(125).fails("no such file");
+    with(&["/bin/sh"]).exits(125).fails("not a folder");
+    with(&["/tmp:/src"]).exits(125).fails("always at /work");
+    with(&["/tmp", "-w", "/work/missing"])
+        .exits(125)
+        .fails("Make it first");
+    with(&["/etc"]).refused("standard", "the host's /etc");
+    with(&["/tmp", "-v", "/usr:/work"])
+        .exits(125)
+        .fails("so is a volume");
 }
 
 #[test]

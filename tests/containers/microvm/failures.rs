@@ -16,25 +16,26 @@ fn ends_with_a_failure(container: &Container, victim: u32) -> Output {
     output
 }
 
-on! { [microvm]
-    fn killing_qemu_ends_the_container_and_its_execs(runtime) {
-        let container = runtime.start(&Bundle::idle());
-        let exec = container.exec_detached(&[], &["sleep", "3600"]);
-        let output = ends_with_a_failure(&container, helper(&container, "qemu"));
-        assert_contains(&output.stderr, "the microVM ended before its workload");
-        exec.wait().exits(137);
-    }
+#[on(microvm)]
+fn killing_qemu_ends_the_container_and_its_execs(runtime: &Runtime) {
+    let container = runtime.start(&Bundle::idle());
+    let exec = container.exec_detached(&[], &["sleep", "3600"]);
+    let output = ends_with_a_failure(&container, helper(&container, "qemu"));
+    assert_contains(&output.stderr, "the microVM ended before its workload");
+    exec.wait().exits(137);
+}
 
-    fn killing_virtiofsd_ends_a_container_that_has_not_started(runtime) {
-        let container = runtime.create(&Bundle::idle());
-        ends_with_a_failure(&container, helper(&container, "virtiofsd"));
-    }
+#[on(microvm)]
+fn killing_virtiofsd_ends_a_container_that_has_not_started(runtime: &Runtime) {
+    let container = runtime.create(&Bundle::idle());
+    ends_with_a_failure(&container, helper(&container, "virtiofsd"));
+}
 
-    fn a_guest_that_stops_answering_is_still_killed_and_deleted(runtime) {
-        let container = runtime.start(&Bundle::idle());
-        host::kill(helper(&container, "qemu"), Signal::SIGSTOP);
-        assert_eq!(container.status(), "running");
-        container.kill("KILL").ok();
-        container.wait().exits(137);
-    }
+#[on(microvm)]
+fn a_guest_that_stops_answering_is_still_killed_and_deleted(runtime: &Runtime) {
+    let container = runtime.start(&Bundle::idle());
+    host::kill(helper(&container, "qemu"), Signal::SIGSTOP);
+    assert_eq!(container.status(), "running");
+    container.kill("KILL").ok();
+    container.wait().exits(137);
 }

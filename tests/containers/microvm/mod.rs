@@ -32,10 +32,15 @@ fn export(container: &Container) -> std::path::PathBuf {
     format!("/proc/{}/root", helper(container, "virtiofsd")).into()
 }
 
-on! { [microvm]
-    /// A later QEMU than CI's ran what a page had held before. See `make test-qemu`.
-    fn one_program_after_another_runs_its_own_code(runtime) {
-        let script = "for _ in 1 2 3; do busybox true && /usr/bin/ls /usr >/dev/null && echo ran; done";
-        assert_eq!(runtime.cmd(["do", "--", "busybox", "sh", "-c", script]).run().ok(), "ran\nran\nran");
-    }
+/// A later QEMU than CI's ran what a page had held before. See `make test-qemu`.
+#[on(microvm)]
+fn one_program_after_another_runs_its_own_code(runtime: &Runtime) {
+    let script = "for _ in 1 2 3; do busybox true && /usr/bin/ls /usr >/dev/null && echo ran; done";
+    assert_eq!(
+        runtime
+            .cmd(["do", "--", "busybox", "sh", "-c", script])
+            .run()
+            .ok(),
+        "ran\nran\nran"
+    );
 }

@@ -40,40 +40,70 @@ impl Drop for Caller<'_> {
     }
 }
 
-on! { [runsc]
-    fn a_claim_that_names_a_lower_tier_keeps_that_tiers_secret(runtime) {
-        let caller = Caller(runtime, Internet::new());
-        runtime.policy(&format!("[tiers.standard]\n{SECRET}"));
-        caller.run("pool fill warm --size 1 --tier untrusted --allow api.example.com").ok();
-        host::write(runtime.path("env"), format!("KEY={VALUE}\nCOPY=a{VALUE}"), 0o600);
-        for options in ["-e KEY".into(), format!("--env-file {}", text(&runtime.path("env")))] {
-            assert_contains(&caller.claim(&format!("--tier standard {options}")), "KEY=stockade_");
-        }
+#[on(runsc)]
+fn a_claim_that_names_a_lower_tier_keeps_that_tiers_secret(runtime: &Runtime) {
+    let caller = Caller(runtime, Internet::new());
+    runtime.policy(&format!("[tiers.standard]\n{SECRET}"));
+    caller
+        .run("pool fill warm --size 1 --tier untrusted --allow api.example.com")
+        .ok();
+    host::write(
+        runtime.path("env"),
+        format!("KEY={VALUE}\nCOPY=a{VALUE}"),
+        0o600,
+    );
+    for options in [
+        "-e KEY".into(),
+        format!("--env-file {}", text(&runtime.path("env"))),
+    ] {
+        assert_contains(
+            &caller.claim(&format!("--tier standard {options}")),
+            "KEY=stockade_",
+        );
     }
 }
 
-on! { [standard]
-    fn a_pool_stores_no_secret_of_any_table(runtime) {
-        let caller = Caller(runtime, Internet::new());
-        runtime.policy(&format!("[profiles.agent]\ntier = 'standard'\n{SECRET}"));
-        caller.run("pool fill warm --size 1 -e KEY").fails("takes no secret");
-        caller.assert_not_stored();
-    }
+#[on(standard)]
+fn a_pool_stores_no_secret_of_any_table(runtime: &Runtime) {
+    let caller = Caller(runtime, Internet::new());
+    runtime.policy(&format!("[profiles.agent]\ntier = 'standard'\n{SECRET}"));
+    caller
+        .run("pool fill warm --size 1 -e KEY")
+        .fails("takes no secret");
+    caller.assert_not_stored();
+}
 
-    fn a_pool_whose_variable_has_become_a_secret_is_not_claimed(runtime) {
-        let caller = Caller(runtime, Internet::new());
-        caller.run("pool fill warm --size 1 --allow api.example.com -e KEY").ok();
-        assert_eq!(caller.run("do --from-pool warm -- printenv KEY").ok(), VALUE);
-        runtime.tier_policy(SECRET);
-        caller.run("do --from-pool warm -- true").fails("Fill warm without it");
-        caller.run("pool fill warm --size 1 --allow api.example.com").ok();
-        assert_contains(&caller.claim("-e KEY"), "KEY=stockade_");
-    }
+#[on(standard)]
+fn a_pool_whose_variable_has_become_a_secret_is_not_claimed(runtime: &Runtime) {
+    let caller = Caller(runtime, Internet::new());
+    caller
+        .run("pool fill warm --size 1 --allow api.example.com -e KEY")
+        .ok();
+    assert_eq!(
+        caller.run("do --from-pool warm -- printenv KEY").ok(),
+        VALUE
+    );
+    runtime.tier_policy(SECRET);
+    caller
+        .run("do --from-pool warm -- true")
+        .fails("Fill warm without it");
+    caller
+        .run("pool fill warm --size 1 --allow api.example.com")
+        .ok();
+    assert_contains(&caller.claim("-e KEY"), "KEY=stockade_");
+}
 
-    fn a_secret_that_a_later_option_empties_is_not_stored(runtime) {
-        let caller = Caller(runtime, Internet::new());
-        runtime.tier_policy(SECRET);
-        caller.run("pool fill warm --size 0 --allow api.example.com").ok();
-        assert!(caller.claim("-e KEY -e KEY=").lines().any(|it| it == "KEY="));
-    }
+#[on(standard)]
+fn a_secret_that_a_later_option_empties_is_not_stored(runtime: &Runtime) {
+    let caller = Caller(runtime, Internet::new());
+    runtime.tier_policy(SECRET);
+    caller
+        .run("pool fill warm --size 0 --allow api.example.com")
+        .ok();
+    assert!(
+        caller
+            .claim("-e KEY -e KEY=")
+            .lines()
+            .any(|it| it == "KEY=")
+    );
 }

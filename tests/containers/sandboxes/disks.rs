@@ -97,81 +97,101 @@ fn a_full_host_loses_nothing(runtime: &Runtime) {
     sandbox.sh("head -c 20M /dev/zero >more").ok();
 }
 
-on! { [standard, runsc, microvm]
-    fn on_a_host_that_something_else_has_filled_a_write_fails_or_can_be_read_back(runtime) {
-        a_full_host_loses_nothing(runtime);
-    }
+#[on(standard, runsc, microvm)]
+fn on_a_host_that_something_else_has_filled_a_write_fails_or_can_be_read_back(runtime: &Runtime) {
+    a_full_host_loses_nothing(runtime);
 }
 
-on! { [runsc]
-    fn a_root_that_gvisor_holds_loses_nothing_on_a_full_host(runtime) {
-        runtime.policy("[runsc]\nholds_root = true");
-        a_full_host_loses_nothing(runtime);
-    }
+#[on(runsc)]
+fn a_root_that_gvisor_holds_loses_nothing_on_a_full_host(runtime: &Runtime) {
+    runtime.policy("[runsc]\nholds_root = true");
+    a_full_host_loses_nothing(runtime);
 }
 
-on! { [standard]
-    fn sandboxes_that_fill_the_host_between_them_lose_nothing(runtime) {
-        let _host = Host::new(runtime, 400 * MIB);
-        let all = [(); 6].map(|()| Sandbox::create(with_own_data(runtime), runtime.new_id(), ""));
-        let script = format!("{WRITE}; sync; echo $n");
-        let outputs = race(all.iter().map(|it| it.cmd("exec", ["--", "bash", "-c", &script])));
-        for (sandbox, output) in all.iter().zip(&outputs) {
-            assert_readable(runtime, sandbox, output.stdout.trim());
-        }
-        assert!(outputs.iter().any(|it| it.stderr.contains("No space left")));
+#[on(standard)]
+fn sandboxes_that_fill_the_host_between_them_lose_nothing(runtime: &Runtime) {
+    let _host = Host::new(runtime, 400 * MIB);
+    let all = [(); 6].map(|()| Sandbox::create(with_own_data(runtime), runtime.new_id(), ""));
+    let script = format!("{WRITE}; sync; echo $n");
+    let outputs = race(
+        all.iter()
+            .map(|it| it.cmd("exec", ["--", "bash", "-c", &script])),
+    );
+    for (sandbox, output) in all.iter().zip(&outputs) {
+        assert_readable(runtime, sandbox, output.stdout.trim());
     }
+    assert!(outputs.iter().any(|it| it.stderr.contains("No space left")));
+}
 
-    fn a_background_job_loses_nothing_in_blocks_that_were_freed_or_set_aside(runtime) {
-        let (host, shown) = (Host::new(runtime, 192 * MIB), folder(runtime, "shown"));
-        host::set_mode(&shown, 0o777);
-        let sandbox = Sandbox::create(with_own_data(runtime), runtime.new_id(), &format!("-v {}:/shown", text(&shown)));
-        // A filesystem may have its device zero such blocks, which a loop device does by making a hole.
-        let prepare = "head -c 20M /dev/zero >old; sync -f .; rm old
+#[on(standard)]
+fn a_background_job_loses_nothing_in_blocks_that_were_freed_or_set_aside(runtime: &Runtime) {
+    let (host, shown) = (Host::new(runtime, 192 * MIB), folder(runtime, "shown"));
+    host::set_mode(&shown, 0o777);
+    let sandbox = Sandbox::create(
+        with_own_data(runtime),
+        runtime.new_id(),
+        &format!("-v {}:/shown", text(&shown)),
+    );
+    // A filesystem may have its device zero such blocks, which a loop device does by making a hole.
+    let prepare = "head -c 20M /dev/zero >old; sync -f .; rm old
             for n in $(seq 100); do fallocate -l 24K f$n; printf x | dd of=f$n seek=8192 bs=1 conv=notrunc status=none; done; sync -f .";
-        let job = format!("until [ -e /shown/go ]; do sleep 0.1; done; {WRITE}; echo $n >/shown/part; mv /shown/part /shown/count");
-        sandbox.sh(&format!("{prepare}; ({job}) &")).ok();
-        host.fill();
-        fs::write(shown.join("go"), "").unwrap();
-        wait_until("the job has ended", || shown.join("count").exists());
-        let count = host::read(shown.join("count"));
-        assert_readable(runtime, &sandbox, &count);
-        assert!(count.parse::<u32>().unwrap() >= 50);
-    }
+    let job = format!(
+        "until [ -e /shown/go ]; do sleep 0.1; done; {WRITE}; echo $n >/shown/part; mv /shown/part /shown/count"
+    );
+    sandbox.sh(&format!("{prepare}; ({job}) &")).ok();
+    host.fill();
+    fs::write(shown.join("go"), "").unwrap();
+    wait_until("the job has ended", || shown.join("count").exists());
+    let count = host::read(shown.join("count"));
+    assert_readable(runtime, &sandbox, &count);
+    assert!(count.parse::<u32>().unwrap() >= 50);
+}
 
-    fn explain_foresees_the_refusal_for_an_audit_log_on_a_full_ext4(runtime) {
-        let host = Host::new(runtime, 64 * MIB);
-        runtime.policy(&format!("audit_log = {:?}", host.mount.0.join("log")));
-        let explain = || runtime.cmd(["explain", "--bundle"]).arg(Bundle::idle().write(&runtime.new_id())).run();
-        explain().ok();
-        host.fill();
-        assert_contains(&explain().to_string(), "runs nothing unrecorded");
-    }
+#[on(standard)]
+fn explain_foresees_the_refusal_for_an_audit_log_on_a_full_ext4(runtime: &Runtime) {
+    let host = Host::new(runtime, 64 * MIB);
+    runtime.policy(&format!("audit_log = {:?}", host.mount.0.join("log")));
+    let explain = || {
+        runtime
+            .cmd(["explain", "--bundle"])
+            .arg(Bundle::idle().write(&runtime.new_id()))
+            .run()
+    };
+    explain().ok();
+    host.fill();
+    assert_contains(&explain().to_string(), "runs nothing unrecorded");
+}
 
-    fn commands_that_write_nothing_leave_the_host_its_room(runtime) {
-        let host = Host::new(runtime, 8 << 30);
-        let all = [(); 12].map(|()| Sandbox::create(with_own_data(runtime), runtime.new_id(), "--disk 2g"));
-        let _commands = all.each_ref().map(|sandbox| {
-            let caller = sandbox.cmd("exec", ["--", "sh", "-c", "echo ready; exec cat"]).spawn();
-            caller.stdout.wait_for("ready");
-            caller
-        });
-        assert!(host.room() > 2048 * MIB, "{} MiB", host.room() / MIB);
-    }
+#[on(standard)]
+fn commands_that_write_nothing_leave_the_host_its_room(runtime: &Runtime) {
+    let host = Host::new(runtime, 8 << 30);
+    let all =
+        [(); 12].map(|()| Sandbox::create(with_own_data(runtime), runtime.new_id(), "--disk 2g"));
+    let _commands = all.each_ref().map(|sandbox| {
+        let caller = sandbox
+            .cmd("exec", ["--", "sh", "-c", "echo ready; exec cat"])
+            .spawn();
+        caller.stdout.wait_for("ready");
+        caller
+    });
+    assert!(host.room() > 2048 * MIB, "{} MiB", host.room() / MIB);
+}
 
-    fn a_disk_takes_the_hosts_room_as_it_needs_it_and_gives_it_back(runtime) {
-        let host = Host::new(runtime, 16 << 30);
-        let before = host.room();
-        let sandbox = Sandbox::create(with_own_data(runtime), runtime.new_id(), "--disk 6g");
-        assert!(before - host.room() < 200 * MIB);
-        for number in 0..14 {
-            sandbox.sh(&format!("fallocate -l 400M {number}")).ok();
-        }
-        assert!(before - host.room() > 5600 * MIB);
-        sandbox.sh("fallocate -l 800M more").fails("No space left");
-        sandbox.sh("rm *").ok();
-        wait_until("the host has most of it back", || before - host.room() < 2048 * MIB);
-        drop(sandbox);
-        wait_until("the host has all of it back", || before - host.room() < MIB);
+#[on(standard)]
+fn a_disk_takes_the_hosts_room_as_it_needs_it_and_gives_it_back(runtime: &Runtime) {
+    let host = Host::new(runtime, 16 << 30);
+    let before = host.room();
+    let sandbox = Sandbox::create(with_own_data(runtime), runtime.new_id(), "--disk 6g");
+    assert!(before - host.room() < 200 * MIB);
+    for number in 0..14 {
+        sandbox.sh(&format!("fallocate -l 400M {number}")).ok();
     }
+    assert!(before - host.room() > 5600 * MIB);
+    sandbox.sh("fallocate -l 800M more").fails("No space left");
+    sandbox.sh("rm *").ok();
+    wait_until("the host has most of it back", || {
+        before - host.room() < 2048 * MIB
+    });
+    drop(sandbox);
+    wait_until("the host has all of it back", || before - host.room() < MIB);
 }

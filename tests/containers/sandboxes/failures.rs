@@ -17,128 +17,193 @@ fn assert_whole(sandbox: &Sandbox) {
     );
 }
 
-on! { [standard, runsc, microvm]
-    fn a_timeout_ends_all_that_its_command_started_and_nothing_else(runtime) {
-        let sandbox = inhabited(runtime, "");
-        let script = "trap '' TERM; (setsid sleep 600 &); nohup sleep 600 >/dev/null 2>&1 & echo started; sleep 600";
-        let (output, result) = sandbox.result("--timeout 4s", script);
-        assert_eq!((&*output.exits(124).stdout, &result["ended"]), ("started\n", &json!("timeout")));
-        assert_eq!(sandbox.count("sleep"), 0);
-        assert_whole(&sandbox);
-    }
+#[on(standard, runsc, microvm)]
+fn a_timeout_ends_all_that_its_command_started_and_nothing_else(runtime: &Runtime) {
+    let sandbox = inhabited(runtime, "");
+    let script = "trap '' TERM; (setsid sleep 600 &); nohup sleep 600 >/dev/null 2>&1 & echo started; sleep 600";
+    let (output, result) = sandbox.result("--timeout 4s", script);
+    assert_eq!(
+        (&*output.exits(124).stdout, &result["ended"]),
+        ("started\n", &json!("timeout"))
+    );
+    assert_eq!(sandbox.count("sleep"), 0);
+    assert_whole(&sandbox);
+}
 
-    fn a_command_that_stops_or_kills_its_session_ends_with_it(runtime) {
-        let sandbox = inhabited(runtime, "");
-        for signal in ["STOP", "KILL"] {
-            let (_, result) = sandbox.result("", &format!("setsid sleep 600 & kill -{signal} $PPID; sleep 600"));
-            assert_eq!(result["ended"], "signaled");
-            wait_until("its processes are gone", || sandbox.count("sleep") == 0);
-        }
-        assert_whole(&sandbox);
-    }
-
-    fn a_command_ends_when_its_caller_is_killed(runtime) {
-        let sandbox = inhabited(runtime, "");
-        let caller = sandbox.cmd("exec", ["--", "sh", "-c", "echo ready; sleep 600"]).spawn();
-        caller.stdout.wait_for("ready");
-        drop(caller);
+#[on(standard, runsc, microvm)]
+fn a_command_that_stops_or_kills_its_session_ends_with_it(runtime: &Runtime) {
+    let sandbox = inhabited(runtime, "");
+    for signal in ["STOP", "KILL"] {
+        let (_, result) = sandbox.result(
+            "",
+            &format!("setsid sleep 600 & kill -{signal} $PPID; sleep 600"),
+        );
+        assert_eq!(result["ended"], "signaled");
         wait_until("its processes are gone", || sandbox.count("sleep") == 0);
-        assert_whole(&sandbox);
     }
-
-    fn a_fork_bomb_ends_alone(runtime) {
-        let sandbox = inhabited(runtime, "--pids 48");
-        let (_, result) = sandbox.result("", "exec 2>/dev/null; f() { f | f & }; f; while :; do read -t 1 <>/dev/ptmx; done");
-        assert_contains(&result["reason"].to_string(), "--pids");
-        assert_eq!(sandbox.count("bash"), 1);
-        assert_whole(&sandbox);
-    }
-
-    /// busybox's shell exits when it can't fork, so none of these processes lives for long.
-    fn a_fork_bomb_that_outlives_its_command_keeps_no_other_from_running(runtime) {
-        let sandbox = inhabited(runtime, "--pids 64");
-        sandbox.sh("busybox sh -c 'f() { f | f & }; f' 2>/dev/null");
-        // A list misses a bomb's processes, which come and go. And while one lives, counting may fail.
-        let is_quiet = || sandbox.sh("sleep 1; set -- /proc/[0-9]*; echo $#").stdout.trim().parse().is_ok_and(|it: u32| it < 9);
-        wait_until("it has ended, and the other job has not", || is_quiet() && sandbox.count("tail") == 1 && is_quiet());
-        assert_whole(&sandbox);
-    }
-
-    fn a_memory_hog_ends_alone(runtime) {
-        let sandbox = inhabited(runtime, "--memory 256m");
-        let hog = |pieces: u32| format!("exec python3 -c 'all = [b\"x\" * (4 << 20) for _ in range({pieces})]'");
-        assert_eq!(sandbox.result("", &hog(10)).1["ended"], "exited");
-        let (output, result) = sandbox.result("", &hog(200));
-        assert_eq!((output.code, &result["ended"]), (137, &json!("out_of_memory")));
-        // gVisor may have been too late to save the jobs, and then has to say so.
-        if result["reason"].to_string().contains("processes are gone") && runtime.target == Target::Runsc {
-            return assert_eq!(sandbox.sh("cat /tmp/file").ok(), "kept");
-        }
-        assert_whole(&sandbox);
-    }
-
-    fn a_full_disk_is_full_only_inside(runtime) {
-        runtime.tier_policy("disk_max = '64m'");
-        let sandbox = inhabited(runtime, "--disk 1g");
-        sandbox.sh("head -c 30M /dev/zero >/tmp/fits").ok();
-        sandbox.sh("head -c 50M /dev/zero >more").fails("No space left");
-        sandbox.cmd("put", ["-", "/tmp/file"]).input(vec![1; 8 << 20]).run().fails("no space left");
-        sandbox.sh("rm more; head -c 10M /dev/zero >more").ok();
-        assert_whole(&sandbox);
-    }
+    assert_whole(&sandbox);
 }
 
-on! { [standard]
-    fn an_earlier_oom_kill_is_blamed_for_nothing_else(runtime) {
-        let sandbox = runtime.sandbox("--memory 64m");
-        let hog = "python3 -c 'b\"x\" * (500 << 20)'";
-        let (_, result) = sandbox.result("", &format!("{hog}; exit 3"));
-        assert_eq!((&result["ended"], &result["exit_status"]), (&json!("exited"), &json!(3)));
-        assert_contains(&result["reason"].to_string(), "out of memory");
-        runtime.cmd(["kill", &sandbox.name, "KILL"]).run().ok();
-        wait_for_empty_state(runtime);
-    }
+#[on(standard, runsc, microvm)]
+fn a_command_ends_when_its_caller_is_killed(runtime: &Runtime) {
+    let sandbox = inhabited(runtime, "");
+    let caller = sandbox
+        .cmd("exec", ["--", "sh", "-c", "echo ready; sleep 600"])
+        .spawn();
+    caller.stdout.wait_for("ready");
+    drop(caller);
+    wait_until("its processes are gone", || sandbox.count("sleep") == 0);
+    assert_whole(&sandbox);
 }
 
-on! { [runsc]
-    fn a_root_that_gvisor_holds_is_bounded_outlives_a_hog_and_is_not_lost_unsaid(runtime) {
-        runtime.policy("[runsc]\nholds_root = true");
-        let sandbox = inhabited(runtime, "--memory 256m --disk 64m");
-        sandbox.sh("head -c 100M /dev/zero >more").fails("No space left");
-        sandbox.sh("rm more; head -c 10M /dev/zero >more").ok();
-        runtime.cmd(["verify", &sandbox.name]).run().ok();
-        let slow_hog = "exec python3 -c 'import time; all = [(b\"x\" * (2 << 20), time.sleep(0.02)) for _ in range(400)]'";
-        assert_eq!(sandbox.result("", slow_hog).1["ended"], "out_of_memory");
-        assert_whole(&sandbox);
-        // As the host does when a command leaves it unanswered.
-        let description: Value = host::read(runtime.root().join(format!("{}@sandbox/sandbox.json", sandbox.name))).parse().unwrap();
-        let mut caller = sandbox.cmd("exec", ["--", "sh", "-c", "echo ready; sleep 600"]).spawn();
-        caller.stdout.wait_for("ready");
-        host::kill(description["watcher"]["pid"].as_u64().unwrap() as u32, host::Signal::SIGUSR2);
-        caller.wait().fails("its files are gone too");
-        wait_for_empty_state(runtime);
-    }
+#[on(standard, runsc, microvm)]
+fn a_fork_bomb_ends_alone(runtime: &Runtime) {
+    let sandbox = inhabited(runtime, "--pids 48");
+    let (_, result) = sandbox.result(
+        "",
+        "exec 2>/dev/null; f() { f | f & }; f; while :; do read -t 1 <>/dev/ptmx; done",
+    );
+    assert_contains(&result["reason"].to_string(), "--pids");
+    assert_eq!(sandbox.count("bash"), 1);
+    assert_whole(&sandbox);
+}
 
-    fn a_job_that_harms_the_processes_that_wait_for_the_next_command_does_not_harm_that(runtime) {
-        let shown = folder(runtime, "shown");
-        host::set_mode(&shown, 0o777);
-        let sandbox = inhabited(runtime, &format!("-v {}:/shown", shown.display()));
-        for (signal, nth) in [("KILL", 1), ("STOP", 1), ("KILL", 2), ("STOP", 2)] {
-            let waiting = "pgrep -x init | awk -v job=$$ '$1 > job'";
-            let job = format!("until [ $({waiting} | wc -l) = 2 ]; do sleep 0.1; done; kill -{signal} $({waiting} | tail -{nth} | head -1)");
-            sandbox.sh(&format!("({job}; sleep 0.3; touch /shown/{signal}{nth}) &")).ok();
-            wait_until("the job has done it", || shown.join(format!("{signal}{nth}")).exists());
-            assert_eq!(sandbox.sh("echo ran").ok(), "ran");
-        }
-        assert_whole(&sandbox);
-    }
+/// busybox's shell exits when it can't fork, so none of these processes lives for long.
+#[on(standard, runsc, microvm)]
+fn a_fork_bomb_that_outlives_its_command_keeps_no_other_from_running(runtime: &Runtime) {
+    let sandbox = inhabited(runtime, "--pids 64");
+    sandbox.sh("busybox sh -c 'f() { f | f & }; f' 2>/dev/null");
+    // A list misses a bomb's processes, which come and go. And while one lives, counting may fail.
+    let is_quiet = || {
+        sandbox
+            .sh("sleep 1; set -- /proc/[0-9]*; echo $#")
+            .stdout
+            .trim()
+            .parse()
+            .is_ok_and(|it: u32| it < 9)
+    };
+    wait_until("it has ended, and the other job has not", || {
+        is_quiet() && sandbox.count("tail") == 1 && is_quiet()
+    });
+    assert_whole(&sandbox);
+}
 
-    fn when_the_host_kills_gvisor_for_memory_the_files_are_kept(runtime) {
-        let sandbox = inhabited(runtime, "--memory 128m");
-        // No process holds these pages, so there is no command to blame.
-        let (_, result) = sandbox.result("", "exec python3 -c 'import os\nfile = os.memfd_create(\"it\")\nfor _ in range(1000): os.write(file, bytes(1 << 20))'");
-        assert_eq!(result["ended"], "out_of_memory");
-        assert_eq!(sandbox.sh("cat /tmp/file").ok(), "kept");
-        assert_eq!(sandbox.count("tail") == 0, result["reason"].to_string().contains("processes are gone"));
+#[on(standard, runsc, microvm)]
+fn a_memory_hog_ends_alone(runtime: &Runtime) {
+    let sandbox = inhabited(runtime, "--memory 256m");
+    let hog = |pieces: u32| {
+        format!("exec python3 -c 'all = [b\"x\" * (4 << 20) for _ in range({pieces})]'")
+    };
+    assert_eq!(sandbox.result("", &hog(10)).1["ended"], "exited");
+    let (output, result) = sandbox.result("", &hog(200));
+    assert_eq!(
+        (output.code, &result["ended"]),
+        (137, &json!("out_of_memory"))
+    );
+    // gVisor may have been too late to save the jobs, and then has to say so.
+    if result["reason"].to_string().contains("processes are gone")
+        && runtime.target == Target::Runsc
+    {
+        return assert_eq!(sandbox.sh("cat /tmp/file").ok(), "kept");
     }
+    assert_whole(&sandbox);
+}
+
+#[on(standard, runsc, microvm)]
+fn a_full_disk_is_full_only_inside(runtime: &Runtime) {
+    runtime.tier_policy("disk_max = '64m'");
+    let sandbox = inhabited(runtime, "--disk 1g");
+    sandbox.sh("head -c 30M /dev/zero >/tmp/fits").ok();
+    sandbox
+        .sh("head -c 50M /dev/zero >more")
+        .fails("No space left");
+    sandbox
+        .cmd("put", ["-", "/tmp/file"])
+        .input(vec![1; 8 << 20])
+        .run()
+        .fails("no space left");
+    sandbox.sh("rm more; head -c 10M /dev/zero >more").ok();
+    assert_whole(&sandbox);
+}
+
+#[on(standard)]
+fn an_earlier_oom_kill_is_blamed_for_nothing_else(runtime: &Runtime) {
+    let sandbox = runtime.sandbox("--memory 64m");
+    let hog = "python3 -c 'b\"x\" * (500 << 20)'";
+    let (_, result) = sandbox.result("", &format!("{hog}; exit 3"));
+    assert_eq!(
+        (&result["ended"], &result["exit_status"]),
+        (&json!("exited"), &json!(3))
+    );
+    assert_contains(&result["reason"].to_string(), "out of memory");
+    runtime.cmd(["kill", &sandbox.name, "KILL"]).run().ok();
+    wait_for_empty_state(runtime);
+}
+
+#[on(runsc)]
+fn a_root_that_gvisor_holds_is_bounded_outlives_a_hog_and_is_not_lost_unsaid(runtime: &Runtime) {
+    runtime.policy("[runsc]\nholds_root = true");
+    let sandbox = inhabited(runtime, "--memory 256m --disk 64m");
+    sandbox
+        .sh("head -c 100M /dev/zero >more")
+        .fails("No space left");
+    sandbox.sh("rm more; head -c 10M /dev/zero >more").ok();
+    runtime.cmd(["verify", &sandbox.name]).run().ok();
+    let slow_hog = "exec python3 -c 'import time; all = [(b\"x\" * (2 << 20), time.sleep(0.02)) for _ in range(400)]'";
+    assert_eq!(sandbox.result("", slow_hog).1["ended"], "out_of_memory");
+    assert_whole(&sandbox);
+    // As the host does when a command leaves it unanswered.
+    let description: Value = host::read(
+        runtime
+            .root()
+            .join(format!("{}@sandbox/sandbox.json", sandbox.name)),
+    )
+    .parse()
+    .unwrap();
+    let mut caller = sandbox
+        .cmd("exec", ["--", "sh", "-c", "echo ready; sleep 600"])
+        .spawn();
+    caller.stdout.wait_for("ready");
+    host::kill(
+        description["watcher"]["pid"].as_u64().unwrap() as u32,
+        host::Signal::SIGUSR2,
+    );
+    caller.wait().fails("its files are gone too");
+    wait_for_empty_state(runtime);
+}
+
+#[on(runsc)]
+fn a_job_that_harms_the_processes_that_wait_for_the_next_command_does_not_harm_that(
+    runtime: &Runtime,
+) {
+    let shown = folder(runtime, "shown");
+    host::set_mode(&shown, 0o777);
+    let sandbox = inhabited(runtime, &format!("-v {}:/shown", shown.display()));
+    for (signal, nth) in [("KILL", 1), ("STOP", 1), ("KILL", 2), ("STOP", 2)] {
+        let waiting = "pgrep -x init | awk -v job=$$ '$1 > job'";
+        let job = format!(
+            "until [ $({waiting} | wc -l) = 2 ]; do sleep 0.1; done; kill -{signal} $({waiting} | tail -{nth} | head -1)"
+        );
+        sandbox
+            .sh(&format!("({job}; sleep 0.3; touch /shown/{signal}{nth}) &"))
+            .ok();
+        wait_until("the job has done it", || {
+            shown.join(format!("{signal}{nth}")).exists()
+        });
+        assert_eq!(sandbox.sh("echo ran").ok(), "ran");
+    }
+    assert_whole(&sandbox);
+}
+
+#[on(runsc)]
+fn when_the_host_kills_gvisor_for_memory_the_files_are_kept(runtime: &Runtime) {
+    let sandbox = inhabited(runtime, "--memory 128m");
+    // No process holds these pages, so there is no command to blame.
+    let (_, result) = sandbox.result("", "exec python3 -c 'import os\nfile = os.memfd_create(\"it\")\nfor _ in range(1000): os.write(file, bytes(1 << 20))'");
+    assert_eq!(result["ended"], "out_of_memory");
+    assert_eq!(sandbox.sh("cat /tmp/file").ok(), "kept");
+    assert_eq!(
+        sandbox.count("tail") == 0,
+        result["reason"].to_string().contains("processes are gone")
+    );
 }

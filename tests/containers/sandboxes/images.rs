@@ -96,95 +96,198 @@ fn cached(runtime: &Runtime) -> Vec<PathBuf> {
     host::entries(&runtime.path("data/images"))
 }
 
-on! { [standard, runsc, microvm]
-    fn its_settings_and_whiteouts_apply_and_it_is_never_changed(runtime) {
-        let (file, folder) = (EntryType::Regular, EntryType::Directory);
-        let lower = layer(&[("etc/passwd", file, "app:x:1200:1300::/home/app:/bin/sh\n"), ("d/gone", file, ""), ("d/kept", file, ""), ("o/hidden", file, "")]);
-        let upper = layer(&[("d/.wh.gone", file, ""), ("o/", folder, ""), ("o/new", file, ""), ("o/.wh..wh..opq", file, "")]);
-        let image = layout(runtime, json!({"User": "app", "Env": ["FROM=image", "PATH=/bin"], "WorkingDir": "/srv/app"}), &[lower, upper]);
-        let script = "echo $(id -u):$(id -g) $FROM $PWD $HOME /d/* /o/* *; touch made";
-        for _ in 0..2 {
-            assert_eq!(run(runtime, &image, script).run().ok(), "1200:1300 image /srv/app /home/app /d/kept /o/new *");
-        }
-        assert_eq!(cached(runtime).len(), 1);
+#[on(standard, runsc, microvm)]
+fn its_settings_and_whiteouts_apply_and_it_is_never_changed(runtime: &Runtime) {
+    let (file, folder) = (EntryType::Regular, EntryType::Directory);
+    let lower = layer(&[
+        ("etc/passwd", file, "app:x:1200:1300::/home/app:/bin/sh\n"),
+        ("d/gone", file, ""),
+        ("d/kept", file, ""),
+        ("o/hidden", file, ""),
+    ]);
+    let upper = layer(&[
+        ("d/.wh.gone", file, ""),
+        ("o/", folder, ""),
+        ("o/new", file, ""),
+        ("o/.wh..wh..opq", file, ""),
+    ]);
+    let image = layout(
+        runtime,
+        json!({"User": "app", "Env": ["FROM=image", "PATH=/bin"], "WorkingDir": "/srv/app"}),
+        &[lower, upper],
+    );
+    let script = "echo $(id -u):$(id -g) $FROM $PWD $HOME /d/* /o/* *; touch made";
+    for _ in 0..2 {
+        assert_eq!(
+            run(runtime, &image, script).run().ok(),
+            "1200:1300 image /srv/app /home/app /d/kept /o/new *"
+        );
     }
+    assert_eq!(cached(runtime).len(), 1);
 }
 
-on! { [standard]
-    fn a_hostile_one_writes_nothing_outside_the_cache(runtime) {
-        let outside = folder(runtime, "outside");
-        host::write(outside.join("canary"), "whole", 0o600);
-        // Short enough for a header, and as good as the folder itself.
-        let path = format!("/tmp/{}", runtime.new_id());
-        std::os::unix::fs::symlink(&outside, &path).unwrap();
-        let (canary, climb) = (format!("{path}/canary"), format!("../../../../../../../..{path}"));
-        let (file, link, hard) = (EntryType::Regular, EntryType::Symlink, EntryType::Link);
-        let cases: &[(&[Entry], Option<&str>)] = &[
-            (&[(&format!("{climb}/canary"), file, "broken")], Some("has .. in it")),
-            (&[(&canary, file, "broken")], None),
-            (&[("a", link, &path), ("a/canary", file, "broken")], None),
-            (&[("a", link, &climb), ("a/canary", file, "broken")], None),
-            (&[("a", link, &canary), ("a", file, "broken")], None),
-            (&[("a", link, &path), ("a/.wh.canary", file, ""), ("a/.wh..wh..opq", file, "")], None),
-            (&[("a", hard, &canary)], Some("no such file")),
-            (&[("a", link, &path), ("b", hard, "a/canary")], Some("no such file")),
-            (&[(".wh...", file, "")], Some("whiteout of no file")),
-            (&[("disk", EntryType::Block, ""), ("memory", EntryType::Char, "")], None),
-        ];
-        for (entries, error) in cases {
-            let image = layout(runtime, json!({}), &[layer(entries)]);
-            let output = run(runtime, &image, "test ! -e /disk -a ! -e /memory").run();
-            match error {
-                Some(error) => output.exits(125).fails(error),
-                None => output.exits(0),
-            };
-            assert_eq!((&*host::read(&canary), host::entries(&outside).len()), ("whole", 1), "{entries:?}");
-        }
-        assert_eq!(cached(runtime).len(), cases.iter().filter(|it| it.1.is_none()).count());
+#[on(standard)]
+fn a_hostile_one_writes_nothing_outside_the_cache(runtime: &Runtime) {
+    let outside = folder(runtime, "outside");
+    host::write(outside.join("canary"), "whole", 0o600);
+    // Short enough for a header, and as good as the folder itself.
+    let path = format!("/tmp/{}", runtime.new_id());
+    std::os::unix::fs::symlink(&outside, &path).unwrap();
+    let (canary, climb) = (
+        format!("{path}/canary"),
+        format!("../../../../../../../..{path}"),
+    );
+    let (file, link, hard) = (EntryType::Regular, EntryType::Symlink, EntryType::Link);
+    let cases: &[(&[Entry], Option<&str>)] = &[
+        (
+            &[(&format!("{climb}/canary"), file, "broken")],
+            Some("has .. in it"),
+        ),
+        (&[(&canary, file, "broken")], None),
+        (&[("a", link, &path), ("a/canary", file, "broken")], None),
+        (&[("a", link, &climb), ("a/canary", file, "broken")], None),
+        (&[("a", link, &canary), ("a", file, "broken")], None),
+        (
+            &[
+                ("a", link, &path),
+                ("a/.wh.canary", file, ""),
+                ("a/.wh..wh..opq", file, ""),
+            ],
+            None,
+        ),
+        (&[("a", hard, &canary)], Some("no such file")),
+        (
+            &[("a", link, &path), ("b", hard, "a/canary")],
+            Some("no such file"),
+        ),
+        (&[(".wh...", file, "")], Some("whiteout of no file")),
+        (
+            &[
+                ("disk", EntryType::Block, ""),
+                ("memory", EntryType::Char, ""),
+            ],
+            None,
+        ),
+    ];
+    for (entries, error) in cases {
+        let image = layout(runtime, json!({}), &[layer(entries)]);
+        let output = run(runtime, &image, "test ! -e /disk -a ! -e /memory").run();
+        match error {
+            Some(error) => output.exits(125).fails(error),
+            None => output.exits(0),
+        };
+        assert_eq!(
+            (&*host::read(&canary), host::entries(&outside).len()),
+            ("whole", 1),
+            "{entries:?}"
+        );
     }
+    assert_eq!(
+        cached(runtime).len(),
+        cases.iter().filter(|it| it.1.is_none()).count()
+    );
+}
 
-    fn a_bomb_and_a_damaged_one_are_refused_and_leave_nothing(runtime) {
-        let _small = host::Mount::new(&["-t", "tmpfs", "-o", "size=32m", "tmpfs"], folder(runtime, "data"));
-        let bomb = layout(runtime, json!({}), &[layer(&[("zeros", EntryType::Regular, &"\0".repeat(20 << 20))])]);
-        run(runtime, &bomb, "true").run().exits(125).fails("unpacks to more than");
+#[on(standard)]
+fn a_bomb_and_a_damaged_one_are_refused_and_leave_nothing(runtime: &Runtime) {
+    let _small = host::Mount::new(
+        &["-t", "tmpfs", "-o", "size=32m", "tmpfs"],
+        folder(runtime, "data"),
+    );
+    let bomb = layout(
+        runtime,
+        json!({}),
+        &[layer(&[(
+            "zeros",
+            EntryType::Regular,
+            &"\0".repeat(20 << 20),
+        )])],
+    );
+    run(runtime, &bomb, "true")
+        .run()
+        .exits(125)
+        .fails("unpacks to more than");
 
-        let names = Vec::from_iter((0..2000).map(|it| format!("{it}/{}f", "a/".repeat(45))));
-        let folders = layout(runtime, json!({}), &[layer(&Vec::from_iter(names.iter().map(|it| (&**it, EntryType::Regular, ""))))]);
-        run(runtime, &folders, "true").run().exits(125).fails("more than");
+    let names = Vec::from_iter((0..2000).map(|it| format!("{it}/{}f", "a/".repeat(45))));
+    let folders = layout(
+        runtime,
+        json!({}),
+        &[layer(&Vec::from_iter(
+            names.iter().map(|it| (&**it, EntryType::Regular, "")),
+        ))],
+    );
+    run(runtime, &folders, "true")
+        .run()
+        .exits(125)
+        .fails("more than");
 
-        let (honest, forged) = (layer(&[("a", EntryType::Regular, "1")]), layer(&[("a", EntryType::Regular, "2")]));
-        let image = layout(runtime, json!({}), &[honest]);
-        let is_layer = |it: &PathBuf| fs::read(it).is_ok_and(|it| it.len() < 1000 && it[0] == 0x1f);
-        let blob = host::entries(&image.join("blobs/sha256")).into_iter().find(is_layer).unwrap();
-        fs::write(&blob, forged).unwrap();
-        run(runtime, &image, "true").run().exits(125).fails("does not have the digest");
-        fs::remove_file(blob).unwrap();
-        run(runtime, &image, "true").run().exits(125).fails("lacks the layer");
-        run(runtime, &runtime.path("policy.toml"), "true").run().exits(125).fails("not a tar archive");
-        run(runtime, Path::new("absent.test/image"), "true").run().exits(125).fails("no engine here has it");
-        assert_eq!(cached(runtime), Vec::<PathBuf>::new());
+    let (honest, forged) = (
+        layer(&[("a", EntryType::Regular, "1")]),
+        layer(&[("a", EntryType::Regular, "2")]),
+    );
+    let image = layout(runtime, json!({}), &[honest]);
+    let is_layer = |it: &PathBuf| fs::read(it).is_ok_and(|it| it.len() < 1000 && it[0] == 0x1f);
+    let blob = host::entries(&image.join("blobs/sha256"))
+        .into_iter()
+        .find(is_layer)
+        .unwrap();
+    fs::write(&blob, forged).unwrap();
+    run(runtime, &image, "true")
+        .run()
+        .exits(125)
+        .fails("does not have the digest");
+    fs::remove_file(blob).unwrap();
+    run(runtime, &image, "true")
+        .run()
+        .exits(125)
+        .fails("lacks the layer");
+    run(runtime, &runtime.path("policy.toml"), "true")
+        .run()
+        .exits(125)
+        .fails("not a tar archive");
+    run(runtime, Path::new("absent.test/image"), "true")
+        .run()
+        .exits(125)
+        .fails("no engine here has it");
+    assert_eq!(cached(runtime), Vec::<PathBuf>::new());
+}
+
+#[on(standard)]
+fn it_is_unpacked_once_and_pruned_only_when_unused(runtime: &Runtime) {
+    let image = programs::tool("images/busybox.tar");
+    for output in race((0..6).map(|_| run(runtime, &image, "echo ran"))) {
+        assert_eq!(output.ok(), "ran");
     }
+    let sandbox = Sandbox::create(
+        with_own_data(runtime),
+        runtime.new_id(),
+        &format!("--image {}", text(&image)),
+    );
+    let prune = || {
+        with_own_data(runtime)
+            .args(["image", "prune", "--format", "json"])
+            .run()
+            .json()
+    };
+    assert_eq!((prune(), cached(runtime).len()), (json!([]), 1));
+    assert_eq!(listed(with_own_data(runtime), "image")[0]["in_use"], true);
+    drop(sandbox);
+    assert_eq!(prune()[0]["name"], text(&image));
+    assert_eq!(cached(runtime), Vec::<PathBuf>::new());
+}
 
-    fn it_is_unpacked_once_and_pruned_only_when_unused(runtime) {
-        let image = programs::tool("images/busybox.tar");
-        for output in race((0..6).map(|_| run(runtime, &image, "echo ran"))) {
-            assert_eq!(output.ok(), "ran");
-        }
-        let sandbox = Sandbox::create(with_own_data(runtime), runtime.new_id(), &format!("--image {}", text(&image)));
-        let prune = || with_own_data(runtime).args(["image", "prune", "--format", "json"]).run().json();
-        assert_eq!((prune(), cached(runtime).len()), (json!([]), 1));
-        assert_eq!(listed(with_own_data(runtime), "image")[0]["in_use"], true);
-        drop(sandbox);
-        assert_eq!(prune()[0]["name"], text(&image));
-        assert_eq!(cached(runtime), Vec::<PathBuf>::new());
-    }
-
-    fn unpacking_shows_progress_and_a_killed_one_is_cleared(runtime) {
-        let terminal = Terminal::open();
-        let unpacking = run(runtime, &programs::tool("images/debian.tar"), "true").spawn_on(&terminal);
-        terminal.screen.wait_for("Unpacking layer 1 of");
-        drop(unpacking);
-        assert_eq!(cached(runtime).len(), 1);
-        assert_eq!((listed(with_own_data(runtime), "image").len(), cached(runtime).len()), (0, 0));
-    }
+#[on(standard)]
+fn unpacking_shows_progress_and_a_killed_one_is_cleared(runtime: &Runtime) {
+    let terminal = Terminal::open();
+    let unpacking = run(runtime, &programs::tool("images/debian.tar"), "true").spawn_on(&terminal);
+    terminal.screen.wait_for("Unpacking layer 1 of");
+    drop(unpacking);
+    assert_eq!(cached(runtime).len(), 1);
+    assert_eq!(
+        (
+            listed(with_own_data(runtime), "image").len(),
+            cached(runtime).len()
+        ),
+        (0, 0)
+    );
 }

@@ -60,78 +60,170 @@ impl Drop for Pool<'_> {
     }
 }
 
-on! { [standard, runsc, microvm]
-    fn a_member_is_used_once_and_replaced(runtime) {
-        let pool = Pool::fill(runtime, runtime.stockade(), "--size 1 -e FILLED=1");
-        let members = pool.members();
-        runtime.cmd(["sandbox", "exec", &members[0], "--", "true"]).run().fails("waits in the pool");
-        let (output, id) = pool.run("-e CLAIMED=2", "echo $FILLED $CLAIMED; touch /tmp/trace");
-        assert_eq!((&*output.ok(), [id]), ("1 2", [members[0].clone()]));
+#[on(standard, runsc, microvm)]
+fn a_member_is_used_once_and_replaced(runtime: &Runtime) {
+    let pool = Pool::fill(runtime, runtime.stockade(), "--size 1 -e FILLED=1");
+    let members = pool.members();
+    runtime
+        .cmd(["sandbox", "exec", &members[0], "--", "true"])
+        .run()
+        .fails("waits in the pool");
+    let (output, id) = pool.run("-e CLAIMED=2", "echo $FILLED $CLAIMED; touch /tmp/trace");
+    assert_eq!((&*output.ok(), [id]), ("1 2", [members[0].clone()]));
 
-        pool.wait_for(1);
-        let sandbox = runtime.sandbox(&format!("--from-pool {}", pool.name));
-        assert_eq!(sandbox.sh("ls /tmp; echo $CLAIMED").ok(), "");
-        let row = &listed(runtime.stockade(), "sandbox")[0];
-        assert!(row["name"] == sandbox.name && row["id"].as_str().unwrap().starts_with(&pool.name));
-        runtime.cmd(["verify", &sandbox.name]).run().ok();
-        assert!(runtime.audit().iter().any(|it| it["event"] == "claim" && it["name"] == sandbox.name));
-    }
+    pool.wait_for(1);
+    let sandbox = runtime.sandbox(&format!("--from-pool {}", pool.name));
+    assert_eq!(sandbox.sh("ls /tmp; echo $CLAIMED").ok(), "");
+    let row = &listed(runtime.stockade(), "sandbox")[0];
+    assert!(row["name"] == sandbox.name && row["id"].as_str().unwrap().starts_with(&pool.name));
+    runtime.cmd(["verify", &sandbox.name]).run().ok();
+    assert!(
+        runtime
+            .audit()
+            .iter()
+            .any(|it| it["event"] == "claim" && it["name"] == sandbox.name)
+    );
 }
 
-on! { [standard]
-    fn claims_at_once_never_share_a_member_and_an_empty_pool_starts_cold(runtime) {
-        let pool = Pool::fill(runtime, runtime.stockade(), "--size 2");
-        let claim = runtime.cmd(["do", "--from-pool", &pool.name, "--", "sh", "-c", "mkdir /tmp/mine && sleep 1"]);
-        race(vec![claim; 8]).iter().for_each(|it| drop(it.ok()));
-        pool.wait_for(2);
-    }
+#[on(standard)]
+fn claims_at_once_never_share_a_member_and_an_empty_pool_starts_cold(runtime: &Runtime) {
+    let pool = Pool::fill(runtime, runtime.stockade(), "--size 2");
+    let claim = runtime.cmd([
+        "do",
+        "--from-pool",
+        &pool.name,
+        "--",
+        "sh",
+        "-c",
+        "mkdir /tmp/mine && sleep 1",
+    ]);
+    race(vec![claim; 8]).iter().for_each(|it| drop(it.ok()));
+    pool.wait_for(2);
+}
 
-    fn a_member_of_an_earlier_policy_is_thrown_away(runtime) {
-        let pool = Pool::fill(runtime, runtime.stockade(), "--size 1");
-        let before = pool.members();
-        runtime.tier_policy("read_only_root = true");
-        let (output, id) = pool.run("", "grep ' / ' /proc/mounts");
-        assert!(output.ok().contains(" ro,") && !before.contains(&id));
-        wait_until("it is gone", || !pool.members().contains(&before[0]));
-    }
+#[on(standard)]
+fn a_member_of_an_earlier_policy_is_thrown_away(runtime: &Runtime) {
+    let pool = Pool::fill(runtime, runtime.stockade(), "--size 1");
+    let before = pool.members();
+    runtime.tier_policy("read_only_root = true");
+    let (output, id) = pool.run("", "grep ' / ' /proc/mounts");
+    assert!(output.ok().contains(" ro,") && !before.contains(&id));
+    wait_until("it is gone", || !pool.members().contains(&before[0]));
+}
 
-    fn a_claim_is_refused_if_the_member_is_weaker(runtime) {
-        let pool = Pool::fill(runtime, runtime.stockade(), "--size 1");
-        pool.run("--tier untrusted", "true").0.refused("standard", "untrusted");
-        pool.run("--allow example.com", "true").0.refused("standard", "example.com");
-        runtime.cmd(["do", "--from-pool", &pool.name, "--memory", "1g", "--", "true"]).run().fails("--memory");
-        runtime.cmd(["pool", "fill", "other", "--size", "1", "--workspace", "/tmp"]).run().fails("workspace");
-        runtime.cmd(["pool", "fill", "other", "--size", "1", "-v", "/:/host"]).run().fails("refused");
-        runtime.called("stockade").args(["pool", "fill", &pool.name, "--size", "1", "--tier", "trusted"]).run().fails("weaker");
-        assert_eq!(listed(runtime.stockade(), "pool").len(), 1);
-        pool.run("--tier standard", "true").0.ok();
-    }
+#[on(standard)]
+fn a_claim_is_refused_if_the_member_is_weaker(runtime: &Runtime) {
+    let pool = Pool::fill(runtime, runtime.stockade(), "--size 1");
+    pool.run("--tier untrusted", "true")
+        .0
+        .refused("standard", "untrusted");
+    pool.run("--allow example.com", "true")
+        .0
+        .refused("standard", "example.com");
+    runtime
+        .cmd([
+            "do",
+            "--from-pool",
+            &pool.name,
+            "--memory",
+            "1g",
+            "--",
+            "true",
+        ])
+        .run()
+        .fails("--memory");
+    runtime
+        .cmd([
+            "pool",
+            "fill",
+            "other",
+            "--size",
+            "1",
+            "--workspace",
+            "/tmp",
+        ])
+        .run()
+        .fails("workspace");
+    runtime
+        .cmd(["pool", "fill", "other", "--size", "1", "-v", "/:/host"])
+        .run()
+        .fails("refused");
+    runtime
+        .called("stockade")
+        .args([
+            "pool", "fill", &pool.name, "--size", "1", "--tier", "trusted",
+        ])
+        .run()
+        .fails("weaker");
+    assert_eq!(listed(runtime.stockade(), "pool").len(), 1);
+    pool.run("--tier standard", "true").0.ok();
+}
 
-    fn a_claim_that_names_no_tier_is_held_to_the_default(runtime) {
-        let pool = Pool::fill(runtime, runtime.called("stockade").args(["--tier", "trusted"]), "--size 1");
-        pool.run("", "true").0.refused("trusted", "standard");
-        pool.run("--tier trusted", "true").0.ok();
-    }
+#[on(standard)]
+fn a_claim_that_names_no_tier_is_held_to_the_default(runtime: &Runtime) {
+    let pool = Pool::fill(
+        runtime,
+        runtime.called("stockade").args(["--tier", "trusted"]),
+        "--size 1",
+    );
+    pool.run("", "true").0.refused("trusted", "standard");
+    pool.run("--tier trusted", "true").0.ok();
+}
 
-    fn a_member_cannot_choose_what_the_next_one_mounts(runtime) {
-        let (shared, outside) = (folder(runtime, "shared"), folder(runtime, "outside/data"));
-        host::write(outside.join("canary"), "", 0o644);
-        folder(runtime, "shared/sub/data");
-        host::set_mode(&shared, 0o777);
-        let pool = Pool::fill(runtime, runtime.stockade(), &format!("--size 0 -v {0}:/shared -v {0}/sub/data:/data:ro", text(&shared)));
-        pool.run("", &format!("cd /shared; mv sub old; ln -s {}/.. sub", text(&outside))).0.ok();
-        pool.run("", "ls /data").0.exits(125).fails("has become a link");
-    }
+#[on(standard)]
+fn a_member_cannot_choose_what_the_next_one_mounts(runtime: &Runtime) {
+    let (shared, outside) = (folder(runtime, "shared"), folder(runtime, "outside/data"));
+    host::write(outside.join("canary"), "", 0o644);
+    folder(runtime, "shared/sub/data");
+    host::set_mode(&shared, 0o777);
+    let pool = Pool::fill(
+        runtime,
+        runtime.stockade(),
+        &format!(
+            "--size 0 -v {0}:/shared -v {0}/sub/data:/data:ro",
+            text(&shared)
+        ),
+    );
+    pool.run(
+        "",
+        &format!("cd /shared; mv sub old; ln -s {}/.. sub", text(&outside)),
+    )
+    .0
+    .ok();
+    pool.run("", "ls /data")
+        .0
+        .exits(125)
+        .fails("has become a link");
+}
 
-    fn a_claim_can_add_a_workspace_and_narrow_the_list(runtime) {
-        let (internet, workspace) = (Internet::new(), folder(runtime, "workspace"));
-        internet.policy(runtime, "");
-        let inside = || internet.network.inside(runtime.stockade());
-        let pool = Pool::fill(runtime, inside(), "--size 1 --allow api.example.com,packages.example.com");
-        let claim = |options: &[&str], host: &str| inside().args(["do", "--from-pool", &pool.name]).args(options).args(["--", "curl", "-sS", "-o", "page", host]).run();
-        claim(&[], "packages.example.com").ok();
-        claim(&["--allow", "api.example.com"], "packages.example.com").fails("curl");
-        claim(&["--allow", "api.example.com", "--workspace", text(&workspace)], "api.example.com").ok();
-        assert!(workspace.join("page").exists());
-    }
+#[on(standard)]
+fn a_claim_can_add_a_workspace_and_narrow_the_list(runtime: &Runtime) {
+    let (internet, workspace) = (Internet::new(), folder(runtime, "workspace"));
+    internet.policy(runtime, "");
+    let inside = || internet.network.inside(runtime.stockade());
+    let pool = Pool::fill(
+        runtime,
+        inside(),
+        "--size 1 --allow api.example.com,packages.example.com",
+    );
+    let claim = |options: &[&str], host: &str| {
+        inside()
+            .args(["do", "--from-pool", &pool.name])
+            .args(options)
+            .args(["--", "curl", "-sS", "-o", "page", host])
+            .run()
+    };
+    claim(&[], "packages.example.com").ok();
+    claim(&["--allow", "api.example.com"], "packages.example.com").fails("curl");
+    claim(
+        &[
+            "--allow",
+            "api.example.com",
+            "--workspace",
+            text(&workspace),
+        ],
+        "api.example.com",
+    )
+    .ok();
+    assert!(workspace.join("page").exists());
 }

@@ -29,22 +29,55 @@ fetch("https://api.example.com/api/whoami", options).then(it => it.text()).then(
 });
 "#;
 
-on! { [standard, runsc]
-    fn the_usual_clients_use_a_secret_unconfigured(runtime) {
-        let (clients, python) = (programs::tool("clients"), programs::tool("python-clients"));
-        require!(python.exists(), "no Python 3.13 with its clients: run scripts/setup test, with micromamba");
-        let internet = internet(runtime, "");
-        Cmd::new(programs::repository().join("tests/internet/publish")).arg(&internet.folder).run().ok();
-        let options = format!("do {OPTIONS} -v {0}:{0}:ro -v {1}:{1}:ro --", clients.display(), python.display());
-        let run = |words: &[&str]| internet.network.inside(runtime.cmd(options.split(' '))).env("API_KEY", KEY).args(words).run().ok();
-        let program = |folder: &std::path::Path, name| format!("{}/bin/{name}", folder.display());
-        assert_eq!(run(&[&program(&python, "python"), "-c", PYTHON]), ["welcome"; 5].join("\n"));
-        assert_eq!(run(&[&program(&clients, "node"), "-e", NODE]), "welcome\nwhole PLACEHOLDER\nsplit PLACEHOLDER\n262139PLACEHOLDER\nback\n1000");
-        assert!(!host::read(internet.folder.join("api.log")).contains("permessage-deflate"));
-        let git = "git clone -q https://me:$API_KEY@api.example.com/api/git/project.git && cat project/README";
-        assert_eq!(run(&["sh", "-c", git]), "from the repository");
-        assert_eq!(run(&["sh", "-c", "wget -qO- --header X-Api-Key:$API_KEY https://api.example.com/api/whoami"]), "welcome");
-        let go = format!("{} --server https://api.example.com --token $API_KEY get --raw /api/whoami", program(&clients, "kubectl"));
-        assert_eq!(run(&["sh", "-c", &go]), "welcome");
-    }
+#[on(standard, runsc)]
+fn the_usual_clients_use_a_secret_unconfigured(runtime: &Runtime) {
+    let (clients, python) = (programs::tool("clients"), programs::tool("python-clients"));
+    require!(
+        python.exists(),
+        "no Python 3.13 with its clients: run scripts/setup test, with micromamba"
+    );
+    let internet = internet(runtime, "");
+    Cmd::new(programs::repository().join("tests/internet/publish"))
+        .arg(&internet.folder)
+        .run()
+        .ok();
+    let options = format!(
+        "do {OPTIONS} -v {0}:{0}:ro -v {1}:{1}:ro --",
+        clients.display(),
+        python.display()
+    );
+    let run = |words: &[&str]| {
+        internet
+            .network
+            .inside(runtime.cmd(options.split(' ')))
+            .env("API_KEY", KEY)
+            .args(words)
+            .run()
+            .ok()
+    };
+    let program = |folder: &std::path::Path, name| format!("{}/bin/{name}", folder.display());
+    assert_eq!(
+        run(&[&program(&python, "python"), "-c", PYTHON]),
+        ["welcome"; 5].join("\n")
+    );
+    assert_eq!(
+        run(&[&program(&clients, "node"), "-e", NODE]),
+        "welcome\nwhole PLACEHOLDER\nsplit PLACEHOLDER\n262139PLACEHOLDER\nback\n1000"
+    );
+    assert!(!host::read(internet.folder.join("api.log")).contains("permessage-deflate"));
+    let git = "git clone -q https://me:$API_KEY@api.example.com/api/git/project.git && cat project/README";
+    assert_eq!(run(&["sh", "-c", git]), "from the repository");
+    assert_eq!(
+        run(&[
+            "sh",
+            "-c",
+            "wget -qO- --header X-Api-Key:$API_KEY https://api.example.com/api/whoami"
+        ]),
+        "welcome"
+    );
+    let go = format!(
+        "{} --server https://api.example.com --token $API_KEY get --raw /api/whoami",
+        program(&clients, "kubectl")
+    );
+    assert_eq!(run(&["sh", "-c", &go]), "welcome");
 }

@@ -57,15 +57,16 @@ fn queued(internet: &Internet, pid: u32) -> u64 {
         .sum()
 }
 
-on! { [standard]
-    fn as_many_slow_downloads_as_may_be_decrypted_are_held_back_and_go_on(runtime) {
-        let (peak, _) = under_load(runtime, "http2=256");
-        assert!(peak < 128, "{peak} MiB");
-    }
+#[on(standard)]
+fn as_many_slow_downloads_as_may_be_decrypted_are_held_back_and_go_on(runtime: &Runtime) {
+    let (peak, _) = under_load(runtime, "http2=256");
+    assert!(peak < 128, "{peak} MiB");
+}
 
-    fn the_gateway_keeps_to_its_budget_at_every_limit_at_once(runtime) {
-        let load = "gzip=4 streams=8 uploads=8 http2=108 websocket=64 http1=64 plain=384 heads=384 udp=256";
-        let (peak, sockets) = under_load(runtime, load);
-        assert!(peak < 240 && sockets < 448, "{peak} and {sockets} MiB");
-    }
+#[on(standard)]
+fn the_gateway_keeps_to_its_budget_at_every_limit_at_once(runtime: &Runtime) {
+    let load =
+        "gzip=4 streams=8 uploads=8 http2=108 websocket=64 http1=64 plain=384 heads=384 udp=256";
+    let (peak, sockets) = under_load(runtime, load);
+    assert!(peak < 240 && sockets < 448, "{peak} and {sockets} MiB");
 }
