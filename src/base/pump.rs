@@ -185,10 +185,8 @@ pub struct Pumps {
 impl Pumps {
     /// Between two descriptors that are this process's own.
     pub fn join(&mut self, from: BorrowedFd, to: BorrowedFd, flow: Flow) -> Result<()> {
-        let (from, to) = (
-            from.try_clone_to_owned()?,
-            Outlet::own(to.try_clone_to_owned()?)?,
-        );
+        let from = from.try_clone_to_owned()?;
+        let to = Outlet::own(to.try_clone_to_owned()?)?;
         ioctl_fionbio(&from, true)?;
         self.pumps.push(Pump { from, to, flow });
         Ok(())

@@ -31,10 +31,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args, global: &Global) -> Result<u8> {
-    let (id, invocation) = (
-        &sandbox::new_id("do"),
-        args.running.invocation(args.command),
-    );
+    let id = &sandbox::new_id("do");
+    let invocation = args.running.invocation(args.command);
     let prepared = global.runtime(&args.options.selection).and_then(|runtime| {
         let policy = runtime.policy_for(id, &Spec::default())?;
         Ok((runtime, policy, args.options.request()?))

@@ -229,11 +229,10 @@ pub fn run(command: Command, global: &Global) -> Result<u8> {
 
 fn create(args: Create, global: &Global) -> Result<()> {
     host::protect_binary()?;
-    let (runtime, name) = (
-        global.runtime(&args.options.selection)?,
-        args.name
-            .map_or_else(|| sandbox::new_name("sandbox-"), Ok)?,
-    );
+    let runtime = global.runtime(&args.options.selection)?;
+    let name = args
+        .name
+        .map_or_else(|| sandbox::new_name("sandbox-"), Ok)?;
     let policy = runtime.policy_for(&name, &Spec::default())?;
     let request = Request {
         disk: Some(args.lasting.disk),

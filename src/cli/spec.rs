@@ -86,10 +86,8 @@ fn mounts(rootless: bool) -> Vec<Value> {
         ),
     };
     let terminals = format!("nosuid,noexec,newinstance,ptmxmode=0666,mode=0620{tty_group}");
-    let (devices, shared) = (
-        "nosuid,strictatime,mode=755,size=65536k",
-        "nosuid,noexec,nodev,mode=1777,size=65536k",
-    );
+    let devices = "nosuid,strictatime,mode=755,size=65536k";
+    let shared = "nosuid,noexec,nodev,mode=1777,size=65536k";
     let cgroups = "nosuid,noexec,nodev,relatime,ro";
     let others = [
         ["/dev", "tmpfs", "tmpfs", devices],

@@ -108,8 +108,9 @@ impl Args {
             block_io,
             ..
         } = &mut changes;
-        (memory.limit, memory.reservation, memory.swap) =
-            (self.memory, self.memory_reservation, self.memory_swap);
+        memory.limit = self.memory;
+        memory.reservation = self.memory_reservation;
+        memory.swap = self.memory_swap;
         (cpu.quota, cpu.period, cpu.burst) = (self.cpu_quota, self.cpu_period, self.cpu_burst);
         (cpu.shares, cpu.idle) = (self.cpu_share, self.cpu_idle);
         (cpu.realtime_runtime, cpu.realtime_period) = (self.cpu_rt_runtime, self.cpu_rt_period);

@@ -75,8 +75,8 @@ impl Tally {
         let known = &mut self.destinations
             [usize::from(seen.allowed) * (1 + usize::from(seen.protocol == Protocol::Dns))];
         if known.len() >= MOST && !known.contains_key(&(seen.destination.clone(), seen.protocol)) {
-            (seen.destination, seen.reason) =
-                (REST.into(), format!("more than {MOST} destinations"));
+            seen.destination = REST.into();
+            seen.reason = format!("more than {MOST} destinations");
         }
         let count = seen.count;
         let entry = known.entry((seen.destination.clone(), seen.protocol));

@@ -162,10 +162,8 @@ impl Explanation {
         let decided = container::decide(runtime, &policy, ID, bundle, options, |_, _| ()).map_err(
             |stopped| -> Error {
                 if let Some(choice) = stopped.choice {
-                    let (rules, profile) = (
-                        choice.table(&policy, choice.tier),
-                        choice.profile.as_deref(),
-                    );
+                    let rules = choice.table(&policy, choice.tier);
+                    let profile = choice.profile.as_deref();
                     self.relaxations =
                         policy.relaxations(rules, profile, choice.tier, choice.backend);
                     self.set_choice(*choice);

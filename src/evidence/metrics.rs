@@ -146,10 +146,8 @@ fn labels((tier, backend, profile): &Class) -> String {
         .as_deref()
         .unwrap_or_default()
         .replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-    let (tier, backend) = (
-        tier.map_or("", Tier::name),
-        backend.map_or("", BackendKind::name),
-    );
+    let tier = tier.map_or("", Tier::name);
+    let backend = backend.map_or("", BackendKind::name);
     format!("{{tier=\"{tier}\",backend=\"{backend}\",profile=\"{profile}\"}}")
 }
 

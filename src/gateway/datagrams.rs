@@ -44,11 +44,9 @@ impl Datagrams {
         let Kind::Datagram(payload) = std::mem::replace(&mut packet.kind, Kind::Other) else {
             return;
         };
-        let (key, length, mut flows) = (
-            [packet.from, packet.to],
-            payload.len(),
-            self.flows.borrow_mut(),
-        );
+        let key = [packet.from, packet.to];
+        let length = payload.len();
+        let mut flows = self.flows.borrow_mut();
         if !flows.contains_key(&key) {
             if flows.len() >= MOST_FLOWS {
                 let attempt = Attempt {

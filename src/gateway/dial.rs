@@ -58,10 +58,8 @@ where
     if let [only] = *addresses {
         return Ok((dial(only).await?, only));
     }
-    let (mut left, mut tried) = (
-        addresses.iter().copied().take(MOST_ADDRESSES),
-        JoinSet::new(),
-    );
+    let mut left = addresses.iter().copied().take(MOST_ADDRESSES);
+    let mut tried = JoinSet::new();
     let mut failure = None;
     loop {
         if let Some(address) = left.next() {

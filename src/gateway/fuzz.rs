@@ -5,10 +5,8 @@ use super::{dns, inspect, secrets};
 
 /// What a client sends on a connection. However it is cut up, no host gets by unseen.
 pub fn stream(bytes: &[u8]) {
-    let (whole, pieces) = (
-        inspect::replay(bytes, bytes.len()).0,
-        inspect::replay(bytes, 5).0,
-    );
+    let whole = inspect::replay(bytes, bytes.len()).0;
+    let pieces = inspect::replay(bytes, 5).0;
     assert_eq!(whole.ok(), pieces.ok());
     let _ = inspect::first_host(bytes);
 }

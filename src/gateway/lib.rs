@@ -88,10 +88,8 @@ async fn serve(orders: Orders) -> Result<()> {
     let state = shared(State::new(orders, adopt(orders::TUN)?)?);
     let (dns, secrets) = (shared(Dns::new(state)), shared(Secrets::new(state)));
     spawn_local(secrets.take_deposits(UnixListener::from_std(adopt(orders::DEPOSITS)?)?));
-    let (connections, datagrams) = (
-        shared(Connections::new(state, dns, secrets)),
-        shared(Datagrams::new(state, dns)),
-    );
+    let connections = shared(Connections::new(state, dns, secrets));
+    let datagrams = shared(Datagrams::new(state, dns));
     spawn_local(
         dns.serve_engines_address(shared(UdpSocket::from_std(adopt(orders::ENGINE_DNS)?)?)),
     );

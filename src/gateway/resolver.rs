@@ -115,10 +115,8 @@ impl Resolver {
         let mut id = [0; 2];
         rustix::rand::getrandom(&mut id, GetRandomFlags::empty())
             .map_err(|_| ResponseCode::ServFail)?;
-        let (mut query, mut edns) = (
-            Message::new(u16::from_ne_bytes(id), MessageType::Query, OpCode::Query),
-            Edns::new(),
-        );
+        let mut query = Message::new(u16::from_ne_bytes(id), MessageType::Query, OpCode::Query);
+        let mut edns = Edns::new();
         edns.set_max_payload(DATAGRAM);
         query.metadata.recursion_desired = true;
         query.add_query(Query::query(name, kind)).set_edns(edns);
@@ -142,11 +140,9 @@ impl Resolver {
             (it.metadata.id, it.metadata.message_type, &it.queries)
                 == (query.metadata.id, MessageType::Response, &query.queries)
         };
-        let (bytes, socket, mut buffer) = (
-            query.to_vec().ok()?,
-            dial::udp(self.state, server).ok()?,
-            vec![0; 4096],
-        );
+        let bytes = query.to_vec().ok()?;
+        let socket = dial::udp(self.state, server).ok()?;
+        let mut buffer = vec![0; 4096];
         socket.send(&bytes).await.ok()?;
         loop {
             let length = socket.recv(&mut buffer).await.ok()?;

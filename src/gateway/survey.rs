@@ -38,10 +38,8 @@ impl Survey {
 
     /// Returns once the addresses are as fresh as they can be had.
     pub async fn refresh(&'static self, resolver: &'static Resolver) {
-        let (last, fresh) = (
-            self.rounds.borrow().last,
-            FRESH_FOR_EACH * self.names.len() as u32,
-        );
+        let last = self.rounds.borrow().last;
+        let fresh = FRESH_FOR_EACH * self.names.len() as u32;
         if self.names.is_empty() || last.is_some_and(|(end, _)| end.elapsed() < fresh.max(FRESH)) {
             return;
         }

@@ -76,10 +76,8 @@ impl Handler {
         let Some(first) = named.next() else {
             return Ok(None);
         };
-        let (known, path) = (
-            Vec::from_iter(policy.profiles.keys().map(String::as_str)),
-            policy.path.display(),
-        );
+        let known = Vec::from_iter(policy.profiles.keys().map(String::as_str));
+        let path = policy.path.display();
         let (why, fix) = match named.find(|it| *it != first) {
             Some(second) => (
                 format!("the profiles {first:?} and {second:?} are both asked for"),

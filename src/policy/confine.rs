@@ -54,8 +54,10 @@ pub fn confine(
         changes: Changes::default(),
     };
     let (asked, mut egress, mut ids) = (spec.linux.resources.binding(), None, Ids::default());
-    let (mut landlock, mut adds_passwd_entry, mut secrets, choice) =
-        (false, false, None, &decision.choice);
+    let mut landlock = false;
+    let mut adds_passwd_entry = false;
+    let mut secrets = None;
+    let choice = &decision.choice;
     let mut local = None;
     decision.changes = decision.apply(|confiner| {
         let spec = &mut spec;
@@ -376,13 +378,11 @@ mod tests {
     fn a_kernel_with_the_first_landlock_is_refused_with_both_ways_out() {
         let on = |landlock_abi, text: &str| {
             let policy = Policy::parse(text, DEFAULT_PATH.as_ref()).unwrap();
-            let (mut spec, facts) = (
-                Spec::default(),
-                Facts {
-                    landlock_abi,
-                    ..Facts::default()
-                },
-            );
+            let mut spec = Spec::default();
+            let facts = Facts {
+                landlock_abi,
+                ..Facts::default()
+            };
             spec.root.path = "/bundle/rootfs".into();
             spec.linux.namespaces = [Ipc, Mount, Network, Pid, Uts].map(Namespace::new).into();
             let choice = choose(&policy, &Handler::default(), &spec, &facts.joins).unwrap();

@@ -170,10 +170,8 @@ impl Check<'_> {
 
     /// By the time of a bind, these folders of the root hold the kernel's filesystems, unmasked.
     fn second_view(&self, mount: &Mount, root: &Path) -> Result<()> {
-        let (source, root) = (
-            self.facts.real(Path::new(&mount.source)),
-            self.facts.real(root),
-        );
+        let source = self.facts.real(Path::new(&mount.source));
+        let root = self.facts.real(root);
         let is_kernel = |inside: &Path| ["proc", "sys"].iter().any(|name| inside.starts_with(name));
 
         if mount.is_bind() && source.strip_prefix(root).is_ok_and(is_kernel) {

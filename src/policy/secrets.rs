@@ -238,10 +238,8 @@ pub(super) fn admit(
     egress: Option<&Filtered>,
     secrets: Option<Vec<Secret>>,
 ) -> Result<Option<Vec<Secret>>> {
-    let (tier, rules) = (
-        confiner.tier,
-        egress.map(|it| &it.rules).filter(|it| !it.lists.is_empty()),
-    );
+    let tier = confiner.tier;
+    let rules = egress.map(|it| &it.rules).filter(|it| !it.lists.is_empty());
     // The gateway can't tell a sidecar's connection from its neighbour's, and decrypts both.
     let has_neighbours = facts.joins.named_pod.is_some()
         || matches!(

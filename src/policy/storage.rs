@@ -185,10 +185,8 @@ fn a_volume_is_judged_by_where_it_really_comes_from() {
     };
     assert!(file("own/hosts") && !file("other/hosts") && !file("own/config.v2.json"));
 
-    let (own, part) = (
-        "/var/lib/kubelet/pods/1/volumes/kind/a",
-        "/var/lib/kubelet/pods/1/volume-subpaths/a/main/0",
-    );
+    let own = "/var/lib/kubelet/pods/1/volumes/kind/a";
+    let part = "/var/lib/kubelet/pods/1/volume-subpaths/a/main/0";
     assert!(judge(Some("1"), &[(own, own)], &[own]) && !judge(Some("2"), &[(own, own)], &[own]));
     assert!(judge(Some("1"), &[(part, part), (own, "/")], &["/", part]));
     assert!(!judge(

@@ -156,10 +156,8 @@ impl Footing {
 
     fn storage(&self, request: &Request) -> disk::Storage {
         let rules = self.terms.rules.as_ref();
-        let (asked, most) = (
-            request.disk.flatten(),
-            rules.and_then(|it| it.disk_max).unwrap_or(u64::MAX),
-        );
+        let asked = request.disk.flatten();
+        let most = rules.and_then(|it| it.disk_max).unwrap_or(u64::MAX);
         if let Some(asked) = asked.filter(|&it| it > most) {
             log::warn(format_args!(
                 "the disk is lowered from {} to {}, the policy's disk_max",

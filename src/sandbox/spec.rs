@@ -128,12 +128,10 @@ impl Request {
     }
 
     fn mounts(&self, footing: &Footing) -> Result<Vec<Mount>> {
-        let (root, cwd, (uid, gid), is_writable) = (
-            &footing.root,
-            &footing.cwd,
-            footing.commands,
-            footing.is_writable(),
-        );
+        let root = &footing.root;
+        let cwd = &footing.cwd;
+        let (uid, gid) = footing.commands;
+        let is_writable = footing.is_writable();
         let binary = host::own_binary()?;
         let binary = binary
             .to_str()

@@ -63,10 +63,8 @@ fn real_etc(root: &Path) -> Result<PathBuf> {
     let Some(etc) = found.filter(|it| fd::kind(it).is_ok_and(|kind| kind.is_dir())) else {
         return Ok("etc".into());
     };
-    let (top, etc) = (
-        fs::read_link(fd::path(&root))?,
-        fs::read_link(fd::path(&etc))?,
-    );
+    let top = fs::read_link(fd::path(&root))?;
+    let etc = fs::read_link(fd::path(&etc))?;
     let within = etc.strip_prefix(top).ok().context("its /etc has moved")?;
     Ok(within.into())
 }

@@ -26,10 +26,8 @@ struct MemoryMap {
 /// The kernel allows the change only once the old file is no longer mapped, so every segment is
 /// first replaced by one with the same contents. After a failure the process works as before.
 pub fn replace(file: BorrowedFd) -> io::Result<()> {
-    let (ours, theirs) = (
-        rustix::fs::stat("/proc/self/exe")?,
-        rustix::fs::fstat(file)?,
-    );
+    let ours = rustix::fs::stat("/proc/self/exe")?;
+    let theirs = rustix::fs::fstat(file)?;
     if (ours.st_dev, ours.st_ino) != (theirs.st_dev, theirs.st_ino) {
         return Err(Errno::EINVAL.into());
     }

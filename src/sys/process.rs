@@ -93,10 +93,8 @@ pub fn spawn(path: &CStr, args: &[CString], env: &[CString]) -> nix::Result<Pid>
         failure.store(Errno::last_raw(), Ordering::Relaxed);
         1
     };
-    let (mut stack, flags) = (
-        [0; 16 << 10],
-        CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK,
-    );
+    let mut stack = [0; 16 << 10];
+    let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
     // SAFETY: this process stands still until the child has executed or ended. That makes three system calls in a few
     // small frames, and changes only `errno` and `failure`, so it can be killed at any point.
     let pid =

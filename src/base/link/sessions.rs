@@ -17,8 +17,9 @@ const MAX_REQUEST: usize = 64 << 20;
 /// Starts a process that does `serve`, and returns the ends for the mux.
 pub fn begin(serve: impl FnOnce(Channel, [OwnedFd; 3]) -> Result<()>) -> Result<(Ends, Pid)> {
     let (control, theirs) = UnixStream::pair()?;
-    let ((stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr)) =
-        (pipe()?, pipe()?, pipe()?);
+    let (stdin, to_stdin) = pipe()?;
+    let (from_stdout, stdout) = pipe()?;
+    let (from_stderr, stderr) = pipe()?;
     let given = Given::only(&[
         theirs.as_fd(),
         stdin.as_fd(),

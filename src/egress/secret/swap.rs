@@ -20,10 +20,8 @@ pub(super) fn splice(
     mut at: usize,
     limit: usize,
 ) -> (Vec<u8>, usize) {
-    let (mut found, mut out) = (
-        Vec::from_iter(found.filter(|(span, _)| span.start < limit)),
-        Vec::with_capacity(text.len()),
-    );
+    let mut found = Vec::from_iter(found.filter(|(span, _)| span.start < limit));
+    let mut out = Vec::with_capacity(text.len());
     found.sort_by_key(|(span, _)| (span.start, std::cmp::Reverse(span.end)));
     for (span, to) in found {
         if span.end > at {

@@ -73,10 +73,8 @@ fn a_secret_in_two_lists_keeps_the_hosts_of_both_and_stays_a_secret() {
 
 #[test]
 fn a_placeholder_is_long_enough_and_its_own() {
-    let (short, long) = (
-        secret("A@a.test", "four"),
-        secret("B@a.test", &"x".repeat(100)),
-    );
+    let short = secret("A@a.test", "four");
+    let long = secret("B@a.test", &"x".repeat(100));
     assert_eq!([short.placeholder.len(), long.placeholder.len()], [25, 100]);
     assert!(!long.placeholder.starts_with(&short.placeholder));
     assert_ne!(

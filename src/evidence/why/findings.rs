@@ -184,10 +184,8 @@ impl Case<'_> {
                 .map(|it| it.change.as_str())
         };
         let at = |limit: Option<String>| limit.map(|it| format!(" of {it}")).unwrap_or_default();
-        let (memory, pids) = (
-            layers.and_then(|it| it.memory),
-            layers.and_then(|it| it.pids),
-        );
+        let memory = layers.and_then(|it| it.memory);
+        let pids = layers.and_then(|it| it.pids);
         let was_killed =
             self.counters.oom_killed || self.story.iter().any(|it| it.oom_killed == Some(true));
         let memory = was_killed.then(|| Finding {

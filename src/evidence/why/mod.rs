@@ -62,10 +62,8 @@ pub fn times(count: u64) -> String {
 
 pub fn answer(runtime: &Runtime, name: &str) -> Result<Answer> {
     ensure!(!name.is_empty(), "the name is empty");
-    let (log, stores) = (
-        audit::path(&runtime.audit_log()),
-        roots::all(&runtime.store),
-    );
+    let log = audit::path(&runtime.audit_log());
+    let stores = roots::all(&runtime.store);
     let mut history = log
         .as_ref()
         .map(|log| history::read(log, name))

@@ -79,10 +79,8 @@ impl Unpacker {
         for entry in archive.entries()? {
             let mut entry = entry.context("read the archive")?;
             let path = entry.path()?.into_owned();
-            (self.used, self.entries) = (
-                self.used.saturating_add(entry.size()).saturating_add(BLOCK),
-                self.entries + 1,
-            );
+            self.used = self.used.saturating_add(entry.size()).saturating_add(BLOCK);
+            self.entries = self.entries + 1;
             ensure!(
                 self.used <= self.room,
                 "it unpacks to more than the {} that it may take here",
@@ -127,10 +125,8 @@ impl Unpacker {
         let depth = fs::read_link(fd::path(&folder))?.components().count();
         if is_new {
             // An archive need not name the folders that it makes, and with links one name can make any number.
-            (self.used, self.entries) = (
-                self.used + BLOCK * depth as u64,
-                self.entries + depth as u64,
-            );
+            self.used = self.used + BLOCK * depth as u64;
+            self.entries = self.entries + depth as u64;
             let disk = rustix::fs::fstatvfs(&folder)?;
             ensure!(
                 disk.f_bavail >= self.spared.0 && disk.f_ffree >= self.spared.1,
@@ -219,10 +215,8 @@ impl Unpacker {
                     .filter(|&it| it < u32::MAX)
                     .with_context(|| format!("{id} is no valid id"))
             };
-            let (uid, gid) = (
-                Uid::from_raw(id(header.uid()?)?),
-                Gid::from_raw(id(header.gid()?)?),
-            );
+            let uid = Uid::from_raw(id(header.uid()?)?);
+            let gid = Gid::from_raw(id(header.gid()?)?);
             rustix::fs::chownat(made, "", Some(uid), Some(gid), AtFlags::EMPTY_PATH)?;
         }
         let kind = fd::kind(made.as_fd())?;

@@ -111,14 +111,12 @@ impl Connections {
         if !self.opening.borrow_mut().insert([syn.from, syn.to]) {
             return;
         }
-        let (to, knock) = (
-            syn.to,
-            Knock {
-                connections: self,
-                syn,
-                is_admitted: false,
-            },
-        );
+        let to = syn.to;
+        let knock = Knock {
+            connections: self,
+            syn,
+            is_admitted: false,
+        };
         let Ok(place) = self.room.try_acquire() else {
             let name = self.dns.names.borrow().behind(to.ip());
             let full = Verdict::Denied(format!("{MOST_CONNECTIONS} connections are open already"));

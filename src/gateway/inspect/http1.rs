@@ -44,10 +44,8 @@ pub fn may_begin_request(bytes: &[u8]) -> bool {
 
 /// Whether some of the lines end in a bare LF, and whether some end in CRLF.
 fn line_ends(bytes: &[u8]) -> (bool, bool) {
-    let (all, whole) = (
-        bytes.iter().filter(|&&it| it == b'\n').count(),
-        bytes.windows(2).filter(|it| it == b"\r\n").count(),
-    );
+    let all = bytes.iter().filter(|&&it| it == b'\n').count();
+    let whole = bytes.windows(2).filter(|it| it == b"\r\n").count();
     (all > whole, whole > 0)
 }
 

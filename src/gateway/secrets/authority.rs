@@ -60,10 +60,8 @@ impl Authority {
     }
 
     fn sign(&self, name: &Name) -> Result<ServerConfig> {
-        let (mut own, key) = (
-            CertificateParams::new([name.to_string()]).map_err(failed)?,
-            KeyPair::generate().map_err(failed)?,
-        );
+        let mut own = CertificateParams::new([name.to_string()]).map_err(failed)?;
+        let key = KeyPair::generate().map_err(failed)?;
         own.distinguished_name
             .push(DnType::CommonName, "A host behind the Stockade gateway");
         own.key_usages = vec![KeyUsagePurpose::DigitalSignature];

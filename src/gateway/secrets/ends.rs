@@ -48,10 +48,8 @@ impl<T: AsyncRead + Unpin> AsyncRead for Lenient<T> {
     ) -> Poll<io::Result<()>> {
         // Given more at once, the reader would grow its buffers to match.
         let mut part = ReadBuf::new(buffer.initialize_unfilled_to(buffer.remaining().min(CHUNK)));
-        let (read, count) = (
-            Pin::new(&mut self.0).poll_read(task, &mut part),
-            part.filled().len(),
-        );
+        let read = Pin::new(&mut self.0).poll_read(task, &mut part);
+        let count = part.filled().len();
         buffer.advance(count);
         match read {
             Poll::Ready(Err(error)) if error.kind() == ErrorKind::UnexpectedEof => {

@@ -109,11 +109,9 @@ impl Session {
         mut request: Request<Incoming>,
         mut turn: Turn,
     ) -> Result<Result<Answer, Refusal>, Failure> {
-        let (state, vault, client) = (
-            self.secrets.state,
-            self.secrets.vault(),
-            hyper::upgrade::on(&mut request),
-        );
+        let state = self.secrets.state;
+        let vault = self.secrets.vault();
+        let client = hyper::upgrade::on(&mut request);
         let (mut head, body) = request.into_parts();
         let Rewritten {
             uses,

@@ -193,10 +193,8 @@ fn ask_for_what_can_be_masked(headers: &mut HeaderMap, wanted: Wanted) -> bool {
     };
     // A part of a compressed body can't be decoded.
     let takes_gzip = has(header::ACCEPT_ENCODING, "gzip") && wanted == Wanted::All;
-    let (is_websocket, takes_trailers) = (
-        has(header::UPGRADE, "websocket"),
-        has(header::TE, "trailers"),
-    );
+    let is_websocket = has(header::UPGRADE, "websocket");
+    let takes_trailers = has(header::TE, "trailers");
     for (name, kept) in [
         (
             "accept-encoding",

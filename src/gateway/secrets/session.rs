@@ -179,10 +179,8 @@ impl Secrets {
             )
             .ok()?;
         let protocol = host.get_ref().1.alpn_protocol();
-        let (is_h2, own) = (
-            protocol == Some(H2),
-            self.authority.get()?.server(&place.name, protocol).ok()?,
-        );
+        let is_h2 = protocol == Some(H2);
+        let own = self.authority.get()?.server(&place.name, protocol).ok()?;
         let client = timeout(
             HANDSHAKE,
             StartHandshake::from_parts(hello, client).into_stream(own),
@@ -242,10 +240,8 @@ impl Secrets {
             .handshake(host)
             .await
             .ok()?;
-        let (session, mut builder) = (
-            session(Sender::One(sender.into())),
-            server::http1::Builder::new(),
-        );
+        let session = session(Sender::One(sender.into()));
+        let mut builder = server::http1::Builder::new();
         builder
             .preserve_header_case(true)
             .max_buf_size(HTTP1_BUFFER)

@@ -89,8 +89,8 @@ pub async fn join(
     server: impl AsyncRead + AsyncWrite,
     masks: Rc<Masks>,
 ) -> io::Result<()> {
-    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
-        (tokio::io::split(client), tokio::io::split(server));
+    let (mut from_client, mut to_client) = tokio::io::split(client);
+    let (mut from_server, mut to_server) = tokio::io::split(server);
     let outward = async {
         tokio::io::copy(&mut from_client, &mut to_server).await?;
         to_server.shutdown().await
@@ -117,16 +117,14 @@ pub async fn join(
 /// However a server's frames are cut, the same ones come out.
 pub fn fuzz(bytes: &[u8]) {
     let replay = |piece: usize| {
-        let (mut frames, mut held, mut out) = (
-            Frames::new(
-                Masks::new(vec![
-                    egress::secret::Mask::new("sesame".into(), "placeholder".into()).into(),
-                ])
-                .into(),
-            ),
-            Vec::new(),
-            Vec::new(),
+        let mut frames = Frames::new(
+            Masks::new(vec![
+                egress::secret::Mask::new("sesame".into(), "placeholder".into()).into(),
+            ])
+            .into(),
         );
+        let mut held = Vec::new();
+        let mut out = Vec::new();
         let is_valid = bytes.chunks(piece).all(|it| {
             held.extend(it);
             frames.step(&mut held, &mut out).is_some()

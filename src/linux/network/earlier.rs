@@ -37,8 +37,8 @@ pub fn undo_microvm(namespace: &Handle) -> Result<()> {
     for interface in netlink.links()? {
         for priority in 0xf5cb..=0xf5cd {
             let mut filter = TcMessage::with_index(interface.index as i32);
-            (filter.header.parent, filter.header.info) =
-                (TcHandle::from(0xffff_0000), priority << 16);
+            filter.header.parent = TcHandle::from(0xffff_0000);
+            filter.header.info = priority << 16;
             unless(&IS_GONE, netlink.change(libc::RTM_DELTFILTER, &filter))?;
         }
     }

@@ -82,10 +82,8 @@ pub fn move_devices(devices: &BTreeMap<String, NetDevice>, pid: Pid) -> Result<(
 }
 
 fn move_device(name: &str, new_name: &str, pid: Pid) -> Result<()> {
-    let (host, container) = (
-        Netlink::open()?,
-        Netlink::open_in(&Handle::of(pid, NamespaceKind::Network)?)?,
-    );
+    let host = Netlink::open()?;
+    let container = Netlink::open_in(&Handle::of(pid, NamespaceKind::Network)?)?;
     let device = host.find(name)?;
     let mut layout = Layout {
         addresses: host.dump(libc::RTM_GETADDR)?,

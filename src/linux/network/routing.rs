@@ -41,8 +41,10 @@ pub fn held(message: &AddressMessage) -> Option<(IpNet, u32)> {
 pub fn address(index: u32, address: IpNet, scope: AddressScope) -> AddressMessage {
     let mut message = AddressMessage::default();
     let header = &mut message.header;
-    (header.family, header.prefix_len, header.scope, header.index) =
-        (family(address.addr()), address.prefix_len(), scope, index);
+    header.family = family(address.addr());
+    header.prefix_len = address.prefix_len();
+    header.scope = scope;
+    header.index = index;
     message.attributes = vec![
         AddressAttribute::Local(address.addr()),
         AddressAttribute::Flags(AddressFlags::Nodad | AddressFlags::Noprefixroute),
@@ -53,8 +55,8 @@ pub fn address(index: u32, address: IpNet, scope: AddressScope) -> AddressMessag
 pub fn route(table: u8, to: IpNet, index: u32, via: Option<IpAddr>) -> RouteMessage {
     let mut message = RouteMessage::default();
     let header = &mut message.header;
-    (header.address_family, header.destination_prefix_length) =
-        (family(to.addr()), to.prefix_len());
+    header.address_family = family(to.addr());
+    header.destination_prefix_length = to.prefix_len();
     (header.table, header.protocol, header.kind) = (table, RouteProtocol::Boot, RouteType::Unicast);
     header.flags.set(RouteFlags::Onlink, via.is_some());
     message.attributes = vec![
@@ -75,8 +77,9 @@ pub fn anywhere(like: IpAddr) -> IpNet {
 pub fn neighbour(index: u32, address: IpAddr, mac: &[u8]) -> NeighbourMessage {
     let mut message = NeighbourMessage::default();
     let header = &mut message.header;
-    (header.family, header.ifindex, header.state) =
-        (family(address), index, NeighbourState::Permanent);
+    header.family = family(address);
+    header.ifindex = index;
+    header.state = NeighbourState::Permanent;
     let address = match address {
         IpAddr::V4(it) => NeighbourAddress::Inet(it),
         IpAddr::V6(it) => NeighbourAddress::Inet6(it),

@@ -38,10 +38,8 @@ pub fn read_only_bind(source: &Path, destination: &str) -> Mount {
 
 /// For a program of the system's, which sees the others and the libraries, read-only.
 pub fn spec(root: &Path, process: Process) -> Spec {
-    let (mut spec, present) = (
-        bare_spec(root, process),
-        SYSTEM.into_iter().filter(|path| Path::new(path).exists()),
-    );
+    let mut spec = bare_spec(root, process);
+    let present = SYSTEM.into_iter().filter(|path| Path::new(path).exists());
     spec.mounts
         .extend(present.map(|path| read_only_bind(Path::new(path), path)));
     spec

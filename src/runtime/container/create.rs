@@ -127,8 +127,9 @@ fn make(request: Create, until: Until) -> Result<Made> {
         |Stopped { error, choice }| {
             let mut entry = Entry::new(Event::Refusal, id);
             if let Some(choice) = choice {
-                (entry.tier, entry.backend, entry.profile) =
-                    (Some(choice.tier), Some(choice.backend), choice.profile);
+                entry.tier = Some(choice.tier);
+                entry.backend = Some(choice.backend);
+                entry.profile = choice.profile;
             }
             (entry.pod, entry.name) = (pod, name);
             entry.note_if_refused(&error, audit::path(&policy.node.audit_log).as_deref());

@@ -154,10 +154,8 @@ impl Inputs<'_> {
             ..self.facts(&spec, &path, joins, &cgroup, audit_log.as_deref())?
         };
         if self.choice.tier > Tier::Trusted {
-            let (binds, tables) = (
-                volumes.as_ref().map_or(&[][..], |it| &it.binds),
-                self.choice.tables(self.policy),
-            );
+            let binds = volumes.as_ref().map_or(&[][..], |it| &it.binds);
+            let tables = self.choice.tables(self.policy);
             protected::survey(&mut facts, &spec, binds, self.policy, &tables)?;
             let explained = Some(path.as_path()).filter(|_| self.options.is_explained);
             facts.rivals = volumes.as_ref().map_or(Ok(Vec::new()), |it| {

@@ -209,10 +209,8 @@ fn describe<'a>(
     binds: impl Iterator<Item = &'a Bind>,
     nolock: &[ContainerPath],
 ) -> Writer {
-    let (pod, is_annotated) = (
-        Pod::of(spec),
-        spec.annotation(NOLOCK_ANNOTATION) == Some("true"),
-    );
+    let pod = Pod::of(spec);
+    let is_annotated = spec.annotation(NOLOCK_ANNOTATION) == Some("true");
     let volume = |bind: &Bind| Volume {
         path: bind.source.clone(),
         places: bind.places.clone(),

@@ -138,12 +138,10 @@ impl TryFrom<String> for Program {
     fn try_from(text: String) -> Result<Self, Self::Error> {
         let instruction = |start: usize| {
             let bits = u64::from_str_radix(text.get(start..start + 16)?, 16).ok()?;
-            let (code, jt, jf, k) = (
-                (bits >> 48) as u16,
-                (bits >> 40) as u8,
-                (bits >> 32) as u8,
-                bits as u32,
-            );
+            let code = (bits >> 48) as u16;
+            let jt = (bits >> 40) as u8;
+            let jf = (bits >> 32) as u8;
+            let k = bits as u32;
             Some(Instruction { code, jt, jf, k })
         };
         let program: Option<_> = (0..text.len()).step_by(16).map(instruction).collect();

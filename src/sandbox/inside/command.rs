@@ -100,8 +100,8 @@ impl Standby {
             }
             // With pipes of its own, a background job keeps no caller waiting.
             None => {
-                let ((from_output, to_output), (from_errors, to_errors)) =
-                    (sessions::pipe()?, sessions::pipe()?);
+                let (from_output, to_output) = sessions::pipe()?;
+                let (from_errors, to_errors) = sessions::pipe()?;
                 (
                     [input.try_clone()?, to_output, to_errors],
                     vec![from_output, from_errors],
@@ -109,10 +109,8 @@ impl Standby {
             }
         };
         let (ours, theirs) = UnixStream::pair()?;
-        let (orders, theirs) = (
-            Channel::new(ours, 0, None)?,
-            Channel::new(theirs, usize::MAX, None)?,
-        );
+        let orders = Channel::new(ours, 0, None)?;
+        let theirs = Channel::new(theirs, usize::MAX, None)?;
         let become_command = || match prepare(&streams, terminal.is_some())
             .and_then(|()| await_order(base, &theirs))
         {
@@ -319,10 +317,8 @@ impl Session {
 
     /// A background job must neither block nor die for writing to where nobody reads any more.
     fn linger(self) -> Result<()> {
-        let (null, mut pumps) = (
-            File::options().write(true).open("/dev/null")?,
-            Pumps::default(),
-        );
+        let null = File::options().write(true).open("/dev/null")?;
+        let mut pumps = Pumps::default();
         self.outputs
             .iter()
             .try_for_each(|from| pumps.join(from.as_fd(), null.as_fd(), Flow::Output))?;
@@ -350,15 +346,13 @@ fn program(base: &Program, run: &Run) -> Result<Program> {
         .filter(|it| !it.is_empty())
         .zip(strings(&run.env))
         .context("the command is empty, or has a NUL")?;
-    let (name, mut env) = (
-        |it: &CString| {
-            it.as_bytes()
-                .split(|&byte| byte == b'=')
-                .next()
-                .map(<[u8]>::to_vec)
-        },
-        base.env.clone(),
-    );
+    let name = |it: &CString| {
+        it.as_bytes()
+            .split(|&byte| byte == b'=')
+            .next()
+            .map(<[u8]>::to_vec)
+    };
+    let mut env = base.env.clone();
     for entry in added {
         env.retain(|it| name(it) != name(&entry));
         env.push(entry);

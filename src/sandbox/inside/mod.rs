@@ -57,10 +57,8 @@ pub fn main(base: Program) -> Result<Infallible> {
         })
     };
     // Under gVisor a new process takes ten milliseconds, and a command needs two. So those of the next are made ahead.
-    let (keeps_spare, mut spare) = (
-        is_gvisor() && watchdog::process_cap().is_none_or(|it| it >= ROOM_FOR_SPARE),
-        None,
-    );
+    let keeps_spare = is_gvisor() && watchdog::process_cap().is_none_or(|it| it >= ROOM_FOR_SPARE);
+    let mut spare = None;
     let mut due = keeps_spare.then(Instant::now);
     loop {
         spare.take_if(|(_, pid)| !watchdog.sessions.contains(pid));
@@ -154,10 +152,9 @@ fn lookup(name: &str) -> Result<Reply> {
 }
 
 fn connect(port: u16, channel: &Channel, [input, output, _]: [OwnedFd; 3]) -> Result<Reply> {
-    let (server, mut pumps) = (
-        TcpStream::connect(("127.0.0.1", port)).or_else(|_| TcpStream::connect(("::1", port)))?,
-        Pumps::default(),
-    );
+    let server =
+        TcpStream::connect(("127.0.0.1", port)).or_else(|_| TcpStream::connect(("::1", port)))?;
+    let mut pumps = Pumps::default();
     pumps.join(input.as_fd(), server.as_fd(), Flow::Socket)?;
     pumps.join(server.as_fd(), output.as_fd(), Flow::Input)?;
     drop((input, output, server));

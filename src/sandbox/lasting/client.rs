@@ -69,10 +69,8 @@ impl Sandbox {
         if let Some((pool, _)) = &description.pool {
             bail!("{name} waits in the pool {pool}. Claim it with --from-pool");
         }
-        let (watcher, started) = (
-            home::find(&description.watcher)?.ok_or_else(missing)?,
-            Instant::now(),
-        );
+        let watcher = home::find(&description.watcher)?.ok_or_else(missing)?;
+        let started = Instant::now();
         loop {
             let known = activity.metadata()?.len();
             if let Some(container) = store.find(&home.id).ok().flatten() {

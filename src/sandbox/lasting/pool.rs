@@ -320,11 +320,9 @@ pub fn claim(
     let mut request = pool.request.clone();
     request.env.extend(claim.env.clone());
     request.secrets.clone_from(&claim.secrets);
-    (request.workspace, request.workdir, request.allow) = (
-        claim.workspace.clone(),
-        claim.workdir.clone().or(request.workdir),
-        claim.allow.clone().or(request.allow),
-    );
+    request.workspace = claim.workspace.clone();
+    request.workdir = claim.workdir.clone().or(request.workdir);
+    request.allow = claim.allow.clone().or(request.allow);
     watcher::create(&pool.runtime(runtime), policy, &request, wanted)
 }
 

@@ -92,10 +92,8 @@ impl Listener {
     }
 
     fn open_tunnel(&self, home: &Home, description: &Description) -> Result<(Running, Child)> {
-        let ((input, to_guest), (from_guest, output)) = (
-            pipe_with(PipeFlags::CLOEXEC)?,
-            pipe_with(PipeFlags::CLOEXEC)?,
-        );
+        let (input, to_guest) = pipe_with(PipeFlags::CLOEXEC)?;
+        let (from_guest, output) = pipe_with(PipeFlags::CLOEXEC)?;
         let order = Order {
             user: description.user,
             groups: Vec::new(),

@@ -143,10 +143,8 @@ impl<'a> Watcher<'a> {
         (description.user, description.disk) = (footing.commands, footing.disk.clone());
         description.groups.clone_from(&footing.groups);
         description.watcher = Some(Mirror::of(&ProcessId::of(nix::unistd::getpid())?));
-        let (listener, activity) = (
-            socket::listen(folder, home::LINK)?,
-            plan.home.activity(true)?,
-        );
+        let listener = socket::listen(folder, home::LINK)?;
+        let activity = plan.home.activity(true)?;
         let mut watcher = Self {
             plan,
             description,
@@ -173,10 +171,8 @@ impl<'a> Watcher<'a> {
             request,
             home,
         } = self.plan;
-        let ((input, to_init), (from_init, output)) = (
-            pipe_with(PipeFlags::CLOEXEC)?,
-            pipe_with(PipeFlags::CLOEXEC)?,
-        );
+        let (input, to_init) = pipe_with(PipeFlags::CLOEXEC)?;
+        let (from_init, output) = pipe_with(PipeFlags::CLOEXEC)?;
         let streams: [OwnedFd; 3] = [
             input,
             output,
@@ -196,10 +192,8 @@ impl<'a> Watcher<'a> {
             attach,
         )?;
         let container = runtime.store.get(&home.id)?;
-        let (init, relay) = (
-            container.expect_running()?,
-            relay::spawn([from_init, to_init], &self.listener, &[], None)?,
-        );
+        let init = container.expect_running()?;
+        let relay = relay::spawn([from_init, to_init], &self.listener, &[], None)?;
         self.life = Some(Life {
             container,
             init,

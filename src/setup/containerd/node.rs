@@ -247,10 +247,8 @@ mod tests {
     #[test]
     fn a_drop_in_counts_if_it_is_imported_and_the_last_one_wins() {
         let folder = tempfile::tempdir().unwrap();
-        let (main, drop_ins) = (
-            folder.path().join("config.toml"),
-            folder.path().join("conf.d"),
-        );
+        let main = folder.path().join("config.toml");
+        let drop_ins = folder.path().join("conf.d");
         let importing = "version = 4\nimports = ['conf.d/*.toml', 'conf.d/../config.toml']";
         std::fs::create_dir(&drop_ins).unwrap();
         std::fs::write(&main, importing).unwrap();

@@ -33,10 +33,8 @@ fn copy_folder(parent: BorrowedFd, name: &CStr, to: BorrowedFd, depth: u32) -> R
 
 fn copy_entry(from: BorrowedFd, name: &CStr, to: BorrowedFd, depth: u32) -> Result<()> {
     let stat = fs::statat(from, name, AtFlags::SYMLINK_NOFOLLOW)?;
-    let (kind, mode) = (
-        FileType::from_raw_mode(stat.st_mode),
-        Mode::from_raw_mode(stat.st_mode),
-    );
+    let kind = FileType::from_raw_mode(stat.st_mode);
+    let mode = Mode::from_raw_mode(stat.st_mode);
     match kind {
         FileType::Directory => {
             fs::mkdirat(to, name, Mode::RWXU)?;

@@ -77,10 +77,8 @@ fn map(tree: BorrowedFd, recursive: bool, namespace: BorrowedFd) -> Result<(), E
 
 fn explain(errno: Errno, path: &Path) -> Error {
     let kind = || {
-        let (table, file) = (
-            mount_table::read("self").ok()?,
-            super::open_source(None, path, false).ok()?,
-        );
+        let table = mount_table::read("self").ok()?;
+        let file = super::open_source(None, path, false).ok()?;
         Some(mount_table::holding(&table, file).ok()??.kind.clone())
     };
     let cause = match kind().filter(|_| errno == Errno::EINVAL) {

@@ -74,11 +74,9 @@ impl Hop {
         asks_docker: bool,
         save: impl FnOnce(&Saved) -> Result<()>,
     ) -> Result<bool> {
-        let (outer, inner, procfs) = (
-            Netlink::open()?,
-            Netlink::open_in(&self.0)?,
-            Procfs::open()?,
-        );
+        let outer = Netlink::open()?;
+        let inner = Netlink::open_in(&self.0)?;
+        let procfs = Procfs::open()?;
         let all = outer.links()?;
         ensure!(
             !all.iter().any(|it| it.name.starts_with(HOP)),
@@ -159,10 +157,8 @@ impl Hop {
         LOCAL_FIRST.remove(&outer)?;
         // Behind a filter, the gateway answers at the relay's address.
         if asks_docker && filter::find()?.is_none() {
-            let (near, relay) = (
-                outer.find(&format!("{HOP}0"))?,
-                IpAddr::V4(*dns::RELAY.ip()),
-            );
+            let near = outer.find(&format!("{HOP}0"))?;
+            let relay = IpAddr::V4(*dns::RELAY.ip());
             let address = routing::address(near.index, relay.into(), AddressScope::Link);
             outer
                 .create(libc::RTM_NEWADDR, &address)

@@ -171,10 +171,8 @@ impl Nftables {
         if table.is_empty() {
             return Ok(None);
         }
-        let (chains, rules) = (
-            self.dump(libc::NFT_MSG_GETCHAIN, name)?,
-            self.dump(libc::NFT_MSG_GETRULE, name)?,
-        );
+        let chains = self.dump(libc::NFT_MSG_GETCHAIN, name)?;
+        let rules = self.dump(libc::NFT_MSG_GETRULE, name)?;
         let comments = rules.iter().filter_map(|rule| value(rule, RULE_USERDATA));
         let note = comments.flat_map(|it| {
             it.get(2..it.len().saturating_sub(1))

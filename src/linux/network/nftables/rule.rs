@@ -130,10 +130,8 @@ impl Rule {
 
     /// `offsets` are those in the headers of IPv4 and of IPv6.
     fn address(self, offsets: [u32; 2], range: IpNet) -> Self {
-        let (value, offset) = (
-            octets(range.addr()),
-            offsets[usize::from(range.addr().is_ipv6())],
-        );
+        let value = octets(range.addr());
+        let offset = offsets[usize::from(range.addr().is_ipv6())];
         let loaded = self.family_of(range.addr()).payload(
             libc::NFT_PAYLOAD_NETWORK_HEADER,
             offset,

@@ -75,10 +75,8 @@ impl Export {
         confined: &Confined,
         server: &Running,
     ) -> Result<()> {
-        let (leased, mapper) = (
-            plan::ids::lease(confined).map(Leased::open).transpose()?,
-            Mapper::default(),
-        );
+        let leased = plan::ids::lease(confined).map(Leased::open).transpose()?;
+        let mapper = Mapper::default();
         let home = Path::new(CONTAINERS).join(id);
         fs::create_dir(self.path.join(&home)).context("add the container to the export")?;
         if spec.root.readonly {
@@ -279,10 +277,8 @@ fn attach(tree: &OwnedFd, name: &Path, server: &Running) -> Result<()> {
     let mounts = namespaces::open_of(server, &[NamespaceKind::Mount])?;
     helpers::ERRAND.call(Given::default(), || {
         namespaces::join(&mounts)?;
-        let (point, flags) = (
-            Path::new(virtiofsd::EXPORT).join(name),
-            MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
-        );
+        let point = Path::new(virtiofsd::EXPORT).join(name);
+        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
         Ok(rustix::mount::move_mount(tree, c"", CWD, point, flags)?)
     })
 }

@@ -118,10 +118,8 @@ impl Machine {
             .context("start QEMU")?;
         self.greet(&link).context("boot the microVM")?;
 
-        let (needed, console) = (
-            [("QEMU", &qemu), ("virtiofsd", &virtiofsd)],
-            console.writer()?,
-        );
+        let needed = [("QEMU", &qemu), ("virtiofsd", &virtiofsd)];
+        let console = console.writer()?;
         relay::spawn(
             [link.try_clone()?.into(), link.into()],
             &self.listen(LINK)?,

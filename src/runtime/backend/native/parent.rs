@@ -35,13 +35,12 @@ impl Launch<'_> {
         // From here on there is one thread again.
         let (network, nftables) = io.network.take().and_then(PendingNamespace::finish).unzip();
         joined.extend(network);
-        let (leased, mapper) = (
-            plan.lease
-                .map(Leased::open)
-                .transpose()
-                .map_err(Error::unenforceable)?,
-            Mapper::default(),
-        );
+        let leased = plan
+            .lease
+            .map(Leased::open)
+            .transpose()
+            .map_err(Error::unenforceable)?;
+        let mapper = Mapper::default();
         let is_pid_1 = !self.forks_twice() && plan.namespaces.creates(NamespaceKind::Pid);
         let stdio = std::mem::take(&mut io.stdio);
         let given = Given {

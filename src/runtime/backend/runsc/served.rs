@@ -152,11 +152,9 @@ impl Served {
             // The guest's own tmpfs is faster. The host's has worked out the owner, mode and size.
             What::Filesystem { copy_up: false, .. } => {
                 let filesystem = rustix::fs::fstatvfs(&top)?;
-                let (mode, uid, gid) = (
-                    seen.stx_mode & 0o7777,
-                    seen.stx_uid.saturating_sub(self.owner),
-                    seen.stx_gid.saturating_sub(self.owner),
-                );
+                let mode = seen.stx_mode & 0o7777;
+                let uid = seen.stx_uid.saturating_sub(self.owner);
+                let gid = seen.stx_gid.saturating_sub(self.owner);
                 let mut own = format!("mode={mode:o},uid={uid},gid={gid}");
                 // gVisor's default would be half of the memory limit, where Linux's is half of the host's memory.
                 let size = Some(filesystem.f_blocks * filesystem.f_frsize).filter(|&size| size > 0);
@@ -174,10 +172,8 @@ impl Served {
 
     fn expose(&self, name: &str, source: BorrowedFd) -> Result<OwnedFd> {
         let expose = || -> Result<OwnedFd> {
-            let (served, name) = (
-                Root::at(&self.folder)?.leased((self.owner > 0).then_some(self.owner)),
-                ContainerPath::new(name),
-            );
+            let served = Root::at(&self.folder)?.leased((self.owner > 0).then_some(self.owner));
+            let name = ContainerPath::new(name);
             let is_folder = fd::kind(source)?.is_dir();
             let target = if is_folder {
                 served.create_folder(&name)

@@ -19,10 +19,8 @@ pub fn start(container: &Container, values: &[Value]) -> Result<()> {
     if values.is_empty() {
         return Ok(());
     }
-    let (listener, init) = (
-        socket::listen_privately(container.folder.path(), SOCKET)?,
-        container.expect_running()?,
-    );
+    let listener = socket::listen_privately(container.folder.path(), SOCKET)?;
+    let init = container.expect_running()?;
     let watched = [listener.as_fd(), init.as_fd()];
     let work = || match poll::ready(watched.map(poll::input), None)?[0] {
         true => Ok(listener

@@ -28,11 +28,9 @@ const LONGEST: u64 = 4 * MIB;
 /// The certificates in a PEM file. Root has read it, so the container must see nothing else of it.
 fn certificates(bytes: &[u8]) -> String {
     const END: &[u8] = b"-----END CERTIFICATE-----";
-    let (begin, mut all, mut at) = (
-        memmem::Finder::new(b"-----BEGIN CERTIFICATE-----"),
-        String::with_capacity(bytes.len() + 1),
-        0,
-    );
+    let begin = memmem::Finder::new(b"-----BEGIN CERTIFICATE-----");
+    let mut all = String::with_capacity(bytes.len() + 1);
+    let mut at = 0;
     for end in memmem::find_iter(bytes, END).map(|it| it + END.len()) {
         let block = &bytes[std::mem::replace(&mut at, end)..end];
         let block = begin

@@ -93,16 +93,12 @@ impl Attended<'_> {
             None => (own, None),
         };
         let mut report = Report::new(ending, reason);
-        (report.signal, report.exit_status) = (
-            signal,
-            signal
-                .is_none()
-                .then_some(libc::WEXITSTATUS(ended.status) as u8),
-        );
-        (report.cpu_seconds, report.peak_memory) = (
-            ended.cpu_seconds,
-            Some(ended.peak_memory).filter(|&it| it > 0),
-        );
+        report.signal = signal;
+        report.exit_status = signal
+            .is_none()
+            .then_some(libc::WEXITSTATUS(ended.status) as u8);
+        report.cpu_seconds = ended.cpu_seconds;
+        report.peak_memory = Some(ended.peak_memory).filter(|&it| it > 0);
         Ok(report)
     }
 }

@@ -93,19 +93,15 @@ impl Sandbox {
         .concat();
         let reservation = self.reserve();
         let (cgroup, started) = (&self.container.record.cgroup, Instant::now());
-        let (kills, denials) = (
-            cgroup.oom_kills(),
-            invocation
-                .counts_denials
-                .then(|| Denials::watch(&self.container))
-                .flatten(),
-        );
+        let kills = cgroup.oom_kills();
+        let denials = invocation
+            .counts_denials
+            .then(|| Denials::watch(&self.container))
+            .flatten();
 
-        let (signals, mut pumps, mut job_control) = (
-            Signals::catch(SigSet::all())?,
-            Pumps::default(),
-            JobControl::default(),
-        );
+        let signals = Signals::catch(SigSet::all())?;
+        let mut pumps = Pumps::default();
+        let mut job_control = JobControl::default();
         if terminal {
             job_control.take_terminal()?;
         }
@@ -160,10 +156,8 @@ impl Sandbox {
         {
             (report.ended, report.reason) = (Ending::Failed, Some(error.to_string()));
         }
-        (report.wall_seconds, report.sandbox) = (
-            Some(started.elapsed().as_secs_f64()),
-            Some(self.home.id.clone()),
-        );
+        report.wall_seconds = Some(started.elapsed().as_secs_f64());
+        report.sandbox = Some(self.home.id.clone());
         report.deny(
             &denials
                 .map(Denials::take)
