@@ -12,19 +12,6 @@ use runtime::store::Store;
 
 const DEFAULT_ROOT: &str = "/run/stockade";
 
-/// The options that are followed by a value.
-const VALUED: [&str; 9] = [
-    "--root",
-    "--log",
-    "--log-format",
-    "--policy",
-    "--tier",
-    "--backend",
-    "--profile",
-    "--rootless",
-    "--criu",
-];
-
 #[derive(clap::Args)]
 pub struct Global {
     /// The folder for the containers' state [default: /run/stockade, or $XDG_RUNTIME_DIR/stockade]
@@ -120,21 +107,4 @@ impl Global {
 fn state_folder(named: &Path) -> Result<PathBuf> {
     fd::real_path_to_be(named, fd::Links::Roots)
         .with_context(|| format!("find the state folder {}", named.display()))
-}
-
-/// The command's name, without the cost of parsing everything.
-pub(super) fn command_name() -> Option<String> {
-    let mut words = env::args_os()
-        .skip(1)
-        .map(|word| word.to_string_lossy().into_owned());
-    while let Some(word) = words.next() {
-        if VALUED.contains(&word.as_str()) {
-            words.next();
-        } else if word == "sandbox" {
-            return Some(format!("{word} {}", words.next()?));
-        } else if !word.starts_with('-') {
-            return Some(word);
-        }
-    }
-    None
 }

@@ -2,6 +2,7 @@
 //!
 //! It decides nothing. A workload's text reaches a terminal only through `text`.
 
+mod arguments;
 mod completions;
 mod create;
 mod delete;
@@ -26,8 +27,6 @@ mod run;
 mod sandbox;
 mod setup;
 mod spec;
-
-mod switches;
 mod update;
 mod verify;
 mod why;
@@ -161,33 +160,26 @@ struct Rest {
 }
 
 pub fn main() -> u8 {
-    let name = global::command_name();
-    // runc's own failures are 255 in `exec`, and those of `do` must differ from the command's.
-    let failure = match name.as_deref() {
-        Some("do" | "sandbox exec" | init::COMMAND) => Report::FAILED,
-        Some("exec") => 255,
-        _ => 1,
-    };
-    // This maps or executes the binary again, so it is cheapest before anything else. If it fails,
-    // the command tries once more, and reports that in the log.
-    if matches!(name.as_deref(), Some("create" | "run" | "exec" | "do")) {
-        let _ = host::protect_binary();
-    }
-    let failed = |error| {
+    let failed = |error, status| {
         log::error(error);
-        failure
+        status
     };
-    if name.as_deref() == Some(init::COMMAND) {
-        return sandbox_init().unwrap_or_else(failed);
+    if std::env::args_os().nth(1) == Some(init::COMMAND.into()) {
+        return sandbox_init().unwrap_or_else(|error| failed(error, Report::FAILED));
     }
-    let cli = match switches::parse::<Cli>() {
-        Ok(cli) => cli,
-        Err(error) => {
+    let (cli, failure) = match arguments::parse::<Cli>() {
+        (Ok(cli), failure) => (cli, failure),
+        (Err(error), failure) => {
             let _ = error.print();
             return if error.use_stderr() { failure } else { 0 };
         }
     };
-    dispatch(cli.command, &cli.global).unwrap_or_else(failed)
+    // This may execute the binary again, so it comes before any input is read. If it fails, the
+    // command tries once more, and reports that in the log.
+    if let Command::Create(_) | Command::Run(_) | Command::Exec(_) | Command::Do(_) = cli.command {
+        let _ = host::protect_binary();
+    }
+    dispatch(cli.command, &cli.global).unwrap_or_else(|error| failed(error, failure))
 }
 
 fn dispatch(command: Command, global: &Global) -> Result<u8> {

@@ -61,6 +61,25 @@ fn a_bad_global_option_is_an_error(runtime: &Runtime) {
     runtime.cmd(["--rootless=false", "features"]).run().ok();
 }
 
+#[on(trusted)]
+fn a_mistake_in_the_options_exits_with_the_commands_own_failure_status(runtime: &Runtime) {
+    for (line, status) in [
+        ("do --novel true", 125),
+        ("--novel do true", 125),
+        ("--log-format xml do true", 125),
+        ("--profile exec do --novel true", 125),
+        ("sandbox exec --novel box true", 125),
+        ("--novel sandbox exec box true", 125),
+        ("exec --novel box true", 255),
+        ("exec", 255),
+        ("sandbox list --novel", 1),
+        ("state --novel exec", 1),
+        ("novel exec", 1),
+    ] {
+        runtime.cmd(line.split(' ')).run().exits(status);
+    }
+}
+
 /// runc's parser is Go's: a later value wins, and a switch may be given one.
 #[on(trusted, runc)]
 fn options_may_be_repeated_and_switches_may_have_values(runtime: &Runtime) {
