@@ -1,14 +1,13 @@
 //! `stockade completions`: shell completions and manual pages, made from the command line's definition.
 
 use std::fs::File;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::{Command, CommandFactory};
 use clap_complete::Shell;
 use rustix::fs::{Mode, OFlags};
 
-use super::Cli;
+use super::{Cli, output};
 use base::error::{Context, Result};
 use base::fd;
 
@@ -28,8 +27,7 @@ pub fn run(args: Args) -> Result<u8> {
         // The generator panics if it can't write, so it is given memory.
         let mut script = Vec::new();
         clap_complete::generate(shell, &mut command, "stockade", &mut script);
-        let written = std::io::stdout().write_all(&script);
-        written.context("write to standard output")?;
+        output::whole(&script)?;
     }
     if let Some(folder) = args.manual {
         write_manual(command, &folder)

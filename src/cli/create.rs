@@ -1,4 +1,4 @@
-//! `stockade create`, and the options that it shares with `run` and `exec`.
+//! `stockade create` and `stockade run`, and the options that they share with `exec`.
 
 use std::env;
 use std::path::PathBuf;
@@ -25,6 +25,21 @@ pub struct Args {
     no_new_keyring: bool,
     /// A name for the container, unique under this root
     id: String,
+}
+
+#[derive(clap::Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    create: Args,
+    /// Return once the container has started
+    #[arg(short, long)]
+    detach: bool,
+    /// Do not delete the container when it exits
+    #[arg(long)]
+    keep: bool,
+    /// Accepted as by runc. Stockade never becomes a subreaper
+    #[arg(long)]
+    no_subreaper: bool,
 }
 
 #[derive(clap::Args)]
@@ -56,20 +71,24 @@ impl AttachArgs {
     }
 }
 
-pub fn run(args: Args, global: &Global) -> Result<u8> {
-    let (id, is_engines) = (args.id.clone(), args.attach.pid_file.is_some());
-    let created = args.with_request(global, true, container::create);
-    created.map(|()| 0).map_err(|error| {
-        if is_engines {
-            super::why::hint(error, &id, global)
-        } else {
-            error
-        }
-    })
+pub fn create(args: Args, global: &Global) -> Result<u8> {
+    let id = args.id.clone();
+    let is_from_engine = args.attach.pid_file.is_some();
+    match args.with_request(global, true, container::create) {
+        Err(error) if is_from_engine => Err(super::why::hint(error, &id, global)),
+        created => created.map(|()| 0),
+    }
+}
+
+pub fn run(args: RunArgs, global: &Global) -> Result<u8> {
+    let outcome = args.create.with_request(global, args.detach, |request| {
+        container::run(request, args.keep, container::Job::default())
+    });
+    outcome.map(container::Outcome::status)
 }
 
 impl Args {
-    pub fn with_request<T>(
+    fn with_request<T>(
         self,
         global: &Global,
         detach: bool,

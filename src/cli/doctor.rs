@@ -3,7 +3,7 @@
 use super::Global;
 use super::global::Selection;
 use super::output::{self, Format};
-use super::report::{self, Cell, Page, Style, plain};
+use super::report::{self, Cell, Page, Style, plain, row};
 use base::error::Result;
 use base::log;
 use evidence::doctor::{self, Attempt, Check, Diagnosis, Health, Trial};
@@ -26,7 +26,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     let diagnosis = doctor::diagnose(&global.runtime(&args.selection)?)?;
     match args.labels {
         true => print_labels(&diagnosis)?,
-        false => report::print(args.format, &diagnosis, lay_out)?,
+        false => report::print_evidence(args.format, &diagnosis, lay_out)?,
     }
     Ok((!diagnosis.enforceable).into())
 }
@@ -35,78 +35,52 @@ fn print_labels(it: &Diagnosis) -> Result<()> {
     for check in it.checks.iter().filter(|it| it.result == Health::Failed) {
         log::warn(format_args!("{}: {}", check.name, check.detail));
     }
-    it.tiers
-        .iter()
-        .flat_map(|it| &it.problem)
-        .for_each(log::warn);
-    it.classes.iter().try_for_each(|(name, holds)| {
-        output::line(&format!(
-            "dev.stockade.{name}{}",
-            if *holds { "=true" } else { "-" }
-        ))
+    for problem in it.tiers.iter().flat_map(|trial| &trial.problem) {
+        log::warn(problem);
+    }
+    it.classes.iter().try_for_each(|(name, is_usable)| {
+        let action = if *is_usable { "=true" } else { "-" };
+        output::line(&format!("dev.stockade.{name}{action}"))
     })
 }
 
 fn lay_out(page: &mut Page, it: &Diagnosis) {
     let checks = it.checks.iter().flat_map(check_rows);
-    page.section(
-        &["CHECK", "RESULT", "DETAIL"],
-        checks.chain(it.tiers.iter().flat_map(trial_rows)),
-    );
-    let ran: Vec<&Trial> = it
-        .tiers
-        .iter()
-        .filter(|trial| !trial.probes.is_empty())
-        .collect();
-    let names = ran.iter().map(|trial| {
-        if let Some(name) = &trial.profile {
-            name.as_str()
-        } else if !trial.backend.can(&HOST_PROCESSES) {
-            trial.backend.name()
-        } else {
-            trial.tier.name()
+    let trials = it.tiers.iter().flat_map(trial_rows);
+    page.section(&["CHECK", "RESULT", "DETAIL"], checks.chain(trials));
+    lay_out_probes(page, &it.tiers);
+    page.notices("RELAXED BY THE POLICY", &it.relaxations);
+    let verdict = it.tier.zip(it.backend).map(|(tier, backend)| {
+        let subject = doctor::subject(tier, it.profile.as_deref());
+        match it.enforceable {
+            true => Style::Good.of(format!("This node enforces {subject} ({backend}).")),
+            false => Style::Bad.of(format!("This node can't enforce {subject} ({backend}).")),
         }
     });
-    let names: Vec<String> = ["the canary tried to"]
-        .into_iter()
-        .chain(names)
-        .map(str::to_uppercase)
-        .collect();
-    let attempts = ran
-        .iter()
-        .map(|trial| &trial.probes)
-        .max_by_key(|probes| probes.len());
-    let rows = attempts.into_iter().flatten().map(|probe| {
+    let refusal = Style::Bad.of("This node would refuse every container.");
+    page.table([row![verdict.unwrap_or(refusal)]]);
+}
+
+/// A row for each thing that the canary tried, and a column for each trial in which it ran.
+fn lay_out_probes(page: &mut Page, trials: &[Trial]) {
+    let ran = Vec::from_iter(trials.iter().filter(|trial| !trial.probes.is_empty()));
+    let mut names = vec!["THE CANARY TRIED TO".to_owned()];
+    names.extend(ran.iter().map(|trial| match &trial.profile {
+        Some(name) => name.to_uppercase(),
+        None if trial.backend.can(&HOST_PROCESSES) => trial.tier.name().to_uppercase(),
+        None => trial.backend.name().to_uppercase(),
+    }));
+    let fullest = ran.iter().max_by_key(|trial| trial.probes.len());
+    let rows = fullest.iter().flat_map(|it| &it.probes).map(|probe| {
         let outcomes = ran.iter().map(|trial| outcome(trial, probe.layer));
         [plain(probe.attempt)].into_iter().chain(outcomes).collect()
     });
     page.section(&Vec::from_iter(names.iter().map(String::as_str)), rows);
-    page.notices("RELAXED BY THE POLICY", &it.relaxations);
-    let subject = |tier| {
-        it.profile
-            .as_ref()
-            .map_or(format!("tier {tier}"), |name| format!("profile {name}"))
-    };
-    let verdict = match (it.tier.zip(it.backend), it.enforceable) {
-        (Some((tier, backend)), true) => Style::Good.of(format_args!(
-            "This node enforces {} ({backend}).",
-            subject(tier)
-        )),
-        (Some((tier, backend)), false) => Style::Bad.of(format_args!(
-            "This node can't enforce {} ({backend}).",
-            subject(tier)
-        )),
-        (None, _) => Style::Bad.of("This node would refuse every container."),
-    };
-    page.table([vec![verdict]]);
 }
 
-fn rows(name: &str, result: Cell, detail: &str, fix: Option<&String>) -> Vec<Vec<Cell>> {
-    let fix = fix.map(|fix| vec![plain(""), plain(""), plain(format_args!("Fix: {fix}"))]);
-    [vec![plain(name), result, plain(detail)]]
-        .into_iter()
-        .chain(fix)
-        .collect()
+fn with_fix(first: Vec<Cell>, fix: Option<&String>) -> Vec<Vec<Cell>> {
+    let fix = fix.map(|fix| row!["", "", format!("Fix: {fix}")]);
+    [first].into_iter().chain(fix).collect()
 }
 
 fn check_rows(check: &Check) -> Vec<Vec<Cell>> {
@@ -115,23 +89,19 @@ fn check_rows(check: &Check) -> Vec<Vec<Cell>> {
         Health::Warning => Style::Notice.of("warning"),
         Health::Failed => Style::Bad.of("failed"),
     };
-    rows(check.name, result, &check.detail, check.fix.as_ref())
+    with_fix(row![check.name, result, &check.detail], check.fix.as_ref())
 }
 
 fn trial_rows(trial: &Trial) -> Vec<Vec<Cell>> {
-    let name = format!(
-        "{} ({})",
-        trial.profile.as_deref().unwrap_or(trial.tier.name()),
-        trial.backend
-    );
-    match &trial.problem {
-        Some(problem) => rows(&name, Style::Bad.of("failed"), problem, trial.fix.as_ref()),
-        None => {
-            let kernel = trial.kernel.as_deref().unwrap_or_default();
-            let detail = format!("the canary ran on kernel {kernel}");
-            rows(&name, Style::Good.of("ok"), &detail, None)
-        }
-    }
+    let name = trial.profile.as_deref().unwrap_or(trial.tier.name());
+    let name = format!("{name} ({})", trial.backend);
+    let kernel = trial.kernel.as_deref().unwrap_or_default();
+    let success = format!("the canary ran on kernel {kernel}");
+    let first = match &trial.problem {
+        Some(problem) => row![name, Style::Bad.of("failed"), problem],
+        None => row![name, Style::Good.of("ok"), success],
+    };
+    with_fix(first, trial.fix.as_ref())
 }
 
 fn outcome(trial: &Trial, layer: &str) -> Cell {

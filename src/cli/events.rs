@@ -38,23 +38,16 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     let backend = backend::of(&container.record);
     // Unlike other output, this has to stop when its reader is gone.
     let emit = |r#type, data| -> Result<()> {
-        let line = serde_json::to_string(&Event {
-            r#type,
-            id: &args.id,
-            data,
-        })?;
+        let id = &args.id;
+        let line = serde_json::to_string(&Event { r#type, id, data })?;
         writeln!(std::io::stdout(), "{line}").context("write an event")
     };
     if args.stats {
         return emit("stats", Some(backend.stats(&container)?)).map(|()| 0);
     }
     let owner = container.limiting_owner()?;
-    let mut oom = owner
-        .as_ref()
-        .unwrap_or(&container)
-        .record
-        .cgroup
-        .watch_oom()?;
+    let limited = owner.as_ref().unwrap_or(&container);
+    let mut oom = limited.record.cgroup.watch_oom()?;
     let mut due = Instant::now() + args.interval;
     loop {
         let left = due.saturating_duration_since(Instant::now());

@@ -58,10 +58,8 @@ pub struct Args {
 
 /// As in runc, an id is at most 2^31 - 1, so that none can wrap round to root.
 fn id(text: &str) -> Result<u32> {
-    let number = text
-        .parse::<i32>()
-        .ok()
-        .and_then(|number| u32::try_from(number).ok());
+    let signed = text.parse::<i32>().ok();
+    let number = signed.and_then(|it| u32::try_from(it).ok());
     number.with_context(|| format!("{text:?} is not a number from 0 to {}", i32::MAX))
 }
 
@@ -73,17 +71,13 @@ fn user(text: &str) -> Result<(u32, Option<u32>)> {
 }
 
 pub fn run(args: Args, global: &Global) -> Result<u8> {
-    let (id, command) = args
-        .words
-        .split_first()
-        .context("container id cannot be empty")?;
+    let split = args.words.split_first();
+    let (id, command) = split.context("container id cannot be empty")?;
     let container = global.store()?.get(id)?;
+    let first = &container.record.spec().process;
     let process = match &args.process {
         Some(path) => Process::load(path)?,
-        None => args.describe(
-            container.record.spec().process.clone().unwrap_or_default(),
-            command,
-        )?,
+        None => args.describe(first.clone().unwrap_or_default(), command)?,
     };
     let attach = args.attach.attach(args.detach);
     let (cgroups, when_paused) = (&args.cgroup, args.ignore_paused);
@@ -94,10 +88,8 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
 impl Args {
     /// The container's first process, changed as the options say.
     fn describe(&self, mut process: Process, command: &[String]) -> Result<Process> {
-        process.args = command
-            .strip_prefix(&["--".to_owned()])
-            .unwrap_or(command)
-            .to_vec();
+        let unmarked = command.strip_prefix(&["--".to_owned()]);
+        process.args = unmarked.unwrap_or(command).to_vec();
         ensure!(!process.args.is_empty(), "exec args cannot be empty");
         process.terminal = self.tty;
         process.no_new_privileges |= self.no_new_privs;
@@ -117,14 +109,12 @@ impl Args {
             }
         }
         let sets = process.capabilities.get_or_insert_default();
-        for name in &self.cap {
-            // The inheritable set is never added to (CVE-2022-29162).
-            let ambient = sets.inheritable.contains(name).then_some(&mut sets.ambient);
-            let added = [&mut sets.bounding, &mut sets.effective, &mut sets.permitted]
-                .into_iter()
-                .chain(ambient);
-            added.for_each(|set| set.push(name.clone()));
+        for set in [&mut sets.bounding, &mut sets.effective, &mut sets.permitted] {
+            set.extend_from_slice(&self.cap);
         }
+        // The inheritable set is never added to (CVE-2022-29162).
+        let ambient = self.cap.iter().filter(|it| sets.inheritable.contains(it));
+        sets.ambient.extend(ambient.cloned());
         Ok(process)
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Global;
 use super::global::Selection;
 use super::output::Format;
-use super::report::{self, Cell, Page, Style, plain};
+use super::report::{self, Cell, Page, Style, row};
 use base::error::{Context, Error, Result};
 use base::units::show_size;
 use bundle::{Bundle, Spec};
@@ -39,121 +39,89 @@ pub struct Args {
 
 fn destination(text: &str) -> Result<(Host, u16)> {
     let (host, port) = Host::with_port(text)?;
-    Ok((
-        host,
-        port.context("it has no port, as example.com:443 has")?,
-    ))
+    let port = port.context("it has no port, as example.com:443 has")?;
+    Ok((host, port))
 }
 
 pub fn run(args: Args, global: &Global) -> Result<u8> {
-    let is_made_up =
+    let uses_example =
         args.connect.is_some() && args.bundle.is_none() && !Path::new("config.json").exists();
     let runtime = global.runtime(&args.selection)?;
-    let bundle = match is_made_up {
+    let bundle = match uses_example {
         true => {
             let path = runtime.store.real_path("explain")?;
-            Bundle {
-                spec: Spec::parse(&super::spec::example(false).to_string(), &path)?,
-                path,
-            }
+            let spec = Spec::parse(&super::spec::example(false).to_string(), &path)?;
+            Bundle { spec, path }
         }
         false => Bundle::load(&args.bundle.unwrap_or(".".into()))?,
     };
     let options = RunOptions {
         no_pivot: args.no_pivot,
-        builds_root: is_made_up,
+        builds_root: uses_example,
         is_explained: true,
         ..RunOptions::default()
     };
     let mut explanation = explain(&runtime, bundle, options, args.syscall.as_deref())?;
-    args.connect
-        .map_or(Ok(()), |(host, port)| explanation.connect(&host, port))?;
-    report::print(
-        args.format,
-        &explanation,
-        if is_made_up { lay_out_answer } else { lay_out },
-    )?;
+    if let Some((host, port)) = args.connect {
+        explanation.connect(&host, port)?;
+    }
+    let lay_out = if uses_example {
+        lay_out_answer
+    } else {
+        lay_out
+    };
+    report::print_evidence(args.format, &explanation, lay_out)?;
     Ok(explanation.refusal.is_some().into())
 }
 
 fn lay_out(page: &mut Page, it: &Explanation) {
-    let chosen = |label, name: Option<&str>, source: &Option<String>| {
-        let source = format!("from {}", source.as_ref()?);
-        Some(vec![Style::Heading.of(label), plain(name?), plain(source)])
-    };
-    let pod = it
-        .pod
-        .as_ref()
-        .map(|pod| vec![Style::Heading.of("pod"), plain(pod)]);
-    let raised = it.raised_from.map(|tier| {
-        vec![
-            Style::Heading.of("raised from"),
-            plain(tier),
-            plain("whose rules hold too"),
-        ]
-    });
-    let head = [
-        chosen("tier", it.tier.map(|tier| tier.name()), &it.tier_source),
-        it.profile
-            .as_ref()
-            .map(|name| vec![Style::Heading.of("profile"), plain(name)]),
-        raised,
-        chosen(
-            "backend",
-            it.backend.map(|backend| backend.name()),
-            &it.backend_source,
-        ),
-        pod,
-    ];
-    page.table(head.into_iter().flatten());
+    let label = |text| Style::Heading.of(text);
+    let mut head = Vec::new();
+    if let (Some(tier), Some(source)) = (it.tier, &it.tier_source) {
+        head.push(row![label("tier"), tier, format!("from {source}")]);
+    }
+    head.extend(it.profile.iter().map(|name| row![label("profile"), name]));
+    if let Some(tier) = it.raised_from {
+        head.push(row![label("raised from"), tier, "whose rules hold too"]);
+    }
+    if let (Some(backend), Some(source)) = (it.backend, &it.backend_source) {
+        head.push(row![label("backend"), backend, format!("from {source}")]);
+    }
+    head.extend(it.pod.iter().map(|pod| row![label("pod"), pod]));
+    page.table(head);
     let changes = it.changes.iter();
-    page.section(
-        &["FIELD", "CHANGE", "REASON"],
-        changes.map(|change| {
-            vec![
-                plain(&change.field),
-                plain(&change.change),
-                plain(&change.reason),
-            ]
-        }),
-    );
-    let applied = it
-        .layers
-        .iter()
-        .flat_map(|layers| applied(layers, &it.seccomp_profiles));
-    let applied = applied.map(|(layer, how)| vec![plain(layer), Style::Good.of("yes"), plain(how)]);
-    let absent = it.not_applied.iter();
-    let absent = absent.map(|it| vec![plain(it.layer), Style::Notice.of("no"), plain(&it.reason)]);
-    page.section(&["LAYER", "APPLIES", "DETAIL"], applied.chain(absent));
-    if let Some((layers, uses)) = it.layers.as_ref().zip(it.secret_uses.as_ref()) {
-        super::why::lay_out_secrets(page, &layers.secrets, uses);
+    let changes = changes.map(|it| row![&it.field, &it.change, &it.reason]);
+    page.section(&["FIELD", "CHANGE", "REASON"], changes);
+    if let Some(layers) = &it.layers {
+        let applied = applied(layers, &it.seccomp_profiles).into_iter();
+        let applied = applied.map(|(layer, how)| row![layer, Style::Good.of("yes"), how]);
+        let absent = it.not_applied.iter();
+        let absent = absent.map(|it| row![it.layer, Style::Notice.of("no"), &it.reason]);
+        page.section(&["LAYER", "APPLIES", "DETAIL"], applied.chain(absent));
+        if let Some(uses) = &it.secret_uses {
+            super::why::lay_out_secrets(page, &layers.secrets, uses);
+        }
     }
     page.notices("RELAXED BY THE POLICY", &it.relaxations);
     page.notices("WARNING", &it.warnings);
-    page.section(
-        &["SYSCALL", "WHEN", "ACTION", "DECIDED BY"],
-        it.syscall.iter().flat_map(cases),
-    );
+    let cases = it.syscall.iter().flat_map(cases);
+    page.section(&["SYSCALL", "WHEN", "ACTION", "DECIDED BY"], cases);
     lay_out_answer(page, it);
 }
 
 fn lay_out_answer(page: &mut Page, it: &Explanation) {
-    let connection = it.connect.iter().map(|it| {
-        let result = if it.allowed {
-            Style::Good.of("allowed")
-        } else {
-            Style::Bad.of("denied")
-        };
-        vec![plain(&it.destination), result, plain(&it.reason)]
+    let connection = it.connect.iter().map(|it| match it.allowed {
+        true => row![&it.destination, Style::Good.of("allowed"), &it.reason],
+        false => row![&it.destination, Style::Bad.of("denied"), &it.reason],
     });
     page.section(&["CONNECTION", "RESULT", "DECIDED BY"], connection);
-    // A workload's text is only ever in the first of its two sentences.
+    // Of a refusal's two sentences, only the problem can quote the workload.
     if let Some((problem, fix)) = it.refusal.as_ref().map(Error::problem_and_fix) {
         let lines = match fix {
             "" => vec![format!("refused: {problem}")],
             _ => vec![format!("refused: {problem}."), fix.into()],
         };
-        page.table(lines.iter().map(|line| vec![Style::Bad.of(line)]));
+        page.table(lines.iter().map(|line| row![Style::Bad.of(line)]));
     }
 }
 
@@ -173,18 +141,15 @@ fn applied(layers: &Summary, profiles: &[String]) -> Vec<(&'static str, String)>
         (!names.is_empty()).then(|| format!("{label}: {}", names.join(" ")))
     });
     let when = |applies: bool, text: &str| applies.then(|| text.to_owned());
-    let shared = if layers.shares_limits {
-        ", shared with all in its guest"
-    } else {
-        ""
-    };
+    let shared = layers
+        .shares_limits
+        .then_some(", shared with all in its guest");
+    let shared = shared.unwrap_or_default();
     let at_most = |limit: Option<String>| limit.map(|it| format!("at most {it}{shared}"));
-    let lifetime = layers
-        .max_lifetime
-        .map(Duration::from_secs_f64)
-        .map(humantime::format_duration);
+    let lifetime = layers.max_lifetime.map(Duration::from_secs_f64);
+    let lifetime = lifetime.map(humantime::format_duration);
     #[rustfmt::skip]
-let rows = [
+    let rows = [
         ("user", Some(format!("uid {}, gid {}", layers.uid, layers.gid))),
         ("host_ids", layers.host_ids.map(|it| it.to_string())),
         ("capabilities", Some(capabilities)),
@@ -212,11 +177,6 @@ fn cases(call: &Syscall) -> impl Iterator<Item = Vec<Cell>> {
             conditions => conditions.join(" and "),
         };
         let profile = case.profile.as_deref().unwrap_or("there is no filter");
-        vec![
-            plain(call.name),
-            plain(when),
-            plain(&case.action),
-            plain(profile),
-        ]
+        row![call.name, when, &case.action, profile]
     })
 }

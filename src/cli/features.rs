@@ -55,12 +55,7 @@ mod tests {
     fn the_document_has_the_specification_s_shape() {
         let parsed: oci_spec::runtime::Features =
             serde_json::from_value(super::features()).unwrap();
-        assert!(
-            parsed
-                .mount_options()
-                .as_ref()
-                .unwrap()
-                .contains(&"rro".to_owned())
-        );
+        let options = parsed.mount_options().as_ref().unwrap();
+        assert!(options.contains(&"rro".to_owned()));
     }
 }

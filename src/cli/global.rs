@@ -72,31 +72,22 @@ impl Global {
 
     /// `more` is what the command's own options ask for.
     pub fn runtime(&self, more: &Selection) -> Result<Runtime> {
-        let called = env::args_os()
-            .next()
-            .context("the binary was called with no name")?;
-        let name = Path::new(&called)
-            .file_name()
-            .unwrap_or_default()
-            .to_string_lossy()
-            .into();
+        let called = env::args_os().next();
+        let called = called.context("the binary was called with no name")?;
+        let name = Path::new(&called).file_name().unwrap_or_default();
+        let policy_file = self.policy.as_deref().map(std::path::absolute);
         let both = |field: fn(&Selection) -> &Vec<String>| {
             [&field(&self.selection)[..], field(more)].concat()
         };
         Ok(Runtime {
             store: self.store()?,
             handler: Handler {
-                name,
+                name: name.to_string_lossy().into(),
                 tiers: both(|asked| &asked.tier),
                 backends: both(|asked| &asked.backend),
                 profiles: both(|asked| &asked.profile),
             },
-            policy_file: self
-                .policy
-                .as_deref()
-                .map(std::path::absolute)
-                .transpose()
-                .context("--policy")?,
+            policy_file: policy_file.transpose().context("--policy")?,
             systemd_cgroup: self.systemd_cgroup,
             rootless: self.rootless.parse().ok(),
         })

@@ -31,22 +31,15 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
 pub fn parse(text: &str) -> Option<i32> {
     let upper = text.to_ascii_uppercase();
     let name = upper.strip_prefix("SIG").unwrap_or(&upper);
-    let offset = |rest: &str| {
-        if rest.is_empty() {
-            Some(0)
-        } else {
-            rest.parse::<i8>().ok().map(i32::from)
-        }
+    let offset = |rest: &str| match rest {
+        "" => Some(0),
+        _ => rest.parse::<i8>().ok().map(i32::from),
     };
+    let named = format!("SIG{name}").parse::<Signal>();
     let number = match name.split_at_checked(5) {
         Some(("RTMIN", rest)) => RTMIN + offset(rest)?,
         Some(("RTMAX", rest)) => LAST_SIGNAL + offset(rest)?,
-        _ => text.parse().ok().or_else(|| {
-            format!("SIG{name}")
-                .parse::<Signal>()
-                .ok()
-                .map(|signal| signal as i32)
-        })?,
+        _ => text.parse().or(named.map(|it| it as i32)).ok()?,
     };
     (0..=LAST_SIGNAL).contains(&number).then_some(number)
 }
@@ -57,31 +50,8 @@ mod tests {
 
     #[test]
     fn a_signal_is_a_name_or_a_number() {
-        let parsed = [
-            "9",
-            "kill",
-            "SIGKILL",
-            "SIGRTMIN+3",
-            "rtmax",
-            "65",
-            "-1",
-            "KIL",
-            "",
-        ]
-        .map(parse);
-        assert_eq!(
-            parsed,
-            [
-                Some(9),
-                Some(9),
-                Some(9),
-                Some(37),
-                Some(64),
-                None,
-                None,
-                None,
-                None
-            ]
-        );
+        assert_eq!(["9", "kill", "SIGKILL"].map(parse), [Some(9); 3]);
+        assert_eq!(["SIGRTMIN+3", "rtmax"].map(parse), [Some(37), Some(64)]);
+        assert_eq!(["65", "-1", "KIL", ""].map(parse), [None; 4]);
     }
 }

@@ -5,7 +5,6 @@
 mod arguments;
 mod completions;
 mod create;
-mod delete;
 mod r#do;
 mod doctor;
 mod events;
@@ -23,7 +22,6 @@ mod ps;
 mod report;
 mod request;
 mod result_file;
-mod run;
 mod sandbox;
 mod setup;
 mod spec;
@@ -102,13 +100,19 @@ enum Command {
     /// Run the program of a created container
     Start(Id),
     /// Create and start a container
-    Run(run::Args),
+    Run(create::RunArgs),
     /// Run one more process in a container
     Exec(exec::Args),
     /// Send a signal to a container
     Kill(kill::Args),
     /// Remove a container and all that it holds
-    Delete(delete::Args),
+    Delete {
+        /// Kill it if it is running, and succeed if it does not exist
+        #[arg(short, long)]
+        force: bool,
+        /// The container's id
+        id: String,
+    },
     /// Print the state of a container
     State(Id),
     /// List the containers
@@ -201,14 +205,16 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
             output::line(metrics::gather(&runtime)?.trim_end()).map(|()| 0)
         }
         Command::Canary { memory, connect } => canary::main(memory, &connect),
-        Command::Create(args) => create::run(args, global),
+        Command::Create(args) => create::create(args, global),
         Command::Start(Id { id }) => container::start(&global.store()?, &id)
             .map(|()| 0)
             .map_err(|error| why::hint(error, &id, global)),
-        Command::Run(args) => run::run(args, global),
+        Command::Run(args) => create::run(args, global),
         Command::Exec(args) => exec::run(args, global),
         Command::Kill(args) => kill::run(args, global),
-        Command::Delete(args) => delete::run(args, global),
+        Command::Delete { force, id } => {
+            container::delete(&global.store()?, &id, force).map(|()| 0)
+        }
         Command::State(Id { id }) => {
             output::pretty_json(&container::State::of(&global.store()?.get(&id)?)?).map(|()| 0)
         }

@@ -2,7 +2,7 @@
 
 use super::Global;
 use super::output::{self, Format};
-use super::report::{Cell, Page, headings, plain};
+use super::report::{Cell, Page, headings, row};
 use base::error::{Context, Result};
 use base::log;
 use runtime::container::{PROFILE_ANNOTATION, State};
@@ -30,10 +30,8 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     }
     // One damaged container must not hide the others.
     let load = |id: &String| {
-        describe(&store, id)
-            .inspect_err(|error| log::warn(error))
-            .ok()
-            .flatten()
+        let described = describe(&store, id).inspect_err(|error| log::warn(error));
+        described.ok().flatten()
     };
     let (states, rows): (Vec<State>, Vec<Vec<Cell>>) = store.ids()?.iter().filter_map(load).unzip();
     match args.format {
@@ -60,13 +58,9 @@ fn describe(store: &Store, id: &str) -> Result<Option<(State, Vec<Cell>)>> {
     let uid = rustix::fs::fstat(&container.folder)?.st_uid;
     state.owner = linux::host::user_name(uid).unwrap_or(format!("#{uid}"));
     let choice = container.record.choice();
-    let mut row = vec![plain(&state.id), plain(state.pid), plain(state.status)];
-    row.extend([plain(state.bundle.display()), plain(&state.created)]);
-    row.extend([
-        plain(&state.owner),
-        plain(choice.tier),
-        plain(choice.backend),
-        plain(choice.profile.as_deref().unwrap_or("-")),
-    ]);
+    let profile = choice.profile.as_deref().unwrap_or("-");
+    let mut row = row![&state.id, state.pid, state.status, state.bundle.display()];
+    row.extend(row![&state.created, &state.owner]);
+    row.extend(row![choice.tier, choice.backend, profile]);
     Ok(Some((state, row)))
 }

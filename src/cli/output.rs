@@ -29,3 +29,9 @@ pub fn json(value: &impl Serialize) -> Result<()> {
 pub fn pretty_json(value: &impl Serialize) -> Result<()> {
     line(&printable_json(serde_json::to_string_pretty(value)?))
 }
+
+/// Prints text that is meant for a file, so it is an error if any of it is lost.
+pub fn whole(bytes: &[u8]) -> Result<()> {
+    let written = io::stdout().write_all(bytes);
+    written.context("write to standard output")
+}

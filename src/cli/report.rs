@@ -9,7 +9,7 @@ use super::output::{self, Format};
 use base::error::Result;
 use base::text::printable;
 
-/// The numbers are a terminal's codes for them.
+/// Each number is the style's code in a terminal's escape sequence.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Style {
     Plain = 0,
@@ -29,6 +29,18 @@ impl Style {
 
 pub fn plain(text: impl ToString) -> Cell {
     Style::Plain.of(text)
+}
+
+/// A table's row. Each value that is not a [`Cell`] yet becomes a plain one.
+macro_rules! row {
+    ($($value:expr),+ $(,)?) => { vec![$($crate::report::Cell::from($value)),+] };
+}
+pub(crate) use row;
+
+impl<T: std::fmt::Display> From<T> for Cell {
+    fn from(text: T) -> Self {
+        plain(text)
+    }
 }
 
 pub fn headings(names: &[&str]) -> Vec<Cell> {
@@ -59,15 +71,12 @@ impl Page {
     pub fn table(&mut self, rows: impl IntoIterator<Item = Vec<Cell>>) {
         let rows: Vec<Vec<Cell>> = rows.into_iter().collect();
         let (gap, least) = self.spacing;
-        let width = |column: usize| {
-            let padded = rows.iter().filter(|row| column + 1 < row.len());
-            padded
-                .map(|row| row[column].0.chars().count() + gap)
-                .fold(least, usize::max)
-        };
-        let widths: Vec<usize> = (0..rows.iter().map(Vec::len).max().unwrap_or(0))
-            .map(width)
-            .collect();
+        let mut widths = vec![least; rows.iter().map(Vec::len).max().unwrap_or(0)];
+        for (_, padded) in rows.iter().filter_map(|row| row.split_last()) {
+            for (Cell(text, _), width) in padded.iter().zip(&mut widths) {
+                *width = (text.chars().count() + gap).max(*width);
+            }
+        }
         let lay_out = |row: &Vec<Cell>| {
             let cells = row.iter().zip(&widths).map(|(Cell(text, style), width)| {
                 let padding = " ".repeat(width.saturating_sub(text.chars().count()));
@@ -86,10 +95,8 @@ impl Page {
 
     /// A list of things to notice under one heading, or nothing if there are none.
     pub fn notices(&mut self, heading: &str, texts: &[String]) {
-        self.section(
-            &[heading],
-            texts.iter().map(|it| vec![Style::Notice.of(it)]),
-        );
+        let rows = texts.iter().map(|it| vec![Style::Notice.of(it)]);
+        self.section(&[heading], rows);
     }
 
     /// A table under headings, or nothing if it has no rows.
@@ -119,4 +126,14 @@ pub fn print<T: Serialize>(
     };
     lay_out(&mut page, value);
     output::line(&page.tables.join("\n\n"))
+}
+
+/// The same for a report of the `evidence` crate, whose JSON has a version.
+pub fn print_evidence<T: Serialize>(
+    format: Format,
+    value: &T,
+    lay_out: fn(&mut Page, &T),
+) -> Result<()> {
+    let versioned = evidence::versioned(value);
+    print(format, &versioned, |page, _| lay_out(page, value))
 }

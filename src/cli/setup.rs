@@ -1,10 +1,9 @@
 //! `stockade setup`: print an engine's configuration, or merge it into the engine's file.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use super::{Global, global::Selection};
-use base::error::{Context, Result, bail, ensure};
+use super::{Global, global::Selection, output};
+use base::error::{Context, Result, ensure};
 use base::log;
 use linux::host;
 use policy::Policy;
@@ -50,93 +49,74 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
         "--config-version is only for containerd"
     );
     let runtime = global.runtime(&Selection::default())?;
-    let policy = if args.engine == Engine::Policy {
-        Policy::default()
-    } else {
-        runtime.policy()?
+    let policy = match args.engine {
+        Engine::Policy => Policy::default(),
+        _ => runtime.policy()?,
     };
-    let profiles = &Vec::from_iter(policy.profiles.keys().cloned());
-    let path = args
-        .config
-        .as_deref()
-        .or(args.engine.file())
-        .unwrap_or(runtime.policy_path());
-    let merge = |text: &str| match args.engine {
-        Engine::Policy
-            if text == STARTER_POLICY || path.symlink_metadata().is_err() || !args.write =>
-        {
-            Ok(STARTER_POLICY.into())
-        }
-        Engine::Policy => bail!(
-            "there is a policy already, and it is left as it is. Without --write, the starter is printed"
-        ),
-        Engine::Docker => docker::merge(text, &bin_dir(&args, profiles)?, profiles),
-        Engine::Containerd => containerd::merge(
-            text,
-            &bin_dir(&args, profiles)?,
-            profiles,
-            args.config_version,
-            &if args.write {
-                containerd::Node::around(path, text)?
-            } else {
-                containerd::Node::default()
-            },
-        ),
-        Engine::Crio => {
-            let monitor = if args.write {
-                crio::monitor(path)?
-            } else {
-                None
-            };
-            crio::merge(
-                text,
-                &bin_dir(&args, profiles)?,
-                profiles,
-                monitor.as_deref(),
-            )
-        }
-        Engine::Kubernetes => kubernetes::merge(text, &policy),
+    let usual = match args.engine {
+        Engine::Docker => Path::new(docker::DEFAULT_FILE),
+        Engine::Containerd => Path::new(containerd::DEFAULT_FILE),
+        Engine::Crio => Path::new(crio::DEFAULT_FILE),
+        Engine::Kubernetes => Path::new(kubernetes::DEFAULT_FILE),
+        Engine::Policy => runtime.policy_path(),
     };
-    let text = if args.write {
-        report(args.engine, path, &file::update(path, merge)?)
-    } else {
-        merge("")?
+    let path = args.config.as_deref().unwrap_or(usual);
+    let merge = |text: &str| merge(&args, &policy, path, text);
+    let text = match args.write {
+        true => report(args.engine, path, &file::update(path, merge)?),
+        false => merge("")?,
     };
-    std::io::stdout()
-        .write_all(text.as_bytes())
-        .context("write to standard output")?;
-    Ok(0)
+    output::whole(text.as_bytes()).map(|()| 0)
 }
 
-/// `cargo install` makes no symlinks, and an engine would notice only at the first container.
-/// Nothing else knows of the profiles, so `--write` makes theirs.
+/// Merges Stockade's part into `text`. Only `--write` looks at the file at `path` and at those around it.
+fn merge(args: &Args, policy: &Policy, path: &Path, text: &str) -> Result<String> {
+    let profiles = &Vec::from_iter(policy.profiles.keys().cloned());
+    match args.engine {
+        Engine::Policy => {
+            ensure!(
+                text == STARTER_POLICY || path.symlink_metadata().is_err() || !args.write,
+                "there is a policy already, and it is left as it is. Without --write, the starter is printed"
+            );
+            Ok(STARTER_POLICY.into())
+        }
+        Engine::Docker => docker::merge(text, &bin_dir(args, profiles)?, profiles),
+        Engine::Containerd => {
+            let folder = bin_dir(args, profiles)?;
+            let config = args.write.then(|| containerd::Config::around(path, text));
+            let config = config.transpose()?.unwrap_or_default();
+            containerd::merge(text, &folder, profiles, args.config_version, &config)
+        }
+        Engine::Crio => {
+            let monitor = args.write.then(|| crio::monitor(path));
+            let monitor = monitor.transpose()?.flatten();
+            let folder = bin_dir(args, profiles)?;
+            crio::merge(text, &folder, profiles, monitor.as_deref())
+        }
+        Engine::Kubernetes => kubernetes::merge(text, policy),
+    }
+}
+
+/// The folder that holds the handlers. `cargo install` makes no symlinks, and an engine would notice only at its
+/// first container, so this warns of a missing one. No installer knows the profiles, so `--write` makes their links.
 fn bin_dir(args: &Args, profiles: &[String]) -> Result<PathBuf> {
     let folder = match &args.bin_dir {
         Some(folder) => std::path::absolute(folder).context("resolve --bin-dir")?,
         None => host::own_binary()?.with_file_name(""),
     };
-    for (index, path) in handler_names(profiles)
-        .map(|name| folder.join(name))
-        .enumerate()
-    {
-        if path.exists() {
-            continue;
-        }
+    for name in handler_names(profiles).filter(|name| !folder.join(name).exists()) {
+        let path = folder.join(&name);
         let shown = path.display();
-        if path.ends_with("stockade") {
-            log::warn(format_args!(
-                "{shown} does not exist. Install Stockade there"
-            ));
+        if name == "stockade" {
+            log::warn(format!("{shown} does not exist. Install Stockade there"));
             break;
-        }
-        if args.write && index >= HANDLERS.len() {
+        } else if args.write && !HANDLERS.contains(&name.as_str()) {
             std::os::unix::fs::symlink("stockade", &path)
                 .with_context(|| format!("make the link {shown}"))?;
-            continue;
+        } else {
+            let fix = format!("Run: ln -s stockade {shown}");
+            log::warn(format!("{shown} does not exist. {fix}"));
         }
-        log::warn(format_args!(
-            "{shown} does not exist. Run: ln -s stockade {shown}"
-        ));
     }
     Ok(folder)
 }
@@ -160,17 +140,4 @@ fn report(engine: Engine, path: &Path, outcome: &Written) -> String {
         Engine::Policy => "stockade setup docker --write, or the same for your engine".to_owned(),
     };
     format!("{done}\nTo apply it, run: {apply}\n")
-}
-
-impl Engine {
-    /// The policy's is wherever `--policy` says.
-    fn file(self) -> Option<&'static Path> {
-        Some(Path::new(match self {
-            Self::Policy => return None,
-            Self::Docker => docker::DEFAULT_FILE,
-            Self::Containerd => containerd::DEFAULT_FILE,
-            Self::Crio => crio::DEFAULT_FILE,
-            Self::Kubernetes => kubernetes::DEFAULT_FILE,
-        }))
-    }
 }

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 
 use base::error::{Context, Result, bail};
+use base::fd;
 use bundle::OCI_VERSION;
 use linux::enforce::program::DEFAULT_PATH;
 use policy::{MASKED_PATHS, READ_ONLY_PATHS};
@@ -24,15 +25,13 @@ pub struct Args {
 pub fn run(args: Args) -> Result<u8> {
     let path = args.bundle.join("config.json");
     let text = serde_json::to_string_pretty(&example(args.rootless))? + "\n";
-    let (_folder, through) = base::fd::beside(&path, base::fd::Links::Roots)
-        .with_context(|| format!("write {}", path.display()))?;
+    let failed = || format!("write {}", path.display());
+    let (_folder, through) = fd::beside(&path, fd::Links::Roots).with_context(failed)?;
     match File::create_new(through).and_then(|mut file| file.write_all(text.as_bytes())) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
             bail!("File {} exists. Remove it first", path.display())
         }
-        result => result
-            .map(|()| 0)
-            .with_context(|| format!("write {}", path.display())),
+        result => result.map(|()| 0).with_context(failed),
     }
 }
 
@@ -48,15 +47,12 @@ pub(super) fn example(rootless: bool) -> Value {
         namespaces.retain(|&kind| kind != "network");
         namespaces.push("user");
         let own = |id: u32| json!([{"containerID": 0, "hostID": id, "size": 1}]);
-        linux["uidMappings"] = own(nix::unistd::geteuid().as_raw());
-        linux["gidMappings"] = own(nix::unistd::getegid().as_raw());
+        linux["uidMappings"] = own(rustix::process::geteuid().as_raw());
+        linux["gidMappings"] = own(rustix::process::getegid().as_raw());
     } else {
         linux["resources"] = json!({"devices": [{"allow": false, "access": "rwm"}]});
     }
-    linux["namespaces"] = namespaces
-        .into_iter()
-        .map(|kind| json!({"type": kind}))
-        .collect();
+    linux["namespaces"] = namespaces.iter().map(|it| json!({"type": it})).collect();
     json!({
         "ociVersion": OCI_VERSION,
         "process": {
@@ -78,12 +74,10 @@ pub(super) fn example(rootless: bool) -> Value {
 
 fn mounts(rootless: bool) -> Vec<Value> {
     // An ordinary user has no group 5, and may mount sysfs only in a network namespace of their own.
-    let (tty_group, sysfs) = match rootless {
-        true => ("", ["/sys", "none", "/sys", "rbind,nosuid,noexec,nodev,ro"]),
-        false => (
-            ",gid=5",
-            ["/sys", "sysfs", "sysfs", "nosuid,noexec,nodev,ro"],
-        ),
+    let tty_group = if rootless { "" } else { ",gid=5" };
+    let sysfs = match rootless {
+        true => ["/sys", "none", "/sys", "rbind,nosuid,noexec,nodev,ro"],
+        false => ["/sys", "sysfs", "sysfs", "nosuid,noexec,nodev,ro"],
     };
     let terminals = format!("nosuid,noexec,newinstance,ptmxmode=0666,mode=0620{tty_group}");
     let devices = "nosuid,strictatime,mode=755,size=65536k";
@@ -112,10 +106,8 @@ mod tests {
         for rootless in [false, true] {
             let parsed: oci_spec::runtime::Spec =
                 serde_json::from_value(super::example(rootless)).unwrap();
-            assert_eq!(
-                parsed.linux().as_ref().unwrap().uid_mappings().is_some(),
-                rootless
-            );
+            let mappings = parsed.linux().as_ref().unwrap().uid_mappings();
+            assert_eq!(mappings.is_some(), rootless);
         }
     }
 }

@@ -69,10 +69,9 @@ pub struct Args {
 }
 
 fn limit(text: &str) -> Result<i64> {
-    if text == "-1" {
-        Ok(-1)
-    } else {
-        units::size(text).map(|bytes| bytes as i64)
+    match text {
+        "-1" => Ok(-1),
+        _ => units::size(text).map(|bytes| bytes as i64),
     }
 }
 
@@ -101,13 +100,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
 impl Args {
     fn changes(&self) -> Resources {
         let mut changes = Resources::default();
-        let Resources {
-            memory,
-            cpu,
-            pids,
-            block_io,
-            ..
-        } = &mut changes;
+        let (memory, cpu) = (&mut changes.memory, &mut changes.cpu);
         memory.limit = self.memory;
         memory.reservation = self.memory_reservation;
         memory.swap = self.memory_swap;
@@ -116,8 +109,8 @@ impl Args {
         (cpu.realtime_runtime, cpu.realtime_period) = (self.cpu_rt_runtime, self.cpu_rt_period);
         cpu.cpus = self.cpuset_cpus.clone().unwrap_or_default();
         cpu.mems = self.cpuset_mems.clone().unwrap_or_default();
-        pids.limit = self.pids_limit;
-        block_io.weight = self.blkio_weight;
+        changes.pids.limit = self.pids_limit;
+        changes.block_io.weight = self.blkio_weight;
         changes
     }
 }

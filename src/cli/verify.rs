@@ -2,7 +2,7 @@
 
 use super::Global;
 use super::output::Format;
-use super::report::{self, Cell, Page, Style, headings, plain};
+use super::report::{self, Cell, Page, Style, headings, plain, row};
 use base::error::{Cause, Result};
 use evidence::verify::{self, Check, Finding, Survey, Verdict, Verification};
 
@@ -26,40 +26,29 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     let store = global.store()?;
     if let Some(id) = &args.id {
         let one = verify::one(&store, id, global.root.is_some())?;
-        report::print(args.format, &one, |page, one| {
-            lay_out_one(page, &one.content)
-        })?;
-        return Ok((one.content.result != Verdict::Verified).into());
+        report::print_evidence(args.format, &one, lay_out_one)?;
+        return Ok((one.result != Verdict::Verified).into());
     }
     let all = verify::all(&store);
-    report::print(args.format, &all, |page, all| {
-        lay_out_all(page, &all.content)
-    })?;
-    let is_bad = |it: &Verification| matches!(it.result, Verdict::Drifted | Verdict::Unreadable);
-    Ok(all.content.containers.iter().any(is_bad).into())
+    report::print_evidence(args.format, &all, lay_out_all)?;
+    Ok(all.containers.iter().any(Verification::has_failed).into())
 }
 
 const COLUMNS: [&str; 5] = ["ID", "NAME", "TIER", "BACKEND", "RESULT"];
 
 fn summary(it: &Verification) -> Vec<Cell> {
-    let or_dash = |text: Option<String>| plain(text.as_deref().unwrap_or("-"));
+    let error = it.error.as_deref().unwrap_or_default();
     let result = match (it.result, it.status) {
         (Verdict::Verified, _) => Style::Good.of("verified"),
         (Verdict::Drifted, _) => Style::Bad.of("drifted"),
         (Verdict::Inactive, Some(status)) => plain(Cause::NotRunning(Some(status.to_string()))),
         (Verdict::Foreign, _) => Style::Notice.of("not Stockade's"),
-        _ => Style::Bad.of(format_args!(
-            "unreadable: {}",
-            it.error.as_deref().unwrap_or_default()
-        )),
+        _ => Style::Bad.of(format_args!("unreadable: {error}")),
     };
-    vec![
-        plain(&it.id),
-        or_dash(it.pod.as_ref().map(ToString::to_string).or(it.name.clone())),
-        or_dash(it.tier.map(|tier| tier.to_string())),
-        or_dash(it.backend.map(|backend| backend.to_string())),
-        result,
-    ]
+    let name = it.pod.as_ref().map(ToString::to_string).or(it.name.clone());
+    let tier = it.tier.map_or("-", |tier| tier.name());
+    let backend = it.backend.map_or("-", |backend| backend.name());
+    row![&it.id, name.unwrap_or("-".into()), tier, backend, result]
 }
 
 fn detail(check: &Check) -> Cell {
@@ -77,27 +66,19 @@ fn lay_out_one(page: &mut Page, it: &Verification) {
             Finding::Drifted => Style::Bad.of("drifted"),
             Finding::Recorded => Style::Notice.of("recorded"),
         };
-        vec![plain(&check.name), result, detail(check)]
+        row![&check.name, result, detail(check)]
     };
     page.section(&["CHECK", "RESULT", "DETAIL"], it.checks.iter().map(row));
 }
 
 fn lay_out_all(page: &mut Page, survey: &Survey) {
-    page.table(
-        [headings(&COLUMNS)]
-            .into_iter()
-            .chain(survey.containers.iter().map(summary)),
-    );
+    let rows = survey.containers.iter().map(summary);
+    page.table([headings(&COLUMNS)].into_iter().chain(rows));
     let drift = survey.containers.iter().flat_map(|it| {
-        let drifted = it
-            .checks
-            .iter()
-            .filter(|check| check.result == Finding::Drifted);
-        drifted.map(|check| vec![plain(&it.id), Style::Bad.of(&check.name), detail(check)])
+        let drifted = it.checks.iter().filter(|it| it.result == Finding::Drifted);
+        drifted.map(|check| row![&it.id, Style::Bad.of(&check.name), detail(check)])
     });
     page.section(&["ID", "DRIFTED", "DETAIL"], drift);
-    page.section(
-        &["STATE FOLDER"],
-        survey.roots.iter().map(|root| vec![plain(root.display())]),
-    );
+    let folders = survey.roots.iter().map(|root| row![root.display()]);
+    page.section(&["STATE FOLDER"], folders);
 }

@@ -3,9 +3,9 @@
 use super::Global;
 use super::global::Selection;
 use super::output::Format;
-use super::report::{self, Page, Style, plain};
+use super::report::{self, Page, Style, row};
 use base::error::{Error, Result};
-use egress::secret::{Grant, Place};
+use egress::secret::Grant;
 use egress::tally::{Misplaced, SecretUse};
 use evidence::why::{self, Account, Answer};
 use runtime::container;
@@ -24,70 +24,54 @@ pub struct Args {
 
 pub fn run(args: Args, global: &Global) -> Result<u8> {
     let answer = why::answer(&global.runtime(&Selection::default())?, &args.name)?;
-    report::print(
-        args.format,
-        &answer,
-        if args.suggest { lay_out_list } else { lay_out },
-    )
-    .map(|()| 0)
+    let lay_out = if args.suggest { lay_out_list } else { lay_out };
+    report::print_evidence(args.format, &answer, lay_out).map(|()| 0)
 }
 
-/// An engine shows only the error, and its user may never have heard of the tier.
+/// Points to `why` if that has something to say. An engine shows only the error, and its user may never have
+/// heard of the tier.
 pub fn hint(error: Error, id: &str, global: &Global) -> Error {
-    let is_explained = || {
-        global
-            .runtime(&Selection::default())
-            .and_then(|it| why::answer(&it, id))
-            .is_ok_and(|it| it.has_findings())
-    };
-    if !error.is_refusal() && !container::is_unreadable(&error) || !is_explained() {
+    let answer = || why::answer(&global.runtime(&Selection::default())?, id);
+    let may_be_the_tier = error.is_refusal() || container::is_unreadable(&error);
+    if !may_be_the_tier || !answer().is_ok_and(|it| it.has_findings()) {
         return error;
     }
     let short = if id.len() == 64 { &id[..12] } else { id };
-    error.with_hint(&format!(
-        "For the cause and the fix, run: stockade why {short}"
-    ))
+    let hint = format!("For the cause and the fix, run: stockade why {short}");
+    error.with_hint(&hint)
 }
 
 fn lay_out(page: &mut Page, answer: &Answer) {
-    for it in &answer.containers {
-        page.table(head(it));
-        for (heading, is_guess) in [
-            ("WHAT HAPPENED", false),
-            ("IF IT FAILED, LIKELY CAUSES", true),
-        ] {
-            let rows = it
-                .findings
-                .iter()
-                .filter(|it| it.is_guess == is_guess)
-                .flat_map(|finding| {
-                    let fix = finding
-                        .fix
-                        .as_ref()
-                        .map(|fix| vec![plain(""), plain(format_args!("Fix: {fix}"))]);
-                    [vec![Style::Notice.of(finding.kind), plain(&finding.what)]]
-                        .into_iter()
-                        .chain(fix)
-                });
-            page.section(&[heading], rows);
+    for account in &answer.containers {
+        page.table(head(account));
+        let (mut facts, mut guesses) = (Vec::new(), Vec::new());
+        for it in &account.findings {
+            let rows = if it.is_guess {
+                &mut guesses
+            } else {
+                &mut facts
+            };
+            rows.push(row![Style::Notice.of(it.kind), &it.what]);
+            rows.extend(it.fix.iter().map(|fix| row!["", format!("Fix: {fix}")]));
         }
-        lay_out_secrets(page, &it.secrets, &it.secret_uses);
+        page.section(&["WHAT HAPPENED"], facts);
+        page.section(&["IF IT FAILED, LIKELY CAUSES"], guesses);
+        lay_out_secrets(page, &account.secrets, &account.secret_uses);
     }
 }
 
 /// Each host of each secret, and then wherever else a placeholder went.
 pub fn lay_out_secrets(page: &mut Page, secrets: &[Grant], uses: &[SecretUse]) {
-    let is_used = |name: &str, host: &Place| {
-        uses.iter()
-            .any(|it| it.name == name && it.host == host.name.as_str() && it.misplaced.is_none())
-    };
-    let unused = secrets.iter().flat_map(|it| {
-        it.hosts
-            .iter()
-            .filter(|host| !is_used(&it.name, host))
-            .map(|host| vec![plain(&it.name), plain(host), plain(0), plain("not used")])
-    });
-    let used = uses.iter().map(|it| {
+    let mut rows = Vec::new();
+    for Grant { name, hosts, .. } in secrets {
+        for host in hosts {
+            let mut replaced = uses.iter().filter(|it| it.misplaced.is_none());
+            if !replaced.any(|it| it.name == *name && it.host == host.name.as_str()) {
+                rows.push(row![name, host, 0, "not used"]);
+            }
+        }
+    }
+    for it in uses {
         let outcome = match it.misplaced {
             None => Style::Good.of("replaced"),
             Some(Misplaced::Url) => Style::Notice.of("not replaced: in a URL"),
@@ -95,12 +79,9 @@ pub fn lay_out_secrets(page: &mut Page, secrets: &[Grant], uses: &[SecretUse]) {
             Some(Misplaced::OtherHost) => Style::Notice.of("not replaced: not its host"),
             Some(Misplaced::Unencrypted) => Style::Notice.of("not replaced: unencrypted"),
         };
-        vec![plain(&it.name), plain(&it.host), plain(it.count), outcome]
-    });
-    page.section(
-        &["SECRET", "HOST", "SENT", "PLACEHOLDER"],
-        unused.chain(used),
-    );
+        rows.push(row![&it.name, &it.host, it.count, outcome]);
+    }
+    page.section(&["SECRET", "HOST", "SENT", "PLACEHOLDER"], rows);
 }
 
 fn head(it: &Account) -> impl Iterator<Item = Vec<report::Cell>> {
@@ -118,28 +99,20 @@ fn head(it: &Account) -> impl Iterator<Item = Vec<report::Cell>> {
         ("outcome", Some(it.outcome.clone())),
     ];
     rows.into_iter()
-        .filter_map(|(label, text)| Some(vec![Style::Heading.of(label), plain(text?)]))
+        .filter_map(|(label, text)| Some(row![Style::Heading.of(label), text?]))
 }
 
-/// It can be pasted into a policy as it is.
+/// The output can be pasted into a policy as it is.
 fn lay_out_list(page: &mut Page, answer: &Answer) {
     let list = &answer.suggestion;
-    let rules = list
-        .egress
-        .as_ref()
-        .map(|rules| format!("egress = {rules:?}"));
-    let notes = list.notes.iter().map(|it| format!("# {it}"));
-    page.table(notes.chain(rules).map(|line| vec![plain(line)]));
-    let heading = (!list.denied.is_empty())
-        .then(|| "# Denied, and not in the list. Review each before you add it:".into());
-    let denied = list
-        .denied
-        .iter()
-        .map(|it| format!("#   {} ({})", it.destination, why::times(it.count)));
-    page.table(
-        heading
-            .into_iter()
-            .chain(denied)
-            .map(|line: String| vec![plain(line)]),
-    );
+    let notes = list.notes.iter().map(|note| row![format!("# {note}")]);
+    let rules = list.egress.iter().map(|it| format!("egress = {it:?}"));
+    page.table(notes.chain(rules.map(|line| row![line])));
+    let heading = "# Denied, and not in the list. Review each before you add it:";
+    let mut denied = Vec::from_iter(list.denied.first().map(|_| row![heading]));
+    for it in &list.denied {
+        let times = why::times(it.count);
+        denied.push(row![format!("#   {} ({times})", it.destination)]);
+    }
+    page.table(denied);
 }

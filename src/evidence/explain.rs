@@ -10,7 +10,7 @@ use base::error::{Error, Result};
 use base::mirror::Mirror;
 use bundle::Bundle;
 use egress::tally::SecretUse;
-use egress::{Attempt, Host, Surroundings, Verdict, is_among};
+use egress::{Attempt, Egress, Host, Surroundings, Verdict};
 use linux::network::{dns, filter, node};
 use policy::abilities::{FIRM_CAP, LANDLOCK, SECCOMP_LOG};
 use policy::{BackendKind, Choice, LandlockRule, Tier};
@@ -22,11 +22,9 @@ use seccomp::Profile;
 
 /// Stands in for the container's id, which only names things.
 const ID: &str = "explain";
-const OPEN: &str = "egress is open";
 
 #[derive(Default, Serialize)]
 pub struct Explanation {
-    version: u32,
     pub bundle: PathBuf,
     pub tier: Option<Tier>,
     pub tier_source: Option<String>,
@@ -46,7 +44,7 @@ pub struct Explanation {
     pub warnings: Vec<String>,
     pub syscall: Option<Syscall>,
     pub connect: Option<Connection>,
-    /// Of the containers that were made from the bundle and are still there, if it has secrets and there are any.
+    /// How the existing containers of this bundle used their secrets. `None` without secrets or containers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret_uses: Option<Vec<SecretUse>>,
 }
@@ -94,7 +92,6 @@ pub fn explain(
     syscall: Option<&str>,
 ) -> Result<Explanation> {
     let mut explanation = Explanation {
-        version: super::VERSION,
         bundle: bundle.path.clone(),
         pod: Pod::of(&bundle.spec),
         ..Explanation::default()
@@ -125,22 +122,11 @@ impl Explanation {
             ..Attempt::default()
         };
         let (allowed, reason) = match layers.egress.as_ref().map(|it| it.decide(attempt, &around)) {
-            None => match host.address().zip(around.local_rule.as_ref()) {
-                Some((address, rule))
-                    if port != dns::PORT || !rule.resolvers.contains(&address) =>
-                {
-                    let closed = rule.denial(address, Some(port), is_among(address, &around.node));
-                    (closed.is_none(), closed.unwrap_or(OPEN.into()))
-                }
-                _ => (true, OPEN.into()),
-            },
-            Some(verdict @ Verdict::Allowed(Some(_))) if attempt.name.is_some() => (
-                true,
-                format!(
-                    "{}, if the name leads to an address that is allowed for it",
-                    verdict.reason()
-                ),
-            ),
+            None => judge_without_list(attempt, &around),
+            Some(verdict @ Verdict::Allowed(Some(_))) if attempt.name.is_some() => {
+                let condition = "if the name leads to an address that is allowed for it";
+                (true, format!("{}, {condition}", verdict.reason()))
+            }
             Some(verdict) => (verdict.is_allowed(), verdict.reason()),
         };
         self.connect = Some(Connection {
@@ -159,18 +145,18 @@ impl Explanation {
         syscall: Option<&str>,
     ) -> Result<()> {
         let policy = runtime.policy()?;
-        let decided = container::decide(runtime, &policy, ID, bundle, options, |_, _| ()).map_err(
-            |stopped| -> Error {
+        let decided = match container::decide(runtime, &policy, ID, bundle, options, |_, _| ()) {
+            Ok(decided) => decided,
+            Err(stopped) => {
                 if let Some(choice) = stopped.choice {
-                    let rules = choice.table(&policy, choice.tier);
-                    let profile = choice.profile.as_deref();
-                    self.relaxations =
-                        policy.relaxations(rules, profile, choice.tier, choice.backend);
+                    let Choice { tier, backend, .. } = *choice;
+                    let (rules, profile) = (choice.table(&policy, tier), choice.profile.as_deref());
+                    self.relaxations = policy.relaxations(rules, profile, tier, backend);
                     self.set_choice(*choice);
                 }
-                stopped.error
-            },
-        )?;
+                return Err(stopped.error);
+            }
+        };
         let record = &decided.record;
         let decision = record.decision();
         self.set_choice(decision.choice.clone());
@@ -180,25 +166,17 @@ impl Explanation {
         if let Some(layers) = &self.layers {
             self.not_applied = absences(record, layers);
         }
-        if let Some(log) = record
-            .audit_log
-            .as_ref()
-            .filter(|_| !record.confined.secrets().is_empty())
-        {
+        if let (Some(log), [_, ..]) = (&record.audit_log, record.confined.secrets()) {
             let stores = roots::all(&runtime.store);
-            for it in stores
-                .iter()
-                .flat_map(|it| it.containers())
-                .flatten()
-                .filter(|it| it.record.bundle == record.bundle)
-            {
-                self.secret_uses
-                    .get_or_insert_default()
-                    .extend(why::secret_uses(log, &it.record.id)?);
+            for other in roots::records(&stores).filter(|it| it.bundle == record.bundle) {
+                let uses = why::secret_uses(log, &other.id)?;
+                self.secret_uses.get_or_insert_default().extend(uses);
             }
         }
         self.seccomp_profiles.clone_from(&decided.profiles.0);
-        self.syscall = syscall.map(|name| judge(&decided, name)).transpose()?;
+        self.syscall = syscall
+            .map(|name| syscall_cases(&decided, name))
+            .transpose()?;
         let plan = decided.plan()?;
         record.confined.admit()?;
         self.warnings = [decision.warnings.clone(), plan.process.warnings].concat();
@@ -213,6 +191,21 @@ impl Explanation {
         self.backend = Some(choice.backend);
         self.backend_source = Some(choice.backend_source);
         self.sandbox = choice.guest_owner;
+    }
+}
+
+/// Without a list there is no gateway, and only the kernel's local rule stops a connection. Unlike a gateway, the
+/// kernel lets the workload reach its own loopback, multicast addresses and the operator's resolvers.
+fn judge_without_list(attempt: Attempt, around: &Surroundings) -> (bool, String) {
+    let no_list = Egress::default();
+    let verdict = no_list.decide(attempt, around);
+    let without_local_rule = no_list.decide(attempt, &Surroundings::default());
+    let mut resolvers = around.local_rule.iter().flat_map(|rule| &rule.resolvers);
+    let is_for_resolver =
+        attempt.port == Some(dns::PORT) && resolvers.any(|it| Some(*it) == attempt.address);
+    match verdict.is_allowed() || !without_local_rule.is_allowed() || is_for_resolver {
+        true => (true, "egress is open".into()),
+        false => (false, verdict.reason()),
     }
 }
 
@@ -242,6 +235,7 @@ fn absences(record: &Record, layers: &Summary) -> Vec<Absence> {
         (_, Some(kept)) => format!("it keeps {kept}, with which it can get past the rule"),
         _ => "the policy opens every address".into(),
     };
+    let no_list = "it has no list, so it reaches all else that its network does";
     [
         ("no_new_privs", layers.no_new_privs, unasked("it")),
         ("seccomp", layers.seccomp, unasked("a profile")),
@@ -252,11 +246,7 @@ fn absences(record: &Record, layers: &Summary) -> Vec<Absence> {
         ("cpus", layers.cpus.is_some(), unasked("a quota")),
         ("max_lifetime", layers.max_lifetime.is_some(), no_lifetime),
         ("local_access", layers.local_access.is_some(), no_local_rule),
-        (
-            "egress",
-            layers.egress.is_some(),
-            "it has no list, so it reaches all else that its network does".into(),
-        ),
+        ("egress", layers.egress.is_some(), no_list.into()),
     ]
     .into_iter()
     .filter(|(_, applies, _)| !applies)
@@ -264,36 +254,32 @@ fn absences(record: &Record, layers: &Summary) -> Vec<Absence> {
     .collect()
 }
 
-fn judge(decided: &Decided, name: &str) -> Result<Syscall> {
+fn syscall_cases(decided: &Decided, name: &str) -> Result<Syscall> {
     let (names, profiles) = &decided.profiles;
-    if profiles.is_empty() {
-        // Any profile will do to look the call up.
-        let call = seccomp::explain(&[Profile::standard()?], name)?;
-        let allowed = Case {
-            conditions: Vec::new(),
-            action: "allow".into(),
-            profile: None,
-        };
-        return Ok(Syscall {
-            name: call.syscall,
-            number: call.number,
-            cases: vec![allowed],
-        });
-    }
-    let call = seccomp::explain(profiles, name)?;
+    // Without a filter, any profile will do to look the call up.
+    let call = match profiles.is_empty() {
+        true => seccomp::explain(&[Profile::standard()?], name)?,
+        false => seccomp::explain(profiles, name)?,
+    };
+    let allowed = |conditions, profile| Case {
+        conditions,
+        action: "allow".into(),
+        profile,
+    };
     let can_log = decided.record.choice().backend.can(&SECCOMP_LOG);
-    let cases = call.cases.into_iter().map(|case| Case {
-        conditions: case.conditions,
-        action: if case.action == "log" && !can_log {
-            "allow".into()
-        } else {
-            case.action
-        },
-        profile: names.get(case.profile).cloned(),
+    let cases = call.cases.into_iter().map(|case| {
+        let mut shown = allowed(case.conditions, names.get(case.profile).cloned());
+        if can_log || !case.only_logs {
+            shown.action = case.action;
+        }
+        shown
     });
     Ok(Syscall {
         name: call.syscall,
         number: call.number,
-        cases: cases.collect(),
+        cases: match profiles.is_empty() {
+            true => vec![allowed(Vec::new(), None)],
+            false => cases.collect(),
+        },
     })
 }

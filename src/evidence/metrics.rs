@@ -4,14 +4,12 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
-
 use super::doctor;
 use super::verify::{self, Verdict};
+use super::why::history::{Event, Line};
 use base::error::Result;
 use base::log;
-use egress::tally::Destination;
-use policy::{BackendKind, Handler, Tier};
+use policy::{BackendKind, Tier};
 use runtime::audit;
 use runtime::container::Runtime;
 
@@ -41,7 +39,7 @@ const METRICS: [Metric; 6] = [
     ("egress_denied_total", "Connections, datagrams and queries that a gateway denied.", |it| it.denials),
 ];
 
-/// Only the lines that hold one of these count.
+/// A line that holds none of these pieces of JSON counts for nothing, so it is not parsed.
 const MARKS: [&str; 4] = [
     "\"refusal\"",
     "\"reclaim\"",
@@ -49,43 +47,20 @@ const MARKS: [&str; 4] = [
     "\"allowed\":false",
 ];
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Line {
-    event: String,
-    id: String,
-    tier: Option<Tier>,
-    backend: Option<BackendKind>,
-    profile: Option<String>,
-    oom_killed: Option<bool>,
-    destinations: Vec<Destination>,
-}
-
 pub fn gather(runtime: &Runtime) -> Result<String> {
     // A node that refuses everything is still to be watched.
     let policy = runtime.policy().inspect_err(|error| log::warn(error));
     let (is_valid, policy) = (policy.is_ok(), &policy.unwrap_or_default());
     // Prometheus misses the first event of a series that did not start at zero.
-    let profiles = Vec::from_iter(policy.profiles.keys().cloned());
-    let choices = setup::handler_names(&profiles).flat_map(|name| {
-        Handler {
-            name,
-            ..Handler::default()
-        }
-        .choose(policy)
-    });
-    let classes = choices
-        .map(|it| (Some(it.tier), Some(it.backend), it.profile))
-        .chain([Class::default()]);
-    let mut all: BTreeMap<Class, Counts> = classes.map(|it| (it, Counts::default())).collect();
+    let mut all = BTreeMap::from([(Class::default(), Counts::default())]);
+    for choice in super::handlers(policy).into_iter().filter_map(|(_, it)| it) {
+        let class = (Some(choice.tier), Some(choice.backend), choice.profile);
+        all.entry(class).or_default();
+    }
 
     let mut unreadable = 0;
-    for it in verify::all(&runtime.store)
-        .content
-        .containers
-        .into_iter()
-        .filter(|it| !doctor::is_canary(&it.id))
-    {
+    let containers = verify::all(&runtime.store).containers.into_iter();
+    for it in containers.filter(|it| !doctor::is_canary(&it.id)) {
         unreadable += u64::from(it.result == Verdict::Unreadable);
         if matches!(it.result, Verdict::Verified | Verdict::Drifted) {
             let counts = all.entry((it.tier, it.backend, it.profile)).or_default();
@@ -93,79 +68,48 @@ pub fn gather(runtime: &Runtime) -> Result<String> {
             counts.drifted += u64::from(it.result == Verdict::Drifted);
         }
     }
+    let count = |line: Line| {
+        if doctor::is_canary(&line.id) {
+            return;
+        }
+        let class = (line.tier, line.backend, line.profile);
+        let counts = all.entry(class).or_default();
+        counts.refusals += u64::from(line.event == Event::Refusal);
+        counts.reclaims += u64::from(line.event == Event::Reclaim);
+        counts.oom_kills += u64::from(line.oom_killed == Some(true));
+        let denied = line.destinations.iter().filter(|it| !it.allowed);
+        counts.denials = denied.fold(counts.denials, |sum, it| sum.saturating_add(it.count));
+    };
     // Not the rotated logs: a counter may fall to zero, but after any other fall Prometheus counts the rest again.
     if let Some(log) = audit::path(&runtime.audit_log()) {
-        audit::each_line(
-            &log,
-            |text| MARKS.iter().any(|it| text.contains(it)),
-            |line: Line| {
-                if doctor::is_canary(&line.id) {
-                    return;
-                }
-                let counts = all
-                    .entry((line.tier, line.backend, line.profile))
-                    .or_default();
-                counts.refusals += u64::from(line.event == "refusal");
-                counts.reclaims += u64::from(line.event == "reclaim");
-                counts.oom_kills += u64::from(line.oom_killed == Some(true));
-                let denied = line.destinations.iter().filter(|it| !it.allowed);
-                counts.denials =
-                    denied.fold(counts.denials, |sum, it| sum.saturating_add(it.count));
-            },
-        )?;
+        audit::each_line(&log, |text| MARKS.iter().any(|it| text.contains(it)), count)?;
     }
 
     let mut text = String::new();
     for (name, help, value) in METRICS {
-        write_metric(
-            &mut text,
-            name,
-            help,
-            all.iter()
-                .map(|(class, counts)| (labels(class), value(counts))),
-        );
+        text += &header(name, help);
+        for (class, counts) in &all {
+            text += &format!("stockade_{name}{} {}\n", labels(class), value(counts));
+        }
     }
-    write_metric(
-        &mut text,
-        "unreadable_containers",
-        "Containers whose state or processes can't be read.",
-        [(String::new(), unreadable)],
-    );
-    write_metric(
-        &mut text,
-        "policy_valid",
-        "Whether the policy can be read. If not, every container is refused.",
-        [(String::new(), is_valid.into())],
-    );
-    Ok(text)
+    let gauge = |name, help, value: u64| format!("{}stockade_{name} {value}\n", header(name, help));
+    let help = "Containers whose state or processes can't be read.";
+    text += &gauge("unreadable_containers", help, unreadable);
+    let help = "Whether the policy can be read. If not, every container is refused.";
+    Ok(text + &gauge("policy_valid", help, is_valid.into()))
 }
 
 fn labels((tier, backend, profile): &Class) -> String {
     // A profile's name is a DNS label, unless the log is damaged.
-    let profile = profile
-        .as_deref()
-        .unwrap_or_default()
-        .replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+    let profile = profile.as_deref().unwrap_or_default();
+    let profile = profile.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
     let tier = tier.map_or("", Tier::name);
     let backend = backend.map_or("", BackendKind::name);
     format!("{{tier=\"{tier}\",backend=\"{backend}\",profile=\"{profile}\"}}")
 }
 
-fn write_metric(
-    text: &mut String,
-    name: &str,
-    help: &str,
-    series: impl IntoIterator<Item = (String, u64)>,
-) {
-    let kind = if name.ends_with("_total") {
-        "counter"
-    } else {
-        "gauge"
-    };
-    *text += &format!("# HELP stockade_{name} {help}\n# TYPE stockade_{name} {kind}\n");
-    text.extend(
-        series
-            .into_iter()
-            .map(|(labels, value)| format!("stockade_{name}{labels} {value}\n")),
-    );
+fn header(name: &str, help: &str) -> String {
+    let is_counter = name.ends_with("_total");
+    let kind = if is_counter { "counter" } else { "gauge" };
+    format!("# HELP stockade_{name} {help}\n# TYPE stockade_{name} {kind}\n")
 }

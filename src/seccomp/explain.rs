@@ -24,6 +24,8 @@ pub struct Case {
     pub conditions: Vec<String>,
     /// Such as `allow` or `errno EPERM`.
     pub action: String,
+    /// Whether the action logs the call, and lets it run.
+    pub only_logs: bool,
     /// The position of the profile that decided: the first, if several ask for this action.
     pub profile: usize,
 }
@@ -39,6 +41,7 @@ pub fn explain(profiles: &[Profile], syscall: &str) -> Result<Explanation> {
     let case = |conditions, verdict: Verdict| Case {
         conditions,
         action: verdict.action.to_string(),
+        only_logs: verdict.action == super::action::Action::Log,
         profile: verdict.profile,
     };
     let mut cases: Vec<Case> = decision

@@ -1,27 +1,29 @@
 //! Edits to a TOML file that keep the operator's layout and comments.
 
+use std::path::Path;
+
 use toml_edit::{DocumentMut, Item, Table, TableLike, Value};
 
 use base::error::{Context, Error, Result};
+use base::input::{self, MIB};
 
 pub(super) fn parse(text: &str) -> Result<DocumentMut> {
     text.parse()
         .map_err(|error| Error::new(format!("{error}").trim_end()))
 }
 
-/// For a file that is only read. An error is one line.
+/// Parses a file that is only read. An error takes one line.
 pub(super) fn values(text: &str) -> Result<toml::Table> {
     text.parse().map_err(|error: toml::de::Error| {
-        let before = error
-            .span()
-            .and_then(|it| text.get(..it.start))
-            .unwrap_or_default();
-        Error::new(format!(
-            "line {}: {}",
-            before.split('\n').count(),
-            error.message()
-        ))
+        let before = error.span().and_then(|it| text.get(..it.start));
+        let line = before.unwrap_or_default().split('\n').count();
+        Error::new(format!("line {line}: {}", error.message()))
     })
+}
+
+pub(super) fn read_values(path: &Path) -> Result<toml::Table> {
+    let read = input::read_regular(path, 16 * MIB).and_then(|text| values(&text));
+    read.with_context(|| format!("read {}", path.display()))
 }
 
 /// The table at `path`, made if missing. A new one gets a header only once it holds a value.

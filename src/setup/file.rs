@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use base::error::{Context, Result, ensure};
+use base::error::{Context, Result, ensure, unless};
 use base::fd;
 use base::input::{self, MIB};
 
@@ -70,9 +70,8 @@ fn lock(folder: &Path) -> Result<File> {
 }
 
 fn read(path: &Path) -> Result<Option<(String, Metadata)>> {
-    let metadata = match fs::metadata(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        found => found?,
+    let Some(metadata) = unless(&[libc::ENOENT], fs::metadata(path))? else {
+        return Ok(None);
     };
     ensure!(metadata.is_file(), "it is not a regular file");
     let text = input::read_text(File::open(path)?, 16 * MIB)?;
@@ -81,10 +80,7 @@ fn read(path: &Path) -> Result<Option<(String, Metadata)>> {
 
 /// The text may hold a registry's password, so nobody else can read it before it has its mode.
 fn stage(path: &Path, text: &str, like: Option<&Metadata>) -> Result<()> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
-        _ => {}
-    }
+    unless(&[libc::ENOENT], fs::remove_file(path))?;
     let mut file = OpenOptions::new()
         .write(true)
         .create_new(true)
@@ -100,12 +96,13 @@ fn stage(path: &Path, text: &str, like: Option<&Metadata>) -> Result<()> {
 
 /// Gives the old file a second name. An earlier backup is never overwritten.
 fn back_up(path: &Path) -> Result<PathBuf> {
-    // CRI-O reads every file in its folder of drop-ins, whatever it is called.
-    let above = path
-        .parent()
-        .filter(|it| it.ends_with("crio.conf.d"))
-        .zip(path.file_name());
-    let stem = above.map_or(path.into(), |(folder, name)| folder.with_file_name(name));
+    // CRI-O reads every file among its drop-ins, whatever it is called, so that backup goes in the folder above.
+    let stem = match (path.parent(), path.file_name()) {
+        (Some(folder), Some(name)) if folder.ends_with("crio.conf.d") => {
+            folder.with_file_name(name)
+        }
+        _ => path.into(),
+    };
     let mut backup = with_suffix(&stem, ".bak");
     let mut number = 0;
     loop {
@@ -182,7 +179,7 @@ mod tests {
     fn a_fifo_is_an_error_and_not_a_hang() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("fifo");
-        nix::unistd::mkfifo(&path, nix::sys::stat::Mode::S_IRWXU).unwrap();
+        rustix::fs::mkfifoat(rustix::fs::CWD, &path, rustix::fs::Mode::RWXU).unwrap();
         let error = add(&path, "a\n").unwrap_err().to_string();
         assert!(error.contains("not a regular file"), "{error}");
     }

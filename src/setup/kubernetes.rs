@@ -1,7 +1,7 @@
 //! Stockade's RuntimeClasses and admission policy, in a file of manifests.
 
 use base::error::{Context, Result, bail, ensure};
-use policy::{BackendKind, Policy, Tier};
+use policy::{BackendKind, Policy, Profile, Tier};
 
 /// Nothing reads this by itself: it is for `kubectl apply`.
 pub const DEFAULT_FILE: &str = "/etc/stockade/kubernetes.yaml";
@@ -17,12 +17,10 @@ const END: &str = "# End of what `stockade setup kubernetes` manages.";
 
 /// Replaces the text between the two marker lines, or appends it. Other manifests stay as they are.
 pub fn merge(existing: &str, policy: &Policy) -> Result<String> {
+    let classes = policy.profiles.iter().map(|(name, it)| class(name, it));
+    let (classes, admission) = (classes.collect::<Result<String>>()?, admission(policy));
     // The closing separator keeps whatever follows out of the last object.
-    let block = format!(
-        "{BEGIN}\n---\n{RUNTIME_CLASSES}---\n{}{}---\n{END}",
-        classes(policy)?,
-        admission(policy)
-    );
+    let block = format!("{BEGIN}\n---\n{RUNTIME_CLASSES}---\n{classes}{admission}---\n{END}");
     let marked = existing
         .split_once(BEGIN)
         .and_then(|(before, rest)| Some((before, rest.split_once(END)?.1)));
@@ -38,56 +36,41 @@ pub fn merge(existing: &str, policy: &Policy) -> Result<String> {
 }
 
 /// A profile's class is that of its tier and backend, by another name. A gateway adds to its overhead.
-fn classes(policy: &Policy) -> Result<String> {
-    let class = |(name, profile): (&String, &policy::Profile)| {
-        ensure!(
-            name.len() <= 50,
-            "the profile {name} has too long a name for a node's label: the most is 50"
-        );
-        let is_microvm =
-            profile.tier == Tier::Untrusted && profile.guest.backend == Some(BackendKind::Microvm);
-        let like = if is_microvm {
-            "microvm"
-        } else {
-            profile.tier.name()
-        };
-        let model = RUNTIME_CLASSES
-            .split("---\n")
-            .find(|it| it.contains(&format!("handler: stockade-{like}\n")));
-        let model = model.context("the tier has no class")?;
-        let figure = |key| {
-            model
-                .split_once(key)
-                .and_then(|(_, rest)| rest.split(['M', 'm']).next()?.parse().ok())
-                .unwrap_or(0u32)
-        };
-        let memory = figure("memory: ")
-            + if profile.rules.all_egress().is_open() {
-                0
-            } else {
-                GATEWAY_MIB
-            };
-        let overhead = format!(
-            "overhead:\n  podFixed:\n    memory: {memory}Mi\n    cpu: {}m\n",
-            figure("cpu: ")
-        );
-        Ok(format!(
-            "apiVersion: node.k8s.io/v1\nkind: RuntimeClass\nmetadata:\n  name: stockade-{name}\nhandler: stockade-{name}\n\
-             {}scheduling:\n  nodeSelector:\n    dev.stockade.{name}: \"true\"\n---\n",
-            if memory > 0 { &overhead } else { "" }
-        ))
+fn class(name: &str, profile: &Profile) -> Result<String> {
+    ensure!(
+        name.len() <= 50,
+        "the profile {name} has too long a name for a node's label: the most is 50"
+    );
+    let like = match (profile.tier, profile.guest.backend) {
+        (Tier::Untrusted, Some(BackendKind::Microvm)) => "microvm",
+        (tier, _) => tier.name(),
     };
-    policy.profiles.iter().map(class).collect()
+    let handler = format!("handler: stockade-{like}\n");
+    let mut classes = RUNTIME_CLASSES.split("---\n");
+    let model = classes.find(|it| it.contains(&handler));
+    let model = model.context("the tier has no class")?;
+    let figure = |key| -> Option<u32> {
+        let (_, rest) = model.split_once(key)?;
+        rest.split(['M', 'm']).next()?.parse().ok()
+    };
+    let [mut memory, cpu] = ["memory: ", "cpu: "].map(|key| figure(key).unwrap_or(0));
+    if !profile.rules.all_egress().is_open() {
+        memory += GATEWAY_MIB;
+    }
+    let overhead = format!("overhead:\n  podFixed:\n    memory: {memory}Mi\n    cpu: {cpu}m\n");
+    Ok(format!(
+        "apiVersion: node.k8s.io/v1\nkind: RuntimeClass\nmetadata:\n  name: stockade-{name}\nhandler: stockade-{name}\n\
+         {}scheduling:\n  nodeSelector:\n    dev.stockade.{name}: \"true\"\n---\n",
+        if memory > 0 { &overhead } else { "" }
+    ))
 }
 
 /// Adds each profile's class to the list of its tier, and to that of the relaxed ones if it is one.
 fn admission(policy: &Policy) -> String {
     let mut text = ADMISSION_POLICY.to_owned();
     for (name, profile) in policy.profiles.iter().rev() {
-        for list in [profile.tier.name()]
-            .into_iter()
-            .chain(policy.relaxes_its_tier(profile).then_some("relaxed"))
-        {
+        let relaxed = policy.relaxes_its_tier(profile).then_some("relaxed");
+        for list in [profile.tier.name()].into_iter().chain(relaxed) {
             let start = format!("{{name: {list}, expression: \"[");
             text = text.replace(&start, &format!("{start}'stockade-{name}', "));
         }

@@ -10,7 +10,7 @@ mod edit;
 pub mod file;
 pub mod kubernetes;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use base::error::{Context, Result};
 
@@ -26,24 +26,25 @@ pub const HANDLERS: [&str; 5] = [
 /// What `stockade setup policy` prints.
 pub const STARTER_POLICY: &str = include_str!("../../integration/starter-policy.toml");
 
-/// Those, and then one for each profile.
+/// The names in [`HANDLERS`], and then a handler for each profile.
 pub fn handler_names(profiles: &[String]) -> impl Iterator<Item = String> {
-    HANDLERS
-        .map(String::from)
-        .into_iter()
-        .chain(profiles.iter().map(|name| format!("stockade-{name}")))
+    let of_profiles = profiles.iter().map(|name| format!("stockade-{name}"));
+    HANDLERS.map(String::from).into_iter().chain(of_profiles)
 }
 
 /// Each handler's name, with its path in `folder`.
 fn handlers(folder: &Path, profiles: &[String]) -> Result<Vec<(String, String)>> {
-    let folder = folder
-        .to_str()
-        .with_context(|| format!("the folder's name {folder:?} is not UTF-8"))?;
-    let with_path = |name: String| {
-        (
-            name.clone(),
-            format!("{}/{name}", folder.trim_end_matches('/')),
-        )
-    };
+    let not_text = || format!("the folder's name {folder:?} is not UTF-8");
+    let folder = folder.to_str().with_context(not_text)?;
+    let folder = folder.trim_end_matches('/');
+    let with_path = |name: String| (name.clone(), format!("{folder}/{name}"));
     Ok(handler_names(profiles).map(with_path).collect())
+}
+
+/// The file at `place`, or if that is a folder of drop-ins, its files in the order in which an engine reads them.
+pub fn files_at(place: impl AsRef<Path>) -> Vec<PathBuf> {
+    let mut files = base::input::list(&place).unwrap_or_else(|_| vec![place.as_ref().into()]);
+    files.retain(|file| file.is_file());
+    files.sort();
+    files
 }

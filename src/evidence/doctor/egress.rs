@@ -11,7 +11,7 @@ use policy::Rules;
 
 const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 
-/// The canary's list has the first, so that its failure to reach the second is the list's doing.
+/// The canary's list allows only the first listener. If it reaches that and not the second, the list stopped it.
 pub struct Listeners([TcpListener; 2]);
 
 impl Listeners {

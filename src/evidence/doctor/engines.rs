@@ -9,19 +9,20 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::{Check, Health};
+use super::Check;
 use base::error::{Context, Error, Result};
 use base::input::{self, MIB};
 use linux::host;
 use policy::EGRESS_ANNOTATION;
-use setup::{HANDLERS, containerd, docker};
+use setup::containerd::{self, Config};
+use setup::{HANDLERS, docker};
 
 struct Engine {
     name: &'static str,
     program: &'static str,
     /// Later files override earlier ones. `NAME.d` is a folder of them.
     files: &'static [&'static str],
-    /// Whether the first of them names the others.
+    /// Whether the first file imports the others, as containerd's does.
     imports: bool,
     runs_pods: bool,
     /// Where its table of runtimes may be, and a runtime's binary in that, as JSON pointers.
@@ -35,8 +36,7 @@ struct Engine {
 #[derive(Default)]
 struct Handler {
     binary: Option<String>,
-    /// Whether it is given the annotation for egress.
-    forwards: bool,
+    gets_egress_annotation: bool,
 }
 
 const CONTAINERD: Engine = Engine {
@@ -101,133 +101,83 @@ const ENGINES: [Engine; 5] = [
     },
 ];
 
-pub fn checks(profiles: &[String]) -> Vec<Check> {
+/// `expected` has the name of each handler that the policy calls for.
+pub fn checks(expected: &[String]) -> impl Iterator<Item = Check> {
     let is_installed = |engine: &&Engine| {
         host::find_program(engine.program).is_some()
             || engine.files.iter().any(|it| Path::new(it).exists())
     };
-    ENGINES
-        .iter()
-        .filter(is_installed)
-        .map(|engine| engine.check(profiles))
-        .collect()
+    ENGINES.iter().filter(is_installed).map(|engine| {
+        let mut sound = Vec::new();
+        let mut check = engine.check(expected, &mut sound).unwrap_or_else(|error| {
+            let fix = "Correct that file, or run this as root.";
+            Check::of_error(engine.name, &error, fix)
+        });
+        check.sound_handlers = engine.runs_pods.then_some(sound);
+        check
+    })
 }
 
 impl Engine {
-    fn check(&self, profiles: &[String]) -> Check {
-        let handlers = match self.handlers() {
-            Ok(handlers) => handlers,
-            Err(error) => {
-                return Check {
-                    wired: self.runs_pods.then(Vec::new),
-                    ..Check::failed(self.name, &error, "Correct that file, or run this as root.")
-                };
+    /// Adds the name of each handler that is configured correctly to `sound`.
+    fn check(&self, expected: &[String], sound: &mut Vec<String>) -> Result<Check> {
+        let handlers = self.handlers()?;
+        let (mut faults, mut dropping) = (Vec::new(), Vec::new());
+        for (name, handler) in &handlers {
+            if let Some(fault) = fault(name, handler.binary.as_deref(), expected) {
+                faults.push(format!("handler {name} {fault}"));
+            } else if self.annotations.is_some() && !handler.gets_egress_annotation {
+                dropping.push(name.as_str());
+            } else {
+                sound.push(name.clone());
             }
-        };
-        let faults = handlers.iter().filter_map(|(name, it)| {
-            Some(format!(
-                "handler {name} {}",
-                fault(name, it.binary.as_deref(), profiles)?
-            ))
-        });
-        let faults: Vec<String> = faults.collect();
-        let names: Vec<&str> = handlers.keys().map(String::as_str).collect();
-        let deaf = handlers
-            .iter()
-            .filter(|(_, it)| self.annotations.is_some() && !it.forwards);
-        let deaf = Vec::from_iter(deaf.map(|(name, _)| name.as_str()));
-        let missing = Vec::from_iter(
-            setup::handler_names(profiles)
-                .skip(HANDLERS.len())
-                .filter(|it| !handlers.contains_key(it)),
-        );
-        let is_wired = |name: &&str| {
-            !deaf.contains(name)
-                && fault(name, handlers[*name].binary.as_deref(), profiles).is_none()
-        };
-        let wired = self.runs_pods.then(|| {
-            names
-                .iter()
-                .copied()
-                .filter(is_wired)
-                .map(String::from)
-                .collect()
-        });
-        let check = if !faults.is_empty() {
-            Check {
-                result: Health::Failed,
-                ..Check::warning(self.name, faults.join("; "), self.fix)
-            }
-        } else if names.is_empty() {
-            Check::warning(
-                self.name,
-                "installed, and has no handler for Stockade",
-                self.fix,
-            )
-        } else if !deaf.is_empty() {
+        }
+        let mut missing = expected[HANDLERS.len()..].to_vec();
+        missing.retain(|name| !handlers.contains_key(name));
+        Ok(if !faults.is_empty() {
+            Check::failed(self.name, faults.join("; "), self.fix)
+        } else if handlers.is_empty() {
+            let detail = "installed, and has no handler for Stockade";
+            Check::warning(self.name, detail, self.fix)
+        } else if !dropping.is_empty() {
             let detail = format!(
                 "{} would drop the annotation {EGRESS_ANNOTATION}, and its list with it",
-                deaf.join(", ")
+                dropping.join(", ")
             );
-            Check {
-                result: Health::Failed,
-                ..Check::warning(self.name, detail, self.fix)
-            }
+            Check::failed(self.name, detail, self.fix)
         } else if !missing.is_empty() {
-            Check::warning(
-                self.name,
-                format_args!("has no handler {}", missing.join(", ")),
-                self.fix,
-            )
+            let detail = format!("has no handler {}", missing.join(", "));
+            Check::warning(self.name, detail, self.fix)
         } else {
-            Check::ok(self.name, names.join(" "))
-        };
-        Check { wired, ..check }
+            Check::ok(self.name, sound.join(" "))
+        })
     }
 
     fn files(&self) -> Result<Vec<PathBuf>> {
-        let found = Vec::from_iter(
-            self.files
-                .iter()
-                .flat_map(|place| files_at(Path::new(place))),
-        );
+        let found = Vec::from_iter(self.files.iter().flat_map(setup::files_at));
         let (Some(main), true) = (found.first(), self.imports) else {
             return Ok(found);
         };
-        let node =
-            input::read_path(main, MIB).and_then(|text| containerd::Node::around(main, &text));
-        let node = node.with_context(|| format!("read {}", main.display()))?;
-        node.check_layouts(None)?;
-        Ok(node.paths().map(Into::into).collect())
+        let config = input::read_path(main, MIB).and_then(|text| Config::around(main, &text));
+        let config = config.with_context(|| format!("read {}", main.display()))?;
+        config.check_layouts(None)?;
+        Ok(config.paths().map(Into::into).collect())
     }
 
-    /// Those that have Stockade's name or its binary.
+    /// The engine's runtimes that have Stockade's name or its binary.
     fn handlers(&self) -> Result<BTreeMap<String, Handler>> {
-        let mut handlers = BTreeMap::new();
+        let mut handlers = BTreeMap::<String, Handler>::new();
         for file in self.files()? {
             let settings = read(&file).with_context(|| format!("read {}", file.display()))?;
-            let tables = self
-                .runtimes
-                .iter()
-                .filter_map(|pointer| settings.pointer(pointer)?.as_object());
-            for (name, runtime) in tables.flatten() {
-                let binary = runtime
-                    .pointer(self.binary)
-                    .and_then(Value::as_str)
-                    .map(String::from);
-                let known: &mut Handler = handlers.entry(name.clone()).or_default();
-                known.binary = binary.or(known.binary.take());
-                if let Some(patterns) = self
-                    .annotations
-                    .and_then(|it| runtime.pointer(it)?.as_array())
-                {
-                    let has_it = |it: &str| {
-                        it.strip_suffix('*')
-                            .map_or(it == EGRESS_ANNOTATION, |start| {
-                                EGRESS_ANNOTATION.starts_with(start)
-                            })
-                    };
-                    known.forwards = patterns.iter().filter_map(Value::as_str).any(has_it);
+            let table_at = |pointer: &&str| settings.pointer(pointer)?.as_object();
+            for (name, runtime) in self.runtimes.iter().filter_map(table_at).flatten() {
+                let handler = handlers.entry(name.clone()).or_default();
+                if let Some(binary) = runtime.pointer(self.binary).and_then(Value::as_str) {
+                    handler.binary = Some(binary.into());
+                }
+                let patterns = self.annotations.and_then(|it| runtime.pointer(it));
+                if let Some(Value::Array(patterns)) = patterns {
+                    handler.gets_egress_annotation = patterns.iter().any(matches_egress_annotation);
                 }
             }
         }
@@ -237,23 +187,18 @@ impl Engine {
     }
 }
 
+fn matches_egress_annotation(pattern: &Value) -> bool {
+    let start = pattern.as_str().and_then(|it| it.strip_suffix('*'));
+    pattern == EGRESS_ANNOTATION || start.is_some_and(|it| EGRESS_ANNOTATION.starts_with(it))
+}
+
 fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or_default()
 }
 
-fn files_at(place: &Path) -> Vec<PathBuf> {
-    let mut files = input::list(place).unwrap_or_else(|_| vec![place.into()]);
-    files.retain(|file| file.is_file());
-    files.sort();
-    files
-}
-
 fn read(file: &Path) -> Result<Value> {
     let text = input::read_path(file, MIB)?;
-    match file
-        .extension()
-        .is_some_and(|extension| extension == "json")
-    {
+    match file.extension() == Some("json".as_ref()) {
         true if text.trim().is_empty() => Ok(Value::Null),
         true => Ok(text.parse()?),
         false => toml::from_str(&text).map_err(|error| Error::new(error.message())),
@@ -261,35 +206,30 @@ fn read(file: &Path) -> Result<Value> {
 }
 
 /// Completes the sentence "handler NAME ...".
-fn fault(name: &str, binary: Option<&str>, profiles: &[String]) -> Option<String> {
+fn fault(name: &str, binary: Option<&str>, expected: &[String]) -> Option<String> {
     let Some(binary) = binary.filter(|binary| !binary.is_empty()) else {
         return Some("names no binary, so it may run runc".into());
     };
     let Some(path) = host::find_program(binary) else {
         return Some(format!("runs {binary}, which does not exist"));
     };
-    if !is_own_binary(&path) {
-        return Some(format!("runs {binary}, which is not this Stockade"));
-    }
-    let selected = file_name(binary);
-    if selected.starts_with("stockade-") && setup::handler_names(profiles).all(|it| it != selected)
-    {
-        return Some(format!(
-            "runs {binary}, and the policy has no profile of that name"
-        ));
-    }
     // The binary's name is what selects the tier.
-    let promises_tier = name != "stockade" && setup::handler_names(profiles).any(|it| it == name);
-    (promises_tier && file_name(binary) != name)
-        .then(|| format!("runs {binary}, whose name does not select that tier"))
+    let selected = file_name(binary);
+    let is_expected = |name: &str| expected.iter().any(|it| it == name);
+    let problem = if !is_own_binary(&path).unwrap_or(false) {
+        "which is not this Stockade"
+    } else if selected.starts_with("stockade-") && !is_expected(selected) {
+        "and the policy has no profile of that name"
+    } else if name != "stockade" && is_expected(name) && selected != name {
+        "whose name does not select that tier"
+    } else {
+        return None;
+    };
+    Some(format!("runs {binary}, {problem}"))
 }
 
-fn is_own_binary(path: &Path) -> bool {
-    let same = || -> Result<bool> {
-        let (own, other) = (host::own_binary()?, path.canonicalize()?);
-        Ok(own == other
-            || own.metadata()?.len() == other.metadata()?.len()
-                && fs::read(own)? == fs::read(other)?)
-    };
-    same().unwrap_or(false)
+fn is_own_binary(path: &Path) -> Result<bool> {
+    let (own, other) = (host::own_binary()?, path.canonicalize()?);
+    Ok(own == other
+        || own.metadata()?.len() == other.metadata()?.len() && fs::read(own)? == fs::read(other)?)
 }

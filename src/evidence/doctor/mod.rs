@@ -12,10 +12,11 @@ pub use trial::{Attempt, Trial};
 
 use base::error::{Error, Result};
 use linux::host;
-use policy::{BackendKind, Handler, Policy, Tier};
+use policy::{BackendKind, Choice, Handler, Policy, Tier};
 use runtime::audit;
 use runtime::container::Runtime;
 use runtime::store::lease;
+use trial::Target;
 
 const TARGETS: [(Tier, BackendKind); 4] = [
     (Tier::Trusted, BackendKind::Native),
@@ -26,7 +27,6 @@ const TARGETS: [(Tier, BackendKind); 4] = [
 
 #[derive(Default, Serialize)]
 pub struct Diagnosis {
-    version: u32,
     /// What a container would get from this call. Unknown if the policy or the call is refused.
     pub tier: Option<Tier>,
     pub backend: Option<BackendKind>,
@@ -54,9 +54,9 @@ pub struct Check {
     pub result: Health,
     pub detail: String,
     pub fix: Option<String>,
-    /// Of an engine that runs pods: the handlers that it has right.
+    /// For an engine that runs pods, the handlers that are configured correctly.
     #[serde(skip)]
-    wired: Option<Vec<String>>,
+    sound_handlers: Option<Vec<String>>,
 }
 
 impl Check {
@@ -66,7 +66,7 @@ impl Check {
             result: Health::Ok,
             detail: detail.to_string(),
             fix: None,
-            wired: None,
+            sound_handlers: None,
         }
     }
 
@@ -78,14 +78,17 @@ impl Check {
         }
     }
 
-    /// `usual` is the fix for an error that has none of its own.
-    fn failed(name: &'static str, error: &Error, usual: &str) -> Self {
-        let (detail, fix) = error.problem_and_fix();
-        let fix = if fix.is_empty() { usual } else { fix };
+    fn failed(name: &'static str, detail: impl ToString, fix: &str) -> Self {
         Self {
             result: Health::Failed,
             ..Self::warning(name, detail, fix)
         }
+    }
+
+    /// `usual` is the fix for an error that has none of its own.
+    fn of_error(name: &'static str, error: &Error, usual: &str) -> Self {
+        let (detail, fix) = error.problem_and_fix();
+        Self::failed(name, detail, if fix.is_empty() { usual } else { fix })
     }
 }
 
@@ -93,116 +96,76 @@ pub fn is_canary(id: &str) -> bool {
     id.starts_with("doctor-")
 }
 
+/// What a sentence calls a profile, or a tier without one.
+pub fn subject(tier: Tier, profile: Option<&str>) -> String {
+    profile.map_or(format!("tier {tier}"), |name| format!("profile {name}"))
+}
+
 pub fn diagnose(runtime: &Runtime) -> Result<Diagnosis> {
-    // It executes this command anew, so it must not be left to the canaries.
+    // This may execute the whole command again, so it can't wait until a canary is started.
     host::protect_binary()?;
-    let mut diagnosis = Diagnosis {
-        version: super::VERSION,
-        checks: vec![kernel()],
-        ..Diagnosis::default()
-    };
-    match runtime.policy() {
-        Ok(policy) => diagnosis.try_tiers(runtime, &policy),
-        Err(error) => diagnosis
-            .checks
-            .push(Check::failed("policy", &error, "Correct the policy.")),
+    let mut diagnosis = Diagnosis::default();
+    diagnosis.checks.push(kernel());
+    let policy = runtime.policy();
+    diagnosis.checks.extend(policy_checks(&policy));
+    if let Ok(policy) = &policy {
+        diagnosis.try_tiers(runtime, policy);
     }
-    let policy = runtime.policy().unwrap_or_default();
-    let profiles = Vec::from_iter(policy.profiles.keys().cloned());
-    diagnosis.checks.extend(engines::checks(&profiles));
-    let class = |name: String| {
-        Some((
-            name.strip_prefix("stockade-")?.into(),
-            diagnosis.enforces(name, &policy),
-        ))
-    };
-    diagnosis.classes = setup::handler_names(&profiles).filter_map(class).collect();
+    let (names, choices): (Vec<_>, Vec<_>) = super::handlers(&policy.unwrap_or_default())
+        .into_iter()
+        .unzip();
+    diagnosis.checks.extend(engines::checks(&names));
+    for (name, choice) in names.iter().zip(choices) {
+        if let Some(class) = name.strip_prefix("stockade-") {
+            let is_usable = choice.is_some_and(|choice| diagnosis.enforces(name, &choice));
+            diagnosis.classes.push((class.into(), is_usable));
+        }
+    }
     Ok(diagnosis)
 }
 
 impl Diagnosis {
-    fn enforces(&self, name: String, policy: &Policy) -> bool {
-        // An engine at an unusual place can't be judged.
-        let mut engines = self.checks.iter().flat_map(|it| &it.wired).peekable();
-        let is_wired = engines.peek().is_none() || engines.any(|it| it.contains(&name));
-        let choice = Handler {
-            name,
-            ..Handler::default()
-        }
-        .choose(policy);
-        is_wired
-            && choice.is_ok_and(|choice| {
-                self.tiers.iter().any(|it| {
-                    it.enforceable
-                        && (it.tier, it.backend, &it.profile)
-                            == (choice.tier, choice.backend, &choice.profile)
-                })
-            })
+    /// Whether an engine has `handler`, and the canary proved what that handler chooses.
+    fn enforces(&self, handler: &String, choice: &Choice) -> bool {
+        // An engine that was not found may be installed at an unusual place, and is not held against the node.
+        let engines = Vec::from_iter(self.checks.iter().flat_map(|it| &it.sound_handlers));
+        let has_handler = engines.is_empty() || engines.iter().any(|it| it.contains(handler));
+        let chosen = (choice.tier, choice.backend, &choice.profile);
+        let proves = |it: &Trial| it.enforceable && (it.tier, it.backend, &it.profile) == chosen;
+        has_handler && self.tiers.iter().any(proves)
     }
 
     fn try_tiers(&mut self, runtime: &Runtime, policy: &Policy) {
-        let file = match policy.path.exists() {
-            true => policy.path.display().to_string(),
-            false => "built in".into(),
-        };
-        let (default, minimum) = (policy.node.default_tier, policy.node.minimum_tier);
-        self.checks.push(Check::ok(
-            "policy",
-            format_args!("{file}: default {default}, minimum {minimum}"),
-        ));
-        self.checks.push(audit_log(policy));
-        self.checks.extend(host_ids(policy));
         match runtime.handler.choose(policy) {
             Ok(choice) => {
-                (self.tier, self.backend, self.profile) =
-                    (Some(choice.tier), Some(choice.backend), choice.profile)
+                (self.tier, self.backend) = (Some(choice.tier), Some(choice.backend));
+                self.profile = choice.profile;
             }
             Err(error) => self
                 .checks
-                .push(Check::failed("tier", &error, "Name another tier.")),
-        }
-        let tiers = TARGETS.into_iter().filter(|(tier, _)| *tier >= minimum);
-        let mut targets = Vec::from_iter(tiers.map(|(tier, backend)| (tier, backend, None)));
-        for name in policy.profiles.keys() {
-            let handler = Handler {
-                profiles: vec![name.clone()],
-                ..Handler::default()
-            };
-            let asked = (self.profile.as_ref() == Some(name)).then_some(&runtime.handler);
-            let choice = asked.unwrap_or(&handler).choose(policy);
-            targets.extend(
-                choice
-                    .ok()
-                    .map(|it| (it.tier, it.backend, Some(name.as_str()))),
-            );
+                .push(Check::of_error("tier", &error, "Name another tier.")),
         }
         let mut open = Vec::new();
-        for target @ (tier, backend, profile) in targets {
-            let rules = profile
-                .map(|name| &policy.profiles[name].rules)
-                .or(policy.rules(tier));
-            let is_open = rules.is_some_and(|it| it.egress.is_empty());
-            open.extend(
-                is_open.then(|| {
-                    profile.map_or(format!("tier {tier}"), |name| format!("profile {name}"))
-                }),
-            );
+        for target @ (tier, backend, profile) in self.targets(runtime, policy) {
+            let of_profile = profile.map(|name| &policy.profiles[name].rules);
+            let rules = of_profile.or(policy.rules(tier));
+            if rules.is_some_and(|it| it.egress.is_empty()) {
+                open.push(subject(tier, profile));
+            }
             let mut trial = trial::run(runtime, policy, target, rules.is_some());
             // Where there is no list, a node that can't enforce one still enforces the tier.
             if !trial.enforceable && rules.is_some_and(|it| it.all_egress().is_open()) {
-                let with_list =
-                    std::mem::replace(&mut trial, trial::run(runtime, policy, target, false));
-                if let (true, Some(problem)) = (trial.enforceable, with_list.problem) {
-                    self.checks.push(Check::warning(
-                        "egress list",
-                        problem,
-                        "Correct that before you give it a list.",
-                    ));
+                let list_problem = trial.problem;
+                trial = trial::run(runtime, policy, target, false);
+                if let (true, Some(problem)) = (trial.enforceable, list_problem) {
+                    let fix = "Correct that before you give it a list.";
+                    self.checks
+                        .push(Check::warning("egress list", problem, fix));
                 }
             }
-            let is_selected = (self.tier, self.backend, self.profile.as_deref())
-                == (Some(tier), Some(backend), profile);
-            self.enforceable |= trial.enforceable && is_selected;
+            let selected = (self.tier, self.backend, self.profile.as_deref());
+            self.enforceable |=
+                trial.enforceable && selected == (Some(tier), Some(backend), profile);
             self.tiers.push(trial);
             for relaxation in policy.relaxations(rules, profile, tier, backend) {
                 if !self.relaxations.contains(&relaxation) {
@@ -212,37 +175,63 @@ impl Diagnosis {
         }
         open.dedup();
         if !open.is_empty() {
-            let detail = format!(
-                "open in {}: under an engine, a workload reaches its neighbours and the internet",
-                open.join(", ")
-            );
-            let fix = format!(
-                "Set egress, if only to [\"public\"], in {}.",
-                policy.path.display()
-            );
+            let (open, file) = (open.join(", "), policy.path.display());
+            let risk = "under an engine, a workload reaches its neighbours and the internet";
+            let detail = format!("open in {open}: {risk}");
+            let fix = format!("Set egress, if only to [\"public\"], in {file}.");
             self.checks.push(Check::warning("egress", detail, fix));
         }
+    }
+
+    /// Each tier that the node allows, on each of its backends, and then each profile.
+    fn targets<'a>(&self, runtime: &Runtime, policy: &'a Policy) -> Vec<Target<'a>> {
+        let mut targets = Vec::from(TARGETS.map(|(tier, backend)| (tier, backend, None)));
+        targets.retain(|(tier, ..)| *tier >= policy.node.minimum_tier);
+        for name in policy.profiles.keys() {
+            let mut handler = Handler::default();
+            match self.profile.as_ref() == Some(name) {
+                true => handler.clone_from(&runtime.handler),
+                false => handler.profiles.push(name.clone()),
+            }
+            if let Ok(choice) = handler.choose(policy) {
+                targets.push((choice.tier, choice.backend, Some(name.as_str())));
+            }
+        }
+        targets
     }
 }
 
 fn kernel() -> Check {
-    let release = rustix::system::uname()
-        .release()
-        .to_string_lossy()
-        .into_owned();
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
     let landlock = match sys::task::landlock_abi() {
         0 => "no Landlock".into(),
         abi => format!("Landlock ABI {abi}"),
     };
-    let cgroups = if host::has_only_cgroup_v2() {
-        "v2"
-    } else {
-        "v1"
+    let cgroups = if host::has_only_cgroup_v2() { 2 } else { 1 };
+    let detail = format!("Linux {release}, {landlock}, cgroup v{cgroups}");
+    Check::ok("kernel", detail)
+}
+
+fn policy_checks(policy: &Result<Policy>) -> Vec<Check> {
+    let policy = match policy {
+        Ok(policy) => policy,
+        Err(error) => return vec![Check::of_error("policy", error, "Correct the policy.")],
     };
-    Check::ok(
-        "kernel",
-        format_args!("Linux {release}, {landlock}, cgroup {cgroups}"),
-    )
+    let file = match policy.path.exists() {
+        true => policy.path.display().to_string(),
+        false => "built in".into(),
+    };
+    let (default, minimum) = (policy.node.default_tier, policy.node.minimum_tier);
+    let detail = format!("{file}: default {default}, minimum {minimum}");
+    let mut checks = vec![Check::ok("policy", detail), audit_log(policy)];
+    let profiles = policy.profiles.values().map(|it| &it.rules);
+    let mut tables = profiles.chain([&policy.standard, &policy.untrusted]);
+    if tables.any(|it| it.has_private_ids()) && !host::is_rootless() {
+        let unreadable = |error| Check::of_error("host ids", &error, "Make that file readable.");
+        checks.push(host_ids(policy).unwrap_or_else(unreadable));
+    }
+    checks
 }
 
 fn audit_log(policy: &Policy) -> Check {
@@ -252,37 +241,22 @@ fn audit_log(policy: &Policy) -> Check {
     };
     match audit::reserve(Tier::Standard, Some(&path)) {
         Ok(()) => Check::ok("audit log", path.display()),
-        Err(error) => Check::failed("audit log", &error, ""),
+        Err(error) => Check::of_error("audit log", &error, ""),
     }
 }
 
-/// Only where some table leases them.
-fn host_ids(policy: &Policy) -> Option<Check> {
-    let mut tables = policy
-        .profiles
-        .values()
-        .map(|it| &it.rules)
-        .chain([&policy.standard, &policy.untrusted]);
-    let range @ (start, count) = Some(policy.node.host_id_range)
-        .filter(|_| tables.any(|it| it.has_private_ids()) && !host::is_rootless())?;
+fn host_ids(policy: &Policy) -> Result<Check> {
+    let range @ (start, count) = policy.node.host_id_range;
+    let slots = lease::slots(range)?;
+    let (free, all) = (lease::free(&slots)?.count(), slots.len());
+    let last = start + count - 1;
+    let detail = format!("{start} to {last}: {free} of {all} leases are free");
     let fix = format!(
         "Set a larger host_id_range in {}, clear of /etc/subuid's ranges and the kubelet's.",
         policy.path.display()
     );
-    Some(
-        match lease::slots(range).and_then(|it| Ok((lease::free(&it)?.count(), it.len()))) {
-            Ok((free, all)) => {
-                let detail = format!(
-                    "{start} to {}: {free} of {all} leases are free",
-                    start + count - 1
-                );
-                if free > 0 {
-                    Check::ok("host ids", detail)
-                } else {
-                    Check::warning("host ids", detail, fix)
-                }
-            }
-            Err(error) => Check::failed("host ids", &error, "Make that file readable."),
-        },
-    )
+    Ok(match free {
+        0 => Check::warning("host ids", detail, fix),
+        _ => Check::ok("host ids", detail),
+    })
 }

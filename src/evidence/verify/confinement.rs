@@ -12,7 +12,6 @@ use base::gate::Starter;
 use base::units::show_size;
 use bundle::NamespaceKind::{self, Ipc, Mount, Network, Time, Uts};
 use linux::enforce::credentials::capability_names;
-use linux::enforce::namespaces::inode_of;
 use policy::RootUser;
 use policy::abilities::{HOST_PROCESSES, OWN_LIMITS};
 use runtime::audit::Summary;
@@ -56,11 +55,7 @@ pub fn checks(
     if layers.landlock {
         checks.push(Check::recorded("landlock", "on"));
     }
-    if let Some(rule) = layers
-        .local_access
-        .as_ref()
-        .and(record.decision().local_in_kernel())
-    {
+    if let (Some(_), Some(rule)) = (&layers.local_access, record.decision().local_in_kernel()) {
         let fault = container::examine_local_rule(container, rule)?;
         checks.push(Check::new("local_access", rule, fault));
     }
@@ -99,10 +94,7 @@ fn members(
     if !record.choice().backend.can(&HOST_PROCESSES) {
         pids.extend(census.family(init.pid));
     } else if let (true, Some(own)) = (record.spec().creates(Mount), init.namespace(Mount)) {
-        let mut others: BTreeSet<Pid> = census
-            .in_mount_namespace(own)
-            .filter(|pid| !pids.contains(pid))
-            .collect();
+        let mut others = &census.in_mount_namespace(own) - &pids;
         // Another container may have joined the namespace.
         if !others.is_empty() {
             let joins = |it: &Container| it.record.spec().joined(Mount).is_some();
@@ -122,10 +114,8 @@ fn each(
     processes: &[&HostProcess],
     fault: impl Fn(&HostProcess) -> Option<String>,
 ) -> Check {
-    let faults = processes
-        .iter()
-        .filter_map(|it| Some(format!("pid {} {}", it.pid, fault(it)?)));
-    Check::new(name, recorded, faults)
+    let describe = |it: &&HostProcess| Some(format!("pid {} {}", it.pid, fault(it)?));
+    Check::new(name, recorded, processes.iter().filter_map(describe))
 }
 
 fn no_filter(process: &HostProcess) -> Option<String> {
@@ -136,7 +126,7 @@ fn may_gain_privileges(process: &HostProcess) -> Option<String> {
     (process.field("NoNewPrivs") != "1").then(|| "may gain privileges".into())
 }
 
-fn holds(extra: u64) -> Option<String> {
+fn extra_capabilities(extra: u64) -> Option<String> {
     (extra != 0).then(|| match &capability_names(extra)[..] {
         names if names.len() > 4 => format!("has {} capabilities too many", names.len()),
         names => format!("has {}", names.join(" ")),
@@ -144,10 +134,9 @@ fn holds(extra: u64) -> Option<String> {
 }
 
 fn or_none(names: Vec<String>) -> String {
-    if names.is_empty() {
-        "none".into()
-    } else {
-        names.join(" ")
+    match names.is_empty() {
+        true => "none".into(),
+        false => names.join(" "),
     }
 }
 
@@ -161,11 +150,7 @@ fn native(
     let plan = ProcessPlan::new(&record.confined)?;
     let rules = record.decision().rules.as_ref();
     // In `trusted`, an exec may have more than the first process.
-    let bound: Vec<&HostProcess> = if rules.is_some() {
-        members.iter().collect()
-    } else {
-        vec![init]
-    };
+    let bound = rules.map_or(vec![init], |_| members.iter().collect());
 
     let sets = plan.credentials.capabilities;
     let mut allowed = sets.bounding | sets.permitted | sets.inheritable;
@@ -180,7 +165,7 @@ fn native(
     let mut checks = vec![
         user(record, &plan, init, &bound, allowed),
         each("capabilities", recorded, &bound, |it| {
-            holds(it.capabilities(&ALL_SETS) & !allowed)
+            extra_capabilities(it.capabilities(&ALL_SETS) & !allowed)
         }),
     ];
     if plan.no_new_privileges {
@@ -188,10 +173,8 @@ fn native(
     }
     if plan.filter.is_some() {
         checks.push(each("seccomp", "a filter", &bound, no_filter));
-        checks.push(Check::recorded(
-            "seccomp rules",
-            "see `stockade explain --syscall`",
-        ));
+        let recorded = "see `stockade explain --syscall`";
+        checks.push(Check::recorded("seccomp rules", recorded));
     }
     // A new time namespace begins only at `execve`.
     let kinds = NamespaceKind::ALL.into_iter().filter(|&kind| kind != Time);
@@ -201,12 +184,11 @@ fn native(
     }
     if rules.is_some() {
         let recorded = "only those that the bundle may use";
-        checks.push(
-            match record.cgroup.devices_beyond(&plan::device_rules(spec))? {
-                Some(extra) => Check::new("devices", recorded, extra),
-                None => Check::recorded("devices", recorded),
-            },
-        );
+        let beyond = record.cgroup.devices_beyond(&plan::device_rules(spec))?;
+        checks.push(match beyond {
+            Some(extra) => Check::new("devices", recorded, extra),
+            None => Check::recorded("devices", recorded),
+        });
     }
     Ok(checks)
 }
@@ -222,10 +204,10 @@ fn user(
     let (uid, gid) = (plan.credentials.uid, plan.credentials.gid);
     let recorded = format!("uid {uid}, gid {gid}");
     let may_change = capabilities & (CAP_SETUID.bitmask() | CAP_SETGID.bitmask()) != 0;
-    if may_change || !plan.no_new_privileges && record.decision().rules.is_none() {
+    let rules = record.decision().rules.as_ref();
+    if may_change || !plan.no_new_privileges && rules.is_none() {
         return Check::recorded("user", format!("{recorded}, which it may change"));
     }
-    let rules = record.decision().rules.as_ref();
     let keeps_root = rules.is_none_or(|rules| rules.root_user == RootUser::Keep);
     each("user", recorded, bound, |process| {
         if !keeps_root && process.ids("Groups").contains(&0) {
@@ -243,7 +225,7 @@ fn user(
     })
 }
 
-/// Those that the container made, or in a confined tier joined, must not be the host's, and each
+/// The namespaces that the container made, or in a confined tier joined, must not be the host's. Each process
 /// of `bound` must be in them.
 fn namespaces(
     record: &Record,
@@ -258,20 +240,16 @@ fn namespaces(
     };
     let kinds: Vec<NamespaceKind> = kinds.filter(is_private).collect();
     let names = kinds.iter().map(ToString::to_string).collect();
+    let fault = |process: &HostProcess, kind| match process.namespace(kind) {
+        None if process.pid == init.pid => {
+            Some(format!("has a {kind} namespace that can't be read"))
+        }
+        None => None,
+        _ if process.is_in_hosts(kind) => Some(format!("is in the host's {kind} namespace")),
+        found => (found != init.namespace(kind)).then(|| format!("is in another {kind} namespace")),
+    };
     each("namespaces", or_none(names), bound, |process| {
-        kinds
-            .iter()
-            .find_map(|&kind| match process.namespace(kind) {
-                None if process.pid == init.pid => {
-                    Some(format!("has a {kind} namespace that can't be read"))
-                }
-                None => None,
-                found if found == inode_of("self", kind) => {
-                    Some(format!("is in the host's {kind} namespace"))
-                }
-                found => (found != init.namespace(kind))
-                    .then(|| format!("is in another {kind} namespace")),
-            })
+        kinds.iter().find_map(|&kind| fault(process, kind))
     })
 }
 
@@ -302,37 +280,23 @@ fn guest(
     let owner = guest_owner.as_ref().unwrap_or(container);
     let mut candidates = owner.record.cgroup.pids()?;
     candidates.extend(census.family(owner.expect_running()?.pid));
-    let is_kernel = |pid: &Pid| process::program(*pid).is_some_and(|name| name == program);
-    let kernels: Vec<HostProcess> = candidates
-        .into_iter()
-        .filter(is_kernel)
-        .filter_map(HostProcess::read)
-        .collect();
-    // A child that it has just forked has the same name.
-    let is_original = |it: &&HostProcess| {
-        !kernels
-            .iter()
-            .any(|other| other.pid.to_string() == it.field("PPid"))
-    };
+    candidates.retain(|&pid| process::program(pid).is_some_and(|name| name == program));
+    let kernels = Vec::from_iter(candidates.into_iter().filter_map(HostProcess::read));
+    // A child that the kernel's process has just forked has the same name.
+    let is_original =
+        |it: &&HostProcess| kernels.iter().all(|other| it.parent() != Some(other.pid));
     let has_started = Starter::in_folder(container.folder.as_fd())?.is_none();
 
     let mut checks = vec![match kernels.iter().find(is_original) {
-        Some(kernel) => {
-            let faults = guest_faults(&owner.record, kernel).into_iter().flatten();
-            let recorded = format!("{program} (pid {}), jailed", kernel.pid);
-            Check::new(
-                "guest",
-                recorded,
-                faults.map(|fault| format!("pid {} {fault}", kernel.pid)),
-            )
-        }
+        Some(kernel) => guest_jail(&owner.record, program, kernel),
         None if has_started => {
             Check::new("guest", program, [format!("there is no {program} process")])
         }
         None => Check::recorded("guest", format!("{program}, from `start` on")),
     }];
     if has_started {
-        let fault = |it: &HostProcess| no_filter(it).or_else(|| holds(it.capabilities(&HELD)));
+        let fault =
+            |it: &HostProcess| no_filter(it).or_else(|| extra_capabilities(it.capabilities(&HELD)));
         let recorded = "a seccomp filter, no capabilities";
         checks.push(each("monitor", recorded, &[monitor], fault));
     }
@@ -341,42 +305,34 @@ fn guest(
     let mut inside =
         |name, what: String| checks.push(Check::recorded(name, what + ", in the guest"));
     inside("user", format!("uid {}, gid {}", layers.uid, layers.gid));
-    inside(
-        "capabilities",
-        or_none(layers.capabilities.iter().cloned().collect()),
-    );
+    let capabilities = layers.capabilities.iter().cloned().collect();
+    inside("capabilities", or_none(capabilities));
     inside("seccomp", "a filter".into());
     inside("mounts", record.spec().mounts.len().to_string());
     if let Some(count) = layers.pids {
         inside("processes", format!("at most {count}"));
     }
-    if let Some(bytes) = layers
-        .memory
-        .filter(|_| record.choice().backend.can(&OWN_LIMITS))
-    {
+    if let (Some(bytes), true) = (layers.memory, record.choice().backend.can(&OWN_LIMITS)) {
         inside("memory", format!("at most {}", show_size(bytes)));
     }
     Ok(checks)
 }
 
-fn guest_faults(owner: &Record, kernel: &HostProcess) -> Vec<Option<String>> {
-    let is_hosts = |kind| {
-        kernel
-            .namespace(kind)
-            .is_none_or(|it| Some(it) == inode_of("self", kind))
-    };
+fn guest_jail(owner: &Record, program: &str, kernel: &HostProcess) -> Check {
+    let is_hosts = |kind| kernel.namespace(kind).is_none() || kernel.is_in_hosts(kind);
     // On its usual platform, gVisor stays in the pid namespace that it was started in.
     let shared = [Mount, Network].into_iter().find(|&kind| is_hosts(kind));
-    vec![
-        kernel
-            .ids("Uid")
-            .contains(&0)
-            .then(|| "runs as root".into()),
+    let is_root = kernel.ids("Uid").contains(&0);
+    let faults = [
+        is_root.then(|| "runs as root".into()),
         // Capabilities in a user namespace of its own are worth nothing on the host.
-        holds(kernel.capabilities(&HELD)).filter(|_| is_hosts(NamespaceKind::User)),
+        extra_capabilities(kernel.capabilities(&HELD)).filter(|_| is_hosts(NamespaceKind::User)),
         no_filter(kernel),
         may_gain_privileges(kernel),
         shared.map(|kind| format!("is in the host's {kind} namespace")),
         (!owner.cgroup.left_by(&kernel.cgroups).is_empty()).then(|| "is outside the cgroup".into()),
-    ]
+    ];
+    let pid = kernel.pid;
+    let faults = faults.iter().flatten().map(|it| format!("pid {pid} {it}"));
+    Check::new("guest", format!("{program} (pid {pid}), jailed"), faults)
 }

@@ -13,14 +13,14 @@ use std::time::Duration;
 use serde::Serialize;
 
 use self::process::Census;
-use base::error::{Cause, Result, ensure};
+use base::error::{Cause, Result, bail};
 use policy::{BackendKind, Tier};
 use runtime::audit::Pod;
 use runtime::container::{self, Status};
 use runtime::store::{Container, Store};
 
-/// An exec or an update that is under way looks like drift for a moment. Real drift outlasts these.
-const SECOND_LOOKS: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(400)];
+/// An exec or an update that is under way looks like drift for a moment. Real drift outlasts these pauses.
+const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(400)];
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -56,11 +56,9 @@ impl Check {
         let found = (!differences.is_empty()).then(|| differences.join("; "));
         Self {
             name: name.into(),
-            result: if found.is_some() {
-                Finding::Drifted
-            } else {
-                Finding::Verified
-            },
+            result: found
+                .as_ref()
+                .map_or(Finding::Verified, |_| Finding::Drifted),
             recorded: recorded.to_string(),
             found,
         }
@@ -103,14 +101,6 @@ pub struct Verification {
     pub error: Option<String>,
 }
 
-/// A result with the version of its JSON.
-#[derive(Serialize)]
-pub struct Versioned<T> {
-    version: u32,
-    #[serde(flatten)]
-    pub content: T,
-}
-
 #[derive(Serialize)]
 pub struct Survey {
     /// The state folders that exist.
@@ -120,55 +110,37 @@ pub struct Survey {
 
 /// Unless `only_here`, a container that is not in `store` is looked for in the engines' state
 /// folders, also by the start of its id.
-pub fn one(store: &Store, id: &str, only_here: bool) -> Result<Versioned<Verification>> {
+pub fn one(store: &Store, id: &str, only_here: bool) -> Result<Verification> {
     let mut found = Vec::new();
     if store.folder(id)?.is_some() {
         found.push((store.clone(), id.to_owned()));
     } else if !only_here {
         for store in roots::all(store) {
             let ids = store.ids().unwrap_or_default().into_iter();
-            found.extend(
-                ids.filter(|it| it.starts_with(id))
-                    .map(|it| (store.clone(), it)),
-            );
+            let matching = ids.filter(|it| it.starts_with(id));
+            found.extend(matching.map(|it| (store.clone(), it)));
         }
         if found.iter().any(|(_, it)| it == id) {
             found.retain(|(_, it)| it == id);
         }
     }
-    ensure!(
-        found.len() <= 1,
-        "{} containers match {id}: give more of the id, or --root",
-        found.len()
-    );
-    let Some(content) = found
-        .first()
-        .and_then(|(store, id)| verify(store, id, &Census::default()))
-    else {
-        return Err(Cause::NoSuchContainer(id.into()).into());
-    };
-    Ok(Versioned {
-        version: super::VERSION,
-        content,
-    })
+    if let count @ 2.. = found.len() {
+        bail!("{count} containers match {id}: give more of the id, or --root");
+    }
+    let verify = |(store, id): (Store, String)| verify(&store, &id, &Census::default());
+    let missing = Cause::NoSuchContainer(id.into());
+    Ok(found.pop().and_then(verify).ok_or(missing)?)
 }
 
-pub fn all(own: &Store) -> Versioned<Survey> {
+pub fn all(own: &Store) -> Survey {
     let (stores, census) = (roots::all(own), Census::default());
     let in_store = |store: &Store| match store.ids() {
-        Ok(ids) => ids
-            .iter()
-            .filter_map(|id| verify(store, id, &census))
-            .collect(),
+        Ok(ids) => Vec::from_iter(ids.iter().filter_map(|id| verify(store, id, &census))),
         Err(error) => vec![Verification::unreadable(store.root(), "", error)],
     };
-    let content = Survey {
+    Survey {
         containers: stores.iter().flat_map(in_store).collect(),
         roots: stores.iter().map(|store| store.root().into()).collect(),
-    };
-    Versioned {
-        version: super::VERSION,
-        content,
     }
 }
 
@@ -179,8 +151,8 @@ fn verify(store: &Store, id: &str, census: &Census) -> Option<Verification> {
             .unwrap_or_else(|error| Some(Verification::unreadable(store.root(), id, error)))
     };
     let mut seen = look(census)?;
-    for pause in SECOND_LOOKS {
-        if matches!(seen.result, Verdict::Drifted | Verdict::Unreadable) {
+    for pause in RETRY_PAUSES {
+        if seen.has_failed() {
             std::thread::sleep(pause);
             seen = look(&Census::default())?;
         }
@@ -222,6 +194,10 @@ fn examine(store: &Store, id: &str, census: &Census) -> Result<Option<Verificati
 }
 
 impl Verification {
+    pub fn has_failed(&self) -> bool {
+        matches!(self.result, Verdict::Drifted | Verdict::Unreadable)
+    }
+
     fn new(root: &Path, id: &str, result: Verdict) -> Self {
         Self {
             id: id.into(),

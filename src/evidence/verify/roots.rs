@@ -8,37 +8,34 @@ use serde_json::Value;
 use super::process::{self, HostProcess};
 use base::error::Result;
 use bundle::NamespaceKind;
-use linux::enforce::namespaces::inode_of;
 use runtime::store::roots::{self, folders_in, path_in};
 use runtime::store::{Folder, Record, Store};
 
-/// `own` and the engines', as far as they exist.
+/// The state folder `own` and those of the engines, as far as they exist.
 pub fn all(own: &Store) -> Vec<Store> {
-    roots::with(own, process::all().flat_map(told_to).flatten())
+    roots::with(own, process::all().flat_map(passed_on_by).flatten())
+}
+
+/// The record of each container in `stores` that can be read.
+pub fn records(stores: &[Store]) -> impl Iterator<Item = Record> {
+    let containers = stores.iter().flat_map(|store| store.containers());
+    containers.flatten().map(|container| container.record)
 }
 
 /// The folders that a running shim or conmon passes on, wherever its engine was told to keep them.
-fn told_to(pid: Pid) -> Option<Vec<PathBuf>> {
+fn passed_on_by(pid: Pid) -> Option<Vec<PathBuf>> {
     let program = process::program(pid)
         .filter(|name| name == "conmon" || name.starts_with("containerd-shim"))?;
     // Anyone can give a process such a name, a workload too.
-    let kind = NamespaceKind::Pid;
-    let is_ours = |it: &HostProcess| {
-        it.ids("Uid") == [nix::unistd::geteuid().as_raw()].into()
-            && it.namespace(kind) == inode_of("self", kind)
-    };
+    let own = [rustix::process::geteuid().as_raw()].into();
+    let is_ours = |it: &HostProcess| it.ids("Uid") == own && it.is_in_hosts(NamespaceKind::Pid);
     HostProcess::read(pid).filter(is_ours)?;
     if program == "conmon" {
         let words = process::read(pid, "cmdline")?;
-        let mut words = words
-            .split('\0')
-            .filter(|word| *word != "--runtime-arg")
-            .skip_while(|word| !word.starts_with("--root"));
-        let root = words
-            .next()?
-            .strip_prefix("--root=")
-            .or_else(|| words.next())?;
-        return Some(vec![root.into()]);
+        let words = words.split('\0').filter(|word| *word != "--runtime-arg");
+        let mut words = words.skip_while(|word| !word.starts_with("--root"));
+        let attached = words.next()?.strip_prefix("--root=");
+        return Some(vec![attached.or_else(|| words.next())?.into()]);
     }
     // A shim works in its container's bundle.
     let root = path_in(Path::new(&format!("/proc/{pid}/cwd/options.json")), "root")?;

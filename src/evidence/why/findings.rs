@@ -4,31 +4,19 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::history::Line;
+use super::history::{Event, Layers, Line};
+use super::reasons::{self, Changed, Denied};
 use super::times;
 use base::units::show_size;
 use egress::tally::{Denial, Misplaced, SecretUse};
+use runtime::store::Container;
 
-/// The rest are in `--suggest`.
+/// `--suggest` lists the denials beyond this many.
 const MOST_DENIALS: usize = 10;
 
 /// The capabilities that engines grant unasked.
-const USUAL: [&str; 14] = [
-    "AUDIT_WRITE",
-    "CHOWN",
-    "DAC_OVERRIDE",
-    "FOWNER",
-    "FSETID",
-    "KILL",
-    "MKNOD",
-    "NET_BIND_SERVICE",
-    "NET_RAW",
-    "SETFCAP",
-    "SETGID",
-    "SETPCAP",
-    "SETUID",
-    "SYS_CHROOT",
-];
+const USUAL: &str = "AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID KILL MKNOD NET_BIND_SERVICE NET_RAW \
+    SETFCAP SETGID SETPCAP SETUID SYS_CHROOT";
 
 #[derive(Serialize)]
 pub struct Finding {
@@ -39,16 +27,22 @@ pub struct Finding {
     pub fix: Option<String>,
 }
 
-/// What the kernel says of a container that is still there.
-#[derive(Default)]
-pub struct Counters {
-    pub oom_killed: bool,
-    pub hit_process_cap: bool,
+impl Finding {
+    fn new(kind: &'static str, what: impl Into<String>, fix: impl Into<Option<String>>) -> Self {
+        Self {
+            kind,
+            is_guess: false,
+            what: what.into(),
+            fix: fix.into(),
+        }
+    }
 }
 
+/// All that is known about one container.
 pub struct Case<'a> {
     pub story: &'a [Line],
-    pub counters: Counters,
+    /// `None` once the container is gone.
+    pub live: Option<&'a Container>,
     pub denied: Vec<Denial>,
     pub secret_uses: Vec<SecretUse>,
     pub policy: &'a Path,
@@ -64,268 +58,187 @@ fn misplaced(it: &SecretUse) -> Option<Finding> {
         ),
         Misplaced::Unencrypted => ("unencrypted", "It works only over HTTPS, at its own hosts."),
     };
-    let what = format!(
-        "the placeholder of {} went to {} {} {place}, and was not replaced",
-        it.name,
-        it.host,
-        times(it.count)
-    );
-    Some(Finding {
-        is_guess: false,
-        kind: "secret",
-        what,
-        fix: Some(fix.into()),
-    })
+    let sent = format!("the placeholder of {} went to {}", it.name, it.host);
+    let what = format!("{sent} {} {place}, and was not replaced", times(it.count));
+    Some(Finding::new("secret", what, fix.to_owned()))
 }
 
 impl Case<'_> {
     pub fn findings(&self, has_succeeded: bool) -> Vec<Finding> {
         let mut found = Vec::from_iter(self.story.iter().filter_map(|line| self.event(line)));
-        found.extend(self.limits());
-        found.extend(
-            self.denied
-                .iter()
-                .take(MOST_DENIALS)
-                .map(|it| self.denial(it)),
-        );
+        let oom_kill = self.oom_kill();
+        let is_reclaim = |line: &Line| line.event == Event::Reclaim && line.reason.is_some();
+        let was_killed = oom_kill.is_some() || self.story.iter().any(is_reclaim);
+        found.extend(oom_kill.into_iter().chain(self.process_cap()));
+        let denied = self.denied.iter().take(MOST_DENIALS);
+        found.extend(denied.map(|it| self.denial(it)));
         if let more @ 1.. = self.denied.len().saturating_sub(MOST_DENIALS) {
-            found.push(Finding {
-                is_guess: false,
-                kind: "egress",
-                what: format!("{more} more were denied. --suggest lists them"),
-                fix: None,
-            });
+            let what = format!("{more} more were denied. --suggest lists them");
+            found.push(Finding::new("egress", what, None));
         }
-        found.extend(
-            self.secret_uses
-                .iter()
-                .filter_map(misplaced)
-                .take(MOST_DENIALS),
-        );
-        let is_settled = found
-            .iter()
-            .any(|it| matches!(it.kind, "memory" | "lifetime" | "timeout"));
-        if !has_succeeded && !is_settled {
-            found.extend(self.changes());
+        let secrets = self.secret_uses.iter().filter_map(misplaced);
+        found.extend(secrets.take(MOST_DENIALS));
+        if !has_succeeded && !was_killed {
+            found.extend(self.guesses());
         }
-        found.extend(self.story[0].warnings.iter().map(|it| Finding {
-            is_guess: false,
-            kind: "warning",
-            what: it.clone(),
-            fix: None,
-        }));
+        let warnings = self.story[0].warnings.iter();
+        found.extend(warnings.map(|it| Finding::new("warning", it, None)));
         found
     }
 
+    /// Says where in the policy `key` is set for this container.
     fn setting(&self, key: &str) -> String {
         let first = &self.story[0];
-        let mut tables = Vec::from_iter(
-            first
-                .raised_from
-                .into_iter()
-                .chain(first.tier)
-                .map(|it| format!("[tiers.{it}]")),
-        );
+        let tiers = first.raised_from.into_iter().chain(first.tier);
+        let mut tables = Vec::from_iter(tiers.map(|it| format!("[tiers.{it}]")));
         if let Some((name, table)) = first.profile.as_ref().zip(tables.first_mut()) {
             *table = format!("[profiles.{name}]");
         }
-        format!(
-            "{key} under {} in {}",
-            tables.join(" and "),
-            self.policy.display()
-        )
+        let tables = tables.join(" and ");
+        format!("{key} under {tables} in {}", self.policy.display())
+    }
+
+    fn raise(&self, key: &str) -> String {
+        format!("Raise {}.", self.setting(key))
+    }
+
+    /// The text of the first change of this kind that the policy made to the bundle.
+    fn change(&self, kind: Changed) -> Option<&str> {
+        let mut changes = self.story[0].changes.iter();
+        Some(&changes.find(|it| reasons::change(it) == Some(kind))?.change)
     }
 
     fn event(&self, line: &Line) -> Option<Finding> {
         let reason = line.reason.as_deref()?;
-        let (kind, what, fix) = match line.event.as_str() {
-            "refusal" => {
-                let (what, fix) = reason
-                    .rsplit_once(".\n")
-                    .map_or((reason, None), |(what, fix)| (what, Some(fix.into())));
-                ("refusal", what.trim_start_matches("refused: "), fix)
+        Some(match line.event {
+            Event::Refusal => {
+                let (problem, fix) = reasons::refusal(reason);
+                Finding::new("refusal", problem, fix.map(Into::into))
             }
-            "failure" => ("program", reason, None),
-            "reclaim" if reason.starts_with("max_lifetime") => (
-                "lifetime",
-                reason,
-                Some(format!("Raise {}.", self.setting("max_lifetime"))),
-            ),
-            "reclaim" => (
-                "timeout",
-                reason,
-                reason
-                    .split(' ')
-                    .next()
-                    .map(|flag| format!("Give it a longer {flag}.")),
-            ),
-            "egress" => (
-                "gateway",
-                reason,
-                Some("Start the container, or its pod, anew.".into()),
-            ),
+            Event::Failure => Finding::new("program", reason, None),
+            Event::Reclaim => match reasons::expired_option(reason) {
+                Some(name) => Finding::new("timeout", reason, format!("Give it a longer {name}.")),
+                None => Finding::new("lifetime", reason, self.raise("max_lifetime")),
+            },
+            Event::Egress => {
+                let fix = "Start the container, or its pod, anew.";
+                Finding::new("gateway", reason, fix.to_owned())
+            }
             _ => return None,
-        };
-        Some(Finding {
-            is_guess: false,
-            kind,
-            what: what.into(),
-            fix,
         })
     }
 
-    fn limits(&self) -> impl Iterator<Item = Finding> {
+    /// The limit that was in force last, as " of 8". It is empty if there was none.
+    fn of_limit(&self, show: impl Fn(&Layers) -> Option<String>) -> String {
         let layers = self.story.iter().rev().find_map(|it| it.layers.as_ref());
-        let change = |field: &str| {
-            self.story[0]
-                .changes
-                .iter()
-                .find(|it| it.field == field)
-                .map(|it| it.change.as_str())
+        let limit = layers.and_then(show);
+        limit.map(|it| format!(" of {it}")).unwrap_or_default()
+    }
+
+    fn oom_kill(&self) -> Option<Finding> {
+        let is_logged = self.story.iter().any(|it| it.oom_killed == Some(true));
+        let is_counted = self.live.is_some_and(|it| it.record.cgroup.oom_kills() > 0);
+        let limit = self.of_limit(|layers| layers.memory.map(show_size));
+        let what = format!("a process was killed at the memory limit{limit}");
+        let fix = if self.change(Changed::MemoryDefaulted).is_some() {
+            let setting = self.setting("memory_default");
+            format!("Give it a limit of its own, as with --memory, or raise {setting}.")
+        } else if self.change(Changed::MemoryLowered).is_some() {
+            self.raise("memory_max")
+        } else {
+            "Raise its limit: --memory, or a pod's resources.limits.memory.".into()
         };
-        let at = |limit: Option<String>| limit.map(|it| format!(" of {it}")).unwrap_or_default();
-        let memory = layers.and_then(|it| it.memory);
-        let pids = layers.and_then(|it| it.pids);
-        let was_killed =
-            self.counters.oom_killed || self.story.iter().any(|it| it.oom_killed == Some(true));
-        let memory = was_killed.then(|| Finding {
-            is_guess: false,
-            kind: "memory",
-            what: format!(
-                "a process was killed at the memory limit{}",
-                at(memory.map(show_size))
-            ),
-            fix: Some(match change("linux.resources.memory.limit") {
-                Some(it) if it.starts_with("lowered") => {
-                    format!("Raise {}.", self.setting("memory_max"))
-                }
-                Some(_) => format!(
-                    "Give it a limit of its own, as with --memory, or raise {}.",
-                    self.setting("memory_default")
-                ),
-                None => "Raise its limit: --memory, or a pod's resources.limits.memory.".into(),
-            }),
-        });
-        let was_capped =
-            self.counters.hit_process_cap || self.story.iter().any(|it| it.hit_process_cap);
-        let pids = was_capped.then(|| Finding {
-            is_guess: false,
-            kind: "processes",
-            what: format!(
-                "a process or a thread could not start, at the cap{}",
-                at(pids.map(|it| it.to_string()))
-            ),
-            fix: Some(match change("linux.resources.pids.limit") {
-                Some(_) => format!("Raise {}.", self.setting("pids_max")),
-                None => "Raise its limit: --pids, or Docker's --pids-limit.".into(),
-            }),
-        });
-        memory.into_iter().chain(pids)
+        (is_logged || is_counted).then(|| Finding::new("memory", what, fix))
+    }
+
+    fn process_cap(&self) -> Option<Finding> {
+        let is_logged = self.story.iter().any(|it| it.hit_process_cap);
+        let cgroup = self.live.map(|it| &it.record.cgroup);
+        let is_counted = cgroup.is_some_and(|it| it.has_hit_process_cap());
+        let limit = self.of_limit(|layers| Some(layers.pids?.to_string()));
+        let what = format!("a process or a thread could not start, at the cap{limit}");
+        let fix = match self.change(Changed::ProcessCap) {
+            Some(_) => self.raise("pids_max"),
+            None => "Raise its limit: --pids, or Docker's --pids-limit.".into(),
+        };
+        (is_logged || is_counted).then(|| Finding::new("processes", what, fix))
     }
 
     fn denial(&self, it: &Denial) -> Finding {
-        let key = ["egress_deny", "private_ranges", "local_access"]
-            .into_iter()
-            .find(|key| it.reason.contains(key))
-            .unwrap_or("egress");
-        let fix = match key {
-            _ if it.reason.contains("ca_file") => format!("If a private authority signs for it, set ca_file under [gateway] in {}.", self.policy.display()),
-            _ if it.reason.contains("gateway's certificate") => "Have it trust the file that SSL_CERT_FILE names. One that pins certificates can't be used with a secret's host.".into(),
-_ if it.reason.contains("in an encoding") => "Have the client ask for no compression, or for gzip of the whole body.".into(),
-            _ if it.reason.contains("decrypted connections") => "Have it keep fewer connections open.".into(),
-            _ if it.reason.contains("secret's host") => "A secret's host takes only well-formed HTTPS requests for its own name. If it serves something else on this port, give the secret a port, as in NAME@HOST:443.".into(),
-            "egress" => format!(
-                "If it should reach that, add it to {}, and to any --allow or annotation. A name that leads to a private address needs private_ranges too.",
-                self.setting(key)
+        let fix = match reasons::denial(&it.reason) {
+            Denied::UnknownAuthority => format!(
+                "If a private authority signs for it, set ca_file under [gateway] in {}.",
+                self.policy.display()
             ),
-            _ => format!("If it should reach that, change {}.", self.setting(key)),
+            Denied::CertificateRejected => "Have it trust the file that SSL_CERT_FILE names. \
+                One that pins certificates can't be used with a secret's host."
+                .into(),
+            Denied::UnsearchableEncoding => {
+                "Have the client ask for no compression, or for gzip of the whole body.".into()
+            }
+            Denied::TooManyConnections => "Have it keep fewer connections open.".into(),
+            Denied::UnfitForSecret => "A secret's host takes only well-formed HTTPS requests \
+                for its own name. If it serves something else on this port, give the secret \
+                a port, as in NAME@HOST:443."
+                .into(),
+            Denied::ByKey(key) => format!("If it should reach that, change {}.", self.setting(key)),
+            Denied::NotListed => format!(
+                "If it should reach that, add it to {}, and to any --allow or annotation. \
+                 A name that leads to a private address needs private_ranges too.",
+                self.setting("egress")
+            ),
         };
-        Finding {
-            is_guess: false,
-            kind: "egress",
-            what: format!(
-                "{} was denied {}: {}",
-                it.destination,
-                times(it.count),
-                it.reason
-            ),
-            fix: Some(fix),
-        }
+        let (destination, times) = (&it.destination, times(it.count));
+        let what = format!("{destination} was denied {times}: {}", it.reason);
+        Finding::new("egress", what, fix)
     }
 
     /// The changes that stop ordinary images. Nothing records whether the workload ran into one.
-    fn changes(&self) -> Vec<Finding> {
-        let changes = &self.story[0].changes;
-        let find = |field: &str, part: &str| {
-            changes
-                .iter()
-                .find(|it| it.field == field && it.change.contains(part))
-                .map(|it| &it.change)
+    fn guesses(&self) -> Vec<Finding> {
+        let mut found = Vec::new();
+        let mut guess = |kind, what: &str, fix: String| {
+            found.push(Finding {
+                is_guess: true,
+                ..Finding::new(kind, what, fix)
+            })
         };
-        let set = |key: &str| format!("Set {}.", self.setting(key));
-        let root = find("process.user.uid", "").map(|change| ("root",
-            format!("root was taken away (uid {change}), so it can't write root's files, chown, or become another user"),
-            format!("{} It is then root inside, and nobody on the host.", set("root_user = \"contain\""))));
-        let read_only = find("root.readonly", "").map(|_| {
-            (
-                "read_only_root",
-                "its root filesystem was made read-only".into(),
-                format!(
-                    "Add the folder that it writes to {}.",
-                    self.setting("writable_paths")
-                ),
-            )
-        });
-        let set_id = find("linux.seccomp", "setuid").map(|change| {
-            (
-                "set_id",
-                change.clone(),
-                "Give that folder to an ordinary user and that user's own group.".into(),
-            )
-        });
-        let volume = find("mounts", "has only the rights").map(|change| {
-            (
-                "volume",
-                format!("{change}, so it can't chown there, or write as another user"),
-                format!(
-                    "Add the folder above that volume to {}.",
-                    self.setting("owned_host_paths")
-                ),
-            )
-        });
-        let token = find("mounts", "serviceaccount removed").map(|_| {
-            (
-                "token",
-                "its service-account token was removed".into(),
-                set("service_account_token = \"keep\""),
-            )
-        });
-        let asked = find("process.capabilities", "dropped")
-            .into_iter()
-            .flat_map(|it| it.split([' ', ',']));
-        let asked = Vec::from_iter(asked.filter(|it| {
-            it.strip_prefix("CAP_")
-                .is_some_and(|name| !USUAL.contains(&name))
-        }));
-        let capabilities = (!asked.is_empty()).then(|| {
-            (
-                "capabilities",
-                format!("it asked for {}, which the tier dropped", asked.join(", ")),
-                format!(
-                    "If it needs one, add that to {}.",
-                    self.setting("keep_capabilities")
-                ),
-            )
-        });
-        let all = [root, volume, read_only, set_id, token, capabilities]
-            .into_iter()
-            .flatten();
-        all.map(|(kind, what, fix)| Finding {
-            kind,
-            is_guess: true,
-            what,
-            fix: Some(fix),
-        })
-        .collect()
+        if let Some(change) = self.change(Changed::User) {
+            let lost = "write root's files, chown, or become another user";
+            let what = format!("root was taken away (uid {change}), so it can't {lost}");
+            let setting = self.setting("root_user = \"contain\"");
+            let fix = format!("Set {setting}. It is then root inside, and nobody on the host.");
+            guess("root", &what, fix);
+        }
+        if let Some(change) = self.change(Changed::VolumeNotOwned) {
+            let what = format!("{change}, so it can't chown there, or write as another user");
+            let setting = self.setting("owned_host_paths");
+            let fix = format!("Add the folder above that volume to {setting}.");
+            guess("volume", &what, fix);
+        }
+        if self.change(Changed::ReadOnlyRoot).is_some() {
+            let what = "its root filesystem was made read-only";
+            let setting = self.setting("writable_paths");
+            let fix = format!("Add the folder that it writes to {setting}.");
+            guess("read_only_root", what, fix);
+        }
+        if let Some(change) = self.change(Changed::SetIdDenied) {
+            let fix = "Give that folder to an ordinary user and that user's own group.";
+            guess("set_id", change, fix.into());
+        }
+        if self.change(Changed::TokenRemoved).is_some() {
+            let fix = format!("Set {}.", self.setting("service_account_token = \"keep\""));
+            guess("token", "its service-account token was removed", fix);
+        }
+        let dropped = self.change(Changed::CapabilitiesDropped).unwrap_or("");
+        let is_unusual = |name: &str| USUAL.split(' ').all(|usual| usual != name);
+        let mut asked = Vec::from_iter(dropped.split([' ', ',']));
+        asked.retain(|word| word.strip_prefix("CAP_").is_some_and(is_unusual));
+        if !asked.is_empty() {
+            let what = format!("it asked for {}, which the tier dropped", asked.join(", "));
+            let setting = self.setting("keep_capabilities");
+            let fix = format!("If it needs one, add that to {setting}.");
+            guess("capabilities", &what, fix);
+        }
+        found
     }
 }

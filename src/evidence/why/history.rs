@@ -11,16 +11,16 @@ use base::text;
 use egress::secret::Grant;
 use egress::tally::{Destination, SecretUse, Tally};
 use policy::{BackendKind, Tier};
-use runtime::audit::{self, Entry, Event, Pod};
+use runtime::audit::{self, Entry, Pod};
 use runtime::store::Record;
 use runtime::store::format::Change;
 
-/// What is needed of a line. One of any release can be read.
+/// The fields that `why` and `metrics` need of an audit line. A line of any release can be read.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Line {
     pub time: String,
-    pub event: String,
+    pub event: Event,
     pub id: String,
     pub name: Option<String>,
     pub pod: Option<Pod>,
@@ -39,6 +39,20 @@ pub struct Line {
     pub secrets: Vec<SecretUse>,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Event {
+    Create,
+    Refusal,
+    Failure,
+    Reclaim,
+    Egress,
+    Delete,
+    #[default]
+    #[serde(other)]
+    Other,
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Layers {
@@ -48,94 +62,93 @@ pub struct Layers {
     pub secrets: Vec<Grant>,
 }
 
-/// The lines of one container, since it was last made.
-pub type Story = Vec<Line>;
+/// The lines of one container, since it was last made. It has at least one.
+pub struct Story {
+    pub lines: Vec<Line>,
+    /// Whether the container was deleted, or never came to be.
+    pub is_over: bool,
+}
 
-pub fn is_over(story: &[Line]) -> bool {
-    (0..).zip(story).any(|(index, line)| line.ends(index))
+impl Story {
+    pub fn new(first: Line) -> Self {
+        Self {
+            is_over: matches!(first.event, Event::Refusal | Event::Failure | Event::Delete),
+            lines: vec![first],
+        }
+    }
 }
 
 #[derive(Default)]
 pub struct History {
     pub stories: Vec<Story>,
-    /// Those of its whole pod, since one gateway serves them all.
+    /// The destinations of the whole pod, since one gateway serves all its containers.
     pub destinations: Vec<Destination>,
-    /// Of each story, while the log is read.
-    are_over: Vec<bool>,
+}
+
+/// How a name fits a container. The best fit is the least.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Fit {
+    Id,
+    DockerName,
+    Pod,
+    StartOfId,
 }
 
 impl Line {
     /// The line that `create` wrote, for when the log no longer has it.
     pub fn of(record: &Record) -> Result<Self> {
-        let entry = Entry::about(Event::Create, record)
+        let entry = Entry::about(audit::Event::Create, record)
             .showing(&record.confined, &record.decision().changes)
             .warning(&record.decision().warnings);
-        let time =
-            humantime::format_rfc3339_micros(record.created.clamp(UNIX_EPOCH, SystemTime::now()))
-                .to_string();
-        Ok(Self {
-            time,
-            ..serde_json::from_value(serde_json::to_value(entry)?)?
-        })
-    }
-
-    /// Whether a story is over once it has this line at `index`.
-    fn ends(&self, index: usize) -> bool {
-        self.event == "delete"
-            || index == 0 && ["refusal", "failure"].contains(&self.event.as_str())
+        let mut line: Self = serde_json::from_value(serde_json::to_value(entry)?)?;
+        let created = record.created.clamp(UNIX_EPOCH, SystemTime::now());
+        line.time = humantime::format_rfc3339_micros(created).to_string();
+        Ok(line)
     }
 
     fn pod_uid(&self) -> Option<&str> {
         self.pod.as_ref()?.uid.as_deref()
     }
 
-    /// How well `name` fits. The best is the lowest.
-    pub fn rank(&self, name: &str) -> Option<u8> {
+    pub fn fit(&self, name: &str) -> Option<Fit> {
         let is_pod = |pod: &Pod| {
-            name == pod.name
-                || pod
-                    .namespace
-                    .as_ref()
-                    .is_some_and(|it| name == format!("{it}/{}", pod.name))
+            let mut namespace = pod.namespace.iter();
+            name == pod.name || namespace.any(|it| name == format!("{it}/{}", pod.name))
         };
-        [
-            self.id == name,
-            self.name.as_deref() == Some(name),
-            self.pod.as_ref().is_some_and(is_pod),
-            self.id.starts_with(name),
-        ]
-        .iter()
-        .position(|&fits| fits)
-        .map(|it| it as u8)
+        match self {
+            _ if self.id == name => Some(Fit::Id),
+            _ if self.name.as_deref() == Some(name) => Some(Fit::DockerName),
+            _ if self.pod.as_ref().is_some_and(is_pod) => Some(Fit::Pod),
+            _ => self.id.starts_with(name).then_some(Fit::StartOfId),
+        }
     }
 }
 
-/// The log, after the one that was rotated last.
+/// Shows `see` each line that contains `part`, first of the log that was rotated last and then of the present one.
 fn each_line(log: &Path, part: &str, mut see: impl FnMut(Line)) -> Result<()> {
     let mut rotated = log.as_os_str().to_owned();
     rotated.push(".1");
-    [rotated.as_ref(), log]
-        .into_iter()
-        .try_for_each(|path| audit::each_line(path, |text| text.contains(part), &mut see))
+    audit::each_line(rotated.as_ref(), |text| text.contains(part), &mut see)?;
+    audit::each_line(log, |text| text.contains(part), see)
 }
 
-/// `None` if the log has nothing by that name. Of several that have had it, this is the last.
-pub fn read(log: &Path, name: &str) -> Result<Option<History>> {
-    let (mut best, mut ids): (Option<(u8, Line)>, _) = (None, BTreeSet::new());
+/// The history of the last container or pod that had `name`. It is empty if the log has no such name.
+pub fn read(log: &Path, name: &str) -> Result<History> {
+    let mut best: Option<(Fit, Line)> = None;
+    let mut ids = BTreeSet::new();
     each_line(log, name.rsplit('/').next().unwrap_or(name), |line| {
-        if let Some(rank) = line
-            .rank(name)
-            .filter(|rank| best.as_ref().is_none_or(|(best, _)| rank <= best))
-        {
+        let is_best = |fit: &Fit| best.as_ref().is_none_or(|(best, _)| fit <= best);
+        if let Some(fit) = line.fit(name).filter(is_best) {
             ids.extend(line.id.starts_with(name).then(|| line.id.clone()));
-            best = Some((rank, line));
+            best = Some((fit, line));
         }
     })?;
-    let Some((rank, last)) = best else {
-        return Ok(None);
+    let mut history = History::default();
+    let Some((fit, last)) = best else {
+        return Ok(history);
     };
-    // `do` prints no id.
-    if rank == 3 && ids.len() > 1 && name != "do" {
+    // `do` prints no id, so `why do` means the last one.
+    if fit == Fit::StartOfId && ids.len() > 1 && name != "do" {
         bail!(
             "{} containers have an id that starts with {name:?}: give more of it. The last is {}",
             ids.len(),
@@ -143,18 +156,17 @@ pub fn read(log: &Path, name: &str) -> Result<Option<History>> {
         );
     }
 
-    let mut history = History::default();
     each_line(log, last.pod_uid().unwrap_or(&last.id), |mut line| {
         let is_in_pod = line.pod_uid().is_some() && line.pod_uid() == last.pod_uid();
         let destinations = std::mem::take(&mut line.destinations);
-        if line.id == last.id || is_in_pod && rank == 2 {
+        if line.id == last.id || is_in_pod && fit == Fit::Pod {
             history.add(line);
         } else if !is_in_pod {
             return;
         }
         history.destinations.extend(destinations);
     })?;
-    Ok(Some(history))
+    Ok(history)
 }
 
 /// What became of a container's placeholders since it was last made. The lines are its gateway's, which may be
@@ -162,13 +174,11 @@ pub fn read(log: &Path, name: &str) -> Result<Option<History>> {
 pub fn secret_uses(log: &Path, id: &str) -> Result<Vec<SecretUse>> {
     let mut tally = Tally::default();
     each_line(log, id, |line| {
-        if line.id == id && line.event == "create" {
+        if line.id == id && line.event == Event::Create {
             tally = Tally::default();
         }
-        line.secrets
-            .into_iter()
-            .filter(|it| it.container == id)
-            .for_each(|it| tally.add_use(it));
+        let own = line.secrets.into_iter().filter(|it| it.container == id);
+        own.for_each(|it| tally.add_use(it));
     })?;
     Ok(tally.take_uses())
 }
@@ -178,26 +188,21 @@ impl History {
     fn add(&mut self, line: Line) {
         // The kubelet makes a container anew each time that it fails.
         let role = |it: &Line| it.pod.as_ref().map(|pod| pod.container.clone());
-        let index = self
-            .stories
-            .iter()
-            .position(|it| it[0].id == line.id || role(&it[0]) == role(&line));
-        let Some(index) = index else {
-            self.are_over.push(line.ends(0));
-            return self.stories.push(vec![line]);
+        let continues =
+            |it: &&mut Story| it.lines[0].id == line.id || role(&it.lines[0]) == role(&line);
+        let Some(story) = self.stories.iter_mut().find(continues) else {
+            return self.stories.push(Story::new(line));
         };
-        let (story, is_over) = (&mut self.stories[index], &mut self.are_over[index]);
-        let is_first = ["create", "refusal", "failure"].contains(&line.event.as_str());
-        if is_first && (line.event == "create" || *is_over || line.id != story[0].id) {
-            story.clear();
-            *is_over = false;
+        let has_same_id = story.lines[0].id == line.id;
+        let has_failed = matches!(line.event, Event::Refusal | Event::Failure);
+        if line.event == Event::Create || has_failed && (story.is_over || !has_same_id) {
             if line.pod.is_none() {
                 self.destinations.clear();
             }
-        }
-        if story.first().is_none_or(|it| it.id == line.id) {
-            *is_over |= line.ends(story.len());
-            story.push(line);
+            *story = Story::new(line);
+        } else if has_same_id {
+            story.is_over |= line.event == Event::Delete;
+            story.lines.push(line);
         }
     }
 }

@@ -1,29 +1,28 @@
 //! Why a container failed, from the audit log and, while it is there, its state.
 
 mod findings;
-mod history;
+pub(super) mod history;
+mod reasons;
 mod suggest;
 
 use serde::Serialize;
 
-use self::findings::{Case, Counters, Finding};
-use self::history::Line;
+use self::findings::{Case, Finding};
 pub(super) use self::history::secret_uses;
+use self::history::{Event, History, Line, Story};
 use self::suggest::Suggestion;
 use super::verify::roots;
-use base::error::{Result, ensure};
+use base::error::{Result, bail, ensure};
 use egress::secret::Grant;
 use egress::tally::SecretUse;
 use linux::host;
 use policy::{BackendKind, Tier};
 use runtime::audit::{self, Pod};
 use runtime::container::{self, Runtime, Status};
-use runtime::store::Container;
 
 #[derive(Serialize)]
 pub struct Answer {
-    version: u32,
-    /// One, or each of a pod's.
+    /// The one container, or each container of a pod.
     pub containers: Vec<Account>,
     pub suggestion: Suggestion,
 }
@@ -53,10 +52,9 @@ impl Answer {
 }
 
 pub fn times(count: u64) -> String {
-    if count == 1 {
-        "once".into()
-    } else {
-        format!("{count} times")
+    match count {
+        1 => "once".into(),
+        _ => format!("{count} times"),
     }
 }
 
@@ -64,119 +62,64 @@ pub fn answer(runtime: &Runtime, name: &str) -> Result<Answer> {
     ensure!(!name.is_empty(), "the name is empty");
     let log = audit::path(&runtime.audit_log());
     let stores = roots::all(&runtime.store);
-    let mut history = log
-        .as_ref()
-        .map(|log| history::read(log, name))
-        .transpose()?
-        .flatten()
-        .unwrap_or_default();
+    let mut history = match &log {
+        Some(log) => history::read(log, name)?,
+        None => History::default(),
+    };
     if history.stories.is_empty() {
-        let lines = stores
-            .iter()
-            .flat_map(|it| it.containers())
-            .flatten()
-            .flat_map(|it| Line::of(&it.record));
-        history.stories.extend(
-            lines
-                .filter(|it| it.rank(name).is_some())
-                .map(|it| vec![it]),
-        );
+        let lines = roots::records(&stores).flat_map(|record| Line::of(&record));
+        let named = lines.filter(|line| line.fit(name).is_some());
+        history.stories.extend(named.map(Story::new));
     }
-    let place = log.as_ref().map_or(
-        "the state folders, and the audit log is off".into(),
-        |log| format!("{} or the state folders", log.display()),
-    );
-    let hint = if host::is_rootless() {
-        ". Root's are root's to ask about"
-    } else {
-        ""
-    };
-    ensure!(
-        !history.stories.is_empty(),
-        "nothing goes by {name:?} in {place}{hint}"
-    );
-    let find = |story: &[Line]| {
-        stores
-            .iter()
-            .filter(|_| !history::is_over(story))
-            .find_map(|it| it.find(&story[0].id).ok()?)
-    };
-    for story in history
-        .stories
-        .iter_mut()
-        .filter(|it| it[0].event != "create")
-    {
-        if let Some(live) = find(story) {
-            story.insert(0, Line::of(&live.record)?);
+    if history.stories.is_empty() {
+        let place = match log {
+            Some(log) => format!("{} or the state folders", log.display()),
+            None => "the state folders, and the audit log is off".into(),
+        };
+        let hint = host::is_rootless().then_some(". Root's are root's to ask about");
+        bail!("nothing goes by {name:?} in {place}{}", hint.unwrap_or(""));
+    }
+    // The denials are the whole pod's, so only its first container lists them.
+    let mut denied = egress::tally::denials(&history.destinations);
+    let (mut containers, mut had_list) = (Vec::new(), false);
+    for Story { mut lines, is_over } in history.stories {
+        let mut searched = stores.iter().filter(|_| !is_over);
+        let live = searched.find_map(|store| store.find(&lines[0].id).ok()?);
+        if let Some(live) = live.as_ref().filter(|_| lines[0].event != Event::Create) {
+            lines.insert(0, Line::of(&live.record)?);
         }
+        let mut layers = lines.iter().flat_map(|line| &line.layers);
+        had_list |= layers.any(|it| it.egress.is_some());
+        let secrets = Vec::from_iter(lines[0].layers.iter().flat_map(|it| it.secrets.clone()));
+        let secret_uses = match &log {
+            Some(log) if !secrets.is_empty() => secret_uses(log, &lines[0].id)?,
+            _ => Vec::new(),
+        };
+        let case = Case {
+            story: &lines,
+            live: live.as_ref(),
+            denied: std::mem::take(&mut denied),
+            secret_uses,
+            policy: runtime.policy_path(),
+        };
+        containers.push(Account::of(case, secrets)?);
     }
-    let account = |(index, story): (usize, &Vec<Line>)| {
-        let live = find(story);
-        let denied = egress::tally::denials(if index == 0 {
-            &history.destinations
-        } else {
-            &[]
-        });
-        let counters = live
-            .as_ref()
-            .map(|it| &it.record.cgroup)
-            .map(|it| Counters {
-                oom_killed: it.oom_kills() > 0,
-                hit_process_cap: it.has_hit_process_cap(),
-            });
-        let has_secrets = story[0]
-            .layers
-            .as_ref()
-            .is_some_and(|it| !it.secrets.is_empty());
-        let uses = log
-            .as_ref()
-            .filter(|_| has_secrets)
-            .map(|log| secret_uses(log, &story[0].id));
-        Account::of(
-            Case {
-                story,
-                secret_uses: uses.transpose()?.unwrap_or_default(),
-                counters: counters.unwrap_or_default(),
-                denied,
-                policy: runtime.policy_path(),
-            },
-            live,
-        )
-    };
-    let had_list = history
-        .stories
-        .iter()
-        .flatten()
-        .flat_map(|it| &it.layers)
-        .any(|it| it.egress.is_some());
     Ok(Answer {
-        version: super::VERSION,
-        containers: history
-            .stories
-            .iter()
-            .enumerate()
-            .map(account)
-            .collect::<Result<_>>()?,
+        containers,
         suggestion: suggest::suggest(&history.destinations, had_list),
     })
 }
 
 impl Account {
-    fn of(case: Case, live: Option<Container>) -> Result<Self> {
+    fn of(case: Case, secrets: Vec<Grant>) -> Result<Self> {
         let first = &case.story[0];
-        let status = live
-            .as_ref()
-            .map(container::status)
-            .transpose()?
-            .map(|(status, _)| status);
-        let exit_status = case
-            .story
-            .iter()
-            .find_map(|it| it.exit_status)
-            .or_else(|| live?.folder.exit_status());
-        let outcome = match (first.event.as_str(), exit_status, status) {
-            ("refusal", ..) => "it was refused, and never ran".into(),
-            ("failure", ..) => "it could not start".into(),
+        let status = case.live.map(container::status).transpose()?;
+        let status = status.map(|(status, _)| status);
+        let logged = case.story.iter().find_map(|it| it.exit_status);
+        let exit_status = logged.or_else(|| case.live?.folder.exit_status());
+        let outcome = match (first.event, exit_status, status) {
+            (Event::Refusal, ..) => "it was refused, and never ran".into(),
+            (Event::Failure, ..) => "it could not start".into(),
             (_, Some(code), _) => format!("it ended with status {code}"),
             (_, None, None | Some(Status::Stopped)) => {
                 "it has ended, with a status that only its engine knows".into()
@@ -195,11 +138,7 @@ impl Account {
             exit_status,
             outcome,
             findings: case.findings(exit_status == Some(0)),
-            secrets: first
-                .layers
-                .as_ref()
-                .map(|it| it.secrets.clone())
-                .unwrap_or_default(),
+            secrets,
             secret_uses: case.secret_uses,
         })
     }

@@ -1,12 +1,12 @@
 //! Stockade's runtime handlers in containerd's `config.toml`.
 
-mod node;
+mod config;
 
 use std::path::Path;
 
 use toml_edit::{Array, DocumentMut, Item, TableLike, Value};
 
-pub use self::node::Node;
+pub use self::config::Config;
 use super::edit::{parse, set, table};
 use base::error::{Context, Result, bail, ensure};
 use base::log;
@@ -42,24 +42,20 @@ pub fn merge(
     folder: &Path,
     profiles: &[String],
     wanted: Option<Version>,
-    node: &Node,
+    config: &Config,
 ) -> Result<String> {
     let mut file = parse(existing)?;
-    let version = settle_version(&mut file, wanted, node)?;
-    node.check_layouts(Some(version))?;
-    let systemd = node.uses_systemd();
-    node.warn_of_drop_ins();
+    let version = version_of(&mut file, wanted, config)?;
+    config.check_layouts(Some(version))?;
+    let systemd = config.uses_systemd();
+    config.warn_of_drop_ins();
     warn_if_cri_is_disabled(&file);
 
-    let cri = table(
-        file.as_table_mut(),
-        &["plugins", version.plugin(), "containerd"],
-    )?;
-
-    let runtimes = table(cri, &["runtimes"])?;
+    let path = ["plugins", version.plugin(), "containerd", "runtimes"];
+    let runtimes = table(file.as_table_mut(), &path)?;
     // Naming any runtime discards containerd 1's built-in list, and it won't start without its default.
-    if version == Version::Two && node.default_runtime() == "runc" && !runtimes.contains_key("runc")
-    {
+    let lacks_default = config.default_runtime() == "runc" && !runtimes.contains_key("runc");
+    if version == Version::Two && lacks_default {
         set(table(runtimes, &["runc"])?, "runtime_type", SHIM);
     }
 
@@ -79,16 +75,12 @@ pub fn merge(
 }
 
 /// The file's version. A file with no settings yet is given one.
-fn settle_version(file: &mut DocumentMut, wanted: Option<Version>, node: &Node) -> Result<Version> {
-    let numbered = |number| {
-        [Version::Two, Version::Three, Version::Four]
-            .into_iter()
-            .find(|&it| it as i64 == number)
-    };
+fn version_of(file: &mut DocumentMut, wanted: Option<Version>, config: &Config) -> Result<Version> {
+    let known = [Version::Two, Version::Three, Version::Four];
+    let numbered = |number| known.into_iter().find(|&it| it as i64 == number);
     if file.is_empty() {
-        let version = wanted
-            .or(node.version().and_then(numbered))
-            .unwrap_or(Version::Two);
+        let of_main_file = config.version().and_then(numbered);
+        let version = wanted.or(of_main_file).unwrap_or(Version::Two);
         file.insert("version", (version as i64).into());
         return Ok(version);
     }
@@ -98,10 +90,8 @@ fn settle_version(file: &mut DocumentMut, wanted: Option<Version>, node: &Node) 
              Start from the output of `containerd config default`"
         ),
         Some(number) => number.and_then(numbered).with_context(|| {
-            format!(
-                "the file's version is{}, and only 2, 3 and 4 are known",
-                file["version"]
-            )
+            let found = &file["version"];
+            format!("the file's version is{found}, and only 2, 3 and 4 are known")
         })?,
     };
     ensure!(
@@ -159,13 +149,8 @@ version = 3
 ";
 
     fn merged(existing: &str, version: Option<Version>) -> Result<String> {
-        merge(
-            existing,
-            Path::new("/usr/local/bin"),
-            &[],
-            version,
-            &Node::around(Path::new("/absent"), existing)?,
-        )
+        let config = Config::around(Path::new("/absent"), existing)?;
+        merge(existing, Path::new("/usr/local/bin"), &[], version, &config)
     }
 
     fn runtimes(text: &str, version: Version) -> toml::Value {

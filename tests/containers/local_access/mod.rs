@@ -265,6 +265,7 @@ fn the_evidence_claims_the_rule_only_where_it_binds(runtime: &Runtime) {
         "denied  169.254.77.7 is link-local",
     );
     assert_contains(&connect("10.99.0.1:80"), "egress is open");
+    assert_contains(&connect("127.0.0.1:80"), "egress is open");
     let container = runtime.start(&world.idle());
     let verify = || container.call("verify", &[]);
     assert_contains(&verify().ok(), "no link-local address or platform endpoint");
