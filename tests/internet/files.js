@@ -36,6 +36,7 @@ function send(request, response, body) {
 }
 
 function serve(request, response) {
+  if (request.url === "/never") return;
   if (request.url === "/endless") return flood(response, BLOCK);
   if (request.url === "/packed") return flood(response.writeHead(200, { "content-encoding": "gzip" }), PACKED);
   if (request.url === "/echo") return send(request, response, Buffer.from(request.headers["x-api-key"]));

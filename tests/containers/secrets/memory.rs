@@ -70,3 +70,26 @@ fn the_gateway_keeps_to_its_budget_at_every_limit_at_once(runtime: &Runtime) {
     let (peak, sockets) = under_load(runtime, load);
     assert!(peak < 240 && sockets < 448, "{peak} and {sockets} MiB");
 }
+
+#[on(standard)]
+fn requests_that_the_gateway_has_no_memory_for_get_503_and_are_recorded(runtime: &Runtime) {
+    let internet = internet(runtime, "");
+    let _files = serve_files(&internet);
+    // An upload of unknown length can't wait for its turn, and counts for 192 KiB until it is answered.
+    let script = r#"
+for (let connection = 0; connection < 11; connection++) {
+  const session = require("http2").connect("https://api.example.com:8443");
+  for (let stream = 0; stream < 100; stream++) {
+    session.request({ ":path": "/never", ":method": "POST" }).on("response", function (head) {
+      this.on("data", (body) => { console.log(head[":status"], `${body}`); process.exit(); });
+    });
+  }
+}"#;
+    let client = sandbox(&internet, runtime, "").args(["node", "-e", script]);
+    let reason = "the gateway's memory is full";
+    assert_eq!(
+        client.run().ok().trim(),
+        format!("503 stockade: denied: {reason}")
+    );
+    assert_contains(&host::read(runtime.path("audit.jsonl")), reason);
+}
