@@ -4,13 +4,11 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
-use base::error::{Context, Result, ensure};
+use base::error::{Result, bail};
 
 pub(super) const fn v4(address: [u8; 4], length: u8) -> IpNet {
-    IpNet::V4(Ipv4Net::new_assert(
-        Ipv4Addr::from_bits(u32::from_be_bytes(address)),
-        length,
-    ))
+    let [a, b, c, d] = address;
+    IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(a, b, c, d), length))
 }
 
 /// The groups after `start` are zero.
@@ -52,12 +50,12 @@ const NOT_PUBLIC: [IpNet; 21] = [
     v6(&[0x8000, 0], 1),
     // The IETF's own, with Teredo.
     v6(&[0x2001, 0], 23),
-    // 6to4. One address of it is judged by its `meaning`.
+    // 6to4. A single such address is judged by its `effective_address`.
     v6(&[0x2002, 0], 16),
 ];
 
 /// The IPv4 address that a mapped, NAT64 or 6to4 address reaches. Any other is itself.
-pub(super) fn meaning(address: IpAddr) -> IpAddr {
+pub fn effective_address(address: IpAddr) -> IpAddr {
     let IpAddr::V6(long) = address else {
         return address;
     };
@@ -73,41 +71,34 @@ pub(super) fn meaning(address: IpAddr) -> IpAddr {
 
 /// Whether one of `ranges` has the address, or the one that it means.
 pub fn is_among(address: IpAddr, ranges: &[IpNet]) -> bool {
-    let forms = [address.to_canonical(), meaning(address)];
-    ranges
-        .iter()
-        .any(|range| forms.iter().any(|it| range.contains(it)))
+    let forms = [address.to_canonical(), effective_address(address)];
+    let has_it = |range: &IpNet| forms.iter().any(|it| range.contains(it));
+    ranges.iter().any(has_it)
 }
 
 /// `local` are the networks of the node and the pod.
 pub(super) fn is_public(address: IpAddr, local: &[IpNet]) -> bool {
-    let meant = meaning(address);
+    let meant = effective_address(address);
     !NOT_PUBLIC.iter().chain(local).any(|it| it.contains(&meant))
         && !local.iter().any(|it| it.contains(&address))
 }
 
 pub(super) fn is_all_public(range: &IpNet) -> bool {
-    !NOT_PUBLIC
-        .iter()
-        .any(|it| it.contains(range) || range.contains(it))
+    let overlaps = |it: &IpNet| it.contains(range) || range.contains(it);
+    !NOT_PUBLIC.iter().any(overlaps)
 }
 
 /// An address, or a range such as `10.0.0.0/8`.
 pub fn parse_range(text: &str) -> Result<IpNet> {
-    let range = text
-        .parse()
-        .or_else(|_| text.parse::<IpAddr>().map(IpNet::from))
-        .ok();
-    let range: IpNet = range.with_context(|| {
-        format!("{text:?} is not an address, or a range such as 203.0.113.0/24")
-    })?;
-    ensure!(
-        range == range.trunc(),
-        "{range} has bits set beyond its length. Write {} or {}",
-        range.trunc(),
-        range.addr()
-    );
-    Ok(match (range.addr().to_canonical(), range) {
+    let single = |_| text.parse::<IpAddr>().map(IpNet::from);
+    let Ok(range) = text.parse().or_else(single) else {
+        bail!("{text:?} is not an address, or a range such as 203.0.113.0/24");
+    };
+    let (network, address) = (range.trunc(), range.addr());
+    if range != network {
+        bail!("{range} has bits set beyond its length. Write {network} or {address}");
+    }
+    Ok(match (address.to_canonical(), range) {
         (IpAddr::V4(short), IpNet::V6(long)) => v4(short.octets(), long.prefix_len() - 96),
         _ => range,
     })
@@ -119,7 +110,7 @@ pub mod stand_in {
     use super::*;
 
     pub const RANGES: [IpNet; 2] = [v4([198, 18, 0, 0], 15), v6(&[0x2001, 2], 48)];
-    /// Those before it are for the ends of Stockade's own links.
+    /// The offset of the first stand-in. The addresses before it are for the ends of Stockade's own links.
     const FIRST: u32 = 256;
 
     /// The address at `offset` in each of the ranges.

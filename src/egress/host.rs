@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use base::error::{Context, Error, Result, ensure};
+use base::error::{Context, Result, bail, ensure};
 
 /// In lower-case ASCII, without a trailing dot.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -22,21 +22,17 @@ impl Name {
         };
         let name = ascii.strip_suffix('.').unwrap_or(&ascii);
         let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-        let stray = name.chars().find(|&c| !is_allowed(c));
-        ensure!(
-            stray.is_none(),
-            "a name can't hold {:?}",
-            stray.unwrap_or_default()
-        );
+        if let Some(stray) = name.chars().find(|&c| !is_allowed(c)) {
+            bail!("a name can't hold {stray:?}");
+        }
         ensure!(
             name.len() <= 253 && name.split('.').all(|label| (1..=63).contains(&label.len())),
             "a name has at most 253 characters, and from 1 to 63 between its dots"
         );
         // Some clients take 127.1, 2130706433 and 0x7f000001 for addresses.
         let last = name.rsplit('.').next().unwrap_or_default();
-        let is_hex = last
-            .strip_prefix("0x")
-            .is_some_and(|it| it.bytes().all(|c| c.is_ascii_hexdigit()));
+        let hex_digits = last.strip_prefix("0x");
+        let is_hex = hex_digits.is_some_and(|it| it.bytes().all(|c| c.is_ascii_hexdigit()));
         ensure!(
             !is_hex && !last.bytes().all(|c| c.is_ascii_digit()),
             "it is neither a name nor an address such as 203.0.113.7"
@@ -54,13 +50,7 @@ impl Name {
     }
 }
 
-impl TryFrom<String> for Name {
-    type Error = Error;
-
-    fn try_from(text: String) -> Result<Self> {
-        Self::parse(&text)
-    }
-}
+stored_as_text!(Name, Name::parse);
 
 impl fmt::Display for Name {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -117,10 +107,10 @@ impl fmt::Display for Host {
 /// An IPv6 address has a port only after brackets, and nothing else has brackets.
 pub(super) fn split_port(text: &str) -> Result<(&str, Option<&str>)> {
     if let Some(rest) = text.strip_prefix('[') {
-        let parts = rest
-            .split_once(']')
-            .filter(|(inside, _)| inside.contains(':'));
-        let parts = parts.filter(|(_, after)| after.is_empty() || after.starts_with(':'));
+        let is_valid = |(inside, after): &(&str, &str)| {
+            inside.contains(':') && (after.is_empty() || after.starts_with(':'))
+        };
+        let parts = rest.split_once(']').filter(is_valid);
         let (inside, after) = parts.context("brackets are for IPv6, as in [2001:db8::1]:443")?;
         return Ok((inside, after.strip_prefix(':')));
     }
@@ -131,9 +121,8 @@ pub(super) fn split_port(text: &str) -> Result<(&str, Option<&str>)> {
 }
 
 pub(super) fn parse_port(text: &str) -> Result<u16> {
-    let port = text
-        .parse()
-        .ok()
-        .filter(|&port| port > 0 && !text.starts_with('+'));
-    port.with_context(|| format!("{text:?} is not a port from 1 to 65535"))
+    match text.parse() {
+        Ok(port @ 1..) if !text.starts_with('+') => Ok(port),
+        _ => bail!("{text:?} is not a port from 1 to 65535"),
+    }
 }

@@ -6,6 +6,25 @@
 #[cfg(test)]
 extern crate self as egress;
 
+/// Lets serde store a type as the text that it displays, and read it back with `$parse`.
+macro_rules! stored_as_text {
+    ($type:ty, $parse:expr) => {
+        impl TryFrom<String> for $type {
+            type Error = base::error::Error;
+
+            fn try_from(text: String) -> base::error::Result<Self> {
+                $parse(&text)
+            }
+        }
+
+        impl From<$type> for String {
+            fn from(value: $type) -> Self {
+                value.to_string()
+            }
+        }
+    };
+}
+
 mod address;
 mod decide;
 pub mod dns;
@@ -23,8 +42,8 @@ pub mod tally;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-pub use address::{is_among, parse_range, stand_in};
-pub use decide::{Attempt, Protocol, Surroundings, Verdict};
+pub use address::{effective_address, is_among, parse_range, stand_in};
+pub use decide::{Attempt, DECRYPTED_HOST, Protocol, Surroundings, Verdict};
 pub use host::{Host, Name};
 pub use local::{Exception, LocalRule};
 pub use rule::{MOST_RULES, Rule, list};
@@ -51,41 +70,38 @@ impl Egress {
             narrow.iter().all(is_held)
         };
         let is_ours = |range: &IpNet| self.private_ranges.iter().any(|it| it.contains(range));
-        let is_denied_too = |rule: &Rule| {
-            other
-                .deny
-                .iter()
-                .any(|it| it.denies_all_of(&rule.as_denial()))
-        };
+        let is_denied_too = |rule: &Rule| other.denies_all_of(&rule.as_denial());
+        let is_narrowed = |wide| other.lists.iter().any(|narrow| holds(wide, narrow));
         other.lists.iter().any(Vec::is_empty)
-            || self
-                .lists
-                .iter()
-                .all(|wide| other.lists.iter().any(|narrow| holds(wide, narrow)))
+            || self.lists.iter().all(is_narrowed)
                 && self.deny.iter().all(is_denied_too)
                 && (self.lists.is_empty() || other.private_ranges.iter().all(is_ours))
     }
 
     /// Whether asking for `rule` is asking for nothing that this leaves out.
     pub fn grants(&self, rule: &Rule) -> bool {
-        let is_in = |list: &Vec<Rule>| {
-            list.iter()
-                .any(|it| it.covers(rule, rule.may_be_all_public()))
-        };
-        self.lists.iter().all(is_in) && !self.deny.iter().any(|it| it.denies_all_of(rule))
+        let covers = |it: &Rule| it.covers(rule, rule.may_be_all_public());
+        self.lists.iter().all(|list| list.iter().any(covers)) && !self.denies_all_of(rule)
     }
 
-    /// Whether what a connection calls its host can matter when its address alone is allowed.
+    fn denies_all_of(&self, rule: &Rule) -> bool {
+        self.deny
+            .iter()
+            .any(|it| it.as_denial().covers(rule, false))
+    }
+
+    /// Whether a denial is about names. If so, the host that a client names matters even at an allowed address.
     pub fn denies_names(&self) -> bool {
         self.deny.iter().any(Rule::is_for_names)
     }
 }
 
+fn joined(items: &[impl ToString]) -> String {
+    Vec::from_iter(items.iter().map(ToString::to_string)).join(", ")
+}
+
 impl std::fmt::Display for Egress {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        fn joined(items: &[impl ToString]) -> String {
-            Vec::from_iter(items.iter().map(ToString::to_string)).join(", ")
-        }
         match &self.lists[..] {
             [] => out.write_str("anything")?,
             lists if lists.iter().any(Vec::is_empty) => return out.write_str("nothing"),

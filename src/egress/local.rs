@@ -9,9 +9,9 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::Rule;
 use super::address::{is_among, v4, v6};
 use super::host::parse_port;
+use super::{Rule, joined};
 use base::error::{Context, Error, Result};
 
 const LINK_LOCAL: [IpNet; 2] = [v4([169, 254, 0, 0], 16), v6(&[0xfe80], 10)];
@@ -120,19 +120,7 @@ impl fmt::Display for Exception {
     }
 }
 
-impl TryFrom<String> for Exception {
-    type Error = Error;
-
-    fn try_from(text: String) -> Result<Self> {
-        text.parse()
-    }
-}
-
-impl From<Exception> for String {
-    fn from(exception: Exception) -> Self {
-        exception.to_string()
-    }
-}
+stored_as_text!(Exception, Exception::from_str);
 
 /// The record, the audit log and the evidence store it under these names.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -141,7 +129,7 @@ pub struct LocalRule {
     pub closes_node: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub exceptions: Vec<Exception>,
-    /// Those of the operator's resolvers that it could otherwise close. Their port 53 stays open.
+    /// The operator's resolvers that the rule could otherwise close. Their port 53 stays open.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub resolvers: Vec<IpAddr>,
     /// What stays open to a gateway alone: the operator's proxy, and resolvers on another port.
@@ -150,7 +138,7 @@ pub struct LocalRule {
 }
 
 impl LocalRule {
-    /// Why it keeps a workload from `address`, if it does. With no port, an exception for any will do.
+    /// Why the rule keeps a workload from `address`, if it does. With no `port`, an exception for any port opens it.
     pub fn denial(&self, address: IpAddr, port: Option<u16>, is_nodes: bool) -> Option<String> {
         let (what, is_only_nodes) = match () {
             () if is_among(address, &LINK_LOCAL) => ("link-local", false),
@@ -185,8 +173,7 @@ impl fmt::Display for LocalRule {
             false => "no link-local address or platform endpoint",
         })?;
         if !self.exceptions.is_empty() {
-            let open = Vec::from_iter(self.exceptions.iter().map(ToString::to_string));
-            write!(out, ", except {}", open.join(", "))?;
+            write!(out, ", except {}", joined(&self.exceptions))?;
         }
         Ok(())
     }

@@ -55,7 +55,7 @@ pub fn list<'a>(texts: impl IntoIterator<Item = &'a str>) -> Result<Vec<Rule>> {
     Ok(rules)
 }
 
-/// Whether its author more likely meant `public` than a host.
+/// Whether someone who writes `host` more likely means `public` than a host of that name.
 fn is_like_a_word(host: &str) -> bool {
     let host = host.to_ascii_lowercase();
     !host.contains('.')
@@ -76,11 +76,8 @@ impl Rule {
     fn parse(text: &str) -> Result<Self> {
         ensure!(!text.is_empty(), "it is empty");
         let after_scheme = text.split_once("://").map(|(_, rest)| rest);
-        let before_path = after_scheme
-            .unwrap_or(text)
-            .split(['/', '?', '#'])
-            .next()
-            .unwrap_or_default();
+        let mut parts = after_scheme.unwrap_or(text).split(['/', '?', '#']);
+        let before_path = parts.next().unwrap_or_default();
         if after_scheme.is_some() || before_path != text && Name::parse(before_path).is_ok() {
             let host = before_path.rsplit('@').next().unwrap_or_default();
             bail!("it is a URL, and a rule names only a host and a port. Write {host:?}");
@@ -139,6 +136,13 @@ impl Rule {
         }
     }
 
+    pub(super) fn whole_name(&self) -> Option<&Name> {
+        match &self.target {
+            Target::Name(name) => Some(name),
+            _ => None,
+        }
+    }
+
     pub(super) fn is_for_names(&self) -> bool {
         matches!(self.target, Target::Name(_) | Target::Beneath(_))
     }
@@ -175,19 +179,11 @@ impl Rule {
     }
 
     pub(super) fn as_denial(&self) -> Self {
-        let ports = if self.denies_every_port() {
-            Ports::Any
-        } else {
-            self.ports
-        };
-        Self {
-            ports,
-            target: self.target.clone(),
+        let mut denial = self.clone();
+        if self.denies_every_port() {
+            denial.ports = Ports::Any;
         }
-    }
-
-    pub(super) fn denies_all_of(&self, other: &Self) -> bool {
-        self.as_denial().covers(other, false)
+        denial
     }
 
     /// `stays_public` says that `other` leads only to public addresses.
@@ -235,19 +231,7 @@ impl fmt::Display for Rule {
     }
 }
 
-impl TryFrom<String> for Rule {
-    type Error = Error;
-
-    fn try_from(text: String) -> Result<Self> {
-        text.parse()
-    }
-}
-
-impl From<Rule> for String {
-    fn from(rule: Rule) -> Self {
-        rule.to_string()
-    }
-}
+stored_as_text!(Rule, Rule::from_str);
 
 #[cfg(test)]
 mod tests {
@@ -291,16 +275,10 @@ mod tests {
             ("", "empty"),
         ] {
             let error = text.parse::<Rule>().unwrap_err().to_string();
-            assert!(
-                error.contains(form) && error.contains(&format!("{text:?}")),
-                "{error}"
-            );
+            assert!(error.contains(form), "{error}");
+            assert!(error.contains(&format!("{text:?}")), "{error}");
         }
-        assert!(
-            list(["example.com"; 257])
-                .unwrap_err()
-                .to_string()
-                .contains("at most 256")
-        );
+        let error = list(["example.com"; 257]).unwrap_err();
+        assert!(error.to_string().contains("at most 256"));
     }
 }

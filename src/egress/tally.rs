@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Protocol;
 
-/// Of the denied, of the allowed and of the queries that were allowed. A flood of one kind can't crowd out another.
+/// The most destinations of each kind: denied, allowed, and allowed queries. A flood of one kind can't crowd out another.
 const MOST: usize = 256;
-/// Stands for all that came after those.
+/// Stands for all destinations past that limit.
 const REST: &str = "(others)";
 /// More than a name and a port, or a reason with a name in it.
 const LONGEST: usize = 320;
@@ -19,7 +19,7 @@ pub struct Destination {
     pub destination: String,
     pub protocol: Protocol,
     pub allowed: bool,
-    /// Of the first time.
+    /// The reason for the first of these decisions.
     pub reason: String,
     pub count: u64,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -58,7 +58,7 @@ pub enum Seen {
 #[derive(Default)]
 pub struct Tally {
     destinations: [BTreeMap<(String, Protocol), Destination>; 3],
-    /// Those that worked, and the others. Both are few enough to search.
+    /// The uses that worked, and the misplaced ones. Both lists are short enough to search.
     uses: [Vec<SecretUse>; 2],
 }
 
@@ -69,11 +69,10 @@ fn tidy(text: &mut String) {
 
 impl Tally {
     pub fn add(&mut self, mut seen: Destination) {
-        [&mut seen.destination, &mut seen.reason]
-            .into_iter()
-            .for_each(tidy);
-        let known = &mut self.destinations
-            [usize::from(seen.allowed) * (1 + usize::from(seen.protocol == Protocol::Dns))];
+        tidy(&mut seen.destination);
+        tidy(&mut seen.reason);
+        let kind = usize::from(seen.allowed) * (1 + usize::from(seen.protocol == Protocol::Dns));
+        let known = &mut self.destinations[kind];
         if known.len() >= MOST && !known.contains_key(&(seen.destination.clone(), seen.protocol)) {
             seen.destination = REST.into();
             seen.reason = format!("more than {MOST} destinations");
@@ -86,9 +85,9 @@ impl Tally {
     }
 
     pub fn add_use(&mut self, mut seen: SecretUse) {
-        [&mut seen.name, &mut seen.container, &mut seen.host]
-            .into_iter()
-            .for_each(tidy);
+        tidy(&mut seen.name);
+        tidy(&mut seen.container);
+        tidy(&mut seen.host);
         let known = &mut self.uses[usize::from(seen.misplaced.is_some())];
         let find = |all: &[SecretUse], seen: &SecretUse| {
             all.iter().position(|it| {
@@ -119,11 +118,8 @@ impl Tally {
 
     /// Leaves it with no destinations.
     pub fn take(&mut self) -> Vec<Destination> {
-        Vec::from_iter(
-            std::mem::take(&mut self.destinations)
-                .into_iter()
-                .flat_map(BTreeMap::into_values),
-        )
+        let kinds = std::mem::take(&mut self.destinations);
+        kinds.into_iter().flat_map(BTreeMap::into_values).collect()
     }
 }
 
@@ -165,12 +161,8 @@ fn a_flood_of_denials_is_counted_whole_and_hides_nothing_that_was_allowed() {
     (0..10_000).for_each(|port| tally.add(seen(format!("a.test:{port}\n"), false)));
     tally.add(seen("b.test:443".into(), true));
     let all = tally.take();
-    assert_eq!(
-        (all.len(), all.iter().map(|it| it.count).sum()),
-        (MOST + 2, 10_001u64)
-    );
-    assert!(
-        all.contains(&seen("b.test:443".into(), true))
-            && all.contains(&seen("a.test:0".into(), false))
-    );
+    assert_eq!(all.len(), MOST + 2);
+    assert_eq!(all.iter().map(|it| it.count).sum::<u64>(), 10_001);
+    assert!(all.contains(&seen("b.test:443".into(), true)));
+    assert!(all.contains(&seen("a.test:0".into(), false)));
 }

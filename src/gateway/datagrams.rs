@@ -1,22 +1,24 @@
 //! Relays UDP. Each flow is judged once, and has a socket that hears only from its destination.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use tokio::io::Interest;
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 use tokio::task::spawn_local;
 use tokio::time::sleep;
 
 use super::dial;
 use super::dns::Dns;
-use super::packet::{Kind, Packet};
+use super::packet::Packet;
 use super::state::State;
-use egress::{Attempt, Protocol, Verdict};
+use egress::Attempt;
+use egress::Protocol::Udp;
 
 const MOST_FLOWS: usize = 256;
-/// For each flow. More are lost, as on any network.
+/// How many datagrams may wait in each flow. More are lost, as on any network.
 const QUEUE: usize = 64;
 const IDLE: Duration = Duration::from_secs(30);
 
@@ -25,7 +27,7 @@ pub struct Datagrams {
     dns: &'static Dns,
     flows: RefCell<HashMap<[SocketAddr; 2], Sender<Vec<u8>>>>,
     /// A name is resolved while its first datagrams wait, so all flows share a bound on their bytes.
-    room: std::cell::Cell<usize>,
+    room: Cell<usize>,
     buffer: RefCell<Vec<u8>>,
 }
 
@@ -40,23 +42,14 @@ impl Datagrams {
         }
     }
 
-    pub fn send(&'static self, mut packet: Packet) {
-        let Kind::Datagram(payload) = std::mem::replace(&mut packet.kind, Kind::Other) else {
-            return;
-        };
+    pub fn send(&'static self, packet: Packet, payload: Vec<u8>) {
         let key = [packet.from, packet.to];
         let length = payload.len();
         let mut flows = self.flows.borrow_mut();
         if !flows.contains_key(&key) {
             if flows.len() >= MOST_FLOWS {
-                let attempt = Attempt {
-                    address: Some(packet.to.ip()),
-                    ..attempt(&packet)
-                };
-                self.state.record(
-                    attempt,
-                    &Verdict::Denied(format!("{MOST_FLOWS} flows are open already")),
-                );
+                let reason = format!("{MOST_FLOWS} flows are open already");
+                self.state.deny(Attempt::to(Udp, None, packet.to), reason);
                 return self.state.send(packet.refusal());
             }
             let (sender, mut queue) = channel(QUEUE);
@@ -78,50 +71,23 @@ impl Datagrams {
 
     /// `None` if the sender is to be told that nobody listens.
     async fn relay(&self, first: &Packet, queue: &mut Receiver<Vec<u8>>) -> Option<()> {
-        let (name, addresses) = self.dns.target(first.to.ip()).await;
-        let asked = Attempt {
-            name: name.as_ref(),
-            address: Some(first.to.ip()),
-            ..attempt(first)
-        };
-        // HTTP/3 would carry the placeholder as it is. The client falls back to TCP.
-        if name
-            .as_ref()
-            .is_some_and(|it| self.state.is_secret_host(it, asked.port))
-        {
-            self.state.record(
-                asked,
-                &Verdict::Denied("only TCP reaches a secret's host".into()),
-            );
-            return None;
-        }
-        let addresses = self
-            .dns
-            .sift(asked, addresses)
-            .map_err(|denial| self.state.record(asked, &denial))
-            .ok()?;
-        let verdict = self.state.decide(Attempt {
-            address: Some(addresses[0]),
-            ..asked
-        });
-        let known = name
-            .clone()
-            .or(self.dns.names.borrow().known_as(addresses[0]));
-        self.state.record(
-            Attempt {
-                name: known.as_ref(),
-                ..asked
-            },
-            &verdict,
-        );
-        let socket = dial::udp(self.state, (addresses[0], first.to.port()).into()).ok()?;
+        let state = self.state;
+        let target = self.dns.target(first.to.ip()).await;
+        let mut asked = Attempt::to(Udp, target.name.as_ref(), first.to);
+        asked.is_decrypted = asked.name.is_some_and(|it| state.decrypts(it, asked.port));
+        let allowed = state.sift(asked, &target.addresses);
+        let address = allowed
+            .map_err(|denial| state.record(asked, &denial))
+            .ok()?[0];
+        self.dns.record_dial(asked, Some(address));
+        let socket = dial::udp(state, (address, first.to.port()).into()).ok()?;
         loop {
             tokio::select! {
                 Some(payload) = queue.recv() => {
                     self.room.update(|it| it + payload.len());
                     socket.send(&payload).await.ok()?;
                 }
-                ready = socket.ready(tokio::io::Interest::READABLE | tokio::io::Interest::ERROR) => {
+                ready = socket.ready(Interest::READABLE | Interest::ERROR) => {
                     (!ready.ok()?.is_error()).then_some(())?;
                     tokio::task::coop::consume_budget().await;
                     let mut buffer = self.buffer.borrow_mut();
@@ -132,13 +98,5 @@ impl Datagrams {
                 () = sleep(IDLE) => return Some(()),
             }
         }
-    }
-}
-
-fn attempt(packet: &Packet) -> Attempt<'static> {
-    Attempt {
-        protocol: Protocol::Udp,
-        port: Some(packet.to.port()),
-        ..Attempt::default()
     }
 }

@@ -1,7 +1,7 @@
 //! The gateway's own sockets. Whoever calls these has had the address judged, or has it from the operator.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
@@ -21,10 +21,9 @@ const LONGEST_ANSWER: usize = 8 << 10;
 
 fn socket(state: &State, to: SocketAddr, kind: Type) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(to), kind.nonblocking(), None)?;
-    state
-        .orders
-        .mark
-        .map_or(Ok(()), |mark| socket.set_mark(mark))?;
+    if let Some(mark) = state.orders.mark {
+        socket.set_mark(mark)?;
+    }
     Ok(socket)
 }
 
@@ -36,40 +35,36 @@ pub fn udp(state: &State, to: SocketAddr) -> io::Result<UdpSocket> {
     UdpSocket::from_std(socket.into())
 }
 
-pub async fn tcp(state: &State, to: SocketAddr) -> io::Result<TcpStream> {
-    let socket = TcpSocket::from_std_stream(socket(state, to, Type::STREAM)?.into());
-    timeout(PATIENCE, socket.connect(to)).await?
+pub async fn tcp(state: &State, to: SocketAddr) -> Option<TcpStream> {
+    let socket = TcpSocket::from_std_stream(socket(state, to, Type::STREAM).ok()?.into());
+    timeout(PATIENCE, socket.connect(to)).await.ok()?.ok()
 }
 
-/// Nothing is held back, and a peer that has vanished is noticed. An accepted socket inherits both.
+/// Makes a socket send at once, and notice a peer that has vanished. An accepted socket inherits both settings.
 pub fn tune(socket: SockRef) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))
 }
 
-/// The first of `addresses` to answer, with its address.
-pub async fn first<F>(
-    addresses: &[SocketAddr],
+/// The first of `addresses` to answer on `port`, with its address.
+pub async fn first<F: Future<Output = Option<TcpStream>> + 'static>(
+    addresses: &[IpAddr],
+    port: u16,
     dial: impl Fn(SocketAddr) -> F,
-) -> io::Result<(TcpStream, SocketAddr)>
-where
-    F: Future<Output = io::Result<TcpStream>> + 'static,
-{
+) -> Option<(TcpStream, IpAddr)> {
     if let [only] = *addresses {
-        return Ok((dial(only).await?, only));
+        return Some((dial((only, port).into()).await?, only));
     }
     let mut left = addresses.iter().copied().take(MOST_ADDRESSES);
     let mut tried = JoinSet::new();
-    let mut failure = None;
     loop {
         if let Some(address) = left.next() {
-            let dialled = dial(address);
-            tried.spawn_local(async move { Ok((dialled.await?, address)) });
+            let dialled = dial((address, port).into());
+            tried.spawn_local(async move { Some((dialled.await?, address)) });
         }
         tokio::select! {
-            ended = tried.join_next() => match ended.ok_or_else(|| failure.take().unwrap_or(io::Error::from(io::ErrorKind::HostUnreachable)))?? {
-                Ok(connected) => return Ok(connected),
-                Err(error) => failure = Some(error),
+            ended = tried.join_next() => if let Some(connected) = ended?.ok()? {
+                return Some(connected);
             },
             () = sleep(HEAD_START), if left.len() > 0 => {}
         }
@@ -77,22 +72,17 @@ where
 }
 
 /// Has an HTTP proxy connect `proxy` to `target`, which is `HOST:PORT`.
-pub async fn tunnel(mut proxy: TcpStream, target: String) -> io::Result<TcpStream> {
-    proxy
-        .write_all(format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n\r\n").as_bytes())
-        .await?;
+pub async fn tunnel(mut proxy: TcpStream, target: String) -> Option<TcpStream> {
+    let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n\r\n");
+    proxy.write_all(request.as_bytes()).await.ok()?;
     let mut answer = Vec::new();
+    let is_whole = |head: &[u8]| head.ends_with(b"\n\r\n") || head.ends_with(b"\n\n");
     // A byte at a time, since the server's own first bytes may follow at once.
-    while !answer.ends_with(b"\n\r\n")
-        && !answer.ends_with(b"\n\n")
-        && answer.len() < LONGEST_ANSWER
-    {
-        answer.push(timeout(PATIENCE, proxy.read_u8()).await??);
+    while !is_whole(&answer) && answer.len() < LONGEST_ANSWER {
+        answer.push(timeout(PATIENCE, proxy.read_u8()).await.ok()?.ok()?);
     }
     let mut headers = [httparse::EMPTY_HEADER; 64];
     let mut response = httparse::Response::new(&mut headers);
-    match (response.parse(&answer), response.code) {
-        (Ok(httparse::Status::Complete(_)), Some(200..300)) => Ok(proxy),
-        _ => Err(io::ErrorKind::ConnectionRefused.into()),
-    }
+    let is_complete = response.parse(&answer).ok()?.is_complete();
+    (is_complete && matches!(response.code, Some(200..300))).then_some(proxy)
 }

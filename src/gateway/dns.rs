@@ -15,16 +15,16 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 
 use super::names::Names;
-use super::packet::{Kind, Packet};
-use super::resolver::{DATAGRAM, Found, LONGEST_TTL, Resolver, read_framed, write_framed};
+use super::packet::Packet;
+use super::resolver::{DATAGRAM, LONGEST_TTL, Records, Resolver, read_framed, write_framed};
 use super::socket::Socket;
 use super::state::State;
 use super::survey::Survey;
-pub use egress::dns::PORT;
 use egress::dns::RESOLVER;
-use egress::{Attempt, Name, Protocol, Verdict};
+use egress::orders::Orders;
+use egress::{Attempt, Name};
 
-/// That wait for a resolver. Any more are answered with SERVFAIL.
+/// How many queries may wait for a resolver. Any more are answered with SERVFAIL.
 const MOST_QUERIES: usize = 128;
 const IDLE: Duration = Duration::from_secs(10);
 
@@ -37,73 +37,60 @@ pub struct Dns {
     survey: Survey,
 }
 
-/// The one question of a query, and its name unless that is no host's.
+/// What the workload means by the address that it sent to.
+pub struct Target {
+    /// The name that the address stands in for, if it is a stand-in.
+    pub name: Option<Name>,
+    /// The real addresses.
+    pub addresses: Vec<IpAddr>,
+}
+
+/// Parses a query, and returns it with its one question. The name is `None` if no host could have it.
 pub fn question(bytes: &[u8]) -> Option<(Message, Query, Option<Name>)> {
-    // No client's is longer, and parsing makes a message a hundred times its size.
+    // No client's query is longer, and parsing makes a message a hundred times its size.
     (bytes.len() <= DATAGRAM.into()).then_some(())?;
     let message = Message::from_vec(bytes).ok()?;
     let [query] = <[Query; 1]>::try_from(message.queries.clone()).ok()?;
     let is_query = (message.metadata.message_type, message.metadata.op_code)
         == (MessageType::Query, OpCode::Query);
-    let label = |it| {
-        str::from_utf8(it)
-            .ok()
-            .filter(|it| it.is_ascii() && !it.contains('.'))
-    };
-    let labels: Option<Vec<&str>> = query.name.iter().map(label).collect();
-    let name = labels
-        .and_then(|it| Name::parse(&it.join(".")).ok())
-        .filter(|_| query.query_class == DNSClass::IN);
+    let is_plain = |label: &[u8]| label.is_ascii() && !label.contains(&b'.');
+    let is_hosts = query.query_class == DNSClass::IN && query.name.iter().all(is_plain);
+    let text = Vec::from_iter(query.name.iter().map(String::from_utf8_lossy)).join(".");
+    let name = is_hosts.then(|| Name::parse(&text).ok()).flatten();
     is_query.then_some((message, query, name))
 }
 
 impl Dns {
     pub fn new(state: &'static State) -> Self {
         let orders = &state.orders;
+        let engines = orders.engine_resolver.as_ref();
         Self {
             state,
             names: RefCell::default(),
             operators: Resolver::new(state, orders.resolvers.clone()),
-            engines: orders
-                .engine_resolver
-                .as_ref()
-                .map(|(it, _)| Resolver::new(state, vec![*it])),
+            engines: engines.map(|(address, _)| Resolver::new(state, vec![*address])),
             waiting: Semaphore::new(MOST_QUERIES),
             survey: Survey::new(orders.egress.denied_names()),
         }
     }
 
-    fn resolver(&self) -> &Resolver {
+    /// Ask it only for a name that is allowed, or that the operator wrote.
+    pub fn resolver(&self) -> &Resolver {
         self.engines.as_ref().unwrap_or(&self.operators)
-    }
-
-    /// For a name that is allowed, or is the operator's.
-    pub async fn resolve(&self, name: &Name) -> Found {
-        self.resolver().addresses(name).await
     }
 
     /// Whether a name that has no address here may go to the proxy as it is. The gateway can't judge where
     /// that leads, so it takes a rule that names it, and the name must not be a resolver's guess.
-    pub fn is_for_proxy(&self, attempt: Attempt) -> bool {
+    pub fn is_for_proxy(&self, name: &Name, port: Option<u16>) -> bool {
         let orders = &self.state.orders;
-        let by_name = Attempt {
-            protocol: Protocol::Tcp,
-            address: None,
-            ..attempt
-        };
         orders.proxy.is_some()
-            && attempt
-                .name
-                .is_some_and(|name| orders.around.short_forms(name).next().is_none())
-            && orders.egress.allows_by_name(by_name, &orders.around)
+            && orders.around.short_forms(name).next().is_none()
+            && orders.egress.allows_by_name(name, port, &orders.around)
     }
 
-    pub fn answer_packet(&'static self, packet: Packet) {
+    pub fn answer_packet(&'static self, packet: Packet, query: Vec<u8>) {
         spawn_local(async move {
-            let Kind::Datagram(query) = &packet.kind else {
-                return;
-            };
-            let answer = self.answer(query, packet.to.ip(), true).await;
+            let answer = self.answer(&query, packet.to.ip(), true).await;
             self.state.send(answer.and_then(|it| packet.reply(&it)));
         });
     }
@@ -123,13 +110,10 @@ impl Dns {
 
     pub async fn serve_stream(&self, mut stream: Socket, server: IpAddr) -> Option<()> {
         loop {
-            let query = timeout(IDLE, read_framed(&mut stream, DATAGRAM))
-                .await
-                .ok()??;
-            let answer = self.answer(&query, server, false).await?;
-            timeout(IDLE, write_framed(&mut stream, &answer))
-                .await
-                .ok()??;
+            let query = timeout(IDLE, read_framed(&mut stream, DATAGRAM)).await;
+            let answer = self.answer(&query.ok()??, server, false).await?;
+            let sent = timeout(IDLE, write_framed(&mut stream, &answer)).await;
+            sent.ok()??;
         }
     }
 
@@ -143,73 +127,47 @@ impl Dns {
             Err(code) => answer.metadata.response_code = code,
         }
         answer.add_query(query);
-        let room = if is_datagram {
-            asked.max_payload().min(DATAGRAM)
-        } else {
-            u16::MAX
+        let room = match is_datagram {
+            true => asked.max_payload().min(DATAGRAM),
+            false => u16::MAX,
         };
         let whole = answer.to_vec().ok().filter(|it| it.len() <= room.into());
         whole.or_else(|| answer.truncate().to_vec().ok())
     }
 
-    async fn records(
-        &self,
-        query: &Query,
-        name: Option<&Name>,
-        server: IpAddr,
-    ) -> Result<Vec<Record>, ResponseCode> {
-        let (state, around) = (self.state, &self.state.orders.around);
-        let attempt = Attempt {
-            protocol: Protocol::Dns,
-            name,
-            ..Attempt::default()
-        };
-        let Some(name) = name else {
-            state.record(attempt, &Verdict::Denied("it is not a host's name".into()));
-            return Err(ResponseCode::NXDomain);
-        };
+    /// Whether `name` is an allowed name with a search domain added. A resolver tries those without being asked to.
+    fn is_resolvers_guess(&self, name: &Name) -> bool {
+        let short_forms = self.state.orders.around.short_forms(name);
+        let mut names = short_forms.flat_map(Name::parse);
+        names.any(|short| self.state.allows(Attempt::query(Some(&short))))
+    }
+
+    async fn records(&self, query: &Query, name: Option<&Name>, server: IpAddr) -> Records {
+        let state = self.state;
+        let attempt = Attempt::query(name);
         let verdict = state.decide(attempt);
-        if !verdict.is_allowed() {
-            // A resolver tries its search domains on an allowed name too, and that is not the workload's doing.
-            let is_allowed = |short: Name| {
-                state
-                    .decide(Attempt {
-                        name: Some(&short),
-                        ..attempt
-                    })
-                    .is_allowed()
-            };
-            if !around
-                .short_forms(name)
-                .flat_map(Name::parse)
-                .any(is_allowed)
-            {
+        let Some(name) = name.filter(|_| verdict.is_allowed()) else {
+            if !name.is_some_and(|it| self.is_resolvers_guess(it)) {
                 state.record(attempt, &verdict);
             }
             return Err(ResponseCode::NXDomain);
-        }
+        };
         let Ok(_turn) = self.waiting.try_acquire() else {
-            state.record(
-                attempt,
-                &Verdict::Denied(format!("{MOST_QUERIES} queries are waiting already")),
-            );
+            let reason = format!("{MOST_QUERIES} queries are waiting already");
+            state.deny(attempt, reason);
             return Err(ResponseCode::ServFail);
         };
-        // Docker's resolver passes a query on from inside the pod, and so to here. It needs the truth.
-        let is_passed_on = state
-            .orders
-            .engine_resolver
-            .as_ref()
-            .is_some_and(|(_, aliases)| !aliases.contains(&server));
-        let resolver = if is_passed_on {
-            &self.operators
-        } else {
-            self.resolver()
+        // Docker's resolver passes a query on from inside the pod, and so to here. It needs the real addresses.
+        let engines = state.orders.engine_resolver.as_ref();
+        let is_passed_on = engines.is_some_and(|(_, aliases)| !aliases.contains(&server));
+        let resolver = match is_passed_on {
+            true => &self.operators,
+            false => self.resolver(),
         };
-        let record = |found: Option<&ResponseCode>| match found {
-            _ if is_passed_on => {}
-            Some(ResponseCode::NXDomain) => state.record_unknown(attempt, &verdict),
-            _ => state.record(attempt, &verdict),
+        let record = |failure: Option<&ResponseCode>| {
+            if !is_passed_on {
+                state.record_lookup(attempt, &verdict, failure == Some(&ResponseCode::NXDomain));
+            }
         };
         match query.query_type {
             RecordType::A | RecordType::AAAA => {}
@@ -221,64 +179,45 @@ impl Dns {
                 return found;
             }
         }
-        let (mut addresses, is_for_proxy) = match resolver.addresses(name).await {
-            Err(_) if !is_passed_on && self.is_for_proxy(attempt) => (Vec::new(), true),
-            Ok(found) => (found, false),
-            Err(code) => {
-                record(Some(&code));
-                return Err(code);
-            }
-        };
-        record(None);
+        let found = resolver.addresses(name).await;
+        let is_for_proxy = found.is_err() && !is_passed_on && self.is_for_proxy(name, None);
+        let found = if is_for_proxy { Ok(Vec::new()) } else { found };
+        record(found.as_ref().err());
+        let mut addresses = found?;
         let mut names = self.names.borrow_mut();
         names.note(name, &addresses);
-        // A connection is decrypted only if it came by the name.
-        let is_hidden = |&it: &IpAddr| {
-            state.is_secret_host(name, None) || !state.orders.egress.may_disclose(name, it, around)
-        };
-        if is_for_proxy || !is_passed_on && addresses.iter().any(is_hidden) {
+        if is_for_proxy || !is_passed_on && addresses.iter().any(|&it| self.hides(name, it)) {
             let (short, long) = names.stand_ins(name);
             let long = addresses.iter().any(IpAddr::is_ipv6).then_some(long.into());
             addresses = Vec::from_iter([short.into()].into_iter().chain(long));
         }
-        let records = addresses
-            .into_iter()
-            .map(|it| Record::from_rdata(query.name.clone(), LONGEST_TTL, RData::from(it)));
-        Ok(records
-            .filter(|it| it.record_type() == query.query_type)
-            .collect())
+        let to_record = |it| Record::from_rdata(query.name.clone(), LONGEST_TTL, RData::from(it));
+        let mut records = Vec::from_iter(addresses.into_iter().map(to_record));
+        records.retain(|it| it.record_type() == query.query_type);
+        Ok(records)
     }
 
-    /// What the workload means by an address: the name if it is a stand-in, and the addresses behind that.
-    pub async fn target(&'static self, address: IpAddr) -> (Option<Name>, Vec<IpAddr>) {
+    /// Whether the workload gets a stand-in for this address. A connection is decrypted only if it came by the name.
+    fn hides(&self, name: &Name, address: IpAddr) -> bool {
+        let Orders { egress, around, .. } = &self.state.orders;
+        self.state.decrypts(name, None) || !egress.may_disclose(name, address, around)
+    }
+
+    pub async fn target(&'static self, to: IpAddr) -> Target {
         self.survey.refresh(self.resolver()).await;
-        let name = self.names.borrow().behind(address);
-        match name {
-            Some(name) => {
-                let addresses = self.resolve(&name).await.unwrap_or_default();
-                (Some(name), addresses)
-            }
-            None => (None, vec![address.to_canonical()]),
-        }
+        let name = self.names.borrow().behind(to);
+        let addresses = match &name {
+            Some(name) => self.resolver().addresses(name).await.unwrap_or_default(),
+            None => vec![to.to_canonical()],
+        };
+        Target { name, addresses }
     }
 
-    /// Those of `addresses` that may be dialled for `attempt`. If there is none, the error is the first denial.
-    pub fn sift(
-        &self,
-        attempt: Attempt,
-        mut addresses: Vec<IpAddr>,
-    ) -> Result<Vec<IpAddr>, Verdict<'_>> {
-        let decide = |address| {
-            self.state.decide(Attempt {
-                address: Some(address),
-                ..attempt
-            })
-        };
-        let first = addresses.first().copied();
-        addresses.retain(|&it| decide(it).is_allowed());
-        match addresses.is_empty() {
-            true => Err(first.map_or(Verdict::Denied("the name has no address".into()), decide)),
-            false => Ok(addresses),
-        }
+    /// Records that `address` is about to be dialled for `asked`, under the name that the workload knows it by.
+    pub fn record_dial(&self, asked: Attempt, address: Option<IpAddr>) {
+        let verdict = self.state.decide(Attempt { address, ..asked });
+        let known = address.and_then(|it| self.names.borrow().known_as(it));
+        let name = asked.name.or(known.as_ref());
+        self.state.record(Attempt { name, ..asked }, &verdict);
     }
 }

@@ -24,11 +24,8 @@ pub fn packet(bytes: &[u8]) {
         return;
     };
     // An answer to an answer would go round for ever.
-    assert!(
-        packet
-            .refusal()
-            .is_none_or(|it| Packet::parse(&it).is_none())
-    );
+    let refusal = packet.refusal();
+    assert!(refusal.is_none_or(|it| Packet::parse(&it).is_none()));
     if let Kind::Datagram(payload) = &packet.kind {
         let _ = dns::question(payload);
         let reply = packet.reply(payload).and_then(|it| Packet::parse(&it));

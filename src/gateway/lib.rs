@@ -5,6 +5,7 @@
 
 mod connections;
 mod datagrams;
+mod decrypt;
 mod denied;
 mod dial;
 mod dns;
@@ -32,13 +33,16 @@ use tokio::time::sleep;
 
 use self::connections::Connections;
 use self::datagrams::Datagrams;
+use self::decrypt::Decryptor;
 use self::dns::Dns;
 use self::packet::{Kind, Packet};
 use self::secrets::Secrets;
 use self::state::State;
 use base::error::{Context, Result, ensure};
 use base::log;
+use egress::dns::PORT;
 use egress::orders::{self, Orders};
+use egress::tally::Seen;
 use egress::{Attempt, Protocol};
 
 /// How long decisions are gathered before they are reported.
@@ -79,36 +83,40 @@ fn adopt<T: From<OwnedFd>>(number: i32) -> Result<T> {
     Ok(fd.into())
 }
 
-/// It lives as long as the program, and every task may use it.
+/// Makes `part` live as long as the program, so that every task may use it.
 fn shared<T>(part: T) -> &'static T {
     Box::leak(Box::new(part))
 }
 
 async fn serve(orders: Orders) -> Result<()> {
     let state = shared(State::new(orders, adopt(orders::TUN)?)?);
-    let (dns, secrets) = (shared(Dns::new(state)), shared(Secrets::new(state)));
+    let dns = shared(Dns::new(state));
+    let decryptor = shared(Decryptor::new(state));
+    let secrets = shared(Secrets::new(state, decryptor));
     spawn_local(secrets.take_deposits(UnixListener::from_std(adopt(orders::DEPOSITS)?)?));
-    let connections = shared(Connections::new(state, dns, secrets));
+    let connections = shared(Connections::new(state, dns, decryptor, secrets));
     let datagrams = shared(Datagrams::new(state, dns));
-    spawn_local(
-        dns.serve_engines_address(shared(UdpSocket::from_std(adopt(orders::ENGINE_DNS)?)?)),
-    );
-    for number in orders::LISTENERS
-        .into_iter()
-        .filter(|&it| sys::fd::is_inherited(it))
-    {
+    let engines_socket = shared(UdpSocket::from_std(adopt(orders::ENGINE_DNS)?)?);
+    spawn_local(dns.serve_engines_address(engines_socket));
+    let listeners = orders::LISTENERS.into_iter();
+    for number in listeners.filter(|&it| sys::fd::is_inherited(it)) {
         spawn_local(connections.accept(TcpListener::from_std(adopt(number)?)?));
     }
     let keeper = rustix::stdio::stdout().as_fd().try_clone_to_owned()?;
     rustix::io::ioctl_fionbio(&keeper, true)?;
-    let (mut heard, mut told) = UnixStream::from_std(keeper.into())?.into_split();
-    told.write_all(b"\n").await?;
+    let (mut from_keeper, mut to_keeper) = UnixStream::from_std(keeper.into())?.into_split();
+    to_keeper.write_all(b"\n").await?;
     let packets = spawn_local(read_packets(state, dns, connections, datagrams));
-    // The keeper asks with a byte for all so far, and an empty line says that it has it.
+    // The keeper sends a byte to ask for all decisions so far. An empty line ends the answer.
     let is_asked = tokio::sync::Notify::new();
-    let mut last_word = std::pin::pin!(async {
+    let listen = async {
+        while from_keeper.read_u8().await.is_ok() {
+            is_asked.notify_one();
+        }
+    };
+    let mut end = std::pin::pin!(async {
         tokio::select! {
-            () = async { while heard.read_u8().await.is_ok() { is_asked.notify_one(); } } => connections.deliver_the_rest().await,
+            () = listen => connections.deliver_the_rest().await,
             failed = packets => log::error(format_args!("{failed:?}")),
         }
     });
@@ -118,19 +126,21 @@ async fn serve(orders: Orders) -> Result<()> {
             sleep(REPORT_DELAY).await;
         };
         tokio::select! {
-            () = due => report(state, &mut told).await?,
+            () = due => report(state, &mut to_keeper).await?,
             () = is_asked.notified() => {
-                report(state, &mut told).await?;
-                told.write_all(b"\n").await?;
+                report(state, &mut to_keeper).await?;
+                to_keeper.write_all(b"\n").await?;
             }
-            () = &mut last_word => return report(state, &mut told).await,
+            () = &mut end => return report(state, &mut to_keeper).await,
         }
     }
 }
 
 async fn report(state: &State, keeper: &mut (impl AsyncWrite + Unpin)) -> Result<()> {
     let mut lines = Vec::new();
-    for seen in state.take_tally() {
+    let mut tally = state.tally.take();
+    let destinations = tally.take().into_iter().map(Seen::Destination);
+    for seen in destinations.chain(tally.take_uses().into_iter().map(Seen::Secret)) {
         serde_json::to_writer(&mut lines, &seen)?;
         lines.push(b'\n');
     }
@@ -148,28 +158,24 @@ async fn read_packets(
         // A flood must not starve the connections.
         tokio::task::coop::consume_budget().await;
         state.tun.readable().await?;
-        let read = state
-            .tun
-            .try_io(|| Ok(rustix::io::read(&state.tun, &mut buffer[..])?));
-        let length = match read {
+        let read = || Ok(rustix::io::read(&state.tun, &mut buffer[..])?);
+        let length = match state.tun.try_io(read) {
             Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => continue,
             read => read.context("read the tun")?,
         };
-        let Some(packet) = Packet::parse(&buffer[..length]) else {
+        let Some(mut packet) = Packet::parse(&buffer[..length]) else {
             continue;
         };
         match packet.kind {
-            Kind::Opening(_) => connections.open(packet),
-            Kind::Datagram(_) if packet.to.port() == dns::PORT => dns.answer_packet(packet),
-            Kind::Datagram(_) => datagrams.send(packet),
+            Kind::Syn(_) => connections.open(packet),
+            Kind::Datagram(ref mut payload) => match (std::mem::take(payload), packet.to.port()) {
+                (query, PORT) => dns.answer_packet(packet, query),
+                (payload, _) => datagrams.send(packet, payload),
+            },
             Kind::Other => {
                 let name = dns.names.borrow().behind(packet.to.ip());
-                let attempt = Attempt {
-                    protocol: Protocol::Other,
-                    name: name.as_ref(),
-                    address: Some(packet.to.ip()),
-                    ..Attempt::default()
-                };
+                let mut attempt = Attempt::to(Protocol::Other, name.as_ref(), packet.to);
+                attempt.port = None;
                 state.record(attempt, &state.decide(attempt));
                 state.send(packet.refusal());
             }

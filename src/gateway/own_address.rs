@@ -2,7 +2,16 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
+
+/// The errors by which the kernel says that it does not have the address.
+const NOT_OURS: [Errno; 4] = [
+    Errno::ADDRNOTAVAIL,
+    Errno::NETUNREACH,
+    Errno::HOSTUNREACH,
+    Errno::AFNOSUPPORT,
+];
 
 /// Whether the gateway's own network namespace has the address. If the kernel can't say, it is taken to.
 pub fn is_own(address: IpAddr) -> bool {
@@ -15,21 +24,12 @@ pub fn is_own(address: IpAddr) -> bool {
             // The kernel sends to such an address from that same one.
             IpAddr::V6(_) => {
                 probe.connect(&to.into())?;
-                Ok(probe
-                    .local_addr()?
-                    .as_socket()
-                    .is_some_and(|it| it.ip() == address))
+                let source = probe.local_addr()?.as_socket();
+                Ok(source.is_some_and(|it| it.ip() == address))
             }
         }
     };
-    let is_a_no = |error: std::io::Error| {
-        let answers = [
-            libc::EADDRNOTAVAIL,
-            libc::ENETUNREACH,
-            libc::EHOSTUNREACH,
-            libc::EAFNOSUPPORT,
-        ];
-        error.raw_os_error().is_some_and(|it| answers.contains(&it))
-    };
-    ask().unwrap_or_else(|error| !is_a_no(error))
+    ask().unwrap_or_else(|error| {
+        Errno::from_io_error(&error).is_none_or(|it| !NOT_OURS.contains(&it))
+    })
 }

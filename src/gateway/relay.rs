@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::io;
 use std::net::Shutdown;
+use std::rc::Rc;
 use std::time::Duration;
 
 use socket2::SockRef;
@@ -10,55 +11,38 @@ use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use super::inspect::{Inspector, Step, Unreadable};
+use super::inspect::Step;
 use super::secrets::Watch;
 use super::socket::Socket;
 use super::stream::{self, Streams};
-use egress::Host;
 
 /// After a denial, the time for the answers to what was allowed before it.
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
-/// Once the workload has ended: how long its bytes may stand still, and take in all.
+/// Once the workload has ended, its bytes may stand still for `STALLS` times `STALL`, and take `LAST_BYTES` in all.
 const STALL: Duration = Duration::from_millis(10);
 const STALLS: u32 = 25;
 const LAST_BYTES: Duration = Duration::from_secs(10);
 
-/// Says whether a connection may go on, having named this host, or having become unreadable.
-pub type Judge<'a> = &'a dyn Fn(Result<&Host, Unreadable>) -> bool;
-
 #[derive(Default)]
 pub struct Relay {
     streams: Streams,
-    /// How many connections may still have bytes of the workload's, and how often some have moved.
-    uploads: Cell<usize>,
+    /// Each connection that may still have bytes of the workload's holds a clone.
+    uploads: Rc<()>,
+    /// Grows whenever such bytes move.
     progress: Cell<u64>,
 }
 
-struct Upload<'a>(&'a Relay);
-
-impl Drop for Upload<'_> {
-    fn drop(&mut self) {
-        self.0.uploads.update(|it| it - 1);
-    }
-}
-
 impl Relay {
-    /// `held` has been read from the client already. Without a judge or a watch, nothing more is read.
+    /// `held` has been read from the client already. `judge` says how much of what is held may go, or `None` to deny.
     pub async fn join(
         &self,
-        client: &Socket,
-        server: &Socket,
+        [client, server]: [&Socket; 2],
         held: Vec<u8>,
-        judge: Option<(Inspector, Judge<'_>)>,
+        judge: impl FnMut(&[u8]) -> Option<Step>,
         watch: Option<Watch>,
     ) {
-        let close = |stream: &TcpStream| SockRef::from(stream).shutdown(Shutdown::Write);
         let outward = async {
-            self.uploads.update(|it| it + 1);
-            let upload = Upload(self);
-            let sent = self.upload(client, server, held, judge, watch).await;
-            drop(upload);
-            match sent {
+            match self.upload([client, server], held, judge, watch).await {
                 Ok(true) => close(server),
                 // A server that has stopped reading may have said why, and that is still to be delivered.
                 _ => {
@@ -89,36 +73,19 @@ impl Relay {
     /// Returns false after a denial.
     async fn upload(
         &self,
-        client: &Socket,
-        server: &Socket,
+        [client, server]: [&Socket; 2],
         mut held: Vec<u8>,
-        mut judge: Option<(Inspector, Judge<'_>)>,
+        mut judge: impl FnMut(&[u8]) -> Option<Step>,
         mut watch: Option<Watch>,
     ) -> io::Result<bool> {
+        let _upload = self.uploads.clone();
         loop {
-            let mut left = match judge
-                .as_mut()
-                .map(|(inspector, judge)| (*judge, inspector.step(&held)))
-            {
-                None => u64::MAX,
-                Some((_, Ok(Step::More))) => {
-                    // What is held at the end is part of a message that was never judged.
-                    if !stream::read(client, &mut held).await? {
-                        return Ok(true);
-                    }
-                    continue;
-                }
-                Some((judge, Ok(Step::Pass(count, hosts))))
-                    if hosts.iter().all(|it| judge(Ok(it))) =>
-                {
-                    count
-                }
-                Some((judge, step)) => {
-                    let _ = step.map_err(|why| judge(Err(why)));
-                    return SockRef::from(&**server)
-                        .shutdown(Shutdown::Write)
-                        .map(|()| false);
-                }
+            let mut left = match judge(&held) {
+                Some(Step::Pass(count, _)) => count,
+                Some(Step::More) if stream::read(client, &mut held).await? => continue,
+                // What is held at the end is part of a message that was never judged.
+                Some(Step::More) => return Ok(true),
+                None => return close(server).map(|()| false),
             };
             while left > 0 {
                 self.progress.update(|it| it + 1);
@@ -143,21 +110,23 @@ impl Relay {
     /// A workload may write and exit. On an open network its kernel would go on to deliver that.
     pub async fn deliver_the_rest(&self) {
         let delivered = async {
-            let (mut stalls, mut seen) = (0, self.progress.get());
-            while self.uploads.get() > 0 && stalls < STALLS {
+            let mut stalls = 0;
+            while Rc::strong_count(&self.uploads) > 1 && stalls < STALLS {
+                let before = self.progress.get();
                 sleep(STALL).await;
-                stalls = if std::mem::replace(&mut seen, self.progress.get()) == seen {
-                    stalls + 1
-                } else {
-                    0
-                };
+                let has_moved = self.progress.get() != before;
+                stalls = if has_moved { 0 } else { stalls + 1 };
             }
         };
         let _ = timeout(LAST_BYTES, delivered).await;
     }
 }
 
-/// Makes closing it a reset, so that its peer can't take what it got for all that was sent.
+fn close(stream: &TcpStream) -> io::Result<()> {
+    SockRef::from(stream).shutdown(Shutdown::Write)
+}
+
+/// Makes closing the stream a reset, so that its peer can't take what it got for all that was sent.
 pub fn reset(stream: &TcpStream) {
     let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
 }

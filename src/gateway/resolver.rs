@@ -24,21 +24,21 @@ pub const LONGEST_TTL: u32 = 30;
 const PATIENCE: Duration = Duration::from_secs(2);
 const MOST_CACHED: usize = 1024;
 const MOST_ADDRESSES: usize = 16;
-/// Each has a socket. Any more wait.
+/// Each exchange has a socket. Any more wait.
 const MOST_EXCHANGES: usize = 256;
 /// 500 queries a second, after a burst of a second's worth. Any more wait their turn.
 const SPACING: Duration = Duration::from_millis(2);
 const BURST: Duration = Duration::from_secs(1);
 
-pub type Found = Result<Vec<IpAddr>, ResponseCode>;
+type Found = Result<Vec<IpAddr>, ResponseCode>;
+pub type Records = Result<Vec<Record>, ResponseCode>;
 
-/// With the time when it expires. Those who want one name at once share its queries.
+/// An answer and its expiry. Tasks that want the same name at the same time share one lookup.
 type Entry = Rc<OnceCell<(Found, Instant)>>;
 
 pub struct Resolver {
     state: &'static State,
     servers: Vec<SocketAddr>,
-
     cache: RefCell<HashMap<Name, Entry>>,
     next_turn: Cell<Instant>,
     exchanges: Semaphore,
@@ -63,10 +63,8 @@ impl Resolver {
                 cache.clear();
             }
             let entry = cache.entry(name.clone()).or_default();
-            if entry
-                .get()
-                .is_some_and(|(_, expiry)| *expiry <= Instant::now())
-            {
+            let expiry = entry.get().map(|(_, expiry)| *expiry);
+            if expiry.is_some_and(|it| it <= Instant::now()) {
                 *entry = Rc::default();
             }
             entry.clone()
@@ -78,10 +76,8 @@ impl Resolver {
         // An answer can hold thousands of records, so it is not kept while the other is awaited.
         let of_one = async |kind| {
             let records = self.records(name, kind).await?;
-            self.state
-                .denied
-                .borrow_mut()
-                .learn(&self.state.orders, name, &records);
+            let State { denied, orders, .. } = self.state;
+            denied.borrow_mut().learn(&orders.egress, name, &records);
             let addresses = records.iter().filter_map(|it| it.data.ip_addr());
             let addresses = addresses.take(MOST_ADDRESSES).map(|it| it.to_canonical());
             let ttl = records.iter().map(|it| it.ttl.min(LONGEST_TTL)).min();
@@ -91,19 +87,14 @@ impl Resolver {
         let both = [&short, &long].into_iter().flatten();
         let addresses = Vec::from_iter(both.clone().flat_map(|it| it.0.clone()));
         let ttl = both.filter_map(|it| it.1).min().unwrap_or(0);
-        let found = if addresses.is_empty() {
-            short.map(|_| addresses)
-        } else {
-            Ok(addresses)
+        let found = match short {
+            Err(code) if addresses.is_empty() => Err(code),
+            _ => Ok(addresses),
         };
         (found, Instant::now() + Duration::from_secs(ttl.into()))
     }
 
-    pub async fn records(
-        &self,
-        name: &Name,
-        kind: RecordType,
-    ) -> Result<Vec<Record>, ResponseCode> {
+    pub async fn records(&self, name: &Name, kind: RecordType) -> Records {
         let turn = self.next_turn.get().max(Instant::now());
         self.next_turn.set(turn + SPACING);
         if let Some(wait) = turn.checked_duration_since(Instant::now() + BURST) {
@@ -122,14 +113,12 @@ impl Resolver {
         query.add_query(Query::query(name, kind)).set_edns(edns);
         let _exchange = self.exchanges.acquire().await;
         for &server in &self.servers {
-            match timeout(PATIENCE, self.exchange(server, &query)).await {
-                Ok(Some(it)) if it.metadata.response_code == ResponseCode::NoError => {
-                    return Ok(it.answers);
+            if let Ok(Some(answer)) = timeout(PATIENCE, self.exchange(server, &query)).await {
+                match answer.metadata.response_code {
+                    ResponseCode::NoError => return Ok(answer.answers),
+                    ResponseCode::NXDomain => return Err(ResponseCode::NXDomain),
+                    _ => {}
                 }
-                Ok(Some(it)) if it.metadata.response_code == ResponseCode::NXDomain => {
-                    return Err(ResponseCode::NXDomain);
-                }
-                _ => {}
             }
         }
         Err(ResponseCode::ServFail)
@@ -152,11 +141,10 @@ impl Resolver {
                 None => {}
             }
         }
-        let mut stream = Socket::to_host(dial::tcp(self.state, server).await.ok()?);
+        let mut stream = Socket::to_host(dial::tcp(self.state, server).await?);
         write_framed(&mut stream, &bytes).await?;
-        Message::from_vec(&read_framed(&mut stream, u16::MAX).await?)
-            .ok()
-            .filter(is_answer)
+        let answer = read_framed(&mut stream, u16::MAX).await?;
+        Message::from_vec(&answer).ok().filter(is_answer)
     }
 }
 
@@ -167,14 +155,7 @@ pub async fn write_framed(stream: &mut Socket, message: &[u8]) -> Option<()> {
 }
 
 pub async fn read_framed(stream: &mut Socket, longest: u16) -> Option<Vec<u8>> {
-    let mut message = vec![
-        0;
-        stream
-            .read_u16()
-            .await
-            .ok()
-            .filter(|&it| it <= longest)?
-            .into()
-    ];
+    let length = stream.read_u16().await.ok().filter(|&it| it <= longest)?;
+    let mut message = vec![0; length.into()];
     stream.read_exact(&mut message).await.ok().map(|_| message)
 }

@@ -19,7 +19,7 @@ use super::memory;
 
 /// The most that is read into the heap at once.
 pub const CHUNK: usize = 16 << 10;
-/// What each socket has without the pool. The first is the kernel's default, whose window the peer has been promised.
+/// What each socket has without the pool. For receiving it is the kernel's default, whose window the peer has been promised.
 pub const RECEIVE_FLOOR: usize = 128 << 10;
 const SEND_FLOOR: usize = 64 << 10;
 /// For what has been sent and not acknowledged. With room for only a segment or two, each loss would mean a time-out.
@@ -30,21 +30,24 @@ const SHARES: usize = 12;
 /// The way to the workload is short, so its buffers need less.
 const CLIENT_SHARES: usize = 22;
 
+pub type Polled<T> = Poll<io::Result<T>>;
+
 thread_local! {
     static SPARE: Cell<usize> = const { Cell::new(POOL) };
 }
 
 #[derive(Default)]
 struct Buffer {
-    /// From the pool.
+    /// The bytes that it has from the pool.
     taken: Cell<usize>,
-    /// The kernel grows it no more.
+    /// Whether its size has been set, after which the kernel grows it no more.
     is_fixed: Cell<bool>,
 }
 
 impl Buffer {
-    /// Pays for `wanted` bytes above the floor. If it can't have them all, it returns how many it has.
-    fn grow(&self, wanted: usize, shares: usize) -> Option<usize> {
+    /// Pays for the bytes of `size` above `floor`. If it can't have them all, it returns how many it has.
+    fn grow(&self, size: usize, floor: usize, shares: usize) -> Option<usize> {
+        let wanted = size.saturating_sub(floor);
         let (taken, spare) = (self.taken.get(), SPARE.get());
         let granted = wanted.min((spare + taken) / shares).max(taken);
         SPARE.set(spare + taken - granted);
@@ -81,14 +84,13 @@ impl Socket {
     }
 
     fn new(stream: TcpStream, shares: usize) -> Self {
-        let (receive, send, offered, is_cut) = Default::default();
         let socket = Self {
             stream,
             shares,
-            receive,
-            send,
-            offered,
-            is_cut,
+            receive: Buffer::default(),
+            send: Buffer::default(),
+            offered: Cell::new(0),
+            is_cut: Arc::default(),
         };
         socket.after_read();
         socket
@@ -104,9 +106,7 @@ impl Socket {
         let socket = SockRef::from(&self.stream);
         if !self.receive.is_fixed.get()
             && let Ok(size) = socket.recv_buffer_size()
-            && let Some(extra) = self
-                .receive
-                .grow(size.saturating_sub(RECEIVE_FLOOR), self.shares)
+            && let Some(extra) = self.receive.grow(size, RECEIVE_FLOOR, self.shares)
         {
             // The kernel doubles the size that it is given. This call fails only for what is no socket.
             let _ = socket.set_recv_buffer_size((RECEIVE_FLOOR + extra) / 2);
@@ -120,7 +120,7 @@ impl Socket {
         if !self.send.is_fixed.get()
             && self.offered.get() > SEND_FLOOR
             && let Ok(size) = socket.send_buffer_size()
-            && let Some(extra) = self.send.grow(size.saturating_sub(SEND_FLOOR), self.shares)
+            && let Some(extra) = self.send.grow(size, SEND_FLOOR, self.shares)
         {
             let _ = socket.set_tcp_notsent_lowat((SEND_FLOOR + extra) as u32);
             let _ = socket.set_send_buffer_size((SEND_FLOOR + extra + IN_FLIGHT) / 2);
@@ -137,23 +137,15 @@ impl Deref for Socket {
 }
 
 impl AsyncRead for Socket {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        task: &mut Context,
-        buffer: &mut ReadBuf,
-    ) -> Poll<io::Result<()>> {
-        ready!(Pin::new(&mut self.stream).poll_read(task, buffer))?;
+    fn poll_read(mut self: Pin<&mut Self>, task: &mut Context, into: &mut ReadBuf) -> Polled<()> {
+        ready!(Pin::new(&mut self.stream).poll_read(task, into))?;
         self.after_read();
         Poll::Ready(self.admit_more())
     }
 }
 
 impl AsyncWrite for Socket {
-    fn poll_write(
-        self: Pin<&mut Self>,
-        task: &mut Context,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
+    fn poll_write(self: Pin<&mut Self>, task: &mut Context, bytes: &[u8]) -> Polled<usize> {
         self.poll_write_vectored(task, &[IoSlice::new(bytes)])
     }
 
@@ -161,7 +153,7 @@ impl AsyncWrite for Socket {
         mut self: Pin<&mut Self>,
         task: &mut Context,
         parts: &[IoSlice],
-    ) -> Poll<io::Result<usize>> {
+    ) -> Polled<usize> {
         self.before_write(parts.iter().map(|it| it.len()).sum());
         Pin::new(&mut self.stream).poll_write_vectored(task, parts)
     }
@@ -170,11 +162,11 @@ impl AsyncWrite for Socket {
         true
     }
 
-    fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context) -> Poll<io::Result<()>> {
+    fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context) -> Polled<()> {
         Pin::new(&mut self.stream).poll_flush(task)
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context) -> Poll<io::Result<()>> {
+    fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context) -> Polled<()> {
         Pin::new(&mut self.stream).poll_shutdown(task)
     }
 }
@@ -182,9 +174,9 @@ impl AsyncWrite for Socket {
 #[test]
 fn buffers_take_no_more_than_the_pool_has_and_give_it_back() {
     let buffers = Vec::from_iter((0..2048).map(|_| Buffer::default()));
-    assert_eq!(buffers[0].grow(6 << 20, SHARES), None);
+    assert_eq!(buffers[0].grow(6 << 20, 0, SHARES), None);
     for buffer in &buffers {
-        buffer.grow(32 << 20, SHARES);
+        buffer.grow(32 << 20, 0, SHARES);
     }
     assert!(buffers.iter().all(|it| it.is_fixed.get()));
     assert!(buffers.iter().map(|it| it.taken.get()).sum::<usize>() <= POOL);

@@ -1,98 +1,102 @@
 //! What all of the gateway's tasks share: the orders, the tun and the tally.
 
 use std::cell::RefCell;
+use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 
 use tokio::net::unix::pipe;
 use tokio::sync::Notify;
 
-use super::denied::Denied;
+use super::denied::DeniedAddresses;
 use super::own_address::is_own;
 use base::error::Result;
 use egress::orders::Orders;
 use egress::secret::Place;
-use egress::tally::{Destination, SecretUse, Seen, Tally};
-use egress::{Attempt, Host, Name, Verdict};
+use egress::tally::{Destination, SecretUse, Tally};
+use egress::{Attempt, Host, Name, Verdict, effective_address};
 
 pub struct State {
     pub orders: Orders,
-    /// To tokio, anything that is read and waited for is as good as a pipe.
+    /// tokio has no type for a tun, but its pipe serves for any descriptor that is only read.
     pub tun: pipe::Receiver,
-    tally: RefCell<Tally>,
-    /// Where connections are decrypted.
-    pub secret_hosts: RefCell<Vec<Place>>,
-    pub denied: RefCell<Denied>,
-    /// The tally is no longer empty.
+    pub tally: RefCell<Tally>,
+    pub decrypted_hosts: RefCell<Vec<Place>>,
+    pub denied: RefCell<DeniedAddresses>,
+    /// Notified whenever the tally grows.
     pub news: Notify,
 }
 
 impl State {
     pub fn new(orders: Orders, tun: OwnedFd) -> Result<Self> {
-        let tun = pipe::Receiver::from_owned_fd_unchecked(tun)?;
         Ok(Self {
             orders,
-            tun,
+            tun: pipe::Receiver::from_owned_fd_unchecked(tun)?,
             tally: RefCell::default(),
-            secret_hosts: RefCell::default(),
+            decrypted_hosts: RefCell::default(),
             denied: RefCell::default(),
             news: Notify::new(),
         })
     }
 
+    /// Asks `Egress::decide`, having added what the gateway knows about the address.
     pub fn decide(&self, attempt: Attempt) -> Verdict<'_> {
-        let at = |address| self.denied.borrow().at(&self.orders, address);
-        let denied_there = &attempt.address.map(at).unwrap_or_default();
-        self.decide_by_rules(Attempt {
-            denied_there,
-            ..attempt
-        })
+        let at = |address| self.denied.borrow().at(&self.orders.egress, address);
+        let denials = attempt.address.map(at).unwrap_or_default();
+        let mut attempt = attempt;
+        attempt.denied_there = &denials;
+        self.decide_by_rules(attempt)
     }
 
-    /// Without regard to the denied names that have the address.
-    pub fn decide_by_rules(&self, attempt: Attempt) -> Verdict<'_> {
-        let around = &self.orders.around;
+    /// The same, without regard to the denied names that have the address.
+    pub fn decide_by_rules(&self, mut attempt: Attempt) -> Verdict<'_> {
         // Behind a filter, the kernel's rule follows the node's addresses.
         let address = attempt.address.filter(|_| self.orders.mark.is_none());
-        let is_nodes = address.is_some_and(|it| is_own(around.meaning(it)));
-        self.orders.egress.decide(
-            Attempt {
-                is_nodes,
-                ..attempt
-            },
-            around,
-        )
+        attempt.is_nodes = address.map(effective_address).is_some_and(is_own);
+        self.orders.egress.decide(attempt, &self.orders.around)
     }
 
-    /// With no port, on any.
-    pub fn is_secret_host(&self, name: &Name, port: Option<u16>) -> bool {
-        self.secret_hosts
-            .borrow()
-            .iter()
-            .any(|it| it.name == *name && it.port.zip(port).is_none_or(|(own, asked)| own == asked))
+    pub fn allows(&self, attempt: Attempt) -> bool {
+        self.decide(attempt).is_allowed()
+    }
+
+    /// Those of `addresses` that may be dialled for `attempt`. If there is none, the error is the first denial.
+    pub fn sift(&self, attempt: Attempt, addresses: &[IpAddr]) -> Result<Vec<IpAddr>, Verdict<'_>> {
+        let mut allowed = addresses.to_vec();
+        allowed.retain(|&it| self.allows(attempt.at(it)));
+        match addresses {
+            [] => Err(Verdict::Denied("the name has no address".into())),
+            [first, ..] if allowed.is_empty() => Err(self.decide(attempt.at(*first))),
+            _ => Ok(allowed),
+        }
+    }
+
+    /// Whether TLS to this host is decrypted on `port`, or with no port on any.
+    pub fn decrypts(&self, name: &Name, port: Option<u16>) -> bool {
+        let has_port = |it: &Place| it.port.zip(port).is_none_or(|(own, asked)| own == asked);
+        let hosts = self.decrypted_hosts.borrow();
+        hosts.iter().any(|it| it.name == *name && has_port(it))
+    }
+
+    /// Records that the gateway turned `attempt` away for a reason other than the rules, such as a limit.
+    pub fn deny(&self, attempt: Attempt, reason: impl Into<String>) {
+        self.record(attempt, &Verdict::Denied(reason.into()));
     }
 
     pub fn record(&self, attempt: Attempt, verdict: &Verdict) {
-        self.count(attempt, verdict, false);
+        self.record_lookup(attempt, verdict, false);
     }
 
-    /// For a query that was passed on, and whose name does not exist.
-    pub fn record_unknown(&self, attempt: Attempt, verdict: &Verdict) {
-        self.count(attempt, verdict, true);
-    }
-
-    fn count(&self, attempt: Attempt, verdict: &Verdict, no_such_name: bool) {
-        let named = attempt
-            .claim
-            .cloned()
-            .filter(|_| !verdict.is_allowed() || attempt.name.is_none());
-        let host = named
-            .or(attempt.name.cloned().map(Host::Name))
-            .or(attempt.address.map(Host::Address));
-        let host = host.map_or("(not a name)".into(), |it| it.to_string());
+    /// `no_such_name` says that a query was passed on, and that its name does not exist.
+    pub fn record_lookup(&self, attempt: Attempt, verdict: &Verdict, no_such_name: bool) {
+        let host = match (attempt.claim, attempt.name, attempt.address) {
+            (Some(claim), name, _) if name.is_none() || !verdict.is_allowed() => claim.to_string(),
+            (_, Some(name), _) => name.to_string(),
+            (_, _, Some(address)) => Host::Address(address).to_string(),
+            _ => "(not a name)".into(),
+        };
+        let port = attempt.port.map(|port| format!(":{port}"));
         self.tally.borrow_mut().add(Destination {
-            destination: attempt
-                .port
-                .map_or(host.clone(), |port| format!("{host}:{port}")),
+            destination: host + &port.unwrap_or_default(),
             protocol: attempt.protocol,
             allowed: verdict.is_allowed(),
             reason: verdict.reason(),
@@ -107,18 +111,7 @@ impl State {
         self.news.notify_one();
     }
 
-    pub fn take_tally(&self) -> Vec<Seen> {
-        let mut tally = self.tally.borrow_mut();
-        Vec::from_iter(
-            tally
-                .take()
-                .into_iter()
-                .map(Seen::Destination)
-                .chain(tally.take_uses().into_iter().map(Seen::Secret)),
-        )
-    }
-
-    /// Gives the pod's kernel a packet. One that can't be made or taken is lost, as on any network.
+    /// Gives the pod's kernel a packet. A packet that can't be made or taken is lost, as on any network.
     pub fn send(&self, packet: Option<Vec<u8>>) {
         let _ = packet.map(|it| rustix::io::write(&self.tun, &it));
     }

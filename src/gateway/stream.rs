@@ -1,50 +1,38 @@
 //! Moves bytes that need no reading from one socket to another.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
 
-use rustix::pipe::{PipeFlags, SpliceFlags, splice};
+use rustix::net::{SendFlags, send};
+use rustix::pipe::{PipeFlags, SpliceFlags};
 use tokio::io::Interest;
 
 use super::socket::{CHUNK, Socket};
 
-/// The kernel counts pipes for each user, and all gateways are one. With none free, bytes are copied.
+/// The kernel counts pipes for each user, and all gateways run as one user. With none free, bytes are copied.
 const PIPES: usize = 4;
 const PIPE_SIZE: usize = 512 << 10;
 
 #[derive(Default)]
 pub struct Streams {
-    /// Each is empty.
+    /// Empty pipes. A pipe that is dropped with bytes in it does not come back here.
     spare: RefCell<Vec<(OwnedFd, OwnedFd)>>,
-    lent: Cell<usize>,
-}
-
-/// A pipe that is in use. One that is dropped with bytes in it is not used again.
-struct Lent<'a>(&'a Streams, Option<(OwnedFd, OwnedFd)>);
-
-impl Drop for Lent<'_> {
-    fn drop(&mut self) {
-        self.0.lent.update(|it| it - 1);
-    }
+    /// Each transfer under way holds a clone.
+    transfers: Rc<()>,
 }
 
 impl Streams {
-    fn borrow_pipe(&self) -> Lent<'_> {
-        let make = || {
-            let pipe = rustix::pipe::pipe_with(PipeFlags::NONBLOCK).ok()?;
-            // A small one is only slower.
-            let _ = rustix::pipe::fcntl_setpipe_size(&pipe.0, PIPE_SIZE);
-            Some(pipe)
-        };
-        self.lent.update(|it| it + 1);
-        Lent(
-            self,
-            self.spare
-                .borrow_mut()
-                .pop()
-                .or_else(|| (self.lent.get() <= PIPES).then(make)?),
-        )
+    fn take_pipe(&self) -> Option<(OwnedFd, OwnedFd)> {
+        let spare = self.spare.borrow_mut().pop();
+        if spare.is_some() || Rc::strong_count(&self.transfers) - 1 > PIPES {
+            return spare;
+        }
+        let pipe = rustix::pipe::pipe_with(PipeFlags::NONBLOCK).ok()?;
+        // A small pipe is only slower.
+        let _ = rustix::pipe::fcntl_setpipe_size(&pipe.0, PIPE_SIZE);
+        Some(pipe)
     }
 
     /// Waits for bytes, and passes on up to `most`. Returns how many, which is 0 at the end.
@@ -61,46 +49,36 @@ impl Streams {
     }
 
     async fn pass_ready(&self, from: &Socket, to: &Socket, most: usize) -> io::Result<usize> {
-        let mut lent = self.borrow_pipe();
-        let Some((out, into)) = &lent.1 else {
+        let _transfer = self.transfers.clone();
+        let Some((out, into)) = self.take_pipe() else {
             let mut bytes = vec![0; most.min(CHUNK)];
             let count = from.try_read(&mut bytes)?;
             from.after_read();
             return write(to, &bytes[..count]).await.map(|()| count);
         };
-        let taken = from.try_io(Interest::READABLE, || {
-            Ok(splice(
-                &**from,
-                None,
-                into,
-                None,
-                most,
-                SpliceFlags::NONBLOCK,
-            )?)
-        });
+        let taken = from.try_io(Interest::READABLE, || splice(&**from, &into, most));
         let mut left = *taken.as_ref().unwrap_or(&0);
         from.after_read();
         while left > 0 {
             to.before_write(left);
-            let give = || Ok(splice(out, None, &**to, None, left, SpliceFlags::NONBLOCK)?);
+            let give = || splice(&out, &**to, left);
             left -= to.async_io(Interest::WRITABLE, give).await?;
         }
-        self.spare.borrow_mut().extend(lent.1.take());
+        self.spare.borrow_mut().push((out, into));
         taken
     }
+}
+
+fn splice(from: impl AsFd, to: impl AsFd, most: usize) -> io::Result<usize> {
+    let flags = SpliceFlags::NONBLOCK;
+    Ok(rustix::pipe::splice(from, None, to, None, most, flags)?)
 }
 
 pub async fn write(to: &Socket, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         to.before_write(bytes.len());
-        let send = || {
-            Ok(rustix::net::send(
-                &**to,
-                bytes,
-                rustix::net::SendFlags::NOSIGNAL,
-            )?)
-        };
-        bytes = &bytes[to.async_io(Interest::WRITABLE, send).await?..];
+        let give = || Ok(send(&**to, bytes, SendFlags::NOSIGNAL)?);
+        bytes = &bytes[to.async_io(Interest::WRITABLE, give).await?..];
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use super::resolver::Resolver;
 use egress::Name;
 
-/// How long a round holds: at least the first, and the second for each name, which spares the resolvers.
+/// A round of lookups stays fresh for `FRESH_FOR_EACH` for each name, and at least for `FRESH`. That spares the resolvers.
 const FRESH: Duration = Duration::from_secs(1);
 const FRESH_FOR_EACH: Duration = Duration::from_millis(100);
 /// How long a connection waits for a round other than the first.
@@ -62,10 +62,8 @@ impl Survey {
         for name in &self.names {
             lookups.spawn_local(resolver.addresses(name));
         }
-        let is_answered = !lookups
-            .join_all()
-            .await
-            .contains(&Err(ResponseCode::ServFail));
+        let answers = lookups.join_all().await;
+        let is_answered = !answers.contains(&Err(ResponseCode::ServFail));
         self.rounds.send_replace(Rounds {
             is_under_way: false,
             last: Some((Instant::now(), is_answered)),

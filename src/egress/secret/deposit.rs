@@ -1,6 +1,6 @@
 //! Deposit protocol 1: how a container's `start` and `delete` speak to its network's gateway.
 //!
-//! On each connection comes one [`Request`], as a line of JSON. Any bytes after that are the certificates by which to
+//! On each connection comes one [`Update`], as a line of JSON. Any bytes after that are the certificates by which to
 //! judge the secrets' hosts from now on, as PEM. An [`Answer`] goes back. The gateway may be of an earlier release.
 
 use serde::{Deserialize, Serialize};
@@ -10,7 +10,7 @@ use super::{Grant, Value};
 pub const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
-pub struct Request {
+pub struct Update {
     pub version: u32,
     /// The container's id, for the audit log.
     pub container: String,

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{Host, Name};
-use base::error::{Context, Error, Result, ensure};
+use base::error::{Context, Result, bail, ensure};
 
 const MOST_SECRETS: usize = 32;
 const MOST_HOSTS: usize = 32;
@@ -23,27 +23,19 @@ impl Place {
     pub fn covers(&self, other: &Self) -> bool {
         self.name == other.name && (self.port.is_none() || self.port == other.port)
     }
-}
 
-impl TryFrom<String> for Place {
-    type Error = Error;
-
-    /// An error does not quote it, since it may be a value that was put in the wrong place.
-    fn try_from(text: String) -> Result<Self> {
-        match Host::with_port(&text) {
+    /// An error does not quote `text`, since that may be a value that was put in the wrong place.
+    fn parse(text: &str) -> Result<Self> {
+        match Host::with_port(text) {
             Ok((Host::Name(name), port)) => Ok(Self { name, port }),
-            _ => Err(Error::new(format!(
+            _ => bail!(
                 "a host is one whole name, with or without a port, {FORM}. It is no URL, wildcard or address"
-            ))),
+            ),
         }
     }
 }
 
-impl From<Place> for String {
-    fn from(place: Place) -> Self {
-        place.to_string()
-    }
-}
+stored_as_text!(Place, Place::parse);
 
 impl fmt::Display for Place {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -54,30 +46,25 @@ impl fmt::Display for Place {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Grant {
-    /// Of the variable.
+    /// The variable's name.
     pub name: String,
-    /// With none left, the value is still hidden.
+    /// If narrowing has left no host, the value is still hidden.
     pub hosts: Vec<Place>,
 }
 
 impl Grant {
     fn parse(text: &str) -> Result<Self> {
-        let (name, hosts) = text
-            .split_once('@')
-            .with_context(|| format!("a secret is NAME@HOST[,HOST], {FORM}"))?;
-        let is_word = name
-            .bytes()
-            .all(|it| it.is_ascii_alphanumeric() || it == b'_');
+        let Some((name, hosts)) = text.split_once('@') else {
+            bail!("a secret is NAME@HOST[,HOST], {FORM}");
+        };
+        let is_word = name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'_');
         ensure!(
             is_word && name.len() <= 128 && name.starts_with(|it: char| !it.is_ascii_digit()),
             "before the @ comes a variable's name, and never its value, {FORM}"
         );
         Ok(Self {
             name: name.into(),
-            hosts: hosts
-                .split(',')
-                .map(|it| Place::try_from(it.to_owned()))
-                .collect::<Result<_>>()?,
+            hosts: hosts.split(',').map(Place::parse).collect::<Result<_>>()?,
         })
     }
 
@@ -87,20 +74,13 @@ impl Grant {
 
     /// Whether `entry`, which is `NAME=VALUE`, is its variable.
     pub fn is_set_by(&self, entry: &[u8]) -> bool {
-        entry
-            .strip_prefix(self.name.as_bytes())
-            .is_some_and(|rest| rest.starts_with(b"="))
+        matches!(entry.strip_prefix(self.name.as_bytes()), Some([b'=', ..]))
     }
 
     /// Keeps only the hosts that `other` has too.
     pub fn narrow(&mut self, other: &Self) {
-        let narrower = Vec::from_iter(
-            other
-                .hosts
-                .iter()
-                .filter(|it| self.covers(it) && !self.hosts.contains(it))
-                .cloned(),
-        );
+        let mut narrower = other.hosts.clone();
+        narrower.retain(|it| self.covers(it) && !self.hosts.contains(it));
         self.hosts.retain(|it| other.covers(it));
         self.hosts.extend(narrower);
     }
@@ -119,27 +99,20 @@ impl fmt::Display for Grant {
 pub fn list<'a>(texts: impl IntoIterator<Item = &'a str>) -> Result<Vec<Grant>> {
     let mut all: Vec<Grant> = Vec::new();
     for (number, text) in (1..).zip(texts) {
-        let Grant { name, hosts } =
-            Grant::parse(text).with_context(|| format!("entry {number}"))?;
-        let index = all
-            .iter()
-            .position(|it| it.name == name)
-            .unwrap_or(all.len());
-        all.extend((index == all.len()).then_some(Grant {
-            name,
-            hosts: Vec::new(),
-        }));
-        ensure!(
-            all.len() <= MOST_SECRETS,
-            "there are more than {MOST_SECRETS} secrets"
-        );
+        let mut grant = Grant::parse(text).with_context(|| format!("entry {number}"))?;
+        let hosts = std::mem::take(&mut grant.hosts);
+        let index = all.iter().position(|it| it.name == grant.name);
+        let index = index.unwrap_or(all.len());
+        all.extend((index == all.len()).then_some(grant));
+        if all.len() > MOST_SECRETS {
+            bail!("there are more than {MOST_SECRETS} secrets");
+        }
+        let known = &mut all[index].hosts;
         for host in hosts {
-            let known = &mut all[index].hosts;
             known.extend((!known.contains(&host)).then_some(host));
-            ensure!(
-                known.len() <= MOST_HOSTS,
-                "a secret has more than {MOST_HOSTS} hosts"
-            );
+            if known.len() > MOST_HOSTS {
+                bail!("a secret has more than {MOST_HOSTS} hosts");
+            }
         }
     }
     Ok(all)

@@ -16,18 +16,18 @@ const SHORTEST_HEX: usize = 12;
 const SHORTEST_LOOSE: usize = 8;
 /// The nested forms of a value take fifty times its room.
 const LONGEST_NESTED: usize = 2 << 10;
-/// Of a line's end and its indentation.
+/// The most bytes between two characters of a value: a line's end and its indentation.
 const WIDEST_GAP: usize = 128;
 /// Takes up the room that a value's escapes leave. It is a character of base64 and of hex too.
 const FILLER: u8 = b'0';
 
 /// What stands for a placeholder where a text has a value.
 pub struct Mask {
-    /// It has three bytes or more.
+    /// The value in this form, which has three bytes or more.
     pub from: Vec<u8>,
     pub to: Vec<u8>,
     /// What may come between two characters. With none, case counts too.
-    gaps: &'static [u8],
+    pub(super) gaps: &'static [u8],
 }
 
 pub enum Match {
@@ -45,7 +45,7 @@ struct Trail {
     matched: usize,
     /// Where the last character is.
     last: Range<usize>,
-    /// Since that character. A blank line ends a match, so that no event of a stream is held back.
+    /// Whether a line has ended since that character. A blank line ends a match, so that no event of a stream is held back.
     has_line_end: bool,
 }
 
@@ -73,54 +73,38 @@ impl Mask {
         Self { from, to, gaps }
     }
 
+    /// The value at each offset that it can have inside base64.
+    fn in_base64(value: &[u8], placeholder: &[u8]) -> impl Iterator<Item = Self> {
+        let at = |at| Self::new(inside_base64(value, at), inside_base64(placeholder, at));
+        (0..3).map(at).filter(|it| it.from.len() >= SHORTEST_BASE64)
+    }
+
     /// First the value as it is, and then inside base64 and hex.
     pub fn all_for(value: &[u8], placeholder: &[u8]) -> Vec<Self> {
+        let mut all = vec![Self::new(value.into(), placeholder.into())];
         // The gateway itself puts a value in base64, in Basic credentials, and a host may show those later.
-        let in_base64 = (0..3).map(|offset| {
-            Self::new(
-                inside_base64(value, offset),
-                inside_base64(placeholder, offset),
-            )
-        });
-        let in_hex = Self {
-            gaps: b"\r\n\t :-",
-            ..Self::new(hex(value), hex(placeholder))
-        };
-        [Self::new(value.into(), placeholder.into())]
-            .into_iter()
-            .chain(in_base64.filter(|it| it.from.len() >= SHORTEST_BASE64))
-            .chain(Some(in_hex).filter(|it| it.from.len() >= SHORTEST_HEX))
-            .collect()
+        all.extend(Self::in_base64(value, placeholder));
+        let mut in_hex = Self::new(hex(value), hex(placeholder));
+        in_hex.gaps = b"\r\n\t :-";
+        all.extend(Some(in_hex).filter(|it| it.from.len() >= SHORTEST_HEX));
+        all
     }
 
-    /// The value in base64, as Basic credentials have it, inside base64 or hex once more.
-    pub fn all_nested(value: &[u8], placeholder: &[u8]) -> Vec<Self> {
-        let inner = (0..3).map(|offset| [value, placeholder].map(|it| inside_base64(it, offset)));
-        inner
-            .filter(|[from, _]| from.len() >= SHORTEST_BASE64 && value.len() <= LONGEST_NESTED)
-            .flat_map(|[from, to]| Self::all_for(&from, &to).into_iter().skip(1))
-            .collect()
-    }
-
-    pub fn all_in_base32(value: &[u8], placeholder: &[u8]) -> Vec<Self> {
-        let at = |offset| {
-            Self::new(
-                inside_base32(value, offset),
-                inside_base32(placeholder, offset),
-            )
-        };
-        let is_wanted =
-            |it: &Self| it.from.len() >= SHORTEST_BASE32 && value.len() <= LONGEST_NESTED;
-        (0..5).map(at).filter(is_wanted).collect()
+    /// The value in base64, as Basic credentials have it, inside base64 or hex once more. And the value in base32.
+    pub fn all_rare(value: &[u8], placeholder: &[u8]) -> Vec<Self> {
+        if value.len() > LONGEST_NESTED {
+            return Vec::new();
+        }
+        let nest = |inner: Self| Self::all_for(&inner.from, &inner.to).into_iter().skip(1);
+        let nested = Self::in_base64(value, placeholder).flat_map(nest);
+        let at = |at| Self::new(inside_base32(value, at), inside_base32(placeholder, at));
+        let in_base32 = (0..5).map(at).filter(|it| it.from.len() >= SHORTEST_BASE32);
+        nested.chain(in_base32).collect()
     }
 
     /// No match has more bytes. That is room for an escape and a line's end at each character.
     pub fn reach(&self) -> usize {
         1024 + 16 * self.from.len()
-    }
-
-    pub fn gaps(&self) -> &[u8] {
-        self.gaps
     }
 
     /// What may stand for the character at `index`: another case, URL-safe base64, and a form's space.
@@ -137,11 +121,11 @@ impl Mask {
     /// Whether it begins at `start`. The answer, once it is not `Open`, is the same whatever follows.
     pub fn find_at(&self, text: &[u8], start: usize, is_last: bool) -> Match {
         let limit = start + self.reach();
-        let (text, is_last) = (
-            &text[..limit.min(text.len())],
-            is_last || limit <= text.len(),
-        );
-        let (mut path, mut others, mut open) = (Vec::new(), Vec::<Trail>::new(), None);
+        let is_last = is_last || limit <= text.len();
+        let text = &text[..limit.min(text.len())];
+        let mut path = Vec::new();
+        let mut others = Vec::<Trail>::new();
+        let mut open = None;
         let mut forks = None::<HashSet<_>>;
         let mut next = Some(Trail {
             at: start,

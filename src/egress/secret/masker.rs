@@ -31,10 +31,8 @@ impl Masks {
             for byte in mask.variants(0) {
                 first[usize::from(byte)] |= bit(index);
             }
-            for &byte in [&mask.variants(1), mask.gaps(), ESCAPES, &[0]]
-                .into_iter()
-                .flatten()
-            {
+            let after_first = [&mask.variants(1), mask.gaps, ESCAPES, &[0]];
+            for &byte in after_first.into_iter().flatten() {
                 second[usize::from(byte)] |= bit(index);
                 third[usize::from(byte)] |= bit(index);
             }
@@ -101,11 +99,11 @@ impl Masks {
 
 /// Masks a stream. It holds back only an end that may be the start of a value.
 pub struct Masker {
-    masks: Rc<Masks>,
-    /// Each byte then keeps its place, at the cost of a placeholder that may be cut short or padded.
+    pub masks: Rc<Masks>,
+    /// Whether each byte keeps its place, at the cost of a placeholder that may be cut short or padded.
     pub keeps_length: bool,
     held: Vec<u8>,
-    /// How much of that has gone already, as it was or as part of something else that was masked.
+    /// How much of `held` has gone already, as it was or as part of something else that was masked.
     released: usize,
     is_harmless: bool,
 }

@@ -26,7 +26,7 @@ const SHORTEST: usize = 4;
 const LONGEST: usize = 8 << 10;
 
 const PREFIX: &str = "stockade_";
-/// Without the prefix's first letter, no two placeholders can overlap. If they could, a request would carry part of a
+/// The alphabet lacks the prefix's first letter, so no two placeholders can overlap. If they could, a request would carry part of a
 /// value, and the echo of that would not be masked.
 const ALPHABET: &[u8; 32] = b"abcdefghijklmnopqrtuvwxyz2345678";
 /// That leaves 75 random bits.
@@ -35,7 +35,7 @@ const SHORTEST_PLACEHOLDER: usize = 24;
 /// What all of a container's placeholders are derived from.
 pub type Seed = [u8; 16];
 
-/// It can't be printed.
+/// A secret's value. It has neither `Debug` nor `Display`, so it can't be printed.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Value(String);
 
@@ -71,28 +71,24 @@ impl Value {
 pub struct Secret {
     pub grant: Grant,
     pub placeholder: String,
-    /// By these three, `exec` knows the value where it sees it. The sum only saves most of the hashing.
+    /// `exec` recognises the value by its length, its sum and its digest. The sum only saves most of the hashing.
     length: usize,
     sum: u8,
     digest: [u8; 32],
 }
 
 fn digest(parts: &[&[u8]]) -> [u8; 32] {
-    parts
-        .iter()
-        .fold(Sha256::new(), Digest::chain_update)
-        .finalize()
-        .into()
+    let hasher = parts.iter().fold(Sha256::new(), Digest::chain_update);
+    hasher.finalize().into()
 }
 
 impl Secret {
     pub fn new(grant: Grant, value: &Value, seed: &Seed) -> Self {
         let value = value.reveal();
-        // With the value's length, a response keeps its own. With its remainder by 3, base64 stays in step.
-        let length = value.len()
-            + SHORTEST_PLACEHOLDER
-                .saturating_sub(value.len())
-                .next_multiple_of(3);
+        // A placeholder as long as its value keeps a response's length. One that is longer by a multiple of 3 keeps
+        // base64 in step.
+        let shortfall = SHORTEST_PLACEHOLDER.saturating_sub(value.len());
+        let length = value.len() + shortfall.next_multiple_of(3);
         let random =
             (0u32..).flat_map(|block| digest(&[seed, &block.to_be_bytes(), grant.name.as_bytes()]));
         let letters = random.map(|it| char::from(ALPHABET[usize::from(it) % ALPHABET.len()]));
@@ -113,9 +109,8 @@ impl Secret {
             let dropped = last.checked_sub(self.length).map_or(0, |it| text[it]);
             sum = sum.wrapping_add(text[last]).wrapping_sub(dropped);
             let span = (last + 1).checked_sub(self.length)?..last + 1;
-            (sum == self.sum
-                && digest(&[self.placeholder.as_bytes(), &text[span.clone()]]) == self.digest)
-                .then_some(span)
+            let digest = || digest(&[self.placeholder.as_bytes(), &text[span.clone()]]);
+            (sum == self.sum && digest() == self.digest).then_some(span)
         })
     }
 }

@@ -6,9 +6,9 @@ use std::ops::Range;
 use memchr::memmem;
 
 /// `from` is never empty.
-pub struct Swap {
-    pub from: Vec<u8>,
-    pub to: Vec<u8>,
+pub struct Swap<'a> {
+    pub from: &'a [u8],
+    pub to: &'a [u8],
 }
 
 /// Replaces what was `found` to begin before `limit`, and returns the result from `at` on, with where that ends in `text`.
@@ -26,11 +26,8 @@ pub(super) fn splice(
     for (span, to) in found {
         if span.end > at {
             out.extend(&text[at..span.start.max(at)]);
-            out.extend(
-                to.as_ref()
-                    .get(at.saturating_sub(span.start)..)
-                    .unwrap_or_default(),
-            );
+            let overlap = at.saturating_sub(span.start);
+            out.extend(to.as_ref().get(overlap..).unwrap_or_default());
             at = span.end;
         }
     }
@@ -38,17 +35,13 @@ pub(super) fn splice(
     (out, limit.max(at))
 }
 
-fn find<'a>(swaps: &'a [Swap], text: &'a [u8]) -> impl Iterator<Item = (Range<usize>, &'a [u8])> {
-    let possible = swaps.iter().filter(|it| it.from.len() <= text.len());
-    possible.flat_map(move |it| {
-        // A value can overlap itself, so each search begins just after the last one's start.
-        let finder = memmem::Finder::new(&it.from);
-        let after = move |last: &usize| Some(last + 1 + finder.find(&text[last + 1..])?);
-        successors(memmem::find(text, &it.from), after)
-            .map(|start| (start..start + it.from.len(), &it.to[..]))
-    })
-}
-
 pub fn swap(swaps: &[Swap], text: &[u8]) -> Vec<u8> {
-    splice(text, find(swaps, text), 0, text.len()).0
+    let possible = swaps.iter().filter(|it| it.from.len() <= text.len());
+    let found = possible.flat_map(|&Swap { from, to }| {
+        // A value can overlap itself, so each search begins just after the last one's start.
+        let finder = memmem::Finder::new(from);
+        let after = move |last: &usize| Some(last + 1 + finder.find(&text[last + 1..])?);
+        successors(memmem::find(text, from), after).map(move |at| (at..at + from.len(), to))
+    });
+    splice(text, found, 0, text.len()).0
 }

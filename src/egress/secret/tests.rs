@@ -7,11 +7,12 @@ use proptest::prelude::*;
 use super::*;
 
 fn secret(entry: &str, value: &str) -> Secret {
-    Secret::new(
-        list([entry]).unwrap().remove(0),
-        &Value::new(value).unwrap(),
-        &[7; 16],
-    )
+    let grant = grants(entry).remove(0);
+    Secret::new(grant, &Value::new(value).unwrap(), &[7; 16])
+}
+
+fn grants(entries: &str) -> Vec<Grant> {
+    list(entries.split(' ')).unwrap()
 }
 
 fn shown(grants: &[Grant]) -> String {
@@ -20,16 +21,9 @@ fn shown(grants: &[Grant]) -> String {
 
 #[test]
 fn entries_are_spelled_as_rules_are_and_a_name_that_comes_twice_is_one_secret() {
-    let all = list([
-        "A@API.example.com.,bücher.test:8443",
-        "B@b.test",
-        "A@api.example.com,c.test",
-    ])
-    .unwrap();
-    assert_eq!(
-        shown(&all),
-        "A@api.example.com,xn--bcher-kva.test:8443,c.test B@b.test"
-    );
+    let entries = "A@API.example.com.,bücher.test:8443 B@b.test A@api.example.com,c.test";
+    let expected = "A@api.example.com,xn--bcher-kva.test:8443,c.test B@b.test";
+    assert_eq!(shown(&grants(entries)), expected);
 }
 
 #[test]
@@ -49,26 +43,18 @@ fn a_bad_entry_is_never_quoted() {
         "K@a.test=canary",
     ] {
         let error = list(["GOOD@a.test", entry]).unwrap_err().to_string();
-        assert!(
-            error.starts_with("entry 2: ")
-                && error.contains("API_KEY@api.example.com")
-                && !error.contains("canary"),
-            "{error}"
-        );
+        assert!(error.starts_with("entry 2: "), "{error}");
+        assert!(error.contains("API_KEY@api.example.com"), "{error}");
+        assert!(!error.contains("canary"), "{error}");
     }
 }
 
 #[test]
 fn a_secret_in_two_lists_keeps_the_hosts_of_both_and_stays_a_secret() {
-    let [a, b] = [
-        "A@a.test,b.test,c.test:1 B@a.test C@a.test",
-        "A@b.test:2,c.test,d.test B@b.test D@d.test",
-    ]
-    .map(|it| list(it.split(' ')).unwrap());
-    assert_eq!(
-        shown(&in_both(&a, &b)),
-        "A@b.test:2,c.test:1 B (for no host) D@d.test C@a.test"
-    );
+    let a = grants("A@a.test,b.test,c.test:1 B@a.test C@a.test");
+    let b = grants("A@b.test:2,c.test,d.test B@b.test D@d.test");
+    let expected = "A@b.test:2,c.test:1 B (for no host) D@d.test C@a.test";
+    assert_eq!(shown(&in_both(&a, &b)), expected);
 }
 
 #[test]
@@ -77,10 +63,8 @@ fn a_placeholder_is_long_enough_and_its_own() {
     let long = secret("B@a.test", &"x".repeat(100));
     assert_eq!([short.placeholder.len(), long.placeholder.len()], [25, 100]);
     assert!(!long.placeholder.starts_with(&short.placeholder));
-    assert_ne!(
-        Secret::new(short.grant, &Value::new("four").unwrap(), &[8; 16]).placeholder,
-        short.placeholder
-    );
+    let reseeded = Secret::new(short.grant, &Value::new("four").unwrap(), &[8; 16]);
+    assert_ne!(reseeded.placeholder, short.placeholder);
 }
 
 #[test]
@@ -101,44 +85,37 @@ fn a_value_is_hidden_where_it_recurs_without_being_stored() {
     assert!(!serde_json::to_string(&secrets).unwrap().contains("sesame"));
 }
 
-fn masker(pairs: &[(&str, &str)]) -> (Masker, Rc<Masks>) {
-    let masks = pairs
-        .iter()
-        .map(|&(from, to)| Mask::new(from.into(), to.into()).into());
-    let masks = Rc::new(Masks::new(masks.collect()));
-    (Masker::new(masks.clone()), masks)
+fn masker(pairs: &[(&str, &str)]) -> Masker {
+    let mask = |&(from, to): &(&str, &str)| Mask::new(from.into(), to.into()).into();
+    Masker::new(Masks::new(pairs.iter().map(mask).collect()).into())
 }
 
 #[test]
 fn only_what_may_begin_a_value_is_held_and_only_a_few_letters_are_let_go() {
-    let mut masker = masker(&[("secret", "PLACEHOLDER")]).0;
+    let mut masker = masker(&[("secret", "PLACEHOLDER")]);
     assert_eq!(masker.push(b"data: yes", false), b"data: ye");
     assert_eq!([masker.release(), masker.release()], [&b"s"[..], b""]);
     assert_eq!([masker.push(b"ecr", false), masker.release()], [b""; 2]);
     assert_eq!(masker.push(b"et se", false), b"LACEHOLDER ");
-    assert_eq!(
-        [masker.release(), masker.push(b"t sec", true)],
-        [&b"se"[..], b"t sec"]
-    );
+    assert_eq!(masker.release(), b"se");
+    assert_eq!(masker.push(b"t sec", true), b"t sec");
 }
 
 #[test]
 fn a_value_that_ends_where_another_begins_does_not_uncover_that() {
-    let (mut masker, masks) = masker(&[("zzzs", "1111"), ("secret", "222222")]);
-    assert_eq!(masks.hide(b"zzzsecret!"), b"111122222!");
-    assert_eq!(
-        [
-            masker.push(b"zzzs", false),
-            masker.push(b"ecre", false),
-            masker.push(b"t!", false)
-        ],
-        [&b"1111"[..], b"", b"22222!"]
-    );
+    let mut masker = masker(&[("zzzs", "1111"), ("secret", "222222")]);
+    assert_eq!(masker.masks.hide(b"zzzsecret!"), b"111122222!");
+    assert_eq!(masker.push(b"zzzs", false), b"1111");
+    assert_eq!(masker.push(b"ecre", false), b"");
+    assert_eq!(masker.push(b"t!", false), b"22222!");
 }
 
 #[test]
 fn a_value_that_overlaps_itself_is_masked_both_times() {
-    assert_eq!(masker(&[("abca", "1234")]).1.hide(b"abcabca"), b"1234234");
+    assert_eq!(
+        masker(&[("abca", "1234")]).masks.hide(b"abcabca"),
+        b"1234234"
+    );
 }
 
 #[test]
@@ -177,10 +154,8 @@ fn spelled(text: &str, spell: impl Fn(u8) -> String) -> String {
 #[test]
 fn a_value_is_masked_in_any_case_and_escape() {
     let json = |text: &str| {
-        serde_json::to_string(text)
-            .unwrap()
-            .trim_matches('"')
-            .replace('/', "\\/")
+        let quoted = serde_json::to_string(text).unwrap();
+        quoted.trim_matches('"').replace('/', "\\/")
     };
     let url = |text: &str| {
         spelled(text, |it| match it.is_ascii_alphanumeric() {
@@ -213,12 +188,9 @@ fn a_value_is_masked_in_any_case_and_escape() {
         spelled(VALUE, |it| format!("={it:02X}")),
     ] {
         let padded = format!("<{PLACEHOLDER:0<0$}>", text.len());
-        assert_eq!(masked(&format!("<{text}>"), true), padded, "{text}");
-        assert_eq!(
-            masked(&format!("<{text}>"), false),
-            format!("<{PLACEHOLDER}>"),
-            "{text}"
-        );
+        let text = format!("<{text}>");
+        assert_eq!(masked(&text, true), padded, "{text}");
+        assert_eq!(masked(&text, false), format!("<{PLACEHOLDER}>"), "{text}");
     }
 }
 
@@ -232,10 +204,8 @@ fn a_value_is_masked_in_hex_and_in_wide_characters() {
         |it| format!("\0\0\0{}", char::from(it)),
     ];
     for spell in spellings {
-        assert_eq!(
-            masked(&spelled(VALUE, spell), false),
-            spelled(PLACEHOLDER, spell)
-        );
+        let text = spelled(VALUE, spell);
+        assert_eq!(masked(&text, false), spelled(PLACEHOLDER, spell));
     }
 }
 
@@ -260,14 +230,11 @@ fn a_value_is_masked_in_base64_wherever_it_begins_and_however_that_is_wrapped() 
             "=\r\n",
         ] {
             for width in 1..=encoded.len() {
-                let lines = encoded
-                    .as_bytes()
-                    .chunks(width)
-                    .map(|it| str::from_utf8(it).unwrap());
-                let text = masked(&Vec::from_iter(lines).join(end), false).replace(end, "");
-                let decoded = STANDARD
-                    .decode(text.replace('-', "+").replace('_', "/"))
-                    .unwrap();
+                let lines = encoded.as_bytes().chunks(width);
+                let wrapped = Vec::from_iter(lines.map(String::from_utf8_lossy)).join(end);
+                let text = masked(&wrapped, false).replace(end, "");
+                let standard = text.replace('-', "+").replace('_', "/");
+                let decoded = STANDARD.decode(standard).unwrap();
                 let decoded = String::from_utf8_lossy(&decoded);
                 assert!(
                     decoded.contains(&PLACEHOLDER[1..25]) && decoded.ends_with(" and more"),
@@ -281,31 +248,29 @@ fn a_value_is_masked_in_base64_wherever_it_begins_and_however_that_is_wrapped() 
 #[test]
 fn a_short_value_is_not_taken_for_a_word_and_an_event_is_not_held_back() {
     let text = b"Test, TEST, t est";
-    assert_eq!(masker(&[("test", "1234")]).1.hide(text), text);
+    assert_eq!(masker(&[("test", "1234")]).masks.hide(text), text);
     let event = b"data: sk/Op+en\n\n";
     assert_eq!(Masker::new(masks_for_value()).push(event, false), event);
 }
 
 #[test]
 fn a_text_that_can_be_read_in_countless_ways_is_still_searched() {
-    let (value, text) = ("\\".repeat(60) + "x", "\\".repeat(150));
-    assert_eq!(
-        masker(&[(&value, "other")]).1.hide(text.as_bytes()),
-        text.as_bytes()
-    );
+    let value = "\\".repeat(60) + "x";
+    let text = b"\\".repeat(150);
+    assert_eq!(masker(&[(&value, "other")]).masks.hide(&text), text);
 }
 
 proptest! {
     #[test]
     fn however_a_stream_is_cut_it_is_masked_as_the_whole_would_be(pieces in prop::collection::vec("[abc]{0,7}", 0..12), pauses: bool) {
-        let (mut masker, masks) = masker(&[("abca", "1111"), ("abcab", "2222"), ("bcabcc", "3333")]);
+        let mut masker = masker(&[("abca", "1111"), ("abcab", "2222"), ("bcabcc", "3333")]);
         let mut out = Vec::new();
         for piece in &pieces {
             out.extend(masker.push(piece.as_bytes(), false));
             out.extend(if pauses { masker.release() } else { Vec::new() });
         }
         out.extend(masker.push(b"", true));
-        let whole = masks.hide(pieces.concat().as_bytes());
+        let whole = masker.masks.hide(pieces.concat().as_bytes());
         prop_assert!(out == whole || pauses && out.len() == whole.len() && out.iter().zip(&whole).all(|(a, b)| a == b || b.is_ascii_digit()));
     }
 }

@@ -4,7 +4,6 @@ mod proof;
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
-use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -15,21 +14,21 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
-use self::proof::Target;
-use super::dns::{self, Dns};
-use super::inspect::{Inspector, Unreadable};
+use super::decrypt::Decryptor;
+use super::dns::Dns;
+use super::inspect::{ALL_THE_REST, Inspector, Step};
 use super::packet::Packet;
 use super::relay::{Relay, reset};
-use super::secrets::{self, Opening, Secrets};
+use super::secrets::Secrets;
 use super::socket::Socket;
 use super::state::State;
 use super::{dial, memory};
-use egress::dns::RESOLVER;
-use egress::secret::Place;
-use egress::{Attempt, Host, Name, Verdict};
+use egress::Protocol::Tcp;
+use egress::dns::{PORT, RESOLVER};
+use egress::{Attempt, Host, Name};
 
 const MOST_CONNECTIONS: usize = 1024;
-/// For a client to finish its handshake, and to say whom it means at an address that a denied name shares.
+/// How long a client has to finish its handshake, and to name its host at an address that a denied name shares.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// A connection's source, and the task that waits for it.
@@ -38,52 +37,45 @@ type Expected = (SocketAddr, oneshot::Sender<TcpStream>);
 pub struct Connections {
     state: &'static State,
     dns: &'static Dns,
+    decryptor: &'static Decryptor,
     secrets: &'static Secrets,
     room: Semaphore,
-    /// Their SYNs may come again meanwhile.
+    /// The source and destination of each [`HeldSyn`]. The client may send the same SYN again meanwhile.
     opening: RefCell<HashSet<[SocketAddr; 2]>>,
-    /// By destination. The kernel may change a source port on the way to the listener.
+    /// The admitted connections, by destination alone. The kernel may change a source port on the way to the listener.
     expected: RefCell<HashMap<SocketAddr, Vec<Expected>>>,
     relay: Relay,
 }
 
-/// Until it is admitted, dropping it refuses the connection.
-struct Knock<'a> {
-    connections: &'a Connections,
-    syn: Packet,
+/// A SYN that waits while its connection is judged and dialled. Unless it is admitted, dropping it refuses the client.
+struct HeldSyn {
+    connections: &'static Connections,
+    packet: Packet,
     is_admitted: bool,
 }
 
-impl Drop for Knock<'_> {
+impl Drop for HeldSyn {
     fn drop(&mut self) {
-        let Self {
-            connections, syn, ..
-        } = self;
-        connections.opening.borrow_mut().remove(&[syn.from, syn.to]);
+        let ends = [self.packet.from, self.packet.to];
+        self.connections.opening.borrow_mut().remove(&ends);
         if !self.is_admitted {
-            connections.state.send(syn.refusal());
+            self.connections.state.send(self.packet.refusal());
         }
     }
 }
 
-impl Knock<'_> {
+impl HeldSyn {
+    /// Gives the SYN back to the kernel, which leads it to the gateway's listener, and waits for the connection.
     async fn admit(mut self) -> Option<Socket> {
-        let (
-            Connections {
-                expected, state, ..
-            },
-            to,
-        ) = (self.connections, self.syn.to);
+        let Packet { from, to, .. } = self.packet;
+        let expected = || self.connections.expected.borrow_mut();
         let (sender, accepted) = oneshot::channel();
-        expected
-            .borrow_mut()
-            .entry(to)
-            .or_default()
-            .push((self.syn.from, sender));
+        expected().entry(to).or_default().push((from, sender));
         self.is_admitted = true;
-        state.send(Some(std::mem::take(&mut self.syn.bytes)));
+        let bytes = std::mem::take(&mut self.packet.bytes);
+        self.connections.state.send(Some(bytes));
         let client = timeout(PATIENCE, accepted).await;
-        let mut expected = expected.borrow_mut();
+        let mut expected = expected();
         let others = expected.entry(to).or_default();
         others.retain(|(_, task)| !task.is_closed());
         if others.is_empty() {
@@ -93,42 +85,55 @@ impl Knock<'_> {
     }
 }
 
+/// The host's end of a connection.
+struct Dialled<'a> {
+    server: Socket,
+    /// What was allowed, with the address that `server` leads to. That is `None` if a proxy was given the name.
+    attempt: Attempt<'a>,
+    /// The address that the client connected to, which may be a stand-in.
+    asked_for: IpAddr,
+}
+
 impl Connections {
-    pub fn new(state: &'static State, dns: &'static Dns, secrets: &'static Secrets) -> Self {
-        let (opening, expected) = Default::default();
+    pub fn new(
+        state: &'static State,
+        dns: &'static Dns,
+        decryptor: &'static Decryptor,
+        secrets: &'static Secrets,
+    ) -> Self {
         Self {
             state,
             dns,
+            decryptor,
             secrets,
             room: Semaphore::new(MOST_CONNECTIONS),
-            opening,
-            expected,
+            opening: RefCell::default(),
+            expected: RefCell::default(),
             relay: Relay::default(),
         }
     }
 
-    pub fn open(&'static self, syn: Packet) {
-        if !self.opening.borrow_mut().insert([syn.from, syn.to]) {
+    pub fn open(&'static self, packet: Packet) {
+        let to = packet.to;
+        if !self.opening.borrow_mut().insert([packet.from, to]) {
             return;
         }
-        let to = syn.to;
-        let knock = Knock {
+        let syn = HeldSyn {
             connections: self,
-            syn,
+            packet,
             is_admitted: false,
         };
-        let Ok(place) = self.room.try_acquire() else {
+        let Ok(permit) = self.room.try_acquire() else {
             let name = self.dns.names.borrow().behind(to.ip());
-            let full = Verdict::Denied(format!("{MOST_CONNECTIONS} connections are open already"));
-            return self.state.record(attempt(name.as_ref(), to), &full);
+            let reason = format!("{MOST_CONNECTIONS} connections are open already");
+            return self.state.deny(Attempt::to(Tcp, name.as_ref(), to), reason);
         };
         spawn_local(async move {
+            let _permit = permit;
             match to.port() {
-                dns::PORT => self.dns.serve_stream(knock.admit().await?, to.ip()).await,
-                _ => self.connect(knock, to).await,
-            };
-            drop(place);
-            Some(())
+                PORT => self.dns.serve_stream(syn.admit().await?, to.ip()).await,
+                _ => self.connect(syn).await,
+            }
         });
     }
 
@@ -138,47 +143,36 @@ impl Connections {
         // These never leave the machine. Where the host's default is BBR, its timers would halve their speed.
         let _ = SockRef::from(&listener).set_tcp_congestion(b"reno");
         loop {
-            let Ok((client, from)) = listener.accept().await else {
-                sleep(Duration::from_millis(10)).await;
-                continue;
-            };
-            let socket = SockRef::from(&client);
-            let to = if from.is_ipv4() {
-                socket.original_dst_v4()
-            } else {
-                socket.original_dst_v6()
-            };
-            let to = to
-                .ok()
-                .and_then(|it| it.as_socket())
-                .map(|it| SocketAddr::new(it.ip(), it.port()));
-            if to == Some(RESOLVER.into())
-                && let Ok(place) = self.room.try_acquire()
-            {
-                spawn_local(async move {
-                    (
-                        self.dns
-                            .serve_stream(Socket::to_client(client), (*RESOLVER.ip()).into())
-                            .await,
-                        drop(place),
-                    )
-                });
-                continue;
+            match listener.accept().await {
+                Ok((client, from)) => self.hand_over(client, from),
+                Err(_) => sleep(Duration::from_millis(10)).await,
             }
-            let mut expected = self.expected.borrow_mut();
-            match to
-                .and_then(|to| expected.get_mut(&to))
-                .filter(|tasks| !tasks.is_empty())
-            {
-                Some(tasks) => {
-                    let own = tasks
-                        .iter()
-                        .position(|(source, _)| *source == from)
-                        .unwrap_or(0);
-                    let _ = tasks.remove(own).1.send(client);
-                }
-                None => reset(&client),
+        }
+    }
+
+    /// Gives an accepted connection to the task that admitted its SYN.
+    fn hand_over(&'static self, client: TcpStream, from: SocketAddr) {
+        let original = match from.is_ipv4() {
+            true => SockRef::from(&client).original_dst_v4(),
+            false => SockRef::from(&client).original_dst_v6(),
+        };
+        let Some(to) = original.ok().and_then(|it| it.as_socket()) else {
+            return reset(&client);
+        };
+        // Docker's resolver is on the loopback, from where no SYN reaches the tun.
+        if to == RESOLVER.into()
+            && let Ok(permit) = self.room.try_acquire()
+        {
+            let served = self.dns.serve_stream(Socket::to_client(client), to.ip());
+            return drop(spawn_local(async { (served.await, drop(permit)) }));
+        }
+        let mut expected = self.expected.borrow_mut();
+        match expected.get_mut(&SocketAddr::new(to.ip(), to.port())) {
+            Some(tasks) if !tasks.is_empty() => {
+                let own = tasks.iter().position(|(source, _)| *source == from);
+                let _ = tasks.remove(own.unwrap_or(0)).1.send(client);
             }
+            _ => reset(&client),
         }
     }
 
@@ -190,196 +184,104 @@ impl Connections {
         self.relay.deliver_the_rest().await;
     }
 
-    async fn connect(&'static self, knock: Knock<'_>, to: SocketAddr) -> Option<()> {
-        let (name, addresses) = self.dns.target(to.ip()).await;
-        let target = Target {
-            to,
-            name,
-            addresses,
-        };
-        let asked = attempt(target.name.as_ref(), to);
-        let addresses = match target.addresses.is_empty() && self.dns.is_for_proxy(asked) {
+    async fn connect(&'static self, syn: HeldSyn) -> Option<()> {
+        let to = syn.packet.to;
+        let target = self.dns.target(to.ip()).await;
+        let asked = Attempt::to(Tcp, target.name.as_ref(), to);
+        let is_for_proxy = |name| self.dns.is_for_proxy(name, asked.port);
+        let allowed = match target.addresses.is_empty() && asked.name.is_some_and(is_for_proxy) {
             true => Ok(Vec::new()),
-            false => self.dns.sift(asked, target.addresses.clone()),
+            false => self.state.sift(asked, &target.addresses),
         };
-        match addresses {
+        match allowed {
             Ok(addresses) => {
-                let (server, address) = self.dial(asked, &addresses).await?;
-                self.join(
-                    knock.admit().await?,
-                    server,
-                    Vec::new(),
-                    Attempt { address, ..asked },
-                    to,
-                )
-                .await;
-                Some(())
+                let dialled = self.dial(asked, &addresses).await?;
+                self.join(syn.admit().await?, Vec::new(), dialled).await;
             }
-            Err(denial) => self.connect_on_proof(knock, &target).await.or_else(|| {
-                self.state.record(asked, &denial);
-                None
-            }),
+            Err(denial) => {
+                if self.connect_on_proof(syn, &target).await.is_none() {
+                    self.state.record(asked, &denial);
+                }
+            }
+        }
+        Some(())
+    }
+
+    /// With no address, the proxy is asked for the name. The attempt is recorded whether or not anybody answers.
+    async fn dial<'a>(&'static self, asked: Attempt<'a>, to: &[IpAddr]) -> Option<Dialled<'a>> {
+        let port = asked.port?;
+        self.dns.record_dial(asked, to.first().copied());
+        let (server, address) = if to.is_empty() {
+            let target = format!("{}:{port}", asked.name?);
+            (self.through_proxy(target).await?, None)
+        } else {
+            let (server, address) = dial::first(to, port, |it| self.dial_address(it)).await?;
+            (server, Some(address))
+        };
+        dial::tune(SockRef::from(&server)).ok()?;
+        Some(Dialled {
+            server: Socket::to_host(server),
+            attempt: Attempt { address, ..asked },
+            asked_for: asked.address?,
+        })
+    }
+
+    async fn dial_address(&'static self, to: SocketAddr) -> Option<TcpStream> {
+        let orders = &self.state.orders;
+        match orders.proxy.is_some() && orders.around.is_public(to.ip()) {
+            true => self.through_proxy(to.to_string()).await,
+            false => dial::tcp(self.state, to).await,
         }
     }
 
-    /// With no address, the proxy is asked for the name. It records the attempt, whether or not anybody answers.
-    async fn dial(
-        &'static self,
-        asked: Attempt<'_>,
-        addresses: &[IpAddr],
-    ) -> Option<(Socket, Option<IpAddr>)> {
-        let (state, port) = (self.state, asked.port?);
-        let verdict = state.decide(Attempt {
-            address: addresses.first().copied(),
-            ..asked
-        });
-        let known = asked
-            .name
-            .cloned()
-            .or_else(|| self.dns.names.borrow().known_as(asked.address?));
-        state.record(
-            Attempt {
-                name: known.as_ref(),
-                ..asked
-            },
-            &verdict,
-        );
-        let dial = |to: SocketAddr| async move {
-            match state.orders.proxy.is_some() && state.orders.around.is_public(to.ip()) {
-                true => self.through_proxy(to.to_string()).await,
-                false => dial::tcp(state, to).await,
-            }
-        };
-        let (server, address) = match addresses {
-            [] => (
-                self.through_proxy(format!("{}:{port}", asked.name?))
-                    .await
-                    .ok()?,
-                None,
-            ),
-            _ => {
-                let addresses =
-                    Vec::from_iter(addresses.iter().map(|&it| SocketAddr::new(it, port)));
-                dial::first(&addresses, dial)
-                    .await
-                    .ok()
-                    .map(|(server, to)| (server, Some(to.ip())))?
-            }
-        };
-        dial::tune(SockRef::from(&server))
-            .ok()
-            .map(|()| (Socket::to_host(server), address))
-    }
-
-    async fn through_proxy(&'static self, target: String) -> io::Result<TcpStream> {
-        let (proxy, port) = self
-            .state
-            .orders
-            .proxy
-            .as_ref()
-            .ok_or(io::ErrorKind::NotFound)?;
+    async fn through_proxy(&'static self, target: String) -> Option<TcpStream> {
+        let (proxy, port) = self.state.orders.proxy.as_ref()?;
         let addresses = match proxy {
             Host::Address(address) => vec![*address],
-            Host::Name(name) => self.dns.resolve(name).await.unwrap_or_default(),
+            Host::Name(name) => self.dns.resolver().addresses(name).await.ok()?,
         };
-        let addresses = Vec::from_iter(addresses.into_iter().map(|it| SocketAddr::new(it, *port)));
-        dial::tunnel(
-            dial::first(&addresses, |to| dial::tcp(self.state, to))
-                .await?
-                .0,
-            target,
-        )
-        .await
+        let (proxy, _) = dial::first(&addresses, *port, |to| dial::tcp(self.state, to)).await?;
+        dial::tunnel(proxy, target).await
     }
 
-    /// `dialled` has the address that `server` leads to, and `to` is what the client connected to.
-    async fn join(
-        &self,
-        client: Socket,
-        server: Socket,
-        held: Vec<u8>,
-        dialled: Attempt<'_>,
-        to: SocketAddr,
-    ) {
-        let cuts = [client.is_cut.clone(), server.is_cut.clone()];
-        self.carry(client, server, held, dialled, to).await;
+    /// Carries a connection to its end, decrypted or as it is. `held` has been read from the client already.
+    async fn join(&self, client: Socket, mut held: Vec<u8>, dialled: Dialled<'_>) {
+        let attempt = dialled.attempt;
+        let sockets = [client, dialled.server];
+        let cuts = sockets.each_ref().map(|it| it.is_cut.clone());
+        let decryptor = self.decryptor;
+        let intercepted = decryptor.intercept(self.secrets, sockets, &mut held, attempt);
+        if let Some(sockets) = intercepted.await {
+            let address = dialled.asked_for;
+            let host = attempt.name.map_or(address.to_string(), Name::to_string);
+            let watch = self.secrets.watch_unencrypted(host);
+            let judge = judge(self.state, attempt, address);
+            let joined = self.relay.join(sockets.each_ref(), held, judge, watch);
+            joined.await;
+        }
         if cuts.iter().any(|it| it.load(Ordering::Relaxed)) {
-            self.state
-                .record(dialled, &Verdict::Denied(memory::REASON.into()));
+            self.state.deny(attempt, memory::REASON);
         }
-    }
-
-    async fn carry(
-        &self,
-        client: Socket,
-        server: Socket,
-        mut held: Vec<u8>,
-        dialled: Attempt<'_>,
-        to: SocketAddr,
-    ) {
-        // Only where the gateway chose the address: some other host may have a certificate for the name too.
-        let place = dialled.name.map(|name| Place {
-            name: name.clone(),
-            port: dialled.port,
-        });
-        if let Some(place) = place.filter(|it| self.state.is_secret_host(&it.name, it.port)) {
-            match secrets::open(&client, &server, &mut held, &place.name).await {
-                // Unboxed, its size would be that of every connection.
-                Opening::Hello(hello) => {
-                    return Box::pin(self.secrets.decrypt(client, server, *hello, place)).await;
-                }
-                Opening::Unusable => {
-                    return self.secrets.deny(
-                        &place,
-                        "its TLS is broken, or too old for a secret's host".into(),
-                    );
-                }
-                Opening::Other => {}
-            }
-        }
-        let watch = self
-            .secrets
-            .watch(|| dialled.name.map_or(to.ip().to_string(), Name::to_string));
-        let judge = |claim: Result<&Host, Unreadable>| {
-            let is_stand_in =
-                |it: &&Host| it.address() == Some(to.ip()) && dialled.address != Some(to.ip());
-            let attempt = Attempt {
-                claim: claim.ok().filter(|it| !is_stand_in(it)),
-                ..dialled
-            };
-            let verdict = claim.map_or_else(
-                |why| Verdict::Denied(why.into()),
-                |_| self.state.decide(attempt),
-            );
-            if !verdict.is_allowed() {
-                self.state.record(attempt, &verdict);
-            }
-            verdict.is_allowed()
-        };
-        let is_inspected = dialled.name.is_some() || self.state.orders.egress.denies_names();
-        let nameless = Attempt {
-            claim: None,
-            ..dialled
-        };
-        let inspector =
-            Inspector::new(dialled.claim.is_some() && !self.state.decide(nameless).is_allowed());
-        self.relay
-            .join(
-                &client,
-                &server,
-                held,
-                is_inspected.then_some((inspector, &judge)),
-                watch,
-            )
-            .await;
     }
 }
 
-fn attempt(name: Option<&Name>, to: SocketAddr) -> Attempt<'_> {
-    Attempt {
-        name,
-        address: Some(to.ip()),
-        port: Some(to.port()),
-        ..Attempt::default()
+/// Judges each host that a client names on a connection that is not decrypted, and records a denial.
+fn judge(state: &State, dialled: Attempt, asked_for: IpAddr) -> impl FnMut(&[u8]) -> Option<Step> {
+    let is_inspected = dialled.name.is_some() || state.orders.egress.denies_names();
+    let nameless = dialled.claiming(None);
+    let mut inspector = Inspector::new(dialled.claim.is_some() && !state.allows(nameless));
+    let allows = move |host: &Host| {
+        let is_stand_in = host.address() == Some(asked_for) && dialled.address != Some(asked_for);
+        let attempt = dialled.claiming((!is_stand_in).then_some(host));
+        let verdict = state.decide(attempt);
+        if !verdict.is_allowed() {
+            state.record(attempt, &verdict);
+        }
+        verdict.is_allowed()
+    };
+    move |held| match is_inspected.then(|| inspector.step(held)) {
+        None => Some(Step::Pass(ALL_THE_REST, Vec::new())),
+        Some(Ok(Step::Pass(_, hosts))) if !hosts.iter().all(allows) => None,
+        Some(step) => step.map_err(|why| state.deny(nameless, why)).ok(),
     }
 }

@@ -1,6 +1,6 @@
 //! The requests of HTTP/1. Where two servers could disagree about where one ends, it is unreadable.
 
-use httparse::{EMPTY_HEADER, Request, Status};
+use httparse::{EMPTY_HEADER, Header, Request, Status};
 
 use super::{Step, Unreadable, authority};
 
@@ -15,7 +15,7 @@ pub struct Requests {
 }
 
 enum Part {
-    /// With what has gone of its first line.
+    /// With the bytes of its first line that have passed already.
     Head(Vec<u8>),
     ChunkSize,
     ChunkEnd,
@@ -35,11 +35,8 @@ pub fn is_request_line(line: &[u8]) -> bool {
 
 pub fn may_begin_request(bytes: &[u8]) -> bool {
     let is_token = |it: &&u8| it.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(it);
-    bytes
-        .trim_ascii_start()
-        .iter()
-        .find(|it| !is_token(it))
-        .is_none_or(u8::is_ascii_whitespace)
+    let after_method = bytes.trim_ascii_start().iter().find(|it| !is_token(it));
+    after_method.is_none_or(u8::is_ascii_whitespace)
 }
 
 /// Whether some of the lines end in a bare LF, and whether some end in CRLF.
@@ -47,6 +44,20 @@ fn line_ends(bytes: &[u8]) -> (bool, bool) {
     let all = bytes.iter().filter(|&&it| it == b'\n').count();
     let whole = bytes.windows(2).filter(|it| it == b"\r\n").count();
     (all > whole, whole > 0)
+}
+
+/// The value of a field that may come only once.
+fn field<'a>(fields: &[Header<'a>], name: &str) -> Result<Option<&'a [u8]>, Unreadable> {
+    let has_name = |field: &&Header| field.name.eq_ignore_ascii_case(name);
+    let mut found = fields.iter().filter(has_name);
+    let first = found.next().map(|it| it.value);
+    found.next().map_or(Ok(first), |_| Err(AMBIGUOUS))
+}
+
+fn content_length(digits: &[u8]) -> Option<u64> {
+    let is_plain = digits.len() <= 18 && digits.iter().all(u8::is_ascii_digit);
+    let text = str::from_utf8(digits).ok().filter(|_| is_plain)?;
+    text.parse().ok()
 }
 
 impl Requests {
@@ -83,12 +94,10 @@ impl Requests {
             Part::Trailers => {
                 match httparse::parse_headers(held, &mut headers).map_err(|_| MALFORMED)? {
                     Status::Partial => return Ok(Step::More),
-                    Status::Complete((_, fields))
-                        if fields.iter().any(|it| it.name.eq_ignore_ascii_case("host")) =>
-                    {
-                        return Err(AMBIGUOUS);
-                    }
-                    Status::Complete((length, _)) => (length, 0, Part::Head(Vec::new())),
+                    Status::Complete((length, fields)) => match field(fields, "host")? {
+                        Some(_) => return Err(AMBIGUOUS),
+                        None => (length, 0, Part::Head(Vec::new())),
+                    },
                 }
             }
         };
@@ -96,13 +105,8 @@ impl Requests {
             return Err(AMBIGUOUS);
         }
         self.next = next;
-        Ok(Step::Pass(
-            unread
-                .checked_add(length as u64)
-                .filter(|&it| it < 1 << 62)
-                .ok_or(MALFORMED)?,
-            Vec::new(),
-        ))
+        let count = unread.checked_add(length as u64).filter(|&it| it < 1 << 62);
+        Ok(Step::Pass(count.ok_or(MALFORMED)?, Vec::new()))
     }
 
     fn head(&mut self, bytes: &[u8], gone: usize) -> Result<Step, Unreadable> {
@@ -111,35 +115,16 @@ impl Requests {
         let Status::Complete(length) = request.parse(bytes).map_err(|_| MALFORMED)? else {
             return Ok(Step::More);
         };
-        let field = |name: &str| match Vec::from_iter(
-            request
-                .headers
-                .iter()
-                .filter(|it| it.name.eq_ignore_ascii_case(name)),
-        )[..]
-        {
-            [] => Ok(None),
-            [only] => Ok(Some(only.value)),
-            _ => Err(AMBIGUOUS),
-        };
+        if line_ends(bytes[..length].trim_ascii_start()) == (true, true) {
+            return Err(AMBIGUOUS);
+        }
+        let field = |name| field(request.headers, name);
+        let is_chunked = |it: &[u8]| it.eq_ignore_ascii_case(b"chunked");
+        let next_head = Part::Head(Vec::new());
         let (body, next) = match (field("content-length")?, field("transfer-encoding")?) {
-            _ if line_ends(bytes[..length].trim_ascii_start()) == (true, true) => {
-                return Err(AMBIGUOUS);
-            }
-            (None, None) => (0, Part::Head(Vec::new())),
-            (Some(digits), None)
-                if (1..=18).contains(&digits.len()) && digits.iter().all(u8::is_ascii_digit) =>
-            {
-                (
-                    digits
-                        .iter()
-                        .fold(0, |sum, it| sum * 10 + u64::from(it - b'0')),
-                    Part::Head(Vec::new()),
-                )
-            }
-            (None, Some(coding))
-                if coding.eq_ignore_ascii_case(b"chunked") && request.version == Some(1) =>
-            {
+            (None, None) => (0, next_head),
+            (Some(digits), None) => (content_length(digits).ok_or(AMBIGUOUS)?, next_head),
+            (None, Some(it)) if is_chunked(it) && request.version == Some(1) => {
                 (0, Part::ChunkSize)
             }
             _ => return Err(AMBIGUOUS),
@@ -151,12 +136,8 @@ impl Requests {
             Some((_, rest)) => rest.split(['/', '?']).next(),
             None => Some(target),
         };
-        let hosts = in_target
-            .map(str::as_bytes)
-            .into_iter()
-            .chain(field("host")?)
-            .map(authority)
-            .collect::<Result<_, _>>()?;
+        let named = [in_target.map(str::as_bytes), field("host")?];
+        let hosts = Result::from_iter(named.into_iter().flatten().map(authority))?;
         self.upgrades = field("upgrade")?.is_some() || request.method == Some("CONNECT");
         self.next = next;
         Ok(Step::Pass((length - gone) as u64 + body, hosts))

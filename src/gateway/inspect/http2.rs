@@ -16,7 +16,7 @@ const PRIORITY: u8 = 0x20;
 const FRAME_HEAD: usize = 9;
 
 pub struct Frames {
-    /// What is still to come of it.
+    /// The part of the preface that is still to come.
     preface: &'static [u8],
     decoder: Decoder<'static>,
     /// The last headers were a request's, and not its trailers.
@@ -26,11 +26,8 @@ pub struct Frames {
 /// A frame's whole length, its type and its flags.
 fn head(bytes: &[u8]) -> Option<(usize, u8, u8)> {
     let &[high, middle, low, kind, flags, ..] = bytes.first_chunk::<FRAME_HEAD>()?;
-    Some((
-        FRAME_HEAD + u32::from_be_bytes([0, high, middle, low]) as usize,
-        kind,
-        flags,
-    ))
+    let length = u32::from_be_bytes([0, high, middle, low]) as usize;
+    Some((FRAME_HEAD + length, kind, flags))
 }
 
 /// The part of a HEADERS frame's payload that holds headers.
@@ -73,10 +70,9 @@ impl Frames {
             let Some(payload) = held.get(end + FRAME_HEAD..end + length) else {
                 return Ok(Step::More);
             };
-            block.extend(if kind == HEADERS {
-                fragment(payload, flags).ok_or(MALFORMED)?
-            } else {
-                payload
+            block.extend(match kind {
+                HEADERS => fragment(payload, flags).ok_or(MALFORMED)?,
+                _ => payload,
             });
             end += length;
             if flags & END_HEADERS != 0 {
@@ -92,9 +88,6 @@ impl Frames {
             }
         });
         decoded.ok().filter(|()| hosts.len() < 3).ok_or(MALFORMED)?;
-        Ok(Step::Pass(
-            end as u64,
-            hosts.into_iter().collect::<Result<_, _>>()?,
-        ))
+        Ok(Step::Pass(end as u64, Result::from_iter(hosts)?))
     }
 }

@@ -7,10 +7,14 @@ mod hello;
 mod http1;
 mod http2;
 
+use std::mem::take;
+use std::ops::ControlFlow::{self, Break, Continue};
+
+pub use self::hello::{HANDSHAKE, Hello};
 use egress::Host;
 
-/// Of a request's head, a ClientHello or a block of HTTP/2 headers.
-const LONGEST: usize = 64 << 10;
+/// The most bytes in a request's head, a ClientHello or a block of HTTP/2 headers.
+pub const LONGEST: usize = 64 << 10;
 const TOO_LONG: Unreadable = "its headers are longer than 64 KiB";
 const NAMELESS: Unreadable = "it names no host, at an address that a name in egress_deny has";
 
@@ -25,32 +29,25 @@ pub enum Step {
     Pass(u64, Vec<Host>),
 }
 
-const ALL_THE_REST: u64 = u64::MAX;
+pub const ALL_THE_REST: u64 = u64::MAX;
 
-#[derive(Default)]
 pub struct Inspector {
     state: State,
-    /// A ClientHello or a request that names no host is then unreadable.
+    /// Whether a ClientHello or a request that names no host counts as unreadable.
     needs_host: bool,
 }
 
 enum State {
-    /// It may be any protocol. This much of its first line has gone, which no server acts on.
+    /// The protocol is not known yet. These bytes of the first line have passed, since no server acts on half a line.
     Opening(Vec<u8>),
-    Hello(hello::Hello),
+    Hello(Hello),
     Http1(http1::Requests),
     Http2(Box<http2::Frames>),
 }
 
-impl Default for State {
-    fn default() -> Self {
-        Self::Opening(Vec::new())
-    }
-}
-
 impl Inspector {
     pub fn new(needs_host: bool) -> Self {
-        let state = State::default();
+        let state = State::Opening(Vec::new());
         Self { state, needs_host }
     }
 
@@ -59,16 +56,13 @@ impl Inspector {
         let mut is_head = false;
         let step = match &mut self.state {
             _ if held.is_empty() => Step::More,
-            State::Opening(gone) => {
-                let (step, next) = opening(gone, held)?;
-                match next {
-                    Some(next) => {
-                        self.state = next;
-                        return self.step(held);
-                    }
-                    None => step,
+            State::Opening(gone) => match opening(gone, held)? {
+                Continue(step) => step,
+                Break(protocol) => {
+                    self.state = protocol;
+                    return self.step(held);
                 }
-            }
+            },
             State::Hello(hello) => {
                 is_head = true;
                 hello.step(held)?
@@ -78,13 +72,13 @@ impl Inspector {
                 let step = requests.step(held)?;
                 // The server may switch protocols. Whatever comes is judged as on a new connection.
                 if requests.has_upgraded() {
-                    self.state = State::default();
+                    self.state = State::Opening(Vec::new());
                 }
                 step
             }
             State::Http2(frames) => {
                 let step = frames.step(held)?;
-                is_head = std::mem::take(&mut frames.has_begun_request);
+                is_head = take(&mut frames.has_begun_request);
                 step
             }
         };
@@ -96,25 +90,19 @@ impl Inspector {
     }
 }
 
-/// With a new state, the step is for that to take.
-fn opening(gone: &mut Vec<u8>, held: &[u8]) -> Result<(Step, Option<State>), Unreadable> {
-    let pass = |count: u64| Ok((Step::Pass(count, Vec::new()), None));
-    let become_ = |state| Ok((Step::More, Some(state)));
+/// Breaks with the protocol's own state once the protocol is known.
+fn opening(gone: &mut Vec<u8>, held: &[u8]) -> Result<ControlFlow<State, Step>, Unreadable> {
+    let pass = |count: u64| Ok(Continue(Step::Pass(count, Vec::new())));
     match held {
+        _ if !gone.is_empty() => {}
         // Any TLS record, since some servers let an alert come before the ClientHello.
-        [0x14..=0x18] if gone.is_empty() => return Ok((Step::More, None)),
+        [0x14..=0x18] => return Ok(Continue(Step::More)),
         // Some servers take any version for the first record.
-        [0x15 | 0x16, 0..=0x0f, ..] if gone.is_empty() && held[1] != 3 && held.len() < 6 => {
-            return Ok((Step::More, None));
-        }
+        [0x15 | 0x16, 0..=2 | 4..=0x0f, ..] if held.len() < 6 => return Ok(Continue(Step::More)),
         [0x14..=0x18, 3, ..]
         | [0x16, 0..=0x0f, _, 1..=255, _, 1, ..]
         | [0x16, 0..=0x0f, _, _, 1..=255, 1, ..]
-        | [0x15, 0..=0x0f, _, 0, 2, 1, ..]
-            if gone.is_empty() =>
-        {
-            return become_(State::Hello(hello::Hello::default()));
-        }
+        | [0x15, 0..=0x0f, _, 0, 2, 1, ..] => return Ok(Break(State::Hello(Hello::default()))),
         _ => {}
     }
     let Some(end) = held.iter().position(|&byte| byte == b'\n') else {
@@ -130,9 +118,9 @@ fn opening(gone: &mut Vec<u8>, held: &[u8]) -> Result<(Step, Option<State>), Unr
         gone.clear();
         pass(end as u64 + 1)
     } else if http2::PREFACE.starts_with(&line) {
-        become_(State::Http2(http2::Frames::after(gone.len()).into()))
+        Ok(Break(State::Http2(http2::Frames::after(gone.len()).into())))
     } else if http1::is_request_line(&line) {
-        become_(State::Http1(http1::Requests::after(std::mem::take(gone))))
+        Ok(Break(State::Http1(http1::Requests::after(take(gone)))))
     } else {
         pass(ALL_THE_REST)
     }
@@ -140,7 +128,7 @@ fn opening(gone: &mut Vec<u8>, held: &[u8]) -> Result<(Step, Option<State>), Unr
 
 /// The first host that a connection names, given all of its bytes so far. `None` asks for more.
 pub fn first_host(mut bytes: &[u8]) -> Result<Option<Host>, Unreadable> {
-    let mut inspector = Inspector::default();
+    let mut inspector = Inspector::new(false);
     if bytes.len() > LONGEST {
         return Err(TOO_LONG);
     }
@@ -154,7 +142,7 @@ pub fn first_host(mut bytes: &[u8]) -> Result<Option<Host>, Unreadable> {
 }
 
 /// An authority as a request writes it. Its port is the server's business.
-fn authority(bytes: &[u8]) -> Result<Host, Unreadable> {
+pub fn authority(bytes: &[u8]) -> Result<Host, Unreadable> {
     let text = str::from_utf8(bytes).ok().filter(|it| it.is_ascii());
     let host = text.and_then(|it| Host::with_port(it).ok());
     host.map(|(host, _)| host)
@@ -163,7 +151,9 @@ fn authority(bytes: &[u8]) -> Result<Host, Unreadable> {
 
 /// The hosts in `bytes` if they come `piece` at a time, and how many bytes had gone by the end or the denial.
 pub fn replay(bytes: &[u8], piece: usize) -> (Result<Vec<String>, Unreadable>, usize) {
-    let (mut inspector, mut hosts, mut gone, mut come) = (Inspector::default(), Vec::new(), 0, 0);
+    let mut inspector = Inspector::new(false);
+    let mut hosts = Vec::new();
+    let (mut gone, mut come) = (0, 0);
     loop {
         match inspector.step(&bytes[gone..come]) {
             Err(why) => return (Err(why), gone),

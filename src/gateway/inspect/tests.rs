@@ -20,35 +20,18 @@ fn with_length(width: usize, bytes: &[u8]) -> Vec<u8> {
 fn client_hello(name: &str, record: usize) -> Vec<u8> {
     let extension =
         |kind: u16, body: &[u8]| [&kind.to_be_bytes()[..], &with_length(2, body)].concat();
+    let (key, inner) = (with_length(2, &[1; 32]), with_length(2, b"inner.test"));
+    let names = [vec![0], with_length(2, name.as_bytes())].concat();
     let extensions = [
         extension(51, &with_length(2, &extension(0x11ec, &[7; 1216]))),
-        extension(
-            0xfe0d,
-            &[
-                &[0, 0, 1, 0, 1, 9][..],
-                &with_length(2, &[1; 32]),
-                &with_length(2, b"inner.test"),
-            ]
-            .concat(),
-        ),
-        extension(
-            0,
-            &with_length(2, &[&[0][..], &with_length(2, name.as_bytes())].concat()),
-        ),
+        extension(0xfe0d, &[vec![0, 0, 1, 0, 1, 9], key, inner].concat()),
+        extension(0, &with_length(2, &names)),
     ];
-    let body = [
-        &[3, 3][..],
-        &[5; 32],
-        &[0, 0, 2, 0x13, 1, 1, 0],
-        &with_length(2, &extensions.concat()),
-    ]
-    .concat();
+    let start = [&[3, 3][..], &[5; 32], &[0, 0, 2, 0x13, 1, 1, 0]].concat();
+    let body = [start, with_length(2, &extensions.concat())].concat();
     let message = [&[1][..], &with_length(3, &body)].concat();
-    Vec::from_iter(
-        message
-            .chunks(record)
-            .flat_map(|it| [&[0x16, 3, 1][..], &with_length(2, it)].concat()),
-    )
+    let in_record = |part| [&[0x16, 3, 1][..], &with_length(2, part)].concat();
+    message.chunks(record).flat_map(in_record).collect()
 }
 
 #[test]
@@ -62,15 +45,21 @@ fn a_client_hello_is_reassembled_and_judged_by_its_outer_name() {
     for version in [0, 2, 4] {
         let mut hello = client_hello("a.test", 16_384);
         hello[1] = version;
-        assert_ne!(
-            hosts(&hello),
-            Ok(Vec::new()),
-            "a record of version {version}"
-        );
+        assert_ne!(hosts(&hello), Ok(Vec::new()), "version {version}");
     }
-    assert!(
-        hosts(&[&[0x15, 3, 3, 0, 2, 1, 90][..], &client_hello("a.test", 500)].concat()).is_err()
-    );
+    let alert = vec![0x15, 3, 3, 0, 2, 1, 90];
+    assert!(hosts(&[alert, client_hello("a.test", 500)].concat()).is_err());
+}
+
+#[test]
+fn a_client_hello_with_a_wrong_length_never_passes_unnamed() {
+    let hello = client_hello("a.test", 16_384);
+    // The lengths of the extensions, of the server name's extension, of its list and of the name.
+    for at in [51, hello.len() - 12, hello.len() - 10, hello.len() - 7] {
+        for length in [hello[at] - 1, hello[at] + 1] {
+            assert!(hosts(&[&hello[..at], &[length], &hello[at + 1..]].concat()).is_err());
+        }
+    }
 }
 
 #[test]
@@ -106,10 +95,8 @@ fn a_request_that_servers_could_read_in_two_ways_is_denied() {
         "\r\n\x01junk\r\n",
         "\r\nGET http://a.test@b.test/ HTTP/1.1\r\n\r\n",
     ] {
-        assert!(
-            hosts(format!("POST / HTTP/1.1\r\nHost: a.test\r\n{rest}").as_bytes()).is_err(),
-            "{rest:?}"
-        );
+        let request = format!("POST / HTTP/1.1\r\nHost: a.test\r\n{rest}");
+        assert!(hosts(request.as_bytes()).is_err(), "{rest:?}");
     }
     for line in [
         "GET  / HTTP/1.1",
@@ -118,43 +105,30 @@ fn a_request_that_servers_could_read_in_two_ways_is_denied() {
         "\u{80} / HTTP/1.1",
         " GET / HTTP/1.1",
     ] {
-        assert!(
-            hosts(format!("{line}\r\nHost: b.test\r\n\r\n").as_bytes()).is_err(),
-            "{line:?}"
-        );
+        let request = format!("{line}\r\nHost: b.test\r\n\r\n");
+        assert!(hosts(request.as_bytes()).is_err(), "{line:?}");
     }
-    let endless = format!(
-        "GET /{} HTTP/1.1\r\nHost: b.test\r\n\r\n",
-        "a".repeat(2 * LONGEST)
-    );
-    assert_eq!(replay(endless.as_bytes(), 4096).0, Err(TOO_LONG));
-    assert_eq!(
-        replay(("G".repeat(100) + &endless).as_bytes(), 4096).0,
-        Err(TOO_LONG)
-    );
+    let path = "a".repeat(2 * LONGEST);
+    for method in ["GET".into(), "G".repeat(100) + "GET"] {
+        let endless = format!("{method} /{path} HTTP/1.1\r\nHost: b.test\r\n\r\n");
+        assert_eq!(replay(endless.as_bytes(), 4096).0, Err(TOO_LONG));
+    }
 }
 
 #[test]
 fn http2_is_judged_through_its_header_table_and_its_continuations() {
     let frame = |kind: u8, flags: u8, payload: &[u8]| {
-        [
-            &payload.len().to_be_bytes()[5..],
-            &[kind, flags, 0, 0, 0, 1],
-            payload,
-        ]
-        .concat()
+        let length = &payload.len().to_be_bytes()[5..];
+        [length, &[kind, flags, 0, 0, 0, 1], payload].concat()
     };
     let mut encoder = loona_hpack::Encoder::new();
     let [first, again, other] = ["a.test", "a.test", "b.test"]
         .map(|it| encoder.encode([(&b":authority"[..], it.as_bytes())]));
+    let padded_with_priority = [&[2, 0, 0, 0, 0, 1][..], &first, &[0, 0]].concat();
     let frames = [
         http2::PREFACE.to_vec(),
         frame(4, 0, &[]),
-        frame(
-            1,
-            0x2c,
-            &[&[2, 0, 0, 0, 0, 1][..], &first, &[0, 0]].concat(),
-        ),
+        frame(1, 0x2c, &padded_with_priority),
         frame(0, 0, &[1; 300]),
         frame(1, 4, &again),
         frame(1, 0, &other[..3]),
@@ -177,8 +151,6 @@ fn another_protocol_is_never_held_back() {
     ] {
         assert_eq!(hosts(bytes).unwrap(), [""; 0]);
     }
-    assert_eq!(
-        replay(&[0; 3 * LONGEST], 4096),
-        (Ok(Vec::new()), 3 * LONGEST)
-    );
+    let zeros = [0; 3 * LONGEST];
+    assert_eq!(replay(&zeros, 4096), (Ok(Vec::new()), zeros.len()));
 }

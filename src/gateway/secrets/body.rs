@@ -1,20 +1,18 @@
 //! A response's body on its way to the client. Nothing is read or decoded until the client has room for it.
 
-use std::error::Error;
-use std::ops::Range;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use http_body_util::BodyExt;
-use hyper::HeaderMap;
 use hyper::body::{Body, Bytes, Frame, Incoming};
+use hyper::header::{HeaderMap, HeaderValue};
 use tokio::time::{sleep, timeout};
 
 use super::encoding::Decoder;
-use super::headers;
-use super::turns::Turn;
+use super::range::Part;
+use crate::decrypt::Failure;
 use crate::memory;
 use crate::socket::CHUNK;
 use egress::secret::{Masker, Masks};
@@ -24,41 +22,49 @@ const PAUSE: Duration = Duration::from_millis(100);
 /// How long a head waits for a short body.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-pub type Failure = Box<dyn Error + Send + Sync>;
 type Next = Option<Result<Frame<Bytes>, Failure>>;
+
+/// Masks a response's headers or trailers. The error is the reason for not passing the response on.
+pub fn mask_headers(headers: &mut HeaderMap, masks: &Rc<Masks>) -> Result<(), &'static str> {
+    // A name has lost its case here, and gets it back on the way out, so case must not count.
+    let has_value = |name: &[u8]| {
+        let has = |it: &[u8]| name.windows(it.len()).any(|at| at.eq_ignore_ascii_case(it));
+        masks.hide(name) != name || masks.all().iter().any(|it| has(&it.from))
+    };
+    let names = headers.keys().filter(|name| has_value(name.as_ref()));
+    for name in Vec::from_iter(names.cloned()) {
+        headers.remove(name);
+    }
+    for value in headers.values_mut() {
+        let masked = HeaderValue::from_bytes(&masks.hide(value.as_bytes()));
+        *value = masked.or(Err("a header from a secret's host can't be masked"))?;
+    }
+    Ok(())
+}
 
 /// Turns what the host sends into what the client gets.
 pub struct Source {
-    /// Until it has ended.
+    /// `None` once the host has sent all of it.
     body: Option<Incoming>,
-    masks: Rc<Masks>,
     masker: Masker,
     decoder: Decoder,
-    /// It has come, and has not been decoded.
+    /// Bytes that have come, and have not been decoded.
     unread: Bytes,
-    /// It has been decoded, and has not been masked.
+    /// Bytes that have been decoded, and have not been masked.
     decoded: Bytes,
-    /// It has been masked, and has not gone.
+    /// Bytes that have been masked, and have not gone.
     ready: Vec<u8>,
     trailers: Option<HeaderMap>,
     is_empty: bool,
-    part: Option<Part>,
-    _turn: Turn,
-}
-
-/// Of `length` bytes only those that are `kept` go, and the masker has put out `seen`.
-struct Part {
-    kept: Range<u64>,
-    length: u64,
-    seen: u64,
+    /// The part that the client asked for, and how many bytes the masker has put out.
+    part: Option<(Part, u64)>,
 }
 
 impl Source {
-    pub fn new(body: Incoming, decoder: Decoder, masks: Rc<Masks>, turn: Turn) -> Self {
+    pub fn new(body: Incoming, decoder: Decoder, masks: Rc<Masks>) -> Self {
         Self {
             body: Some(body),
-            masker: Masker::new(masks.clone()),
-            masks,
+            masker: Masker::new(masks),
             decoder,
             unread: Bytes::new(),
             decoded: Bytes::new(),
@@ -66,29 +72,23 @@ impl Source {
             trailers: None,
             is_empty: true,
             part: None,
-            _turn: turn,
         }
     }
 
-    /// For a body whose length the client has been told.
+    /// Call it for a body whose length the client has been told.
     pub fn keep_length(&mut self) {
         self.masker.keeps_length = true;
     }
 
-    pub fn keep_only(&mut self, kept: Range<u64>, length: u64) {
+    pub fn keep_only(&mut self, part: Part) {
         self.keep_length();
-        self.part = Some(Part {
-            kept,
-            length,
-            seen: 0,
-        });
+        self.part = Some((part, 0));
     }
 
     /// Masks a short body that is not compressed ahead of time, and returns its new length. `None` if it is slow.
     pub async fn measure(&mut self, length: usize) -> Result<Option<usize>, Failure> {
-        let (mut bytes, Some(body)) = (Vec::new(), &mut self.body) else {
-            return Ok(None);
-        };
+        let body = self.body.as_mut().ok_or("it ended early")?;
+        let mut bytes = Vec::new();
         let gather = async {
             while bytes.len() < length {
                 let frame = body.frame().await.ok_or("it ended early")??;
@@ -96,21 +96,17 @@ impl Source {
             }
             Ok::<_, Failure>(())
         };
-        match timeout(PATIENCE, gather).await {
-            Ok(gathered) => {
-                gathered?;
-                self.ready = self.masker.push(&bytes, true);
-                Ok(Some(self.ready.len()))
-            }
-            Err(_) => {
-                self.unread = bytes.into();
-                Ok(None)
-            }
-        }
+        let Ok(gathered) = timeout(PATIENCE, gather).await else {
+            self.unread = bytes.into();
+            return Ok(None);
+        };
+        gathered?;
+        self.ready = self.masker.push(&bytes, true);
+        Ok(Some(self.ready.len()))
     }
 
     fn add(&mut self, mut masked: Vec<u8>) {
-        if let Some(Part { kept, seen, .. }) = &mut self.part {
+        if let Some((Part { kept, .. }, seen)) = &mut self.part {
             let length = masked.len() as u64;
             let place = |at: u64| at.saturating_sub(*seen).min(length) as usize;
             masked.truncate(place(kept.end));
@@ -126,8 +122,8 @@ impl Source {
     async fn next(&mut self) -> Result<Option<Frame<Bytes>>, Failure> {
         loop {
             // With a part's last byte the client is done, and a margin left unread would end the host's connection.
-            let is_in_margin =
-                self.body.is_some() && self.part.as_ref().is_some_and(|it| it.seen >= it.kept.end);
+            let is_past_part = matches!(&self.part, Some((part, seen)) if *seen >= part.kept.end);
+            let is_in_margin = self.body.is_some() && is_past_part;
             if !self.ready.is_empty() && !is_in_margin {
                 return Ok(Some(Frame::data(std::mem::take(&mut self.ready).into())));
             }
@@ -146,7 +142,7 @@ impl Source {
                 self.decoded = self.decoder.decode(&mut self.unread)?;
                 continue;
             }
-            // Even an empty one keeps the buffer that it was cut from.
+            // Even an empty `Bytes` keeps the buffer that it was cut from.
             (self.unread, self.decoded) = Default::default();
             let frame = tokio::select! {
                 biased;
@@ -175,11 +171,11 @@ impl Source {
         };
         let masked = self.masker.push(&rest, true);
         self.add(masked);
-        if self.part.as_ref().is_some_and(|it| it.seen != it.length) {
+        if matches!(&self.part, Some((part, seen)) if *seen != part.length) {
             return Err("the part is not as long as its host said".into());
         }
         if let Some(trailers) = &mut self.trailers {
-            headers::mask(trailers, &self.masks).map_err(|it| it.1)?;
+            mask_headers(trailers, &self.masker.masks)?;
         }
         Ok(())
     }

@@ -5,7 +5,8 @@ use std::io::{self, Write};
 use flate2::write::{MultiGzDecoder, ZlibDecoder};
 use hyper::HeaderMap;
 use hyper::body::{Buf, Bytes};
-use hyper::header::CONTENT_TYPE;
+
+use crate::decrypt::words;
 
 pub enum Decoder {
     None,
@@ -26,27 +27,21 @@ fn is_foreign(charset: &str) -> bool {
 impl Decoder {
     /// `None` if the body could not be searched.
     pub fn of(headers: &HeaderMap) -> Option<Self> {
-        let words = |name: &str, plain: &str| {
-            let all = headers
-                .get_all(name)
-                .iter()
-                .flat_map(|it| it.to_str().unwrap_or("?").split(','));
-            Vec::from_iter(
-                all.map(|it| it.trim().to_ascii_lowercase())
-                    .filter(|it| !it.is_empty() && it != plain),
-            )
-            .join(",")
+        let codings = |name: &str, plain: &str| {
+            let mut all = words(headers, name);
+            all.retain(|it| !it.is_empty() && it != plain);
+            all.join(",")
         };
         // gRPC and Connect compress message by message.
-        let others = words("transfer-encoding", "chunked")
-            + &words("grpc-encoding", "identity")
-            + &words("connect-content-encoding", "identity");
-        // A client can ask for one in `Accept`.
-        let has_foreign_charset = words(CONTENT_TYPE.as_str(), "")
-            .split([';', ','])
-            .any(|it| it.trim().strip_prefix("charset=").is_some_and(is_foreign));
-        match words("content-encoding", "identity").as_str() {
-            _ if !others.is_empty() || has_foreign_charset => None,
+        let others = codings("transfer-encoding", "chunked")
+            + &codings("grpc-encoding", "identity")
+            + &codings("connect-content-encoding", "identity");
+        // A client can ask for a charset in `Accept`.
+        let types = words(headers, "content-type");
+        let parameters = types.iter().flat_map(|it| it.split(';'));
+        let mut charsets = parameters.filter_map(|it| it.trim().strip_prefix("charset="));
+        match codings("content-encoding", "identity").as_str() {
+            _ if !others.is_empty() || charsets.any(is_foreign) => None,
             "" => Some(Self::None),
             "gzip" | "x-gzip" => Some(Self::Gzip(MultiGzDecoder::new(Vec::new()).into())),
             "deflate" => Some(Self::Deflate(ZlibDecoder::new(Vec::new()).into())),
@@ -57,10 +52,10 @@ impl Decoder {
     /// Takes from `bytes` only as much as fills a decoder's own buffer, however far the rest would grow.
     pub fn decode(&mut self, bytes: &mut Bytes) -> io::Result<Bytes> {
         let mut step = |decoder: &mut dyn Write| {
-            let count = Some(decoder.write(bytes)?)
-                .filter(|&it| it > 0)
-                .ok_or(io::ErrorKind::InvalidData)?;
-            bytes.advance(count);
+            match decoder.write(bytes)? {
+                0 => return Err(io::ErrorKind::InvalidData.into()),
+                count => bytes.advance(count),
+            }
             match bytes.is_empty() {
                 true => decoder.flush(),
                 false => Ok(()),

@@ -1,88 +1,107 @@
 //! The one place where a secret's value is while a workload runs.
 //!
-//! A connection to a secret's host is decrypted. Each request is rewritten by `request`, and all that comes back
-//! goes through the masks. No other connection is, so no other can carry a value out.
+//! It has the connections to a secret's host decrypted. `request` swaps each placeholder for its value, and `response`
+//! and `websocket` mask all that comes back. No other connection is rewritten, so no other can carry a value out.
 
-mod authority;
 mod body;
 mod encoding;
-mod ends;
-mod exchange;
-mod headers;
 mod range;
 mod request;
 mod response;
-mod session;
-mod turns;
 mod vault;
 mod websocket;
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::RefCell;
+use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
+use hyper::Response;
+use hyper::body::Incoming;
+use hyper::http::request::Parts;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::Semaphore;
 use tokio::task::spawn_local;
 use tokio::time::sleep;
 
-use self::authority::{Authority, Roots};
-pub use self::session::{Opening, open};
-use self::turns::Turns;
+use self::request::Notes;
+use self::vault::Entry;
 pub use self::vault::Watch;
-use self::vault::{Entry, Vault};
 pub use self::{request::fuzz as fuzz_request, websocket::fuzz as fuzz_frames};
+use super::decrypt::{Answer, Decryptor, Failure, Refusal, Rewriter, Roots};
 use super::state::State;
 use base::error::{Context, Result, ensure};
+use egress::Name;
+use egress::secret::Place;
+use egress::secret::deposit::{self, Update, VERSION};
 use egress::tally::Misplaced;
 
-use egress::secret::deposit::{Answer, Request, VERSION};
-
-/// Each that is decrypted has buffers that no other has.
-const MOST_CONNECTIONS: usize = 256;
-/// So many of them get wide windows in HTTP/2.
-const MOST_WIDE: usize = 8;
-const LONGEST_REQUEST: u64 = 16 << 20;
+const MOST_SECRETS: usize = 128;
+const LONGEST_UPDATE: u64 = 16 << 20;
 
 pub struct Secrets {
     state: &'static State,
-    /// A request keeps the one that it began with.
-    vault: RefCell<Rc<Vault>>,
-    /// Made at the first deposit.
-    authority: OnceCell<Authority>,
-    roots: RefCell<Roots>,
-    room: Semaphore,
-    wide: Semaphore,
-    turns: Turns,
+    decryptor: &'static Decryptor,
+    /// An update replaces the whole vault, so a request keeps the secrets that it began with.
+    vault: RefCell<Rc<[Entry]>>,
+}
+
+impl Rewriter for Secrets {
+    type Notes = Notes;
+
+    fn request(&self, head: &mut Parts, host: &Name, port: u16) -> Result<Notes, Refusal> {
+        let place = Place {
+            name: host.clone(),
+            port: Some(port),
+        };
+        let (notes, uses) = request::rewrite(head, &self.vault.borrow(), &place)?;
+        uses.into_iter().for_each(|it| self.state.record_use(it));
+        Ok(notes)
+    }
+
+    fn watch_body(&self, host: &Name) -> impl FnMut(&[u8]) + 'static {
+        let mut watch = self.watch(host.to_string(), Misplaced::Body);
+        move |piece| _ = watch.see(piece)
+    }
+
+    async fn response(notes: Notes, response: Response<Incoming>) -> Result<Answer, Failure> {
+        response::mask(response, notes).await
+    }
+
+    fn websocket(notes: &Notes) -> impl FnMut(&mut Vec<u8>) -> Option<Vec<u8>> + 'static {
+        let mut frames = websocket::Frames::new(notes.masks.clone());
+        move |held| {
+            let mut out = Vec::new();
+            frames.step(held, &mut out).map(|()| out)
+        }
+    }
 }
 
 impl Secrets {
-    pub fn new(state: &'static State) -> Self {
-        let (vault, authority, roots) = Default::default();
+    pub fn new(state: &'static State, decryptor: &'static Decryptor) -> Self {
         Self {
             state,
-            vault,
-            authority,
-            roots,
-            room: Semaphore::new(MOST_CONNECTIONS),
-            wide: Semaphore::new(MOST_WIDE),
-            turns: Turns::default(),
+            decryptor,
+            vault: RefCell::default(),
         }
     }
 
-    fn vault(&self) -> Rc<Vault> {
-        self.vault.borrow().clone()
+    fn watch(&self, host: String, place: Misplaced) -> Watch {
+        Watch {
+            state: self.state,
+            vault: self.vault.borrow().clone(),
+            host,
+            place,
+            tail: Vec::new(),
+        }
     }
 
-    /// For a connection that is not decrypted.
-    pub fn watch(&self, host: impl FnOnce() -> String) -> Option<Watch> {
-        let vault = self.vault();
-        (!vault.entries.is_empty())
-            .then(|| Watch::new(self.state, vault, host(), Misplaced::Unencrypted))
+    /// A watch for a connection that is not decrypted, if there is any secret to watch for.
+    pub fn watch_unencrypted(&self, host: String) -> Option<Watch> {
+        Some(self.watch(host, Misplaced::Unencrypted)).filter(|it| !it.vault.is_empty())
     }
 
-    /// Only Stockade can connect there.
+    /// Only Stockade can connect to `listener`.
     pub async fn take_deposits(&'static self, listener: UnixListener) {
         loop {
             match listener.accept().await {
@@ -92,53 +111,38 @@ impl Secrets {
         }
     }
 
-    async fn answer(&self, mut stream: UnixStream) -> Option<()> {
+    async fn answer(&self, mut stream: UnixStream) -> io::Result<()> {
         // Room for a node's usual roots.
         let mut bytes = Vec::with_capacity(512 << 10);
-        (&mut stream)
-            .take(LONGEST_REQUEST)
-            .read_to_end(&mut bytes)
-            .await
-            .ok()?;
-        let answer: Answer = self.obey(bytes).map_err(|it| it.to_string());
-        stream
-            .write_all(&serde_json::to_vec(&answer).ok()?)
-            .await
-            .ok()
+        let mut bounded = (&mut stream).take(LONGEST_UPDATE);
+        bounded.read_to_end(&mut bytes).await?;
+        let answer: deposit::Answer = self.update(bytes).map_err(|it| it.to_string());
+        stream.write_all(&serde_json::to_vec(&answer)?).await
     }
 
-    fn obey(&self, mut roots: Vec<u8>) -> Result<String> {
-        let line =
-            Vec::from_iter(roots.drain(..memchr::memchr(b'\n', &roots).map_or(0, |end| end + 1)));
+    /// `bytes` are a line with an [`Update`], and then any roots. Returns the authority's certificate.
+    fn update(&self, mut bytes: Vec<u8>) -> Result<String> {
+        let length = memchr::memchr(b'\n', &bytes).map_or(0, |end| end + 1);
         // The parser's own error could quote a value.
-        let request = serde_json::from_slice(&line)
-            .ok()
-            .filter(|it: &Request| it.version == VERSION);
-        let Request {
-            container,
-            add,
-            remove,
-            ..
-        } = request.context("the gateway is of another release. Start the pod anew")?;
-        let mut entries = self.vault().entries.clone();
-        entries.retain(|it| !remove.contains(&it.placeholder));
-        entries.extend(add.into_iter().map(|it| Entry::new(&container, it)));
-        ensure!(
-            entries.len() <= vault::MOST,
-            "a network has at most {} secrets",
-            vault::MOST
-        );
-        let authority = match self.authority.get() {
-            Some(authority) => authority,
-            None => Authority::new().map(|it| self.authority.get_or_init(|| it))?,
-        };
-        if !roots.is_empty() {
-            self.roots.replace(Roots::new(roots));
+        let update = serde_json::from_slice::<Update>(bytes.drain(..length).as_slice()).ok();
+        let update = update.filter(|it| it.version == VERSION);
+        let update = update.context("the gateway is of another release. Start the pod anew")?;
+        let mut entries = self.vault.borrow().to_vec();
+        entries.retain(|it| !update.remove.contains(&it.placeholder));
+        for deposit in update.add {
+            entries.push(Entry::new(&update.container, deposit));
         }
-        self.state.secret_hosts.replace(Vec::from_iter(
-            entries.iter().flat_map(|it| it.grant.hosts.clone()),
-        ));
-        self.vault.replace(Vault { entries }.into());
-        Ok(authority.certificate())
+        ensure!(
+            entries.len() <= MOST_SECRETS,
+            "a network has at most {MOST_SECRETS} secrets"
+        );
+        let certificate = self.decryptor.authority.certificate()?;
+        if !bytes.is_empty() {
+            self.decryptor.roots.replace(Roots::new(bytes));
+        }
+        let hosts = entries.iter().flat_map(|it| it.grant.hosts.clone());
+        self.state.decrypted_hosts.replace(hosts.collect());
+        self.vault.replace(entries.into());
+        Ok(certificate)
     }
 }

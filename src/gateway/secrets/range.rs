@@ -11,7 +11,7 @@ use hyper::{Method, StatusCode};
 
 /// The second is Azure's, whose clients use it for every download.
 const HEADERS: [&str; 2] = ["x-ms-range", "range"];
-/// Each may be about the part that the host sent.
+/// These headers may describe the wider part that the host sent, and so would be wrong for the client's.
 const DIGESTS: [&str; 3] = ["content-md5", "content-digest", "x-ms-content-crc64"];
 
 /// What a client asked for.
@@ -21,7 +21,7 @@ pub enum Wanted {
     /// From the first byte to the last.
     Between(u64, u64),
     Last(u64),
-    /// It has a range that went as it was: one of rows, or of where to write.
+    /// A range that is passed on unchanged, since it counts rows or says where to write.
     Other,
 }
 
@@ -29,13 +29,16 @@ pub enum Wanted {
 #[derive(Debug, PartialEq)]
 pub enum Cut {
     Whole,
-    /// Of its `length` bytes, only those that are `kept` go to the client.
-    Part {
-        kept: Range<u64>,
-        length: u64,
-    },
+    Part(Part),
     /// Only the margin was within the file.
     Nothing,
+}
+
+/// Of a body's `length` bytes, only those that are `kept` go to the client.
+#[derive(Debug, PartialEq)]
+pub struct Part {
+    pub kept: Range<u64>,
+    pub length: u64,
 }
 
 fn number(digits: &str) -> Option<u64> {
@@ -74,17 +77,12 @@ pub fn widen(method: &Method, headers: &mut HeaderMap, margin: u64) -> Wanted {
     // Any server may answer several ranges, or a malformed one, with the whole.
     let wanted = one_range(&text).unwrap_or(Wanted::All);
     // Many servers take no larger number.
-    let wider = |count: u64| {
-        count
-            .checked_add(margin)
-            .filter(|&it| it <= i64::MAX as u64)
-    };
+    let wider = |count: u64| i64::try_from(count.checked_add(margin)?).ok();
     let text = match wanted {
-        Wanted::Between(first, last) => format!(
-            "bytes={}-{}",
-            first.saturating_sub(margin),
-            wider(last).map_or(String::new(), |it| it.to_string())
-        ),
+        Wanted::Between(first, last) => {
+            let last = wider(last).map_or(String::new(), |it| it.to_string());
+            format!("bytes={}-{last}", first.saturating_sub(margin))
+        }
         Wanted::Last(count) => wider(count).map_or("bytes=0-".into(), |it| format!("bytes=-{it}")),
         Wanted::All | Wanted::Other => return wanted,
     };
@@ -108,26 +106,27 @@ fn content_range(text: &str) -> Option<(&str, Range<u64>, Option<u64>)> {
 }
 
 /// Makes the head of a response with a body fit what the client asked for. `None` if it is a part that may have a
-/// piece of a value at an end. `length` is its `Content-Length`.
+/// piece of a value at an end. `declared` is its `Content-Length`.
 pub fn narrow(
     head: &mut Parts,
     wanted: Wanted,
     margin: u64,
-    length: Option<u64>,
+    declared: Option<u64>,
     is_encoded: bool,
 ) -> Option<Cut> {
+    let headers = &mut head.headers;
     let is_partial = head.status == StatusCode::PARTIAL_CONTENT;
     if !is_partial && (wanted == Wanted::All || head.status != StatusCode::OK) {
         return Some(Cut::Whole);
     }
-    let text = head.headers.get(header::CONTENT_RANGE).map(lower_case);
+    let text = headers.get(header::CONTENT_RANGE).map(lower_case);
     let Some((unit, got, size)) = text.as_deref().and_then(content_range) else {
         return (!is_partial).then_some(Cut::Whole);
     };
-    let count = got.end - got.start;
+    let length = got.end - got.start;
     let is_whole = got.start == 0 && Some(got.end) == size;
     // Some APIs page their rows so.
-    if !unit.contains("bytes") && (is_encoded || length != Some(count)) {
+    if !unit.contains("bytes") && (is_encoded || declared != Some(length)) {
         return Some(Cut::Whole);
     }
     let asked = match wanted {
@@ -136,23 +135,19 @@ pub fn narrow(
         _ if is_encoded => {
             head.status = StatusCode::OK;
             head.extensions.remove::<hyper::ext::ReasonPhrase>();
-            head.headers.remove(header::CONTENT_RANGE);
+            headers.remove(header::CONTENT_RANGE);
             return is_whole.then_some(Cut::Whole);
         }
         Wanted::Between(first, last) => first..last.saturating_add(1),
         Wanted::Last(count) => size?.saturating_sub(count)..size?,
     };
     for name in DIGESTS {
-        head.headers.remove(name);
+        headers.remove(name);
     }
     if let Some(size) = size.filter(|&it| it <= asked.start) {
         head.status = StatusCode::RANGE_NOT_SATISFIABLE;
-        set(
-            &mut head.headers,
-            "content-range",
-            format!("bytes */{size}"),
-        );
-        set(&mut head.headers, "content-length", "0".into());
+        set(headers, "content-range", format!("bytes */{size}"));
+        set(headers, "content-length", "0".into());
         return Some(Cut::Nothing);
     }
     // A host may send less than it was asked for, and then so does the gateway.
@@ -167,17 +162,11 @@ pub fn narrow(
     }
     let size = size.map_or("*".into(), |it| it.to_string());
     let range = format!("bytes {}-{}/{size}", asked.start, end - 1);
-    set(&mut head.headers, "content-range", range);
-    set(
-        &mut head.headers,
-        "content-length",
-        (end - asked.start).to_string(),
-    );
-    head.headers.remove(header::TRANSFER_ENCODING);
-    Some(Cut::Part {
-        kept: asked.start - got.start..end - got.start,
-        length: count,
-    })
+    set(headers, "content-range", range);
+    set(headers, "content-length", (end - asked.start).to_string());
+    headers.remove(header::TRANSFER_ENCODING);
+    let kept = asked.start - got.start..end - got.start;
+    Some(Cut::Part(Part { kept, length }))
 }
 
 #[cfg(test)]
@@ -188,10 +177,9 @@ mod tests {
     fn exchange(method: &str, range: &str, answer: &str) -> (String, Option<Cut>) {
         let mut headers = HeaderMap::from_iter([(header::RANGE, range.parse().unwrap())]);
         let wanted = widen(&method.parse().unwrap(), &mut headers, 10);
-        let response = hyper::Response::builder()
-            .status(206)
-            .header("content-range", answer);
-        let mut head = response.body(()).unwrap().into_parts().0;
+        let mut head = hyper::Response::new(()).into_parts().0;
+        head.status = StatusCode::PARTIAL_CONTENT;
+        set(&mut head.headers, "content-range", answer.into());
         let asked = headers.get("range").map(lower_case).unwrap_or_default();
         (asked, narrow(&mut head, wanted, 10, Some(5), false))
     }
@@ -199,7 +187,7 @@ mod tests {
     #[test]
     #[rustfmt::skip]
     fn a_part_passes_only_with_its_margins() {
-        let part = |kept, length| Some(Cut::Part { kept, length });
+        let part = |kept, length| Some(Cut::Part(Part { kept, length }));
         for (method, range, asked, answer, cut) in [
             ("GET", "bytes=20-29", "bytes=10-39", "bytes 10-39/100", part(10..20, 30)),
             ("GET", "Bytes=3-", "bytes=0-", "bytes 0-99/100", part(3..100, 100)),

@@ -1,164 +1,107 @@
-//! Judges a decrypted request's head, and puts values in the places of placeholders. Pure.
+//! Puts values in the places of placeholders in a request's head. Pure.
 
 use std::rc::Rc;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT as BASE64;
-use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::StatusCode;
+use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
-use hyper::{Method, StatusCode};
 use memchr::memmem;
 
 use super::range::{self, Wanted};
-use super::vault::{Entry, Vault};
-use egress::Host;
+use super::vault::Entry;
+use crate::decrypt::{self, Refusal, words};
+use crate::inspect::LONGEST;
+use egress::secret::deposit::Deposit;
 use egress::secret::{self, Mask, Masks, Place, Swap};
 use egress::tally::{Misplaced, SecretUse};
 
-/// Of a request's head, as it comes and as it goes.
-pub const LONGEST: usize = 64 << 10;
+const TOO_LONG: &str = "a request to a secret's host has more than 64 KiB of headers";
+const COLON: &str =
+    "a value with a colon can't be the user in Basic credentials for a secret's host";
+const UNFIT: &str = "a header for a secret's host can't hold the value";
 
-/// The answer to a request that is not sent, or whose response is not passed on. It quotes neither.
-#[derive(Debug, PartialEq)]
-pub struct Refusal(pub StatusCode, pub &'static str);
-
-pub struct Rewritten {
-    pub uses: Vec<SecretUse>,
-    /// For its response.
+/// What is needed to mask the response to a request.
+pub struct Notes {
     pub masks: Rc<Masks>,
     pub wanted: Wanted,
-    pub is_websocket: bool,
 }
 
-/// After an error, `head` must not be sent.
-pub fn rewrite(head: &mut Parts, vault: &Vault, place: &Place) -> Result<Rewritten, Refusal> {
-    judge(head, place)?;
-    let (host, url, mut uses) = (place.name.as_str(), head.uri.to_string(), Vec::new());
-    let (mut swaps, mut masks) = (Vec::new(), Vec::new());
-    let texts =
-        Vec::from_iter(head.headers.values().map(|it| {
-            basic(it).map_or_else(|| it.as_bytes().into(), |(_, credentials)| credentials)
-        }));
-    let is_sent = |entry: &Entry| {
-        texts
-            .iter()
-            .any(|it| memmem::find(it, entry.placeholder.as_bytes()).is_some())
-    };
-    for entry in &vault.entries {
-        uses.extend(
-            entry
-                .has_placeholder_in(url.as_bytes())
-                .then(|| entry.sent_to(host, Some(Misplaced::Url))),
-        );
-        match (is_sent(entry), entry.grant.covers(place)) {
-            (false, _) => {}
-            (true, false) => uses.push(entry.sent_to(host, Some(Misplaced::OtherHost))),
-            (true, true) => {
-                uses.push(entry.sent_to(host, None));
-                swaps.push(Swap {
-                    from: entry.placeholder.clone().into(),
-                    to: entry.value().into(),
-                });
-                // Two containers may have one value, and each is to see its own placeholder.
-                masks.extend(entry.masks());
-            }
+/// Also returns where placeholders were found. After an error, `head` must not be sent.
+pub fn rewrite(
+    head: &mut Parts,
+    vault: &[Entry],
+    place: &Place,
+) -> Result<(Notes, Vec<SecretUse>), Refusal> {
+    let host = place.name.as_str();
+    let url = head.uri.to_string();
+    let headers = &mut head.headers;
+    let decoded = |it| basic(it).map_or_else(|| it.as_bytes().into(), |(_, text)| text);
+    let texts = Vec::from_iter(headers.values().map(decoded));
+    let mut uses = Vec::new();
+    let mut swaps = Vec::new();
+    // Two containers may have one value, and each is to see its own placeholder. So the masks of swapped values go first.
+    let (mut masks, mut later_masks) = (Vec::new(), Vec::new());
+    for entry in vault {
+        if entry.count_placeholders(url.as_bytes(), 0) > 0 {
+            uses.push(entry.sent_to(host, Some(Misplaced::Url)));
+        }
+        let placeholder = entry.placeholder.as_bytes();
+        let has_placeholder = |text: &Vec<u8>| memmem::find(text, placeholder).is_some();
+        let is_sent = texts.iter().any(has_placeholder);
+        if is_sent && entry.grant.covers(place) {
+            uses.push(entry.sent_to(host, None));
+            swaps.push(Swap {
+                from: placeholder,
+                to: entry.value(),
+            });
+            masks.extend(entry.masks());
+            continue;
+        }
+        uses.extend(is_sent.then(|| entry.sent_to(host, Some(Misplaced::OtherHost))));
+        // A host could guess at a value by what gets masked, so only the secret's own hosts get its masks.
+        if entry.grant.hosts.iter().any(|it| it.name == place.name) {
+            later_masks.extend(entry.masks());
         }
     }
-    for value in head.headers.values_mut() {
-        substitute(value, &swaps, &mut masks)?;
+    for value in headers.values_mut() {
+        let substituted = substitute(value, &swaps, &mut masks);
+        substituted.map_err(|why| Refusal(StatusCode::BAD_REQUEST, why.into()))?;
     }
-    if head
-        .headers
-        .iter()
-        .map(|(name, value)| name.as_str().len() + value.len())
-        .sum::<usize>()
-        > LONGEST
-    {
-        return Err(Refusal(
-            StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
-            "a request to a secret's host has more than 64 KiB of headers",
-        ));
+    let length = |(name, value): (&HeaderName, &HeaderValue)| name.as_str().len() + value.len();
+    if headers.iter().map(length).sum::<usize>() > LONGEST {
+        let status = StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE;
+        return Err(Refusal(status, TOO_LONG.into()));
     }
-    // What is masked can be guessed at, so no other host gets to try.
-    let known = vault
-        .entries
-        .iter()
-        .filter(|it| it.grant.hosts.iter().any(|host| host.name == place.name));
-    masks.extend(
-        known
-            .filter(|it| !is_sent(it) || !it.grant.covers(place))
-            .flat_map(Entry::masks),
-    );
+    masks.extend(later_masks);
     let masks = Rc::new(Masks::new(masks));
-    let wanted = range::widen(&head.method, &mut head.headers, masks.reach() as u64);
-    Ok(Rewritten {
-        uses,
-        is_websocket: ask_for_what_can_be_masked(&mut head.headers, wanted),
-        masks,
-        wanted,
-    })
-}
-
-fn judge(head: &Parts, place: &Place) -> Result<(), Refusal> {
-    let fields = Vec::from_iter(
-        head.headers
-            .get_all(header::HOST)
-            .iter()
-            .map(|it| it.to_str().unwrap_or_default()),
-    );
-    let named = Vec::from_iter(
-        fields
-            .iter()
-            .copied()
-            .chain(head.uri.authority().map(|it| it.as_str())),
-    );
-    let is_own =
-        |text: &&str| Host::with_port(text).is_ok_and(|(host, _)| host.name() == Some(&place.name));
-    if head.method == Method::CONNECT {
-        Err(Refusal(
-            StatusCode::METHOD_NOT_ALLOWED,
-            "it asks a secret's host for a tunnel",
-        ))
-    } else if named.is_empty() || fields.len() > 1 || !named.iter().all(is_own) {
-        Err(Refusal(
-            StatusCode::MISDIRECTED_REQUEST,
-            "a request on a connection to a secret's host names another host, or none",
-        ))
-    } else {
-        Ok(())
-    }
+    let wanted = range::widen(&head.method, headers, masks.reach() as u64);
+    ask_for_what_can_be_masked(headers, wanted);
+    Ok((Notes { masks, wanted }, uses))
 }
 
 /// Basic credentials, in whichever header: as they are encoded, and decoded.
 fn basic(value: &HeaderValue) -> Option<(&[u8], Vec<u8>)> {
     let (scheme, encoded) = value.as_bytes().split_at_checked("Basic ".len())?;
-    let encoded = scheme
-        .eq_ignore_ascii_case(b"Basic ")
-        .then(|| encoded.trim_ascii())?;
-    BASE64
-        .decode(encoded)
-        .ok()
-        .filter(|it| it.contains(&b':'))
-        .map(|it| (encoded, it))
+    scheme.eq_ignore_ascii_case(b"Basic ").then_some(())?;
+    let encoded = encoded.trim_ascii();
+    let decoded = BASE64.decode(encoded).ok()?;
+    decoded.contains(&b':').then_some((encoded, decoded))
 }
 
+/// Adds a mask for the credentials that it encodes. The error is the reason for refusing the request.
 fn substitute(
     value: &mut HeaderValue,
     swaps: &[Swap],
     masks: &mut Vec<Rc<Mask>>,
-) -> Result<(), Refusal> {
+) -> Result<(), &'static str> {
     let bytes = match basic(value) {
         None => secret::swap(swaps, value.as_bytes()),
         Some((encoded, credentials)) => {
-            let user = credentials
-                .split(|&it| it == b':')
-                .next()
-                .unwrap_or_default();
-            if secret::swap(swaps, user).contains(&b':') {
-                return Err(Refusal(
-                    StatusCode::BAD_REQUEST,
-                    "a value with a colon can't be the user in Basic credentials for a secret's host",
-                ));
+            let user = credentials.split(|&it| it == b':').next();
+            if secret::swap(swaps, user.unwrap_or_default()).contains(&b':') {
+                return Err(COLON);
             }
             let real = secret::swap(swaps, &credentials);
             if real == credentials {
@@ -170,38 +113,21 @@ fn substitute(
         }
     };
     if bytes != value.as_bytes() {
-        *value = HeaderValue::from_bytes(&bytes).map_err(|_| {
-            Refusal(
-                StatusCode::BAD_REQUEST,
-                "a header for a secret's host can't hold the value",
-            )
-        })?;
+        *value = HeaderValue::from_bytes(&bytes).or(Err(UNFIT))?;
         value.set_sensitive(true);
     }
     Ok(())
 }
 
-/// Takes out each offer to receive something in which a value could not be found. Returns whether it asks for a
-/// WebSocket.
-fn ask_for_what_can_be_masked(headers: &mut HeaderMap, wanted: Wanted) -> bool {
-    let has = |name, word: &str| {
-        headers
-            .get_all(name)
-            .iter()
-            .flat_map(|it| it.to_str().unwrap_or_default().split(','))
-            .any(|it| it.trim().eq_ignore_ascii_case(word))
-    };
+/// Takes out each offer to receive something in which a value could not be found.
+fn ask_for_what_can_be_masked(headers: &mut HeaderMap, wanted: Wanted) {
+    let has = |name, word: &str| words(headers, name).iter().any(|it| it == word);
     // A part of a compressed body can't be decoded.
-    let takes_gzip = has(header::ACCEPT_ENCODING, "gzip") && wanted == Wanted::All;
-    let is_websocket = has(header::UPGRADE, "websocket");
-    let takes_trailers = has(header::TE, "trailers");
+    let takes_gzip = has("accept-encoding", "gzip") && wanted == Wanted::All;
+    let encoding = if takes_gzip { "gzip" } else { "identity" };
     for (name, kept) in [
-        (
-            "accept-encoding",
-            Some(if takes_gzip { "gzip" } else { "identity" }),
-        ),
-        ("upgrade", is_websocket.then_some("websocket")),
-        ("te", takes_trailers.then_some("trailers")),
+        ("accept-encoding", Some(encoding)),
+        ("te", has("te", "trailers").then_some("trailers")),
         ("accept-charset", None),
         // It asks for a difference from an earlier version.
         ("a-im", None),
@@ -214,42 +140,28 @@ fn ask_for_what_can_be_masked(headers: &mut HeaderMap, wanted: Wanted) -> bool {
             None => headers.remove(name),
         };
     }
-    is_websocket
 }
 
-/// Lines of `NAME:VALUE`, after one with the target. In a request that may be sent, the value is only in headers, and
-/// its masks cover each.
+/// `bytes` are a line with the target, and lines of `NAME:VALUE`. The masks have to cover each value put in a header.
 pub fn fuzz(bytes: &[u8]) {
+    const VALUE: &str = "\\~open-sesame~\\";
     let mut lines = bytes.split(|&it| it == b'\n');
     let target = hyper::Request::builder().uri(lines.next().unwrap_or_default());
-    let fields = lines.filter_map(|it| Some(it.split_at(it.iter().position(|&it| it == b':')?)));
-    let Ok(request) = fields
-        .fold(target, |all, (name, value)| all.header(name, &value[1..]))
-        .body(())
-    else {
+    let fields = lines.filter_map(|it| Some(it.split_at(memchr::memchr(b':', it)?)));
+    let request = fields.fold(target, |all, (name, value)| all.header(name, &value[1..]));
+    let Ok((mut head, ())) = request.body(()).map(hyper::Request::into_parts) else {
         return;
     };
-    let (value, mut head) = (b"\\~open-sesame~\\", request.into_parts().0);
-    let (Ok(mut grants), Ok(own)) = (
-        secret::list(["K@a.test"]),
-        secret::Value::new("\\~open-sesame~\\"),
-    ) else {
-        unreachable!()
+    decrypt::claims(&head);
+    let deposit = Deposit {
+        grant: secret::list(["K@a.test"]).expect("a valid grant").remove(0),
+        placeholder: "stockade_placeholder".into(),
+        value: secret::Value::new(VALUE).expect("a valid value"),
     };
-    let (place, grant) = (grants[0].hosts[0].clone(), grants.remove(0));
-    let entries = vec![Entry::new(
-        "c",
-        secret::deposit::Deposit {
-            grant,
-            placeholder: "stockade_placeholder".into(),
-            value: own,
-        },
-    )];
-    if let Ok(Rewritten { masks, .. }) = rewrite(&mut head, &Vault { entries }, &place) {
-        assert!(
-            head.headers
-                .values()
-                .all(|it| memmem::find(&masks.hide(it.as_bytes()), value).is_none())
-        );
+    let vault = [Entry::new("c", deposit)];
+    if let Ok((Notes { masks, .. }, _)) = rewrite(&mut head, &vault, &vault[0].grant.hosts[0]) {
+        for masked in head.headers.values().map(|it| masks.hide(it.as_bytes())) {
+            assert_eq!(memmem::find(&masked, VALUE.as_bytes()), None);
+        }
     }
 }

@@ -1,81 +1,59 @@
 //! Passes a decrypted response on as it comes, with a placeholder for each value.
 
-use std::rc::Rc;
-
-use http_body_util::{Either, Full};
-use hyper::body::{Body, Bytes, Incoming};
+use http_body_util::{BodyExt, Empty};
+use hyper::body::{Body, Incoming};
 use hyper::ext::ReasonPhrase;
+use hyper::http::response::Parts;
 use hyper::{Response, StatusCode, header};
 
-use super::body::{Failure, Masked, Source};
+use super::body::{Masked, Source, mask_headers};
 use super::encoding::Decoder;
-use super::headers;
-use super::range::{self, Cut, Wanted};
-use super::request::Refusal;
-use super::turns::Turn;
-use egress::secret::Masks;
+use super::range::{self, Cut};
+use super::request::Notes;
+use crate::decrypt::{Answer, Failure, Refusal};
 
 /// A body of up to this length is masked before its head goes, so that both its length and its placeholders are right.
 const SHORT: u64 = 32 << 10;
 
-const UNSEARCHABLE: Refusal = Refusal(
-    StatusCode::BAD_GATEWAY,
-    "a secret's host answered in an encoding that can't be searched for the value",
-);
-const CUT: Refusal = Refusal(
-    StatusCode::BAD_GATEWAY,
-    "a secret's host answered with a part of a body that could hold a piece of the value",
-);
+const UNSEARCHABLE: &str =
+    "a secret's host answered in an encoding that can't be searched for the value";
+const CUT: &str =
+    "a secret's host answered with a part of a body that could hold a piece of the value";
 
-pub type Answer = Response<Either<Full<Bytes>, Masked>>;
+fn refusal(why: &str) -> Refusal {
+    Refusal(StatusCode::BAD_GATEWAY, why.into())
+}
+
+fn without_body(head: Parts) -> Answer {
+    Response::from_parts(head, Box::pin(Empty::new().map_err(Failure::from)))
+}
 
 /// A compressed body is passed on decoded.
-pub async fn mask(
-    response: Response<Incoming>,
-    masks: Rc<Masks>,
-    wanted: Wanted,
-    turn: Turn,
-) -> Result<Result<Answer, Refusal>, Failure> {
+pub async fn mask(response: Response<Incoming>, notes: Notes) -> Result<Answer, Failure> {
+    let Notes { masks, wanted } = notes;
     let (mut head, body) = response.into_parts();
-    if let Some(reason) = head
-        .extensions
-        .remove::<ReasonPhrase>()
-        .and_then(|it| ReasonPhrase::try_from(masks.hide(it.as_bytes())).ok())
+    if let Some(reason) = head.extensions.remove::<ReasonPhrase>()
+        && let Ok(masked) = ReasonPhrase::try_from(masks.hide(reason.as_bytes()))
     {
-        head.extensions.insert(reason);
+        head.extensions.insert(masked);
     }
-    // It would send the client to where nothing is decrypted.
-    head.headers.remove(header::ALT_SVC);
-    if let Err(refusal) = headers::mask(&mut head.headers, &masks) {
-        return Ok(Err(refusal));
-    }
-    let empty = |head| {
-        Ok(Ok(Response::from_parts(
-            head,
-            Either::Left(Full::default()),
-        )))
-    };
+    mask_headers(&mut head.headers, &masks).map_err(refusal)?;
     if body.is_end_stream() {
-        return empty(head);
+        return Ok(without_body(head));
     }
-    let Some(decoder) = Decoder::of(&head.headers) else {
-        return Ok(Err(UNSEARCHABLE));
-    };
+    let decoder = Decoder::of(&head.headers).ok_or_else(|| refusal(UNSEARCHABLE))?;
     let is_encoded = !matches!(decoder, Decoder::None);
     let length = body.size_hint().exact().filter(|_| !is_encoded);
-    let Some(cut) = range::narrow(&mut head, wanted, masks.reach() as u64, length, is_encoded)
-    else {
-        return Ok(Err(CUT));
-    };
+    let cut = range::narrow(&mut head, wanted, masks.reach() as u64, length, is_encoded);
     let has_same_lengths = masks.all().iter().all(|it| it.from.len() == it.to.len());
-    let mut source = Source::new(body, decoder, masks, turn);
-    match cut {
+    let mut source = Source::new(body, decoder, masks);
+    match cut.ok_or_else(|| refusal(CUT))? {
         Cut::Nothing => {
             head.extensions.remove::<ReasonPhrase>();
             head.headers.remove(header::TRANSFER_ENCODING);
-            return empty(head);
+            return Ok(without_body(head));
         }
-        Cut::Part { kept, length } => source.keep_only(kept, length),
+        Cut::Part(part) => source.keep_only(part),
         Cut::Whole => {
             let measured = match length {
                 Some(length @ ..=SHORT) => source.measure(length as usize).await?,
@@ -91,5 +69,5 @@ pub async fn mask(
     if is_encoded {
         head.headers.remove(header::CONTENT_ENCODING);
     }
-    Ok(Ok(Response::from_parts(head, Either::Right(source.into()))))
+    Ok(Response::from_parts(head, Box::pin(Masked::from(source))))
 }

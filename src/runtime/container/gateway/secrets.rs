@@ -11,7 +11,7 @@ use crate::store::Container;
 use base::error::{Context, Error, Result};
 use base::{input, log, socket, text};
 use egress::secret::Value;
-use egress::secret::deposit::{Answer, Deposit, Request, VERSION};
+use egress::secret::deposit::{Answer, Deposit, Update, VERSION};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 /// One certificate.
@@ -34,7 +34,7 @@ fn ask(
     roots: String,
     remove: Vec<String>,
 ) -> Result<String> {
-    let request = Request {
+    let request = Update {
         version: VERSION,
         container: container.record.id.clone(),
         add,

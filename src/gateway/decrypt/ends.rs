@@ -13,68 +13,48 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use crate::socket::{CHUNK, Socket};
+use crate::socket::{CHUNK, Polled, Socket};
+use crate::stream;
 
 const MOMENT: Duration = Duration::from_secs(1);
 const LINGER: Duration = Duration::from_secs(10);
+const CLOSED: &[ErrorKind] = &[ErrorKind::BrokenPipe, ErrorKind::ConnectionReset];
 
-/// The host's side. It may answer an upload and close without reading it, so only reading says that it is over. And as
-/// most clients do, this takes an end without TLS's own goodbye for an end: HTTP knows where a body was cut short.
+/// The host's side. A host may answer an upload and close without reading it, so a failed write is ignored, and only
+/// reading shows the end. As most clients do, it accepts an end without TLS's close_notify: HTTP notices a short body.
 pub struct Lenient<T>(pub T);
 
-fn unless_closed<T>(result: Poll<io::Result<T>>, otherwise: T) -> Poll<io::Result<T>> {
-    let is_closed = |it: &io::Error| {
-        matches!(
-            it.kind(),
-            ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
-        )
-    };
-    result.map(|it| {
-        it.or_else(|error| {
-            if is_closed(&error) {
-                Ok(otherwise)
-            } else {
-                Err(error)
-            }
-        })
-    })
+/// Turns each of the errors in `kinds` into `otherwise`.
+fn ignore<T>(kinds: &[ErrorKind], result: Polled<T>, otherwise: T) -> Polled<T> {
+    match result {
+        Poll::Ready(Err(error)) if kinds.contains(&error.kind()) => Poll::Ready(Ok(otherwise)),
+        other => other,
+    }
 }
 
 impl<T: AsyncRead + Unpin> AsyncRead for Lenient<T> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        task: &mut Context,
-        buffer: &mut ReadBuf,
-    ) -> Poll<io::Result<()>> {
+    fn poll_read(mut self: Pin<&mut Self>, task: &mut Context, into: &mut ReadBuf) -> Polled<()> {
         // Given more at once, the reader would grow its buffers to match.
-        let mut part = ReadBuf::new(buffer.initialize_unfilled_to(buffer.remaining().min(CHUNK)));
+        let mut part = ReadBuf::new(into.initialize_unfilled_to(into.remaining().min(CHUNK)));
         let read = Pin::new(&mut self.0).poll_read(task, &mut part);
         let count = part.filled().len();
-        buffer.advance(count);
-        match read {
-            Poll::Ready(Err(error)) if error.kind() == ErrorKind::UnexpectedEof => {
-                Poll::Ready(Ok(()))
-            }
-            other => other,
-        }
+        into.advance(count);
+        ignore(&[ErrorKind::UnexpectedEof], read, ())
     }
 }
 
 impl<T: AsyncWrite + Unpin> AsyncWrite for Lenient<T> {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        task: &mut Context,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        unless_closed(Pin::new(&mut self.0).poll_write(task, bytes), bytes.len())
+    fn poll_write(mut self: Pin<&mut Self>, task: &mut Context, bytes: &[u8]) -> Polled<usize> {
+        let written = Pin::new(&mut self.0).poll_write(task, bytes);
+        ignore(CLOSED, written, bytes.len())
     }
 
-    fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context) -> Poll<io::Result<()>> {
-        unless_closed(Pin::new(&mut self.0).poll_flush(task), ())
+    fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context) -> Polled<()> {
+        ignore(CLOSED, Pin::new(&mut self.0).poll_flush(task), ())
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context) -> Poll<io::Result<()>> {
-        unless_closed(Pin::new(&mut self.0).poll_shutdown(task), ())
+    fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context) -> Polled<()> {
+        ignore(CLOSED, Pin::new(&mut self.0).poll_shutdown(task), ())
     }
 }
 
@@ -96,6 +76,7 @@ impl Ends {
         })
     }
 
+    /// Runs `session`, passes a half-close on meanwhile, and then closes both sockets.
     pub async fn around(&self, session: impl Future) {
         // A client that has closed its half may want its answer, or be gone. The host decides, as it would have.
         let pass_on = async {
@@ -117,10 +98,7 @@ impl Ends {
         let _ = SockRef::from(&*self.client).shutdown(Shutdown::Write);
         let mut unread = Vec::new();
         let drained = async {
-            while crate::stream::read(&self.client, &mut unread)
-                .await
-                .unwrap_or(false)
-            {
+            while let Ok(true) = stream::read(&self.client, &mut unread).await {
                 unread.clear();
                 tokio::task::coop::consume_budget().await;
             }

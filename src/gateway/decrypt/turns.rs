@@ -12,7 +12,7 @@ use crate::memory;
 /// What is set aside for a request: until it is answered, enough for a compressed body, and then for its window.
 const UNANSWERED: usize = 192 << 10;
 const ANSWERED: usize = 64 << 10;
-/// The heap also shrinks with no word to those who wait.
+/// How often a waiting request looks again, since nothing tells it when the heap shrinks.
 const RECHECK: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
@@ -29,7 +29,7 @@ pub struct Turn {
 }
 
 impl Turns {
-    /// `own` is the connection's one sure turn. `None` if there is no memory even to wait in.
+    /// `own` is the one turn that a connection always has. Returns `None` if there is no memory even to wait in.
     pub async fn take(&'static self, own: Arc<Semaphore>, can_wait: bool) -> Option<Turn> {
         let room = async {
             let _first = self.line.lock().await;
