@@ -6,7 +6,8 @@ use netlink_packet_route::link::LinkAttribute::IfName;
 use netlink_packet_route::rule::{RuleAttribute, RuleMessage};
 use netlink_packet_route::tc::{TcHandle, TcMessage};
 
-use super::format::Taken;
+use super::format::{Body, decode};
+use super::layout::Layout;
 use super::netlink::{Netlink, link};
 use crate::enforce::namespaces::Handle;
 use base::error::{Result, unless};
@@ -14,8 +15,17 @@ use base::error::{Result, unless};
 /// The engine may have removed an interface already.
 const IS_GONE: [i32; 3] = [libc::ENODEV, libc::ENOENT, libc::EINVAL];
 
+/// What the record of a gVisor guest says that it took.
+#[derive(serde::Deserialize)]
+pub struct Taken {
+    /// The namespace's inode.
+    namespace: Option<u64>,
+    addresses: Vec<Body>,
+    routes: Vec<Body>,
+}
+
 /// gVisor took the addresses, and had an interface and three routing rules for Docker's resolver.
-pub fn undo_gvisor(namespace: &Handle, taken: &Taken) -> Result<()> {
+pub fn undo_gvisor(namespace: &Handle, taken: Taken) -> Result<()> {
     if namespace.inode().ok() != taken.namespace {
         return Ok(());
     }
@@ -27,7 +37,12 @@ pub fn undo_gvisor(namespace: &Handle, taken: &Taken) -> Result<()> {
         (rule.header.family, rule.attributes) = (Inet, vec![RuleAttribute::Priority(priority)]);
         unless(&IS_GONE, netlink.change(libc::RTM_DELRULE, &rule))?;
     }
-    let restored = taken.layout()?.repeat(&netlink, |index| index);
+    let layout = Layout {
+        addresses: decode(taken.addresses)?,
+        routes: decode(taken.routes)?,
+        ..Layout::default()
+    };
+    let restored = layout.portable().repeat(&netlink, |index| index);
     unless(&[libc::ENODEV], restored).map(drop)
 }
 

@@ -1,4 +1,4 @@
-//! A layout as microVM protocol 1 carries it, and as gVisor's record kept it before 0.2.0.
+//! A layout as microVM protocol 1 carries it.
 
 use netlink_packet_core::{DefaultNla, Emitable, NlasIterator, Parseable};
 use serde::{Deserialize, Serialize};
@@ -16,19 +16,11 @@ pub struct Carried {
     neighbours: Vec<Body>,
 }
 
-#[derive(Deserialize)]
-pub struct Taken {
-    /// Its inode.
-    pub(super) namespace: Option<u64>,
-    addresses: Vec<Body>,
-    routes: Vec<Body>,
-}
-
 mirror! { StoredLink for Link { index: u32, name: String, mtu: u32, mac: Vec<u8>, hardware: u16, up: bool } }
 
 /// A netlink message: the structure of its type, then attributes.
 #[derive(Debug, Serialize, Deserialize)]
-struct Body {
+pub(super) struct Body {
     fixed: Vec<u8>,
     attributes: Vec<(u16, Vec<u8>)>,
 }
@@ -46,21 +38,10 @@ impl Carried {
     pub(super) fn layout(self) -> Result<Layout> {
         Ok(Layout {
             links: self.links.back(),
-            addresses: decode(&self.addresses)?,
-            routes: decode(&self.routes)?,
-            neighbours: decode(&self.neighbours)?,
+            addresses: decode(self.addresses)?,
+            routes: decode(self.routes)?,
+            neighbours: decode(self.neighbours)?,
         })
-    }
-}
-
-impl Taken {
-    pub(super) fn layout(&self) -> Result<Layout> {
-        let layout = Layout {
-            addresses: decode(&self.addresses)?,
-            routes: decode(&self.routes)?,
-            ..Layout::default()
-        };
-        Ok(layout.portable())
     }
 }
 
@@ -68,26 +49,18 @@ fn encode<T: Default + Emitable>(messages: &[T]) -> Vec<Body> {
     let split = |message: &T| {
         let mut fixed = bytes(message);
         let rest = fixed.split_off(T::default().buffer_len());
-        let attributes = NlasIterator::new(&rest).flatten();
-        let attributes = attributes
-            .map(|it| (it.kind(), it.value().into()))
-            .collect();
+        let all = NlasIterator::new(&rest).flatten();
+        let attributes = all.map(|it| (it.kind(), it.value().into())).collect();
         Body { fixed, attributes }
     };
     messages.iter().map(split).collect()
 }
 
-fn decode<T: Parseable<[u8]>>(bodies: &[Body]) -> Result<Vec<T>> {
-    let join = |body: &Body| {
-        let attributes = body
-            .attributes
-            .iter()
-            .map(|(kind, value)| DefaultNla::new(*kind, value.clone()));
-        [
-            body.fixed.clone(),
-            bytes(&Vec::from_iter(attributes).as_slice()),
-        ]
-        .concat()
+pub(super) fn decode<T: Parseable<[u8]>>(bodies: Vec<Body>) -> Result<Vec<T>> {
+    let join = |Body { fixed, attributes }| {
+        let attribute = |(kind, value)| DefaultNla::new(kind, value);
+        let attributes = Vec::from_iter(attributes.into_iter().map(attribute));
+        [fixed, bytes(&attributes.as_slice())].concat()
     };
-    netlink::parse_all(bodies.iter().map(join).collect())
+    netlink::parse_all(bodies.into_iter().map(join))
 }

@@ -4,7 +4,6 @@
 //! be link-local. A guest's packets meet it as they are routed from the hop. Each different rule has a table
 //! of its own, and a packet has to pass them all, so a container that joins a network can only tighten it.
 
-use std::net::IpAddr;
 use std::os::fd::AsFd;
 
 use ipnet::IpNet;
@@ -14,10 +13,10 @@ use sha2::{Digest, Sha256};
 use super::filter::{GATEWAY, INBOUND, LISTENER, OURS, TO_TUN};
 use super::hop::TO_GUEST;
 use super::native::new_namespace;
-use super::nftables::Way::{In, Out};
+use super::nftables::Direction::{In, Out};
 use super::nftables::{Entry, Nftables, Rule, Table, rule};
 use super::{dns, node};
-use base::error::{Context, Result, ensure};
+use base::error::{Result, ensure};
 use base::process::{Given, helpers};
 use egress::local::{closed_ranges, through_nat64};
 use egress::{Exception, LocalRule};
@@ -34,19 +33,15 @@ const DENY: &str = "deny";
 
 fn name(local: &LocalRule) -> Result<String> {
     let digest = Sha256::digest(serde_json::to_vec(local)?);
-    let start = if local.closes_node {
-        NODE_TABLES
-    } else {
-        TABLES
+    let start = match local.closes_node {
+        true => NODE_TABLES,
+        false => TABLES,
     };
-    let number = digest
-        .iter()
-        .take(8)
-        .fold(0, |sum, &it| sum << 8 | u64::from(it));
-    Ok(format!("{start}{number:016x}"))
+    let hex = String::from_iter(digest[..8].iter().map(|byte| format!("{byte:02x}")));
+    Ok(format!("{start}{hex}"))
 }
 
-/// Connection tracking alone would not do: a workload could pose as the other side, and then "reply".
+/// Marks the flows that begin at `from`. Connection tracking alone would not do: a workload could pose as the other side, and then "reply".
 fn note_inbound(from: IpNet) -> Rule {
     rule().from(from).mark_flow(INBOUND)
 }
@@ -56,92 +51,71 @@ fn denials(range: IpNet) -> impl Iterator<Item = Rule> {
     forms.map(|it| rule().to(it).go_to(DENY))
 }
 
-/// With no range, the rules are for any address.
+/// The rules that accept what `start` matches and the exception covers. With no range, they cover any address.
 fn passes(start: Rule, Exception { range, port }: Exception) -> Vec<Rule> {
     let start = range.map_or(start.clone(), |it| start.to(it));
-    match port {
-        None => vec![start.accept()],
-        Some(port) => {
-            Vec::from([IPPROTO_TCP, IPPROTO_UDP].map(|it| start.clone().port(it, port).accept()))
-        }
-    }
+    let Some(port) = port else {
+        return vec![start.accept()];
+    };
+    Vec::from([IPPROTO_TCP, IPPROTO_UDP].map(|it| start.clone().port(it, port).accept()))
 }
 
 fn add_node(table: &mut Table, addresses: &[IpNet]) {
-    let addresses = || {
-        addresses
-            .iter()
-            .copied()
-            .filter(|it| !it.addr().is_loopback())
-    };
-    table.append(FROM_NODE, addresses().map(note_inbound));
-    table.append(TO_NODE, addresses().flat_map(denials));
+    let outer = addresses.iter().filter(|it| !it.addr().is_loopback());
+    table.append(FROM_NODE, outer.clone().copied().map(note_inbound));
+    table.append(TO_NODE, outer.copied().flat_map(denials));
 }
 
 fn table(local: &LocalRule, node: &[IpNet]) -> Result<Table> {
     let mut table = Table::new(&name(local)?);
-    table.inner_chain(
-        DENY,
-        [rule().protocol(IPPROTO_TCP).reset(), rule().refuse()],
-    );
+    let mut chain = table.inner_chain(DENY);
+    chain.add(rule().protocol(IPPROTO_TCP).reset());
+    chain.add(rule().refuse());
 
-    let mut arrive = vec![
-        rule().loopback(In).accept(),
-        rule().device(In, OURS).accept(),
-        rule().flow_is_known().accept(),
-    ];
-    arrive.extend(closed_ranges().map(note_inbound));
+    if local.closes_node {
+        table.inner_chain(FROM_NODE);
+        table.inner_chain(TO_NODE);
+        add_node(&mut table, node);
+    }
 
-    let mut judge = vec![
-        // The gateway judges these by the same rule, and records what it denies.
-        rule().marked(TO_TUN).accept(),
-        rule().flow_marked(INBOUND).replying(true).accept(),
-    ];
-    let resolver = |&address: &IpAddr| Exception {
-        range: Some(address.into()),
-        port: Some(dns::PORT),
-    };
+    let mut chain = table.inner_chain(JUDGE);
+    // The gateway judges these by the same rule, and records what it denies.
+    chain.add(rule().marked(TO_TUN).accept());
+    chain.add(rule().flow_marked(INBOUND).replying(true).accept());
     let (of_node, of_ranges): (Vec<_>, Vec<_>) =
         local.exceptions.iter().partition(|it| it.range.is_none());
-    let open = of_ranges
-        .into_iter()
-        .chain(local.resolvers.iter().map(resolver));
-    judge.extend(open.flat_map(|it| passes(rule(), it)));
-    judge.extend(
-        local
-            .for_gateway
-            .iter()
-            .flat_map(|&it| passes(rule().marked(GATEWAY), it)),
-    );
-    judge.extend(closed_ranges().flat_map(denials));
-    if local.closes_node {
-        table.inner_chain(FROM_NODE, []);
-        table.inner_chain(TO_NODE, []);
-        add_node(&mut table, node);
-        arrive.push(rule().go_to(FROM_NODE));
-        judge.extend(of_node.into_iter().flat_map(|it| passes(rule(), it)));
-        judge.push(rule().go_to(TO_NODE));
+    chain.extend(of_ranges.into_iter().flat_map(|it| passes(rule(), it)));
+    for &resolver in &local.resolvers {
+        let (range, port) = (Some(resolver.into()), Some(dns::PORT));
+        chain.extend(passes(rule(), Exception { range, port }));
     }
-    table.inner_chain(JUDGE, judge);
+    for &exception in &local.for_gateway {
+        chain.extend(passes(rule().marked(GATEWAY), exception));
+    }
+    chain.extend(closed_ranges().flat_map(denials));
+    if local.closes_node {
+        chain.extend(of_node.into_iter().flat_map(|it| passes(rule(), it)));
+        chain.add(rule().go_to(TO_NODE));
+    }
 
-    table.chain("arrive", ("filter", NF_INET_PRE_ROUTING, -145), arrive);
-    // After any translation, so that it sees where a packet really goes.
-    table.chain(
-        "send",
-        ("filter", NF_INET_LOCAL_OUT, 0),
-        [
-            rule().loopback(Out).accept(),
-            rule().marked(TO_GUEST).accept(),
-            rule().flow_is_redirected().to(LISTENER).accept(),
-            rule().discovery().accept(),
-            rule().go_to(JUDGE),
-        ],
-    );
-    table.chain(
-        "pass",
-        ("filter", NF_INET_FORWARD, 0),
-        [rule().device(Out, OURS).accept(), rule().go_to(JUDGE)],
-    );
+    let mut chain = table.chain("arrive", "filter", NF_INET_PRE_ROUTING, -145);
+    chain.add(rule().loopback(In).accept());
+    chain.add(rule().device(In, OURS).accept());
+    chain.add(rule().flow_is_known().accept());
+    chain.extend(closed_ranges().map(note_inbound));
+    chain.extend(local.closes_node.then(|| rule().go_to(FROM_NODE)));
+
+    // After any translation, so that the chain sees where a packet really goes.
+    let mut chain = table.chain("send", "filter", NF_INET_LOCAL_OUT, 0);
+    chain.add(rule().loopback(Out).accept());
+    chain.add(rule().marked(TO_GUEST).accept());
+    chain.add(rule().flow_is_redirected().sent_to(LISTENER).accept());
+    chain.add(rule().discovery().accept());
+    chain.add(rule().go_to(JUDGE));
+
+    let mut chain = table.chain("pass", "filter", NF_INET_FORWARD, 0);
+    chain.add(rule().device(Out, OURS).accept());
+    chain.add(rule().go_to(JUDGE));
     Ok(table)
 }
 
@@ -151,18 +125,18 @@ fn names(nftables: &Nftables, start: &str) -> Result<Vec<String>> {
     Ok(all)
 }
 
-/// Loads it in the caller's network namespace, which has no such table yet.
+/// Loads the rule in the caller's network namespace, which has no such table yet.
 pub fn load(local: &LocalRule, node: &[IpNet]) -> Result<()> {
     Nftables::open()?.load(&table(local, node)?)
 }
 
-/// The same from outside, for a rule that leaves the node open.
+/// Loads a rule that leaves the node open, in the network namespace where `nftables` was opened.
 pub fn load_through(nftables: &Nftables, local: &LocalRule) -> Result<()> {
     ensure!(!local.closes_node, "the node's addresses are not at hand");
     nftables.load(&table(local, &[])?)
 }
 
-/// Loads it beside those that the caller's network namespace has, unless it is one of them.
+/// Loads the rule beside those of the caller's network namespace, unless it is one of them.
 pub fn tighten(local: &LocalRule, node: &[IpNet]) -> Result<()> {
     match names(&Nftables::open()?, TABLES)?.contains(&name(local)?) {
         true => Ok(()),
@@ -170,12 +144,12 @@ pub fn tighten(local: &LocalRule, node: &[IpNet]) -> Result<()> {
     }
 }
 
-/// Whether the caller's network namespace has any.
+/// Whether the caller's network namespace has a local rule.
 pub fn is_loaded() -> Result<bool> {
     Ok(!names(&Nftables::open()?, TABLES)?.is_empty())
 }
 
-/// Removes all that the caller's network namespace has.
+/// Removes every local rule from the caller's network namespace.
 pub fn remove() -> Result<()> {
     let nftables = Nftables::open()?;
     names(&nftables, TABLES)?
@@ -183,23 +157,22 @@ pub fn remove() -> Result<()> {
         .try_for_each(|it| nftables.remove(it))
 }
 
-/// What is wrong with it in the caller's network namespace. Without `node`, those addresses are not compared.
+/// What is wrong with the rule in the caller's network namespace. Without `node`, the node's addresses are not compared.
 pub fn fault(local: &LocalRule, node: Option<&[IpNet]>) -> Result<Option<&'static str>> {
     let name = name(local)?;
     let look = || Nftables::open()?.contents(&name);
-    let Some(found) = look()? else {
+    let found = look()?;
+    if found.is_empty() {
         return Ok(Some("its rules are gone"));
-    };
+    }
     // The kernel lists a rule in other words than it was given, so it is asked for a second copy.
     let copy = || load(local, node.unwrap_or_default()).and_then(|()| look());
-    let wanted = new_namespace()?.visit(copy)?.context("the copy is gone")?;
+    let wanted = new_namespace()?.visit(copy)?;
+    ensure!(!wanted.is_empty(), "the copy is gone");
     let differ = |in_node_chains: bool| {
-        let is_compared =
-            |it: &&Entry| [FROM_NODE, TO_NODE].contains(&it.0.as_str()) == in_node_chains;
-        found
-            .iter()
-            .filter(is_compared)
-            .ne(wanted.iter().filter(is_compared))
+        let is_compared = |it: &&Entry| [FROM_NODE, TO_NODE].contains(&&*it.0) == in_node_chains;
+        let [found, wanted] = [&found, &wanted].map(|all| all.iter().filter(is_compared));
+        found.ne(wanted)
     };
     Ok(match (differ(false), node.is_some() && differ(true)) {
         (true, _) => Some("its rules have been changed"),

@@ -43,13 +43,11 @@ impl PendingNamespace {
 fn enter_new() -> Result<Handle> {
     unshare(CloneFlags::CLONE_NEWNET)?;
     raise_loopback()?;
-    Handle::open(
-        NamespaceKind::Network,
-        Path::new("/proc/thread-self/ns/net"),
-    )
+    let own = Path::new("/proc/thread-self/ns/net");
+    Handle::open(NamespaceKind::Network, own)
 }
 
-/// One with only a loopback device. The caller stays where it is.
+/// Makes a namespace with only a loopback device. The caller stays where it is.
 pub fn new_namespace() -> Result<Handle> {
     Handle::of(Pid::this(), NamespaceKind::Network)?
         .visit(enter_new)
@@ -57,9 +55,8 @@ pub fn new_namespace() -> Result<Handle> {
 }
 
 pub fn add_loopback_address(address: std::net::IpAddr) -> Result<()> {
-    let message = super::routing::address(LOOPBACK_INDEX, address.into(), AddressScope::Universe);
     Netlink::open()?
-        .create(libc::RTM_NEWADDR, &message)
+        .add_address(LOOPBACK_INDEX, address.into(), AddressScope::Universe)
         .context("add an address")
 }
 
@@ -72,13 +69,12 @@ pub fn raise_loopback() -> Result<()> {
 
 /// Moves the host's devices into the namespace of `pid`, with their permanent global addresses.
 pub fn move_devices(devices: &BTreeMap<String, NetDevice>, pid: Pid) -> Result<()> {
-    devices.iter().try_for_each(|(name, device)| {
-        let new_name = Some(&device.name)
-            .filter(|it| !it.is_empty())
-            .unwrap_or(name);
+    for (name, NetDevice { name: new_name }) in devices {
+        let new_name = if new_name.is_empty() { name } else { new_name };
         move_device(name, new_name, pid)
-            .with_context(|| format!("move the network device {name} into the container"))
-    })
+            .with_context(|| format!("move the network device {name} into the container"))?;
+    }
+    Ok(())
 }
 
 fn move_device(name: &str, new_name: &str, pid: Pid) -> Result<()> {
@@ -86,19 +82,17 @@ fn move_device(name: &str, new_name: &str, pid: Pid) -> Result<()> {
     let container = Netlink::open_in(&Handle::of(pid, NamespaceKind::Network)?)?;
     let device = host.find(name)?;
     let mut layout = Layout {
-        addresses: host.dump(libc::RTM_GETADDR)?,
+        addresses: host.addresses()?,
         ..Layout::default()
     };
     layout.addresses.retain(|it| {
         let is_permanent = it.header.flags.contains(AddressHeaderFlags::Permanent);
-        it.header.index == device.index && is_permanent && it.header.scope == AddressScope::Universe
+        it.header.index == device && is_permanent && it.header.scope == AddressScope::Universe
     });
     let before = container.links()?;
-    let moved = [
-        NetNsPid(pid.as_raw().unsigned_abs()),
-        IfName(new_name.into()),
-    ];
-    host.change(libc::RTM_NEWLINK, &link(device.index, moved))?;
+    let namespace = NetNsPid(pid.as_raw().unsigned_abs());
+    let moved = [namespace, IfName(new_name.into())];
+    host.change(libc::RTM_NEWLINK, &link(device, moved))?;
     // The move may change the index, and a name such as eth%d is only a template.
     let mut indexes = container.links()?.into_iter().map(|it| it.index);
     let index = indexes

@@ -7,9 +7,11 @@ use netlink_packet_core::{
     NetlinkBuffer, NetlinkHeader, NlasIterator, Parseable, parse_i32, parse_string, parse_u32,
 };
 use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkHeader, LinkMessage};
-use rustix::io::Errno;
+use rustix::buffer::spare_capacity;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::SocketAddrNetlink;
-use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
+use rustix::net::sockopt::set_socket_send_buffer_size_force;
+use rustix::net::{AddressFamily, Protocol, RecvFlags, SocketFlags, SocketType, recv, socket_with};
 
 use crate::enforce::namespaces::Handle;
 use base::error::{Context, Error, Result, unless};
@@ -29,6 +31,13 @@ pub struct Link {
     pub up: bool,
 }
 
+impl Link {
+    /// Whether packets can leave the namespace through this interface.
+    pub fn leads_out(&self) -> bool {
+        self.up && self.hardware != libc::ARPHRD_LOOPBACK
+    }
+}
+
 /// Only these attributes are decoded, so that no newer kernel's or rarer driver's can fail a start.
 impl Parseable<[u8]> for Link {
     fn parse(payload: &[u8]) -> Result<Self, DecodeError> {
@@ -41,12 +50,11 @@ impl Parseable<[u8]> for Link {
         };
         for attribute in NlasIterator::new(&payload[header.buffer_len()..]) {
             let attribute = attribute?;
+            let value = attribute.value();
             match attribute.kind() {
-                libc::IFLA_IFNAME => {
-                    link.name = parse_string(attribute.value()).unwrap_or_default()
-                }
-                libc::IFLA_MTU => link.mtu = parse_u32(attribute.value())?,
-                libc::IFLA_ADDRESS => link.mac = attribute.value().into(),
+                libc::IFLA_IFNAME => link.name = parse_string(value).unwrap_or_default(),
+                libc::IFLA_MTU => link.mtu = parse_u32(value)?,
+                libc::IFLA_ADDRESS => link.mac = value.into(),
                 _ => {}
             }
         }
@@ -76,14 +84,10 @@ impl Netlink {
         Self::of(None)
     }
 
-    /// `None` is routing.
-    pub fn of(protocol: Option<rustix::net::Protocol>) -> Result<Self> {
-        let socket = rustix::net::socket_with(
-            AddressFamily::NETLINK,
-            SocketType::RAW,
-            SocketFlags::CLOEXEC,
-            protocol,
-        );
+    /// `None` stands for the routing protocol.
+    pub fn of(protocol: Option<Protocol>) -> Result<Self> {
+        let flags = SocketFlags::CLOEXEC;
+        let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol);
         socket.map(Self).context("open a netlink socket")
     }
 
@@ -91,7 +95,7 @@ impl Netlink {
         namespace.visit(Self::open)
     }
 
-    /// One that gets the notices of these groups.
+    /// Opens a socket that gets the kernel's notices for these groups.
     pub fn subscribed(groups: u32) -> Result<Self> {
         let netlink = Self::open()?;
         rustix::net::bind(&netlink, &SocketAddrNetlink::new(0, groups))
@@ -109,23 +113,32 @@ impl Netlink {
         Ok(unless(&[libc::ENOBUFS], received)?.map(|_| notices))
     }
 
-    pub fn index_of(&self, name: &str) -> Result<Option<u32>> {
+    /// The kernel's message about the interface of this name, if there is such an interface.
+    fn describe(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        if name.len() >= libc::IFNAMSIZ {
+            return Ok(None);
+        }
         let request = link(0, [LinkAttribute::IfName(name.into())]);
-        let answers = unless(
-            &[libc::ENODEV],
-            self.exchange(libc::RTM_GETLINK, NLM_F_ACK, &request),
-        );
-        let links: Vec<Link> = parse_all(answers?.unwrap_or_default())?;
-        Ok(links.first().map(|it| it.index))
+        let answers = self.exchange(libc::RTM_GETLINK, NLM_F_ACK, &request);
+        Ok(unless(&[libc::ENODEV], answers)?.and_then(|mut it| it.pop()))
     }
 
-    pub fn has_carrier(&self, index: u32) -> Result<bool> {
-        let answers = self.exchange(libc::RTM_GETLINK, NLM_F_ACK, &link(index, []))?;
-        let header = answers.first().and_then(|it| LinkHeader::parse(it).ok());
-        Ok(header
-            .context("the interface can't be examined")?
-            .flags
-            .contains(LinkFlags::LowerUp))
+    pub fn index_of(&self, name: &str) -> Result<Option<u32>> {
+        let links: Vec<Link> = parse_all(self.describe(name)?)?;
+        // The kernel also answers to an interface's alternative names.
+        Ok(links.iter().find(|it| it.name == name).map(|it| it.index))
+    }
+
+    /// The index of an interface that has to exist.
+    pub fn find(&self, name: &str) -> Result<u32> {
+        let index = self.index_of(name)?;
+        index.with_context(|| format!("link not found: {name}"))
+    }
+
+    pub fn has_carrier(&self, name: &str) -> Result<bool> {
+        let header = self.describe(name)?.map(|it| LinkHeader::parse(&it));
+        let header = header.transpose().map_err(malformed)?;
+        Ok(header.is_some_and(|it| it.flags.contains(LinkFlags::LowerUp)))
     }
 
     pub fn links(&self) -> Result<Vec<Link>> {
@@ -135,9 +148,12 @@ impl Netlink {
             .context("list the network interfaces")
     }
 
-    pub fn find(&self, name: &str) -> Result<Link> {
-        let found = self.links()?.into_iter().find(|link| link.name == name);
-        found.with_context(|| format!("link not found: {name}"))
+    pub fn set_link(&self, index: u32, attributes: impl Into<Vec<LinkAttribute>>) -> Result<()> {
+        self.change(libc::RTM_SETLINK, &link(index, attributes))
+    }
+
+    pub fn remove_link(&self, index: u32) -> Result<()> {
+        self.change(libc::RTM_DELLINK, &link(index, []))
     }
 
     /// Brings an interface up.
@@ -167,16 +183,15 @@ impl Netlink {
         self.exchange(kind, NLM_F_ACK, message).map(drop)
     }
 
-    fn exchange(&self, kind: u16, flags: u16, message: &dyn Emitable) -> Result<Vec<Vec<u8>>> {
+    pub fn exchange(&self, kind: u16, flags: u16, message: &dyn Emitable) -> Result<Vec<Vec<u8>>> {
         self.converse(&request(kind, flags, &bytes(message)))
     }
 
-    /// Sends whole requests, and returns the answers up to the first that ends one.
+    /// Sends encoded requests, and returns the answers that come before the first acknowledgement or end of a dump.
     pub fn converse(&self, requests: &[u8]) -> Result<Vec<Vec<u8>>> {
         if requests.len() > DATAGRAM {
             // Only root may. Without it, a batch that is too large fails below.
-            let _ =
-                rustix::net::sockopt::set_socket_send_buffer_size_force(self, 2 * requests.len());
+            let _ = set_socket_send_buffer_size_force(self, 2 * requests.len());
         }
         rustix::io::write(&self.0, requests)?;
         let mut answers = Vec::new();
@@ -194,16 +209,10 @@ impl Netlink {
         Ok(answers)
     }
 
-    /// Gives the messages of one datagram to `take`, until that says that it has had the last.
+    /// Gives each message of one datagram to `take`, until `take` returns true. Returns whether it did.
     fn receive(&self, mut take: impl FnMut(&NetlinkBuffer<&[u8]>) -> Result<bool>) -> Result<bool> {
         let mut datagram = Vec::with_capacity(DATAGRAM);
-        rustix::io::retry_on_intr(|| {
-            rustix::net::recv(
-                &self.0,
-                rustix::buffer::spare_capacity(&mut datagram),
-                RecvFlags::empty(),
-            )
-        })?;
+        retry_on_intr(|| recv(self, spare_capacity(&mut datagram), RecvFlags::empty()))?;
         let mut rest = &datagram[..];
         while !rest.is_empty() {
             let message = NetlinkBuffer::new_checked(rest).map_err(malformed)?;
@@ -230,11 +239,11 @@ pub fn bytes(message: &dyn Emitable) -> Vec<u8> {
     bytes
 }
 
-pub fn parse_all<T: Parseable<[u8]>>(payloads: Vec<Vec<u8>>) -> Result<Vec<T>> {
-    let parsed = payloads.iter().map(|it| T::parse(it));
-    parsed.map(|it| it.map_err(malformed)).collect()
+pub fn parse_all<T: Parseable<[u8]>>(bodies: impl IntoIterator<Item = Vec<u8>>) -> Result<Vec<T>> {
+    let parse = |body: Vec<u8>| T::parse(&body).map_err(malformed);
+    bodies.into_iter().map(parse).collect()
 }
 
-pub fn malformed(error: DecodeError) -> Error {
+fn malformed(error: DecodeError) -> Error {
     Error::new(format!("malformed netlink message: {error}"))
 }

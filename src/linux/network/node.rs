@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use netlink_packet_core::{Emitable, NLM_F_DUMP, NlasIterator, parse_ip, parse_u32};
 use netlink_packet_route::route::{RouteHeader, RouteMessage, RouteType};
 
-use super::netlink::{Netlink, bytes, request};
+use super::netlink::Netlink;
 use base::error::{Context, Result};
 use egress::LocalRule;
 use egress::local::is_closed;
@@ -16,12 +16,12 @@ use egress::local::is_closed;
 /// In IPVS mode, kube-proxy puts the address of every Service on this interface.
 const SERVICES: &str = "kube-ipvs0";
 
-/// Those of the caller's network namespace, less the ones that are closed in any case.
+/// The addresses of the caller's network namespace, without those that every local rule closes.
 pub fn addresses() -> Result<Vec<IpNet>> {
     read(&Netlink::open()?)
 }
 
-/// Those that a local rule closes.
+/// The node's addresses if `rule` closes them, and otherwise none.
 pub fn closed_by(rule: Option<&LocalRule>) -> Result<Vec<IpNet>> {
     match rule.is_some_and(|it| it.closes_node) {
         true => addresses(),
@@ -30,20 +30,13 @@ pub fn closed_by(rule: Option<&LocalRule>) -> Result<Vec<IpNet>> {
 }
 
 fn read(netlink: &Netlink) -> Result<Vec<IpNet>> {
-    let dump = request(
-        libc::RTM_GETROUTE,
-        NLM_F_DUMP,
-        &bytes(&RouteMessage::default()),
-    );
-    let routes = netlink
-        .converse(&dump)
-        .context("list the node's addresses")?;
+    let routes = netlink.exchange(libc::RTM_GETROUTE, NLM_F_DUMP, &RouteMessage::default());
+    let routes = routes.context("list the node's addresses")?;
     let services = netlink.index_of(SERVICES)?;
     let own = routes.iter().filter_map(|it| delivered_here(it));
     let own = own.filter(|(_, interface)| services.is_none() || *interface != services);
-    Ok(Vec::from_iter(BTreeSet::from_iter(
-        own.map(|(range, _)| range),
-    )))
+    let ranges = BTreeSet::from_iter(own.map(|(range, _)| range));
+    Ok(Vec::from_iter(ranges))
 }
 
 /// The range and the interface of a route to the node itself. Only these two attributes are decoded, so that no

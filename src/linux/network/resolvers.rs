@@ -11,17 +11,17 @@ use base::input::{self, MIB};
 use bundle::NamespaceKind;
 use egress::Name;
 
-/// The second has what systemd-resolved asks, which engines give to containers in the place of its stub.
+/// The second file names the servers that systemd-resolved asks. Engines give containers those in the place of its stub.
 pub const NODE_FILES: [&str; 2] = [dns::RESOLV_CONF, "/run/systemd/resolve/resolv.conf"];
 
-const PODMANS: &str = "/run/containers/networks/aardvark-dns";
+const PODMAN_NETWORKS: &str = "/run/containers/networks/aardvark-dns";
 
 /// What a `resolv.conf` says.
 #[derive(Debug, Default, PartialEq)]
 pub struct ResolvConf {
     pub servers: Vec<IpAddr>,
     pub search: Vec<Name>,
-    /// Those that Docker says `--dns` has given its own resolver.
+    /// The servers that `--dns` has given to Docker's resolver, as Docker notes them in a comment.
     pub overrides: Vec<IpAddr>,
 }
 
@@ -62,77 +62,57 @@ pub fn of_node() -> Result<Vec<IpAddr>> {
 }
 
 /// Whether something in the caller's network namespace listens at the address of Docker's resolver. Ask
-/// before a workload has run there, or it may be that.
+/// before a workload has run there, because the workload could listen there too.
 pub fn has_dockers() -> Result<bool> {
     let sockets = std::fs::read_to_string("/proc/thread-self/net/udp")
         .context("list the network's sockets")?;
     let address = format!("{:08X}:", u32::from_ne_bytes(dns::RESOLVER.ip().octets()));
-    Ok(sockets
-        .lines()
-        .filter_map(|line| line.split_whitespace().nth(1))
-        .any(|it| it.starts_with(&address)))
+    let mut bound = sockets.lines().flat_map(|it| it.split_whitespace().nth(1));
+    Ok(bound.any(|it| it.starts_with(&address)))
 }
 
 /// The resolvers that podman has started, and for a pod the cluster's. They are slow to find.
 pub fn of_engines(is_pod: bool) -> Vec<IpAddr> {
-    let mut all = of_podman();
-    all.extend(is_pod.then(of_kubelet).into_iter().flatten());
-    all
+    let search = |folder, servers_of: fn(&Path) -> Option<Vec<IpAddr>>| {
+        let paths = input::list(folder).into_iter().flatten();
+        paths.filter_map(move |it| servers_of(&it)).flatten()
+    };
+    let clusters = is_pod.then(|| search("/proc", of_kubelet));
+    let podmans = search(PODMAN_NETWORKS, of_podman);
+    podmans.chain(clusters.into_iter().flatten()).collect()
 }
 
 /// Each of podman's networks has a file, which starts with the addresses at which its resolver listens.
-fn of_podman() -> Vec<IpAddr> {
-    let of_network = |file: &Path| {
-        let text = input::read_regular(file, MIB).ok()?;
-        Some(Vec::from_iter(addresses(text.split_whitespace().next()?)))
-    };
-    let files = input::list(PODMANS).into_iter().flatten();
-    files.filter_map(|it| of_network(&it)).flatten().collect()
+fn of_podman(file: &Path) -> Option<Vec<IpAddr>> {
+    let text = input::read_regular(file, MIB).ok()?;
+    Some(addresses(text.split_whitespace().next()?).collect())
 }
 
-/// The cluster DNS of each kubelet that runs as root beside Stockade. No workload can pose as one.
-fn of_kubelet() -> Vec<IpAddr> {
-    let own = inode_of("self", NamespaceKind::Pid);
-    let of_process = |folder: &Path| -> Option<Vec<IpAddr>> {
-        let pid: u32 = folder.file_name()?.to_str()?.parse().ok()?;
-        let is_kubelet = std::fs::read(folder.join("comm")).ok()? == b"kubelet\n";
-        (is_kubelet
-            && folder.metadata().ok()?.uid() == 0
-            && inode_of(pid, NamespaceKind::Pid) == own)
-            .then_some(())?;
-        let line = std::fs::read_to_string(folder.join("cmdline")).ok()?;
-        let words = Vec::from_iter(line.split(['\0', '=']));
-        let flag = |name| {
-            words
-                .windows(2)
-                .rfind(|pair| pair[0] == name)
-                .map(|pair| pair[1])
-        };
-        if let Some(list) = flag("--cluster-dns") {
-            return Some(addresses(list).collect());
-        }
-        let file = flag("--config")?;
-        let base = folder.join(if file.starts_with('/') { "root" } else { "cwd" });
-        Some(cluster_dns(
-            &input::read_regular(&base.join(file.trim_start_matches('/')), MIB).ok()?,
-        ))
-    };
-    input::list("/proc")
-        .into_iter()
-        .flatten()
-        .filter_map(|it| of_process(&it))
-        .flatten()
-        .collect()
+/// The cluster DNS of the process whose folder in `/proc` this is, if it is a kubelet that runs as root beside
+/// Stockade. No workload can pose as one.
+fn of_kubelet(folder: &Path) -> Option<Vec<IpAddr>> {
+    let pid: u32 = folder.file_name()?.to_str()?.parse().ok()?;
+    let is_kubelet = std::fs::read(folder.join("comm")).ok()? == b"kubelet\n"
+        && folder.metadata().ok()?.uid() == 0
+        && inode_of(pid, NamespaceKind::Pid) == inode_of("self", NamespaceKind::Pid);
+    is_kubelet.then_some(())?;
+    let line = std::fs::read_to_string(folder.join("cmdline")).ok()?;
+    let words = Vec::from_iter(line.split(['\0', '=']));
+    let flag = |name| Some(words.windows(2).rfind(|pair| pair[0] == name)?[1]);
+    if let Some(list) = flag("--cluster-dns") {
+        return Some(addresses(list).collect());
+    }
+    let file = flag("--config")?;
+    let base = folder.join(if file.starts_with('/') { "root" } else { "cwd" });
+    let config = input::read_regular(&base.join(file.trim_start_matches('/')), MIB);
+    Some(cluster_dns(&config.ok()?))
 }
 
 /// The value of `clusterDNS` in the kubelet's YAML or JSON: the addresses up to the next other word.
 fn cluster_dns(config: &str) -> Vec<IpAddr> {
     let text = Vec::from_iter(config.lines().filter_map(|line| line.split('#').next())).join("\n");
-    let after = text
-        .split_once("clusterDNS")
-        .unwrap_or_default()
-        .1
-        .trim_start_matches(['"', ':']);
+    let (_, after) = text.split_once("clusterDNS").unwrap_or_default();
+    let after = after.trim_start_matches(['"', ':']);
     let words = after.split(|c: char| c.is_whitespace() || "\"',[]-".contains(c));
     words
         .filter(|it| !it.is_empty() && *it != ":")
@@ -151,11 +131,8 @@ mod tests {
             "clusterDNS: [10.96.0.10, \"fd00::a\"]\naddress: 10.0.0.1",
             r#"{"clusterDNS": ["10.96.0.10","fd00::a"], "address": "10.0.0.1"}"#,
         ] {
-            assert_eq!(
-                cluster_dns(config),
-                Vec::from_iter(addresses("10.96.0.10 fd00::a")),
-                "{config}"
-            );
+            let expected = Vec::from_iter(addresses("10.96.0.10 fd00::a"));
+            assert_eq!(cluster_dns(config), expected, "{config}");
         }
         assert!(cluster_dns("address: 10.0.0.1").is_empty());
     }
@@ -165,13 +142,8 @@ mod tests {
         let text = "nameserver 127.0.0.11\nsearch A.test.\n# ExtServers: [10.0.0.2 10.0.0.3]\n# Overrides: [";
         assert!(ResolvConf::parse(text).overrides.is_empty());
         let chosen = ResolvConf::parse(&format!("{text}nameservers]"));
-        assert_eq!(
-            (
-                chosen.servers.len(),
-                chosen.search[0].as_str(),
-                chosen.overrides.len()
-            ),
-            (1, "a.test", 2)
-        );
+        assert_eq!(chosen.servers.len(), 1);
+        assert_eq!(chosen.search[0].as_str(), "a.test");
+        assert_eq!(chosen.overrides.len(), 2);
     }
 }

@@ -10,7 +10,7 @@ use netlink_packet_route::link::LinkAttribute::{Address, IfName, Mtu};
 
 use super::format::Carried;
 use super::layout::Layout;
-use super::netlink::{Link, Netlink, link};
+use super::netlink::{Link, Netlink};
 use super::redirect;
 use base::error::{Context, Result, ensure};
 
@@ -41,29 +41,24 @@ pub fn join() -> Result<Carried> {
     let netlink = Netlink::open()?;
     let layout = survey(&netlink)?;
     for (slot, end) in layout.links.iter().enumerate() {
-        let tap = netlink.find(&tap_name(slot))?.index;
+        let tap = netlink.find(&tap_name(slot))?;
         let join = || {
             // A tap's own limit is 14 bytes below that of a veth.
-            netlink.change(libc::RTM_SETLINK, &link(tap, [Mtu(65521.min(end.mtu))]))?;
+            netlink.set_link(tap, [Mtu(65521.min(end.mtu))])?;
             netlink.raise(tap)?;
             redirect::add(&netlink, end.index, tap)?;
             redirect::add(&netlink, tap, end.index)
         };
-        join().with_context(|| {
-            format!(
-                "redirect {} to the microVM with tc's u32 and mirred",
-                end.name
-            )
-        })?;
+        let name = &end.name;
+        join()
+            .with_context(|| format!("redirect {name} to the microVM with tc's u32 and mirred"))?;
     }
     Ok(Carried::of(&layout))
 }
 
 fn survey(netlink: &Netlink) -> Result<Layout> {
     let mut links = netlink.links()?;
-    links.retain(|it| {
-        it.up && it.hardware != libc::ARPHRD_LOOPBACK && !it.name.starts_with(TAP_PREFIX)
-    });
+    links.retain(|it| it.leads_out() && !it.name.starts_with(TAP_PREFIX));
     let count = links.len();
     ensure!(
         count <= CARDS,
@@ -87,10 +82,7 @@ pub fn configure(carried: Carried) -> Result<()> {
         let card = card.with_context(|| format!("network card {slot} is missing"))?;
         // The kernel's names for the cards are the very ones that engines choose.
         let freed = match slot < layout.links.len() {
-            true => netlink.change(
-                libc::RTM_SETLINK,
-                &link(card.index, [IfName(tap_name(slot))]),
-            ),
+            true => netlink.set_link(card.index, [IfName(tap_name(slot))]),
             false => unbind(&card.name),
         };
         freed.with_context(|| format!("set network card {slot} aside"))?;
@@ -98,25 +90,19 @@ pub fn configure(carried: Carried) -> Result<()> {
     }
     for (original, &card) in layout.links.iter().zip(&cards) {
         let Link { name, mac, mtu, .. } = original.clone();
-        let named = netlink.change(
-            libc::RTM_SETLINK,
-            &link(card, [IfName(name), Address(mac), Mtu(mtu)]),
-        );
-        named
+        netlink
+            .set_link(card, [IfName(name), Address(mac), Mtu(mtu)])
             .and_then(|()| netlink.raise(card))
             .with_context(|| format!("configure {}", original.name))?;
     }
     let slot_of = |index| layout.links.iter().position(|link| link.index == index);
-    layout.repeat(&netlink, |index| {
-        slot_of(index).map_or(0, |slot| cards[slot])
-    })
+    let card_of = |index| slot_of(index).map_or(0, |slot| cards[slot]);
+    layout.repeat(&netlink, card_of)
 }
 
 fn unbind(card: &str) -> Result<()> {
     let device = std::fs::read_link(format!("/sys/class/net/{card}/device"))?;
     let device = device.file_name().unwrap_or_default().as_encoded_bytes();
-    Ok(std::fs::write(
-        "/sys/bus/virtio/drivers/virtio_net/unbind",
-        device,
-    )?)
+    let unbind = "/sys/bus/virtio/drivers/virtio_net/unbind";
+    Ok(std::fs::write(unbind, device)?)
 }

@@ -14,49 +14,58 @@ use ipnet::IpNet;
 use netlink_packet_route::address::AddressScope;
 use netlink_packet_route::link::LinkAttribute::{Address, IfName, LinkInfo, Mtu, NetNsFd};
 use netlink_packet_route::link::{InfoData, InfoKind, InfoVeth, LinkInfo as Info};
-use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage};
+use netlink_packet_route::route::RouteAttribute::Oif;
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::table::TO_GUEST;
-use self::table::{NEAR, TABLE, table};
+use self::table::{ROUTER, TABLE, table};
 use super::dns::{self, DnsRelay};
 use super::filter::{self, HOP, OURS, OWN};
 use super::layout::Layout;
 use super::native::new_namespace;
 use super::netlink::{Link, Netlink, link};
 use super::nftables::Nftables;
-use super::routing::{self, Steer};
+use super::routing::{self, RoutingRule};
 use crate::enforce::namespaces::{Handle, inode_of};
 use crate::enforce::procfs::Procfs;
 use base::error::{Context, Result, ensure, unless};
 use bundle::NamespaceKind;
 
 const GUEST_ROUTES: u8 = 84;
-const STEER_TO_GUEST: Steer = Steer {
-    priority: 1,
-    mark: Some(TO_GUEST),
-    table: Some(GUEST_ROUTES),
-};
-const LOCAL_FIRST: Steer = Steer {
-    priority: 0,
-    mark: None,
-    table: Some(libc::RT_TABLE_LOCAL),
-};
-const LOCAL_LATER: Steer = Steer {
-    priority: 2,
-    ..LOCAL_FIRST
-};
+const GUEST_FIRST: RoutingRule = RoutingRule::new(1, Some(TO_GUEST), Some(GUEST_ROUTES));
+/// The kernel's own rule for the local table, and the rule that replaces it behind `GUEST_FIRST`.
+const LOCAL_FIRST: RoutingRule = RoutingRule::new(0, None, Some(libc::RT_TABLE_LOCAL));
+const LOCAL_LATER: RoutingRule = RoutingRule::new(2, None, Some(libc::RT_TABLE_LOCAL));
 
-const NEAR_V6: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0x53);
-const NEAR_MAC: [u8; 6] = [0x02, b'S', b'T', b'K', 1, 1];
-const FAR_MAC: [u8; 6] = [0x02, b'S', b'T', b'K', 1, 2];
+const ROUTER_V6: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0x53);
+const ROUTER_MAC: [u8; 6] = [0x02, b'S', b'T', b'K', 1, 1];
+/// For an interface that has no Ethernet address of its own.
+const GUEST_MAC: [u8; 6] = [0x02, b'S', b'T', b'K', 1, 2];
 
-/// What the hop changes in the pod's namespace, and can't derive again.
+/// The earlier values of what the hop changes in the pod's namespace.
 #[derive(Serialize, Deserialize)]
 pub struct Saved {
     version: u32,
     pub namespace: Option<u64>,
     sysctls: Vec<(String, String)>,
+}
+
+impl Saved {
+    /// Reads the sysctls that the hop turns on.
+    fn read(has_ipv6: bool) -> Result<Self> {
+        let mut names = vec!["ipv4/ip_forward", "ipv4/icmp_errors_use_inbound_ifaddr"];
+        names.extend(has_ipv6.then_some("ipv6/conf/all/forwarding"));
+        let mut sysctls = Vec::new();
+        for name in names {
+            let value = std::fs::read_to_string(format!("/proc/sys/net/{name}"))?;
+            sysctls.push((format!("sys/net/{name}"), value));
+        }
+        Ok(Self {
+            version: 1,
+            namespace: inode_of("self", NamespaceKind::Network),
+            sysctls,
+        })
+    }
 }
 
 /// The guest's namespace.
@@ -67,8 +76,8 @@ impl Hop {
         new_namespace().map(Self)
     }
 
-    /// Joins it to the caller's namespace, once the engine has set that up. Returns whether the guest has a
-    /// network. `save` is called before the first change.
+    /// Joins the guest's namespace to the caller's, once the engine has set that up. Returns whether the guest
+    /// has a network. `save` is called before the first change.
     pub fn connect(
         &self,
         asks_docker: bool,
@@ -87,82 +96,45 @@ impl Hop {
             if !filter::has_gateway()? {
                 return Ok(false);
             }
-            let link = Link {
-                name: "eth0".into(),
-                mtu: 65_520,
-                ..Link::default()
-            };
-            interfaces.push(Interface {
-                link,
-                addresses: Vec::from_iter(filter::has_ipv6()?.then(|| OWN[1].into())),
-                routes: Vec::new(),
-            });
+            interfaces.push(Interface::to_gateway()?);
         }
-        let addresses = |it: &[Interface]| {
-            Vec::from_iter(it.iter().flat_map(|it| &it.addresses).map(IpNet::addr))
-        };
+        let mut addresses = interfaces.iter().flat_map(|it| &it.addresses);
+        let has_ipv6 = addresses.clone().any(|it| it.addr().is_ipv6());
+        let ipv4 = addresses.find(|it| it.addr().is_ipv4()).map(IpNet::addr);
         // The gateway's stand-ins and `kubectl port-forward` need an IPv4 address.
-        if !addresses(&interfaces).iter().any(IpAddr::is_ipv4) {
+        if ipv4.is_none() {
             interfaces[0].addresses.push(OWN[0].into());
         }
-        let has_ipv6 = addresses(&interfaces).iter().any(IpAddr::is_ipv6);
-        let first = addresses(&interfaces)
-            .into_iter()
-            .find(IpAddr::is_ipv4)
-            .context("the guest has no address")?;
 
-        let mut switches = vec!["ipv4/ip_forward", "ipv4/icmp_errors_use_inbound_ifaddr"];
-        switches.extend(has_ipv6.then_some("ipv6/conf/all/forwarding"));
-        let read = |name: &&str| {
-            Ok((
-                format!("sys/net/{name}"),
-                std::fs::read_to_string(format!("/proc/sys/net/{name}"))?,
-            ))
-        };
-        let sysctls = switches
-            .iter()
-            .map(read)
-            .collect::<Result<Vec<_>>>()
-            .context("read the pod's sysctls")?;
-        let saved = Saved {
-            version: 1,
-            namespace: inode_of("self", NamespaceKind::Network),
-            sysctls,
-        };
+        let saved = Saved::read(has_ipv6).context("read the pod's sysctls")?;
         save(&saved)?;
-        Nftables::open()?.load(&table(first))?;
-        saved
-            .sysctls
-            .iter()
-            .try_for_each(|(path, _)| procfs.write(path, "1"))?;
+        Nftables::open()?.load(&table(ipv4.unwrap_or(OWN[0])))?;
+        for (path, _) in &saved.sysctls {
+            procfs.write(path, "1")?;
+        }
         for (number, interface) in interfaces.iter().enumerate() {
             let joined = interface.join(&format!("{HOP}{number}"), self, [&outer, &inner], &procfs);
             joined.with_context(|| format!("route {} to the guest", interface.link.name))?;
         }
-        // What has no route ends at the gateway, or is refused by the pod's namespace.
+        // A packet that has no route in the pod ends at the gateway, or is refused by the pod's namespace.
         for interface in &interfaces {
-            let index = inner.find(&interface.link.name)?.index;
-            for to in interface
-                .addresses
-                .iter()
-                .map(|it| routing::anywhere(it.addr()))
-            {
+            let index = inner.find(&interface.link.name)?;
+            for address in &interface.addresses {
+                let to = routing::anywhere(address.addr());
                 if !interfaces.iter().any(|it| it.routes.contains(&to)) {
                     add_guest_route(&inner, to, index)?;
                 }
             }
         }
-        STEER_TO_GUEST.add(&outer)?;
+        GUEST_FIRST.add(&outer)?;
         LOCAL_LATER.add(&outer)?;
         LOCAL_FIRST.remove(&outer)?;
         // Behind a filter, the gateway answers at the relay's address.
         if asks_docker && filter::find()?.is_none() {
             let near = outer.find(&format!("{HOP}0"))?;
             let relay = IpAddr::V4(*dns::RELAY.ip());
-            let address = routing::address(near.index, relay.into(), AddressScope::Link);
-            outer
-                .create(libc::RTM_NEWADDR, &address)
-                .context("give the DNS relay its address")?;
+            let added = outer.add_address(near, relay.into(), AddressScope::Link);
+            added.context("give the DNS relay its address")?;
             DnsRelay::spawn(dns::RELAY, dns::RESOLVER)?;
         }
         Ok(true)
@@ -171,8 +143,7 @@ impl Hop {
 
 /// Whether the caller's network namespace has more than a loopback interface.
 pub fn has_network() -> Result<bool> {
-    let is_way_out = |it: &Link| it.up && it.hardware != libc::ARPHRD_LOOPBACK;
-    Ok(Netlink::open()?.links()?.iter().any(is_way_out))
+    Ok(Netlink::open()?.links()?.iter().any(Link::leads_out))
 }
 
 /// Whether the caller's network namespace routes for a guest.
@@ -183,110 +154,82 @@ pub fn has_guest() -> Result<bool> {
 /// Leaves the caller's network namespace as it was found, however far [`Hop::connect`] got.
 pub fn give_back(saved: &Saved) -> Result<()> {
     let (netlink, procfs) = (Netlink::open()?, Procfs::open()?);
-    for end in netlink
-        .links()?
-        .iter()
-        .filter(|it| it.name.starts_with(HOP))
-    {
-        unless(
-            &[libc::ENODEV],
-            netlink.change(libc::RTM_DELLINK, &link(end.index, [])),
-        )?;
+    for link in netlink.links()? {
+        if link.name.starts_with(HOP) {
+            unless(&[libc::ENODEV], netlink.remove_link(link.index))?;
+        }
     }
     LOCAL_FIRST.add(&netlink)?;
-    [LOCAL_LATER, STEER_TO_GUEST]
-        .into_iter()
-        .try_for_each(|it| it.remove(&netlink))?;
-    saved
-        .sysctls
-        .iter()
-        .try_for_each(|(path, value)| procfs.write(path, value))?;
+    LOCAL_LATER.remove(&netlink)?;
+    GUEST_FIRST.remove(&netlink)?;
+    for (path, value) in &saved.sysctls {
+        procfs.write(path, value)?;
+    }
     Nftables::open()?.remove(TABLE)
 }
 
 /// One of the engine's interfaces.
+#[derive(Default)]
 struct Interface {
     link: Link,
     addresses: Vec<IpNet>,
-    /// The destinations that are reached through it.
+    /// The destinations that are reached through the interface.
     routes: Vec<IpNet>,
 }
 
+/// The engine's interfaces that have a global address.
 fn survey(netlink: &Netlink, mut links: Vec<Link>) -> Result<Vec<Interface>> {
-    links.retain(|it| it.up && it.hardware != libc::ARPHRD_LOOPBACK && !it.name.starts_with(OURS));
-    let mut layout = Layout::read(netlink, links)?;
-    layout
-        .addresses
-        .retain(|it| it.header.scope == AddressScope::Universe);
-    let mut interfaces = Vec::new();
-    for link in layout.links {
-        let held = layout.addresses.iter().filter_map(routing::held);
-        let addresses = Vec::from_iter(
-            held.filter(|(_, index)| *index == link.index)
-                .map(|(it, _)| it),
-        );
+    links.retain(|it| it.leads_out() && !it.name.starts_with(OURS));
+    let layout = Layout::read(netlink, links)?;
+    let interface = |link: Link| {
+        let own = layout.addresses.iter().filter(|it| {
+            it.header.index == link.index && it.header.scope == AddressScope::Universe
+        });
+        let addresses = Vec::from_iter(own.filter_map(routing::network));
+        let has_family = |is_ipv4| addresses.iter().any(|it| it.addr().is_ipv4() == is_ipv4);
         let routes = layout
             .routes
             .iter()
-            .filter(|it| it.attributes.contains(&RouteAttribute::Oif(link.index)));
-        let has_family = |to: &IpNet| {
-            addresses
-                .iter()
-                .any(|it| it.addr().is_ipv4() == to.addr().is_ipv4())
-        };
-        let is_links_own =
-            |to: &IpNet| matches!(to.addr(), IpAddr::V6(it) if it.is_unicast_link_local());
-        let routes = routes
-            .filter_map(destination)
-            .filter(|to| has_family(to) && !is_links_own(to))
+            .filter(|it| it.attributes.contains(&Oif(link.index)))
+            .filter_map(routing::destination)
+            .filter(|to| has_family(to.addr().is_ipv4()) && !routing::is_link_local_v6(to))
             .collect();
-        interfaces.extend((!addresses.is_empty()).then_some(Interface {
+        (!addresses.is_empty()).then_some(Interface {
             link,
             addresses,
             routes,
-        }));
-    }
-    Ok(interfaces)
+        })
+    };
+    Ok(layout.links.into_iter().filter_map(interface).collect())
 }
 
-fn destination(route: &RouteMessage) -> Option<IpNet> {
-    let given = route.attributes.iter().find_map(|it| match it {
-        RouteAttribute::Destination(RouteAddress::Inet(it)) => Some(IpAddr::V4(*it)),
-        RouteAttribute::Destination(RouteAddress::Inet6(it)) => Some(IpAddr::V6(*it)),
-        _ => None,
-    });
-    let like = OWN
-        .into_iter()
-        .find(|it| routing::family(*it) == route.header.address_family)?;
-    IpNet::new(
-        given.unwrap_or(like),
-        route.header.destination_prefix_length,
-    )
-    .ok()
-    .map(|it| it.trunc())
-}
-
+/// The address of the guest's router, in the family of `like`.
 fn router(like: IpAddr) -> IpAddr {
-    if like.is_ipv4() {
-        NEAR.into()
-    } else {
-        NEAR_V6.into()
+    match like {
+        IpAddr::V4(_) => ROUTER.into(),
+        IpAddr::V6(_) => ROUTER_V6.into(),
     }
 }
 
 /// Of two interfaces that lead to one destination, the first is kept.
 fn add_guest_route(inner: &Netlink, to: IpNet, index: u32) -> Result<()> {
     let route = routing::route(libc::RT_TABLE_MAIN, to, index, Some(router(to.addr())));
-    unless(
-        &[libc::EEXIST],
-        inner.create_new(libc::RTM_NEWROUTE, &route),
-    )
-    .map(drop)
-    .with_context(|| format!("add a route to {to}"))
+    let added = inner.create_new(libc::RTM_NEWROUTE, &route);
+    unless(&[libc::EEXIST], added).with_context(|| format!("add a route to {to}"))?;
+    Ok(())
 }
 
 impl Interface {
-    /// Neither end ever asks for the other's MAC: in the pod's namespace, the guest's address is its own.
+    /// Stands in for an engine's interface where the gateway is the only way out.
+    fn to_gateway() -> Result<Self> {
+        let mut interface = Self::default();
+        interface.link.name = "eth0".into();
+        interface.link.mtu = 65_520;
+        interface.addresses = Vec::from_iter(filter::has_ipv6()?.then(|| OWN[1].into()));
+        Ok(interface)
+    }
+
+    /// Makes a veth pair. Its near end is `name` in the pod's namespace, and its far end copies this interface.
     fn join(
         &self,
         name: &str,
@@ -294,75 +237,36 @@ impl Interface {
         [outer, inner]: [&Netlink; 2],
         procfs: &Procfs,
     ) -> Result<()> {
-        let mac = if self.link.mac.len() == FAR_MAC.len() {
-            self.link.mac.clone()
-        } else {
-            FAR_MAC.into()
+        let mac = self.link.mac[..].try_into().unwrap_or(GUEST_MAC);
+        let end = |name: &str, mac: [u8; 6], more| {
+            let common = [IfName(name.into()), Address(mac.into()), Mtu(self.link.mtu)];
+            link(0, Vec::from_iter(common.into_iter().chain([more])))
         };
-        let (mtu, namespace) = (self.link.mtu, hop.0.as_fd().as_raw_fd());
-        let far = link(
-            0,
-            [
-                IfName(self.link.name.clone()),
-                Address(mac.clone()),
-                Mtu(mtu),
-                NetNsFd(namespace),
-            ],
-        );
-        let veth = LinkInfo(vec![
-            Info::Kind(InfoKind::Veth),
-            Info::Data(InfoData::Veth(InfoVeth::Peer(far))),
-        ]);
-        let near = link(
-            0,
-            [
-                IfName(name.into()),
-                Address(NEAR_MAC.into()),
-                Mtu(mtu),
-                veth,
-            ],
-        );
-        outer
-            .create(libc::RTM_NEWLINK, &near)
-            .context("add a veth pair")?;
-        let (near, far) = (outer.find(name)?.index, inner.find(&self.link.name)?.index);
-        for (switch, value) in [
-            ("accept_local", "1"),
-            ("route_localnet", "1"),
-            ("rp_filter", "2"),
-        ] {
-            procfs.write(&format!("sys/net/ipv4/conf/{name}/{switch}"), value)?;
-        }
+        let far = end(&self.link.name, mac, NetNsFd(hop.0.as_fd().as_raw_fd()));
+        let peer = Info::Data(InfoData::Veth(InfoVeth::Peer(far)));
+        let veth = LinkInfo(vec![Info::Kind(InfoKind::Veth), peer]);
+        let added = outer.create(libc::RTM_NEWLINK, &end(name, ROUTER_MAC, veth));
+        added.context("add a veth pair")?;
+        let (near, far) = (outer.find(name)?, inner.find(&self.link.name)?);
+        procfs.write(&format!("sys/net/ipv4/conf/{name}/accept_local"), "1")?;
+        procfs.write(&format!("sys/net/ipv4/conf/{name}/route_localnet"), "1")?;
+        procfs.write(&format!("sys/net/ipv4/conf/{name}/rp_filter"), "2")?;
         if self.addresses.iter().any(|it| it.addr().is_ipv6()) {
             procfs.write(&format!("sys/net/ipv6/conf/{name}/disable_ipv6"), "0")?;
         }
         outer.raise(near)?;
         inner.raise(far)?;
-        outer.create(
-            libc::RTM_NEWADDR,
-            &routing::address(near, IpAddr::V4(NEAR).into(), AddressScope::Link),
-        )?;
+        outer.add_address(near, IpAddr::V4(ROUTER).into(), AddressScope::Link)?;
+        // Neither end may ask for the other's MAC, because the pod's namespace takes the guest's address for its own.
         for &network in &self.addresses {
             let own = network.addr();
-            outer.create(libc::RTM_NEWNEIGH, &routing::neighbour(near, own, &mac))?;
-            outer.create(
-                libc::RTM_NEWROUTE,
-                &routing::route(GUEST_ROUTES, own.into(), near, None),
-            )?;
-            inner.create(
-                libc::RTM_NEWADDR,
-                &routing::address(far, network, AddressScope::Universe),
-            )?;
-            unless(
-                &[libc::EEXIST],
-                inner.create(
-                    libc::RTM_NEWNEIGH,
-                    &routing::neighbour(far, router(own), &NEAR_MAC),
-                ),
-            )?;
+            outer.add_neighbour(near, own, &mac)?;
+            outer.add_route(GUEST_ROUTES, own.into(), near)?;
+            inner.add_address(far, network, AddressScope::Universe)?;
+            let added = inner.add_neighbour(far, router(own), &ROUTER_MAC);
+            unless(&[libc::EEXIST], added)?;
         }
-        self.routes
-            .iter()
-            .try_for_each(|&to| add_guest_route(inner, to, far))
+        let add_route = |&to| add_guest_route(inner, to, far);
+        self.routes.iter().try_for_each(add_route)
     }
 }

@@ -1,12 +1,18 @@
 //! One rule, in words close to those of `nft`.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
 
 use super::{attribute, nest, number, text};
 
 const REGISTER: u32 = 1;
+
+/// Attributes that hold these numbers, and whose kinds count from 1.
+fn numbers(values: &[u32]) -> Vec<u8> {
+    let numbered = (1..).zip(values);
+    numbered.flat_map(|(kind, &it)| number(kind, it)).collect()
+}
 
 fn data(kind: u16, value: &[u8]) -> Vec<u8> {
     nest(kind, &[attribute(1, value)])
@@ -17,7 +23,7 @@ fn data(kind: u16, value: &[u8]) -> Vec<u8> {
 pub struct Rule(pub(super) Vec<Vec<u8>>);
 
 #[derive(Clone, Copy)]
-pub enum Way {
+pub enum Direction {
     In = libc::NFT_META_IIFNAME as isize,
     Out = libc::NFT_META_OIFNAME as isize,
 }
@@ -33,14 +39,8 @@ impl Rule {
     }
 
     fn compare(self, operator: i32, value: &[u8]) -> Self {
-        self.with(
-            "cmp",
-            &[
-                number(1, REGISTER),
-                number(2, operator as u32),
-                data(3, value),
-            ],
-        )
+        let test = numbers(&[REGISTER, operator as u32]);
+        self.with("cmp", &[test, data(3, value)])
     }
 
     fn is(self, value: &[u8]) -> Self {
@@ -48,17 +48,9 @@ impl Rule {
     }
 
     fn masked(self, mask: &[u8]) -> Self {
-        let (length, zero) = (mask.len() as u32, vec![0; mask.len()]);
-        self.with(
-            "bitwise",
-            &[
-                number(1, REGISTER),
-                number(2, REGISTER),
-                number(3, length),
-                data(4, mask),
-                data(5, &zero),
-            ],
-        )
+        let operands = numbers(&[REGISTER, REGISTER, mask.len() as u32]);
+        let xor = data(5, &vec![0; mask.len()]);
+        self.with("bitwise", &[operands, data(4, mask), xor])
     }
 
     fn load(self, register: u32, value: &[u8]) -> Self {
@@ -66,23 +58,22 @@ impl Rule {
     }
 
     fn meta(self, key: i32) -> Self {
-        self.with("meta", &[number(1, REGISTER), number(2, key as u32)])
+        self.with("meta", &[numbers(&[REGISTER, key as u32])])
     }
 
-    fn payload(self, base: i32, offset: u32, length: u32) -> Self {
-        self.with(
-            "payload",
-            &[
-                number(1, REGISTER),
-                number(2, base as u32),
-                number(3, offset),
-                number(4, length),
-            ],
-        )
+    fn payload(self, header: i32, offset: u32, length: u32) -> Self {
+        let place = numbers(&[REGISTER, header as u32, offset, length]);
+        self.with("payload", &[place])
+    }
+
+    /// Loads bytes from the header of a packet of this protocol.
+    fn header_of(self, protocol: i32, offset: u32, length: u32) -> Self {
+        self.protocol(protocol)
+            .payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, offset, length)
     }
 
     fn ct(self, key: i32) -> Self {
-        self.with("ct", &[number(1, REGISTER), number(2, key as u32)])
+        self.with("ct", &[numbers(&[REGISTER, key as u32])])
     }
 
     fn ct_has(self, key: i32, bits: u32) -> Self {
@@ -91,52 +82,52 @@ impl Rule {
             .compare(libc::NFT_CMP_NEQ, &[0; 4])
     }
 
-    fn verdict(self, code: i32) -> Self {
-        self.with(
-            "immediate",
-            &[number(1, 0), nest(2, &[nest(2, &[number(1, code as u32)])])],
-        )
+    fn verdict(self, code: i32, chain: Option<&str>) -> Self {
+        let mut verdict = vec![number(1, code as u32)];
+        verdict.extend(chain.map(|it| text(2, it)));
+        self.with("immediate", &[number(1, 0), nest(2, &[nest(2, &verdict)])])
     }
 
     /// An interface whose name starts with `prefix`. It need not exist yet.
-    pub fn device(self, way: Way, prefix: &str) -> Self {
-        self.meta(way as i32).is(prefix.as_bytes())
+    pub fn device(self, direction: Direction, prefix: &str) -> Self {
+        self.meta(direction as i32).is(prefix.as_bytes())
     }
 
-    pub fn loopback(self, way: Way) -> Self {
-        self.device(way, "lo\0")
+    pub fn loopback(self, direction: Direction) -> Self {
+        self.device(direction, "lo\0")
     }
 
     pub fn marked(self, mark: u32) -> Self {
         self.meta(libc::NFT_META_MARK).is(&mark.to_ne_bytes())
     }
 
-    /// Sent from a socket of the host's root.
-    pub fn roots(self) -> Self {
+    /// The socket belongs to the host's root.
+    pub fn sent_by_root(self) -> Self {
         self.meta(libc::NFT_META_SKUID).is(&[0; 4])
     }
 
-    pub fn family_of(self, address: IpAddr) -> Self {
+    fn family_of(self, address: IpAddr) -> Self {
         self.meta(libc::NFT_META_NFPROTO).is(&[family(address)])
     }
 
-    pub fn from(self, range: impl Addresses) -> Self {
-        self.address([12, 8], range.into_range())
+    pub fn from(self, range: IpNet) -> Self {
+        self.address([12, 8], range)
     }
 
-    pub fn to(self, range: impl Addresses) -> Self {
-        self.address([16, 24], range.into_range())
+    pub fn to(self, range: IpNet) -> Self {
+        self.address([16, 24], range)
+    }
+
+    pub fn sent_to(self, address: Ipv4Addr) -> Self {
+        self.to(IpNet::V4(address.into()))
     }
 
     /// `offsets` are those in the headers of IPv4 and of IPv6.
     fn address(self, offsets: [u32; 2], range: IpNet) -> Self {
         let value = octets(range.addr());
         let offset = offsets[usize::from(range.addr().is_ipv6())];
-        let loaded = self.family_of(range.addr()).payload(
-            libc::NFT_PAYLOAD_NETWORK_HEADER,
-            offset,
-            value.len() as u32,
-        );
+        let rule = self.family_of(range.addr());
+        let loaded = rule.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, value.len() as u32);
         match range.prefix_len() == range.max_prefix_len() {
             true => loaded.is(&value),
             false => loaded.masked(&octets(range.netmask())).is(&value),
@@ -148,25 +139,19 @@ impl Rule {
     }
 
     pub fn port(self, protocol: i32, port: u16) -> Self {
-        self.protocol(protocol)
-            .payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2)
-            .is(&port.to_be_bytes())
+        self.header_of(protocol, 2, 2).is(&port.to_be_bytes())
     }
 
     /// The first packet of a TCP connection: SYN without ACK.
-    pub fn opening(self) -> Self {
-        self.protocol(libc::IPPROTO_TCP)
-            .payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 13, 1)
-            .masked(&[0x12])
-            .is(&[0x02])
+    pub fn syn(self) -> Self {
+        let flags = self.header_of(libc::IPPROTO_TCP, 13, 1);
+        flags.masked(&[0x12]).is(&[0x02])
     }
 
-    /// What IPv6 has in the place of ARP: ICMPv6's types from 130 to 143.
+    /// Neighbour and multicast discovery, which IPv6 has in the place of ARP: ICMPv6's types from 130 to 143.
     pub fn discovery(self) -> Self {
-        let kind =
-            self.protocol(libc::IPPROTO_ICMPV6)
-                .payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1);
-        kind.compare(libc::NFT_CMP_GTE, &[130])
+        self.header_of(libc::IPPROTO_ICMPV6, 0, 1)
+            .compare(libc::NFT_CMP_GTE, &[130])
             .compare(libc::NFT_CMP_LTE, &[143])
     }
 
@@ -192,17 +177,14 @@ impl Rule {
     }
 
     pub fn mark(self, mark: u32) -> Self {
-        self.load(REGISTER, &mark.to_ne_bytes()).with(
-            "meta",
-            &[number(2, libc::NFT_META_MARK as u32), number(3, REGISTER)],
-        )
+        let store = [number(2, libc::NFT_META_MARK as u32), number(3, REGISTER)];
+        self.load(REGISTER, &mark.to_ne_bytes())
+            .with("meta", &store)
     }
 
     pub fn mark_flow(self, mark: u32) -> Self {
-        self.load(REGISTER, &mark.to_ne_bytes()).with(
-            "ct",
-            &[number(2, libc::NFT_CT_MARK as u32), number(4, REGISTER)],
-        )
+        let store = [number(2, libc::NFT_CT_MARK as u32), number(4, REGISTER)];
+        self.load(REGISTER, &mark.to_ne_bytes()).with("ct", &store)
     }
 
     /// Keeps the flow apart from any other with the same addresses and ports, in its first direction.
@@ -220,41 +202,35 @@ impl Rule {
     }
 
     /// Port 0 leaves the port as it is.
-    pub fn redirect(self, to: SocketAddr) -> Self {
-        self.translate(libc::NFT_NAT_DNAT, to)
+    pub fn redirect(self, address: IpAddr, port: u16) -> Self {
+        self.translate(libc::NFT_NAT_DNAT, address, port)
     }
 
     pub fn send_as(self, source: Ipv4Addr) -> Self {
-        self.translate(libc::NFT_NAT_SNAT, (source, 0).into())
+        self.translate(libc::NFT_NAT_SNAT, source.into(), 0)
     }
 
-    fn translate(self, which: i32, to: SocketAddr) -> Self {
-        let address = octets(to.ip());
-        let mut nat = vec![
-            number(1, which as u32),
-            number(2, family(to.ip()).into()),
-            number(3, REGISTER),
-        ];
-        nat.extend((to.port() != 0).then(|| number(5, REGISTER + 1)));
-        self.family_of(to.ip())
-            .load(REGISTER, &address)
-            .load(REGISTER + 1, &to.port().to_be_bytes())
+    fn translate(self, which: i32, address: IpAddr, port: u16) -> Self {
+        let mut nat = vec![numbers(&[which as u32, family(address).into(), REGISTER])];
+        nat.extend((port != 0).then(|| number(5, REGISTER + 1)));
+        self.family_of(address)
+            .load(REGISTER, &octets(address))
+            .load(REGISTER + 1, &port.to_be_bytes())
             .with("nat", &nat)
     }
 
     /// Ends this chain. Later ones still see the packet.
     pub fn accept(self) -> Self {
-        self.verdict(libc::NF_ACCEPT)
+        self.verdict(libc::NF_ACCEPT, None)
     }
 
     pub fn discard(self) -> Self {
-        self.verdict(libc::NF_DROP)
+        self.verdict(libc::NF_DROP, None)
     }
 
     /// The rest of this chain is passed over.
     pub fn go_to(self, chain: &str) -> Self {
-        let verdict = nest(2, &[number(1, libc::NFT_GOTO as u32), text(2, chain)]);
-        self.with("immediate", &[number(1, 0), nest(2, &[verdict])])
+        self.verdict(libc::NFT_GOTO, Some(chain))
     }
 
     /// Drops a segment of TCP, and answers it with a reset.
@@ -270,23 +246,6 @@ impl Rule {
     }
 }
 
-/// A range, or one address.
-pub trait Addresses {
-    fn into_range(self) -> IpNet;
-}
-
-impl Addresses for IpNet {
-    fn into_range(self) -> IpNet {
-        self
-    }
-}
-
-impl Addresses for Ipv4Addr {
-    fn into_range(self) -> IpNet {
-        IpAddr::V4(self).into()
-    }
-}
-
 fn octets(address: IpAddr) -> Vec<u8> {
     match address {
         IpAddr::V4(it) => it.octets().to_vec(),
@@ -295,9 +254,8 @@ fn octets(address: IpAddr) -> Vec<u8> {
 }
 
 fn family(address: IpAddr) -> u8 {
-    (if address.is_ipv4() {
-        libc::NFPROTO_IPV4
-    } else {
-        libc::NFPROTO_IPV6
-    }) as u8
+    match address {
+        IpAddr::V4(_) => libc::NFPROTO_IPV4 as u8,
+        IpAddr::V6(_) => libc::NFPROTO_IPV6 as u8,
+    }
 }

@@ -9,7 +9,7 @@ use linux::network::{dns, earlier};
 
 const SAVED: &str = "hop.json";
 
-/// In the monitor of a guest's owner.
+/// Makes the guest's network namespace. Call it in the monitor of the guest's owner.
 pub fn begin() -> Result<Hop> {
     Hop::begin().map_err(Error::unenforceable)
 }
@@ -23,14 +23,14 @@ pub fn connect(container: &Container, hop: &Hop) -> Result<bool> {
         .map_err(Error::unenforceable)
 }
 
-/// The engine may have removed the namespace, or put another in its place.
+/// Undoes [`connect`], unless the engine has removed the namespace or put another in its place.
 pub fn give_back(container: &Container) -> Result<()> {
     let (folder, path) = (&container.folder, container.record.spec().joined(Network));
     let Some(Ok(namespace)) = path.map(|it| Handle::open(Network, it)) else {
         return Ok(());
     };
     if let Some(taken) = folder.read("runsc.network")? {
-        return earlier::undo_gvisor(&namespace, &serde_json::from_slice(&taken)?);
+        return earlier::undo_gvisor(&namespace, serde_json::from_slice(&taken)?);
     }
     if folder.has("took-network") {
         return earlier::undo_microvm(&namespace);
