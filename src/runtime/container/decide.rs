@@ -276,7 +276,7 @@ const OWN_FOLDERS: [&str; 5] = [
     "/run/stockade",
     host::DATA,
     crate::store::lease::REGISTRY,
-    network::TURNS,
+    network::LOCK_FILE,
 ];
 
 /// A namespace that is joined by path may be the host's own.

@@ -3,10 +3,9 @@
 
 use std::path::PathBuf;
 
-use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::namespace::Namespace;
+use super::namespace::{Locked, Namespace, Occupancy};
 use crate::store::{Container, Record};
 use base::error::{Context, Error, Result};
 use bundle::NamespaceKind::Network;
@@ -21,167 +20,123 @@ const LISTING: &str = "egress.rules";
 #[derive(Serialize, Deserialize)]
 struct Place {
     version: u32,
-    /// Its inode.
+    /// The inode of the container's network namespace.
     namespace: u64,
-    /// Whether it set the rules, and so has the gateway.
+    /// Whether the container set the rules, and so has the gateway.
     is_first: bool,
     /// The socket at which the gateway takes secrets.
     deposits: PathBuf,
 }
 
-/// A list that its container's network can have.
-pub(super) struct Admitted<'a> {
-    container: &'a Container,
-    own: &'a Filtered,
-    /// The socket of the gateway that the network has already.
-    joined: Option<PathBuf>,
+fn filter_of(namespace: &Namespace) -> Result<Option<filter::Filter>> {
+    let found = namespace.network.visit(filter::find);
+    found.map_err(Error::unenforceable)
 }
 
-/// `joined` is the network that the container joins, with a process that is in it. `None` if it has no list.
-pub(super) fn admit<'a>(
-    container: &'a Container,
-    joined: Option<(&Namespace, Option<Pid>)>,
-) -> Result<Option<Admitted<'a>>> {
-    let record = &container.record;
-    let Some(own) = &record.decision().egress else {
-        return admit_without_list(record).map(|()| None);
+/// Checks that a container with the list `own` may join a network. Returns the socket at which the network's
+/// gateway takes secrets, if it has a gateway.
+pub(super) fn admit(record: &Record, own: &Filtered, joined: &Locked) -> Result<Option<PathBuf>> {
+    let found = filter_of(&joined.namespace)?;
+    let Occupancy::InUse(user) = joined.occupancy else {
+        // A filter with nobody behind it is what a crash has left.
+        if found.is_some() {
+            joined.namespace.network.visit(filter::remove)?;
+        }
+        return Ok(None);
     };
-    let joined = joined.map(|(namespace, user)| join(record, own, namespace, user));
-    Ok(Some(Admitted {
-        container,
-        own,
-        joined: joined.transpose()?.flatten(),
-    }))
-}
-
-/// Returns the socket of the network's gateway, if it has one.
-fn join(
-    record: &Record,
-    own: &Filtered,
-    namespace: &Namespace,
-    user: Option<Pid>,
-) -> Result<Option<PathBuf>> {
     let refuse = |why: String, fix| {
         let why = format!("reaches {}, and the network that it joins {why}", own.rules);
         Err(Error::refused(record.choice().tier, why, fix))
     };
-    let network = &namespace.network;
-    match (
-        user,
-        network.visit(filter::find).map_err(Error::unenforceable)?,
-    ) {
-        (None, None) => Ok(None),
-        // What a crash has left.
-        (None, Some(_)) => network.visit(filter::remove).map(|()| None),
-        (Some(pid), None) => refuse(
-            format!("is in use unfiltered, by the process {pid}"),
+    let Some(found) = found else {
+        return refuse(
+            format!("is in use unfiltered, by the process {user}"),
             "Give the list to the first container there, or give this one a network of its own.",
+        );
+    };
+    let reach = &found.egress;
+    if !own.rules.covers(reach) {
+        let fix = "Give the whole pod one list, or give this container a network of its own.";
+        return refuse(format!("reaches {reach}"), fix);
+    }
+    match policy::out_of_reach(record.confined.secrets(), reach) {
+        Some((name, host)) => refuse(
+            format!("reaches {reach}, so not {host}, which the secret {name} is for"),
+            "A secret grants no egress. Allow its host for the whole pod.",
         ),
-        (Some(_), Some(found)) if !own.rules.covers(&found.egress) => refuse(
-            format!("reaches {}", found.egress),
-            "Give the whole pod one list, or give this container a network of its own.",
-        ),
-        (Some(_), Some(found)) => {
-            match policy::out_of_reach(record.confined.secrets(), &found.egress) {
-                Some((name, host)) => refuse(
-                    format!(
-                        "reaches {}, so not {host}, which the secret {name} is for",
-                        found.egress
-                    ),
-                    "A secret grants no egress. Allow its host for the whole pod.",
-                ),
-                None => Ok(Some(found.deposits)),
-            }
-        }
+        None => Ok(Some(found.deposits)),
     }
 }
 
-impl Admitted<'_> {
-    /// Seals the namespace, unless it is sealed already.
-    pub fn settle(self, namespace: &Namespace) -> Result<()> {
-        let (folder, is_first) = (&self.container.folder, self.joined.is_none());
-        let inode = namespace.network.inode()?;
-        // The network may outlive its first container, and another take that one's id.
-        let own = || std::path::absolute(folder.path().join(format!("secrets-{inode}.sock")));
-        let place = Place {
-            version: 1,
-            namespace: inode,
-            is_first,
-            deposits: self.joined.map_or_else(own, Ok)?,
-        };
-        folder.replace(PLACE, &serde_json::to_vec(&place)?)?;
-        let seal = || {
-            if is_first {
-                filter::install(&self.own.rules, &place.deposits)?;
-            }
-            folder.write(
-                LISTING,
-                &filter::find()?
-                    .context("the network's filter is gone")?
-                    .listing,
-                0o600,
-            )
-        };
-        namespace.visit(seal).map_err(Error::unenforceable)
-    }
-}
-
-/// A container with no list is still behind the filter that it finds, unless it can lift that.
-fn admit_without_list(record: &Record) -> Result<()> {
+/// A container with no list is still behind the filter that it finds, unless it can lift that filter.
+pub(super) fn admit_without_list(record: &Record) -> Result<()> {
     let kept = record.decision().way_around_filter();
     let (Some(kept), Some(path)) = (kept, record.spec().joined(Network)) else {
         return Ok(());
     };
-    match Namespace::at(path)?
-        .network
-        .visit(filter::find)
-        .map_err(Error::unenforceable)?
-    {
-        None => Ok(()),
-        Some(found) => Err(Error::refused(
-            record.choice().tier,
-            format!(
-                "keeps {kept}, and the network that it joins reaches {}",
-                found.egress
-            ),
-            "Take it out of keep_capabilities, or give this container a network of its own.",
-        )),
-    }
+    let Some(filter::Filter { egress, .. }) = filter_of(&Namespace::at(path)?)? else {
+        return Ok(());
+    };
+    let why = format!("keeps {kept}, and the network that it joins reaches {egress}");
+    let fix = "Take it out of keep_capabilities, or give this container a network of its own.";
+    Err(Error::refused(record.choice().tier, why, fix))
+}
+
+/// Seals the namespace, unless [`admit`] has found it sealed and returned `deposits`.
+pub(super) fn seal(
+    container: &Container,
+    own: &Filtered,
+    namespace: &Namespace,
+    deposits: Option<PathBuf>,
+) -> Result<()> {
+    let folder = &container.folder;
+    let inode = namespace.network.inode()?;
+    // The network may outlive its first container, and another container may take that one's id.
+    let own_socket = || std::path::absolute(folder.path().join(format!("secrets-{inode}.sock")));
+    let place = Place {
+        version: 1,
+        namespace: inode,
+        is_first: deposits.is_none(),
+        deposits: deposits.map_or_else(own_socket, Ok)?,
+    };
+    folder.replace(PLACE, &serde_json::to_vec(&place)?)?;
+    let seal = || {
+        if place.is_first {
+            filter::install(&own.rules, &place.deposits)?;
+        }
+        let found = filter::find()?.context("the network's filter is gone")?;
+        folder.write(LISTING, &found.listing, 0o600)
+    };
+    namespace.visit(seal).map_err(Error::unenforceable)
 }
 
 fn place(container: &Container) -> Result<Option<Place>> {
-    let bytes = container.folder.read(PLACE)?;
-    bytes
-        .map(|it| serde_json::from_slice(&it))
-        .transpose()
-        .with_context(|| format!("read {PLACE}"))
+    let parse = |it: Vec<u8>| serde_json::from_slice(&it).with_context(|| format!("read {PLACE}"));
+    container.folder.read(PLACE)?.map(parse).transpose()
+}
+
+fn expect_place(container: &Container) -> Result<Place> {
+    place(container)?.context("the container's network was never sealed")
 }
 
 /// Whether the container has to start its network's gateway.
 pub fn is_first(container: &Container) -> Result<bool> {
     let has_list = container.record.decision().egress.is_some();
-    Ok(has_list
-        && place(container)?
-            .context("the container's network was never sealed")?
-            .is_first)
+    Ok(has_list && expect_place(container)?.is_first)
 }
 
 /// The socket at which the gateway of a container with a list takes secrets.
 pub fn deposits(container: &Container) -> Result<PathBuf> {
-    Ok(place(container)?
-        .context("the container's network was never sealed")?
-        .deposits)
+    Ok(expect_place(container)?.deposits)
 }
 
 /// What is wrong with the filter of a running container's network, and whether it has its gateway.
 pub fn examine(container: &Container) -> Result<(Option<String>, bool)> {
     let recorded = container.folder.read(LISTING)?;
     let look = || {
-        let fault = match filter::find()? {
+        let fault = match filter::find()?.map(|it| it.listing) {
             None => Some("its rules are gone, and the network is open".into()),
-            Some(found) => {
-                (Some(found.listing) != recorded).then(|| "its rules have been changed".into())
-            }
+            listing => (listing != recorded).then(|| "its rules have been changed".into()),
         };
         Ok((fault, filter::has_gateway()?))
     };

@@ -2,7 +2,7 @@
 
 use nix::unistd::Pid;
 
-use super::namespace::Namespace;
+use super::namespace::{Namespace, Occupancy};
 use crate::audit::Pod;
 use crate::store::{Container, Store};
 use base::error::{Error, Result};
@@ -39,50 +39,43 @@ pub fn facts(
         true => named.servers,
         false => named.overrides,
     };
-    // Its rule binds the whole network, so it must not close a resolver of the operator's that a neighbour uses.
-    let neighbour = match facts.joins.namespaces.get(&Network) {
-        Some(Owner::Container(peer)) => store.find(&peer.id)?,
-        _ => None,
-    };
-    let rule = neighbour
-        .as_ref()
-        .and_then(|it| it.record.decision().local.as_ref());
-    let mut in_use = rule
-        .iter()
-        .flat_map(|it| &it.resolvers)
-        .chain(&facts.own_resolvers);
+    // The rule binds the whole network, so it must not close a resolver of the operator's that a neighbour uses.
+    let mut in_use = facts.own_resolvers.clone();
+    if let Some(Owner::Container(peer)) = facts.joins.namespaces.get(&Network)
+        && let Some(neighbour) = store.find(&peer.id)?
+        && let Some(rule) = &neighbour.record.decision().local
+    {
+        in_use.extend(&rule.resolvers);
+    }
     let is_in_doubt = |it: &std::net::IpAddr| {
         let is_nodes = is_among(*it, &facts.node_addresses);
         !it.is_loopback() && !facts.resolvers.contains(it) && (is_nodes || is_closed(&(*it).into()))
     };
-    if in_use.any(is_in_doubt) {
+    if in_use.iter().any(is_in_doubt) {
         let engines = resolvers::of_engines(Pod::of(spec).is_some());
         facts.resolvers.extend(engines);
     }
     Ok(())
 }
 
-/// `joined` is `None` for a network of its own, and otherwise has a process that was in that network already.
-pub(super) fn settle(
-    container: &Container,
-    namespace: &Namespace,
-    joined: Option<Option<Pid>>,
-) -> Result<()> {
+/// Loads the container's local rule into its network namespace.
+pub(super) fn settle(container: &Container, namespace: &Namespace, found: Occupancy) -> Result<()> {
     let Some(rule) = container.record.decision().local_in_kernel() else {
         return Ok(());
     };
     let node = node::closed_by(Some(rule))?;
-    let Some(user) = joined else {
-        return namespace.visit(|| local::load(rule, &node));
-    };
-    let Some(user) = user else {
-        // A crash may have left another's.
-        return namespace.visit(|| local::remove().and_then(|()| local::load(rule, &node)));
-    };
-    if !namespace.visit(|| Ok(local::is_loaded()? || filter::find()?.is_some()))? {
-        admit_first_rule(container, namespace, user)?;
+    let load = || local::load(rule, &node);
+    match found {
+        Occupancy::New => namespace.visit(load),
+        // A crash may have left another container's rule.
+        Occupancy::Vacant => namespace.visit(|| local::remove().and_then(|()| load())),
+        Occupancy::InUse(user) => {
+            if !namespace.visit(|| Ok(local::is_loaded()? || filter::find()?.is_some()))? {
+                admit_first_rule(container, namespace, user)?;
+            }
+            namespace.visit(|| local::tighten(rule, &node))
+        }
     }
-    namespace.visit(|| local::tighten(rule, &node))
 }
 
 /// A network that is in use has no rule if an earlier release began it, or if its first container is not confined.
@@ -94,11 +87,10 @@ fn admit_first_rule(container: &Container, namespace: &Namespace, user: Pid) -> 
             && init.is_some_and(|it| inode_of(it.pid, Network) == Some(inode))
     };
     let store = container.store()?;
-    let first = store
-        .containers()?
-        .filter(is_in_it)
-        .min_by_key(|it| it.record.created);
-    let is_past_the_kernel = || Ok(hop::has_network()? && !hop::has_guest()?);
+    let neighbours = store.containers()?.filter(is_in_it);
+    let first = neighbours.min_by_key(|it| it.record.created);
+    // A guest of an earlier release reads and writes the engine's interfaces itself, with no hop.
+    let has_no_hop = || namespace.visit(|| Ok(hop::has_network()? && !hop::has_guest()?));
     let (why, fix) = match first.as_ref().map(|it| (&it.record.id, it.record.choice())) {
         None => (
             format!("is in use without that rule, by the process {user}"),
@@ -108,14 +100,10 @@ fn admit_first_rule(container: &Container, namespace: &Namespace, user: Pid) -> 
             format!("is that of the trusted container {id}"),
             "Start that container in a confined tier, or give this one a network of its own.",
         ),
-        Some((id, choice))
-            if !choice.backend.can(&HOST_PROCESSES) && namespace.visit(is_past_the_kernel)? =>
-        {
-            (
-                format!("is that of the guest {id}, whose traffic no rule can reach"),
-                "An earlier release started that container. Restart it.",
-            )
-        }
+        Some((id, choice)) if !choice.backend.can(&HOST_PROCESSES) && has_no_hop()? => (
+            format!("is that of the guest {id}, whose traffic no rule can reach"),
+            "An earlier release started that container. Restart it.",
+        ),
         Some(_) => return Ok(()),
     };
     let why =

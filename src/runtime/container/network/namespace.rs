@@ -1,4 +1,4 @@
-//! Working in a container's network namespace, and taking turns at one that several containers join.
+//! Working in a container's network namespace, and locking one that several containers join.
 
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::unistd::Pid;
+use rustix::process::geteuid;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -17,9 +18,9 @@ use bundle::NamespaceKind::{Network, User};
 use linux::enforce::namespaces::{self, Handle};
 use linux::host;
 
-/// An empty file, in which each network namespace has the byte at the number of its inode. The namespace itself
-/// can't be the lock, because every process in it can open that.
-pub const TURNS: &str = "/run/stockade-networks";
+/// An empty file. The lock of a network namespace is the byte whose offset is the namespace's inode. The
+/// namespace itself can't be the lock, because every process in it can open it.
+pub const LOCK_FILE: &str = "/run/stockade-networks";
 
 /// A container's network namespace, and for an ordinary user the user namespace that leads into it.
 pub struct Namespace {
@@ -28,22 +29,19 @@ pub struct Namespace {
 }
 
 impl Namespace {
-    /// `handed` are those that the process gave its maker, who may not open them while it waits at its gate.
+    /// `handed` are the namespaces that the process has sent, because nobody may open them while it waits at its gate.
     pub fn of(container: &Container, mut handed: Vec<Handle>) -> Result<Self> {
         if handed.is_empty() {
-            let kinds: &[_] = if nix::unistd::geteuid().is_root() {
-                &[Network]
-            } else {
-                &[Network, User]
+            let kinds: &[_] = match geteuid().is_root() {
+                true => &[Network],
+                false => &[Network, User],
             };
             handed = namespaces::open_of(&container.expect_running()?, kinds)?;
         }
         let mut take = |kind| handed.extract_if(.., |it| it.kind == kind).next();
         let network = take(Network).context("the container is in the host's network namespace")?;
-        Ok(Self {
-            network,
-            user: take(User),
-        })
+        let user = take(User);
+        Ok(Self { network, user })
     }
 
     pub fn at(path: &Path) -> Result<Self> {
@@ -102,55 +100,61 @@ impl Namespace {
     }
 }
 
+/// Who is in the network that a container gets.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Occupancy {
+    /// The namespace is made for the container.
+    New,
+    /// The namespace exists, and no process is in it.
+    Vacant,
+    /// This process is in it, and perhaps others.
+    InUse(Pid),
+}
+
 /// While it is held, no other container decides about the same namespace, from any state folder.
-pub(super) struct Turn {
+pub(super) struct Locked {
     pub namespace: Namespace,
-    /// The process through which the bundle names it, if it does.
-    named: Option<Pid>,
+    pub occupancy: Occupancy,
     /// The lock is this process's alone, so no child keeps it.
     _lock: File,
 }
 
-impl Turn {
+impl Locked {
     pub fn take(container: &Container, path: &Path) -> Result<Self> {
-        let (namespace, turns) = (Namespace::at(path)?, turns(container)?);
+        let namespace = Namespace::at(path)?;
+        let file = lock_file(container)?;
+        let inode = namespace.network.inode()?;
         let range = libc::flock {
             l_type: libc::F_WRLCK as _,
             l_whence: libc::SEEK_SET as _,
-            l_start: namespace.network.inode()? as _,
+            l_start: inode as _,
             l_len: 1,
             l_pid: 0,
         };
         let lock = || -> Result<File> {
             let mut options = File::options();
-            let file = options.create(true).append(true).mode(0o600).open(&turns)?;
-            fcntl(&file, FcntlArg::F_SETLKW(&range))?;
-            Ok(file)
+            let lock = options.create(true).append(true).mode(0o600).open(&file)?;
+            fcntl(&lock, FcntlArg::F_SETLKW(&range))?;
+            Ok(lock)
+        };
+        let _lock = lock().with_context(|| format!("lock {}", file.display()))?;
+        let named = namespaces::pid_in(path).map(Pid::from_raw);
+        let user = match named.filter(|&pid| namespaces::inode_of(pid, Network) == Some(inode)) {
+            None => namespaces::user_of(Network, inode)?,
+            named => named,
         };
         Ok(Self {
-            _lock: lock().with_context(|| format!("lock {}", turns.display()))?,
-            named: namespaces::pid_in(path).map(Pid::from_raw),
             namespace,
+            occupancy: user.map_or(Occupancy::Vacant, Occupancy::InUse),
+            _lock,
         })
-    }
-
-    /// A process that is in the namespace.
-    pub fn user(&self) -> Result<Option<Pid>> {
-        let inode = self.namespace.network.inode()?;
-        match self
-            .named
-            .filter(|&pid| namespaces::inode_of(pid, Network) == Some(inode))
-        {
-            None => namespaces::user_of(Network, inode),
-            named => Ok(named),
-        }
     }
 }
 
-fn turns(container: &Container) -> Result<PathBuf> {
+fn lock_file(container: &Container) -> Result<PathBuf> {
     Ok(match host::xdg_folder("XDG_RUNTIME_DIR", None) {
         Some(own) => own.with_file_name("stockade-networks"),
-        None if nix::unistd::geteuid().is_root() => TURNS.into(),
+        None if geteuid().is_root() => LOCK_FILE.into(),
         // No container's id has this character.
         None => container.store()?.root().join("@networks"),
     })
