@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 
-use crate::error::{Context, Result, bail, ensure};
+use crate::error::{Context, Error, Result, ensure};
 
 pub const MIB: u64 = 1 << 20;
 
@@ -33,20 +33,15 @@ pub fn read_text(source: impl Read, limit: u64) -> Result<String> {
     let bytes = read_bytes(source, limit)?;
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let units: Vec<u16> = rest.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-        String::from_utf16(&units)
-            .ok()
-            .context("it is not valid UTF-16")
+        String::from_utf16(&units).map_err(|_| Error::new("it is not valid UTF-16"))
     };
     let mut text = match bytes.as_slice() {
         [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => match String::from_utf8(bytes) {
-            Ok(text) => text,
-            Err(error) => bail!(
-                "byte {} is not valid UTF-8",
-                error.utf8_error().valid_up_to()
-            ),
-        },
+        _ => String::from_utf8(bytes).map_err(|error| {
+            let offset = error.utf8_error().valid_up_to();
+            Error::new(format!("byte {offset} is not valid UTF-8"))
+        })?,
     };
     if text.starts_with('\u{feff}') {
         text.remove(0);
@@ -58,11 +53,8 @@ pub fn read_bytes(source: impl Read, limit: u64) -> Result<Vec<u8>> {
     // Room for a typical config.json, so that it takes one read.
     let mut bytes = Vec::with_capacity(32 << 10);
     source.take(limit + 1).read_to_end(&mut bytes)?;
-    ensure!(
-        bytes.len() as u64 <= limit,
-        "it is larger than the limit of {} KiB",
-        limit >> 10
-    );
+    let fits = bytes.len() as u64 <= limit;
+    ensure!(fits, "it is larger than the limit of {} KiB", limit >> 10);
     Ok(bytes)
 }
 
@@ -102,13 +94,8 @@ mod tests {
 
     #[test]
     fn only_a_near_word_is_suggested() {
-        assert_eq!(
-            suggest("Standrad", &["trusted", "standard"]),
-            "Did you mean standard?"
-        );
-        assert_eq!(
-            suggest("x", &["trusted", "standard"]),
-            "Use one of: trusted, standard."
-        );
+        let suggest = |word| suggest(word, &["trusted", "standard"]);
+        assert_eq!(suggest("Standrad"), "Did you mean standard?");
+        assert_eq!(suggest("x"), "Use one of: trusted, standard.");
     }
 }

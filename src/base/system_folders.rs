@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-/// Each with all that is beneath it.
+/// Each folder counts with all that is beneath it.
 pub const ALL: [&str; 34] = [
     "/bin",
     "/boot",
@@ -43,7 +43,7 @@ pub const ALL: [&str; 34] = [
     "/var/spool/cron",
 ];
 
-/// Where projects are kept, although it is beneath one of those.
+/// Projects are kept in these folders, although they lie beneath `/usr`.
 const FOR_PROJECTS: [&str; 2] = ["/usr/src", "/usr/local/src"];
 
 pub const ROOTS_HOME: &str = "/root";
@@ -55,7 +55,7 @@ pub fn is_for_projects(real: &Path) -> bool {
     FOR_PROJECTS.iter().any(|it| real.starts_with(it))
 }
 
-/// Whether `real` is one of them, lies in one, or holds one.
+/// Whether `real` is a system folder, lies in one, or holds one.
 pub fn is_systems(real: &Path) -> bool {
     let meets = |it: &&str| real.starts_with(it) || Path::new(it).starts_with(real);
     let is_devices = real.starts_with("/dev") && !real.starts_with("/dev/shm");

@@ -14,17 +14,17 @@ pub fn printable(text: &str) -> String {
     text.chars().map(show).collect()
 }
 
-/// The same, for a message whose line breaks are Stockade's own.
+/// Like [`printable`], for a message whose line breaks are Stockade's own.
 pub fn printable_lines(text: &str) -> String {
     Vec::from_iter(text.split('\n').map(printable)).join("\n")
 }
 
-/// The same, and bounded, since a guest may say any amount.
+/// Like [`printable`], and bounded, since a guest may say any amount.
 pub fn from_guest(text: &str) -> String {
     printable(&String::from_iter(text.chars().take(2000)))
 }
 
-/// The same for a JSON text, which keeps its meaning: all but ASCII becomes `\uXXXX`, and DEL too.
+/// Like [`printable`], for a JSON text, which keeps its meaning: all but ASCII becomes `\uXXXX`, and DEL too.
 pub fn printable_json(json: String) -> String {
     if json.is_ascii() && !json.contains('\x7f') {
         return json;

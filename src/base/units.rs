@@ -10,21 +10,13 @@ const UNITS: [&str; 5] = ["", "K", "M", "G", "T"];
 pub fn size(text: &str) -> Result<u64> {
     let invalid = || format!("{text:?} is not a size, such as 512m or 2GiB");
     let upper = text.trim().to_ascii_uppercase();
-    let digits = upper
-        .find(|c: char| !c.is_ascii_digit() && c != '.')
-        .unwrap_or(upper.len());
-    let (number, unit) = upper.split_at(digits);
+    let unit = upper.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
+    let number = &upper[..upper.len() - unit.len()];
     let unit = unit.trim_start();
     let unit = unit.strip_suffix('B').unwrap_or(unit);
-    let unit = unit
-        .strip_suffix('I')
-        .filter(|rest| !rest.is_empty())
-        .unwrap_or(unit);
-    let power = UNITS
-        .iter()
-        .position(|&known| known == unit)
-        .with_context(invalid)?;
-    let number: f64 = number.parse().ok().with_context(invalid)?;
+    let binary = unit.strip_suffix('I').filter(|rest| !rest.is_empty());
+    let power = UNITS.iter().position(|&it| it == binary.unwrap_or(unit));
+    let (number, power): (f64, _) = number.parse().ok().zip(power).with_context(invalid)?;
     let bytes = number * (1u64 << (10 * power)) as f64;
     ensure!((bytes as u64) < i64::MAX as u64, "{text:?} is too large");
     Ok(bytes as u64)
@@ -50,10 +42,7 @@ pub fn disk(text: &str) -> Result<u64> {
 
 /// Parses a number of CPUs, such as `1.5`.
 pub fn cpus(text: &str) -> Result<f64> {
-    let cpus = text
-        .parse()
-        .ok()
-        .filter(|cpus| (0.01..=65536.0).contains(cpus));
+    let cpus = text.parse().ok().filter(|it| (0.01..=65536.0).contains(it));
     cpus.with_context(|| format!("{text} is not a number of CPUs, from 0.01 up"))
 }
 
@@ -97,16 +86,8 @@ mod tests {
 
     #[test]
     fn sizes_take_the_usual_spellings() {
-        for text in [
-            "512m",
-            "512M",
-            "512Mi",
-            "512MiB",
-            "512 mb",
-            "0.5g",
-            "536870912",
-            "536870912b",
-        ] {
+        let with_units = ["512m", "512M", "512Mi", "512MiB", "512 mb", "0.5g"];
+        for text in with_units.into_iter().chain(["536870912", "536870912b"]) {
             assert_eq!(size(text).unwrap(), 512 << 20, "{text}");
         }
         for text in ["", "m", "-1", "5x", "1,5g", "5i", "1e3", "99999999999t"] {

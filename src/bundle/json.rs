@@ -16,9 +16,7 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
     }
     ensure!(!text.trim().is_empty(), "it is empty");
     let mut value: Value = serde_json::from_str(text)?;
-    if !value.is_object() {
-        bail!("it is not a JSON object");
-    }
+    ensure!(value.is_object(), "it is not a JSON object");
     if let Some(field) = find_nul(&value) {
         bail!("{}: it contains a NUL byte", field.trim_start_matches('.'));
     }
@@ -41,20 +39,18 @@ fn drop_nulls(value: &mut Value) {
     }
 }
 
-/// The kernel would read such a string only as far as the NUL, and so not the one that was checked.
+/// The path of a field that holds a NUL. The kernel would read its string only up to the NUL, which is not the
+/// string that was checked.
 fn find_nul(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => text.contains('\0').then(String::new),
-        Value::Array(items) => items
-            .iter()
-            .enumerate()
-            .find_map(|(index, item)| Some(format!("[{index}]{}", find_nul(item)?))),
+        Value::Array(items) => {
+            let mut numbered = items.iter().enumerate();
+            numbered.find_map(|(index, item)| Some(format!("[{index}]{}", find_nul(item)?)))
+        }
         Value::Object(fields) => fields.iter().find_map(|(key, field)| {
-            let rest = if key.contains('\0') {
-                String::new()
-            } else {
-                find_nul(field)?
-            };
+            let in_key = key.contains('\0').then(String::new);
+            let rest = in_key.or_else(|| find_nul(field))?;
             Some(format!(".{}{rest}", key.escape_debug()))
         }),
         _ => None,
@@ -75,25 +71,18 @@ mod tests {
 
     #[test]
     fn an_error_names_the_field() {
-        for (text, expected) in [
-            (
-                r#"{"process": {"user": {"uid": -1}}}"#,
-                "process.user.uid: invalid value",
-            ),
-            (
-                r#"{"process": {"args": ["a", "b\u0000"]}}"#,
-                "process.args[1]: it contains a NUL",
-            ),
-            (
-                r#"{"mounts": [{}]}"#,
-                "mounts[0]: missing field `destination`",
-            ),
-            ("{\n,", "line 2"),
-            ("[]", "not a JSON object"),
-            ("\r\n", "it is empty"),
-        ] {
+        let fails = |text, expected| {
             let error = parse::<Spec>(text).unwrap_err().to_string();
             assert!(error.contains(expected), "{text}: {error}");
-        }
+        };
+        let negative = r#"{"process": {"user": {"uid": -1}}}"#;
+        fails(negative, "process.user.uid: invalid value");
+        let with_nul = r#"{"process": {"args": ["a", "b\u0000"]}}"#;
+        fails(with_nul, "process.args[1]: it contains a NUL");
+        let incomplete = r#"{"mounts": [{}]}"#;
+        fails(incomplete, "mounts[0]: missing field `destination`");
+        fails("{\n,", "line 2");
+        fails("[]", "not a JSON object");
+        fails("\r\n", "it is empty");
     }
 }

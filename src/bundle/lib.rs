@@ -27,7 +27,6 @@ mod unified;
 
 pub use load::Bundle;
 pub use path::ContainerPath;
-
 pub use process::*;
 pub use resources::*;
 pub use seccomp::*;

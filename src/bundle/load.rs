@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use super::{ContainerPath, Process, Resources, Spec, json};
+use super::{ContainerPath, Hook, Namespace, Process, Resources, Spec, json};
 use base::error::{Context, Result, bail, ensure};
 use base::fd;
 use base::input::{self, MIB};
@@ -40,10 +40,8 @@ impl Spec {
         let mut spec: Self = json::parse(text)?;
         spec.validate()?;
         // Before 1.3, 0 meant no limit. The first process runs under any, and systemd takes no 0.
-        let minor = spec
-            .oci_version
-            .strip_prefix("1.")
-            .and_then(|it| it.split('.').next()?.parse().ok());
+        let after_major = spec.oci_version.strip_prefix("1.");
+        let minor = after_major.and_then(|it| it.split('.').next()?.parse().ok());
         if minor >= Some(3_u32) && spec.linux.resources.pids.limit == Some(0) {
             spec.linux.resources.pids.limit = Some(1);
         }
@@ -65,22 +63,15 @@ impl Spec {
     fn validate(&self) -> Result<()> {
         let version = &self.oci_version;
         let major = version.split('.').next().unwrap_or_default();
-        ensure!(
-            matches!(major, "" | "0" | "1"),
-            "ociVersion: {version:?} is not supported, only version 1"
-        );
-        ensure!(
-            !self.root.path.as_os_str().is_empty(),
-            "root.path: root must be specified"
-        );
-        ensure!(
-            self.process.is_some(),
-            "process: process property must not be empty"
-        );
-        ensure!(
-            !self.annotations.contains_key(""),
-            "annotations: a key is empty"
-        );
+        if !matches!(major, "" | "0" | "1") {
+            bail!("ociVersion: {version:?} is not supported, only version 1");
+        }
+        let has_root = !self.root.path.as_os_str().is_empty();
+        ensure!(has_root, "root.path: root must be specified");
+        let has_process = self.process.is_some();
+        ensure!(has_process, "process: process property must not be empty");
+        let has_empty_key = self.annotations.contains_key("");
+        ensure!(!has_empty_key, "annotations: a key is empty");
         let (linux, hooks) = (&self.linux, self.hooks.stages());
         let counts = [
             ("mounts", self.mounts.len()),
@@ -93,26 +84,16 @@ impl Spec {
         ];
         check_counts(&counts, COUNT_LIMIT)?;
         linux.resources.validate()?;
-        for (index, namespace) in linux.namespaces.iter().enumerate() {
-            let kind = namespace.kind;
-            let is_first = linux.namespaces[..index]
-                .iter()
-                .all(|earlier| earlier.kind != kind);
-            ensure!(
-                is_first,
-                "linux.namespaces: malformed spec file: duplicated ns {kind}"
-            );
+        for (index, Namespace { kind, .. }) in linux.namespaces.iter().enumerate() {
+            if linux.namespaces[..index].iter().any(|it| it.kind == *kind) {
+                bail!("linux.namespaces: malformed spec file: duplicated ns {kind}");
+            }
         }
-        for hook in hooks.into_iter().flatten() {
-            ensure!(
-                hook.path.is_absolute(),
-                "hooks: the path {:?} is not absolute",
-                hook.path
-            );
-            ensure!(
-                hook.timeout.is_none_or(|seconds| seconds > 0),
-                "hooks: a timeout must be above zero"
-            );
+        for Hook { path, timeout, .. } in hooks.into_iter().flatten() {
+            let is_absolute = path.is_absolute();
+            ensure!(is_absolute, "hooks: the path {path:?} is not absolute");
+            let is_positive = timeout.is_none_or(|seconds| seconds > 0);
+            ensure!(is_positive, "hooks: a timeout must be above zero");
         }
         Ok(())
     }
@@ -139,22 +120,14 @@ impl Resources {
     }
 
     fn validate(&self) -> Result<()> {
-        let io = &self.block_io;
-        let throttled = io.throttle_read_bps_device.len()
-            + io.throttle_write_bps_device.len()
-            + io.throttle_read_iops_device.len()
-            + io.throttle_write_iops_device.len();
+        let throttled: usize = self.block_io.throttles().map(Vec::len).iter().sum();
+        let block_devices = self.block_io.weight_device.len() + throttled;
+        let priorities = self.network.priorities.len();
         let counts = [
             ("linux.resources.devices", self.devices.len()),
-            (
-                "linux.resources.blockIO",
-                io.weight_device.len() + throttled,
-            ),
+            ("linux.resources.blockIO", block_devices),
             ("linux.resources.hugepageLimits", self.hugepage_limits.len()),
-            (
-                "linux.resources.network.priorities",
-                self.network.priorities.len(),
-            ),
+            ("linux.resources.network.priorities", priorities),
         ];
         check_counts(&counts, RULE_LIMIT)
     }

@@ -8,7 +8,7 @@ const CRIO_SIZE: [&str; 2] = [
     "io.kubernetes.cri-o.PodLinuxResources",
 ];
 
-/// The sum of its containers' limits, under the names that the CRI gives them.
+/// The sum of the limits of a pod's containers, under the names that the CRI gives them.
 #[derive(serde::Deserialize)]
 pub struct PodSize {
     pub memory_limit_in_bytes: Option<i64>,
@@ -25,12 +25,10 @@ impl Spec {
             .or(self.annotation(CRIO_POD))
     }
 
-    /// The same, if the engine has made the pod's namespaces itself and holds them by mounts, as CRI-O does.
+    /// The pod's id, if the engine has made the pod's namespaces itself and holds them by mounts, as CRI-O does.
     /// podman uses the same annotation, and names a process.
     pub fn pinned_pod(&self) -> Option<&str> {
-        let is_pinned = self
-            .joined(NamespaceKind::Ipc)
-            .is_some_and(|path| !path.starts_with("/proc"));
+        let is_pinned = !self.joined(NamespaceKind::Ipc)?.starts_with("/proc");
         self.annotation(CRIO_POD).filter(|_| is_pinned)
     }
 
@@ -45,14 +43,11 @@ impl Spec {
 
     pub fn pod_size(&self) -> Option<PodSize> {
         if self.pinned_pod().is_some() {
-            return serde_json::from_str(CRIO_SIZE.iter().find_map(|key| self.annotation(key))?)
-                .ok();
+            let text = CRIO_SIZE.iter().find_map(|key| self.annotation(key))?;
+            return serde_json::from_str(text).ok();
         }
-        let number = |name| {
-            self.annotation(&format!("io.kubernetes.cri.sandbox-{name}"))?
-                .parse()
-                .ok()
-        };
+        let text = |name| self.annotation(&format!("io.kubernetes.cri.sandbox-{name}"));
+        let number = |name| text(name)?.parse().ok();
         self.is_pod_placeholder().then(|| PodSize {
             memory_limit_in_bytes: number("memory"),
             cpu_quota: number("cpu-quota"),

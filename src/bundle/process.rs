@@ -72,15 +72,12 @@ objects! {
 impl Process {
     /// The value of an environment variable. Of several, the last counts.
     pub fn var(&self, name: &str) -> Option<&str> {
-        self.env
-            .iter()
-            .rev()
-            .find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+        let mut entries = self.env.iter().rev();
+        entries.find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
     }
 
     pub fn set_var(&mut self, name: &str, value: &str) {
-        self.env
-            .retain(|entry| entry.split('=').next() != Some(name));
+        self.env.retain(|it| it.split('=').next() != Some(name));
         self.env.push(format!("{name}={value}"));
     }
 }

@@ -170,9 +170,8 @@ impl Cpu {
     pub const DEFAULT_PERIOD: u64 = 100_000;
 
     pub fn period(&self) -> u64 {
-        self.period
-            .filter(|&period| period > 0)
-            .unwrap_or(Self::DEFAULT_PERIOD)
+        let given = self.period.filter(|&period| period > 0);
+        given.unwrap_or(Self::DEFAULT_PERIOD)
     }
 
     /// The quota, in CPUs.
@@ -188,18 +187,25 @@ impl Cpu {
         take_nonzero(&mut self.realtime_period, changes.realtime_period);
         self.burst = changes.burst.or(self.burst);
         self.idle = changes.idle.or(self.idle);
-        for (list, changed) in [
-            (&mut self.cpus, &changes.cpus),
-            (&mut self.mems, &changes.mems),
-        ] {
-            if !changed.is_empty() {
-                list.clone_from(changed);
-            }
+        if !changes.cpus.is_empty() {
+            self.cpus.clone_from(&changes.cpus);
+        }
+        if !changes.mems.is_empty() {
+            self.mems.clone_from(&changes.mems);
         }
     }
 }
 
 impl BlockIo {
+    pub(super) fn throttles(&self) -> [&Vec<ThrottleDevice>; 4] {
+        [
+            &self.throttle_read_bps_device,
+            &self.throttle_write_bps_device,
+            &self.throttle_read_iops_device,
+            &self.throttle_write_iops_device,
+        ]
+    }
+
     fn merge(&mut self, changes: &Self) {
         take_nonzero(&mut self.weight, changes.weight);
         take_nonzero(&mut self.leaf_weight, changes.leaf_weight);
@@ -210,24 +216,13 @@ impl BlockIo {
             device.weight.take_if(|it| *it == 0);
             device.leaf_weight.take_if(|it| *it == 0);
         }
-        for (devices, changed) in [
-            (
-                &mut self.throttle_read_bps_device,
-                &changes.throttle_read_bps_device,
-            ),
-            (
-                &mut self.throttle_write_bps_device,
-                &changes.throttle_write_bps_device,
-            ),
-            (
-                &mut self.throttle_read_iops_device,
-                &changes.throttle_read_iops_device,
-            ),
-            (
-                &mut self.throttle_write_iops_device,
-                &changes.throttle_write_iops_device,
-            ),
-        ] {
+        let throttles = [
+            &mut self.throttle_read_bps_device,
+            &mut self.throttle_write_bps_device,
+            &mut self.throttle_read_iops_device,
+            &mut self.throttle_write_iops_device,
+        ];
+        for (devices, changed) in throttles.into_iter().zip(changes.throttles()) {
             take_each(devices, changed, |it| (it.major, it.minor));
         }
     }

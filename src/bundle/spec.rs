@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -110,21 +110,17 @@ impl Spec {
     }
 
     pub fn namespace(&self, kind: NamespaceKind) -> Option<&Namespace> {
-        self.linux
-            .namespaces
-            .iter()
-            .find(|namespace| namespace.kind == kind)
+        self.linux.namespaces.iter().find(|it| it.kind == kind)
     }
 
     /// The path of the existing namespace of this kind that the container joins.
-    pub fn joined(&self, kind: NamespaceKind) -> Option<&std::path::Path> {
+    pub fn joined(&self, kind: NamespaceKind) -> Option<&Path> {
         self.namespace(kind)?.joined()
     }
 
     /// Whether the container gets a new namespace of this kind, rather than an existing one.
     pub fn creates(&self, kind: NamespaceKind) -> bool {
-        self.namespace(kind)
-            .is_some_and(|namespace| namespace.joined().is_none())
+        self.namespace(kind).is_some_and(|it| it.joined().is_none())
     }
 }
 
@@ -230,10 +226,8 @@ impl IdMapping {
     /// The host's id for a container's id, if one of the ranges holds it.
     pub fn to_host(mappings: &[Self], id: u32) -> Option<u32> {
         mappings.iter().find_map(|range| {
-            let offset = id
-                .checked_sub(range.container_id)
-                .filter(|&offset| offset < range.size)?;
-            range.host_id.checked_add(offset)
+            let offset = id.checked_sub(range.container_id)?;
+            (offset < range.size).then(|| range.host_id.checked_add(offset))?
         })
     }
 }
@@ -248,14 +242,12 @@ pub struct Namespace {
 
 impl Namespace {
     pub fn new(kind: NamespaceKind) -> Self {
-        Self {
-            kind,
-            path: PathBuf::new(),
-        }
+        let path = PathBuf::new();
+        Self { kind, path }
     }
 
     /// The path of the existing namespace to join.
-    pub fn joined(&self) -> Option<&std::path::Path> {
+    pub fn joined(&self) -> Option<&Path> {
         (!self.path.as_os_str().is_empty()).then_some(&self.path)
     }
 }

@@ -5,10 +5,10 @@ use base::units;
 
 /// Each sets the same limit as a field.
 pub const OVERRIDING_KEYS: [&str; 3] = ["pids.max", "memory.max", "cpu.max"];
-/// It counts swap alone, where `memory.swap` counts memory too, so it has no field to move to.
+/// This key counts swap alone, where `memory.swap` counts memory too, so it has no field to move to.
 pub const SWAP_KEY: &str = "memory.swap.max";
 
-/// What the kernel ends up with. `None` is no limit.
+/// The limits that the kernel ends up with. `None` is no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Binding {
     pub pids: Option<u64>,
@@ -45,11 +45,8 @@ impl Resources {
     pub fn binding(&self) -> Binding {
         let mut folded = self.limits();
         for key in OVERRIDING_KEYS {
-            if self
-                .unified
-                .get(key)
-                .is_some_and(|text| folded.fold(key, text).is_none())
-            {
+            let text = self.unified.get(key);
+            if text.is_some_and(|text| folded.fold(key, text).is_none()) {
                 *folded.overridden_by(key) = None;
             }
         }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use nix::unistd::Pid;
 use oci_spec::runtime::{ContainerState, State};
 
-use base::error::{Context, Result, ensure};
+use base::error::{Context, Result, bail, ensure};
 use base::process::Child;
 use base::{fd, log};
 use bundle::{Hook, Hooks, OCI_VERSION};
@@ -77,13 +77,8 @@ impl Subject<'_> {
         self.run_with(Stage::StartContainer, Some(Pid::this()), Some(env))
     }
 
-    /// As under runc, a hook with no `env` gets `inherited`, or else the runtime's own.
-    fn run_with(
-        &self,
-        stage: Stage,
-        pid: Option<Pid>,
-        inherited: Option<&[CString]>,
-    ) -> Result<()> {
+    /// As under runc, a hook with no environment of its own gets `env`, or else the runtime's.
+    fn run_with(&self, stage: Stage, pid: Option<Pid>, env: Option<&[CString]>) -> Result<()> {
         use ContainerState::{Created, Creating, Running, Stopped};
         let (name, hooks, status) = match stage {
             Stage::Prestart => ("prestart", &self.hooks.prestart, Creating),
@@ -98,9 +93,8 @@ impl Subject<'_> {
             // Those that run in the runtime's namespaces start in the bundle, as under runc.
             let inside = matches!(stage, Stage::CreateContainer | Stage::StartContainer);
             let folder = Some(self.bundle).filter(|bundle| !inside && bundle.is_dir());
-            match run(hook, &state, folder, inherited)
-                .with_context(|| format!("error running {name} hook #{index}"))
-            {
+            let ran = run(hook, &state, folder, env);
+            match ran.with_context(|| format!("error running {name} hook #{index}")) {
                 Err(error) if stage == Stage::Poststop => log::warn(error),
                 result => result?,
             }
@@ -111,25 +105,20 @@ impl Subject<'_> {
 
 /// Files in memory stand in for pipes, so that a hook can't block the runtime by not reading, or by
 /// leaving a daemon behind that holds its output.
-fn run(
-    hook: &Hook,
-    state: &[u8],
-    folder: Option<&Path>,
-    inherited: Option<&[CString]>,
-) -> Result<()> {
+fn run(hook: &Hook, state: &[u8], folder: Option<&Path>, env: Option<&[CString]>) -> Result<()> {
     let (input, output) = (fd::scratch()?, fd::scratch()?);
     input.write_all_at(state, 0)?;
     let mut command = Command::new(&hook.path);
     if let [name, rest @ ..] = hook.args.as_slice() {
         command.arg0(name).args(rest);
     }
-    let mut entries: Vec<&str> = hook.env.iter().map(String::as_str).collect();
-    if !entries.is_empty() || inherited.is_some() {
-        let inherited = inherited.filter(|_| entries.is_empty()).unwrap_or_default();
-        entries.extend(inherited.iter().filter_map(|entry| entry.to_str().ok()));
-        command
-            .env_clear()
-            .envs(entries.iter().filter_map(|entry| entry.split_once('=')));
+    let variables = match hook.env.is_empty() {
+        true => env.map(|it| Vec::from_iter(it.iter().flat_map(|entry| entry.to_str()))),
+        false => Some(hook.env.iter().map(String::as_str).collect()),
+    };
+    if let Some(variables) = variables {
+        let pairs = variables.iter().filter_map(|it| it.split_once('='));
+        command.env_clear().envs(pairs);
     }
     command
         .stdin(input)
@@ -145,15 +134,12 @@ fn run(
         ensure!(is_done, "hook ran past specified timeout of {seconds}s");
     }
     let status = child.reap()?;
-
-    ensure!(
-        status.success(),
-        "{}, output: {:?}",
-        match status.signal() {
-            Some(libc::SIGSYS) => "signal: bad system call, denied by seccomp".into(),
-            _ => status.to_string(),
-        },
-        fd::text(&output, OUTPUT_LIMIT)?
-    );
-    Ok(())
+    if status.success() {
+        return Ok(());
+    }
+    let ending = match status.signal() {
+        Some(libc::SIGSYS) => "signal: bad system call, denied by seccomp".into(),
+        _ => status.to_string(),
+    };
+    bail!("{ending}, output: {:?}", fd::text(&output, OUTPUT_LIMIT)?)
 }

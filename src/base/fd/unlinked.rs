@@ -20,9 +20,9 @@ const PIPEFS_MAGIC: i64 = 0x5049_5045;
 /// Which links are followed.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Links {
-    /// Those in a folder that no workload is given to write.
+    /// Links in a folder that no workload is given to write.
     Systems,
-    /// Root's too, unless they are marked as a workload's. It is for the paths of an engine or an operator, who may
+    /// Root's links too, unless they are marked as a workload's. This is for the paths of an engine or an operator, who may
     /// have moved a folder anywhere.
     Roots,
 }
@@ -74,7 +74,7 @@ pub fn open_following(path: &Path, flags: OFlags, mode: Mode, links: Links) -> R
                 && is_roots(&rustix::fs::fstat(&link)?)
                 && !super::marks::is_workloads(&place);
             if !is_followed && !is_systems(&folder)? {
-                return Err(planted(path, &place));
+                return Err(untrusted_link(path, &place));
             }
             let target = rustix::fs::readlinkat(&link, "", Vec::new())?;
             let target = Path::new(std::ffi::OsStr::from_bytes(target.as_bytes()));
@@ -88,14 +88,13 @@ pub fn open_following(path: &Path, flags: OFlags, mode: Mode, links: Links) -> R
     Err(Errno::LOOP.into())
 }
 
-fn planted(path: &Path, link: &Path) -> Error {
+fn untrusted_link(path: &Path, link: &Path) -> Error {
     // A file that is yet to be made has only a folder to resolve.
     let new = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
     let target = || link.with_file_name(fs::read_link(link).unwrap_or_default());
     let real = path.canonicalize().ok();
-    let real = real
-        .or_else(|| new().filter(|it| !it.is_symlink()))
-        .unwrap_or_else(target);
+    let real = real.or_else(|| new().filter(|it| !it.is_symlink()));
+    let real = real.unwrap_or_else(target);
     Error::new(format!(
         "there is a link on its way, {link:?}, which a workload could have made. If you mean {real:?}, give that real path"
     ))
@@ -111,15 +110,12 @@ fn is_systems(folder: &OwnedFd) -> Result<bool> {
         return Ok(false);
     }
     // A folder of another mount namespace has a name that means something else here.
-    let named = unless(
-        &[libc::ENOENT],
-        rustix::fs::open(&real, HANDLE, Mode::empty()),
-    )?;
+    let named = rustix::fs::open(&real, HANDLE, Mode::empty());
+    let Some(named) = unless(&[libc::ENOENT], named)? else {
+        return Ok(false);
+    };
     let is_closed = |it: &Path| rustix::fs::stat(it).is_ok_and(|stat| is_only_roots(&stat));
-    Ok(
-        named.map_or(Ok(false), |it| super::is_same(it, folder))?
-            && real.ancestors().all(is_closed),
-    )
+    Ok(super::is_same(named, folder)? && real.ancestors().all(is_closed))
 }
 
 /// In a user namespace the host's root goes by another number, which is that of the owner of `/`.
@@ -137,9 +133,8 @@ pub fn is_only_roots(stat: &Stat) -> bool {
 pub fn real_path(path: &Path, links: Links) -> Result<PathBuf> {
     // Most paths are their own answer, and asking `/proc` is slow.
     let is_plain = path.is_absolute() && path.iter().all(|name| name != "..");
-    if is_plain
-        && rustix::fs::openat2(CWD, path, HANDLE, Mode::empty(), ResolveFlags::NO_SYMLINKS).is_ok()
-    {
+    let open = || rustix::fs::openat2(CWD, path, HANDLE, Mode::empty(), ResolveFlags::NO_SYMLINKS);
+    if is_plain && open().is_ok() {
         return Ok(path.components().collect());
     }
     let real = name_of(open_following(path, HANDLE, Mode::empty(), links)?)?;
@@ -147,7 +142,7 @@ pub fn real_path(path: &Path, links: Links) -> Result<PathBuf> {
     Ok(real)
 }
 
-/// The same, for a path whose last names need not exist yet.
+/// Like [`real_path`], for a path whose last names need not exist yet.
 pub fn real_path_to_be(path: &Path, links: Links) -> Result<PathBuf> {
     let path = std::path::absolute(path)?;
     for known in path.ancestors() {
@@ -159,7 +154,7 @@ pub fn real_path_to_be(path: &Path, links: Links) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// For reading. A pipe has to be one of the caller's own, since a FIFO that a workload left would never end.
+/// Opens a path of the caller's for reading. A pipe has to be one of the caller's own, since a FIFO that a workload left would never end.
 pub fn open_input(path: &Path, links: Links) -> Result<File> {
     if is_own_stream(path) {
         return Ok(File::open(path)?);
@@ -174,28 +169,18 @@ pub fn open_input(path: &Path, links: Links) -> Result<File> {
     Ok(file.into())
 }
 
-/// Such as `/dev/stdout` or `/dev/fd/3`.
+/// Whether the path names one of the caller's descriptors, such as `/dev/stdout` or `/dev/fd/3`.
 pub fn is_own_stream(path: &Path) -> bool {
-    path.parent().is_some_and(|it| {
-        ["/dev", "/dev/fd", "/proc/self/fd"]
-            .iter()
-            .any(|known| it == Path::new(known))
-    })
+    let folders = ["/dev", "/dev/fd", "/proc/self/fd"].map(Path::new);
+    path.parent().is_some_and(|it| folders.contains(&it))
 }
 
 /// The folder that holds `path`, as [`open_following`] finds it, and a path to the same name through that.
 pub fn beside(path: &Path, links: Links) -> Result<(OwnedFd, PathBuf)> {
     let name = path.file_name().context("it names no file")?;
-    let parent = path
-        .parent()
-        .filter(|it| *it != Path::new(""))
-        .unwrap_or(".".as_ref());
-    let folder = open_following(
-        parent,
-        OFlags::PATH | OFlags::DIRECTORY,
-        Mode::empty(),
-        links,
-    )?;
+    let parent = path.parent().filter(|it| *it != Path::new(""));
+    let flags = OFlags::PATH | OFlags::DIRECTORY;
+    let folder = open_following(parent.unwrap_or(".".as_ref()), flags, Mode::empty(), links)?;
     let through = Path::new(&super::path(&folder)).join(name);
     Ok((folder, through))
 }

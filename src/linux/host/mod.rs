@@ -3,7 +3,6 @@
 
 mod accounts;
 mod binary;
-
 mod user;
 
 use std::path::{Path, PathBuf};
@@ -12,16 +11,15 @@ use base::error::{Context, Result};
 
 pub use accounts::{home_of, ids_in_use, subordinate_ids, user_name};
 pub use binary::{own_binary, protect_binary};
-
 pub use user::{in_user_namespace, is_nested_root, is_rootless, xdg_folder};
 
-/// For what is too large for the state folder, which is often in memory.
+/// The folder for what is too large for the state folder, which is often in memory.
 pub const DATA: &str = "/var/lib/stockade";
 
 /// The program that lies beside this binary.
 pub const GATEWAY: &str = "stockade-gateway";
 
-/// A program in the system's own folders. Never the caller's `PATH`, which would let it choose.
+/// Finds a program in the system's own folders. Searching `PATH` would let the caller choose the program.
 pub fn find_program(name: &str) -> Option<PathBuf> {
     program_places(name).into_iter().find(|path| path.exists())
 }

@@ -4,6 +4,9 @@ use std::env;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
+use nix::unistd::Pid;
+use rustix::process::geteuid;
+
 use crate::enforce::namespaces::{inode_of, read_map};
 use bundle::{IdMapping, NamespaceKind};
 
@@ -20,19 +23,15 @@ pub fn in_user_namespace() -> bool {
 pub fn is_rootless() -> bool {
     // An ordinary user's monitor becomes the root of a namespace, and is no less rootless for that.
     static ANSWER: OnceLock<bool> = OnceLock::new();
-    *ANSWER.get_or_init(|| !nix::unistd::geteuid().is_root() || in_user_namespace())
+    *ANSWER.get_or_init(|| !geteuid().is_root() || in_user_namespace())
 }
 
 /// Whether the caller is the root of a whole system in a user namespace, as under LXC. An ordinary user's
 /// namespace has that user alone as its root, and any other ids in a range apart.
 pub fn is_nested_root() -> bool {
-    let is_users = |map: Vec<IdMapping>| {
-        map.iter()
-            .any(|it| it.container_id == 0 && it.size == 1 && it.host_id != 0)
-    };
-    in_user_namespace()
-        && nix::unistd::geteuid().is_root()
-        && !read_map(nix::unistd::getpid(), "uid").is_ok_and(is_users)
+    let maps_one_user = |it: &IdMapping| it.container_id == 0 && it.size == 1 && it.host_id != 0;
+    let is_users = || read_map(Pid::this(), "uid").is_ok_and(|map| map.iter().any(maps_one_user));
+    in_user_namespace() && geteuid().is_root() && !is_users()
 }
 
 /// Stockade's folder beneath one of an ordinary user's XDG folders, or beneath `default` in their
@@ -41,11 +40,7 @@ pub fn xdg_folder(variable: &str, default: Option<&str>) -> Option<PathBuf> {
     if !is_rootless() {
         return None;
     }
-    let absolute = |name| {
-        env::var_os(name)
-            .map(PathBuf::from)
-            .filter(|path| path.is_absolute())
-    };
+    let absolute = |name| Some(PathBuf::from(env::var_os(name)?)).filter(|it| it.is_absolute());
     let base = absolute(variable).or_else(|| Some(absolute("HOME")?.join(default?)))?;
     Some(base.join("stockade"))
 }
