@@ -14,7 +14,7 @@
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::ErrorKind;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, FileType, StatVfsMountFlags};
@@ -26,7 +26,7 @@ use crate::plan;
 use base::error::{Context, Result, bail};
 use base::input::list;
 use base::process::{Given, Running, helpers};
-use bundle::{ContainerPath, NamespaceKind, Spec};
+use bundle::{ContainerPath, Mount, NamespaceKind, Spec};
 use linux::enforce::ids::Leased;
 use linux::enforce::namespaces;
 use linux::enforce::rootfs::{self, Mapper, Root, clone_tree, open_source};
@@ -54,10 +54,8 @@ struct Share {
 impl Export {
     pub fn make(path: &Path) -> Result<()> {
         let folders = [path.into(), path.join(CONTAINERS), path.join(VOLUMES)];
-        folders
-            .iter()
-            .try_for_each(fs::create_dir)
-            .context("make the export")
+        let made = folders.iter().try_for_each(fs::create_dir);
+        made.context("make the export")
     }
 
     pub fn lock(path: PathBuf) -> Result<Self> {
@@ -85,10 +83,9 @@ impl Export {
         let fences = fence_nested_binds(spec)?;
         let place = |share: Share, name: PathBuf| -> Result<PathBuf> {
             let point = self.path.join(&name);
-            let made = if share.is_folder {
-                fs::create_dir(&point)
-            } else {
-                File::create_new(&point).map(drop)
+            let made = match share.is_folder {
+                true => fs::create_dir(&point),
+                false => File::create_new(&point).map(drop),
             };
             match made {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
@@ -100,37 +97,24 @@ impl Export {
             Ok(Path::new(SHARED).join(name))
         };
 
-        let root = Share::of(
-            &spec.root.path,
-            true,
-            spec.root.readonly,
-            |source| match &leased {
-                Some(leased) => rootfs::leased_root(source, &spec.root.path, leased),
-                None => Ok(clone_tree(source, true)?),
-            },
-        );
+        let path = &spec.root.path;
+        let root = Share::of(path, true, spec.root.readonly, leased.as_ref());
         let shared = root.and_then(|root| place(root, home.join("rootfs")));
-        spec.root.path = shared
-            .with_context(|| format!("share the root filesystem {}", spec.root.path.display()))?;
-        for (index, mount) in spec
-            .mounts
-            .iter_mut()
-            .enumerate()
-            .filter(|(_, mount)| mount.is_bind())
-        {
-            let share = Share::open(
-                Path::new(&mount.source),
+        spec.root.path =
+            shared.with_context(|| format!("share the root filesystem {}", path.display()))?;
+        let mounts = spec.mounts.iter_mut().enumerate();
+        for (index, mount) in mounts.filter(|(_, mount)| mount.is_bind()) {
+            let source = Path::new(&mount.source);
+            let share = Share::of(
+                source,
                 mount.has_option("rbind"),
                 mount.is_read_only(),
+                None,
             );
             let shared = share.and_then(|mut share| {
                 if let Some(idmap) = plan::ids::of_bind(confined, index) {
-                    mapper.apply(
-                        &idmap,
-                        mount.source.as_ref(),
-                        share.tree.as_fd(),
-                        leased.as_ref().map(AsFd::as_fd),
-                    )?;
+                    let users = leased.as_ref().map(AsFd::as_fd);
+                    mapper.apply(&idmap, source, share.tree.as_fd(), users)?;
                     share.key += &fingerprint(&format!("{idmap:?}"));
                 }
                 if !share.is_folder {
@@ -169,19 +153,9 @@ impl Export {
 }
 
 impl Share {
-    /// The guest's own `ro` binds only an honest guest. This one is in the host's kernel.
-    fn open(path: &Path, recursive: bool, read_only: bool) -> Result<Self> {
-        Self::of(path, recursive, read_only, |source| {
-            Ok(clone_tree(source, recursive)?)
-        })
-    }
-
-    fn of(
-        path: &Path,
-        recursive: bool,
-        read_only: bool,
-        copy: impl FnOnce(BorrowedFd) -> Result<OwnedFd>,
-    ) -> Result<Self> {
+    /// The guest's own `ro` binds only an honest guest, so `read_only` is applied in the host's kernel. `lease` is
+    /// given only for a root filesystem.
+    fn of(path: &Path, recursive: bool, read_only: bool, lease: Option<&Leased>) -> Result<Self> {
         let source = open_source(None, path, true)?;
         let stat = rustix::fs::fstat(&source)?;
         let is_folder = match FileType::from_raw_mode(stat.st_mode) {
@@ -189,11 +163,12 @@ impl Share {
             FileType::RegularFile => false,
             _ => bail!("only a folder or a regular file can be shared with a microVM"),
         };
-        let read_only = read_only
-            || rustix::fs::fstatvfs(&source)?
-                .f_flag
-                .contains(StatVfsMountFlags::RDONLY);
-        let tree = copy(source.as_fd())?;
+        let flags = rustix::fs::fstatvfs(&source)?.f_flag;
+        let read_only = read_only || flags.contains(StatVfsMountFlags::RDONLY);
+        let tree = match lease {
+            Some(lease) => rootfs::leased_root(source.as_fd(), path, lease)?,
+            None => clone_tree(source.as_fd(), recursive)?,
+        };
         let mut change = Attributes::flags(libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOSUID, 0);
         if read_only {
             change.set |= libc::MOUNT_ATTR_RDONLY;
@@ -216,59 +191,50 @@ impl Share {
 /// Returns, for each mount, what sets its share apart from one without these fences.
 fn fence_nested_binds(spec: &Spec) -> Result<Vec<String>> {
     let mut fences = vec![String::new(); spec.mounts.len()];
-    let binds = || {
-        spec.mounts
-            .iter()
-            .enumerate()
-            .filter(|(_, mount)| mount.is_bind())
-    };
-    for (_, inner) in binds().filter(|(_, mount)| mount.is_read_only()) {
-        for (index, outer) in binds().filter(|(_, mount)| !mount.is_read_only()) {
-            let on_host = Path::new(&inner.source).strip_prefix(&outer.source).ok();
-            let inside = Path::new(inner.destination.as_str())
-                .strip_prefix(outer.destination.as_str())
-                .ok();
+    let mounts = spec.mounts.iter().enumerate();
+    let binds = mounts.filter(|(_, mount)| mount.is_bind());
+    for (_, inner) in binds.clone().filter(|(_, mount)| mount.is_read_only()) {
+        let source = Path::new(&inner.source);
+        let destination = Path::new(inner.destination.as_str());
+        for (index, outer) in binds.clone().filter(|(_, mount)| !mount.is_read_only()) {
+            let on_host = source.strip_prefix(&outer.source).ok();
+            let inside = destination.strip_prefix(outer.destination.as_str()).ok();
             if on_host == inside && inside.is_some_and(|rest| rest != Path::new("")) {
-                let fence = || -> Result<String> {
-                    let place = open_source(None, Path::new(&inner.source), true)?;
-                    let share = Share::open(Path::new(&inner.source), true, true)?;
-                    rootfs::attach(share.tree.as_fd(), place.as_fd())?;
-                    Ok(fences[index].clone() + &share.key)
-                };
-                fences[index] = fingerprint(
-                    &fence().with_context(|| format!("make {} read-only", inner.source))?,
-                );
+                let key =
+                    fence(source).with_context(|| format!("make {} read-only", inner.source))?;
+                fences[index] = fingerprint(&(fences[index].clone() + &key));
             }
         }
     }
     Ok(fences)
 }
 
-/// The guest can't make them in a root that is read-only on the host.
+/// Covers a path with a read-only copy of itself, and returns the key of that copy.
+fn fence(path: &Path) -> Result<String> {
+    let place = open_source(None, path, true)?;
+    let share = Share::of(path, true, true, None)?;
+    rootfs::attach(share.tree.as_fd(), place.as_fd())?;
+    Ok(share.key)
+}
+
+/// The guest can't make mount points in a root that is read-only on the host.
 fn make_mount_points(spec: &Spec) -> Result<()> {
-    let root =
-        Root::from(open_source(None, &spec.root.path, true).context("open the root filesystem")?);
-    let is_on_root = |path: &ContainerPath, earlier: usize| {
-        !spec.mounts[..earlier]
-            .iter()
-            .any(|mount| path.is_within(mount.destination.as_str()))
+    let root = open_source(None, &spec.root.path, true).context("open the root filesystem")?;
+    let root = Root::from(root);
+    let is_on_root = |path: &ContainerPath, earlier: &[Mount]| {
+        let covers = |mount: &Mount| path.is_within(mount.destination.as_str());
+        !earlier.iter().any(covers)
     };
     for (index, mount) in spec.mounts.iter().enumerate() {
-        let is_file = mount.is_bind() && Path::new(&mount.source).is_file();
-        let create = if is_file {
-            Root::create_file
-        } else {
-            Root::create_folder
-        };
-        if is_on_root(&mount.destination, index) {
-            create(&root, &mount.destination)?;
+        if is_on_root(&mount.destination, &spec.mounts[..index]) {
+            match mount.is_bind() && Path::new(&mount.source).is_file() {
+                true => root.create_file(&mount.destination)?,
+                false => root.create_folder(&mount.destination)?,
+            };
         }
     }
-    let cwd = spec
-        .process
-        .as_ref()
-        .map(|process| ContainerPath::new(&process.cwd));
-    cwd.filter(|cwd| is_on_root(cwd, spec.mounts.len()))
+    let cwd = spec.process.as_ref().map(|it| ContainerPath::new(&it.cwd));
+    cwd.filter(|cwd| is_on_root(cwd, &spec.mounts))
         .map_or(Ok(()), |cwd| root.create_folder(&cwd).map(drop))
 }
 

@@ -32,10 +32,8 @@ pub fn check(folder: &Path) -> Result<()> {
     }
     let path = folder.join(MANIFEST);
     let read = || -> Result<Manifest> {
-        Ok(serde_json::from_slice(&base::input::read_bytes(
-            std::fs::File::open(&path)?,
-            4096,
-        )?)?)
+        let bytes = base::input::read_bytes(std::fs::File::open(&path)?, 4096)?;
+        Ok(serde_json::from_slice(&bytes)?)
     };
     let version = read().with_context(|| path.display())?.version;
     ensure!(
@@ -49,8 +47,6 @@ pub fn check(folder: &Path) -> Result<()> {
 /// The guest holds the initramfs in its memory for good.
 pub fn resident_bytes(folder: &Path) -> Result<u64> {
     let path = folder.join(INITRAMFS);
-    Ok(path
-        .metadata()
-        .with_context(|| format!("examine {}", path.display()))?
-        .len())
+    let size = path.metadata().map(|it| it.len());
+    size.with_context(|| format!("examine {}", path.display()))
 }

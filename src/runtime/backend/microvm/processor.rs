@@ -7,7 +7,7 @@ use base::error::{Context, Result, ensure};
 
 pub const KVM: &str = "/dev/kvm";
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug)]
 pub struct Processor {
     /// Whether it has Intel's VT-x or AMD's SVM.
     virtualises: bool,
@@ -23,28 +23,19 @@ impl Processor {
 
     /// Only the first processor is read: on a large machine the kernel is slow to list them all.
     fn parse(cpuinfo: impl BufRead) -> Self {
-        let mut processor = Self::default();
-        for line in cpuinfo
-            .lines()
-            .map_while(Result::ok)
-            .take_while(|line| !line.is_empty())
-        {
-            match line
-                .split_once(':')
-                .map(|(key, value)| (key.trim(), value.trim()))
-            {
-                Some(("flags", flags)) => {
-                    processor.virtualises =
-                        flags.split(' ').any(|flag| matches!(flag, "vmx" | "svm"))
-                }
-                // On x86 this is twice the counter's rate in MHz, whatever the clock does now.
-                Some(("bogomips", value)) => {
-                    processor.tsc_khz = value.parse().ok().map(|mips: f64| (mips * 500.0) as u64)
-                }
-                _ => {}
-            }
+        let lines = cpuinfo.lines().map_while(Result::ok);
+        let first = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
+        let field = |name| {
+            let mut fields = first.iter().filter_map(|line| line.split_once(':'));
+            Some(fields.find(|(key, _)| key.trim() == name)?.1.trim())
+        };
+        let mut flags = field("flags").unwrap_or_default().split(' ');
+        // On x86 this is twice the counter's rate in MHz, whatever the clock does now.
+        let bogomips = field("bogomips").and_then(|it| it.parse::<f64>().ok());
+        Self {
+            virtualises: flags.any(|flag| matches!(flag, "vmx" | "svm")),
+            tsc_khz: bogomips.map(|it| (it * 500.0) as u64),
         }
-        processor
     }
 
     /// That `/dev/kvm` opens proves nothing: some hosts offer a KVM that is done in software, and

@@ -11,7 +11,7 @@ use crate::backend::console::Console;
 use crate::backend::jail;
 use base::error::{Context, Result};
 use base::process::Running;
-use bundle::{ContainerPath, Device, Process, User};
+use bundle::{ContainerPath, Device, Process};
 use linux::network::taps;
 use policy::{Accelerator, Layers, MicrovmSettings};
 use seccomp::{Filter, Profile};
@@ -41,24 +41,14 @@ pub struct Qemu<'a> {
 
 impl Qemu<'_> {
     pub fn start(self, root: &Path, console: &Console) -> Result<Running> {
-        let user = User {
-            uid: jail::USER,
-            gid: jail::USER,
-            ..User::default()
-        };
-        let mut spec = jail::spec(
-            root,
-            Process {
-                args: self.arguments()?,
-                user,
-                ..Process::default()
-            },
-        );
+        let mut process = Process::default();
+        (process.user.uid, process.user.gid) = (jail::USER, jail::USER);
+        process.args = self.arguments()?;
+        let mut spec = jail::spec(root, process);
         for name in image::FILES {
-            spec.mounts.push(jail::read_only_bind(
-                &self.settings.image.join(name),
-                &format!("/guest/{name}"),
-            ));
+            let file = self.settings.image.join(name);
+            let bind = jail::read_only_bind(&file, &format!("/guest/{name}"));
+            spec.mounts.push(bind);
         }
         if self.settings.accelerator == Accelerator::Kvm {
             spec.linux.devices.push(kvm_device()?);
@@ -69,10 +59,8 @@ impl Qemu<'_> {
             filter: Some(filter),
             strict: false,
         };
-        let descriptors = [self.link, self.export]
-            .into_iter()
-            .chain(self.taps)
-            .collect();
+        let mut descriptors = vec![self.link, self.export];
+        descriptors.extend(self.taps);
         jail::run(&spec, &layers, None, console, descriptors)
     }
 
@@ -88,9 +76,8 @@ impl Qemu<'_> {
             Accelerator::Kvm => "-accel kvm -cpu host,-vmx,-svm",
             Accelerator::Tcg => {
                 // On a busy host an emulated kernel fails to measure its clock, and hangs.
-                let khz = Processor::probe()?
-                    .tsc_khz
-                    .context("/proc/cpuinfo does not give the clock's rate")?;
+                let rate = Processor::probe()?.tsc_khz;
+                let khz = rate.context("/proc/cpuinfo does not give the clock's rate")?;
                 kernel += &format!(" tsc_early_khz={khz} tsc=reliable no_timer_check");
                 // Hardening is slow to emulate, and emulation is no boundary to begin with.
                 kernel += " mitigations=off";
@@ -119,9 +106,8 @@ impl Qemu<'_> {
             image::INITRAMFS,
         );
         for slot in 0..self.taps.len() {
-            let mac = taps::initial_mac(slot)
-                .map(|byte| format!("{byte:02x}"))
-                .join(":");
+            let octets = taps::initial_mac(slot).map(|byte| format!("{byte:02x}"));
+            let mac = octets.join(":");
             let fd = FIRST_TAP + slot;
             words += &format!(
                 " -netdev tap,id=net{slot},fd={fd},vhost=off -device virtio-net-device,netdev=net{slot},mac={mac}"
@@ -136,14 +122,12 @@ impl Qemu<'_> {
 
 /// A node of the jail's own, so that the mode and group of the host's don't matter.
 fn kvm_device() -> Result<Device> {
-    let number = rustix::fs::stat(KVM)
-        .with_context(|| format!("examine {KVM}"))?
-        .st_rdev;
+    let host = rustix::fs::stat(KVM).with_context(|| format!("examine {KVM}"))?;
     Ok(Device {
         path: ContainerPath::new(KVM),
         kind: "c".into(),
-        major: rustix::fs::major(number),
-        minor: rustix::fs::minor(number),
+        major: rustix::fs::major(host.st_rdev),
+        minor: rustix::fs::minor(host.st_rdev),
         file_mode: Some(0o600),
         uid: Some(jail::USER),
         gid: Some(jail::USER),

@@ -3,11 +3,13 @@
 //! The guest's cgroup holds the workload to its limits. The host's holds the whole VM to those
 //! limits plus its overhead, whatever becomes of the guest's kernel.
 
+use nix::unistd::{SysconfVar, sysconf};
+
 use super::image;
 use crate::store::Record;
 use base::error::{Context, Result};
 use base::input::MIB;
-use bundle::{Cpu, DeviceRule, Memory, Pids, Resources};
+use bundle::{Cpu, DeviceRule, Memory, Resources};
 use policy::Accelerator;
 
 /// The guest's kernel, init and their buffers.
@@ -34,38 +36,28 @@ pub struct Size {
 impl Size {
     pub fn of(record: &Record) -> Result<Self> {
         let limits = record.spec().linux.resources.limits();
-        let memory = limits
-            .memory
-            .limit
-            .and_then(|bytes| u64::try_from(bytes).ok());
-        let online =
-            nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN)?.unwrap_or(1) as usize;
+        let memory = limits.memory.limit.and_then(|it| u64::try_from(it).ok());
+        let online = sysconf(SysconfVar::_NPROCESSORS_ONLN)?.unwrap_or(1) as usize;
+        let settings = &record.decision().microvm;
         Ok(Self {
             memory: memory.context("a microVM needs a memory limit")?,
-            initramfs: image::resident_bytes(&record.decision().microvm.image)?,
-            cpus: cpus(
-                limits.cpu.cpus(),
-                online,
-                record.decision().microvm.accelerator,
-            ),
+            initramfs: image::resident_bytes(&settings.image)?,
+            cpus: cpus(limits.cpu.cpus(), online, settings.accelerator),
         })
     }
 
     /// The kernel spends about a fortieth of all memory on describing and mapping it.
     pub fn ram(self) -> u64 {
-        let bytes = self
-            .memory
-            .saturating_add(self.memory / 32 + self.initramfs + GUEST_OVERHEAD);
+        let overhead = self.memory / 32 + self.initramfs + GUEST_OVERHEAD;
+        let bytes = self.memory.saturating_add(overhead);
         bytes.min(i64::MAX as u64 / 2).next_multiple_of(2 * MIB)
     }
 }
 
 fn cpus(quota: Option<f64>, online: usize, accelerator: Accelerator) -> usize {
+    let wanted = quota.map_or(online, |it| it.ceil() as usize);
     match accelerator {
-        Accelerator::Kvm => quota
-            .map_or(online, |it| it.ceil() as usize)
-            .min(online)
-            .clamp(1, MAX_CPUS),
+        Accelerator::Kvm => wanted.min(online).clamp(1, MAX_CPUS),
         // With a thread for each, one emulated CPU can run code that another has just patched, and the kernel panics.
         Accelerator::Tcg => 1,
     }
@@ -73,21 +65,14 @@ fn cpus(quota: Option<f64>, online: usize, accelerator: Accelerator) -> usize {
 
 /// The `unified` keys that are about the workload rather than about the host's devices.
 fn is_guests(key: &str) -> bool {
-    ["memory.", "pids.", "cpu."]
-        .iter()
-        .any(|prefix| key.starts_with(prefix))
+    matches!(key.split_once('.'), Some(("memory" | "pids" | "cpu", _)))
 }
 
 /// The guest's part of some limits, or of a change to them. It has no swap and no disks.
 pub fn for_guest(resources: &Resources) -> Resources {
-    let Resources {
-        memory,
-        cpu,
-        pids,
-        mut unified,
-        ..
-    } = resources.limits();
-    unified.retain(|key, _| is_guests(key));
+    let mut limits = resources.limits();
+    limits.unified.retain(|key, _| is_guests(key));
+    let Resources { memory, cpu, .. } = limits;
     Resources {
         devices: resources.devices.clone(),
         memory: Memory {
@@ -104,8 +89,8 @@ pub fn for_guest(resources: &Resources) -> Resources {
             idle: cpu.idle,
             ..Cpu::default()
         },
-        pids,
-        unified,
+        pids: limits.pids,
+        unified: limits.unified,
         ..Resources::default()
     }
 }
@@ -116,12 +101,7 @@ pub fn for_host(record: &Record, resources: &Resources) -> Resources {
     let mut host = resources.limits();
     host.unified.retain(|key, _| !is_guests(key));
     host.memory = Memory::default();
-    host.pids = Pids {
-        limit: host
-            .pids
-            .limit
-            .map(|count| count.saturating_add(HOST_TASKS)),
-    };
+    host.pids.limit = host.pids.limit.map(|it| it.saturating_add(HOST_TASKS));
     let mut cpu = host.cpu.clone();
     cpu.period = cpu.period.or(record.spec().linux.resources.cpu.period);
     if let Some(cpus) = cpu.cpus() {

@@ -29,11 +29,8 @@ pub fn first(container: &Container) -> Result<Workload> {
                 let theirs = inode_of(vm_owner.expect_running()?.pid, kind);
                 if path.metadata().ok().map(|file| file.ino()) != theirs {
                     let why = "runs in a microVM here, which can't have two networks";
-                    return Err(Error::refused(
-                        record.choice().tier,
-                        why,
-                        "Leave that out of the bundle.",
-                    ));
+                    let fix = "Leave that out of the bundle.";
+                    return Err(Error::refused(record.choice().tier, why, fix));
                 }
                 namespace.path = GUEST_NETWORK.into();
             }
@@ -47,16 +44,15 @@ pub fn first(container: &Container) -> Result<Workload> {
     Ok(workload)
 }
 
-/// One more process. Of the mounts, only where they are matters to it.
+/// A process that `exec` adds. It needs only the destinations of the mounts.
 pub fn exec(id: &str, confined: &Confined) -> Workload {
     let mut workload = workload(id, confined);
     let spec = &mut workload.spec;
     spec.root.path.clear();
     spec.mounts.iter_mut().for_each(|it| it.source.clear());
-    spec.linux
-        .namespaces
-        .iter_mut()
-        .for_each(|it| it.path.clear());
+    for namespace in &mut spec.linux.namespaces {
+        namespace.path.clear();
+    }
     workload
 }
 
@@ -89,10 +85,7 @@ fn owner_of(path: &Path, vm_owner: &Container) -> Result<String> {
         return Ok(id.clone());
     }
     let is_in_vm = |it: &Container| it.record.choice().guest_owner.as_ref() == Some(id);
-    let owner = vm_owner
-        .store()?
-        .containers()?
-        .filter(is_in_vm)
-        .find(is_named);
+    let store = vm_owner.store()?;
+    let owner = store.containers()?.filter(is_in_vm).find(is_named);
     Ok(owner.map_or_else(|| id.clone(), |owner| owner.record.id))
 }

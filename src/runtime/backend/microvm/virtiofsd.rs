@@ -6,8 +6,7 @@
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 
-use nix::sys::resource::Resource::RLIMIT_NOFILE;
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::backend::console::Console;
 use crate::backend::jail;
@@ -45,14 +44,10 @@ const CAPABILITIES: [&str; 8] = [
 ];
 
 /// In the spelling that both programs take. Each then installs a seccomp filter of its own.
-const OPTIONS: [&str; 4] = [
-    "sandbox=chroot",
-    "cache=auto",
-    "announce_submounts",
-    "modcaps=-mknod:-setfcap",
-];
+const OPTIONS: &str =
+    "-o sandbox=chroot -o cache=auto -o announce_submounts -o modcaps=-mknod:-setfcap";
 
-/// From 1.14 on it wants them unless told otherwise, and with them the capability to open any file of the host's.
+/// From 1.14 on, virtiofsd uses file handles unless told otherwise, and they need the capability to open any file of the host's.
 const FILE_HANDLES: &str = "inode-file-handles";
 
 /// The older program rejects the option, and distributions keep either at each place. Asking it would mean
@@ -69,10 +64,7 @@ pub fn start(
     ids: &Ids,
     console: &Console,
 ) -> Result<Running> {
-    let words = format!(
-        "--fd=3 --rlimit-nofile=0 -o source={EXPORT} -o {}",
-        OPTIONS.join(" -o ")
-    );
+    let words = format!("--fd=3 --rlimit-nofile=0 -o source={EXPORT} {OPTIONS}");
     let mut args = vec![jail::find_program(&PLACES)?];
     args.extend(words.split(' ').map(String::from));
     if has_file_handles(&args[0])? {
@@ -89,7 +81,11 @@ pub fn start(
     // It holds a descriptor for every file that the guest has cached.
     // Without CAP_SYS_RESOURCE the limit can't be raised, and the caller's has to do.
     if getrlimit(Resource::Nofile).maximum < Some(FILES) {
-        let _ = nix::sys::resource::setrlimit(RLIMIT_NOFILE, FILES, FILES);
+        let (current, maximum) = (Some(FILES), Some(FILES));
+        let _ = setrlimit(
+            Resource::Nofile,
+            rustix::process::Rlimit { current, maximum },
+        );
     }
     let files = getrlimit(Resource::Nofile).maximum.unwrap_or(FILES);
     let rlimits = vec![Rlimit {
@@ -98,31 +94,25 @@ pub fn start(
         soft: files,
     }];
 
-    let mut spec = jail::spec(
-        root,
-        Process {
-            args,
-            capabilities: Some(capabilities),
-            rlimits,
-            ..Process::default()
-        },
-    );
+    let process = Process {
+        args,
+        capabilities: Some(capabilities),
+        rlimits,
+        ..Process::default()
+    };
+    let mut spec = jail::spec(root, process);
     spec.mounts
         .push(Mount::of("proc", "/proc", "ro,nosuid,nodev,noexec"));
     spec.linux.masked_paths = MASKED_PATHS.map(ContainerPath::new).into();
     spec.mounts.push(jail::read_only_bind(export, EXPORT));
-    let mut profiles = Vec::from_iter(
-        (!ids.is_leased())
-            .then(|| Profile::parse(PROFILE))
-            .transpose()?,
-    );
+    let mut profiles = Vec::new();
+    if !ids.is_leased() {
+        profiles.push(Profile::parse(PROFILE)?);
+    }
     profiles.extend(ids.forbids_set_id.then(Profile::no_set_id).transpose()?);
-    let filter = (!profiles.is_empty())
-        .then(|| Filter::compile(&profiles))
-        .transpose()?;
-    let layers = Layers {
-        filter,
-        ..Layers::default()
-    };
+    let mut layers = Layers::default();
+    if !profiles.is_empty() {
+        layers.filter = Some(Filter::compile(&profiles)?);
+    }
     jail::run(&spec, &layers, ids.first, console, vec![listener.into()])
 }

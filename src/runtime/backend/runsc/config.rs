@@ -9,17 +9,15 @@ use super::served::Served;
 use super::{OWNER, is_member, launcher};
 use crate::plan::Plan;
 use crate::store::Record;
-use bundle::lease;
-use bundle::{IdMapping, Mount, NamespaceKind};
+use bundle::{IdMapping, Mount, NamespaceKind, lease};
 use linux::enforce::credentials::capability_names;
 
 /// `launcher` is the command line of the first process. There are no rlimits, since gVisor would
 /// put them back for every first process whenever an exec starts.
 pub fn of(record: &Record, plan: &Plan, served: &Served, launcher: &[String]) -> Value {
     let spec = record.spec();
-    let capabilities = capability_names(launcher::capabilities(
-        plan.process.credentials.capabilities,
-    ));
+    let capabilities = launcher::capabilities(plan.process.credentials.capabilities);
+    let capabilities = capability_names(capabilities);
     let mut namespaces = Vec::new();
     if spec.creates(NamespaceKind::Pid) {
         namespaces.push(json!({"type": "pid"}));
@@ -30,12 +28,16 @@ pub fn of(record: &Record, plan: &Plan, served: &Served, launcher: &[String]) ->
         namespaces.push(json!({"type": "network", "path": "/proc/self/ns/net"}));
         json!({})
     };
-    // Only the file server goes there, and so acts with the leased ids.
+    // Only the file server enters the user namespace, and so acts with the leased ids.
     namespaces.extend(plan.lease.map(|_| json!({"type": "user"})));
-    let ids = Vec::from_iter(
-        plan.lease
-            .map(|first| IdMapping::new([0, first, lease::COUNT])),
-    );
+    let leased = |first| IdMapping::new([0, first, lease::COUNT]);
+    let ids = Vec::from_iter(plan.lease.map(leased));
+    // runsc adds `/proc` and `/dev/pts` by itself. The cgroup mount gives the container a cgroup in the guest,
+    // which shows its limits.
+    let kernel_mounts = [
+        Mount::of("sysfs", "/sys", "ro,noexec"),
+        Mount::of("cgroup", "/sys/fs/cgroup", "ro,noexec"),
+    ];
     let devices = spec.linux.devices.iter().map(|device| {
         json!({
             "path": device.path, "type": device.kind, "major": device.major, "minor": device.minor,
@@ -55,17 +57,8 @@ pub fn of(record: &Record, plan: &Plan, served: &Served, launcher: &[String]) ->
         },
         "root": {"path": served.root(), "readonly": spec.root.readonly},
         "hostname": spec.hostname,
-        "mounts": kernel_mounts().iter().chain(&served.mounts).collect::<Vec<_>>(),
+        "mounts": kernel_mounts.iter().chain(&served.mounts).collect::<Vec<_>>(),
         "annotations": annotations,
         "linux": {"namespaces": namespaces, "uidMappings": ids, "gidMappings": ids, "devices": devices.collect::<Vec<_>>()},
     })
-}
-
-/// runsc adds `/proc` and `/dev/pts` by itself. Only with the second of these does the container
-/// get a cgroup in the guest, which shows its limits.
-fn kernel_mounts() -> [Mount; 2] {
-    [
-        Mount::of("sysfs", "/sys", "ro,noexec"),
-        Mount::of("cgroup", "/sys/fs/cgroup", "ro,noexec"),
-    ]
 }

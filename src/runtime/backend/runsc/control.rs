@@ -18,9 +18,9 @@ use serde_json::{Value, json};
 use base::error::{Context, Result, bail, ensure};
 use base::{socket, text};
 
-/// The launcher's. Without a HOME, gVisor reads the image's passwd file, which may never end.
+/// The launcher's environment. Without a HOME, gVisor reads the image's passwd file, which may never end.
 pub(super) const ENVIRONMENT: [&str; 1] = ["HOME=/"];
-/// In the place of a container's name.
+/// Stands for all containers, where a call takes a container's name.
 pub(super) const EVERY_CONTAINER: &str = "";
 const LONGEST_ANSWER: u64 = 4 << 20;
 /// A call shares the container's CPU quota with a workload that may be using all of it.
@@ -38,7 +38,7 @@ pub enum Delivery {
 #[derive(Clone, Debug)]
 pub struct Task {
     pub container: String,
-    /// In the guest. 0 stands for the first process.
+    /// The pid in the guest. 0 stands for the first process.
     pub pid: i32,
 }
 
@@ -66,9 +66,7 @@ pub struct Control(UnixStream);
 
 impl Control {
     pub fn connect(path: &Path) -> Result<Self> {
-        let control = socket::connect(path)
-            .map(Self)
-            .or_not_running("reach gVisor")?;
+        let control = Self(socket::connect(path).or_not_running("reach gVisor")?);
         control.set_patience(PATIENCE)?;
         Ok(control)
     }
@@ -132,18 +130,17 @@ impl Control {
             "StdioIsPty": terminal,
             "GuestFDs": (0..files.len()).collect::<Vec<_>>(),
         });
-        let pid = self.call("ExecuteAsync", argument, files)?;
-        let pid = pid
-            .filter(|&pid| pid > 0)
-            .context("gVisor named no process")?;
+        self.send("ExecuteAsync", argument, files)?;
+        let pid = self.receive()?.filter(|&pid| pid > 0);
         Ok(Task {
             container: container.into(),
-            pid,
+            pid: pid.context("gVisor named no process")?,
         })
     }
 
     pub fn threads(&self, container: &str) -> Result<usize> {
-        let processes: Option<Vec<GuestProcess>> = self.call("Processes", json!(container), &[])?;
+        self.send("Processes", json!(container), &[])?;
+        let processes: Option<Vec<GuestProcess>> = self.receive()?;
         Ok(processes.iter().flatten().map(|it| it.threads.len()).sum())
     }
 
@@ -159,17 +156,8 @@ impl Control {
     }
 
     fn tell(&self, method: &str, argument: Value, files: &[BorrowedFd]) -> Result<()> {
-        self.call::<IgnoredAny>(method, argument, files).map(drop)
-    }
-
-    fn call<T: DeserializeOwned>(
-        &self,
-        method: &str,
-        argument: Value,
-        files: &[BorrowedFd],
-    ) -> Result<Option<T>> {
         self.send(method, argument, files)?;
-        self.receive()
+        self.receive::<IgnoredAny>().map(drop)
     }
 
     fn send(&self, method: &str, argument: Value, files: &[BorrowedFd]) -> Result<()> {

@@ -3,11 +3,12 @@
 use std::fs::{self, File};
 use std::io::Write;
 
-use nix::sched::{CloneFlags, CpuSet, unshare};
+use nix::sched::{CloneFlags, unshare};
 use nix::sys::resource::Resource;
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_remount};
 use rustix::process::{Pid, prlimit};
+use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
 
 use crate::backend::AT_CAP;
@@ -42,21 +43,19 @@ impl ProcessCap {
         Ok(())
     }
 
-    /// Leaves a process the lower of this and what it asks for.
+    /// Gives a process the lower of the cap and the limit that it asks for.
     pub fn add_to(self, limits: &mut Vec<Rlimit>) {
         let resource = Resource::RLIMIT_NPROC;
         let asked = limits.extract_if(.., |it| it.resource == resource).last();
-        let (soft, hard) = asked.map_or((self.0, self.0), |it| {
-            (it.soft.min(self.0), it.hard.min(self.0))
-        });
+        let lower = |limit: Option<u64>| limit.map_or(self.0, |it| it.min(self.0));
         limits.push(Rlimit {
             resource,
-            soft,
-            hard,
+            soft: lower(asked.map(|it| it.soft)),
+            hard: lower(asked.map(|it| it.hard)),
         });
     }
 
-    /// Sets it for every process, over and over until none has been born with the old one.
+    /// Sets the cap for every process, again and again until no process has been born with the old cap.
     pub fn impose(self) -> Result<()> {
         let limit = rustix::process::Rlimit {
             current: Some(self.0),
@@ -65,19 +64,15 @@ impl ProcessCap {
         for _ in 0..MOST_ROUNDS {
             let mut settled = true;
             for entry in fs::read_dir("/proc").context("list the guest's processes")? {
-                let pid = entry?
-                    .file_name()
-                    .to_str()
-                    .and_then(|name| Pid::from_raw(name.parse().ok()?));
+                let name = entry?.file_name();
+                let pid = name.to_str().and_then(|it| Pid::from_raw(it.parse().ok()?));
                 match pid.map(|pid| prlimit(Some(pid), rustix::process::Resource::Nproc, limit)) {
                     None | Some(Err(Errno::SRCH)) => {}
                     // To raise a limit gVisor asks for the target's privilege, not the caller's. So
                     // a child that was forked under a lower cap keeps it.
                     Some(Err(Errno::PERM)) => {}
-                    Some(old) => {
-                        settled &= old.context("set the process cap in the guest")?.maximum
-                            == limit.maximum
-                    }
+                    Some(Err(errno)) => Err(errno).context("set the process cap in the guest")?,
+                    Some(Ok(old)) => settled &= old.maximum == limit.maximum,
                 }
             }
             if settled {
@@ -102,19 +97,18 @@ impl GuestLimits {
             ("cpu/cpu.cfs_quota_us", limits.cpu.quota),
             ("cpu/cpu.cfs_period_us", period),
         ];
-        let set = |(file, value): (&str, Option<i64>)| {
-            Some((file.into(), value.filter(|&value| value > 0)?))
-        };
-        Self(files.into_iter().filter_map(set).collect())
+        let set = |(file, value): (&str, Option<i64>)| Some((file.into(), value?));
+        let given = files.into_iter().filter_map(set);
+        Self(given.filter(|&(_, value)| value > 0).collect())
     }
 
-    /// In a new container. A workload that stays root owns the files, so they end up read-only.
+    /// Writes the files in a new container. A workload that stays root owns the files, so they end up read-only.
     pub fn show_first(&self) -> Result<()> {
         self.write()?;
         remount(MountFlags::RDONLY)
     }
 
-    /// In a running container, which must not see them writable even for a moment.
+    /// Writes the files in a running container, which must not see them writable even for a moment.
     pub fn show_again(&self) -> Result<()> {
         unshare(CloneFlags::CLONE_NEWNS).context("create a mount namespace in the guest")?;
         remount(MountFlags::empty())?;
@@ -138,9 +132,8 @@ impl GuestLimits {
 
 /// Makes `nproc` and its kin see the quota. In gVisor an affinity binds to none of the host's CPUs.
 pub fn show_cpus(quota: f64) -> Result<()> {
-    tuning::set_affinity(Some(&Vec::from_iter(
-        0..(quota.ceil() as usize).min(CpuSet::count()),
-    )))
+    let count = (quota.ceil() as usize).min(CpuSet::MAX_CPU);
+    tuning::set_affinity(Some(&Vec::from_iter(0..count)))
 }
 
 fn remount(flags: MountFlags) -> Result<()> {

@@ -1,18 +1,16 @@
 //! What the launcher does to a new container as a whole, from inside the guest.
 
 use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::Path;
 
-use rustix::fs::StatVfsMountFlags;
-use rustix::io::Errno;
-use rustix::mount::{MountFlags, UnmountFlags};
+use rustix::fs::{StatVfsMountFlags, makedev};
+use rustix::mount::{MountFlags, UnmountFlags, mount};
 
 use super::handshake::Setup;
 use crate::plan::ProcessPlan;
-use base::error::{Context, Result, ensure};
-use bundle::{ContainerPath, Spec};
+use base::error::{Context, Result, ensure, unless};
+use bundle::Spec;
 
 /// Engines set these for every container. gVisor has no such files, and asks no privilege for a
 /// low port or a ping socket.
@@ -36,6 +34,7 @@ const TUNING_SYSCTLS: [&str; 10] = [
 ];
 
 pub const QUEUES: &str = "/dev/mqueue";
+const ABSENT: [i32; 2] = [libc::ENOENT, libc::ENOTDIR];
 
 /// Paths resolve in the guest, so no link can lead to the host.
 pub fn set_up(
@@ -44,95 +43,70 @@ pub fn set_up(
     plan: &ProcessPlan,
     warn: impl Fn(String) -> Result<()>,
 ) -> Result<()> {
+    let unmount =
+        |path| rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
+    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     if !setup.mounts_tmp {
         // runsc covers an empty /tmp with a tmpfs, which would hide it from the engine, and be
         // writable in a read-only root.
-        match rustix::mount::unmount("/tmp", UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
-            Err(Errno::INVAL | Errno::NOENT) => {}
-            result => result.context("unmount runsc's /tmp")?,
-        }
+        unless(&[libc::EINVAL, libc::ENOENT], unmount("/tmp")).context("unmount runsc's /tmp")?;
     }
     if setup.owns_proc {
-        // runsc's keeps a thousand names, and with them all the memory of as many dead processes.
-        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-        rustix::mount::unmount("/proc", UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)
-            .and_then(|()| {
-                rustix::mount::mount("proc", "/proc", "proc", flags, c"dentry_cache_limit=0")
-            })
+        // runsc's /proc keeps a thousand names, and with them all the memory of as many dead processes.
+        unmount("/proc")
+            .and_then(|()| mount("proc", "/proc", "proc", flags, c"dentry_cache_limit=0"))
             .context("mount /proc anew")?;
     }
     if setup.mounts_queues {
         // runsc passes over this type. Only a program that lists the queues would miss the mount.
-        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-        let _ = fs::create_dir_all(QUEUES)
-            .map(|()| rustix::mount::mount("mqueue", QUEUES, "mqueue", flags, None));
+        let _ = fs::create_dir_all(QUEUES).map(|()| mount("mqueue", QUEUES, "mqueue", flags, None));
     }
-    // It is missing only if it lies on a tmpfs. Entering it reports any failure.
+    // The working folder is missing only if it lies on a tmpfs. Entering it reports any failure.
     let _ = fs::create_dir_all(plan.cwd.as_str());
     if !spec.domainname.is_empty() {
         rustix::system::setdomainname(spec.domainname.as_bytes()).context("set the domainname")?;
     }
     for (path, value) in &setup.sysctls {
-        let file = File::options()
-            .write(true)
-            .open(Path::new("/proc").join(path));
-        match file.and_then(|mut file| file.write_all(value.as_bytes())) {
-            Err(error)
-                if error.kind() == ErrorKind::NotFound
-                    && IMPLIED_SYSCTLS.contains(&path.as_str()) => {}
-            Err(error)
-                if TUNING_SYSCTLS.contains(&path.as_str())
-                    && matches!(
-                        error.raw_os_error(),
-                        Some(libc::ENOENT | libc::EACCES | libc::EPERM | libc::EIO)
-                    ) =>
-            {
-                warn(format!(
-                    "gVisor can't set the sysctl /proc/{path}, so it is passed over"
-                ))?
-            }
-            result => result.with_context(|| format!("set the sysctl /proc/{path} in gVisor"))?,
+        let file = File::options().write(true).open(format!("/proc/{path}"));
+        let written = file.and_then(|mut file| file.write_all(value.as_bytes()));
+        let is_tuning = TUNING_SYSCTLS.contains(&path.as_str());
+        match written.as_ref().err().and_then(|it| it.raw_os_error()) {
+            Some(libc::ENOENT) if IMPLIED_SYSCTLS.contains(&path.as_str()) => {}
+            Some(libc::ENOENT | libc::EACCES | libc::EPERM | libc::EIO) if is_tuning => warn(
+                format!("gVisor can't set the sysctl /proc/{path}, so it is passed over"),
+            )?,
+            _ => written.with_context(|| format!("set the sysctl /proc/{path} in gVisor"))?,
         }
     }
     setup.limits.show_first()?;
     for path in &spec.linux.readonly_paths {
-        make_read_only(path).with_context(|| format!("make {path} read-only"))?;
+        make_read_only(path.as_str()).with_context(|| format!("make {path} read-only"))?;
     }
-    spec.linux
-        .masked_paths
-        .iter()
-        .try_for_each(|path| mask(path).with_context(|| format!("mask {path}")))
+    for path in &spec.linux.masked_paths {
+        mask(path.as_str()).with_context(|| format!("mask {path}"))?;
+    }
+    Ok(())
 }
 
-fn make_read_only(path: &ContainerPath) -> Result<(), Errno> {
-    match rustix::mount::mount_bind_recursive(path.as_str(), path.as_str()) {
-        Err(Errno::NOENT | Errno::NOTDIR) => return Ok(()),
-        result => result?,
+fn make_read_only(path: &str) -> Result<()> {
+    if unless(&ABSENT, rustix::mount::mount_bind_recursive(path, path))?.is_none() {
+        return Ok(());
     }
+    let kept = rustix::fs::statvfs(path)?.f_flag;
     let mut flags = MountFlags::BIND | MountFlags::RDONLY;
-    flags.set(
-        MountFlags::NOEXEC,
-        rustix::fs::statvfs(path.as_str())?
-            .f_flag
-            .contains(StatVfsMountFlags::NOEXEC),
-    );
-    rustix::mount::mount_remount(path.as_str(), flags, c"")
+    flags.set(MountFlags::NOEXEC, kept.contains(StatVfsMountFlags::NOEXEC));
+    Ok(rustix::mount::mount_remount(path, flags, c"")?)
 }
 
-fn mask(path: &ContainerPath) -> Result<()> {
-    match fs::metadata(path.as_str()) {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-            Ok(())
-        }
-        Err(error) => Err(error.into()),
-        Ok(found) if found.is_dir() => Ok(linux::enforce::rootfs::cover(path.as_str())?),
-        Ok(_) => {
+fn mask(path: &str) -> Result<()> {
+    match unless(&ABSENT, fs::metadata(path))? {
+        None => Ok(()),
+        Some(found) if found.is_dir() => Ok(linux::enforce::rootfs::cover(path)?),
+        Some(_) => {
             let null = fs::metadata("/dev/null")?;
-            ensure!(
-                null.file_type().is_char_device() && null.rdev() == rustix::fs::makedev(1, 3),
-                "/dev/null is not the null device"
-            );
-            Ok(rustix::mount::mount_bind("/dev/null", path.as_str())?)
+            let is_null = null.file_type().is_char_device() && null.rdev() == makedev(1, 3);
+            ensure!(is_null, "/dev/null is not the null device");
+            Ok(rustix::mount::mount_bind("/dev/null", path)?)
         }
     }
 }

@@ -3,11 +3,12 @@
 //! runsc resolves paths by name, at `start`. So the root is built at `create` by the native
 //! backend's code, through descriptors, and runsc is given mounts that nobody else can see or swap.
 
+use std::ffi::CString;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use nix::mount::MsFlags;
 use rustix::fs::{AtFlags, StatxAttributes, StatxFlags};
+use rustix::mount::MountFlags;
 
 use crate::backend::confine::entering;
 use crate::plan::{Plan, ProcessPlan};
@@ -23,6 +24,8 @@ use linux::host;
 use sys::mount::{Attributes, set_attributes};
 
 const ROOT: &str = "root";
+/// The guest's kernel provides what is in these.
+const KERNEL_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
 
 pub struct Served {
     folder: PathBuf,
@@ -36,33 +39,20 @@ impl Served {
     /// Fails as the native backend would if the root can't be built or lacks the program.
     pub fn build(folder: PathBuf, plan: &Plan) -> Result<Self> {
         // An engine's state folder is closed to a file server that is not root.
-        let (folder, owner) = plan
-            .lease
-            .map_or((folder, 0), |first| (lease::folder(first), first));
+        let folder = plan.lease.map_or(folder, lease::folder);
+        let owner = plan.lease.unwrap_or(0);
         std::fs::create_dir_all(&folder).with_context(|| format!("make {}", folder.display()))?;
         // The guest can write to the launcher's folder in here.
         let limits = format!("mode=700,size=2m,nr_inodes=16k,uid={owner},gid={owner}");
-        nix::mount::mount(
-            Some("tmpfs"),
-            &folder,
-            Some("tmpfs"),
-            MsFlags::MS_NOSUID,
-            Some(limits.as_str()),
-        )
-        .with_context(|| format!("mount a tmpfs on {}", folder.display()))?;
-        let rootfs = host_part(
-            plan.rootfs
-                .as_ref()
-                .context("the plan has no root filesystem")?,
-        );
-        let leased = plan
-            .lease
-            .map(Leased::open)
-            .transpose()
-            .map_err(Error::unenforceable)?;
+        let limits = CString::new(limits).map_err(std::io::Error::from)?;
+        rustix::mount::mount("tmpfs", &folder, "tmpfs", MountFlags::NOSUID, &*limits)
+            .with_context(|| format!("mount a tmpfs on {}", folder.display()))?;
+        let whole = plan.rootfs.as_ref();
+        let rootfs = host_part(whole.context("the plan has no root filesystem")?);
+        let leased = plan.lease.map(Leased::open).transpose();
         let monitor = Monitor {
             rootfs: &rootfs,
-            leased,
+            leased: leased.map_err(Error::unenforceable)?,
             mapper: Mapper::default(),
         };
         let built = rootfs.build(Switch::Pivot, &monitor)?;
@@ -72,11 +62,7 @@ impl Served {
 
         // The launcher does the same in the guest, but only this binds a guest that was broken into.
         let mut on_host = rootfs.read_only_paths.clone();
-        on_host.retain(|path| {
-            !["/proc", "/sys", "/dev"]
-                .iter()
-                .any(|kernels| path.is_within(kernels))
-        });
+        on_host.retain(|path| !KERNEL_FOLDERS.iter().any(|it| path.is_within(it)));
         rootfs::make_read_only(&built.root, &on_host)?;
 
         let mut served = Self {
@@ -86,9 +72,8 @@ impl Served {
         };
         served.expose(ROOT, built.root.as_fd())?;
         for (index, mount) in rootfs.mounts.iter().enumerate() {
-            served
-                .add(&built.root, index, mount)
-                .with_context(|| format!("pass {} to gVisor", mount.destination))?;
+            let added = served.add(&built.root, index, mount);
+            added.with_context(|| format!("pass {} to gVisor", mount.destination))?;
         }
         Ok(served)
     }
@@ -112,19 +97,13 @@ impl Served {
     pub fn expose_read_only(&self, name: &str, file: &Path) -> Result<()> {
         let failed = || format!("mount {} for gVisor", file.display());
         let file = rootfs::open_source(None, file, false).with_context(failed)?;
-
-        set_attributes(
-            self.expose(name, file.as_fd())?.as_fd(),
-            true,
-            Attributes::READ_ONLY,
-        )
-        .with_context(failed)
+        let tree = self.expose(name, file.as_fd())?;
+        set_attributes(tree.as_fd(), true, Attributes::READ_ONLY).with_context(failed)
     }
 
     /// runsc orders mounts by the length of their destination, so of two at one place either could win.
     fn push(&mut self, mount: Mount) {
-        self.mounts
-            .retain(|earlier| earlier.destination != mount.destination);
+        self.mounts.retain(|it| it.destination != mount.destination);
         self.mounts.push(mount);
     }
 
@@ -139,15 +118,9 @@ impl Served {
         }
         let destination = place_in(root, &top)?;
         let attributes = mount.flags.to_attributes().set | mount.recursive.set;
-        let flags = [
-            (libc::MOUNT_ATTR_RDONLY, "ro"),
-            (libc::MOUNT_ATTR_NOEXEC, "noexec"),
-        ];
-        let mut options: Vec<&str> = flags
-            .iter()
-            .filter(|(flag, _)| attributes & flag != 0)
-            .map(|it| it.1)
-            .collect();
+        let mut options = Vec::new();
+        options.extend((attributes & libc::MOUNT_ATTR_RDONLY != 0).then_some("ro"));
+        options.extend((attributes & libc::MOUNT_ATTR_NOEXEC != 0).then_some("noexec"));
         match &mount.what {
             // The guest's own tmpfs is faster. The host's has worked out the owner, mode and size.
             What::Filesystem { copy_up: false, .. } => {
@@ -174,12 +147,10 @@ impl Served {
         let expose = || -> Result<OwnedFd> {
             let served = Root::at(&self.folder)?.leased((self.owner > 0).then_some(self.owner));
             let name = ContainerPath::new(name);
-            let is_folder = fd::kind(source)?.is_dir();
-            let target = if is_folder {
-                served.create_folder(&name)
-            } else {
-                served.create_file(&name)
-            }?;
+            let target = match fd::kind(source)?.is_dir() {
+                true => served.create_folder(&name)?,
+                false => served.create_file(&name)?,
+            };
             let tree = rootfs::clone_tree(source, true)?;
             rootfs::attach(tree.as_fd(), target.as_fd())?;
             Ok(tree)
@@ -204,17 +175,14 @@ fn host_part(rootfs: &Rootfs) -> Rootfs {
             data: "mode=755".into(),
             copy_up: false,
         };
-        let (flags, recursive) = (Flags::default(), Flags::default());
-        mounts.insert(
-            0,
-            rootfs::Mount {
-                destination: ContainerPath::new("/dev"),
-                what,
-                flags,
-                recursive,
-                propagation: Vec::new(),
-            },
-        );
+        let dev = rootfs::Mount {
+            destination: ContainerPath::new("/dev"),
+            what,
+            flags: Flags::default(),
+            recursive: Flags::default(),
+            propagation: Vec::new(),
+        };
+        mounts.insert(0, dev);
     }
     Rootfs {
         mounts,
@@ -227,11 +195,9 @@ fn host_part(rootfs: &Rootfs) -> Rootfs {
 /// Through a link, the image could choose where these go, and so what gets masked and what
 /// the launcher's path leads to.
 fn refuse_linked_kernel_folders(root: &Root) -> Result<()> {
-    match ["dev", "proc", "sys"]
-        .into_iter()
-        .find(|name| rustix::fs::readlinkat(root, *name, Vec::new()).is_ok())
-    {
-        Some(name) => bail!("/{name} must be mounted on ordinary directory, not a link"),
+    let is_link = |path: &&str| rustix::fs::readlinkat(root, &path[1..], Vec::new()).is_ok();
+    match KERNEL_FOLDERS.into_iter().find(is_link) {
+        Some(path) => bail!("{path} must be mounted on ordinary directory, not a link"),
         None => Ok(()),
     }
 }
@@ -241,9 +207,8 @@ fn place_in(root: &Root, file: &OwnedFd) -> Result<ContainerPath> {
     let path = |it: BorrowedFd| std::fs::read_link(fd::path(it));
     let (top, file) = (path(root.as_fd())?, path(file.as_fd())?);
     let inside = file.strip_prefix(top).ok().and_then(Path::to_str);
-    inside
-        .map(ContainerPath::new)
-        .context("its real path is not UTF-8, or lies outside the root")
+    let inside = inside.context("its real path is not UTF-8, or lies outside the root")?;
+    Ok(ContainerPath::new(inside))
 }
 
 /// Engines expect a missing program to fail `create`. This looks for it as its user will.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use linux::enforce::cgroup::{Cgroup, Gauge, OomCounter};
 
 pub const PERIOD: Duration = Duration::from_secs(2);
-/// Looks in a row at which a kill has freed no memory.
+/// The guest counts as hung after this many checks in a row at which a kill has freed no memory.
 const STRIKES: u8 = 3;
 
 pub struct Stall {
