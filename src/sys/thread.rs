@@ -1,11 +1,50 @@
-//! Starts a thread that really runs beside its maker.
+//! Starts a thread that really runs beside its maker, and checks that a process has no second thread.
 
+use std::io;
 use std::os::unix::thread::JoinHandleExt;
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{Builder, JoinHandle};
+use std::time::Duration;
 
+use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use rustix::thread::{sched_getaffinity, sched_getcpu};
+
+// SAFETY: glibc declares this as a `char`, and writes it only while the process has one thread.
+unsafe extern "C" {
+    /// Nonzero until the process, or one that it was forked from, makes its first thread.
+    safe static __libc_single_threaded: AtomicU8;
+}
+
+/// Fails if this process has another thread. The answer stays true, since only the caller could make one.
+///
+/// It takes no system call in a process that has never made a thread, and usually one in any other.
+pub(crate) fn ensure_single() -> io::Result<()> {
+    if __libc_single_threaded.load(Ordering::Relaxed) != 0 {
+        return Ok(());
+    }
+    // The kernel still counts a thread for a moment after it is joined, and for longer on a busy
+    // host. These pauses add up to five seconds.
+    for doublings in 0..18 {
+        if is_single()? {
+            return Ok(());
+        }
+        std::thread::sleep(Duration::from_micros(20 << doublings));
+    }
+    let problem = "this process has another thread, and the operation is safe only with one";
+    Err(io::Error::other(problem))
+}
+
+fn is_single() -> io::Result<bool> {
+    // With this flag the call changes nothing, and needs no privilege and no /proc.
+    match unshare(CloneFlags::CLONE_THREAD) {
+        Ok(()) => Ok(true),
+        Err(nix::Error::EINVAL) => Ok(false),
+        // A seccomp filter denies the call. This folder has two links, and one more for each thread.
+        Err(_) => Ok(rustix::fs::stat("/proc/self/task")?.st_nlink == 3),
+    }
+}
 
 /// Runs `work` on another CPU, or returns `None` if there is none or no thread can be made. Left to
 /// itself, the scheduler often queues a new thread behind the caller while another CPU is idle.
@@ -35,4 +74,42 @@ pub fn spawn_elsewhere<T: Send + 'static>(work: fn() -> T) -> Option<JoinHandle<
         libc::pthread_setaffinity_np(thread.as_pthread_t(), size_of_val(&others), set);
     }
     Some(thread)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use nix::sys::wait::{WaitStatus, waitpid};
+    use nix::unistd::ForkResult;
+
+    use super::*;
+    use crate::{executable, process};
+
+    #[test]
+    fn a_process_with_another_live_thread_is_refused() {
+        let program = std::fs::File::open("/proc/self/exe").unwrap();
+        // Each runs in a thread of its own while this one waits.
+        std::thread::scope(|scope| {
+            let fork = scope.spawn(|| process::plain_fork(|| 0).map(drop));
+            let replace = scope.spawn(|| executable::replace(program.as_fd()));
+            let spawn = scope.spawn(|| process::spawn(c"/bin/true", &[], &[]));
+            for refused in [fork, replace] {
+                let error = refused.join().unwrap().unwrap_err();
+                assert!(error.to_string().contains("has another thread"), "{error}");
+            }
+            assert_eq!(spawn.join().unwrap(), Err(nix::Error::EDEADLK));
+        });
+    }
+
+    #[test]
+    fn a_thread_that_has_just_been_joined_does_not_count() {
+        // SAFETY: the child needs only the allocator and new threads, which glibc keeps usable after a fork.
+        let ForkResult::Parent { child } = unsafe { nix::unistd::fork() }.unwrap() else {
+            let is_accepted =
+                |_| std::thread::spawn(|| ()).join().is_ok() && ensure_single().is_ok();
+            process::exit((0..200).all(is_accepted).into())
+        };
+        assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 1)));
+    }
 }
