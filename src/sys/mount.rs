@@ -33,9 +33,7 @@ pub fn set_attributes(mount: BorrowedFd, recursive: bool, change: Attributes) ->
         attr_set: change.set | change.idmap.map_or(0, |_| libc::MOUNT_ATTR_IDMAP),
         attr_clr: change.clear,
         propagation: change.propagation,
-        userns_fd: change
-            .idmap
-            .map_or(0, |namespace| namespace.as_raw_fd() as u64),
+        userns_fd: change.idmap.map_or(0, |users| users.as_raw_fd() as u64),
     };
     let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
     // SAFETY: the kernel only reads the empty C string and `attributes`, whose size is given.

@@ -129,7 +129,11 @@ type SignalAction = [u64; 4];
 /// Returns the action that the signal had. With `reset`, it gets its default action.
 fn signal_action(signal: i32, reset: bool) -> io::Result<SignalAction> {
     let (default, mut old) = (SignalAction::default(), SignalAction::default());
-    let new = if reset { &default } else { ptr::null() };
+    let new = if reset {
+        &raw const default
+    } else {
+        ptr::null()
+    };
     // SAFETY: the kernel only reads `new` and writes `old`, which are as large as its structure on
     // every supported architecture. The default action runs none of this program's code.
     let result = unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, new, &mut old, 8usize) };

@@ -1,8 +1,10 @@
 //! Tap and tun devices.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
+
+use nix::errno::Errno;
+use rustix::fs::{Mode, OFlags};
 
 /// Makes a tap in the caller's network namespace, for frames that carry a virtio-net header. It stays when it
 /// is closed.
@@ -18,34 +20,27 @@ pub fn create_tun(name: &str) -> io::Result<OwnedFd> {
 /// Makes the interface go with its namespace, and not with its descriptor, whose last holder would have to wait tens
 /// of milliseconds for that. Only the caller's user could open it again.
 fn leave_to_namespace(device: OwnedFd) -> io::Result<OwnedFd> {
-    let user = nix::unistd::geteuid().as_raw();
+    let user = rustix::process::geteuid().as_raw();
     for (request, value) in [(libc::TUNSETOWNER, user), (libc::TUNSETPERSIST, 1)] {
+        let value = libc::c_ulong::from(value);
         // SAFETY: both requests take a number, and no pointer.
-        nix::Error::result(unsafe {
-            libc::ioctl(device.as_raw_fd(), request, libc::c_ulong::from(value))
-        })?;
+        Errno::result(unsafe { libc::ioctl(device.as_raw_fd(), request, value) })?;
     }
     Ok(device)
 }
 
 fn attach(name: &str, kind: libc::c_int) -> io::Result<OwnedFd> {
-    let tun = File::options()
-        .read(true)
-        .write(true)
-        .open("/dev/net/tun")?;
+    let access = OFlags::RDWR | OFlags::CLOEXEC;
+    let tun = rustix::fs::open("/dev/net/tun", access, Mode::empty())?;
     // SAFETY: `ifreq` is plain data, for which all zeroes is a valid value.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    for (slot, byte) in request.ifr_name[..libc::IFNAMSIZ - 1]
-        .iter_mut()
-        .zip(name.bytes())
-    {
+    let before_nul = &mut request.ifr_name[..libc::IFNAMSIZ - 1];
+    for (slot, byte) in before_nul.iter_mut().zip(name.bytes()) {
         *slot = byte as libc::c_char;
     }
     let flags = kind | libc::IFF_NO_PI | libc::IFF_TUN_EXCL;
     request.ifr_ifru.ifru_flags = flags as libc::c_short;
     // SAFETY: TUNSETIFF reads and writes one `ifreq`, which outlives the call.
-    match unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) } {
-        0 => Ok(tun.into()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    Errno::result(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) })?;
+    Ok(tun)
 }

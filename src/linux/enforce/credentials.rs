@@ -1,8 +1,7 @@
 //! User, groups and capabilities.
 
-use nix::sys::prctl;
 use rustix::io::Errno;
-use rustix::process::{Gid, Uid};
+use rustix::process::{DumpableBehavior, Gid, Uid, set_dumpable_behavior};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 use base::error::{Context, Result};
@@ -30,19 +29,15 @@ pub struct Credentials {
 
 /// The names of the capabilities in a mask.
 pub fn capability_names(mask: u64) -> Vec<String> {
-    let mut known: Vec<_> = caps::all()
-        .into_iter()
-        .filter(|cap| mask & cap.bitmask() != 0)
-        .collect();
+    let mut known = Vec::from_iter(caps::all());
+    known.retain(|cap| mask & cap.bitmask() != 0);
     known.sort_by_key(caps::Capability::index);
     known.iter().map(ToString::to_string).collect()
 }
 
 fn single_bits(mask: u64) -> impl Iterator<Item = CapabilitySet> {
-    (0..64)
-        .map(move |index| mask & 1 << index)
-        .filter(|&bit| bit != 0)
-        .map(CapabilitySet::from_bits_retain)
+    let bits = (0..64).map(|index| CapabilitySet::from_bits_retain(1 << index));
+    bits.filter(move |bit| mask & bit.bits() != 0)
 }
 
 /// Sets the real, effective and saved ids. These calls bypass libc, which after a raw clone may
@@ -52,7 +47,7 @@ pub fn set_ids(uid: u32, gid: u32) -> Result<()> {
     thread::set_thread_res_gid(group, group, group).with_context(|| format!("set gid {gid}"))?;
     thread::set_thread_res_uid(user, user, user).with_context(|| format!("set uid {uid}"))?;
     // A change of ids resets this to the host's fs.suid_dumpable.
-    prctl::set_dumpable(false).context("become non-dumpable")
+    set_dumpable_behavior(DumpableBehavior::NotDumpable).context("become non-dumpable")
 }
 
 impl Credentials {
@@ -62,26 +57,22 @@ impl Credentials {
     /// `rootless` accepts that an ordinary user's namespace can't drop that user's groups.
     pub fn assume(&self, rootless: bool) -> Result<Vec<String>> {
         let wanted = self.capabilities;
-        let held = thread::capabilities(None)
-            .context("read the capabilities")?
-            .permitted
-            .bits();
+        let before = thread::capabilities(None).context("read the capabilities")?;
+        let held = before.permitted.bits();
         limit_bounding_set(wanted.bounding)?;
         self.set_groups(rootless)?;
-        let admin = if self.admin_until_exec {
-            CapabilitySet::SYS_ADMIN.bits()
-        } else {
-            0
-        };
+        let mut admin = CapabilitySet::empty();
+        admin.set(CapabilitySet::SYS_ADMIN, self.admin_until_exec);
         // The kernel clears this again at `execve`.
-        prctl::set_keepcaps(true).context("keep capabilities across the change of user")?;
+        thread::set_keep_capabilities(true)
+            .context("keep capabilities across the change of user")?;
         set_ids(self.uid, self.gid)?;
 
         let permitted = wanted.permitted & held;
         let inheritable = wanted.inheritable & held & wanted.bounding;
         let sets = CapabilitySets {
-            effective: CapabilitySet::from_bits_retain(wanted.effective & permitted | admin),
-            permitted: CapabilitySet::from_bits_retain(permitted | admin),
+            effective: CapabilitySet::from_bits_retain(wanted.effective & permitted) | admin,
+            permitted: CapabilitySet::from_bits_retain(permitted) | admin,
             inheritable: CapabilitySet::from_bits_retain(inheritable),
         };
         thread::set_capabilities(None, sets).context("set the capabilities")?;
@@ -94,30 +85,26 @@ impl Credentials {
                 .with_context(|| format!("raise the ambient capability {capability:?}"))?;
         }
 
-        let shortfalls = [
-            (
-                wanted.permitted & !permitted,
-                "can't grant capabilities that the runtime lacks",
-            ),
-            (
-                wanted.effective & held & !permitted,
-                "can't make effective what is not permitted",
-            ),
-            (
-                wanted.inheritable & !inheritable,
-                "can't make capabilities inheritable",
-            ),
-        ];
-        let warnings = shortfalls.into_iter().filter(|(mask, _)| *mask != 0);
-        let unraised = capability_names(wanted.ambient & !ambient).into_iter();
-        Ok(warnings
-            .map(|(mask, why)| format!("{why} {}", capability_names(mask).join(", ")))
-            .chain(unraised.map(|name| {
-                format!(
-                    "can't raise ambient capability {name}: it has to be permitted and inheritable"
-                )
-            }))
-            .collect())
+        let mut warnings = Vec::new();
+        let mut warn = |why: &str, missing: u64| {
+            if missing != 0 {
+                warnings.push(format!(
+                    "can't {why} {}",
+                    capability_names(missing).join(", ")
+                ));
+            }
+        };
+        let lacking = wanted.permitted & !permitted;
+        warn("grant capabilities that the runtime lacks", lacking);
+        let unpermitted = wanted.effective & held & !permitted;
+        warn("make effective what is not permitted", unpermitted);
+        let uninheritable = wanted.inheritable & !inheritable;
+        warn("make capabilities inheritable", uninheritable);
+        for name in capability_names(wanted.ambient & !ambient) {
+            let why = "it has to be permitted and inheritable";
+            warnings.push(format!("can't raise ambient capability {name}: {why}"));
+        }
+        Ok(warnings)
     }
 
     fn set_groups(&self, rootless: bool) -> Result<()> {
@@ -134,15 +121,13 @@ impl Credentials {
 /// Goes on until the kernel knows no more, so a capability newer than this binary is dropped too.
 fn limit_bounding_set(keep: u64) -> Result<()> {
     for capability in single_bits(!keep) {
-        match thread::remove_capability_from_bounding_set(capability) {
-            // Every supported kernel knows the capabilities up to CAP_CHECKPOINT_RESTORE.
-            Err(Errno::INVAL) if capability.bits() > CapabilitySet::CHECKPOINT_RESTORE.bits() => {
-                break;
-            }
-            result => {
-                result.with_context(|| format!("drop {capability:?} from the bounding set"))?
-            }
+        // Every supported kernel knows the capabilities up to CAP_CHECKPOINT_RESTORE.
+        let may_be_unknown = capability.bits() > CapabilitySet::CHECKPOINT_RESTORE.bits();
+        let dropped = thread::remove_capability_from_bounding_set(capability);
+        if may_be_unknown && dropped == Err(Errno::INVAL) {
+            break;
         }
+        dropped.with_context(|| format!("drop {capability:?} from the bounding set"))?;
     }
     Ok(())
 }

@@ -5,8 +5,8 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use nix::sys::prctl;
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
+use rustix::process::{self, DumpableBehavior};
 use rustix::thread;
 
 use super::credentials;
@@ -22,23 +22,17 @@ pub struct Leased {
 }
 
 impl Leased {
-    /// The caller must have one thread.
     pub fn open(first: u32) -> Result<Self> {
-        let all = vec![IdMapping::new([0, first, COUNT])];
+        let uids = vec![IdMapping::new([0, first, COUNT])];
+        let gids = uids.clone();
         // The kernel also counts what a namespace uses, such as inotify instances, against its maker.
         let become_maker = || {
-            prctl::set_keepcaps(true)?;
+            thread::set_keep_capabilities(true)?;
             credentials::set_ids(first, first).and_then(|()| raise_permitted())
         };
-        let namespace = IdMaps {
-            uids: all.clone(),
-            gids: all,
-        }
-        .namespace_after(become_maker);
-        Ok(Self {
-            first,
-            namespace: namespace.context("make the user namespace of its leased ids")?,
-        })
+        let made = IdMaps { uids, gids }.namespace_after(become_maker);
+        let namespace = made.context("make the user namespace of its leased ids")?;
+        Ok(Self { first, namespace })
     }
 
     /// Becomes its root, for good.
@@ -58,23 +52,25 @@ impl AsFd for Leased {
 /// What `work` makes belongs to the host's id `owner`, if there is one. The caller keeps its capabilities.
 pub fn making_as<T>(owner: Option<u32>, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let Some(owner) = owner else { return work() };
-    let (signal, is_dumpable) = (prctl::get_pdeathsig()?, prctl::get_dumpable()?);
-    // This may be the work of another call.
-    let before = (
-        setfsuid(Uid::from_raw(u32::MAX)),
-        setfsgid(Gid::from_raw(u32::MAX)),
-    );
+    let signal = process::parent_process_death_signal()?;
+    let dumpable = match process::dumpable_behavior()? {
+        DumpableBehavior::NotDumpable => DumpableBehavior::NotDumpable,
+        _ => DumpableBehavior::Dumpable,
+    };
+    // Calls can nest, so the ids to go back to are asked for. An invalid id changes nothing.
+    let old_uid = setfsuid(Uid::from_raw(u32::MAX));
+    let old_gid = setfsgid(Gid::from_raw(u32::MAX));
     let switch = |uid, gid| -> Result<()> {
         // These report no error, but each returns the id that it found.
         let [_, now] = [(); 2].map(|()| (setfsuid(uid), setfsgid(gid)));
         ensure!(now == (uid, gid), "can't make files as uid {uid}");
-        // The change has reset all three.
-        prctl::set_pdeathsig(signal)?;
-        prctl::set_dumpable(is_dumpable)?;
+        // The change of ids has reset the signal, the dumpable flag and the effective capabilities.
+        process::set_parent_process_death_signal(signal)?;
+        process::set_dumpable_behavior(dumpable)?;
         raise_permitted()
     };
     let made = switch(Uid::from_raw(owner), Gid::from_raw(owner)).and_then(|()| work());
-    switch(before.0, before.1).and(made)
+    switch(old_uid, old_gid).and(made)
 }
 
 fn raise_permitted() -> Result<()> {

@@ -1,4 +1,4 @@
-//! AppArmor profiles and SELinux labels. A process's take effect at its next `execve`.
+//! AppArmor profiles and SELinux labels. A process's labels take effect at its next `execve`.
 
 use std::fs;
 use std::os::fd::AsFd;
@@ -37,13 +37,9 @@ pub fn relabel(file: impl AsFd, label: &str) -> Result<()> {
     if label.is_empty() || !has_selinux() {
         return Ok(());
     }
-    rustix::fs::fsetxattr(
-        file,
-        "security.selinux",
-        label.as_bytes(),
-        XattrFlags::empty(),
-    )
-    .with_context(|| format!("give it the SELinux label {label:?}"))
+    let flags = XattrFlags::empty();
+    rustix::fs::fsetxattr(file, "security.selinux", label.as_bytes(), flags)
+        .with_context(|| format!("give it the SELinux label {label:?}"))
 }
 
 impl Labels {
@@ -66,28 +62,22 @@ impl Labels {
 
     /// For the keyrings that this process makes before its `execve`.
     pub fn apply_to_keys(&self, procfs: &Procfs) -> Result<()> {
-        if self.selinux.is_empty() {
-            return Ok(());
-        }
-        procfs
-            .write("thread-self/attr/keycreate", &self.selinux)
-            .context("label the session keyring")
+        set_attribute(procfs, "keycreate", "", &self.selinux).context("label the session keyring")
     }
 
     pub fn apply(&self, procfs: &Procfs) -> Result<()> {
-        if !self.apparmor.is_empty() {
-            procfs
-                .write(
-                    "thread-self/attr/apparmor/exec",
-                    &format!("exec {}", self.apparmor),
-                )
-                .with_context(|| format!("apply the AppArmor profile {:?}", self.apparmor))?;
-        }
-        if !self.selinux.is_empty() {
-            procfs
-                .write("thread-self/attr/exec", &self.selinux)
-                .with_context(|| format!("apply the SELinux label {:?}", self.selinux))?;
-        }
-        Ok(())
+        set_attribute(procfs, "apparmor/exec", "exec ", &self.apparmor)
+            .with_context(|| format!("apply the AppArmor profile {:?}", self.apparmor))?;
+        set_attribute(procfs, "exec", "", &self.selinux)
+            .with_context(|| format!("apply the SELinux label {:?}", self.selinux))
     }
+}
+
+/// Writes a label, if there is one, to a security attribute of the calling thread.
+fn set_attribute(procfs: &Procfs, name: &str, prefix: &str, label: &str) -> Result<()> {
+    if label.is_empty() {
+        return Ok(());
+    }
+    let path = format!("thread-self/attr/{name}");
+    procfs.write(&path, &format!("{prefix}{label}"))
 }

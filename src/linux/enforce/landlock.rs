@@ -7,6 +7,7 @@ use landlock::{
     RulesetCreated, RulesetCreatedAttr, RulesetError, RulesetStatus,
 };
 use rustix::fs::{FileType, OFlags};
+use rustix::stdio::{stderr, stdin, stdout};
 
 use super::rootfs::Root;
 use base::error::{Context, Error, Result, ensure};
@@ -49,54 +50,37 @@ impl Rules {
             .context("allow reading the root")?;
         let write = AccessFs::from_all(abi) & !(AccessFs::MakeChar | AccessFs::MakeBlock);
         // A device can be written on a read-only mount, so /dev may not be among the writable.
-        let devices = (
-            &ContainerPath::new("/dev"),
-            AccessFs::WriteFile | AccessFs::IoctlDev,
-        );
+        let dev = ContainerPath::new("/dev");
+        let devices = (&dev, AccessFs::WriteFile | AccessFs::IoctlDev);
         for (path, rights) in writable.iter().map(|path| (path, write)).chain([devices]) {
             // A mount that a later one hides needs no rule.
             if let Some(place) = root.find(path)? {
-                rules
-                    .allow(place.as_fd(), rights)
-                    .with_context(|| format!("allow writing {path}"))?;
+                let allowed = rules.allow(place.as_fd(), rights);
+                allowed.with_context(|| format!("allow writing {path}"))?;
             }
         }
-        for stream in [
-            rustix::stdio::stdin(),
-            rustix::stdio::stdout(),
-            rustix::stdio::stderr(),
-        ] {
-            rules
-                .allow_reopening(stream)
-                .context("allow reopening a standard stream")?;
+        for stream in [stdin(), stdout(), stderr()] {
+            let allowed = rules.allow_reopening(stream);
+            allowed.context("allow reopening a standard stream")?;
         }
         Ok(rules)
     }
 
     /// Puts the rules in force, and sets no_new_privs.
     pub fn restrict(self) -> Result<()> {
-        let status = self
-            .ruleset
-            .restrict_self()
-            .map_err(failed)
-            .context("apply Landlock")?;
-        ensure!(
-            status.ruleset == RulesetStatus::FullyEnforced,
-            "Landlock is not fully enforced"
-        );
+        let status = self.ruleset.restrict_self().map_err(failed);
+        let is_full = status.context("apply Landlock")?.ruleset == RulesetStatus::FullyEnforced;
+        ensure!(is_full, "Landlock is not fully enforced");
         Ok(())
     }
 
-    fn allow(&mut self, place: BorrowedFd, rights: BitFlags<AccessFs>) -> Result<()> {
-        let is_folder = fd::kind(place)?.is_dir();
-        let possible = if is_folder {
-            AccessFs::from_all
-        } else {
-            AccessFs::from_file
-        };
-        (&mut self.ruleset)
-            .add_rule(PathBeneath::new(place, rights & possible(self.abi)))
-            .map_err(failed)?;
+    fn allow(&mut self, place: BorrowedFd, mut rights: BitFlags<AccessFs>) -> Result<()> {
+        rights &= AccessFs::from_all(self.abi);
+        if !fd::kind(place)?.is_dir() {
+            rights &= AccessFs::from_file(self.abi);
+        }
+        let rule = PathBeneath::new(place, rights);
+        (&mut self.ruleset).add_rule(rule).map_err(failed)?;
         Ok(())
     }
 

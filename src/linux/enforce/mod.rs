@@ -8,7 +8,6 @@ pub mod labels;
 pub mod landlock;
 pub mod mount_table;
 pub mod namespaces;
-
 pub mod passwd;
 pub mod procfs;
 pub mod program;

@@ -67,10 +67,8 @@ pub fn read(process: impl Display) -> Result<Vec<Entry>> {
             filesystem_options: list(filesystem.get(2)?),
         })
     };
-    Ok(String::from_utf8_lossy(&bytes)
-        .lines()
-        .filter_map(parse)
-        .collect())
+    let text = String::from_utf8_lossy(&bytes);
+    Ok(text.lines().filter_map(parse).collect())
 }
 
 /// The mount that a file is on.
@@ -79,17 +77,11 @@ pub fn holding(table: &[Entry], file: impl AsFd) -> Result<Option<&Entry>> {
     Ok(table.iter().find(|entry| entry.id == id))
 }
 
+/// The kernel writes these characters in octal. The backslash is last, so that no text is decoded twice.
 fn unescape(text: &str) -> String {
-    let escapes = [
-        ("\\040", " "),
-        ("\\011", "\t"),
-        ("\\012", "\n"),
-        ("\\054", ","),
-        ("\\134", "\\"),
-    ];
-    escapes
-        .iter()
-        .fold(text.into(), |text: String, (escape, plain)| {
-            text.replace(escape, plain)
-        })
+    text.replace("\\040", " ")
+        .replace("\\011", "\t")
+        .replace("\\012", "\n")
+        .replace("\\054", ",")
+        .replace("\\134", "\\")
 }

@@ -1,20 +1,21 @@
 //! Making and joining namespaces.
 
-use std::fs::{self, File};
+use std::fmt::Display;
+use std::fs;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use libc::NSFS_MAGIC;
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, setns, unshare};
-use nix::unistd::{Pid, getegid, geteuid};
+use nix::unistd::Pid;
 use rustix::fs::{Mode, OFlags};
+use rustix::process::{getegid, geteuid};
 
-use base::error::{Context, Result, bail, ensure};
+use base::error::{Context, Result, ensure};
 use base::process::{Channel, Given, Running, helpers};
 use bundle::{IdMapping, NamespaceKind};
-
-const NSFS_MAGIC: i64 = 0x6e73_6673;
 
 /// The namespaces of one container.
 #[derive(Clone, Debug, Default)]
@@ -47,11 +48,9 @@ impl Namespaces {
         let open = |(kind, path): &(NamespaceKind, PathBuf)| {
             let handle = Handle::open(*kind, path)?;
             if let Some((_, inode)) = self.expected_inodes.iter().find(|(known, _)| known == kind) {
-                ensure!(
-                    handle.inode()? == *inode,
-                    "the {kind} namespace {} has been replaced",
-                    path.display()
-                );
+                let is_same = handle.inode()? == *inode;
+                let path = path.display();
+                ensure!(is_same, "the {kind} namespace {path} has been replaced");
             }
             Ok(handle)
         };
@@ -61,11 +60,8 @@ impl Namespaces {
 
     /// Makes those of `kinds` that are to be new. Pid and time namespaces hold only later children.
     pub fn unshare(&self, kinds: &[NamespaceKind]) -> Result<()> {
-        let flags = kinds
-            .iter()
-            .filter(|&&kind| self.creates(kind))
-            .map(|&kind| flag(kind));
-        let flags = flags.fold(CloneFlags::empty(), CloneFlags::union);
+        let new = kinds.iter().copied().filter(|&kind| self.creates(kind));
+        let flags = CloneFlags::from_iter(new.map(flag));
         if flags.is_empty() {
             return Ok(());
         }
@@ -104,17 +100,13 @@ impl Handle {
     }
 
     pub fn of(pid: Pid, kind: NamespaceKind) -> Result<Self> {
-        Self::open(
-            kind,
-            Path::new(&format!("/proc/{pid}/ns/{}", kind.proc_name())),
-        )
+        Self::open(kind, path_of(pid, kind).as_ref())
     }
 
     /// The number that identifies the namespace on this host.
     pub fn inode(&self) -> Result<u64> {
-        Ok(rustix::fs::fstat(&self.file)
-            .context("examine a namespace")?
-            .st_ino)
+        let stat = rustix::fs::fstat(&self.file).context("examine a namespace")?;
+        Ok(stat.st_ino)
     }
 
     /// The kernel checks that the namespace is of the expected kind.
@@ -138,12 +130,12 @@ impl AsFd for Handle {
 }
 
 /// The inode of a process's namespace. `process` is a pid, or `self`.
-pub fn inode_of(process: impl std::fmt::Display, kind: NamespaceKind) -> Option<u64> {
+pub fn inode_of(process: impl Display, kind: NamespaceKind) -> Option<u64> {
     let stat = rustix::fs::stat(path_of(process, kind));
     stat.ok().map(|stat| stat.st_ino)
 }
 
-fn path_of(process: impl std::fmt::Display, kind: NamespaceKind) -> String {
+fn path_of(process: impl Display, kind: NamespaceKind) -> String {
     format!("/proc/{process}/ns/{}", kind.proc_name())
 }
 
@@ -177,7 +169,7 @@ fn is_port_helper(pid: i32) -> bool {
 /// The caller's own, for decisions that must not take an error for an answer. `None` only on a kernel
 /// that is built without this kind, which none is for mounts.
 pub fn own_inode(kind: NamespaceKind) -> Result<Option<u64>> {
-    match rustix::fs::stat(format!("/proc/self/ns/{}", kind.proc_name())) {
+    match rustix::fs::stat(path_of("self", kind)) {
         Err(rustix::io::Errno::NOENT) if kind != NamespaceKind::Mount => Ok(None),
         stat => (stat.map(|stat| Some(stat.st_ino)))
             .with_context(|| format!("examine the runtime's {kind} namespace")),
@@ -193,52 +185,46 @@ pub fn open_of(process: &Running, kinds: &[NamespaceKind]) -> Result<Vec<Handle>
         let theirs = Handle::of(process.pid, kind)?;
         Ok((theirs.inode()? != own).then_some(theirs))
     };
-    process.inspect(|| {
-        kinds
-            .iter()
-            .map(open)
-            .filter_map(Result::transpose)
-            .collect()
-    })
+    let others = kinds.iter().map(open).filter_map(Result::transpose);
+    process.inspect(|| others.collect())
 }
 
 /// Joins them all. Root can enter any namespace only before it enters a user namespace, and an
 /// ordinary user can enter those of its container only afterwards, so both orders are tried.
 pub fn join(handles: &[Handle]) -> Result<()> {
     let failed = |handle: &Handle| format!("join the {} namespace", handle.kind);
-    let user = handles
-        .iter()
-        .find(|handle| handle.kind == NamespaceKind::User);
+    let is_user = |handle: &&Handle| handle.kind == NamespaceKind::User;
+    let user = handles.iter().find(is_user);
     // Entering one's own user namespace is an error.
     let user = user.filter(|user| user.inode().ok() != inode_of("self", NamespaceKind::User));
     let mut later = Vec::from_iter(user);
-    for handle in handles
-        .iter()
-        .filter(|handle| handle.kind != NamespaceKind::User)
-    {
+    for handle in handles.iter().filter(|handle| !is_user(handle)) {
         match handle.enter() {
             Err(Errno::EPERM) if user.is_some() => later.push(handle),
             result => result.with_context(|| failed(handle))?,
         }
     }
-    later
-        .into_iter()
-        .try_for_each(|handle| handle.enter().with_context(|| failed(handle)))
+    let enter = |handle: &Handle| handle.enter().with_context(|| failed(handle));
+    later.into_iter().try_for_each(enter)
 }
 
 /// Moves an ordinary user to a new user namespace, in which they have these ids and every capability.
 pub fn enter_own_users(uid: u32, gid: u32) -> Result<()> {
     let (own_uid, own_gid) = (geteuid().as_raw(), getegid().as_raw());
-    unshare(CloneFlags::CLONE_NEWUSER).context("create a user namespace")?;
-    let files = [
-        ("setgroups", "deny".into()),
-        ("uid_map", format!("{uid} {own_uid} 1")),
-        ("gid_map", format!("{gid} {own_gid} 1")),
-    ];
-    files.iter().try_for_each(|(name, text): &(_, String)| {
-        fs::write(format!("/proc/self/{name}"), text)
-            .with_context(|| format!("write the user namespace's {name}"))
-    })
+    unshare_users()?;
+    write_setting("self", "setgroups", "deny")?;
+    write_setting("self", "uid_map", &format!("{uid} {own_uid} 1"))?;
+    write_setting("self", "gid_map", &format!("{gid} {own_gid} 1"))
+}
+
+fn unshare_users() -> Result<()> {
+    unshare(CloneFlags::CLONE_NEWUSER).context("create a user namespace")
+}
+
+/// Writes one of the files that set up the user namespace of `process`, which is a pid or `self`.
+fn write_setting(process: impl Display, name: &str, text: &str) -> Result<()> {
+    fs::write(format!("/proc/{process}/{name}"), text)
+        .with_context(|| format!("write the user namespace's {name}"))
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -256,17 +242,13 @@ impl IdMaps {
 
     /// The mappings of an existing user namespace. Only a process inside can show them.
     pub fn read(namespace: &Handle) -> Result<Self> {
-        with_helper(
-            &[namespace.as_fd()],
-            || join(std::slice::from_ref(namespace)),
-            |pid| {
-                Ok(Self {
-                    uids: read_map(pid, "uid")?,
-                    gids: read_map(pid, "gid")?,
-                })
-            },
-        )
-        .context("read the mappings of the user namespace")
+        let enter = || join(std::slice::from_ref(namespace));
+        let read = |pid| {
+            let uids = read_map(pid, "uid")?;
+            read_map(pid, "gid").map(|gids| Self { uids, gids })
+        };
+        with_helper(&[namespace.as_fd()], enter, read)
+            .context("read the mappings of the user namespace")
     }
 
     /// A user namespace that has these mappings and no process, for an idmapped mount.
@@ -276,11 +258,7 @@ impl IdMaps {
 
     /// The same, made by a process that has done `prepare`.
     pub fn namespace_after(&self, prepare: impl FnOnce() -> Result<()>) -> Result<Handle> {
-        let make = || {
-            prepare().and_then(|()| {
-                unshare(CloneFlags::CLONE_NEWUSER).context("create a user namespace")
-            })
-        };
+        let make = || prepare().and_then(|()| unshare_users());
         with_helper(&[], make, |pid| {
             self.write(pid)?;
             Handle::of(pid, NamespaceKind::User)
@@ -318,13 +296,7 @@ pub fn read_map(pid: Pid, kind: &str) -> Result<Vec<IdMapping>> {
 fn write_map(pid: Pid, kind: &str, ranges: &[IdMapping], own_id: u32) -> Result<()> {
     let line = |it: &IdMapping| format!("{} {} {}\n", it.container_id, it.host_id, it.size);
     let text: String = ranges.iter().map(line).collect();
-    let write = |name: &str, text: &str| {
-        let file = File::options()
-            .write(true)
-            .open(format!("/proc/{pid}/{name}"));
-        file.and_then(|mut file| std::io::Write::write_all(&mut file, text.as_bytes()))
-            .with_context(|| format!("write the user namespace's {name}"))
-    };
+    let write = |name: &str, text: &str| write_setting(pid, name, text);
     if geteuid().is_root() {
         return write(&format!("{kind}_map"), &text);
     }
@@ -342,12 +314,8 @@ fn write_map(pid: Pid, kind: &str, ranges: &[IdMapping], own_id: u32) -> Result<
         .output();
     let output =
         output.with_context(|| format!("run {tool}, which maps more than one's own id"))?;
-    if !output.status.success() {
-        bail!(
-            "{tool} failed: {}",
-            String::from_utf8_lossy(&output.stderr).trim()
-        );
-    }
+    let complaint = String::from_utf8_lossy(output.stderr.trim_ascii());
+    ensure!(output.status.success(), "{tool} failed: {complaint}");
     Ok(())
 }
 

@@ -7,7 +7,7 @@ use base::error::{Context, Result, ensure};
 use base::input::MIB;
 use bundle::ContainerPath;
 
-/// So many fit in one message from a sandbox.
+/// The most groups that fit in one message from a sandbox.
 const MOST_GROUPS: usize = 4096;
 
 pub struct Passwd(Vec<u8>);
@@ -26,10 +26,17 @@ impl Passwd {
 
     /// An image with no such file has no users.
     pub fn read(root: &Root) -> Result<Self> {
-        Ok(Self(
-            root.read(&ContainerPath::new("/etc/passwd"), Self::SIZE_LIMIT)?
-                .unwrap_or_default(),
-        ))
+        Self::read_file(root, "/etc/passwd")
+    }
+
+    /// The image's `/etc/group`, which has its names and ids in the same fields.
+    pub fn groups(root: &Root) -> Result<Self> {
+        Self::read_file(root, "/etc/group")
+    }
+
+    fn read_file(root: &Root, path: &str) -> Result<Self> {
+        let contents = root.read(&ContainerPath::new(path), Self::SIZE_LIMIT)?;
+        Ok(Self(contents.unwrap_or_default()))
     }
 
     /// The home folder of the first user with this uid.
@@ -40,25 +47,15 @@ impl Passwd {
     /// The file with a user called `stockade` added, unless it has that uid already.
     pub fn with_user(self, uid: u32, gid: u32, home: &str) -> Vec<u8> {
         // git takes an author's name from the fifth field, and won't commit without one.
-        self.with_entry(
-            uid,
-            &format!("stockade:x:{uid}:{gid}:Stockade:{home}:/bin/sh\n"),
-        )
+        let line = format!("stockade:x:{uid}:{gid}:Stockade:{home}:/bin/sh\n");
+        self.with_entry(uid, &line)
     }
 
-    /// The image's `/etc/group`, which has its ids in the same field, with a group added in the same way. Nothing
-    /// that confines depends on it, so one that can't be read stops no start.
+    /// The image's `/etc/group`, with a group added in the same way. No confinement depends on that
+    /// file, so a start goes on if it can't be read.
     pub fn groups_with(root: &Root, gid: u32) -> Vec<u8> {
-        Self::groups(root)
-            .unwrap_or(Self(Vec::new()))
-            .with_entry(gid, &format!("stockade:x:{gid}:\n"))
-    }
-
-    pub fn groups(root: &Root) -> Result<Self> {
-        Ok(Self(
-            root.read(&ContainerPath::new("/etc/group"), Self::SIZE_LIMIT)?
-                .unwrap_or_default(),
-        ))
+        let groups = Self::groups(root).unwrap_or(Self(Vec::new()));
+        groups.with_entry(gid, &format!("stockade:x:{gid}:\n"))
     }
 
     fn with_entry(mut self, id: u32, line: &str) -> Vec<u8> {
@@ -80,51 +77,36 @@ impl Passwd {
             "" => entry.and_then(|it| id(field(it, 3)?)).unwrap_or(0),
             _ => groups.find(group, "group")?.0,
         };
-        let name = entry
-            .and_then(|it| field(it, 0))
-            .filter(|it| group.is_empty() && !it.is_empty());
-        let lists_user = |line: &&[u8]| {
-            let members = field(line, 3)
-                .unwrap_or_default()
-                .split(|&byte| byte == b',');
-            members.map(<[u8]>::trim_ascii).any(|it| Some(it) == name)
-        };
-        let listed = groups
-            .lines()
-            .filter(lists_user)
-            .filter_map(|it| id(field(it, 2)?));
+        let name = entry.and_then(|it| field(it, 0));
+        let member = name.filter(|it| group.is_empty() && !it.is_empty());
+        let listed = groups.lines().filter_map(|line| {
+            let mut members = field(line, 3)?.split(|&byte| byte == b',');
+            members.find(|it| Some(it.trim_ascii()) == member)?;
+            id(field(line, 2)?)
+        });
         let all = BTreeSet::from_iter(listed.chain([gid]));
         ensure!(
             all.len() <= MOST_GROUPS,
             "the user {uid} is in more than {MOST_GROUPS} groups"
         );
+        let home = entry.and_then(home);
         Ok(Account {
             uid,
             gid,
             groups: Vec::from_iter(all),
-            home: entry
-                .and_then(home)
-                .map(|it| String::from_utf8_lossy(it).into()),
+            home: home.map(|it| String::from_utf8_lossy(it).into()),
         })
     }
 
     /// The id for a name or a number, and its entry. Only a number can do without one.
     fn find(&self, name: &str, kind: &str) -> Result<(u32, Option<&[u8]>)> {
-        let named = || {
-            let is_named =
-                |line: &&[u8]| !name.is_empty() && field(line, 0) == Some(name.as_bytes());
-            self.lines()
-                .filter(is_named)
-                .find_map(|line| Some((id(field(line, 2)?)?, Some(line))))
-        };
+        let is_named = |line: &&[u8]| !name.is_empty() && field(line, 0) == Some(name.as_bytes());
+        let mut lines = self.lines().filter(is_named);
+        let named = || lines.find_map(|line| Some((id(field(line, 2)?)?, Some(line))));
         let numbered = id(name.as_bytes()).map(|it| (it, self.entry(it)));
         let found = numbered.or_else(named).filter(|it| it.0 <= i32::MAX as u32);
-        found.with_context(|| {
-            format!(
-                "there is no {kind} {:?}",
-                String::from_iter(name.chars().take(64))
-            )
-        })
+        let shown = String::from_iter(name.chars().take(64));
+        found.with_context(|| format!("there is no {kind} {shown:?}"))
     }
 
     fn entry(&self, wanted: u32) -> Option<&[u8]> {
@@ -162,9 +144,8 @@ mod tests {
 
     #[test]
     fn junk_lines_are_passed_over() {
-        let passwd = Passwd::from(
-            b"#x:x:7:7::/comment:\n\xff\n:::\nme:x:7:7::/home/me:/bin/sh\r\n".to_vec(),
-        );
+        let text = b"#x:x:7:7::/comment:\n\xff\n:::\nme:x:7:7::/home/me:/bin/sh\r\n";
+        let passwd = Passwd::from(text.to_vec());
         assert_eq!(passwd.home(7), Some(&b"/home/me"[..]));
         assert_eq!(passwd.home(0), None);
     }
@@ -194,16 +175,9 @@ mod tests {
             };
             assert_eq!(users.resolve(&groups, text), Ok(expected), "{text}");
         }
-        for text in [
-            "",
-            ":a",
-            "de",
-            "dev:old",
-            "dev:a:x",
-            "-1",
-            "4294967295",
-            "4294967296",
-        ] {
+        let out_of_range = ["-1", "4294967295", "4294967296"];
+        let unknown = ["", ":a", "de", "dev:old", "dev:a:x"];
+        for text in unknown.into_iter().chain(out_of_range) {
             assert!(users.resolve(&groups, text).is_err(), "{text}");
         }
     }

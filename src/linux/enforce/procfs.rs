@@ -15,17 +15,15 @@ impl Procfs {
     pub fn open() -> Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let folder = rustix::fs::open("/proc", flags, Mode::empty()).context("open /proc")?;
-        let kind = rustix::fs::fstatfs(&folder)
-            .context("examine /proc")?
-            .f_type;
-        ensure!(kind == PROC_SUPER_MAGIC, "/proc is not a proc filesystem");
+        let filesystem = rustix::fs::fstatfs(&folder).context("examine /proc")?;
+        let is_real = filesystem.f_type == PROC_SUPER_MAGIC;
+        ensure!(is_real, "/proc is not a proc filesystem");
         Ok(Self(folder))
     }
 
     pub fn set_oom_score(&self, score: Option<i32>) -> Result<()> {
-        let write = |score: i32| self.write("self/oom_score_adj", &score.to_string());
-        score
-            .map_or(Ok(()), write)
+        let Some(score) = score else { return Ok(()) };
+        self.write("self/oom_score_adj", &score.to_string())
             .context("set process.oomScoreAdj")
     }
 

@@ -1,16 +1,15 @@
 //! Intel RDT: puts a container in a class of service of the resctrl filesystem.
 
 use std::fs;
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::Pid;
 
-use base::error::{Context, Result, ensure};
+use base::error::{Context, Result, ensure, unless};
 use bundle::IntelRdt;
 
 const MOUNT: &str = "/sys/fs/resctrl";
-const RDTGROUP_SUPER_MAGIC: rustix::fs::FsWord = 0x0765_5821;
 
 /// Only a description, which is stored before anything is made.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,7 +24,7 @@ impl Group {
     pub fn locate(id: &str, rdt: &IntelRdt) -> Result<Self> {
         let group = Self::beneath(Path::new(MOUNT), id, rdt)?;
         ensure!(
-            rustix::fs::statfs(MOUNT).is_ok_and(|it| it.f_type == RDTGROUP_SUPER_MAGIC),
+            rustix::fs::statfs(MOUNT).is_ok_and(|it| it.f_type == libc::RDTGROUP_SUPER_MAGIC),
             "intelRdt is specified in config, but Intel RDT is not enabled: resctrl is not mounted at {MOUNT}"
         );
         Ok(group)
@@ -41,10 +40,9 @@ impl Group {
                 mount.join(name)
             }
         };
+        let monitor = class.join("mon_groups").join(id);
         Ok(Self {
-            monitor: rdt
-                .enable_monitoring
-                .then(|| class.join("mon_groups").join(id)),
+            monitor: rdt.enable_monitoring.then_some(monitor),
             shared: !rdt.clos_id.is_empty(),
             class,
         })
@@ -92,10 +90,8 @@ impl Group {
     pub fn remove(&self) -> Result<()> {
         let own_class = Some(&self.class).filter(|_| !self.shared);
         for folder in self.monitor.iter().chain(own_class) {
-            match fs::remove_dir(folder) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                result => result.with_context(|| format!("remove {}", folder.display()))?,
-            }
+            unless(&[libc::ENOENT], fs::remove_dir(folder))
+                .with_context(|| format!("remove {}", folder.display()))?;
         }
         Ok(())
     }
@@ -111,13 +107,10 @@ fn write(path: &Path, text: &str) -> Result<()> {
 fn schemata(rdt: &IntelRdt) -> String {
     let cache = rdt.l3_cache_schema.lines();
     let cache = cache.filter(|line| rdt.mem_bw_schema.is_empty() || !line.starts_with("MB:"));
-    let lines = cache
-        .chain(rdt.mem_bw_schema.lines())
-        .chain(rdt.schemata.iter().map(String::as_str));
-    lines
-        .filter(|line| !line.is_empty())
-        .flat_map(|line| [line, "\n"])
-        .collect()
+    let further = rdt.schemata.iter().map(String::as_str);
+    let lines = cache.chain(rdt.mem_bw_schema.lines()).chain(further);
+    let lines = lines.filter(|line| !line.is_empty());
+    lines.flat_map(|line| [line, "\n"]).collect()
 }
 
 /// Each resource, domain and value, without the padding that the kernel adds.
@@ -125,10 +118,8 @@ fn allocations(schemata: &str) -> Vec<(&str, &str, String)> {
     let mut all = Vec::new();
     for (resource, domains) in schemata.lines().filter_map(|line| line.split_once(':')) {
         for (domain, value) in domains.split(';').filter_map(|it| it.split_once('=')) {
-            let value = value
-                .trim()
-                .trim_start_matches("0x")
-                .trim_start_matches('0');
+            let digits = value.trim().trim_start_matches("0x");
+            let value = digits.trim_start_matches('0');
             all.push((resource.trim(), domain.trim(), value.to_lowercase()));
         }
     }
@@ -150,10 +141,8 @@ mod tests {
     #[test]
     fn a_class_name_cannot_leave_the_filesystem() {
         for name in ["..", "../x", "a/b", "."] {
-            assert!(
-                Group::beneath(Path::new(MOUNT), "id", &rdt(name, "")).is_err(),
-                "{name}"
-            );
+            let group = Group::beneath(Path::new(MOUNT), "id", &rdt(name, ""));
+            assert!(group.is_err(), "{name}");
         }
     }
 

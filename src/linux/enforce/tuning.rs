@@ -1,9 +1,10 @@
 //! How the kernel schedules a process and places its memory.
 
-use nix::sched::{CpuSet, sched_setaffinity};
-use nix::unistd::Pid;
+use nix::sys::personality::{self, Persona};
+use rustix::io::Errno;
+use rustix::thread::{CpuSet, sched_setaffinity};
 
-use base::error::{Context, Error, Result};
+use base::error::{Context, Result};
 use sys::task::{self, Schedule};
 
 #[derive(Clone, Debug, Default)]
@@ -19,19 +20,13 @@ pub struct Tuning {
 impl Tuning {
     pub fn apply(&self) -> Result<()> {
         if let Some(schedule) = self.schedule {
-            task::set_schedule(schedule).map_err(|error| {
-                let denied = std::io::Error::from(error);
-                let hint = match denied.raw_os_error() {
-                    Some(libc::EPERM) if is_pinned() => {
-                        " (a deadline process scheduler can't be used together with AllowedCPUs)"
-                    }
-                    _ => "",
-                };
-                Error::new(format!(
-                    "set process.scheduler{hint}: {}",
-                    Error::from(denied)
-                ))
-            })?;
+            let result = task::set_schedule(schedule);
+            let hint = if result == Err(nix::Error::EPERM) && is_pinned() {
+                " (a deadline process scheduler can't be used together with AllowedCPUs)"
+            } else {
+                ""
+            };
+            result.with_context(|| format!("set process.scheduler{hint}"))?;
         }
         if let Some((class, level)) = self.io_priority {
             task::set_io_priority(class, level).context("set process.ioPriority")?;
@@ -41,7 +36,8 @@ impl Tuning {
                 .context("set_mempolicy for linux.memoryPolicy")?;
         }
         if let Some(domain) = self.personality {
-            task::set_personality(domain).context("set linux.personality")?;
+            let persona = Persona::from_bits_retain(domain.cast_signed());
+            personality::set(persona).context("set linux.personality")?;
         }
         Ok(())
     }
@@ -56,11 +52,13 @@ fn is_pinned() -> bool {
 
 /// Pins the process to `cpus`. With none it gets all of its cpuset, not its caller's pinning.
 pub fn set_affinity(cpus: Option<&[usize]>) -> Result<()> {
+    let all = Vec::from_iter(0..CpuSet::MAX_CPU);
     let mut set = CpuSet::new();
-    match cpus {
-        Some(cpus) => cpus.iter().try_for_each(|&cpu| set.set(cpu)),
-        None => (0..CpuSet::count()).try_for_each(|cpu| set.set(cpu)),
+    for &cpu in cpus.unwrap_or(&all) {
+        if cpu >= CpuSet::MAX_CPU {
+            return Err(Errno::INVAL).context("set the CPU affinity");
+        }
+        set.set(cpu);
     }
-    .and_then(|()| sched_setaffinity(Pid::from_raw(0), &set))
-    .context("set the CPU affinity")
+    sched_setaffinity(None, &set).context("set the CPU affinity")
 }

@@ -1,6 +1,6 @@
 //! Looks at the host paths that a confined bundle names, for the policy to judge.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs;
 use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
@@ -48,45 +48,16 @@ struct Guarded {
 
 impl Guarded {
     fn survey(own_files: &[PathBuf]) -> Self {
-        let mut paths: BTreeSet<&Path> = policy::guarded_paths().collect();
-        paths.extend(own_files.iter().map(PathBuf::as_path));
-        let (mut guarded, mut missing) = (Self::default(), None);
-        // A folder sorts just before all that is beneath it.
-        for path in paths {
-            if missing.is_some_and(|folder| path.starts_with(folder)) {
-                continue;
-            }
-            match guarded.find(path) {
-                Ok(Some((file, identity))) => {
-                    guarded.landmarks.insert(file.real.clone(), identity);
-                    guarded.mark_folders_above(&file.real);
-                    guarded.files.insert(path.into(), file);
-                }
-                Ok(None) => missing = path.is_absolute().then_some(path),
-                Err(_) => {}
+        let mut guarded = Self::default();
+        let own_files = own_files.iter().map(PathBuf::as_path);
+        for path in own_files.chain(policy::guarded_paths().map(|it| it as &Path)) {
+            if let Ok(Some((file, identity))) = examine(path, Role::Named) {
+                guarded.landmarks.insert(file.real.clone(), identity);
+                guarded.mark_folders_above(&file.real);
+                guarded.files.insert(path.into(), file);
             }
         }
         guarded
-    }
-
-    /// In a folder whose path is known to be real, one call tells all of anything but a link.
-    fn find(&self, path: &Path) -> Result<Option<(HostFile, Identity)>> {
-        let folder = path.parent().filter(|it| self.landmarks.contains_key(*it));
-        if let Some((folder, name)) = folder.zip(path.file_name()) {
-            // Without a final slash, which would have a link followed.
-            let real: PathBuf = folder
-                .components()
-                .chain([Component::Normal(name)])
-                .collect();
-            match rustix::fs::lstat(&real) {
-                Err(Errno::NOENT) => return Ok(None),
-                Ok(stat) if !FileType::from_raw_mode(stat.st_mode).is_symlink() => {
-                    return Ok(Some((describe(real, &stat), identity_of(&stat))));
-                }
-                _ => {}
-            }
-        }
-        examine(path, Role::Named)
     }
 
     fn mark_folders_above(&mut self, real: &Path) {

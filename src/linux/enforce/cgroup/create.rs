@@ -9,9 +9,9 @@ use rustix::io::Errno;
 
 use super::devices::DevicePolicy;
 use super::owner::Owner;
-use super::settings::{self, Moment, Setting};
+use super::settings::{self, History, Setting};
 use super::{Cgroup, Hierarchy, destroy, device_filter, files, processes};
-use base::error::{Context, Error, Result, bail, ensure};
+use base::error::{Context, Error, Result, bail, ensure, unless};
 use bundle::Resources;
 use sys::bpf::attach_device_filter;
 
@@ -22,20 +22,20 @@ impl Cgroup {
     /// Runs before the clone. Returns the v2 folder for `CLONE_INTO_CGROUP`, unless there is none
     /// or systemd makes it.
     pub fn prepare(&self, resources: &Resources) -> Result<Option<OwnedFd>> {
-        let Some(anchor) = self.anchor() else {
+        let Some(primary) = self.primary() else {
             return Ok(None);
         };
         if self.scope.is_some() {
-            return self.ensure_vacant(anchor).map(|()| None);
+            return self.ensure_vacant(primary).map(|()| None);
         }
         self.ensure_thawed()?;
-        if !make(anchor)? {
-            self.ensure_vacant(anchor)?;
+        if !make(primary)? {
+            self.ensure_vacant(primary)?;
             if self.owner()? == Owner::AnotherContainer {
-                self.replace_stopped_container(anchor)?;
+                self.replace_stopped_container(primary)?;
             }
         }
-        self.claim(anchor)?;
+        self.claim(primary)?;
         self.enable_controllers(resources)?;
         self.v2().map(|v2| files::open_folder(&v2.path)).transpose()
     }
@@ -47,34 +47,30 @@ impl Cgroup {
 
     fn populate(&self, pid: Pid, resources: &Resources) -> Result<()> {
         let devices = DevicePolicy::reduce(&resources.devices)?;
-        let mut moment = Moment::Fresh;
-        if let (Some(scope), Some(anchor)) = (&self.scope, self.anchor()) {
-            let settings = self.settings(resources, moment)?;
+        let mut history = History::Unused;
+        if let (Some(scope), Some(primary)) = (&self.scope, self.primary()) {
+            let settings = self.settings(resources, history)?;
             let is_left_over = || {
                 Ok(self.owner()? == Owner::AnotherContainer
-                    && processes::list(&anchor.path)?.is_empty())
+                    && processes::list(&primary.path)?.is_empty())
             };
-            scope.start(
-                pid,
-                &settings,
-                &devices,
-                self.pure_v2().is_some(),
-                is_left_over,
-            )?;
-            make(anchor)?;
-            self.claim(anchor)?;
+            let is_v2 = self.pure_v2().is_some();
+            scope.start(pid, &settings, &devices, is_v2, is_left_over)?;
+            make(primary)?;
+            self.claim(primary)?;
             self.enable_controllers(resources)?;
         }
         for hierarchy in self.hierarchies.iter().skip(1) {
             if !make(hierarchy)? {
                 ensure_empty(&hierarchy.path, Some(pid))?;
-                moment = Moment::InUse;
+                history = History::InUse;
             }
         }
         if let Some(cpuset) = self.v1("cpuset") {
-            inherit_cpuset(&cpuset.path, moment)?;
+            inherit_cpuset(&cpuset.path, "cpuset.cpus")?;
+            inherit_cpuset(&cpuset.path, "cpuset.mems")?;
         }
-        settings::write(&self.settings(resources, moment)?)?;
+        settings::write(&self.settings(resources, history)?)?;
         self.restrict_devices(&devices)
     }
 
@@ -82,7 +78,7 @@ impl Cgroup {
         if policy.allows_everything() {
             return Ok(());
         }
-        let result = match self.holder("devices") {
+        let result = match self.tree_of("devices") {
             Some(v2) if v2.v2 => files::open(&v2.path, OFlags::DIRECTORY)
                 .and_then(|it| attach_device_filter(&it, &device_filter::compile(policy))),
             Some(v1) => policy.write_v1(&v1.path),
@@ -101,7 +97,7 @@ impl Cgroup {
     /// value is back. Device rules are never touched.
     pub fn update(&self, changes: &Resources, then: impl FnOnce() -> Result<()>) -> Result<()> {
         self.enable_controllers(changes)?;
-        let settings = self.settings(changes, Moment::InUse)?;
+        let settings = self.settings(changes, History::InUse)?;
         // The kernel judges first, so that systemd never remembers a value that was refused.
         settings::write_or_undo(&settings, |old| {
             let Some(scope) = &self.scope else {
@@ -125,20 +121,19 @@ impl Cgroup {
         let Some(v2) = self.pure_v2() else {
             return Ok(());
         };
+        let owner = rustix::fs::Uid::from_raw(owner.as_raw());
         let delegated = files::read(Path::new("/sys/kernel/cgroup"), "delegate")?;
         for file in delegated.lines().chain(["."]) {
             let path = v2.path.join(file);
-            match nix::unistd::chown(&path, Some(owner), None) {
-                // The file's controller is not enabled here.
-                Err(nix::Error::ENOENT) => {}
-                result => result.with_context(|| format!("chown {}", path.display()))?,
-            }
+            let owned = rustix::fs::chown(&path, Some(owner), None);
+            // A file is missing if its controller is not enabled here.
+            unless(&[libc::ENOENT], owned).with_context(|| format!("chown {}", path.display()))?;
         }
         Ok(())
     }
 
-    fn ensure_vacant(&self, anchor: &Hierarchy) -> Result<()> {
-        ensure_empty(&anchor.path, None)?;
+    fn ensure_vacant(&self, primary: &Hierarchy) -> Result<()> {
+        ensure_empty(&primary.path, None)?;
         self.ensure_thawed()
     }
 
@@ -149,7 +144,7 @@ impl Cgroup {
 
     /// Starts afresh, so that no limit, device filter or counter is inherited. The kernel refuses
     /// the removal if the other container has entered meanwhile.
-    fn replace_stopped_container(&self, anchor: &Hierarchy) -> Result<()> {
+    fn replace_stopped_container(&self, primary: &Hierarchy) -> Result<()> {
         for hierarchy in &self.hierarchies {
             ensure!(
                 destroy::remove_tree(&hierarchy.path)?,
@@ -157,7 +152,7 @@ impl Cgroup {
                 hierarchy.path.display()
             );
         }
-        make(anchor).map(drop)
+        make(primary).map(drop)
     }
 
     /// A controller that stays off is reported later, by the limit that needs it.
@@ -173,16 +168,11 @@ impl Cgroup {
             return Ok(());
         }
         let present = files::read(&v2.path, "cgroup.controllers")?;
-        if (wanted.iter()).all(|name| present.split(' ').any(|it| it == name)) {
+        if wanted.iter().all(|name| files::lists(&present, name)) {
             return Ok(());
         }
-        let root = v2.root();
-        let ancestors = v2.path.ancestors().skip(1);
-        let ancestors: Vec<_> = ancestors.take_while(|it| it.starts_with(&root)).collect();
-        ancestors
-            .into_iter()
-            .rev()
-            .try_for_each(pass_controllers_on)
+        let mut from_root = Vec::from_iter(v2.ancestors()).into_iter().rev();
+        from_root.try_for_each(pass_controllers_on)
     }
 }
 
@@ -191,7 +181,7 @@ fn pass_controllers_on(folder: &Path) -> Result<()> {
     let available = files::read(folder, "cgroup.controllers")?;
     let enabled = files::read(folder, "cgroup.subtree_control")?;
     let missing: Vec<_> = (available.split_whitespace())
-        .filter(|name| !enabled.split(' ').any(|it| it == *name))
+        .filter(|name| !files::lists(&enabled, name))
         .map(|name| format!("+{name}"))
         .collect();
     let enable = |names: &str| files::try_write(folder, "cgroup.subtree_control", names);
@@ -236,21 +226,14 @@ fn make_folder(folder: &Path) -> Result<bool, Errno> {
     }
 }
 
-/// A new v1 cpuset has no CPU and no memory node, and takes no process until it has both.
-fn inherit_cpuset(folder: &Path, moment: Moment) -> Result<()> {
-    for file in ["cpuset.cpus", "cpuset.mems"] {
-        if moment == Moment::Fresh || files::read(folder, file)?.is_empty() {
-            copy_from_parent(folder, file)?;
-        }
+/// A new v1 cpuset has no CPU and no memory node, and takes no process until it has both. This fills
+/// `file` from the parent's if it is empty, and returns its value.
+fn inherit_cpuset(folder: &Path, file: &str) -> Result<String> {
+    let own = files::read(folder, file)?;
+    if !own.is_empty() {
+        return Ok(own);
     }
-    Ok(())
-}
-
-fn copy_from_parent(folder: &Path, file: &str) -> Result<String> {
     let parent = folder.parent().context("no cpuset to inherit from")?;
-    let mut value = files::read(parent, file)?;
-    if value.is_empty() {
-        value = copy_from_parent(parent, file)?;
-    }
-    files::write(folder, file, &value).map(|()| value)
+    let inherited = inherit_cpuset(parent, file)?;
+    files::write(folder, file, &inherited).map(|()| inherited)
 }

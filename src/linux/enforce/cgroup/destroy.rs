@@ -16,8 +16,8 @@ use base::poll;
 impl Cgroup {
     /// Kills what is left and removes the folders. What belongs to another container is spared.
     pub fn destroy(&self) -> Result<()> {
-        match (self.owner()?, self.anchor()) {
-            (Owner::ThisContainer, Some(anchor)) => self.destroy_own(anchor),
+        match (self.owner()?, self.primary()) {
+            (Owner::ThisContainer, Some(primary)) => self.destroy_own(primary),
             (Owner::Unknown, Some(_)) => self.destroy_unclaimed(),
             _ => Ok(()),
         }
@@ -26,9 +26,12 @@ impl Cgroup {
     /// Like [`Self::destroy`], but leaves to systemd what it is about to remove anyway. The container must have run
     /// here: systemd acts when a cgroup becomes empty, which on v1 it may not be told.
     pub fn release(&self) -> Result<()> {
-        let is_fleeting = self.scope.as_ref().is_some_and(Scope::is_fleeting);
+        let removes_itself = self.scope.as_ref().is_some_and(Scope::removes_itself);
         // Until it is gone, a frozen one would be in the way of the next container with this id.
-        let Some(v2) = self.pure_v2().filter(|_| is_fleeting && !self.is_frozen()) else {
+        let Some(v2) = self
+            .pure_v2()
+            .filter(|_| removes_itself && !self.is_frozen())
+        else {
             return self.destroy();
         };
         match self.owner()? {
@@ -37,17 +40,17 @@ impl Cgroup {
         }
     }
 
-    fn destroy_own(&self, anchor: &Hierarchy) -> Result<()> {
+    fn destroy_own(&self, primary: &Hierarchy) -> Result<()> {
         if let Some(scope) = &self.scope {
             // Left to itself, systemd would send SIGTERM and wait.
-            self.empty(anchor)?;
+            self.empty(primary)?;
             scope.stop()?;
         }
-        // The anchor goes last: its mark is what lets a later attempt finish the job.
+        // The primary hierarchy goes last: its mark is what lets a later attempt finish the job.
         for hierarchy in self.hierarchies.iter().rev() {
             if !remove(&hierarchy.path)? {
-                self.empty(anchor)?;
-                remove_emptied(hierarchy, hierarchy == anchor)?;
+                self.empty(primary)?;
+                remove_emptied(hierarchy, hierarchy == primary)?;
             }
         }
         Ok(())
@@ -68,16 +71,16 @@ impl Cgroup {
         Ok(())
     }
 
-    fn empty(&self, anchor: &Hierarchy) -> Result<()> {
+    fn empty(&self, primary: &Hierarchy) -> Result<()> {
         let emptied = files::eventually(|| {
-            let empty = self.pids()?.is_empty() && !is_populated(anchor)?;
+            let empty = self.pids()?.is_empty() && !is_populated(primary)?;
             if !empty {
                 self.kill_all(libc::SIGKILL)?;
-                await_emptying(anchor);
+                await_emptying(primary);
             }
             Ok(empty)
         })?;
-        let path = anchor.path.display();
+        let path = primary.path.display();
         ensure!(emptied, "processes in the cgroup {path} outlived SIGKILL");
         Ok(())
     }
@@ -85,35 +88,33 @@ impl Cgroup {
 
 /// v2 stops listing a process while its last threads are still exiting. v1 goes on listing it, and
 /// there it would pass for somebody else's.
-fn is_populated(anchor: &Hierarchy) -> Result<bool> {
-    match files::try_read(&anchor.path, "cgroup.events") {
+fn is_populated(primary: &Hierarchy) -> Result<bool> {
+    match files::try_read(&primary.path, "cgroup.events") {
         Err(Errno::NOENT | Errno::NODEV) => Ok(false),
         events => (events.map(|events| files::field(&events, "populated") == Some(1)))
-            .with_context(|| format!("examine the cgroup {}", anchor.path.display())),
+            .with_context(|| format!("examine the cgroup {}", primary.path.display())),
     }
 }
 
-/// A guest takes many milliseconds to give back its memory. This only saves rounds, so it may fail.
-fn await_emptying(anchor: &Hierarchy) {
-    let (mut text, Ok(mut events)) = (String::new(), File::open(anchor.path.join("cgroup.events")))
-    else {
-        return;
-    };
-    if events.read_to_string(&mut text).is_ok() && files::field(&text, "populated") == Some(1) {
-        let _ = poll::ready(
-            [PollFd::new(&events, PollFlags::PRI)],
-            Some(Duration::from_millis(200)),
-        );
+/// Waits for a v2 cgroup to empty, since a guest takes many milliseconds to give back its memory.
+/// The caller checks again, so a failure here does no harm.
+fn await_emptying(primary: &Hierarchy) {
+    let mut text = String::new();
+    if let Ok(mut events) = File::open(primary.path.join("cgroup.events"))
+        && events.read_to_string(&mut text).is_ok()
+        && files::field(&text, "populated") == Some(1)
+    {
+        let changed = PollFd::new(&events, PollFlags::PRI);
+        let _ = poll::ready([changed], Some(Duration::from_millis(200)));
     }
 }
 
 /// A dying process is no longer listed, but keeps its cgroup busy for a moment.
-fn remove_emptied(hierarchy: &Hierarchy, is_anchor: bool) -> Result<()> {
+fn remove_emptied(hierarchy: &Hierarchy, is_primary: bool) -> Result<()> {
     let folder = &hierarchy.path;
     // The container's processes are dead, so any in a further hierarchy are somebody else's.
-    let foreign =
-        || Ok::<_, base::error::Error>(!is_anchor && !processes::list(folder)?.is_empty());
-    let done = files::eventually(|| Ok(foreign()? || remove_tree(folder)?))?;
+    let is_foreign = || -> Result<_> { Ok(!is_primary && !processes::list(folder)?.is_empty()) };
+    let done = files::eventually(|| Ok(is_foreign()? || remove_tree(folder)?))?;
     ensure!(done, "remove the cgroup {}: it is busy", folder.display());
     Ok(())
 }

@@ -27,7 +27,7 @@ const CHARACTER: i32 = 2;
 pub fn compile(policy: &DevicePolicy) -> Vec<Instruction> {
     let mut program = Vec::new();
     for exception in &policy.exceptions {
-        program.extend(block(exception, !policy.allow_by_default));
+        program.extend(check(exception, !policy.allow_by_default));
     }
     program.extend(verdict(policy.allow_by_default));
     program
@@ -35,30 +35,23 @@ pub fn compile(policy: &DevicePolicy) -> Vec<Instruction> {
 
 /// Returns `allow` if the request matches, and otherwise falls out of its end.
 ///
-/// Each block loads what it tests. With nothing carried from one to the next, the verifier sees
+/// Each check loads what it tests. With nothing carried from one to the next, the verifier sees
 /// every path arrive in the same state, and its work stays linear.
-fn block(exception: &Exception, allow: bool) -> Vec<Instruction> {
+fn check(exception: &Exception, allow: bool) -> Vec<Instruction> {
     let load = |register, offset| Instruction::new(LOAD_WORD, register, CONTEXT, offset, 0);
     let with = |code, register, operand| Instruction::new(code, register, 0, 0, operand);
+    let kind = if exception.block { BLOCK } else { CHARACTER };
     let mut code = vec![
         load(KIND, 0),
         Instruction::new(MOVE_REGISTER, ACCESS, KIND, 0, 0),
         with(AND, KIND, 0xffff),
-        with(
-            SKIP_UNLESS_EQUAL,
-            KIND,
-            if exception.block { BLOCK } else { CHARACTER },
-        ),
+        with(SKIP_UNLESS_EQUAL, KIND, kind),
     ];
-    for (offset, number) in [
-        (MAJOR_OFFSET, exception.major),
-        (MINOR_OFFSET, exception.minor),
-    ] {
+    let Exception { major, minor, .. } = *exception;
+    for (offset, number) in [(MAJOR_OFFSET, major), (MINOR_OFFSET, minor)] {
         if let Some(number) = number {
-            code.extend([
-                load(SCRATCH, offset),
-                with(SKIP_UNLESS_EQUAL, SCRATCH, number as i32),
-            ]);
+            code.push(load(SCRATCH, offset));
+            code.push(with(SKIP_UNLESS_EQUAL, SCRATCH, number as i32));
         }
     }
     if exception.access != ANY_ACCESS {
@@ -68,11 +61,9 @@ fn block(exception: &Exception, allow: bool) -> Vec<Instruction> {
         } else {
             (exception.access, SKIP_IF_EQUAL)
         };
-        code.extend([
-            with(SHIFT_RIGHT, ACCESS, 16),
-            with(AND, ACCESS, mask.into()),
-            with(skip, ACCESS, 0),
-        ]);
+        code.push(with(SHIFT_RIGHT, ACCESS, 16));
+        code.push(with(AND, ACCESS, mask.into()));
+        code.push(with(skip, ACCESS, 0));
     }
     code.extend(verdict(allow));
     for (following, instruction) in (0..).zip(code.iter_mut().rev()) {

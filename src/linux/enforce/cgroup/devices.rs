@@ -153,9 +153,8 @@ impl Cgroup {
         let granted: Vec<String> = policy.exceptions.iter().map(ToString::to_string).collect();
         let list = files::read(&v1.path, "devices.list")?;
         let is_extra = |line: &&str| !line.ends_with(" m") && !granted.iter().any(|it| it == line);
-        Ok(Some(
-            list.lines().filter(is_extra).map(String::from).collect(),
-        ))
+        let extra = list.lines().filter(is_extra).map(String::from);
+        Ok(Some(extra.collect()))
     }
 }
 
@@ -197,11 +196,8 @@ mod tests {
         };
         let policy = DevicePolicy::reduce(&rules.split(", ").map(rule).collect::<Vec<_>>())?;
         let exceptions: Vec<_> = policy.exceptions.iter().map(|it| it.to_string()).collect();
-        let default = if policy.allow_by_default {
-            "all"
-        } else {
-            "none"
-        };
+        let allows = policy.allow_by_default;
+        let default = if allows { "all" } else { "none" };
         Ok(format!("{default} but {}", exceptions.join(", ")))
     }
 

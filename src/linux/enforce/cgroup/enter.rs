@@ -1,7 +1,7 @@
 //! Puts a new process into the cgroup.
 
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use nix::unistd::Pid;
 use rustix::io::Errno;
@@ -44,11 +44,8 @@ impl Cgroup {
 
     /// Moves a helper to the top of each hierarchy, where it outlives the cgroups of its maker.
     pub fn lift(&self, pid: Pid) -> Result<()> {
-        let moved = self
-            .hierarchies
-            .iter()
-            .map(|it| files::write(&it.root(), "cgroup.procs", &pid.to_string()));
-        moved.fold(Ok(()), Result::and)
+        let lift = |it: &Hierarchy| files::write(&it.root(), "cgroup.procs", &pid.to_string());
+        self.hierarchies.iter().map(lift).fold(Ok(()), Result::and)
     }
 
     fn is_in_users_scope(&self) -> bool {
@@ -62,7 +59,11 @@ impl Cgroup {
         if sub.is_empty() {
             let listing = files::read(Path::new(&format!("/proc/{init}")), "cgroup")?;
             for hierarchy in &mut target.hierarchies {
-                follow(hierarchy, &listing);
+                // On v2, a workload that gave controllers to child cgroups has closed the top one to processes.
+                let current = hierarchy.folder_in(&listing);
+                if let Some(current) = current.filter(|it| it.starts_with(&hierarchy.path)) {
+                    hierarchy.path = current;
+                }
             }
         }
         for choice in sub {
@@ -94,16 +95,5 @@ impl Cgroup {
         }
         ensure!(known, "unknown controller {controller:?} in --cgroup");
         Ok(())
-    }
-}
-
-/// On v2, a workload that gave controllers to child cgroups has closed the top one to processes.
-fn follow(hierarchy: &mut Hierarchy, listing: &str) {
-    let current: Option<PathBuf> = files::memberships(listing)
-        .find(|(controllers, _)| hierarchy.is_listed_as(controllers))
-        .and_then(|(_, path)| files::beneath(path).ok())
-        .map(|path| hierarchy.root().join(path));
-    if let Some(current) = current.filter(|it| it.starts_with(&hierarchy.path)) {
-        hierarchy.path = current;
     }
 }

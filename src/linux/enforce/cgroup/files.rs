@@ -1,4 +1,4 @@
-//! Reads and writes the kernel's cgroup files, in three system calls each.
+//! Reads and writes the kernel's cgroup files.
 //!
 //! Files are opened by their whole path. Most folders take one or two writes, so a descriptor for
 //! the folder would cost more calls than it saves, and cgroupfs can't hold a symbolic link.
@@ -26,18 +26,14 @@ pub fn open_folder(folder: &Path) -> Result<OwnedFd> {
         .with_context(|| format!("open the cgroup {}", folder.display()))
 }
 
-/// Reads a file of a single record, which the kernel hands over whole if there is room.
 pub fn try_read(folder: &Path, file: &str) -> Result<String, Errno> {
     let file = open(&folder.join(file), OFlags::RDONLY)?;
     let mut text = Vec::new();
     let mut chunk = [0; 4096];
-    loop {
-        let length = rustix::io::read(&file, &mut chunk)?;
+    while let length @ 1.. = rustix::io::retry_on_intr(|| rustix::io::read(&file, &mut chunk))? {
         text.extend_from_slice(&chunk[..length]);
-        if length < chunk.len() {
-            return Ok(String::from_utf8_lossy(text.trim_ascii_end()).into_owned());
-        }
     }
+    Ok(String::from_utf8_lossy(text.trim_ascii_end()).into_owned())
 }
 
 pub fn read(folder: &Path, file: &str) -> Result<String> {
@@ -53,6 +49,16 @@ pub fn number<T: FromStr>(folder: &Path, file: &str) -> Option<T> {
 pub fn field(text: &str, key: &str) -> Option<u64> {
     text.lines()
         .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+}
+
+/// The same from a file. `None` if it can't be read.
+pub fn read_field(folder: &Path, file: &str, key: &str) -> Option<u64> {
+    field(&try_read(folder, file).ok()?, key)
+}
+
+/// Whether a line of controllers' names has this one.
+pub fn lists(names: &str, controller: &str) -> bool {
+    names.split(' ').any(|name| name == controller)
 }
 
 pub fn try_write(folder: &Path, file: &str, value: &str) -> Result<(), Errno> {

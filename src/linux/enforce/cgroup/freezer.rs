@@ -29,7 +29,7 @@ impl Cgroup {
     }
 
     pub fn is_frozen(&self) -> bool {
-        self.holder("freezer").is_some_and(|freezer| {
+        self.tree_of("freezer").is_some_and(|freezer| {
             let (file, thawed) = control(freezer, false);
             files::try_read(&freezer.path, file).is_ok_and(|state| state != thawed)
         })
@@ -37,7 +37,7 @@ impl Cgroup {
 
     /// Runs `action` with the processes stopped, and leaves the cgroup as it was.
     pub(super) fn while_frozen(&self, action: impl FnOnce() -> Result<()>) -> Result<()> {
-        if self.holder("freezer").is_none() || self.is_frozen() {
+        if self.tree_of("freezer").is_none() || self.is_frozen() {
             return action();
         }
         self.freeze()?;
@@ -46,19 +46,16 @@ impl Cgroup {
     }
 
     /// A task that v1 has frozen does not even die of SIGKILL until it is thawed.
-    pub(super) fn release_killed(&self) {
-        for folder in self
-            .v1("freezer")
-            .iter()
-            .flat_map(|it| files::subtree(&it.path))
-        {
+    pub(super) fn thaw_killed(&self) {
+        let freezer = self.v1("freezer");
+        for folder in freezer.iter().flat_map(|it| files::subtree(&it.path)) {
             // A folder that is gone has nothing to thaw.
             let _ = files::try_write(&folder, "freezer.state", "THAWED");
         }
     }
 
     fn freezer(&self) -> Result<&Hierarchy> {
-        self.holder("freezer")
+        self.tree_of("freezer")
             .context("the container has no cgroup with a freezer")
     }
 }

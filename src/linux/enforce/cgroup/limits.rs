@@ -24,12 +24,12 @@ pub struct Limits {
 impl Cgroup {
     pub fn limits(&self) -> Result<Limits> {
         // A missing file means no limit, but a missing cgroup is an error.
-        self.anchor()
-            .map(|it| files::open_folder(&it.path))
-            .transpose()?;
+        if let Some(primary) = self.primary() {
+            files::open_folder(&primary.path)?;
+        }
         let read = |controller, v1_file, v2_file| {
-            let hierarchy = self.holder(controller)?;
-            let file = if hierarchy.v2 { v2_file } else { v1_file };
+            let hierarchy = self.tree_of(controller)?;
+            let file = hierarchy.pick(v1_file, v2_file);
             files::number::<u64>(&hierarchy.path, file).filter(|it| *it < V1_UNLIMITED)
         };
         let memory = read("memory", "memory.limit_in_bytes", "memory.max");
@@ -37,7 +37,7 @@ impl Cgroup {
         if self.v1("memory").is_none() {
             swap = swap.zip(memory).map(|(swap, memory)| swap + memory);
         }
-        let cpu = self.holder("cpu").map(|it| bandwidth(&it.path, it.v2));
+        let cpu = self.tree_of("cpu").map(|it| bandwidth(&it.path, it.v2));
         let (cpu_quota, cpu_period) = cpu.unwrap_or_default();
         Ok(Limits {
             pids: read("pids", "pids.max", "pids.max"),
@@ -50,27 +50,18 @@ impl Cgroup {
 
     /// Whether the kernel counts swap, and so can limit it.
     pub fn counts_swap(&self) -> bool {
-        self.holder("memory").is_some_and(|it| {
-            let file = if it.v2 {
-                "memory.swap.max"
-            } else {
-                "memory.memsw.limit_in_bytes"
-            };
+        self.tree_of("memory").is_some_and(|it| {
+            let file = it.pick("memory.memsw.limit_in_bytes", "memory.swap.max");
             it.path.join(file).exists()
         })
     }
 
     /// The tightest CPU quota of the existing ancestors, in CPUs.
     pub fn parent_cpu_limit(&self) -> Option<f64> {
-        let cpu = self.holder("cpu")?;
-        let root = cpu.root();
-        (cpu.path.ancestors().skip(1))
-            .take_while(|folder| folder.starts_with(&root))
-            .filter_map(|folder| {
-                let (quota, period) = bandwidth(folder, cpu.v2);
-                Some(quota? as f64 / period? as f64)
-            })
-            .reduce(f64::min)
+        let cpu = self.tree_of("cpu")?;
+        let limits = cpu.ancestors().map(|folder| bandwidth(folder, cpu.v2));
+        let cpus = limits.filter_map(|(quota, period)| Some(quota? as f64 / period? as f64));
+        cpus.reduce(f64::min)
     }
 }
 

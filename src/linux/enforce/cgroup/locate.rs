@@ -3,10 +3,9 @@
 //! The hierarchies are found from `/proc/self/cgroup` and the folders of `/sys/fs/cgroup`. The
 //! mount table is never read: it grows with every container on the host.
 
-use std::mem::MaybeUninit;
-use std::path::{Component, Path, PathBuf};
+use std::path::Path;
 
-use rustix::fs::{Access, AtFlags, CWD, RawDir};
+use rustix::fs::{Access, AtFlags, CWD};
 
 use super::systemd::Scope;
 use super::{Cgroup, Hierarchy, MOUNT, files, owner};
@@ -29,13 +28,9 @@ impl Cgroup {
             in_scope(callers, placement.path, placement)?
         } else if Scope::is_named_by(placement.path) {
             // The kubelet speaks systemd, and the engine was not told. As a folder, it would be outside the pod's limits.
-            in_scope(callers, placement.path, placement)
-                .with_context(|| {
-                    format!(
-                        "linux.cgroupsPath {:?} names a systemd scope",
-                        placement.path
-                    )
-                })
+            let path = placement.path;
+            in_scope(callers, path, placement)
+                .with_context(|| format!("linux.cgroupsPath {path:?} names a systemd scope"))
                 .map_err(Error::unenforceable)?
         } else if placement.rootless {
             delegated(callers, placement)?
@@ -62,35 +57,25 @@ fn callers_cgroups() -> Result<Vec<Hierarchy>> {
     let mut found: Vec<_> = files::memberships(&listing)
         .filter_map(|(controllers, path)| {
             let hierarchy = mounted.iter().find(|it| it.is_listed_as(controllers))?;
-            Some(Hierarchy {
-                path: hierarchy.root().join(path),
-                ..hierarchy.clone()
-            })
+            Some(Hierarchy::new(&hierarchy.name, hierarchy.root().join(path)))
         })
         .collect();
-    // Without v2 the freezer is the anchor, because it is what makes a list of processes stable.
+    // Without v2 the freezer is the primary hierarchy, because it is what makes a list of processes stable.
     found.sort_by_key(|it| (!it.v2, !it.is_v1_of("freezer")));
     Ok(found)
 }
 
 fn mounted_hierarchies() -> Result<Vec<Hierarchy>> {
-    let named = |name: &str| Hierarchy {
-        name: name.to_owned(),
-        v2: matches!(name, "" | "unified"),
-        path: PathBuf::new(),
-    };
     let mount = files::open_folder(Path::new(MOUNT))?;
     let filesystem = rustix::fs::fstatfs(&mount).context("examine /sys/fs/cgroup")?;
     if filesystem.f_type == libc::CGROUP2_SUPER_MAGIC {
-        return Ok(vec![named("")]);
+        return Ok(vec![Hierarchy::new("", "")]);
     }
-    let mut buffer = [MaybeUninit::uninit(); 2048];
-    let mut entries = RawDir::new(&mount, &mut buffer);
     let mut hierarchies = Vec::new();
-    while let Some(entry) = entries.next() {
+    for entry in rustix::fs::Dir::new(mount)? {
         let entry = entry.context("list /sys/fs/cgroup")?;
         if entry.file_type().is_dir() {
-            hierarchies.push(named(&entry.file_name().to_string_lossy()));
+            hierarchies.push(Hierarchy::new(&entry.file_name().to_string_lossy(), ""));
         }
     }
     Ok(hierarchies)
@@ -110,11 +95,7 @@ fn in_cgroupfs(callers: &[Hierarchy], placement: &Placement) -> Result<Vec<Hiera
         let root = caller.root();
         let base = if given.starts_with('/') {
             &root
-        } else if caller
-            .path
-            .components()
-            .any(|it| it == Component::ParentDir)
-        {
+        } else if caller.path.iter().any(|part| part == "..") {
             bail!("the caller is outside its cgroup namespace: make linux.cgroupsPath absolute");
         } else if caller.name.is_empty() && caller.path != root {
             // On v2 a cgroup that holds a process can't give controllers to its children.
@@ -122,10 +103,7 @@ fn in_cgroupfs(callers: &[Hierarchy], placement: &Placement) -> Result<Vec<Hiera
         } else {
             &caller.path
         };
-        Ok(Hierarchy {
-            path: base.join(&beneath),
-            ..caller.clone()
-        })
+        Ok(Hierarchy::new(&caller.name, base.join(&beneath)))
     };
     callers.iter().map(place).collect()
 }
@@ -167,8 +145,9 @@ fn delegated(callers: Vec<Hierarchy>, placement: &Placement) -> Result<Located> 
     // A slice is systemd's to manage, even where the user can write: it may withdraw controllers.
     let in_slice = |it: &Hierarchy| existing(&it.path).extension() == Some("slice".as_ref());
     let can_limit = |controller| usable.iter().any(|it| offers(it, controller));
-    let uninvited = placement.path.is_empty() && usable.iter().any(|it| it.v2 && in_slice(it));
-    if can_limit("pids") && can_limit("memory") && !uninvited {
+    let is_in_systemds_tree =
+        placement.path.is_empty() && usable.iter().any(|it| it.v2 && in_slice(it));
+    if can_limit("pids") && can_limit("memory") && !is_in_systemds_tree {
         return Ok((usable, None));
     }
     in_scope(callers, "", placement)
@@ -194,19 +173,15 @@ fn may_enter(wanted: &Hierarchy, caller: &Hierarchy) -> bool {
 fn offers(hierarchy: &Hierarchy, controller: &str) -> bool {
     hierarchy.is_v1_of(controller)
         || files::try_read(existing(&hierarchy.path), "cgroup.controllers")
-            .is_ok_and(|names| names.split(' ').any(|name| name == controller))
+            .is_ok_and(|names| files::lists(&names, controller))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn place(name: &str, callers: &str, path: &str) -> Result<PathBuf> {
-        let caller = Hierarchy {
-            name: name.into(),
-            v2: name.is_empty(),
-            path: Path::new(MOUNT).join(name).join(callers),
-        };
+    fn place(name: &str, callers: &str, path: &str) -> Result<std::path::PathBuf> {
+        let caller = Hierarchy::new(name, Path::new(MOUNT).join(name).join(callers));
         let placement = Placement {
             id: "box",
             path,

@@ -21,7 +21,7 @@ mod settings;
 mod stats;
 mod systemd;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub use locate::Placement;
 pub use oom::{Gauge, OomCounter};
@@ -29,9 +29,9 @@ pub use stats::Stats;
 pub use systemd::Scope;
 
 /// Where every host mounts its cgroups.
-const MOUNT: &str = "/sys/fs/cgroup";
+pub(super) const MOUNT: &str = "/sys/fs/cgroup";
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Cgroup {
     /// The v2 hierarchy comes first. Empty for a rootless container that has no cgroup.
     pub hierarchies: Vec<Hierarchy>,
@@ -51,6 +51,32 @@ pub struct Hierarchy {
 }
 
 impl Hierarchy {
+    fn new(name: &str, path: impl Into<PathBuf>) -> Self {
+        Self {
+            name: name.to_owned(),
+            v2: matches!(name, "" | "unified"),
+            path: path.into(),
+        }
+    }
+
+    /// The one of the two that is for this hierarchy's version.
+    fn pick<T>(&self, v1: T, v2: T) -> T {
+        if self.v2 { v2 } else { v1 }
+    }
+
+    /// The folder that a process is in, by its `/proc/PID/cgroup`.
+    fn folder_in(&self, listing: &str) -> Option<PathBuf> {
+        let (_, path) = files::memberships(listing).find(|(it, _)| self.is_listed_as(it))?;
+        Some(self.root().join(files::beneath(path).ok()?))
+    }
+
+    /// The folders above the container's, from its parent to the root.
+    fn ancestors(&self) -> impl Iterator<Item = &Path> {
+        let root = self.root();
+        let above = self.path.ancestors().skip(1);
+        above.take_while(move |folder| folder.starts_with(&root))
+    }
+
     fn root(&self) -> PathBuf {
         PathBuf::from(MOUNT).join(&self.name)
     }
@@ -69,8 +95,16 @@ impl Hierarchy {
 }
 
 impl Cgroup {
+    /// For tests and the fuzzer: one hierarchy, and a folder that does not exist.
+    fn imaginary(name: &str) -> Self {
+        Self {
+            hierarchies: vec![Hierarchy::new(name, "/nowhere")],
+            ..Self::default()
+        }
+    }
+
     /// The hierarchy that is made first and removed last, holds the mark, and lists the processes.
-    fn anchor(&self) -> Option<&Hierarchy> {
+    fn primary(&self) -> Option<&Hierarchy> {
         self.hierarchies.first()
     }
 
@@ -79,11 +113,11 @@ impl Cgroup {
     }
 
     fn v2(&self) -> Option<&Hierarchy> {
-        self.anchor().filter(|anchor| anchor.v2)
+        self.primary().filter(|primary| primary.v2)
     }
 
     /// A controller that is not bound to a v1 hierarchy belongs to v2.
-    fn holder(&self, controller: &str) -> Option<&Hierarchy> {
+    fn tree_of(&self, controller: &str) -> Option<&Hierarchy> {
         self.v1(controller).or(self.v2())
     }
 

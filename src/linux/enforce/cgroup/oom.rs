@@ -3,11 +3,16 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::fs::{OFlags, inotify};
+use rustix::fs::OFlags;
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::io::Errno;
 
 use super::{Cgroup, Hierarchy, files};
-use base::error::{Context, Result};
+use base::error::{Context, Result, unless};
+
+/// The files that count the kills.
+const V1_EVENTS: &str = "memory.oom_control";
+const V2_EVENTS: &str = "memory.events";
 
 /// Becomes readable when [`OomWatch::read`] may have something to say.
 pub struct OomWatch {
@@ -33,17 +38,17 @@ impl OomCounter {
     }
 }
 
-/// The usage and the limit, for such a process.
-pub struct Gauge([OwnedFd; 2]);
+/// The use of memory against its limit, for a process that can no longer open files.
+pub struct Gauge {
+    usage: OwnedFd,
+    limit: OwnedFd,
+}
 
 impl Gauge {
     pub fn is_full(&self) -> bool {
-        let [used, limit] = self
-            .0
-            .each_ref()
-            .map(|it| read_again(it).trim().parse::<u64>().ok());
-        used.zip(limit)
-            .is_some_and(|(used, limit)| used >= limit / 100 * 97)
+        let number = |file| read_again(file).trim().parse::<u64>().ok();
+        let both = number(&self.usage).zip(number(&self.limit));
+        both.is_some_and(|(usage, limit)| usage >= limit / 100 * 97)
     }
 }
 
@@ -54,53 +59,40 @@ fn read_again(file: &OwnedFd) -> String {
 }
 
 impl Cgroup {
+    fn open_memory_file(&self, v1: &str, v2: &str) -> Option<OwnedFd> {
+        let memory = self.tree_of("memory")?;
+        files::open(&memory.path.join(memory.pick(v1, v2)), OFlags::RDONLY).ok()
+    }
+
     pub fn oom_counter(&self) -> Option<OomCounter> {
-        let memory = self.holder("memory")?;
-        files::open(&memory.path.join(counter_file(memory)), OFlags::RDONLY)
-            .ok()
-            .map(OomCounter)
+        self.open_memory_file(V1_EVENTS, V2_EVENTS).map(OomCounter)
     }
 
     pub fn memory_gauge(&self) -> Option<Gauge> {
-        let memory = self.holder("memory")?;
-        let names = match memory.v2 {
-            true => ["memory.current", "memory.max"],
-            false => ["memory.usage_in_bytes", "memory.limit_in_bytes"],
-        };
-        let [used, limit] =
-            names.map(|name| files::open(&memory.path.join(name), OFlags::RDONLY).ok());
-        Some(Gauge([used?, limit?]))
+        let usage = self.open_memory_file("memory.usage_in_bytes", "memory.current")?;
+        let limit = self.open_memory_file("memory.limit_in_bytes", "memory.max")?;
+        Some(Gauge { usage, limit })
     }
 
     pub fn oom_kills(&self) -> u64 {
-        self.holder("memory").and_then(kills).unwrap_or(0)
+        self.tree_of("memory").and_then(kills).unwrap_or(0)
     }
 
     /// Whether a fork has failed at the cap on processes.
     pub fn has_hit_process_cap(&self) -> bool {
-        let events = self
-            .holder("pids")
-            .and_then(|it| files::try_read(&it.path, "pids.events").ok());
-        events.and_then(|it| files::field(&it, "max")) > Some(0)
+        let failures = |pids: &Hierarchy| files::read_field(&pids.path, "pids.events", "max");
+        self.tree_of("pids").and_then(failures) > Some(0)
     }
 
     pub fn watch_oom(&self) -> Result<OomWatch> {
-        let memory = self.holder("memory");
-        let memory = memory
-            .context("the container has no memory cgroup")?
-            .clone();
-        let reported = kills(&memory).unwrap_or(0);
-        let notifier = if memory.v2 {
-            watch_v2(&memory)
-        } else {
-            watch_v1(&memory)
-        };
-        let notifier =
-            notifier.with_context(|| format!("watch {} for OOM kills", memory.path.display()))?;
+        let memory = self.tree_of("memory");
+        let memory = memory.context("the container has no memory cgroup")?;
+        let watch = if memory.v2 { watch_v2 } else { watch_v1 };
+        let failed = || format!("watch {} for OOM kills", memory.path.display());
         Ok(OomWatch {
-            memory,
-            notifier,
-            reported,
+            memory: memory.clone(),
+            reported: kills(memory).unwrap_or(0),
+            notifier: watch(memory).with_context(failed)?,
         })
     }
 }
@@ -109,10 +101,8 @@ impl OomWatch {
     /// Never blocks.
     pub fn read(&mut self) -> Result<OomEvents> {
         let mut buffer = [0; 1024];
-        match rustix::io::read(&self.notifier, &mut buffer) {
-            Ok(_) | Err(Errno::AGAIN) => {}
-            Err(errno) => return Err(errno).context("read OOM notifications"),
-        }
+        let read = rustix::io::read(&self.notifier, &mut buffer);
+        unless(&[libc::EAGAIN], read).context("read OOM notifications")?;
         if !self.memory.v2 {
             // v1 notifies before it has counted the kill, and once more when it is removed.
             let gone = kills(&self.memory).is_none();
@@ -120,8 +110,7 @@ impl OomWatch {
             let kills = count.saturating_sub(gone.into());
             return Ok(OomEvents { kills, gone });
         }
-        let events = files::try_read(&self.memory.path, "cgroup.events").unwrap_or_default();
-        let gone = files::field(&events, "populated") != Some(1);
+        let gone = files::read_field(&self.memory.path, "cgroup.events", "populated") != Some(1);
         let total = kills(&self.memory).unwrap_or(self.reported);
         let kills = total.saturating_sub(std::mem::replace(&mut self.reported, total));
         Ok(OomEvents { kills, gone })
@@ -134,37 +123,22 @@ impl AsFd for OomWatch {
     }
 }
 
-fn counter_file(memory: &Hierarchy) -> &'static str {
-    if memory.v2 {
-        "memory.events"
-    } else {
-        "memory.oom_control"
-    }
-}
-
 fn kills(memory: &Hierarchy) -> Option<u64> {
-    files::field(
-        &files::try_read(&memory.path, counter_file(memory)).ok()?,
-        "oom_kill",
-    )
+    files::read_field(&memory.path, memory.pick(V1_EVENTS, V2_EVENTS), "oom_kill")
 }
 
 fn watch_v1(memory: &Hierarchy) -> Result<OwnedFd, Errno> {
     let notifier = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-    let control = files::open(&memory.path.join("memory.oom_control"), OFlags::RDONLY)?;
+    let control = files::open(&memory.path.join(V1_EVENTS), OFlags::RDONLY)?;
     let request = format!("{} {}", notifier.as_raw_fd(), control.as_raw_fd());
     files::try_write(&memory.path, "cgroup.event_control", &request)?;
     Ok(notifier)
 }
 
 fn watch_v2(memory: &Hierarchy) -> Result<OwnedFd, Errno> {
-    let notifier = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;
-    for file in ["memory.events", "cgroup.events"] {
-        inotify::add_watch(
-            &notifier,
-            memory.path.join(file),
-            inotify::WatchFlags::MODIFY,
-        )?;
+    let notifier = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+    for file in [V2_EVENTS, "cgroup.events"] {
+        inotify::add_watch(&notifier, memory.path.join(file), WatchFlags::MODIFY)?;
     }
     Ok(notifier)
 }

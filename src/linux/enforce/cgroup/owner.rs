@@ -30,22 +30,23 @@ pub fn new_mark() -> String {
 
 impl Cgroup {
     pub(super) fn owner(&self) -> Result<Owner> {
-        let Some(anchor) = self.anchor() else {
+        let Some(primary) = self.primary() else {
             return Ok(Owner::Unknown);
         };
         let mut mark = [0; 64];
-        match rustix::fs::getxattr(&anchor.path, ATTRIBUTE, &mut mark) {
+        match rustix::fs::getxattr(&primary.path, ATTRIBUTE, &mut mark) {
             Ok(length) if mark[..length] == *self.mark.as_bytes() => Ok(Owner::ThisContainer),
             Ok(_) | Err(Errno::RANGE) => Ok(Owner::AnotherContainer),
             Err(Errno::NOENT | Errno::NODEV | Errno::NODATA) => Ok(Owner::Unknown),
-            Err(errno) => Err(errno)
-                .with_context(|| format!("read the owner of the cgroup {}", anchor.path.display())),
+            Err(errno) => Err(errno).with_context(|| {
+                format!("read the owner of the cgroup {}", primary.path.display())
+            }),
         }
     }
 
     /// Of two containers that race for one folder, only the first succeeds.
-    pub(super) fn claim(&self, anchor: &Hierarchy) -> Result<()> {
-        let path = &anchor.path;
+    pub(super) fn claim(&self, primary: &Hierarchy) -> Result<()> {
+        let path = &primary.path;
         match rustix::fs::setxattr(path, ATTRIBUTE, self.mark.as_bytes(), XattrFlags::CREATE) {
             Err(Errno::EXIST) => bail!("another container has the cgroup {}", path.display()),
             result => result.with_context(|| format!("claim the cgroup {}", path.display())),

@@ -1,6 +1,5 @@
 //! Lists and signals the processes of a cgroup and of all beneath it.
 
-use std::fs;
 use std::path::Path;
 
 use nix::unistd::Pid;
@@ -9,7 +8,7 @@ use rustix::process::{PidfdFlags, pidfd_open};
 
 use super::owner::Owner;
 use super::{Cgroup, Hierarchy, files};
-use base::error::{Context, Result};
+use base::error::{Context, Result, unless};
 
 /// How many processes are held by descriptor at once, well below the usual limit of 1,024.
 const BATCH: usize = 256;
@@ -17,7 +16,7 @@ const BATCH: usize = 256;
 impl Cgroup {
     /// In ascending order.
     pub fn pids(&self) -> Result<Vec<Pid>> {
-        self.own_anchor()?
+        self.own_primary()?
             .map_or(Ok(Vec::new()), |it| list(&it.path))
     }
 
@@ -25,63 +24,54 @@ impl Cgroup {
     /// its `/proc/PID/cgroup`.
     pub fn left_by(&self, listing: &str) -> Vec<&Hierarchy> {
         let holds = |hierarchy: &Hierarchy| {
-            files::memberships(listing)
-                .find(|(controllers, _)| hierarchy.is_listed_as(controllers))
-                .and_then(|(_, path)| files::beneath(path).ok())
-                .is_some_and(|path| hierarchy.root().join(path).starts_with(&hierarchy.path))
+            let folder = hierarchy.folder_in(listing);
+            folder.is_some_and(|it| it.starts_with(&hierarchy.path))
         };
         self.hierarchies.iter().filter(|it| !holds(it)).collect()
     }
 
     /// A frozen cgroup stays frozen, and handles any signal but SIGKILL when it is thawed.
     pub fn kill_all(&self, signal: i32) -> Result<()> {
-        let Some(anchor) = self.own_anchor()? else {
+        let Some(primary) = self.own_primary()? else {
             return Ok(());
         };
         let result = if signal == libc::SIGKILL {
-            self.kill(anchor)
+            self.kill(primary)
         } else {
-            self.while_frozen(|| signal_each(&anchor.path, signal))
+            self.while_frozen(|| signal_each(&primary.path, signal))
         };
         // systemd removes a scope's folder as soon as its last process has died.
-        result.or_else(|error| {
-            if anchor.path.exists() {
-                Err(error)
-            } else {
-                Ok(())
-            }
-        })
+        match result {
+            Err(_) if !primary.path.exists() => Ok(()),
+            result => result,
+        }
     }
 
-    fn kill(&self, anchor: &Hierarchy) -> Result<()> {
-        if anchor.v2 {
-            files::write(&anchor.path, "cgroup.kill", "1")?;
+    fn kill(&self, primary: &Hierarchy) -> Result<()> {
+        if primary.v2 {
+            files::write(&primary.path, "cgroup.kill", "1")?;
         } else {
             // A task in uninterruptible sleep prevents freezing, and must not protect the others.
-            let sweep = || signal_each(&anchor.path, libc::SIGKILL);
+            let sweep = || signal_each(&primary.path, libc::SIGKILL);
             self.while_frozen(sweep).or_else(|_| sweep())?;
         }
-        self.release_killed();
+        self.thaw_killed();
         Ok(())
     }
 
-    fn own_anchor(&self) -> Result<Option<&Hierarchy>> {
+    fn own_primary(&self) -> Result<Option<&Hierarchy>> {
         let own = self.owner()? == Owner::ThisContainer;
-        Ok(self.anchor().filter(|_| own))
+        Ok(self.primary().filter(|_| own))
     }
 }
 
 pub fn list(top: &Path) -> Result<Vec<Pid>> {
     let mut pids = Vec::new();
     for folder in files::subtree(top) {
-        let path = folder.join("cgroup.procs");
-        let text = match fs::read_to_string(&path) {
-            Ok(text) => text,
-            Err(error) => match Errno::from_io_error(&error) {
-                // The cgroup is gone, or is a threaded one, whose processes its parent lists.
-                Some(Errno::NOENT | Errno::NODEV | Errno::OPNOTSUPP) => continue,
-                _ => return Err(error).with_context(|| format!("read {}", path.display())),
-            },
+        let text = match files::try_read(&folder, "cgroup.procs") {
+            // The cgroup is gone, or is a threaded one, whose processes its parent lists.
+            Err(Errno::NOENT | Errno::NODEV | Errno::OPNOTSUPP) => continue,
+            text => text.with_context(|| format!("read {}/cgroup.procs", folder.display()))?,
         };
         // A process outside the caller's pid namespace is listed as 0.
         let visible = text.lines().flat_map(str::parse).filter(|pid| *pid > 0);
@@ -107,10 +97,8 @@ fn signal_each(top: &Path, signal: i32) -> Result<()> {
         let members = list(top)?;
         pinned.retain(|(pid, _)| members.binary_search(pid).is_ok());
         for (pid, pidfd) in pinned {
-            match sys::pidfd::send_signal(&pidfd, signal) {
-                Err(nix::Error::ESRCH) => {}
-                result => result.with_context(|| format!("signal process {pid}"))?,
-            }
+            let sent = sys::pidfd::send_signal(&pidfd, signal);
+            unless(&[libc::ESRCH], sent).with_context(|| format!("signal process {pid}"))?;
         }
     }
     Ok(())

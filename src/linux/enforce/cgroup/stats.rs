@@ -37,11 +37,11 @@ impl Stats {
 
 impl Cgroup {
     pub fn stats(&self) -> Result<Stats> {
-        let anchor = self.anchor().context("the container has no cgroup")?;
+        let primary = self.primary().context("the container has no cgroup")?;
         // The crate reads a missing file as zero.
-        files::open_folder(&anchor.path)?;
+        files::open_folder(&primary.path)?;
         let section = |controller, read: &dyn Fn(&Hierarchy) -> Value| {
-            self.holder(controller).map_or(json!({}), read)
+            self.tree_of(controller).map_or(json!({}), read)
         };
         let mut stats = Stats {
             cpu: section("cpu", &|it| cpu(it, self.v1("cpuacct"))),
@@ -75,11 +75,8 @@ fn cpu(hierarchy: &Hierarchy, accounting: Option<&Hierarchy>) -> Value {
     let usage = match accounting {
         Some(it) => {
             let usage = CpuAcctController::new(it.path.clone(), it.root()).cpuacct();
-            let each = |text: &str| {
-                text.split_whitespace()
-                    .flat_map(str::parse)
-                    .collect::<Vec<u64>>()
-            };
+            let each =
+                |text: &str| Vec::<u64>::from_iter(text.split_whitespace().flat_map(str::parse));
             json!({
                 "total": usage.usage, "kernel": usage.usage_sys, "user": usage.usage_user,
                 "percpu": each(&usage.usage_percpu),
@@ -93,11 +90,7 @@ fn cpu(hierarchy: &Hierarchy, accounting: Option<&Hierarchy>) -> Value {
             "user": field("user_usec") * 1000,
         }),
     };
-    let throttled = if hierarchy.v2 {
-        field("throttled_usec") * 1000
-    } else {
-        field("throttled_time")
-    };
+    let throttled = hierarchy.pick(field("throttled_time"), field("throttled_usec") * 1000);
     json!({
         "usage": usage,
         "throttling": {
@@ -110,12 +103,7 @@ fn cpu(hierarchy: &Hierarchy, accounting: Option<&Hierarchy>) -> Value {
 
 fn cpuset(hierarchy: &Hierarchy) -> Value {
     let set = open(hierarchy, CpuSetController::new).cpuset();
-    let each = |ranges: &[(u64, u64)]| -> Vec<u64> {
-        ranges
-            .iter()
-            .flat_map(|&(first, last)| first..=last)
-            .collect()
-    };
+    let each = |ranges: &[(u64, u64)]| Vec::from_iter(ranges.iter().flat_map(|it| it.0..=it.1));
     json!({
         "cpus": each(&set.cpus),
         "mems": each(&set.mems),
@@ -155,8 +143,8 @@ fn memory(hierarchy: &Hierarchy) -> Value {
         swap.limit_in_bytes = limit.map_or(-1, |it| it.saturating_add(memory.limit_in_bytes));
         swap.usage_in_bytes += memory.usage_in_bytes;
         swap.max_usage_in_bytes = 0;
-        let events = files::try_read(&hierarchy.path, "memory.events").unwrap_or_default();
-        stats["usage"]["failcnt"] = files::field(&events, "max").unwrap_or(0).into();
+        let failures = files::read_field(&hierarchy.path, "memory.events", "max");
+        stats["usage"]["failcnt"] = failures.unwrap_or(0).into();
         stats["cache"] = memory.stat.raw.get("file").copied().unwrap_or(0).into();
     } else {
         stats["cache"] = memory.stat.cache.into();
@@ -181,18 +169,16 @@ fn pids(hierarchy: &Hierarchy) -> Value {
 
 fn block_io(hierarchy: &Hierarchy) -> Value {
     let io = open(hierarchy, BlkIoController::new).blkio();
-    let entries = |v1: &[IoService], of_v2: fn(&IoStat) -> [u64; 2]| -> Vec<Value> {
-        let v1 = v1
-            .iter()
-            .map(|it| (it.major, it.minor, [it.read, it.write]));
+    let entries = |v1: &[IoService], of_v2: fn(&IoStat) -> [u64; 2]| {
+        let of_v1 = |it: &IoService| (it.major, it.minor, [it.read, it.write]);
         let v2 = io.io_stat.iter().map(|it| (it.major, it.minor, of_v2(it)));
-        v1.chain(v2)
-            .flat_map(|(major, minor, [read, write])| {
-                [("Read", read), ("Write", write)].map(
-                    |(op, value)| json!({"major": major, "minor": minor, "op": op, "value": value}),
-                )
-            })
-            .collect()
+        let mut entries = Vec::new();
+        for (major, minor, values) in v1.iter().map(of_v1).chain(v2) {
+            for (op, value) in ["Read", "Write"].into_iter().zip(values) {
+                entries.push(json!({"major": major, "minor": minor, "op": op, "value": value}));
+            }
+        }
+        entries
     };
     json!({
         "ioServiceBytesRecursive":
@@ -211,13 +197,8 @@ fn huge_pages(hierarchy: &Hierarchy) -> Value {
         });
         Some((size, stats))
     };
-    Value::Object(
-        controller
-            .get_sizes()
-            .into_iter()
-            .filter_map(of_size)
-            .collect(),
-    )
+    let sizes = controller.get_sizes();
+    Value::Object(sizes.into_iter().filter_map(of_size).collect())
 }
 
 /// Parses lines such as `some avg10=0.00 avg60=0.00 avg300=0.00 total=0`.

@@ -42,10 +42,8 @@ fn copy_entry(from: BorrowedFd, name: &CStr, to: BorrowedFd, depth: u32) -> Resu
         }
         FileType::RegularFile => {
             let mut copy = open(to, name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
-            std::io::copy(
-                &mut open(from, name, OFlags::RDONLY | OFlags::NONBLOCK)?,
-                &mut copy,
-            )?;
+            let mut original = open(from, name, OFlags::RDONLY | OFlags::NONBLOCK)?;
+            std::io::copy(&mut original, &mut copy)?;
         }
         FileType::Symlink => fs::symlinkat(fs::readlinkat(from, name, Vec::new())?, to, name)?,
         FileType::Fifo => fs::mknodat(to, name, kind, mode, 0)?,

@@ -37,15 +37,10 @@ pub(super) fn populate(root: &Root, nodes: &[Node]) -> Result<()> {
 fn fill(root: &Root, dev: &OwnedFd, nodes: &[Node]) -> Result<()> {
     for node in nodes {
         let (parent, name) = node.path.split().context("a device can't be the root")?;
-        let other = (parent != *"/dev")
-            .then(|| root.create_folder(&parent))
-            .transpose()?;
-        create(root, other.as_ref().unwrap_or(dev).as_fd(), name, node)
+        create(root, root.create_folder(&parent)?.as_fd(), name, node)
             .with_context(|| format!("make the device {}", node.path))?;
     }
-    let core = Path::new("/proc/kcore")
-        .exists()
-        .then_some(("core", "/proc/kcore"));
+    let core = Some(("core", "/proc/kcore")).filter(|(_, target)| Path::new(target).exists());
     for (name, target) in LINKS.into_iter().chain(core) {
         let link = || fs::symlinkat(target, dev, name);
         match link() {
@@ -76,16 +71,10 @@ fn create(root: &Root, folder: BorrowedFd, name: &str, node: &Node) -> Result<()
 }
 
 fn bind_from_host(root: &Root, node: &Node) -> Result<()> {
-    let class = if node.kind == FileType::BlockDevice {
-        "block"
-    } else {
-        "char"
-    };
-    let by_number = format!(
-        "/dev/{class}/{}:{}",
-        fs::major(node.device),
-        fs::minor(node.device)
-    );
+    let is_block = node.kind == FileType::BlockDevice;
+    let class = if is_block { "block" } else { "char" };
+    let (major, minor) = (fs::major(node.device), fs::minor(node.device));
+    let by_number = format!("/dev/{class}/{major}:{minor}");
     let source = open_source(None, Path::new(node.path.as_str()), false)
         .or_else(|_| open_source(None, Path::new(&by_number), false))
         .context("open it on the host")?;

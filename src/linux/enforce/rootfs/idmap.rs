@@ -27,18 +27,14 @@ impl Mapper {
         container: Option<BorrowedFd>,
     ) -> Result<()> {
         let mut known = self.0.borrow_mut();
-        if let Some(ids) = idmap
-            .ids
-            .as_ref()
-            .filter(|ids| known.iter().all(|(it, _)| it != *ids))
+        if let Some(ids) = &idmap.ids
+            && known.iter().all(|(it, _)| it != ids)
         {
             known.push((ids.clone(), ids.namespace()?));
         }
         let own = known.iter().find(|(it, _)| Some(it) == idmap.ids.as_ref());
-        let namespace = own
-            .map(|(_, it)| it.as_fd())
-            .or(container)
-            .context("it has no user namespace")?;
+        let namespace = own.map(|(_, handle)| handle.as_fd()).or(container);
+        let namespace = namespace.context("it has no user namespace")?;
         match map(tree, idmap.recursive, namespace) {
             Err(Errno::EINVAL) if idmap.is_optional => Ok(()),
             mapped => mapped.map_err(|errno| explain(errno, source)),
@@ -52,7 +48,7 @@ pub fn leased_root(folder: BorrowedFd, path: &Path, leased: &Leased) -> Result<O
     let tree = clone_tree(folder, true).context("copy the root filesystem's mount")?;
     match map(tree.as_fd(), false, leased.as_fd()) {
         Ok(()) => Ok(tree),
-        Err(Errno::EINVAL) if overlay::is_one(folder)? => {
+        Err(Errno::EINVAL) if overlay::is_overlay(folder)? => {
             let rebuilt = overlay::of_mapped_layers(folder, leased.first, &|layer, path| {
                 map(layer, false, leased.as_fd()).map_err(|errno| explain(errno, path))
             });
@@ -65,14 +61,11 @@ pub fn leased_root(folder: BorrowedFd, path: &Path, leased: &Leased) -> Result<O
 }
 
 fn map(tree: BorrowedFd, recursive: bool, namespace: BorrowedFd) -> Result<(), Errno> {
-    set_attributes(
-        tree,
-        recursive,
-        Attributes {
-            idmap: Some(namespace),
-            ..Attributes::default()
-        },
-    )
+    let change = Attributes {
+        idmap: Some(namespace),
+        ..Attributes::default()
+    };
+    set_attributes(tree, recursive, change)
 }
 
 fn explain(errno: Errno, path: &Path) -> Error {
@@ -85,9 +78,6 @@ fn explain(errno: Errno, path: &Path) -> Error {
         Some(kind) => format!("this kernel can't id-map its filesystem, {kind}"),
         None => format!("set MOUNT_ATTR_IDMAP: {}", Error::from(errno)),
     };
-    Error::new(format!(
-        "make an id-mapped mount of {}: {cause}",
-        path.display()
-    ))
-    .unenforceable()
+    let path = path.display();
+    Error::new(format!("make an id-mapped mount of {path}: {cause}")).unenforceable()
 }

@@ -16,9 +16,10 @@ mod switch;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 
-use rustix::fs::{AtFlags, Gid, Mode, Uid};
+use rustix::fs::{AtFlags, Gid, Mode, Uid, chownat};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags};
+use rustix::path::Arg;
 
 pub use devices::Node;
 pub use idmap::{Mapper, leased_root};
@@ -29,7 +30,8 @@ pub use source::{Source, idmapped, open_source};
 pub use switch::Switch;
 
 use super::cgroup::Hierarchy;
-use crate::enforce::ids::Leased;
+use super::ids::Leased;
+use super::labels;
 use base::error::{Context, Result};
 use bundle::ContainerPath;
 use sys::mount::{Attributes, set_attributes};
@@ -70,21 +72,20 @@ pub struct Built<'a> {
     plan: &'a Rootfs,
     pub root: Root,
     /// Mounts that had to stay writable while mount points were made in them.
-    to_seal: Vec<OwnedFd>,
+    to_make_read_only: Vec<OwnedFd>,
 }
 
 impl Rootfs {
     /// Makes every mount and device, in the caller's mount namespace.
     pub fn build(&self, switch: Switch, host: &dyn Host) -> Result<Built<'_>> {
         let umask = rustix::process::umask(Mode::empty());
-        let root = switch::prepare(self, switch, host)?;
         let mut built = Built {
             plan: self,
-            root,
-            to_seal: Vec::new(),
+            root: switch::prepare(self, switch, host)?,
+            to_make_read_only: Vec::new(),
         };
         for (index, mount) in self.mounts.iter().enumerate() {
-            mounts::mount(&mut built, index, host).with_context(|| mount.describe())?;
+            built.mount(index, host).with_context(|| mount.describe())?;
         }
         if let Some(nodes) = &self.devices {
             devices::populate(&built.root, nodes)?;
@@ -97,9 +98,6 @@ impl Rootfs {
 impl Built<'_> {
     /// Makes the folder if it is missing, while the root can still be written.
     pub fn make_working_folder(&self, path: &ContainerPath) -> Result<()> {
-        if *path == *"/" {
-            return Ok(());
-        }
         let umask = rustix::process::umask(Mode::empty());
         let made = self.root.create_folder(path);
         rustix::process::umask(umask);
@@ -108,17 +106,10 @@ impl Built<'_> {
 
     /// Makes it the process's root, applies what is read-only or masked, and returns it.
     pub fn enter(self, switch: Switch) -> Result<Root> {
-        let Self {
-            plan,
-            root,
-            to_seal,
-        } = self;
+        let (plan, root) = (self.plan, self.root);
         switch::enter(&root, switch, plan.propagation)?;
-        let sealed = to_seal
-            .iter()
-            .map(AsFd::as_fd)
-            .chain(plan.read_only.then(|| root.as_fd()));
-        for mount in sealed {
+        let mounts = self.to_make_read_only.iter().map(AsFd::as_fd);
+        for mount in mounts.chain(plan.read_only.then(|| root.as_fd())) {
             set_attributes(mount, false, Attributes::READ_ONLY)
                 .context("make a mount read-only")?;
         }
@@ -147,7 +138,8 @@ pub fn bind(source: BorrowedFd, target: BorrowedFd) -> Result<(), Errno> {
     attach(clone_tree(source, false)?.as_fd(), target)
 }
 
-/// Puts an empty, read-only folder over one that no image has a part in, or that is in a guest.
+/// Hides `folder` under an empty, read-only one. It goes by name, so use it only on a path that no
+/// image controls, or inside a guest.
 pub fn cover(folder: &str) -> Result<(), Errno> {
     rustix::mount::mount("tmpfs", folder, "tmpfs", MountFlags::RDONLY, None)
 }
@@ -155,19 +147,18 @@ pub fn cover(folder: &str) -> Result<(), Errno> {
 /// `mount(2)` on a folder given by descriptor. It changes the working folder.
 fn mount_on(folder: BorrowedFd, source: &str, kind: &str, flags: u64, data: &str) -> Result<()> {
     rustix::process::fchdir(folder)?;
-    let flags = nix::mount::MsFlags::from_bits_retain(flags);
-    let mounted = nix::mount::mount(Some(source), ".", Some(kind), flags, Some(data));
-    Ok(mounted?)
+    let flags = MountFlags::from_bits_retain(flags as u32);
+    Ok(data.into_with_c_str(|data| rustix::mount::mount(source, ".", kind, flags, data))?)
+}
+
+/// Mounts a tmpfs in that way, with these options and this SELinux label.
+fn mount_tmpfs(folder: BorrowedFd, flags: u64, options: &str, label: &str) -> Result<()> {
+    let data = labels::in_options(options, label);
+    mount_on(folder, "tmpfs", "tmpfs", flags, &data)
 }
 
 /// Changes the owner of `name` in `folder`, and follows no link.
-fn chown(folder: BorrowedFd, name: impl rustix::path::Arg, uid: u32, gid: u32) -> Result<()> {
+fn chown(folder: BorrowedFd, name: impl Arg, uid: u32, gid: u32) -> Result<()> {
     let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
-    Ok(rustix::fs::chownat(
-        folder,
-        name,
-        uid,
-        gid,
-        AtFlags::SYMLINK_NOFOLLOW,
-    )?)
+    Ok(chownat(folder, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?)
 }

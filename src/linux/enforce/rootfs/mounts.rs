@@ -3,15 +3,13 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
-use rustix::fs::{OFlags, PROC_SUPER_MAGIC};
+use rustix::fs::{FileType, OFlags, PROC_SUPER_MAGIC};
 
+use super::copy::copy_contents;
 use super::switch::propagate;
-use super::{
-    Built, Flags, Host, Mount, Propagation, Root, Source, What, attach, cgroupfs, clone_tree, copy,
-    mount_on,
-};
+use super::{Built, Flags, Host, Mount, Root, Source, What, attach, clone_tree, mount_on};
 use crate::enforce::labels;
-use base::error::{Context, Error, Result, ensure};
+use base::error::{Context, Result, ensure};
 use base::fd;
 use sys::mount::{Attributes, set_attributes};
 
@@ -38,105 +36,67 @@ const RESTRICTIONS: u64 = libc::MOUNT_ATTR_RDONLY
     | libc::MOUNT_ATTR_NOEXEC
     | libc::MOUNT_ATTR_NOSYMFOLLOW;
 
-pub(super) fn mount(built: &mut Built, index: usize, host: &dyn Host) -> Result<()> {
-    let plan = built.plan;
-    let mount = &plan.mounts[index];
-    let is_plain = mount.recursive == Flags::default() && mount.propagation.is_empty();
-    let top = match &mount.what {
-        What::Bind { .. } if mount.flags.set & libc::MS_REMOUNT != 0 => {
-            let top = built.root.open(&mount.destination)?;
-            set_bind_flags(top.as_fd(), mount.flags, plan.strict)?;
-            top
-        }
-        What::Bind {
-            recursive, idmap, ..
-        } => {
-            let tree = clone_tree(Source::Bind(index).open(plan, host)?.as_fd(), *recursive)?;
-            if idmap.is_some() {
-                host.idmap(index, tree.as_fd())?;
+impl Built<'_> {
+    pub(super) fn mount(&mut self, index: usize, host: &dyn Host) -> Result<()> {
+        let (plan, root) = (self.plan, &self.root);
+        let mount = &plan.mounts[index];
+        let top = match &mount.what {
+            What::Bind { .. } if mount.flags.set & libc::MS_REMOUNT != 0 => {
+                let top = root.open(&mount.destination)?;
+                set_bind_flags(top.as_fd(), mount.flags, plan.strict)?;
+                top
             }
-            bind(&built.root, mount, tree, plan.strict)?
-        }
-        What::Filesystem {
-            kind,
-            source,
-            data,
-            copy_up,
-        } if kind == "tmpfs" => {
-            if *copy_up {
-                // The copy has to count against the container's memory limit.
-                host.cgroups()?;
+            What::Bind {
+                recursive, idmap, ..
+            } => {
+                let tree = clone_tree(Source::Bind(index).open(plan, host)?.as_fd(), *recursive)?;
+                if idmap.is_some() {
+                    host.idmap(index, tree.as_fd())?;
+                }
+                bind(root, mount, tree, plan.strict)?
             }
-            let covered = tmpfs(&built.root, mount, source, data)?;
-            let is_read_only = mount.flags.set & libc::MS_RDONLY != 0;
-            if is_plain && !copy_up && !is_read_only {
-                return Ok(());
-            }
-            let top = built
-                .root
-                .open_as(&mount.destination, OFlags::PATH | OFlags::DIRECTORY)?;
-            if *copy_up {
-                copy::copy_contents(covered.as_fd(), top.as_fd()).context("tmpcopyup")?;
-            }
-            if is_read_only {
-                built.to_seal.push(top.try_clone()?);
-            }
-            top
-        }
-        What::Filesystem {
-            kind, source, data, ..
-        } => {
-            let target = match kind.as_str() {
-                // Through a link, the image could choose where these go and what gets masked.
-                "proc" | "sysfs" => built.root.create_real_folder(&mount.destination)?,
-                _ => built.root.create_folder(&mount.destination)?,
-            };
-            check_target(&built.root, mount, target.as_fd(), kind == "proc")?;
-            if kind == "cgroup2" {
-                host.cgroups()?;
-            }
-            naming(
+            What::Filesystem {
+                kind,
+                source,
                 data,
-                mount_on(target.as_fd(), source, kind, mount.flags.set, data),
-            )?;
-            // It takes no label as an option.
-            if kind == "mqueue" && !plan.label.is_empty() {
-                labels::relabel(
-                    built
-                        .root
-                        .open_as(&mount.destination, OFlags::RDONLY | OFlags::DIRECTORY)?,
-                    &plan.label,
-                )?;
+                copy_up,
+            } => {
+                let is_tmpfs = kind == "tmpfs";
+                // A copy has to count against the container's memory limit.
+                if kind == "cgroup2" || (is_tmpfs && *copy_up) {
+                    host.cgroups()?;
+                }
+                let covered = filesystem(root, mount, kind, source, data)?;
+                let top = root.open(&mount.destination)?;
+                if is_tmpfs && *copy_up {
+                    copy_contents(covered.as_fd(), top.as_fd()).context("tmpcopyup")?;
+                }
+                if is_tmpfs && mount.flags.set & libc::MS_RDONLY != 0 {
+                    self.to_make_read_only.push(top.try_clone()?);
+                }
+                // An mqueue filesystem takes no label as an option.
+                if kind == "mqueue" && !plan.label.is_empty() {
+                    let readable = OFlags::RDONLY | OFlags::DIRECTORY;
+                    labels::relabel(root.open_as(&mount.destination, readable)?, &plan.label)?;
+                }
+                top
             }
-            if is_plain {
-                return Ok(());
+            What::Cgroups { in_namespace } => {
+                let target = root.create_folder(&mount.destination)?;
+                check_target(root, mount, target.as_fd(), false)?;
+                let own_only = plan.strict && !in_namespace;
+                self.mount_cgroups(mount, target.as_fd(), host.cgroups()?, own_only)?
             }
-            built.root.open(&mount.destination)?
-        }
-        What::Cgroups { in_namespace } => {
-            let target = built.root.create_folder(&mount.destination)?;
-            check_target(&built.root, mount, target.as_fd(), false)?;
-            let own_only = plan.strict && !in_namespace;
-            cgroupfs::mount(
-                &built.root,
-                mount,
-                target.as_fd(),
-                host.cgroups()?,
-                own_only,
-                &plan.label,
-            )?
-        }
-    };
-    finish(top.as_fd(), mount, plan.strict)
+        };
+        finish(top.as_fd(), mount, plan.strict)
+    }
 }
 
 fn bind(root: &Root, mount: &Mount, tree: OwnedFd, strict: bool) -> Result<OwnedFd> {
-    let create = if fd::kind(&tree)?.is_dir() {
-        Root::create_folder
-    } else {
-        Root::create_file
+    let target = match fd::kind(&tree)? {
+        FileType::Directory => root.create_folder(&mount.destination)?,
+        _ => root.create_file(&mount.destination)?,
     };
-    let target = create(root, &mount.destination)?;
     let is_proc = mount.destination == *"/proc" && is_on_procfs(tree.as_fd())?;
     check_target(root, mount, target.as_fd(), is_proc)?;
     set_bind_flags(tree.as_fd(), mount.flags, strict)?;
@@ -152,51 +112,46 @@ fn set_bind_flags(tree: BorrowedFd, flags: Flags, strict: bool) -> Result<()> {
     }
     let Flags { set, clear } = flags.to_attributes();
     let apply = |clear| set_attributes(tree, false, Attributes::flags(set, clear));
-    match if strict {
-        apply(clear & !RESTRICTIONS)
-    } else {
-        apply(clear | RESTRICTIONS)
-    } {
+    let lifted = if strict { 0 } else { RESTRICTIONS };
+    match apply(clear & !RESTRICTIONS | lifted) {
         Err(Errno::EPERM) if !strict => apply(clear | libc::MOUNT_ATTR_NOSYMFOLLOW),
         result => result,
     }
     .context("set the mount's flags")
 }
 
-/// Returns the folder that it has covered.
-fn tmpfs(root: &Root, mount: &Mount, source: &str, data: &str) -> Result<OwnedFd> {
-    let existing = root.find(&mount.destination)?;
-    let (given, mut data) = (data, data.to_owned());
-    // A tmpfs takes the mode of the folder that it covers, unless its options have one.
-    if let Some(folder) = existing.as_ref().filter(|_| !data.contains("mode=")) {
-        data = format!(
-            "mode={:o},{data}",
-            rustix::fs::fstat(folder)?.st_mode & 0o7777
-        );
-    }
-    let target = existing.map_or_else(|| root.create_folder(&mount.destination), Ok)?;
-    check_target(root, mount, target.as_fd(), false)?;
-    naming(
-        given,
-        mount_on(target.as_fd(), source, "tmpfs", mount.writable(), &data),
-    )?;
-    Ok(target)
-}
-
-/// The kernel says no more of an option that it does not understand than EINVAL.
-fn naming(options: &str, mounted: Result<(), impl Into<Error>>) -> Result<()> {
-    match mounted.map_err(Into::into) {
-        Err(error) if error.errno() == Some(libc::EINVAL) && !options.is_empty() => {
-            Err(error).with_context(|| format!("the filesystem rejects the options {options:?}"))
+/// Mounts a new filesystem, and returns the folder that it has covered.
+fn filesystem(root: &Root, mount: &Mount, kind: &str, source: &str, data: &str) -> Result<OwnedFd> {
+    let (mut flags, mut options) = (mount.flags.set, data.to_owned());
+    if kind == "tmpfs" {
+        flags = mount.writable();
+        // A tmpfs takes the mode of the folder that it covers, unless its options have one.
+        if !data.contains("mode=")
+            && let Some(folder) = root.find(&mount.destination)?
+        {
+            let mode = rustix::fs::fstat(folder)?.st_mode & 0o7777;
+            options = format!("mode={mode:o},{data}");
         }
-        mounted => mounted,
+    }
+    let target = match kind {
+        // Through a link, the image could choose where these go and what gets masked.
+        "proc" | "sysfs" => root.create_real_folder(&mount.destination)?,
+        _ => root.create_folder(&mount.destination)?,
+    };
+    check_target(root, mount, target.as_fd(), kind == "proc")?;
+    match mount_on(target.as_fd(), source, kind, flags, &options) {
+        // The kernel says no more of an option that it does not understand than EINVAL.
+        Err(error) if error.errno() == Some(libc::EINVAL) && !data.is_empty() => {
+            Err(error).with_context(|| format!("the filesystem rejects the options {data:?}"))
+        }
+        mounted => mounted.map(|()| target),
     }
 }
 
 /// Applies the options that can only be set on a mount that exists.
 fn finish(top: BorrowedFd, mount: &Mount, strict: bool) -> Result<()> {
-    for &Propagation { kind, recursive } in &mount.propagation {
-        propagate(top, kind, recursive).context("set the propagation")?;
+    for wanted in &mount.propagation {
+        propagate(top, wanted.kind, wanted.recursive).context("set the propagation")?;
     }
     if mount.recursive != Flags::default() {
         let Flags { set, clear } = mount.recursive;

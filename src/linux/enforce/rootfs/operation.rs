@@ -72,46 +72,41 @@ impl Mount {
             What::Filesystem { data, .. } if data.contains("context=") => " with an SELinux label",
             _ => "",
         };
-        format!(
-            "error mounting {source:?} to rootfs at \"{}\"{label}",
-            self.destination
-        )
+        let at = &self.destination;
+        format!("error mounting {source:?} to rootfs at \"{at}\"{label}")
     }
+}
+
+/// The `MS_*` flags that are one `MOUNT_ATTR_*` flag each.
+const ATTRIBUTES: [(u64, u64); 6] = [
+    (libc::MS_RDONLY, libc::MOUNT_ATTR_RDONLY),
+    (libc::MS_NOSUID, libc::MOUNT_ATTR_NOSUID),
+    (libc::MS_NODEV, libc::MOUNT_ATTR_NODEV),
+    (libc::MS_NOEXEC, libc::MOUNT_ATTR_NOEXEC),
+    (libc::MS_NOSYMFOLLOW, libc::MOUNT_ATTR_NOSYMFOLLOW),
+    (libc::MS_NODIRATIME, libc::MOUNT_ATTR_NODIRATIME),
+];
+
+pub(super) fn as_attributes(flags: u64) -> u64 {
+    let present = ATTRIBUTES.iter().filter(|(flag, _)| flags & flag != 0);
+    present.map(|(_, attribute)| attribute).sum()
 }
 
 impl Flags {
     /// These `MS_*` flags as `MOUNT_ATTR_*` ones.
     pub fn to_attributes(self) -> Self {
-        let convert = |flags: u64| {
-            let pairs = [
-                (libc::MS_RDONLY, libc::MOUNT_ATTR_RDONLY),
-                (libc::MS_NOSUID, libc::MOUNT_ATTR_NOSUID),
-                (libc::MS_NODEV, libc::MOUNT_ATTR_NODEV),
-                (libc::MS_NOEXEC, libc::MOUNT_ATTR_NOEXEC),
-                (libc::MS_NOSYMFOLLOW, libc::MOUNT_ATTR_NOSYMFOLLOW),
-                (libc::MS_NODIRATIME, libc::MOUNT_ATTR_NODIRATIME),
-            ];
-            pairs
-                .iter()
-                .filter(|(flag, _)| flags & flag != 0)
-                .map(|(_, attribute)| attribute)
-                .sum()
-        };
-        let mut attributes = Self {
-            set: convert(self.set),
-            clear: convert(self.clear),
-        };
+        let (mut set, mut clear) = (as_attributes(self.set), as_attributes(self.clear));
         // The access-time modes exclude each other, so naming any of them replaces the whole setting.
         let modes =
             libc::MS_NOATIME | libc::MS_RELATIME | libc::MS_STRICTATIME | libc::MS_NODIRATIME;
         if (self.set | self.clear) & modes != 0 {
-            attributes.clear |= libc::MOUNT_ATTR__ATIME | libc::MOUNT_ATTR_NODIRATIME;
-            if self.set & libc::MS_STRICTATIME != 0 {
-                attributes.set |= libc::MOUNT_ATTR_STRICTATIME;
-            } else if self.set & libc::MS_NOATIME != 0 {
-                attributes.set |= libc::MOUNT_ATTR_NOATIME;
-            }
+            clear |= libc::MOUNT_ATTR__ATIME | libc::MOUNT_ATTR_NODIRATIME;
         }
-        attributes
+        if self.set & libc::MS_STRICTATIME != 0 {
+            set |= libc::MOUNT_ATTR_STRICTATIME;
+        } else if self.set & libc::MS_NOATIME != 0 {
+            set |= libc::MOUNT_ATTR_NOATIME;
+        }
+        Self { set, clear }
     }
 }

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::Mode;
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, UnmountFlags};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, UnmountFlags, fsmount};
 
 use super::{Root, attach, clone_tree, mount_on, open_source};
 use crate::enforce::ids;
@@ -22,11 +22,11 @@ const KEPT: [&str; 4] = ["metacopy=", "redirect_dir=", "userxattr", "xino="];
 /// Inside the engine's work folder, which two overlays can't share.
 const WORK: &str = "stockade";
 
-pub fn is_one(folder: BorrowedFd) -> Result<bool> {
+pub fn is_overlay(folder: BorrowedFd) -> Result<bool> {
     Ok(rustix::fs::fstatfs(folder)?.f_type == libc::OVERLAYFS_SUPER_MAGIC)
 }
 
-/// Returns it detached. `map` gives each layer the ids of the lease that begins at `first`.
+/// Returns the second overlay, detached. `map` gives each layer the ids of the lease that begins at `first`.
 pub fn of_mapped_layers(
     folder: BorrowedFd,
     first: u32,
@@ -49,27 +49,18 @@ pub fn of_mapped_layers(
     // A layer has to be attached while the overlay is made.
     let tmpfs = rustix::mount::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
     rustix::mount::fsconfig_create(&tmpfs)?;
-    let stage = Root::from(rustix::mount::fsmount(
-        &tmpfs,
-        FsMountFlags::FSMOUNT_CLOEXEC,
-        MountAttrFlags::empty(),
-    )?);
+    let flags = FsMountFlags::FSMOUNT_CLOEXEC;
+    let stage = Root::from(fsmount(&tmpfs, flags, MountAttrFlags::empty())?);
     attach(stage.as_fd(), folder)?;
     for (number, layer) in layers.iter().enumerate() {
-        attach(
-            layer.as_fd(),
-            stage
-                .create_folder(&ContainerPath::new(&number.to_string()))?
-                .as_fd(),
-        )?;
+        let place = stage.create_folder(&ContainerPath::new(&number.to_string()))?;
+        attach(layer.as_fd(), place.as_fd())?;
     }
     let merged = ContainerPath::new("merged");
     let target = stage.create_folder(&merged)?;
     // The overlay does its own work in the name of whoever mounted it.
-    ids::making_as(Some(first), || {
-        mount_on(target.as_fd(), "overlay", "overlay", 0, &options)
-    })
-    .context("mount it")?;
+    let mount = || mount_on(target.as_fd(), "overlay", "overlay", 0, &options);
+    ids::making_as(Some(first), mount).context("mount it")?;
     let tree = clone_tree(stage.open(&merged)?.as_fd(), false)?;
     rustix::process::fchdir(&stage)?;
     rustix::mount::unmount(".", UnmountFlags::DETACH)?;
@@ -82,35 +73,23 @@ fn layout(overlay: &Entry) -> Result<(Vec<PathBuf>, String)> {
     let all = &overlay.filesystem_options;
     let values = |key: &'static str| all.iter().filter_map(move |it| it.strip_prefix(key));
     // With many layers, an engine names them from a folder above the upper layer or the mount.
-    let near = values("upperdir=")
-        .map(Path::new)
-        .chain([overlay.point.as_path()]);
+    let near = values("upperdir=").map(Path::new).chain([&*overlay.point]);
     let near = Vec::from_iter(near.filter(|it| it.is_absolute()).flat_map(Path::ancestors));
     let find = |name: &str| {
         let found = near.iter().map(|it| it.join(name)).find(|it| it.is_dir());
         found.with_context(|| format!("the layer {name:?} can't be found"))
     };
-    let lower = values("lowerdir=")
-        .flat_map(|it| it.split(':'))
-        .chain(values("lowerdir+="));
+    let joined = values("lowerdir=").flat_map(|it| it.split(':'));
+    let lower = joined.chain(values("lowerdir+="));
     let mut layers: Vec<PathBuf> = lower.map(find).collect::<Result<_>>()?;
     let numbers = Vec::from_iter((0..layers.len()).map(|it| format!("../{it}")));
     // With an index, the kernel would refuse an upper layer that is in use.
-    let mut options = vec![
-        format!("lowerdir={}", numbers.join(":")),
-        "index=off".into(),
-    ];
-    options.extend(
-        all.iter()
-            .filter(|it| KEPT.iter().any(|kept| it.starts_with(kept)))
-            .cloned(),
-    );
+    let mut options = vec![format!("lowerdir={},index=off", numbers.join(":"))];
+    let is_kept = |option: &&String| KEPT.iter().any(|kept| option.starts_with(kept));
+    options.extend(all.iter().filter(is_kept).cloned());
     // SELinux's label is quoted if it has a comma.
-    let mut label = all
-        .iter()
-        .skip_while(|it| !it.starts_with("context="))
-        .cloned();
-    if let Some(mut whole) = label.next() {
+    let mut label = all.iter().skip_while(|it| !it.starts_with("context="));
+    if let Some(mut whole) = label.next().cloned() {
         while whole.matches('"').count() == 1 {
             whole = format!("{whole},{}", label.next().context("its label has no end")?);
         }
@@ -121,10 +100,8 @@ fn layout(overlay: &Entry) -> Result<(Vec<PathBuf>, String)> {
         unless(&[libc::EEXIST], rustix::fs::mkdir(&work, Mode::RWXU))
             .context("make its work folder")?;
         // Both have to be on one mount.
-        let common = upper
-            .ancestors()
-            .find(|it| work.starts_with(it))
-            .context("its layers share no folder")?;
+        let common = upper.ancestors().find(|it| work.starts_with(it));
+        let common = common.context("its layers share no folder")?;
         for (key, path) in [("upperdir", &upper), ("workdir", &work)] {
             let rest = PathBuf::from_iter(path.iter().skip(common.iter().count()));
             options.push(format!("{key}=../{}/{}", layers.len(), rest.display()));

@@ -4,8 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::{FileType, makedev};
 
-use super::{Root, attach, bind, clone_tree, mount_on};
-use crate::enforce::labels;
+use super::{Root, attach, bind, clone_tree, mount_tmpfs};
 use base::error::{Context, Result, ensure};
 use base::fd;
 use bundle::ContainerPath;
@@ -34,26 +33,17 @@ pub fn mask(root: &Root, paths: &[ContainerPath], label: &str) -> Result<()> {
             continue;
         };
         let mut cover = || -> Result<()> {
-            if fd::kind(&place)?.is_dir() {
-                // One filesystem serves them all: a bind is cheaper to make and to tear down.
-                if let Some(empty) = &empty {
-                    return Ok(bind(OwnedFd::as_fd(empty), place.as_fd())?);
+            let source: &OwnedFd = match (fd::kind(&place)?.is_dir(), &mut empty, &mut null) {
+                // One filesystem serves every folder: a bind is cheaper to make and to tear down.
+                (true, Some(empty), _) => empty,
+                (true, first, _) => {
+                    mount_tmpfs(place.as_fd(), libc::MS_RDONLY, "", label)?;
+                    return root.open(path).map(|empty| *first = Some(empty));
                 }
-                mount_on(
-                    place.as_fd(),
-                    "tmpfs",
-                    "tmpfs",
-                    libc::MS_RDONLY,
-                    &labels::in_options("", label),
-                )?;
-                empty = Some(root.open(path)?);
-                return Ok(());
-            }
-            let null = match &mut null {
-                Some(null) => null,
-                none => none.insert(open_null(root)?),
+                (false, _, Some(null)) => null,
+                (false, _, first) => first.insert(open_null(root)?),
             };
-            Ok(bind(OwnedFd::as_fd(null), place.as_fd())?)
+            Ok(bind(source.as_fd(), place.as_fd())?)
         };
         cover().with_context(|| format!("mask {path}"))?;
     }

@@ -3,14 +3,13 @@
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::sync::OnceLock;
 
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags, openat2};
 use rustix::io::Errno;
 
 use crate::enforce::ids;
-use base::error::{Context, Result, ensure, unless};
-use base::input;
+use base::error::{Context, Error, Result, ensure, unless};
+use base::{fd, input};
 use bundle::ContainerPath;
 
 /// As many symbolic links as the kernel follows.
@@ -22,58 +21,42 @@ pub struct Root {
     folder: OwnedFd,
     /// The first of the container's leased ids.
     lease: Option<u32>,
-    /// Its mount and its inode.
-    place: OnceLock<(u64, u64)>,
 }
 
 impl Root {
     /// Makes `path` the working folder. No link in `/proc` can lead that to the host.
     pub fn enter(&self, path: &ContainerPath) -> Result<()> {
-        Ok(rustix::process::fchdir(
-            self.open_as(path, OFlags::PATH | OFlags::DIRECTORY)?,
-        )?)
+        let folder = self.open_as(path, OFlags::PATH | OFlags::DIRECTORY)?;
+        Ok(rustix::process::fchdir(folder)?)
     }
 
     /// `path` is a folder on the host, or `/` once inside the container.
     pub fn at(path: &Path) -> Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let folder = rustix::fs::open(path, flags, Mode::empty());
-        folder
-            .map(Self::from)
-            .with_context(|| format!("open the root filesystem {}", path.display()))
+        let root = rustix::fs::open(path, flags, Mode::empty()).map(Self::from);
+        root.with_context(|| format!("open the root filesystem {}", path.display()))
     }
 
     pub fn leased(self, lease: Option<u32>) -> Self {
         Self { lease, ..self }
     }
 
-    /// What `work` makes is the leased root's in a folder of the container's, and the host's in any other.
+    /// Runs `work`, which makes files in `folder`. If one of the leased ids owns the folder, the files
+    /// belong to the container's root, and otherwise to the caller.
     pub fn making_in<T>(&self, folder: impl AsFd, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let Some(first) = self.lease else {
             return work();
         };
-        ids::making_as(
-            bundle::lease::is_within(first, rustix::fs::fstat(folder)?.st_uid).then_some(first),
-            work,
-        )
+        let is_containers = bundle::lease::is_within(first, rustix::fs::fstat(folder)?.st_uid);
+        ids::making_as(is_containers.then_some(first), work)
     }
 
     /// Whether `file` is the root itself.
     pub fn is(&self, file: BorrowedFd) -> Result<bool> {
-        let place_of = |file: BorrowedFd| {
-            let stat = rustix::fs::statx(
-                file,
-                c"",
-                AtFlags::EMPTY_PATH,
-                StatxFlags::INO | StatxFlags::MNT_ID,
-            );
-            stat.map(|stat| (stat.stx_mnt_id, stat.stx_ino))
-        };
-        let own = self
-            .place
-            .get()
-            .map_or_else(|| place_of(self.as_fd()), |it| Ok(*it))?;
-        Ok(place_of(file)? == *self.place.get_or_init(|| own))
+        let wanted = StatxFlags::INO | StatxFlags::MNT_ID;
+        let examine = |file| rustix::fs::statx(file, c"", AtFlags::EMPTY_PATH, wanted);
+        let (ours, theirs) = (examine(self.as_fd())?, examine(file)?);
+        Ok((ours.stx_mnt_id, ours.stx_ino) == (theirs.stx_mnt_id, theirs.stx_ino))
     }
 
     /// A handle (`O_PATH`) to what `path` leads to.
@@ -97,24 +80,22 @@ impl Root {
         let Some(handle) = self.find(path)? else {
             return Ok(None);
         };
-        let seen = rustix::fs::fstat(&handle)?;
-        if FileType::from_raw_mode(seen.st_mode) == FileType::CharacterDevice {
+        let kind = fd::kind(&handle)?;
+        if kind == FileType::CharacterDevice {
             // Masked with /dev/null.
             return Ok(None);
         }
-        let is_file = FileType::from_raw_mode(seen.st_mode).is_file();
-        ensure!(is_file, "the container's {path} is not a regular file");
-        let file = self.open_as(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?;
-        let opened = rustix::fs::fstat(&file)?;
-        let is_same = (opened.st_dev, opened.st_ino) == (seen.st_dev, seen.st_ino);
         ensure!(
-            is_same,
+            kind.is_file(),
+            "the container's {path} is not a regular file"
+        );
+        let file = self.open_as(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?;
+        ensure!(
+            fd::is_same(&file, &handle)?,
             "the container's {path} was replaced while it was being opened"
         );
-        let contents = input::read_bytes(File::from(file), limit);
-        contents
-            .map(Some)
-            .with_context(|| format!("read the container's {path}"))
+        let contents = input::read_bytes(File::from(file), limit).map(Some);
+        contents.with_context(|| format!("read the container's {path}"))
     }
 
     /// Opens what is at `path`, making a folder and its parents if there is nothing.
@@ -151,15 +132,8 @@ impl Root {
 
     fn resolve(&self, path: &[u8], flags: OFlags, extra: ResolveFlags) -> Result<OwnedFd, Errno> {
         let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS | extra;
-        let open = || {
-            rustix::fs::openat2(
-                &self.folder,
-                path,
-                flags | OFlags::CLOEXEC,
-                Mode::empty(),
-                resolve,
-            )
-        };
+        let flags = flags | OFlags::CLOEXEC;
+        let open = || openat2(&self.folder, path, flags, Mode::empty(), resolve);
         // The kernel gives up on a `..` if anything on the host was renamed or mounted meanwhile.
         let mut attempts = std::iter::repeat_with(open).take(1000);
         attempts
@@ -172,10 +146,8 @@ impl Root {
             Err(Errno::NOENT) => {}
             result => return result,
         }
-        let slash = path
-            .iter()
-            .rposition(|&byte| byte == b'/')
-            .ok_or(Errno::NOENT)?;
+        let slash = path.iter().rposition(|&byte| byte == b'/');
+        let slash = slash.ok_or(Errno::NOENT)?;
         let (parent, name) = (&path[..slash.max(1)], &path[slash + 1..]);
         if parent == path {
             return Err(Errno::NOENT);
@@ -186,18 +158,14 @@ impl Root {
             (_, FileType::Directory) => rustix::fs::mkdirat(&folder, name, Mode::from(0o755)),
             _ => rustix::fs::mknodat(&folder, name, kind, Mode::from(0o644), 0),
         };
-        let made = self.making_in(&folder, || Ok(make()));
-        match made
-            .map_err(|error| Errno::from_raw_os_error(error.errno().unwrap_or(libc::EPERM)))?
-        {
+        let as_errno =
+            |error: Error| Errno::from_raw_os_error(error.errno().unwrap_or(libc::EPERM));
+        match self.making_in(&folder, || Ok(make())).map_err(as_errno)? {
             // A link to nothing yet: make what it names, still inside the root.
             Err(Errno::EXIST) => {
                 if let Ok(target) = rustix::fs::readlinkat(&folder, name, Vec::new()) {
-                    let base = if target.as_bytes().starts_with(b"/") {
-                        &[]
-                    } else {
-                        &path[..=slash]
-                    };
+                    let is_absolute = target.as_bytes().starts_with(b"/");
+                    let base = if is_absolute { &[] } else { &path[..=slash] };
                     let target = [base, target.as_bytes()].concat();
                     self.create(&target, kind, links.checked_sub(1).ok_or(Errno::LOOP)?)?;
                 }
@@ -213,7 +181,6 @@ impl From<OwnedFd> for Root {
         Self {
             folder,
             lease: None,
-            place: OnceLock::new(),
         }
     }
 }

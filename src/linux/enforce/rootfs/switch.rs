@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use nix::errno::Errno;
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{Mode, OFlags, openat};
 use rustix::mount::{MountPropagationFlags, UnmountFlags};
 use rustix::process::{chdir, chroot, fchdir, pivot_root};
 
@@ -30,36 +30,27 @@ pub(super) fn propagate(mount: BorrowedFd, kind: u64, recursive: bool) -> Result
 }
 
 pub(super) fn prepare(plan: &Rootfs, switch: Switch, host: &dyn Host) -> Result<Root> {
-    let slave = Propagation {
-        kind: libc::MS_SLAVE,
-        recursive: true,
-    };
-    let wanted = plan
-        .propagation
-        .filter(|wanted| wanted.kind != libc::MS_UNBINDABLE)
-        .unwrap_or(slave);
+    let asked = plan.propagation.map(|it| it.kind);
+    let is_shared = asked == Some(libc::MS_SHARED);
     if switch != Switch::Chroot {
         // Unless the bundle asks for sharing, nothing that is mounted here may reach the host.
-        let recursive = wanted.recursive || wanted.kind != libc::MS_SHARED;
+        let kind = asked.filter(|&kind| kind != libc::MS_UNBINDABLE);
+        let recursive = !is_shared || plan.propagation.is_some_and(|it| it.recursive);
         let host_root = Root::at(Path::new("/"))?;
-        propagate(host_root.as_fd(), wanted.kind, recursive)
+        propagate(host_root.as_fd(), kind.unwrap_or(libc::MS_SLAVE), recursive)
             .context("set the root's propagation")?;
     }
-    let folder = Source::Root
-        .open(plan, host)
-        .context("open the root filesystem")?;
-    if switch != Switch::Chroot && wanted.kind == libc::MS_SHARED {
-        unshare_holder(&folder).context("make the root's parent mount a slave")?;
+    let folder = Source::Root.open(plan, host);
+    let folder = folder.context("open the root filesystem")?;
+    if switch != Switch::Chroot && is_shared {
+        stop_sharing_mount_of(&folder).context("make the root's parent mount a slave")?;
     }
     let tree = match host.leased() {
         Some(leased) => super::leased_root(folder.as_fd(), &plan.path, leased)?,
         None => clone_tree(folder.as_fd(), true).context("copy the root filesystem's mount")?,
     };
     attach(tree.as_fd(), folder.as_fd()).context("mount the root filesystem")?;
-    if plan
-        .propagation
-        .is_none_or(|asked| asked.kind != libc::MS_SLAVE)
-    {
+    if asked != Some(libc::MS_SLAVE) {
         // Otherwise what the host mounts in that folder later would appear in the container.
         propagate(tree.as_fd(), libc::MS_PRIVATE, false).context("make the root private")?;
     }
@@ -67,19 +58,13 @@ pub(super) fn prepare(plan: &Rootfs, switch: Switch, host: &dyn Host) -> Result<
 }
 
 /// `pivot_root` refuses a new root whose parent mount is shared.
-fn unshare_holder(folder: &OwnedFd) -> Result<()> {
+fn stop_sharing_mount_of(folder: &OwnedFd) -> Result<()> {
     let mut folder = folder.try_clone()?;
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
     for _ in 0..libc::PATH_MAX {
         match propagate(folder.as_fd(), libc::MS_SLAVE, false) {
             // Not yet the top of its mount.
-            Err(Errno::EINVAL) => {
-                folder = rustix::fs::openat(
-                    &folder,
-                    "..",
-                    OFlags::PATH | OFlags::CLOEXEC,
-                    Mode::empty(),
-                )?;
-            }
+            Err(Errno::EINVAL) => folder = openat(&folder, "..", flags, Mode::empty())?,
             result => return Ok(result?),
         }
     }
@@ -113,24 +98,20 @@ pub(super) fn enter(root: &Root, switch: Switch, propagation: Option<Propagation
     }
     chdir("/").context("enter the new root")?;
     // A private root is private already, and doing it again would undo the options of its mounts.
-    match propagation.filter(|wanted| wanted.kind != libc::MS_PRIVATE) {
-        Some(Propagation { kind, recursive }) => {
-            propagate(root.as_fd(), kind, recursive).context("set linux.rootfsPropagation")
-        }
-        None => Ok(()),
+    if let Some(wanted) = propagation.filter(|wanted| wanted.kind != libc::MS_PRIVATE) {
+        propagate(root.as_fd(), wanted.kind, wanted.recursive)
+            .context("set linux.rootfsPropagation")?;
     }
+    Ok(())
 }
 
 /// While an uncovered proc or sysfs remains in the namespace, the kernel lets a user namespace
 /// mount a fresh one, with nothing masked.
 fn hide_kernel_mounts() -> Result<()> {
     let root = std::env::current_dir().context("find the root filesystem")?;
-    let table = mount_table::read("self")?;
-    for entry in table
-        .iter()
-        .rev()
-        .filter(|it| matches!(it.kind.as_str(), "proc" | "sysfs") && !it.point.starts_with(&root))
-    {
+    let mut table = mount_table::read("self")?;
+    table.retain(|it| matches!(it.kind.as_str(), "proc" | "sysfs") && !it.point.starts_with(&root));
+    for entry in table.iter().rev() {
         let place = entry.point.to_string_lossy().into_owned();
         let slave = MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC;
         match rustix::mount::mount_change(&place, slave) {

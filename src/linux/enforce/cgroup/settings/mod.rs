@@ -8,15 +8,15 @@ use std::path::Path;
 
 use rustix::io::Errno;
 
-use super::{Cgroup, Hierarchy, files};
+use super::{Cgroup, files};
 use base::error::{Context, Result, bail, ensure};
 use base::log;
 use bundle::{BlockIo, Cpu, Memory, Resources};
 
 /// Whether the files may hold earlier limits, which constrain the order of writing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Moment {
-    Fresh,
+pub enum History {
+    Unused,
     InUse,
 }
 
@@ -39,14 +39,21 @@ enum IfMissing {
     Write(&'static str, String),
 }
 
-/// Collects the settings of one folder.
-struct Sheet<'a> {
+impl IfMissing {
+    fn skip_if(is_default: bool) -> Self {
+        if is_default { Self::Skip } else { Self::Fail }
+    }
+}
+
+/// Collects settings, in the order to write them.
+struct Writes<'a> {
+    /// Where the next setting goes.
     folder: &'a Path,
-    moment: Moment,
+    history: History,
     settings: Vec<Setting<'a>>,
 }
 
-impl Sheet<'_> {
+impl Writes<'_> {
     fn set(&mut self, file: impl Into<String>, value: Option<impl Display>) {
         self.set_or(file, value, IfMissing::Fail);
     }
@@ -62,16 +69,8 @@ impl Sheet<'_> {
 
     /// For a file that newer kernels added, whose default is zero.
     fn set_optional<T: Display + Default + PartialEq>(&mut self, file: &str, value: Option<T>) {
-        let default = value == Some(T::default());
-        self.set_or(
-            file,
-            value,
-            if default {
-                IfMissing::Skip
-            } else {
-                IfMissing::Fail
-            },
-        );
+        let if_missing = IfMissing::skip_if(value == Some(T::default()));
+        self.set_or(file, value, if_missing);
     }
 
     /// The kernel takes no weight while a cgroup is idle.
@@ -82,7 +81,7 @@ impl Sheet<'_> {
     }
 }
 
-type Translate = fn(&mut Sheet, &Resources) -> Result<()>;
+type Translate = fn(&mut Writes, &Resources) -> Result<()>;
 
 struct Controller {
     v1_name: &'static str,
@@ -115,44 +114,36 @@ const CONTROLLERS: [Controller; 9] = [
 ];
 
 impl Cgroup {
-    pub(super) fn settings(
-        &self,
-        resources: &Resources,
-        moment: Moment,
-    ) -> Result<Vec<Setting<'_>>> {
-        let resources = resources.limits();
-        let mut settings = Vec::new();
-        for controller in CONTROLLERS
-            .iter()
-            .filter(|it| (it.is_asked_for)(&resources))
-        {
+    pub(super) fn settings(&self, given: &Resources, history: History) -> Result<Vec<Setting<'_>>> {
+        let resources = given.limits();
+        let mut writes = Writes {
+            folder: Path::new(""),
+            history,
+            settings: Vec::new(),
+        };
+        for controller in asked_for(&resources) {
             let name = controller.v1_name;
-            let Some(hierarchy) = self.holder(name) else {
+            let Some(hierarchy) = self.tree_of(name) else {
                 bail!("cannot set {name} limit: container could not join or create cgroup");
             };
-            let translate = if hierarchy.v2 {
-                controller.v2
-            } else {
-                controller.v1
-            };
-            settings.extend(fill(hierarchy, moment, translate, &resources)?);
+            writes.folder = &hierarchy.path;
+            hierarchy.pick(controller.v1, controller.v2)(&mut writes, &resources)?;
         }
         if !resources.unified.is_empty() {
             let v2 = self.pure_v2().context(
                 "invalid configuration: linux.resources.unified needs a cgroup on a cgroup v2 host",
             )?;
-            settings.extend(fill(v2, moment, v2::unified, &resources)?);
+            writes.folder = &v2.path;
+            v2::unified(&mut writes, &resources)?;
         }
-        Ok(settings)
+        Ok(writes.settings)
     }
 
     /// The controllers that `resources` needs in the v2 hierarchy.
     pub(super) fn v2_controllers(&self, resources: &Resources) -> Vec<String> {
         let resources = resources.limits();
-        let named = CONTROLLERS
-            .iter()
-            .filter(|it| (it.is_asked_for)(&resources) && self.v1(it.v1_name).is_none())
-            .map(|it| it.v2_name);
+        let on_v2 = asked_for(&resources).filter(|it| self.v1(it.v1_name).is_none());
+        let named = on_v2.map(|it| it.v2_name);
         let unified = (resources.unified.keys())
             .filter_map(|key| Some(key.split_once('.')?.0))
             .filter(|name| *name != "cgroup" && self.pure_v2().is_some());
@@ -160,19 +151,8 @@ impl Cgroup {
     }
 }
 
-fn fill<'a>(
-    hierarchy: &'a Hierarchy,
-    moment: Moment,
-    translate: Translate,
-    resources: &Resources,
-) -> Result<Vec<Setting<'a>>> {
-    let mut sheet = Sheet {
-        folder: &hierarchy.path,
-        moment,
-        settings: Vec::new(),
-    };
-    translate(&mut sheet, resources)?;
-    Ok(sheet.settings)
+fn asked_for(resources: &Resources) -> impl Iterator<Item = &Controller> {
+    CONTROLLERS.iter().filter(|it| (it.is_asked_for)(resources))
 }
 
 pub fn write(settings: &[Setting]) -> Result<()> {
@@ -199,8 +179,8 @@ pub fn write_or_undo(
 }
 
 impl Setting<'_> {
-    /// The file that this would change, and what sets it as it is now. One that has a line for each
-    /// device has no such value.
+    /// The setting that would restore the file which this one changes. There is none for a file that
+    /// has a line for each device.
     fn current(&self) -> Option<Self> {
         let (file, text) = match (files::try_read(self.folder, &self.file), &self.if_missing) {
             (Err(_), IfMissing::Write(file, _)) => (*file, files::try_read(self.folder, file)),
@@ -220,12 +200,7 @@ impl Setting<'_> {
     }
 
     fn write(&self) -> Result<()> {
-        let Self {
-            folder,
-            file,
-            value,
-            ..
-        } = self;
+        let (folder, file, value) = (self.folder, &self.file, &self.value);
         match (files::try_write(folder, file, value), &self.if_missing) {
             (Err(Errno::NOENT), IfMissing::Skip) => Ok(()),
             (Err(Errno::NOENT), IfMissing::SkipWithoutSwap) if !host_has_swap() => Ok(()),
@@ -241,7 +216,7 @@ impl Setting<'_> {
                 bail!("unable to set memory limit to {value}: more than that is in use")
             }
             (Ok(()), _) if file == "memory.soft_limit_in_bytes" => {
-                // Recent kernels take the value and drop it. None keeps more than was written.
+                // Recent kernels accept the value and ignore it. A kernel that obeys never rounds it up.
                 let asked = value.parse::<u64>().ok();
                 if asked.is_some() && files::number::<u64>(folder, file) > asked {
                     log::warn(
@@ -261,78 +236,57 @@ fn host_has_swap() -> bool {
 
 /// A number as the v2 files and `pids.max` spell it.
 fn or_max(limit: i64) -> String {
-    if limit < 0 {
-        "max".into()
-    } else {
-        limit.to_string()
-    }
+    u64::try_from(limit).map_or("max".into(), |limit| limit.to_string())
 }
 
-fn pids(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
+fn pids(writes: &mut Writes, resources: &Resources) -> Result<()> {
     let limit = resources.pids.limit;
-    let or = if limit < Some(0) {
-        IfMissing::Skip
-    } else {
-        IfMissing::Fail
-    };
-    sheet.set_or("pids.max", limit.map(or_max), or);
+    let if_missing = IfMissing::skip_if(limit < Some(0));
+    writes.set_or("pids.max", limit.map(or_max), if_missing);
     Ok(())
 }
 
-fn cpuset(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
+fn cpuset(writes: &mut Writes, resources: &Resources) -> Result<()> {
     let Cpu { cpus, mems, .. } = &resources.cpu;
-    sheet.set("cpuset.cpus", Some(cpus).filter(|it| !it.is_empty()));
-    sheet.set("cpuset.mems", Some(mems).filter(|it| !it.is_empty()));
+    writes.set("cpuset.cpus", Some(cpus).filter(|it| !it.is_empty()));
+    writes.set("cpuset.mems", Some(mems).filter(|it| !it.is_empty()));
     Ok(())
 }
 
-fn rdma(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
+fn rdma(writes: &mut Writes, resources: &Resources) -> Result<()> {
     for (device, limits) in &resources.rdma {
-        let limit =
-            |key, value: Option<u32>| value.map_or(String::new(), |it| format!(" {key}={it}"));
-        let limits =
-            limit("hca_handle", limits.hca_handles) + &limit("hca_object", limits.hca_objects);
-        sheet.set(
-            "rdma.max",
-            (!limits.is_empty()).then(|| format!("{device}{limits}")),
-        );
+        let handles = limits.hca_handles.map(|it| format!(" hca_handle={it}"));
+        let objects = limits.hca_objects.map(|it| format!(" hca_object={it}"));
+        let both = handles.into_iter().chain(objects).reduce(|a, b| a + &b);
+        writes.set("rdma.max", both.map(|both| format!("{device}{both}")));
     }
     Ok(())
 }
 
 /// Sets the limit on huge pages in use and, where the kernel has it, on those reserved.
-fn huge_pages(sheet: &mut Sheet, resources: &Resources, suffix: &str) -> Result<()> {
+fn huge_pages(writes: &mut Writes, resources: &Resources, suffix: &str) -> Result<()> {
     for pages in &resources.hugepage_limits {
         let size = &pages.page_size;
-        ensure!(
-            size.bytes().all(|it| it.is_ascii_alphanumeric()),
-            "invalid huge page size {size:?}"
-        );
-        sheet.set(format!("hugetlb.{size}.{suffix}"), Some(pages.limit));
-        sheet.set_or(
-            format!("hugetlb.{size}.rsvd.{suffix}"),
-            Some(pages.limit),
-            IfMissing::Skip,
-        );
+        let is_plain = size.bytes().all(|it| it.is_ascii_alphanumeric());
+        ensure!(is_plain, "invalid huge page size {size:?}");
+        writes.set(format!("hugetlb.{size}.{suffix}"), Some(pages.limit));
+        let reserved = format!("hugetlb.{size}.rsvd.{suffix}");
+        writes.set_or(reserved, Some(pages.limit), IfMissing::Skip);
     }
     Ok(())
 }
 
 /// The limit on memory and swap together, and what to do on a kernel that doesn't count swap.
 fn swap_limit(memory: &Memory) -> Result<(Option<i64>, IfMissing)> {
-    for value in [memory.limit, memory.swap, memory.reservation]
-        .into_iter()
-        .flatten()
-    {
+    let given = [memory.limit, memory.swap, memory.reservation];
+    for value in given.into_iter().flatten() {
         ensure!(value >= -1, "invalid memory value {value}");
     }
     Ok(match (memory.limit, memory.swap) {
         (Some(-1), None) | (_, Some(-1)) => (Some(-1), IfMissing::Skip),
         (Some(limit), Some(swap)) if limit == -1 || swap < limit => {
-            bail!(
-                "the memory+swap limit {swap} is below the memory limit {}",
-                or_max(limit)
-            )
+            let limit = or_max(limit);
+            bail!("the memory+swap limit {swap} is below the memory limit {limit}")
         }
         (limit, swap) if limit == swap => (swap, IfMissing::SkipWithoutSwap),
         (_, swap) => (swap, IfMissing::Fail),
@@ -341,29 +295,20 @@ fn swap_limit(memory: &Memory) -> Result<(Option<i64>, IfMissing)> {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     fn on_v2(resources: serde_json::Value) -> Result<Vec<String>> {
-        let cgroup = Cgroup {
-            hierarchies: vec![Hierarchy {
-                name: String::new(),
-                v2: true,
-                path: "/none".into(),
-            }],
-            mark: String::new(),
-            rootless: false,
-            scope: None,
-        };
-        let settings = cgroup.settings(&serde_json::from_value(resources)?, Moment::Fresh)?;
-        Ok(settings
-            .iter()
-            .map(|it| format!("{}={}", it.file, it.value))
-            .collect())
+        let cgroup = Cgroup::imaginary("");
+        let settings = cgroup.settings(&serde_json::from_value(resources)?, History::Unused)?;
+        let line = |it: &Setting| format!("{}={}", it.file, it.value);
+        Ok(settings.iter().map(line).collect())
     }
 
     #[test]
     fn the_zeroes_that_docker_sends_set_nothing() {
-        let zeroes = serde_json::json!({
+        let zeroes = json!({
             "memory": {"limit": 0, "reservation": 0, "swap": 0, "kernel": 0, "disableOOMKiller": false},
             "cpu": {"shares": 0, "quota": 0, "period": 0, "realtimeRuntime": 0},
             "pids": {"limit": 0}, "blockIO": {"weight": 0},
@@ -373,7 +318,7 @@ mod tests {
 
     #[test]
     fn v1_units_are_converted_for_v2() {
-        let resources = serde_json::json!({
+        let resources = json!({
             "memory": {"limit": 4096, "swap": 12288}, "cpu": {"shares": 1024, "quota": 5000},
         });
         let expected = [
@@ -387,20 +332,11 @@ mod tests {
 
     #[test]
     fn no_name_from_the_bundle_leaves_the_folder_or_moves_a_process() {
-        for key in [
-            "../pids.max",
-            "a/pids.max",
-            "..",
-            "pids",
-            "cgroup.procs",
-            "cgroup.threads",
-        ] {
-            assert!(
-                on_v2(serde_json::json!({"unified": {key: "1"}})).is_err(),
-                "{key}"
-            );
+        let outside = ["../pids.max", "a/pids.max", "..", "pids"];
+        for key in [&outside[..], &["cgroup.procs", "cgroup.threads"]].concat() {
+            assert!(on_v2(json!({"unified": {key: "1"}})).is_err(), "{key}");
         }
-        let pages = serde_json::json!({"hugepageLimits": [{"pageSize": "/../x", "limit": 1}]});
+        let pages = json!({"hugepageLimits": [{"pageSize": "/../x", "limit": 1}]});
         assert!(on_v2(pages).is_err());
     }
 }

@@ -1,38 +1,34 @@
 //! The files of the v1 controllers.
 
-use super::{IfMissing, Moment, Sheet, files, swap_limit};
+use super::{History, IfMissing, Writes, files, swap_limit};
 use base::error::{Result, ensure};
 use base::log;
 use bundle::Resources;
 
-pub fn memory(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
+pub fn memory(writes: &mut Writes, resources: &Resources) -> Result<()> {
     let memory = &resources.memory;
     let (swap, if_missing) = swap_limit(memory)?;
     // After each write, the limit on memory must not exceed the one on memory and swap.
-    let in_use = sheet.moment == Moment::InUse;
-    let current = || files::number::<i64>(sheet.folder, "memory.limit_in_bytes");
+    let in_use = writes.history == History::InUse;
+    let current = || files::number::<i64>(writes.folder, "memory.limit_in_bytes");
     let swap_first = in_use && (swap == Some(-1) || swap > current());
-    sheet.set(
-        "memory.limit_in_bytes",
-        memory.limit.filter(|_| !swap_first),
-    );
-    sheet.set_or("memory.memsw.limit_in_bytes", swap, if_missing);
-    sheet.set("memory.limit_in_bytes", memory.limit.filter(|_| swap_first));
+    let limit_if = |is_now: bool| memory.limit.filter(|_| is_now);
+    writes.set("memory.limit_in_bytes", limit_if(!swap_first));
+    writes.set_or("memory.memsw.limit_in_bytes", swap, if_missing);
+    writes.set("memory.limit_in_bytes", limit_if(swap_first));
 
-    sheet.set("memory.soft_limit_in_bytes", memory.reservation);
-    sheet.set("memory.kmem.tcp.limit_in_bytes", memory.kernel_tcp);
-    sheet.set("memory.swappiness", memory.swappiness);
-    sheet.set(
-        "memory.oom_control",
-        memory.disable_oom_killer.map(u8::from),
-    );
+    writes.set("memory.soft_limit_in_bytes", memory.reservation);
+    writes.set("memory.kmem.tcp.limit_in_bytes", memory.kernel_tcp);
+    writes.set("memory.swappiness", memory.swappiness);
+    let disable_killer = memory.disable_oom_killer.map(u8::from);
+    writes.set("memory.oom_control", disable_killer);
     if memory.kernel > Some(0) {
         log::warn("memory.kernel has no effect: Linux counts it in the memory limit");
     }
     Ok(())
 }
 
-pub fn cpu(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
+pub fn cpu(writes: &mut Writes, resources: &Resources) -> Result<()> {
     let cpu = &resources.cpu;
     if let Some(shares) = cpu.shares {
         // The kernel would clamp the value without a word.
@@ -41,46 +37,41 @@ pub fn cpu(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
             "cpu.shares is {shares}, and must be between 2 and 262144"
         );
     }
-    sheet.set_cpu_weight("cpu.shares", cpu.shares, cpu.idle);
+    writes.set_cpu_weight("cpu.shares", cpu.shares, cpu.idle);
 
     // After each write, the burst must fit in the quota, and quota over period in the parent's.
-    let in_use = sheet.moment == Moment::InUse;
-    let quota_first = in_use && cpu.period < files::number(sheet.folder, "cpu.cfs_period_us");
-    sheet.set_optional("cpu.cfs_burst_us", cpu.burst.filter(|_| in_use).map(|_| 0));
-    sheet.set("cpu.cfs_quota_us", cpu.quota.filter(|_| quota_first));
-    sheet.set("cpu.cfs_period_us", cpu.period);
-    sheet.set("cpu.cfs_quota_us", cpu.quota.filter(|_| !quota_first));
-    sheet.set_optional("cpu.cfs_burst_us", cpu.burst);
+    let in_use = writes.history == History::InUse;
+    let quota_first = in_use && cpu.period < files::number(writes.folder, "cpu.cfs_period_us");
+    writes.set_optional("cpu.cfs_burst_us", cpu.burst.filter(|_| in_use).map(|_| 0));
+    writes.set("cpu.cfs_quota_us", cpu.quota.filter(|_| quota_first));
+    writes.set("cpu.cfs_period_us", cpu.period);
+    writes.set("cpu.cfs_quota_us", cpu.quota.filter(|_| !quota_first));
+    writes.set_optional("cpu.cfs_burst_us", cpu.burst);
 
     let runtime_first =
-        in_use && cpu.realtime_period < files::number(sheet.folder, "cpu.rt_period_us");
-    sheet.set(
-        "cpu.rt_runtime_us",
-        cpu.realtime_runtime.filter(|_| runtime_first),
-    );
-    sheet.set("cpu.rt_period_us", cpu.realtime_period);
-    sheet.set(
-        "cpu.rt_runtime_us",
-        cpu.realtime_runtime.filter(|_| !runtime_first),
-    );
+        in_use && cpu.realtime_period < files::number(writes.folder, "cpu.rt_period_us");
+    let runtime_if = |is_now: bool| cpu.realtime_runtime.filter(|_| is_now);
+    writes.set("cpu.rt_runtime_us", runtime_if(runtime_first));
+    writes.set("cpu.rt_period_us", cpu.realtime_period);
+    writes.set("cpu.rt_runtime_us", runtime_if(!runtime_first));
     Ok(())
 }
 
-pub fn block_io(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
+pub fn block_io(writes: &mut Writes, resources: &Resources) -> Result<()> {
     let io = &resources.block_io;
     // The weights belong to the I/O scheduler: BFQ, or CFQ on kernels that still have it.
     if let Some(weight) = io.weight {
         let cfq = IfMissing::Write("blkio.weight", weight.to_string());
-        sheet.set_or("blkio.bfq.weight", Some(weight), cfq);
+        writes.set_or("blkio.bfq.weight", Some(weight), cfq);
     }
-    sheet.set("blkio.leaf_weight", io.leaf_weight);
+    writes.set("blkio.leaf_weight", io.leaf_weight);
     for device in &io.weight_device {
         let line = |weight: u16| format!("{}:{} {weight}", device.major, device.minor);
         if let Some(line) = device.weight.map(line) {
             let cfq = IfMissing::Write("blkio.weight_device", line.clone());
-            sheet.set_or("blkio.bfq.weight_device", Some(line), cfq);
+            writes.set_or("blkio.bfq.weight_device", Some(line), cfq);
         }
-        sheet.set("blkio.leaf_weight_device", device.leaf_weight.map(line));
+        writes.set("blkio.leaf_weight_device", device.leaf_weight.map(line));
     }
     for (name, devices) in [
         ("read_bps", &io.throttle_read_bps_device),
@@ -90,25 +81,25 @@ pub fn block_io(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
     ] {
         for device in devices {
             let line = format!("{}:{} {}", device.major, device.minor, device.rate);
-            sheet.set(format!("blkio.throttle.{name}_device"), Some(line));
+            writes.set(format!("blkio.throttle.{name}_device"), Some(line));
         }
     }
     Ok(())
 }
 
-pub fn huge_pages(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
-    super::huge_pages(sheet, resources, "limit_in_bytes")
+pub fn huge_pages(writes: &mut Writes, resources: &Resources) -> Result<()> {
+    super::huge_pages(writes, resources, "limit_in_bytes")
 }
 
-pub fn network_class(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
-    sheet.set("net_cls.classid", resources.network.class_id);
+pub fn network_class(writes: &mut Writes, resources: &Resources) -> Result<()> {
+    writes.set("net_cls.classid", resources.network.class_id);
     Ok(())
 }
 
-pub fn network_priorities(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
+pub fn network_priorities(writes: &mut Writes, resources: &Resources) -> Result<()> {
     for interface in &resources.network.priorities {
         let line = format!("{} {}", interface.name, interface.priority);
-        sheet.set("net_prio.ifpriomap", Some(line));
+        writes.set("net_prio.ifpriomap", Some(line));
     }
     Ok(())
 }

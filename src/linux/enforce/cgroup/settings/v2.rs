@@ -1,6 +1,8 @@
 //! The files of the v2 controllers. A bundle speaks in v1's units, which are converted here.
 
-use super::{IfMissing, Moment, Sheet, files, or_max, swap_limit};
+use std::num::NonZero;
+
+use super::{History, IfMissing, Writes, files, or_max, swap_limit};
 use base::error::{Context, Result, bail, ensure};
 use base::log;
 use bundle::{Cpu, Resources};
@@ -13,10 +15,10 @@ const NOT_LIMITS: [&str; 4] = [
     "cgroup.freeze",
 ];
 
-pub fn memory(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
+pub fn memory(writes: &mut Writes, resources: &Resources) -> Result<()> {
     let memory = &resources.memory;
     if let (Some(true), Some(limit @ 1..)) = (memory.check_before_update, memory.limit) {
-        let usage = files::number(sheet.folder, "memory.current").unwrap_or(0);
+        let usage = files::number(writes.folder, "memory.current").unwrap_or(0);
         ensure!(
             limit > usage,
             "rejecting memory limit {limit} <= usage {usage}"
@@ -26,7 +28,7 @@ pub fn memory(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
     let (together, if_missing) = swap_limit(memory)?;
     let swap = match together {
         Some(together @ 0..) => {
-            let current = || files::number(sheet.folder, "memory.max");
+            let current = || files::number(writes.folder, "memory.max");
             let limit = memory.limit.or_else(current);
             let limit = limit.context("a swap limit needs a memory limit")?;
             ensure!(
@@ -37,9 +39,9 @@ pub fn memory(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
         }
         unlimited_or_unset => unlimited_or_unset,
     };
-    sheet.set_or("memory.swap.max", swap.map(or_max), if_missing);
-    sheet.set("memory.max", memory.limit.map(or_max));
-    sheet.set("memory.low", memory.reservation.map(or_max));
+    writes.set_or("memory.swap.max", swap.map(or_max), if_missing);
+    writes.set("memory.max", memory.limit.map(or_max));
+    writes.set("memory.low", memory.reservation.map(or_max));
     // Engines send these to any host, and the container stays within its limit without them.
     for (name, set) in [
         ("kernel", memory.kernel > Some(0)),
@@ -54,18 +56,18 @@ pub fn memory(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
     Ok(())
 }
 
-pub fn cpu(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
+pub fn cpu(writes: &mut Writes, resources: &Resources) -> Result<()> {
     let cpu = &resources.cpu;
     ensure!(
         cpu.realtime_runtime.is_none() && cpu.realtime_period.is_none(),
         "cgroup v2 has no real-time CPU limits"
     );
-    sheet.set_cpu_weight("cpu.weight", cpu.shares.map(weight_of_shares), cpu.idle);
-    let in_use = sheet.moment == Moment::InUse;
+    writes.set_cpu_weight("cpu.weight", cpu.shares.map(weight_of_shares), cpu.idle);
+    let in_use = writes.history == History::InUse;
     if cpu.quota.is_some() || cpu.period.is_some() {
         // One file holds both, and the one that isn't given keeps its value.
         let current = if in_use {
-            files::read(sheet.folder, "cpu.max")?
+            files::read(writes.folder, "cpu.max")?
         } else {
             String::new()
         };
@@ -74,10 +76,10 @@ pub fn cpu(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
         let quota = cpu.quota.map_or(quota.into(), or_max);
         let period = cpu.period.map_or(period.into(), |it| it.to_string());
         // After each write, the burst must fit in the quota.
-        sheet.set_optional("cpu.max.burst", cpu.burst.filter(|_| in_use).map(|_| 0));
-        sheet.set("cpu.max", Some(format!("{quota} {period}")));
+        writes.set_optional("cpu.max.burst", cpu.burst.filter(|_| in_use).map(|_| 0));
+        writes.set("cpu.max", Some(format!("{quota} {period}")));
     }
-    sheet.set_optional("cpu.max.burst", cpu.burst);
+    writes.set_optional("cpu.max.burst", cpu.burst);
     Ok(())
 }
 
@@ -89,7 +91,7 @@ fn weight_of_shares(shares: u64) -> u64 {
     10_f64.powf(exponent).ceil() as u64
 }
 
-pub fn block_io(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
+pub fn block_io(writes: &mut Writes, resources: &Resources) -> Result<()> {
     let io = &resources.block_io;
     ensure!(
         io.leaf_weight.is_none() && io.weight_device.iter().all(|it| it.leaf_weight.is_none()),
@@ -102,11 +104,8 @@ pub fn block_io(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
         // BFQ keeps v1's range of 10 to 1000. The cost model's is 1 to 10000.
         let scaled = 1 + u32::from(weight).saturating_sub(10) * 9999 / 990;
         let cost_model = IfMissing::Write("io.weight", format!("{device}{scaled}"));
-        sheet.set_or(
-            "io.bfq.weight",
-            Some(format!("{device}{weight}")),
-            cost_model,
-        );
+        let line = format!("{device}{weight}");
+        writes.set_or("io.bfq.weight", Some(line), cost_model);
     }
     for (key, devices) in [
         ("rbps", &io.throttle_read_bps_device),
@@ -115,33 +114,25 @@ pub fn block_io(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
         ("wiops", &io.throttle_write_iops_device),
     ] {
         for device in devices {
-            let rate = if device.rate == 0 {
-                "max".into()
-            } else {
-                device.rate.to_string()
-            };
-            sheet.set(
-                "io.max",
-                Some(format!("{}:{} {key}={rate}", device.major, device.minor)),
-            );
+            let rate = NonZero::new(device.rate).map_or("max".into(), |it| it.to_string());
+            let line = format!("{}:{} {key}={rate}", device.major, device.minor);
+            writes.set("io.max", Some(line));
         }
     }
     Ok(())
 }
 
-pub fn huge_pages(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
-    super::huge_pages(sheet, resources, "max")
+pub fn huge_pages(writes: &mut Writes, resources: &Resources) -> Result<()> {
+    super::huge_pages(writes, resources, "max")
 }
 
-pub fn network(_: &mut Sheet, _: &Resources) -> Result<()> {
+pub fn network(_: &mut Writes, _: &Resources) -> Result<()> {
     bail!("linux.resources.network needs the net_cls and net_prio controllers of cgroup v1")
 }
 
-pub fn unified(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
+pub fn unified(writes: &mut Writes, resources: &Resources) -> Result<()> {
     for (key, value) in &resources.unified {
-        let named = key
-            .split_once('.')
-            .is_some_and(|(controller, _)| !controller.is_empty());
+        let named = key.find('.') > Some(0);
         ensure!(
             named && !key.contains(['/', '\0']),
             "unified resource {key:?} must be a file name in the form CONTROLLER.PARAMETER"
@@ -151,13 +142,9 @@ pub fn unified(sheet: &mut Sheet, resources: &Resources) -> Result<()> {
             "unified resource {key:?} is not a limit"
         );
         // The kernel reads one line from each write, and never sees an empty write.
-        let value = if value.trim().is_empty() {
-            "\n"
-        } else {
-            value.trim()
-        };
-        for line in value.split_inclusive('\n') {
-            sheet.set(key, Some(line));
+        let lines = Some(value.trim()).filter(|it| !it.is_empty());
+        for line in lines.unwrap_or("\n").split_inclusive('\n') {
+            writes.set(key, Some(line));
         }
     }
     Ok(())

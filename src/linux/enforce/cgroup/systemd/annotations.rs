@@ -6,19 +6,14 @@ use super::Property;
 use base::error::{Context, Result, ensure};
 
 pub fn parse(name: &str, text: &str) -> Result<Property> {
-    let annotation = || format!("annotation org.systemd.property.{name}");
-    ensure!(
-        name.len() >= 3 && name.bytes().all(|it| it.is_ascii_alphabetic()),
-        "{}: not the name of a property",
-        annotation()
-    );
-    let invalid = || format!("{}: can't read the value {text:?}", annotation());
+    let annotation = format!("annotation org.systemd.property.{name}");
+    let is_name = name.len() >= 3 && name.bytes().all(|it| it.is_ascii_alphabetic());
+    ensure!(is_name, "{annotation}: not the name of a property");
+    let invalid = || format!("{annotation}: can't read the value {text:?}");
     // Unit files take seconds where D-Bus has only microseconds.
     if let Some(stem) = name.strip_suffix("Sec").filter(|it| !it.ends_with('U')) {
-        let seconds = text
-            .split_whitespace()
-            .last()
-            .and_then(|it| it.parse::<f64>().ok());
+        let number = text.split_whitespace().last();
+        let seconds = number.and_then(|it| it.parse::<f64>().ok());
         let seconds = seconds.filter(|it| *it >= 0.0).with_context(invalid)?;
         return Ok((format!("{stem}USec"), Value::U64((seconds * 1e6) as u64)));
     }
@@ -54,37 +49,23 @@ mod tests {
 
     #[test]
     fn values_keep_their_types_and_seconds_become_microseconds() {
-        for (name, text, property, value) in [
-            (
-                "TimeoutStopUSec",
-                "uint64 5",
-                "TimeoutStopUSec",
-                Value::U64(5),
-            ),
-            (
-                "TimeoutStopSec",
-                "1.5",
-                "TimeoutStopUSec",
-                Value::U64(1_500_000),
-            ),
-            (
-                "CollectMode",
-                "'inactive-or-failed'",
-                "CollectMode",
-                "inactive-or-failed".into(),
-            ),
-            ("After", "['a', \"b\"]", "After", vec!["a", "b"].into()),
-            ("SendSIGHUP", "true", "SendSIGHUP", true.into()),
+        let in_seconds = parse("TimeoutStopSec", "1.5").unwrap();
+        assert_eq!(
+            in_seconds,
+            ("TimeoutStopUSec".into(), Value::U64(1_500_000))
+        );
+        let mode = Value::from("inactive-or-failed");
+        for (name, text, value) in [
+            ("TimeoutStopUSec", "uint64 5", Value::U64(5)),
+            ("CollectMode", "'inactive-or-failed'", mode),
+            ("After", "['a', \"b\"]", vec!["a", "b"].into()),
+            ("SendSIGHUP", "true", true.into()),
         ] {
-            assert_eq!(parse(name, text).unwrap(), (property.to_owned(), value));
+            assert_eq!(parse(name, text).unwrap(), (name.to_owned(), value));
         }
-        for (name, text) in [
-            ("A-b", "1"),
-            ("Slice", "bare"),
-            ("Slice", "'"),
-            ("TimeoutStopSec", "-1"),
-        ] {
-            assert!(parse(name, text).is_err(), "{name}={text}");
-        }
+        assert!(parse("A-b", "1").is_err());
+        assert!(parse("Slice", "bare").is_err());
+        assert!(parse("Slice", "'").is_err());
+        assert!(parse("TimeoutStopSec", "-1").is_err());
     }
 }

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::env;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -49,26 +49,21 @@ pub struct Message {
 impl Bus {
     /// Prefers the manager's own socket, which needs no broker and saves two round trips.
     pub fn connect(user: bool) -> Result<Self> {
-        let (direct, broker) = if user {
-            let runtime = env::var_os("XDG_RUNTIME_DIR").map_or_else(
-                || format!("/run/user/{}", rustix::process::getuid().as_raw()).into(),
-                PathBuf::from,
-            );
-            (runtime.join("systemd/private"), runtime.join("bus"))
+        let (folder, broker) = if user {
+            let usual = || format!("/run/user/{}", rustix::process::getuid().as_raw()).into();
+            (env::var_os("XDG_RUNTIME_DIR").unwrap_or_else(usual), "bus")
         } else {
-            (
-                "/run/systemd/private".into(),
-                "/run/dbus/system_bus_socket".into(),
-            )
+            ("/run".into(), "dbus/system_bus_socket")
         };
+        let [direct, broker] = ["systemd/private", broker].map(|it| Path::new(&folder).join(it));
         if let Ok(bus) = Self::authenticate(&direct) {
             return Ok(bus);
         }
         let mut bus = Self::authenticate(&broker)
             .with_context(|| format!("connect to systemd at {}", broker.display()))?;
-        bus.call(BROKER, "Hello", &())?.checked()?;
+        bus.call(BROKER, "Hello", &())?.check()?;
         let rule = format!("type='signal',sender='{}',member='JobRemoved'", SYSTEMD.0);
-        bus.call(BROKER, "AddMatch", &(rule,))?.checked()?;
+        bus.call(BROKER, "AddMatch", &(rule,))?.check()?;
         Ok(bus)
     }
 
@@ -81,10 +76,8 @@ impl Bus {
         for expected in ["DATA", "OK "] {
             let mut line = String::new();
             socket.read_line(&mut line)?;
-            ensure!(
-                line.starts_with(expected),
-                "authentication failed: {line:?}"
-            );
+            let is_accepted = line.starts_with(expected);
+            ensure!(is_accepted, "authentication failed: {line:?}");
         }
         Ok(Self {
             socket,
@@ -140,11 +133,8 @@ impl Bus {
         let mut take = |bytes: &mut [u8]| self.socket.read_exact(bytes).context("wait for systemd");
         let mut header = vec![0; 16];
         take(&mut header)?;
-        let endian = if header[0] == b'B' {
-            Endian::Big
-        } else {
-            Endian::Little
-        };
+        let is_big = header[0] == b'B';
+        let endian = if is_big { Endian::Big } else { Endian::Little };
         let encoding = Encoding::new_dbus(endian, 0);
         let mut body = vec![0; endian.read_u32(&header[4..]) as usize];
         let fields_length = endian.read_u32(&header[12..]) as usize;
@@ -152,13 +142,10 @@ impl Bus {
         take(&mut header[16..])?;
         take(&mut body)?;
         type Header = (u32, u32, u32, Vec<(u8, OwnedValue)>);
-        let ((.., fields), _): (Header, _) = Data::new(header, encoding)
-            .deserialize()
-            .map_err(malformed)?;
-        Ok(Message {
-            fields,
-            body: Data::new(body, encoding),
-        })
+        let header = Data::new(header, encoding);
+        let ((.., fields), _): (Header, _) = header.deserialize().map_err(malformed)?;
+        let body = Data::new(body, encoding);
+        Ok(Message { fields, body })
     }
 }
 
@@ -168,17 +155,14 @@ impl Message {
         self.field(ERROR_NAME) == Some(&Value::from(format!("{}.{name}", SYSTEMD.0)))
     }
 
-    pub fn checked(self) -> Result<Self> {
-        match self.field(ERROR_NAME) {
-            None => Ok(self),
-            Some(name) => Err(Error::new(
-                self.decode().unwrap_or_else(|_| name.to_string()),
-            )),
-        }
+    /// Fails if this reply is an error.
+    pub fn check(&self) -> Result<()> {
+        let error = |name: &Value| Error::new(self.decode().unwrap_or_else(|_| name.to_string()));
+        self.field(ERROR_NAME).map(error).map_or(Ok(()), Err)
     }
 
     fn body<T: DeserializeOwned + Type>(self) -> Result<T> {
-        self.checked()?.decode()
+        self.check().and_then(|()| self.decode())
     }
 
     fn decode<T: DeserializeOwned + Type>(&self) -> Result<T> {

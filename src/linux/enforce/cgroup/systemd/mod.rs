@@ -24,7 +24,7 @@ use base::log;
 type Property = (String, Value<'static>);
 
 /// The annotation's words for a unit that systemd forgets once it has ended, even in failure.
-const FLEETING: (&str, &str) = ("CollectMode", "'inactive-or-failed'");
+const SELF_REMOVAL: (&str, &str) = ("CollectMode", "'inactive-or-failed'");
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scope {
@@ -54,7 +54,7 @@ impl Cgroup {
     /// For a container that is deleted as soon as it ends, so that no engine will ask its unit how it did.
     pub fn keep_no_failed_unit(&mut self) {
         if let Some(scope) = &mut self.scope {
-            let (name, value) = FLEETING;
+            let (name, value) = SELF_REMOVAL;
             scope.annotated.entry(name.into()).or_insert(value.into());
         }
     }
@@ -101,8 +101,8 @@ impl Scope {
     }
 
     /// Whether systemd will remove the unit and its cgroup by itself, once that has become empty.
-    pub fn is_fleeting(&self) -> bool {
-        let (name, value) = FLEETING;
+    pub fn removes_itself(&self) -> bool {
+        let (name, value) = SELF_REMOVAL;
         self.annotated.get(name).is_some_and(|it| it == value)
     }
 
@@ -148,9 +148,7 @@ impl Scope {
     pub fn set(&self, settings: &[Setting]) -> Result<()> {
         let arguments = (&self.unit, true, self.limits(settings)?);
         self.with_bus("update", |bus| {
-            bus.call(MANAGER, "SetUnitProperties", &arguments)?
-                .checked()
-                .map(drop)
+            bus.call(MANAGER, "SetUnitProperties", &arguments)?.check()
         })
     }
 
@@ -158,12 +156,10 @@ impl Scope {
     fn limits(&self, settings: &[Setting]) -> Result<Vec<Property>> {
         let mut limits = properties::of_limits(settings)?;
         if limits.iter().any(properties::is_idle) {
-            let version = Bus::connect(self.user)?
-                .manager_property("Version")
-                .context("ask systemd for its version")?;
-            let number = version
-                .split(|c: char| !c.is_ascii_digit())
-                .find_map(|it| it.parse::<u32>().ok());
+            let version = Bus::connect(self.user)?.manager_property("Version");
+            let version = version.context("ask systemd for its version")?;
+            let mut runs_of_digits = version.split(|c: char| !c.is_ascii_digit());
+            let number = runs_of_digits.find_map(|it| it.parse::<u32>().ok());
             limits.retain(|it| !properties::is_idle(it) || number >= Some(252));
         }
         Ok(limits)
@@ -174,15 +170,11 @@ impl Scope {
         let top = folder_name(&self.unit);
         let beneath = folder.iter().skip_while(|part| **part != *top).skip(1);
         let beneath = Path::new("/").join(beneath.collect::<PathBuf>());
-        let arguments = (
-            &self.unit,
-            &*beneath.to_string_lossy(),
-            vec![pid.as_raw().unsigned_abs()],
-        );
+        let pids = vec![pid.as_raw().unsigned_abs()];
+        let arguments = (&self.unit, &*beneath.to_string_lossy(), pids);
         self.with_bus("add a process to", |bus| {
             bus.call(MANAGER, "AttachProcessesToUnit", &arguments)?
-                .checked()
-                .map(drop)
+                .check()
         })
     }
 
@@ -210,10 +202,9 @@ impl Scope {
     fn reset_failure(&self, bus: &mut Bus) -> Result<()> {
         let reply = bus.call(MANAGER, "ResetFailedUnit", &(&self.unit,))?;
         if reply.is_error("NoSuchUnit") {
-            Ok(())
-        } else {
-            reply.checked().map(drop)
+            return Ok(());
         }
+        reply.check()
     }
 
     fn with_bus(&self, verb: &str, talk: impl FnOnce(&mut Bus) -> Result<()>) -> Result<()> {
@@ -225,7 +216,8 @@ impl Scope {
 
 /// The top of the tree that a manager has, beneath a hierarchy's root.
 fn managers_folder(user: bool) -> Result<PathBuf> {
-    // Each connection costs systemd about as much as a call does. As init it sits just beneath its top.
+    // A connection costs systemd about as much as a call, so the usual case avoids one: if pid 1 is in
+    // /init.scope, the manager's tree is the whole hierarchy.
     let is_at_root = |listing: String| listing == "0::/init.scope";
     if !user && files::try_read(Path::new("/proc/1"), "cgroup").is_ok_and(is_at_root) {
         return Ok(PathBuf::new());
@@ -241,13 +233,9 @@ fn slice_folder(slice: &str) -> Result<PathBuf> {
         Some(stem) if !stem.split('-').any(str::is_empty) => stem,
         _ => bail!("invalid slice name {slice:?}"),
     };
-    let ends = stem
-        .match_indices('-')
-        .map(|(index, _)| index)
-        .chain([stem.len()]);
-    Ok(ends
-        .map(|end| folder_name(&format!("{}.slice", &stem[..end])))
-        .collect())
+    let ancestors = stem.match_indices('-').map(|(end, _)| &stem[..end]);
+    let folder = |stem| folder_name(&format!("{stem}.slice"));
+    Ok(ancestors.chain([stem]).map(folder).collect())
 }
 
 /// systemd escapes a name that could be taken for one of the kernel's files.
@@ -278,15 +266,9 @@ mod tests {
 
     #[test]
     fn a_path_that_names_no_scope_is_an_error() {
-        for path in [
-            "/a/b",
-            "a:b",
-            "a--b.slice:p:n",
-            "a:p:n",
-            "../a.slice:p:n",
-            ":p:../n",
-            ":p:n.slice",
-        ] {
+        let bad_forms = ["/a/b", "a:b", ":p:../n", ":p:n.slice"];
+        let bad_slices = ["a--b.slice:p:n", "a:p:n", "../a.slice:p:n"];
+        for path in bad_forms.into_iter().chain(bad_slices) {
             let error = Scope::locate(path, "id", false).unwrap_err().to_string();
             assert!(!error.contains("connect"), "{path}: {error}");
         }

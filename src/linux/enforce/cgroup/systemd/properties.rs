@@ -40,6 +40,7 @@ fn property(name: &str, value: impl Into<Value<'static>>) -> Property {
 }
 
 pub fn of_scope(slice: &str, pid: Pid, v2: bool) -> Vec<Property> {
+    let io = if v2 { "IO" } else { "BlockIO" };
     vec![
         property("Description", "Stockade container"),
         property("Slice", slice.to_owned()),
@@ -49,26 +50,16 @@ pub fn of_scope(slice: &str, pid: Pid, v2: bool) -> Vec<Property> {
         property("CPUAccounting", true),
         property("MemoryAccounting", true),
         property("TasksAccounting", true),
-        property(
-            if v2 {
-                "IOAccounting"
-            } else {
-                "BlockIOAccounting"
-            },
-            true,
-        ),
+        property(&format!("{io}Accounting"), true),
     ]
 }
 
 pub fn of_limits(settings: &[Setting]) -> Result<Vec<Property>> {
+    let current_period = |it: &Setting| files::number(it.folder, "cpu.cfs_period_us");
     let v1_period = || {
         let given = settings.iter().find(|it| it.file == "cpu.cfs_period_us");
-        let current = || {
-            settings
-                .iter()
-                .find_map(|it| files::number(it.folder, "cpu.cfs_period_us"))
-        };
-        given.and_then(|it| number(&it.value)).or_else(current)
+        let given = given.and_then(|it| number(&it.value));
+        given.or_else(|| settings.iter().find_map(current_period))
     };
     let mut properties = Vec::new();
     for setting in settings {
@@ -191,10 +182,7 @@ pub fn of_devices(policy: &DevicePolicy, v2: bool) -> Result<Vec<Property>> {
         };
         allowed.entry(name).or_insert(*exception).access |= exception.access;
     }
-    let allowed: Vec<_> = allowed
-        .into_iter()
-        .map(|(name, it)| (name, it.letters()))
-        .collect();
+    let allowed = Vec::from_iter(allowed.into_iter().map(|(name, it)| (name, it.letters())));
     Ok(vec![
         property("DevicePolicy", "strict"),
         property("DeviceAllow", allowed),
@@ -207,32 +195,20 @@ mod tests {
 
     #[test]
     fn a_files_value_becomes_the_property_that_restores_it() {
-        for (file, value, expected) in [
-            ("memory.high", "2M", property("MemoryHigh", 2_u64 << 20)),
-            ("pids.max", "max", property("TasksMax", INFINITY)),
-            (
-                "cpu.max",
-                "1500 300000",
-                property("CPUQuotaPerSecUSec", 10_000_u64),
-            ),
-            (
-                "cpuset.cpus",
-                "0-1,9",
-                property("AllowedCPUs", vec![3_u8, 2]),
-            ),
-        ] {
-            assert_eq!(of_file(file, value, || None).unwrap()[0], expected);
-        }
+        let first = |file, value| of_file(file, value, || None).unwrap().remove(0);
+        let two_mib = property("MemoryHigh", 2_u64 << 20);
+        assert_eq!(first("memory.high", "2M"), two_mib);
+        assert_eq!(first("pids.max", "max"), property("TasksMax", INFINITY));
+        let one_percent = property("CPUQuotaPerSecUSec", 10_000_u64);
+        assert_eq!(first("cpu.max", "1500 300000"), one_percent);
+        let mask = property("AllowedCPUs", vec![3_u8, 2]);
+        assert_eq!(first("cpuset.cpus", "0-1,9"), mask);
     }
 
     #[test]
     fn a_value_out_of_range_is_an_error() {
-        for (file, value) in [
-            ("cpu.max", "1 0"),
-            ("cpuset.cpus", "0-99999999999"),
-            ("memory.max", "99E"),
-        ] {
-            assert_eq!(of_file(file, value, || None), None, "{file}");
-        }
+        assert_eq!(of_file("cpu.max", "1 0", || None), None);
+        assert_eq!(of_file("cpuset.cpus", "0-99999999999", || None), None);
+        assert_eq!(of_file("memory.max", "99E", || None), None);
     }
 }
