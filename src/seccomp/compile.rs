@@ -3,14 +3,13 @@
 //! The kernel translates, compiles and evaluates the program when it is installed, at a cost that
 //! grows with its length, so the aim is the shortest program.
 
-use super::{
-    action::Action,
-    condition::{Condition, Guard, Test},
-    decision::Decisions,
-    graph::{Comparison, Graph, Relation, Target, Word},
-    profile::Profile,
-    syscall::{Abi, SLOTS},
-};
+use super::action::Action;
+use super::condition::{Condition, Guard, Test};
+use super::decision::Decisions;
+use super::graph::Relation::{Above, AtLeast, Equal, SharesBits};
+use super::graph::{Comparison, Graph, Target, Word};
+use super::profile::Profile;
+use super::syscall::{Abi, SLOTS};
 use base::error::{Context, Result};
 use sys::seccomp::Instruction;
 
@@ -19,40 +18,26 @@ const MAX_EXCEPTIONS: usize = 4;
 
 /// The program for a kernel whose own ABI is `native`.
 pub fn program(profiles: &[Profile], native: Abi) -> Result<Vec<Instruction>> {
-    let foreign = profiles
-        .iter()
-        .map(Profile::foreign)
-        .max()
-        .context("there is no seccomp profile")?;
-    let mut compiler = Compiler {
-        profiles,
-        native,
-        foreign,
-        graph: Graph::default(),
+    let foreign = profiles.iter().map(Profile::foreign_action).max();
+    let foreign = Target::from(foreign.context("there is no seccomp profile")?);
+    let compat = match native {
+        Abi::X86_64 => Abi::I386,
+        _ => Abi::Arm,
     };
-    let compat = if native == Abi::X86_64 {
-        Abi::I386
-    } else {
-        Abi::Arm
-    };
-    let mut root = Target::Return(foreign.code());
+    let (mut graph, mut root) = (Graph::default(), foreign);
     for abi in [compat, native] {
         let mut ranges = Ranges::default();
-        compiler.add_abi(abi, &mut ranges)?;
+        ranges.add_abi(&mut graph, profiles, native, abi)?;
         if abi == Abi::X86_64 {
             // x32 has the same audit architecture. -1 is no x32 call, but one that a tracer skips.
             let unknown = ranges.0.last().map_or(root, |range| range.1);
-            compiler.add_abi(Abi::X32, &mut ranges)?;
+            ranges.add_abi(&mut graph, profiles, native, Abi::X32)?;
             ranges.start(u32::MAX, unknown);
         }
-        let search = compiler.search(&ranges.leaves());
-        root = compiler.graph.branch(
-            Word::ARCH.is(Relation::Equal, abi.audit_arch()),
-            search,
-            root,
-        );
+        let calls = search(&mut graph, &ranges.leaves());
+        root = graph.branch(Word::ARCH.is(Equal, abi.audit_arch()), calls, root);
     }
-    compiler.graph.assemble(root)
+    graph.assemble(root)
 }
 
 /// Each range's first number and target. A range ends where the next starts.
@@ -66,6 +51,31 @@ impl Ranges {
         }
     }
 
+    fn add_abi(&mut self, graph: &mut Graph, all: &[Profile], native: Abi, abi: Abi) -> Result<()> {
+        // Nothing is stricter than this, so the other profiles' rules need not be looked at.
+        let kills =
+            |it: &Profile| it.foreign_action() == Action::KillProcess && !it.abis.contains(&abi);
+        if abi != native && all.iter().any(kills) {
+            self.start(abi.number(0), Action::KillProcess.into());
+            return Ok(());
+        }
+        let decisions = Decisions::new(all, native, abi);
+        for slot in 0..SLOTS {
+            if let Some(action) = decisions.constant(slot) {
+                self.start(abi.number(slot), action.into());
+                continue;
+            }
+            let decision = decisions.shortest(slot)?;
+            let mut next = decision.otherwise.action.into();
+            for (guard, verdict) in decision.clauses.iter().rev() {
+                next = clause(graph, guard, abi, verdict.action.into(), next);
+                graph.check_size()?;
+            }
+            self.start(abi.number(slot), next);
+        }
+        Ok(())
+    }
+
     /// Groups ranges that have one target and only single numbers between them. Such a number
     /// takes one equality test, where its two boundaries would take two comparisons.
     fn leaves(&self) -> Vec<&[(u32, Target)]> {
@@ -73,11 +83,8 @@ impl Ranges {
         let mut rest = &self.0[..];
         while let Some(&(_, usual)) = rest.first() {
             let resumes = |pair: &&[(u32, Target)]| matches!(pair, [odd, next] if odd.0 + 1 == next.0 && next.1 == usual);
-            let exceptions = rest[1..]
-                .chunks(2)
-                .take(MAX_EXCEPTIONS)
-                .take_while(resumes)
-                .count();
+            let pairs = rest[1..].chunks(2).take(MAX_EXCEPTIONS);
+            let exceptions = pairs.take_while(resumes).count();
             let (leaf, tail) = rest.split_at(1 + 2 * exceptions);
             leaves.push(leaf);
             rest = tail;
@@ -86,117 +93,63 @@ impl Ranges {
     }
 }
 
-struct Compiler<'a> {
-    profiles: &'a [Profile],
-    native: Abi,
-    foreign: Action,
-    graph: Graph,
+fn search(graph: &mut Graph, leaves: &[&[(u32, Target)]]) -> Target {
+    if let [leaf] = leaves {
+        let exceptions = leaf.iter().skip(1).step_by(2);
+        return exceptions.rev().fold(leaf[0].1, |next, &(number, target)| {
+            graph.branch(Word::NUMBER.is(Equal, number), target, next)
+        });
+    }
+    let (below, above) = leaves.split_at(leaves.len() / 2);
+    let (yes, no) = (search(graph, above), search(graph, below));
+    graph.branch(Word::NUMBER.is(AtLeast, above[0][0].0), yes, no)
 }
 
-impl Compiler<'_> {
-    fn add_abi(&mut self, abi: Abi, ranges: &mut Ranges) -> Result<()> {
-        // Nothing is stricter than this, so the other profiles' rules need not be looked at.
-        let kills = |profile: &Profile| {
-            profile.foreign() == Action::KillProcess && !profile.abis.contains(&abi)
+/// The checks that lead to `matched` if the guard holds, and otherwise to `next`.
+fn clause(graph: &mut Graph, guard: &Guard, abi: Abi, matched: Target, next: Target) -> Target {
+    let wide = abi.argument_mask() == u64::MAX;
+    let conditions = guard.conditions().iter();
+    let mut required = Vec::from_iter(conditions.clone().flat_map(|it| equalities(it, wide)));
+    // What the equalities have shown is not tested again by the clauses that follow.
+    let failed = graph.skip_known(next, &required);
+    let mut passed = matched;
+    for condition in conditions.rev() {
+        passed = inequality(graph, condition, wide, [passed, failed]);
+    }
+    while let Some((comparison, wanted)) = required.pop() {
+        required.push((comparison, !wanted));
+        let failed = graph.skip_known(next, &required);
+        required.pop();
+        passed = match wanted {
+            true => graph.shared(comparison, passed, failed),
+            false => graph.shared(comparison, failed, passed),
         };
-        if abi != self.native && self.profiles.iter().any(kills) {
-            ranges.start(abi.number(0), Target::Return(self.foreign.code()));
-            return Ok(());
-        }
-        let decisions = Decisions::new(self.profiles, self.native, abi);
-        for slot in 0..SLOTS {
-            let target = match decisions.constant(slot) {
-                Some(action) => Target::Return(action.code()),
-                None => {
-                    let decision = decisions.shortest(slot)?;
-                    let mut next = Target::Return(decision.otherwise.action.code());
-                    for (guard, verdict) in decision.clauses.iter().rev() {
-                        next = self.guard(guard, abi, Target::Return(verdict.action.code()), next);
-                        self.graph.check_size()?;
-                    }
-                    next
-                }
-            };
-            ranges.start(abi.number(slot), target);
-        }
-        Ok(())
     }
+    passed
+}
 
-    fn search(&mut self, leaves: &[&[(u32, Target)]]) -> Target {
-        if let [leaf] = leaves {
-            let exceptions = leaf.iter().skip(1).step_by(2);
-            return exceptions.rev().fold(leaf[0].1, |next, &(number, target)| {
-                self.graph
-                    .branch(Word::NUMBER.is(Relation::Equal, number), target, next)
-            });
-        }
-        let (below, above) = leaves.split_at(leaves.len() / 2);
-        let (yes, no) = (self.search(above), self.search(below));
-        self.graph
-            .branch(Word::NUMBER.is(Relation::AtLeast, above[0][0].0), yes, no)
+/// The checks for any condition but a masked equality. With `wide`, an argument has 64 bits.
+fn inequality(graph: &mut Graph, condition: &Condition, wide: bool, exits: [Target; 2]) -> Target {
+    let [passed, failed] = exits;
+    let (relation, value, yes, no) = match condition.test {
+        Test::Masked { .. } => return passed,
+        Test::Not(value) => (Equal, value, failed, passed),
+        Test::Below(value) => (AtLeast, value, failed, passed),
+        Test::AtMost(value) => (Above, value, failed, passed),
+        Test::Above(value) => (Above, value, passed, failed),
+        Test::AtLeast(value) => (AtLeast, value, passed, failed),
+    };
+    let (low, high) = Word::argument(condition.index);
+    let upper = (value >> 32) as u32;
+    let mut first = graph.shared(low.is(relation, value as u32), yes, no);
+    // A high half that is not above 0 is known to equal it.
+    if wide && (relation == Equal || upper != 0) {
+        first = graph.shared(high.is(Equal, upper), first, no);
     }
-
-    fn guard(&mut self, guard: &Guard, abi: Abi, matched: Target, next: Target) -> Target {
-        let wide = abi.argument_mask() == u64::MAX;
-        let mut required = Vec::new();
-        for condition in guard.conditions() {
-            required.extend(equalities(condition, wide));
-        }
-        // What the equalities have shown is not tested again by the clauses that follow.
-        let failed = self.graph.skip_known(next, &required);
-        let mut passed = matched;
-        for condition in guard.conditions().iter().rev() {
-            passed = self.inequality(condition, wide, passed, failed);
-        }
-        while let Some((comparison, wanted)) = required.pop() {
-            required.push((comparison, !wanted));
-            let failed = self.graph.skip_known(next, &required);
-            required.pop();
-            let (yes, no) = if wanted {
-                (passed, failed)
-            } else {
-                (failed, passed)
-            };
-            passed = self.graph.shared(comparison, yes, no);
-        }
-        passed
+    if wide && relation != Equal {
+        first = graph.shared(high.is(Above, upper), yes, first);
     }
-
-    fn inequality(
-        &mut self,
-        condition: &Condition,
-        wide: bool,
-        passed: Target,
-        failed: Target,
-    ) -> Target {
-        let (relation, value, yes, no) = match condition.test {
-            Test::Masked { .. } => return passed,
-            Test::Not(value) => (Relation::Equal, value, failed, passed),
-            Test::Below(value) => (Relation::AtLeast, value, failed, passed),
-            Test::AtMost(value) => (Relation::Above, value, failed, passed),
-            Test::Above(value) => (Relation::Above, value, passed, failed),
-            Test::AtLeast(value) => (Relation::AtLeast, value, passed, failed),
-        };
-        let (low, high) = Word::argument(condition.index);
-        let by_low = self.graph.shared(low.is(relation, value as u32), yes, no);
-        if !wide {
-            return by_low;
-        }
-        let upper = (value >> 32) as u32;
-        if relation == Relation::Equal {
-            return self
-                .graph
-                .shared(high.is(Relation::Equal, upper), by_low, no);
-        }
-        let not_above = match upper {
-            0 => by_low,
-            _ => self
-                .graph
-                .shared(high.is(Relation::Equal, upper), by_low, no),
-        };
-        self.graph
-            .shared(high.is(Relation::Above, upper), yes, not_above)
-    }
+    first
 }
 
 /// The comparisons that make up a masked equality, each with the result it must have.
@@ -207,16 +160,13 @@ fn equalities(condition: &Condition, wide: bool) -> impl Iterator<Item = (Compar
     };
     let (low, high) = Word::argument(condition.index);
     let high_mask = if wide { (mask >> 32) as u32 } else { 0 };
-    [
-        (high, high_mask, (value >> 32) as u32),
-        (low, mask as u32, value as u32),
-    ]
-    .into_iter()
-    .filter(|&(_, mask, _)| mask != 0)
-    .map(|(word, mask, value)| match (mask, value) {
-        (u32::MAX, _) => (word.is(Relation::Equal, value), true),
-        (_, 0) => (word.is(Relation::SharesBits, mask), false),
-        _ if mask.is_power_of_two() => (word.is(Relation::SharesBits, mask), true),
-        _ => (Word { mask, ..word }.is(Relation::Equal, value), true),
+    let high = (high, high_mask, (value >> 32) as u32);
+    let halves = [high, (low, mask as u32, value as u32)];
+    let compared = halves.into_iter().filter(|&(_, mask, _)| mask != 0);
+    compared.map(|(word, mask, value)| match (mask, value) {
+        (u32::MAX, _) => (word.is(Equal, value), true),
+        (_, 0) => (word.is(SharesBits, mask), false),
+        _ if mask.is_power_of_two() => (word.is(SharesBits, mask), true),
+        _ => (Word { mask, ..word }.is(Equal, value), true),
     })
 }

@@ -27,20 +27,19 @@ pub enum Test {
 
 impl Test {
     pub fn equal(value: u64) -> Self {
-        Self::Masked {
-            mask: u64::MAX,
-            value,
-        }
+        Self::masked(u64::MAX, value)
+    }
+
+    fn masked(mask: u64, value: u64) -> Self {
+        let value = value & mask;
+        Self::Masked { mask, value }
     }
 
     /// Drops the bits of the operand that a 32-bit ABI can't pass, as libseccomp does.
     pub fn truncated(self, bits: u64) -> Self {
         match self {
             // The dropped bits count as zero, which keeps an equality an equality.
-            Self::Masked { mask, value } => Self::Masked {
-                mask: mask | !bits,
-                value: value & bits,
-            },
+            Self::Masked { mask, value } => Self::masked(mask | !bits, value & bits),
             Self::Not(value) => Self::Not(value & bits),
             Self::Below(value) => Self::Below(value & bits),
             Self::AtMost(value) => Self::AtMost(value & bits),
@@ -96,12 +95,9 @@ impl Test {
         match (self, other) {
             _ if ours.0 == ours.1 => !other.holds(ours.0),
             _ if theirs.0 == theirs.1 => !self.holds(theirs.0),
-            (
-                Self::Masked { mask, .. },
-                Self::Masked {
-                    mask: other_mask, ..
-                },
-            ) => (ours.0 ^ theirs.0) & mask & other_mask != 0,
+            (Self::Masked { mask, .. }, Self::Masked { mask: second, .. }) => {
+                (ours.0 ^ theirs.0) & mask & second != 0
+            }
             _ => ours.1 < theirs.0 || theirs.1 < ours.0,
         }
     }
@@ -123,19 +119,14 @@ impl Condition {
             "SCMP_CMP_LE" => Test::AtMost(value),
             "SCMP_CMP_GT" => Test::Above(value),
             "SCMP_CMP_GE" => Test::AtLeast(value),
-            "SCMP_CMP_MASKED_EQ" => Test::Masked {
-                mask: value,
-                value: value_two & value,
-            },
+            "SCMP_CMP_MASKED_EQ" => Test::masked(value, value_two),
             _ => bail!(
                 "unknown operator {operator:?}; use one of {}",
                 OPERATORS.join(", ")
             ),
         };
-        Ok(Self {
-            index: index as u8,
-            test,
-        })
+        let index = index as u8;
+        Ok(Self { index, test })
     }
 
     fn implies(&self, other: &Self) -> bool {
@@ -151,10 +142,7 @@ impl fmt::Display for Condition {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "arg{} ", self.index)?;
         match self.test {
-            Test::Masked {
-                mask: u64::MAX,
-                value,
-            } => write!(out, "== {value:#x}"),
+            Test::Masked { mask, value } if mask == u64::MAX => write!(out, "== {value:#x}"),
             Test::Masked { mask, value } => write!(out, "& {mask:#x} == {value:#x}"),
             Test::Not(value) => write!(out, "!= {value:#x}"),
             Test::Below(value) => write!(out, "< {value:#x}"),
@@ -195,16 +183,12 @@ impl Guard {
     }
 
     pub fn implies(&self, other: &Self) -> bool {
-        other
-            .0
-            .iter()
-            .all(|theirs| self.0.iter().any(|ours| ours.implies(theirs)))
+        let is_implied = |theirs| self.0.iter().any(|ours| ours.implies(theirs));
+        other.0.iter().all(is_implied)
     }
 
     pub fn excludes(&self, other: &Self) -> bool {
-        other
-            .0
-            .iter()
-            .any(|theirs| self.0.iter().any(|ours| ours.excludes(theirs)))
+        let is_excluded = |theirs| self.0.iter().any(|ours| ours.excludes(theirs));
+        other.0.iter().any(is_excluded)
     }
 }

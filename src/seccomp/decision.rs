@@ -2,12 +2,10 @@
 //!
 //! This is the one definition of the merge. The program and `explain` are both read off it.
 
-use super::{
-    action::Action,
-    condition::{Condition, Guard, Test},
-    profile::{MAX_CLAUSES, Origin, Profile, Rule},
-    syscall::{Abi, SLOTS},
-};
+use super::action::Action;
+use super::condition::{Condition, Guard, Test};
+use super::profile::{MAX_CLAUSES, Origin, Profile, Rule};
+use super::syscall::{Abi, SLOTS};
 use base::error::{Context, Result, ensure};
 
 /// An action, and the position of the profile that asked for it.
@@ -18,12 +16,9 @@ pub struct Verdict {
 }
 
 impl Verdict {
+    /// Of two equal actions, this one's is kept.
     fn stricter(self, other: Self) -> Self {
-        if other.action > self.action {
-            other
-        } else {
-            self
-        }
+        std::cmp::max_by_key(other, self, |verdict| verdict.action)
     }
 }
 
@@ -42,28 +37,21 @@ impl Decision {
         let mut clauses = Vec::new();
         for (our_guard, ours) in self.cases(&always) {
             for (their_guard, theirs) in other.cases(&always) {
-                clauses.extend(
-                    our_guard
-                        .and(their_guard)
-                        .map(|both| (both, ours.stricter(theirs))),
-                );
+                let both = our_guard.and(their_guard);
+                clauses.extend(both.map(|both| (both, ours.stricter(theirs))));
             }
             ensure!(
                 clauses.len() <= 2 * MAX_CLAUSES,
                 "the seccomp profiles have too many conditions on one call to be merged"
             );
         }
-        Ok(Self {
-            clauses,
-            otherwise: self.otherwise.stricter(other.otherwise),
-        })
+        let otherwise = self.otherwise.stricter(other.otherwise);
+        Ok(Self { clauses, otherwise })
     }
 
-    fn cases<'a>(&'a self, always: &'a Guard) -> impl Iterator<Item = (&'a Guard, Verdict)> {
-        let clauses = self
-            .clauses
-            .iter()
-            .map(|(guard, verdict)| (guard, *verdict));
+    /// Each clause, and last of all the default, under the guard `always`.
+    pub fn cases<'a>(&'a self, always: &'a Guard) -> impl Iterator<Item = (&'a Guard, Verdict)> {
+        let clauses = self.clauses.iter().map(|(guard, then)| (guard, *then));
         clauses.chain([(always, self.otherwise)])
     }
 
@@ -82,11 +70,9 @@ impl Decision {
         }
         let mut clauses: Vec<(Guard, Verdict)> = Vec::new();
         for (guard, verdict) in reached.into_iter().rev() {
-            let mut overlapping = clauses
-                .iter()
-                .rev()
-                .filter(|(later, _)| !guard.excludes(later));
+            let overlapping = clauses.iter().filter(|(later, _)| !guard.excludes(later));
             let instead = overlapping
+                .rev()
                 .find(|(later, theirs)| !same(verdict, *theirs) || guard.implies(later))
                 .map_or(otherwise, |(_, theirs)| *theirs);
             if !same(verdict, instead) {
@@ -107,7 +93,7 @@ impl Decisions {
             if abi == native || profile.abis.contains(&abi) {
                 Table::new(profile, abi)
             } else {
-                Table::uniform(profile.foreign())
+                Table::uniform(profile.foreign_action())
             }
         };
         Self(profiles.iter().map(table).collect())
@@ -122,42 +108,47 @@ impl Decisions {
     }
 
     pub fn attributed(&self, slot: usize) -> Result<Decision> {
-        let mut each = self
-            .0
-            .iter()
-            .enumerate()
-            .map(|(profile, table)| table.decision(slot, profile));
+        let tables = self.0.iter().enumerate();
+        let mut each = tables.map(|(profile, table)| table.decision(slot, profile));
         let first = each.next().context("there is no seccomp profile")?;
         each.try_fold(first, |merged, next| merged.merge(&next))
     }
 
     /// The shortest form, in which a verdict's `profile` is not to be relied on.
     pub fn shortest(&self, slot: usize) -> Result<Decision> {
-        Ok(self
-            .attributed(slot)?
-            .simplified(|one, other| one.action == other.action))
+        let decision = self.attributed(slot)?;
+        Ok(decision.simplified(|one, other| one.action == other.action))
     }
 }
 
+/// What one profile says of one call.
 #[derive(Clone, Copy)]
-struct Candidate {
+struct Entry {
     /// Applies when no clause matches.
     action: Action,
     /// A rule without conditions set `action`.
     explicit: bool,
+    /// The table has clauses for this call.
     conditional: bool,
+}
+
+impl Entry {
+    /// Whether a further rule with this action counts, beside the rules without conditions.
+    fn yields_to(self, action: Action, origin: Origin) -> bool {
+        !self.explicit || (origin == Origin::File && action > self.action)
+    }
 }
 
 /// One profile in one ABI.
 struct Table {
-    entries: Vec<Candidate>,
+    entries: Vec<Entry>,
     clauses: Vec<(usize, Guard, Action)>,
     origin: Origin,
 }
 
 impl Table {
     fn uniform(action: Action) -> Self {
-        let entry = Candidate {
+        let entry = Entry {
             action,
             explicit: false,
             conditional: false,
@@ -170,10 +161,8 @@ impl Table {
     }
 
     fn new(profile: &Profile, abi: Abi) -> Self {
-        let mut table = Self {
-            origin: profile.origin,
-            ..Self::uniform(profile.default)
-        };
+        let mut table = Self::uniform(profile.default);
+        table.origin = profile.origin;
         let mut newest = 0;
         for rule in &profile.rules {
             let dropped = profile.origin == Origin::Bundle && rule.action == profile.default;
@@ -196,10 +185,8 @@ impl Table {
         // The author can't have meant to deny calls that didn't exist yet, and libc tries an older
         // call only after ENOSYS.
         if profile.default.denies() && newest > 0 {
-            for entry in table.entries[newest + 1..]
-                .iter_mut()
-                .filter(|entry| !entry.conditional)
-            {
+            let newer = table.entries[newest + 1..].iter_mut();
+            for entry in newer.filter(|entry| !entry.conditional) {
                 entry.action = Action::NOT_IMPLEMENTED;
             }
         }
@@ -210,25 +197,21 @@ impl Table {
     fn add(&mut self, slot: usize, rule: &Rule, abi: Abi, selector: Option<u64>) {
         let entry = &mut self.entries[slot];
         if rule.conditions.is_empty() && selector.is_none() {
-            if !entry.explicit || (self.origin == Origin::File && rule.action > entry.action) {
+            if entry.yields_to(rule.action, self.origin) {
                 entry.action = rule.action;
             }
             entry.explicit = true;
             return;
         }
-        let selection = selector.map(|value| Condition {
-            index: 0,
-            test: Test::equal(value),
-        });
-        let own = rule
-            .conditions
-            .iter()
-            .filter(|condition| selector.is_none() || condition.index != 0)
-            .map(|&Condition { index, test }| Condition {
-                index,
-                test: test.truncated(abi.argument_mask()),
-            });
-        if let Some(guard) = Guard::all(own.chain(selection)) {
+        let mut conditions = rule.conditions.clone();
+        if let Some(test) = selector.map(Test::equal) {
+            conditions.retain(|condition| condition.index != 0);
+            conditions.push(Condition { index: 0, test });
+        }
+        for condition in &mut conditions {
+            condition.test = condition.test.truncated(abi.argument_mask());
+        }
+        if let Some(guard) = Guard::all(conditions) {
             entry.conditional = true;
             self.clauses.push((slot, guard, rule.action));
         }
@@ -236,24 +219,16 @@ impl Table {
 
     fn decision(&self, slot: usize, profile: usize) -> Decision {
         let entry = self.entries[slot];
-        let counts =
-            |action| !entry.explicit || (self.origin == Origin::File && action > entry.action);
-        let mut clauses: Vec<(Guard, Verdict)> = Vec::new();
-        for &(_, ref guard, action) in self
-            .clauses
-            .iter()
-            .filter(|clause| clause.0 == slot && counts(clause.2))
-        {
-            // Where conditions overlap, the stricter rule decides.
-            let position = clauses.partition_point(|(_, earlier)| earlier.action >= action);
-            clauses.insert(position, (guard.clone(), Verdict { action, profile }));
+        let mut clauses = Vec::new();
+        for &(of_slot, ref guard, action) in &self.clauses {
+            if of_slot == slot && entry.yields_to(action, self.origin) {
+                clauses.push((guard.clone(), Verdict { action, profile }));
+            }
         }
-        Decision {
-            clauses,
-            otherwise: Verdict {
-                action: entry.action,
-                profile,
-            },
-        }
+        // Where conditions overlap, the stricter rule decides.
+        clauses.sort_by_key(|(_, verdict)| std::cmp::Reverse(verdict.action));
+        let action = entry.action;
+        let otherwise = Verdict { action, profile };
+        Decision { clauses, otherwise }
     }
 }

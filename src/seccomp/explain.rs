@@ -2,11 +2,10 @@
 
 use serde::Serialize;
 
-use super::{
-    decision::{Decisions, Verdict},
-    profile::Profile,
-    syscall::{Abi, Syscall},
-};
+use super::condition::Guard;
+use super::decision::{Decisions, Verdict};
+use super::profile::Profile;
+use super::syscall::{Abi, Syscall};
 use base::error::{Context, Result};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -38,26 +37,15 @@ pub fn explain(profiles: &[Profile], syscall: &str) -> Result<Explanation> {
     let decision = Decisions::new(profiles, Abi::NATIVE, Abi::NATIVE)
         .attributed(slot)?
         .simplified(|one, other| (one.action, one.profile) == (other.action, other.profile));
-    let case = |conditions, verdict: Verdict| Case {
-        conditions,
+    let case = |(guard, verdict): (&Guard, Verdict)| Case {
+        conditions: guard.conditions().iter().map(ToString::to_string).collect(),
         action: verdict.action.to_string(),
         only_logs: verdict.action == super::action::Action::Log,
         profile: verdict.profile,
     };
-    let mut cases: Vec<Case> = decision
-        .clauses
-        .iter()
-        .map(|(guard, verdict)| {
-            case(
-                guard.conditions().iter().map(ToString::to_string).collect(),
-                *verdict,
-            )
-        })
-        .collect();
-    cases.push(case(Vec::new(), decision.otherwise));
     Ok(Explanation {
         syscall: call.name(),
         number: Abi::NATIVE.number(slot),
-        cases,
+        cases: decision.cases(&Guard::default()).map(case).collect(),
     })
 }

@@ -8,12 +8,10 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::{
-    action::Action,
-    condition::Condition,
-    profile::{Origin, Profile, Rule},
-    syscall::Syscall,
-};
+use super::action::Action;
+use super::condition::Condition;
+use super::profile::{Origin, Profile};
+use super::syscall::Syscall;
 use base::error::{Context, Result, bail};
 
 #[derive(Deserialize)]
@@ -71,40 +69,31 @@ impl Profile {
             syscalls: Vec::new(),
         };
         let mut profile = Self::without_rules(Origin::File, &head)?;
-        for (position, entry) in file.syscalls.iter().flatten().enumerate() {
-            entry
-                .to_rule(profile.default)
-                .and_then(|rule| profile.add(rule))
-                .with_context(|| format!("syscalls[{position}]"))?;
+        for (position, rule) in file.syscalls.iter().flatten().enumerate() {
+            let added = rule.add_to(&mut profile);
+            added.with_context(|| format!("syscalls[{position}]"))?;
         }
         Ok(profile)
     }
 }
 
 impl ProfileRule<'_> {
-    fn to_rule(&self, default: Action) -> Result<Rule> {
+    fn add_to(&self, profile: &mut Profile) -> Result<()> {
         let action = Action::parse(&self.action.0, self.errno_ret)?;
         let mut calls = Vec::with_capacity(self.names.len());
         for Text(name) in &self.names {
             match Syscall::named(name) {
                 Some(call) => calls.push(call),
                 // A misspelt name would let through the call that it was meant to stop.
-                None if action > default && !default.denies() => {
+                None if action > profile.default && !profile.default.denies() => {
                     bail!("{}", Syscall::unknown(name))
                 }
                 None => {}
             }
         }
-        let conditions = self
-            .args
-            .iter()
-            .flatten()
-            .map(|arg| Condition::parse(arg.index, &arg.op.0, arg.value, arg.value_two))
-            .collect::<Result<_>>()?;
-        Ok(Rule {
-            calls,
-            action,
-            conditions,
-        })
+        let parse =
+            |arg: &Argument| Condition::parse(arg.index, &arg.op.0, arg.value, arg.value_two);
+        let conditions = self.args.iter().flatten().map(parse);
+        profile.add(calls, action, conditions.collect::<Result<_>>()?)
     }
 }

@@ -7,11 +7,9 @@ use libc::{
     SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV,
 };
 
-use super::{
-    compile,
-    profile::{Listener, Profile},
-    syscall::Abi,
-};
+use super::compile;
+use super::profile::{Listener, Profile};
+use super::syscall::Abi;
 use base::error::{Context, Result, ensure};
 use sys::seccomp::{self, Instruction};
 
@@ -19,7 +17,6 @@ use sys::seccomp::{self, Instruction};
 pub struct Filter {
     pub program: Vec<Instruction>,
     pub flags: libc::c_ulong,
-
     /// Where to send the descriptor that [`Self::install`] returns.
     pub listener: Option<Listener>,
 }
@@ -27,23 +24,17 @@ pub struct Filter {
 impl Filter {
     /// One program that gives every call the strictest action of any of the profiles.
     pub fn compile(profiles: &[Profile]) -> Result<Self> {
-        let mut listeners = profiles
-            .iter()
-            .filter(|profile| profile.notifies())
-            .map(|profile| &profile.listener);
+        let notifying = profiles.iter().filter(|profile| profile.notifies());
+        let mut listeners = notifying.map(|profile| &profile.listener);
         let listener = listeners.next();
         ensure!(
             listeners.all(|other| Some(other) == listener),
             "two seccomp profiles notify different listeners, and a filter has only one"
         );
-        let mut flags = profiles
-            .iter()
-            .fold(0, |flags, profile| flags | profile.flags);
+        let mut flags = profiles.iter().fold(0, |any, it| any | it.flags);
+        let common = profiles.iter().fold(flags, |all, it| all & it.flags);
         // This flag turns a mitigation off, so every profile has to agree to it.
-        if profiles
-            .iter()
-            .any(|profile| profile.flags & SECCOMP_FILTER_FLAG_SPEC_ALLOW == 0)
-        {
+        if common & SECCOMP_FILTER_FLAG_SPEC_ALLOW == 0 {
             flags &= !SECCOMP_FILTER_FLAG_SPEC_ALLOW;
         }
         match listener {

@@ -8,6 +8,7 @@ use libc::{
     BPF_RET, BPF_W,
 };
 
+use super::action::Action;
 use base::error::{Result, ensure};
 use sys::seccomp::Instruction;
 
@@ -32,10 +33,8 @@ impl Word {
     }
 
     const fn at(offset: u8) -> Self {
-        Self {
-            offset,
-            mask: u32::MAX,
-        }
+        let mask = u32::MAX;
+        Self { offset, mask }
     }
 
     pub fn is(self, relation: Relation, operand: u32) -> Comparison {
@@ -81,11 +80,17 @@ pub enum Target {
     Node(u32),
 }
 
+impl From<Action> for Target {
+    fn from(action: Action) -> Self {
+        Self::Return(action.code())
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Node {
     comparison: Comparison,
-    yes: Target,
-    no: Target,
+    /// Where to go if the comparison holds, and if it does not.
+    exits: [Target; 2],
 }
 
 /// A node comes after those it leads to, which is the order of a program read backwards.
@@ -97,21 +102,15 @@ impl Graph {
         if yes == no {
             return yes;
         }
-        self.0.push(Node {
-            comparison,
-            yes,
-            no,
-        });
+        let exits = [yes, no];
+        self.0.push(Node { comparison, exits });
         Target::Node(self.0.len() as u32 - 1)
     }
 
-    /// Like [`Self::branch`], but reuses an equal node. Calls and ABIs share argument checks so.
+    /// Like [`Self::branch`], but reuses an equal node, so that calls and ABIs share argument checks.
     pub fn shared(&mut self, comparison: Comparison, yes: Target, no: Target) -> Target {
-        let wanted = Node {
-            comparison,
-            yes,
-            no,
-        };
+        let exits = [yes, no];
+        let wanted = Node { comparison, exits };
         match self.0.iter().position(|node| *node == wanted) {
             Some(found) => Target::Node(found as u32),
             None => self.branch(comparison, yes, no),
@@ -123,8 +122,8 @@ impl Graph {
         while let Target::Node(index) = target {
             let node = self.0[index as usize];
             match facts.iter().find_map(|&fact| node.comparison.given(fact)) {
-                Some(true) => target = node.yes,
-                Some(false) => target = node.no,
+                Some(true) => target = node.exits[0],
+                Some(false) => target = node.exits[1],
                 None => break,
             }
         }
@@ -163,7 +162,7 @@ impl Graph {
             uses[index as usize][LOADING] = true;
         }
         for (index, node) in self.0.iter().enumerate().rev() {
-            for target in [node.yes, node.no] {
+            for target in node.exits {
                 if uses[index] != [false; 2]
                     && let Target::Node(next) = target
                 {
@@ -208,14 +207,10 @@ struct Layout<'a> {
 
 impl Layout<'_> {
     fn place(&mut self, index: usize, load: bool) {
-        let Node {
-            comparison,
-            yes,
-            no,
-        } = self.graph.0[index];
+        let Node { comparison, exits } = self.graph.0[index];
         let word = comparison.word;
-        let (yes, no) = (self.within_reach(yes, word), self.within_reach(no, word));
-        let skips = [yes, no].map(|position| self.distance(position) as u8);
+        let positions = exits.map(|target| self.within_reach(target, word));
+        let skips = positions.map(|position| self.distance(position) as u8);
         let code = BPF_JMP | comparison.relation as u32;
         self.entries[index][LOADED] = Some(self.push(code, skips, comparison.operand));
         if load {
@@ -260,12 +255,8 @@ impl Layout<'_> {
     }
 
     fn push(&mut self, code: u32, [jt, jf]: [u8; 2], k: u32) -> u32 {
-        self.reversed.push(Instruction {
-            code: code as u16,
-            jt,
-            jf,
-            k,
-        });
+        let code = code as u16;
+        self.reversed.push(Instruction { code, jt, jf, k });
         self.reversed.len() as u32
     }
 }

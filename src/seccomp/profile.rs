@@ -4,6 +4,7 @@ use super::action::Action;
 use super::condition::Condition;
 use super::syscall::{Abi, Syscall};
 use base::error::{Context, Result, bail, ensure};
+use bundle::SyscallArg;
 
 /// Those that no x86-64 or aarch64 kernel runs are accepted and need no code.
 pub const ARCHITECTURES: &[&str] = &[
@@ -81,14 +82,13 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// A bundle's profile. One that [`bundle::Seccomp::is_empty`] asks for no filter, and is an
-    /// error here.
+    /// A bundle's profile. An [empty](bundle::Seccomp::is_empty) profile asks for no filter, so the
+    /// caller has to leave it out: here it is an error.
     pub fn from_spec(spec: &bundle::Seccomp) -> Result<Self> {
         let mut profile = Self::without_rules(Origin::Bundle, spec).context("linux.seccomp")?;
         for (position, rule) in spec.syscalls.iter().enumerate() {
-            profile
-                .add_from_spec(rule)
-                .with_context(|| format!("linux.seccomp.syscalls[{position}]"))?;
+            let added = profile.add_from_spec(rule);
+            added.with_context(|| format!("linux.seccomp.syscalls[{position}]"))?;
         }
         Ok(profile)
     }
@@ -113,11 +113,13 @@ impl Profile {
             default != Action::Notify,
             "SCMP_ACT_NOTIFY cannot be used as default action: the runtime could not hand over the listener"
         );
-        for name in &spec.architectures {
+        let mut abis = Vec::new();
+        for name in spec.architectures.iter().map(String::as_str) {
             ensure!(
-                ARCHITECTURES.contains(&name.as_str()),
+                ARCHITECTURES.contains(&name),
                 "unknown architecture {name:?}"
             );
+            abis.extend(Abi::from_name(name));
         }
         let flags = match (&spec.flags, origin) {
             (Some(names), _) => parse_flags(names)?,
@@ -127,11 +129,7 @@ impl Profile {
         Ok(Self {
             origin,
             default,
-            abis: spec
-                .architectures
-                .iter()
-                .filter_map(|name| Abi::from_name(name))
-                .collect(),
+            abis,
             flags,
             rules: Vec::new(),
             listener: Listener {
@@ -144,54 +142,49 @@ impl Profile {
 
     fn add_from_spec(&mut self, rule: &bundle::SyscallRule) -> Result<()> {
         let action = Action::parse(&rule.action, rule.errno_ret)?;
-        let conditions = rule
-            .args
-            .iter()
-            .map(|arg| Condition::parse(arg.index, &arg.op, arg.value, arg.value_two))
-            .collect::<Result<_>>()?;
+        let parse =
+            |arg: &SyscallArg| Condition::parse(arg.index, &arg.op, arg.value, arg.value_two);
+        let conditions = rule.args.iter().map(parse).collect::<Result<_>>()?;
         // Engines send one list of names to every architecture and kernel.
         let mut calls = Vec::with_capacity(rule.names.len());
         calls.extend(rule.names.iter().filter_map(|name| Syscall::named(name)));
-        self.add(Rule {
-            calls,
-            action,
-            conditions,
-        })
+        self.add(calls, action, conditions)
     }
 
-    pub(super) fn add(&mut self, rule: Rule) -> Result<()> {
-        if rule.action == Action::Notify {
-            self.check_notify(&rule.calls)?;
+    pub(super) fn add(
+        &mut self,
+        calls: Vec<Syscall>,
+        action: Action,
+        conditions: Vec<Condition>,
+    ) -> Result<()> {
+        if action == Action::Notify {
+            self.check_notify(&calls)?;
         }
-        let indexes = rule
-            .conditions
-            .iter()
-            .fold(0u8, |seen, new| seen | 1 << new.index);
+        let indexes = conditions.iter().fold(0u8, |seen, it| seen | 1 << it.index);
         // In runc, a rule that tests one argument twice matches if any one condition holds.
-        let alternatives = rule.conditions.len() > indexes.count_ones() as usize;
-        let guards = if alternatives {
-            rule.conditions.len()
+        let are_alternatives = conditions.len() > indexes.count_ones() as usize;
+        let rules = if are_alternatives {
+            conditions.len()
         } else {
-            rule.conditions.len().min(1)
+            1
         };
-        self.clauses += guards * rule.calls.len();
+        self.clauses += rules.min(conditions.len()) * calls.len();
         ensure!(
             self.clauses <= MAX_CLAUSES,
             "the profile has more than {MAX_CLAUSES} rules with conditions, counted for each call"
         );
-        ensure!(
-            self.rules.len() + guards.max(1) <= MAX_RULES,
-            "the profile has more than {MAX_RULES} rules"
-        );
-        if alternatives {
-            self.rules
-                .extend(rule.conditions.iter().map(|&condition| Rule {
-                    calls: rule.calls.clone(),
-                    action: rule.action,
-                    conditions: vec![condition],
-                }));
+        let fits = self.rules.len() + rules <= MAX_RULES;
+        ensure!(fits, "the profile has more than {MAX_RULES} rules");
+        let rule = |calls, conditions| Rule {
+            calls,
+            action,
+            conditions,
+        };
+        if are_alternatives {
+            let alone = |&condition| rule(calls.clone(), vec![condition]);
+            self.rules.extend(conditions.iter().map(alone));
         } else {
-            self.rules.push(rule);
+            self.rules.push(rule(calls, conditions));
         }
         Ok(())
     }
@@ -215,7 +208,7 @@ impl Profile {
     }
 
     /// What happens to a call through an ABI that the profile doesn't cover.
-    pub(super) fn foreign(&self) -> Action {
+    pub(super) fn foreign_action(&self) -> Action {
         match self.origin {
             // libseccomp's choice, which leaves the other threads waiting for the dead one.
             Origin::Bundle => Action::KillThread,

@@ -1,19 +1,11 @@
 //! Seeded profiles, and calls that land on the edges of their rules.
 
-use proptest::{
-    prelude::*,
-    sample::{select, subsequence},
-    test_runner::{Config, RngSeed},
-};
+use proptest::prelude::*;
+use proptest::sample::{select, subsequence};
+use proptest::test_runner::{Config, RngSeed};
 
-use super::{
-    super::{
-        OPERATORS,
-        syscall::{Abi, SLOTS, Syscall},
-    },
-    Call,
-};
-use bundle::{Seccomp, SyscallArg, SyscallRule};
+use super::*;
+use crate::OPERATORS;
 
 pub const ABIS: [(Abi, &str); 5] = [
     (Abi::X86_64, "SCMP_ARCH_X86_64"),
@@ -55,14 +47,14 @@ pub fn native() -> impl Strategy<Value = Abi> {
 
 /// The ABIs that a kernel runs.
 pub fn family(native: Abi) -> &'static [(Abi, &'static str)] {
-    if native == Abi::X86_64 {
-        &ABIS[..3]
-    } else {
-        &ABIS[3..]
-    }
+    let (x86, arm) = ABIS.split_at(3);
+    if native == Abi::X86_64 { x86 } else { arm }
 }
 
-pub fn action() -> impl Strategy<Value = (&'static str, Option<u32>)> {
+/// An action's name, and its errno.
+type Named = (&'static str, Option<u32>);
+
+pub fn action() -> impl Strategy<Value = Named> {
     select(vec![
         ("SCMP_ACT_ALLOW", None),
         ("SCMP_ACT_ALLOW", None),
@@ -88,16 +80,18 @@ fn value() -> impl Strategy<Value = u64> {
 
 pub fn conditions() -> impl Strategy<Value = Vec<SyscallArg>> {
     let index = prop_oneof![0..2u32, 0..6u32];
-    let one =
-        (index, select(OPERATORS), value(), value()).prop_map(|(index, op, value, value_two)| {
-            SyscallArg {
-                index,
-                value,
-                value_two,
-                op: op.into(),
-            }
-        });
+    let parts = (index, select(OPERATORS), value(), value());
+    let one = parts.prop_map(|(index, op, value, value_two)| SyscallArg {
+        index,
+        value,
+        value_two,
+        op: op.into(),
+    });
     prop::collection::vec(one, 0..4)
+}
+
+pub fn applies_to(rule: &SyscallRule, name: &str) -> bool {
+    rule.names.iter().any(|it| it == name)
 }
 
 /// Such conditions are alternatives.
@@ -105,11 +99,7 @@ pub fn repeats_an_argument(args: &[SyscallArg]) -> bool {
     (0..6).any(|index| args.iter().filter(|arg| arg.index == index).count() > 1)
 }
 
-pub fn rule(
-    names: &[&str],
-    (action, errno_ret): (&str, Option<u32>),
-    args: Vec<SyscallArg>,
-) -> SyscallRule {
+pub fn rule(names: &[&str], (action, errno_ret): Named, args: Vec<SyscallArg>) -> SyscallRule {
     SyscallRule {
         names: names.iter().map(|&name| name.into()).collect(),
         action: action.into(),
@@ -118,11 +108,7 @@ pub fn rule(
     }
 }
 
-pub fn profile(
-    default: (&str, Option<u32>),
-    architectures: &[&str],
-    syscalls: Vec<SyscallRule>,
-) -> Seccomp {
+pub fn profile(default: Named, architectures: &[&str], syscalls: Vec<SyscallRule>) -> Seccomp {
     Seccomp {
         default_action: default.0.into(),
         default_errno_ret: default.1,
@@ -132,43 +118,30 @@ pub fn profile(
     }
 }
 
-pub fn architectures() -> impl Strategy<Value = Vec<&'static str>> {
-    subsequence(ABIS.map(|abi| abi.1).to_vec(), 0..=5)
+/// Profiles of these rules, with any default action and any architectures.
+pub fn profiles(rules: impl Strategy<Value = Vec<SyscallRule>>) -> impl Strategy<Value = Seccomp> {
+    let architectures = subsequence(ABIS.map(|abi| abi.1).to_vec(), 0..=5);
+    (action(), architectures, rules)
+        .prop_map(|(default, architectures, rules)| profile(default, &architectures, rules))
 }
 
 /// A long list of calls, and rules that overlap and contradict each other in every way.
 pub fn tangled() -> impl Strategy<Value = Seccomp> {
     let names: Vec<_> = Syscall::all().map(Syscall::name).collect();
-    let contested = prop::collection::vec(
-        (subsequence(CONTESTED, 1..4), action(), conditions()),
-        0..10,
-    );
-    (
-        action(),
-        architectures(),
-        subsequence(names, 0..400),
-        action(),
-        contested,
-    )
-        .prop_map(
-            |(default, architectures, mut bulk, bulk_action, contested)| {
-                bulk.retain(|name| !CONTESTED.contains(name));
-                let mut rules = vec![rule(&bulk, bulk_action, Vec::new())];
-                rules.extend(
-                    contested
-                        .into_iter()
-                        .map(|(names, action, args)| rule(&names, action, args)),
-                );
-                profile(default, &architectures, rules)
-            },
-        )
+    let bulk = (subsequence(names, 0..400), action()).prop_map(|(mut names, action)| {
+        names.retain(|name| !CONTESTED.contains(name));
+        rule(&names, action, Vec::new())
+    });
+    let contested = (subsequence(CONTESTED, 1..4), action(), conditions())
+        .prop_map(|(names, action, args)| rule(&names, action, args));
+    let rules = (bulk, prop::collection::vec(contested, 0..10));
+    profiles(rules.prop_map(|(bulk, contested)| [vec![bulk], contested].concat()))
 }
 
 /// Every number of the ABI, and for each call with conditions, arguments around their operands.
 pub fn calls(abi: Abi, specs: &[Seccomp]) -> Vec<Call> {
-    let mut calls: Vec<_> = (0..SLOTS)
-        .map(|slot| Call::new(abi, abi.number(slot)))
-        .collect();
+    let in_slot = |slot| Call::new(abi, abi.number(slot));
+    let mut calls = Vec::from_iter((0..SLOTS).map(in_slot));
     calls.push(Call::new(abi, abi.number(SLOTS) + 0x1000));
     let rules: Vec<_> = specs.iter().flat_map(|spec| &spec.syscalls).collect();
     for rule in &rules {
@@ -177,21 +150,12 @@ pub fn calls(abi: Abi, specs: &[Seccomp]) -> Vec<Call> {
             if rule.args.is_empty() && multiplexed.is_none() {
                 continue;
             }
-            let related = rules
-                .iter()
-                .filter(|other| other.names.iter().any(|name| name == call.name()));
+            let related = rules.iter().filter(|other| applies_to(other, call.name()));
             let related: Vec<_> = related.flat_map(|other| &other.args).collect();
-            for mut args in arguments(&rule.args, &related) {
-                calls.extend(call.slot(abi).map(|slot| Call {
-                    args,
-                    ..Call::new(abi, abi.number(slot))
-                }));
+            for args in arguments(&rule.args, &related) {
+                calls.extend(call.slot(abi).map(|slot| in_slot(slot).with(&args)));
                 if let Some((slot, selector)) = multiplexed {
-                    args[0] = selector;
-                    calls.push(Call {
-                        args,
-                        ..Call::new(abi, abi.number(slot))
-                    });
+                    calls.push(in_slot(slot).with(&args).with(&[selector]));
                 }
             }
         }

@@ -1,7 +1,6 @@
 //! The part of classic BPF that the kernel can evaluate for its cache of allowed calls.
 
-use super::super::{action::Action, syscall::Abi};
-use sys::seccomp::Instruction;
+use super::{Abi, Action, Instruction};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
@@ -17,6 +16,12 @@ impl Call {
             number,
             args: [0; 6],
         }
+    }
+
+    /// The same call with these first arguments.
+    pub fn with(mut self, args: &[u64]) -> Self {
+        self.args[..args.len()].copy_from_slice(args);
+        self
     }
 
     pub fn run(&self, program: &[Instruction]) -> Action {

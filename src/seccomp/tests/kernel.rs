@@ -4,9 +4,10 @@ use std::{fs, os::fd::AsRawFd, process::Command, thread};
 
 use proptest::prelude::*;
 use rustix::io::Errno;
-use serde_json::json;
+use rustix::net::{AddressFamily, SocketType, netlink, socket};
 
-use super::{super::FLAGS, Filter, Profile, from_bundle, generate};
+use super::*;
+use crate::FLAGS;
 
 fn in_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     let start = || {
@@ -16,38 +17,24 @@ fn in_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     thread::scope(|scope| scope.spawn(start).join().unwrap())
 }
 
-fn under<T: Send>(profiles: &[Profile], work: impl FnOnce() -> T + Send) -> T {
+fn under(profile: Profile, work: impl FnOnce() + Send) {
+    let filter = Filter::compile(&[profile]).unwrap();
     in_thread(|| {
-        assert!(
-            Filter::compile(profiles)
-                .unwrap()
-                .install()
-                .unwrap()
-                .is_none()
-        );
+        assert!(filter.install().unwrap().is_none());
         work()
     })
 }
 
 #[test]
 fn the_tiers_let_a_shell_run_and_stop_what_works_without_them() {
-    use rustix::net::{AddressFamily, SocketType, netlink, socket};
-    let events = || {
-        socket(
-            AddressFamily::NETLINK,
-            SocketType::RAW,
-            Some(netlink::KOBJECT_UEVENT),
-        )
-        .map(drop)
-    };
+    let protocol = Some(netlink::KOBJECT_UEVENT);
+    let events = || socket(AddressFamily::NETLINK, SocketType::RAW, protocol).map(drop);
     assert_eq!(events(), Ok(()));
-    for tier in [Profile::standard(), Profile::untrusted()] {
-        under(&[tier.unwrap()], || {
+    for tier in tiers() {
+        under(tier, || {
             assert_eq!(events(), Err(Errno::PROTONOSUPPORT));
-            let output = Command::new("sh")
-                .args(["-c", "echo confined | cat"])
-                .output()
-                .unwrap();
+            let script = ["-c", "echo confined | cat"];
+            let output = Command::new("sh").args(script).output().unwrap();
             assert_eq!(output.stdout, b"confined\n");
             assert_eq!(thread::spawn(|| 1).join().unwrap(), 1);
         });
@@ -59,19 +46,12 @@ fn the_kernel_compares_all_64_bits_and_returns_the_rules_errno() {
     let above = json!({"index": 1, "op": "SCMP_CMP_GT", "value": 0x1_0000_0005u64});
     let rule = json!({"names": ["lseek"], "action": "SCMP_ACT_ERRNO", "errnoRet": libc::EDOM, "args": [above]});
     let file = tempfile::tempfile().unwrap();
-    under(
-        &[from_bundle(
-            json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [rule]}),
-        )],
-        || {
-            let seek = |offset| rustix::fs::seek(&file, rustix::fs::SeekFrom::Start(offset)).err();
-            assert_eq!([6, 0x1_0000_0005].map(seek), [None; 2]);
-            assert_eq!(
-                [0x1_0000_0006, 0x2_0000_0000].map(seek),
-                [Some(Errno::DOM); 2]
-            );
-        },
-    );
+    under(with_rule(rule), || {
+        let seek = |offset| rustix::fs::seek(&file, rustix::fs::SeekFrom::Start(offset)).err();
+        assert_eq!([6, 0x1_0000_0005].map(seek), [None; 2]);
+        let greater = [0x1_0000_0006, 0x2_0000_0000];
+        assert_eq!(greater.map(seek), [Some(Errno::DOM); 2]);
+    });
 }
 
 #[test]
@@ -79,7 +59,7 @@ fn a_notifying_filter_gives_a_listener() {
     let rule = json!({"names": ["getcwd"], "action": "SCMP_ACT_NOTIFY"});
     // WAIT_KILLABLE_RECV is newer than the oldest supported kernel.
     let spec = json!({"defaultAction": "SCMP_ACT_ALLOW", "flags": FLAGS[..3], "listenerPath": "/agent", "syscalls": [rule]});
-    let filter = Filter::compile(&[from_bundle(spec), Profile::standard().unwrap()]).unwrap();
+    let filter = Filter::compile(&[from_bundle(spec), standard()]).unwrap();
     assert!(filter.notifies());
     in_thread(|| {
         let listener = filter.install().unwrap().unwrap();

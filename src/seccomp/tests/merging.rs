@@ -1,15 +1,10 @@
 //! Properties of the merge of several profiles.
 
 use proptest::prelude::*;
-use serde_json::json;
 
-use super::{
-    super::{compile, explain, syscall::SLOTS},
-    Abi, Action, Call, ENOSYS, EPERM, Filter, Profile, Syscall, from_bundle,
-    generate::{self, ABIS},
-    outcome,
-};
-use bundle::{Seccomp, SyscallArg, SyscallRule};
+use super::generate::applies_to;
+use super::*;
+use crate::explain;
 
 fn holds(arg: &SyscallArg, args: [u64; 6]) -> bool {
     let given = args[arg.index as usize];
@@ -34,13 +29,9 @@ fn matching<'a>(spec: &'a Seccomp, name: &'a str, args: [u64; 6]) -> impl Iterat
             results.all(|held| held)
         }
     };
-    let named = spec
-        .syscalls
-        .iter()
-        .filter(move |rule| rule.names.iter().any(|other| other == name));
-    named
-        .filter(matches)
-        .map(|rule| Action::parse(&rule.action, rule.errno_ret).unwrap())
+    let named = spec.syscalls.iter().filter(|it| applies_to(it, name));
+    let action = |rule: &SyscallRule| Action::parse(&rule.action, rule.errno_ret).unwrap();
+    named.filter(matches).map(action)
 }
 
 fn names_by_number() -> Vec<&'static str> {
@@ -57,24 +48,10 @@ fn as_file(spec: &Seccomp) -> Profile {
     Profile::parse(&serde_json::to_string(spec).unwrap()).unwrap()
 }
 
-/// The second profile is read as an operator's file.
-fn read(specs: &[Seccomp]) -> Vec<Profile> {
-    let one = |(position, spec)| {
-        if position == 1 {
-            as_file(spec)
-        } else {
-            Profile::from_spec(spec).unwrap()
-        }
-    };
-    specs.iter().enumerate().map(one).collect()
-}
-
 fn assert_strictest_wins(profiles: &[Profile], specs: &[Seccomp], native: Abi) {
-    let merged = compile::program(profiles, native).unwrap();
-    let alone: Vec<_> = profiles
-        .chunks(1)
-        .map(|one| compile::program(one, native).unwrap())
-        .collect();
+    let compile = |profiles| compile::program(profiles, native).unwrap();
+    let merged = compile(profiles);
+    let alone: Vec<_> = profiles.chunks(1).map(compile).collect();
     for call in ABIS.iter().flat_map(|abi| generate::calls(abi.0, specs)) {
         let strictest = alone.iter().map(|program| call.run(program)).max();
         assert_eq!(Some(call.run(&merged)), strictest, "{call:x?}");
@@ -89,12 +66,13 @@ proptest! {
         specs in prop::collection::vec(generate::tangled(), 2),
         native in generate::native(),
     ) {
-        assert_strictest_wins(&read(&specs), &specs, native);
+        let profiles = [Profile::from_spec(&specs[0]).unwrap(), as_file(&specs[1])];
+        assert_strictest_wins(&profiles, &specs, native);
     }
 
     #[test]
     fn no_bundle_loosens_the_tiers(spec in generate::tangled(), native in generate::native()) {
-        let tier = serde_json::from_str(include_str!("../../../seccomp/standard.json")).unwrap();
+        let [tier, _] = tier_specs();
         let profiles = [Profile::from_spec(&spec), Profile::standard(), Profile::untrusted()].map(Result::unwrap);
         assert_strictest_wins(&profiles, &[spec, tier], native);
     }
@@ -129,10 +107,7 @@ fn actions_rank_as_in_the_kernel_with_enosys_above_other_errnos() {
         ("SCMP_ACT_KILL_PROCESS", 0, Action::KillProcess),
     ];
     let profile = |(action, errno, _)| {
-        let rule = json!({"names": ["mount"], "action": action, "errnoRet": errno});
-        from_bundle(
-            json!({"defaultAction": "SCMP_ACT_ALLOW", "listenerPath": "/agent", "syscalls": [rule]}),
-        )
+        with_rule(json!({"names": ["mount"], "action": action, "errnoRet": errno}))
     };
     for pair in ladder.windows(2) {
         for order in [[pair[0], pair[1]], [pair[1], pair[0]]] {
@@ -144,50 +119,24 @@ fn actions_rank_as_in_the_kernel_with_enosys_above_other_errnos() {
 #[test]
 fn calls_allowed_with_any_arguments_read_none_so_the_kernel_caches_them() {
     let redundant = json!({"names": ["read"], "action": "SCMP_ACT_LOG", "args": [{"op": "SCMP_CMP_LT", "value": 0}]});
-    let profiles = [
-        from_bundle(json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [redundant]})),
-        Profile::standard().unwrap(),
-    ];
-    let filter = Filter::compile(&profiles).unwrap();
-    let reads = |call: &Syscall| {
-        call.slot(Abi::NATIVE)
-            .is_some_and(|slot| Call::new(Abi::NATIVE, slot as u32).trace(&filter.program).1)
-    };
-    let reading: Vec<_> = Syscall::all().filter(reads).map(Syscall::name).collect();
+    let program = program(&[with_rule(redundant), standard()]);
+    let reads = |slot| Call::new(Abi::NATIVE, slot as u32).trace(&program).1;
+    let reading = Syscall::all().filter(|call| call.slot(Abi::NATIVE).is_some_and(reads));
     assert_eq!(
-        reading,
-        [
-            "clone",
-            "ioctl",
-            "personality",
-            "socket",
-            "socketpair",
-            "unshare"
-        ]
+        Vec::from_iter(reading.map(Syscall::name)).join(" "),
+        "clone ioctl personality socket socketpair unshare"
     );
 }
 
 #[test]
 fn explain_names_the_profile_that_decided_each_case() {
     let rule = json!({"names": ["ioctl"], "action": "SCMP_ACT_KILL", "args": [{"index": 0, "op": "SCMP_CMP_GT", "value": 2}]});
-    let profiles = [
-        from_bundle(json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [rule]})),
-        Profile::standard().unwrap(),
-    ];
-    let lines = |name| -> Vec<_> {
-        let cases = explain(&profiles, name).unwrap().cases;
-        cases
-            .iter()
-            .map(|case| {
-                format!(
-                    "{}: {} by {}",
-                    case.conditions.join(", "),
-                    case.action,
-                    case.profile
-                )
-            })
-            .collect()
+    let profiles = [with_rule(rule), standard()];
+    let line = |case: &explain::Case| {
+        let conditions = case.conditions.join(", ");
+        format!("{conditions}: {} by {}", case.action, case.profile)
     };
+    let lines = |name| Vec::from_iter(explain(&profiles, name).unwrap().cases.iter().map(line));
     assert_eq!(lines("mount"), [": errno EPERM by 1"]);
     assert_eq!(lines("clone3"), [": errno ENOSYS by 1"]);
     assert_eq!(
@@ -203,11 +152,7 @@ fn explain_names_the_profile_that_decided_each_case() {
 
 #[test]
 fn explain_suggests_the_nearest_name() {
-    let complaint = |name| {
-        explain(&[Profile::standard().unwrap()], name)
-            .unwrap_err()
-            .to_string()
-    };
+    let complaint = |name| explain(&[standard()], name).unwrap_err().to_string();
     assert!(complaint("unshaer").ends_with("the nearest name is \"unshare\""));
     assert!(complaint("socketcall").ends_with("has no system call \"socketcall\""));
 }

@@ -1,14 +1,7 @@
 //! What the built-in profiles allow and deny.
 
-use super::{
-    super::compile, Abi, Action, Call, ENOSYS, EPERM, Filter, Profile, Syscall, generate::ABIS,
-    number, outcome,
-};
-use bundle::Seccomp;
-
-fn tiers() -> [Profile; 2] {
-    [Profile::standard().unwrap(), Profile::untrusted().unwrap()]
-}
+use super::*;
+use Action::Allow;
 
 #[track_caller]
 fn expect(action: Action, name: &str, args: &[u64]) {
@@ -19,18 +12,9 @@ fn expect(action: Action, name: &str, args: &[u64]) {
 
 #[test]
 fn every_name_in_the_tiers_is_a_system_call() {
-    for text in [
-        include_str!("../../../seccomp/standard.json"),
-        include_str!("../../../seccomp/untrusted.json"),
-    ] {
-        for name in serde_json::from_str::<Seccomp>(text)
-            .unwrap()
-            .syscalls
-            .iter()
-            .flat_map(|rule| &rule.names)
-        {
-            assert!(Syscall::named(name).is_some(), "{name}");
-        }
+    let rules = tier_specs().into_iter().flat_map(|spec| spec.syscalls);
+    for name in rules.flat_map(|rule| rule.names) {
+        assert!(Syscall::named(&name).is_some(), "{name}");
     }
 }
 
@@ -47,12 +31,9 @@ fn dangerous_subsystems_are_left_out() {
 #[test]
 fn threads_and_processes_can_be_made_but_no_namespaces() {
     use libc::*;
-    expect(
-        Action::Allow,
-        "clone",
-        &[(CLONE_VM | CLONE_THREAD | CLONE_SIGHAND) as u64],
-    );
-    expect(Action::Allow, "unshare", &[CLONE_FS as u64]);
+    let thread = CLONE_VM | CLONE_THREAD | CLONE_SIGHAND;
+    expect(Allow, "clone", &[thread as u64]);
+    expect(Allow, "unshare", &[CLONE_FS as u64]);
     expect(Action::NOT_IMPLEMENTED, "clone3", &[]);
     let denied = super::EPERM;
     for flag in [
@@ -75,7 +56,7 @@ fn typing_into_the_terminal_is_denied_whatever_the_upper_half_holds() {
     for upper in [0, 1 << 32, u64::MAX << 32] {
         expect(EPERM, "ioctl", &[0, upper | libc::TIOCSTI]);
         expect(EPERM, "ioctl", &[0, upper | libc::TIOCLINUX]);
-        expect(Action::Allow, "ioctl", &[0, upper | libc::TIOCGWINSZ]);
+        expect(Allow, "ioctl", &[0, upper | libc::TIOCGWINSZ]);
     }
 }
 
@@ -86,25 +67,20 @@ fn only_ordinary_sockets_can_be_made() {
     let socket = |action, args: [i32; 3]| expect(action, "socket", &args.map(|arg| arg as u64));
     let denied = super::EPERM;
     for family in [AF_INET, AF_INET6] {
-        socket(
-            Action::Allow,
-            [family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0],
-        );
-        socket(Action::Allow, [family, SOCK_DGRAM, IPPROTO_UDP]);
-        socket(Action::Allow, [family, SOCK_RAW, IPPROTO_ICMPV6]);
+        let stream = SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK;
+        socket(Allow, [family, stream, 0]);
+        socket(Allow, [family, SOCK_DGRAM, IPPROTO_UDP]);
+        socket(Allow, [family, SOCK_RAW, IPPROTO_ICMPV6]);
         socket(denied, [family, SOCK_STREAM, IPPROTO_SCTP]);
         socket(denied, [family, SOCK_SEQPACKET, 0]);
         socket(denied, [family, SOCK_PACKET, 0]);
     }
-    socket(Action::Allow, [AF_UNIX, SOCK_SEQPACKET, 0]);
-    socket(Action::Allow, [AF_NETLINK, SOCK_RAW, NETLINK_ROUTE]);
-    socket(
-        Action::Errno(EPROTONOSUPPORT as u16),
-        [AF_NETLINK, SOCK_RAW, NETLINK_NETFILTER],
-    );
-    for family in
-        (0..64).filter(|family| ![AF_UNIX, AF_INET, AF_INET6, AF_NETLINK].contains(family))
-    {
+    socket(Allow, [AF_UNIX, SOCK_SEQPACKET, 0]);
+    socket(Allow, [AF_NETLINK, SOCK_RAW, NETLINK_ROUTE]);
+    let unsupported = Action::Errno(EPROTONOSUPPORT as u16);
+    socket(unsupported, [AF_NETLINK, SOCK_RAW, NETLINK_NETFILTER]);
+    let ordinary = [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK];
+    for family in (0..64).filter(|family| !ordinary.contains(family)) {
         socket(denied, [family, SOCK_DGRAM, 0]);
     }
     expect(denied, "socketpair", &[AF_TIPC as u64]);
@@ -112,32 +88,20 @@ fn only_ordinary_sockets_can_be_made() {
 
 #[test]
 fn a_debugger_can_turn_off_address_randomisation_and_nothing_riskier() {
-    expect(
-        Action::Allow,
-        "personality",
-        &[libc::ADDR_NO_RANDOMIZE as u64],
-    );
-    expect(Action::Allow, "personality", &[0xffff_ffff]);
+    expect(Allow, "personality", &[libc::ADDR_NO_RANDOMIZE as u64]);
+    expect(Allow, "personality", &[0xffff_ffff]);
     expect(EPERM, "personality", &[libc::READ_IMPLIES_EXEC as u64]);
 }
 
 #[test]
 fn foreign_abis_are_killed_and_future_calls_get_enosys() {
-    for (tier, native) in tiers()
-        .into_iter()
-        .flat_map(|tier| [(tier.clone(), Abi::X86_64), (tier, Abi::Aarch64)])
-    {
+    let on_both = |tier: Profile| [(tier.clone(), Abi::X86_64), (tier, Abi::Aarch64)];
+    for (tier, native) in tiers().into_iter().flat_map(on_both) {
         let program = compile::program(&[tier], native).unwrap();
-        for (abi, _) in ABIS {
-            let expected = if abi == native {
-                Action::Allow
-            } else {
-                Action::KillProcess
-            };
-            assert_eq!(
-                Call::new(abi, number(abi, "getpid")).run(&program),
-                expected
-            );
+        let getpid = |abi| Call::new(abi, number(abi, "getpid")).run(&program);
+        assert_eq!(getpid(native), Allow);
+        for (abi, _) in ABIS.into_iter().filter(|it| it.0 != native) {
+            assert_eq!(getpid(abi), Action::KillProcess);
         }
         for future in [500, 100_000, u32::MAX] {
             assert_eq!(Call::new(native, future).run(&program), ENOSYS);
@@ -147,33 +111,30 @@ fn foreign_abis_are_killed_and_future_calls_get_enosys() {
 
 #[test]
 fn untrusted_allows_nothing_that_standard_denies() {
-    let both = Filter::compile(&tiers()).unwrap().program;
-    let untrusted = Filter::compile(&tiers()[1..]).unwrap().program;
-    let spec = serde_json::from_str(include_str!("../../../seccomp/untrusted.json")).unwrap();
-    for call in super::generate::calls(Abi::NATIVE, &[spec]) {
+    let (both, untrusted) = (program(&tiers()), program(&tiers()[1..]));
+    for call in generate::calls(Abi::NATIVE, &tier_specs()[1..]) {
         assert_eq!(call.run(&both), call.run(&untrusted), "{call:x?}");
     }
 }
 
 #[test]
 fn untrusted_makes_no_device_but_dev_full() {
-    let program = Filter::compile(&tiers()[1..]).unwrap().program;
     for (kind, device, expected) in [
         (libc::S_IFIFO, 0, Action::Allow),
         (libc::S_IFCHR, libc::makedev(1, 7), Action::Allow),
         (libc::S_IFCHR, libc::makedev(1, 3), EPERM),
         (libc::S_IFBLK, libc::makedev(1, 7), EPERM),
     ] {
-        let mut call = Call::new(Abi::NATIVE, number(Abi::NATIVE, "mknodat"));
-        call.args[2..4].copy_from_slice(&[u64::from(kind | 0o600), device]);
-        assert_eq!(call.run(&program), expected, "{kind:o} {device}");
+        let args = [0, 0, u64::from(kind | 0o600), device];
+        let action = outcome(&tiers()[1..], "mknodat", &args);
+        assert_eq!(action, expected, "{kind:o} {device}");
     }
 }
 
 #[test]
 fn the_tiers_programs_stay_short() {
     for tier in tiers() {
-        let length = Filter::compile(&[tier]).unwrap().program.len();
+        let length = program(&[tier]).len();
         assert!(length <= 136, "{length} instructions");
     }
 }
