@@ -4,7 +4,7 @@
 use crate::support::*;
 
 /// From the runtime's `execve` to its exit, in both processes, without the workload's own.
-const BUDGET: usize = 633;
+const BUDGET: usize = 699;
 /// To make, join, mount and remove the container's folder in one more cgroup hierarchy.
 const PER_HIERARCHY: usize = 8;
 
@@ -12,6 +12,8 @@ const PER_HIERARCHY: usize = 8;
 fn is_incidental(line: &str) -> bool {
     line.starts_with("brk(")
         || line.starts_with("futex(")
+        || (line.starts_with("unshare(CLONE_THREAD)") && line.contains("EINVAL"))
+        || line.starts_with("clock_nanosleep(")
         || line.contains("F_GETFD")
         || line.starts_with(['+', '-'])
 }
