@@ -175,3 +175,27 @@ pub fn reset_signals() -> io::Result<()> {
         .try_for_each(reset_signal)?;
     Ok(SigSet::empty().thread_set_mask()?)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use super::*;
+    use crate::executable;
+
+    #[test]
+    fn a_process_with_another_live_thread_is_refused() {
+        let program = std::fs::File::open("/proc/self/exe").unwrap();
+        // Each runs in a thread of its own while this one waits.
+        std::thread::scope(|scope| {
+            let fork = scope.spawn(|| plain_fork(|| 0).map(drop));
+            let replace = scope.spawn(|| executable::replace(program.as_fd()));
+            let spawned = scope.spawn(|| spawn(c"/bin/true", &[], &[]));
+            for refused in [fork, replace] {
+                let error = refused.join().unwrap().unwrap_err();
+                assert!(error.to_string().contains("has another thread"), "{error}");
+            }
+            assert_eq!(spawned.join().unwrap(), Err(nix::Error::EDEADLK));
+        });
+    }
+}

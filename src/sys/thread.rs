@@ -78,29 +78,10 @@ pub fn spawn_elsewhere<T: Send + 'static>(work: fn() -> T) -> Option<JoinHandle<
 
 #[cfg(test)]
 mod tests {
-    use std::os::fd::AsFd;
-
     use nix::sys::wait::{WaitStatus, waitpid};
     use nix::unistd::ForkResult;
 
     use super::*;
-    use crate::{executable, process};
-
-    #[test]
-    fn a_process_with_another_live_thread_is_refused() {
-        let program = std::fs::File::open("/proc/self/exe").unwrap();
-        // Each runs in a thread of its own while this one waits.
-        std::thread::scope(|scope| {
-            let fork = scope.spawn(|| process::plain_fork(|| 0).map(drop));
-            let replace = scope.spawn(|| executable::replace(program.as_fd()));
-            let spawn = scope.spawn(|| process::spawn(c"/bin/true", &[], &[]));
-            for refused in [fork, replace] {
-                let error = refused.join().unwrap().unwrap_err();
-                assert!(error.to_string().contains("has another thread"), "{error}");
-            }
-            assert_eq!(spawn.join().unwrap(), Err(nix::Error::EDEADLK));
-        });
-    }
 
     #[test]
     fn a_thread_that_has_just_been_joined_does_not_count() {
@@ -108,7 +89,7 @@ mod tests {
         let ForkResult::Parent { child } = unsafe { nix::unistd::fork() }.unwrap() else {
             let is_accepted =
                 |_| std::thread::spawn(|| ()).join().is_ok() && ensure_single().is_ok();
-            process::exit((0..200).all(is_accepted).into())
+            std::process::exit((0..200).all(is_accepted).into())
         };
         assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 1)));
     }
