@@ -6,10 +6,12 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use base::error::Result;
-use base::link::{Channel, Ends, Mux, Side};
+use base::link::{Ends, Mux, Side};
 use base::mirror::Mirror;
+use base::process::Channel;
 use base::{input, units};
 use bundle::{Process, Resources, Spec};
 use egress::{Host, Rule};
@@ -17,7 +19,7 @@ use linux::enforce::cgroup::Cgroup;
 use linux::enforce::passwd::Passwd;
 use linux::network::resolvers::ResolvConf;
 use policy::{Confined, Facts, Handler, Layers, Policy, Tier, invariants};
-use runtime::backend::microvm::protocol::Reply;
+use runtime::backend::protocol::Reply;
 use runtime::plan::{Plan, ProcessPlan};
 use runtime::store::{Record, format};
 use sandbox::Volume;
@@ -200,7 +202,9 @@ fn runtime(bytes: &[u8]) {
         theirs.write_all(bytes).expect("room in the socket");
         ours
     };
-    let channel = Channel::new(from_guest(), 1 << 16, None).expect("a channel");
+    let channel = Channel::from(from_guest())
+        .bounded(1 << 16, Duration::from_secs(60))
+        .expect("a channel");
     while let Ok(Some(_)) = channel.receive::<Reply>() {}
 
     let mut mux = Mux::new(Side::Host, from_guest().into()).expect("a link");
@@ -209,5 +213,5 @@ fn runtime(bytes: &[u8]) {
         let control = null();
         mux.open(Ends { control, stdio }).expect("a session");
     }
-    while mux.turn(&[], None).is_ok() {}
+    while mux.turn(Vec::new(), None, None).is_ok() {}
 }

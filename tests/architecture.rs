@@ -201,19 +201,27 @@ fn the_ways_around_a_rule_are_taken_only_where_they_must_be() {
     let allowed = [
         (
             "::unjudged(",
-            "runtime/backend/jail.rs runtime/backend/microvm/guest/workload.rs runtime/backend/runsc/launcher.rs runtime/plan/mod.rs runtime/plan/process.rs",
+            "init/workload.rs runtime/backend/jail.rs runtime/backend/runsc/launcher.rs runtime/plan/mod.rs runtime/plan/process.rs",
         ),
         ("Confined::from_record(", "runtime/store/record.rs"),
-        ("sys::process::clone(", "base/process/helper.rs"),
+        (
+            "sys::process::clone(",
+            "base/process/helper.rs base/process/job.rs",
+        ),
         // A container's process that goes on in a sibling, and the programs that run as workloads.
         ("sys::process::fork(", "runtime/backend/native/child.rs"),
         (
             "sys::process::plain_fork(",
-            "evidence/doctor/canary.rs sandbox/inside/command.rs",
+            "evidence/doctor/canary.rs init/command.rs",
         ),
         // Only a sandbox's init has the signals that it takes for granted.
         ("sys::process::spawn(", "linux/enforce/program.rs"),
-        ("program.spawn(", "sandbox/init.rs"),
+        ("program.spawn(", "init/command.rs"),
+        // Any other process may have held a secret.
+        (
+            "declare_free_of_secrets(",
+            "base/process/jail.rs base/process/job.rs init/lib.rs",
+        ),
         // TLS and the async runtime stay out of the `stockade` binary.
         ("gateway::main(", "bin/stockade-gateway.rs"),
         ("setns(&", "linux/enforce/namespaces.rs"),

@@ -37,8 +37,7 @@ impl Gate {
         let pipe = || pipe_with(PipeFlags::CLOEXEC).context("make a pipe");
         let ((wait, start), (outcome, report)) = (pipe()?, pipe()?);
         let starter = Starter::new(start.into(), outcome.into());
-        let (start, report) = (wait.into(), report.into());
-        Ok((Self { start, report }, starter))
+        Ok(([wait, report].into(), starter))
     }
 
     /// A gate in a container's state folder. Nobody can open it until it is published.
@@ -97,6 +96,14 @@ impl Gate {
             *file = rustix::io::fcntl_dupfd_cloexec(&*file, floor)?.into();
         }
         Ok(())
+    }
+}
+
+/// From [`Gate::descriptors`].
+impl From<[OwnedFd; 2]> for Gate {
+    fn from(descriptors: [OwnedFd; 2]) -> Self {
+        let [start, report] = descriptors.map(File::from);
+        Self { start, report }
     }
 }
 

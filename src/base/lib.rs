@@ -1,5 +1,6 @@
 //! What every layer needs: errors, descriptors, helper processes and the streams between them.
 
+pub mod attend;
 pub mod error;
 pub mod fd;
 pub mod gate;

@@ -2,6 +2,7 @@
 //!
 //! Every message is escaped here, in the log too, since engines print what they read there.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Write};
@@ -10,12 +11,13 @@ use std::sync::OnceLock;
 use std::time::SystemTime;
 
 use rustix::fs::{Mode, OFlags};
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Result};
 use crate::fd;
 use crate::text::{printable, printable_lines};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
 pub enum Format {
     #[default]
     Text,
@@ -23,14 +25,38 @@ pub enum Format {
 }
 
 /// The file is opened for each line, so that no container process ever inherits it.
-#[derive(Default)]
-struct Sink {
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Settings {
     file: Option<PathBuf>,
     format: Format,
     debug: bool,
 }
 
-static SINK: OnceLock<Sink> = OnceLock::new();
+static SETTINGS: OnceLock<Settings> = OnceLock::new();
+
+type Listener = Box<dyn Fn(String)>;
+
+thread_local! {
+    static DIVERTED: RefCell<Option<Listener>> = const { RefCell::new(None) };
+}
+
+/// Gives this thread's warnings to `listener` instead, for a caller that is somewhere else.
+pub fn divert_warnings(listener: impl Fn(String) + 'static) {
+    DIVERTED.set(Some(Box::new(listener)));
+}
+
+pub fn stop_diverting() {
+    DIVERTED.set(None);
+}
+
+/// For a helper to [`restore`].
+pub fn settings() -> Settings {
+    SETTINGS.get().cloned().unwrap_or_default()
+}
+
+pub fn restore(settings: Settings) {
+    SETTINGS.get_or_init(|| settings);
+}
 
 /// Chooses where lines go. Until then, and without a file, they go to standard error.
 pub fn init(file: Option<&Path>, format: Format, debug: bool) -> Result<()> {
@@ -41,7 +67,7 @@ pub fn init(file: Option<&Path>, format: Format, debug: bool) -> Result<()> {
     if let Some(path) = &file {
         open(path).with_context(|| format!("open the log {}", path.display()))?;
     }
-    SINK.get_or_init(|| Sink {
+    restore(Settings {
         file,
         format,
         debug,
@@ -50,13 +76,16 @@ pub fn init(file: Option<&Path>, format: Format, debug: bool) -> Result<()> {
 }
 
 pub fn debug(message: impl fmt::Display) {
-    if SINK.get().is_some_and(|sink| sink.debug) {
+    if SETTINGS.get().is_some_and(|settings| settings.debug) {
         emit("debug", &printable(&message.to_string()));
     }
 }
 
 pub fn warn(message: impl fmt::Display) {
-    emit("warning", &printable(&message.to_string()));
+    DIVERTED.with_borrow(|diverted| match diverted {
+        Some(listener) => listener(message.to_string()),
+        None => drop(emit("warning", &printable(&message.to_string()))),
+    })
 }
 
 /// An error also reaches standard error when the log is a file.
@@ -69,10 +98,9 @@ pub fn error(message: impl fmt::Display) {
 
 /// Returns whether the line went to the log file.
 fn emit(level: &str, message: &str) -> bool {
-    let unset = Sink::default();
-    let sink = SINK.get().unwrap_or(&unset);
+    let settings = settings();
     let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-    let line = match (sink.format, &sink.file) {
+    let line = match (settings.format, &settings.file) {
         (Format::Json, _) => {
             format!(
                 "{}\n",
@@ -87,7 +115,10 @@ fn emit(level: &str, message: &str) -> bool {
     };
     let append =
         |path: &PathBuf| open(path).and_then(|mut file| Ok(file.write_all(line.as_bytes())?));
-    let in_file = sink.file.as_ref().is_some_and(|path| append(path).is_ok());
+    let in_file = settings
+        .file
+        .as_ref()
+        .is_some_and(|path| append(path).is_ok());
     if !in_file {
         to_stderr(&line);
     }

@@ -3,6 +3,7 @@
 //! A change to the internal type then fails to compile here, rather than changing the format.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 pub trait Mirror<T> {
@@ -37,7 +38,7 @@ macro_rules! as_they_are {
         }
     )+};
 }
-as_they_are! { bool, u8, u16, u32, i32, u64, usize, f64, String, PathBuf, (u32, u32) }
+as_they_are! { bool, u8, u16, u32, i32, u64, usize, f64, String, PathBuf, OsString, (u32, u32) }
 pub use {as_they_are, mirror};
 
 impl<K: Clone, V: Clone> Mirror<Self> for BTreeMap<K, V> {

@@ -15,6 +15,11 @@ pub fn room(fd: BorrowedFd) -> PollFd {
     PollFd::from_borrowed_fd(fd, PollFlags::OUT)
 }
 
+/// How long it is until `time`.
+pub fn until(time: Instant) -> Duration {
+    time.saturating_duration_since(Instant::now())
+}
+
 /// Waits until one is ready or `time` is over, and says of each whether it is ready.
 pub fn ready<'a>(
     watched: impl IntoIterator<Item = PollFd<'a>>,

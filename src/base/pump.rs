@@ -5,8 +5,9 @@
 //! - A reader that has gone away is the end too, and its writer learns of it as from a pipe.
 //! - Any other failed write of a workload's output is lost data, which is never passed over.
 
+use std::io::IsTerminal;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::buffer::{Buffer, spare_capacity};
 use rustix::event::PollFd;
@@ -15,21 +16,12 @@ use rustix::io::{Errno, ioctl_fionbio};
 use rustix::pipe::{PIPE_BUF, PipeFlags, pipe_with};
 use rustix::stdio::{stderr, stdin, stdout};
 
-use crate::error::{Context, Error, Result, ensure};
-use crate::process::{ENDING_SIGNALS, Signals};
+use crate::error::{Context, Error, Result};
 use crate::{fd, poll};
 
 const CHUNK: usize = 64 << 10;
 /// More than a terminal holds, which it can't be asked.
 const TERMINAL_BACKLOG: usize = 256 << 10;
-
-/// The patience for the readers of a workload that was told to end.
-pub const LAST_CALL: Duration = Duration::from_millis(500);
-
-/// How long output may still come from what a process has left behind, as `tee` after `exec > >(tee log)`.
-const LATE_OUTPUT: Duration = Duration::from_secs(1);
-/// For this much of it, the time that a slow reader takes does not count.
-pub const LATE_BACKLOG: u64 = 4 << 20;
 
 /// Reads once. `None` is the end, and 0 is nothing for now.
 pub fn read(from: BorrowedFd, into: impl Buffer<u8, Output = usize>) -> Option<usize> {
@@ -111,9 +103,21 @@ struct Pump {
     from: OwnedFd,
     to: Outlet,
     flow: Flow,
+    /// Once the workload has ended: how much more is read.
+    budget: Option<usize>,
 }
 
 impl Pump {
+    fn new(from: OwnedFd, to: Outlet, flow: Flow) -> Self {
+        let budget = None;
+        Self {
+            from,
+            to,
+            flow,
+            budget,
+        }
+    }
+
     fn awaited(&self) -> PollFd<'_> {
         match self.to.queue.is_empty() {
             true => poll::input(self.from.as_fd()),
@@ -126,15 +130,26 @@ impl Pump {
         read(self.from.as_fd(), spare_capacity(&mut self.to.queue))
     }
 
+    /// Once it has a budget, it waits for no more input. Returns whether it has anything left to write.
+    fn top_up(&mut self) -> bool {
+        if let Some(budget @ 1..) = self.budget.filter(|_| self.to.queue.is_empty()) {
+            self.budget = Some(budget.saturating_sub(self.fill().unwrap_or(0)));
+        }
+        self.budget.is_none() || !self.to.queue.is_empty()
+    }
+
     /// Reads or writes once, and returns whether more may follow.
-    fn step(&mut self, seen: &mut dyn FnMut(Flow, &[u8])) -> Result<bool> {
+    fn step(&mut self, moved_so_far: &mut u64) -> Result<bool> {
         let moved = if self.to.queue.is_empty() {
-            Ok(self.fill().inspect(|_| seen(self.flow, &self.to.queue)))
+            Ok(self.fill())
         } else {
             self.to.flush()
         };
         match (moved, self.flow) {
-            (Ok(Some(_)), _) => return Ok(true),
+            (Ok(Some(count)), _) => {
+                *moved_so_far += count as u64;
+                return Ok(true);
+            }
             (Err(error), Flow::Output) => return Err(error),
             // It fails only if the peer has gone already.
             (_, Flow::Socket) => drop(rustix::net::shutdown(
@@ -145,32 +160,12 @@ impl Pump {
         }
         Ok(false)
     }
+}
 
-    /// A process that the workload left behind may write for ever, so this is bounded. And a reader
-    /// that never reads must not make the container unstoppable.
-    fn drain(mut self, signals: Option<&Signals>, patience: Option<Duration>) -> Result<()> {
-        let held = rustix::io::ioctl_fionread(&self.from).unwrap_or(0) as usize;
-        let mut budget = held.max(TERMINAL_BACKLOG);
-        loop {
-            if self.to.queue.is_empty() {
-                match (budget > 0).then(|| self.fill()).flatten() {
-                    None | Some(0) => return Ok(()),
-                    Some(count) => budget = budget.saturating_sub(count),
-                }
-            }
-            let watched = [self.awaited()]
-                .into_iter()
-                .chain(signals.map(|it| poll::input(it.as_fd())));
-            let ready = poll::ready(watched, patience)?;
-            if let (false, Some(signals)) = (ready[0], signals) {
-                let goes_on =
-                    ready[1] && !ENDING_SIGNALS.contains(&(signals.next()?.ssi_signo as i32));
-                ensure!(goes_on, "its reader has stalled");
-            } else if !self.step(&mut |_, _| ())? {
-                return Ok(());
-            }
-        }
-    }
+/// Work that goes on whenever a process waits in [`Pumps::turn`].
+pub trait Background {
+    /// Stands in for [`poll::ready`]. It may return before anything is ready.
+    fn wait(&mut self, watched: Vec<PollFd>, time: Option<Duration>) -> Result<Vec<bool>>;
 }
 
 /// The streams that one process copies.
@@ -178,8 +173,9 @@ impl Pump {
 pub struct Pumps {
     pumps: Vec<Pump>,
     lost: Option<Error>,
-    /// How long [`Self::finish`] waits for a reader that takes nothing. `None` is until a signal.
-    pub patience: Option<Duration>,
+    /// The bytes that were read, and those that were written.
+    pub moved: u64,
+    pub background: Option<Box<dyn Background>>,
 }
 
 impl Pumps {
@@ -188,29 +184,22 @@ impl Pumps {
         let from = from.try_clone_to_owned()?;
         let to = Outlet::own(to.try_clone_to_owned()?)?;
         ioctl_fionbio(&from, true)?;
-        self.pumps.push(Pump { from, to, flow });
+        self.pumps.push(Pump::new(from, to, flow));
         Ok(())
     }
 
     /// From the caller's standard input.
     pub fn feed(&mut self, to: OwnedFd) -> Result<()> {
         let (from, to) = (stdin().try_clone_to_owned()?, Outlet::own(to)?);
-        self.pumps.push(Pump {
-            from,
-            to,
-            flow: Flow::Input,
-        });
+        self.pumps.push(Pump::new(from, to, Flow::Input));
         Ok(())
     }
 
     /// To one of the caller's output streams.
     pub fn deliver(&mut self, from: OwnedFd, to: BorrowedFd) -> Result<()> {
         ioctl_fionbio(&from, true)?;
-        self.pumps.push(Pump {
-            from,
-            to: Outlet::shared(to)?,
-            flow: Flow::Output,
-        });
+        self.pumps
+            .push(Pump::new(from, Outlet::shared(to)?, Flow::Output));
         Ok(())
     }
 
@@ -241,6 +230,12 @@ impl Pumps {
         Ok(ends)
     }
 
+    /// Does that for each stream but a device such as `/dev/null`. Through `/dev/stdin` a workload could otherwise
+    /// write to its caller's pipe, which may be a shell's script, and through `/dev/stdout` truncate its caller's file.
+    pub fn shield(&mut self) -> Result<[Option<OwnedFd>; 3]> {
+        self.interpose(|stream, kind| !kind.is_char_device() || stream.is_terminal())
+    }
+
     pub fn is_empty(&self) -> bool {
         self.pumps.is_empty()
     }
@@ -263,24 +258,27 @@ impl Pumps {
 
     /// Waits until something can move or `time` is over, and moves it. Says which of `others` are readable.
     pub fn turn(&mut self, others: &[BorrowedFd], time: Option<Duration>) -> Result<Vec<bool>> {
-        self.turn_watching(others, time, &mut |_, _| ())
-    }
-
-    /// Also shows `seen` all that is read.
-    pub fn turn_watching(
-        &mut self,
-        others: &[BorrowedFd],
-        time: Option<Duration>,
-        seen: &mut dyn FnMut(Flow, &[u8]),
-    ) -> Result<Vec<bool>> {
-        let watched = others.iter().copied().map(poll::input);
-        let mut ready = poll::ready(watched.chain(self.pumps.iter().map(Pump::awaited)), time)?;
+        let own = self.pumps.iter().map(Pump::awaited);
+        let watched = Vec::from_iter(others.iter().copied().map(poll::input).chain(own));
+        let mut ready = match &mut self.background {
+            Some(background) => background.wait(watched, time)?,
+            None => poll::ready(watched, time)?,
+        };
         let mut can_move = ready.split_off(others.len()).into_iter();
         self.pumps.retain_mut(|pump| {
             can_move.next() == Some(false)
-                || pump.step(seen).map_err(|error| self.lost = Some(error)) == Ok(true)
+                || pump
+                    .step(&mut self.moved)
+                    .map_err(|error| self.lost = Some(error))
+                    == Ok(true)
+                    && pump.top_up()
         });
         Ok(ready)
+    }
+
+    /// Whether a reader has yet to take what was read for it.
+    pub fn is_held_up(&self) -> bool {
+        self.pumps.iter().any(|it| !it.to.queue.is_empty())
     }
 
     /// Whether output has been written that it has yet to deliver.
@@ -291,39 +289,26 @@ impl Pumps {
         outputs.any(|it| !it.to.queue.is_empty() || has_more(it))
     }
 
-    /// Before [`Self::finish`]: goes on until the output ends too, or [`LATE_OUTPUT`] is over. With a `patience` the
-    /// caller is in a hurry, and one of [`ENDING_SIGNALS`] puts it in one.
-    pub fn await_late_output(&mut self, signals: Option<&Signals>) -> Result<()> {
+    pub(crate) fn end_input(&mut self) {
         self.pumps.retain(|pump| pump.flow == Flow::Output);
-        let (mut left, mut moved) = (LATE_OUTPUT, 0);
-        let watched = Vec::from_iter(signals.map(AsFd::as_fd));
-        while self.patience.is_none() && !self.is_empty() && !left.is_zero() {
-            let is_held_up = self.pumps.iter().any(|it| !it.to.queue.is_empty());
-            let started = Instant::now();
-            let mut count = |_, bytes: &[u8]| moved += bytes.len() as u64;
-            let ready = self.turn_watching(&watched, Some(left), &mut count)?;
-            if let Some(signals) = signals.filter(|_| ready[0])
-                && ENDING_SIGNALS.contains(&(signals.next()?.ssi_signo as i32))
-            {
-                self.patience = Some(LAST_CALL);
-            }
-            if !is_held_up || moved > LATE_BACKLOG {
-                left = left.saturating_sub(started.elapsed());
-            }
-        }
-        Ok(())
     }
 
-    /// Delivers what the workload wrote before it ended, unless a reader stalls until one of
-    /// [`ENDING_SIGNALS`] comes or the patience ends. Fails if any output was lost.
-    pub fn finish(self, signals: Option<&Signals>) -> Result<()> {
-        let outputs = self
-            .pumps
-            .into_iter()
-            .filter(|pump| pump.flow == Flow::Output);
-        let delivered = outputs
-            .map(|pump| pump.drain(signals, self.patience))
-            .fold(self.lost.map_or(Ok(()), Err), Result::and);
-        delivered.context("write the workload's output")
+    /// From now on each stream ends once it has delivered what has been written so far. A process that the
+    /// workload left behind may write for ever, so that is bounded.
+    pub(crate) fn end_output(&mut self) {
+        self.pumps.retain_mut(|pump| {
+            let held = rustix::io::ioctl_fionread(&pump.from).unwrap_or(0) as usize;
+            pump.budget = Some(held.max(TERMINAL_BACKLOG));
+            pump.top_up()
+        });
+    }
+
+    /// Drops every stream, and fails if any output was lost or is undelivered.
+    pub(crate) fn close(&mut self) -> Result<()> {
+        let is_stalled = !std::mem::take(&mut self.pumps).is_empty();
+        let stalled = is_stalled.then(|| Error::new("its reader has stalled"));
+        let lost = self.lost.take().or(stalled);
+        lost.map_or(Ok(()), Err)
+            .context("write the workload's output")
     }
 }

@@ -35,3 +35,5 @@ pub use unified::{Binding, OVERRIDING_KEYS, SWAP_KEY};
 
 /// The version of the OCI runtime specification that Stockade implements.
 pub const OCI_VERSION: &str = "1.3.0";
+
+base::as_they_are! { ContainerPath }

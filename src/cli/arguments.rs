@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgMatches, Parser};
 
-use sandbox::lasting::Report;
+use base::process::Ending;
 
 /// The parsed command line, and the status to exit with if parsing or the command fails.
 pub fn parse<T: Parser>() -> (Result<T, clap::Error>, u8) {
@@ -27,8 +27,8 @@ pub fn parse<T: Parser>() -> (Result<T, clap::Error>, u8) {
 /// runc's own failures are 255 in `exec`, and those of `do` must differ from the command's.
 fn failure_status(matches: &ArgMatches) -> u8 {
     match matches.subcommand() {
-        Some(("do", _)) => Report::FAILED,
-        Some(("sandbox", inner)) if inner.subcommand_name() == Some("exec") => Report::FAILED,
+        Some(("do", _)) => Ending::FAILED,
+        Some(("sandbox", inner)) if inner.subcommand_name() == Some("exec") => Ending::FAILED,
         Some(("exec", _)) => 255,
         _ => 1,
     }

@@ -61,12 +61,12 @@ pub struct AttachArgs {
 impl AttachArgs {
     pub fn attach(self, detach: bool) -> Attach {
         Attach {
-            streams: None,
             detach,
             console_socket: self.console_socket,
             pidfd_socket: self.pidfd_socket,
             pid_file: self.pid_file,
             preserve_fds: self.preserve_fds.into(),
+            ..Attach::default()
         }
     }
 }
@@ -81,10 +81,8 @@ pub fn create(args: Args, global: &Global) -> Result<u8> {
 }
 
 pub fn run(args: RunArgs, global: &Global) -> Result<u8> {
-    let outcome = args.create.with_request(global, args.detach, |request| {
-        container::run(request, args.keep, container::Job::default())
-    });
-    outcome.map(container::Outcome::status)
+    let run = |request: Create| container::run(request, args.keep);
+    args.create.with_request(global, args.detach, run)
 }
 
 impl Args {
@@ -112,7 +110,7 @@ impl Args {
             bundle,
             options,
             attach,
-            furnish: &|_| Ok(()),
+            add_files: &|_| Ok(()),
         })
     }
 }

@@ -3,14 +3,10 @@
 use std::ffi::OsString;
 
 use super::Global;
-use super::request::{self, Options, Running};
+use super::request::{self, CommandFlags, SandboxFlags};
 use base::error::Result;
-use base::{log, units};
 use bundle::Spec;
-use policy::Policy;
-use runtime::container::{Outcome, Runtime};
-use sandbox::lasting::{self, Description, Invocation, Report, Sandbox, pool};
-use sandbox::{Base, Request};
+use sandbox::{Caller, Description, Invocation, Options, Sandbox, pool};
 
 pub const STATUSES: &str = "Exits with the command's status, or 124 (timed out), 125 (Stockade failed or refused), \
     126 (not executable) or 127 (not found).";
@@ -19,9 +15,9 @@ pub const STATUSES: &str = "Exits with the command's status, or 124 (timed out),
 #[command(after_help = STATUSES)]
 pub struct Args {
     #[command(flatten)]
-    options: Options,
+    options: SandboxFlags,
     #[command(flatten)]
-    running: Running,
+    running: CommandFlags,
     /// Take a sandbox that is booted already from this pool
     #[arg(long, value_name = "POOL", conflicts_with_all = request::FIXED)]
     from_pool: Option<String>,
@@ -32,74 +28,23 @@ pub struct Args {
 
 pub fn run(args: Args, global: &Global) -> Result<u8> {
     let id = &sandbox::new_id("do");
-    let invocation = args.running.invocation(args.command);
-    let prepared = global.runtime(&args.options.selection).and_then(|runtime| {
-        let policy = runtime.policy_for(id, &Spec::default())?;
-        Ok((runtime, policy, args.options.request()?))
-    });
-    match prepared {
-        // Only a watcher can hold the overlay on an image or a folder, and only an init that serves commands can tell how one ended.
-        Ok((runtime, policy, request))
-            if args.running.result.is_none()
-                && args.from_pool.is_none()
-                && matches!(request.base, Base::HostPrograms) =>
-        {
-            let Invocation {
-                command,
-                terminal,
-                job,
-                ..
-            } = invocation;
-            run_alone(
-                &runtime,
-                &policy,
-                id,
-                &Request {
-                    command,
-                    terminal,
-                    job,
-                    ..request
-                },
-            )
-        }
-        prepared => args.running.report(false, || {
-            let (runtime, policy, request) = prepared?;
-            let mut description = Description::new(id);
-            description.tie_to(nix::unistd::getpid())?;
-            match &args.from_pool {
-                Some(name) => pool::claim(&runtime, &policy, name, &request, description),
-                None => lasting::create(&runtime, &policy, &request, description),
-            }?;
-            let sandbox = Sandbox::open(&runtime.store, id)?;
-            let report = sandbox
-                .exec(invocation)
-                .unwrap_or_else(|error| Report::of_error(&error));
-            // Whoever uses a pool would rather not wait for a guest to end.
-            sandbox
-                .conclude(&report, args.from_pool.is_none())
-                .unwrap_or_else(log::warn);
-            Ok(report)
-        }),
-    }
-}
-
-fn run_alone(runtime: &Runtime, policy: &Policy, id: &str, request: &Request) -> Result<u8> {
-    let (time, limit) = match request.run(runtime, policy, id, |_| ())? {
-        Outcome::Exited(status) => return Ok(status),
-        Outcome::OutputLost(_) => return Ok(Report::FAILED),
-        Outcome::OutOfMemory(status, limit) => {
-            let limit =
-                limit.map(|it| format!(" at the limit of {} (--memory)", units::show_size(it)));
-            log::error(format_args!(
-                "out of memory: a process was killed{}",
-                limit.unwrap_or_default()
-            ));
-            return Ok(status);
-        }
-        Outcome::TimedOut(_) => (request.job.timeout.unwrap_or_default(), "--timeout"),
-        Outcome::Reclaimed(lifetime) => (lifetime, "the policy's max_lifetime"),
+    let invocation = Invocation {
+        is_alone: true,
+        ..args.running.invocation(args.command)
     };
-    let time = humantime::format_duration(time);
-    log::error(format_args!("timed out after {time} ({limit})"));
-    Ok(Report::TIMED_OUT)
+    args.running.report(false, || {
+        let runtime = &global.runtime(&args.options.selection)?;
+        let policy = &runtime.policy_for(id, &Spec::default())?;
+        let options = &Options {
+            is_throwaway: true,
+            ..args.options.resolve()?
+        };
+        let Some(pool) = &args.from_pool else {
+            return sandbox::run_once(runtime, policy, options, id, invocation);
+        };
+        let mut description = Description::new(id);
+        description.tie_to(nix::unistd::getpid())?;
+        pool::claim(runtime, policy, pool, options, description)?;
+        Sandbox::open(&runtime.store, id, None)?.exec(invocation, Caller::this_process(None)?)
+    })
 }

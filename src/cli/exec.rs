@@ -6,7 +6,7 @@ use super::Global;
 use super::create::AttachArgs;
 use base::error::{Context, Result, ensure};
 use bundle::Process;
-use runtime::container::{self, Outcome};
+use runtime::container;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -81,8 +81,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     };
     let attach = args.attach.attach(args.detach);
     let (cgroups, when_paused) = (&args.cgroup, args.ignore_paused);
-    let outcome = container::exec(&container, process, cgroups, when_paused, &attach);
-    outcome.map(Outcome::status).context("exec failed")
+    container::exec(&container, process, cgroups, when_paused, attach).context("exec failed")
 }
 
 impl Args {

@@ -13,6 +13,7 @@ mod explain;
 mod features;
 mod global;
 mod image;
+mod inner;
 mod kill;
 mod list;
 mod output;
@@ -37,14 +38,13 @@ use clap::{Parser, Subcommand};
 pub use global::Global;
 pub use kill::parse as parse_signal;
 
-use ::sandbox::lasting::Report;
-use ::sandbox::{init, inside};
+use ::sandbox::earlier::Earlier;
 use base::error::{Error, Result};
 use base::log;
+use base::process::Ending;
 use evidence::doctor::canary;
 use evidence::metrics;
 use linux::host;
-use runtime::backend::microvm;
 use runtime::backend::runsc::launcher;
 use runtime::container;
 
@@ -138,8 +138,6 @@ enum Command {
     /// Not supported
     #[command(alias = "restore")]
     Checkpoint(Rest),
-    #[command(hide = true)]
-    GuestInit,
     #[command(name = canary::COMMAND, hide = true)]
     Canary {
         #[arg(long)]
@@ -168,8 +166,8 @@ pub fn main() -> u8 {
         log::error(error);
         status
     };
-    if std::env::args_os().nth(1) == Some(init::COMMAND.into()) {
-        return sandbox_init().unwrap_or_else(|error| failed(error, Report::FAILED));
+    if let Some(status) = inner::run() {
+        return status.unwrap_or_else(|error| failed(error, Ending::FAILED));
     }
     let (cli, failure) = match arguments::parse::<Cli>() {
         (Ok(cli), failure) => (cli, failure),
@@ -206,9 +204,9 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
         }
         Command::Canary { memory, connect } => canary::main(memory, &connect),
         Command::Create(args) => create::create(args, global),
-        Command::Start(Id { id }) => container::start(&global.store()?, &id)
-            .map(|()| 0)
-            .map_err(|error| why::hint(error, &id, global)),
+        Command::Start(Id { id }) => {
+            start(&id, global).map_err(|error| why::hint(error, &id, global))
+        }
         Command::Run(args) => create::run(args, global),
         Command::Exec(args) => exec::run(args, global),
         Command::Kill(args) => kill::run(args, global),
@@ -229,15 +227,15 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Setup(args) => setup::run(args, global),
         Command::Completions(args) => completions::run(args),
         Command::Checkpoint(_) => Err(Error::new("checkpoint and restore are not supported")),
-        Command::GuestInit => microvm::guest::main().map(|never| match never {}),
         Command::GvisorLaunch { folder } => launcher::main(folder.as_deref()),
     }
 }
 
-/// Only Stockade writes its command line, and building the parser would be a good part of its life.
-fn sandbox_init() -> Result<u8> {
-    match init::parse(std::env::args_os().skip(2)) {
-        (program, init::Task::Serve) => inside::main(program).map(|never| match never {}),
-        (program, init::Task::Run(relay, timeout)) => init::run(program, relay, timeout),
+fn start(id: &str, global: &Global) -> Result<u8> {
+    let store = &global.store()?;
+    let courier = store.folder(id)?.map(|it| container::earlier_courier(&it));
+    if let Some(Ok(Some(courier))) = courier {
+        return Earlier::behind(&courier)?.take_over();
     }
+    container::start(store, id).map(|()| 0)
 }

@@ -1,17 +1,15 @@
 //! `stockade pool`.
 
-use serde::Serialize;
-
 use super::Global;
 use super::output::Format;
 use super::report::{self, headings, plain};
-use super::request::Options;
+use super::request::SandboxFlags;
 use super::sandbox::Lasting;
-use base::error::{Result, ensure};
+use base::error::Result;
 use bundle::Spec;
 use linux::host;
-use sandbox::lasting::pool::{self, Pool};
-use sandbox::{Base, Request};
+use sandbox::Options;
+use sandbox::pool::{self, Pool};
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
@@ -35,18 +33,9 @@ pub struct Fill {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=1000))]
     size: u32,
     #[command(flatten)]
-    options: Options,
+    options: SandboxFlags,
     #[command(flatten)]
     lasting: Lasting,
-}
-
-#[derive(Serialize)]
-struct Row {
-    version: u32,
-    name: String,
-    size: u32,
-    ready: usize,
-    image: Option<String>,
 }
 
 pub fn run(command: Command, global: &Global) -> Result<u8> {
@@ -54,55 +43,35 @@ pub fn run(command: Command, global: &Global) -> Result<u8> {
         Command::Fill(args) => {
             host::protect_binary()?;
             let runtime = global.runtime(&args.options.selection)?;
-            let request = Request {
-                disk: Some(args.lasting.disk),
-                ..args.options.request()?
+            let pool = Pool {
+                name: args.pool,
+                size: args.size,
+                handler: runtime.handler.clone(),
+                options: Options {
+                    disk: args.lasting.disk,
+                    ..args.options.resolve()?
+                },
+                idle_timeout: args.lasting.idle_timeout,
             };
-            ensure!(
-                request.workspace.is_none(),
-                "a pool's members share no workspace. Give --workspace to each claim"
-            );
-            let policy = runtime.policy_for(&args.pool, &Spec::default())?;
-            runtime.handler.choose(&policy)?;
-            Pool::new(
-                &args.pool,
-                args.size,
-                runtime.handler.clone(),
-                request,
-                args.lasting.idle_timeout,
-            )
-            .fill(&runtime, &policy)
+            pool.fill(&runtime, &runtime.policy_for(&pool.name, &Spec::default())?)
         }
         Command::List { format } => {
-            let row = |(pool, ready): (Pool, usize)| Row {
-                version: 1,
-                name: pool.name,
-                size: pool.size,
-                ready,
-                image: match pool.request.base {
-                    Base::Image(name) => Some(name),
-                    _ => None,
-                },
-            };
-            report::print(
-                format,
-                &Vec::from_iter(pool::list(&global.store()?)?.into_iter().map(row)),
-                |page, all| {
-                    let rows = all.iter().map(|it| {
-                        vec![
-                            plain(&it.name),
-                            plain(it.size),
-                            plain(it.ready),
-                            plain(it.image.as_deref().unwrap_or("-")),
-                        ]
-                    });
-                    page.table(
-                        [headings(&["NAME", "SIZE", "READY", "IMAGE"])]
-                            .into_iter()
-                            .chain(rows),
-                    )
-                },
-            )
+            report::print(format, &pool::list(&global.store()?)?, |page, all| {
+                let rows = all.iter().map(|it| {
+                    let image = it.image.as_deref().unwrap_or("-");
+                    vec![
+                        plain(&it.name),
+                        plain(it.size),
+                        plain(it.ready),
+                        plain(image),
+                    ]
+                });
+                page.table(
+                    [headings(&["NAME", "SIZE", "READY", "IMAGE"])]
+                        .into_iter()
+                        .chain(rows),
+                )
+            })
         }
         Command::Drain { pool } => pool::drain(&global.store()?, &pool),
     }

@@ -1,22 +1,20 @@
 //! The options that `do`, `sandbox create` and `pool fill` share, and those that `do` and `sandbox exec` do.
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use super::global::Selection;
 use super::result_file::ResultFile;
 use base::error::{Context, Result, ensure};
+use base::process::{Ending, How};
 use base::{fd, log, text, units};
 use bundle::ContainerPath;
 use egress::Rule;
 use egress::secret;
 use egress::secret::Grant;
 use files::image;
-use runtime::container::Job;
-use sandbox::lasting::{Ending, Invocation, Report};
-use sandbox::{Base, Request, Volume, environment};
+use sandbox::{Base, Invocation, Options, Report, Volume, environment};
 
 /// What a claim can't change of a pool's member.
 pub const FIXED: [&str; 6] = ["rootfs", "image", "volume", "memory", "pids", "cpus"];
@@ -24,7 +22,7 @@ pub const FIXED: [&str; 6] = ["rootfs", "image", "volume", "memory", "pids", "cp
 #[derive(clap::Args)]
 #[group(id = "request")]
 #[command(about = None, long_about = None)]
-pub struct Options {
+pub struct SandboxFlags {
     #[command(flatten)]
     pub selection: Selection,
     /// Use this image in place of the host's programs: one that Docker, podman or containerd has, or the path of an OCI layout or a `docker save` archive
@@ -92,8 +90,8 @@ impl Variables {
     }
 }
 
-impl Options {
-    pub fn request(self) -> Result<Request> {
+impl SandboxFlags {
+    pub fn resolve(self) -> Result<Options> {
         let base = match (self.image, self.rootfs) {
             // A pool is refilled from another working folder.
             (Some(path), _) if image::is_path(&path) => Base::Image(
@@ -111,19 +109,18 @@ impl Options {
         };
         let secrets = secret::list(self.secret.iter().map(String::as_str)).context("--secret")?;
         let env = self.variables.gather(&secrets)?;
-        Ok(Request {
+        Ok(Options {
             base,
             env,
             secrets,
             volumes: self.volume,
             workspace: self.workspace,
-
             workdir: self.workdir,
             memory: self.memory,
             pids: self.pids,
             cpus: self.cpus,
             allow: allowed(&self.allow).context("--allow")?,
-            ..Request::default()
+            ..Options::default()
         })
     }
 }
@@ -131,7 +128,7 @@ impl Options {
 #[derive(clap::Args)]
 #[group(id = "running")]
 #[command(about = None, long_about = None)]
-pub struct Running {
+pub struct CommandFlags {
     /// Kill all that the command started after this long, such as 90s
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     timeout: Option<Duration>,
@@ -143,18 +140,12 @@ pub struct Running {
     pub result: Option<PathBuf>,
 }
 
-impl Running {
+impl CommandFlags {
     pub fn invocation(&self, command: Vec<OsString>) -> Invocation {
         Invocation {
             command,
-            terminal: io::stdin().is_terminal()
-                && io::stdout().is_terminal()
-                && io::stderr().is_terminal(),
-            job: Job {
-                timeout: self.timeout,
-                grace: self.grace,
-                suspends: true,
-            },
+            timeout: self.timeout,
+            grace: self.grace,
             counts_denials: self.result.is_some(),
             ..Invocation::default()
         }
@@ -171,25 +162,28 @@ impl Running {
         // First, so that no command runs whose result can't be written.
         let file = self.result.as_deref().map(ResultFile::open);
         let file = file.transpose().with_context(failed)?;
-        let report = run().unwrap_or_else(|error| Report::of_error(&error));
-        match (&report.reason, self.timeout) {
+        let report = run().unwrap_or_else(|error| Report::new(Ending::of_error(&error)));
+        match (
+            report.ending.how,
+            self.timeout.map(humantime::format_duration),
+        ) {
             _ if is_quiet => {}
-            (Some(reason), Some(time))
-                if report.ended == Ending::Timeout && reason.ends_with("is over") =>
-            {
-                log::error(format_args!(
-                    "timed out after {} (--timeout)",
-                    humantime::format_duration(time)
-                ))
+            (How::Timeout, Some(time)) if report.has_answered => {
+                log::error(format_args!("timed out after {time} (--timeout)"))
             }
-            (reason, _) => reason.iter().for_each(log::error),
+            (How::Timeout | How::Reclaimed, _) => report
+                .ending
+                .reason
+                .iter()
+                .for_each(|it| log::error(format_args!("timed out: {it}"))),
+            _ => report.ending.reason.iter().for_each(log::error),
         }
         let write = |file: ResultFile| {
             file.write(&(text::printable_json(serde_json::to_string(&report)?) + "\n"))
         };
         file.map_or(Ok(()), write)
             .with_context(failed)
-            .map(|()| report.status())
+            .map(|()| report.ending.status())
     }
 }
 

@@ -2,23 +2,21 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
-
-use serde::Serialize;
+use std::time::Duration;
 
 use super::Global;
 use super::r#do::STATUSES;
 use super::output::{self, Format};
 use super::report::{self, Page, headings, plain};
-use super::request::{self, Options, Running, Variables};
+use super::request::{self, CommandFlags, SandboxFlags, Variables};
 use base::error::{Context, Result};
+use base::process::Running;
 use base::{log, units};
 use bundle::Spec;
 use linux::host;
-use policy::{BackendKind, Tier};
 use runtime::store::Store;
-use sandbox::Request;
-use sandbox::lasting::{self, Description, Home, Invocation, Port, Sandbox, pool};
+use sandbox::earlier::Earlier;
+use sandbox::{Caller, Description, Home, Invocation, Options, Port, Sandbox, Summary, pool};
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
@@ -83,10 +81,7 @@ pub struct User {
 
 impl User {
     fn open(self, store: &Store, name: &str) -> Result<Sandbox> {
-        let mut sandbox = Sandbox::open(store, name)?;
-        self.user
-            .map_or(Ok(()), |it| sandbox.act_as(it))
-            .map(|()| sandbox)
+        Sandbox::open(store, name, self.user)
     }
 }
 
@@ -108,7 +103,7 @@ pub struct Create {
     /// [default: a new one]
     name: Option<String>,
     #[command(flatten)]
-    options: Options,
+    options: SandboxFlags,
     #[command(flatten)]
     lasting: Lasting,
     /// Make a port of it reachable on the host's loopback. Without HOST_PORT, at a free one
@@ -134,7 +129,7 @@ pub struct Exec {
     #[command(flatten)]
     user: User,
     #[command(flatten)]
-    running: Running,
+    running: CommandFlags,
     /// Leave standard error to the command, and say what happened only in the result
     #[arg(short, long, requires = "result")]
     quiet: bool,
@@ -167,6 +162,14 @@ fn port(text: &str) -> Result<Port> {
 
 pub fn run(command: Command, global: &Global) -> Result<u8> {
     let store = &global.store()?;
+    if let Command::Exec(Exec { name, .. })
+    | Command::Put { name, .. }
+    | Command::Get { name, .. }
+    | Command::Ls { name, .. } = &command
+        && let Ok(Some(earlier)) = Earlier::of_sandbox(store, name)
+    {
+        return earlier.take_over();
+    }
     let named = |path: &'_ Path| (path != Path::new("-")).then(|| path.to_owned());
     match command {
         Command::Create(args) => create(*args, global),
@@ -207,18 +210,13 @@ pub fn run(command: Command, global: &Global) -> Result<u8> {
                 )
             },
         ),
-        Command::List { format } => {
-            report::print(format, &list(store)?, |page, all| lay_out(page, all))
-        }
+        Command::List { format } => report::print(format, &sandbox::list(store)?, |page, all| {
+            lay_out(page, all)
+        }),
         Command::Delete { names } => {
-            let delete = |name: &String| {
-                Home::find(store, name)?
-                    .ok_or_else(|| Home::missing(name))?
-                    .delete(true)
-            };
-            return Ok((names
-                .iter()
-                .filter_map(|name| delete(name).map_err(log::error).err())
+            let deleted = names.iter().map(|name| Home::get(store, name)?.delete());
+            return Ok((deleted
+                .filter_map(|it| it.map_err(log::error).err())
                 .count()
                 > 0)
             .into());
@@ -234,9 +232,9 @@ fn create(args: Create, global: &Global) -> Result<()> {
         .name
         .map_or_else(|| sandbox::new_name("sandbox-"), Ok)?;
     let policy = runtime.policy_for(&name, &Spec::default())?;
-    let request = Request {
-        disk: Some(args.lasting.disk),
-        ..args.options.request()?
+    let options = Options {
+        disk: args.lasting.disk,
+        ..args.options.resolve()?
     };
     let mut description = Description {
         ports: args.publish,
@@ -246,16 +244,17 @@ fn create(args: Create, global: &Global) -> Result<()> {
     if args.die_with_parent {
         description.tie_to(nix::unistd::getppid())?;
     }
-    let home = match args.from_pool {
-        Some(pool) => pool::claim(&runtime, &policy, &pool, &request, description),
+    match args.from_pool {
+        Some(pool) => pool::claim(&runtime, &policy, &pool, &options, description),
         None => {
             description
                 .idle_timeout
                 .get_or_insert(sandbox::USUAL_IDLE_TIMEOUT);
-            lasting::create(&runtime, &policy, &request, description)
+            sandbox::create(&runtime, &options, description)
         }
     }?;
-    output::line(&name).inspect_err(|_| home.delete(true).unwrap_or_else(log::warn))
+    let delete = || Home::get(&runtime.store, &name)?.delete();
+    output::line(&name).inspect_err(|_| delete().unwrap_or_else(log::warn))
 }
 
 fn exec(args: Exec, store: &Store) -> Result<u8> {
@@ -263,68 +262,21 @@ fn exec(args: Exec, store: &Store) -> Result<u8> {
         let env = args.variables.gather(&[])?;
         let owner = args
             .die_with_parent
-            .then(|| base::process::Running::open(nix::unistd::getppid()))
+            .then(|| Running::open(nix::unistd::getppid()))
             .transpose()?;
-        args.user.open(store, &args.name)?.exec(Invocation {
+        let invocation = Invocation {
             env,
             workdir: args.workdir,
-            owner,
             ..args.running.invocation(args.command)
-        })
+        };
+        args.user
+            .open(store, &args.name)?
+            .exec(invocation, Caller::this_process(owner)?)
     })
 }
 
-#[derive(Serialize)]
-struct Row {
-    version: u32,
-    name: String,
-    id: String,
-    tier: Tier,
-    backend: BackendKind,
-    profile: Option<String>,
-    image: Option<String>,
-    root: Option<String>,
-    workdir: String,
-    idle_seconds: u64,
-    idle_timeout_seconds: Option<f64>,
-    ports: Vec<Port>,
-}
-
-fn list(store: &Store) -> Result<Vec<Row>> {
-    let row = |(it, used): (Description, SystemTime)| {
-        let record = store
-            .find(&it.id)
-            .ok()?
-            .filter(|_| it.pool.is_none())?
-            .record;
-        let workdir = it.cwd.map(|it| it.to_string_lossy().into()).or(record
-            .spec()
-            .process
-            .as_ref()
-            .map(|it| it.cwd.clone()))?;
-        let choice = record.choice();
-        Some(Row {
-            version: 1,
-            name: it.name,
-            id: it.id,
-            tier: choice.tier,
-            backend: choice.backend,
-            profile: choice.profile.clone(),
-            image: it.image,
-            root: it.disk,
-            workdir,
-            idle_seconds: used.elapsed().unwrap_or_default().as_secs(),
-            idle_timeout_seconds: it.idle_timeout.map(|it| it.as_secs_f64()),
-            ports: it.ports,
-        })
-    };
-    Ok(Vec::from_iter(
-        lasting::list(store)?.into_iter().filter_map(row),
-    ))
-}
-
-fn lay_out(page: &mut Page, all: &[Row]) {
-    let row = |it: &Row| {
+fn lay_out(page: &mut Page, all: &[Summary]) {
+    let row = |it: &Summary| {
         let ports = Vec::from_iter(
             it.ports
                 .iter()

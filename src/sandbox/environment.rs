@@ -47,28 +47,6 @@ pub fn read_terminated(path: &Path) -> Result<Vec<OsString>> {
         .collect()
 }
 
-/// Puts asterisks over the value of each `-e` on this process's command line, which every user can read. It is for
-/// a fork that outlives the command.
-pub fn hide_from_command_line() -> Result<()> {
-    let hide = |line: &mut [u8]| {
-        let mut follows_flag = false;
-        for word in line.split_mut(|&byte| byte == 0) {
-            let start = match word {
-                _ if follows_flag => Some(0),
-                [b'-', b'e', b'=', ..] => Some(3),
-                [b'-', b'e', ..] => Some(2),
-                _ => word.starts_with(b"--env=").then_some(6),
-            };
-            follows_flag = word == b"-e" || word == b"--env";
-            let entry = start.map(|it| &mut word[it..]).unwrap_or_default();
-            if let Some(value) = entry.splitn_mut(2, |&byte| byte == b'=').nth(1) {
-                value.fill(b'*');
-            }
-        }
-    };
-    sys::memory::edit_command_line(hide).context("hide the variables on the command line")
-}
-
 /// A secret as `NAME=VALUE`: the last of that name in `given`, or else the caller's variable.
 pub fn secret(name: &str, given: &[OsString]) -> Result<OsString> {
     let value_in = |entry: &OsString| {

@@ -1,11 +1,9 @@
-//! The bundle that a request stands for.
+//! The bundle that a sandbox's options stand for.
 
-use std::ffi::OsString;
-
-use super::footing::Footing;
-use super::relay::Relay;
+use super::layout::Layout;
+use super::skeleton::Skeleton;
 use super::volume::WORKING_FOLDER;
-use super::{HOSTNAME, INIT, Request, Skeleton, Volume, init};
+use super::{HOSTNAME, INIT, Options, Volume};
 use base::error::{Context, Result, ensure};
 use bundle::{
     Capabilities, ContainerPath, Cpu, IdMapping, Mount, Namespace, NamespaceKind, OCI_VERSION,
@@ -15,11 +13,12 @@ use linux::enforce::program::DEFAULT_PATH;
 use linux::enforce::rootfs::Root;
 use linux::host;
 use policy::{CONTAINED, LOW_PORTS, MASKED_PATHS, READ_ONLY_PATHS};
+use runtime::backend::protocol::init;
 
-impl Request {
-    /// With `lasts`, its init serves commands rather than running one.
-    pub(super) fn spec(&self, footing: &Footing, lasts: bool) -> Result<Spec> {
-        let (is_contained, (uid, gid)) = (footing.terms.is_contained(), footing.first);
+impl Options {
+    /// `mode` is how its init gets sessions.
+    pub(super) fn spec(&self, layout: &Layout, mode: &str) -> Result<Spec> {
+        let (is_contained, (uid, gid)) = (layout.forecast.is_contained(), layout.first);
         let kept = Vec::from_iter(
             CONTAINED
                 .into_iter()
@@ -31,33 +30,12 @@ impl Request {
             hostname: HOSTNAME.into(),
             ..Spec::default()
         };
-        spec.mounts = self.mounts(footing)?;
-        spec.root.path.clone_from(&footing.root);
-        spec.root.readonly = !footing.is_writable();
+        spec.mounts = self.mounts(layout)?;
+        spec.root.path.clone_from(&layout.root);
+        spec.root.readonly = !layout.is_writable();
 
-        let is_text = self
-            .command
-            .iter()
-            .chain(&self.env)
-            .all(|it| it.to_str().is_some());
-        let spell = |word: &OsString| match word.to_str().filter(|_| is_text) {
-            Some(text) => text.to_owned(),
-            None => init::spell_bytes(word),
-        };
-        let relay = match footing.terms.is_guest && !lasts && !self.terminal {
-            true => Relay::option().context("examine the standard streams")?,
-            false => None,
-        };
-        let timeout = self.job.timeout.filter(|_| !lasts);
-        let timeout = timeout.map(|it| format!("{}{}", init::TIMEOUT, it.as_millis()));
-        let launcher = [INIT, init::COMMAND]
-            .into_iter()
-            .chain((!is_text).then_some(init::BYTES))
-            .chain(relay)
-            .chain(timeout.as_deref())
-            .chain([if lasts { init::SERVE } else { "--" }]);
-        let home = &footing.home;
-        let path = footing
+        let home = &layout.home;
+        let path = layout
             .env
             .iter()
             .rev()
@@ -66,31 +44,23 @@ impl Request {
         let mut env = Vec::from_iter(
             [format!("HOME={home}"), "LANG=C.UTF-8".into()]
                 .into_iter()
-                .chain(footing.env.clone()),
+                .chain(layout.env.clone()),
         );
         env.push(format!("PATH={home}/.local/bin:{path}"));
-        env.extend(self.terminal.then(|| "TERM=xterm".into()));
+        env.extend(self.variables().0);
         spec.process = Some(Process {
-            terminal: self.terminal,
             user: User {
                 uid,
                 gid,
-                additional_gids: match footing.first == footing.commands {
-                    true => footing.groups.clone(),
+                additional_gids: match layout.first == layout.commands {
+                    true => layout.groups.clone(),
                     false => Vec::new(),
                 },
                 ..User::default()
             },
-            args: launcher
-                .map(String::from)
-                .chain(self.command.iter().map(spell))
-                .collect(),
-            env: env
-                .into_iter()
-                .map(|it| spell(&it.into()))
-                .chain(self.env.iter().map(spell))
-                .collect(),
-            cwd: footing.cwd.to_string(),
+            args: [INIT, init::COMMAND, mode].map(String::from).into(),
+            env,
+            cwd: layout.cwd.to_string(),
             capabilities: is_contained.then(|| Capabilities {
                 bounding: kept.clone(),
                 effective: kept.clone(),
@@ -109,7 +79,7 @@ impl Request {
         if !nix::unistd::geteuid().is_root() {
             linux.namespaces.push(Namespace::new(NamespaceKind::User));
             // Subordinate ids are mapped by a program that works only in the host's user namespace.
-            let is_contained = is_contained && footing.disk.is_none() && !footing.terms.is_guest;
+            let is_contained = is_contained && layout.disk.is_none() && !layout.forecast.is_guest;
             linux.uid_mappings =
                 own_ids("uid", uid, nix::unistd::geteuid().as_raw(), is_contained)?;
             linux.gid_mappings =
@@ -127,11 +97,11 @@ impl Request {
         Ok(spec)
     }
 
-    fn mounts(&self, footing: &Footing) -> Result<Vec<Mount>> {
-        let root = &footing.root;
-        let cwd = &footing.cwd;
-        let (uid, gid) = footing.commands;
-        let is_writable = footing.is_writable();
+    fn mounts(&self, layout: &Layout) -> Result<Vec<Mount>> {
+        let root = &layout.root;
+        let cwd = &layout.cwd;
+        let (uid, gid) = layout.commands;
+        let is_writable = layout.is_writable();
         let binary = host::own_binary()?;
         let binary = binary
             .to_str()
@@ -154,7 +124,7 @@ impl Request {
             Mount::of("sysfs", "/sys", "ro,nosuid,nodev,noexec"),
         ];
         mounts.extend(
-            [shared("/tmp"), own(&footing.home)]
+            [shared("/tmp"), own(&layout.home)]
                 .into_iter()
                 .filter(|_| !is_writable),
         );
@@ -165,7 +135,7 @@ impl Request {
             })?;
             mounts.extend(has_place.then(|| shared(place)));
         }
-        mounts.extend(footing.skeleton.iter().flat_map(|it| it.mounts.clone()));
+        mounts.extend(layout.skeleton.iter().flat_map(|it| it.mounts.clone()));
         if let Some(
             workspace @ Volume {
                 destination: at, ..

@@ -10,14 +10,13 @@ use bundle::{ContainerPath, Mount};
 
 pub(super) const WORKING_FOLDER: &str = "/work";
 
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Volume {
     /// It had no link in it when the caller named it.
     pub(super) source: String,
     pub(super) destination: ContainerPath,
-    read_only: bool,
+    pub(super) read_only: bool,
     /// The caller's word that no file lock matters there.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) nolock: bool,
 }
 
@@ -70,7 +69,7 @@ impl Volume {
         Ok(volume)
     }
 
-    fn new(source: &str, destination: &str, read_only: bool) -> Result<Self> {
+    pub fn new(source: &str, destination: &str, read_only: bool) -> Result<Self> {
         let real = fd::real_path(source.as_ref(), fd::Links::Systems)
             .with_context(|| format!("find {source:?}"))?;
         let source = real

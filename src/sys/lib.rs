@@ -7,7 +7,6 @@ pub mod extents;
 pub mod fd;
 pub mod heap;
 pub mod loop_device;
-pub mod memory;
 pub mod mount;
 pub mod pidfd;
 pub mod process;

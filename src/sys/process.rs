@@ -77,14 +77,14 @@ pub fn fork(flags: CloneFlags, cgroup: Option<BorrowedFd>) -> io::Result<Option<
 }
 
 /// Executes a program in a child that borrows this process's memory until then, which saves copying it. The child has
-/// the signals as [`reset_own_signals`] leaves them. It fails with EDEADLK if the caller has another thread.
+/// a process group of its own, and the signals as [`reset_own_signals`] leaves them. It fails with EDEADLK if the caller has another thread.
 pub fn spawn(path: &CStr, args: &[CString], env: &[CString]) -> nix::Result<Pid> {
     thread::ensure_single().map_err(|_| Errno::EDEADLK)?;
     let pointers =
         |words: &[CString]| Vec::from_iter(words.iter().map(|it| it.as_ptr()).chain([ptr::null()]));
     let (args, env, failure) = (pointers(args), pointers(env), AtomicI32::new(0));
     let child = || {
-        if reset_own_signals().is_ok() {
+        if reset_own_signals().is_ok() && rustix::process::setpgid(None, None).is_ok() {
             // SAFETY: each list ends in null, and its strings outlive the call.
             unsafe { libc::execve(path.as_ptr(), args.as_ptr(), env.as_ptr()) };
         }
@@ -93,7 +93,7 @@ pub fn spawn(path: &CStr, args: &[CString], env: &[CString]) -> nix::Result<Pid>
     };
     let mut stack = [0; 16 << 10];
     let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
-    // SAFETY: this process stands still until the child has executed or ended. That makes three system calls in a few
+    // SAFETY: this process stands still until the child has executed or ended. That makes four system calls in a few
     // small frames, and changes only `errno` and `failure`, so it can be killed at any point. The only
     // signal handler that it could inherit is that of `exit_on`, which touches no memory.
     let pid =

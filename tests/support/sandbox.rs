@@ -80,6 +80,18 @@ impl Runtime {
         self.cmd([""; 0])
     }
 
+    /// A lasting sandbox's own folder.
+    pub fn home_of(&self, sandbox: &Sandbox) -> PathBuf {
+        self.root().join(format!("{}@sandbox", sandbox.name))
+    }
+
+    /// The pid of a lasting sandbox's supervisor.
+    pub fn supervisor_of(&self, sandbox: &Sandbox) -> u32 {
+        let description = host::read(self.home_of(sandbox).join("sandbox.json"));
+        let pid = description.parse::<Value>().unwrap()["watcher"]["pid"].as_u64();
+        pid.unwrap() as u32
+    }
+
     #[track_caller]
     pub fn sandbox(&self, options: &str) -> Sandbox {
         Sandbox::create(self.stockade(), self.new_id(), options)

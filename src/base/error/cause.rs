@@ -18,6 +18,10 @@ pub enum Cause {
         why: String,
         fix: String,
     },
+    /// A sandbox, a pool or an image does not exist. With the sentence that says which.
+    NotFound(String),
+    /// The name for a new sandbox is in use. With the sentence that says which.
+    NameTaken(String),
     NoSuchContainer(String),
     IdTaken(String),
     /// With how that showed.
@@ -73,7 +77,9 @@ impl fmt::Display for Cause {
                 out,
                 "{name} was OOM-killed (memory limit too low?), or killed from outside"
             ),
-            Self::Other(text) => out.write_str(&printable(text)),
+            Self::NotFound(text) | Self::NameTaken(text) | Self::Other(text) => {
+                out.write_str(&printable(text))
+            }
         }
     }
 }

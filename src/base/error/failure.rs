@@ -8,17 +8,27 @@ use crate::text;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 enum Kind {
-    Failed,
     Unenforceable,
     Refused,
-    ProgramMissing,
-    ProgramNotExecutable,
+    #[serde(other)]
+    Failed,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Failure {
     kind: Kind,
     message: String,
+    /// The errno, or what is wrong with a program. The message ends with it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    cause: Option<Cause>,
+}
+
+/// Whether it holds no text, and claims nothing of the host.
+fn is_plain(cause: &Cause) -> bool {
+    matches!(
+        cause,
+        Cause::Os(1..4096) | Cause::ProgramNotInPath | Cause::ProgramIsFolder
+    )
 }
 
 impl From<&Error> for Failure {
@@ -31,6 +41,7 @@ impl From<&Error> for Failure {
         Self {
             kind,
             message: error.to_string(),
+            cause: Some(error.cause.clone()).filter(is_plain),
         }
     }
 }
@@ -61,8 +72,8 @@ impl Failure {
                     ..Cause::Refused { why, fix }.into()
                 }
             }
-            (Kind::Unenforceable, _) => Error::new(self.message).unenforceable(),
-            _ => Error::new(self.message),
+            (Kind::Unenforceable, _) => self.with_cause(&self.message).unenforceable(),
+            _ => self.with_cause(&self.message),
         }
     }
 
@@ -75,8 +86,19 @@ impl Failure {
                 Error::new(format!("the guest says {said:?}")).unenforceable()
             }
             (_, true) => Error::new(format!("the guest says {said:?}")),
-            _ => Error::new(said),
+            _ => self.with_cause(&said),
         }
+    }
+
+    fn with_cause(&self, text: &str) -> Error {
+        let typed = self.cause.clone().filter(is_plain).and_then(|cause| {
+            let operations = text.strip_suffix(&cause.to_string())?.into();
+            Some(Error {
+                operations,
+                ..cause.into()
+            })
+        });
+        typed.unwrap_or_else(|| Error::new(text))
     }
 }
 
@@ -92,9 +114,19 @@ mod tests {
         let said = Failure {
             kind: Kind::Refused,
             message,
+            cause: Some(refusal.cause),
         }
         .distrust();
         assert!(!said.is_refusal() && !said.to_string().contains(char::is_control));
         assert!(said.to_string().starts_with("the guest says \"refused: "));
+    }
+
+    #[test]
+    fn an_errno_crosses_from_a_guest() {
+        use crate::error::Context;
+        let error = Err::<(), _>(Cause::Os(libc::EACCES))
+            .context("open it")
+            .unwrap_err();
+        assert_eq!(Failure::from(&error).distrust(), error);
     }
 }

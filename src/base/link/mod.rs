@@ -3,14 +3,12 @@
 //! ```text
 //! frame -> lane -> mux      many sessions, each with its own back-pressure
 //! streams, connection       what a mux carries: a process's streams, or a TCP connection
-//! channel                   requests and replies on a session's control socket
-//! relay, sessions           the host's end, and the init's
+//! relay                     the host's end. The `init` crate has the other
 //! tunnel, dial              both ends of a published port
 //! ```
 //!
 //! Only the host opens sessions, and only its jailed helpers parse frames.
 
-pub mod channel;
 mod connection;
 mod dial;
 mod frame;
@@ -18,12 +16,10 @@ pub mod greeting;
 mod lane;
 mod mux;
 pub mod relay;
-pub mod sessions;
 mod streams;
 #[cfg(test)]
 mod tests;
 pub mod tunnel;
 
-pub use channel::Channel;
 pub use mux::Side;
 pub use streams::{Ends, Mux};

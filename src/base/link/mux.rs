@@ -1,7 +1,7 @@
 //! Carries many sessions, or many connections, over one link. The host and the guest run this same code.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::PollFd;
@@ -54,8 +54,6 @@ pub struct Carrier<S> {
     side: Side,
     input: OwnedFd,
     link: Outlet,
-    /// The longest that a turn waits.
-    pub tick: Option<Duration>,
     incoming: Vec<u8>,
     scratch: Vec<u8>,
     sessions: BTreeMap<SessionId, S>,
@@ -78,7 +76,6 @@ impl<S: Carried> Carrier<S> {
         Ok(Self {
             side,
             input,
-            tick: None,
             link: Outlet::own(link).context("make the link non-blocking")?,
             incoming: Vec::new(),
             scratch: vec![0; MAX_PAYLOAD],
@@ -108,19 +105,20 @@ impl<S: Carried> Carrier<S> {
         Ok(())
     }
 
-    /// Waits until something can move, and moves it. Returns which of `extra` are readable.
+    /// Waits until something can move, and moves it. Says which of `extra` are ready.
     ///
     /// Fails if the link closes or the peer breaks the protocol. The host passes no acceptor.
     pub fn turn(
         &mut self,
-        extra: &[BorrowedFd],
+        extra: Vec<PollFd>,
+        time: Option<Duration>,
         mut accept: Option<Acceptor<S::Ends>>,
-    ) -> Result<Vec<usize>> {
-        let (mut readable, mut passed_over) = (Vec::new(), None);
-        for watched in self.wait(extra)? {
+    ) -> Result<Vec<bool>> {
+        let (mut ready, mut passed_over) = (vec![false; extra.len()], None);
+        for watched in self.wait(extra, time)? {
             match watched {
                 Watched::Link => self.read_link(&mut accept)?,
-                Watched::Extra(index) => readable.push(index),
+                Watched::Extra(index) => ready[index] = true,
                 // However many are ready, the queue stays short.
                 Watched::Lane(id, lane)
                     if self.side.sends(lane) && self.link.queue.len() >= WINDOW =>
@@ -140,19 +138,15 @@ impl<S: Carried> Carrier<S> {
         self.sessions
             .retain(|&id, session| session.advance(id, &mut self.link.queue));
         self.write_link()?;
-        Ok(readable)
+        Ok(ready)
     }
 
-    fn wait(&self, extra: &[BorrowedFd]) -> Result<Vec<Watched>> {
+    fn wait<'a>(&'a self, extra: Vec<PollFd<'a>>, time: Option<Duration>) -> Result<Vec<Watched>> {
         let mut watched = vec![(poll::input(self.input.as_fd()), Watched::Link)];
         watched.extend(
             (!self.link.queue.is_empty()).then(|| (poll::room(self.link.as_fd()), Watched::Link)),
         );
-        watched.extend(
-            (0..)
-                .zip(extra)
-                .map(|(index, &fd)| (poll::input(fd), Watched::Extra(index))),
-        );
+        watched.extend(extra.into_iter().zip((0..).map(Watched::Extra)));
         let link_has_room = self.link.queue.len() < WINDOW;
         let (later, earlier) = (self.first.., ..self.first);
         for (&id, session) in self
@@ -164,7 +158,7 @@ impl<S: Carried> Carrier<S> {
             watched.extend(awaited.map(|(fd, lane)| (fd, Watched::Lane(id, lane))));
         }
         let (fds, meanings): (Vec<_>, Vec<_>) = watched.into_iter().unzip();
-        let ready = poll::ready(fds, self.tick)?.into_iter().zip(meanings);
+        let ready = poll::ready(fds, time)?.into_iter().zip(meanings);
         Ok(ready
             .filter_map(|(is_ready, meaning)| is_ready.then_some(meaning))
             .collect())

@@ -54,7 +54,7 @@ fn connected<const N: usize>() -> [(Peer, Peer); N] {
             accepted.send(peer).unwrap();
             Ok(ends)
         };
-        while mux.turn(&[], Some(&mut accept)).is_ok() {}
+        while mux.turn(Vec::new(), None, Some(&mut accept)).is_ok() {}
     });
     let mut mux = Mux::new(Side::Host, host_link.into()).unwrap();
     let hosts = [(); N].map(|()| {
@@ -62,7 +62,7 @@ fn connected<const N: usize>() -> [(Peer, Peer); N] {
         mux.open(ends).unwrap();
         peer
     });
-    thread::spawn(move || while mux.turn(&[], None).is_ok() {});
+    thread::spawn(move || while mux.turn(Vec::new(), None, None).is_ok() {});
     hosts.map(|host| (host, guests.recv().unwrap()))
 }
 
@@ -85,7 +85,7 @@ fn verdict_on(bytes: Vec<u8>) -> Error {
         guest
     });
     let error = loop {
-        if let Err(error) = mux.turn(&[], None) {
+        if let Err(error) = mux.turn(Vec::new(), None, None) {
             break error;
         }
     };

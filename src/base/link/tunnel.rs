@@ -4,9 +4,10 @@
 
 use std::io::ErrorKind;
 use std::net::TcpListener;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
 use socket2::Socket;
 
 pub use super::connection::refuse;
@@ -14,7 +15,8 @@ use super::connection::{self, Connection};
 use super::dial::{self, Dial, Turn};
 use super::mux::{Carrier, Side};
 use crate::error::Result;
-use crate::process::{Child, Given, descriptors, helpers};
+use crate::poll;
+use crate::process::{Channel, Helper, Job, descriptors, helpers};
 
 /// A client past these is reset.
 const MOST_CONNECTIONS: usize = 1200;
@@ -23,28 +25,42 @@ const LINGER: Duration = Duration::from_secs(1);
 /// The most that are accepted before any is served.
 const BATCH: usize = 256;
 
-/// The host's end: a jailed process that holds `session` open, and ends once it has had no client for a moment.
-pub fn spawn(link: [OwnedFd; 2], session: BorrowedFd, listener: &TcpListener) -> Result<Child> {
-    let given = Given::only(&[link[0].as_fd(), link[1].as_fd(), session, listener.as_fd()]);
-    let most = descriptors::room_for(connection::DESCRIPTORS).min(MOST_CONNECTIONS);
-    helpers::TUNNEL.start(given, || {
-        let [input, output] = link;
-        let mut tunnel = Carrier::<Connection>::between(Side::Host, input, output)?;
-        tunnel.tick = Some(LINGER);
-        // A client waits already. If the guest can't serve it, its connection ends with this process.
-        let (mut has_clients, mut used) = (true, Instant::now());
-        while has_clients || tunnel.has_sessions() || used.elapsed() < LINGER {
-            if has_clients {
-                accept(listener, &mut tunnel, most)?;
-            }
-            let was_used = tunnel.has_sessions();
-            has_clients = !tunnel.turn(&[listener.as_fd()], None)?.is_empty();
-            if was_used {
-                used = Instant::now();
-            }
+/// The host's end: a jailed process that ends once it has had no client for a moment. Its descriptors are what it
+/// reads and writes of the link, the listener, and the session, which it holds open.
+#[derive(Serialize, Deserialize)]
+pub struct TunnelJob;
+
+impl Job for TunnelJob {
+    const NAME: &str = "tunnel";
+
+    fn helper(&self) -> Helper {
+        helpers::RELAY
+    }
+
+    fn run(self, descriptors: Vec<OwnedFd>, maker: Channel) -> Option<u8> {
+        let [input, output, listener, _session] = descriptors.try_into().ok()?;
+        let most = descriptors::room_for(connection::DESCRIPTORS).min(MOST_CONNECTIONS);
+        maker.conclude(self.helper().enter_jail())?;
+        drop(maker);
+        let tunnel = Carrier::between(Side::Host, input, output).ok()?;
+        carry(tunnel, &listener.into(), most).ok().map(|()| 0)
+    }
+}
+
+fn carry(mut tunnel: Carrier<Connection>, listener: &TcpListener, most: usize) -> Result<()> {
+    // A client waits already. If the guest can't serve it, its connection ends with this process.
+    let (mut has_clients, mut used) = (true, Instant::now());
+    while has_clients || tunnel.has_sessions() || used.elapsed() < LINGER {
+        if has_clients {
+            accept(listener, &mut tunnel, most)?;
         }
-        Ok(())
-    })
+        let was_used = tunnel.has_sessions();
+        has_clients = tunnel.turn(vec![poll::input(listener.as_fd())], Some(LINGER), None)?[0];
+        if was_used {
+            used = Instant::now();
+        }
+    }
+    Ok(())
 }
 
 fn accept(listener: &TcpListener, tunnel: &mut Carrier<Connection>, most: usize) -> Result<()> {
@@ -66,8 +82,7 @@ pub fn serve([input, output]: [OwnedFd; 2], port: u16) -> Result<()> {
     let mut tunnel = Carrier::<Connection>::between(Side::Guest, input, output)?;
     let turn = Turn::default();
     let mut accept = || Ok(Connection::Dialing(Dial::new(port, &turn)));
-    while tunnel.turn(&[], Some(&mut accept)).is_ok() {
-        tunnel.tick = turn.get().then_some(dial::FIRST_WAIT);
-    }
+    let time = || turn.get().then_some(dial::FIRST_WAIT);
+    while tunnel.turn(Vec::new(), time(), Some(&mut accept)).is_ok() {}
     Ok(())
 }

@@ -1,185 +1,166 @@
-//! What a new process says to its maker, and the maker's loop that hears it.
+//! How Stockade's processes talk: typed messages on a Unix socket, each a length of four bytes and then JSON.
 //!
-//! Both ends are the same binary, so these messages are no format. `R` is what one kind of process
-//! may need of its maker.
+//! On the host a message may bring descriptors. A `link` carries the same bytes into a guest.
 
+use std::io::{ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::{Duration, Instant};
 
-use nix::unistd::Pid;
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-use super::child::{Child, KILLED};
-use crate::error::{Cause, Context, Error, Failure, Result, ensure, unless};
-use crate::{log, socket};
+use crate::error::{Context, Result, ensure};
+use crate::{poll, socket};
 
-const MESSAGE_LIMIT: usize = 16 << 10;
+/// Well above the largest bundle that the host accepts.
+const LONGEST: usize = 64 << 20;
 
-#[derive(Serialize, Deserialize)]
-enum Message<R> {
-    /// Waits for an answer.
-    Ask(R),
-    Tell(R),
-    /// The sender is exiting, and this sibling goes on in its place once it is answered.
-    Succeeded(i32, R),
-    /// Comes with the master of the process's terminal.
-    Terminal,
-    Warning(String),
-    Ready,
-    Failed(Error),
+#[derive(Debug)]
+pub struct Channel {
+    socket: UnixStream,
+    /// The size of the largest message that this end accepts.
+    limit: usize,
+    /// How long the peer may take over one message.
+    patience: Option<Duration>,
 }
 
-/// The child's end.
-pub struct Channel(OwnedFd);
+impl From<UnixStream> for Channel {
+    fn from(socket: UnixStream) -> Self {
+        Self {
+            socket,
+            limit: LONGEST,
+            patience: None,
+        }
+    }
+}
 
 impl Channel {
-    pub(super) fn pair() -> Result<(Self, Self)> {
-        let (kind, flags) = (SocketType::SEQPACKET, SocketFlags::CLOEXEC);
-        let pair = rustix::net::socketpair(AddressFamily::UNIX, kind, flags, None);
-        let (ours, theirs) = pair.context("make a socket pair")?;
-        Ok((Self(ours), Self(theirs)))
+    pub fn pair() -> Result<(Self, Self)> {
+        let (ours, theirs) = UnixStream::pair().context("make a socket pair")?;
+        Ok((ours.into(), theirs.into()))
     }
 
-    /// Returns the descriptor that the maker answers with.
-    pub fn ask(&self, request: impl Serialize, fd: Option<BorrowedFd>) -> Result<Option<OwnedFd>> {
-        self.send(Message::Ask(request), fd)?;
-        self.await_answer()
+    pub fn connect(path: &Path) -> Result<Self> {
+        socket::connect(path).map(Self::from)
     }
 
-    pub fn tell(&self, news: impl Serialize, fd: Option<BorrowedFd>) -> Result<()> {
-        self.send(Message::Tell(news), fd)
+    /// For a peer that may be hostile or stuck: bounds the size of a message, and the time that one may take.
+    pub fn bounded(self, limit: usize, patience: Duration) -> Result<Self> {
+        self.socket.set_write_timeout(Some(patience))?;
+        Ok(Self {
+            limit,
+            patience: Some(patience),
+            ..self
+        })
     }
 
-    pub fn name_successor(&self, sibling: Pid, request: impl Serialize) -> Result<()> {
-        self.send(Message::Succeeded(sibling.as_raw(), request), None)
+    pub fn send(&self, message: &impl Serialize) -> Result<()> {
+        self.send_with(message, &[])
     }
 
-    pub fn hand_over_terminal(&self, master: BorrowedFd) -> Result<()> {
-        self.send(Message::<()>::Terminal, Some(master))
-    }
-
-    pub fn warn(&self, text: String) -> Result<()> {
-        self.send(Message::<()>::Warning(text), None)
-    }
-
-    /// The last message: that the process is ready, or why it is not. `None` means that it must exit.
-    pub fn conclude<T>(&self, outcome: Result<T>) -> Option<T> {
-        let error = match outcome.and_then(|it| self.send(Message::<()>::Ready, None).map(|()| it))
-        {
-            Ok(it) => return Some(it),
-            // JSON spends up to six bytes on one.
-            Err(error) if error.to_string().len() > MESSAGE_LIMIT / 7 => {
-                Failure::from(&error).abridged().believe()
-            }
-            Err(error) => error,
+    /// Without descriptors it uses only `write`, which any seccomp filter allows.
+    pub fn send_with(&self, message: &impl Serialize, fds: &[BorrowedFd]) -> Result<()> {
+        let json = serde_json::to_vec(message)?;
+        ensure!(json.len() <= LONGEST, "a message is too long");
+        let bytes = [&(json.len() as u32).to_le_bytes()[..], &json].concat();
+        let mut sent = match fds {
+            [] => 0,
+            _ => socket::send(self.as_fd(), &bytes, fds)?,
         };
-        // If the maker is gone, there is nobody to tell.
-        let _ = self.send(Message::<()>::Failed(error), None);
-        None
+        while sent < bytes.len() {
+            sent += rustix::io::retry_on_intr(|| rustix::io::write(self, &bytes[sent..]))?;
+        }
+        Ok(())
     }
 
-    /// Without a descriptor it uses only `write`, which any filter allows.
-    fn send(&self, message: Message<impl Serialize>, fd: Option<BorrowedFd>) -> Result<()> {
-        let bytes = serde_json::to_vec(&message)?;
-        let sent = match fd {
-            None => rustix::io::write(&self.0, &bytes),
-            Some(fd) => socket::send(self.as_fd(), &bytes, &[fd]),
-        };
-        sent.map(drop).context("report to the runtime")
+    /// The next message, or `None` once the peer has closed its end. Any descriptor that came with it is closed.
+    pub fn receive<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        let deadline = self.patience.map(|it| Instant::now() + it);
+        self.receive_after(&mut |socket| await_input(socket, deadline))
     }
 
-    pub fn await_answer(&self) -> Result<Option<OwnedFd>> {
-        let (length, fd) =
-            socket::receive(self.as_fd(), &mut [0]).context("wait for the runtime")?;
-        ensure!(length > 0, "the runtime is gone");
-        Ok(fd)
+    /// Like [`Self::receive`], for a process that has other work meanwhile. `wait` returns once there is input.
+    pub fn receive_after<T: DeserializeOwned>(&self, wait: Wait) -> Result<Option<T>> {
+        self.finish_receiving([0; 4], 0, wait)
+    }
+
+    /// The next message from a process that is trusted, with the descriptors that it brought.
+    pub fn receive_with<T: DeserializeOwned>(&self) -> Result<Option<(T, Vec<OwnedFd>)>> {
+        let mut length = [0; 4];
+        let (count, fds) = socket::receive(self.as_fd(), &mut length)?;
+        let message = self.finish_receiving(length, count, &mut |_| Ok(()))?;
+        Ok(message.map(|it| (it, fds)))
+    }
+
+    /// `count` bytes of `length` have been read.
+    fn finish_receiving<T: DeserializeOwned>(
+        &self,
+        mut length: [u8; 4],
+        count: usize,
+        wait: Wait,
+    ) -> Result<Option<T>> {
+        if !fill_after(&self.socket, &mut length[count..], wait)? {
+            return Ok(None);
+        }
+        let (length, limit) = (u32::from_le_bytes(length) as usize, self.limit);
+        ensure!(
+            length <= limit,
+            "a message has {length} bytes, and at most {limit} are allowed"
+        );
+        let mut json = vec![0; length];
+        let is_whole = fill_after(&self.socket, &mut json, wait)?;
+        ensure!(is_whole, "a message was cut short");
+        // The parser's own message would quote the peer's text.
+        let message = serde_json::from_slice(&json).ok();
+        message.context("a message is malformed").map(Some)
     }
 
     /// Moves the descriptor to a number from `floor` up.
     pub fn renumber(&mut self, floor: RawFd) -> Result<()> {
-        self.0 = rustix::io::fcntl_dupfd_cloexec(&self.0, floor)?;
+        self.socket = rustix::io::fcntl_dupfd_cloexec(&self.socket, floor)?.into();
         Ok(())
     }
 }
 
 impl AsFd for Channel {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.socket.as_fd()
     }
 }
 
-/// The maker's end, with the child that is not ready yet.
-pub struct Starting {
-    pub(super) name: &'static str,
-    pub child: Child,
-    pub(super) channel: Channel,
+impl From<Channel> for OwnedFd {
+    fn from(channel: Channel) -> Self {
+        channel.socket.into()
+    }
 }
 
-impl Starting {
-    /// Lets the child go on. If it has died, its last message or its silence says why.
-    pub fn answer(&self, fd: Option<OwnedFd>) -> Result<()> {
-        let fd = fd.as_ref().map(AsFd::as_fd);
-        let sent = socket::send(self.channel.as_fd(), &[0], fd.as_slice());
-        let sent = unless(&[libc::EPIPE, libc::ECONNRESET], sent).map(drop);
-        sent.with_context(|| format!("answer {}", self.name))
-    }
+type Wait<'a> = &'a mut dyn FnMut(BorrowedFd) -> Result<()>;
 
-    /// Hears the child until it is ready, and returns it with its terminal's master. `serve` gets each
-    /// request with its descriptor and the child's pid, and returns the descriptor to answer with.
-    pub fn finish<R: DeserializeOwned>(
-        mut self,
-        mut serve: impl FnMut(R, Option<OwnedFd>, Pid) -> Result<Option<OwnedFd>>,
-    ) -> Result<(Child, Option<OwnedFd>)> {
-        let mut terminal = None;
-        loop {
-            let Some((message, fd)) = self.hear()? else {
-                return Err(died(self.name, self.child.wait()?));
-            };
-            match message {
-                Message::Ask(request) => self.answer(serve(request, fd, self.child.pid())?)?,
-                Message::Tell(news) => drop(serve(news, fd, self.child.pid())?),
-                Message::Succeeded(pid, request) => {
-                    std::mem::replace(&mut self.child, Child(Pid::from_raw(pid))).wait()?;
-                    self.answer(serve(request, fd, self.child.pid())?)?;
-                }
-                Message::Terminal => terminal = fd,
-                Message::Warning(text) => log::warn(text),
-                Message::Ready => return Ok((self.child, terminal)),
-                Message::Failed(error) => return Err(error),
-            }
+fn await_input(socket: BorrowedFd, deadline: Option<Instant>) -> Result<()> {
+    let left = deadline.map(poll::until);
+    let has_input = left.is_none() || poll::ready([poll::input(socket)], left)?[0];
+    ensure!(has_input, "it did not answer in time");
+    Ok(())
+}
+
+/// Fills `buffer`, or returns false if the stream ends first. One deadline covers all the reads, so
+/// a peer can't hold this process by sending a byte now and then.
+pub fn fill(socket: &UnixStream, buffer: &mut [u8], deadline: Instant) -> Result<bool> {
+    fill_after(socket, buffer, &mut |it| await_input(it, Some(deadline)))
+}
+
+fn fill_after(mut socket: &UnixStream, mut buffer: &mut [u8], wait: Wait) -> Result<bool> {
+    while !buffer.is_empty() {
+        wait(socket.as_fd())?;
+        match socket.read(buffer) {
+            Ok(0) => return Ok(false),
+            Ok(count) => buffer = &mut buffer[count..],
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) if error.kind() == ErrorKind::ConnectionReset => return Ok(false),
+            Err(error) => return Err(error.into()),
         }
     }
-
-    /// For a child that executes a program, which closes the channel, and so speaks only to fail.
-    pub fn executed(self) -> Result<Child> {
-        match self.hear::<()>()? {
-            Some((Message::Failed(error), _)) => Err(error),
-            _ => Ok(self.child),
-        }
-    }
-
-    /// `None` once the child's end is closed.
-    fn hear<R: DeserializeOwned>(&self) -> Result<Option<(Message<R>, Option<OwnedFd>)>> {
-        let mut buffer = [0; MESSAGE_LIMIT];
-        let heard = socket::receive(self.channel.as_fd(), &mut buffer);
-        Ok(
-            match heard.with_context(|| format!("hear from {}", self.name))? {
-                (0, _) => None,
-                (length, fd) => Some((serde_json::from_slice(&buffer[..length])?, fd)),
-            },
-        )
-    }
-}
-
-fn died(name: &str, status: u8) -> Error {
-    match status {
-        KILLED => Cause::Killed(name.into()).into(),
-        _ if i32::from(status) == 128 + libc::SIGSYS => Error::new(format!(
-            "{name} was killed by its seccomp filter before it could start"
-        )),
-        _ => Error::new(format!(
-            "{name} ended with status {status} before it could start"
-        )),
-    }
+    Ok(true)
 }

@@ -1,7 +1,9 @@
 //! Makes a process as its declaration says.
 
 use std::ffi::CStr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::path::Path;
 
 use nix::sched::CloneFlags;
 use nix::sys::prctl;
@@ -11,9 +13,10 @@ use rustix::thread::CapabilitySet;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::channel::{Channel, Starting};
+use super::channel::Channel;
 use super::child::Child;
 use super::jail;
+use super::starting::Starting;
 use crate::error::{Context, Result, ensure};
 use crate::log;
 
@@ -22,6 +25,8 @@ use crate::log;
 pub struct Helper {
     /// As errors call it.
     pub name: &'static str,
+    /// As `ps` calls it. `None` keeps its maker's name.
+    pub title: Option<&'static CStr>,
     pub life: Life,
     /// Whether it leaves its maker's session, and starts with the default for every signal.
     pub own_session: bool,
@@ -30,6 +35,8 @@ pub struct Helper {
     pub null_streams: bool,
     /// The system calls that its jail allows beyond the common ones. `None` keeps its maker's privileges.
     pub jail: Option<&'static [i64]>,
+    /// Those that one use of it needs besides.
+    pub more_calls: &'static [i64],
     /// What it keeps in that jail.
     pub capabilities: CapabilitySet,
 }
@@ -41,8 +48,7 @@ pub enum Life {
     /// The kernel kills it when its maker dies.
     Tied,
     /// It has to outlive its maker, so no signal but SIGKILL ends it and the OOM killer passes it over.
-    /// `ps` shows this name.
-    Guard(&'static CStr),
+    Lasting,
 }
 
 /// What one process gets from its maker.
@@ -70,13 +76,13 @@ impl Helper {
     pub fn start(&self, given: Given, work: impl FnOnce() -> Result<()>) -> Result<Child> {
         let life = |channel: Channel| {
             let jailed = self.enter_jail();
-            // A guard's work begins just when its maker is no longer there to be told.
-            let is_on_guard = jailed.is_ok() && matches!(self.life, Life::Guard(_));
+            // A lasting helper's work begins just when its maker is no longer there to be told.
+            let is_on_guard = jailed.is_ok() && self.life == Life::Lasting;
             channel.conclude(jailed).or(is_on_guard.then_some(()))?;
             drop(channel);
             work().map_err(log::error).ok().map(|()| 0)
         };
-        Ok(self.fork(given, life)?.finish(|(), _, _| Ok(None))?.0)
+        self.fork(given, life)?.ready()
     }
 
     /// Has the process do `work`, and returns the result once it has exited.
@@ -85,19 +91,8 @@ impl Helper {
         given: Given,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let life = |channel: Channel| {
-            let result = self.enter_jail().and_then(|()| work());
-            channel
-                .conclude(result.and_then(|it| channel.tell(it, None)))
-                .map(|()| 0)
-        };
-        let mut result = None;
-        let (child, _) = self.fork(given, life)?.finish(|it, _, _| {
-            result = Some(it);
-            Ok(None)
-        })?;
-        child.wait()?;
-        result.with_context(|| format!("{} gave no result", self.name))
+        let life = |channel: Channel| channel.give_result(self.enter_jail().and_then(|()| work()));
+        self.fork(given, life)?.result()
     }
 
     /// For a process that has work to do before it is ready. It calls [`Self::enter_jail`] itself, and
@@ -106,6 +101,7 @@ impl Helper {
         let (ours, theirs) = Channel::pair()?;
         let maker = (self.life == Life::Tied).then(getpid);
         let child = || {
+            log::stop_diverting();
             let status = match self.settle(&given, maker, &theirs) {
                 Ok(()) => life(theirs),
                 Err(error) => theirs.conclude(Err(error).context(self.name)),
@@ -123,27 +119,41 @@ impl Helper {
     }
 
     pub fn enter_jail(&self) -> Result<()> {
-        self.jail
-            .map_or(Ok(()), |calls| jail::enter(calls, self.capabilities))
-            .with_context(|| format!("confine {}", self.name))
+        self.enter_jail_with(None)
     }
 
-    fn settle(&self, given: &Given, maker: Option<Pid>, channel: &Channel) -> Result<()> {
+    /// The jail holds `target`, a folder or a file of the host's, at [`jail::TARGET`].
+    pub fn enter_jail_with(&self, target: Option<&Path>) -> Result<()> {
+        let enter = |calls| {
+            jail::enter(
+                &[calls, self.more_calls].concat(),
+                self.capabilities,
+                target,
+            )
+        };
+        let entered = self.jail.map_or(Ok(()), enter);
+        entered.with_context(|| format!("confine {}", self.name))
+    }
+
+    pub(super) fn settle(
+        &self,
+        given: &Given,
+        maker: Option<Pid>,
+        channel: &Channel,
+    ) -> Result<()> {
         if let Some(maker) = maker {
             prctl::set_pdeathsig(Signal::SIGKILL).context("tie it to its maker")?;
             // From a new pid namespace no parent shows. If it has ended, the report to it fails instead.
-            let is_hidden = given
-                .namespaces
-                .is_some_and(|new| new.contains(CloneFlags::CLONE_NEWPID));
-            ensure!(is_hidden || getppid() == maker, "its maker has ended");
+            let parents = [maker, Pid::from_raw(0)];
+            ensure!(parents.contains(&getppid()), "its maker has ended");
         }
+        self.title.map_or(Ok(()), prctl::set_name)?;
         if self.own_session {
             rustix::process::setsid().context("start a session")?;
             sys::process::reset_signals().context("reset the signals")?;
         }
-        if let Life::Guard(title) = self.life {
+        if self.life == Life::Lasting {
             SigSet::all().thread_block().context("block the signals")?;
-            prctl::set_name(title).context("take a name")?;
             std::env::set_current_dir("/").context("leave the working folder")?;
             // It takes CAP_SYS_RESOURCE. Without that, this is still among the host's smallest processes.
             let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");
@@ -163,13 +173,15 @@ impl Helper {
     }
 }
 
+/// `/dev/null`, for reading and writing.
+pub fn null() -> Result<OwnedFd> {
+    let null = File::options().read(true).write(true).open("/dev/null");
+    Ok(null.context("open /dev/null")?.into())
+}
+
 /// Lets go of the standard streams.
 pub fn release_streams() -> Result<()> {
-    let null = std::fs::File::options()
-        .read(true)
-        .write(true)
-        .open("/dev/null");
-    let release =
-        |null: std::fs::File| (0..3).try_for_each(|number| sys::fd::place(null.as_fd(), number));
-    null.and_then(release).context("close the standard streams")
+    let null = null()?;
+    let released = (0..3).try_for_each(|number| sys::fd::place(null.as_fd(), number));
+    released.context("close the standard streams")
 }

@@ -11,15 +11,15 @@ use super::canary::{self, Observed};
 use super::egress::{Listeners, load_local_rule};
 use super::roots_file::RootsFile;
 use base::error::{Context, Error, Result, bail, ensure};
-use base::process::{Given, KILLED, helpers};
+use base::process::{Given, How, KILLED, helpers};
 use policy::abilities::HOST_PROCESSES;
-use runtime::container::{Job, Outcome, Runtime};
+use runtime::container::Runtime;
 
 use base::fd;
 use bundle::{Capabilities, NamespaceKind, Spec};
 use linux::host;
 use policy::{BackendKind, Handler, Policy, RootUser, Rules, Tier};
-use sandbox::Request;
+use sandbox::{Invocation, Options};
 
 /// Enough for an emulated machine on a busy node.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -200,12 +200,11 @@ fn start(runtime: &Runtime, policy: &Policy, rules: Option<&Rules>, filtered: bo
             .map(|it| format!("--connect={it}").into()),
     );
     let roots_file = RootsFile::make()?;
-    let request = Request {
+    let options = Options {
         volumes: roots_file
             .iter()
             .map(RootsFile::volume)
             .collect::<Result<_>>()?,
-        command,
         allow: listeners
             .as_ref()
             .map(Listeners::rule)
@@ -213,17 +212,22 @@ fn start(runtime: &Runtime, policy: &Policy, rules: Option<&Rules>, filtered: bo
             .map(|it| vec![it]),
         memory: rules.map(|_| canary::MEMORY),
         pids: rules.map(|_| canary::PIDS),
-        job: Job {
-            timeout: Some(PATIENCE),
-            ..Job::default()
-        },
-        ..Request::default()
+        is_throwaway: true,
+        ..Options::default()
     };
-    let id = &sandbox::new_id("doctor");
-    match request.run(runtime, policy, id, |spec| ask_for_more(spec, rules))? {
-        Outcome::TimedOut(_) => bail!("the canary did not finish in time"),
-        Outcome::Reclaimed(_) => bail!("max_lifetime ended before the canary did"),
-        outcome => Ok(outcome.status()),
+    let invocation = Invocation {
+        command,
+        timeout: Some(PATIENCE),
+        ..Invocation::default()
+    };
+    let (id, adjust) = (&sandbox::new_id("doctor"), &|spec: &mut Spec| {
+        ask_for_more(spec, rules)
+    });
+    let ending = sandbox::run_once_with(runtime, policy, &options, id, invocation, adjust)?.ending;
+    match ending.how {
+        How::Timeout => bail!("the canary did not finish in time"),
+        How::Reclaimed => bail!("max_lifetime ended before the canary did"),
+        _ => Ok(ending.status()),
     }
 }
 

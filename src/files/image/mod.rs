@@ -14,8 +14,7 @@ use std::fs::File;
 use std::path::PathBuf;
 
 pub use cache::Cache;
-use serde::Deserialize;
-use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
 
 use base::error::{Context, Result};
 
@@ -27,12 +26,12 @@ pub struct Image {
 }
 
 /// What applies of an image's configuration.
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Settings {
     pub env: Option<Vec<String>>,
     pub user: Option<String>,
-    pub volumes: Option<BTreeMap<String, IgnoredAny>>,
+    pub volumes: Option<BTreeMap<String, serde_json::Value>>,
     pub working_dir: Option<String>,
 }
 

@@ -208,15 +208,6 @@ pub fn join(handles: &[Handle]) -> Result<()> {
     later.into_iter().try_for_each(enter)
 }
 
-/// Moves an ordinary user to a new user namespace, in which they have these ids and every capability.
-pub fn enter_own_users(uid: u32, gid: u32) -> Result<()> {
-    let (own_uid, own_gid) = (geteuid().as_raw(), getegid().as_raw());
-    unshare_users()?;
-    write_setting("self", "setgroups", "deny")?;
-    write_setting("self", "uid_map", &format!("{uid} {own_uid} 1"))?;
-    write_setting("self", "gid_map", &format!("{gid} {own_gid} 1"))
-}
-
 fn unshare_users() -> Result<()> {
     unshare(CloneFlags::CLONE_NEWUSER).context("create a user namespace")
 }

@@ -9,7 +9,6 @@ use std::env;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 
 use nix::fcntl::AtFlags;
 use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags, StatVfsMountFlags};
@@ -18,6 +17,7 @@ use crate::enforce::program::Program;
 use crate::enforce::rootfs::clone_tree;
 use base::error::{Context, Result, bail, ensure};
 use base::fd;
+use base::process::job::PROTECTED_BINARY;
 use sys::mount::{Attributes, set_attributes};
 
 const SELF: &str = "/proc/self/exe";
@@ -30,18 +30,18 @@ const SEALS: SealFlags = SealFlags::WRITE
     .union(SealFlags::GROW)
     .union(SealFlags::SEAL);
 
-/// The binary's real path, once the process is protected.
-static PROTECTED: OnceLock<PathBuf> = OnceLock::new();
-
 /// The path that this binary was started from.
 pub fn own_binary() -> Result<PathBuf> {
-    PROTECTED.get().cloned().map_or_else(current_link, Ok)
+    PROTECTED_BINARY
+        .get()
+        .cloned()
+        .map_or_else(current_link, Ok)
 }
 
 /// Returns once this process runs from a file that nobody can write through it. The process must
 /// have one thread.
 pub fn protect_binary() -> Result<()> {
-    if PROTECTED.get().is_some() {
+    if PROTECTED_BINARY.get().is_some() {
         return Ok(());
     }
     let mut link = current_link()?;
@@ -55,7 +55,7 @@ pub fn protect_binary() -> Result<()> {
         is_protected(&current_link()?),
         "Stockade's protected copy of its binary is writable"
     );
-    PROTECTED.get_or_init(|| link);
+    PROTECTED_BINARY.get_or_init(|| link);
     Ok(())
 }
 

@@ -14,7 +14,7 @@ use rustix::fs::{Mode, OFlags};
 
 use base::error::{Context, Result};
 use base::input;
-use base::process::{Given, helpers};
+use base::process::{Given, Helper, helpers};
 use base::pump::{Flow, Pumps};
 use bundle::Spec;
 pub use egress::dns::{PORT, RESOLV_CONF, RESOLVER};
@@ -28,6 +28,16 @@ const MOST_QUERIES: usize = 1024;
 const MOST_CONNECTIONS: usize = 512;
 const LONGEST_MESSAGE: usize = 65_537;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(1);
+/// Unlike other relays, it makes sockets of its own.
+const DIALLING: &[i64] = &[
+    libc::SYS_socket,
+    libc::SYS_bind,
+    libc::SYS_connect,
+    libc::SYS_getsockopt,
+    // The standard library waits for a connection with this where it exists.
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_poll,
+];
 
 /// The bundle's `resolv.conf` with the relay in place of Docker's resolver, if it names that.
 pub fn resolv_conf(spec: &Spec) -> Result<Option<String>> {
@@ -99,9 +109,11 @@ impl DnsRelay {
             queries: Vec::new(),
             connections: Pumps::default(),
         };
-        helpers::DNS_RELAY
-            .start(given, || relay.serve(&listener))?
-            .release();
+        let helper = Helper {
+            more_calls: DIALLING,
+            ..helpers::RELAY
+        };
+        helper.start(given, || relay.serve(&listener))?.release();
         Ok(())
     }
 

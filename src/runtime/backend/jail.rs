@@ -77,12 +77,11 @@ pub fn run(
     console: &Console,
     extra: Vec<OwnedFd>,
 ) -> Result<Running> {
-    let null = std::fs::File::open("/dev/null").context("open /dev/null")?;
     run_with(
         spec,
         layers,
         lease,
-        [null.into(), console.writer()?, console.writer()?],
+        [base::process::null()?, console.writer()?, console.writer()?],
         extra,
     )
 }

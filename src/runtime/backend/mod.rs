@@ -10,15 +10,17 @@ pub mod jail;
 pub mod microvm;
 pub mod monitor;
 pub mod native;
+pub mod protocol;
 pub mod runsc;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixListener;
 
 use nix::unistd::Pid;
 
 use crate::plan::{Plan, ProcessPlan};
 use crate::store::{Container, Record};
-use base::error::Result;
+use base::error::{Error, Result};
 use base::gate::Gate;
 use base::process::Child;
 use bundle::{Resources, Spec};
@@ -39,6 +41,8 @@ pub struct Io {
     pub preserved: u32,
     /// More descriptors, which get the numbers after those.
     pub extra: Vec<OwnedFd>,
+    /// For a guest whose standard input and output are a link: where its monitor takes sessions.
+    pub link: Option<UnixListener>,
     /// The new network namespace that the plan asks for, if it was begun early.
     pub network: Option<PendingNamespace>,
 }
@@ -64,6 +68,7 @@ pub struct Spawned {
 }
 
 /// One more process for a container, already confined by the policy.
+#[derive(Clone, Copy)]
 pub struct Exec<'a> {
     /// The container, with this process in the place of its first.
     pub confined: &'a Confined,
@@ -90,6 +95,15 @@ pub trait Backend {
 
     /// Returns once the process is ready and waiting at the gate.
     fn exec(&self, container: &Container, exec: Exec, io: Io, gate: Gate) -> Result<Spawned>;
+
+    /// In a monitor: the backend's side of its workload.
+    fn guest<'a>(
+        &self,
+        _: &'a Container,
+        _: monitor::Role<'a>,
+    ) -> Result<Box<dyn monitor::Guest + 'a>> {
+        Err(Error::new("this backend has no guest"))
+    }
 
     /// Signals the first process, or with `all` every process. It may find none.
     fn kill(&self, container: &Container, signal: i32, all: bool) -> Result<()>;
@@ -123,6 +137,11 @@ pub trait Backend {
     /// The limits that the container's cgroup on the host should have now.
     fn host_limits(&self, container: &Container) -> Result<Resources> {
         Ok(container.record.spec().linux.resources.limits())
+    }
+
+    /// The status of a process in the guest whose memory the host's OOM killer has taken away.
+    fn status_after_oom_kill(&self) -> Option<u8> {
+        None
     }
 
     /// The name of the host process that runs a guest's kernel.

@@ -2,21 +2,22 @@
 
 use std::fs;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::Pid;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::Uid;
 
-use super::foreground::{Foreground, Job};
+use super::foreground::Foreground;
 use super::notify::Notify;
-use super::outcome::Outcome;
-use crate::backend;
+use crate::backend::protocol::LINK;
 use crate::backend::{Io, Spawned};
 use crate::plan::ProcessPlan;
-use crate::store::{Container, Record};
+use crate::store::Container;
 use base::error::{Context, Result, ensure};
-use base::process::{Child, Running};
+use base::link::relay::RelayJob;
+use base::process::{Child, Ending, Given, Job, Running};
 use base::{fd, socket};
 use policy::Choice;
 use policy::abilities::{DESCRIPTORS, HOST_PROCESSES};
@@ -25,7 +26,11 @@ use policy::abilities::{DESCRIPTORS, HOST_PROCESSES};
 #[derive(Debug, Default)]
 pub struct Attach {
     /// In the place of the caller's, for a process that is detached.
-    pub streams: Option<[OwnedFd; 3]>,
+    pub streams: [Option<OwnedFd>; 3],
+    /// For a sandbox's init on the host's kernel: its descriptor 3.
+    pub extra: Option<OwnedFd>,
+    /// Its standard input and output are a link, whose relay listens in its state folder.
+    pub has_link: bool,
     pub detach: bool,
     pub console_socket: Option<PathBuf>,
     pub pidfd_socket: Option<PathBuf>,
@@ -36,7 +41,7 @@ pub struct Attach {
 /// A child of this process that waits at its gate. Dropping it kills it.
 pub(super) struct Attached {
     child: Child,
-    process: Running,
+    pub process: Running,
     foreground: Option<Foreground>,
     pub notify: Option<Notify>,
 }
@@ -67,26 +72,32 @@ impl Attach {
     /// Makes the process with `spawn`, calls `record_it`, and then tells the caller about it. After
     /// a failure the process is gone. `role` is what runc sends with a pidfd.
     pub(super) fn spawn(
-        &self,
-        record: &Record,
+        self,
+        container: &Container,
         plan: &ProcessPlan,
         role: &str,
         spawn: impl FnOnce(Io) -> Result<Spawned>,
         record_it: impl FnOnce() -> Result<()>,
     ) -> Result<Attached> {
-        let Choice { tier, backend, .. } = *record.choice();
+        let Choice { tier, backend, .. } = *container.record.choice();
         if self.preserve_fds > 0 {
             backend.require(&DESCRIPTORS, tier)?;
         }
         let mut io = Io {
+            stdio: self.streams,
             preserved: self.preserve_fds,
+            extra: Vec::from_iter(self.extra),
             ..Io::default()
         };
-        for (place, stream) in io.stdio.iter_mut().zip(self.streams.iter().flatten()) {
-            *place = Some(stream.try_clone()?);
-        }
         let mut foreground = (!self.detach).then(Foreground::new).transpose()?;
         let is_native = backend.can(&HOST_PROCESSES);
+        if self.has_link {
+            let listener = socket::listen_privately(container.folder.path(), LINK)?;
+            match is_native {
+                true => start_relay(&container.record.id, listener, &mut io)?,
+                false => io.link = Some(listener),
+            }
+        }
         match foreground.as_mut().filter(|_| plan.terminal.is_none()) {
             Some(foreground) if is_native => foreground.pipe_streams(&mut io)?,
             Some(foreground) => foreground.pipe_files(&mut io)?,
@@ -130,15 +141,31 @@ impl Attach {
 
 impl Attached {
     /// Waits for the process, unless it is detached.
-    pub fn wait(self, container: &Container, job: Job) -> Result<Outcome> {
+    pub fn wait(self) -> Result<Ending> {
         let Some(foreground) = self.foreground else {
             self.child.release();
             self.notify.map_or(Ok(()), |it| it.wait(&self.process))?;
-            return Ok(Outcome::Exited(0));
+            return Ok(Ending::exited(0));
         };
-        let signal_all = |signal| backend::of(&container.record).kill(container, signal, true);
-        foreground.wait(self.child, &self.process, job, self.notify, &signal_all)
+        foreground.wait(self.child, &self.process, self.notify)
     }
+
+    /// Leaves the process for the caller to reap.
+    pub fn release(self) -> Running {
+        self.child.release();
+        self.process
+    }
+}
+
+/// A guest's monitor is the relay too. Without one, the relay is a process of its own.
+fn start_relay(id: &str, listener: UnixListener, io: &mut Io) -> Result<()> {
+    let (input, to_init) = std::io::pipe()?;
+    let (from_init, output) = std::io::pipe()?;
+    (io.stdio[0], io.stdio[1]) = (Some(input.into()), Some(output.into()));
+    let descriptors = [from_init.as_fd(), to_init.as_fd(), listener.as_fd()];
+    let starting = RelayJob(Vec::new()).spawn(id, Given::default(), &descriptors)?;
+    starting.ready()?.release();
+    Ok(())
 }
 
 /// Opening `/dev/stdout` checks the owner of what is behind it, so pipes and log files become the

@@ -2,14 +2,13 @@
 
 use std::os::fd::AsFd;
 use std::path::Path;
+use std::time::Duration;
 
 use super::attach::{Attach, Attached};
 use super::decide::{Stopped, decide};
-use super::foreground::Job;
 use super::network::Claim;
-use super::outcome::Outcome;
 use super::refusal::{note_failure, refuse};
-use super::{Runtime, control, covers, delete, gateway, lifetime, notify, writable};
+use super::{Runtime, control, covers, delete, gateway, guard, notify, writable};
 use crate::audit::{self, Entry, Event, Pod};
 use crate::backend::Io;
 use bundle::lease::COUNT;
@@ -17,6 +16,7 @@ use bundle::{Bundle, Spec};
 
 use base::error::{Error, Result};
 use base::gate::{Gate, Starter};
+use base::process::{self, Ending, Running};
 
 use crate::backend;
 use crate::plan::Plan;
@@ -36,7 +36,7 @@ pub struct Create<'a> {
     pub options: RunOptions,
     pub attach: Attach,
     /// Adds files to the new state folder, before anything is mounted from it.
-    pub furnish: &'a dyn Fn(&Path) -> Result<()>,
+    pub add_files: &'a dyn Fn(&Path) -> Result<()>,
 }
 
 /// A container that is at its gate, with its folder still locked.
@@ -58,58 +58,60 @@ enum Until {
 pub fn create(request: Create) -> Result<()> {
     let made = make(request, Until::Created)?;
     made.container.folder.unlock()?;
-    made.attached
-        .wait(&made.container, Job::default())
-        .map(drop)
+    made.attached.wait().map(drop)
 }
 
 /// Creates and starts a container. Unless it is detached, also waits for it and then, unless
-/// `keep` is set, deletes it.
-pub fn run(request: Create, keep: bool, job: Job) -> Result<Outcome> {
+/// `keep` is set, deletes it. Returns the status to exit with.
+pub fn run(request: Create, keep: bool) -> Result<u8> {
     let detach = request.attach.detach;
-
-    let Made {
-        container,
-        attached,
-        starter,
-    } = make(
-        request,
-        if detach || keep {
-            Until::Started
-        } else {
-            Until::Deleted
-        },
-    )?;
-    let outcome =
-        control::open_gate(&container, starter).and_then(|()| attached.wait(&container, job));
-    if outcome.is_ok() && detach {
-        return outcome;
-    }
-    let status = outcome.as_ref().ok().map(|it| it.own_status());
-    let record = &container.record;
-    let outcome = match (outcome, job.timeout) {
-        _ if lifetime::is_reclaimed(&container) => Ok(Outcome::Reclaimed(
-            container.record.max_lifetime().unwrap_or_default(),
-        )),
-        (outcome @ Ok(Outcome::TimedOut(_)), Some(timeout)) => {
-            let reason = format!(
-                "--timeout of {} is over",
-                humantime::format_duration(timeout)
-            );
-            lifetime::note(&container.record, reason);
-            outcome
-        }
-        (Ok(Outcome::Exited(status @ 1..)), _) if record.cgroup.oom_kills() > 0 => Ok(
-            Outcome::OutOfMemory(status, record.spec().linux.resources.binding().memory),
-        ),
-        (outcome, _) => outcome,
+    let until = if detach || keep {
+        Until::Started
+    } else {
+        Until::Deleted
     };
-    if let (true, Some(status)) = (keep, status) {
-        container.folder.exit_recorder()(status);
-        return outcome;
+    let made = make(request, until)?;
+    let container = &made.container;
+    let ending = control::open_gate(container, made.starter).and_then(|()| made.attached.wait());
+    match ending.as_ref().map(Ending::own_status) {
+        Ok(_) if detach => {}
+        Ok(status) if keep => container.folder.exit_recorder()(status),
+        status => delete::unless_gone(container, status.ok()).unwrap_or_else(log::error),
     }
-    delete::unless_gone(&container, status).unwrap_or_else(log::error);
-    outcome
+    ending.map(|it| it.engine_status())
+}
+
+/// A sandbox's container. It runs as a child of this process, and dropping this removes it.
+pub struct Launched {
+    pub container: Container,
+    pub process: Running,
+    /// The status to record in the place of its first process's own.
+    pub status: Option<u8>,
+}
+
+/// Creates and starts a sandbox's container.
+pub fn launch(request: Create) -> Result<Launched> {
+    let made = make(request, Until::Deleted)?;
+    let launched = Launched {
+        container: made.container,
+        process: made.attached.release(),
+        status: None,
+    };
+    control::open_gate(&launched.container, made.starter).map(|()| launched)
+}
+
+impl Drop for Launched {
+    fn drop(&mut self) {
+        let has_ended = || self.process.exits_within(Duration::ZERO) == Ok(true);
+        let reap = || has_ended().then(|| process::wait(self.process.pid).ok())?;
+        let own = reap();
+        if let (None, Some(status)) = (own, self.status) {
+            self.container.folder.exit_recorder()(status);
+        }
+        let status = own.map(|own| self.status.unwrap_or(own));
+        delete::unless_gone(&self.container, status).unwrap_or_else(log::error);
+        own.or_else(reap);
+    }
 }
 
 fn make(request: Create, until: Until) -> Result<Made> {
@@ -147,7 +149,7 @@ fn make(request: Create, until: Until) -> Result<Made> {
     }
 
     let folder = runtime.store.reserve(id)?;
-    let plan = (request.furnish)(folder.path())
+    let plan = (request.add_files)(folder.path())
         .and_then(|()| covers::write(record, &folder))
         .and_then(
             |()| match record.options.notifies && record.choice().backend.can(&NOTIFY) {
@@ -212,7 +214,7 @@ fn bring_up(
     };
     let (backend, claim, mut namespace) = (backend::of(record), Claim::make(container)?, None);
     let mut attached = attach.spawn(
-        record,
+        container,
         &plan.process,
         "standard",
         |io| {
@@ -223,7 +225,7 @@ fn bring_up(
             Ok(spawned)
         },
         || {
-            lifetime::enforce(container)?;
+            guard::start(container, if starter.is_none() { &values } else { &[] })?;
             let entry = Entry::about(Event::Create, record)
                 .showing(&record.confined, &record.decision().changes)
                 .warning(&record.decision().warnings);
@@ -239,10 +241,7 @@ fn bring_up(
             gateway::start(container, namespace, Some(values))?;
             drop(starter.release())
         }
-        None => {
-            gateway::courier::start(container, &values)?;
-            Gate::publish(container.folder.as_fd())?
-        }
+        None => Gate::publish(container.folder.as_fd())?,
     }
     Ok((attached, starter))
 }

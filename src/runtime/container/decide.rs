@@ -10,7 +10,6 @@ use crate::plan::{self, Plan};
 use crate::store::{Folder, Record, RunOptions};
 use crate::{audit, backend};
 use base::error::{Context, Error, Result, ensure};
-use base::process;
 use bundle::{Bundle, NamespaceKind, Process, Spec};
 use egress::secret::Value;
 use linux::enforce::cgroup::{Cgroup, Placement};
@@ -100,10 +99,7 @@ impl Decided {
             .confined
             .secrets()
             .iter()
-            .map(|it| {
-                Value::new(self.asked.var(&it.grant.name).unwrap_or_default())
-                    .inspect(|it| process::keep_from_jails(it.reveal()))
-            })
+            .map(|it| Value::new(self.asked.var(&it.grant.name).unwrap_or_default()))
             .collect()
     }
 

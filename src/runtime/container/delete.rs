@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use nix::unistd::Pid;
 
-use super::{Status, gateway, lifetime, network, status};
+use super::{Status, gateway, guard, network, status};
 use crate::audit::{Entry, Event};
 use crate::backend;
 use crate::store::{Container, Folder, Record, Store, lease};
@@ -64,7 +64,7 @@ pub fn delete(store: &Store, id: &str, force: bool) -> Result<()> {
 /// Removes the sandboxes whose callers were killed before they could.
 pub fn sweep(store: &Store, caller_of: fn(&str) -> Option<Pid>) {
     let is_over = |it: Container| {
-        it.record.options.dies_with_caller && matches!(status(&it), Ok((Status::Stopped, _)))
+        it.record.options.kind.is_sandbox() && matches!(status(&it), Ok((Status::Stopped, _)))
     };
     let is_abandoned = |id: &String| {
         caller_of(id).is_some_and(|pid| nix::sys::signal::kill(pid, None) == Err(nix::Error::ESRCH))
@@ -101,7 +101,7 @@ fn destroy(container: &Container, exit_status: Option<u8>) -> Result<()> {
     let mut entry = Entry::about(Event::Delete, record);
     entry.exit_status = exit_status
         .or_else(|| container.folder.exit_status())
-        .or_else(|| lifetime::is_reclaimed(container).then_some(KILLED));
+        .or_else(|| guard::is_reclaimed(container).then_some(KILLED));
     // A kill for a shared limit is counted in another's cgroup, with no word of whom it hit.
     let is_known =
         record.choice().guest_owner.is_none() || record.choice().backend.can(&OWN_LIMITS);
@@ -142,7 +142,7 @@ fn remove(container: &Container, may_be_running: bool) -> Result<()> {
     gateway::dismiss(container)?;
     // Left in place, it only denies.
     network::give_back(container).unwrap_or_else(log::warn);
-    lifetime::dismiss(container)?;
+    guard::dismiss(container)?;
     super::volumes::give_back(container);
     record
         .resctrl

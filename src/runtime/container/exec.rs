@@ -4,15 +4,14 @@ use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use super::refusal::refuse;
-use super::{Attach, Job, Outcome, Status, status};
+use super::{Attach, Status, status};
 use crate::audit::{Entry, Event};
 use crate::backend::{self, Exec};
 use crate::plan::ProcessPlan;
 use crate::store::{Container, Record};
-use base::error::{Cause, Context, Error, Result, bail};
+use base::error::{Cause, Context, Result, bail};
 use base::gate::Gate;
 use base::log;
-use base::process::keep_from_jails;
 use bundle::{Process, User};
 use egress::secret::{self, Secret};
 use linux::host;
@@ -23,8 +22,8 @@ pub fn exec(
     process: Process,
     cgroups: &[String],
     ignore_paused: bool,
-    attach: &Attach,
-) -> Result<Outcome> {
+    attach: Attach,
+) -> Result<u8> {
     host::protect_binary()?;
     attach.check(process.terminal)?;
     match status(container)?.0 {
@@ -44,23 +43,11 @@ fn enter(
     container: &Container,
     mut process: Process,
     cgroups: &[String],
-    attach: &Attach,
-) -> Result<Outcome> {
+    attach: Attach,
+) -> Result<u8> {
     let record = &container.record;
-    super::lifetime::ensure_watched(container)?;
+    super::guard::ensure_watched(container)?;
     inherit(&mut process, record);
-    for secret in record.confined.secrets() {
-        for word in process
-            .args
-            .iter()
-            .chain(&process.env)
-            .map(String::as_bytes)
-        {
-            secret
-                .find(word)
-                .for_each(|span| keep_from_jails(&word[span]));
-        }
-    }
     let confined = &record.confined.exec(process)?;
     let plan = ProcessPlan::new(confined)?;
     plan.warnings.iter().for_each(log::warn);
@@ -72,7 +59,7 @@ fn enter(
         cgroups,
     };
     let attached = attach.spawn(
-        record,
+        container,
         &plan,
         "setns",
         |io| backend.exec(container, exec, io, gate),
@@ -83,7 +70,7 @@ fn enter(
         },
     )?;
     starter.start()?;
-    attached.wait(container, Job::default())
+    attached.wait().map(|it| it.engine_status())
 }
 
 /// What a process file leaves out comes from the container's first process.
@@ -128,33 +115,16 @@ pub fn conceal(
 }
 
 /// Confines and records a process that the container's own init is to start, and returns its user.
-pub fn admit(container: &Container, process: Process) -> Result<User> {
+pub fn admit(container: &Container, user: User) -> Result<User> {
     let record = &container.record;
     let admit = || {
-        super::lifetime::ensure_watched(container)?;
-        let (asked, confined) = (process.user.uid, record.confined.exec(process)?);
-        let [own, first] =
-            [confined.spec(), record.spec()].map(|it| it.process.clone().unwrap_or_default());
-        let may_switch = first.user.uid == 0
-            && first
-                .capabilities
-                .is_some_and(|it| it.effective.iter().any(|name| name == "CAP_SETUID"));
-        if !may_switch && (asked, own.user.gid) != (first.user.uid, first.user.gid) {
-            let why = format!(
-                "runs this sandbox as {}:{}, who can't become another user",
-                first.user.uid, first.user.gid
-            );
-            return Err(Error::refused(
-                record.choice().tier,
-                why,
-                "Leave out --user, or use a profile with root_user = \"contain\".",
-            ));
-        }
+        super::guard::ensure_watched(container)?;
+        let confined = record.confined.command_of(user)?;
         let entry =
             Entry::about(Event::Exec, record).showing(&confined, &confined.decision().changes);
         entry
             .require(record.audit_log.as_deref())
-            .map(|()| own.user)
+            .map(|()| confined.spec().process.clone().unwrap_or_default().user)
     };
     admit().map_err(|error| refuse(record, error))
 }

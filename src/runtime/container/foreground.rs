@@ -2,33 +2,22 @@
 
 use std::io::IsTerminal;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::time::{Duration, Instant};
 
 use nix::sys::signal::SigSet;
+use nix::sys::signalfd::siginfo;
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, OptionalActions, OutputModes};
 
-use super::job_control::{JobControl, SUSPEND_CUE};
+use super::job_control::JobControl;
 use super::notify::Notify;
-use super::outcome::Outcome;
 use crate::backend::Io;
+use base::attend::{Attended, attend};
 use base::error::{Context, Result};
-use base::log;
-use base::process::{Child, KILLED, Running, Signals, status_after};
-use base::pump::{Flow, LAST_CALL, Pumps};
+use base::process::{Child, Ending, Running, Signals};
+use base::pump::Pumps;
 
 /// Signals that are about this process itself.
 pub const NOT_FORWARDED: [i32; 4] = [libc::SIGCHLD, libc::SIGPIPE, libc::SIGURG, libc::SIGTTOU];
-
-/// How a sandbox is waited for, beyond what runc does.
-#[derive(Clone, Copy, Default)]
-pub struct Job {
-    pub timeout: Option<Duration>,
-    /// How long before SIGKILL it gets SIGTERM, at the timeout.
-    pub grace: Duration,
-    /// Whether ^Z stops it, and this process with it.
-    pub suspends: bool,
-}
 
 pub struct Foreground {
     signals: Signals,
@@ -48,13 +37,8 @@ impl Foreground {
         })
     }
 
-    /// Puts a pipe in place of each stream but a device such as `/dev/null`. Through `/dev/stdin`
-    /// the process could otherwise write to its caller's pipe, which may be a shell's script, and
-    /// through `/dev/stdout` truncate its caller's file.
     pub fn pipe_streams(&mut self, io: &mut Io) -> Result<()> {
-        io.stdio = self
-            .pumps
-            .interpose(|stream, kind| !kind.is_char_device() || stream.is_terminal())?;
+        io.stdio = self.pumps.shield()?;
         Ok(())
     }
 
@@ -85,111 +69,75 @@ impl Foreground {
             self.pumps.deliver(master.try_clone()?, stdout())
         };
         connect().context("connect the terminal")?;
+        resize(&master);
         self.master = Some(master);
-        self.resize();
         Ok(())
     }
 
-    /// Reaps the process. `signal_all` reaches every process of its container.
+    /// Reaps the process.
     pub fn wait(
         mut self,
         child: Child,
         process: &Running,
-        job: Job,
-        mut notify: Option<Notify>,
-        signal_all: &dyn Fn(i32) -> Result<()>,
-    ) -> Result<Outcome> {
-        let until = |time: Instant| time.saturating_duration_since(Instant::now());
-        let mut deadline = job.timeout.map(|timeout| Instant::now() + timeout);
-        let key = self.job_control.suspend_key();
-        let (mut is_late, mut if_obeyed, mut was_typed) = (false, None, false);
-        let status = loop {
-            let left = deadline.map(until);
-            let mut is_cued = false;
-            let mut watch = |flow, bytes: &[u8]| match flow {
-                Flow::Input => was_typed = key.is_some_and(|key| bytes.contains(&key)),
-                _ => is_cued |= was_typed && bytes.contains(&SUSPEND_CUE),
-            };
-            let watched = Vec::from_iter(
-                [process.as_fd(), self.signals.as_fd()]
-                    .into_iter()
-                    .chain(notify.as_ref().map(AsFd::as_fd)),
-            );
-            let ready = self.pumps.turn_watching(&watched, left, &mut watch)?;
-            if let Some(notify) = notify.as_mut().filter(|_| ready[2]) {
-                notify.hear(nix::unistd::getpid());
-            }
-            if ready[0] {
-                break child.wait()?;
-            }
-            if left == Some(Duration::ZERO) {
-                if std::mem::replace(&mut is_late, true) || job.grace.is_zero() {
-                    drop(child);
-                    break KILLED;
-                }
-                process.signal(libc::SIGTERM)?;
-                deadline = Some(Instant::now() + job.grace);
-            }
-            match ready[1]
-                .then(|| self.signals.next())
-                .transpose()?
-                .map(|it| it.ssi_signo as i32)
-            {
-                Some(libc::SIGWINCH) if self.master.is_some() => self.resize(),
-                Some(libc::SIGTSTP) if job.suspends => is_cued = true,
-                Some(signal) if !NOT_FORWARDED.contains(&signal) => {
-                    if_obeyed = status_after(signal).or(if_obeyed);
-                    process.signal(signal)?;
-                }
-                _ => {}
-            }
-            if is_cued && job.suspends {
-                was_typed = false;
-                self.suspend(signal_all, deadline)
-                    .context("suspend the sandbox")
-                    .unwrap_or_else(log::warn);
-            }
+        notify: Option<Notify>,
+    ) -> Result<Ending> {
+        let mut workload = OnHost {
+            child: Some(child),
+            process,
+            notify,
+            master: self.master,
         };
-        let has_obeyed = if_obeyed == Some(status);
-        let left = if has_obeyed || is_late {
-            Some(Duration::ZERO)
-        } else {
-            deadline.map(until)
-        };
-        self.pumps.patience = left.map(|left| left.max(LAST_CALL));
-        self.pumps.await_late_output(Some(&self.signals))?;
-        let is_lost = std::mem::take(&mut self.pumps)
-            .finish(Some(&self.signals))
-            .map_err(log::error)
-            .is_err();
-        Ok(if is_late {
-            Outcome::TimedOut(status)
-        } else if is_lost && !has_obeyed {
-            Outcome::OutputLost(status)
-        } else {
-            Outcome::Exited(status)
-        })
+        attend(&mut workload, &mut self.pumps, Some(&self.signals))
+    }
+}
+
+/// A container's process or its monitor.
+struct OnHost<'a> {
+    /// Until it is reaped.
+    child: Option<Child>,
+    process: &'a Running,
+    notify: Option<Notify>,
+    master: Option<OwnedFd>,
+}
+
+impl Attended for OnHost<'_> {
+    fn events(&self) -> Vec<BorrowedFd<'_>> {
+        let events = [
+            Some(self.process.as_fd()),
+            self.notify.as_ref().map(AsFd::as_fd),
+        ];
+        Vec::from_iter(
+            events
+                .into_iter()
+                .flatten()
+                .filter(|_| self.child.is_some()),
+        )
     }
 
-    /// A workload can undo SIGSTOP, but a frozen one would not die with this process.
-    fn suspend(
-        &mut self,
-        signal_all: &dyn Fn(i32) -> Result<()>,
-        deadline: Option<Instant>,
-    ) -> Result<()> {
-        self.pumps.turn(&[], Some(Duration::ZERO))?;
-        let stopped = signal_all(libc::SIGSTOP).and_then(|()| self.job_control.stop(deadline));
-        self.resize();
-        signal_all(libc::SIGCONT).and(stopped)
-    }
-
-    fn resize(&self) {
-        let size = [stdin(), stdout(), stderr()]
-            .into_iter()
-            .find_map(|stream| termios::tcgetwinsize(stream).ok());
-        if let (Some(master), Some(size)) = (&self.master, size.filter(|size| size.ws_col > 0)) {
-            // It fails only if the terminal is gone.
-            let _ = termios::tcsetwinsize(master, size);
+    fn advance(&mut self, ready: &[bool], _: &mut Pumps) -> Result<Option<Ending>> {
+        if let (Some(notify), [_, true]) = (&mut self.notify, ready) {
+            notify.hear(nix::unistd::getpid());
         }
+        let ended = self.child.take_if(|_| ready[0]);
+        ended.map(|it| it.wait().map(Ending::exited)).transpose()
+    }
+
+    fn signal(&mut self, info: &siginfo, _: &mut Pumps) -> Result<bool> {
+        match (info.ssi_signo as i32, &self.master) {
+            (libc::SIGWINCH, Some(master)) => resize(master),
+            (signal, _) if NOT_FORWARDED.contains(&signal) => {}
+            (signal, _) => return self.process.signal(signal).map(|()| true),
+        }
+        Ok(false)
+    }
+}
+
+fn resize(master: &OwnedFd) {
+    let mut sizes = [stdin(), stdout(), stderr()]
+        .into_iter()
+        .flat_map(termios::tcgetwinsize);
+    if let Some(size) = sizes.next().filter(|size| size.ws_col > 0) {
+        // It fails only if the terminal is gone.
+        let _ = termios::tcsetwinsize(master, size);
     }
 }

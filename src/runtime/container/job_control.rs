@@ -7,15 +7,11 @@ use nix::sys::signal::{SigEvent, SigSet, SigevNotify, Signal, raise};
 use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::time::ClockId;
 use rustix::stdio::stdin;
-use rustix::termios::{self, OptionalActions, SpecialCodeIndex, Termios};
+use rustix::termios::{self, OptionalActions, Termios};
 
 use base::error::Result;
 use base::poll;
 use base::process::{ENDING_SIGNALS, Signals};
-
-/// What a sandbox's init writes to its terminal at SIGTSTP. Terminals ignore it. It counts only right
-/// after the user has typed ^Z, so a workload can't use it to stop the clock.
-pub const SUSPEND_CUE: u8 = 0x16;
 
 const RETRY: Duration = Duration::from_millis(100);
 
@@ -27,10 +23,6 @@ impl JobControl {
     pub fn take_terminal(&mut self) -> Result<()> {
         self.0 = termios::tcgetattr(stdin()).ok();
         self.0.iter().try_for_each(make_raw)
-    }
-
-    pub fn suspend_key(&self) -> Option<u8> {
-        Some(self.0.as_ref()?.special_codes[SpecialCodeIndex::VSUSP])
     }
 
     /// Stops this process, until a shell continues it or the deadline comes.
@@ -83,7 +75,7 @@ fn continue_at(time: Instant) -> Result<Timer> {
         si_value: 0,
     };
     let mut timer = Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(wake))?;
-    let first = time.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
+    let first = poll::until(time) + Duration::from_millis(1);
     timer.set(
         Expiration::IntervalDelayed(first.into(), RETRY.into()),
         TimerSetTimeFlags::empty(),

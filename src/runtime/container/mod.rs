@@ -13,13 +13,12 @@ mod exec;
 mod facts;
 mod foreground;
 mod gateway;
+mod guard;
 mod job_control;
 mod joins;
-mod lifetime;
 mod network;
 mod notify;
 mod origins;
-mod outcome;
 mod protected;
 mod refusal;
 mod status;
@@ -31,17 +30,16 @@ use std::path::PathBuf;
 
 pub use attach::Attach;
 pub use control::{kill, pause, resume, start, update};
-pub use create::{Create, create, run};
+pub use create::{Create, Launched, create, launch, run};
 pub use decide::{Decided, decide};
 pub use delete::{delete, sweep};
 pub use exec::{admit, conceal, exec};
-pub use foreground::{Job, NOT_FORWARDED};
-pub use gateway::Denials;
-pub use job_control::{JobControl, SUSPEND_CUE};
-pub use lifetime::{is_reclaimed, note as note_reclaim, reclaimer};
+pub use foreground::NOT_FORWARDED;
+pub use gateway::{Denials, KeeperJob};
+pub use guard::{earlier_courier, is_reclaimed, note as note_reclaim, reclaim, reclaimer};
+pub use job_control::JobControl;
 pub use network::{examine as examine_network, examine_local as examine_local_rule};
 pub use notify::is_awaited;
-pub use outcome::Outcome;
 pub use refusal::is_unreadable;
 pub use status::{PROFILE_ANNOTATION, State, Status, status};
 
@@ -49,7 +47,7 @@ use crate::store::Store;
 use policy::Handler;
 
 /// How the runtime was called: the global options.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Runtime {
     pub store: Store,
     pub handler: Handler,

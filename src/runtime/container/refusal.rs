@@ -25,12 +25,9 @@ pub(super) fn refuse(record: &Record, error: Error) -> Error {
     error
 }
 
-/// Whether a container's user may not reach its program or its working folder. A guest reports that as text.
+/// Whether a container's user may not reach its program or its working folder.
 pub fn is_unreadable(error: &Error) -> bool {
-    !error.is_refusal()
-        && error
-            .to_string()
-            .ends_with(&Cause::Os(libc::EACCES).to_string())
+    error.errno() == Some(libc::EACCES)
 }
 
 /// A container that could not be made has no other line. The error itself may name an argument.
@@ -38,14 +35,11 @@ pub(super) fn note_failure(record: &Record, error: &Error) {
     if record.choice().tier > Tier::Trusted && !error.is_refusal() {
         let mut entry = Entry::about(Event::Failure, record)
             .showing(&record.confined, &record.decision().changes);
-        let reason = match error {
-            _ if is_unreadable(error) => {
+        let reason = match error.cause {
+            Cause::Os(libc::EACCES) => {
                 "its user may not execute its program, or enter its working folder"
             }
-            _ if error
-                .to_string()
-                .ends_with(&Cause::ProgramNotInPath.to_string()) =>
-            {
+            Cause::ProgramNotInPath => {
                 "its program is in no folder of its PATH that its user may enter"
             }
             _ => "it could not be made, for the reason that its caller was given",

@@ -197,7 +197,7 @@ fn was_workspace(record: &Record, mount: &Mount) -> bool {
         .views
         .keys()
         .flat_map(|&it| record.spec().mounts.get(it));
-    record.options.dies_with_caller
+    record.options.kind.is_sandbox()
         && mount.destination == *"/work"
         && (host::is_rootless() || mapped.any(|it| it.destination == mount.destination))
 }

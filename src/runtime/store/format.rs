@@ -72,6 +72,7 @@ pub(super) struct Options {
     pub no_new_keyring: bool,
     /// It dies with the command that made it.
     pub throw_away: bool,
+    pub kind: Option<super::Kind>,
 }
 
 mirror! {

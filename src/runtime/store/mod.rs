@@ -9,7 +9,8 @@
 //! | `egress.json`, `egress.rules`, `keeper.json`, `hop.json` | with an egress list, or for a guest behind the hop | its place in its network, the filter as it was, the gateway's keeper, and what to give back |
 //! | `volumes.json` | before it writes a volume | its [volumes](writers::Writer), for others that would write them |
 //! | `lease` | before its ids are leased | the first of them |
-//! | `reclaimer.json`, `stand-in.json`, `reclaimed` | with a `max_lifetime` | the processes that enforce it, and whether they have |
+//! | `reclaimer.json`, `stand-in.json`, `reclaimed` | with a `max_lifetime` or secrets | its guards, and whether they have ended it |
+//! | `link.sock` | for a sandbox | where its init takes sessions |
 //!
 //! Changes are made under a lock on the folder. Reading needs none.
 
@@ -32,11 +33,11 @@ use std::path::{Path, PathBuf};
 
 pub use container::Container;
 pub use folder::Folder;
-pub use record::{Record, RunOptions};
+pub use record::{Kind, Record, RunOptions};
 
 use base::error::{Cause, Context, Result, ensure, unless};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Store {
     root: PathBuf,
 }
@@ -107,7 +108,7 @@ impl Store {
     /// A sandbox that was claimed from a pool has a link from its name to its id.
     pub fn folder(&self, id: &str) -> Result<Option<Folder>> {
         match Folder::open(self.path(id)?) {
-            Err(error) if error.errno() == Some(libc::ENOTDIR) => match self.behind(id) {
+            Err(error) if error.errno() == Some(libc::ENOTDIR) => match self.id_behind(id) {
                 Some(id) => Folder::open(self.path(&id)?),
                 None => Err(error),
             },
@@ -115,7 +116,7 @@ impl Store {
         }
     }
 
-    pub fn behind(&self, name: &str) -> Option<String> {
+    pub fn id_behind(&self, name: &str) -> Option<String> {
         fs::read_link(self.path(name).ok()?)
             .ok()?
             .into_os_string()
@@ -124,11 +125,11 @@ impl Store {
     }
 
     /// The folder `NAME@KIND`, for a sandbox or a pool. No container can have such an id.
-    pub fn annex(&self, name: &str, kind: &str) -> Result<Option<Folder>> {
-        Folder::open(self.annex_path(name, kind)?)
+    pub fn side_folder(&self, name: &str, kind: &str) -> Result<Option<Folder>> {
+        Folder::open(self.side_path(name, kind)?)
     }
 
-    fn annex_path(&self, name: &str, kind: &str) -> Result<PathBuf> {
+    fn side_path(&self, name: &str, kind: &str) -> Result<PathBuf> {
         ensure!(
             name.len() <= 200 && self.path(name).is_ok(),
             "{name:?} is no name for a {kind}, which takes up to 200 letters, digits or _+-."
@@ -137,8 +138,8 @@ impl Store {
     }
 
     /// Returns it locked, or `None` if it exists.
-    pub fn make_annex(&self, name: &str, kind: &str) -> Result<Option<Folder>> {
-        let path = self.annex_path(name, kind)?;
+    pub fn make_side_folder(&self, name: &str, kind: &str) -> Result<Option<Folder>> {
+        let path = self.side_path(name, kind)?;
         loop {
             let made = make_folder(&self.root, true)
                 .and_then(|()| DirBuilder::new().mode(0o700).create(&path));
@@ -159,7 +160,7 @@ impl Store {
     }
 
     /// The names of those of one kind, in order.
-    pub fn annexes(&self, kind: &str) -> Result<Vec<String>> {
+    pub fn side_folders(&self, kind: &str) -> Result<Vec<String>> {
         let suffix = format!("@{kind}");
         Ok(Vec::from_iter(
             self.folders()?

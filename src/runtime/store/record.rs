@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::format::{self, VERSION};
 use base::error::{Context, Result, bail};
@@ -30,16 +30,32 @@ pub struct Record {
     pub audit_log: Option<PathBuf>,
 }
 
+/// What made a container. A sandbox of either kind dies with its maker, and nothing else touches its root.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    /// An engine, or whoever else called `create` or `run` with a bundle.
+    #[default]
+    Bundle,
+    /// `do` or `doctor`, for one command.
+    OneCommand,
+    /// A supervisor, which also keeps its time.
+    Supervised,
+}
+
+impl Kind {
+    pub fn is_sandbox(self) -> bool {
+        self != Self::Bundle
+    }
+}
+
 /// How a container is to be made, beyond its bundle.
 #[derive(Clone, Debug, Default)]
 pub struct RunOptions {
     pub no_pivot: bool,
     pub no_new_keyring: bool,
-    /// Should its caller be killed, the next sandbox removes what is left.
-    pub dies_with_caller: bool,
+    pub kind: Kind,
     // The rest matter only to `create`, and are not stored.
-    /// A failed `execve` is the caller's error, rather than the container's status.
-    pub reports_exec_failure: bool,
     /// Its caller waits to hear from it through `NOTIFY_SOCKET`.
     pub notifies: bool,
     /// Nothing will be made.
@@ -85,7 +101,7 @@ impl Record {
     pub fn has_root_in_guest(&self) -> bool {
         self.decision().runsc.holds_root
             && self.choice().backend == BackendKind::Runsc
-            && self.options.dies_with_caller
+            && self.options.kind.is_sandbox()
             && !self.spec().root.readonly
     }
 
@@ -126,7 +142,8 @@ impl Record {
             options: format::Options {
                 no_pivot: options.no_pivot,
                 no_new_keyring: options.no_new_keyring,
-                throw_away: options.dies_with_caller,
+                throw_away: options.kind.is_sandbox(),
+                kind: Some(options.kind),
             },
             audit_log: self.audit_log.clone(),
         };
@@ -173,7 +190,11 @@ impl Record {
             options: RunOptions {
                 no_pivot: options.no_pivot,
                 no_new_keyring: options.no_new_keyring,
-                dies_with_caller: options.throw_away,
+                // Earlier sandboxes of both kinds had a guard, as one for a command has.
+                kind: options
+                    .kind
+                    .or(options.throw_away.then_some(Kind::OneCommand))
+                    .unwrap_or_default(),
                 ..RunOptions::default()
             },
             audit_log: state.audit_log,

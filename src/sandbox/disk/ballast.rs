@@ -6,7 +6,7 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
@@ -24,24 +24,31 @@ pub struct Ballast {
 }
 
 impl Ballast {
-    /// Takes all of the new filesystem at `disk` but `free` bytes, and has the host allocate all else.
-    pub fn lay(disk: &Path, backing: File, free: u64) -> Result<Self> {
+    /// An empty one, in the new filesystem at `disk`.
+    pub fn new(disk: &Path, backing: File) -> Result<Self> {
         // With no name, it would be freed with its last descriptor while the sandbox still ran.
         let file = File::options()
             .write(true)
             .create_new(true)
             .mode(0o600)
             .open(disk.join("ballast"))?;
-        let ballast = Self { file, backing };
-        let mut taken = ballast.extend(ballast.free()?.saturating_sub(free))?;
+        Ok(Self { file, backing })
+    }
+
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.file.as_fd(), self.backing.as_fd()]
+    }
+
+    /// Takes all of the filesystem but `free` bytes, and has the host allocate all else.
+    pub fn lay(&self, free: u64) -> Result<()> {
+        let mut taken = self.extend(self.free()?.saturating_sub(free))?;
         taken.sort_by_key(|it| it.start);
         let mut next = 0;
         for part in taken {
-            ballast.allocate(next..part.start)?;
+            self.allocate(next..part.start)?;
             next = part.end;
         }
-        ballast.allocate(next..ballast.backing.metadata()?.len())?;
-        Ok(ballast)
+        self.allocate(next..self.backing.metadata()?.len())
     }
 
     pub fn size(&self) -> Result<u64> {

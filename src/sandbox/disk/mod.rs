@@ -14,14 +14,14 @@ use nix::mount::{MsFlags, mount as mount_at};
 use nix::unistd::{getegid, geteuid};
 use rustix::fs::{CWD, FileType, IFlags, Mode, OFlags};
 
-pub use reserver::{Reservation, Reserver};
+pub use reserver::Reserver;
 
 use base::error::{Context, Result, bail, ensure};
 use base::input::MIB;
 use base::units::show_size;
 use base::{process, text};
-use linux::enforce::namespaces;
 use linux::host;
+use policy::Storage;
 use sys::loop_device;
 
 /// Its contents never outlive a crash, so it has no journal. These also keep its file sparse.
@@ -33,16 +33,10 @@ const OPTIONS: &str = "noinit_itable,nobarrier,noauto_da_alloc,nodiscard,dioread
 /// Where an overlay's changes are, beneath its `place`.
 pub const UPPER: &str = "disk/upper";
 
-pub enum Storage {
-    Disk(u64),
-    Memory(u64),
-}
-
-/// Mounts it at `place/disk`, and says what it is. A disk grows only while its reserver is kept, whose socket lies
-/// beside `place`.
+/// Mounts it at `place/disk`, and says what it is. A disk grows only while its reserver is looked after.
 pub fn mount(place: &Path, storage: Storage) -> Result<(String, Option<Reserver>)> {
     if !geteuid().is_root() {
-        namespaces::enter_own_users(geteuid().as_raw(), getegid().as_raw())?;
+        process::enter_own_users(geteuid().as_raw(), getegid().as_raw())?;
     }
     process::own_mounts()?;
     let disk = place.join("disk");
@@ -75,7 +69,7 @@ pub fn mount(place: &Path, storage: Storage) -> Result<(String, Option<Reserver>
             let make = || {
                 let file = format(size)?;
                 mount_file(&file, place, &disk)?;
-                Reserver::spawn(&disk, file, place.parent().unwrap_or(place))
+                Reserver::new(&disk, file)
             };
             let reserver = make().context("make the sandbox's disk")?;
             let what = format!("its own, on a disk of {}", show_size(size));

@@ -181,3 +181,41 @@ fn do_takes_its_tier_after_the_command_name_and_defaults_to_standard() {
         .exits(125)
         .refused("strict", "unknown");
 }
+
+#[on(standard, runsc, microvm)]
+fn asking_for_a_result_changes_nothing_else(runtime: &Runtime) {
+    let start = |flags: &[&str]| runtime.cmd(["do"]).args(flags);
+    let script = ["sh", "-c", "echo $$ $PPID; exit 3"];
+    let plain = sandbox(runtime, &["--pids", "2"], &script).run();
+    let (reported, result) = with_result(start(&["--pids", "2"]), &script);
+    assert_eq!(plain.exits(3).stdout, reported.exits(3).stdout);
+    assert_eq!(
+        (&result["ended"], &result["exit_status"]),
+        (&json!("exited"), &json!(3))
+    );
+
+    // In a lasting sandbox, the watchdog would end a command that holds this much of the cap.
+    let crowd = [
+        "bash",
+        "-c",
+        "for n in {1..29}; do sleep 1.5 & done; wait; echo all",
+    ];
+    assert_eq!(with_result(start(&["--pids", "32"]), &crowd).0.ok(), "all");
+    let events = Vec::from_iter(runtime.audit().into_iter().map(|it| it["event"].clone()));
+    assert_eq!(events, ["create", "delete"].repeat(3));
+
+    runtime
+        .cmd(["pool", "fill", "warm", "--size", "1", "--pids", "34"])
+        .run()
+        .ok();
+    assert_eq!(
+        sandbox(runtime, &["--from-pool", "warm"], &crowd)
+            .run()
+            .ok(),
+        "all"
+    );
+    runtime.cmd(["pool", "drain", "warm"]).run().ok();
+    wait_until("the member is gone", || {
+        host::entries(&runtime.root()).is_empty()
+    });
+}

@@ -9,6 +9,13 @@ fn inhabited(runtime: &Runtime, options: &str) -> Sandbox {
     sandbox
 }
 
+/// Takes pieces of 4 MiB, and holds them for some seconds.
+fn hog(pieces: u32, seconds: u32) -> String {
+    format!(
+        "exec python3 -c 'import time; all = [b\"x\" * (4 << 20) for _ in range({pieces})]; time.sleep({seconds})'"
+    )
+}
+
 #[track_caller]
 fn assert_whole(sandbox: &Sandbox) {
     assert_eq!(
@@ -21,7 +28,10 @@ fn assert_whole(sandbox: &Sandbox) {
 fn a_timeout_ends_all_that_its_command_started_and_nothing_else(runtime: &Runtime) {
     let sandbox = inhabited(runtime, "");
     let script = "trap '' TERM; (setsid sleep 600 &); nohup sleep 600 >/dev/null 2>&1 & echo started; sleep 600";
-    let (output, result) = sandbox.result("--timeout 4s", script);
+    let (output, result) = in_time(2, |seconds| {
+        let ended = sandbox.result(&format!("--timeout {seconds}s"), script);
+        Some(ended).filter(|(output, _)| !output.stdout.is_empty())
+    });
     assert_eq!(
         (&*output.exits(124).stdout, &result["ended"]),
         ("started\n", &json!("timeout"))
@@ -91,22 +101,32 @@ fn a_fork_bomb_that_outlives_its_command_keeps_no_other_from_running(runtime: &R
 #[on(standard, runsc, microvm)]
 fn a_memory_hog_ends_alone(runtime: &Runtime) {
     let sandbox = inhabited(runtime, "--memory 256m");
-    let hog = |pieces: u32| {
-        format!("exec python3 -c 'all = [b\"x\" * (4 << 20) for _ in range({pieces})]'")
+    assert_eq!(sandbox.result("", &hog(10, 0)).1["ended"], "exited");
+    // Under gVisor it stops short of the host's limit, and waits to be noticed.
+    let pieces = if runtime.target == Target::Runsc {
+        48
+    } else {
+        200
     };
-    assert_eq!(sandbox.result("", &hog(10)).1["ended"], "exited");
-    let (output, result) = sandbox.result("", &hog(200));
+    let (output, result) = sandbox.result("", &hog(pieces, 600));
     assert_eq!(
         (output.code, &result["ended"]),
         (137, &json!("out_of_memory"))
     );
-    // gVisor may have been too late to save the jobs, and then has to say so.
-    if result["reason"].to_string().contains("processes are gone")
-        && runtime.target == Target::Runsc
-    {
-        return assert_eq!(sandbox.sh("cat /tmp/file").ok(), "kept");
-    }
     assert_whole(&sandbox);
+}
+
+#[on(runsc)]
+fn a_hog_that_may_outrun_the_watchdog_costs_no_file_and_says_what_it_cost(runtime: &Runtime) {
+    let sandbox = inhabited(runtime, "--memory 256m");
+    let (output, result) = sandbox.result("", &hog(200, 600));
+    assert_eq!(
+        (output.code, &result["ended"]),
+        (137, &json!("out_of_memory"))
+    );
+    assert_eq!(sandbox.sh("cat /tmp/file").ok(), "kept");
+    let has_lost_jobs = result["reason"].to_string().contains("processes are gone");
+    assert_eq!(sandbox.count("tail") == 0, has_lost_jobs);
 }
 
 #[on(standard, runsc, microvm)]
@@ -152,22 +172,15 @@ fn a_root_that_gvisor_holds_is_bounded_outlives_a_hog_and_is_not_lost_unsaid(run
     let slow_hog = "exec python3 -c 'import time; all = [(b\"x\" * (2 << 20), time.sleep(0.02)) for _ in range(400)]'";
     assert_eq!(sandbox.result("", slow_hog).1["ended"], "out_of_memory");
     assert_whole(&sandbox);
-    // As the host does when a command leaves it unanswered.
-    let description: Value = host::read(
-        runtime
-            .root()
-            .join(format!("{}@sandbox/sandbox.json", sandbox.name)),
-    )
-    .parse()
-    .unwrap();
     let mut caller = sandbox
         .cmd("exec", ["--", "sh", "-c", "echo ready; sleep 600"])
         .spawn();
     caller.stdout.wait_for("ready");
-    host::kill(
-        description["watcher"]["pid"].as_u64().unwrap() as u32,
-        host::Signal::SIGUSR2,
-    );
+    // As a command does when the init leaves it unanswered.
+    let supervisor =
+        base::process::Channel::connect(&runtime.home_of(&sandbox).join("supervisor.sock"))
+            .unwrap();
+    supervisor.send(&"Restart").unwrap();
     caller.wait().fails("its files are gone too");
     wait_for_empty_state(runtime);
 }

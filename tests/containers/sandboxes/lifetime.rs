@@ -2,20 +2,14 @@
 
 use super::*;
 
-/// The pid of its watcher.
-fn watcher(runtime: &Runtime, sandbox: &Sandbox) -> u32 {
-    let file = runtime
-        .root()
-        .join(format!("{}@sandbox/sandbox.json", sandbox.name));
-    host::read(file).parse::<Value>().unwrap()["watcher"]["pid"]
-        .as_u64()
-        .unwrap() as u32
-}
-
 #[on(standard, runsc, microvm)]
 fn it_is_reclaimed_when_idle_and_not_while_a_command_runs(runtime: &Runtime) {
-    let sandbox = runtime.sandbox("--idle-timeout 3s");
-    sandbox.sh("sleep 600 & sleep 5").ok();
+    let (sandbox, output) = in_time(2, |seconds| {
+        let sandbox = runtime.sandbox(&format!("--idle-timeout {seconds}s"));
+        let output = sandbox.sh(&format!("sleep 600 & sleep {}", seconds + 2));
+        (!output.stderr.contains("no sandbox")).then_some((sandbox, output))
+    });
+    output.ok();
     wait_for_empty_state(runtime);
     sandbox.sh("true").exits(125).fails("no sandbox");
     assert_contains(
@@ -26,22 +20,30 @@ fn it_is_reclaimed_when_idle_and_not_while_a_command_runs(runtime: &Runtime) {
 
 #[on(standard, runsc, microvm)]
 fn it_is_reclaimed_at_the_end_of_its_lifetime_even_in_use(runtime: &Runtime) {
-    runtime.tier_policy(if runtime.target == Target::Microvm {
-        "max_lifetime = '40s'"
+    let least = if runtime.target == Target::Microvm {
+        20
     } else {
-        "max_lifetime = '6s'"
+        3
+    };
+    let (output, result) = in_time(least, |seconds| {
+        runtime.tier_policy(&format!("max_lifetime = '{seconds}s'"));
+        let name = runtime.new_id();
+        runtime.cmd(["sandbox", "create", &name]).run();
+        let exec = runtime.cmd(["sandbox", "exec", &name]);
+        let (output, result) = with_result(exec, &["sh", "-c", "echo up; sleep 600"]);
+        (output.stdout == "up\n").then_some((output, result))
     });
-    let (output, result) = runtime.sandbox("").result("", "sleep 600");
+    wait_for_empty_state(runtime);
     assert_eq!((output.code, &result["ended"]), (124, &json!("reclaimed")));
 }
 
 #[on(standard, runsc, microvm)]
-fn its_processes_end_with_its_watcher_and_the_next_command_clears_the_rest(runtime: &Runtime) {
+fn its_processes_end_with_its_supervisor_and_the_next_command_clears_the_rest(runtime: &Runtime) {
     let sandbox = runtime.sandbox("");
     let init = runtime.cmd(["state", &sandbox.name]).run().json()["pid"]
         .as_u64()
         .unwrap() as u32;
-    host::kill(watcher(runtime, &sandbox), host::Signal::SIGKILL);
+    host::kill(runtime.supervisor_of(&sandbox), host::Signal::SIGKILL);
     wait_until("its init has ended", || !host::is_alive(init));
     wait_until("it is cleared", || {
         listed(runtime.stockade(), "sandbox").is_empty()
@@ -144,4 +146,26 @@ fn bad_names_and_options_are_errors(runtime: &Runtime) {
             .run()
             .fails(error);
     }
+}
+
+#[on(standard, runsc)]
+fn with_a_list_and_a_lifetime_it_has_four_processes_of_ours_on_the_host(runtime: &Runtime) {
+    runtime.tier_policy("max_lifetime = '1h'");
+    let sandbox = runtime.sandbox("--allow example.com");
+    sandbox.sh("true").ok();
+    let supervisor = runtime.supervisor_of(&sandbox);
+    let (mut found, mut names) = (vec![supervisor], Vec::new());
+    while let Some(pid) = found.pop() {
+        let children = host::read(format!("/proc/{pid}/task/{pid}/children"));
+        found.extend(children.split_whitespace().flat_map(str::parse::<u32>));
+        let name = host::status_field(pid, "Name").unwrap();
+        // Only the supervisor has root's rights, and it reads nothing that the sandbox sends.
+        if name.starts_with("stockade") {
+            let is_jailed = host::status_field(pid, "Seccomp").unwrap() == "2";
+            assert_eq!(is_jailed, pid != supervisor, "{name}");
+            names.push(name);
+        }
+    }
+    assert_eq!(names.len(), 4, "{names:?}");
+    runtime.cmd(["verify", &sandbox.name]).run().ok();
 }

@@ -40,6 +40,18 @@ fn listed(stockade: Cmd, what: &str) -> Vec<Value> {
     .unwrap()
 }
 
+/// Repeats an attempt, each time with twice the seconds, until it has set its scene before the time was up. Only a
+/// very busy machine needs a second one.
+fn in_time<T>(mut seconds: u64, mut attempt: impl FnMut(u64) -> Option<T>) -> T {
+    while seconds < patience().as_secs() {
+        match attempt(seconds) {
+            Some(result) => return result,
+            None => seconds *= 2,
+        }
+    }
+    panic!("no attempt was in time");
+}
+
 /// Starts them all at once, and returns how each ended.
 fn race(commands: impl IntoIterator<Item = Cmd>) -> Vec<Output> {
     Vec::from_iter(commands.into_iter().map(Cmd::spawn))

@@ -227,3 +227,20 @@ fn a_claim_can_add_a_workspace_and_narrow_the_list(runtime: &Runtime) {
     .ok();
     assert!(workspace.join("page").exists());
 }
+
+#[on(standard)]
+fn a_replacement_has_a_disk_as_the_first_member_had(runtime: &Runtime) {
+    runtime
+        .cmd(["pool", "fill", "warm", "--size", "1"])
+        .run()
+        .ok();
+    for _ in 0..2 {
+        let _claimed = runtime.sandbox("--from-pool warm");
+        let root = &listed(runtime.stockade(), "sandbox")[0]["root"];
+        assert_contains(&root.to_string(), "on a disk");
+        wait_until("the pool is full again", || {
+            listed(runtime.stockade(), "pool")[0]["ready"] == 1
+        });
+    }
+    runtime.cmd(["pool", "drain", "warm"]).run().ok();
+}

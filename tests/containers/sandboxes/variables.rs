@@ -12,7 +12,7 @@ fn no_process_that_outlives_create_has_a_value_on_its_command_line(runtime: &Run
     );
     let lines = format!("{:?}", host::processes_named(&sandbox.name));
     assert!(
-        lines.contains("A=******") && !lines.contains("hidden"),
+        lines.contains("supervisor") && !lines.contains("hidden"),
         "{lines}"
     );
 }

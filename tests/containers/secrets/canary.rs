@@ -243,18 +243,10 @@ fn a_lasting_sandbox_hides_it_from_each_command_and_stores_it_nowhere(runtime: &
     assert_eq!(careless.run().ok(), [&*placeholder; 3].join(" "));
     assert!(placeholder.starts_with("stockade_") && placeholder.len() == KEY.len());
     assert_eq!(files_with_it(&runtime.root()), "");
-    // Its relay is a fork of the watcher, which has the value.
-    let watcher = host::read(
-        runtime
-            .root()
-            .join(format!("{}@sandbox/sandbox.json", lasting.name)),
-    )
-    .parse::<Value>()
-    .unwrap()["watcher"]["pid"]
-        .as_u64()
-        .unwrap() as u32;
+    // The supervisor has the value. Its keeper, its relay or monitor, and its init never had.
+    let supervisor = runtime.supervisor_of(&lasting);
     let children = Cmd::new("pgrep")
-        .args(["-P", &watcher.to_string()])
+        .args(["-P", &supervisor.to_string()])
         .run()
         .ok();
     let jailed = Vec::from_iter(
@@ -264,8 +256,8 @@ fn a_lasting_sandbox_hides_it_from_each_command_and_stores_it_nowhere(runtime: &
             .filter(|&it| host::status_field(it, "Seccomp").unwrap() == "2"),
     );
     assert!(
-        search_memory(watcher, [KEY; 2])[0]
-            && jailed.len() == 2
+        search_memory(supervisor, [KEY; 2])[0]
+            && jailed.len() == if runtime.target.has_guest() { 2 } else { 3 }
             && jailed.iter().all(|&it| !search_memory(it, [KEY; 2])[0]),
         "{jailed:?}"
     );

@@ -137,7 +137,7 @@ fn a_raised_tier_and_a_profile_keep_the_secrets_of_the_tier(runtime: &Runtime) {
 }
 
 #[on(standard)]
-fn start_needs_no_config_file_and_fails_closed_without_the_courier(runtime: &Runtime) {
+fn start_needs_no_config_file_and_fails_closed_without_the_guard(runtime: &Runtime) {
     let internet = internet(runtime, HOSTS);
     let bundle = bundle(&internet, WHOAMI, Some(KEY));
     let container = runtime.create(&bundle);
@@ -147,12 +147,12 @@ fn start_needs_no_config_file_and_fails_closed_without_the_courier(runtime: &Run
     drop(container);
     drop(runtime.create(&bundle));
     let container = runtime.create(&bundle);
-    let courier: Value = host::read(runtime.root().join(&container.id).join("courier.json"))
+    let guard: Value = host::read(runtime.root().join(&container.id).join("reclaimer.json"))
         .parse()
         .unwrap();
-    let courier = courier["pid"].as_u64().unwrap() as u32;
-    host::kill(courier, host::Signal::SIGKILL);
-    wait_until("it has ended", || !host::is_alive(courier));
+    let guard = guard["pid"].as_u64().unwrap() as u32;
+    host::kill(guard, host::Signal::SIGKILL);
+    wait_until("it has ended", || !host::is_alive(guard));
     container
         .call("start", &[])
         .refused("standard", "the process that held the secrets' values");

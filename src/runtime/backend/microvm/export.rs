@@ -20,8 +20,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, FileType, StatVfsMountFlags};
 use rustix::mount::MoveMountFlags;
 
-use super::protocol::SHARED;
 use super::virtiofsd;
+use crate::backend::protocol::SHARED;
 use crate::plan;
 use base::error::{Context, Result, bail};
 use base::input::list;

@@ -17,26 +17,25 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::client::Client;
 use super::export::Export;
-use super::protocol::{Reply, Request};
 use super::qemu::Qemu;
 use super::size::Size;
 use super::virtiofsd;
 use crate::backend::console::Console;
 use crate::backend::monitor::Stdio;
+use crate::backend::protocol::{LINK, Reply, Request, Session};
 use crate::store::{Container, format};
 use base::error::{Context, Error, Result, ensure};
-use base::link::{channel, greeting, relay};
+use base::link::greeting;
+use base::link::relay::RelayJob;
 use base::mirror::{Mirror, mirror};
-use base::process::{ProcessId, Running};
+use base::process::{self, Given, Job, ProcessId, Running};
 use base::socket;
 use linux::network::taps;
 use policy::Accelerator;
 
 const FOLDER: &str = "vm";
 const FACTS: &str = "machine.json";
-const LINK: &str = "link.sock";
 const EXPORT: &str = "export";
 const EXPORT_SOCKET: &str = "export.sock";
 
@@ -118,15 +117,23 @@ impl Machine {
             .context("start QEMU")?;
         self.greet(&link).context("boot the microVM")?;
 
-        let needed = [("QEMU", &qemu), ("virtiofsd", &virtiofsd)];
-        let console = console.writer()?;
-        relay::spawn(
-            [link.try_clone()?.into(), link.into()],
-            &self.listen(LINK)?,
-            &needed,
-            Some(console.as_fd()),
-        )?
-        .release();
+        let (listener, console) = (self.listen(LINK)?, console.writer()?);
+        let given = Given {
+            streams: [Some(console.as_fd()); 3],
+            ..Given::default()
+        };
+        let descriptors = [
+            link.as_fd(),
+            link.as_fd(),
+            listener.as_fd(),
+            qemu.as_fd(),
+            virtiofsd.as_fd(),
+        ];
+        let relay = RelayJob(vec!["QEMU".into(), "virtiofsd".into()]);
+        relay
+            .spawn(&owner.record.id, given, &descriptors)?
+            .ready()?
+            .release();
         // The guest's own clock chip counts whole seconds.
         self.tell(&Request::SetClock(
             SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
@@ -156,17 +163,15 @@ impl Machine {
         Export::lock(self.folder.join(EXPORT))
     }
 
-    pub fn session(&self, stdio: Option<Stdio>) -> Result<Client> {
+    pub fn session(&self, stdio: Option<Stdio>) -> Result<Session> {
         self.facts()?;
-        let control = relay::connect(&self.folder.join(LINK), stdio);
-        Client::new(
-            control.or_not_running("its microVM has ended")?,
-            self.patience,
-        )
+        Session::open(&self.folder, stdio, self.patience).or_not_running("its microVM has ended")
     }
 
     pub fn ask(&self, request: &Request) -> Result<Reply> {
-        self.session(None)?.ask(request)
+        let session = self.session(None)?;
+        session.send(request)?;
+        session.receive()?.or_not_running("its microVM has ended")
     }
 
     pub fn tell(&self, request: &Request) -> Result<()> {
@@ -181,15 +186,15 @@ impl Machine {
         let mut theirs = greeting::Greeting::default();
         let deadline = Instant::now() + self.patience;
         let is_up = link.write_all(&greeting::ours()).is_ok()
-            && channel::fill(link, &mut theirs, Some(deadline)).map_err(
-                |error| match Instant::now() < deadline {
+            && process::fill(link, &mut theirs, deadline).map_err(|error| {
+                match Instant::now() < deadline {
                     true => error,
                     false => Error::new(format!(
                         "it took longer than {}. Raise boot_timeout under [microvm] in the policy",
                         humantime::format_duration(self.patience)
                     )),
-                },
-            )?;
+                }
+            })?;
         ensure!(is_up, "it ended before its init had started");
         greeting::check(theirs, "the guest image")
             .map_err(|error| Error::new(format!("{error}. Rebuild it with `make guest-image`")))

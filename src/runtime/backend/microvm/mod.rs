@@ -11,36 +11,30 @@
 //!
 //! The native backend jails QEMU and virtiofsd on the host, and confines the workload in the guest.
 
-mod client;
-
 mod export;
-pub mod guest;
 mod image;
-
 mod machine;
-
 mod processor;
-pub mod protocol;
 mod qemu;
-
 mod remote;
-
 mod size;
 mod translate;
 mod virtiofsd;
 
 use std::os::fd::AsFd;
 
+use nix::sched::CloneFlags;
 use rustix::fs::AtFlags;
 
 use self::machine::Machine;
 use self::processor::Processor;
-use self::protocol::{Reply, Request};
-use self::remote::{Remote, Role};
+use self::remote::{Purpose, Remote};
 use self::size::Size;
+use super::monitor::{Guest, Role};
+use super::protocol::{Reply, Request};
 use super::{Backend, Exec, Io, Spawned, jail, monitor};
 use crate::plan::Plan;
-use crate::store::Container;
+use crate::store::{Container, Record};
 use base::error::{Context, Error, Result, bail, ensure};
 use base::gate::{Gate, Starter};
 use base::log;
@@ -99,17 +93,20 @@ impl Backend for Microvm {
 
     fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
         let record = &container.record;
-
-        let is_owner = record.choice().guest_owner.is_none();
-        let vm = is_owner.then(|| Size::of(record)).transpose()?;
-        let resources = size::host_cgroup(record, &plan.resources, vm);
-        let mut remote = Remote::new(container, vm.map_or(Role::Member, Role::Owner))?;
-        monitor::create(container, plan, &resources, io, gate, &mut remote)
+        let resources = size::host_cgroup(record, &plan.resources, own_size(record)?);
+        monitor::create(container, plan, &resources, CloneFlags::empty(), io, gate)
     }
 
     fn exec(&self, container: &Container, exec: Exec, io: Io, gate: Gate) -> Result<Spawned> {
-        let mut remote = Remote::new(container, Role::Exec(exec.confined))?;
-        monitor::exec(container, &exec, io, gate, &mut remote)
+        monitor::exec(container, exec, io, gate)
+    }
+
+    fn guest<'a>(&self, container: &'a Container, role: Role<'a>) -> Result<Box<dyn Guest + 'a>> {
+        let purpose = match role {
+            Role::First(_) => own_size(&container.record)?.map_or(Purpose::Member, Purpose::Owner),
+            Role::Exec(exec) => Purpose::Exec(exec.confined),
+        };
+        Ok(Box::new(Remote::new(container, purpose)?))
     }
 
     fn kill(&self, container: &Container, signal: i32, all: bool) -> Result<()> {
@@ -200,6 +197,12 @@ impl Backend for Microvm {
             Err(_) => Ok(()),
         }
     }
+}
+
+/// The size of the VM that a container boots, unless it joins another's.
+fn own_size(record: &Record) -> Result<Option<Size>> {
+    let is_owner = record.choice().guest_owner.is_none();
+    is_owner.then(|| Size::of(record)).transpose()
 }
 
 fn tell(container: &Container, request: impl FnOnce(String) -> Request) -> Result<()> {

@@ -5,10 +5,10 @@ use std::path::Path;
 
 use super::image;
 use super::processor::{KVM, Processor};
-use super::protocol::{EXPORT_TAG, PORT_NAME};
 use super::size::Size;
 use crate::backend::console::Console;
 use crate::backend::jail;
+use crate::backend::protocol::{EXPORT_TAG, PORT_NAME};
 use base::error::{Context, Result};
 use base::process::Running;
 use bundle::{ContainerPath, Device, Process};

@@ -5,18 +5,17 @@ use std::time::Duration;
 
 use rustix::termios::{self, OptionalActions, Winsize};
 
-use super::client::Client;
 use super::machine::Machine;
-use super::protocol::{Reply, Request};
 use super::size::{self, Size};
 use super::translate;
 use crate::backend::console::Console;
 use crate::backend::monitor::{Guest, Stdio, hop};
+use crate::backend::protocol::{Reply, Request, Session};
 use crate::store::Container;
 use base::error::{Context, Error, Result, bail};
 use base::input::MIB;
 use base::mirror::Mirror;
-use base::process::{Helper, KILLED, Running, helpers};
+use base::process::{KILLED, Running};
 use base::{fd, log};
 use bundle::ConsoleSize;
 use linux::network::hop::{Hop, has_network};
@@ -24,7 +23,7 @@ use linux::network::{dns, taps};
 use policy::Confined;
 
 #[derive(Clone, Copy)]
-pub enum Role<'a> {
+pub enum Purpose<'a> {
     /// The first process of a container that boots a VM.
     Owner(Size),
     /// The first process of a container in another's VM.
@@ -35,8 +34,8 @@ pub enum Role<'a> {
 pub struct Remote<'a> {
     container: &'a Container,
     machine: Machine,
-    role: Role<'a>,
-    session: Option<Client>,
+    purpose: Purpose<'a>,
+    session: Option<Session>,
     console: Option<Console>,
     qemu: Option<Running>,
     awaits_network: bool,
@@ -46,11 +45,11 @@ pub struct Remote<'a> {
 }
 
 impl<'a> Remote<'a> {
-    pub fn new(container: &'a Container, role: Role<'a>) -> Result<Self> {
+    pub fn new(container: &'a Container, purpose: Purpose<'a>) -> Result<Self> {
         Ok(Self {
             container,
             machine: Machine::of(container)?,
-            role,
+            purpose,
             session: None,
             console: None,
             qemu: None,
@@ -104,7 +103,7 @@ impl<'a> Remote<'a> {
         Ok(Request::Create(Box::new(workload)))
     }
 
-    fn session(&self) -> Result<&Client> {
+    fn session(&self) -> Result<&Session> {
         self.session
             .as_ref()
             .context("the workload has not been created")
@@ -141,10 +140,10 @@ impl Guest for Remote<'_> {
         }
         // A file server with leased ids has to find its way through the export.
         rustix::process::umask(0o022.into());
-        let mut request = match self.role {
-            Role::Owner(size) => self.boot(size).and_then(|()| self.share())?,
-            Role::Member => self.share()?,
-            Role::Exec(confined) => Request::Exec(Box::new(translate::exec(
+        let mut request = match self.purpose {
+            Purpose::Owner(size) => self.boot(size).and_then(|()| self.share())?,
+            Purpose::Member => self.share()?,
+            Purpose::Exec(confined) => Request::Exec(Box::new(translate::exec(
                 &self.container.record.id,
                 confined,
             ))),
@@ -166,10 +165,6 @@ impl Guest for Remote<'_> {
         }
     }
 
-    fn monitor(&self) -> Helper {
-        helpers::MICROVM_MONITOR
-    }
-
     fn events(&self) -> BorrowedFd<'_> {
         self.session
             .as_ref()
@@ -181,16 +176,13 @@ impl Guest for Remote<'_> {
     }
 
     /// The relay ends the session only once all of its output has been delivered.
-    fn status(&mut self) -> Result<Option<u8>> {
+    fn status(&mut self, has_event: bool) -> Result<Option<u8>> {
+        if !has_event {
+            return Ok(None);
+        }
         match (self.session()?.receive()?, self.status) {
-            (
-                Some(Reply::Exited {
-                    status,
-                    out_of_memory,
-                }),
-                None,
-            ) => {
-                (self.status, self.out_of_memory) = (Some(status), out_of_memory);
+            (Some(Reply::Exited(exit)), None) => {
+                (self.status, self.out_of_memory) = (Some(exit.status), exit.out_of_memory);
                 Ok(None)
             }
             (Some(_), _) => bail!("the microVM sent a message that nobody asked for"),
@@ -225,10 +217,10 @@ impl Guest for Remote<'_> {
         {
             return;
         }
-        let limit = match self.role {
-            Role::Owner(size) => size::host_memory(Some(size)),
-            Role::Member => size::host_memory(None),
-            Role::Exec(_) => return,
+        let limit = match self.purpose {
+            Purpose::Owner(size) => size::host_memory(Some(size)),
+            Purpose::Member => size::host_memory(None),
+            Purpose::Exec(_) => return,
         };
         for _ in 0..=limit / MIB {
             if self

@@ -3,8 +3,8 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use super::protocol::Workload;
 use super::size;
+use crate::backend::protocol::Workload;
 use crate::store::Container;
 use base::error::{Error, Result};
 use base::mirror::Mirror;

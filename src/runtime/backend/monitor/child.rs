@@ -1,54 +1,56 @@
-//! A monitor's life, from its clone to where the workload runs.
+//! A monitor's life, from its start to where the workload runs.
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixListener;
 
-use nix::unistd::getpid;
-use rustix::io::FdFlags;
+use nix::unistd::Pid;
 
 use super::watch::Watch;
-use super::{Guest, Job, Role, stdio};
-use base::process::{self, Channel};
-use base::pump::Pumps;
-use bundle::NamespaceKind::User;
-use linux::network::native::raise_loopback;
-use linux::network::{hop, local, node};
-
+use super::{Guest, Role, stdio};
+use crate::backend;
 use crate::plan::Plan;
+use crate::store::Container;
 use base::error::{Context, Error, Result, ensure};
 use base::gate::Gate;
 use base::log;
-use bundle::NamespaceKind::{self, Ipc, Network, Uts};
-use linux::enforce::namespaces::{self};
+use base::process::{self, Channel, helpers};
+use base::pump::Pumps;
+use bundle::NamespaceKind::{self, Ipc, Network, User, Uts};
 use linux::enforce::procfs::Procfs;
-use linux::enforce::tuning;
+use linux::enforce::{namespaces, tuning};
 use linux::hooks::Stage;
+use linux::network::native::raise_loopback;
+use linux::network::{hop, local, node};
 
 /// The namespaces that engines reach through the monitor. The others exist only in the guest.
-pub(super) const SHOWN: [NamespaceKind; 3] = [Network, Ipc, Uts];
+const SHOWN: [NamespaceKind; 3] = [Network, Ipc, Uts];
 
 /// The status of a monitor that failed, where the workload has none.
 const FAILED: u8 = 255;
 
-pub(super) fn main(job: Job, channel: Channel, gate: Gate, guest: &mut dyn Guest) -> Option<u8> {
-    let prepared = node_changes(job).and_then(|node| Ok((prepare(job, &channel, guest)?, node)));
-    let (watch, node) = channel.conclude(prepared)?;
-    drop(channel);
-    // The jail will let it open nothing.
-    let is_first = matches!(job.role, Role::First(_));
-    let recorder = is_first.then(|| job.container.folder.exit_recorder());
-    let status = serve(watch, node, gate, guest);
-    if let Some(record) = recorder {
-        record(status);
-    }
-    Some(status)
-}
-
-/// For the owner of a guest that may not reach the node. Call it in the node's network namespace.
-fn node_changes(job: Job) -> Result<Option<node::Changes>> {
-    let decision = job.container.record.decision();
-    let is_owner = matches!(job.role, Role::First(_)) && decision.choice.guest_owner.is_none();
-    let is_wanted = is_owner && decision.local_in_kernel().is_some_and(|it| it.closes_node);
-    is_wanted.then(node::Changes::open).transpose()
+/// Returns the status to exit with. An error is one from before it was ready.
+pub(super) fn main(
+    container: &Container,
+    role: Role,
+    link: Option<UnixListener>,
+    gate: Gate,
+    maker: &Channel,
+) -> Result<Option<u8>> {
+    let decision = container.record.decision();
+    let is_first = matches!(role, Role::First(_));
+    let is_owner = is_first && decision.choice.guest_owner.is_none();
+    // These are heard of only in the node's own network namespace, which it is about to leave.
+    let closes_node = is_owner && decision.local_in_kernel().is_some_and(|it| it.closes_node);
+    let node = closes_node.then(node::Changes::open).transpose()?;
+    let mut guest = backend::of(&container.record).guest(container, role)?;
+    let watch = prepare(container, role, link, maker, &mut *guest)?;
+    Ok(maker.conclude(Ok(watch)).map(|watch| {
+        // The jail will let it open nothing.
+        let recorder = is_first.then(|| container.folder.exit_recorder());
+        let status = serve(watch, node, gate, &mut *guest);
+        recorder.into_iter().for_each(|record| record(status));
+        status
+    }))
 }
 
 /// Returns the status to exit with.
@@ -62,7 +64,7 @@ fn serve(watch: Watch, node: Option<node::Changes>, gate: Gate, guest: &mut dyn 
                 local::follow(node).map_err(Error::unenforceable)?;
             }
             guest.start()?;
-            guest.monitor().enter_jail()?;
+            helpers::MONITOR.enter_jail()?;
         }
         Ok(ended)
     });
@@ -74,62 +76,54 @@ fn serve(watch: Watch, node: Option<node::Changes>, gate: Gate, guest: &mut dyn 
             return FAILED;
         }
     }
-    watch.until_exit(guest).unwrap_or_else(|error| {
-        log::error(error);
-        FAILED
-    })
+    watch
+        .until_exit(guest)
+        .map_err(log::error)
+        .unwrap_or(FAILED)
 }
 
-fn prepare(job: Job, channel: &Channel, guest: &mut dyn Guest) -> Result<Watch> {
-    unlock_folder(job).context("open the state folder")?;
-    Procfs::open()?.set_oom_score(job.process.oom_score_adj)?;
-    channel.await_answer()?;
-    job.container
+fn prepare(
+    container: &Container,
+    role: Role,
+    link: Option<UnixListener>,
+    maker: &Channel,
+    guest: &mut dyn Guest,
+) -> Result<Watch> {
+    let (process, joined) = match role {
+        Role::First(plan) => (&plan.process, Vec::new()),
+        Role::Exec(exec) => {
+            let kinds = [&[User][..], &SHOWN].concat();
+            (
+                exec.plan,
+                namespaces::open_of(&container.expect_running()?, &kinds)?,
+            )
+        }
+    };
+    Procfs::open()?.set_oom_score(process.oom_score_adj)?;
+    maker.await_answer()?;
+    container
         .record
         .cgroup
         .join()
         .map_err(Error::unenforceable)?;
     tuning::set_affinity(None)?;
-    match job.role {
-        Role::First(plan) if plan.namespaces.creates(User) => namespaces::enter_own_users(0, 0)?,
-        Role::Exec(joined) => namespaces::join(
-            &joined[..usize::from(joined.first().is_some_and(|it| it.kind == User))],
-        )?,
-        Role::First(_) => {}
-    }
+    namespaces::join(&joined)?;
     process::own_mounts()?;
-    match job.role {
-        Role::First(plan) => {
-            enter_namespaces(plan)?;
-            run_hooks(job, channel)?;
-        }
-        Role::Exec(joined) => namespaces::join(joined)?,
+    if let Role::First(plan) = role {
+        enter_namespaces(plan)?;
+        run_hooks(container, maker)?;
     }
-    let (streams, watch) = match job.process.terminal {
+    let (streams, pumps, terminal) = match process.terminal {
         Some(size) => {
             let (master, slave) = stdio::open_terminal(size)?;
-            channel.hand_over_terminal(master.as_fd())?;
+            maker.hand_over_terminal(master.as_fd())?;
             process::release_streams()?;
-            (
-                stdio::of_terminal(&slave)?,
-                Watch::new(Pumps::default(), Some(slave))?,
-            )
+            (stdio::of_terminal(&slave)?, Pumps::default(), Some(slave))
         }
-        None => {
-            let (streams, pumps) = stdio::pipes()?;
-            (streams, Watch::new(pumps, None)?)
-        }
+        None => stdio::pipes(link).map(|(streams, pumps)| (streams, pumps, None))?,
     };
-    guest.create(streams)?;
-
-    Ok(watch)
-}
-
-/// The folder stays open, but not as the open file that holds the runtime's lock.
-fn unlock_folder(job: Job) -> Result<()> {
-    let folder = &job.container.folder;
-    sys::fd::place(folder.reopen()?.as_fd(), folder.as_fd().as_raw_fd())?;
-    Ok(rustix::io::fcntl_setfd(folder, FdFlags::CLOEXEC)?)
+    let watch = Watch::new(pumps, terminal)?;
+    guest.create(streams).map(|()| watch)
 }
 
 fn enter_namespaces(plan: &Plan) -> Result<()> {
@@ -150,15 +144,18 @@ fn enter_namespaces(plan: &Plan) -> Result<()> {
     Ok(())
 }
 
-fn run_hooks(job: Job, channel: &Channel) -> Result<()> {
-    let subject = job.container.hooks();
+fn run_hooks(container: &Container, maker: &Channel) -> Result<()> {
+    let subject = container.hooks();
     if subject.waits_when_mounted() {
-        channel.ask((), None)?;
+        maker.ask((), None)?;
     }
     if !subject.hooks.create_container.is_empty() {
-        std::env::set_current_dir(&job.container.record.spec().root.path)
-            .context("enter the root filesystem")?;
-        subject.run(Stage::CreateContainer, Some(getpid()))?;
+        let root = &container.record.spec().root.path;
+        std::env::set_current_dir(root).context("enter the root filesystem")?;
+        // In a pid namespace of its own, only the host's /proc knows the pid that a hook needs.
+        let pid = std::fs::read_link("/proc/self")?;
+        let pid = pid.to_string_lossy().parse().ok().map(Pid::from_raw);
+        subject.run(Stage::CreateContainer, pid)?;
     }
     Ok(())
 }

@@ -5,30 +5,30 @@
 //! holds the standard streams, forwards signals, and exits with the workload's status.
 
 mod child;
-
 pub mod hop;
 mod stdio;
 mod watch;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
 
+use nix::sched::CloneFlags;
 use nix::unistd::Pid;
 use rustix::termios::Winsize;
+use serde::{Deserialize, Serialize};
 
 pub use stdio::Stdio;
 
 use super::{Exec, Io, Spawned};
 use crate::plan::{Plan, ProcessPlan};
-use crate::store::Container;
-use base::error::{Result, bail};
+use crate::store::{Container, Record, Store};
+use base::error::{Context, Result, ensure};
 use base::gate::Gate;
-use base::process::{Given, Helper, Life};
+use base::process::{Channel, Given, Helper, Job, Life, helpers};
 use bundle::{NamespaceKind, Resources};
-use linux::enforce::namespaces::{self, Handle};
 
-/// A backend's side of one workload. Every method runs in the monitor, which first closes all the
-/// descriptors that it inherited but the container's folder. So a `Guest` opens none before
-/// `create`.
+/// A backend's side of one workload. Every method runs in the monitor, whose jail follows `start`.
 ///
 /// The workload must die when the monitor does, even by SIGKILL. That is up to the backend.
 pub trait Guest {
@@ -40,14 +40,12 @@ pub trait Guest {
     /// Returns once the workload has been executed. All signals are blocked.
     fn start(&mut self) -> Result<()>;
 
-    /// The monitor's declaration. Its jail follows `start`.
-    fn monitor(&self) -> Helper;
-
     /// Readable when `status` has something to look at.
     fn events(&self) -> BorrowedFd<'_>;
 
     /// The workload's exit status, once all of its output is in its pipes or its terminal.
-    fn status(&mut self) -> Result<Option<u8>>;
+    /// It is asked after each wait, and `has_event` says whether `events` is readable.
+    fn status(&mut self, has_event: bool) -> Result<Option<u8>>;
 
     /// A signal from the terminal, such as the one for ^C, is for the foreground process group.
     fn signal(&mut self, signal: i32, from_terminal: bool);
@@ -59,8 +57,8 @@ pub trait Guest {
         None
     }
 
-    /// Called between other work. Returns how soon to call it again, if at all.
-    fn look_in(&mut self) -> Option<std::time::Duration> {
+    /// How often to ask for the status in any case.
+    fn period(&self) -> Option<Duration> {
         None
     }
 
@@ -68,97 +66,115 @@ pub trait Guest {
     fn before_exit(&mut self) {}
 }
 
-/// What a monitor is to stand for.
+/// What a monitor stands for.
 #[derive(Clone, Copy)]
-struct Job<'a> {
-    container: &'a Container,
-    process: &'a ProcessPlan,
-
-    role: Role<'a>,
-}
-
-#[derive(Clone, Copy)]
-enum Role<'a> {
+pub enum Role<'a> {
     First(&'a Plan),
-    /// With the namespaces of the container's own monitor.
-    Exec(&'a [Handle]),
+    Exec(Exec<'a>),
 }
 
-/// Starts the monitor of a container's first process, in a new cgroup with `resources`.
+/// Its descriptors are the gate's, and then any listener for a link.
+#[derive(Serialize, Deserialize)]
+pub struct MonitorJob {
+    state_root: PathBuf,
+    id: String,
+    /// Tells the container from a later one with its id.
+    created: SystemTime,
+    is_tied: bool,
+    /// The joined namespaces that the policy judged.
+    inodes: Vec<(NamespaceKind, u64)>,
+    /// For an exec: the container's record, with that process in the place of the first.
+    exec: Option<String>,
+}
+
+/// Starts the monitor of a container's first process, in a new cgroup with `resources` and in `namespaces`.
 pub fn create(
     container: &Container,
     plan: &Plan,
     resources: &Resources,
+    mut namespaces: CloneFlags,
     io: Io,
     gate: Gate,
-    guest: &mut dyn Guest,
 ) -> Result<Spawned> {
     let cgroup = &container.record.cgroup;
-    let job = Job {
-        container,
-        process: &plan.process,
-        role: Role::First(plan),
+    let job = MonitorJob {
+        is_tied: container.record.options.kind.is_sandbox(),
+        inodes: plan.namespaces.expected_inodes.clone(),
+        ..MonitorJob::of(container)?
     };
-
-    job.spawn(cgroup.prepare(resources)?, io, gate, guest, |pid| {
-        container.set_init(pid)?;
-        cgroup.apply(pid, resources)
-    })
+    // Only an ordinary user's monitor has a user namespace.
+    namespaces.set(
+        CloneFlags::CLONE_NEWUSER,
+        plan.namespaces.creates(NamespaceKind::User),
+    );
+    job.start(
+        container,
+        cgroup.prepare(resources)?,
+        Some(namespaces),
+        io,
+        gate,
+        |pid| {
+            container.set_init(pid)?;
+            cgroup.apply(pid, resources)
+        },
+    )
 }
 
 /// Starts the monitor of one more process in a container.
-pub fn exec(
-    container: &Container,
-    exec: &Exec,
-    io: Io,
-    gate: Gate,
-    guest: &mut dyn Guest,
-) -> Result<Spawned> {
-    // Only an ordinary user's monitor has a user namespace.
-    let kinds = [&[NamespaceKind::User][..], &child::SHOWN].concat();
-    let joined = namespaces::open_of(&container.expect_running()?, &kinds)?;
-    if !exec.cgroups.is_empty() {
-        bail!("--cgroup can't place a process that runs in a guest");
-    }
-    let cgroup = &container.record.cgroup;
-    let job = Job {
-        container,
-        process: exec.plan,
-        role: Role::Exec(&joined),
+pub fn exec(container: &Container, exec: Exec, io: Io, gate: Gate) -> Result<Spawned> {
+    ensure!(
+        exec.cgroups.is_empty(),
+        "--cgroup can't place a process that runs in a guest"
+    );
+    let record = Record {
+        confined: exec.confined.clone(),
+        ..container.record.clone()
     };
-
-    job.spawn(cgroup.open()?, io, gate, guest, |pid| cgroup.admit(pid))
+    let job = MonitorJob {
+        exec: String::from_utf8(record.encode()?).ok(),
+        ..MonitorJob::of(container)?
+    };
+    let cgroup = &record.cgroup;
+    job.start(container, cgroup.open()?, None, io, gate, |pid| {
+        cgroup.admit(pid)
+    })
 }
 
-impl Job<'_> {
+impl MonitorJob {
+    fn of(container: &Container) -> Result<Self> {
+        Ok(Self {
+            state_root: container.store()?.root().into(),
+            id: container.record.id.clone(),
+            created: container.record.created,
+            is_tied: false,
+            inodes: Vec::new(),
+            exec: None,
+        })
+    }
+
     /// `place` runs while the monitor waits.
-    fn spawn(
+    fn start(
         self,
+        container: &Container,
         cgroup: Option<OwnedFd>,
+        namespaces: Option<CloneFlags>,
         io: Io,
         gate: Gate,
-        guest: &mut dyn Guest,
         place: impl FnOnce(Pid) -> Result<()>,
     ) -> Result<Spawned> {
-        let [start, report] = gate.descriptors();
-        let mut kept = vec![start, report, self.container.folder.as_fd()];
-        let mut monitor = guest.monitor();
-        match self.role {
-            Role::Exec(joined) => kept.extend(joined.iter().map(AsFd::as_fd)),
-            Role::First(_) if self.container.record.options.dies_with_caller => {
-                monitor.life = Life::Tied
-            }
-            Role::First(_) => {}
-        }
         let given = Given {
             streams: Io::streams(&io.stdio),
             cgroup: cgroup.as_ref().map(AsFd::as_fd),
-            ..Given::only(&kept)
+            namespaces,
+            kept: None,
         };
-        let starting = monitor.fork(given, |channel| child::main(self, channel, gate, guest))?;
+        let link = io.link.as_ref().map(AsFd::as_fd);
+        let descriptors = [&gate.descriptors(), link.as_slice()].concat();
+        let starting = self.spawn(&self.id, given, &descriptors)?;
+        drop(gate);
         place(starting.child.pid())?;
         starting.answer(None)?;
-        let run_hooks = |(), _, pid| self.container.hooks().run_when_mounted(pid).map(|()| None);
+        let run_hooks = |(), _, pid| container.hooks().run_when_mounted(pid).map(|()| None);
         let (child, terminal) = starting.finish(run_hooks)?;
         Ok(Spawned {
             child,
@@ -166,5 +182,46 @@ impl Job<'_> {
             namespaces: Vec::new(),
             has_local_rule: false,
         })
+    }
+
+    /// Returns the monitor's status, or why it could not begin.
+    fn stand_in(self, mut descriptors: Vec<OwnedFd>, maker: &Channel) -> Result<Option<u8>> {
+        let link = descriptors.split_off(2).pop().map(Into::into);
+        let gate = <[OwnedFd; 2]>::try_from(descriptors)
+            .ok()
+            .context("it got no gate")?;
+        let container = &Store::new(&self.state_root)?.get(&self.id)?;
+        let is_same = container.record.created == self.created;
+        is_same.then_some(()).or_not_running("it was deleted")?;
+        let Some(record) = self.exec else {
+            let mut plan = Plan::new(&container.record.confined)?;
+            plan.namespaces.expected_inodes = self.inodes;
+            return child::main(container, Role::First(&plan), link, gate.into(), maker);
+        };
+        let confined = &Record::parse(record.as_bytes())?.confined;
+        let plan = &ProcessPlan::new(confined)?;
+        let role = Role::Exec(Exec {
+            confined,
+            plan,
+            cgroups: &[],
+        });
+        child::main(container, role, link, gate.into(), maker)
+    }
+}
+
+impl Job for MonitorJob {
+    const NAME: &str = "monitor";
+
+    fn helper(&self) -> Helper {
+        let life = if self.is_tied { Life::Tied } else { Life::Own };
+        Helper {
+            life,
+            ..helpers::MONITOR
+        }
+    }
+
+    fn run(self, descriptors: Vec<OwnedFd>, maker: Channel) -> Option<u8> {
+        self.stand_in(descriptors, &maker)
+            .unwrap_or_else(|error| maker.conclude(Err(error)))
     }
 }

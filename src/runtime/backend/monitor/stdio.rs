@@ -4,27 +4,52 @@
 //! which the caller shares, and a guest that was broken into could do more with a host file or
 //! terminal than read and write it. It gets pipes or a terminal of the monitor's own.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::UnixListener;
+use std::time::Duration;
 
+use rustix::event::PollFd;
 use rustix::pty::OpenptFlags;
 
 use base::error::{Context, Result, bail};
-use base::pump::Pumps;
+use base::link::relay::Relay;
+use base::poll;
+use base::pump::{Background, Pumps};
 use bundle::ConsoleSize;
 use linux::enforce::terminal;
 
 /// Standard input, output and error.
 pub type Stdio = [OwnedFd; 3];
 
-/// Makes pipes for the guest, and the pumps that join them to this process's standard streams.
-pub(super) fn pipes() -> Result<(Stdio, Pumps)> {
+/// Makes pipes for the guest, and the pumps that join them to this process's standard streams. With a `link`,
+/// the guest's input and output go to a relay that listens there instead.
+pub(super) fn pipes(link: Option<UnixListener>) -> Result<(Stdio, Pumps)> {
     let mut pumps = Pumps::default();
-    match pumps
-        .interpose(|_, _| true)
-        .context("make pipes for the standard streams")?
-    {
+    let piped = pumps.interpose(|stream, _| link.is_none() || stream.as_raw_fd() == 2);
+    let mut ends = piped.context("make pipes for the standard streams")?;
+    if let Some(listener) = link {
+        let (input, to_guest) = std::io::pipe()?;
+        let (from_guest, output) = std::io::pipe()?;
+        (ends[0], ends[1]) = (Some(input.into()), Some(output.into()));
+        let relay = Relay::new(from_guest.into(), to_guest.into(), listener)?;
+        pumps.background = Some(Box::new(WhileOpen(Some(relay))));
+    }
+    match ends {
         [Some(input), Some(output), Some(errors)] => Ok(([input, output, errors], pumps)),
         _ => bail!("a standard stream got no pipe"),
+    }
+}
+
+/// A link closes before its guest has ended, and the monitor has to stay for the status.
+struct WhileOpen(Option<Relay>);
+
+impl Background for WhileOpen {
+    fn wait(&mut self, watched: Vec<PollFd>, time: Option<Duration>) -> Result<Vec<bool>> {
+        let (Some(relay), count) = (&mut self.0, watched.len()) else {
+            return poll::ready(watched, time);
+        };
+        let ready = relay.wait(watched, time).inspect_err(|_| self.0 = None);
+        Ok(ready.unwrap_or(vec![false; count]))
     }
 }
 

@@ -1,17 +1,18 @@
-//! A monitor's loop: streams, signals, and the workload's end.
+//! How a monitor waits: for `start`, and then for the workload's end.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use nix::sys::signal::SigSet;
 use nix::sys::signalfd::siginfo;
 
 use super::Guest;
-use base::poll;
-use base::process::{KILLED, Signals, status_after};
-use base::pump::{LAST_CALL, Pumps};
-
+use base::attend::{Attended, attend};
 use base::error::Result;
 use base::gate::Gate;
+use base::poll;
+use base::process::{Ending, KILLED, Signals, status_after};
+use base::pump::Pumps;
 
 pub(super) struct Watch {
     pumps: Pumps,
@@ -55,48 +56,57 @@ impl Watch {
 
     /// Returns the workload's status.
     pub fn until_exit(mut self, guest: &mut dyn Guest) -> Result<u8> {
-        let mut if_obeyed = None;
-        loop {
-            let time = guest.look_in();
-            let ready = self
-                .pumps
-                .turn(&[self.signals.as_fd(), guest.events()], time)?;
-            if ready[0] {
-                let signal = self.signals.next()?;
-                if_obeyed = status_after(signal.ssi_signo as i32).or(if_obeyed);
-                self.forward(signal, guest);
-            }
-            if ready[1]
-                && let Some(status) = guest.status()?
-            {
-                self.pumps.patience = (if_obeyed == Some(status)).then_some(LAST_CALL);
-                self.pumps.await_late_output(Some(&self.signals))?;
-                let delivered = self.pumps.finish(Some(&self.signals));
-                guest.before_exit();
-                // A workload whose output was lost must not seem to have succeeded.
-                return if status == 0 {
-                    delivered.map(|()| 0)
-                } else {
-                    Ok(status)
-                };
-            }
-        }
+        let mut workload = InGuest {
+            guest,
+            terminal: self.terminal,
+            own_pid: self.own_pid,
+            is_running: true,
+        };
+        let ending = attend(&mut workload, &mut self.pumps, Some(&self.signals))?;
+        workload.guest.before_exit();
+        Ok(ending.engine_status())
+    }
+}
+
+struct InGuest<'a> {
+    guest: &'a mut dyn Guest,
+    terminal: Option<OwnedFd>,
+    own_pid: u32,
+    is_running: bool,
+}
+
+impl Attended for InGuest<'_> {
+    fn events(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::from_iter(self.is_running.then(|| self.guest.events()))
     }
 
-    fn forward(&self, info: siginfo, guest: &mut dyn Guest) {
+    fn due(&self) -> Option<Duration> {
+        self.guest.period().filter(|_| self.is_running)
+    }
+
+    fn advance(&mut self, ready: &[bool], _: &mut Pumps) -> Result<Option<Ending>> {
+        let status = ready
+            .first()
+            .map_or(Ok(None), |&it| self.guest.status(it))?;
+        self.is_running &= status.is_none();
+        Ok(status.map(Ending::exited))
+    }
+
+    fn signal(&mut self, info: &siginfo, _: &mut Pumps) -> Result<bool> {
         let signal = info.ssi_signo as i32;
         match (info.ssi_code, &self.terminal) {
             (libc::SI_KERNEL, Some(terminal)) if signal == libc::SIGWINCH => {
                 // Only a terminal that has been hung up has no size.
                 if let Ok(size) = rustix::termios::tcgetwinsize(terminal) {
-                    guest.resize(size);
+                    self.guest.resize(size);
                 }
             }
             // A hang-up is for the session's leader, and the rest for its foreground.
-            (libc::SI_KERNEL, Some(_)) => guest.signal(signal, signal != libc::SIGHUP),
+            (libc::SI_KERNEL, Some(_)) => self.guest.signal(signal, signal != libc::SIGHUP),
             // The kernel's news of the monitor's own children and pipes is not for the workload.
-            (..=0, _) if info.ssi_pid != self.own_pid => guest.signal(signal, false),
-            _ => {}
+            (..=0, _) if info.ssi_pid != self.own_pid => self.guest.signal(signal, false),
+            _ => return Ok(false),
         }
+        Ok(true)
     }
 }

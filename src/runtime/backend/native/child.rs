@@ -38,7 +38,7 @@ pub struct Newborn<'a> {
 
 /// How the child behaves once it is confined.
 #[derive(Clone, Copy)]
-pub struct Ending<'a> {
+pub struct AtGate<'a> {
     /// Whose `startContainer` hooks to run.
     pub subject: Option<Subject<'a>>,
     pub dies_with_caller: bool,
@@ -53,7 +53,7 @@ pub fn become_workload(
     mut channel: Channel,
     io: Io,
     mut gate: Gate,
-    ending: Ending,
+    at_gate: AtGate,
     enter: impl FnOnce(&Newborn) -> Result<(Root, Option<Terminal>)>,
 ) -> Option<u8> {
     let floor = 3 + io.preserved as RawFd + io.extra.len() as RawFd;
@@ -71,7 +71,7 @@ pub fn become_workload(
             io,
             floor,
             gate: &gate,
-            ending,
+            at_gate,
         };
         let mut sealed = confine(plan, inside)?;
         let hand_over = |listener| channel.tell(Need::Listener, Some(AsFd::as_fd(&listener)));
@@ -81,18 +81,22 @@ pub fn become_workload(
             .map_or(Ok(()), hand_over)
             .map(|()| sealed)
     });
-    let Err(error) = start(&gate, ending, &channel.conclude(sealed)?);
+    let Err(error) = start(&gate, at_gate, &channel.conclude(sealed)?);
     gate.fail(&error);
     Some(1)
 }
 
-fn start(gate: &Gate, ending: Ending, Sealed { program, path, .. }: &Sealed) -> Result<Infallible> {
+fn start(
+    gate: &Gate,
+    at_gate: AtGate,
+    Sealed { program, path, .. }: &Sealed,
+) -> Result<Infallible> {
     gate.wait()?;
-    if let Some(subject) = ending.subject {
+    if let Some(subject) = at_gate.subject {
         subject.run_before_exec(&program.env)?;
     }
     let Err(error) = program.execute(path);
-    if !ending.reports_exec_failure {
+    if !at_gate.reports_exec_failure {
         let _ = std::io::stderr().write_all(format!("{error}\n").as_bytes());
         sys::process::exit(255);
     }
@@ -170,7 +174,7 @@ struct Linux<'a> {
     /// The first number that is none of the workload's descriptors.
     floor: RawFd,
     gate: &'a Gate,
-    ending: Ending<'a>,
+    at_gate: AtGate<'a>,
 }
 
 impl Kernel for Linux<'_> {
@@ -214,7 +218,7 @@ impl Kernel for Linux<'_> {
         shed_descriptors(self.io, self.floor, kept.into())
             .context("close the runtime's descriptors")?;
         sys::process::exit_on(&ENDING_SIGNALS).context("catch the signals that end the wait")?;
-        if self.ending.dies_with_caller {
+        if self.at_gate.dies_with_caller {
             // A change of user clears this, so it comes afterwards.
             prctl::set_pdeathsig(Signal::SIGKILL).context("tie the process to its caller")?;
         }

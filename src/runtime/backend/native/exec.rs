@@ -6,7 +6,7 @@ use std::path::Path;
 
 use oci_spec::runtime::ContainerState;
 
-use super::child::{Ending, Newborn, become_workload};
+use super::child::{AtGate, Newborn, become_workload};
 use super::need::{Need, hand_to_agent};
 use crate::backend::{AT_CAP, Io, Spawned};
 use crate::plan::ProcessPlan;
@@ -65,7 +65,7 @@ impl<'a> ExecLaunch<'a> {
             // The child inherits it, and so has it from before it is in the cgroup.
             tuning::set_affinity(Some(initial))?;
         }
-        let ending = Ending {
+        let at_gate = AtGate {
             subject: None,
             dies_with_caller: false,
             reports_exec_failure: true,
@@ -76,7 +76,7 @@ impl<'a> ExecLaunch<'a> {
             ..Given::default()
         };
         let starting = helpers::CONTAINER_PROCESS.fork(given, |channel| {
-            become_workload(self.plan, channel, io, gate, ending, |child| {
+            become_workload(self.plan, channel, io, gate, at_gate, |child| {
                 self.enter(child, namespaces, root)
             })
         })?;

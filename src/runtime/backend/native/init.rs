@@ -47,7 +47,7 @@ pub fn main(
         channel,
         io,
         gate,
-        launch.ending,
+        launch.at_gate,
         |child| {
             let init = Init {
                 launch,
@@ -144,7 +144,7 @@ impl Init<'_> {
     }
 
     fn enter_root(&self, child: &Newborn) -> Result<(Root, Option<Terminal>)> {
-        let (plan, subject) = (self.launch.plan, self.launch.ending.subject);
+        let (plan, subject) = (self.launch.plan, self.launch.at_gate.subject);
         let switch = match (
             plan.namespaces.has(NamespaceKind::Mount),
             self.launch.no_pivot,

@@ -4,7 +4,7 @@ use std::ffi::CString;
 
 use nix::unistd::Pid;
 
-use super::child::Ending;
+use super::child::AtGate;
 use crate::plan::Plan;
 use base::error::Result;
 use bundle::NamespaceKind;
@@ -33,7 +33,7 @@ pub struct Launch<'a> {
     pub plan: &'a Plan,
     pub placing: Placing<'a>,
     /// Without a subject, no hooks run.
-    pub ending: Ending<'a>,
+    pub at_gate: AtGate<'a>,
     /// The name of a new session keyring. Without one it keeps the caller's.
     pub keyring: Option<CString>,
     pub no_pivot: bool,
@@ -54,7 +54,7 @@ impl<'a> Launch<'a> {
         Self {
             plan,
             placing,
-            ending: Ending {
+            at_gate: AtGate {
                 subject: None,
                 dies_with_caller: true,
                 reports_exec_failure: true,
@@ -80,7 +80,7 @@ impl<'a> Launch<'a> {
 
     /// Whether the runtime has work to do between the mounts and the change of root.
     pub(super) fn stops_when_mounted(&self) -> bool {
-        self.ending
+        self.at_gate
             .subject
             .is_some_and(|it| it.waits_when_mounted())
             || !self.plan.net_devices.is_empty()

@@ -17,7 +17,7 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 use rustix::mount::UnmountFlags;
 
-pub use child::Ending;
+pub use child::AtGate;
 pub use exec::ExecLaunch;
 pub use launch::{Launch, Placing};
 
@@ -56,10 +56,10 @@ impl Backend for Native {
         }
 
         let launch = Launch {
-            ending: Ending {
+            at_gate: AtGate {
                 subject: Some(container.hooks()),
-                dies_with_caller: record.options.dies_with_caller,
-                reports_exec_failure: record.options.reports_exec_failure,
+                dies_with_caller: record.options.kind.is_sandbox(),
+                reports_exec_failure: record.options.kind.is_sandbox(),
             },
             keyring: keyring(record),
             no_pivot: record.options.no_pivot,

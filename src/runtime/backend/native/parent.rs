@@ -102,7 +102,7 @@ impl Launch<'_> {
         let is_findable = |cgroup: &Cgroup| !cgroup.hierarchies.is_empty();
         let has_hooks = |subject: Subject| !subject.hooks.create_container.is_empty();
         self.placing.cgroup().is_some_and(is_findable)
-            && !self.ending.subject.is_some_and(has_hooks)
+            && !self.at_gate.subject.is_some_and(has_hooks)
     }
 
     fn place(&self, pid: Pid) -> Result<()> {
@@ -139,13 +139,13 @@ impl Launch<'_> {
             Need::Idmap(_) => bail!("the mount to be id-mapped was lost"),
             Need::Mounted => {
                 move_devices(&self.plan.net_devices, pid)?;
-                self.ending
+                self.at_gate
                     .subject
                     .map_or(Ok(()), |it| it.run_when_mounted(pid))?;
             }
             Need::Listener => {
                 let state = self
-                    .ending
+                    .at_gate
                     .subject
                     .map(|it| it.state(ContainerState::Creating, Some(pid)));
                 hand_to_agent(&self.plan.process, state, pid, fd)?;

@@ -8,7 +8,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::control::{Control, EVERY_CONTAINER, Task};
 use super::guest_limits::{GuestLimits, ProcessCap};
-use super::handshake::{Errand, Handshake};
+use super::handshake::{Handshake, Order};
 use super::kill_switch::KillSwitch;
 use super::workload::{Origin, Tie, Watched};
 use super::{STARTED, connect, guest_id, launcher, process_cap};
@@ -20,7 +20,7 @@ use base::error::{Cause, Context, Result};
 
 pub struct ExecProcess<'a> {
     pub container: &'a Container,
-    pub exec: &'a Exec<'a>,
+    pub exec: Exec<'a>,
 }
 
 impl Origin for ExecProcess<'_> {
@@ -67,11 +67,11 @@ pub fn set_limits(
     let (task, handshake) = summon(&control, container, [unused.as_fd(); 3], None)?;
     control.await_exit(&task)?;
     handshake.await_launcher(control.as_fd())?;
-    handshake.send(&Errand::SetLimits(limits, cap), control.as_fd())?;
+    handshake.send(&Order::SetLimits(limits, cap), control.as_fd())?;
     control.exit_status().map(drop)
 }
 
-/// Starts a launcher in the container, for `plan` or else for an errand of its own.
+/// Starts a launcher in the container, for `plan` or else for an order of its own.
 fn summon(
     control: &Control,
     container: &Container,

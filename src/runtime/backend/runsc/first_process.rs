@@ -8,11 +8,10 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::stat::Mode;
 
-use super::anchor::Anchor;
 use super::control::Task;
 use super::guest_limits::GuestLimits;
 use super::handshake::{Handshake, REPORTS, REQUEST, Setup};
-use super::program::{Program, locate, refuse_impostor};
+use super::program::{self, Program, locate, refuse_impostor};
 use super::served::Served;
 use super::workload::{Origin, Tie, Watched};
 use super::{
@@ -78,10 +77,10 @@ impl<'a> FirstProcess<'a> {
             .context("write runsc's config.json")
     }
 
-    fn program<'b>(&'b self, anchor: &'b Anchor, stdio: &'b Stdio, networked: bool) -> Program<'b> {
+    fn program<'b>(&'b self, stdio: &'b Stdio, networked: bool) -> Program<'b> {
         let record = &self.container.record;
         // An engine copies files into a writable root while the container runs. Nobody does so to a sandbox's.
-        let access = if record.spec().root.readonly || record.options.dies_with_caller {
+        let access = if record.spec().root.readonly || record.options.kind.is_sandbox() {
             "exclusive"
         } else {
             "shared"
@@ -107,7 +106,6 @@ impl<'a> FirstProcess<'a> {
             folder: &self.folder,
             flags,
             stdio,
-            anchor,
             memory: record
                 .spec()
                 .linux
@@ -118,13 +116,10 @@ impl<'a> FirstProcess<'a> {
         }
     }
 
-    fn boot(&self, id: &str, anchor: &Anchor, stdio: &Stdio) -> Result<()> {
+    fn boot(&self, id: &str, stdio: &Stdio) -> Result<()> {
         let container = self.container;
-        let alone = || {
-            self.program(anchor, stdio, false)
-                .run(&["run", "--detach", id])
-        };
-        let runsc = self.program(anchor, stdio, true);
+        let alone = || self.program(stdio, false).run(&["run", "--detach", id]);
+        let runsc = self.program(stdio, true);
         let networked = || {
             runsc
                 .run(&["create", id])
@@ -141,13 +136,13 @@ impl<'a> FirstProcess<'a> {
         }
     }
 
-    fn join_pod(&self, id: &str, anchor: &Anchor, stdio: &Stdio) -> Result<()> {
+    fn join_pod(&self, id: &str, stdio: &Stdio) -> Result<()> {
         let guest = self
             .container
             .guest_owner()?
             .context("the container has no guest")?;
         borrow_state(&folder(&guest), &self.folder).or_not_running("find its guest")?;
-        let (runsc, control) = (self.program(anchor, stdio, true), connect(self.container)?);
+        let (runsc, control) = (self.program(stdio, true), connect(self.container)?);
         runsc.run(&["create", id])?;
         if self.plan.process.terminal.is_some() {
             // runsc would only take a terminal that it made itself, and the engine has ours already.
@@ -162,13 +157,11 @@ impl<'a> FirstProcess<'a> {
         let (container, id) = (self.container, guest_id(&self.container.record));
         self.write_config(served)?;
         let handshake = open_pipes(&served.path(LAUNCHER)).context("open the launcher's pipes")?;
-        let anchor = Anchor::start()?;
         let tie = if is_member(&container.record) {
-            self.join_pod(&id, &anchor, &stdio)?;
-            Tie::Member(anchor.settle()?)
+            self.join_pod(&id, &stdio).map(|()| Tie::Member)?
         } else {
-            self.boot(&id, &anchor, &stdio)?;
-            Tie::Owner(anchor.settle()?)
+            self.boot(&id, &stdio)?;
+            Tie::Owner(program::processes()?)
         };
         drop(stdio);
         let watched = Watched::new(container, Task::first(id), tie)?;
@@ -179,6 +172,8 @@ impl<'a> FirstProcess<'a> {
 
 impl Origin for FirstProcess<'_> {
     fn prepare(&mut self) -> Result<()> {
+        // The monitor has a pid namespace of its own, and runsc looks there for the processes that it makes.
+        program::mount_proc("/proc".as_ref())?;
         // Whoever can reach the guest's socket controls it.
         DirBuilder::new()
             .mode(0o700)
@@ -294,7 +289,7 @@ fn borrow_state(guest: &Path, member: &Path) -> Result<()> {
         match from.extension().and_then(|extension| extension.to_str()) {
             Some("sock") => fs::hard_link(from, to)?,
             Some("state") => {
-                // The guest's pid means nothing beside the member's anchor. runsc asks only that it lives.
+                // The guest's pid means nothing in the member's pid namespace. runsc asks only that it lives.
                 let mut state: serde_json::Value = input::read_path(&from, input::MIB)?.parse()?;
                 *state
                     .pointer_mut("/sandbox/pid")

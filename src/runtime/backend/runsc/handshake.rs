@@ -1,7 +1,7 @@
 //! What a monitor and the launcher say to each other, over one pipe each way.
 //!
 //! The launcher reports that it is there, and waits. The monitor makes sure that it can watch and
-//! kill it, and only then sends its errand. Executing the workload closes the launcher's pipe.
+//! kill it, and only then sends its order. Executing the workload closes the launcher's pipe.
 //!
 //! A container keeps the launcher that it started with, so after an upgrade these messages pass
 //! between two releases. Like the stored record, they may only gain fields that have a default.
@@ -31,14 +31,14 @@ pub const PRESENT: u8 = b'\n';
 const LONGEST_REPORTS: usize = 64 << 10;
 
 #[derive(Serialize, Deserialize)]
-pub enum Errand {
-    Launch(Box<Request>),
+pub enum Order {
+    Launch(Box<Launch>),
     /// For `update`.
     SetLimits(GuestLimits, Option<ProcessCap>),
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Request {
+pub struct Launch {
     pub process: Process,
     pub layers: Layers,
     /// Only what applies inside the guest. For an exec, only what applies to a process.
@@ -97,12 +97,12 @@ impl Handshake {
         Ok(())
     }
 
-    /// Returns once the errand is done, or the workload has been executed.
-    pub fn send(self, errand: &Errand, ended: BorrowedFd) -> Result<()> {
+    /// Returns once the order is done, or the workload has been executed.
+    pub fn send(self, order: &Order, ended: BorrowedFd) -> Result<()> {
         // A hook may take as long as it likes.
-        let has_hooks = matches!(errand, Errand::Launch(request) if !request.spec.hooks.start_container.is_empty());
+        let has_hooks = matches!(order, Order::Launch(request) if !request.spec.hooks.start_container.is_empty());
         let since = (!has_hooks).then(Instant::now);
-        let bytes = serde_json::to_vec(errand)?;
+        let bytes = serde_json::to_vec(order)?;
         let mut rest = &bytes[..];
         while !rest.is_empty() {
             await_ready(poll::room(self.request.as_fd()), Some(ended), since)?;

@@ -17,7 +17,7 @@ use rustix::fs::{Mode, OFlags};
 
 use super::guest_limits::{self, ProcessCap};
 use super::guest_root;
-use super::handshake::{self, Errand, Report, Request, Setup};
+use super::handshake::{self, Launch, Order, Report, Setup};
 use crate::backend::confine::{Kernel, Sealed, confine};
 use crate::plan::ProcessPlan;
 use base::error::{Context, Error, Result, bail, ensure};
@@ -63,11 +63,7 @@ pub(super) fn capabilities(kept: Capabilities) -> u64 {
 }
 
 /// What the launcher is told. The guest learns nothing of the host that it has no use for.
-pub(super) fn request(
-    confined: &Confined,
-    process_cap: ProcessCap,
-    setup: Option<Setup>,
-) -> Errand {
+pub(super) fn request(confined: &Confined, process_cap: ProcessCap, setup: Option<Setup>) -> Order {
     let whole = confined.spec();
     let mut spec = Spec::default();
     spec.linux.personality = whole.linux.personality.clone();
@@ -81,7 +77,7 @@ pub(super) fn request(
             spec.annotations = whole.annotations.clone();
         }
     }
-    Errand::Launch(Box::new(Request {
+    Order::Launch(Box::new(Launch {
         process: whole.process.clone().unwrap_or_default(),
         layers: Mirror::of(confined.layers()),
         spec,
@@ -96,16 +92,16 @@ pub(super) fn request(
 }
 
 pub fn main(folder: Option<&Path>) -> Result<u8> {
-    let (errands, mut reports) = open_pipes(folder)?;
+    let (orders, mut reports) = open_pipes(folder)?;
     prctl::set_dumpable(false).context("become non-dumpable")?;
     reports
         .write_all(&[handshake::PRESENT])
         .context("report to the monitor")?;
-    let outcome = match serde_json::from_reader(BufReader::new(errands))
+    let outcome = match serde_json::from_reader(BufReader::new(orders))
         .context("read the monitor's request")
     {
-        Ok(Errand::Launch(request)) => launch(*request, &reports).map(drop),
-        Ok(Errand::SetLimits(limits, cap)) => cap
+        Ok(Order::Launch(request)) => launch(*request, &reports).map(drop),
+        Ok(Order::SetLimits(limits, cap)) => cap
             .map_or(Ok(()), ProcessCap::impose)
             .and_then(|()| limits.show_again()),
         Err(error) => Err(error),
@@ -118,7 +114,7 @@ pub fn main(folder: Option<&Path>) -> Result<u8> {
     Ok(status)
 }
 
-fn launch(mut request: Request, reports: &File) -> Result<Infallible> {
+fn launch(mut request: Launch, reports: &File) -> Result<Infallible> {
     request.spec.process = Some(request.process);
     let mut plan = ProcessPlan::unjudged(&request.spec, &request.layers.back())?;
     ensure!(

@@ -7,7 +7,6 @@
 //!
 //! In the container's state folder, `runsc/` is the bundle and the state root that runsc is given.
 
-mod anchor;
 mod config;
 mod control;
 mod exec_process;
@@ -26,10 +25,16 @@ mod workload;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
+use nix::sched::CloneFlags;
+
 pub use program::locate;
 
 use self::control::{Control, Delivery, Task};
+use self::exec_process::ExecProcess;
+use self::first_process::FirstProcess;
 use self::guest_limits::{GuestLimits, ProcessCap};
+use self::workload::Workload;
+use super::monitor::{Guest, Role};
 use super::{Backend, Exec, Io, Spawned, monitor};
 use crate::plan::Plan;
 use crate::store::{Container, Record};
@@ -85,8 +90,17 @@ impl Backend for Runsc {
             let kvm = DeviceRule::allowing("c", Some(10), Some(232), "rw");
             resources.devices.push(kvm);
         }
-        let mut guest = workload::Workload::new(first_process::FirstProcess::new(container, plan)?);
-        monitor::create(container, plan, &resources, io, gate, &mut guest)
+        // runsc's processes outlive the commands that make them, so no parent-death signal reaches them. But
+        // the kernel ends all of a pid namespace with its first process, which is the monitor. A member of
+        // another's guest has only its file server there, and gVisor ends a container that has lost that.
+        monitor::create(
+            container,
+            plan,
+            &resources,
+            CloneFlags::CLONE_NEWPID,
+            io,
+            gate,
+        )
     }
 
     fn exec(&self, container: &Container, exec: Exec, io: Io, gate: Gate) -> Result<Spawned> {
@@ -95,11 +109,14 @@ impl Backend for Runsc {
             has_started(container),
             "cannot exec in a container that is not started: gVisor boots at start"
         );
-        let mut guest = workload::Workload::new(exec_process::ExecProcess {
-            container,
-            exec: &exec,
-        });
-        monitor::exec(container, &exec, io, gate, &mut guest)
+        monitor::exec(container, exec, io, gate)
+    }
+
+    fn guest<'a>(&self, container: &'a Container, role: Role<'a>) -> Result<Box<dyn Guest + 'a>> {
+        Ok(match role {
+            Role::First(plan) => Box::new(Workload::new(FirstProcess::new(container, plan)?)),
+            Role::Exec(exec) => Box::new(Workload::new(ExecProcess { container, exec })),
+        })
     }
 
     fn kill(&self, container: &Container, signal: i32, all: bool) -> Result<()> {
@@ -177,6 +194,10 @@ impl Backend for Runsc {
     fn host_limits(&self, container: &Container) -> Result<Resources> {
         let record = &container.record;
         Ok(host_limits(record, &record.spec().linux.resources.limits()))
+    }
+
+    fn status_after_oom_kill(&self) -> Option<u8> {
+        Some(workload::STUB_LOST)
     }
 
     fn guest_program(&self) -> Option<&'static str> {

@@ -8,14 +8,14 @@ use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::time::Duration;
 
+use nix::unistd::Pid;
 use rustix::io::FdFlags;
 use rustix::mount::MountFlags;
 use serde::Deserialize;
 
-use super::anchor::Anchor;
 use crate::backend::monitor::Stdio;
 use base::error::{Cause, Context, Error, Result, ensure};
-use base::process::{Channel, Child, Given, KILLED, helpers, own_mounts};
+use base::process::{Channel, Child, Given, KILLED, Running, helpers, null, own_mounts};
 use base::{fd, input, text};
 use linux::host;
 use policy::Decision;
@@ -117,7 +117,6 @@ pub struct Program<'a> {
     pub flags: Vec<String>,
     /// What the container gets.
     pub stdio: &'a Stdio,
-    pub anchor: &'a Anchor,
     /// What the guest is to show as all of its memory.
     pub memory: Option<u64>,
 }
@@ -153,28 +152,22 @@ impl Program<'_> {
         let log = self.folder.join(LOG);
         std::fs::write(&log, "").with_context(|| format!("write {}", log.display()))?;
         let life = |channel: Channel| {
-            channel
-                .conclude(
-                    self.mount_own_proc()
-                        .and_then(|()| prepare())
-                        .and_then(|()| self.execute(args)),
-                )
-                .map(|_| 0)
+            let executed = detach()
+                .and_then(|()| self.show_memory())
+                .and_then(|()| prepare())
+                .and_then(|()| self.execute(args));
+            channel.conclude(executed).map(|_| 0)
         };
         let run = || {
+            let null = null()?;
             let given = Given {
-                streams,
+                streams: streams.map(|it| it.or(Some(null.as_fd()))),
                 ..Given::default()
             };
-            let status = self.anchor.holding(|| {
-                let child = helpers::RUNSC_COMMAND.fork(given, life)?.executed()?;
-                ensure!(
-                    child.exits_within(super::control::PATIENCE)?,
-                    "it did not finish in time"
-                );
-                child.wait()
-            });
-            match status? {
+            let child = helpers::ERRAND.fork(given, life)?.executed()?;
+            let has_finished = child.exits_within(super::control::PATIENCE)?;
+            ensure!(has_finished, "it did not finish in time");
+            match child.wait()? {
                 0 => Ok(()),
                 KILLED => Err(Cause::Killed("it".into()).into()),
                 status => Err(Error::new(
@@ -187,15 +180,8 @@ impl Program<'_> {
             .map_err(Error::unenforceable)
     }
 
-    /// runsc looks there for the processes that it makes, by their pids beside the anchor, and for the size
-    /// of the machine, which no flag sets.
-    fn mount_own_proc(&self) -> Result<()> {
-        own_mounts()?;
-        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-        let mount = |at: &Path| {
-            rustix::mount::mount("proc", at, "proc", flags, None).context("mount /proc")
-        };
-        mount("/proc".as_ref())?;
+    /// runsc reads the size of the machine from `/proc`, and no flag sets it.
+    fn show_memory(&self) -> Result<()> {
         let host = rustix::system::sysinfo();
         let Some(bytes) = self
             .memory
@@ -208,7 +194,7 @@ impl Program<'_> {
         std::fs::create_dir_all(&uncovered)
             .and_then(|()| std::fs::write(&file, format!("MemTotal: {} kB\n", bytes >> 10)))
             .with_context(|| format!("write {}", file.display()))?;
-        mount(&uncovered)?;
+        mount_proc(&uncovered)?;
         rustix::mount::mount_bind(&file, "/proc/meminfo").context("cover /proc/meminfo")
     }
 
@@ -224,6 +210,32 @@ impl Program<'_> {
         let _spare = widen_descriptor_table();
         Err(command.exec().into())
     }
+}
+
+/// Takes runsc away from the monitor's mounts, and from its terminal, whose signals are the workload's.
+fn detach() -> Result<()> {
+    rustix::process::setsid().context("start a session")?;
+    sys::process::reset_signals().context("reset the signals")?;
+    own_mounts()
+}
+
+pub fn mount_proc(at: &Path) -> Result<()> {
+    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    rustix::mount::mount("proc", at, "proc", flags, None).context("mount /proc")
+}
+
+/// Those that runsc has left in the monitor's pid namespace: all but Stockade's own helpers.
+pub fn processes() -> Result<Vec<Running>> {
+    let open = |path: &PathBuf| {
+        let pid = path.file_name()?.to_str()?.parse().ok()?;
+        let is_helper = std::fs::read(path.join("comm"))
+            .ok()?
+            .starts_with(b"stockade");
+        (!is_helper).then(|| Running::open(Pid::from_raw(pid)).ok())?
+    };
+    Ok(Vec::from_iter(
+        input::list("/proc")?.iter().filter_map(open),
+    ))
 }
 
 /// A process with threads waits some 15 ms for the kernel each time that its table of descriptors doubles, and the

@@ -1,23 +1,23 @@
 //! A running process in the guest, as its monitor sees it.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::termios::Winsize;
 
-use super::anchor::Settled;
 use super::control::{Control, Delivery, Task};
 use super::kill_switch::KillSwitch;
 use super::stall::{self, Stall};
 use crate::backend::monitor::{Guest, Stdio};
 use crate::store::Container;
 use base::error::{Context, Result};
-use base::process::{Helper, KILLED, helpers};
+use base::poll;
+use base::process::{KILLED, Running};
 use linux::enforce::cgroup::OomCounter;
 
 /// The host's OOM killer usually chooses the process that holds a guest process's memory. gVisor
 /// then ends that guest process with this status.
-const STUB_LOST: u8 = 1;
+pub const STUB_LOST: u8 = 1;
 
 /// How long a guest gets to write back its files once its first process has ended.
 const SHUTDOWN: Duration = Duration::from_secs(10);
@@ -34,9 +34,10 @@ pub trait Origin {
 
 /// What ends a workload if this process dies.
 pub enum Tie {
-    /// The first process of the container that owns the guest.
-    Owner(Settled),
-    Member(Settled),
+    /// The first process of the container that owns the guest, with runsc's processes. They end with the
+    /// monitor's pid namespace, as a member's file server does.
+    Owner(Vec<Running>),
+    Member,
     Exec(KillSwitch),
 }
 
@@ -89,7 +90,7 @@ impl Watched {
             // The guest died under it, as when the host's OOM killer chose that.
             status => status.unwrap_or(KILLED),
         };
-        if let Tie::Member(_) = self.tie {
+        if let Tie::Member = self.tie {
             // In a shared pid namespace the others outlive the first. The guest may be gone.
             let _ = self
                 .calls
@@ -98,8 +99,13 @@ impl Watched {
         self.exit.close();
         self.calls.close();
         match &self.tie {
-            Tie::Owner(anchor) => anchor.end_within(SHUTDOWN)?,
-            Tie::Member(anchor) => anchor.end_within(Duration::ZERO)?,
+            Tie::Owner(processes) => {
+                let deadline = Instant::now() + SHUTDOWN;
+                for process in processes {
+                    process.exits_within(poll::until(deadline))?;
+                }
+            }
+            Tie::Member => {}
             Tie::Exec(kill_switch) => kill_switch.disarm()?,
         }
         Ok(status)
@@ -143,24 +149,21 @@ impl<O: Origin> Guest for Workload<O> {
         Ok(())
     }
 
-    fn monitor(&self) -> Helper {
-        helpers::RUNSC_MONITOR
-    }
-
     fn events(&self) -> BorrowedFd<'_> {
         self.watched().ended()
     }
 
-    fn status(&mut self) -> Result<Option<u8>> {
-        self.watched().finish().map(Some)
+    /// A guest that has stalled ends with the monitor.
+    fn status(&mut self, has_event: bool) -> Result<Option<u8>> {
+        if has_event {
+            return self.watched().finish().map(Some);
+        }
+        let stall = self.watched.as_mut().and_then(|it| it.stall.as_mut());
+        Ok(stall.is_some_and(Stall::has_come).then_some(KILLED))
     }
 
-    fn look_in(&mut self) -> Option<Duration> {
-        let Watched { stall, tie, .. } = self.watched.as_mut()?;
-        if let (true, Tie::Owner(anchor)) = (stall.as_mut()?.has_come(), tie) {
-            anchor.end().unwrap_or_else(base::log::error);
-        }
-        Some(stall::PERIOD)
+    fn period(&self) -> Option<Duration> {
+        self.watched().stall.as_ref().map(|_| stall::PERIOD)
     }
 
     fn signal(&mut self, signal: i32, from_terminal: bool) {

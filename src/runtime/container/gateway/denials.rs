@@ -1,17 +1,16 @@
 //! What was denied while one command of a sandbox ran.
 //!
-//! A command connects to the keeper before it starts, and closes its half when it has ended. The keeper then
+//! A command connects to the keeper before it starts, and sends a message when it has ended. The keeper then
 //! has the gateway report all so far, and answers with what it has counted for that connection.
 
-use std::io::Write;
-use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
 use crate::store::Container;
 use base::error::{Context, Result};
-use base::input::{self, MIB};
+use base::input::MIB;
+use base::process::Channel;
 use base::socket;
 use egress::tally::{Destination, Tally};
 
@@ -19,47 +18,41 @@ const SOCKET: &str = "denials.sock";
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// The command's side.
-pub struct Denials(UnixStream);
+pub struct Denials(Channel);
 
 impl Denials {
     /// `None` if the container has no gateway, or no longer.
     pub fn watch(container: &Container) -> Option<Self> {
         container.record.decision().egress.as_ref()?;
-        socket::connect(&container.folder.path().join(SOCKET))
-            .ok()
-            .map(Self)
+        let keeper = Channel::connect(&container.folder.path().join(SOCKET)).ok()?;
+        keeper.bounded(MIB as usize, 2 * PATIENCE).ok().map(Self)
     }
 
     pub fn take(self) -> Result<Vec<Destination>> {
         // If the keeper has ended, it has answered already.
-        let _ = self.0.shutdown(Shutdown::Write);
-        self.0.set_read_timeout(Some(2 * PATIENCE))?;
-        serde_json::from_slice(&input::read_bytes(&self.0, MIB)?)
-            .context("ask the gateway's keeper")
+        let _ = self.0.send(&());
+        let denied = self.0.receive().context("ask the gateway's keeper")?;
+        denied.context("the gateway's keeper did not answer")
     }
 }
 
-/// The keeper's side.
+/// The keeper's side: the commands that count denials.
 #[derive(Default)]
-pub(super) struct Askers {
+pub(super) struct Commands {
     listener: Option<UnixListener>,
-    running: Vec<(UnixStream, Tally)>,
+    running: Vec<(Channel, Tally)>,
     /// Those that the gateway's next empty line answers, and those that ended after it was asked for that.
-    asked: Vec<(UnixStream, Tally)>,
-    waiting: Vec<(UnixStream, Tally)>,
+    asked: Vec<(Channel, Tally)>,
+    waiting: Vec<(Channel, Tally)>,
 }
 
-impl Askers {
+impl Commands {
     /// Only a sandbox has any.
     pub fn of(container: &Container) -> Result<Self> {
         let listen = || socket::listen_privately(container.folder.path(), SOCKET);
+        let is_sandbox = container.record.options.kind.is_sandbox();
         Ok(Self {
-            listener: container
-                .record
-                .options
-                .dies_with_caller
-                .then(listen)
-                .transpose()?,
+            listener: is_sandbox.then(listen).transpose()?,
             ..Self::default()
         })
     }
@@ -82,8 +75,8 @@ impl Askers {
             .filter(|_| ready.next() == Some(true));
         self.running.extend(
             listener
-                .and_then(|it| it.accept().ok())
-                .map(|(stream, _)| (stream, Tally::default())),
+                .and_then(|it| Channel::from(it.accept().ok()?.0).bounded(0, PATIENCE).ok())
+                .map(|command| (command, Tally::default())),
         );
         let is_due = self.asked.is_empty() && !self.waiting.is_empty();
         if is_due {
@@ -107,11 +100,9 @@ impl Askers {
             self.asked
                 .extend(self.running.drain(..).chain(self.waiting.drain(..)));
         }
-        for (mut stream, mut tally) in self.asked.drain(..) {
+        for (command, mut tally) in self.asked.drain(..) {
             // One that has left needs no answer.
-            let _ = stream
-                .set_write_timeout(Some(PATIENCE))
-                .and_then(|()| stream.write_all(&serde_json::to_vec(&tally.take())?));
+            let _ = command.send(&tally.take());
         }
     }
 }

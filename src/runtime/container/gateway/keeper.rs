@@ -1,22 +1,28 @@
 //! The gateway's parent. The gateway may have been broken into, so this alone writes to the audit log,
-//! and decides how much.
+//! and decides how much. It reads the gateway's reports in a jail that holds nothing but the log's folder.
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::denials::Askers;
+use serde::{Deserialize, Serialize};
+
+use super::denials::Commands;
 use super::{orders, program, secrets};
 use crate::audit::{Entry, Event};
 use crate::backend::console::Console;
 use crate::container::network::Namespace;
-use crate::store::{Container, Record};
+use crate::store::{Container, Record, Store};
 use base::error::{Context, Error, Result, ensure};
-use base::process::{self, Running};
-use base::{log, poll};
+use base::process::{self, Channel, Helper, Job, Running, TARGET, helpers};
+use base::{fd, log, poll};
+use bundle::NamespaceKind::{Network, User};
 use egress::tally::{Seen, Tally};
+use linux::enforce::cgroup::Cgroup;
+use linux::enforce::namespaces::Handle;
 
 /// Lines are this far apart at least, until they have held so many destinations. Then one an hour.
 const PAUSE: Duration = Duration::from_secs(1);
@@ -28,34 +34,75 @@ const LONGEST_REPORT: usize = 4096;
 const START: Duration = Duration::from_secs(60);
 const LAST_BYTES: Duration = Duration::from_secs(12);
 
-pub(super) struct Keeper<'a> {
-    record: &'a Record,
+/// For the container with this id. Its descriptors are the container's network namespace and any user namespace.
+#[derive(Serialize, Deserialize)]
+pub struct KeeperJob(pub Store, pub String);
+
+impl Job for KeeperJob {
+    const NAME: &str = "keeper";
+
+    fn helper(&self) -> Helper {
+        helpers::KEEPER
+    }
+
+    fn run(self, descriptors: Vec<OwnedFd>, maker: Channel) -> Option<u8> {
+        let started = self.0.get(&self.1).and_then(|container| {
+            let init = container.expect_running()?;
+            Ok((Keeper::start(container, descriptors, &maker)?, init))
+        });
+        let (keeper, init) = maker.conclude(started)?;
+        drop(maker);
+        keeper.serve(&init).map_err(log::error).ok().map(|()| 0)
+    }
+}
+
+struct Keeper {
+    record: Record,
     gateway: Running,
     reports: UnixStream,
     /// Part of a line.
     unread: Vec<u8>,
     tally: Tally,
-    askers: Askers,
+    commands: Commands,
 }
 
-impl<'a> Keeper<'a> {
-    /// Returns once the gateway is ready. `placed` returns once this process is in its cgroup.
-    pub fn start(
-        container: &'a Container,
-        namespace: &Namespace,
-        placed: impl FnOnce() -> Result<()>,
-    ) -> Result<Self> {
+/// Puts this process in its jail, and returns the log's path there. A file can be rotated, so it comes with its folder.
+fn enter_jail(log: Option<&Path>) -> Result<Option<PathBuf>> {
+    let log = log.map(|it| it.canonicalize().unwrap_or(it.into()));
+    let (target, inside) = match log
+        .as_deref()
+        .map(|it| (it, it.parent().zip(it.file_name())))
+    {
+        Some((log, _)) if log.exists() && !log.is_file() => (Some(log), Some(TARGET.into())),
+        Some((_, Some((folder, name)))) => (Some(folder), Some(Path::new(TARGET).join(name))),
+        _ => (None, None),
+    };
+    helpers::KEEPER.enter_jail_with(target).map(|()| inside)
+}
+
+impl Keeper {
+    /// Returns once the gateway is ready.
+    fn start(container: Container, namespaces: Vec<OwnedFd>, maker: &Channel) -> Result<Self> {
+        let open = |(fd, kind)| Handle::open(kind, fd::path(fd).as_ref());
+        let mut handles = namespaces.iter().zip([Network, User]).map(open);
+        let namespace = &Namespace {
+            network: handles.next().context("it got no network")??,
+            user: handles.next().transpose()?,
+        };
         let record = &container.record;
-        let own = record
-            .decision()
-            .egress
-            .as_ref()
-            .context("the container has no egress list")?;
+        let own = record.decision().egress.as_ref();
+        let own = own.context("the container has no egress list")?;
         let mut given = orders::gather(&record.confined, own, namespace)?;
-        given.1.insert(0, secrets::listen(container)?.into());
-        placed()?;
+        given.1.insert(0, secrets::listen(&container)?.into());
+        maker.await_answer()?;
+        record.gateway_cgroup.iter().try_for_each(Cgroup::join)?;
         let ((mut reports, theirs), console) = (UnixStream::pair()?, Console::new()?);
-        let gateway = program::run(container, namespace, given, theirs, &console)?;
+        let gateway = program::run(&container, namespace, given, theirs, &console)?;
+        let commands = Commands::of(&container)?;
+        let mut record = container.record;
+        // Through this descriptor, `..` would lead out of the jail.
+        drop(container.folder);
+        record.audit_log = enter_jail(record.audit_log.as_deref())?;
         reports.set_read_timeout(Some(START))?;
         let ready = reports.read_exact(&mut [0]);
         ready.map_err(|_| console.explain(Error::new("it did not become ready")))?;
@@ -65,14 +112,14 @@ impl<'a> Keeper<'a> {
             reports,
             unread: Vec::new(),
             tally: Tally::default(),
-            askers: Askers::of(container)?,
+            commands,
         })
     }
 
     /// Until the gateway has ended, which it is told to once `init` has.
-    pub fn serve(mut self, init: &Running) -> Result<()> {
+    fn serve(mut self, init: &Running) -> Result<()> {
         let served = self.listen(init);
-        self.askers.answer(true);
+        self.commands.answer(true);
         let _ = self.gateway.signal(libc::SIGKILL);
         let status = process::wait(self.gateway.pid)?;
         let fault = served
@@ -93,14 +140,15 @@ impl<'a> Keeper<'a> {
             let watched = [self.reports.as_fd()].into_iter().chain(
                 deadline
                     .is_none()
-                    .then(|| [init.as_fd()].into_iter().chain(self.askers.descriptors()))
+                    .then(|| {
+                        [init.as_fd()]
+                            .into_iter()
+                            .chain(self.commands.descriptors())
+                    })
                     .into_iter()
                     .flatten(),
             );
-            let ready = poll::ready(
-                watched.map(poll::input),
-                wake.map(|it| it.saturating_duration_since(Instant::now())),
-            )?;
+            let ready = poll::ready(watched.map(poll::input), wake.map(poll::until))?;
             // First, so that a command has been taken on before its denials are heard.
             self.ask(ready.get(2..).unwrap_or_default());
             if ready[0] && !self.hear()? || deadline.is_some_and(|it| it <= Instant::now()) {
@@ -123,7 +171,7 @@ impl<'a> Keeper<'a> {
     }
 
     fn ask(&mut self, ready: &[bool]) {
-        if self.askers.hear(ready) {
+        if self.commands.hear(ready) {
             // If the gateway has ended, they are answered as this process does.
             let _ = self.reports.write_all(&[0]);
         }
@@ -137,7 +185,7 @@ impl<'a> Keeper<'a> {
         while let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
             let line = Vec::from_iter(self.unread.drain(..=end));
             if end == 0 {
-                self.askers.answer(false);
+                self.commands.answer(false);
                 self.ask(&[]);
                 continue;
             }
@@ -147,7 +195,7 @@ impl<'a> Keeper<'a> {
             match seen {
                 Seen::Secret(seen) => self.tally.add_use(seen),
                 Seen::Destination(seen) => {
-                    self.askers.count(&seen);
+                    self.commands.count(&seen);
                     self.tally.add(seen);
                 }
             }
@@ -161,7 +209,7 @@ impl<'a> Keeper<'a> {
 
     /// Returns how many destinations the line has. If it can't be written, they wait for the next.
     fn write(&mut self, reason: Option<String>) -> Result<usize> {
-        let mut entry = Entry::about(Event::Egress, self.record).reaching(self.tally.take());
+        let mut entry = Entry::about(Event::Egress, &self.record).reaching(self.tally.take());
         (entry.reason, entry.secrets) = (reason, self.tally.take_uses());
         let written = entry
             .require(self.record.audit_log.as_deref())

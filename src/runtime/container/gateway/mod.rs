@@ -4,7 +4,6 @@
 //! helper, jails it, writes what it reports to the audit log, and ends it when the container has ended.
 //! Both are in a cgroup beside the container's, which the workload's memory and processes can't exhaust.
 
-pub mod courier;
 mod denials;
 mod keeper;
 mod orders;
@@ -15,17 +14,17 @@ pub mod trust;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use self::keeper::Keeper;
 use super::network::{self, Namespace};
 use crate::store::Container;
 use base::error::{Context, Error, Result};
-use base::process::{self, Channel, Given, helpers};
+use base::process::{self, Given, Job};
 use bundle::Resources;
 use egress::secret::Value;
 use linux::enforce::cgroup::{Cgroup, Placement};
 use policy::Confined;
 
 pub use denials::Denials;
+pub use keeper::KeeperJob;
 
 const KEEPER: &str = "keeper.json";
 /// The gateway keeps within these by itself: see "Memory" in `docs/egress.md`.
@@ -86,33 +85,18 @@ fn start_keeper(container: &Container, namespace: &Namespace) -> Result<()> {
     // Or a workload could spend a whole CPU through its gateway.
     let cpu = &container.record.spec().linux.resources.cpu;
     (limits.cpu.quota, limits.cpu.period) = (cpu.quota, cpu.period);
-    // The caller's descriptor of the folder holds the lock.
-    let own = Container {
-        folder: container.folder.reopen()?,
-        record: container.record.clone(),
-    };
-    let (init, folder) = (container.expect_running()?, cgroup.prepare(&limits)?);
-    let mut kept = vec![own.folder.as_fd(), init.as_fd(), namespace.network.as_fd()];
-    kept.extend(namespace.user.as_ref().map(AsFd::as_fd));
+    let folder = cgroup.prepare(&limits)?;
     let given = Given {
         cgroup: folder.as_ref().map(AsFd::as_fd),
-        ..Given::only(&kept)
+        ..Given::default()
     };
-    let life = |channel: Channel| {
-        let placed = || channel.await_answer().and_then(|_| cgroup.join());
-        let keeper = channel.conclude(Keeper::start(&own, namespace, placed))?;
-        drop(channel);
-        keeper
-            .serve(&init)
-            .map_err(base::log::error)
-            .ok()
-            .map(|()| 0)
-    };
-    let starting = helpers::GATEWAY_KEEPER.fork(given, life)?;
+    let job = KeeperJob(container.store()?, container.record.id.clone());
+    let handles = [&namespace.network].into_iter().chain(&namespace.user);
+    let starting = job.spawn(&job.1, given, &Vec::from_iter(handles.map(AsFd::as_fd)))?;
     container.folder.set_process(KEEPER, starting.child.pid())?;
     cgroup.apply(starting.child.pid(), &limits)?;
     starting.answer(None)?;
-    starting.finish(|(), _, _| Ok(None))?.0.release();
+    starting.ready()?.release();
     Ok(())
 }
 

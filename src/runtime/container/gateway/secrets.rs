@@ -5,8 +5,8 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
-use super::{courier, trust};
-use crate::container::network;
+use super::trust;
+use crate::container::{guard, network};
 use crate::store::Container;
 use base::error::{Context, Error, Result};
 use base::{input, log, socket, text};
@@ -54,7 +54,7 @@ fn ask(
     answer.map_err(|why| Error::new(text::printable(&why)))
 }
 
-/// `values` are in the order of the container's secrets. Without them, its courier has them.
+/// `values` are in the order of the container's secrets. Without them, its guard has them.
 pub(super) fn deposit(container: &Container, values: Option<Vec<Value>>) -> Result<()> {
     let decision = container.record.decision();
     let Some((secrets, egress)) = decision.secrets.as_ref().zip(decision.egress.as_ref()) else {
@@ -67,7 +67,7 @@ pub(super) fn deposit(container: &Container, values: Option<Vec<Value>>) -> Resu
             .map_err(log::warn);
         return authority.map_or(Ok(()), |it| trust::complete(&container.folder, &it));
     }
-    let values = values.map_or_else(|| courier::fetch(container), Ok)?;
+    let values = values.map_or_else(|| guard::fetch_secrets(container), Ok)?;
     let add = secrets.iter().zip(values).map(|(it, value)| Deposit {
         grant: it.grant.clone(),
         placeholder: it.placeholder.clone(),
@@ -89,7 +89,6 @@ pub(super) fn withdraw(container: &Container) -> Result<()> {
     if secrets.is_empty() {
         return Ok(());
     }
-    courier::dismiss(container)?;
     // With no place in a network, it never got as far as a deposit.
     if network::is_first(container) == Ok(false) {
         match ask(

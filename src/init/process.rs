@@ -1,0 +1,329 @@
+//! Stays with a session's process until it has ended: a container's first, an exec, or a sandbox's command.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::signal::SigSet;
+use nix::sys::signalfd::siginfo;
+use nix::sys::time::TimeValLike;
+use nix::unistd::Pid;
+use rustix::fs::Mode;
+use rustix::process::WaitOptions;
+
+use super::leftovers::Leftovers;
+use super::tree;
+use super::watchdog::{OUT_OF_MEMORY, OUT_OF_PROCESSES};
+use base::attend::{Attended, Late, attend, usual_wait};
+use base::error::{Context, Result, bail, unless};
+use base::poll;
+use base::process::{Channel, Ending, KILLED, Signals, null};
+use base::pump::{Flow, Pumps};
+use linux::enforce::cgroup::Cgroup;
+use linux::enforce::terminal;
+use runtime::backend::protocol::{Exit, Reply, Request};
+
+pub type Stdio = [OwnedFd; 3];
+
+/// A child of the session's.
+pub struct Process {
+    /// If its program could not even be executed, this is the status that it has instead.
+    pub pid: Result<Pid, u8>,
+    pub scope: Scope,
+    /// Lets it through its gate.
+    pub start: Option<Box<dyn FnOnce() -> Result<()>>>,
+    /// The master of its terminal, or else the pipes of its own that it writes to. With pipes of its own, a job that
+    /// it leaves behind keeps no caller waiting.
+    pub outputs: Vec<OwnedFd>,
+    pub has_terminal: bool,
+}
+
+/// What ends with a process.
+pub enum Scope {
+    Exec,
+    /// Without a pid namespace of its own, nothing but its cgroup would end the rest of a container.
+    Container(Cgroup),
+    /// All that is beneath the session, if the host says so. It comes with the OOM kills before it.
+    Command {
+        is_alone: bool,
+        oom_kills: u64,
+    },
+}
+
+/// A pipe that a workload of any uid can open again as `/dev/stdout`.
+pub fn pipe() -> Result<(OwnedFd, OwnedFd)> {
+    let (read, write) = std::io::pipe()?;
+    // gVisor's pipes have a fixed mode, and can only be given away.
+    unless(&[libc::EPERM], rustix::fs::fchmod(&read, Mode::from(0o666)))?;
+    Ok((read.into(), write.into()))
+}
+
+/// The pumps go on meanwhile, since their background may be the link that brings the request.
+pub fn receive(channel: &Channel, pumps: &mut Pumps) -> Result<Option<Request>> {
+    channel.receive_after(&mut |socket| {
+        while pumps.background.is_some() && !pumps.turn(&[socket], None)?[0] {}
+        Ok(())
+    })
+}
+
+/// The host has this count too, unless the sandbox is in a microVM.
+pub fn oom_kills() -> u64 {
+    let events = std::fs::read_to_string("/sys/fs/cgroup/memory.events").unwrap_or_default();
+    let mut counts = events
+        .lines()
+        .filter_map(|line| line.strip_prefix("oom_kill "));
+    counts.find_map(|it| it.parse().ok()).unwrap_or(0)
+}
+
+/// Returns the process's status, once the session has nothing more to do.
+pub fn serve(
+    process: Result<Process>,
+    channel: Channel,
+    stdio: Stdio,
+    pumps: &mut Pumps,
+) -> Result<u8> {
+    let process = match process {
+        Ok(process) => process,
+        Err(error) => return channel.send(&Reply::failed(error)).map(|()| Ending::FAILED),
+    };
+    let signals = &Signals::catch(SigSet::all())?;
+    let [input, output, errors] = stdio;
+    if process.has_terminal {
+        pumps.join(input.as_fd(), process.outputs[0].as_fd(), Flow::Input)?;
+    }
+    drop(input);
+    for (from, to) in process.outputs.iter().zip([&output, &errors]) {
+        pumps.join(from.as_fd(), to.as_fd(), Flow::Output)?;
+    }
+    let mut served = Served {
+        status: process.pid.err().map(|it| i32::from(it) << 8),
+        process,
+        channel: &channel,
+        signals,
+        leftovers: Leftovers::new([output.as_fd(), errors.as_fd()]),
+        exit: Exit::default(),
+        ends_all: false,
+        state: State::Running,
+    };
+    channel.send(&Reply::Done)?;
+    let ending = attend(&mut served, pumps, Some(signals));
+    // Once a command has ended, its jobs may stay whatever happens.
+    if served.state == State::Running {
+        served.process.end();
+    }
+    let Served { process, .. } = served;
+    drop((channel, output, errors));
+    if let Scope::Command {
+        is_alone: false, ..
+    } = process.scope
+    {
+        linger(&process.outputs, signals)?;
+    }
+    ending.map(|it| it.own_status())
+}
+
+/// Stays for as long as a command's jobs do. They must neither block nor die for writing to where nobody reads any more.
+fn linger(outputs: &[OwnedFd], signals: &Signals) -> Result<()> {
+    let (null, mut pumps) = (null()?, Pumps::default());
+    for from in outputs {
+        pumps.join(from.as_fd(), null.as_fd(), Flow::Output)?;
+    }
+    while let Ok(reaped) = rustix::process::wait(WaitOptions::NOHANG) {
+        if reaped.is_none() && pumps.turn(&[signals.as_fd()], None)?[0] {
+            signals.next()?;
+        }
+    }
+    Ok(())
+}
+
+impl Process {
+    /// It may have just ended.
+    fn signal(&self, signal: i32, to_group: bool) {
+        let is_alone = matches!(self.scope, Scope::Command { is_alone: true, .. });
+        let target = self.pid.map(|pid| match signal {
+            _ if !to_group => pid.as_raw(),
+            // A sandbox that has one command is suspended as a whole.
+            libc::SIGSTOP | libc::SIGCONT if is_alone => -1,
+            _ => -pid.as_raw(),
+        });
+        let _ = target.map(|it| sys::process::kill(Pid::from_raw(it), signal));
+    }
+
+    fn end(&self) {
+        match self.scope {
+            Scope::Command { .. } => tree::end(Pid::this(), |_| false),
+            _ => self.signal(libc::SIGKILL, false),
+        }
+        if let Scope::Container(cgroup) = &self.scope {
+            cgroup
+                .kill_all(libc::SIGKILL)
+                .unwrap_or_else(base::log::error);
+        }
+    }
+}
+
+#[derive(PartialEq)]
+enum State {
+    Running,
+    /// The process has ended, and more output may come.
+    Ended,
+    /// The host waits for no more.
+    Dismissed,
+}
+
+struct Served<'a> {
+    process: Process,
+    channel: &'a Channel,
+    signals: &'a Signals,
+    leftovers: Leftovers<'a>,
+    /// As `wait` gave it.
+    status: Option<i32>,
+    exit: Exit,
+    /// Whether all that it started ends with it.
+    ends_all: bool,
+    state: State,
+}
+
+impl Served<'_> {
+    fn obey(&mut self, request: Request) -> Result<()> {
+        match request {
+            Request::Resize(size) => {
+                let master = self
+                    .process
+                    .outputs
+                    .first()
+                    .filter(|_| self.process.has_terminal);
+                // It fails only if the terminal is gone.
+                let _ = master.map(|it| terminal::resize(it.as_fd(), size));
+            }
+            _ if self.state != State::Running => self.state = State::Dismissed,
+            Request::Start => {
+                let start = self
+                    .process
+                    .start
+                    .take()
+                    .context("the process has been started already");
+                let started = start.and_then(|start| start());
+                self.channel
+                    .send(&started.map_or_else(Reply::failed, |()| Reply::Done))?;
+            }
+            Request::Signal(signal) => self.process.signal(signal, false),
+            Request::SignalGroup(signal) => self.process.signal(signal, true),
+            Request::Terminate => {
+                self.ends_all = true;
+                self.process.signal(libc::SIGTERM, false);
+            }
+            Request::End => self.process.end(),
+            _ => bail!("that request needs a session of its own"),
+        }
+        Ok(())
+    }
+
+    fn reap(&mut self) -> Result<()> {
+        let is_command = matches!(self.process.scope, Scope::Command { .. });
+        while let Ok(Some((pid, status))) =
+            rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)
+        {
+            match status.stopping_signal() {
+                _ if Ok(Pid::from_raw(pid.as_raw_pid())) != self.process.pid => {}
+                Some(libc::SIGTSTP) if is_command => self.channel.send(&Reply::Stopped)?,
+                Some(_) => {}
+                // What it has left behind is reaped later, and does not count as its usage.
+                None => {
+                    self.status = Some(status.as_raw());
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The watchdog says with a signal why it is about to kill a command.
+    fn note(&mut self, signal: &siginfo) {
+        self.exit.out_of_memory |= signal.ssi_signo == OUT_OF_MEMORY as u32;
+        self.exit.out_of_processes |= signal.ssi_signo == OUT_OF_PROCESSES as u32;
+    }
+
+    fn report(&mut self, ending: &Ending) -> Result<()> {
+        let status = ending.own_status();
+        // The watchdog's signal comes before its kill, but a later signal may have been read first.
+        while status != 0
+            && poll::ready([poll::input(self.signals.as_fd())], Some(Duration::ZERO))?[0]
+        {
+            self.note(&self.signals.next()?);
+        }
+        let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
+        let cpu_time = usage.user_time() + usage.system_time();
+        self.channel.send(&Reply::Exited(Exit {
+            status,
+            signal: ending.signal.map(|it| it as u8),
+            out_of_memory: match &self.process.scope {
+                Scope::Exec => false,
+                Scope::Container(cgroup) => status == KILLED && cgroup.oom_kills() > 0,
+                Scope::Command {
+                    oom_kills: before, ..
+                } => status != 0 && (self.exit.out_of_memory || oom_kills() > *before),
+            },
+            // gVisor also counts the time that a process waits for a CPU.
+            cpu_seconds: (!super::is_gvisor()).then_some(cpu_time.num_microseconds() as f64 / 1e6),
+            peak_memory: Some(usage.max_rss().unsigned_abs() << 10).filter(|&it| it > 0),
+            ..self.exit
+        }))
+    }
+}
+
+impl Attended for Served<'_> {
+    fn events(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.channel.as_fd()]
+    }
+
+    fn due(&self) -> Option<Duration> {
+        self.status.map(|_| Duration::ZERO)
+    }
+
+    fn advance(&mut self, ready: &[bool], pumps: &mut Pumps) -> Result<Option<Ending>> {
+        // While a pipe is held here, its writer never learns that the reader has gone.
+        if !self.process.has_terminal && pumps.count() < self.process.outputs.len() {
+            self.process.outputs.retain(|it| pumps.reads(it.as_fd()));
+        }
+        if let Some(ending) = self.status.take().map(Ending::of_status) {
+            if self.ends_all || matches!(self.process.scope, Scope::Container(_)) {
+                // Its pid is no longer its own.
+                self.process.pid = Err(0);
+                self.process.end();
+            }
+            self.state = State::Ended;
+            return self.report(&ending).map(|()| Some(ending));
+        }
+        match ready[0].then(|| receive(self.channel, pumps)).transpose()? {
+            Some(None) if self.state == State::Running => bail!("the host has left"),
+            Some(request) => self.obey(request.unwrap_or(Request::End))?,
+            None => {}
+        }
+        Ok(None)
+    }
+
+    fn signal(&mut self, signal: &siginfo, _: &mut Pumps) -> Result<bool> {
+        match signal.ssi_signo as i32 {
+            libc::SIGCHLD => self.reap()?,
+            _ if !rustix::process::getpid().is_init() => self.note(signal),
+            // That is about this process's own output, or the command has had it from its terminal already.
+            number if number == libc::SIGPIPE || signal.ssi_code == libc::SI_KERNEL => {}
+            // As a container's first process, this one gets what is meant for its command.
+            number => self.process.signal(number, false),
+        }
+        Ok(false)
+    }
+
+    fn awaits_output(&mut self, pumps: &Pumps, late: &Late) -> Option<Duration> {
+        let is_read = |it: &OwnedFd| pumps.reads(it.as_fd());
+        match self.process.scope {
+            _ if self.state == State::Dismissed || late.is_hurried => None,
+            // Nothing outlives a command that is alone, so output that is on its way to a file counts too.
+            Scope::Command { is_alone, .. } => (is_alone
+                || self.process.outputs.iter().any(is_read))
+            .then(|| self.leftovers.patience(pumps))?,
+            _ => usual_wait(pumps, late),
+        }
+    }
+}

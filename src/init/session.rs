@@ -1,0 +1,101 @@
+//! One session of the host's: its first request says what it is.
+
+use std::os::fd::AsFd;
+
+use nix::sys::prctl;
+use nix::unistd::Pid;
+use rustix::process::Rlimit;
+
+use super::command::{self, Standby};
+use super::process::{Stdio, pipe, receive, serve};
+use super::{files, machine, workload};
+use base::error::Result;
+use base::link::{Ends, tunnel};
+use base::process::{Channel, Given, descriptors, helpers};
+use base::pump::Pumps;
+use runtime::backend::protocol::{Reply, Request};
+
+pub struct Session {
+    channel: Channel,
+    stdio: Stdio,
+    standby: Option<Standby>,
+}
+
+impl Session {
+    pub fn new(channel: Channel, stdio: Stdio) -> Self {
+        let standby = None;
+        Self {
+            channel,
+            stdio,
+            standby,
+        }
+    }
+
+    /// Also returns the ends for the link.
+    pub fn with_ends() -> Result<(Self, Ends)> {
+        let (control, channel) = Channel::pair()?;
+        let (stdin, to_stdin) = pipe()?;
+        let (from_stdout, stdout) = pipe()?;
+        let (from_stderr, stderr) = pipe()?;
+        let ends = Ends {
+            control: control.into(),
+            stdio: Some([to_stdin, from_stdout, from_stderr]),
+        };
+        Ok((Self::new(channel, [stdin, stdout, stderr]), ends))
+    }
+
+    /// Starts a process that serves one, with `limit` on its descriptors. A spare one makes a command's process ahead too.
+    pub fn begin(is_spare: bool, limit: Rlimit) -> Result<(Ends, Pid)> {
+        let (mut session, ends) = Self::with_ends()?;
+        let [input, output, errors] = session.stdio.each_ref().map(AsFd::as_fd);
+        let given = Given::only(&[session.channel.as_fd(), input, output, errors]);
+        let work = || {
+            descriptors::restore_limit(limit)?;
+            rustix::process::setsid()?;
+            // It adopts all that a command leaves behind, and so knows what is that command's.
+            prctl::set_child_subreaper(true)?;
+            session.standby = is_spare
+                .then(|| Standby::fork(&session.stdio[0], None).ok())
+                .flatten();
+            session.serve(&mut Pumps::default()).map(drop)
+        };
+        Ok((ends, helpers::ERRAND.start(given, work)?.release()))
+    }
+
+    /// Returns the status of its process, if it had one.
+    pub fn serve(self, pumps: &mut Pumps) -> Result<u8> {
+        let Self {
+            channel,
+            stdio,
+            standby,
+        } = self;
+        let request = receive(&channel, pumps)?;
+        let takes_standby = matches!(&request, Some(Request::Run(run)) if run.terminal.is_none());
+        let standby = standby.and_then(|it| it.keep_if(takes_standby));
+        let reply = match request {
+            None => return Ok(0),
+            Some(Request::Create(it)) => {
+                return serve(workload::create(*it, &stdio), channel, stdio, pumps);
+            }
+            Some(Request::Exec(it)) => {
+                return serve(workload::exec(*it, &stdio), channel, stdio, pumps);
+            }
+            Some(Request::Run(run)) => {
+                return serve(command::start(&run, standby, &stdio), channel, stdio, pumps);
+            }
+            Some(Request::Resolver) => return machine::host_resolver(channel),
+            Some(Request::Lookup(name)) => command::look_up(&name),
+            Some(Request::Files(actor, order)) => {
+                command::act_as(&actor).and_then(|()| files::serve(order, &channel, stdio))
+            }
+            Some(Request::Tunnel(port)) => {
+                let [input, output, _] = stdio;
+                tunnel::serve([input, output], port).map(|()| Reply::Done)
+            }
+            Some(request) => machine::answer(request),
+        };
+        channel
+            .send(&reply.unwrap_or_else(Reply::failed))
+            .map(|()| 0)
+    }
+}

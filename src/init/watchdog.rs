@@ -1,0 +1,170 @@
+//! Ends a command that is about to leave the others no process or, under gVisor, no memory.
+//!
+//! Linux kills the process that has the memory, and each command offers itself for that. The host's kernel
+//! can't see into gVisor, and would kill all of it.
+
+use std::collections::BTreeSet;
+use std::ffi::CStr;
+use std::fs;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use rustix::process::WaitOptions;
+
+use super::tree::{self, Census, Member};
+use base::error::Result;
+use base::input::MIB;
+
+const FOR_MEMORY: Duration = Duration::from_millis(10);
+const FOR_PROCESSES: Duration = Duration::from_millis(100);
+/// While only background jobs run.
+const AT_REST: Duration = Duration::from_millis(500);
+
+const INIT: Pid = Pid::from_raw(1);
+
+/// How a session is told why its command is killed.
+pub const OUT_OF_MEMORY: Signal = Signal::SIGUSR2;
+pub const OUT_OF_PROCESSES: Signal = Signal::SIGUSR1;
+
+/// The name of a session whose command is the sandbox's only one. No command can rename its session.
+const ALONE: &CStr = c"init-alone";
+
+pub fn exempt_this_session() -> Result<()> {
+    Ok(nix::sys::prctl::set_name(ALONE)?)
+}
+
+fn is_exempt(session: Pid) -> bool {
+    fs::read(format!("/proc/{session}/comm"))
+        .is_ok_and(|it| it.trim_ascii_end() == ALONE.to_bytes())
+}
+
+pub struct Watchdog {
+    pub sessions: BTreeSet<Pid>,
+    /// In a microVM it only reaps, since each container there has a cgroup.
+    is_on: bool,
+    guards_memory: bool,
+    /// When the period began, for the memory and for the processes.
+    looked: [Instant; 2],
+}
+
+impl Watchdog {
+    pub fn of_sandbox() -> Self {
+        Self {
+            is_on: true,
+            guards_memory: super::is_gvisor(),
+            ..Self::of_microvm()
+        }
+    }
+
+    pub fn of_microvm() -> Self {
+        Self {
+            sessions: BTreeSet::new(),
+            is_on: false,
+            guards_memory: false,
+            looked: [Instant::now(); 2],
+        }
+    }
+
+    /// How soon to look again. An idle sandbox never wakes.
+    pub fn period(&self, is_busy: bool, has_spare: bool) -> Option<Duration> {
+        match (is_busy, self.guards_memory) {
+            _ if !self.is_on => None,
+            (true, true) => Some(FOR_MEMORY),
+            (true, false) => Some(FOR_PROCESSES),
+            (false, _) => (self.sessions.len() > has_spare.into()).then_some(AT_REST),
+        }
+    }
+
+    /// A command can't outlive its timeout by stopping or killing its session.
+    pub fn reap(&mut self) {
+        let mut has_orphans = false;
+        while let Ok(Some((pid, status))) =
+            rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)
+        {
+            let pid = Pid::from_raw(pid.as_raw_pid());
+            if status.stopped() && self.is_on {
+                let _ = kill(pid, Signal::SIGKILL);
+            } else if !status.stopped()
+                && self.sessions.remove(&pid)
+                && status.exit_status() != Some(0)
+            {
+                has_orphans = true;
+            }
+        }
+        if has_orphans && self.is_on {
+            tree::end(INIT, |pid| self.sessions.contains(&pid));
+        }
+    }
+
+    pub fn look(&mut self) {
+        let started = Instant::now();
+        let is_due = |index: usize, period| self.is_on && self.looked[index].elapsed() >= period;
+        let (for_memory, for_processes) = (is_due(0, FOR_MEMORY), is_due(1, FOR_PROCESSES));
+        if for_memory && self.guards_memory {
+            let machine = rustix::system::sysinfo();
+            if machine.freeram < (machine.totalram / 4).min(96 * MIB) {
+                self.end_largest(OUT_OF_MEMORY, machine.totalram / 8, |it| it.memory);
+            }
+        }
+        if let Some(cap) = for_processes
+            .then(process_cap)
+            .flatten()
+            .filter(|cap| tree::pids().len() as u64 >= cap - cap / 8)
+        {
+            self.end_largest(OUT_OF_PROCESSES, cap / 2, |_| 1);
+        }
+        // With many processes a look takes longer than its period, and the link must still get half of the time.
+        let rested = Instant::now() + started.elapsed();
+        for (looked, was_due) in self.looked.iter_mut().zip([for_memory, for_processes]) {
+            if was_due {
+                *looked = rested;
+            }
+        }
+    }
+
+    /// After a fork has failed: ends a command that holds most of the cap, and then tries for a moment.
+    pub fn make_room<T>(&mut self, fork: impl Fn() -> Result<T>) -> Result<T> {
+        process_cap()
+            .iter()
+            .for_each(|cap| self.end_largest(OUT_OF_PROCESSES, cap / 2, |it| it.threads));
+        for _ in 0..20 {
+            std::thread::sleep(FOR_MEMORY);
+            self.reap();
+            if let Ok(forked) = fork() {
+                return Ok(forked);
+            }
+        }
+        fork()
+    }
+
+    /// Only if it has more than `least`, which a small cap raises to what no ordinary pipeline has.
+    fn end_largest(&self, excess: Signal, least: u64, measure: fn(&Member) -> u64) {
+        let census = Census::take();
+        // Processes that end before they are read are missing from every count.
+        let least = if excess == OUT_OF_PROCESSES && tree::pids().len() as u64 > least {
+            least.min(census.size() / 2)
+        } else {
+            least
+        };
+        let sizes = self.sessions.iter().map(|&session| {
+            (
+                census.beneath(session).iter().map(measure).sum::<u64>(),
+                session,
+            )
+        });
+        if let Some((_, session)) = sizes
+            .max()
+            .filter(|&(size, session)| size > least.max(4) && !is_exempt(session))
+        {
+            let _ = kill(session, excess);
+            tree::end(session, |_| false);
+        }
+    }
+}
+
+pub fn process_cap() -> Option<u64> {
+    ["/sys/fs/cgroup/pids.max", "/sys/fs/cgroup/pids/pids.max"]
+        .iter()
+        .find_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok())
+}

@@ -1,0 +1,228 @@
+//! What the host says to Stockade's init, in a microVM or in a sandbox, and what that answers.
+//!
+//! A session begins with one [`Request`]. `Create`, `Exec` and `Run` begin a session that lasts as long as its
+//! process, and that takes the requests from `Start` to `End`. Every other request is a session by itself.
+//!
+//! The host treats the init as hostile. Only the host makes requests, and no reply holds a path of the host's, a pid
+//! or a descriptor. A guest image and a running sandbox keep the init that they were made with, so a message may
+//! only gain fields that have a default.
+
+use std::ffi::OsString;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::store::format::Layers;
+use base::error::{Context, Error, Failure, Result};
+use base::link::relay;
+use base::process::Channel;
+use bundle::{ConsoleSize, NamespaceKind, Resources, Spec};
+use linux::enforce::cgroup::Stats;
+use linux::network::format::Carried;
+
+/// The socket of a link's relay, in a sandbox's state folder or in a microVM's.
+pub const LINK: &str = "link.sock";
+/// The name of a microVM's serial port.
+pub const PORT_NAME: &str = "stockade";
+/// The name of the host's export, and where a microVM mounts it.
+pub const EXPORT_TAG: &str = "shared";
+pub const SHARED: &str = "/shared";
+
+/// The command line of a sandbox's init: [`init::COMMAND`], and one of three ways to get its sessions.
+pub mod init {
+    pub const COMMAND: &str = "sandbox-init";
+    /// Any number, over a link on its standard input and output.
+    pub const MANY: &str = "--serve";
+    /// One, over such a link. It exits with the command's status once it gets SIGTERM.
+    pub const ONE: &str = "--one";
+    /// One, on descriptor 3 and its own standard streams. Only the host's kernel can give it those.
+    pub const DIRECT: &str = "--direct";
+}
+
+const LONGEST_REPLY: usize = 64 << 10;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Makes a container, whose process then waits for `Start`.
+    Create(Box<Workload>),
+    Exec(Box<Workload>),
+    /// Runs a command with the init's own confinement.
+    Run(Box<Run>),
+
+    Start,
+    /// This and the next four get no reply. After the process has ended, each but `Resize` ends the wait for late output.
+    Signal(i32),
+    SignalGroup(i32),
+    /// Sends SIGTERM. Once the process has ended, all that it started is killed.
+    Terminate,
+    Resize(ConsoleSize),
+    /// Kills all that the process has started. If the host leaves, that counts as this.
+    End,
+
+    SetClock(Duration),
+    Network(Box<Carried>),
+    /// Answers at 127.0.0.11 from now on.
+    Resolver,
+    Kill {
+        id: String,
+        signal: i32,
+        all: bool,
+    },
+    Freeze {
+        id: String,
+        frozen: bool,
+    },
+    Update {
+        id: String,
+        changes: Box<Resources>,
+    },
+    Stats {
+        id: String,
+    },
+    Delete {
+        id: String,
+    },
+
+    /// Finds `USER[:GROUP]` in the sandbox's own files. Answered with `User`.
+    Lookup(String),
+    Files(Actor, Files),
+    /// Serves a `link::tunnel` to this port of the loopback, on the standard streams.
+    Tunnel(u16),
+}
+
+/// A confined process in its container, with the paths that the guest knows.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Workload {
+    pub id: String,
+    pub spec: Spec,
+    pub layers: Layers,
+    /// The namespaces to join, and the container that has each.
+    pub joins: Vec<(NamespaceKind, String)>,
+    /// Whether its output and errors end in one place. Only one stream keeps their order.
+    #[serde(default)]
+    pub is_merged: bool,
+}
+
+/// Who does something in a sandbox, and where. What is `None` is the init's own.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Actor {
+    pub user: Option<Account>,
+    pub cwd: Option<OsString>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Account {
+    pub uid: u32,
+    pub gid: u32,
+    /// The supplementary ones.
+    pub groups: Vec<u32>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Run {
+    pub actor: Actor,
+    pub args: Vec<OsString>,
+    /// Beside the init's own.
+    pub env: Vec<OsString>,
+    pub terminal: Option<ConsoleSize>,
+    /// Standard error is standard output.
+    pub is_merged: bool,
+    /// The sandbox exists for this one command, so there are no others to protect from it.
+    pub is_alone: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Files {
+    /// Reads a `copy::stream` from standard input. With a `name`, it goes into `path` if that is a folder.
+    Put {
+        path: OsString,
+        name: Option<OsString>,
+    },
+    /// Answered with `Sending`, and then a `copy::stream` on standard output.
+    Get(OsString),
+    /// Like `Get`, as a file's bytes or a tar archive.
+    Read(OsString),
+    /// Writes a JSON list of [`Listed`] to standard output.
+    List(OsString),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Listed {
+    pub name: String,
+    /// `file`, `folder`, `link` or `other`.
+    pub kind: String,
+    pub size: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    /// To a request for a process, it means that there is one.
+    Done,
+    Failed(Failure),
+    /// The command was stopped from its terminal.
+    Stopped,
+    /// The session ends once the last output has been sent.
+    Exited(Exit),
+    Stats(Box<Stats>),
+    /// With the user's home.
+    User(Account, Option<String>),
+    Sending {
+        is_folder: bool,
+    },
+    /// What a copy has left out, and why. It comes after the copy's last byte.
+    Skipped(Failure),
+}
+
+impl Reply {
+    pub fn failed(error: Error) -> Self {
+        Self::Failed(Failure::from(&error))
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Exit {
+    /// As a shell would give it.
+    pub status: u8,
+    pub signal: Option<u8>,
+    pub out_of_memory: bool,
+    /// It was killed for holding most of the sandbox's processes.
+    pub out_of_processes: bool,
+    pub cpu_seconds: Option<f64>,
+    pub peak_memory: Option<u64>,
+}
+
+/// The host's side of one session.
+pub struct Session(Channel);
+
+impl Session {
+    /// `patience` is how long the init may take over one message.
+    pub fn new(control: Channel, patience: Duration) -> Result<Self> {
+        control.bounded(LONGEST_REPLY, patience).map(Self)
+    }
+
+    /// Through the relay whose socket is in `folder`.
+    pub fn open(folder: &Path, stdio: Option<[OwnedFd; 3]>, patience: Duration) -> Result<Self> {
+        Self::new(relay::connect(&folder.join(LINK), stdio)?, patience)
+    }
+
+    pub fn send(&self, request: &Request) -> Result<()> {
+        self.0.send(request).context("write to the init")
+    }
+
+    /// The next reply, or `None` once the session is over. A failure inside is an error.
+    pub fn receive(&self) -> Result<Option<Reply>> {
+        match self.0.receive().context("hear from the init")? {
+            Some(Reply::Failed(failure)) => Err(failure.distrust()),
+            reply => Ok(reply),
+        }
+    }
+}
+
+impl AsFd for Session {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

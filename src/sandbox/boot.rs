@@ -1,0 +1,158 @@
+//! Makes a sandbox's root and starts its container. Its parent, a supervisor or `do` itself, holds both.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use crate::layout::Layout;
+use crate::{Base, Description, Home, Options};
+use base::error::Result;
+use base::mirror::Mirror;
+use bundle::{Bundle, Spec};
+use egress::secret::Seed;
+use files::image::{self, Image};
+use policy::{Forecast, Policy};
+use runtime::container::{self, Attach, Create, Launched, Runtime};
+use runtime::store::{Kind, RunOptions};
+
+/// In the container's state folder: a root that has no files of its own.
+const ROOT: &str = "rootfs";
+
+/// A sandbox that is ready to be started, any number of times.
+pub struct Prepared<'a> {
+    runtime: &'a Runtime,
+    policy: &'a Policy,
+    options: &'a Options,
+    id: &'a str,
+    pub layout: Layout,
+    /// With the same one, a container that is made again has the same placeholders.
+    pub seed: Option<Seed>,
+}
+
+impl Options {
+    pub(crate) fn obtain_image(&self) -> Result<Option<Image>> {
+        match &self.base {
+            Base::Image(reference) => image::obtain(reference).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    /// Whether its root is mounted for it, which takes a [`Home`].
+    pub(crate) fn has_own_root(&self) -> bool {
+        !self.is_throwaway || matches!(self.base, Base::Image(_) | Base::Folder(_))
+    }
+
+    /// A bundle holds only text. So this returns the variables that the init gets, and then those that go with each command.
+    pub(crate) fn variables(&self) -> (Vec<String>, Vec<OsString>) {
+        let first_odd = self.env.iter().position(|it| it.to_str().is_none());
+        let name = |it: &OsString| {
+            it.as_encoded_bytes()
+                .split(|&byte| byte == b'=')
+                .next()
+                .map(<[u8]>::to_vec)
+        };
+        let mut odd = self.env[first_odd.unwrap_or(self.env.len())..].to_vec();
+        // Of two with one name, the later counts.
+        let names = Vec::from_iter(odd.iter().filter(|it| it.to_str().is_none()).map(name));
+        odd.retain(|it| names.contains(&name(it)));
+        let texts = self.env.iter().filter_map(|it| it.to_str());
+        (texts.map(Into::into).collect(), odd)
+    }
+}
+
+impl<'a> Prepared<'a> {
+    /// With a `home`, a root of its own is mounted there, in a mount namespace that this process makes for itself.
+    pub fn new(
+        runtime: &'a Runtime,
+        policy: &'a Policy,
+        options: &'a Options,
+        id: &'a str,
+        home: Option<&Home>,
+        image: Option<&Image>,
+    ) -> Result<Self> {
+        let forecast = Forecast::of(&runtime.handler, policy, !nix::unistd::geteuid().is_root());
+        let layout = match home.filter(|_| options.has_own_root()) {
+            Some(home) => Layout::own(options, forecast, image, &home.mounts()?)?,
+            None => Layout::plain(options, forecast, runtime.store.real_path(id)?.join(ROOT))?,
+        };
+        Ok(Self {
+            runtime,
+            policy,
+            options,
+            id,
+            layout,
+            seed: None,
+        })
+    }
+
+    /// `mode` is how its init gets sessions. `adjust` may change the bundle before the policy sees it.
+    pub fn launch(
+        &self,
+        kind: Kind,
+        mode: &str,
+        attach: Attach,
+        adjust: &dyn Fn(&mut Spec),
+    ) -> Result<Launched> {
+        let Self {
+            runtime,
+            policy,
+            options,
+            id,
+            ..
+        } = *self;
+        let layout = &self.layout;
+        let mut spec = options.spec(layout, mode)?;
+        adjust(&mut spec);
+        let unbuilt = layout.skeleton.as_ref().filter(|_| layout.disk.is_none());
+        let folder = match &options.base {
+            Base::Folder(root) => Some(root.clone()),
+            _ => None,
+        };
+        let binds = options.volumes.iter().chain(&options.workspace);
+        let sources = binds.map(|it| PathBuf::from(&it.source));
+        let lockless = options.volumes.iter().filter(|it| it.nolock);
+        container::launch(Create {
+            runtime,
+            policy,
+            id,
+            bundle: Bundle {
+                spec,
+                path: runtime.store.real_path(id)?,
+            },
+            options: RunOptions {
+                kind,
+                builds_root: unbuilt.is_some(),
+                names_user: true,
+                workspace: options.workspace.as_ref().map(|it| it.destination.clone()),
+                real_paths: sources.chain(folder.clone()).collect(),
+                nolock: lockless.map(|it| it.destination.clone()).collect(),
+                reach: policy.reach(&runtime.handler, options.allow.as_deref()),
+                actor: Some(layout.commands).filter(|&it| it != layout.first),
+                disk: layout.disk.clone(),
+                secrets: options.secrets.clone(),
+                seed: self.seed,
+                beneath: folder,
+                ..RunOptions::default()
+            },
+            attach: Attach {
+                detach: true,
+                ..attach
+            },
+            add_files: &|folder: &Path| unbuilt.map_or(Ok(()), |it| it.build(&folder.join(ROOT))),
+        })
+    }
+
+    /// Fills in what is known only once it runs.
+    pub fn describe(&self, launched: &Launched, description: &mut Description) -> Result<()> {
+        let mut stored = self.options.clone();
+        [_, stored.env] = container::conceal(&launched.container, Vec::new(), stored.env)?;
+        description.env = stored.variables().1;
+        description.user = self.layout.commands;
+        description.groups.clone_from(&self.layout.groups);
+        description.disk.clone_from(&self.layout.disk);
+        if let Base::Image(reference) = &stored.base {
+            description.image = Some(reference.clone());
+        }
+        description.options = Some(Mirror::of(&stored));
+        Ok(())
+    }
+}

@@ -1,0 +1,173 @@
+//! A lasting sandbox, as a command that uses it holds it.
+
+use std::ffi::OsString;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use crate::command::{self, Parent};
+use crate::format::SANDBOX_VERSION;
+use crate::home::{self, Call, Notice};
+use crate::{Caller, Description, Home, Invocation, Report, disk};
+use base::error::{Context, Result, bail, ensure};
+use base::process::{Channel, Running};
+use bundle::User;
+use linux::host;
+use runtime::backend::protocol::{Account, Actor, Reply, Request, Session};
+use runtime::container::{self, Status};
+use runtime::store::{Container, Store};
+
+/// It does not count as idle while this is held.
+pub struct Sandbox {
+    home: Home,
+    description: Description,
+    supervisor: Channel,
+    container: Container,
+    init: Running,
+    /// Another user than its own, and that one's `HOME`.
+    acting: Option<(Account, Option<OsString>)>,
+}
+
+impl Sandbox {
+    /// With a `user`, it acts as the one who has that name in the sandbox's own files, if the policy lets it.
+    pub fn open(store: &Store, name: &str, user: Option<String>) -> Result<Self> {
+        let missing = || {
+            home::sweep(store);
+            Home::missing(name)
+        };
+        let home = Home::get(store, name)?;
+        let description = home.description()?.ok_or_else(missing)?;
+        if let Some((pool, _)) = &description.pool {
+            bail!("{name} waits in the pool {pool}. Claim it with --from-pool");
+        }
+        let is_ours = description.version == SANDBOX_VERSION;
+        ensure!(
+            is_ours,
+            "an earlier release made {name}, and its supervisor is gone"
+        );
+        let (supervisor, container, init) = loop {
+            let supervisor = home.call(&Call::Use).map_err(|_| missing())?;
+            let hear = || {
+                supervisor
+                    .receive()
+                    .with_context(|| format!("wait for the sandbox {name}"))
+            };
+            if let Notice::Ended(_) = hear()?.ok_or_else(missing)? {
+                continue;
+            }
+            let container = store.find(&home.id)?.ok_or_else(missing)?;
+            match container::status(&container)? {
+                (Status::Paused, _) => bail!("the sandbox {name} is paused"),
+                (_, Some(init)) => break (supervisor, container, init),
+                // The supervisor is about to notice, and may start it again.
+                _ => drop(hear()?),
+            }
+        };
+        let acting = None;
+        let mut sandbox = Self {
+            home,
+            description,
+            supervisor,
+            container,
+            init,
+            acting,
+        };
+        sandbox.acting = user.map(|it| sandbox.look_up(it)).transpose()?;
+        Ok(sandbox)
+    }
+
+    fn look_up(&self, name: String) -> Result<(Account, Option<OsString>)> {
+        let asked = self.begin(&Request::Lookup(name), Default::default())?;
+        let Reply::User(account, home) = self.hear(&asked).context("--user")? else {
+            bail!("the sandbox named no user")
+        };
+        let account = self.admit(account)?;
+        let home = home.filter(|_| account.uid != self.description.user.0);
+        Ok((account, home.map(|it| format!("HOME={it}").into())))
+    }
+
+    /// Has the policy judge and record a process of this user's, and returns who it is to be.
+    fn admit(&self, Account { uid, gid, groups }: Account) -> Result<Account> {
+        let asked = User {
+            uid,
+            gid,
+            additional_gids: groups,
+            ..User::default()
+        };
+        let User {
+            uid,
+            gid,
+            additional_gids: groups,
+            ..
+        } = container::admit(&self.container, asked)?;
+        Ok(Account { uid, gid, groups })
+    }
+
+    fn account(&self) -> Account {
+        let ((uid, gid), groups) = (self.description.user, self.description.groups.clone());
+        self.acting
+            .clone()
+            .map_or(Account { uid, gid, groups }, |(account, _)| account)
+    }
+
+    pub(crate) fn actor(&self) -> Actor {
+        Actor {
+            user: Some(self.account()),
+            cwd: self.description.cwd.clone(),
+        }
+    }
+
+    fn parent(&self) -> Parent<'_> {
+        Parent::Supervisor(&self.supervisor, &self.container, &self.init)
+    }
+
+    /// Runs one command. If that is alone, the sandbox is then deleted, and nobody waits for that.
+    pub fn exec(&self, invocation: Invocation, mut caller: Caller) -> Result<Report> {
+        let (mut actor, is_alone) = (self.actor(), invocation.is_alone);
+        if let Some(folder) = &invocation.workdir {
+            actor.cwd = Some(
+                Path::new(&actor.cwd.unwrap_or_default())
+                    .join(folder)
+                    .into(),
+            );
+        }
+        let mut env = self.description.env.clone();
+        match &self.acting {
+            Some((_, home)) => env.extend(home.clone()),
+            None => actor.user = Some(self.admit(self.account())?),
+        }
+        let mut report = command::run(self.parent(), invocation, actor, env, None, &mut caller)?;
+        let ending = &mut report.ending;
+        // Inside, a full host looks like a full disk, which a larger `--disk` would not mend.
+        let is_unexplained = ending.own_status() != 0 && ending.reason.is_none();
+        if is_unexplained && self.description.disk.is_some() && disk::is_host_full() {
+            let data = host::DATA;
+            ending.reason = Some(format!(
+                "the host has no room left in {data}, so the sandbox's disk fills before it has its full size"
+            ));
+        }
+        if is_alone {
+            // It may be gone.
+            let _ = self.home.call(&Call::Delete(Some(ending.own_status())));
+        }
+        Ok(report)
+    }
+
+    /// Opens a session. A stream that is not given is empty, or goes nowhere.
+    pub(crate) fn begin(
+        &self,
+        request: &Request,
+        streams: [Option<OwnedFd>; 3],
+    ) -> Result<Session> {
+        let session = command::open_session(&self.container, streams)?;
+        session.send(request).map(|()| session)
+    }
+
+    /// The next reply. A failure inside is an error, and so is silence.
+    pub(crate) fn hear(&self, session: &Session) -> Result<Reply> {
+        if let Some(reply) = session.receive()? {
+            return Ok(reply);
+        }
+        let reason = self.parent().ending()?.and_then(|it| it.reason);
+        bail!("{}", reason.as_deref().unwrap_or(command::NO_SESSION))
+    }
+}

@@ -1,0 +1,311 @@
+//! Runs one command in a sandbox, and stays with it until its session is over.
+
+mod caller;
+mod parent;
+mod verdict;
+
+use std::ffi::OsString;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use nix::sys::signalfd::siginfo;
+
+pub use caller::Caller;
+pub use parent::Parent;
+pub(crate) use verdict::Heard;
+
+use crate::Report;
+use base::attend::{Attended, LAST_CALL, Late, attend};
+use base::error::Result;
+use base::process::{Channel, Ending, How, Running, null};
+use base::pump::Pumps;
+use base::{log, poll};
+use runtime::backend::protocol::{Actor, Reply, Request, Run, Session};
+use runtime::container::{self, Denials, JobControl, NOT_FORWARDED};
+use runtime::store::Container;
+
+/// For one reply, or for a new container after the last has ended.
+pub const PATIENCE: Duration = Duration::from_secs(180);
+/// For the init to start a command.
+const START_PATIENCE: Duration = Duration::from_secs(60);
+
+pub const NO_SESSION: &str =
+    "the sandbox could start no process, as when it has as many as its cap allows";
+
+#[derive(Default)]
+pub struct Invocation {
+    pub command: Vec<OsString>,
+    /// Each is `NAME=VALUE`.
+    pub env: Vec<OsString>,
+    pub workdir: Option<PathBuf>,
+    pub timeout: Option<Duration>,
+    /// How long before SIGKILL it gets SIGTERM, at the timeout.
+    pub grace: Duration,
+    /// Whether to ask the gateway what it denied, which costs a round trip.
+    pub counts_denials: bool,
+    /// The sandbox exists for this one command.
+    pub is_alone: bool,
+}
+
+/// A stream that is not given is empty, or goes nowhere.
+pub fn open_session(container: &Container, streams: [Option<OwnedFd>; 3]) -> Result<Session> {
+    let [input, output, errors] = streams.map(|it| it.map_or_else(null, Ok));
+    Session::open(
+        container.folder.path(),
+        Some([input?, output?, errors?]),
+        PATIENCE,
+    )
+}
+
+/// `env` goes before the invocation's own. Without a `session`, one is opened on the sandbox's link.
+pub fn run(
+    parent: Parent,
+    invocation: Invocation,
+    actor: Actor,
+    mut env: Vec<OsString>,
+    session: Option<Session>,
+    caller: &mut Caller,
+) -> Result<Report> {
+    let (container, started) = (parent.container(), Instant::now());
+    let [args, own] = container::conceal(container, invocation.command, invocation.env)?;
+    env.extend(
+        caller
+            .terminal
+            .map(|_| "TERM=xterm".into())
+            .into_iter()
+            .chain(own),
+    );
+    let request = Request::Run(Box::new(Run {
+        actor,
+        args,
+        env,
+        terminal: caller.terminal,
+        is_merged: caller.is_merged,
+        is_alone: invocation.is_alone,
+    }));
+    let oom_kills = || container.record.cgroup.oom_kills();
+    let kills_before = if invocation.is_alone { 0 } else { oom_kills() };
+    let denials = invocation
+        .counts_denials
+        .then(|| Denials::watch(container))
+        .flatten();
+    let mut job_control = JobControl::default();
+    if caller.terminal.and(caller.signals.as_ref()).is_some() {
+        job_control.take_terminal()?;
+    }
+    let session = session.map_or_else(|| open_session(container, caller.take_streams()?), Ok);
+    // If this fails, the sandbox has just ended, or has stopped listening.
+    let session = session
+        .and_then(|it| it.send(&request).map(|()| it))
+        .map_err(log::debug)
+        .ok();
+    let mut command = Command {
+        parent,
+        session,
+        job_control,
+        owner: caller.owner.take(),
+        requests: caller.requests.take(),
+        has_terminal: caller.terminal.is_some(),
+        start_by: started + START_PATIENCE,
+        deadline: invocation.timeout.map(|it| started + it),
+        grace: invocation.grace,
+        is_ending: false,
+        is_hurried: false,
+        heard: Heard {
+            timeout: invocation.timeout,
+            is_alone: invocation.is_alone,
+            kills_before,
+            ..Heard::default()
+        },
+    };
+    let mut ending = attend(&mut command, &mut caller.pumps, caller.signals.as_ref())?;
+    let (heard, has_answered) = (command.heard, command.session.is_none());
+    if !has_answered && heard.exit.is_some() && !command.is_hurried {
+        ending = ending.because(How::Timeout, heard.lateness());
+    }
+    if let (true, How::Timeout, Some(reason)) = (heard.is_alone, ending.how, &ending.reason) {
+        container::note_reclaim(&container.record, reason.clone());
+    }
+    let denied = denials.and_then(|it| it.take().map_err(log::warn).ok());
+    let exit = heard.exit.as_ref();
+    Ok(Report {
+        wall_seconds: Some(started.elapsed().as_secs_f64()),
+        cpu_seconds: exit.and_then(|it| it.cpu_seconds),
+        peak_memory: exit.and_then(|it| it.peak_memory),
+        denied: Report::denials(&denied.unwrap_or_default()),
+        sandbox: Some(container.record.id.clone()),
+        has_answered: has_answered && exit.is_some(),
+        ..Report::new(ending)
+    })
+}
+
+/// A command that is under way.
+struct Command<'a> {
+    parent: Parent<'a>,
+    /// Until it is over.
+    session: Option<Session>,
+    job_control: JobControl,
+    owner: Option<Running>,
+    requests: Option<Channel>,
+    has_terminal: bool,
+    start_by: Instant,
+    /// When to take the next step towards its end.
+    deadline: Option<Instant>,
+    /// Until SIGTERM has been sent.
+    grace: Duration,
+    /// Whether the init has been sent `End`.
+    is_ending: bool,
+    is_hurried: bool,
+    heard: Heard,
+}
+
+impl Command<'_> {
+    /// One that comes too late shows as the end of the session.
+    fn send(&self, request: Request) {
+        let _ = self.session.as_ref().map(|it| it.send(&request));
+    }
+
+    fn cancel(&mut self) {
+        self.deadline = Some(Instant::now());
+    }
+
+    /// Its time is up: SIGTERM, then the end of all that it started, and then of all that the sandbox has.
+    fn escalate(&mut self) -> Result<()> {
+        self.heard.is_late = true;
+        let (request, time) = match std::mem::take(&mut self.grace) {
+            _ if self.is_ending => return self.give_up(),
+            Duration::ZERO => (Request::End, self.parent.kill_patience()),
+            grace => (Request::Terminate, grace),
+        };
+        self.is_ending = matches!(request, Request::End);
+        self.deadline = Some(Instant::now() + time);
+        self.send(request);
+        Ok(())
+    }
+
+    fn give_up(&mut self) -> Result<()> {
+        self.session = None;
+        self.parent.give_up()
+    }
+
+    /// A workload can undo SIGSTOP, but a frozen one would not die with this process.
+    fn suspend(&mut self, pumps: &mut Pumps) -> Result<()> {
+        self.send(Request::SignalGroup(libc::SIGSTOP));
+        pumps.turn(&[], Some(Duration::ZERO))?;
+        let stopped = self.job_control.stop(self.deadline);
+        if self.has_terminal {
+            self.send(Request::Resize(caller::window()));
+        }
+        self.send(Request::SignalGroup(libc::SIGCONT));
+        stopped
+    }
+}
+
+impl Attended for Command<'_> {
+    fn events(&self) -> Vec<BorrowedFd<'_>> {
+        let steering = self
+            .owner
+            .as_ref()
+            .map(AsFd::as_fd)
+            .or(self.requests.as_ref().map(AsFd::as_fd));
+        let session = self.session.as_ref();
+        Vec::from_iter(
+            session
+                .into_iter()
+                .flat_map(|it| [it.as_fd()].into_iter().chain(steering)),
+        )
+    }
+
+    fn due(&self) -> Option<Duration> {
+        match &self.session {
+            None if !self.heard.is_concluded => Some(Duration::ZERO),
+            Some(_) if !self.heard.has_started => self
+                .deadline
+                .into_iter()
+                .chain([self.start_by])
+                .min()
+                .map(poll::until),
+            _ => self.deadline.map(poll::until),
+        }
+    }
+
+    fn advance(&mut self, ready: &[bool], pumps: &mut Pumps) -> Result<Option<Ending>> {
+        if ready.get(1) == Some(&true) {
+            match self.requests.as_ref().and_then(|it| it.receive().ok()?) {
+                Some(Request::End) => self.cancel(),
+                Some(request) => self.send(request),
+                None => {
+                    (self.owner, self.requests) = (None, None);
+                    self.cancel();
+                }
+            }
+        }
+        match self
+            .session
+            .as_ref()
+            .filter(|_| ready[0])
+            .map(Session::receive)
+            .transpose()?
+        {
+            Some(None) => self.session = None,
+            Some(Some(Reply::Done)) => self.heard.has_started = true,
+            Some(Some(Reply::Stopped)) if self.has_terminal && self.requests.is_none() => {
+                self.suspend(pumps)?
+            }
+            Some(Some(Reply::Exited(exit))) => drop(self.heard.exit.get_or_insert(exit)),
+            _ => {}
+        }
+        if self.heard.is_concluded {
+            return Ok(None);
+        }
+        if self.heard.exit.is_some() || self.session.is_none() {
+            // A command that has ended in time must not be timed out for its last output.
+            self.deadline = self.deadline.map(|it| it.max(Instant::now() + LAST_CALL));
+            self.is_ending = false;
+            return self.heard.conclude(self.parent).map(Some);
+        }
+        if self.deadline.is_some_and(|it| it <= Instant::now()) {
+            self.escalate()?;
+        } else if !self.heard.has_started && self.start_by <= Instant::now() {
+            self.give_up()?;
+        }
+        Ok(None)
+    }
+
+    fn signal(&mut self, info: &siginfo, pumps: &mut Pumps) -> Result<bool> {
+        match info.ssi_signo as i32 {
+            libc::SIGALRM => self.cancel(),
+            libc::SIGWINCH if self.has_terminal => self.send(Request::Resize(caller::window())),
+            libc::SIGTSTP => self.suspend(pumps)?,
+            signal if NOT_FORWARDED.contains(&signal) => {}
+            signal => {
+                // What a terminal sends is for the whole job.
+                let is_typed = info.ssi_code == libc::SI_KERNEL;
+                self.send(if is_typed {
+                    Request::SignalGroup
+                } else {
+                    Request::Signal
+                }(signal));
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The init decides how long late output may take, and then ends the session. At the deadline it is told to
+    /// hurry, and after that only a reader that has stalled can be holding the session up.
+    fn awaits_output(&mut self, _: &Pumps, late: &Late) -> Option<Duration> {
+        self.session.as_ref()?;
+        let last_call = Instant::now() + LAST_CALL;
+        if late.is_hurried && !std::mem::replace(&mut self.is_hurried, true) {
+            self.deadline = Some(last_call);
+        }
+        if self.deadline.is_some_and(|it| it <= Instant::now()) {
+            (!std::mem::replace(&mut self.is_ending, true)).then_some(())?;
+            self.send(Request::End);
+            self.deadline = Some(last_call);
+        }
+        Some(self.deadline.map_or(Duration::MAX, poll::until))
+    }
+}

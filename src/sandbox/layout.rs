@@ -1,0 +1,194 @@
+//! A sandbox's root, and who its processes are there.
+
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, Gid, Mode, Uid};
+
+use super::skeleton::Skeleton;
+use super::volume::WORKING_FOLDER;
+use super::{Base, HOSTNAME, Options, disk, supplied};
+use base::error::{Context, Result, bail};
+use base::{fd, log};
+use bundle::ContainerPath;
+use files::image::{Image, Settings};
+use linux::enforce::passwd::{Account, Passwd};
+use linux::enforce::rootfs::Root;
+use linux::host;
+use policy::{Forecast, HOME};
+
+pub struct Layout {
+    pub root: PathBuf,
+    pub skeleton: Option<Skeleton>,
+    /// What the root is on, if it is the sandbox's own.
+    pub disk: Option<String>,
+    pub reserver: Option<disk::Reserver>,
+    pub forecast: Forecast,
+    /// The user of its init, and that of its commands.
+    pub first: (u32, u32),
+    pub commands: (u32, u32),
+    /// The supplementary groups of its commands.
+    pub groups: Vec<u32>,
+    pub home: String,
+    pub cwd: ContainerPath,
+    /// The image's, and those that an engine would add.
+    pub env: Vec<String>,
+    /// `do` writes nothing over a `--rootfs`.
+    is_read_only: bool,
+}
+
+impl Layout {
+    /// A read-only root. Unless the options name one, it is yet to be built at `root`.
+    pub fn plain(options: &Options, forecast: Forecast, root: PathBuf) -> Result<Self> {
+        let (root, skeleton) = match &options.base {
+            Base::Empty => (root, Some(Skeleton::default())),
+            Base::HostPrograms => (root, Some(Skeleton::survey(&options.volumes)?)),
+            Base::Folder(root) => (root.clone(), None),
+            Base::Image(_) => (root, None),
+        };
+        let cwd = options
+            .workdir
+            .clone()
+            .unwrap_or_else(|| ContainerPath::new(WORKING_FOLDER));
+        Ok(Self {
+            root,
+            skeleton,
+            disk: None,
+            reserver: None,
+            first: forecast.user(),
+            commands: forecast.user(),
+            forecast,
+            groups: Vec::new(),
+            home: HOME.into(),
+            cwd,
+            env: Vec::new(),
+            is_read_only: matches!(options.base, Base::Folder(_)) && options.is_throwaway,
+        })
+    }
+
+    /// A root of its own, mounted beneath `place` in a mount namespace that this process makes for itself.
+    pub fn own(
+        options: &Options,
+        forecast: Forecast,
+        image: Option<&Image>,
+        place: &Path,
+    ) -> Result<Self> {
+        let mut layout = Self::plain(options, forecast, place.join("disk/root"))?;
+        let may_have_disk = !options.is_throwaway && !host::is_rootless();
+        let (storage, warnings) =
+            layout
+                .forecast
+                .storage(may_have_disk, options.disk, options.memory);
+        warnings.into_iter().for_each(log::warn);
+        let (disk, reserver) = disk::mount(place, storage)?;
+        (layout.disk, layout.reserver) = (Some(disk), reserver);
+        let lower = image
+            .map(|it| &it.root)
+            .or(layout.skeleton.is_none().then_some(&layout.root));
+        match (lower, &layout.skeleton) {
+            (Some(lower), _) => {
+                supplied::cover(lower, &place.join(disk::UPPER))?;
+                layout.root = disk::lay_over(place, lower)?;
+                layout.env.push(format!("HOSTNAME={HOSTNAME}"));
+            }
+            (None, Some(skeleton)) => skeleton.build(&layout.root)?,
+            (None, None) => bail!("the sandbox has no root"),
+        }
+        if layout.is_read_only {
+            return Ok(layout);
+        }
+        let root = Root::at(&layout.root)?;
+        image
+            .map_or(Ok(()), |it| layout.apply(options, &it.settings, &root))
+            .context("apply the image's settings")?;
+        let volumes = image.iter().flat_map(|it| &it.settings.volumes).flatten();
+        layout.make_usual_folders(&root, volumes.map(|(path, _)| path.as_str()))?;
+        Ok(layout)
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.disk.is_some() && !self.is_read_only && !self.forecast.has_read_only_root()
+    }
+
+    fn apply(&mut self, options: &Options, settings: &Settings, root: &Root) -> Result<()> {
+        let named = match settings.user.as_deref().unwrap_or_default() {
+            group if group.is_empty() || group.starts_with(':') => format!("0{group}"),
+            user => user.into(),
+        };
+        let account = Passwd::read(root)?.resolve(&Passwd::groups(root)?, &named)?;
+        if !self.forecast.has_only_root() {
+            self.adopt(&account);
+        }
+        self.home = account
+            .home
+            .filter(|it| self.commands.0 == account.uid && it != "/" && it != "/nonexistent")
+            .unwrap_or(HOME.into());
+        let cwd = settings.working_dir.as_deref().filter(|it| {
+            !it.is_empty() && options.workdir.is_none() && options.workspace.is_none()
+        });
+        self.cwd = cwd.map_or(self.cwd.clone(), ContainerPath::new);
+        // To Docker, a name with no value means that the variable is not set.
+        let variables = settings.env.iter().flatten().filter(|it| it.contains('='));
+        self.env.extend(variables.cloned());
+        Ok(())
+    }
+
+    /// Where the tier has a user in the place of root, that user has none of root's groups, and nobody has group 0.
+    fn adopt(&mut self, account: &Account) {
+        let (root_uid, root_gid) = self.forecast.user();
+        let uid = if account.uid == 0 {
+            root_uid
+        } else {
+            account.uid
+        };
+        let gid = if account.gid == 0 {
+            root_gid
+        } else {
+            account.gid
+        };
+        self.commands = (uid, gid);
+        if !self.forecast.is_contained() {
+            self.first = self.commands;
+        }
+        // An ordinary user has one gid to map, and it owns all of the image.
+        if uid == account.uid && !host::is_rootless() {
+            self.groups.clone_from(&account.groups);
+            self.groups.retain(|&it| it != 0 || root_gid == 0);
+        }
+    }
+
+    /// Makes those of the usual writable folders, and of the image's `volumes`, that the root lacks.
+    fn make_usual_folders<'a>(
+        &'a self,
+        root: &Root,
+        volumes: impl Iterator<Item = &'a str>,
+    ) -> Result<()> {
+        let shared = ["/tmp", "/var/tmp", "/run"].map(|it| (it, 0o1777, None));
+        let own = [self.home.as_str(), WORKING_FOLDER, self.cwd.as_str()]
+            .into_iter()
+            .chain(volumes)
+            .map(|it| {
+                (
+                    it,
+                    0o755,
+                    Some(self.commands).filter(|_| !host::is_rootless()),
+                )
+            });
+        shared
+            .into_iter()
+            .chain(own)
+            .try_for_each(|(path, mode, owner)| {
+                let path = ContainerPath::new(path);
+                if root.find(&path)?.is_some() {
+                    return Ok(());
+                }
+                let made = root.create_folder(&path)?;
+                let (uid, gid) = owner
+                    .map(|(uid, gid)| (Uid::from_raw(uid), Gid::from_raw(gid)))
+                    .unzip();
+                rustix::fs::chownat(made.as_fd(), "", uid, gid, AtFlags::EMPTY_PATH)?;
+                rustix::fs::chmod(fd::path(&made), Mode::from(mode))
+                    .with_context(|| format!("make {path}"))
+            })
+    }
+}

@@ -1,0 +1,329 @@
+//! The parent of a sandbox that lasts. It holds the root's mounts, reserves the disk's room, listens on the published
+//! ports and keeps the time. It parses nothing that the sandbox sends.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::SigSet;
+use rustix::process::WaitOptions;
+use serde::{Deserialize, Serialize};
+
+use crate::boot::Prepared;
+use crate::home::{self, Call, Made, Notice};
+use crate::publish::Published;
+use crate::{Description, Home, Options, format};
+use base::error::{Context, Result};
+use base::mirror::Mirror;
+use base::process::{
+    Channel, Ending, Given, Helper, How, Job, ProcessId, Running, Signals, helpers,
+};
+use base::{poll, socket};
+use files::image::{Image, Settings};
+use linux::host;
+use runtime::backend::protocol::init::MANY;
+use runtime::container::{self, Attach, Launched, Runtime};
+use runtime::store::Kind;
+
+/// How often it makes sure that its folder is still there.
+const SECOND_LOOK: Duration = Duration::from_secs(60);
+/// A user is Stockade itself, and sends each call whole.
+const USER_PATIENCE: Duration = Duration::from_secs(10);
+
+const DELETED: &str = "the sandbox was deleted";
+const OUT_OF_MEMORY: &str =
+    "the sandbox ran out of memory. Its processes are gone, and its files are kept";
+const UNRESPONSIVE: &str =
+    "the sandbox stopped answering. Its processes are gone, and its files are kept";
+const LOST: &str =
+    "the sandbox ran out of memory or stopped answering. With holds_root, its files are gone too";
+
+/// Returns once the sandbox takes commands. `description` has what the caller asks for.
+pub fn create(runtime: &Runtime, options: &Options, description: Description) -> Result<()> {
+    home::sweep(&runtime.store);
+    let image = options.obtain_image()?;
+    let label = runtime.store.root().join(&description.id);
+    let job = SupervisorJob {
+        runtime: runtime.clone(),
+        options: Mirror::of(options),
+        image: image
+            .as_ref()
+            .map(|it| (it.root.clone(), it.settings.clone())),
+        description,
+    };
+    let lock = image.as_ref().map(|it| it.lock.as_fd());
+    let starting = job.spawn(&label.to_string_lossy(), Given::default(), lock.as_slice())?;
+    starting.ready()?.release();
+    Ok(())
+}
+
+/// With an image, its descriptor is that image's lock.
+#[derive(Serialize, Deserialize)]
+pub struct SupervisorJob {
+    runtime: Runtime,
+    options: format::Options,
+    image: Option<(PathBuf, Settings)>,
+    description: Description,
+}
+
+impl Job for SupervisorJob {
+    const NAME: &str = "supervisor";
+
+    fn helper(&self) -> Helper {
+        helpers::SUPERVISOR
+    }
+
+    fn run(self, descriptors: Vec<OwnedFd>, maker: Channel) -> Option<u8> {
+        let mut maker = Some(maker);
+        // A failure is told only once all that was made has been removed.
+        let served = self.supervise(descriptors, &mut maker);
+        maker.map_or(Some(()), |it| it.conclude(served)).map(|()| 0)
+    }
+}
+
+impl SupervisorJob {
+    fn supervise(self, mut lock: Vec<OwnedFd>, maker: &mut Option<Channel>) -> Result<()> {
+        let (runtime, mut description) = (&self.runtime, self.description);
+        let signals = Signals::catch(SigSet::all())?;
+        rustix::process::umask(0o022.into());
+        let (policy, options) = (&runtime.policy()?, &self.options.back());
+        let image = self.image.zip(lock.pop());
+        let image = image.map(|((root, settings), lock)| Image {
+            root,
+            settings,
+            lock: lock.into(),
+        });
+        let home = &Home::make(&runtime.store, &description.id)?;
+        let listener = socket::listen(home.folder.path(), home::SOCKET)?;
+        let published = Published::listen(&mut description.ports)?;
+        let mut prepared = Prepared::new(
+            runtime,
+            policy,
+            options,
+            &home.id,
+            Some(home),
+            image.as_ref(),
+        )?;
+        // What the sandbox has written down must still work after a restart.
+        prepared.seed = Some(host::random()?);
+        std::env::set_current_dir("/")?;
+        let launched = launch(&prepared)?;
+        prepared.describe(&launched, &mut description)?;
+        prepared
+            .layout
+            .reserver
+            .iter_mut()
+            .try_for_each(|it| it.await_ballast())?;
+        description.supervisor = Some(Mirror::of(&ProcessId::of(nix::unistd::getpid())?));
+        let lifetime = launched.container.record.max_lifetime();
+        let mut supervisor = Supervisor {
+            home,
+            prepared,
+            description,
+            signals,
+            listener,
+            published,
+            users: Vec::new(),
+            used: Instant::now(),
+            has_been_used: true,
+            deadline: lifetime.map(|it| Instant::now() + it),
+            survived: 0,
+        };
+        home.note_use()?;
+        home.describe(&supervisor.description)?;
+        let is_heard = maker.take().and_then(|it| it.conclude(Ok(())));
+        is_heard.map_or(Ok(()), |()| supervisor.serve(launched))
+    }
+}
+
+fn launch(prepared: &Prepared) -> Result<Launched> {
+    let attach = Attach {
+        has_link: true,
+        ..Attach::default()
+    };
+    prepared.launch(Kind::Supervised, MANY, attach, &|_| ())
+}
+
+struct Supervisor<'a> {
+    home: &'a Made,
+    prepared: Prepared<'a>,
+    description: Description,
+    signals: Signals,
+    listener: UnixListener,
+    published: Published,
+    /// The sandbox is not idle while any is connected.
+    users: Vec<Channel>,
+    used: Instant,
+    /// Since its container last ended.
+    has_been_used: bool,
+    /// The end of its `max_lifetime`, which a new container does not move.
+    deadline: Option<Instant>,
+    /// The OOM kills that its init is known to have outlived.
+    survived: u64,
+}
+
+/// Why a container has ended, and whether the sandbox gets a new one on the same files.
+type End = (Ending, bool);
+
+fn for_good(how: How, reason: &str) -> Option<End> {
+    Some((Ending::new(how, reason), false))
+}
+
+impl Supervisor<'_> {
+    fn serve(&mut self, mut launched: Launched) -> Result<()> {
+        loop {
+            let mut owner = None;
+            let (ending, goes_on) = loop {
+                if let Some(end) = self.turn(&mut launched, &mut owner)? {
+                    break end;
+                }
+            };
+            for user in self.users.drain(..) {
+                // One that has left needs no reason.
+                let _ = user.send(&Notice::Ended(ending.clone()));
+            }
+            if !goes_on {
+                return Ok(());
+            }
+            self.published.disconnect();
+            drop(launched);
+            while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
+            (self.has_been_used, self.survived) = (false, 0);
+            launched = launch(&self.prepared)?;
+        }
+    }
+
+    /// Waits once, and serves what is ready.
+    fn turn(
+        &mut self,
+        launched: &mut Launched,
+        owner: &mut Option<Running>,
+    ) -> Result<Option<End>> {
+        if owner.is_none() && self.description.owner.is_some() {
+            *owner = format::find(&self.description.owner)?;
+            if owner.is_none() {
+                return Ok(for_good(How::Failed, DELETED));
+            }
+        }
+        let is_in_use = !self.users.is_empty() || !self.published.is_idle();
+        let idle_timeout = self.description.idle_timeout.filter(|_| !is_in_use);
+        let idle_end = idle_timeout.and_then(|it| self.used.checked_add(it));
+        let reserver = self.prepared.layout.reserver.as_ref();
+        let times = [self.deadline, idle_end, reserver.and_then(|it| it.due)];
+        let time = times
+            .into_iter()
+            .flatten()
+            .map(poll::until)
+            .fold(SECOND_LOOK, Duration::min);
+
+        let init = launched.process.as_fd();
+        let own = [
+            init,
+            self.signals.as_fd(),
+            owner.as_ref().map_or(init, AsFd::as_fd),
+            self.listener.as_fd(),
+        ];
+        let watched = own.into_iter().chain(self.users.iter().map(AsFd::as_fd));
+        let ready = poll::ready(
+            watched.chain(self.published.descriptors()).map(poll::input),
+            Some(time),
+        )?;
+        let (users, ports) = ready[own.len()..].split_at(self.users.len());
+
+        let is_over = |time: Option<Instant>| time.is_some_and(|it| it <= Instant::now());
+        if is_over(self.deadline) {
+            // If this fails, removing the container kills it.
+            let _ = container::reclaim(&launched.container, &launched.process, None);
+            return Ok(for_good(How::Reclaimed, home::LIFETIME));
+        }
+        if ready[0] {
+            let was_oom = launched.container.record.cgroup.oom_kills() > self.survived;
+            return Ok(match was_oom {
+                true => self.restart(launched, How::OutOfMemory, OUT_OF_MEMORY),
+                false => for_good(How::Failed, home::DIED),
+            });
+        }
+        let signal = ready[1].then(|| self.signals.next()).transpose()?;
+        let is_told =
+            signal.is_some_and(|it| matches!(it.ssi_signo as i32, libc::SIGTERM | libc::SIGINT));
+        if is_told || ready[2] || time == SECOND_LOOK && !self.home.is_described() {
+            return Ok(for_good(How::Failed, DELETED));
+        }
+        if ready[3..].contains(&true) {
+            self.used = Instant::now();
+            // It is only for `list`.
+            let _ = self.home.note_use();
+        } else if let Some(timeout) = idle_timeout.filter(|_| is_over(idle_end)) {
+            let timeout = humantime::format_duration(timeout);
+            container::note_reclaim(
+                &launched.container.record,
+                format!("--idle-timeout of {timeout} is over"),
+            );
+            return Ok(for_good(
+                How::Reclaimed,
+                "the sandbox was idle for too long",
+            ));
+        }
+        self.published.serve(ports, &launched.container);
+        for index in (0..users.len()).rev().filter(|&it| users[it]) {
+            if let Some(end) = self.hear(index, launched) {
+                return Ok(Some(end));
+            }
+        }
+        if let Some((user, _)) = ready[3].then(|| self.listener.accept().ok()).flatten() {
+            self.users
+                .extend(Channel::from(user).bounded(usize::MAX, USER_PATIENCE));
+        }
+        let reserver = self.prepared.layout.reserver.as_mut();
+        let is_used = !self.users.is_empty();
+        reserver
+            .filter(|it| is_over(it.due))
+            .into_iter()
+            .for_each(|it| it.look(is_used));
+        Ok(None)
+    }
+
+    fn hear(&mut self, index: usize, launched: &mut Launched) -> Option<End> {
+        let done = match self.users[index].receive().ok().flatten() {
+            None => {
+                self.users.remove(index);
+                return None;
+            }
+            Some(Call::Use) => {
+                self.has_been_used = true;
+                self.prepared
+                    .layout
+                    .reserver
+                    .iter_mut()
+                    .for_each(|it| it.look(true));
+                Ok(())
+            }
+            Some(Call::Describe(description)) => self
+                .home
+                .describe(&description)
+                .map(|()| self.description = *description),
+            Some(Call::Survived) => {
+                self.survived = launched.container.record.cgroup.oom_kills();
+                return None;
+            }
+            Some(Call::Restart) => return self.restart(launched, How::Failed, UNRESPONSIVE),
+            Some(Call::Delete(status)) => {
+                launched.status = status;
+                return for_good(How::Failed, DELETED);
+            }
+        };
+        // If it has left, that shows next.
+        let _ = self.users[index].send(&Notice::Done(done.context("the sandbox's supervisor")));
+        None
+    }
+
+    fn restart(&self, launched: &Launched, how: How, reason: &str) -> Option<End> {
+        match launched.container.record.has_root_in_guest() {
+            true => for_good(how, LOST),
+            // Something that ends it again with no command in between would do so for ever.
+            false if !self.has_been_used => for_good(How::Failed, home::DIED),
+            false => Some((Ending::new(how, reason), true)),
+        }
+    }
+}
