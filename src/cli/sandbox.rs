@@ -1,16 +1,19 @@
 //! `stockade sandbox`.
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+
+use rustix::stdio::{stdin, stdout};
 
 use super::Global;
 use super::r#do::STATUSES;
 use super::output::{self, Format};
 use super::report::{self, Page, headings, plain};
 use super::request::{self, CommandFlags, SandboxFlags, Variables};
-use base::error::{Context, Result};
-use base::process::Running;
+use base::error::{Context, Result, unless};
+use base::process::{Postponed, Running};
 use base::{log, units};
 use bundle::Spec;
 use linux::host;
@@ -170,7 +173,6 @@ pub fn run(command: Command, global: &Global) -> Result<u8> {
     {
         return earlier.take_over();
     }
-    let named = |path: &'_ Path| (path != Path::new("-")).then(|| path.to_owned());
     match command {
         Command::Create(args) => create(*args, global),
         Command::Exec(args) => return exec(args, store),
@@ -179,18 +181,14 @@ pub fn run(command: Command, global: &Global) -> Result<u8> {
             host_path,
             path,
             user,
-        } => user
-            .open(store, &name)?
-            .put(named(&host_path).as_deref(), path),
+        } => put(&user.open(store, &name)?, &host_path, path),
         Command::Get {
             name,
             path,
             host_path,
             file,
             user,
-        } => user
-            .open(store, &name)?
-            .get(path, named(&host_path).as_deref(), file),
+        } => get(&user.open(store, &name)?, path, &host_path, file),
         Command::Ls {
             name,
             path,
@@ -273,6 +271,24 @@ fn exec(args: Exec, store: &Store) -> Result<u8> {
             .open(store, &args.name)?
             .exec(invocation, Caller::this_process(owner)?)
     })
+}
+
+fn put(sandbox: &Sandbox, source: &Path, path: OsString) -> Result<()> {
+    // A skipped entry fails the command.
+    log::divert_warnings(log::error);
+    match source == "-" {
+        true => sandbox.put_from(&mut File::from(stdin().try_clone_to_owned()?), path),
+        false => sandbox.put(source, path),
+    }
+}
+
+fn get(sandbox: &Sandbox, path: OsString, target: &Path, only_file: bool) -> Result<()> {
+    log::divert_warnings(log::error);
+    if target != "-" {
+        return sandbox.get_guarded(path, target, only_file, || Postponed::begin().map(Some));
+    }
+    let output = &mut File::from(stdout().try_clone_to_owned()?);
+    unless(&[libc::EPIPE], sandbox.get_into(path, output, only_file)).map(drop)
 }
 
 fn lay_out(page: &mut Page, all: &[Summary]) {

@@ -8,8 +8,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use super::is_gvisor;
-use ::files::archive::copy::{CHUNK, Receiver, Sender, Side, Sink, Source, plain, stream};
-use base::error::{Context, Error, Failure, Result, ensure};
+use ::files::archive::copy::{CHUNK, Receiver, Sender, Side, Sink, Skipped, Source, plain, stream};
+use base::error::{Context, Failure, Result, ensure};
 use base::input;
 use base::process::Channel;
 use runtime::backend::protocol::{Files, Listed, Reply};
@@ -34,7 +34,7 @@ fn put(path: &Path, name: Option<OsString>, channel: &Channel, input: OwnedFd) -
 }
 
 fn get(path: &Path, is_plain: bool, channel: &Channel, output: OwnedFd) -> Result<Reply> {
-    let read = |skipped: &mut dyn FnMut(String)| {
+    let read = |skipped: Skipped| {
         let file = File::options()
             .read(true)
             .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
@@ -61,14 +61,11 @@ fn get(path: &Path, is_plain: bool, channel: &Channel, output: OwnedFd) -> Resul
 }
 
 /// Only once `copy` has closed its stream, since until then the host listens to nothing else.
-fn telling_skipped(
-    channel: &Channel,
-    copy: impl FnOnce(&mut dyn FnMut(String)) -> Result<()>,
-) -> Result<Reply> {
+fn telling_skipped(channel: &Channel, copy: impl FnOnce(Skipped) -> Result<()>) -> Result<Reply> {
     let mut skipped = Vec::new();
     let copied = copy(&mut |it| skipped.push(it));
     for entry in skipped {
-        channel.send(&Reply::Skipped(Failure::from(&Error::new(entry))))?;
+        channel.send(&Reply::Skipped(Failure::from(&entry)))?;
     }
     copied.map(|()| Reply::Done)
 }

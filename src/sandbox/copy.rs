@@ -1,90 +1,113 @@
 //! `put`, `get` and `ls`, on the host. Inside, the sandbox's own user does the reading and the writing.
+//!
+//! Any thread may call these. Each entry that a copy leaves out is a warning, and the copy then fails.
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, ErrorKind, Read};
+use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use crate::Sandbox;
-use base::error::{Context, Result, bail, ensure, unless};
+use base::error::{Context, Error, Result, bail, ensure, unless};
 use base::input::{self, MIB};
 use base::process::Postponed;
-use base::{fd, log, poll, text};
+use base::{fd, log, poll};
 use files::archive::copy::{CHUNK, Receiver, Sender, Side, Source, stream};
 use runtime::backend::protocol::{Files, Listed, Reply, Request, Session};
 
 impl Sandbox {
-    /// With no `source` it is standard input.
-    pub fn put(&self, source: Option<&Path>, path: OsString) -> Result<()> {
-        let open = |it: &Path| {
-            fd::open_input(it, fd::Links::Systems).with_context(|| format!("open {it:?}"))
-        };
-        let file = source.map_or_else(
-            || Ok(io::stdin().as_fd().try_clone_to_owned()?.into()),
-            open,
-        )?;
+    pub fn put(&self, source: &Path, path: OsString) -> Result<()> {
+        let opened = fd::open_input(source, fd::Links::Systems);
+        let mut file = opened.with_context(|| format!("open {source:?}"))?;
         let found = file.metadata()?;
-        let content = match found.is_dir() || found.is_file() && source.is_some() {
+        let content = match found.is_dir() || found.is_file() {
             true => Source::Named(file),
-            false => Source::Stream(file),
+            false => Source::Stream(&mut file),
         };
-        let name = source.and_then(name_of);
+        let name = name_of(source);
+        self.send(content, source, Files::Put { path, name })
+    }
+
+    /// If `input` fails, the old file stays.
+    pub fn put_from(&self, input: &mut dyn Read, path: OsString) -> Result<()> {
+        let order = Files::Put { path, name: None };
+        self.send(Source::Stream(input), "-".as_ref(), order)
+    }
+
+    fn send(&self, content: Source, source: &Path, order: Files) -> Result<()> {
         let (input, pipe) = io::pipe()?;
-        let request = Request::Files(self.actor(), Files::Put { path, name });
-        let channel = self.begin(&request, [Some(input.into()), None, None])?;
+        let request = Request::Files(self.actor(), order);
+        let session = self.begin(&request, [Some(input.into()), None, None])?;
         let mut skips = Skips::default();
         let sent = {
             let sink = &mut stream::Writer(BufWriter::with_capacity(CHUNK, pipe));
-            Sender::new(sink, &mut |it: String| skips.add(&it)).send(content)
+            Sender::new(sink, &mut |it| skips.add(it)).send(content)
         };
-        let written = self.hear_end(&channel, &mut skips);
+        let written = self.hear_end(&session, &mut skips);
         // If the sandbox stopped reading, it says why.
-        unless(&[libc::EPIPE], sent)
-            .with_context(|| format!("read {:?}", source.unwrap_or("-".as_ref())))?;
+        unless(&[libc::EPIPE], sent).with_context(|| format!("read {source:?}"))?;
         written.and_then(|()| skips.ensure_none())
     }
 
-    /// With no `target` it goes to standard output, a folder as a tar archive.
-    pub fn get(&self, path: OsString, target: Option<&Path>, only_file: bool) -> Result<()> {
-        let order = if target.is_none() {
-            Files::Read
-        } else {
-            Files::Get
+    pub fn get(&self, path: OsString, target: &Path, only_file: bool) -> Result<()> {
+        self.get_guarded(path, target, only_file, || Ok(None))
+    }
+
+    /// For a process that a signal may end. `postpone` is called before anything is written. Once a signal waits,
+    /// the copy stops and removes the file that is half written.
+    pub fn get_guarded(
+        &self,
+        path: OsString,
+        target: &Path,
+        only_file: bool,
+        postpone: fn() -> Result<Option<Postponed>>,
+    ) -> Result<()> {
+        let (session, pipe) = self.fetch(Files::Get(path.clone()))?;
+        self.hear_kind(&session, &path, only_file)?;
+        let mut skips = Skips::default();
+        let is_whole = {
+            let signals = postpone()?;
+            let input = &mut BufReader::with_capacity(CHUNK, Interruptible(pipe, &signals));
+            let skipped = &mut |it| skips.add(it);
+            let receiver = &mut Receiver::new(target, name_of(path.as_ref()), Side::Host, skipped);
+            let failed = format!("write {:?}", receiver.target());
+            stream::read(input, receiver).context(failed)?
         };
-        let (channel, mut pipe) = self.fetch(order(path.clone()))?;
-        let Reply::Sending { is_folder } = self.hear(&channel)? else {
+        self.hear_end(&session, &mut skips)?;
+        ensure!(is_whole, "read {path:?}: the copy was cut short");
+        skips.ensure_none()
+    }
+
+    /// Writes a file's bytes, or a folder as a tar archive. `output` may be a `dyn Write`.
+    pub fn get_into(
+        &self,
+        path: OsString,
+        output: &mut (impl Write + ?Sized),
+        only_file: bool,
+    ) -> Result<()> {
+        let (session, pipe) = self.fetch(Files::Read(path.clone()))?;
+        self.hear_kind(&session, &path, only_file)?;
+        io::copy(&mut BufReader::with_capacity(CHUNK, pipe), output).context("write the output")?;
+        let mut skips = Skips::default();
+        self.hear_end(&session, &mut skips)?;
+        skips.ensure_none()
+    }
+
+    /// Returns whether a folder is on its way.
+    fn hear_kind(&self, session: &Session, path: &OsString, only_file: bool) -> Result<bool> {
+        let Reply::Sending { is_folder } = self.hear(session)? else {
             bail!("the sandbox sent no file")
         };
         if only_file && is_folder {
             return Err(rustix::io::Errno::ISDIR).with_context(|| format!("read {path:?}"));
         }
-        let mut skips = Skips::default();
-        let Some(target) = target else {
-            let output = &mut File::from(io::stdout().as_fd().try_clone_to_owned()?);
-            match io::copy(&mut pipe, output) {
-                Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
-                copied => copied.context("write to standard output")?,
-            };
-            self.hear_end(&channel, &mut skips)?;
-            return skips.ensure_none();
-        };
-        let is_whole = {
-            let signals = Postponed::begin()?;
-            let input = &mut BufReader::with_capacity(CHUNK, Interruptible(pipe, &signals));
-            let skipped = &mut |it: String| skips.add(&it);
-            let receiver = &mut Receiver::new(target, name_of(path.as_ref()), Side::Host, skipped);
-            let failed = format!("write {:?}", receiver.target());
-            stream::read(input, receiver).context(failed)?
-        };
-        self.hear_end(&channel, &mut skips)?;
-        ensure!(is_whole, "read {path:?}: the copy was cut short");
-        skips.ensure_none()
+        Ok(is_folder)
     }
 
-    fn hear_end(&self, channel: &Session, skips: &mut Skips) -> Result<()> {
-        while let Reply::Skipped(entry) = self.hear(channel)? {
-            skips.add(&entry.distrust().to_string());
+    fn hear_end(&self, session: &Session, skips: &mut Skips) -> Result<()> {
+        while let Reply::Skipped(entry) = self.hear(session)? {
+            skips.add(entry.distrust());
         }
         Ok(())
     }
@@ -119,32 +142,32 @@ fn name_of(path: &Path) -> Option<OsString> {
 #[derive(Default)]
 struct Skips {
     count: u64,
-    first: Option<String>,
+    first: Option<Error>,
 }
 
 impl Skips {
-    fn add(&mut self, entry: &str) {
-        let entry = text::from_guest(entry);
-        log::error(format_args!("skipped {entry}"));
+    fn add(&mut self, entry: Error) {
+        log::warn(format_args!("skipped {entry}"));
         self.count += 1;
         self.first.get_or_insert(entry);
     }
 
-    /// The error ends with a cause, from which the SDK takes its errno.
+    /// The error has the first entry's cause, so that a caller gets an errno.
     fn ensure_none(self) -> Result<()> {
-        match self.first {
-            None => Ok(()),
-            Some(first) => bail!("all was copied but {}, starting with {first}", self.count),
-        }
+        let first = self.first.map_or(Ok(()), Err);
+        first.with_context(|| format!("all was copied but {}, starting with", self.count))
     }
 }
 
 /// Fails once a signal waits, so that a file that is half written is removed before the signal acts.
-struct Interruptible<'a>(File, &'a Postponed);
+struct Interruptible<'a>(File, &'a Option<Postponed>);
 
 impl Read for Interruptible<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let watched = [self.1.as_fd(), self.0.as_fd()].map(poll::input);
+        let Some(signals) = self.1 else {
+            return self.0.read(buffer);
+        };
+        let watched = [signals.as_fd(), self.0.as_fd()].map(poll::input);
         match poll::ready(watched, None).map_err(io::Error::other)?[0] {
             true => Err(io::Error::other("it was interrupted")),
             false => self.0.read(buffer),

@@ -24,7 +24,7 @@ const MOST_BYTES: u64 = 64 << 30;
 pub(super) const MOST_ENTRIES: u64 = 2_000_000;
 pub(super) const DEEPEST: usize = 256;
 /// What the `tar` crate may read for one entry's headers, all of which it keeps in memory.
-pub(super) const HEADERS: u64 = MIB;
+const HEADERS: u64 = MIB;
 /// What each entry counts for beside its contents.
 pub(super) const BLOCK: u64 = 4096;
 
@@ -41,7 +41,7 @@ pub struct Unpacker {
 }
 
 /// Fails once it has given what it was allowed.
-pub(super) struct Metered<'a, R>(pub R, pub &'a Cell<u64>);
+struct Metered<'a, R>(R, &'a Cell<u64>);
 
 impl<R: Read> Read for Metered<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -80,7 +80,7 @@ impl Unpacker {
             let mut entry = entry.context("read the archive")?;
             let path = entry.path()?.into_owned();
             self.used = self.used.saturating_add(entry.size()).saturating_add(BLOCK);
-            self.entries = self.entries + 1;
+            self.entries += 1;
             ensure!(
                 self.used <= self.room,
                 "it unpacks to more than the {} that it may take here",
@@ -125,8 +125,8 @@ impl Unpacker {
         let depth = fs::read_link(fd::path(&folder))?.components().count();
         if is_new {
             // An archive need not name the folders that it makes, and with links one name can make any number.
-            self.used = self.used + BLOCK * depth as u64;
-            self.entries = self.entries + depth as u64;
+            self.used += BLOCK * depth as u64;
+            self.entries += depth as u64;
             let disk = rustix::fs::fstatvfs(&folder)?;
             ensure!(
                 disk.f_bavail >= self.spared.0 && disk.f_ffree >= self.spared.1,

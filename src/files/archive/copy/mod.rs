@@ -2,7 +2,7 @@
 //!
 //!     send -> stream::Writer ... stream::read -> Receiver
 //!
-//! `plain` stands in for `stream` where the other end is a user's program, or an init that knows no better.
+//! `plain` stands in for `stream` where the other end is a user's program.
 
 mod incoming;
 pub mod plain;
@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 pub use receive::Receiver;
 pub use send::{Sender, Source};
 
-use base::error::{Error, Result};
+use base::error::{Context, Error, Result};
 
 /// The most that is read or written at once.
 pub const CHUNK: usize = 64 << 10;
@@ -91,13 +91,14 @@ pub trait Sink {
 }
 
 /// Is told of each entry that is left out, as its path and the cause.
-pub type Skipped<'a> = &'a mut dyn FnMut(String);
+pub type Skipped<'a> = &'a mut dyn FnMut(Error);
 
-fn skip(skipped: Skipped, path: &Path, cause: &Error) {
+fn skip(skipped: Skipped, path: &Path, cause: Error) {
     /// So much of a path's end leaves room for the cause in a guest's message.
     const SHOWN: usize = 300;
     let bytes = path.as_os_str().as_bytes();
     let end = OsStr::from_bytes(&bytes[bytes.len().saturating_sub(SHOWN)..]);
     let mark = if bytes.len() > SHOWN { "…" } else { "" };
-    skipped(format!("{mark}{end:?}: {cause}"));
+    let named = Err(cause).context(format_args!("{mark}{end:?}"));
+    named.unwrap_or_else(skipped);
 }

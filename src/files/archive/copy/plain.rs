@@ -1,14 +1,11 @@
 //! A copy in the form that any program reads: a file as its bytes, and a folder as a tar archive of what it holds.
 
-use std::cell::Cell;
 use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
 
 use tar::EntryType;
 
-use super::{CHUNK, Entry, Kind, Sink};
-use crate::archive::unpack::{HEADERS, Metered};
-use base::error::{Context, Result, bail, ensure};
+use super::{Entry, Kind, Sink};
+use base::error::Result;
 
 const TAR_BLOCK: u64 = 512;
 
@@ -86,65 +83,4 @@ impl<W: Write> Sink for Writer<W> {
         }
         Ok(self.out.flush()?)
     }
-}
-
-/// Nothing in the bytes says whether they are all there, so `ensure_whole` has to.
-pub fn read_file(
-    input: &mut dyn Read,
-    mode: Option<u32>,
-    ensure_whole: impl FnOnce() -> Result<()>,
-    sink: &mut dyn Sink,
-) -> Result<()> {
-    sink.begin(&Entry::bare(Kind::File(0), mode))?;
-    let size = read_content(input, sink)?;
-    ensure_whole()?;
-    sink.end(Some(size))?;
-    sink.finish()
-}
-
-/// Takes only an archive that a [`Writer`] or an earlier release made.
-pub fn read_folder(input: &mut dyn Read, sink: &mut dyn Sink) -> Result<()> {
-    sink.begin(&Entry::bare(Kind::Folder, None))?;
-    let allowed = Cell::new(HEADERS);
-    let mut archive = tar::Archive::new(Metered(input, &allowed));
-    for entry in archive.entries()? {
-        let mut entry = entry.context("read the archive")?;
-        let (header, size) = (entry.header(), entry.size());
-        let target = || -> Result<_> {
-            let target = entry.link_name()?.context("a link leads to nothing")?;
-            Ok(PathBuf::from(target).into())
-        };
-        sink.begin(&Entry {
-            path: Path::components(&entry.path()?).as_path().into(),
-            kind: match header.entry_type() {
-                EntryType::Directory => Kind::Folder,
-                EntryType::Regular => Kind::File(size),
-                EntryType::Symlink => Kind::Link(target()?),
-                EntryType::Link => Kind::HardLink(target()?),
-                _ => bail!("the archive has what is no file, folder or link"),
-            },
-            mode: Some(header.mode()?),
-            modified: Some((header.mtime()?.try_into().unwrap_or(0), 0)),
-            is_shared: true,
-            owner: (0, 0),
-        })?;
-        if header.entry_type().is_file() {
-            allowed.set(size);
-            let read = read_content(&mut entry, sink)?;
-            ensure!(read == size, "the archive ends within a file");
-            sink.end(Some(size))?;
-        }
-        allowed.set(HEADERS);
-    }
-    io::copy(&mut archive.into_inner(), &mut io::sink()).context("read the end of the archive")?;
-    sink.finish()
-}
-
-fn read_content(input: &mut dyn Read, sink: &mut dyn Sink) -> Result<u64> {
-    let (mut buffer, mut offset) = (vec![0; CHUNK], 0);
-    while let count @ 1.. = input.read(&mut buffer)? {
-        sink.write(offset, &buffer[..count])?;
-        offset += count as u64;
-    }
-    Ok(offset)
 }

@@ -269,7 +269,7 @@ impl<'a> Receiver<'a> {
                 .and_then(|()| folder.mode.map_or(Ok(()), |it| set_mode(handle, it)));
             // It was there already, and is another user's or on a read-only mount.
             if let Err(cause) = unless(&[libc::EPERM, libc::EROFS], described) {
-                skip(self.skipped, &folder.path, &cause);
+                skip(self.skipped, &folder.path, cause);
             }
         }
     }
@@ -278,7 +278,7 @@ impl<'a> Receiver<'a> {
     fn settle(&mut self, path: PathBuf, outcome: Result<()>) -> Result<()> {
         match outcome {
             Err(cause) if !self.folders.is_empty() => {
-                skip(self.skipped, &path, &cause);
+                skip(self.skipped, &path, cause);
                 Ok(())
             }
             outcome => outcome,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::Read;
+use std::io::{ErrorKind, Read};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
@@ -14,11 +14,11 @@ use super::{CHUNK, Entry, Kind, Sink, Skipped, skip};
 use crate::archive::unpack::{BLOCK, DEEPEST};
 use base::error::{Error, Result, bail, ensure};
 
-pub enum Source {
+pub enum Source<'a> {
     /// A file or a folder, with its mode and its time.
     Named(File),
     /// Only the bytes that it gives.
-    Stream(File),
+    Stream(&'a mut dyn Read),
 }
 
 pub struct Sender<'a> {
@@ -28,7 +28,6 @@ pub struct Sender<'a> {
     pub guesses_holes: bool,
     /// Whether a file that grows is read to its new end, as `cat` does.
     pub follows_growth: bool,
-    pub keeps_hard_links: bool,
     /// The first path of each file that has several.
     shared: BTreeMap<Version, PathBuf>,
     buffer: Vec<u8>,
@@ -61,7 +60,6 @@ impl<'a> Sender<'a> {
             skipped,
             guesses_holes: false,
             follows_growth: false,
-            keeps_hard_links: true,
             shared: BTreeMap::new(),
             buffer: vec![0; CHUNK],
         }
@@ -74,9 +72,9 @@ impl<'a> Sender<'a> {
                 let (found, opened) = Opened::of(file)?;
                 self.add(Path::new(""), &found, opened)??
             }
-            Source::Stream(file) => {
+            Source::Stream(input) => {
                 self.sink.begin(&Entry::bare(Kind::File(0), None))?;
-                self.add_content(&file, None)??
+                self.add_stream(input)?
             }
         }
         self.sink.finish()
@@ -116,10 +114,10 @@ impl<'a> Sender<'a> {
         let sent = match opened {
             Opened::Folder(folder, names) => return self.add_all(path, &folder, &names).map(Ok),
             Opened::HardLink(_) => return Ok(Ok(())),
-            Opened::File(file) => self.add_content(&file, Some(found))?,
+            Opened::File(file) => self.add_content(&file, found)?,
             Opened::Link(_) => Ok(()),
         };
-        if sent.is_ok() && found.stx_nlink > 1 && self.keeps_hard_links {
+        if sent.is_ok() && found.stx_nlink > 1 {
             self.shared.insert(version, path.into());
         }
         Ok(sent)
@@ -132,18 +130,32 @@ impl<'a> Sender<'a> {
                 Ok((found, opened)) => self.add(&path, &found, opened)?,
                 Err(cause) => Err(cause),
             };
-            sent.unwrap_or_else(|cause| skip(self.skipped, &path, &cause));
+            sent.unwrap_or_else(|cause| skip(self.skipped, &path, cause));
         }
         Ok(())
     }
 
-    /// A stream has no `found`.
-    fn add_content(&mut self, mut file: &File, found: Option<&Statx>) -> Sent {
-        let size = found.map_or(0, |it| it.stx_size);
-        let shows_holes = found.is_some_and(|it| it.stx_blocks.saturating_mul(512) < size);
+    fn add_stream(&mut self, input: &mut dyn Read) -> Result<()> {
+        let mut offset = 0;
+        loop {
+            match input.read(&mut self.buffer) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Ok(0) => return self.sink.end(Some(offset)),
+                count => {
+                    let bytes = &self.buffer[..count?];
+                    self.sink.write(offset, bytes)?;
+                    offset += bytes.len() as u64;
+                }
+            }
+        }
+    }
+
+    fn add_content(&mut self, mut file: &File, found: &Statx) -> Sent {
+        let size = found.stx_size;
+        let shows_holes = found.stx_blocks.saturating_mul(512) < size;
         let has_holes = shows_holes || self.guesses_holes;
         let may_grow = self.follows_growth;
-        let check = || found.map_or(Ok(()), |it| ensure_unchanged(file, it, may_grow));
+        let check = || ensure_unchanged(file, found, may_grow);
         let mut offset = 0;
         let read = loop {
             if shows_holes && offset < size {

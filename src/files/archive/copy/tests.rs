@@ -16,7 +16,7 @@ fn entry(path: &str, kind: Kind) -> Entry {
 /// Receives a folder into `target`, and returns what was skipped.
 fn receive(target: &Path, entries: &[Entry]) -> Result<Vec<String>> {
     let mut skipped = Vec::new();
-    let note = &mut |it| skipped.push(it);
+    let note = &mut |it: Error| skipped.push(it.to_string());
     let mut receiver = Receiver::new(target, None, Side::Host, note);
     receiver.begin(&entry("", Kind::Folder))?;
     for entry in entries {
