@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use nix::sys::prctl;
 use nix::unistd::{Pid, getegid, geteuid};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::Mode;
 use rustix::process::{Gid, WaitId, WaitIdOptions};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, OptionalActions, OutputModes};
 
 use super::process::{Process, Scope, Stdio, oom_kills, pipe};
-use super::watchdog;
+use super::{keyboard, watchdog};
 use base::error::{Context, Error, Result, unless};
 use base::process::{self, Channel};
 use base::{input, log};
@@ -35,8 +35,8 @@ pub struct Standby {
 }
 
 /// A `standby` must be one with no terminal, as `run` must then be.
-pub fn start(run: &Run, standby: Option<Standby>, stdio: &Stdio) -> Result<Process> {
-    let (program, is_init) = (program(run)?, rustix::process::getpid().is_init());
+pub fn start(run: Run, standby: Option<Standby>, stdio: &Stdio) -> Result<Process> {
+    let (program, is_init) = (program(&run)?, rustix::process::getpid().is_init());
     if run.is_alone && !is_init {
         watchdog::exempt_this_session()?;
     }
@@ -44,20 +44,21 @@ pub fn start(run: &Run, standby: Option<Standby>, stdio: &Stdio) -> Result<Proce
         is_alone: run.is_alone,
         oom_kills: if is_init { 0 } else { oom_kills() },
     };
-    let (pid, outputs) = if is_init && run.terminal.is_none() && run.actor.user.is_none() {
-        (spawn(run, &program, stdio)?, Vec::new())
-    } else {
-        let standby = standby.map_or_else(|| Standby::fork(&stdio[0], run.terminal), Ok)?;
-        standby.orders.send(run)?;
-        (Ok(standby.pid), standby.outputs)
-    };
-    Ok(Process {
-        pid,
+    let mut process = Process {
+        pid: Err(0),
         scope,
         start: None,
-        outputs,
+        outputs: Vec::new(),
         has_terminal: run.terminal.is_some(),
-    })
+    };
+    if is_init && run.terminal.is_none() && run.actor.user.is_none() {
+        process.pid = spawn(&run, &program, stdio)?;
+    } else {
+        let standby = standby.map_or_else(|| Standby::fork(&stdio[0], run.terminal), Ok)?;
+        (process.pid, process.outputs) = (Ok(standby.pid), standby.outputs);
+        process.start = Some(Box::new(move || standby.orders.send(&run)));
+    }
+    Ok(process)
 }
 
 /// The quick way, for an init whose one command can simply inherit its user and its streams.
@@ -218,16 +219,9 @@ fn program(run: &Run) -> Result<Program> {
 
 /// It becomes this session's, so that the command is a job that ^Z can stop.
 fn open_terminal(size: ConsoleSize) -> Result<(OwnedFd, OwnedFd)> {
-    let open = |path: &str| {
-        rustix::fs::open(
-            path,
-            OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC,
-            Mode::empty(),
-        )
-    };
-    let master = open("/dev/ptmx")?;
+    let master = rustix::fs::open("/dev/ptmx", keyboard::FLAGS, Mode::empty())?;
     rustix::pty::unlockpt(&master)?;
-    let slave = open(&rustix::pty::ptsname(&master, Vec::new())?.to_string_lossy())?;
+    let slave = keyboard::open_slave(&master)?;
     rustix::process::ioctl_tiocsctty(&slave)?;
     terminal::resize(master.as_fd(), size)?;
     // The caller's terminal adds the carriage returns.

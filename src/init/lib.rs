@@ -8,6 +8,7 @@ mod boot;
 mod command;
 mod containers;
 mod files;
+mod keyboard;
 mod leftovers;
 mod machine;
 mod process;

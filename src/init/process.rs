@@ -11,6 +11,7 @@ use nix::unistd::Pid;
 use rustix::fs::Mode;
 use rustix::process::WaitOptions;
 
+use super::keyboard::Keyboard;
 use super::leftovers::Leftovers;
 use super::tree;
 use super::watchdog::{OUT_OF_MEMORY, OUT_OF_PROCESSES};
@@ -88,16 +89,21 @@ pub fn serve(
     };
     let signals = &Signals::catch(SigSet::all())?;
     let [input, output, errors] = stdio;
-    if process.has_terminal {
-        pumps.join(input.as_fd(), process.outputs[0].as_fd(), Flow::Input)?;
+    let mut keyboard = None;
+    match process.outputs.first().filter(|_| process.has_terminal) {
+        Some(master) if super::is_gvisor() => {
+            keyboard = Some(Keyboard::new(input, master.try_clone()?))
+        }
+        Some(master) => pumps.join({ input }.as_fd(), master.as_fd(), Flow::Input)?,
+        None => drop(input),
     }
-    drop(input);
     for (from, to) in process.outputs.iter().zip([&output, &errors]) {
         pumps.join(from.as_fd(), to.as_fd(), Flow::Output)?;
     }
     let mut served = Served {
         status: process.pid.err().map(|it| i32::from(it) << 8),
         process,
+        keyboard,
         channel: &channel,
         signals,
         leftovers: Leftovers::new([output.as_fd(), errors.as_fd()]),
@@ -106,6 +112,13 @@ pub fn serve(
         state: State::Running,
     };
     channel.send(&Reply::Done)?;
+    // A command needs no word to start. It comes after the reply, since it could kill this session at once.
+    let is_command = matches!(served.process.scope, Scope::Command { .. });
+    served
+        .process
+        .start
+        .take_if(|_| is_command)
+        .map_or(Ok(()), |start| start())?;
     let ending = attend(&mut served, pumps, Some(signals));
     // Once a command has ended, its jobs may stay whatever happens.
     if served.state == State::Running {
@@ -173,6 +186,7 @@ enum State {
 
 struct Served<'a> {
     process: Process,
+    keyboard: Option<Keyboard>,
     channel: &'a Channel,
     signals: &'a Signals,
     leftovers: Leftovers<'a>,
@@ -274,11 +288,14 @@ impl Served<'_> {
 
 impl Attended for Served<'_> {
     fn events(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.channel.as_fd()]
+        let typing = self.keyboard.as_ref().and_then(Keyboard::event);
+        Vec::from_iter([self.channel.as_fd()].into_iter().chain(typing))
     }
 
     fn due(&self) -> Option<Duration> {
-        self.status.map(|_| Duration::ZERO)
+        self.status
+            .map(|_| Duration::ZERO)
+            .or_else(|| self.keyboard.as_ref()?.due())
     }
 
     fn advance(&mut self, ready: &[bool], pumps: &mut Pumps) -> Result<Option<Ending>> {
@@ -292,9 +309,14 @@ impl Attended for Served<'_> {
                 self.process.pid = Err(0);
                 self.process.end();
             }
-            self.state = State::Ended;
+            (self.state, self.keyboard) = (State::Ended, None);
             return self.report(&ending).map(|()| Some(ending));
         }
+        // What could not be typed is tried again.
+        let _ = self
+            .keyboard
+            .as_mut()
+            .map(|it| it.advance(ready.get(1) == Some(&true)));
         match ready[0].then(|| receive(self.channel, pumps)).transpose()? {
             Some(None) if self.state == State::Running => bail!("the host has left"),
             Some(request) => self.obey(request.unwrap_or(Request::End))?,

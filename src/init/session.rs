@@ -81,7 +81,7 @@ impl Session {
                 return serve(workload::exec(*it, &stdio), channel, stdio, pumps);
             }
             Some(Request::Run(run)) => {
-                return serve(command::start(&run, standby, &stdio), channel, stdio, pumps);
+                return serve(command::start(*run, standby, &stdio), channel, stdio, pumps);
             }
             Some(Request::Resolver) => return machine::host_resolver(channel),
             Some(Request::Lookup(name)) => command::look_up(&name),

@@ -1,5 +1,6 @@
 //! Makes a sandbox's root and starts its container. Its parent, a supervisor or `do` itself, holds both.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -41,21 +42,16 @@ impl Options {
         !self.is_throwaway || matches!(self.base, Base::Image(_) | Base::Folder(_))
     }
 
-    /// A bundle holds only text. So this returns the variables that the init gets, and then those that go with each command.
-    pub(crate) fn variables(&self) -> (Vec<String>, Vec<OsString>) {
-        let first_odd = self.env.iter().position(|it| it.to_str().is_none());
-        let name = |it: &OsString| {
-            it.as_encoded_bytes()
-                .split(|&byte| byte == b'=')
-                .next()
-                .map(<[u8]>::to_vec)
+    /// The last variable of each name: those that are text, and the others. A bundle holds only text, so the others
+    /// go with each command.
+    pub(crate) fn variables(&self) -> (Vec<OsString>, Vec<OsString>) {
+        let mut names = BTreeSet::new();
+        let is_last = |it: &&'_ OsString| {
+            let name = it.as_encoded_bytes().split(|&byte| byte == b'=').next();
+            names.insert(name.map(<[u8]>::to_vec))
         };
-        let mut odd = self.env[first_odd.unwrap_or(self.env.len())..].to_vec();
-        // Of two with one name, the later counts.
-        let names = Vec::from_iter(odd.iter().filter(|it| it.to_str().is_none()).map(name));
-        odd.retain(|it| names.contains(&name(it)));
-        let texts = self.env.iter().filter_map(|it| it.to_str());
-        (texts.map(Into::into).collect(), odd)
+        let last = Vec::from_iter(self.env.iter().rev().filter(is_last).cloned());
+        last.into_iter().rev().partition(|it| it.to_str().is_some())
     }
 }
 
@@ -144,7 +140,9 @@ impl<'a> Prepared<'a> {
     /// Fills in what is known only once it runs.
     pub fn describe(&self, launched: &Launched, description: &mut Description) -> Result<()> {
         let mut stored = self.options.clone();
-        [_, stored.env] = container::conceal(&launched.container, Vec::new(), stored.env)?;
+        let (texts, others) = self.options.variables();
+        [_, stored.env] =
+            container::conceal(&launched.container, Vec::new(), [texts, others].concat())?;
         description.env = stored.variables().1;
         description.user = self.layout.commands;
         description.groups.clone_from(&self.layout.groups);

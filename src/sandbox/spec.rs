@@ -1,5 +1,7 @@
 //! The bundle that a sandbox's options stand for.
 
+use std::ffi::OsString;
+
 use super::layout::Layout;
 use super::skeleton::Skeleton;
 use super::volume::WORKING_FOLDER;
@@ -47,7 +49,12 @@ impl Options {
                 .chain(layout.env.clone()),
         );
         env.push(format!("PATH={home}/.local/bin:{path}"));
-        env.extend(self.variables().0);
+        env.extend(
+            self.variables()
+                .0
+                .into_iter()
+                .flat_map(OsString::into_string),
+        );
         spec.process = Some(Process {
             user: User {
                 uid,

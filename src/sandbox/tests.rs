@@ -29,15 +29,15 @@ fn nothing_in_a_stored_sandbox_or_pool_is_lost_in_reading_it() {
 
 #[test]
 fn a_variable_that_is_not_text_goes_with_each_command_and_the_last_of_a_name_counts() {
-    let entries: [&[u8]; 4] = [b"A=1", b"B=\xff", b"C=3", b"B=text"];
+    let entries: [&[u8]; 4] = [b"A=1", b"B=\xff", b"A=\xff", b"B=text"];
     let env = Vec::from_iter(entries.map(|it| OsString::from_vec(it.into())));
     let options = Options {
         env: env.clone(),
         ..Options::default()
     };
     let (texts, others) = options.variables();
-    assert_eq!(texts, ["A=1", "C=3", "B=text"]);
-    assert_eq!(others, [env[1].clone(), env[3].clone()]);
+    assert_eq!(texts, ["B=text"]);
+    assert_eq!(others, [env[2].clone()]);
 }
 
 #[test]

@@ -4,7 +4,7 @@
 use crate::support::*;
 
 /// From the runtime's `execve` to its exit, in both processes, without the workload's own.
-const BUDGET: usize = 699;
+const BUDGET: usize = 704;
 /// To make, join, mount and remove the container's folder in one more cgroup hierarchy.
 const PER_HIERARCHY: usize = 8;
 

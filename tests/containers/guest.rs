@@ -277,7 +277,8 @@ fn a_guest_dies_with_its_monitor_though_no_helper_can_act(runtime: &Runtime) {
     let is_ours =
         |pid: &&u32| host::status_field(**pid, "Name").is_some_and(|it| it.starts_with("stockade"));
     let ours = Vec::from_iter(helpers.iter().filter(is_ours));
-    assert!(!ours.is_empty());
+    // Under gVisor the monitor needs none, since it is the first process of the pid namespace.
+    assert_eq!(ours.is_empty(), runtime.target == Target::Runsc);
     ours.iter()
         .for_each(|&&pid| host::kill(pid, Signal::SIGSTOP));
     host::kill(container.pid, Signal::SIGKILL);

@@ -236,3 +236,35 @@ fn do_takes_a_cpu_limit_and_names_a_bad_line_of_variables(runtime: &Runtime) {
     let output = sh(runtime, &["--env-file", file.to_str().unwrap()], "true");
     assert!(!output.exits(125).fails("line 2").stderr.contains("secret"));
 }
+
+#[on(standard, runsc)]
+fn a_terminals_keys_erase_and_interrupt_as_its_modes_say(runtime: &Runtime) {
+    let terminal = Terminal::open();
+    let mut shell = shell(runtime, &terminal);
+    let read_line = "read line; printf \"got-%q.\" \"$line\"";
+    let cases = [
+        (format!("READY; {read_line}"), "ab\x15c\n", "got-c."),
+        (
+            format!("trap \"\" INT; READY; {read_line}"),
+            "a\x03x\n",
+            "got-x.",
+        ),
+        (
+            "stty raw; READY; head -c2 | od -An -tx1".into(),
+            "\x03y",
+            "03 79",
+        ),
+    ];
+    for (round, (script, keys, expected)) in (1..).zip(cases) {
+        let script = script.replace("READY", &format!("echo up$(({round}*10))"));
+        terminal.send(&format!("$SANDBOX bash -c '{script}'\n"));
+        terminal.screen.wait_for(&format!("up{round}0"));
+        terminal.send(keys);
+        terminal.screen.wait_for(expected);
+        wait_until("the prompt is back", || {
+            terminal.screen.text().ends_with("prompt2 ")
+        });
+    }
+    terminal.send("exit\n");
+    shell.wait().exits(0);
+}

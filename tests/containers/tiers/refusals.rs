@@ -46,6 +46,10 @@ fn a_layer_that_fails_at_the_last_moment_stops_the_workload(runtime: &Runtime) {
         let output = run_without(runtime, &[call]);
         match (runtime.target, call) {
             (Target::Runsc, libc::SYS_landlock_restrict_self) => assert_eq!(output.ok(), "ran"),
+            // runsc meets it first, and does not say what it was.
+            (Target::Runsc, libc::SYS_seccomp) => {
+                assert_eq!(output.refused("untrusted", "runsc").stdout, "")
+            }
             _ => assert_eq!(output.fails("unction not implemented").stdout, ""),
         }
         runtime.assert_nothing_left();

@@ -1,0 +1,122 @@
+//! Types into a terminal of gVisor's, whose handling of four keys differs from Linux's.
+//!
+//! gVisor sends the signal for ^C, ^\ and ^Z even in raw mode, leaves those keys in the input as well, and does not
+//! know ^U. So the session handles them itself.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::buffer::spare_capacity;
+use rustix::fs::{Mode, OFlags};
+use rustix::process::{Signal, kill_process_group};
+use rustix::termios::{self, LocalModes, OptionalActions, SpecialCodeIndex as Key, Termios};
+
+use base::error::Result;
+use base::pump;
+
+const KEYS: [(Key, Option<Signal>); 4] = [
+    (Key::VINTR, Some(Signal::INT)),
+    (Key::VQUIT, Some(Signal::QUIT)),
+    (Key::VSUSP, Some(Signal::TSTP)),
+    (Key::VKILL, None),
+];
+/// The most that a line holds.
+const LINE: usize = 4096;
+
+pub const FLAGS: OFlags = OFlags::RDWR.union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+
+/// By its name, since gVisor has no quicker way.
+pub fn open_slave(master: &OwnedFd) -> Result<OwnedFd> {
+    Ok(rustix::fs::open(
+        rustix::pty::ptsname(master, Vec::new())?,
+        FLAGS,
+        Mode::empty(),
+    )?)
+}
+
+pub struct Keyboard {
+    /// Until it has ended.
+    input: Option<OwnedFd>,
+    master: OwnedFd,
+    /// What the terminal had no room for.
+    pending: Vec<u8>,
+    /// The bytes since the last end of a line.
+    typed: usize,
+}
+
+impl Keyboard {
+    pub fn new(input: OwnedFd, master: OwnedFd) -> Self {
+        Self {
+            input: Some(input),
+            master,
+            pending: Vec::with_capacity(LINE),
+            typed: 0,
+        }
+    }
+
+    pub fn event(&self) -> Option<BorrowedFd<'_>> {
+        self.input
+            .as_ref()
+            .filter(|_| self.pending.is_empty())
+            .map(AsFd::as_fd)
+    }
+
+    pub fn due(&self) -> Option<Duration> {
+        (!self.pending.is_empty()).then_some(Duration::from_millis(5))
+    }
+
+    /// An error means that the terminal has no room for now, or is gone.
+    pub fn advance(&mut self, has_input: bool) -> Result<()> {
+        let mut has_ended =
+            |it: &mut OwnedFd| pump::read(it.as_fd(), spare_capacity(&mut self.pending)).is_none();
+        self.input.take_if(|it| has_input && has_ended(it));
+        while !self.pending.is_empty() {
+            let settings = termios::tcgetattr(&self.master)?;
+            let key = |byte: u8| {
+                KEYS.into_iter()
+                    .find(|(key, _)| byte != 0 && settings.special_codes[*key] == byte)
+            };
+            let count = match key(self.pending[0]) {
+                Some((key, signal)) => self.press(key, signal, &settings).map(|()| 1)?,
+                None => {
+                    let plain = self.pending.split(|&byte| key(byte).is_some()).next();
+                    let plain = plain.unwrap_or_default();
+                    let written = &plain[..rustix::io::write(&self.master, plain)?];
+                    let line = written.iter().rposition(|byte| b"\r\n".contains(byte));
+                    self.typed =
+                        line.map_or(self.typed + written.len(), |end| written.len() - end - 1);
+                    written.len()
+                }
+            };
+            self.pending.drain(..count);
+        }
+        Ok(())
+    }
+
+    fn press(&mut self, key: Key, signal: Option<Signal>, settings: &Termios) -> Result<()> {
+        let has = |mode| settings.local_modes.contains(mode);
+        let byte = settings.special_codes[key];
+        if !has(signal.map_or(LocalModes::ICANON, |_| LocalModes::ISIG)) {
+            // It is an ordinary byte now, which gVisor has to be made to see.
+            let mut without = settings.clone();
+            without.special_codes[key] = 0;
+            termios::tcsetattr(&self.master, OptionalActions::Now, &without)?;
+            let written = rustix::io::write(&self.master, &[byte]);
+            termios::tcsetattr(&self.master, OptionalActions::Now, settings)?;
+            return Ok(written.map(drop)?);
+        }
+        if has(LocalModes::ICANON) && self.typed > 0 {
+            let erasures = vec![
+                settings.special_codes[Key::VERASE];
+                std::mem::take(&mut self.typed).min(LINE)
+            ];
+            rustix::io::write(&self.master, &erasures)?;
+        }
+        if let Some(signal) = signal {
+            // Only the slave knows which job is in the foreground. There may be none.
+            let slave = open_slave(&self.master)?;
+            let _ = termios::tcgetpgrp(&slave).and_then(|group| kill_process_group(group, signal));
+        }
+        Ok(())
+    }
+}
