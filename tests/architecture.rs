@@ -203,7 +203,10 @@ fn the_ways_around_a_rule_are_taken_only_where_they_must_be() {
             "::unjudged(",
             "init/workload.rs runtime/backend/jail.rs runtime/backend/runsc/launcher.rs runtime/plan/mod.rs runtime/plan/process.rs",
         ),
-        ("Confined::from_record(", "runtime/store/record.rs"),
+        (
+            "Confined::from_record(",
+            "policy/tests.rs runtime/store/record.rs",
+        ),
         (
             "sys::process::clone(",
             "base/process/helper.rs base/process/job.rs",

@@ -2,10 +2,11 @@
 //!
 //! The policy refuses or removes what a backend lacks, and the evidence says what that leaves out.
 
+use std::collections::BTreeSet;
 use std::mem::take;
 
 use super::tier::{BackendKind, Tier};
-use base::error::{Error, Result};
+use base::error::Result;
 use bundle::{NamespaceKind, Spec};
 
 pub struct Ability {
@@ -19,59 +20,40 @@ pub struct Ability {
 /// What the policy does on a backend that lacks an ability.
 #[derive(Clone, Copy)]
 pub(super) enum Otherwise {
-    /// Nothing: the code that depends on it asks for it by name.
-    Asked,
+    /// The code that depends on the ability checks for it by name.
+    Nothing,
     /// It refuses a bundle for which this holds.
     Refuse(fn(&Spec) -> bool),
     /// It takes this field out, and records what was there.
     Remove(&'static str, fn(&mut Spec) -> Option<String>),
 }
 
-use Otherwise::{Asked, Refuse, Remove};
+use Otherwise::{Nothing, Refuse, Remove};
 
 const NATIVE: [bool; 3] = [true, false, false];
 const LINUX: [bool; 3] = [true, false, true];
 const NOT_VM: [bool; 3] = [true, true, false];
 
 /// Without it a monitor stands for the workload, and the containers of a pod share one guest.
-pub const HOST_PROCESSES: Ability = row("run the workload as processes of the host", NATIVE, Asked);
-/// Nor can runsc itself run under it, because it mounts and pivots.
-pub const LANDLOCK: Ability = row("apply Landlock", LINUX, Asked);
-pub const DESCRIPTORS: Ability = row(
-    "take descriptors from --preserve-fds or systemd",
-    NATIVE,
-    Asked,
-);
-pub const NOTIFY: Ability = row("relay NOTIFY_SOCKET", NATIVE, Asked);
-pub const SECCOMP_AGENT: Ability = row("notify a seccomp agent", NATIVE, Asked);
-pub const NATIVE_NETWORK: Ability =
-    row("join a native container's network namespace", NOT_VM, Asked);
+pub const HOST_PROCESSES: Ability = plain("run the workload as processes of the host", NATIVE);
+/// gVisor does not implement Landlock, and runsc can't run under the host's, because it mounts and pivots.
+pub const LANDLOCK: Ability = plain("apply Landlock", LINUX);
+pub const DESCRIPTORS: Ability = plain("take descriptors from --preserve-fds or systemd", NATIVE);
+pub const NOTIFY: Ability = plain("relay NOTIFY_SOCKET", NATIVE);
+pub const SECCOMP_AGENT: Ability = plain("notify a seccomp agent", NATIVE);
+pub const NATIVE_NETWORK: Ability = plain("join a native container's network namespace", NOT_VM);
 
-/// Without it, those of the container that owns the guest bind all in it together.
-pub const OWN_LIMITS: Ability = row(
-    "hold each container of a pod to its own limits",
-    LINUX,
-    Asked,
-);
+/// Without it, the limits of the container that owns the guest bind all in it together.
+pub const OWN_LIMITS: Ability = plain("hold each container of a pod to its own limits", LINUX);
 /// gVisor's cap is an rlimit, which counts each user apart and which privilege overrides.
-pub const FIRM_CAP: Ability = row(
+pub const FIRM_CAP: Ability = plain(
     "cap the processes of a workload that keeps CAP_SETUID, CAP_SYS_ADMIN or CAP_SYS_RESOURCE",
     LINUX,
-    Asked,
 );
-pub const HOST_LOCKS: Ability = row("share file locks with the host's kernel", NATIVE, Asked);
-
-pub const POD_LOCKS: Ability = row("share file locks within a pod", LINUX, Asked);
-pub const SECCOMP_LOG: Ability = row("log system calls for a seccomp profile", LINUX, Asked);
-
-pub const USER_NAMESPACE: Ability = row(
-    "have a user namespace",
-    NATIVE,
-    Refuse(|it| it.namespace(NamespaceKind::User).is_some()),
-);
-
-/// The relaxation that an ordinary user's gVisor has.
-pub(super) const ROOTLESS_GVISOR: &str = "the caller is not root: gVisor's kernel runs as the caller and opens the container's files itself, and the workload is its uid 0";
+pub const HOST_LOCKS: Ability = plain("share file locks with the host's kernel", NATIVE);
+pub const POD_LOCKS: Ability = plain("share file locks within a pod", LINUX);
+pub const SECCOMP_LOG: Ability = plain("log system calls for a seccomp profile", LINUX);
+pub const USER_NAMESPACE: Ability = plain("have a user namespace", NATIVE);
 
 #[rustfmt::skip]
 pub const ALL: [Ability; 20] = [
@@ -95,6 +77,10 @@ pub const ALL: [Ability; 20] = [
         Remove("process.rlimits", take_rare_rlimits)),
 ];
 
+const fn plain(what: &'static str, has: [bool; 3]) -> Ability {
+    row(what, has, Nothing)
+}
+
 const fn row(what: &'static str, has: [bool; 3], otherwise: Otherwise) -> Ability {
     Ability {
         what,
@@ -113,21 +99,26 @@ fn take_rare_rlimits(spec: &mut Spec) -> Option<String> {
         "RTTIME",
         "SIGPENDING",
     ];
-    let is_rare = |kind: &str| {
-        kind.strip_prefix("RLIMIT_")
-            .is_some_and(|it| rare.contains(&it))
-    };
-    let taken = spec
-        .process
-        .as_mut()?
-        .rlimits
-        .extract_if(.., |it| is_rare(&it.kind));
+    let rare = rare.map(|it| format!("RLIMIT_{it}"));
+    let rlimits = &mut spec.process.as_mut()?.rlimits;
+    let taken = rlimits.extract_if(.., |it| rare.contains(&it.kind));
     Some(Vec::from_iter(taken.map(|it| it.kind)).join(", "))
 }
 
 impl BackendKind {
     pub fn can(self, ability: &Ability) -> bool {
         ability.has[self as usize]
+    }
+
+    /// Whether the workload runs on a kernel that is not the host's.
+    pub fn is_guest(self) -> bool {
+        !self.can(&HOST_PROCESSES)
+    }
+
+    /// Whether the cap on processes binds a workload that has these capabilities.
+    pub fn caps_processes_with(self, capabilities: &BTreeSet<String>) -> bool {
+        let ways_around = ["CAP_SETUID", "CAP_SYS_ADMIN", "CAP_SYS_RESOURCE"];
+        self.can(&FIRM_CAP) || !ways_around.iter().any(|it| capabilities.contains(*it))
     }
 
     /// What runs the workload, for a sentence.
@@ -144,7 +135,7 @@ impl BackendKind {
         let fix = "Leave that out, or use the standard tier.";
         match self.can(ability) {
             true => Ok(()),
-            false => Err(Error::refused(tier, self.lack_of(ability), fix)),
+            false => tier.refuse(self.lack_of(ability), fix),
         }
     }
 }

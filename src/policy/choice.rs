@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::abilities::{HOST_PROCESSES, NATIVE_NETWORK};
-use super::{BackendKind, Joins, Owner, Peer, Policy, Rules, Tier};
+use super::abilities::NATIVE_NETWORK;
+use super::{BackendKind, Joins, Peer, Policy, Rules, Tier};
 use base::error::{Cause, Error, Result};
 use base::input::suggest;
 use bundle::{NamespaceKind, Spec};
@@ -45,28 +45,21 @@ impl Handler {
     }
 
     fn backend(&self) -> Result<Option<Asked<BackendKind>>> {
-        let flags: Result<Vec<BackendKind>> =
-            self.backends.iter().map(|name| name.parse()).collect();
-        let refuse = |error| {
-            Error::refused(
-                Tier::Untrusted,
-                "can't run on the backend that --backend names",
-                error,
-            )
-        };
-        let flag = flags.map_err(refuse)?.into_iter().max();
-        Ok(if self.name == "stockade-microvm" {
-            Some((BackendKind::Microvm, format!("the handler {}", self.name)))
-        } else {
-            flag.map(|backend| (backend, "--backend".into()))
-        })
+        let named =
+            Result::<Vec<BackendKind>>::from_iter(self.backends.iter().map(|it| it.parse()));
+        let why = "can't run on the backend that --backend names";
+        let named = named.or_else(|error| Tier::Untrusted.refuse(why, error))?;
+        if self.name == "stockade-microvm" {
+            let source = format!("the handler {}", self.name);
+            return Ok(Some((BackendKind::Microvm, source)));
+        }
+        Ok(named.into_iter().max().map(|it| (it, "--backend".into())))
     }
 
     /// What follows `stockade-` in its name, unless that is the backend.
     fn suffix(&self) -> Option<&str> {
-        self.name
-            .strip_prefix("stockade-")
-            .filter(|&name| name != "microvm")
+        let suffix = self.name.strip_prefix("stockade-")?;
+        (suffix != "microvm").then_some(suffix)
     }
 
     /// The profile that it names.
@@ -101,22 +94,14 @@ impl Handler {
         for name in &self.tiers {
             asked.push((Tier::named(name, "in --tier")?, "--tier".into()));
         }
-        if let Some(name) = self
-            .suffix()
-            .filter(|it| !policy.profiles.contains_key(*it))
+        if let Some(name) = self.suffix()
+            && !policy.profiles.contains_key(name)
         {
             let tier = Tier::named(name, "").map_err(|_| {
-                let cause = format!("is unknown (in the handler's name, {:?})", self.name);
-                let profiles = policy.profiles.keys().map(String::as_str);
-                let fix = suggest(
-                    name,
-                    &Vec::from_iter(
-                        ["trusted", "standard", "untrusted", "microvm"]
-                            .into_iter()
-                            .chain(profiles),
-                    ),
-                );
-                Error::refused(format_args!("{name:?}"), cause, fix)
+                let why = format!("is unknown (in the handler's name, {:?})", self.name);
+                let mut known = vec!["trusted", "standard", "untrusted", "microvm"];
+                known.extend(policy.profiles.keys().map(String::as_str));
+                Error::refused(format_args!("{name:?}"), why, suggest(name, &known))
             })?;
             asked.push((tier, format!("the handler {}", self.name)));
         }
@@ -127,12 +112,9 @@ impl Handler {
 
 pub fn choose(policy: &Policy, handler: &Handler, spec: &Spec, joins: &Joins) -> Result<Choice> {
     let mut asked = handler.tiers(policy)?;
-    let default = policy
-        .node
-        .default_profile
-        .clone()
-        .filter(|_| asked.is_empty());
-    let profile = handler.profile(policy)?.or(default);
+    let default = policy.node.default_profile.clone();
+    let profile = handler.profile(policy)?;
+    let profile = profile.or(default.filter(|_| asked.is_empty()));
     let settings = profile.as_ref().and_then(|name| policy.profiles.get(name));
     if let Some((name, settings)) = profile.as_ref().zip(settings) {
         asked.insert(0, (settings.tier, format!("the profile {name}")));
@@ -141,37 +123,26 @@ pub fn choose(policy: &Policy, handler: &Handler, spec: &Spec, joins: &Joins) ->
         asked.push((policy.node.default_tier, "the policy's default_tier".into()));
     }
     asked.push((policy.node.minimum_tier, "the policy's minimum_tier".into()));
-    let operators = settings
-        .map(|it| it.tier)
-        .or(asked.iter().map(|(tier, _)| *tier).max());
+    let strictest = asked.iter().map(|(tier, _)| *tier).max();
+    let operators = settings.map(|it| it.tier).or(strictest);
     if let Some(name) = spec.annotation(TIER_ANNOTATION) {
         let source = format!("the annotation {TIER_ANNOTATION}");
         asked.push((Tier::named(name, format_args!("in {source}"))?, source));
     }
-    let joined = joined_peers(joins);
-    for peer in joined.iter().copied().chain(&joins.named_pod) {
-        asked.push((
-            peer.tier,
-            format!("the container {} that it joins", peer.id),
-        ));
-    }
+    let peers = || joins.peers().chain(&joins.named_pod);
+    asked.extend(peers().map(|it| (it.tier, format!("the container {} that it joins", it.id))));
     // Of equals, the first to ask is named.
-    let strictest = asked
-        .into_iter()
-        .reduce(|best, next| if next.0 > best.0 { next } else { best });
+    let strictest = asked.into_iter().rev().max_by_key(|(tier, _)| *tier);
     let (tier, tier_source) = strictest.unwrap_or((Tier::Untrusted, String::new()));
 
     // No flag takes a profile out of its microVM.
-    let asked_backend = handler.backend()?.map(|(backend, _)| backend);
-    let is_profiles =
-        |backend| settings.is_some_and(|it| it.tier == tier) && Some(backend) > asked_backend;
-    let (backend, backend_source) = match (
-        tier,
-        handler.backend()?,
-        settings.map_or(&policy.guest, |it| &it.guest).backend,
-    ) {
+    let of_handler = handler.backend()?;
+    let of_table = settings.map_or(&policy.guest, |it| &it.guest).backend;
+    let profile_wins = settings.is_some_and(|it| it.tier == tier)
+        && of_table > of_handler.as_ref().map(|(backend, _)| *backend);
+    let (backend, backend_source) = match (tier, of_handler, of_table) {
         (Tier::Trusted | Tier::Standard, ..) => (BackendKind::Native, format!("tier {tier}")),
-        (_, _, Some(backend)) if is_profiles(backend) => (backend, "the profile's backend".into()),
+        (_, _, Some(backend)) if profile_wins => (backend, "the profile's backend".into()),
         (_, Some(asked), _) => asked,
         (_, None, Some(backend)) => (backend, "the policy's tiers.untrusted.backend".into()),
         (_, None, None) => (BackendKind::Runsc, "the default for tier untrusted".into()),
@@ -185,35 +156,12 @@ pub fn choose(policy: &Policy, handler: &Handler, spec: &Spec, joins: &Joins) ->
         backend_source,
         guest_owner: None,
     };
-    for peer in joined.iter().copied().chain(&joins.named_pod) {
-        choice.fit_peer(peer)?;
-    }
-    for peer in joined
-        .into_iter()
-        .filter(|peer| !peer.backend.can(&HOST_PROCESSES))
-    {
+    peers().try_for_each(|peer| choice.fit_peer(peer))?;
+    for peer in joins.peers().filter(|it| it.backend.is_guest()) {
         choice.enter_guest(peer)?;
     }
     choice.leave_network_alone(joins)?;
     Ok(choice)
-}
-
-/// The containers that the bundle really joins. Merely borrowing the network or the host name of a
-/// native container, outside a pod, does not make the two a pod.
-pub(super) fn joined_peers(joins: &Joins) -> Vec<&Peer> {
-    use NamespaceKind::{Ipc, Mount, Pid};
-    let peers = joins
-        .namespaces
-        .iter()
-        .filter_map(|(kind, owner)| match owner {
-            Owner::Container(peer)
-                if !peer.backend.can(&HOST_PROCESSES) || matches!(kind, Pid | Ipc | Mount) =>
-            {
-                Some(peer)
-            }
-            _ => None,
-        });
-    peers.collect()
 }
 
 impl Choice {
@@ -224,21 +172,15 @@ impl Choice {
 
     /// The tables that bind it. `trusted` has none.
     pub fn tables<'a>(&self, policy: &'a Policy) -> Vec<&'a Rules> {
-        self.tiers()
-            .filter_map(|tier| self.table(policy, tier))
-            .collect()
+        Vec::from_iter(self.tiers().filter_map(|tier| self.table(policy, tier)))
     }
 
-    /// Its profile takes the place of the table of that profile's tier.
+    /// The table that binds it as `tier`. Its profile takes the place of the table of that profile's tier.
     pub fn table<'a>(&self, policy: &'a Policy, tier: Tier) -> Option<&'a Rules> {
-        let profile = self
-            .profile
-            .as_ref()
-            .and_then(|name| policy.profiles.get(name));
-        profile
-            .filter(|it| it.tier == tier)
-            .map(|it| &it.rules)
-            .or(policy.rules(tier))
+        match self.profile.as_ref().and_then(|it| policy.profiles.get(it)) {
+            Some(profile) if profile.tier == tier => Some(&profile.rules),
+            _ => policy.rules(tier),
+        }
     }
 
     /// The seccomp profiles of the tiers that bind it: the operator's file, or `None` for the built-in one.
@@ -264,7 +206,7 @@ impl Choice {
                 self.backend, peer.id, peer.backend
             );
             let fix = "Give the whole pod this tier, with its RuntimeClass or its annotation.";
-            return Err(Error::refused(self.tier, cause, fix));
+            return self.tier.refuse(cause, fix);
         }
         if self.backend < peer.backend {
             self.backend = peer.backend;
@@ -275,16 +217,14 @@ impl Choice {
 
     /// A guest gets all that arrives in its network, so it can't share that with the host's kernel.
     fn leave_network_alone(&self, joins: &Joins) -> Result<()> {
-        match joins.namespaces.get(&NamespaceKind::Network) {
-            Some(Owner::Container(peer))
-                if !self.backend.can(&NATIVE_NETWORK) && peer.backend.can(&HOST_PROCESSES) =>
-            {
-                let cause = format!(
-                    "runs in a microVM here, which would take all the traffic of the container {}",
-                    peer.id
+        let owner = joins.container(NamespaceKind::Network);
+        match owner.filter(|it| !it.backend.is_guest()) {
+            Some(Peer { id, .. }) if !self.backend.can(&NATIVE_NETWORK) => {
+                let why = format!(
+                    "runs in a microVM here, which would take all the traffic of the container {id}"
                 );
                 let fix = "Give it a network of its own, or run both in the microVM.";
-                Err(Error::refused(self.tier, cause, fix))
+                self.tier.refuse(why, fix)
             }
             _ => Ok(()),
         }
@@ -295,11 +235,7 @@ impl Choice {
         let first = self.guest_owner.get_or_insert_with(|| guest.clone());
         if first != guest {
             let cause = format!("can't join the namespaces of two guests, {first} and {guest}");
-            return Err(Error::refused(
-                self.tier,
-                cause,
-                "Join those of one container.",
-            ));
+            return self.tier.refuse(cause, "Join those of one container.");
         }
         Ok(())
     }

@@ -1,39 +1,38 @@
 //! What the steps of confinement share.
 
-use super::decision::Changes;
+use super::decision::Decision;
 use super::keys::Rules;
 use super::tier::Tier;
 
-/// The rules, and the list of what the steps have changed.
+/// The rules of a confined tier, and the decision that the steps are filling in.
 pub(super) struct Confiner<'a> {
     pub tier: Tier,
-    pub raised_from: Option<Tier>,
-    pub profile: Option<&'a str>,
     pub rules: &'a Rules,
-    pub policy_path: &'a std::path::Path,
-    /// Whether the container has leased ids.
-    pub is_leased: bool,
-    pub changes: Changes,
+    pub decision: &'a mut Decision,
 }
 
-impl Confiner<'_> {
-    /// Records a change. `rule` completes the sentence "tier X ...".
-    pub fn changed(&mut self, field: &str, change: impl std::fmt::Display, rule: &str) {
-        self.changes
-            .add(field, change, format_args!("tier {} {rule}", self.tier));
+impl<'a> Confiner<'a> {
+    pub fn new(rules: &'a Rules, decision: &'a mut Decision) -> Self {
+        Self {
+            tier: decision.choice.tier,
+            rules,
+            decision,
+        }
     }
 
-    /// How to tell the operator to set a key of this tier.
+    /// Records a change. `rule` completes the sentence "tier X ...".
+    pub fn changed(&mut self, field: &str, change: impl std::fmt::Display, rule: &str) {
+        self.decision.changed(field, change, rule);
+    }
+
+    /// Tells the operator where to set a key of this tier.
     pub fn setting(&self, key: &str) -> String {
-        let table = |tier| format!("[tiers.{tier}]");
-        let mut tables = Vec::from_iter(self.raised_from.into_iter().chain([self.tier]).map(table));
-        if let Some(name) = self.profile {
+        let choice = &self.decision.choice;
+        let mut tables = Vec::from_iter(choice.tiers().map(|tier| format!("[tiers.{tier}]")));
+        if let Some(name) = &choice.profile {
             tables[0] = format!("[profiles.{name}]");
         }
-        format!(
-            "{key} under {} in {}",
-            tables.join(" and "),
-            self.policy_path.display()
-        )
+        let path = self.decision.policy_path.display();
+        format!("{key} under {} in {path}", tables.join(" and "))
     }
 }

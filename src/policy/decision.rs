@@ -4,11 +4,17 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
-use super::{Choice, GatewaySettings, MicrovmSettings, Rules, RunscSettings};
-use bundle::{Binding, Spec};
+use super::abilities::OWN_LIMITS;
+use super::{
+    BackendKind, Choice, Facts, GatewaySettings, MicrovmSettings, Policy, Rules, RunscSettings,
+};
+use bundle::{Binding, IdMapping, NamespaceKind, Spec};
 use egress::secret::Secret;
 use egress::{Egress, LocalRule};
 use seccomp::Filter;
+
+/// The relaxation that an ordinary user's gVisor has.
+const ROOTLESS_GVISOR: &str = "the caller is not root: gVisor's kernel runs as the caller and opens the container's files itself, and the workload is its uid 0";
 
 /// One edit to what the caller asked for. It never holds an environment value or an argument.
 #[derive(Clone, Debug, PartialEq)]
@@ -22,30 +28,18 @@ pub struct Change {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Changes(pub Vec<Change>);
 
-impl Changes {
-    pub fn add(&mut self, field: &str, change: impl fmt::Display, reason: impl fmt::Display) {
-        let (change, reason) = (change.to_string(), reason.to_string());
-        self.0.push(Change {
-            field: field.into(),
-            change,
-            reason,
-        });
-    }
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct Decision {
     pub choice: Choice,
     /// The tier's rules when the container was made. `trusted` has none.
     pub rules: Option<Rules>,
-
     /// Whether the image's passwd file is covered by a copy that has the tier's user.
     pub adds_passwd_entry: bool,
     /// `None` if it has no list and no denials.
     pub egress: Option<Filtered>,
     /// `None` in `trusted`, for a sandbox with only loopback, and in a record from before 0.2.0.
     pub local: Option<LocalRule>,
-    /// With `Some`, even of none, its clients trust its gateway.
+    /// `Some`, even of an empty list, means that the container's clients trust its gateway's certificate.
     pub secrets: Option<Vec<Secret>>,
     pub ids: Ids,
     pub runsc: RunscSettings,
@@ -60,6 +54,45 @@ pub struct Decision {
 }
 
 impl Decision {
+    /// The decision before any step has been taken.
+    pub(super) fn new(
+        choice: Choice,
+        rules: Option<&Rules>,
+        policy: &Policy,
+        facts: &Facts,
+    ) -> Self {
+        let (tier, backend) = (choice.tier, choice.backend);
+        let mut relaxations = policy.relaxations(rules, choice.profile.as_deref(), tier, backend);
+        if facts.is_rootless && backend == BackendKind::Runsc {
+            relaxations.push(ROOTLESS_GVISOR.into());
+        }
+        Self {
+            choice,
+            rules: rules.cloned(),
+            adds_passwd_entry: false,
+            egress: None,
+            local: None,
+            secrets: None,
+            ids: Ids::default(),
+            runsc: policy.runsc.clone(),
+            microvm: policy.microvm.clone(),
+            policy_path: policy.path.clone(),
+            changes: Changes::default(),
+            relaxations,
+            guest_limits: facts.guest_limits.filter(|_| !backend.can(&OWN_LIMITS)),
+            warnings: Vec::new(),
+        }
+    }
+
+    /// Records a change. `rule` completes the sentence "tier X ...".
+    pub(super) fn changed(&mut self, field: &str, change: impl fmt::Display, rule: &str) {
+        self.changes.0.push(Change {
+            field: field.into(),
+            change: change.to_string(),
+            reason: format!("tier {} {rule}", self.choice.tier),
+        });
+    }
+
     /// The local rule, if the kernel is to enforce it. A sandbox's only way out is its gateway, which does.
     pub fn local_in_kernel(&self) -> Option<&LocalRule> {
         let is_sandbox = self.egress.as_ref().is_some_and(|it| it.from_node);
@@ -89,16 +122,36 @@ pub struct Confined {
     pub(super) spec: Spec,
     pub(super) decision: Decision,
     pub(super) layers: Layers,
+    is_rootless_guest: bool,
 }
 
 impl Confined {
-    /// What the policy made earlier, as it comes back from the state folder.
-    pub fn from_record(spec: Spec, decision: Decision, layers: Layers) -> Self {
+    pub(super) fn new(spec: Spec, decision: Decision, layers: Layers, is_rootless: bool) -> Self {
+        let maps_only_root =
+            |it: &[IdMapping]| matches!(it, [one] if one.container_id == 0 && one.size == 1);
+        let is_rootless_guest = is_rootless
+            && decision.choice.backend == BackendKind::Runsc
+            && spec.creates(NamespaceKind::User)
+            && maps_only_root(&spec.linux.uid_mappings)
+            && maps_only_root(&spec.linux.gid_mappings);
         Self {
             spec,
             decision,
             layers,
+            is_rootless_guest,
         }
+    }
+
+    /// What the policy made earlier, as it comes back from the state folder.
+    pub fn from_record(spec: Spec, decision: Decision, layers: Layers) -> Self {
+        // A record does not say who its caller was, and need not: every release has refused root a user
+        // namespace under gVisor, so a container that has one there is an ordinary user's.
+        Self::new(spec, decision, layers, true)
+    }
+
+    /// Whether it is an ordinary user's gVisor, in a user namespace whose only id is that user.
+    pub fn is_rootless_guest(&self) -> bool {
+        self.is_rootless_guest
     }
 
     pub fn spec(&self) -> &Spec {
@@ -147,8 +200,8 @@ impl Ids {
 pub enum View {
     /// Each id is stored as the container knows it, as in its image.
     Engine,
-    /// The container's `actor` has the files of the host's `owner`. Its other ids have none, or are stored in the
-    /// reserved range.
+    /// The container's user `actor` owns the files of the host's `owner`. With `stores_others`, the container's
+    /// other users can own files too, which are stored under the reserved ids.
     Owner {
         owner: (u32, u32),
         actor: (u32, u32),

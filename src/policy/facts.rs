@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use ipnet::IpNet;
 
 use super::{BackendKind, Tier};
-use bundle::{Binding, ContainerPath, NamespaceKind};
+use bundle::{Binding, ContainerPath, Mount, NamespaceKind, Spec};
 use egress::Rule;
 use egress::secret::{Grant, Seed};
 use seccomp::Profile;
@@ -34,7 +34,7 @@ pub enum Owner {
     Container(Peer),
     /// CRI-O has made it for the container's pod, and no process is in it.
     Vacant,
-    /// The bundle says the same, but this process is in it, and is not the pod's.
+    /// The bundle says that CRI-O made it for the pod, but this process, which is not the pod's, is in it.
     Stranger(i32),
     Other,
 }
@@ -45,6 +45,43 @@ pub struct Joins {
     pub namespaces: BTreeMap<NamespaceKind, Owner>,
     /// The first container of the pod that the annotations name. They can be forged, so this only ever tightens.
     pub named_pod: Option<Peer>,
+}
+
+impl Joins {
+    /// Whether sharing a namespace of this kind with a native container puts the two in one pod. Borrowing only its
+    /// network or its host name does not.
+    pub fn makes_a_pod(kind: NamespaceKind) -> bool {
+        use NamespaceKind::{Ipc, Mount, Pid};
+        matches!(kind, Pid | Ipc | Mount)
+    }
+
+    /// Takes note of the first container of the pod that the annotations name. Under CRI-O a pod's author can name
+    /// another pod, and would get its backend, so there it counts only if one of the joined namespaces is its own.
+    pub fn name_pod(&mut self, pod: Option<Peer>, spec: &Spec) {
+        let is_joined = |pod: &Peer| self.containers().any(|(_, owner)| owner == pod);
+        self.named_pod = pod.filter(|pod| spec.pinned_pod().is_none() || is_joined(pod));
+    }
+
+    /// The container that owns the joined namespace of this kind.
+    pub fn container(&self, kind: NamespaceKind) -> Option<&Peer> {
+        match self.namespaces.get(&kind)? {
+            Owner::Container(peer) => Some(peer),
+            _ => None,
+        }
+    }
+
+    /// The owner of each joined namespace that is a container's.
+    pub fn containers(&self) -> impl Iterator<Item = (NamespaceKind, &Peer)> {
+        let kinds = self.namespaces.keys();
+        kinds.filter_map(|&kind| Some((kind, self.container(kind)?)))
+    }
+
+    /// The containers with which the bundle really shares a pod or a guest.
+    pub(super) fn peers(&self) -> impl Iterator<Item = &Peer> {
+        let is_peer =
+            |&(kind, peer): &(_, &Peer)| peer.backend.is_guest() || Self::makes_a_pod(kind);
+        self.containers().filter(is_peer).map(|(_, peer)| peer)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,7 +116,7 @@ pub struct Protected {
     pub real: PathBuf,
     /// The real path of each link on its way.
     pub links: Vec<PathBuf>,
-    /// It is safe from a workload that does not act as its owner.
+    /// Only a workload that acts as its owner could change it.
     pub needs_owner: bool,
 }
 
@@ -88,10 +125,10 @@ pub struct Protected {
 pub struct Rival {
     /// The volume, as the new container's bundle has it.
     pub path: PathBuf,
-    /// As far as the new container's user may know it.
+    /// What to call that container, without telling the new one's user more than they may know.
     pub name: String,
-    /// Both have the word that no lock matters there.
-    pub is_agreed: bool,
+    /// Both containers have declared that no lock matters on that volume.
+    pub both_say_nolock: bool,
     /// Its own `lockless_volumes` is `"refuse"`.
     pub forbids_sharing: bool,
     pub is_in_same_guest: bool,
@@ -129,8 +166,8 @@ pub struct Facts {
     pub own_files: Vec<PathBuf>,
     /// Empty unless it has a bind to write.
     pub protected: Vec<Protected>,
-    /// Its caller named paths for it, which have to be reached through no link in any tier.
-    pub has_named_paths: bool,
+    /// The host's paths that its caller named. In every tier they must be reached through no link.
+    pub named_paths: Vec<PathBuf>,
     pub bundle: PathBuf,
     pub no_pivot: bool,
     /// 0 if the kernel has no Landlock.
@@ -142,23 +179,23 @@ pub struct Facts {
     /// Its state folder, where `create` writes the files that cover the image's.
     pub folder: PathBuf,
     pub reach: Reach,
-    /// The node's own, if the tier closes them.
+    /// The node's own addresses, if the tier closes them.
     pub node_addresses: Vec<IpNet>,
     /// The operator's resolvers that listen on port 53.
     pub resolvers: Vec<IpAddr>,
-    /// Those that its engine gave it.
+    /// The resolvers that its engine gave it.
     pub own_resolvers: Vec<IpAddr>,
-    /// Those that its caller asks for.
+    /// The secrets that its caller asks for.
     pub secrets: Vec<Grant>,
-    /// Present if anybody asks for one.
+    /// The seed of the placeholders. Present if anybody asks for a secret.
     pub seed: Option<Seed>,
     /// The limits of the container that owns the guest that it joins.
     pub guest_limits: Option<Binding>,
     pub rivals: Vec<Rival>,
     /// Whether the process needs a passwd entry even though it is not root.
     pub names_user: bool,
-    /// Of the binds' sources, where that can matter. `files` then has the folders above each of its names that
-    /// is in `owned_host_paths`.
+    /// The origin of each bind's source, where that can matter. For a source in `owned_host_paths`, `files` then
+    /// also has the folders above it.
     pub origins: BTreeMap<PathBuf, Origin>,
     /// Docker's data folder, if it is not the usual one.
     pub docker_data: Option<PathBuf>,
@@ -178,13 +215,22 @@ pub struct Facts {
     pub disk: Option<String>,
     /// The folder that shows through that root.
     pub beneath: Option<PathBuf>,
-    /// But it is the root of a node that is itself in a user namespace.
-    pub is_nodes_root: bool,
+    /// The rootless caller is the root of a node that is itself in a user namespace.
+    pub is_nested_root: bool,
 }
 
 impl Facts {
     /// Where `path` really leads, or itself if it does not exist.
     pub(super) fn real<'a>(&'a self, path: &'a Path) -> &'a Path {
         self.files.get(path).map_or(path, |file| &file.real)
+    }
+
+    /// Whether `real` is, or lies beneath, the place to which one of `folders` leads.
+    pub(super) fn is_within(&self, real: &Path, folders: &[PathBuf]) -> bool {
+        folders.iter().any(|it| real.starts_with(self.real(it)))
+    }
+
+    pub(super) fn is_workspace(&self, mount: &Mount) -> bool {
+        self.workspace.as_ref() == Some(&mount.destination)
     }
 }

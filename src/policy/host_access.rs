@@ -5,8 +5,8 @@ use std::path::Path;
 
 use super::DeviceId::{Block, Character};
 use super::confiner::Confiner;
-use super::{DeviceId, Facts, Owner, host_paths, protected};
-use base::error::{Error, Result};
+use super::{DeviceId, Facts, Owner, Peer, host_paths, protected};
+use base::error::{Result, ensure};
 use bundle::{DEFAULT_DEVICES, Device, DeviceRule, Mount, NamespaceKind, Spec};
 
 /// The kernel's filesystems that a container may have, each at its usual place.
@@ -19,47 +19,45 @@ const KERNEL_FILESYSTEMS: [(&str, &str); 6] = [
     ("mqueue", "/dev/mqueue"),
 ];
 
+const UNSHARE: &str = "Make it private or a slave";
+
+/// In every tier. A restart or a pool's refill binds a named path again, and a workload may have put a link on its
+/// way since.
+pub(super) fn refuse_new_links(facts: &Facts) -> Result<()> {
+    for path in &facts.named_paths {
+        let real = facts.real(path);
+        ensure!(
+            real == path,
+            "{path:?} has become a link, or lies behind one, to {real:?}"
+        );
+    }
+    Ok(())
+}
+
 pub(super) fn refuse(confiner: &Confiner, spec: &Spec, facts: &Facts) -> Result<()> {
-    let check = Check { confiner, facts };
+    let (check, linux) = (Check { confiner, facts }, &spec.linux);
     check.namespaces(spec)?;
     if facts.no_pivot {
-        return check.deny(
-            "--no-pivot leaves the host's mounts within reach",
-            "Drop that flag",
-        );
+        let what = "--no-pivot leaves the host's mounts within reach";
+        return check.deny(what, "Drop that flag");
     }
-    if spec.linux.rootfs_propagation.ends_with("shared") {
-        return check.deny(
-            "the root has shared propagation",
-            "Make it private or a slave",
-        );
+    if linux.rootfs_propagation.ends_with("shared") {
+        return check.deny("the root has shared propagation", UNSHARE);
     }
-    if let Some(name) = spec.linux.net_devices.keys().next() {
-        return check.deny(
-            format!("it takes the host's network device {name:?}"),
-            "Remove it",
-        );
+    if let Some(name) = linux.net_devices.keys().next() {
+        let what = format!("it takes the host's network device {name:?}");
+        return check.deny(what, "Remove it");
     }
-    facts
-        .beneath
-        .iter()
-        .chain([&spec.root.path])
-        .try_for_each(|it| check.root(it))?;
-    spec.mounts
-        .iter()
-        .try_for_each(|mount| check.second_view(mount, &spec.root.path))?;
-    spec.mounts
-        .iter()
-        .try_for_each(|mount| check.mount(mount))?;
-    spec.linux
-        .devices
-        .iter()
-        .try_for_each(|device| check.device(device))?;
-    spec.linux
-        .resources
-        .devices
-        .iter()
-        .try_for_each(|rule| check.device_rule(rule))
+    for root in facts.beneath.iter().chain([&spec.root.path]) {
+        check.root(root)?;
+    }
+    for mount in &spec.mounts {
+        check.second_view(mount, &spec.root.path)?;
+    }
+    spec.mounts.iter().try_for_each(|it| check.mount(it))?;
+    linux.devices.iter().try_for_each(|it| check.device(it))?;
+    let mut rules = linux.resources.devices.iter();
+    rules.try_for_each(|rule| check.device_rule(rule))
 }
 
 /// Docker allows 5:1 to every container. That is the host's console, which a node in the image would
@@ -72,11 +70,8 @@ pub(super) fn drop_console_rule(confiner: &mut Confiner, spec: &mut Spec, facts:
     let is_allowed = Check { confiner, facts }.is_allowed_device(console);
     let rules = &mut spec.linux.resources.devices;
     if !is_allowed && rules.extract_if(.., is_console).count() > 0 {
-        confiner.changed(
-            "linux.resources.devices",
-            "the rule for 5:1 removed",
-            "has no use of the host's console",
-        );
+        let rule = "has no use of the host's console";
+        confiner.changed("linux.resources.devices", "the rule for 5:1 removed", rule);
     }
 }
 
@@ -87,74 +82,54 @@ struct Check<'a> {
 
 impl Check<'_> {
     fn deny(&self, what: impl Display, fix: impl Display) -> Result<()> {
-        let cause = format!("allows no host access, and {what}");
-        Err(Error::refused(
-            self.confiner.tier,
-            cause,
-            format!("{fix}, or use the trusted tier."),
-        ))
+        let why = format!("allows no host access, and {what}");
+        let fix = format!("{fix}, or use the trusted tier.");
+        self.confiner.tier.refuse(why, fix)
     }
 
     fn deny_unless_listed(&self, what: impl Display, key: &str) -> Result<()> {
-        self.deny(
-            what,
-            format!("Remove it, list it in {}", self.confiner.setting(key)),
-        )
+        let setting = self.confiner.setting(key);
+        self.deny(what, format!("Remove it, list it in {setting}"))
     }
 
     fn namespaces(&self, spec: &Spec) -> Result<()> {
         use NamespaceKind::{Ipc, Mount, Network, Pid, Uts};
         for kind in [Mount, Pid, Network, Ipc, Uts] {
-            if spec.creates(kind) {
-                continue;
-            }
-            let fix = format!("Give it a {kind} namespace of its own");
-            match self.facts.joins.namespaces.get(&kind) {
+            let what = match self.facts.joins.namespaces.get(&kind) {
+                _ if spec.creates(kind) => continue,
                 // Its mounts, which the joiner would live with, were never held to this tier.
-                Some(Owner::Container(peer)) if kind == Mount && peer.tier < self.confiner.tier => {
-                    return self.deny(
-                        format!(
-                            "it joins the mounts of the {} container {}",
-                            peer.tier, peer.id
-                        ),
-                        fix,
-                    );
+                Some(Owner::Container(Peer { id, tier, .. }))
+                    if kind == Mount && *tier < self.confiner.tier =>
+                {
+                    format!("it joins the mounts of the {tier} container {id}")
                 }
-                Some(Owner::Container(_) | Owner::Vacant) => {}
-                Some(Owner::Stranger(pid)) => {
-                    return self.deny(format!("the process {pid}, which is not its pod's, is in the {kind} namespace that it joins"), fix);
-                }
-                Some(Owner::Other) if matches!(kind, Network | Uts) => {}
+                Some(Owner::Container(_) | Owner::Vacant) => continue,
+                Some(Owner::Stranger(pid)) => format!(
+                    "the process {pid}, which is not its pod's, is in the {kind} namespace that it joins"
+                ),
+                Some(Owner::Other) if matches!(kind, Network | Uts) => continue,
                 Some(Owner::Other) => {
-                    let what =
-                        format!("the {kind} namespace that it joins is no Stockade container's");
-                    return self.deny(what, fix);
+                    format!("the {kind} namespace that it joins is no Stockade container's")
                 }
                 Some(Owner::Host) | None => {
-                    return self.deny(
-                        format!("the bundle asks for the host's {kind} namespace"),
-                        fix,
-                    );
+                    format!("the bundle asks for the host's {kind} namespace")
                 }
-            }
+            };
+            return self.deny(what, format!("Give it a {kind} namespace of its own"));
         }
         Ok(())
     }
 
     fn links(&self, path: &Path) -> Result<()> {
-        match self
-            .facts
-            .files
-            .get(path)
-            .and_then(|it| it.planted_link.as_ref())
-        {
-            Some(why) => Err(Error::refused(
-                self.confiner.tier,
-                format!("does not mount {path:?}: {why}"),
-                "Only root's links are followed.",
-            )),
-            None => Ok(()),
+        let file = self.facts.files.get(path);
+        if let Some(problem) = file.and_then(|it| it.planted_link.as_ref()) {
+            let why = format!("does not mount {path:?}: {problem}");
+            return self
+                .confiner
+                .tier
+                .refuse(why, "Only root's links are followed.");
         }
+        Ok(())
     }
 
     fn root(&self, path: &Path) -> Result<()> {
@@ -173,12 +148,9 @@ impl Check<'_> {
         let source = self.facts.real(Path::new(&mount.source));
         let root = self.facts.real(root);
         let is_kernel = |inside: &Path| ["proc", "sys"].iter().any(|name| inside.starts_with(name));
-
         if mount.is_bind() && source.strip_prefix(root).is_ok_and(is_kernel) {
-            let what = format!(
-                "its bind at {} shows its own /proc or /sys again, unmasked",
-                mount.destination
-            );
+            let at = &mount.destination;
+            let what = format!("its bind at {at} shows its own /proc or /sys again, unmasked");
             return self.deny(what, "Remove that mount");
         }
         Ok(())
@@ -188,7 +160,7 @@ impl Check<'_> {
         let (kind, at) = (mount.kind.as_str(), &mount.destination);
         if mount.has_option("shared") || mount.has_option("rshared") {
             let what = format!("the mount at {at} has shared propagation");
-            return self.deny(what, "Make it private or a slave");
+            return self.deny(what, UNSHARE);
         }
         if mount.has_option("remount") {
             return self.deny(format!("it remounts {at}"), "Remove that mount");
@@ -196,9 +168,7 @@ impl Check<'_> {
         if mount.is_bind() {
             return self.bind(mount);
         }
-        let is_usual = KERNEL_FILESYSTEMS
-            .iter()
-            .any(|&(name, place)| name == kind && *at == *place);
+        let is_usual = KERNEL_FILESYSTEMS.contains(&(kind, at.as_str()));
         if kind != "tmpfs" && !is_usual {
             let what = format!("it mounts a filesystem of type {kind:?} at {at}");
             return self.deny(what, "Mount it on the host and bind it");
@@ -227,16 +197,14 @@ impl Check<'_> {
             return self
                 .deny_unless_listed(format!("{binds}, exposing {exposed}"), "allowed_host_paths");
         }
-        match protected::within_reach(mount, self.confiner.rules, self.facts) {
-            Some(what) => self.deny(
-                format!("{binds}, through which it could replace {what}"),
-                format!(
-                    "Make that mount read-only, give it a folder of its own, list it in {}",
-                    self.confiner.setting("allowed_host_paths")
-                ),
-            ),
-            None => Ok(()),
-        }
+        let Some(exposed) = protected::within_reach(mount, self.confiner.rules, self.facts) else {
+            return Ok(());
+        };
+        let what = format!("{binds}, through which it could replace {exposed}");
+        let setting = self.confiner.setting("allowed_host_paths");
+        let fix =
+            format!("Make that mount read-only, give it a folder of its own, list it in {setting}");
+        self.deny(what, fix)
     }
 
     fn device(&self, device: &Device) -> Result<()> {
@@ -273,24 +241,15 @@ impl Check<'_> {
     }
 
     fn is_allowed_path(&self, path: &Path) -> bool {
-        let real = self.facts.real(path);
-        self.confiner
-            .rules
-            .allowed_host_paths
-            .iter()
-            .any(|ok| real.starts_with(self.facts.real(ok)))
+        let allowed = &self.confiner.rules.allowed_host_paths;
+        self.facts.is_within(self.facts.real(path), allowed)
     }
 
     /// Devices are compared by number, since a bundle may give one any name.
     fn is_allowed_device(&self, id: DeviceId) -> bool {
         let defaults = DEFAULT_DEVICES.map(|(_, major, minor)| Character(major, minor));
-        let is_listed = |path| {
-            self.facts
-                .files
-                .get(path)
-                .is_some_and(|it| it.device == Some(id))
-        };
-        let listed = &self.confiner.rules.allowed_devices;
-        defaults.contains(&id) || id == Character(5, 2) || listed.iter().any(is_listed)
+        let listed = self.confiner.rules.allowed_devices.iter();
+        let mut listed = listed.filter_map(|path| self.facts.files.get(path)?.device);
+        defaults.contains(&id) || id == Character(5, 2) || listed.any(|it| it == id)
     }
 }

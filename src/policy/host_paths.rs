@@ -48,18 +48,14 @@ const PER_CONTAINER: [&str; 9] = [
 
 /// Every path that the checks compare against, besides Stockade's own files.
 pub fn guarded_paths() -> impl Iterator<Item = &'static Path> {
-    let tables = [
-        &SYSTEM_FOLDERS[..],
-        &KERNEL_FOLDERS,
-        &ENGINE_SOCKETS,
-        &ENGINE_FOLDERS,
-    ];
-    tables.into_iter().flatten().map(Path::new)
+    let folders = SYSTEM_FOLDERS.into_iter().chain(KERNEL_FOLDERS);
+    let engines = ENGINE_SOCKETS.into_iter().chain(ENGINE_FOLDERS);
+    folders.chain(engines).map(Path::new)
 }
 
 /// What a container would reach with `path` as its root. Engines keep roots in their own folders.
 pub(super) fn root_exposes(path: &Path, facts: &Facts) -> Option<String> {
-    names(path, facts).find_map(|name| holds_guarded(name, facts).or_else(|| is_kernel(name)))
+    names(path, facts).find_map(|name| guarded_within(name, facts).or_else(|| kernel_part(name)))
 }
 
 /// What a container would reach through a bind of `path`, if it is anything guarded.
@@ -69,53 +65,40 @@ pub(super) fn bind_exposes(path: &Path, facts: &Facts) -> Option<String> {
         return Some("an engine's socket".into());
     }
     root_exposes(path, facts)
-        .or_else(|| names(path, facts).find_map(|name| is_private(name, facts)))
+        .or_else(|| names(path, facts).find_map(|name| private_part(name, facts)))
 }
 
 fn names<'a>(path: &'a Path, facts: &'a Facts) -> impl Iterator<Item = &'a Path> {
-    let aliases = facts
-        .files
-        .get(path)
-        .into_iter()
-        .flat_map(|file| &file.aliases);
-    [facts.real(path)]
-        .into_iter()
-        .chain(aliases.map(PathBuf::as_path))
+    let file = facts.files.get(path).into_iter();
+    let aliases = file.flat_map(|it| &it.aliases).map(PathBuf::as_path);
+    [facts.real(path)].into_iter().chain(aliases)
 }
 
-fn holds_guarded(name: &Path, facts: &Facts) -> Option<String> {
+fn guarded_within(name: &Path, facts: &Facts) -> Option<String> {
     if name == Path::new("/") {
         return Some("the host's root".into());
     }
     let holds =
         |guarded: &&Path| guarded.starts_with(name) || facts.real(guarded).starts_with(name);
-    let own = facts.own_files.iter().map(PathBuf::as_path).find(holds);
-    let host = || guarded_paths().find(|guarded| holds(guarded));
-    host()
-        .map(|guarded| format!("the host's {}", guarded.display()))
-        .or_else(|| own.map(|own| format!("Stockade's own {}", own.display())))
+    if let Some(guarded) = guarded_paths().find(holds) {
+        return Some(format!("the host's {}", guarded.display()));
+    }
+    let own = facts.own_files.iter().map(PathBuf::as_path).find(holds)?;
+    Some(format!("Stockade's own {}", own.display()))
 }
 
-fn is_kernel(name: &Path) -> Option<String> {
+fn kernel_part(name: &Path) -> Option<String> {
     // What somebody keeps in a folder of their own in /dev/shm is ordinary data.
-    if name
-        .parent()
-        .is_some_and(|parent| parent.starts_with("/dev/shm"))
-    {
+    if name.parent().is_some_and(|it| it.starts_with("/dev/shm")) {
         return None;
     }
-    let folder = KERNEL_FOLDERS
-        .iter()
-        .find(|folder| name.starts_with(folder))?;
+    let folder = KERNEL_FOLDERS.iter().find(|it| name.starts_with(it))?;
     Some(format!("part of the host's {folder}"))
 }
 
-fn is_private(name: &Path, facts: &Facts) -> Option<String> {
-    if let Some(own) = facts
-        .own_files
-        .iter()
-        .find(|own| name.starts_with(facts.real(own)))
-    {
+fn private_part(name: &Path, facts: &Facts) -> Option<String> {
+    let holds = |own: &&PathBuf| name.starts_with(facts.real(own));
+    if let Some(own) = facts.own_files.iter().find(holds) {
         return Some(format!("Stockade's own {}", own.display()));
     }
     ENGINE_FOLDERS.iter().find_map(|folder| {
@@ -131,10 +114,8 @@ fn is_private(name: &Path, facts: &Facts) -> Option<String> {
 /// Whether an engine keeps it, in its usual place.
 pub fn is_in_engines_folder(real: &Path) -> bool {
     let podmans = ["/var/lib/containers/storage", "/run/containers/storage"];
-    ENGINE_FOLDERS
-        .iter()
-        .chain(&podmans)
-        .any(|it| real.starts_with(it))
+    let mut folders = ENGINE_FOLDERS.iter().chain(&podmans);
+    folders.any(|it| real.starts_with(it))
 }
 
 /// The folders that hold every container's volumes, and the kernel's.
@@ -150,9 +131,7 @@ pub fn whole_node_folders() -> impl Iterator<Item = &'static Path> {
 }
 
 pub fn engine_socket_names() -> impl Iterator<Item = &'static str> {
-    ENGINE_SOCKETS
-        .iter()
-        .filter_map(|socket| socket.rsplit('/').next())
+    ENGINE_SOCKETS.iter().filter_map(|it| it.rsplit('/').next())
 }
 
 fn has_engine_socket(file: &HostFile) -> bool {

@@ -1,16 +1,13 @@
 //! Who a container is on the host: whether it leases ids, and whose rights it has on each bind.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::abilities::HOST_PROCESSES;
-use super::choice::{Choice, joined_peers};
 use super::confiner::Confiner;
-use super::decision::{Changes, Ids, View};
-use super::facts::Facts;
+use super::decision::{Decision, View};
+use super::facts::{Facts, Peer};
 use super::keys::{RootUser, Rules};
 use super::storage;
-use base::error::{Error, Result};
+use base::error::Result;
 use bundle::lease::COUNT;
 use bundle::{IdMapping, Mount, NamespaceKind, Spec, User};
 
@@ -27,12 +24,16 @@ pub const CONTAINED: [&str; 8] = [
 ];
 
 impl Rules {
+    pub fn contains_root(&self) -> bool {
+        self.root_user == RootUser::Contain
+    }
+
     pub fn has_private_ids(&self) -> bool {
-        self.private_ids || self.root_user == RootUser::Contain
+        self.private_ids || self.contains_root()
     }
 
     /// With what `contain` implies, so that two tables compare key by key.
-    pub(super) fn spelled_out(&self) -> Self {
+    pub(super) fn with_implied_keys(&self) -> Self {
         Self {
             private_ids: self.has_private_ids(),
             ..self.clone()
@@ -41,322 +42,228 @@ impl Rules {
 
     /// The capabilities that a process keeps if its bundle has them.
     pub fn kept_capabilities(&self) -> impl Iterator<Item = &str> {
-        let contained = CONTAINED
-            .into_iter()
-            .filter(|_| self.root_user == RootUser::Contain);
-        self.keep_capabilities
-            .iter()
-            .map(String::as_str)
-            .chain(contained)
+        let listed = self.keep_capabilities.iter().map(String::as_str);
+        listed.chain(CONTAINED.into_iter().filter(|_| self.contains_root()))
     }
 }
 
 /// Decides whether it leases ids from `range`, or shares those of a container that it joins.
 pub(super) fn lease(
     confiner: &mut Confiner,
-    choice: &Choice,
     spec: &mut Spec,
     facts: &Facts,
     range: (u32, u32),
-) -> Result<Ids> {
+) -> Result<()> {
     const RULE: &str = "has no id of the host's";
-    let peers = joined_peers(&facts.joins);
-    let shared = peers.iter().find_map(|it| it.lease);
+    let shared = facts.joins.peers().find_map(|it| it.lease);
     if !confiner.rules.has_private_ids() && shared.is_none() {
-        return Ok(Ids::default());
+        return Ok(());
     }
-    if facts.is_rootless && !facts.is_nodes_root {
-        confiner.changed(
-            "linux.uidMappings",
-            "none leased: it is the caller, with any ids of the caller's in /etc/subuid",
-            "can lease ids only for root",
-        );
-        return Ok(Ids::default());
+    if facts.is_rootless && !facts.is_nested_root {
+        let change = "none leased: it is the caller, with any ids of the caller's in /etc/subuid";
+        confiner.changed("linux.uidMappings", change, "can lease ids only for root");
+        return Ok(());
     }
-    let linux = &mut spec.linux;
-    let maps_root = |it: &[IdMapping]| it.is_empty() || it.iter().any(|range| range.host_id == 0);
-    if linux
-        .namespaces
-        .iter()
-        .any(|it| it.kind == NamespaceKind::User)
-    {
+    if spec.namespace(NamespaceKind::User).is_some() {
+        let linux = &mut spec.linux;
+        let maps_root = |it: &[IdMapping]| it.is_empty() || it.iter().any(|one| one.host_id == 0);
         if !maps_root(&linux.uid_mappings) && !maps_root(&linux.gid_mappings) {
-            return Ok(Ids::default());
+            return Ok(());
         }
         linux.namespaces.retain(|it| it.kind != NamespaceKind::User);
         (linux.uid_mappings, linux.gid_mappings) = Default::default();
+        let change = "the user namespace removed, which maps the host's root";
         for field in ["linux.namespaces", "linux.uidMappings", "linux.gidMappings"] {
-            confiner.changed(
-                field,
-                "the user namespace removed, which maps the host's root",
-                RULE,
-            );
+            confiner.changed(field, change, RULE);
         }
     }
-    let refuse = |why: String, fix| Err(Error::refused(choice.tier, why, fix));
-    if facts.is_nodes_root {
-        return refuse(
-            "leases ids, and this node is in a user namespace, where it has none to lease".into(),
-            "Give the container a user namespace that does not map root, or remap its root.",
-        );
+    let tier = confiner.tier;
+    if facts.is_nested_root {
+        let why = "leases ids, and this node is in a user namespace, where it has none to lease";
+        let fix = "Give the container a user namespace that does not map root, or remap its root.";
+        return tier.refuse(why, fix);
     }
     if let Some(mount) = spec.mounts.iter().find(|it| it.is_idmapped()) {
-        let why = format!(
-            "leases the container's ids, and the mount at {} has mappings of its own",
-            mount.destination
-        );
-        return refuse(
-            why,
-            "Remove them, or give the container a user namespace that does not map root.",
-        );
+        let at = &mount.destination;
+        let why =
+            format!("leases the container's ids, and the mount at {at} has mappings of its own");
+        let fix = "Remove them, or give the container a user namespace that does not map root.";
+        return tier.refuse(why, fix);
     }
-    let is_guest = !choice.backend.can(&HOST_PROCESSES);
-    if let Some(peer) = peers
-        .iter()
-        .find(|it| it.lease.map_or(is_guest, |first| Some(first) != shared))
-    {
+    let is_guest = confiner.decision.choice.backend.is_guest();
+    let has_other_ids = |it: &&Peer| it.lease.map_or(is_guest, |first| Some(first) != shared);
+    if let Some(Peer { id, .. }) = facts.joins.peers().find(has_other_ids) {
         let why = format!(
-            "gives a pod one lease of ids, and the container {} that it joins has other ids",
-            peer.id
+            "gives a pod one lease of ids, and the container {id} that it joins has other ids"
         );
-        return refuse(why, "Give the whole pod one profile.");
+        return tier.refuse(why, "Give the whole pod one profile.");
     }
-    let change = if shared.is_some() {
-        "those of its pod".into()
-    } else {
-        format!("{COUNT} leased from {}:{}", range.0, range.1)
+    let change = match shared {
+        Some(_) => "those of its pod".into(),
+        None => format!("{COUNT} leased from {}:{}", range.0, range.1),
     };
     confiner.changed("linux.uidMappings", change, RULE);
-    confiner.is_leased = true;
-    Ok(Ids {
-        range: Some(range),
-        first: shared,
-        ..Ids::default()
-    })
+    (confiner.decision.ids.range, confiner.decision.ids.first) = (Some(range), shared);
+    Ok(())
 }
 
 pub(super) fn fit_user(confiner: &Confiner, user: &User) -> Result<()> {
-    match [user.uid, user.gid]
-        .iter()
-        .chain(&user.additional_gids)
-        .find(|&&id| confiner.is_leased && id >= COUNT)
-    {
-        Some(id) => Err(Error::refused(
-            confiner.tier,
-            format!("leases the ids below {COUNT}, and the process asks for {id}"),
-            "Run it with lower ids.",
-        )),
-        None => Ok(()),
+    let ids = [&user.uid, &user.gid].into_iter();
+    match ids.chain(&user.additional_gids).find(|&&id| id >= COUNT) {
+        Some(id) if confiner.decision.ids.is_leased() => {
+            let why = format!("leases the ids below {COUNT}, and the process asks for {id}");
+            confiner.tier.refuse(why, "Run it with lower ids.")
+        }
+        _ => Ok(()),
     }
 }
 
-/// Decides how each bind is shown. `rules` are `None` in `trusted`, where only a workspace is mapped.
-/// Call it once the mounts and the user are final.
+/// Decides how each bind is shown. In `trusted` only a workspace is mapped. Call it once the mounts and the user
+/// are final. `was_root` says that the first process was root before the policy gave it another user.
 pub(super) fn show_binds(
-    ids: &mut Ids,
-    changes: &mut Changes,
-    choice: &Choice,
-    rules: Option<&Rules>,
+    decision: &mut Decision,
     spec: &Spec,
     facts: &Facts,
+    was_root: bool,
 ) -> Result<()> {
-    let Some(user) = spec
-        .process
-        .as_ref()
-        .map(|it| facts.actor.unwrap_or((it.user.uid, it.user.gid)))
-    else {
+    let Some(process) = &spec.process else {
         return Ok(());
     };
-    let has_own_users = facts.is_rootless || spec.namespace(NamespaceKind::User).is_some();
-    let is_remapped = changes.0.iter().any(|it| it.field == "process.user.uid");
-    let binds = Vec::from_iter(
-        spec.mounts
-            .iter()
-            .enumerate()
-            .filter(|(_, it)| it.is_bind()),
-    );
-    let view = |mount: &Mount| {
-        let (source, own) = (Path::new(&mount.source), |owner| View::Owner {
-            owner,
-            actor: user,
-            stores_others: false,
-        });
-        let file = facts
-            .files
-            .get(source)
-            .or_else(|| facts.files.values().find(|it| it.real == source));
-        if facts.workspace.as_ref() == Some(&mount.destination) {
-            return file.map(|it| own(it.owner));
-        }
-        let rules = rules.filter(|_| file.is_none_or(|it| it.device.is_none()))?;
-        let actor = if rules.root_user == RootUser::Contain {
-            (0, 0)
-        } else {
-            user
-        };
-        match (ids.is_leased(), storage::is_engines(source, facts)) {
-            (true, true) => Some(View::Engine),
-            (true, false) => Some(storage::owner(source, rules, facts, actor).map_or(
-                own(rules.user),
-                |owner| View::Owner {
-                    owner,
-                    actor,
-                    stores_others: true,
-                },
-            )),
-            // The kubelet writes a Secret for the root that the container was to be.
-            (false, _) => {
-                (is_remapped && mount.is_read_only() && storage::is_projected(source, facts))
-                    .then(|| own((0, 0)))
-            }
-        }
-    };
-    let views = BTreeMap::from_iter(
-        binds
-            .iter()
-            .filter(|_| !has_own_users)
-            .filter_map(|&(index, mount)| Some((index, view(mount)?))),
-    );
-    for (&index, view) in &views {
-        let (
-            mount,
-            View::Owner {
-                owner: owner @ (uid, gid),
-                stores_others,
-                ..
-            },
-        ) = (&spec.mounts[index], *view)
-        else {
-            continue;
-        };
-        let is_other = ids.is_leased()
-            && !stores_others
-            && facts.workspace.as_ref() != Some(&mount.destination)
-            && rules.is_some_and(|it| it.user == owner);
-        let (how, rule) = if is_other {
-            (
-                "has only the rights of",
-                "does not have that folder in owned_host_paths",
-            )
-        } else {
-            ("acts as", "maps that folder's owner")
-        };
-        if !is_other || !mount.is_read_only() {
-            changes.add(
-                "mounts",
-                format_args!("at {} it {how} {uid}:{gid}", mount.destination),
-                format_args!("tier {} {rule}", choice.tier),
-            );
+    let user = facts.actor.unwrap_or((process.user.uid, process.user.gid));
+    let can_map = !facts.is_rootless && spec.namespace(NamespaceKind::User).is_none();
+    let mounts = spec.mounts.iter().enumerate();
+    for (index, mount) in mounts.filter(|(_, it)| can_map && it.is_bind()) {
+        if let Some(view) = view_of(mount, decision, facts, user, was_root) {
+            decision.ids.views.insert(index, view);
+            record_view(decision, mount, view, facts);
         }
     }
-    ids.views = views;
-    refuse_foreign_mappings(choice, rules, spec, facts)?;
-    forbid_set_id(ids, changes, choice, rules, spec, facts)
+    refuse_foreign_mappings(decision, spec, facts)?;
+    forbid_set_id(decision, spec, facts)
+}
+
+fn view_of(
+    mount: &Mount,
+    decision: &Decision,
+    facts: &Facts,
+    user: (u32, u32),
+    was_root: bool,
+) -> Option<View> {
+    let source = Path::new(&mount.source);
+    let as_user = |owner| View::Owner {
+        owner,
+        actor: user,
+        stores_others: false,
+    };
+    let by_real_path = || facts.files.values().find(|it| it.real == source);
+    let file = facts.files.get(source).or_else(by_real_path);
+    if facts.is_workspace(mount) {
+        return Some(as_user(file?.owner));
+    }
+    let is_device = file.is_some_and(|it| it.device.is_some());
+    let rules = decision.rules.as_ref().filter(|_| !is_device)?;
+    if !decision.ids.is_leased() {
+        // The kubelet writes a Secret for the root that the container was to be.
+        let is_roots = was_root && mount.is_read_only() && storage::is_projected(source, facts);
+        return is_roots.then(|| as_user((0, 0)));
+    }
+    if storage::is_engines(source, facts) {
+        return Some(View::Engine);
+    }
+    let actor = if rules.contains_root() { (0, 0) } else { user };
+    Some(match storage::owner(source, rules, facts, actor) {
+        Some(owner) => View::Owner {
+            owner,
+            actor,
+            stores_others: true,
+        },
+        None => as_user(rules.user),
+    })
+}
+
+fn record_view(decision: &mut Decision, mount: &Mount, view: View, facts: &Facts) {
+    let View::Owner {
+        owner,
+        stores_others,
+        ..
+    } = view
+    else {
+        return;
+    };
+    let (at, (uid, gid)) = (&mount.destination, owner);
+    if !decision.ids.is_leased() || stores_others || facts.is_workspace(mount) {
+        let change = format!("at {at} it acts as {uid}:{gid}");
+        decision.changed("mounts", change, "maps that folder's owner");
+    } else if !mount.is_read_only() {
+        let change = format!("at {at} it has only the rights of {uid}:{gid}");
+        let rule = "does not have that folder in owned_host_paths";
+        decision.changed("mounts", change, rule);
+    }
+}
+
+/// Whether a contained root has an id-mapped mount of the bundle's, of a folder that no engine made.
+fn maps_a_hosts_folder(mount: &Mount, rules: &Rules, facts: &Facts) -> bool {
+    rules.contains_root()
+        && mount.is_idmapped()
+        && !storage::is_engines(mount.source.as_ref(), facts)
 }
 
 /// In a user namespace of the bundle's, such a mount makes its root the host's.
-fn refuse_foreign_mappings(
-    choice: &Choice,
-    rules: Option<&Rules>,
-    spec: &Spec,
-    facts: &Facts,
-) -> Result<()> {
-    let Some(rules) = rules.filter(|it| it.root_user == RootUser::Contain) else {
-        return Ok(());
-    };
-    let is_foreign = |source: &Path| {
-        !storage::is_engines(source, facts)
-            && storage::owner(source, rules, facts, (0, 0)).is_none()
-    };
-    match spec
-        .mounts
-        .iter()
-        .find(|it| it.is_idmapped() && is_foreign(it.source.as_ref()))
-    {
-        Some(mount) => Err(Error::refused(
-            choice.tier,
-            format!(
-                "contains root, and the id-mapped mount at {} would give it the rights of the host's",
-                mount.destination
-            ),
-            "Remove it, or list its source in owned_host_paths.",
-        )),
-        None => Ok(()),
+fn refuse_foreign_mappings(decision: &Decision, spec: &Spec, facts: &Facts) -> Result<()> {
+    for mount in &spec.mounts {
+        if let Some(rules) = &decision.rules
+            && maps_a_hosts_folder(mount, rules, facts)
+            && storage::owner(mount.source.as_ref(), rules, facts, (0, 0)).is_none()
+        {
+            let at = &mount.destination;
+            let why = format!(
+                "contains root, and the id-mapped mount at {at} would give it the rights of the host's"
+            );
+            let fix = "Remove it, or list its source in owned_host_paths.";
+            return decision.choice.tier.refuse(why, fix);
+        }
     }
+    Ok(())
 }
 
-/// Denies both bits wherever one could be root's, or that of a group that is not one user's own.
-fn forbid_set_id(
-    ids: &mut Ids,
-    changes: &mut Changes,
-    choice: &Choice,
-    rules: Option<&Rules>,
-    spec: &Spec,
-    facts: &Facts,
-) -> Result<()> {
-    let is_unsafe = |&(index, mount): &(usize, &Mount)| {
-        !mount.is_read_only()
-            && match ids.views.get(&index) {
-                Some(&View::Owner {
-                    owner: (uid, gid),
-                    stores_others,
-                    ..
-                }) => {
-                    let is_folders =
-                        stores_others || facts.workspace.as_ref() == Some(&mount.destination);
-                    let is_served_by_root =
-                        !ids.is_leased() && !choice.backend.can(&HOST_PROCESSES);
-                    uid == 0
-                        || gid != uid
-                        || is_served_by_root
-                        || !is_folders && (uid, gid) != Rules::default().user
-                }
-                Some(View::Engine) => false,
-                None => {
-                    mount.is_idmapped()
-                        && rules.is_some_and(|it| it.root_user == RootUser::Contain)
-                        && !storage::is_engines(mount.source.as_ref(), facts)
-                }
-            }
+/// Denies the setuid and setgid bits wherever one could be root's, or that of a group that is not one user's own.
+fn forbid_set_id(decision: &mut Decision, spec: &Spec, facts: &Facts) -> Result<()> {
+    let (ids, rules) = (&decision.ids, decision.rules.as_ref());
+    let usual_user = Rules::default().user;
+    let is_served_by_root = !ids.is_leased() && decision.choice.backend.is_guest();
+    let is_unsafe = |&(index, mount): &(usize, &Mount)| match ids.views.get(&index) {
+        _ if mount.is_read_only() => false,
+        Some(&View::Owner {
+            owner,
+            stores_others,
+            ..
+        }) => {
+            let is_expected = stores_others || facts.is_workspace(mount) || owner == usual_user;
+            owner.0 == 0 || owner.0 != owner.1 || is_served_by_root || !is_expected
+        }
+        Some(View::Engine) => false,
+        None => rules.is_some_and(|it| maps_a_hosts_folder(mount, it, facts)),
     };
-    let place = spec
-        .mounts
-        .iter()
-        .enumerate()
-        .find(is_unsafe)
-        .map(|(_, it)| &it.destination);
+    let found = spec.mounts.iter().enumerate().find(is_unsafe);
+    let place = found.map(|(_, mount)| mount.destination.as_str());
     // Containers with one lease can pass each other descriptors, and a pod's first does not know its others' volumes.
-    let peers = Vec::from_iter(
-        joined_peers(&facts.joins)
-            .into_iter()
-            .filter(|it| it.lease.is_some()),
-    );
-    if let Some((place, peer)) = place.zip(peers.iter().find(|it| !it.forbids_set_id)) {
+    let peers = Vec::from_iter(facts.joins.peers().filter(|it| it.lease.is_some()));
+    if let Some((place, Peer { id, .. })) = place.zip(peers.iter().find(|it| !it.forbids_set_id)) {
         let why = format!(
-            "allows no setuid program at {place}, and the container {} that it joins could make one",
-            peer.id
+            "allows no setuid program at {place}, and the container {id} that it joins could make one"
         );
-        return Err(Error::refused(
-            choice.tier,
-            why,
-            "Give that folder to an ordinary user and that user's own group.",
-        ));
+        let fix = "Give that folder to an ordinary user and that user's own group.";
+        return decision.choice.tier.refuse(why, fix);
     }
     let may_come = facts.pod.is_some()
         && ids.is_leased()
-        && rules
-            .is_some_and(|it| !it.owned_host_paths.is_empty() || it.user != Rules::default().user);
+        && rules.is_some_and(|it| !it.owned_host_paths.is_empty() || it.user != usual_user);
     if place.is_some() || may_come || peers.iter().any(|it| it.forbids_set_id) {
-        let place = place.map_or("its pod's volumes".into(), ToString::to_string);
-        changes.add(
-            "linux.seccomp",
-            format_args!("setuid and setgid bits denied, because of {place}"),
-            format_args!(
-                "tier {} lets it leave no such program of a host user's",
-                choice.tier
-            ),
-        );
-        ids.forbids_set_id = true;
+        let place = place.unwrap_or("its pod's volumes");
+        let change = format!("setuid and setgid bits denied, because of {place}");
+        let rule = "lets it leave no such program of a host user's";
+        decision.changed("linux.seccomp", change, rule);
+        decision.ids.forbids_set_id = true;
     }
     Ok(())
 }

@@ -3,34 +3,32 @@
 
 use super::keys::{RootUser, Rules};
 use super::order::either;
+use super::table::Keys;
 use super::tier::Tier;
 use egress::secret;
 
 /// Each table comes with the keys that it spells out.
 pub(super) fn apply(
-    (standard, in_standard): (&Rules, &[String]),
-    (untrusted, in_untrusted): (&mut Rules, &[String]),
+    (standard, in_standard): (&Rules, &Keys),
+    (untrusted, in_untrusted): (&mut Rules, &Keys),
 ) {
-    let has = |keys: &[String], key: &str| keys.iter().any(|it| it == key);
-    let is_inherited = |key: &str| has(in_standard, key) && !has(in_untrusted, key);
-    let (mut lower, mut own) = (standard.spelled_out(), untrusted.spelled_out());
+    let is_inherited = |key: &str| in_standard.contains(key) && !in_untrusted.contains(key);
+    let (mut lower, mut own) = (standard.with_implied_keys(), untrusted.with_implied_keys());
     if !is_inherited("user") {
         lower.user = own.user;
     }
-    // As for a raised container, it yields only to what the operator has set.
-    if standard.root_user == RootUser::Contain {
+    // As for a raised container, `contain` gives way only to a value that the operator has set.
+    if standard.contains_root() {
         own.root_user = RootUser::Contain;
     }
     let both = stricter([Tier::Standard, Tier::Untrusted], lower, own)
         .expect("only the user and the seccomp profile can conflict, and each has one value here");
 
-    // The exceptions that its own list makes are its own.
+    // An exception to the local rule counts only in the table that spells it out.
     untrusted.copy_keys(&both, |key| key != "local_access" && is_inherited(key));
     untrusted.local_access.is_set = both.local_access.is_set;
     if is_inherited("egress") && !standard.egress.is_empty() && is_inherited("private_ranges") {
-        untrusted
-            .private_ranges
-            .clone_from(&standard.private_ranges);
+        untrusted.private_ranges = standard.private_ranges.clone();
     }
     untrusted.egress_deny =
         either(&standard.egress_deny, &untrusted.egress_deny).unwrap_or_default();

@@ -6,9 +6,10 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::{
-    Choice, Confined, Facts, MASKED_PATHS, Policy, READ_ONLY_PATHS, RootUser, Rules, Tier, Token,
+    Change, Choice, Confined, Facts, MASKED_PATHS, Policy, READ_ONLY_PATHS, RootUser, Rules, Tier,
+    Token,
 };
-use bundle::{ContainerPath, IdMapping, NamespaceKind, Process, Resources, Spec};
+use bundle::{ContainerPath, IdMapping, Mount, NamespaceKind, Process, Resources, Spec};
 
 /// Confines `spec`, checks the result, and checks that confining it again changes nothing.
 /// `None` for a refusal.
@@ -21,12 +22,9 @@ pub fn confine(
     let (once, _) = super::confine(spec.clone(), choice.clone(), policy, facts).ok()?;
     // The copies of the account files are Stockade's own, which no bundle may name.
     let mut confined = once.spec().clone();
-    confined.mounts.retain(|it| {
-        !["passwd", "group"]
-            .iter()
-            .any(|name| facts.folder.join(name) == Path::new(&it.source))
-            || spec.mounts.contains(it)
-    });
+    let copies = ["passwd", "group"].map(|name| facts.folder.join(name));
+    let is_added = |it: &Mount| copies.contains(&(&it.source).into()) && !spec.mounts.contains(it);
+    confined.mounts.retain(|it| !is_added(it));
     let twice = super::confine(confined.clone(), choice.clone(), policy, facts);
     assert_eq!(twice.as_ref().map(|(it, _)| it.spec()), Ok(&confined));
     // Its profile has become part of the filter.
@@ -45,73 +43,58 @@ pub fn confine(
 fn check_kept(table: &Rules, asked: &Spec, confined: &Confined) {
     let rules = confined.decision().rules.as_ref().expect("rules");
     let is_in_time = |most| rules.max_lifetime.is_some_and(|it| it <= most);
-    assert!(
-        table.max_lifetime.is_none_or(is_in_time) && rules.memory_default <= table.memory_default
-    );
+    assert!(table.max_lifetime.is_none_or(is_in_time));
+    assert!(rules.memory_default <= table.memory_default);
     let ids = |spec: &Spec| spec.process.as_ref().map(|it| (it.user.uid, it.user.gid));
     assert!(table.root_user != RootUser::Refuse || ids(asked) == ids(confined.spec()));
-    let is_listed = |path: &ContainerPath| {
-        table
-            .writable_paths
-            .iter()
-            .any(|it| path.is_within(it.as_str()))
-    };
+    let listed = &table.writable_paths;
+    let is_listed = |path: &ContainerPath| listed.iter().any(|it| path.is_within(it.as_str()));
     assert!(!table.read_only_root || rules.writable_paths.iter().all(is_listed));
 }
 
 /// Each field that differs from what was asked for must be named by a change.
 fn check_recorded(asked: &Spec, confined: &Confined) {
     fn differences(field: String, a: &Value, b: &Value) -> Vec<String> {
-        let keys = [a, b]
-            .into_iter()
-            .flat_map(Value::as_object)
-            .flat_map(|it| it.keys());
-        let is_empty = |it: &Value| it.is_null() || it.as_array().is_some_and(Vec::is_empty);
-        match a.is_object() || b.is_object() {
-            true => keys
-                .flat_map(|key| differences(format!("{field}{key}."), &a[key], &b[key]))
-                .collect(),
-            false => Vec::from_iter((a != b && !(is_empty(a) && is_empty(b))).then_some(field)),
+        if a.is_object() || b.is_object() {
+            let keys = [a, b].into_iter().flat_map(Value::as_object).flatten();
+            let inside =
+                keys.map(|(key, _)| differences(format!("{field}{key}."), &a[key], &b[key]));
+            return inside.flatten().collect();
         }
+        let is_empty = |it: &Value| it.is_null() || it.as_array().is_some_and(Vec::is_empty);
+        Vec::from_iter((a != b && !(is_empty(a) && is_empty(b))).then_some(field))
     }
-    // A change to the first of each pair says what it does to the second.
+    // A change that names the first of a pair, a limit or a unified key, also accounts for the second.
     let implied = [
         ("memory.limit", "memory.swap"),
         ("memory.limit", "unified.memory.swap.max"),
         ("cpu.quota", "cpu.period"),
+        ("cpu.max", "cpu.quota"),
+        ("cpu.max", "cpu.period"),
+        ("pids.max", "pids.limit"),
+        ("memory.max", "memory.limit"),
     ];
-    let changes = &confined.decision().changes.0;
-    let mut named = Vec::from_iter(changes.iter().map(|it| format!("{}.", it.field)));
-    for change in changes {
-        let limit = change.field.trim_start_matches("linux.resources.");
-        let mut also = Vec::from_iter(implied.iter().filter(|it| it.0 == limit).map(|it| it.1));
-        match change.change.strip_suffix(" moved to its own field") {
-            Some("cpu.max") => also.extend(["cpu.quota", "cpu.period"]),
-            Some("pids.max") => also.push("pids.limit"),
-            key => also.extend(key.map(|_| "memory.limit")),
-        }
-        named.extend(also.iter().map(|it| format!("linux.resources.{it}.")));
+    let mut named = Vec::new();
+    for Change { field, change, .. } in &confined.decision().changes.0 {
+        named.push(format!("{field}."));
+        let is_named = |subject| field.ends_with(subject) || change.starts_with(subject);
+        let also = implied.iter().filter(|(subject, _)| is_named(subject));
+        named.extend(also.map(|(_, limit)| format!("linux.resources.{limit}.")));
     }
     let [asked, confined] =
         [asked, confined.spec()].map(|it| serde_json::to_value(it).expect("JSON"));
     for field in differences(String::new(), &asked, &confined) {
-        assert!(
-            named.iter().any(|it| field.starts_with(it)),
-            "{field} changed unrecorded"
-        );
+        let is_named = named.iter().any(|it| field.starts_with(it));
+        assert!(is_named, "{field} changed unrecorded");
     }
 }
 
 /// Confines an `exec` in the same way, unless it is refused.
 pub fn exec(container: &Confined, process: Process) -> Option<Confined> {
     let once = container.exec(process.clone()).ok()?;
-    check_recorded(
-        &Spec {
-            process: Some(process),
-            ..container.spec().clone()
-        },
-        &once,
-    );
+    let mut asked = container.spec().clone();
+    asked.process = Some(process);
+    check_recorded(&asked, &once);
     let process = once.spec().process.as_ref().expect("a process");
     let twice = container.exec(process.clone()).expect("no refusal");
     assert_eq!(twice.decision().changes.0, []);
@@ -178,20 +161,12 @@ fn check_spec(rules: &Rules, confined: &Confined) {
 fn check_process(rules: &Rules, confined: &Confined, process: &Process) {
     let (spec, is_leased) = (confined.spec(), confined.decision().ids.is_leased());
     let has_users = spec.namespace(NamespaceKind::User).is_some();
-    let maps_root = spec
-        .linux
-        .uid_mappings
-        .iter()
-        .chain(&spec.linux.gid_mappings)
-        .any(|it| it.host_id == 0);
+    let (uids, gids) = (&spec.linux.uid_mappings, &spec.linux.gid_mappings);
+    let maps_root = uids.iter().chain(gids).any(|it| it.host_id == 0);
     let is_nobody = is_leased || has_users && !maps_root;
     assert!(is_nobody || !rules.has_private_ids());
-    let is_contained = is_nobody
-        && confined
-            .decision()
-            .rules
-            .as_ref()
-            .is_some_and(|it| it.root_user == RootUser::Contain);
+    let decided = confined.decision().rules.as_ref();
+    let is_contained = is_nobody && decided.is_some_and(|it| it.root_user == RootUser::Contain);
     assert!(process.no_new_privileges);
     let mut capabilities = process.capabilities.clone().expect("explicit capabilities");
     for set in capabilities.sets_mut() {
@@ -206,9 +181,9 @@ fn check_process(rules: &Rules, confined: &Confined, process: &Process) {
         None => Some(id),
     };
     let user = &process.user;
-    assert_ne!(on_host(&spec.linux.uid_mappings, user.uid), Some(0));
+    assert_ne!(on_host(uids, user.uid), Some(0));
     for gid in user.additional_gids.iter().chain([&user.gid]) {
-        assert_ne!(on_host(&spec.linux.gid_mappings, *gid), Some(0));
+        assert_ne!(on_host(gids, *gid), Some(0));
     }
 }
 
@@ -232,9 +207,7 @@ fn check_limits(rules: &Rules, resources: &Resources) {
 /// On cgroup v2 the unified key is written last, and so overrides the field.
 fn bounds_swap(resources: &Resources) -> bool {
     match resources.unified.get("memory.swap.max") {
-        Some(text) => text
-            .trim()
-            .starts_with(|first: char| first.is_ascii_digit()),
+        Some(text) => text.trim().starts_with(|it: char| it.is_ascii_digit()),
         None => resources.memory.swap.is_some_and(|total| total > 0),
     }
 }

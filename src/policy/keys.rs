@@ -32,10 +32,10 @@ tier_table! {
         disk_max: Option<u64> = None, some(disk), lower_if_set;
         max_lifetime: Option<Duration> = None, some(duration), lower_if_set;
         root_user: RootUser = RootUser::Remap, word,
-            earlier([RootUser::Refuse, RootUser::Remap, RootUser::Contain, RootUser::Keep]),
+            ranked([RootUser::Refuse, RootUser::Remap, RootUser::Contain, RootUser::Keep]),
             says_of(RootUser::Keep, "is \"keep\": the workload may run as root");
         #[serde(default)]
-        private_ids: bool = false, switch, earlier([true, false]);
+        private_ids: bool = false, switch, ranked([true, false]);
         #[serde(default)]
         owned_host_paths: Vec<PathBuf> = Vec::new(), list(host_path), within_both,
             each(|path: &PathBuf| format!("lets root act as the owner of the folders in {}", path.display()));
@@ -43,7 +43,7 @@ tier_table! {
         user: (u32, u32) = (65532, 65532), user, unordered;
         keep_capabilities: Vec<String> = Vec::new(), list(capability), common,
             each(|name| format!("keeps {name}"));
-        read_only_root: bool = false, switch, earlier([true, false]);
+        read_only_root: bool = false, switch, ranked([true, false]);
         writable_paths: Vec<ContainerPath> = ["/tmp", "/var/tmp", "/run"].map(ContainerPath::new).into(),
             list(container_folder), within_both;
         allowed_devices: Vec<PathBuf> = Vec::new(), list(host_path), common,
@@ -53,12 +53,12 @@ tier_table! {
         /// A container from before this key never said that no lock matters, and keeps its volumes to itself.
         #[serde(default = "Lockless::usual")]
         lockless_volumes: Lockless = Lockless::usual(), word,
-            earlier([Lockless::Refuse, Lockless::IfAsked, Lockless::Allow]),
+            ranked([Lockless::Refuse, Lockless::IfAsked, Lockless::Allow]),
             says(|_| "is \"allow\": containers that share no file locks may write one volume");
-        service_account_token: Token = Token::Remove, word, earlier([Token::Remove, Token::Keep]),
+        service_account_token: Token = Token::Remove, word, ranked([Token::Remove, Token::Keep]),
             says(|_| "is \"keep\": the token stays mounted");
         landlock: LandlockRule = LandlockRule::Required, word,
-            earlier([LandlockRule::Required, LandlockRule::IfAvailable, LandlockRule::Off]),
+            ranked([LandlockRule::Required, LandlockRule::IfAvailable, LandlockRule::Off]),
             says(|rule| if *rule == LandlockRule::Off { "is \"off\"" } else { "is \"if-available\"" });
         /// What all of these lists allow. With none, it is open.
         #[serde(default)]
@@ -87,7 +87,7 @@ table! {
         /// For a handler that names neither a tier nor a profile.
         default_profile: Option<String> = None, some(text);
         /// The first of the ids to lease, and their number. systemd and the kubelet leave these alone.
-        host_id_range: (u32, u32) = (0x7000_0000, STORED - 0x7000_0000), id_range;
+        host_id_range: (u32, u32) = (0x7000_0000, FIRST_RESERVED_ID - 0x7000_0000), id_range;
         audit_log: AuditLog = AuditLog::Default, |value| match value.as_str() {
             Some("off") => Ok(AuditLog::Off),
             _ => host_path(value).map(AuditLog::File),
@@ -163,5 +163,6 @@ pub enum AuditLog {
     Off,
 }
 
-/// The range in which a container's other ids are stored, in a folder whose owner its root acts as.
-pub const STORED: u32 = 0x7ffd_0000;
+/// In a folder of `owned_host_paths`, a container's root acts as the folder's owner. The files of its other users
+/// are stored under the ids from this one on.
+pub const FIRST_RESERVED_ID: u32 = 0x7ffd_0000;

@@ -15,10 +15,9 @@ mod host_access;
 mod host_paths;
 mod ids;
 mod inherit;
-#[cfg(test)]
-mod inherit_tests;
 pub mod invariants;
 mod keys;
+mod layers;
 mod limits;
 mod local;
 mod local_access;
@@ -33,14 +32,17 @@ mod raise;
 mod sandbox;
 mod secrets;
 mod storage;
+pub mod sysctl;
 mod table;
+#[cfg(test)]
+mod tests;
 mod tier;
 mod values;
-mod volumes;
+pub mod volumes;
 mod warnings;
 
 pub use choice::{Choice, Handler, TIER_ANNOTATION, choose};
-pub use confine::{Profiles, confine};
+pub use confine::confine;
 pub use decision::{Change, Changes, Confined, Decision, Filtered, Ids, Layers, View};
 pub use egress::EGRESS_ANNOTATION;
 pub use facts::{DeviceId, Facts, HostFile, Joins, Origin, Owner, Peer, Protected, Reach, Rival};
@@ -50,13 +52,14 @@ pub use host_paths::{
 };
 pub use ids::CONTAINED;
 pub use keys::*;
+pub use layers::Profiles;
 pub use mounts::{MASKED_PATHS, NOTIFY_SOCKET, READ_ONLY_PATHS};
 pub use process::{HOME, LOW_PORTS, home_in};
 pub use profile::Profile;
+pub use protected::IN_A_HOME;
 pub use sandbox::{Forecast, Storage};
-pub use secrets::{SECRETS_ANNOTATION, TRUST, TRUST_FILES, TRUST_INSIDE, WGET_FILE, out_of_reach};
+pub use secrets::{TRUST, TRUST_FILES, TRUST_INSIDE, WGET_FILE, out_of_reach};
 pub use tier::{BackendKind, Tier};
-pub use volumes::NOLOCK_ANNOTATION;
 
 // A record has these under the names that operators type.
 base::as_they_are! { Tier, BackendKind, GatewaySettings }

@@ -1,7 +1,7 @@
 //! A tier's caps and defaults for processes, memory and CPU.
 
 use super::confiner::Confiner;
-use base::error::{Error, Result};
+use base::error::Result;
 use base::units::show_size;
 use bundle::{Binding, Cpu, OVERRIDING_KEYS, Resources, SWAP_KEY, Spec};
 
@@ -9,6 +9,15 @@ const PIDS: &str = "linux.resources.pids.limit";
 const MEMORY: &str = "linux.resources.memory.limit";
 const SWAP: &str = "linux.resources.memory.swap";
 const QUOTA: &str = "linux.resources.cpu.quota";
+const UNIFIED: &str = "linux.resources.unified";
+
+/// These move or signal processes of the host, or let the container's cgroup leave its limits.
+const FORBIDDEN_KEYS: [&str; 4] = [
+    "cgroup.procs",
+    "cgroup.threads",
+    "cgroup.type",
+    "cgroup.subtree_control",
+];
 
 /// A limit of 0 or -1 counts as unset.
 fn set(limit: Option<i64>) -> Option<i64> {
@@ -19,14 +28,12 @@ fn set(limit: Option<i64>) -> Option<i64> {
 /// pod's limits are in annotations. They fill in only what the bundle leaves unset.
 pub(super) fn size_pod(confiner: &mut Confiner, spec: &mut Spec) {
     const RULE: &str = "gives a pod's guest the pod's limits";
-    let Some(size) = spec.pod_size() else { return };
-    let [memory, quota, period, shares] = [
-        size.memory_limit_in_bytes,
-        size.cpu_quota,
-        size.cpu_period,
-        size.cpu_shares,
-    ]
-    .map(set);
+    let choice = &confiner.decision.choice;
+    let owns_guest = choice.backend.is_guest() && choice.guest_owner.is_none();
+    let Some(size) = spec.pod_size().filter(|_| owns_guest) else {
+        return;
+    };
+    let (memory, quota) = (set(size.memory_limit_in_bytes), set(size.cpu_quota));
     let resources = &mut spec.linux.resources;
     if let (None, Some(bytes)) = (set(resources.memory.limit), memory) {
         (resources.memory.limit, resources.memory.swap) = (memory, memory);
@@ -34,22 +41,16 @@ pub(super) fn size_pod(confiner: &mut Confiner, spec: &mut Spec) {
         confiner.changed(MEMORY, change, RULE);
     }
     if let (None, Some(time)) = (set(resources.cpu.quota), quota) {
-        let period = period.map_or(Cpu::DEFAULT_PERIOD, i64::unsigned_abs);
+        let period = set(size.cpu_period).map_or(Cpu::DEFAULT_PERIOD, i64::unsigned_abs);
         (resources.cpu.quota, resources.cpu.period) = (quota, Some(period));
-        confiner.changed(
-            QUOTA,
-            format_args!("set to {time} of every {period} µs"),
-            RULE,
-        );
+        let change = format!("set to {time} of every {period} µs");
+        confiner.changed(QUOTA, change, RULE);
     }
-    if let Some(shares) = shares.map(i64::unsigned_abs)
+    if let Some(shares) = set(size.cpu_shares).map(i64::unsigned_abs)
         && resources.cpu.shares.replace(shares) != Some(shares)
     {
-        confiner.changed(
-            "linux.resources.cpu.shares",
-            format_args!("set to {shares}"),
-            RULE,
-        );
+        let change = format!("set to {shares}");
+        confiner.changed("linux.resources.cpu.shares", change, RULE);
     }
 }
 
@@ -62,16 +63,12 @@ pub(super) fn confine(
     let rules = confiner.rules;
     if set(resources.pids.limit).is_none() {
         resources.pids.limit = Some(rules.pids_max.into());
-        confiner.changed(
-            PIDS,
-            format_args!("set to {}", rules.pids_max),
-            "caps processes",
-        );
+        let change = format!("set to {}", rules.pids_max);
+        confiner.changed(PIDS, change, "caps processes");
     }
     if set(resources.memory.limit).is_none() {
-        let bytes = rules
-            .memory_default
-            .min(rules.memory_max.unwrap_or(u64::MAX));
+        let most = rules.memory_max.unwrap_or(u64::MAX);
+        let bytes = rules.memory_default.min(most);
         resources.memory.limit = Some(bytes as i64);
         resources.memory.swap = resources.memory.limit;
         resources.unified.remove(SWAP_KEY);
@@ -92,28 +89,20 @@ pub(super) fn confine(
 }
 
 /// `shared` are the limits of a guest that binds the container in the place of its own.
-pub(super) fn fit_guest(confiner: &Confiner, shared: Binding) -> Result<()> {
-    let why = match (confiner.rules.memory_max, shared.memory, shared.pids) {
+pub(super) fn fit_guest(confiner: &Confiner, shared: Option<Binding>) -> Result<()> {
+    let (rules, shared) = (confiner.rules, shared.unwrap_or_default());
+    let (key, most, asked) = match (rules.memory_max, shared.memory, shared.pids) {
         (Some(most), Some(bytes), _) if bytes > most => {
-            format!(
-                "has a memory_max of {}, and the guest that it shares would have {}",
-                show_size(most),
-                show_size(bytes)
-            )
+            ("memory_max", show_size(most), show_size(bytes))
         }
-        (.., Some(count)) if count > confiner.rules.pids_max.into() => {
-            format!(
-                "has a pids_max of {}, and the guest that it shares would have {count}",
-                confiner.rules.pids_max
-            )
+        (.., Some(count)) if count > rules.pids_max.into() => {
+            ("pids_max", rules.pids_max.to_string(), count.to_string())
         }
         _ => return Ok(()),
     };
-    Err(Error::refused(
-        confiner.tier,
-        why,
-        "Lower the limit of the pod's first container.",
-    ))
+    let why = format!("has a {key} of {most}, and the guest that it shares would have {asked}");
+    let fix = "Lower the limit of the pod's first container.";
+    confiner.tier.refuse(why, fix)
 }
 
 /// In an update 0 means "unchanged", and a negative limit asks to lift it.
@@ -127,20 +116,14 @@ pub(super) fn confine_update(
     let lifts = |limit: Option<i64>| limit.is_some_and(|limit| limit < 0);
     if lifts(update.pids.limit) {
         update.pids.limit = Some(rules.pids_max.into());
-        confiner.changed(
-            PIDS,
-            format_args!("held to {}", rules.pids_max),
-            "caps processes",
-        );
+        let change = format!("held to {}", rules.pids_max);
+        confiner.changed(PIDS, change, "caps processes");
     }
     update.pids.limit = set(update.pids.limit);
     if lifts(update.memory.limit) {
         (update.memory.limit, update.memory.swap) = (None, None);
-        confiner.changed(
-            MEMORY,
-            "left as it was",
-            "never runs without a memory limit",
-        );
+        let rule = "never runs without a memory limit";
+        confiner.changed(MEMORY, "left as it was", rule);
     }
     let swap_key = |it: &Resources| it.unified.get(SWAP_KEY).map(|text| text.trim().to_owned());
     let is_figure = |text: String| text.starts_with(|first: char| first.is_ascii_digit());
@@ -170,11 +153,8 @@ fn cap(confiner: &mut Confiner, resources: &mut Resources) {
     let pids_max = i64::from(confiner.rules.pids_max);
     if let Some(asked) = resources.pids.limit.filter(|&asked| asked > pids_max) {
         resources.pids.limit = Some(pids_max);
-        confiner.changed(
-            PIDS,
-            format_args!("{asked} lowered to {pids_max}"),
-            "caps processes",
-        );
+        let change = format!("{asked} lowered to {pids_max}");
+        confiner.changed(PIDS, change, "caps processes");
     }
     let Some(ceiling) = confiner.rules.memory_max else {
         return;
@@ -188,20 +168,13 @@ fn cap(confiner: &mut Confiner, resources: &mut Resources) {
     }
     // Swap is memory too. A limit with no figure for it leaves it unlimited.
     let unbounded = set(memory.limit).is_some() && set(memory.swap).is_none();
-    if unbounded
-        || memory
-            .swap
-            .is_some_and(|asked| asked < 0 || asked > ceiling)
-    {
+    let is_above = memory.swap.is_some_and(|it| !(0..=ceiling).contains(&it));
+    if unbounded || is_above {
         memory.swap = Some(ceiling);
         confiner.changed(SWAP, &lowered, "has memory_max");
     }
     if resources.unified.remove(SWAP_KEY).is_some() {
-        confiner.changed(
-            "linux.resources.unified",
-            "memory.swap.max removed",
-            "has memory_max",
-        );
+        confiner.changed(UNIFIED, "memory.swap.max removed", "has memory_max");
     }
 }
 
@@ -211,41 +184,23 @@ fn fold_unified(confiner: &mut Confiner, resources: &mut Resources) -> Result<()
         let Some(text) = resources.unified.remove(key) else {
             continue;
         };
-        let invalid = || {
-            let cause = format!("can't read {text:?} as a limit for the unified key {key}");
-            Error::refused(confiner.tier, cause, "Write a number, or max.")
-        };
         let before = set(*resources.overridden_by(key));
-        resources.fold(key, &text).ok_or_else(invalid)?;
+        if resources.fold(key, &text).is_none() {
+            let why = format!("can't read {text:?} as a limit for the unified key {key}");
+            return confiner.tier.refuse(why, "Write a number, or max.");
+        }
         // An unset key does not undo a limit that the field sets.
         let field = resources.overridden_by(key);
         *field = set(*field).or(before).or(*field);
         let change = format!("{key} moved to its own field");
-        confiner.changed(
-            "linux.resources.unified",
-            change,
-            "applies its caps to unified keys",
-        );
+        confiner.changed(UNIFIED, change, "applies its caps to unified keys");
     }
-    // These move or signal processes of the host, or let the container's cgroup leave its limits.
-    let reaches_out = |key: &&String| {
-        [
-            "cgroup.procs",
-            "cgroup.threads",
-            "cgroup.type",
-            "cgroup.subtree_control",
-        ]
-        .contains(&key.as_str())
-    };
-    match resources.unified.keys().find(reaches_out) {
-        Some(key) => {
-            let cause = format!("does not allow the unified key {key}");
-            Err(Error::refused(
-                confiner.tier,
-                cause,
-                "Remove it, or use the trusted tier.",
-            ))
-        }
-        None => Ok(()),
+    let is_forbidden = |key: &&String| FORBIDDEN_KEYS.contains(&key.as_str());
+    if let Some(key) = resources.unified.keys().find(is_forbidden) {
+        let why = format!("does not allow the unified key {key}");
+        return confiner
+            .tier
+            .refuse(why, "Remove it, or use the trusted tier.");
     }
+    Ok(())
 }

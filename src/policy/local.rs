@@ -8,7 +8,7 @@ use super::confiner::Confiner;
 use super::local_access::NodeAddresses;
 use super::table::Section;
 use super::{Facts, GatewaySettings, Reach, Rules, Tier};
-use base::error::{Error, Result};
+use base::error::Result;
 use egress::dns;
 use egress::local::is_closed;
 use egress::{Exception, LocalRule, Rule, is_among};
@@ -24,15 +24,14 @@ impl Rules {
     }
 }
 
-/// `None` for a sandbox with only loopback, and where the exceptions leave nothing closed.
+/// There is no rule for a sandbox with only loopback, or where the exceptions leave nothing closed.
 pub(super) fn confine(
     confiner: &mut Confiner,
     facts: &Facts,
     gateway: &GatewaySettings,
-    has_list: bool,
-) -> Result<Option<LocalRule>> {
-    if facts.reach != Reach::Engine && !has_list {
-        return Ok(None);
+) -> Result<()> {
+    if facts.reach != Reach::Engine && confiner.decision.egress.is_none() {
+        return Ok(());
     }
     let mut rule = LocalRule {
         closes_node: confiner.tier == Tier::Untrusted,
@@ -52,16 +51,15 @@ pub(super) fn confine(
     resolvers.dedup();
     let others = gateway.resolvers.iter().filter(|it| it.port() != dns::PORT);
     let others = others.map(|it| (Some(it.ip()), it.port()));
-    let proxy = gateway
-        .proxy
-        .iter()
-        .map(|(host, port)| (host.address(), *port));
+    let proxy = gateway.proxy.iter();
+    let proxy = proxy.map(|(host, port)| (host.address(), *port));
     let for_gateway = others.chain(proxy).map(|(address, port)| Exception {
         range: address.map(IpNet::from),
         port: Some(port),
     });
     (rule.resolvers, rule.for_gateway) = (resolvers, for_gateway.collect());
-    Ok(Some(rule).filter(|it| !it.is_void()))
+    confiner.decision.local = Some(rule).filter(|it| !it.is_void());
+    Ok(())
 }
 
 /// A rule of `--allow` may open one of the node's addresses. One that could reach nothing is refused.
@@ -83,10 +81,8 @@ fn admit_asked(
         }
         return Ok(());
     }
-    let denial = it
-        .range
-        .filter(|range| is_nodes || is_closed(range))
-        .and_then(|range| rule.denial(range.addr(), it.port, is_nodes));
+    let closed = it.range.filter(|range| is_nodes || is_closed(range));
+    let denial = closed.and_then(|range| rule.denial(range.addr(), it.port, is_nodes));
     let overlaps = |open: &Exception| it.covers(open);
     if denial.is_none() || !is_nodes && rule.exceptions.iter().any(overlaps) {
         return Ok(());
@@ -95,110 +91,21 @@ fn admit_asked(
         true => "the node's own addresses",
         false => "link-local addresses and platform endpoints",
     };
-    Err(Error::refused(
-        confiner.tier,
-        format!("keeps {what} out of reach, and --allow asks for {asked}"),
-        format!(
-            "Leave it out, or list it in {}.",
-            confiner.setting("local_access")
-        ),
-    ))
+    let why = format!("keeps {what} out of reach, and --allow asks for {asked}");
+    let setting = confiner.setting("local_access");
+    let fix = format!("Leave it out, or list it in {setting}.");
+    confiner.tier.refuse(why, fix)
 }
 
-/// For a container that can ask none of its resolvers.
+/// The warning for a container that can ask none of its resolvers.
 pub(super) fn lost_resolvers(rule: Option<&LocalRule>, facts: &Facts) -> Option<String> {
     let (rule, named) = (rule?, &facts.own_resolvers);
     let is_lost = |it: &IpAddr| {
-        !it.is_loopback()
-            && !rule.resolvers.contains(it)
-            && rule
-                .denial(*it, Some(dns::PORT), is_among(*it, &facts.node_addresses))
-                .is_some()
+        let denial = rule.denial(*it, Some(dns::PORT), is_among(*it, &facts.node_addresses));
+        !it.is_loopback() && !rule.resolvers.contains(it) && denial.is_some()
     };
     let first = named.first().filter(|_| named.iter().all(is_lost))?;
     Some(format!(
         "its resolver, {first}, is out of its reach. If that one is the operator's, list it in resolvers under [gateway]"
     ))
-}
-
-#[cfg(test)]
-mod tests {
-    use crate::{DEFAULT_PATH, Handler, Joins, Policy, TIER_ANNOTATION, choose};
-    use bundle::Spec;
-
-    fn policy(text: &str) -> Policy {
-        let node = || Ok(vec!["10.0.0.1/32".parse().unwrap()]);
-        Policy::parse_on(text, DEFAULT_PATH.as_ref(), &node).unwrap()
-    }
-
-    fn shown(rules: &crate::Rules) -> Vec<String> {
-        Vec::from_iter(rules.local_access.into_iter().map(ToString::to_string))
-    }
-
-    #[test]
-    fn a_list_makes_an_exception_only_of_a_link_local_range_or_one_address_of_the_nodes() {
-        let list = "'169.254.170.0/24:80', '10.0.0.1:22', '10.0.0.2', '10.0.0.0/8', '0.0.0.0/0', '168.63.129.16', 'a.test'";
-        let policy = policy(&format!(
-            "[tiers.untrusted]\nlocal_access = ['node:80']\negress = [{list}]"
-        ));
-        let expected = ["node:80", "169.254.170.0/24:80", "10.0.0.1:22"];
-        assert_eq!(shown(&policy.untrusted), expected);
-        let notes = policy.untrusted.relaxations(super::Tier::Untrusted, "t");
-        assert_eq!(
-            notes,
-            expected.map(|it| format!("t.local_access opens {it}"))
-        );
-    }
-
-    #[test]
-    fn an_exception_counts_only_in_its_own_table() {
-        let keys = "local_access = ['node']\negress = ['169.254.1.1']";
-        let policy = policy(&format!(
-            "[tiers.standard]\n{keys}\n[profiles.a]\ntier = 'standard'\n[profiles.b]\ntier = 'untrusted'\n{keys}"
-        ));
-        for rules in [&policy.untrusted, &policy.profiles["a"].rules] {
-            assert!(rules.local_access.is_set && !rules.egress.is_empty());
-            assert_eq!(shown(rules), [""; 0]);
-        }
-        let relaxes = |name| policy.relaxes_its_tier(&policy.profiles[name]);
-        assert_eq!(["a", "b"].map(relaxes), [false, true]);
-    }
-
-    #[test]
-    fn a_guests_profile_that_lists_a_private_address_is_relaxed_since_another_node_may_have_it() {
-        for (tier, rule, of_tier, relaxes) in [
-            ("untrusted", "10.0.0.2:22", "", true),
-            (
-                "untrusted",
-                "10.0.0.2:22",
-                "local_access = ['10.0.0.0/8']",
-                false,
-            ),
-            ("untrusted", "10.0.0.0/8", "", false),
-            ("untrusted", "203.0.113.7", "", false),
-            ("standard", "10.0.0.2:22", "", false),
-        ] {
-            let policy = policy(&format!(
-                "[tiers.{tier}]\n{of_tier}\n[profiles.a]\ntier = '{tier}'\negress = ['{rule}']"
-            ));
-            assert_eq!(
-                policy.relaxes_its_tier(&policy.profiles["a"]),
-                relaxes,
-                "{tier}: {rule}"
-            );
-        }
-    }
-
-    #[test]
-    fn a_raised_container_has_the_exceptions_that_both_tables_have() {
-        let policy = policy(
-            "[tiers.standard]\nlocal_access = ['node', '169.254.1.1']\n\
-             [tiers.untrusted]\nlocal_access = ['node:80', '169.254.2.2']",
-        );
-        let mut spec = Spec::default();
-        spec.annotations
-            .insert(TIER_ANNOTATION.into(), "untrusted".into());
-        let choice = choose(&policy, &Handler::default(), &spec, &Joins::default()).unwrap();
-        assert_eq!(shown(&policy.foresee(&choice).unwrap()), ["node:80"]);
-    }
 }

@@ -2,10 +2,9 @@
 
 use std::path::Path;
 
+use super::abilities::NOTIFY;
 use super::confiner::Confiner;
-use super::decision::Changes;
-use super::keys::RootUser;
-use super::{Facts, Token};
+use super::{Change, Decision, Facts, Token};
 use base::error::{Context, Result};
 use bundle::{ContainerPath, Mount, NamespaceKind, Spec};
 
@@ -46,11 +45,7 @@ pub(super) fn remove_token(confiner: &mut Confiner, spec: &mut Spec) {
     if confiner.rules.service_account_token == Token::Keep {
         return;
     }
-    let is_token = |mount: &mut Mount| {
-        TOKEN_FOLDERS
-            .iter()
-            .any(|at| mount.destination.is_within(at))
-    };
+    let is_token = |it: &mut Mount| TOKEN_FOLDERS.iter().any(|at| it.destination.is_within(at));
     for token in spec.mounts.extract_if(.., is_token) {
         let change = format!("{} removed", token.destination);
         confiner.changed("mounts", change, "gets no Kubernetes service-account token");
@@ -60,56 +55,69 @@ pub(super) fn remove_token(confiner: &mut Confiner, spec: &mut Spec) {
 /// Replaces each host path by the one that was checked, which has no symbolic links. The backend
 /// then follows none, so a link swapped in after the check leads nowhere.
 pub(super) fn pin_sources(confiner: &mut Confiner, spec: &mut Spec, facts: &Facts) {
-    resolve_sources(spec, facts, |field, path, real| {
-        let change = format!("{} resolved to {}", path.display(), real.display());
+    for (field, change) in resolve_sources(spec, facts) {
         confiner.changed(field, change, "follows no link after it has judged a path");
-    });
+    }
 }
 
-/// `changed` hears of the field, the path and its real path.
-pub(super) fn resolve_sources(
-    spec: &mut Spec,
-    facts: &Facts,
-    mut changed: impl FnMut(&str, &Path, &Path),
-) {
+/// `trusted` too follows no link, once its caller has named a path.
+pub(super) fn pin_sources_in_trusted(spec: &mut Spec, facts: &Facts) {
+    if !facts.named_paths.is_empty() {
+        resolve_sources(spec, facts);
+    }
+}
+
+/// Returns each field that it has changed, and how.
+fn resolve_sources(spec: &mut Spec, facts: &Facts) -> Vec<(&'static str, String)> {
+    let mut changes = Vec::new();
     let mut pin = |field, path: &Path| {
         let real = facts.real(path);
         if real != path {
-            changed(field, path, real);
+            let change = format!("{} resolved to {}", path.display(), real.display());
+            changes.push((field, change));
         }
         real.to_owned()
     };
     spec.root.path = pin("root.path", &spec.root.path);
     for mount in spec.mounts.iter_mut().filter(|mount| mount.is_bind()) {
-        mount.source = pin("mounts", Path::new(&mount.source))
-            .to_string_lossy()
-            .into();
+        let real = pin("mounts", Path::new(&mount.source));
+        mount.source = real.to_string_lossy().into();
     }
+    changes
 }
 
-/// Returns whether the passwd file is covered. A contained root is in the image's, and may add to that.
+/// Covers the image's account files by copies that have the tier's user. A contained root is in the image's own
+/// files already, and may add to them.
 pub(super) fn name_user(
     confiner: &mut Confiner,
     spec: &mut Spec,
     facts: &Facts,
-    has_new_user: bool,
-) -> Result<bool> {
+    was_root: bool,
+) -> Result<()> {
     const RULE: &str = "gives its user a name";
-    if !has_new_user && (!facts.names_user || confiner.rules.root_user == RootUser::Contain) {
-        return Ok(false);
+    let has_new_user = was_root && spec.creates(NamespaceKind::Mount);
+    if !has_new_user && (!facts.names_user || confiner.rules.contains_root()) {
+        return Ok(());
     }
-    if spec
-        .process
-        .as_ref()
-        .is_some_and(|it| it.user.gid == confiner.rules.user.1)
-    {
+    if spec.process.as_ref().map(|it| it.user.gid) == Some(confiner.rules.user.1) {
         cover(confiner, spec, facts, "/etc/group", RULE)?;
     }
-    cover(confiner, spec, facts, "/etc/passwd", RULE)
+    confiner.decision.adds_passwd_entry = cover(confiner, spec, facts, "/etc/passwd", RULE)?;
+    Ok(())
 }
 
-/// Covers a file of the image by the one of that name which `create` writes in the state folder, unless
-/// the bundle mounts its own. Returns whether it did.
+/// A read-only bind, at `place`, of what `create` writes under `name` in the container's state folder.
+pub(super) fn from_state_folder(facts: &Facts, name: &str, place: &str) -> Result<Mount> {
+    let path = facts.folder.join(name);
+    let source = path
+        .to_str()
+        .context("the state folder's name is not UTF-8")?;
+    let options = "bind,ro,nosuid,nodev,noexec";
+    Ok(Mount::new(place, "bind", source, options))
+}
+
+/// Covers a file of the image by the one of that name in the state folder, unless the bundle mounts its own.
+/// Returns whether it did.
 pub(super) fn cover(
     confiner: &mut Confiner,
     spec: &mut Spec,
@@ -117,13 +125,7 @@ pub(super) fn cover(
     file: &str,
     rule: &str,
 ) -> Result<bool> {
-    let source = facts
-        .folder
-        .join(Path::new(file).file_name().unwrap_or_default());
-    let source = source
-        .to_str()
-        .context("the state folder's name is not UTF-8")?;
-    let copy = Mount::new(file, "bind", source, "bind,ro,nosuid,nodev,noexec");
+    let copy = from_state_folder(facts, file.rsplit('/').next().unwrap_or(file), file)?;
     let covers = |mount: &Mount| copy.destination.is_within(mount.destination.as_str());
     if spec.mounts.iter().any(covers) {
         return Ok(false);
@@ -133,71 +135,80 @@ pub(super) fn cover(
     Ok(true)
 }
 
-/// In any tier, and at runc's path. The socket comes to be in its folder at `start`.
+/// In any tier, and at runc's path. `start` makes the socket in that folder.
 pub(super) fn add_notify_socket(
-    changes: &mut Changes,
+    decision: &mut Decision,
     spec: &mut Spec,
     facts: &Facts,
 ) -> Result<()> {
+    if !facts.notifies || !decision.choice.backend.can(&NOTIFY) {
+        return Ok(());
+    }
     let (folder, name) = NOTIFY_SOCKET;
-    let (source, place) = (facts.folder.join(folder), format!("/run/{folder}"));
-    let source = source
-        .to_str()
-        .context("the state folder's name is not UTF-8")?;
-    spec.mounts.push(Mount::new(
-        &place,
-        "bind",
-        source,
-        "bind,ro,nosuid,nodev,noexec",
-    ));
+    let place = format!("/run/{folder}");
+    spec.mounts.push(from_state_folder(facts, folder, &place)?);
     if let Some(process) = &mut spec.process {
         process.set_var("NOTIFY_SOCKET", &format!("{place}/{name}"));
     }
-    changes.add(
-        "mounts",
-        format_args!("a socket added in {place}"),
-        "its caller has NOTIFY_SOCKET",
-    );
+    decision.changes.0.push(Change {
+        field: "mounts".into(),
+        change: format!("a socket added in {place}"),
+        reason: "its caller has NOTIFY_SOCKET".into(),
+    });
     Ok(())
 }
 
 /// A plain `ro` leaves the mounts beneath a bind writable: those that it has, and those that the
 /// host makes there later.
 pub(super) fn deepen_read_only(confiner: &mut Confiner, spec: &mut Spec) {
-    for mount in spec
-        .mounts
-        .iter_mut()
-        .filter(|mount| mount.is_bind() && mount.is_read_only())
-    {
+    let binds = spec.mounts.iter_mut().filter(|it| it.is_bind());
+    for mount in binds.filter(|it| it.is_read_only()) {
         let is_shallow = mount.has_option("rbind") && !mount.has_option("rro");
-        let propagation = mount
-            .options
-            .iter()
-            .rfind(|option| option.ends_with("private") || option.ends_with("slave"));
+        let is_propagation = |it: &&String| it.ends_with("private") || it.ends_with("slave");
+        let propagation = mount.options.iter().rfind(is_propagation);
         let is_open = propagation.is_none_or(|last| last != "rprivate");
         mount.options.extend(is_shallow.then(|| "rro".into()));
         mount.options.extend(is_open.then(|| "rprivate".into()));
         if is_shallow || is_open {
             let change = format!("{} made read-only all the way down", mount.destination);
-            confiner.changed(
-                "mounts",
-                change,
-                "leaves nothing writable beneath a read-only mount",
-            );
+            let rule = "leaves nothing writable beneath a read-only mount";
+            confiner.changed("mounts", change, rule);
         }
     }
 }
 
-pub(super) fn protect_root(confiner: &mut Confiner, spec: &mut Spec) {
-    if !confiner.rules.read_only_root {
-        return;
+pub(super) fn protect_root(confiner: &mut Confiner, spec: &mut Spec, facts: &Facts) {
+    if !spec.creates(NamespaceKind::Mount) {
+        let rule = "runs it in the root of the container that it joins";
+        return confiner.changed("mounts", "none made, nor a root", rule);
     }
+    if let Some(disk) = &facts.disk {
+        confiner.changed("root.path", disk, "bounds what a sandbox writes");
+    }
+    if confiner.rules.read_only_root {
+        make_root_read_only(confiner, spec);
+    }
+    let mut hide = |field: &str, list: &mut Vec<ContainerPath>, usual: &[&str]| {
+        let mut missing = usual.to_vec();
+        missing.retain(|path| list.iter().all(|known| known != *path));
+        if !missing.is_empty() {
+            let change = format!("added {}", missing.join(", "));
+            confiner.changed(field, change, "keeps the host's kernel files out of reach");
+            list.extend(missing.into_iter().map(ContainerPath::new));
+        }
+    };
+    let (masked, read_only) = (&mut spec.linux.masked_paths, &mut spec.linux.readonly_paths);
+    hide("linux.maskedPaths", masked, &MASKED_PATHS);
+    hide("linux.readonlyPaths", read_only, &READ_ONLY_PATHS);
+}
+
+fn make_root_read_only(confiner: &mut Confiner, spec: &mut Spec) {
     if !std::mem::replace(&mut spec.root.readonly, true) {
         confiner.changed("root.readonly", "set", "has read_only_root");
     }
     for path in &confiner.rules.writable_paths {
         let tmpfs = Mount::of("tmpfs", path.as_str(), "nosuid,nodev,mode=1777");
-        if add_yielding(spec, tmpfs, true) {
+        if add_unless_covered(spec, tmpfs, true) {
             let change = format!("tmpfs added at {path}");
             confiner.changed("mounts", change, "lists it in writable_paths");
         }
@@ -206,30 +217,20 @@ pub(super) fn protect_root(confiner: &mut Confiner, spec: &mut Spec) {
 
 /// Landlock can allow `mq_open` only by a rule for a mount of the queues.
 pub(super) fn add_queues(confiner: &mut Confiner, spec: &mut Spec) {
-    let has_room = spec
-        .mounts
-        .iter()
-        .rfind(|it| it.destination == *"/dev")
-        .is_some_and(|it| it.kind == "tmpfs" && !it.is_bind());
+    let dev = spec.mounts.iter().rfind(|it| it.destination == *"/dev");
+    let has_room = dev.is_some_and(|it| it.kind == "tmpfs" && !it.is_bind());
     let is_own = spec.creates(NamespaceKind::Ipc) && spec.creates(NamespaceKind::Mount);
+    let is_missing = spec.mounts.iter().all(|it| it.kind != "mqueue");
     let queues = Mount::of("mqueue", "/dev/mqueue", "nosuid,nodev,noexec");
-    if has_room
-        && is_own
-        && spec.mounts.iter().all(|it| it.kind != "mqueue")
-        && add_yielding(spec, queues, true)
-    {
-        confiner.changed(
-            "mounts",
-            "mqueue added at /dev/mqueue",
-            "lets it use message queues",
-        );
+    if has_room && is_own && is_missing && add_unless_covered(spec, queues, true) {
+        let change = "mqueue added at /dev/mqueue";
+        confiner.changed("mounts", change, "lets it use message queues");
     }
 }
 
-/// Adds one of the tier's mounts so that it hides nothing of the bundle's: not at all where the
-/// bundle has a mount at that place, or a volume above it that `volume_serves`, and before the
-/// mounts beneath it.
-pub(super) fn add_yielding(spec: &mut Spec, mount: Mount, volume_serves: bool) -> bool {
+/// Adds one of the tier's mounts so that it hides nothing of the bundle's, and returns whether it did. It is left
+/// out if the bundle has a mount at that place, or a bind above it that is read-only or that `volume_serves` instead.
+pub(super) fn add_unless_covered(spec: &mut Spec, mount: Mount, volume_serves: bool) -> bool {
     let place = &mount.destination;
     let is_above = |other: &Mount| place.is_within(other.destination.as_str());
     let above = spec.mounts.iter().rposition(is_above);
@@ -238,30 +239,8 @@ pub(super) fn add_yielding(spec: &mut Spec, mount: Mount, volume_serves: bool) -
     });
     if !covered {
         // As early as possible, since links such as /var/run can put any later mount beneath it.
-        spec.mounts
-            .insert(above.map_or(0, |index| index + 1), mount);
+        let index = above.map_or(0, |index| index + 1);
+        spec.mounts.insert(index, mount);
     }
     !covered
-}
-
-pub(super) fn hide_kernel_files(confiner: &mut Confiner, spec: &mut Spec) {
-    let mut add = |field: &str, list: &mut Vec<ContainerPath>, usual: &[&str]| {
-        let listed = |path: &str| list.iter().any(|known| *known == *path);
-        let missing: Vec<&str> = usual.iter().copied().filter(|path| !listed(path)).collect();
-        if !missing.is_empty() {
-            let change = format!("added {}", missing.join(", "));
-            confiner.changed(field, change, "keeps the host's kernel files out of reach");
-            list.extend(missing.into_iter().map(ContainerPath::new));
-        }
-    };
-    add(
-        "linux.maskedPaths",
-        &mut spec.linux.masked_paths,
-        &MASKED_PATHS,
-    );
-    add(
-        "linux.readonlyPaths",
-        &mut spec.linux.readonly_paths,
-        &READ_ONLY_PATHS,
-    );
 }

@@ -19,7 +19,7 @@ pub fn lower_if_set<T: Copy + PartialOrd>(a: &Option<T>, b: &Option<T>) -> Optio
 }
 
 /// `ranks` has every value, the strictest first.
-pub fn earlier<T: Copy + PartialEq, const N: usize>(ranks: [T; N]) -> impl Fn(&T, &T) -> Option<T> {
+pub fn ranked<T: Copy + PartialEq, const N: usize>(ranks: [T; N]) -> impl Fn(&T, &T) -> Option<T> {
     move |a, b| ranks.into_iter().find(|rank| rank == a || rank == b)
 }
 
@@ -35,12 +35,8 @@ pub fn within_both<T: Clone + PartialEq + AsRef<Path>>(a: &[T], b: &[T]) -> Opti
 
 /// For restrictions: those of either.
 pub fn either<T: Clone + PartialEq>(a: &[T], b: &[T]) -> Option<Vec<T>> {
-    Some(
-        b.iter()
-            .chain(a.iter().filter(|item| !b.contains(item)))
-            .cloned()
-            .collect(),
-    )
+    let only_in_a = a.iter().filter(|item| !b.contains(item));
+    Some(b.iter().chain(only_in_a).cloned().collect())
 }
 
 pub fn ranges_in_both(a: &[IpNet], b: &[IpNet]) -> Option<Vec<IpNet>> {
@@ -54,6 +50,7 @@ pub fn open_in_both(a: &LocalAccess, b: &LocalAccess) -> Option<LocalAccess> {
     })
 }
 
+/// For secrets: the names of either list, each with the hosts that both allow it.
 pub fn hidden_in_either(a: &[Grant], b: &[Grant]) -> Option<Vec<Grant>> {
     Some(secret::in_both(a, b))
 }

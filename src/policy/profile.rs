@@ -9,7 +9,7 @@ use super::values;
 use base::error::{Context, Result, ensure};
 use egress::{Exception, Surroundings};
 
-/// They follow `stockade-` in the name of a program already.
+/// These names already follow `stockade-` in the name of a program.
 const TAKEN: [&str; 5] = ["trusted", "standard", "untrusted", "microvm", "gateway"];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -34,10 +34,9 @@ impl Profile {
     ) -> Result<Self> {
         let shown = name.escape_debug();
         let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+        let is_label = name.chars().all(is_allowed) && name.trim_matches('-') == name;
         ensure!(
-            (1..=63).contains(&name.len())
-                && name.chars().all(is_allowed)
-                && name.trim_matches('-') == name,
+            (1..=63).contains(&name.len()) && is_label,
             "profiles.{shown}: a name has up to 63 lower-case letters, digits and inner hyphens"
         );
         ensure!(
@@ -52,9 +51,10 @@ impl Profile {
             format!("profiles.{shown} needs tier = \"standard\" or tier = \"untrusted\"")
         })?;
         let is_guest = tier == Tier::Untrusted;
+        let table = tables[usize::from(is_guest)];
         let mut profile = Self {
             tier,
-            rules: tables[usize::from(is_guest)].clone(),
+            rules: table.clone(),
             guest: guest.clone(),
             offers_list: !is_guest || untrusted_sets_list || keys.has("egress"),
         };
@@ -65,23 +65,18 @@ impl Profile {
         profile.offers_list &= !profile.rules.egress.is_empty();
         // Whoever adds a denial to a profile does not mean to lift the tier's.
         let denied = &mut profile.rules.egress_deny;
-        *denied = either(&tables[usize::from(is_guest)].egress_deny, denied).unwrap_or_default();
-        // Nor, who adds a secret, to show the tier's.
+        *denied = either(&table.egress_deny, denied).unwrap_or_default();
+        // Whoever adds a secret does not mean to show the values of the tier's secrets.
         let own = &mut profile.rules.secrets;
-        let others = Vec::from_iter(
-            tables[usize::from(is_guest)]
-                .secrets
-                .iter()
-                .filter(|it| own.iter().all(|known| known.name != it.name))
-                .cloned(),
-        );
+        let mut others = table.secrets.clone();
+        others.retain(|it| own.iter().all(|known| known.name != it.name));
         own.extend(others);
         Ok(profile)
     }
 
     /// Whether it may allow anything that `table` and `guest`, those of its tier, do not.
     pub(super) fn relaxes(&self, table: &Rules, guest: &GuestChoice) -> bool {
-        let own = &self.rules.spelled_out();
+        let own = &self.rules.with_implied_keys();
         // Two lists are stricter together than either, so those are compared by what they allow.
         let table_alike = Rules {
             egress: own.egress.clone(),

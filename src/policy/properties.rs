@@ -8,6 +8,7 @@ use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 use proptest::test_runner::{Config, RngSeed};
 
+use super::tests::{plain_spec, try_confine, with_landlock};
 use super::*;
 use ::egress::{Egress, list};
 use bundle::{
@@ -17,11 +18,6 @@ use samples::{is_within, ranges, rules};
 
 #[path = "../egress/samples.rs"]
 mod samples;
-
-const OWN_NAMESPACES: [NamespaceKind; 5] = {
-    use NamespaceKind::*;
-    [Mount, Pid, Network, Ipc, Uts]
-};
 
 fn word(words: &'static [&'static str]) -> impl Strategy<Value = String> {
     select(words).prop_map(String::from)
@@ -38,10 +34,8 @@ fn id() -> impl Strategy<Value = u32> {
 }
 
 fn capabilities() -> impl Strategy<Value = Vec<String>> {
-    vec(
-        word(&["CAP_SYS_ADMIN", "CAP_NET_RAW", "CAP_CHOWN", "chown"]),
-        0..3,
-    )
+    let names = &["CAP_SYS_ADMIN", "CAP_NET_RAW", "CAP_CHOWN", "chown"];
+    vec(word(names), 0..3)
 }
 
 prop_compose! {
@@ -58,7 +52,6 @@ prop_compose! {
         it.cpu.period = limits[4].map(i64::unsigned_abs);
         it
     }
-
 }
 
 prop_compose! {
@@ -97,28 +90,19 @@ prop_compose! {
 fn annotations() -> impl Strategy<Value = BTreeMap<String, String>> {
     let tiers = &["trusted", "standard", "untrusted"];
     let numbers = &["-1", "0", "1", "100000", "99999999999999", "max"];
+    let with = |keys, values| (word(keys), word(values));
+    let options = &["org.systemd.property.TasksMax", "dev.gvisor.flag.network"];
+    let cpu = &[
+        "io.kubernetes.cri.sandbox-cpu-quota",
+        "io.kubernetes.cri.sandbox-cpu-period",
+    ];
     let entry = prop_oneof![
-        (word(&[TIER_ANNOTATION]), word(tiers)),
-        (
-            word(&["dev.stockade.backend"]),
-            word(&["native", "runsc", "microvm"])
-        ),
-        (
-            word(&["io.kubernetes.cri.container-type"]),
-            word(&["sandbox"])
-        ),
-        (
-            word(&["org.systemd.property.TasksMax", "dev.gvisor.flag.network"]),
-            word(numbers)
-        ),
-        (word(&["io.kubernetes.cri.sandbox-memory"]), word(numbers)),
-        (
-            word(&[
-                "io.kubernetes.cri.sandbox-cpu-quota",
-                "io.kubernetes.cri.sandbox-cpu-period"
-            ]),
-            word(numbers)
-        ),
+        with(&[TIER_ANNOTATION], tiers),
+        with(&["dev.stockade.backend"], &["native", "runsc", "microvm"]),
+        with(&["io.kubernetes.cri.container-type"], &["sandbox"]),
+        with(options, numbers),
+        with(&["io.kubernetes.cri.sandbox-memory"], numbers),
+        with(cpu, numbers),
     ];
     vec(entry, 0..6).prop_map(BTreeMap::from_iter)
 }
@@ -131,11 +115,8 @@ prop_compose! {
         mounts in vec(mount(), 0..4),
         mappings in option::of(vec((id(), id(), select(&[1, 65536][..])), 1..3)),
     ) -> Spec {
-
-        let mut it = Spec { process: Some(process), annotations, mounts, ..Spec::default() };
-        it.root.path = "/bundle/rootfs".into();
+        let mut it = Spec { process: Some(process), annotations, mounts, ..plain_spec() };
         it.linux.resources = resources;
-        it.linux.namespaces = OWN_NAMESPACES.map(Namespace::new).into();
         if let Some(mappings) = mappings {
             let range = |(container_id, host_id, size)| IdMapping { container_id, host_id, size };
             it.linux.uid_mappings = mappings.into_iter().map(range).collect();
@@ -173,7 +154,7 @@ prop_compose! {
             "default_tier = '{}'\nminimum_tier = '{}'\n[tiers.standard]\n{}\n[tiers.untrusted]\n{}",
             tiers[0], tiers[1], tables[0], tables[1],
         );
-        Policy::parse(&text, DEFAULT_PATH.as_ref()).unwrap()
+        tests::policy(&text)
     }
 }
 
@@ -197,10 +178,7 @@ prop_compose! {
 }
 
 fn confined(spec: Spec, handler: &Handler, policy: &Policy) -> Option<Confined> {
-    let facts = Facts {
-        landlock_abi: 6,
-        ..Facts::default()
-    };
+    let facts = with_landlock(6);
     let choice = choose(policy, handler, &spec, &facts.joins).unwrap();
     invariants::confine(spec, &choice, policy, &facts)
 }
@@ -264,21 +242,17 @@ proptest! {
             "minimum_tier = 'standard'\n[tiers.standard]\n{standard}\n[tiers.untrusted]\n{untrusted}\n\
              [profiles.a]\ntier = 'standard'\n{profile}"
         );
-        let policy = Policy::parse(&text, DEFAULT_PATH.as_ref()).unwrap();
+        let policy = tests::policy(&text);
         handler.profiles.extend(has_profile.then(|| "a".into()));
         let operators = choose(&policy, &handler, &Spec::default(), &Joins::default()).unwrap();
 
         annotations.extend(annotated.iter().map(|it| (EGRESS_ANNOTATION.into(), it.join(","))));
-        let mut spec = Spec { annotations, ..Spec::default() };
-        spec.root.path = "/bundle/rootfs".into();
-        spec.linux.namespaces = OWN_NAMESPACES.map(Namespace::new).into();
+        let spec = Spec { annotations, ..plain_spec() };
         let reach = allowed.clone().map_or(Reach::Engine, |it| Reach::Only(list(it).unwrap()));
-        let facts = Facts { landlock_abi: 6, reach, ..Facts::default() };
-        let choice = choose(&policy, &handler, &spec, &facts.joins).unwrap();
-        let confined = confine(spec, choice, &policy, &facts);
+        let confined = try_confine(spec, &handler, &policy, &Facts { reach, ..with_landlock(6) });
         prop_assume!(confined.is_ok());
 
-        let got = confined.unwrap().0.decision.egress.map_or(Egress::default(), |it| it.rules);
+        let got = confined.unwrap().decision.egress.map_or(Egress::default(), |it| it.rules);
         for table in operators.tables(&policy) {
             prop_assert!(is_within(&got, &table.all_egress()));
         }

@@ -3,7 +3,7 @@
 
 use super::inherit::stricter;
 use super::{Choice, Facts, Policy, Rules};
-use base::error::{Error, Result};
+use base::error::Result;
 
 impl Policy {
     /// The rules that a container with this choice will get, unless it is refused.
@@ -14,42 +14,36 @@ impl Policy {
 
 /// `None` for `trusted`.
 pub(super) fn rules(policy: &Policy, choice: &Choice, facts: &Facts) -> Result<Option<Rules>> {
-    let lower = choice
-        .raised_from
-        .and_then(|tier| Some((tier, choice.table(policy, tier)?)));
-    let (Some((from, lower)), Some(own)) = (lower, choice.table(policy, choice.tier)) else {
-        return Ok(choice.table(policy, choice.tier).cloned());
+    let own = choice.table(policy, choice.tier);
+    let (Some(from), Some(own)) = (choice.raised_from, own) else {
+        return Ok(own.cloned());
     };
-    let both = [lower.spelled_out(), policy.beside(choice.tier, own, lower)];
-    let [lower, own] = both.map(|rules| resolved(rules, facts));
-    let (tier, path) = (choice.tier, policy.path.display());
-    stricter([from, tier], lower, own).map(Some).map_err(|key| {
+    let lower = choice.table(policy, from).unwrap_or(own);
+    let own = policy.comparable(choice.tier, own, lower);
+    let [lower, own] = [lower.with_implied_keys(), own].map(|rules| resolved(rules, facts));
+    let both = stricter([from, choice.tier], lower, own);
+    both.map(Some).or_else(|key| {
+        let tables = match choice.profile {
+            Some(_) => "the profile and that tier",
+            None => "tiers",
+        };
         let why = format!(
             "keeps the rules of {from}, which it was raised from, and they differ in {key}"
         );
-        Error::refused(
-            tier,
-            why,
-            format!(
-                "Set {key} alike under both {} in {path}.",
-                if choice.profile.is_some() {
-                    "the profile and that tier"
-                } else {
-                    "tiers"
-                }
-            ),
-        )
+        let path = policy.path.display();
+        let fix = format!("Set {key} alike under both {tables} in {path}.");
+        choice.tier.refuse(why, fix)
     })
 }
 
 /// A link beneath one tier's folder may lead out of it, so grants are compared by where they lead.
 fn resolved(mut rules: Rules, facts: &Facts) -> Rules {
-    for path in rules
-        .allowed_devices
-        .iter_mut()
-        .chain(&mut rules.allowed_host_paths)
-        .chain(&mut rules.owned_host_paths)
-    {
+    let lists = [
+        &mut rules.allowed_devices,
+        &mut rules.allowed_host_paths,
+        &mut rules.owned_host_paths,
+    ];
+    for path in lists.into_iter().flatten() {
         *path = facts.real(path).to_owned();
     }
     rules

@@ -1,15 +1,16 @@
 //! Takes the values of a container's secrets out of its bundle, and has its clients trust its gateway.
 
 use super::confiner::Confiner;
-use super::{Choice, Confined, Facts, Filtered, Owner, Policy, Reach, Tier, mounts};
-use base::error::{Context, Error, Result};
-use bundle::{Hook, Mount, NamespaceKind, Process, Spec};
+use super::{Choice, Confined, Facts, Policy, Reach, Tier, mounts};
+use base::error::{Context, Result};
+use bundle::{Hook, NamespaceKind, Process, Spec};
 use egress::secret::{self, Grant, Place, Secret, Value};
 use egress::{Attempt, Egress, Surroundings};
 
 pub const SECRETS_ANNOTATION: &str = "dev.stockade.secrets";
 
-/// In the state folder, and in the container. On `/dev`, so that no image needs a place for it, or keeps it.
+/// The folder with the gateway's certificate: its name in the state folder, and its path in the container. That is
+/// on `/dev`, so that no image needs a place for it, or keeps it.
 pub const TRUST: &str = "trust";
 pub const TRUST_INSIDE: &str = "/dev/stockade-trust";
 
@@ -36,90 +37,77 @@ pub const WGET_FILE: &str = "wgetrc";
 const RULE: &str = "shows no secret's value";
 
 fn annotated(tier: Tier, spec: &Spec) -> Result<Vec<Grant>> {
-    secret::list(
-        spec.annotation(SECRETS_ANNOTATION)
-            .unwrap_or_default()
-            .split_whitespace(),
-    )
-    .map_err(|error| {
-        Error::refused(
-            tier,
-            format!("can't read the annotation {SECRETS_ANNOTATION}: {error}"),
-            "It takes entries with spaces between them.",
-        )
+    let text = spec.annotation(SECRETS_ANNOTATION).unwrap_or_default();
+    secret::list(text.split_whitespace()).or_else(|error| {
+        let why = format!("can't read the annotation {SECRETS_ANNOTATION}: {error}");
+        tier.refuse(why, "It takes entries with spaces between them.")
     })
 }
 
 fn value<'a>(spec: &'a Spec, grant: &Grant) -> Option<&'a str> {
-    spec.process
-        .as_ref()?
-        .var(&grant.name)
-        .filter(|it| !it.is_empty())
+    let process = spec.process.as_ref()?;
+    process.var(&grant.name).filter(|it| !it.is_empty())
 }
 
-/// It would run with the value in sight.
-pub(super) fn refuse_in_trusted(choice: &Choice, spec: &Spec, facts: &Facts) -> Result<()> {
-    if choice.tier > Tier::Trusted {
-        return Ok(());
+fn is_held(secrets: &[Secret], grant: &Grant) -> bool {
+    secrets.iter().any(|held| held.grant.name == grant.name)
+}
+
+impl Choice {
+    /// Whether the policy or the bundle's annotation names any secret for a container with this choice.
+    pub fn names_secrets(&self, policy: &Policy, spec: &Spec) -> bool {
+        let is_listed = self.tables(policy).iter().any(|it| !it.secrets.is_empty());
+        is_listed || spec.annotation(SECRETS_ANNOTATION).is_some()
     }
-    let asked = annotated(choice.tier, spec)?;
-    asked
-        .iter()
-        .chain(&facts.secrets)
-        .find(|it| value(spec, it).is_some())
-        .map_or(Ok(()), |it| {
-            Err(Error::refused(
-                choice.tier,
-                format!("has no gateway, and so can't keep {} a secret", it.name),
-                "Use the standard or the untrusted tier, with an egress list.",
-            ))
-        })
 }
 
-/// The policy's, the annotation's and the caller's. Each can only take hosts from those before.
+/// A trusted container would run with the secret's value in sight.
+pub(super) fn refuse_in_trusted(spec: &Spec, facts: &Facts) -> Result<()> {
+    let annotated = annotated(Tier::Trusted, spec)?;
+    let mut asked = annotated.iter().chain(&facts.secrets);
+    let Some(grant) = asked.find(|it| value(spec, it).is_some()) else {
+        return Ok(());
+    };
+    let why = format!("has no gateway, and so can't keep {} a secret", grant.name);
+    let fix = "Use the standard or the untrusted tier, with an egress list.";
+    Tier::Trusted.refuse(why, fix)
+}
+
+/// Each `listed` secret for which `asked` has a host that the list lacks, and the first such host.
+fn beyond<'a>(listed: &'a [Grant], asked: &'a [Grant]) -> Vec<(&'a Grant, &'a Place)> {
+    let mut found = Vec::new();
+    for own in listed {
+        for it in asked.iter().filter(|it| it.name == own.name) {
+            let host = it.hosts.iter().find(|host| !own.covers(host));
+            found.extend(host.map(|host| (own, host)));
+        }
+    }
+    found
+}
+
+/// The secrets of the policy, the annotation and the caller. Each of those can only take hosts from the ones before.
 fn grants(confiner: &mut Confiner, spec: &Spec, facts: &Facts) -> Result<Vec<Grant>> {
     let (listed, annotated) = (&confiner.rules.secrets, annotated(confiner.tier, spec)?);
-    let beyond = |asked: &[Grant]| {
-        let known = listed.iter().flat_map(|own| {
-            asked
-                .iter()
-                .filter(|it| it.name == own.name)
-                .map(move |it| (own, it))
-        });
-        Vec::from_iter(known.filter_map(|(own, it)| {
-            Some((own, it.hosts.iter().find(|host| !own.covers(host))?.clone()))
-        }))
-    };
-    if let Some((own, host)) = beyond(&facts.secrets).first() {
+    if let Some((own, host)) = beyond(listed, &facts.secrets).first() {
+        let why = format!("has the secret {own}, and --secret asks for {host}");
         let fix = format!("Leave it out, or change {}.", confiner.setting("secrets"));
-        return Err(Error::refused(
-            confiner.tier,
-            format!("has the secret {own}, and --secret asks for {host}"),
-            fix,
-        ));
+        return confiner.tier.refuse(why, fix);
     }
-    for (own, host) in beyond(&annotated) {
+    for (Grant { name, .. }, host) in beyond(listed, &annotated) {
         let change = format!(
-            "{SECRETS_ANNOTATION}: {}@{host} holds only as far as the policy allows it",
-            own.name
+            "{SECRETS_ANNOTATION}: {name}@{host} holds only as far as the policy allows it"
         );
         confiner.changed("annotations", change, "can't be loosened by an annotation");
     }
-    Ok(secret::in_both(
-        &facts.secrets,
-        &secret::in_both(&annotated, listed),
-    ))
+    let of_bundle = secret::in_both(&annotated, listed);
+    Ok(secret::in_both(&facts.secrets, &of_bundle))
 }
 
-/// Comes first, so that no later step can quote a value. `None` if secrets are no matter for this container.
-pub(super) fn conceal(
-    confiner: &mut Confiner,
-    spec: &mut Spec,
-    facts: &Facts,
-) -> Result<Option<Vec<Secret>>> {
+/// Replaces each secret's value by a placeholder. It comes first, so that no later step can quote a value.
+pub(super) fn conceal(confiner: &mut Confiner, spec: &mut Spec, facts: &Facts) -> Result<()> {
     let (tier, grants) = (confiner.tier, grants(confiner, spec, facts)?);
     if grants.is_empty() {
-        return Ok(None);
+        return Ok(());
     }
     // A variable that is set twice and ends up empty is passed over below, so its first value has to go.
     for process in spec.process.iter_mut() {
@@ -130,73 +118,53 @@ pub(super) fn conceal(
         }
     }
     let mut secrets: Vec<Secret> = Vec::new();
-    for (mut grant, text) in grants
-        .into_iter()
-        .filter_map(|it| value(spec, &it).map(|text| (it, text)))
-    {
-        let refusal = |why: Error| {
-            Error::refused(
-                tier,
-                format!("can't use the value of the secret {}: {why}", grant.name),
-                "Correct the variable.",
-            )
+    for mut grant in grants {
+        let Some(text) = value(spec, &grant) else {
+            continue;
         };
-        let value = Value::new(text).map_err(refusal)?;
+        let value = Value::new(text).or_else(|error| {
+            let why = format!("can't use the value of the secret {}: {error}", grant.name);
+            tier.refuse(why, "Correct the variable.")
+        })?;
         // Under another name, a value of the policy's would otherwise get other hosts.
         let is_listed = |it: &Grant| confiner.rules.secrets.iter().any(|own| own.name == it.name);
         if !is_listed(&grant) {
-            let inside = secrets
-                .iter()
-                .filter(|it| is_listed(&it.grant) && it.find(value.reveal()).next().is_some());
-            inside.for_each(|it| grant.narrow(&it.grant));
+            let is_inside =
+                |it: &&Secret| is_listed(&it.grant) && it.find(value.reveal()).next().is_some();
+            for inside in secrets.iter().filter(is_inside) {
+                grant.narrow(&inside.grant);
+            }
         }
-        secrets.push(Secret::new(
-            grant,
-            &value,
-            facts
-                .seed
-                .as_ref()
-                .context("the placeholders have no seed")?,
-        ));
+        let change = format!("{} replaced by a placeholder", grant.name);
+        confiner.changed("process.env", change, RULE);
+        let seed = facts.seed.context("the placeholders have no seed")?;
+        secrets.push(Secret::new(grant, &value, &seed));
     }
-    for it in &secrets {
-        confiner.changed(
-            "process.env",
-            format_args!("{} replaced by a placeholder", it.grant.name),
-            RULE,
-        );
+    if let Some(Process { args, env, .. }) = &mut spec.process {
+        hide_in(&secrets, args, env);
     }
-    spec.process
-        .iter_mut()
-        .for_each(|it| hide_in(&secrets, &mut it.args, &mut it.env));
     for Hook { args, env, .. } in spec.hooks.stages_mut().into_iter().flatten() {
         hide_in(&secrets, args, env);
     }
-    let theirs = spec
-        .annotations
-        .iter_mut()
-        .filter(|(key, _)| !key.starts_with("dev.stockade."));
-    theirs.for_each(|(_, text)| edit(text, |it| secret::hide(&secrets, it)));
-    let rest = serde_json::to_vec(&(
-        &spec.hostname,
-        &spec.root,
-        &spec.mounts,
-        spec.process.as_ref().map(|it| &it.cwd),
-    ))?;
-    match secrets.iter().find(|it| it.find(&rest).next().is_some()) {
-        Some(it) => Err(Error::refused(
-            tier,
-            format!(
-                "{RULE}, and that of {} is also in one of the container's paths or in its host name",
-                it.grant.name
-            ),
-            "Use a value that is no ordinary word.",
-        )),
-        None => Ok(Some(secrets)),
+    for (key, text) in &mut spec.annotations {
+        if !key.starts_with("dev.stockade.") {
+            edit(text, |it| secret::hide(&secrets, it));
+        }
     }
+    let cwd = spec.process.as_ref().map(|it| &it.cwd);
+    let rest = serde_json::to_vec(&(&spec.hostname, &spec.root, &spec.mounts, cwd))?;
+    if let Some(it) = secrets.iter().find(|it| it.find(&rest).next().is_some()) {
+        let name = &it.grant.name;
+        let why = format!(
+            "{RULE}, and that of {name} is also in one of the container's paths or in its host name"
+        );
+        return tier.refuse(why, "Use a value that is no ordinary word.");
+    }
+    confiner.decision.secrets = Some(secrets);
+    Ok(())
 }
 
-/// Values and placeholders are ASCII, so a text stays one.
+/// Values and placeholders are ASCII, so the result is still valid UTF-8.
 fn edit(text: &mut String, change: impl FnOnce(&[u8]) -> Vec<u8>) {
     *text = String::from_utf8_lossy(&change(text.as_bytes())).into();
 }
@@ -210,45 +178,29 @@ fn hide_in(secrets: &[Secret], args: &mut [String], env: &mut [String]) {
 
 /// The first of a secret's hosts that `rules` don't lead to.
 pub fn out_of_reach<'a>(secrets: &'a [Secret], rules: &Egress) -> Option<(&'a str, &'a Place)> {
-    let is_denied = |it: &Place| {
-        !rules
-            .decide(
-                Attempt {
-                    name: Some(&it.name),
-                    port: it.port,
-                    ..Attempt::default()
-                },
-                &Surroundings::default(),
-            )
-            .is_allowed()
+    let is_denied = |host: &&Place| {
+        let attempt = Attempt {
+            name: Some(&host.name),
+            port: host.port,
+            ..Attempt::default()
+        };
+        !rules.decide(attempt, &Surroundings::default()).is_allowed()
     };
-    secrets.iter().find_map(|it| {
-        Some((
-            it.grant.name.as_str(),
-            it.grant.hosts.iter().find(|host| is_denied(host))?,
-        ))
-    })
+    let mut grants = secrets.iter().map(|it| &it.grant);
+    grants.find_map(|it| Some((it.name.as_str(), it.hosts.iter().find(is_denied)?)))
 }
 
-/// Returns the secrets of a container that trusts its gateway, which may be none, and else `None`.
-pub(super) fn admit(
-    confiner: &mut Confiner,
-    spec: &mut Spec,
-    facts: &Facts,
-    egress: Option<&Filtered>,
-    secrets: Option<Vec<Secret>>,
-) -> Result<Option<Vec<Secret>>> {
-    let tier = confiner.tier;
+/// Refuses secrets that the egress list does not serve, and has the container trust its gateway's certificate.
+pub(super) fn admit(confiner: &mut Confiner, spec: &mut Spec, facts: &Facts) -> Result<()> {
+    let (tier, concealed) = (confiner.tier, confiner.decision.secrets.take());
+    let egress = confiner.decision.egress.as_ref();
     let rules = egress.map(|it| &it.rules).filter(|it| !it.lists.is_empty());
     // The gateway can't tell a sidecar's connection from its neighbour's, and decrypts both.
-    let has_neighbours = facts.joins.named_pod.is_some()
-        || matches!(
-            facts.joins.namespaces.get(&NamespaceKind::Network),
-            Some(Owner::Container(_))
-        );
-    let Some(secrets) = secrets.filter(|it| !it.is_empty() || has_neighbours && rules.is_some())
-    else {
-        return Ok(None);
+    let has_neighbours =
+        facts.joins.named_pod.is_some() || facts.joins.container(NamespaceKind::Network).is_some();
+    let is_sidecar = has_neighbours && rules.is_some();
+    let Some(secrets) = concealed.filter(|it| !it.is_empty() || is_sidecar) else {
+        return Ok(());
     };
     let fix = match facts.reach {
         Reach::Engine => format!(
@@ -257,54 +209,31 @@ pub(super) fn admit(
         ),
         _ => "A secret grants no egress. Allow its host with --allow.".into(),
     };
-    match rules.map(|it| (it, out_of_reach(&secrets, it))) {
-        None => {
-            return Err(Error::refused(
-                tier,
-                format!(
-                    "keeps a secret only behind an egress list, and this container has none, for {}",
-                    secrets[0].grant
-                ),
-                fix,
-            ));
-        }
-        Some((rules, Some((name, host)))) => {
-            return Err(Error::refused(
-                tier,
-                format!("reaches {rules}, and the secret {name} is for {host}"),
-                fix,
-            ));
-        }
-        Some((_, None)) => {}
+    let Some(rules) = rules else {
+        let grant = &secrets[0].grant;
+        let why = format!(
+            "keeps a secret only behind an egress list, and this container has none, for {grant}"
+        );
+        return tier.refuse(why, fix);
+    };
+    if let Some((name, host)) = out_of_reach(&secrets, rules) {
+        let why = format!("reaches {rules}, and the secret {name} is for {host}");
+        return tier.refuse(why, fix);
     }
-    let source = facts.folder.join(TRUST);
-    let mount = Mount::new(
-        TRUST_INSIDE,
-        "bind",
-        source
-            .to_str()
-            .context("the state folder's name is not UTF-8")?,
-        "bind,ro,nosuid,nodev,noexec",
-    );
-    if !spec.creates(NamespaceKind::Mount) || !mounts::add_yielding(spec, mount, false) {
+    let mount = mounts::from_state_folder(facts, TRUST, TRUST_INSIDE)?;
+    if !spec.creates(NamespaceKind::Mount) || !mounts::add_unless_covered(spec, mount, false) {
         let why = format!(
             "puts its gateway's certificate at {TRUST_INSIDE}, and the bundle leaves no room there"
         );
-        return Err(Error::refused(
-            tier,
-            why,
-            "Give it a mount namespace and a /dev of its own.",
-        ));
+        return tier.refuse(why, "Give it a mount namespace and a /dev of its own.");
     }
     let rule = "decrypts its connections to a secret's hosts";
     confiner.changed("mounts", format_args!("{TRUST_INSIDE} added"), rule);
-    confiner.changed(
-        "process.env",
-        format_args!("SSL_CERT_FILE and its like point to {TRUST_INSIDE}"),
-        rule,
-    );
+    let change = format!("SSL_CERT_FILE and its like point to {TRUST_INSIDE}");
+    confiner.changed("process.env", change, rule);
     spec.process.iter_mut().for_each(point_to_trust);
-    Ok(Some(secrets))
+    confiner.decision.secrets = Some(secrets);
+    Ok(())
 }
 
 fn point_to_trust(process: &mut Process) {
@@ -313,17 +242,16 @@ fn point_to_trust(process: &mut Process) {
         process.set_var("SYSTEM_WGETRC", &format!("{TRUST_INSIDE}/{WGET_FILE}"));
     }
     for (file, variables) in TRUST_FILES {
-        variables
-            .iter()
-            .for_each(|name| process.set_var(name, &format!("{TRUST_INSIDE}/{file}")));
+        for name in variables {
+            process.set_var(name, &format!("{TRUST_INSIDE}/{file}"));
+        }
     }
 }
 
 /// Whoever has listed a name under one table may well believe that it is hidden under all.
 pub(super) fn in_sight(policy: &Policy, spec: &Spec, hidden: &[Secret]) -> Vec<String> {
-    let shown = policy.all_secrets().filter(|it| {
-        value(spec, it).is_some() && hidden.iter().all(|own| own.grant.name != it.name)
-    });
+    let is_shown = |it: &&Grant| value(spec, it).is_some() && !is_held(hidden, it);
+    let shown = policy.all_secrets().filter(is_shown);
     let names = std::collections::BTreeSet::from_iter(shown.map(|it| &it.name));
     Vec::from_iter(names.iter().map(|name| format!("the workload sees the value of {name}, which is a secret only in another tier or profile")))
 }
@@ -349,36 +277,22 @@ impl Confined {
             return Ok(());
         };
         let tier = self.decision.choice.tier;
-        let mut absent = [
-            rules.secrets.clone(),
-            annotated(tier, &self.spec).unwrap_or_default(),
-        ]
-        .concat();
-        absent.retain(|it| self.secrets().iter().all(|held| held.grant.name != it.name));
-        env.find_map(|entry| {
-            absent
-                .iter()
-                .find(|it| it.is_set_by(entry) && entry.len() > it.name.len() + 1)
-        })
-        .map_or(Ok(()), |it| {
-            Err(Error::refused(
-                tier,
-                format!(
-                    "{RULE}, and {} is one that this container started without",
-                    it.name
-                ),
-                "Set it when the container or the sandbox is made.",
-            ))
+        let mut absent = rules.secrets.clone();
+        absent.extend(annotated(tier, &self.spec).unwrap_or_default());
+        absent.retain(|it| !is_held(self.secrets(), it));
+        let gives_value =
+            |entry: &[u8], it: &Grant| it.is_set_by(entry) && entry.len() > it.name.len() + 1;
+        let given = env.find_map(|entry| absent.iter().find(|it| gives_value(entry, it)));
+        given.map_or(Ok(()), |Grant { name, .. }| {
+            let why = format!("{RULE}, and {name} is one that this container started without");
+            tier.refuse(why, "Set it when the container or the sandbox is made.")
         })
     }
 }
 
 impl Policy {
     fn all_secrets(&self) -> impl Iterator<Item = &Grant> {
-        let profiles = self.profiles.values().map(|it| &it.rules);
-        profiles
-            .chain([&self.standard, &self.untrusted])
-            .flat_map(|it| &it.secrets)
+        self.all_tables().flat_map(|it| &it.secrets)
     }
 
     /// The first variable of `env` that is a secret in any tier or profile.

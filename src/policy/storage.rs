@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::facts::Facts;
-use super::keys::{Rules, STORED};
+use super::keys::{FIRST_RESERVED_ID, Rules};
 use bundle::lease;
 
 const DOCKER: &str = "/var/lib/docker";
@@ -37,10 +37,9 @@ const CONTAINERDS_STATE: &[&str] = &["io.containerd.grpc.v1.cri/sandboxes/OWN/sh
 
 /// Whether the engine made it for containers. A host's folder that is merely mounted there is not such.
 pub(super) fn is_engines(source: &Path, facts: &Facts) -> bool {
-    let engines = if facts.pod.is_some() {
-        &OF_PODS[..]
-    } else {
-        &OF_CONTAINERS
+    let engines = match facts.pod {
+        Some(_) => &OF_PODS[..],
+        None => &OF_CONTAINERS,
     };
     let folders = Vec::from_iter(engines.iter().map(|&(folder, _)| match &facts.docker_data {
         Some(data) if folder == DOCKER => data,
@@ -49,43 +48,29 @@ pub(super) fn is_engines(source: &Path, facts: &Facts) -> bool {
     let Some(origin) = facts.origins.get(source) else {
         return false;
     };
-    let is_exclusive = !origin.is_stacked
-        && origin
-            .filesystem
-            .iter()
-            .all(|point| folders.iter().any(|it| point.starts_with(it)));
-    let fits = |(name, point): &(PathBuf, PathBuf), folder: &Path, pattern: &str| {
-        let shared = pattern
-            .split('/')
-            .take_while(|part| !matches!(*part, "*" | "POD" | "OWN"));
-        let is_on_own_mount = folder.join(PathBuf::from_iter(shared)).starts_with(point);
-        (is_on_own_mount || is_exclusive)
-            && name
-                .strip_prefix(folder)
-                .is_ok_and(|rest| begins_with(rest, pattern, facts))
+    let is_in_engines = |point: &PathBuf| folders.iter().any(|it| point.starts_with(it));
+    let is_exclusive = !origin.is_stacked && origin.filesystem.iter().all(is_in_engines);
+    let fits = |folder: &Path, pattern: &str| {
+        let is_fixed = |part: &&str| !matches!(*part, "*" | "POD" | "OWN");
+        let shared = folder.join(PathBuf::from_iter(pattern.split('/').take_while(is_fixed)));
+        origin.names.iter().any(|(name, point)| {
+            let rest = name.strip_prefix(folder);
+            (is_exclusive || shared.starts_with(point))
+                && rest.is_ok_and(|rest| begins_with(rest, pattern, facts))
+        })
     };
-    let mut places = folders
-        .iter()
-        .zip(engines)
-        .flat_map(|(folder, (_, patterns))| patterns.iter().map(move |it| (folder, it)));
-    places.any(|(folder, pattern)| origin.names.iter().any(|name| fits(name, folder, pattern)))
+    let mut places = folders.iter().zip(engines);
+    places.any(|(folder, (_, patterns))| patterns.iter().any(|it| fits(folder, it)))
 }
 
 /// Whether it is what the kubelet writes for a container of this pod to read.
 pub(super) fn is_projected(source: &Path, facts: &Facts) -> bool {
-    let kinds = ["configmap", "downward-api", "projected", "secret"]
-        .map(|it| format!("kubernetes.io~{it}"));
-    let is_of_kind = |name: &PathBuf| {
-        name.iter()
-            .skip_while(|it| *it != "volumes")
-            .nth(1)
-            .is_some_and(|it| kinds.iter().any(|kind| it == kind.as_str()))
+    let is_of_kind = |(name, _): &(PathBuf, PathBuf)| {
+        let folder = name.iter().skip_while(|it| *it != "volumes").nth(1);
+        let kind = folder.and_then(|it| it.to_str()?.strip_prefix("kubernetes.io~"));
+        kind.is_some_and(|it| ["configmap", "downward-api", "projected", "secret"].contains(&it))
     };
-    is_engines(source, facts)
-        && facts.origins[source]
-            .names
-            .iter()
-            .any(|(name, _)| is_of_kind(name))
+    is_engines(source, facts) && facts.origins[source].names.iter().any(is_of_kind)
 }
 
 fn begins_with(path: &Path, pattern: &str, facts: &Facts) -> bool {
@@ -108,46 +93,27 @@ pub(super) fn owner(
     facts: &Facts,
     actor: (u32, u32),
 ) -> Option<(u32, u32)> {
-    let is_listed = |path: &&Path| {
-        rules
-            .owned_host_paths
-            .iter()
-            .any(|it| path.starts_with(facts.real(it)))
+    let is_listed = |path: &&Path| facts.is_within(path, &rules.owned_host_paths);
+    let names = facts.origins.get(source)?.names.iter();
+    let name = names.map(|(name, _)| name.as_path()).find(is_listed)?;
+    let folders = name.ancestors().take_while(is_listed);
+    let owners = folders.filter_map(|it| Some(facts.files.get(it)?.owner));
+    let (uids, gids) = owners.unzip();
+    let nearest = |ids: Vec<u32>, actor: u32| {
+        let of_host = ids
+            .into_iter()
+            .find(|&it| !lease::is_within(FIRST_RESERVED_ID, it));
+        of_host.unwrap_or(FIRST_RESERVED_ID + actor)
     };
-    let name = facts
-        .origins
-        .get(source)?
-        .names
-        .iter()
-        .map(|(name, _)| name.as_path())
-        .find(is_listed)?;
-    let owners = Vec::from_iter(
-        name.ancestors()
-            .take_while(is_listed)
-            .flat_map(|it| facts.files.get(it))
-            .map(|it| it.owner),
-    );
-    let nearest = |id: fn(&(u32, u32)) -> u32| {
-        owners
-            .iter()
-            .map(id)
-            .find(|&it| !lease::is_within(STORED, it))
-    };
-    Some((
-        nearest(|it| it.0).unwrap_or(STORED + actor.0),
-        nearest(|it| it.1).unwrap_or(STORED + actor.1),
-    ))
+    Some((nearest(uids, actor.0), nearest(gids, actor.1)))
 }
 
 #[test]
 fn a_volume_is_judged_by_where_it_really_comes_from() {
     let judge = |pod: Option<&str>, names: &[(&str, &str)], filesystem: &[&str]| {
+        let owned = names.iter().map(|(name, at)| (name.into(), at.into()));
         let origin = super::facts::Origin {
-            names: Vec::from_iter(
-                names
-                    .iter()
-                    .map(|(name, point)| (name.into(), point.into())),
-            ),
+            names: owned.collect(),
             filesystem: Vec::from_iter(filesystem.iter().map(Into::into)),
             is_stacked: filesystem.is_empty(),
         };
@@ -161,27 +127,16 @@ fn a_volume_is_judged_by_where_it_really_comes_from() {
     };
     let volume = "/var/lib/docker/volumes/a/_data";
     assert!(judge(None, &[(volume, "/")], &["/"]));
-    assert!(judge(
-        None,
-        &[(volume, DOCKER), ("/disk/volumes/a/_data", "/disk")],
-        &["/disk", DOCKER]
-    ));
-    assert!(!judge(
-        None,
-        &[(volume, volume), ("/home/a", "/")],
-        &["/", volume]
-    ));
+    let on_own_disk = [(volume, DOCKER), ("/disk/volumes/a/_data", "/disk")];
+    assert!(judge(None, &on_own_disk, &["/disk", DOCKER]));
+    let from_a_home = [(volume, volume), ("/home/a", "/")];
+    assert!(!judge(None, &from_a_home, &["/", volume]));
     assert!(!judge(Some("1"), &[(volume, "/")], &["/"]));
-    assert!(
-        !judge(None, &[(volume, volume)], &[]),
-        "an overlay of any folders"
-    );
+    // An overlay may show any folders.
+    assert!(!judge(None, &[(volume, volume)], &[]));
     let file = |name: &str| {
-        judge(
-            None,
-            &[(&format!("{DOCKER}/containers/{name}"), "/")],
-            &["/"],
-        )
+        let path = format!("{DOCKER}/containers/{name}");
+        judge(None, &[(&path, "/")], &["/"])
     };
     assert!(file("own/hosts") && !file("other/hosts") && !file("own/config.v2.json"));
 
@@ -189,9 +144,6 @@ fn a_volume_is_judged_by_where_it_really_comes_from() {
     let part = "/var/lib/kubelet/pods/1/volume-subpaths/a/main/0";
     assert!(judge(Some("1"), &[(own, own)], &[own]) && !judge(Some("2"), &[(own, own)], &[own]));
     assert!(judge(Some("1"), &[(part, part), (own, "/")], &["/", part]));
-    assert!(!judge(
-        Some("1"),
-        &[(part, part), ("/srv/a", "/")],
-        &["/", part]
-    ));
+    let from_the_host = [(part, part), ("/srv/a", "/")];
+    assert!(!judge(Some("1"), &from_the_host, &["/", part]));
 }

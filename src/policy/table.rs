@@ -85,11 +85,13 @@ macro_rules! words {
     )+};
 }
 
-pub(super) use table;
-pub(super) use tier_table;
-pub(super) use words;
+pub(super) use {table, tier_table, words};
+
+/// The names of the keys that a table spells out.
+pub type Keys = std::collections::BTreeSet<String>;
 
 /// A table whose keys are taken out as they are read, so that what remains is unknown.
+#[derive(Default)]
 pub struct Section {
     prefix: String,
     table: Table,
@@ -99,12 +101,11 @@ pub struct Section {
 }
 
 impl Section {
-    pub fn new(prefix: String, table: Table) -> Self {
+    /// The whole file.
+    pub fn new(table: Table) -> Self {
         Self {
-            prefix,
             table,
-            known: Vec::new(),
-            top: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -112,8 +113,8 @@ impl Section {
         self.table.contains_key(key)
     }
 
-    /// Those that have not been read yet.
-    pub fn keys(&self) -> Vec<String> {
+    /// The keys that have not been read yet.
+    pub fn keys(&self) -> Keys {
         self.table.keys().cloned().collect()
     }
 
@@ -140,7 +141,7 @@ impl Section {
         read: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
         let value = self.take(key);
-        self.enter(key, value, read)
+        value.map_or(Ok(()), |value| self.enter(key, value, read))
     }
 
     /// For a table of tables whose names are the operator's.
@@ -148,47 +149,40 @@ impl Section {
         &mut self,
         mut read: impl FnMut(&str, &mut Self) -> Result<()>,
     ) -> Result<()> {
-        let mut all = std::mem::take(&mut self.table).into_iter();
-        all.try_for_each(|(name, value)| {
-            self.enter(&name.escape_debug().to_string(), Some(value), |keys| {
-                read(&name, keys)
-            })
-        })
+        for (name, value) in std::mem::take(&mut self.table) {
+            let shown = name.escape_debug().to_string();
+            self.enter(&shown, value, |keys| read(&name, keys))?;
+        }
+        Ok(())
     }
 
     fn enter(
         &self,
         key: &str,
-        value: Option<Value>,
+        value: Value,
         read: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        match value {
-            None => Ok(()),
-            Some(Value::Table(table)) => {
-                let mut section = Self::new(format!("{}{key}.", self.prefix), table);
-                section.top.clone_from(if self.prefix.is_empty() {
-                    &self.known
-                } else {
-                    &self.top
-                });
-                read(&mut section)?;
-                section.finish()
-            }
-            Some(_) => bail!("{0}{key} must be a table, as in [{0}{key}]", self.prefix),
-        }
+        let Value::Table(table) = value else {
+            bail!("{0}{key} must be a table, as in [{0}{key}]", self.prefix);
+        };
+        let mut section = Self::new(table);
+        section.prefix = format!("{}{key}.", self.prefix);
+        let is_top = self.prefix.is_empty();
+        section.top = if is_top { &self.known } else { &self.top }.clone();
+        read(&mut section)?;
+        section.finish()
     }
 
+    /// Fails if a key is left.
     pub fn finish(self) -> Result<()> {
+        let table = self.prefix.trim_end_matches('.');
         match self.table.keys().next() {
             None => Ok(()),
-            Some(key) if key == "trusted" && self.prefix == "tiers." => {
+            Some(key) if key == "trusted" && table == "tiers" => {
                 bail!("tiers.trusted has no settings: that tier runs the bundle as it is")
             }
-            Some(key) if !self.prefix.is_empty() && self.top.contains(&key.as_str()) => {
-                bail!(
-                    "{key} is under [{}], and belongs above the first table",
-                    self.prefix.trim_end_matches('.')
-                )
+            Some(key) if self.top.contains(&key.as_str()) => {
+                bail!("{key} is under [{table}], and belongs above the first table")
             }
             Some(key) => {
                 let (shown, fix) = (key.escape_debug(), suggest(key, &self.known));

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use base::error::{Error, Result, bail};
+use base::error::{Context, Error, Result};
 use base::input::suggest;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -29,17 +29,17 @@ impl Tier {
 
     /// Looks a tier up. `origin` says where the name was found, for the refusal.
     pub fn named(name: &str, origin: impl fmt::Display) -> Result<Self> {
-        Self::ALL
-            .into_iter()
-            .find(|tier| tier.name() == name)
-            .ok_or_else(|| {
-                let fix = suggest(name, &Self::ALL.map(Self::name));
-                Error::refused(
-                    format_args!("{name:?}"),
-                    format_args!("is unknown ({origin})"),
-                    fix,
-                )
-            })
+        let found = Self::ALL.into_iter().find(|tier| tier.name() == name);
+        found.ok_or_else(|| {
+            let why = format!("is unknown ({origin})");
+            let fix = suggest(name, &Self::ALL.map(Self::name));
+            Error::refused(format_args!("{name:?}"), why, fix)
+        })
+    }
+
+    /// `why` completes the sentence "tier X ...", and `fix` is a sentence of its own.
+    pub fn refuse<T>(self, why: impl fmt::Display, fix: impl fmt::Display) -> Result<T> {
+        Err(Error::refused(self, why, fix))
     }
 }
 
@@ -72,14 +72,10 @@ impl FromStr for BackendKind {
 
     /// Only `untrusted` has a choice of backend, and `native` is never one.
     fn from_str(name: &str) -> Result<Self> {
-        match name {
-            "runsc" => Ok(Self::Runsc),
-            "microvm" => Ok(Self::Microvm),
-            _ => bail!(
-                "unknown backend {name:?}. {}",
-                suggest(name, &["runsc", "microvm"])
-            ),
-        }
+        let guests = [Self::Runsc, Self::Microvm];
+        let found = guests.into_iter().find(|it| it.name() == name);
+        let fix = || suggest(name, &guests.map(Self::name));
+        found.with_context(|| format!("unknown backend {name:?}. {}", fix()))
     }
 }
 

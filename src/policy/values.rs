@@ -1,5 +1,6 @@
 //! Reads the value of a policy key. Each error shows the right form.
 
+use std::fmt::Display;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -18,24 +19,26 @@ use bundle::ContainerPath;
 use bundle::lease::COUNT;
 use egress::dns;
 use egress::secret::{self, Grant};
-use egress::{Host, Rule};
+use egress::{Host, MOST_RULES, Rule};
 
 /// The largest value that the kernel takes for `pids.max`.
 const PIDS_LIMIT: u32 = 4 << 20;
 
+/// `parsed` is what was made of `value`, and `form` says what that should have been.
+fn expect<T>(parsed: Option<T>, value: &Value, form: impl Display) -> Result<T> {
+    parsed.with_context(|| format!("{value} is not {form}"))
+}
+
 fn string(value: &Value) -> Result<&str> {
-    let text = value
-        .as_str()
-        .with_context(|| format!("{value} is not a quoted string"))?;
+    let text = expect(value.as_str(), value, "a quoted string")?;
     ensure!(!text.contains('\0'), "{text:?} contains a NUL");
     Ok(text)
 }
 
 /// A value that may be written with or without quotes.
 fn scalar(value: &Value) -> String {
-    value
-        .as_str()
-        .map_or_else(|| value.to_string(), str::to_owned)
+    let quoted = value.as_str().map(str::to_owned);
+    quoted.unwrap_or_else(|| value.to_string())
 }
 
 pub fn tier(value: &Value) -> Result<Tier> {
@@ -44,10 +47,9 @@ pub fn tier(value: &Value) -> Result<Tier> {
 
 pub fn list<T>(read: impl Fn(&Value) -> Result<T>) -> impl Fn(&Value) -> Result<Vec<T>> {
     move |value| {
-        let items = value
-            .as_array()
-            .with_context(|| format!("{value} is not a list, as in [{value}]"));
-        items?.iter().map(&read).collect()
+        let form = format!("a list, as in [{value}]");
+        let items = expect(value.as_array(), value, form)?;
+        items.iter().map(&read).collect()
     }
 }
 
@@ -76,22 +78,16 @@ pub fn container_folder(value: &Value) -> Result<ContainerPath> {
 pub fn user(value: &Value) -> Result<(u32, u32)> {
     let text = scalar(value);
     let (uid, gid) = text.split_once(':').unwrap_or((&text, &text));
-    let id = |part: &str| {
-        part.parse::<u32>()
-            .ok()
-            .filter(|id| (1..u32::MAX).contains(id))
-    };
-    id(uid)
-        .zip(id(gid))
-        .with_context(|| format!("{value} is not UID:GID, in numbers other than 0"))
+    let id = |part: &str| part.parse().ok().filter(|id| (1..u32::MAX).contains(id));
+    let ids = id(uid).zip(id(gid));
+    expect(ids, value, "UID:GID, in numbers other than 0")
 }
 
 pub fn id_range(value: &Value) -> Result<(u32, u32)> {
-    let numbers = string(value)?
-        .split_once(':')
-        .and_then(|(first, count)| first.trim().parse().ok().zip(count.trim().parse().ok()));
-    let (first, count): (u32, u32) = numbers
-        .with_context(|| format!("{value} is not START:COUNT, as in \"1879048192:6553600\""))?;
+    let number = |part: &str| part.trim().parse::<u32>().ok();
+    let parts = string(value)?.split_once(':');
+    let numbers = parts.and_then(|(first, count)| number(first).zip(number(count)));
+    let (first, count) = expect(numbers, value, "START:COUNT, as in \"1879048192:6553600\"")?;
     ensure!(
         first >= COUNT,
         "{value} starts among the host's own ids, which are those below {COUNT}"
@@ -138,23 +134,18 @@ pub fn some<T>(read: impl Fn(&Value) -> Result<T>) -> impl Fn(&Value) -> Result<
 }
 
 pub fn switch(value: &Value) -> Result<bool> {
-    value
-        .as_bool()
-        .with_context(|| format!("{value} is not true or false"))
+    expect(value.as_bool(), value, "true or false")
 }
 
 pub fn count(value: &Value) -> Result<u32> {
-    let count = scalar(value)
-        .parse()
-        .ok()
-        .filter(|count| (1..=PIDS_LIMIT).contains(count));
-    count.with_context(|| format!("{value} is not a number from 1 to {PIDS_LIMIT}"))
+    let number = scalar(value).parse().ok();
+    let count = number.filter(|count| (1..=PIDS_LIMIT).contains(count));
+    expect(count, value, format!("a number from 1 to {PIDS_LIMIT}"))
 }
 
 pub fn cpus(value: &Value) -> Result<f64> {
-    units::cpus(&scalar(value))
-        .ok()
-        .with_context(|| format!("{value} is not a number of CPUs, from 0.01 up"))
+    let cpus = units::cpus(&scalar(value)).ok();
+    expect(cpus, value, "a number of CPUs, from 0.01 up")
 }
 
 pub fn duration(value: &Value) -> Result<Duration> {
@@ -169,11 +160,10 @@ pub fn rules(value: &Value) -> Result<Vec<Rule>> {
     egress::list(list(text)(value)?.iter().map(String::as_str))
 }
 
-/// No error quotes it, in case somebody has written a value there.
+/// No error quotes the key's value, in case somebody has written a secret's value there.
 pub fn grants(value: &Value) -> Result<Vec<Grant>> {
-    let texts = value
-        .as_array()
-        .and_then(|it| it.iter().map(Value::as_str).collect::<Option<Vec<_>>>());
+    let items = value.as_array().map(|it| it.iter().map(Value::as_str));
+    let texts = items.and_then(Option::<Vec<_>>::from_iter);
     secret::list(texts.context("it is not a list of strings, as in [\"API_KEY@api.example.com\"]")?)
 }
 
@@ -187,11 +177,10 @@ pub fn egress_list(value: &Value) -> Result<Vec<Vec<Rule>>> {
 
 pub fn local_access(value: &Value) -> Result<LocalAccess> {
     let exceptions = list(|it| string(it)?.parse())(value)?;
+    let count = exceptions.len();
     ensure!(
-        exceptions.len() <= egress::MOST_RULES,
-        "it has {} entries, and takes at most {}",
-        exceptions.len(),
-        egress::MOST_RULES
+        count <= MOST_RULES,
+        "it has {count} entries, and takes at most {MOST_RULES}"
     );
     Ok(LocalAccess {
         is_set: true,
@@ -210,23 +199,16 @@ pub fn proxy(value: &Value) -> Result<(Host, u16)> {
         !text.contains('@'),
         "a proxy that asks for credentials is not supported"
     );
-    let authority = text
-        .strip_prefix("http://")
-        .unwrap_or(text)
-        .trim_end_matches('/');
-    let parsed = Host::with_port(authority)
-        .ok()
-        .and_then(|(host, port)| Some((host, port?)));
-    parsed.with_context(|| {
-        format!(
-            "{value} is not an HTTP proxy and its port, as in \"http://proxy.example.com:3128\""
-        )
-    })
+    let authority = text.strip_prefix("http://").unwrap_or(text);
+    let parsed = Host::with_port(authority.trim_end_matches('/')).ok();
+    let proxy = parsed.and_then(|(host, port)| Some((host, port?)));
+    let form = "an HTTP proxy and its port, as in \"http://proxy.example.com:3128\"";
+    expect(proxy, value, form)
 }
 
 pub fn resolver(value: &Value) -> Result<SocketAddr> {
     let parsed = Host::with_port(string(value)?).ok();
-    let parsed = parsed
+    let address = parsed
         .and_then(|(host, port)| Some(SocketAddr::new(host.address()?, port.unwrap_or(dns::PORT))));
-    parsed.with_context(|| format!("{value} is not an address, such as \"192.0.2.53\""))
+    expect(address, value, "an address, such as \"192.0.2.53\"")
 }

@@ -2,20 +2,78 @@
 //!
 //! A guest keeps file locks to itself, so two writers can corrupt a database and both report success.
 
-use super::confiner::Confiner;
-use super::facts::Rival;
-use super::keys::Lockless;
-use base::error::{Error, Result};
+use std::path::Path;
 
-/// With the value `true`, the user's word that no lock matters on any of the container's volumes.
+use super::abilities::{HOST_LOCKS, POD_LOCKS};
+use super::confiner::Confiner;
+use super::{BackendKind, Decision, Lockless, Rival};
+use base::error::Result;
+use bundle::{Mount, Spec};
+
+/// With the value `true`, it declares that no lock matters on any of the container's volumes.
 pub const NOLOCK_ANNOTATION: &str = "dev.stockade.nolock";
+
+/// The files that engines bind into every container of a pod.
+const ENGINES_FILES: [&str; 5] = [
+    "/dev/termination-log",
+    "/etc/hostname",
+    "/etc/hosts",
+    "/etc/resolv.conf",
+    "/run/.containerenv",
+];
+
+/// The same for folders, which have the same last name on the host.
+const ENGINES_FOLDERS: [&str; 2] = ["/dev/shm", "/run/secrets"];
+
+pub fn is_writable(mount: &Mount) -> bool {
+    mount.is_bind() && !mount.is_read_only()
+}
+
+/// Whether it is one of the files or folders that an engine gives every container.
+pub fn is_engines(mount: &Mount) -> bool {
+    let at = mount.destination.as_str();
+    ENGINES_FILES.contains(&at)
+        || ENGINES_FOLDERS.contains(&at)
+            && Path::new(&mount.source).file_name() == Path::new(at).file_name()
+}
+
+/// A container's volumes: its writable binds, but for an engine's own.
+pub fn of(spec: &Spec) -> impl Iterator<Item = &Mount> {
+    spec.mounts
+        .iter()
+        .filter(|it| is_writable(it) && !is_engines(it))
+}
+
+/// Whether two containers see each other's file locks.
+pub fn share_locks(a: BackendKind, b: BackendKind, is_in_same_guest: bool) -> bool {
+    match is_in_same_guest {
+        true => a.can(&POD_LOCKS),
+        false => a.can(&HOST_LOCKS) && b.can(&HOST_LOCKS),
+    }
+}
+
+pub fn is_annotated_nolock(spec: &Spec) -> bool {
+    spec.annotation(NOLOCK_ANNOTATION) == Some("true")
+}
+
+impl Decision {
+    /// Whether no container that shares no locks with this one may write its volumes, whatever either declares.
+    pub fn forbids_sharing(&self) -> bool {
+        self.rules.as_ref().map(|it| it.lockless_volumes) == Some(Lockless::Refuse)
+    }
+
+    /// Whether the operator has declared for this container that no lock matters on its volumes.
+    pub fn needs_no_locks(&self) -> bool {
+        self.rules.as_ref().map(|it| it.lockless_volumes) == Some(Lockless::Allow)
+    }
+}
 
 pub(super) fn admit(confiner: &Confiner, rivals: &[Rival]) -> Result<()> {
     let rule = confiner.rules.lockless_volumes;
     let is_forbidden = |rival: &Rival| rule == Lockless::Refuse || rival.forbids_sharing;
     let is_refused = |rival: &&Rival| {
         !rival.is_in_same_guest
-            && (is_forbidden(rival) || (rule == Lockless::IfAsked && !rival.is_agreed))
+            && (is_forbidden(rival) || (rule == Lockless::IfAsked && !rival.both_say_nolock))
     };
     let Some(rival) = rivals.iter().find(is_refused) else {
         return Ok(());
@@ -36,12 +94,12 @@ pub(super) fn admit(confiner: &Confiner, rivals: &[Rival]) -> Result<()> {
             "{ways}. If no lock matters there, say so for every writer, with :nolock on -v or the annotation {NOLOCK_ANNOTATION}=true."
         ),
     };
-    Err(Error::refused(confiner.tier, why, fix))
+    confiner.tier.refuse(why, fix)
 }
 
-/// Those that are let in without the word of both: in one gVisor pod, or by the operator.
+/// About the rivals that are let in although not both declared `nolock`: those in one gVisor pod, or that the operator allows.
 pub(super) fn warnings(rivals: &[Rival]) -> impl Iterator<Item = String> {
-    rivals.iter().filter(|it| !it.is_agreed).map(|Rival { name, path, .. }| {
+    rivals.iter().filter(|it| !it.both_say_nolock).map(|Rival { name, path, .. }| {
         format!("{name} also writes {path:?}, and a guest keeps file locks to itself: a database that both write can be corrupted")
     })
 }

@@ -2,7 +2,7 @@
 
 use super::abilities::NOTIFY;
 use super::volumes::{self, NOLOCK_ANNOTATION};
-use super::{Decision, EGRESS_ANNOTATION, Facts, Owner, SECRETS_ANNOTATION, TIER_ANNOTATION};
+use super::{Decision, EGRESS_ANNOTATION, Facts, Policy, TIER_ANNOTATION, local, secrets};
 use base::input::suggest;
 use base::units::show_size;
 use bundle::{Binding, NamespaceKind, Spec};
@@ -18,13 +18,11 @@ fn figures(limits: Binding) -> [(&'static str, Option<(f64, String)>); 3] {
 
 /// The name and both figures of each limit that is lower in `a` than in `b`.
 fn lower(a: Binding, b: Binding) -> impl Iterator<Item = (&'static str, String, String)> {
-    figures(a)
-        .into_iter()
-        .zip(figures(b))
-        .filter_map(|((name, a), (_, b))| {
-            let (a, b) = (a?, b?);
-            (a.0 < b.0).then_some((name, a.1, b.1))
-        })
+    let pairs = std::iter::zip(figures(a), figures(b));
+    pairs.filter_map(|((name, a), (_, b))| {
+        let (a, b) = (a?, b?);
+        (a.0 < b.0).then_some((name, a.1, b.1))
+    })
 }
 
 /// The limits of `asked` that bind nothing, because the container is in another's guest.
@@ -35,49 +33,40 @@ pub(super) fn unenforced(decision: &Decision, asked: Binding) -> Vec<String> {
             "the limit on {name}, {asked}, is not enforced: all in the guest of {owner} share one of {shared}"
         )
     };
-    lower(asked, decision.guest_limits.unwrap_or_default())
-        .map(text)
-        .collect()
+    let shared = decision.guest_limits.unwrap_or_default();
+    lower(asked, shared).map(text).collect()
 }
 
-/// A mistyped one would leave its author believing in a tier or a list.
-pub(super) fn unknown_annotations(spec: &Spec) -> impl Iterator<Item = String> {
+/// A mistyped annotation would leave its author believing in a tier or a list.
+fn unknown_annotations(spec: &Spec) -> Vec<String> {
     let known = [
         TIER_ANNOTATION,
         EGRESS_ANNOTATION,
-        SECRETS_ANNOTATION,
+        secrets::SECRETS_ANNOTATION,
         NOLOCK_ANNOTATION,
     ];
-    let ours = spec
-        .annotations
-        .keys()
-        .filter(move |it| it.starts_with("dev.stockade.") && !known.contains(&it.as_str()));
-    let unknown = ours.take(4).map(move |key| {
-        format!(
-            "the annotation {:?} means nothing to Stockade. {}",
-            String::from_iter(key.chars().take(80)),
-            suggest(key, &known)
-        )
-    });
-    let is_mistyped = spec
-        .annotation(NOLOCK_ANNOTATION)
-        .is_some_and(|it| !["true", "false"].contains(&it));
-    unknown.chain(
-        is_mistyped.then(|| {
-            format!("the annotation {NOLOCK_ANNOTATION} counts only with the value \"true\"")
-        }),
-    )
+    let is_unknown =
+        |key: &&String| key.starts_with("dev.stockade.") && !known.contains(&key.as_str());
+    let mut found = Vec::new();
+    for key in spec.annotations.keys().filter(is_unknown).take(4) {
+        let shown = String::from_iter(key.chars().take(80));
+        let fix = suggest(key, &known);
+        found.push(format!(
+            "the annotation {shown:?} means nothing to Stockade. {fix}"
+        ));
+    }
+    let nolock = spec.annotation(NOLOCK_ANNOTATION);
+    if !matches!(nolock, None | Some("true" | "false")) {
+        found.push(format!(
+            "the annotation {NOLOCK_ANNOTATION} counts only with the value \"true\""
+        ));
+    }
+    found
 }
 
 /// Without a placeholder, what a pod shares belongs to whichever of its containers came first.
-pub(super) fn without_placeholder(
-    decision: &Decision,
-    spec: &Spec,
-    facts: &Facts,
-) -> Option<String> {
-    let Some(Owner::Container(first)) = facts.joins.namespaces.get(&NamespaceKind::Network) else {
-        return None;
-    };
+fn without_placeholder(decision: &Decision, spec: &Spec, facts: &Facts) -> Option<String> {
+    let first = facts.joins.container(NamespaceKind::Network)?;
     let lost = match (&decision.choice.guest_owner, &decision.egress) {
         _ if spec.pinned_pod().is_none() || facts.joins.named_pod.is_some() => return None,
         (Some(owner), _) => format!("ends when {owner} does"),
@@ -89,37 +78,42 @@ pub(super) fn without_placeholder(
     ))
 }
 
-/// `asked` and `got` are the limits before and after the tier's caps.
+/// `asked` are the limits before the tier's caps, and `spec` is the confined one.
 pub(super) fn at_create(
     decision: &Decision,
     asked: Binding,
-    got: Binding,
+    spec: &Spec,
+    policy: &Policy,
     facts: &Facts,
 ) -> Vec<String> {
-    let tier = decision.choice.tier;
-    let lowered = lower(got, asked).map(|(name, got, asked)| {
+    let (tier, backend) = (decision.choice.tier, decision.choice.backend);
+    let lowered = lower(spec.linux.resources.binding(), asked).map(|(name, got, asked)| {
         format!("the limit on {name} is lowered from {asked} to {got}, the cap of tier {tier}")
     });
-    let is_idle = decision
-        .rules
-        .as_ref()
-        .is_some_and(|it| !it.owned_host_paths.is_empty() && !it.has_private_ids());
-    let idle = is_idle.then(|| {
-        "owned_host_paths has no effect without root_user = \"contain\" or private_ids".into()
-    });
-    let backend = decision.choice.backend;
-    let unheard = (facts.notifies && !backend.can(&NOTIFY)).then(|| {
-        format!(
-            "tier {tier} {}, so nothing will say that the container is ready",
-            backend.lack_of(&NOTIFY)
-        )
-    });
-    let useless = decision.secrets.iter().flatten().filter(|it| it.grant.hosts.is_empty()).map(|it| format!("the secret {} works at no host: the policy lists none of those that were asked for", it.grant.name));
-    lowered
-        .chain(useless)
-        .chain(unheard)
-        .chain(idle)
-        .chain(unenforced(decision, asked))
-        .chain(volumes::warnings(&facts.rivals))
-        .collect()
+    let mut found = Vec::from_iter(lowered);
+    let hidden = decision.secrets.as_deref().unwrap_or_default();
+    for secret in hidden.iter().filter(|it| it.grant.hosts.is_empty()) {
+        let name = &secret.grant.name;
+        found.push(format!(
+            "the secret {name} works at no host: the policy lists none of those that were asked for"
+        ));
+    }
+    if facts.notifies && !backend.can(&NOTIFY) {
+        let lack = backend.lack_of(&NOTIFY);
+        found.push(format!(
+            "tier {tier} {lack}, so nothing will say that the container is ready"
+        ));
+    }
+    let rules = decision.rules.as_ref();
+    if rules.is_some_and(|it| !it.owned_host_paths.is_empty() && !it.has_private_ids()) {
+        let idle = "owned_host_paths has no effect without root_user = \"contain\" or private_ids";
+        found.push(idle.into());
+    }
+    found.extend(unenforced(decision, asked));
+    found.extend(volumes::warnings(&facts.rivals));
+    found.extend(unknown_annotations(spec));
+    found.extend(without_placeholder(decision, spec, facts));
+    found.extend(secrets::in_sight(policy, spec, hidden));
+    found.extend(local::lost_resolvers(decision.local.as_ref(), facts));
+    found
 }

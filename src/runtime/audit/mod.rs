@@ -2,9 +2,7 @@
 //! environment value, since those hold secrets.
 
 mod file;
-
 mod name;
-mod pod;
 mod summary;
 
 use std::path::{Path, PathBuf};
@@ -14,8 +12,7 @@ use serde::{Serialize, Serializer};
 use serde_json::Value;
 
 pub use file::each_line;
-pub use name::docker_name;
-pub use pod::Pod;
+pub use name::{Pod, docker_name};
 pub use summary::{HostIds, Isolation, Summary};
 
 use crate::store::Record;
@@ -185,13 +182,11 @@ impl<'a> Entry<'a> {
 
     /// For what must not happen unrecorded: in a confined tier, a failure is a refusal.
     pub fn require(&self, log: Option<&Path>) -> Result<()> {
-        match self.tier.filter(|&tier| tier > Tier::Trusted) {
-            Some(tier) => demand(tier, log, |path| self.append(path)),
-            None => {
-                self.note(log);
-                Ok(())
-            }
+        if let Some(tier) = self.tier.filter(|&tier| tier > Tier::Trusted) {
+            return demand(tier, log, |path| self.append(path));
         }
+        self.note(log);
+        Ok(())
     }
 
     /// For what goes ahead whether or not it can be recorded.

@@ -4,12 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use bundle::NamespaceKind;
-use bundle::lease;
+use bundle::{NamespaceKind, lease};
 use egress::secret::Grant;
 use egress::{Egress, LocalRule};
 use policy::Confined;
-use policy::abilities::FIRM_CAP;
 
 /// A limit that is `None` is not set. They leave out a guest's overhead.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -69,13 +67,12 @@ pub enum Isolation {
 }
 
 impl Summary {
-    /// A record that has no process can't run.
+    /// `None` for a record that has no process, and so can't run.
     pub fn of(confined: &Confined) -> Option<Self> {
         let (spec, decision) = (confined.spec(), confined.decision());
         let process = spec.process.as_ref()?;
-        let limits = decision
-            .guest_limits
-            .unwrap_or(spec.linux.resources.binding());
+        let own_limits = spec.linux.resources.binding();
+        let limits = decision.guest_limits.unwrap_or(own_limits);
         let isolation = |kind| match spec.namespace(kind).map(|namespace| namespace.joined()) {
             Some(Some(_)) => (kind, Isolation::Joined),
             Some(None) => (kind, Isolation::New),
@@ -84,9 +81,9 @@ impl Summary {
         let mut sets = process.capabilities.clone().unwrap_or_default();
         let capabilities =
             BTreeSet::from_iter(sets.sets_mut().into_iter().flat_map(std::mem::take));
-        let is_privileged = ["CAP_SETUID", "CAP_SYS_ADMIN", "CAP_SYS_RESOURCE"]
-            .iter()
-            .any(|it| capabilities.contains(*it));
+        let caps_processes = decision.choice.backend.caps_processes_with(&capabilities);
+        let is_local_rule_firm = decision.way_around_filter().is_none();
+        let lifetime = decision.rules.as_ref().and_then(|it| it.max_lifetime);
         Some(Self {
             uid: process.user.uid,
             gid: process.user.gid,
@@ -100,22 +97,14 @@ impl Summary {
             landlock: confined.layers().landlock,
             namespaces: NamespaceKind::ALL.map(isolation).into(),
             read_only_root: spec.root.readonly,
-            pids: limits
-                .pids
-                .filter(|_| decision.choice.backend.can(&FIRM_CAP) || !is_privileged),
+            pids: limits.pids.filter(|_| caps_processes),
             shares_limits: decision.guest_limits.is_some(),
             memory: limits.memory,
             egress: decision.egress.as_ref().map(|it| it.rules.clone()),
-            local_access: decision
-                .local
-                .clone()
-                .filter(|_| decision.way_around_filter().is_none()),
+            local_access: decision.local.clone().filter(|_| is_local_rule_firm),
             secrets: Vec::from_iter(confined.secrets().iter().map(|it| it.grant.clone())),
             cpus: limits.cpus,
-            max_lifetime: decision
-                .rules
-                .as_ref()
-                .and_then(|it| Some(it.max_lifetime?.as_secs_f64())),
+            max_lifetime: lifetime.map(|it| it.as_secs_f64()),
         })
     }
 }

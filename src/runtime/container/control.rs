@@ -13,7 +13,6 @@ use base::gate::{Gate, Starter};
 use base::log;
 use bundle::{IntelRdt, NamespaceKind, Resources};
 use linux::hooks::Stage;
-use policy::Change;
 use policy::abilities::OWN_LIMITS;
 
 pub fn start(store: &Store, id: &str) -> Result<()> {
@@ -28,32 +27,29 @@ pub fn start(store: &Store, id: &str) -> Result<()> {
     // The specification has a container whose hook failed stopped and destroyed.
     open_gate(&container, None)
         .inspect_err(|_| delete::unless_gone(&container, None).unwrap_or_else(log::warn))?;
-    match notify {
-        Some(notify) => container
-            .folder
-            .running()?
-            .map_or(Ok(()), |init| notify.wait(&init)),
-        None => Ok(()),
+    if let Some(notify) = notify
+        && let Some(init) = container.folder.running()?
+    {
+        notify.wait(&init)?;
     }
+    Ok(())
 }
 
 /// Lets the workload run, and releases the lock, since a hook may call the runtime.
 pub(super) fn open_gate(container: &Container, starter: Option<Starter>) -> Result<()> {
+    let refuse = |error| refuse(&container.record, error);
     let is_in_folder = starter.is_none();
     let starter = match starter {
         Some(starter) => starter,
         None => {
             let starter = Starter::in_folder(container.folder.as_fd())?
                 .context("cannot start a container that has stopped")?;
-            gateway::start(container, None, None)
-                .map_err(|error| refuse(&container.record, error))?;
+            gateway::start(container, None, None).map_err(refuse)?;
             starter
         }
     };
     // A guest may find only now that it can't enforce the tier.
-    starter
-        .start()
-        .map_err(|error| refuse(&container.record, error))?;
+    starter.start().map_err(refuse)?;
     if is_in_folder {
         Gate::retire(container.folder.as_fd()).unwrap_or_else(log::warn);
     }
@@ -61,10 +57,8 @@ pub(super) fn open_gate(container: &Container, starter: Option<Starter>) -> Resu
     if container.record.spec().hooks.poststart.is_empty() {
         return Ok(());
     }
-    let pid = container
-        .folder
-        .init()?
-        .map(|init| nix::unistd::Pid::from_raw(init.pid));
+    let init = container.folder.init()?;
+    let pid = init.map(|it| nix::unistd::Pid::from_raw(it.pid));
     container.hooks().run(Stage::Poststart, pid)
 }
 
@@ -83,7 +77,6 @@ pub fn kill(store: &Store, id: &str, signal: i32, all: bool) -> Result<()> {
             }
             container.record.cgroup.kill_all(signal)
         }
-
         _ => backend.kill(&container, signal, all),
     }
 }
@@ -119,13 +112,8 @@ pub fn update(
         .update(&mut changes)
         .and_then(|updated| ask_members(store, record, &changes).map(|()| updated))
         .map_err(|error| refuse(record, error))?;
-    for Change {
-        field,
-        change,
-        reason,
-    } in &held.0
-    {
-        log::warn(format_args!("{field} {change}: {reason}"));
+    for it in &held.0 {
+        log::warn(format_args!("{} {}: {}", it.field, it.change, it.reason));
     }
     let warnings = &after.decision().warnings;
     warnings.iter().for_each(log::warn);
@@ -136,11 +124,9 @@ pub fn update(
             .setting(&changes)?
             .require(log)?;
         if let Some(rdt) = rdt {
-            record
-                .resctrl
-                .as_ref()
-                .context("the container was created without linux.intelRdt")?
-                .update(&rdt)?;
+            let group = record.resctrl.as_ref();
+            let group = group.context("the container was created without linux.intelRdt")?;
+            group.update(&rdt)?;
         }
         // The log has the line for the update already, so a failure gets one too.
         let updated = backend::of(record).update(&container, &changes);
@@ -156,13 +142,9 @@ fn ask_members(store: &Store, owner: &Record, changes: &Resources) -> Result<()>
     let is_member = |it: &Container| {
         it.record.choice().guest_owner.as_ref() == Some(&owner.id) && it.expect_running().is_ok()
     };
-    store
-        .containers()?
-        .filter(is_member)
-        .try_for_each(|Container { record, .. }| {
-            record
-                .confined
-                .admit_guest(changes.binding())
-                .context(&record.id)
-        })
+    for Container { record, .. } in store.containers()?.filter(is_member) {
+        let admitted = record.confined.admit_guest(changes.binding());
+        admitted.context(&record.id)?;
+    }
+    Ok(())
 }

@@ -6,16 +6,16 @@ use std::time::SystemTime;
 use super::refusal::as_refusal;
 use super::volumes::Volumes;
 use super::{Runtime, facts, gateway, joins, network, protected, trusted_file};
-use crate::plan::{self, Plan};
+use crate::plan::Plan;
 use crate::store::{Folder, Record, RunOptions};
 use crate::{audit, backend};
-use base::error::{Context, Error, Result, ensure};
+use base::error::{Context, Error, Result};
 use bundle::{Bundle, NamespaceKind, Process, Spec};
-use egress::secret::Value;
+use egress::secret::{Secret, Value};
 use linux::enforce::cgroup::{Cgroup, Placement};
 use linux::enforce::resctrl;
 use linux::host;
-use policy::{Choice, Facts, Joins, Owner, Policy, Profiles, SECRETS_ANNOTATION, Tier};
+use policy::{Choice, Facts, Joins, Policy, Profiles, Tier};
 
 pub struct Decided {
     pub record: Record,
@@ -49,19 +49,7 @@ pub fn decide(
     let (joins, inodes) = joins::gather(&runtime.store, &mut bundle.spec).map_err(early)?;
     let choice = policy::choose(policy, &runtime.handler, &bundle.spec, &joins).map_err(early)?;
     on_choice(&choice, &bundle.spec);
-    let has_secrets = !options.secrets.is_empty()
-        || bundle.spec.annotation(SECRETS_ANNOTATION).is_some()
-        || choice
-            .tables(policy)
-            .iter()
-            .any(|it| !it.secrets.is_empty());
-    let asked = bundle
-        .spec
-        .process
-        .as_ref()
-        .filter(|_| has_secrets)
-        .cloned()
-        .unwrap_or_default();
+    let has_secrets = !options.secrets.is_empty() || choice.names_secrets(policy, &bundle.spec);
     let inputs = Inputs {
         has_secrets,
         runtime,
@@ -70,19 +58,11 @@ pub fn decide(
         options,
         choice: &choice,
     };
-    match inputs.confine(bundle, joins) {
-        Ok((record, profiles, volumes)) => Ok(Decided {
-            volumes,
-            record,
-            profiles,
-            inodes,
-            asked,
-        }),
-        Err(error) => Err(Stopped {
-            error: as_refusal(error, choice.tier),
-            choice: Some(choice.into()),
-        }),
-    }
+    let decided = inputs.confine(bundle, joins, inodes);
+    decided.map_err(|error| Stopped {
+        error: as_refusal(error, choice.tier),
+        choice: Some(choice.into()),
+    })
 }
 
 impl Decided {
@@ -93,14 +73,10 @@ impl Decided {
         Ok(plan)
     }
 
-    /// In the order of the record's secrets.
+    /// The secrets' real values, in the order of the record's secrets.
     pub(super) fn values(&self) -> Result<Vec<Value>> {
-        self.record
-            .confined
-            .secrets()
-            .iter()
-            .map(|it| Value::new(self.asked.var(&it.grant.name).unwrap_or_default()))
-            .collect()
+        let value = |it: &Secret| Value::new(self.asked.var(&it.grant.name).unwrap_or_default());
+        self.record.confined.secrets().iter().map(value).collect()
     }
 
     pub(super) fn write_trust(&self, folder: &Folder) -> Result<()> {
@@ -121,9 +97,14 @@ struct Inputs<'a> {
 }
 
 impl Inputs<'_> {
-    fn confine(&self, bundle: Bundle, joins: Joins) -> Result<(Record, Profiles, Option<Volumes>)> {
-        let Bundle { path, spec } = bundle;
-        keep_sysctls_inside(&spec, &joins)?;
+    fn confine(
+        &self,
+        bundle: Bundle,
+        joins: Joins,
+        inodes: Vec<(NamespaceKind, u64)>,
+    ) -> Result<Decided> {
+        let (Bundle { path, spec }, store) = (bundle, &self.runtime.store);
+        let asked = spec.process.as_ref().filter(|_| self.has_secrets).cloned();
         let audit_log = audit::path(&self.policy.node.audit_log);
         let cgroups_path = spec.linux.cgroups_path.clone();
         let placement = Placement {
@@ -134,48 +115,44 @@ impl Inputs<'_> {
             required: self.choice.tier > Tier::Trusted,
         };
         let mut cgroup = Cgroup::locate(&placement)?;
-        let volumes = Volumes::of(
-            &self.runtime.store,
-            self.id,
-            &spec,
-            self.choice,
-            &self.options,
-        )?;
-        let mut facts = Facts {
-            secrets: self.options.secrets.clone(),
-            seed: self
-                .has_secrets
-                .then(|| self.options.seed.map_or_else(host::random, Ok))
-                .transpose()?,
-            ..self.facts(&spec, &path, joins, &cgroup, audit_log.as_deref())?
-        };
+        let volumes = Volumes::of(store, self.id, &spec, self.choice, &self.options)?;
+        let mut facts = self.facts(&spec, &path, joins, &cgroup, audit_log.as_deref())?;
+        facts.secrets = self.options.secrets.clone();
+        if self.has_secrets {
+            facts.seed = Some(self.options.seed.map_or_else(host::random, Ok)?);
+        }
         if self.choice.tier > Tier::Trusted {
             let binds = volumes.as_ref().map_or(&[][..], |it| &it.binds);
             let tables = self.choice.tables(self.policy);
             protected::survey(&mut facts, &spec, binds, self.policy, &tables)?;
             let explained = Some(path.as_path()).filter(|_| self.options.is_explained);
-            facts.rivals = volumes.as_ref().map_or(Ok(Vec::new()), |it| {
-                it.rivals(&self.runtime.store, explained)
-            })?;
+            if let Some(volumes) = &volumes {
+                facts.rivals = volumes.rivals(store, explained)?;
+            }
         }
         let (confined, profiles) = policy::confine(spec, self.choice.clone(), self.policy, &facts)?;
         backend::of_kind(self.choice.backend).check(confined.decision())?;
         cgroup.annotate(&confined.spec().annotations)?;
         let rdt = confined.spec().linux.intel_rdt.as_ref();
+        let resctrl = rdt.map(|it| resctrl::Group::locate(self.id, it));
         let record = Record {
             id: self.id.into(),
             bundle: path,
             created: SystemTime::now(),
-            resctrl: rdt
-                .map(|it| resctrl::Group::locate(self.id, it))
-                .transpose()?,
+            resctrl: resctrl.transpose()?,
             options: self.options.clone(),
             gateway_cgroup: gateway::foresee(&confined, &placement)?,
             confined,
             cgroup,
             audit_log,
         };
-        Ok((record, profiles, volumes))
+        Ok(Decided {
+            record,
+            profiles,
+            inodes,
+            asked: asked.unwrap_or_default(),
+            volumes,
+        })
     }
 
     /// `trusted` asks nothing about the host.
@@ -189,42 +166,34 @@ impl Inputs<'_> {
     ) -> Result<Facts> {
         let (tables, reach) = (&self.choice.tables(self.policy), self.options.reach.clone());
         let workspace = self.options.workspace.clone();
-        let has_named_paths = !self.options.real_paths.is_empty();
-        if tables.is_empty() && !has_named_paths && !self.options.notifies {
+        let named_paths = self.options.real_paths.clone();
+        if tables.is_empty() && named_paths.is_empty() && !self.options.notifies {
             return Ok(Facts {
+                joins,
                 reach,
                 ..Facts::default()
             });
         }
-        let named = self.policy.profiles.values().map(|it| &it.rules);
-        let all = [&self.policy.standard, &self.policy.untrusted]
-            .into_iter()
-            .chain(named);
-        let profiles = all.filter_map(|rules| rules.seccomp_profile.as_deref());
-        let own = [self.runtime.store.root(), &self.policy.path]
-            .into_iter()
-            .chain(OWN_FOLDERS.map(Path::new));
-        let own_files: Vec<PathBuf> = own
-            .chain(audit_log)
-            .chain(profiles)
-            .map(Into::into)
-            .collect();
+        let store = &self.runtime.store;
+        let mut own_files = vec![store.root().into(), self.policy.path.clone()];
+        own_files.extend(OWN_FOLDERS.map(PathBuf::from));
+        own_files.extend(audit_log.map(PathBuf::from));
+        let all_tables = self.policy.all_tables();
+        own_files.extend(all_tables.filter_map(|it| it.seccomp_profile.clone()));
         let files = facts::files(spec, &self.options, tables, &own_files)?;
-        let folder = match files.get(self.runtime.store.root()) {
+        let folder = match files.get(store.root()) {
             Some(root) => root.real.join(self.id),
-            None => self.runtime.store.real_path(self.id)?,
+            None => store.real_path(self.id)?,
         };
         let read = |path: &Path| Ok((path.into(), trusted_file::seccomp_profile(path)?));
         let profiles = self.choice.seccomp_profiles(self.policy).into_iter();
         let read: Result<_> = profiles.filter_map(|(_, path)| path).map(read).collect();
         let limits_cpus = tables.iter().any(|it| it.cpu_default.is_some());
-        let store = &self.runtime.store;
-        let guest_owner = self
-            .choice
-            .guest_owner
-            .as_ref()
-            .map(|id| store.get(id))
-            .transpose()?;
+        let guest_owner = self.choice.guest_owner.as_ref().map(|id| store.get(id));
+        let guest_owner = guest_owner.transpose()?;
+        let joined = joins.containers().map(|(_, peer)| peer.id.as_str());
+        let own_ids = [self.id].into_iter().chain(spec.pinned_pod()).chain(joined);
+        let own_ids = own_ids.map(String::from).collect();
         let mut facts = Facts {
             joins,
             guest_limits: guest_owner.map(|it| it.record.spec().linux.resources.binding()),
@@ -234,7 +203,7 @@ impl Inputs<'_> {
             reach,
             names_user: self.options.names_user,
             own_files,
-            has_named_paths,
+            named_paths,
             bundle: bundle.into(),
             no_pivot: self.options.no_pivot,
             landlock_abi: sys::task::landlock_abi(),
@@ -242,12 +211,8 @@ impl Inputs<'_> {
             pod: audit::Pod::of(spec).and_then(|it| it.uid),
             workspace,
             is_rootless: host::is_rootless(),
-            is_nodes_root: host::is_nested_root(),
-            own_ids: [self.id]
-                .into_iter()
-                .chain(spec.pinned_pod())
-                .map(String::from)
-                .collect(),
+            is_nested_root: host::is_nested_root(),
+            own_ids,
             notifies: self.options.notifies,
             actor: self.options.actor,
             disk: self.options.disk.clone(),
@@ -255,13 +220,8 @@ impl Inputs<'_> {
             ..Facts::default()
         };
         super::origins::trace(&mut facts, spec, tables)?;
-        network::facts(
-            &mut facts,
-            store,
-            spec,
-            self.choice.tier,
-            &self.policy.gateway,
-        )?;
+        let gateway = &self.policy.gateway;
+        network::facts(&mut facts, store, spec, self.choice.tier, gateway)?;
         Ok(facts)
     }
 }
@@ -274,17 +234,3 @@ const OWN_FOLDERS: [&str; 5] = [
     crate::store::lease::REGISTRY,
     network::LOCK_FILE,
 ];
-
-/// A namespace that is joined by path may be the host's own.
-fn keep_sysctls_inside(spec: &Spec, joins: &Joins) -> Result<()> {
-    for key in spec.linux.sysctl.keys() {
-        if let Ok(kind) = plan::sysctl_namespace(key) {
-            let is_hosts = joins.namespaces.get(&kind) == Some(&Owner::Host);
-            ensure!(
-                !is_hosts,
-                "sysctl {key:?} is not allowed in the host's {kind} namespace"
-            );
-        }
-    }
-    Ok(())
-}

@@ -81,28 +81,25 @@ pub(super) fn files(
         mut files,
         landmarks,
     } = Guarded::survey(own_files);
-    for path in tables.iter().flat_map(|it| {
-        it.allowed_devices
-            .iter()
-            .chain(&it.allowed_host_paths)
-            .chain(&it.owned_host_paths)
-    }) {
+    let lists = tables.iter().flat_map(|it| {
+        [
+            &it.allowed_devices,
+            &it.allowed_host_paths,
+            &it.owned_host_paths,
+        ]
+    });
+    for path in lists.flatten() {
         // A raised tier's grants go by their real paths.
         if let Some(file) = file(path)? {
             files.insert(file.real.clone(), file.clone());
             files.insert(path.clone(), file);
         }
     }
-    let binds = spec
-        .mounts
-        .iter()
-        .filter(|mount| mount.is_bind())
-        .map(|mount| (Path::new(&mount.source), Role::Bind));
-    let roots = [spec.root.path.as_path()]
-        .into_iter()
-        .chain(options.beneath.as_deref());
+    let binds = spec.mounts.iter().filter(|mount| mount.is_bind());
+    let binds = binds.map(|mount| (Path::new(&mount.source), Role::Bind));
+    let roots = [&spec.root.path].into_iter().chain(&options.beneath);
     // A path that is both is judged as a bind, of which more is asked.
-    for (path, role) in roots.map(|it| (it, Role::Root)).chain(binds) {
+    for (path, role) in roots.map(|it| (&**it, Role::Root)).chain(binds) {
         let Some((mut file, identity)) = examine(path, role)? else {
             // It could come to exist before it is mounted, and lead anywhere.
             ensure!(
@@ -112,12 +109,6 @@ pub(super) fn files(
             );
             continue;
         };
-        // A restart or a pool's refill binds it again, and a workload may have put a link on its way since.
-        ensure!(
-            file.real == path || !options.real_paths.iter().any(|it| it == path),
-            "{path:?} has become a link, or lies behind one, to {:?}",
-            file.real
-        );
         if file.real != path && !tables.is_empty() {
             file.planted_link = planted_link(path, &file.real);
         }
@@ -176,43 +167,36 @@ fn examine(path: &Path, role: Role) -> Result<Option<(HostFile, Identity)>> {
             return Ok(None);
         };
         let stat = rustix::fs::fstat(&handle)?;
-        let magic = (role != Role::Named)
-            .then(|| rustix::fs::fstatfs(&handle))
-            .transpose()?
-            .map(|fs| fs.f_type);
-        let kernel = KERNEL_FILESYSTEMS
-            .iter()
-            .filter(|(known, _)| Some(*known) == magic);
+        let filesystem = (role != Role::Named).then(|| rustix::fs::fstatfs(&handle));
+        let magic = filesystem.transpose()?.map(|it| it.f_type);
+        let kernel = KERNEL_FILESYSTEMS.iter().filter(|it| Some(it.0) == magic);
+        let kind = FileType::from_raw_mode(stat.st_mode);
+        let (major, minor) = (
+            rustix::fs::major(stat.st_rdev),
+            rustix::fs::minor(stat.st_rdev),
+        );
         let holds_socket = |name| {
             let entry = rustix::fs::statat(&handle, name, AtFlags::SYMLINK_NOFOLLOW);
             entry.is_ok_and(|entry| FileType::from_raw_mode(entry.st_mode).is_socket())
         };
         let file = HostFile {
+            real,
             aliases: kernel.map(|(_, usual)| usual.into()).collect(),
+            device: match kind {
+                FileType::CharacterDevice => Some(DeviceId::Character(major, minor)),
+                FileType::BlockDevice => Some(DeviceId::Block(major, minor)),
+                _ => None,
+            },
+            is_socket: kind.is_socket(),
+            owner: (stat.st_uid, stat.st_gid),
             holds_engine_socket: role == Role::Bind
-                && FileType::from_raw_mode(stat.st_mode).is_dir()
+                && kind.is_dir()
                 && policy::engine_socket_names().any(holds_socket),
-            ..describe(real, &stat)
+            ..HostFile::default()
         };
         Ok(Some((file, identity_of(&stat))))
     };
     examine().with_context(|| format!("examine {}", path.display()))
-}
-
-fn describe(real: PathBuf, stat: &Stat) -> HostFile {
-    let kind = FileType::from_raw_mode(stat.st_mode);
-    let [major, minor] = [rustix::fs::major, rustix::fs::minor].map(|it| it(stat.st_rdev));
-    HostFile {
-        real,
-        device: match kind {
-            FileType::CharacterDevice => Some(DeviceId::Character(major, minor)),
-            FileType::BlockDevice => Some(DeviceId::Block(major, minor)),
-            _ => None,
-        },
-        is_socket: kind.is_socket(),
-        owner: (stat.st_uid, stat.st_gid),
-        ..HostFile::default()
-    }
 }
 
 #[cfg(test)]
@@ -240,16 +224,11 @@ mod tests {
             Guarded::survey(&[&names.map(at)[..], &[PathBuf::new()]].concat());
         for path in names.map(at) {
             let real = path.canonicalize().ok();
-            assert_eq!(
-                files.get(&path).map(|it| &it.real),
-                real.as_ref(),
-                "{path:?}"
-            );
+            let found = files.get(&path).map(|it| &it.real);
+            assert_eq!(found, real.as_ref(), "{path:?}");
             for name in real.iter().flat_map(|it| it.ancestors()) {
-                assert_eq!(
-                    landmarks[name],
-                    identity_of(&rustix::fs::stat(name).unwrap())
-                );
+                let stat = rustix::fs::stat(name).unwrap();
+                assert_eq!(landmarks[name], identity_of(&stat));
             }
         }
     }

@@ -2,34 +2,20 @@
 
 use crate::store::{Container, Store};
 use base::error::Result;
+use bundle::NamespaceKind::{Ipc, Network, Uts};
 use bundle::{NamespaceKind, Spec};
 use linux::enforce::namespaces::{Handle, IdMaps, inode_of, own_inode, pid_in, user_of};
-use policy::abilities::HOST_PROCESSES;
-use policy::{Joins, Owner, Peer};
+use policy::{Joins, Owner};
 
 /// The kernel's first ipc, uts, user, pid and cgroup namespaces have fixed inodes.
 const INITIAL_INODES: std::ops::RangeInclusive<u64> = 0xEFFF_FFF8..=0xEFFF_FFFF;
 
-/// Those that CRI-O makes for every pod.
-const POD_KINDS: [NamespaceKind; 3] = [
-    NamespaceKind::Ipc,
-    NamespaceKind::Network,
-    NamespaceKind::Uts,
-];
-
 /// Also returns the inode of each, and puts a joined user namespace's real mappings in `spec`.
 pub(super) fn gather(store: &Store, spec: &mut Spec) -> Result<(Joins, Vec<(NamespaceKind, u64)>)> {
     let pinned = spec.pinned_pod().map(String::from);
-    let named = spec
-        .pod_id()
-        .filter(|id| store.path(id).is_ok())
-        .map(|id| store.find(id))
-        .transpose()?
-        .flatten();
-    let mut joins = Joins {
-        named_pod: named.as_ref().map(Container::as_peer),
-        ..Joins::default()
-    };
+    let pod_id = spec.pod_id().filter(|id| store.path(id).is_ok());
+    let named = pod_id.map_or(Ok(None), |id| store.find(id))?;
+    let mut joins = Joins::default();
     let mut inodes = Vec::new();
     for namespace in &spec.linux.namespaces {
         let (kind, Some(path)) = (namespace.kind, namespace.joined()) else {
@@ -41,32 +27,24 @@ pub(super) fn gather(store: &Store, spec: &mut Spec) -> Result<(Joins, Vec<(Name
             let IdMaps { uids, gids } = IdMaps::read(&handle)?;
             (spec.linux.uid_mappings, spec.linux.gid_mappings) = (uids, gids);
         }
-        let wanted = Wanted {
+        // These are the kinds that CRI-O makes for every pod.
+        let is_pods = matches!(kind, Ipc | Network | Uts);
+        let joined = Joined {
             kind,
             inode,
             pid: pid_in(path),
-            pinned: pinned.as_deref().filter(|_| POD_KINDS.contains(&kind)),
+            pinned: pinned.as_deref().filter(|_| is_pods),
         };
-        joins
-            .namespaces
-            .insert(kind, wanted.owner(store, named.as_ref())?);
+        let owner = joined.owner(store, named.as_ref())?;
+        joins.namespaces.insert(kind, owner);
         inodes.push((kind, inode));
     }
-    // There the pod's author can name another pod, and would get its backend.
-    let is_joined = |pod: &Peer| {
-        joins
-            .namespaces
-            .values()
-            .any(|it| matches!(it, Owner::Container(owner) if owner == pod))
-    };
-    joins.named_pod = joins
-        .named_pod
-        .take()
-        .filter(|pod| pinned.is_none() || is_joined(pod));
+    joins.name_pod(named.as_ref().map(Container::as_peer), spec);
     Ok((joins, inodes))
 }
 
-struct Wanted<'a> {
+/// A namespace that the bundle joins.
+struct Joined<'a> {
     kind: NamespaceKind,
     inode: u64,
     /// The process through which the bundle names it, if it does.
@@ -75,7 +53,7 @@ struct Wanted<'a> {
     pinned: Option<&'a str>,
 }
 
-impl Wanted<'_> {
+impl Joined<'_> {
     fn owner(&self, store: &Store, named: Option<&Container>) -> Result<Owner> {
         let is_hosts = INITIAL_INODES.contains(&self.inode)
             || [own_inode(self.kind)?, inode_of(1, self.kind)].contains(&Some(self.inode));
@@ -84,8 +62,8 @@ impl Wanted<'_> {
             let Some(init) = container.folder.running()? else {
                 return Ok(false);
             };
-            let is_monitor = !container.record.choice().backend.can(&HOST_PROCESSES)
-                && self.pid == Some(init.pid.as_raw());
+            let is_monitor =
+                container.record.choice().backend.is_guest() && self.pid == Some(init.pid.as_raw());
             let is_of_pod = self.pinned.is_none_or(|pod| {
                 container.record.id == pod || container.record.spec().pinned_pod() == Some(pod)
             });
@@ -99,37 +77,28 @@ impl Wanted<'_> {
             return Ok(Owner::Container(pod.as_peer()));
         }
         // Looking through every container is slow, and a network that CNI made belongs to none.
-        let matters = matches!(
-            self.kind,
-            NamespaceKind::Pid | NamespaceKind::Ipc | NamespaceKind::Mount
-        );
-        let mut strictest: Option<Peer> = None;
-        for id in if matters || self.pid.is_some() || self.pinned.is_some() {
-            store.ids()?
-        } else {
-            Vec::new()
-        } {
+        let matters = Joins::makes_a_pod(self.kind) || self.pid.is_some() || self.pinned.is_some();
+        let ids = if matters { store.ids()? } else { Vec::new() };
+        let mut owners = Vec::new();
+        for id in ids {
             let Some(folder) = store.folder(&id)? else {
                 continue;
             };
             let Ok(Some(init)) = folder.init() else {
                 continue;
             };
-            let is_candidate = if is_hosts {
-                self.pid == Some(init.pid)
-            } else {
-                inode_of(init.pid, self.kind) == Some(self.inode)
+            let is_candidate = match is_hosts {
+                true => self.pid == Some(init.pid),
+                false => inode_of(init.pid, self.kind) == Some(self.inode),
             };
             if is_candidate
                 && let Some(container) = Container::load(folder)?
                 && counts(&container)?
             {
-                strictest = strictest
-                    .into_iter()
-                    .chain([container.as_peer()])
-                    .max_by_key(|peer| (peer.tier, peer.backend));
+                owners.push(container.as_peer());
             }
         }
+        let strictest = owners.into_iter().max_by_key(|it| (it.tier, it.backend));
         Ok(match strictest {
             Some(peer) => Owner::Container(peer),
             None if is_hosts => Owner::Host,

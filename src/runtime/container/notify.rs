@@ -67,9 +67,8 @@ impl Notify {
     pub fn hear(&mut self, main: Pid) {
         let mut message = [0; 4096];
         let length = self.socket.recv(&mut message).unwrap_or(0);
-        let is_ready = message[..length]
-            .split(|&byte| byte == b'\n')
-            .any(|line| line == b"READY=1");
+        let mut lines = message[..length].split(|&byte| byte == b'\n');
+        let is_ready = lines.any(|line| line == b"READY=1");
         if is_ready && !std::mem::replace(&mut self.has_told, true) {
             tell(main)
                 .context("tell NOTIFY_SOCKET that the container is ready")

@@ -1,42 +1,31 @@
 //! Finds out where each bind's source really comes from.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::facts;
+use crate::store::roots;
 use base::error::{Context, Result};
-use base::input::{self, MIB};
-use bundle::Spec;
+use bundle::{Mount, Spec};
 use linux::enforce::mount_table;
 use linux::enforce::rootfs::open_source;
-use policy::{Facts, Origin, Owner, Rules};
+use policy::{Facts, Origin, Rules};
 
 /// Adds to `facts` what the policy needs to tell an engine's volume and an owned folder from any other.
 pub(super) fn trace(facts: &mut Facts, spec: &Spec, tables: &[&Rules]) -> Result<()> {
-    let peers = Vec::from_iter(facts.joins.namespaces.values().filter_map(|it| match it {
-        Owner::Container(peer) => Some(peer),
-        _ => None,
-    }));
-    facts.own_ids.extend(peers.iter().map(|it| it.id.clone()));
-    let is_shared = peers.iter().any(|it| it.lease.is_some());
+    let is_shared = facts.joins.containers().any(|(_, it)| it.lease.is_some());
     let may_lease = is_shared || tables.iter().any(|it| it.has_private_ids());
-    let binds = spec
-        .mounts
-        .iter()
-        .filter(|it| it.is_bind() && (may_lease || facts.pod.is_some() && it.is_read_only()));
-    let sources = Vec::from_iter(
-        binds
-            .flat_map(|it| facts.files.get(Path::new(&it.source)))
-            .map(|it| it.real.clone()),
-    );
+    let matters =
+        |it: &&Mount| it.is_bind() && (may_lease || facts.pod.is_some() && it.is_read_only());
+    let real = |path: &Path| Some(facts.files.get(path)?.real.clone());
+    let binds = spec.mounts.iter().filter(matters);
+    let sources = Vec::from_iter(binds.filter_map(|it| real(it.source.as_ref())));
     if sources.is_empty() || facts.is_rootless {
         return Ok(());
     }
-    facts.docker_data = docker_data();
-    let owned = tables
-        .iter()
-        .flat_map(|it| &it.owned_host_paths)
-        .flat_map(|it| facts.files.get(it));
-    let owned = Vec::from_iter(owned.map(|it| it.real.clone()));
+    let listed = tables.iter().flat_map(|it| &it.owned_host_paths);
+    let owned = Vec::from_iter(listed.filter_map(|it| real(it)));
+    let docker_data = roots::path_in(roots::DOCKERS_SETTINGS.as_ref(), "data-root");
+    facts.docker_data = docker_data.and_then(|it| it.canonicalize().ok());
     let table = mount_table::read("self")?;
     for source in sources {
         let file = open_source(None, &source, true)
@@ -48,33 +37,17 @@ pub(super) fn trace(facts: &mut Facts, spec: &Spec, tables: &[&Rules]) -> Result
         let origin = Origin {
             names: mount.views(&table, &source),
             filesystem: same.map(|it| it.point.clone()).collect(),
-            is_stacked: ["overlay", "fuse"]
-                .iter()
-                .any(|it| mount.kind.starts_with(it)),
+            is_stacked: mount.kind.starts_with("overlay") || mount.kind.starts_with("fuse"),
         };
-        for folder in origin
-            .names
-            .iter()
-            .flat_map(|(name, _)| name.ancestors())
-            .filter(|it| owned.iter().any(|top| it.starts_with(top)))
-        {
-            if !facts.files.contains_key(folder) {
-                facts
-                    .files
-                    .extend(facts::file(folder)?.map(|file| (folder.into(), file)));
+        for folder in origin.names.iter().flat_map(|(name, _)| name.ancestors()) {
+            if owned.iter().any(|top| folder.starts_with(top))
+                && !facts.files.contains_key(folder)
+                && let Some(file) = facts::file(folder)?
+            {
+                facts.files.insert(folder.into(), file);
             }
         }
         facts.origins.insert(source, origin);
     }
     Ok(())
-}
-
-fn docker_data() -> Option<PathBuf> {
-    let settings: serde_json::Value = input::read_path("/etc/docker/daemon.json".as_ref(), MIB)
-        .ok()?
-        .parse()
-        .ok()?;
-    Path::new(settings["data-root"].as_str()?)
-        .canonicalize()
-        .ok()
 }

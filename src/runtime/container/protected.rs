@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use super::gateway;
-use super::writable::{self, Bind};
+use super::writable::Bind;
 use crate::audit;
 use crate::backend::microvm;
 use crate::store::{roots, writers};
@@ -16,31 +16,9 @@ use bundle::Spec;
 use files::image;
 use linux::host;
 use linux::network::resolvers;
-use policy::{AuditLog, Facts, Policy, Protected, Rules};
+use policy::{AuditLog, Facts, IN_A_HOME, Policy, Protected, Rules, volumes};
 
-/// What a login, a shell, the user's manager or Stockade runs or trusts in a home.
-const IN_A_HOME: [&str; 18] = [
-    ".bash_profile",
-    ".bashrc",
-    ".bashrc.d",
-    ".cache/stockade",
-    ".cargo/bin",
-    ".config",
-    ".docker",
-    ".gitconfig",
-    ".gnupg",
-    ".kube",
-    ".local/bin",
-    ".local/lib",
-    ".local/share/systemd",
-    ".local/state/stockade",
-    ".profile",
-    ".ssh",
-    ".zshrc",
-    "bin",
-];
-
-/// Those that Stockade looks for in the system's folders. One that is missing could be put there.
+/// The programs that Stockade looks for in the system's folders. One that is missing could be put there.
 const PROGRAMS: [&str; 4] = ["runsc", "mke2fs", "newuidmap", "newgidmap"];
 
 /// Adds them to `facts`. A container that writes only what its engine made for it costs nothing.
@@ -52,9 +30,9 @@ pub(super) fn survey(
     tables: &[&Rules],
 ) -> Result<()> {
     let file = |source: &str| facts.files.get(Path::new(source));
-    let mut written = spec.mounts.iter().filter(|it| writable::is_writable(it));
+    let mut written = spec.mounts.iter().filter(|it| volumes::is_writable(it));
     let is_engines = |it| {
-        writable::is_engines(it)
+        volumes::is_engines(it)
             && file(&it.source).is_some_and(|it| policy::is_in_engines_folder(&it.real))
     };
     if written.all(is_engines) {
@@ -63,13 +41,11 @@ pub(super) fn survey(
     let mut survey = Survey::default();
     survey.stockades_own(&facts.own_files, policy);
     survey.nodes_files()?;
-    let workspace = binds
-        .iter()
-        .find(|it| facts.workspace.as_ref() == Some(&it.destination));
-    let workspace = workspace.and_then(|it| facts.files.get(&it.source));
-    let may_own = |it: &&Rules| it.reaches_roots_files() || !it.owned_host_paths.is_empty();
-    if workspace.is_some() || tables.iter().any(may_own) {
-        survey.places_that_run(binds, workspace.map(|it| it.owner.0));
+    let is_workspace = |it: &&Bind| facts.workspace.as_ref() == Some(&it.destination);
+    let workspace = binds.iter().find(is_workspace);
+    let owner = workspace.and_then(|it| Some(facts.files.get(&it.source)?.owner.0));
+    if owner.is_some() || tables.iter().any(|it| it.may_act_as_owner()) {
+        survey.places_that_run(binds, owner);
     }
     facts.protected = survey.found;
     for bind in binds {
@@ -98,32 +74,26 @@ impl Survey {
     /// These are kept from every workload, whoever owns them.
     fn stockades_own(&mut self, own_files: &[PathBuf], policy: &Policy) {
         let runsc = policy.runsc.path.as_ref();
-        let named = [
+        const OWN: &str = "Stockade's own";
+        let runsc_programs = runsc.map(|it| it.with_file_name("gvisor-bin"));
+        let usual_state = host::xdg_folder("XDG_RUNTIME_DIR", Some(".local/state"));
+        let mut named = vec![
             ("Stockade's image cache", Some(image::Cache::place())),
             ("the policy's runsc", runsc.cloned()),
-            (
-                "the programs of the policy's runsc",
-                runsc.map(|it| it.with_file_name("gvisor-bin")),
-            ),
+            ("the programs of the policy's runsc", runsc_programs),
             ("the policy's ca_file", policy.gateway.ca_file.clone()),
             ("the microVM's image", Some(policy.microvm.image.clone())),
-            ("Stockade's own", Some(writers::registry())),
+            (OWN, Some(writers::registry())),
             // The caller's usual ones, whatever this command was told to use.
-            (
-                "Stockade's own",
-                host::xdg_folder("XDG_RUNTIME_DIR", Some(".local/state")),
-            ),
-            ("Stockade's own", audit::path(&AuditLog::Default)),
+            (OWN, usual_state),
+            (OWN, audit::path(&AuditLog::Default)),
         ];
-        let own = own_files
-            .iter()
-            .cloned()
-            .chain(roots::USUAL.map(PathBuf::from));
-        let own = own.map(|it| ("Stockade's own", Some(it)));
-        for (what, path) in named.into_iter().chain(own) {
+        named.extend(own_files.iter().map(|it| (OWN, Some(it.clone()))));
+        named.extend(roots::USUAL.map(|it| (OWN, Some(it.into()))));
+        for (what, path) in named {
             if let Some(path) = path.filter(|it| it.is_absolute()) {
-                self.add(format!("{what} {}", path.display()), &path)
-                    .needs_owner = false;
+                let what = format!("{what} {}", path.display());
+                self.add(what, &path).needs_owner = false;
             }
         }
     }
@@ -132,18 +102,13 @@ impl Survey {
     fn nodes_files(&mut self) -> Result<()> {
         let binary = host::own_binary()?;
         self.add("Stockade's binary".into(), &binary);
-        self.add(
-            "Stockade's gateway".into(),
-            &binary.with_file_name(host::GATEWAY),
-        );
+        let gateway = binary.with_file_name(host::GATEWAY);
+        self.add("Stockade's gateway".into(), &gateway);
+        let programs = PROGRAMS.into_iter().flat_map(host::program_places);
         let files = microvm::programs()
             .chain(gateway::trust::SYSTEMS)
             .chain(resolvers::NODE_FILES);
-        for path in PROGRAMS
-            .into_iter()
-            .flat_map(host::program_places)
-            .chain(files.map(PathBuf::from))
-        {
+        for path in programs.chain(files.map(PathBuf::from)) {
             self.add(format!("{}, which Stockade trusts", path.display()), &path);
         }
         Ok(())
@@ -151,11 +116,10 @@ impl Survey {
 
     /// These are kept from a workload that acts as their owner. `owner` is that of its workspace.
     fn places_that_run(&mut self, binds: &[Bind], owner: Option<u32>) {
-        let callers = std::env::var_os("HOME")
-            .map(PathBuf::from)
-            .filter(|_| host::is_rootless());
+        let callers = std::env::var_os("HOME").filter(|_| host::is_rootless());
         let users = [0].into_iter().chain(owner).filter_map(host::home_of);
-        let mut homes = Vec::from_iter(users.chain([ROOTS_HOME.into()]).chain(callers));
+        let mut homes = Vec::from_iter(users.chain([ROOTS_HOME.into()]));
+        homes.extend(callers.map(PathBuf::from));
         homes.retain(|it| it.is_absolute() && it.parent().is_some());
         homes.dedup();
         let mut places = Vec::from_iter(system_folders::ALL.map(PathBuf::from));
@@ -163,19 +127,12 @@ impl Survey {
             places.extend(IN_A_HOME.map(|it| home.join(it)));
             // Any program may keep its settings in a hidden folder there.
             let real = self.follow(&home).real;
-            let is_hidden = |name: &&PathBuf| {
-                name.parent() == Some(&real)
-                    && name
-                        .file_name()
-                        .is_some_and(|it| it.as_encoded_bytes().starts_with(b"."))
-            };
-            places.extend(
-                binds
-                    .iter()
-                    .flat_map(|it| &it.names)
-                    .filter(is_hidden)
-                    .cloned(),
-            );
+            for path in binds.iter().flat_map(|it| &it.names) {
+                let name = path.file_name().unwrap_or_default();
+                if path.parent() == Some(&real) && name.as_encoded_bytes().starts_with(b".") {
+                    places.push(path.clone());
+                }
+            }
         }
         places.push(Path::new(HOMES).join("*"));
         for path in places {

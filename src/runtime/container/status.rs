@@ -38,14 +38,10 @@ impl fmt::Display for Status {
 pub fn status(container: &Container) -> Result<(Status, Option<Running>)> {
     let folder = &container.folder;
     let Some(init) = folder.init()? else {
-        return Ok((
-            if folder.is_busy() {
-                Status::Creating
-            } else {
-                Status::Stopped
-            },
-            None,
-        ));
+        return Ok(match folder.is_busy() {
+            true => (Status::Creating, None),
+            false => (Status::Stopped, None),
+        });
     };
     let Some(process) = init.find()? else {
         return Ok((Status::Stopped, None));
@@ -86,26 +82,17 @@ impl State {
         annotations.insert(TIER_ANNOTATION.into(), choice.tier.to_string());
         annotations.insert(BACKEND_ANNOTATION.into(), choice.backend.to_string());
         // A bundle can carry this annotation, where it means nothing.
-        annotations.remove(PROFILE_ANNOTATION);
-        annotations.extend(
-            choice
-                .profile
-                .clone()
-                .map(|name| (PROFILE_ANNOTATION.into(), name)),
-        );
+        match choice.profile.clone() {
+            Some(name) => annotations.insert(PROFILE_ANNOTATION.into(), name),
+            None => annotations.remove(PROFILE_ANNOTATION),
+        };
+        let time = humantime::format_rfc3339_nanos(record.created);
         let mut created = String::new();
         // A damaged record may hold a time that has no such spelling.
-        let _ = fmt::write(
-            &mut created,
-            format_args!("{}", humantime::format_rfc3339_nanos(record.created)),
-        );
+        let _ = fmt::write(&mut created, format_args!("{time}"));
+        let oci_version = Some(spec.oci_version.as_str()).filter(|it| !it.is_empty());
         Ok(Self {
-            oci_version: if spec.oci_version.is_empty() {
-                OCI_VERSION
-            } else {
-                &spec.oci_version
-            }
-            .into(),
+            oci_version: oci_version.unwrap_or(OCI_VERSION).into(),
             id: record.id.clone(),
             pid: process.map_or(0, |process| process.pid.as_raw()),
             status,

@@ -1,8 +1,8 @@
 //! Reads the files in which the operator says what the tiers mean.
 
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io::ErrorKind;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
@@ -25,9 +25,7 @@ const IRREGULAR: &str = "it is not a regular file";
 
 impl Runtime {
     pub fn policy_path(&self) -> &Path {
-        self.policy_file
-            .as_deref()
-            .unwrap_or(Path::new(DEFAULT_PATH))
+        self.policy_file.as_deref().unwrap_or(DEFAULT_PATH.as_ref())
     }
 
     /// Like `policy`, for a container that is about to be made: a refusal is recorded.
@@ -40,21 +38,18 @@ impl Runtime {
     }
 
     pub fn audit_log(&self) -> AuditLog {
-        self.policy()
-            .ok()
-            .map(|it| it.node.audit_log)
-            .or_else(|| self.salvage_audit_log())
-            .unwrap_or(AuditLog::Default)
+        match self.policy() {
+            Ok(policy) => policy.node.audit_log,
+            Err(_) => self.salvage_audit_log().unwrap_or(AuditLog::Default),
+        }
     }
 
     /// A policy with a mistake elsewhere still says where the log is. One that others can write
     /// has no say.
     fn salvage_audit_log(&self) -> Option<AuditLog> {
         let text = self.policy_text().ok()?;
-        let mut top_level = text
-            .lines()
-            .map(str::trim_start)
-            .take_while(|line| !line.starts_with('['));
+        let lines = text.lines().map(str::trim_start);
+        let mut top_level = lines.take_while(|line| !line.starts_with('['));
         let line = top_level.find(|line| line.starts_with("audit_log"))?;
         Some(Policy::parse(line, self.policy_path()).ok()?.node.audit_log)
     }
@@ -64,12 +59,8 @@ impl Runtime {
         let Some(path) = &self.policy_file else {
             return read(self.policy_path());
         };
-        match fd::open_following(
-            path,
-            OFlags::RDONLY | OFlags::NONBLOCK,
-            Mode::empty(),
-            fd::Links::Roots,
-        ) {
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK;
+        match fd::open_following(path, flags, Mode::empty(), fd::Links::Roots) {
             Ok(file) => read_file(file.into()),
             // Its real path would be of no use either.
             Err(_) if path.metadata().is_ok_and(|it| !it.is_file()) => bail!("{IRREGULAR}"),
@@ -84,23 +75,17 @@ impl Runtime {
             Err(error) if error.kind() == ErrorKind::NotFound && self.policy_file.is_none() => {
                 Ok(Policy::default())
             }
-            _ => Policy::parse_on(
-                &self.policy_text()?,
-                &std::path::absolute(path)?,
-                &node::addresses,
-            ),
+            _ => {
+                let text = self.policy_text()?;
+                Policy::parse_on(&text, &std::path::absolute(path)?, &node::addresses)
+            }
         };
         load().map_err(|error| {
             let (problem, fix) = error.problem_and_fix();
-            let why = format!(
-                "no tier can be enforced with the policy {}: {problem}",
-                path.display()
-            );
-            Cause::Refused {
-                why,
-                fix: fix.into(),
-            }
-            .into()
+            let path = path.display();
+            let why = format!("no tier can be enforced with the policy {path}: {problem}");
+            let fix = fix.into();
+            Cause::Refused { why, fix }.into()
         })
     }
 }
@@ -112,11 +97,8 @@ pub(super) fn seccomp_profile(path: &Path) -> Result<Profile> {
 }
 
 pub(super) fn read(path: &Path) -> Result<String> {
-    let file = OpenOptions::new()
-        .read(true)
-        .custom_flags(libc::O_NONBLOCK)
-        .open(path)?;
-    read_file(file)
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    read_file(rustix::fs::open(path, flags, Mode::empty())?.into())
 }
 
 fn read_file(file: File) -> Result<String> {
@@ -127,7 +109,7 @@ fn read_file(file: File) -> Result<String> {
         mode & 0o022 == 0,
         "it is writable by others (mode {mode:o}). Run chmod go-w on it"
     );
-    let is_ours = owner == 0 || owner == nix::unistd::geteuid().as_raw();
+    let is_ours = owner == 0 || owner == rustix::process::geteuid().as_raw();
     ensure!(
         is_ours || (owner == OVERFLOW_UID && host::in_user_namespace()),
         "it is writable by others, since uid {owner} owns it. Run chown root on it"

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::writable::{self, Bind, Mounts};
+use super::writable::{Bind, Mounts};
 use crate::audit::Pod;
 use crate::store::writers::{self, Volume, Writer};
 use crate::store::{Container, Folder, Record, RunOptions, Store, roots};
@@ -10,8 +10,8 @@ use base::error::{Error, Result};
 use base::log;
 use bundle::{ContainerPath, Mount, Spec};
 use linux::host;
-use policy::abilities::{HOST_LOCKS, POD_LOCKS};
-use policy::{Choice, Lockless, NOLOCK_ANNOTATION, Rival, Rules, Tier};
+use policy::abilities::HOST_LOCKS;
+use policy::{Choice, Rival, Tier, volumes};
 
 /// An empty file, by which release 0.1 marked each container that has a volume in a guest.
 const OWN_LOCKS: &str = "own-locks";
@@ -34,17 +34,16 @@ impl Volumes {
         choice: &Choice,
         options: &RunOptions,
     ) -> Result<Option<Self>> {
-        if writable::volumes(spec).next().is_none() {
+        if volumes::of(spec).next().is_none() {
             return Ok(None);
         }
-        let (mounts, mut binds) = (Mounts::default(), Vec::new());
-        for mount in writable::volumes(spec) {
+        let (mounts, mut binds) = (Mounts::read()?, Vec::new());
+        for mount in volumes::of(spec) {
             binds.extend(mounts.examine(mount)?);
         }
         // Only Stockade's own command line makes a workspace, and no bundle can.
-        let shared = binds
-            .iter()
-            .filter(|it| options.workspace.as_ref() != Some(&it.destination));
+        let is_shared = |it: &&Bind| options.workspace.as_ref() != Some(&it.destination);
+        let shared = binds.iter().filter(is_shared);
         let folder = store.real_path(id)?;
         let writer = describe(&folder, spec, choice, shared, &options.nolock);
         Ok(Some(Self {
@@ -72,19 +71,22 @@ impl Volumes {
     /// Looks again and enters the registry in one step, so that of two starts at once only one gets a volume.
     pub fn claim(mut self, container: &Container) -> Result<()> {
         let (folder, record) = (&container.folder, &container.record);
-        self.writer.follow(record.decision().rules.as_ref());
+        self.writer.forbids_sharing = record.decision().forbids_sharing();
+        for volume in &mut self.writer.volumes {
+            volume.nolock |= record.decision().needs_no_locks();
+        }
         writers::describe(folder, &self.writer)?;
         if self.writer.volumes.is_empty() {
             return Ok(());
         }
         let (backend, is_confined) = (self.writer.backend, record.choice().tier > Tier::Trusted);
         let claim = || {
-            let turn = writers::take_turn()?;
+            let lock = writers::lock()?;
             if is_confined {
-                let others = writers::registered(backend, Some(&turn))?;
+                let others = writers::registered(backend, Some(&lock))?;
                 record.confined.admit_beside(&self.rivals_among(&others))?;
             }
-            writers::enter(folder, backend, &turn)
+            writers::enter(folder, backend, &lock)
         };
         match claim() {
             // It runs wherever runc does, which needs no such folder.
@@ -101,11 +103,8 @@ impl Volumes {
         let mut rivals = Vec::new();
         for (folder, theirs) in others {
             let is_in_same_guest = !ours.backend.can(&HOST_LOCKS) && ours.guest == theirs.guest;
-            let shares_locks = match is_in_same_guest {
-                true => ours.backend.can(&POD_LOCKS),
-                false => ours.backend.can(&HOST_LOCKS) && theirs.backend.can(&HOST_LOCKS),
-            };
-            // One with its own id stops it in any case.
+            let shares_locks = volumes::share_locks(ours.backend, theirs.backend, is_in_same_guest);
+            // A container that has the new one's id stops it from being made in any case.
             if shares_locks || folder.path() == self.folder {
                 continue;
             }
@@ -113,12 +112,13 @@ impl Volumes {
                 let common = theirs.volumes.iter().filter(|it| own.overlaps(it));
                 common.map(move |other| (own.nolock && other.nolock, &own.path))
             });
-            // The one that is least agreed.
-            if let Some((is_agreed, path)) = pairs.min().filter(|_| writers::is_alive(folder)) {
+            // A volume for which not both have said `nolock` comes first.
+            if let Some((both_say_nolock, path)) = pairs.min().filter(|_| writers::is_alive(folder))
+            {
                 rivals.push(Rival {
                     path: path.clone(),
                     name: self.name_of(folder, theirs),
-                    is_agreed,
+                    both_say_nolock,
                     forbids_sharing: theirs.forbids_sharing,
                     is_in_same_guest,
                 });
@@ -127,61 +127,43 @@ impl Volumes {
         rivals
     }
 
-    /// A pod's events show it to whoever can see that pod.
+    /// What to call the other container in a refusal, which a pod's events show to whoever can see that pod.
     fn name_of(&self, folder: &Folder, other: &Writer) -> String {
         if other.namespace.is_some() && other.namespace != self.writer.namespace {
             return "a container in another Kubernetes namespace".into();
         }
-        let pod = other.pod.iter().map(|it| format!(" of the pod {it:?}"));
-        let store = folder
-            .path()
-            .parent()
-            .filter(|it| Some(*it) != self.folder.parent());
-        let store = store.iter().map(|it| format!(" in {it:?}"));
-        format!(
-            "the container {}{}",
-            other.id,
-            String::from_iter(pod.chain(store))
-        )
+        let mut name = format!("the container {}", other.id);
+        name.extend(other.pod.iter().map(|it| format!(" of the pod {it:?}")));
+        if let Some(store) = folder.path().parent()
+            && Some(store) != self.folder.parent()
+        {
+            name += &format!(" in {store:?}");
+        }
+        name
     }
 
-    /// Release 0.1 has no registry, so its containers are looked for in the state folders that engines use.
+    /// The containers that release 0.1 left running. They are in no registry, so they are looked for in the state
+    /// folders that engines use.
     fn of_earlier_release(&self, own: &Store) -> Result<Vec<(Folder, Writer)>> {
+        let is_guest = !self.writer.backend.can(&HOST_LOCKS);
+        // What can't be read is some other command's to report.
+        let load = |store: &Store, id: &str| {
+            let may_be_rival = is_guest || store.root().join(id).join(OWN_LOCKS).exists();
+            let folder = may_be_rival.then(|| store.folder(id).ok()?)??;
+            let is_earlier = !writers::is_described(&folder) && folder.running().ok()?.is_some();
+            is_earlier.then(|| Container::load(folder).ok()?)?
+        };
         let mut found = Vec::new();
         for store in roots::usual(own) {
-            // What can't be read is some other command's to report.
-            for id in store.ids().unwrap_or_default() {
-                if self.writer.backend.can(&HOST_LOCKS)
-                    && !store.root().join(&id).join(OWN_LOCKS).exists()
-                {
-                    continue;
-                }
-                let folder = store.folder(&id).ok().flatten();
-                let folder = folder
-                    .filter(|it| !writers::is_described(it) && matches!(it.running(), Ok(Some(_))));
-                let Some(Container { folder, record }) =
-                    folder.and_then(|it| Container::load(it).ok()?)
-                else {
-                    continue;
-                };
-                let mut binds = Vec::new();
-                for mount in
-                    writable::volumes(record.spec()).filter(|it| !was_workspace(&record, it))
-                {
-                    for ours in &self.binds {
-                        if self.mounts.may_meet(mount.source.as_ref(), ours)? {
-                            binds.extend(self.mounts.examine(mount)?);
-                            break;
-                        }
+            let ids = store.ids().unwrap_or_default();
+            for Container { folder, record } in ids.iter().filter_map(|id| load(&store, id)) {
+                let (spec, mut binds) = (record.spec(), Vec::new());
+                for mount in volumes::of(spec).filter(|it| !was_workspace(&record, it)) {
+                    if self.mounts.may_meet(mount.source.as_ref(), &self.binds) {
+                        binds.extend(self.mounts.examine(mount)?);
                     }
                 }
-                let writer = describe(
-                    folder.path(),
-                    record.spec(),
-                    record.choice(),
-                    binds.iter(),
-                    &[],
-                );
+                let writer = describe(folder.path(), spec, record.choice(), binds.iter(), &[]);
                 found.push((folder, writer));
             }
         }
@@ -191,12 +173,8 @@ impl Volumes {
 
 /// Release 0.1 stored no more of a workspace than its mapping, of which an ordinary user's has none.
 fn was_workspace(record: &Record, mount: &Mount) -> bool {
-    let mut mapped = record
-        .decision()
-        .ids
-        .views
-        .keys()
-        .flat_map(|&it| record.spec().mounts.get(it));
+    let indexes = record.decision().ids.views.keys();
+    let mut mapped = indexes.flat_map(|&it| record.spec().mounts.get(it));
     record.options.kind.is_sandbox()
         && mount.destination == *"/work"
         && (host::is_rootless() || mapped.any(|it| it.destination == mount.destination))
@@ -210,48 +188,30 @@ fn describe<'a>(
     nolock: &[ContainerPath],
 ) -> Writer {
     let pod = Pod::of(spec);
-    let is_annotated = spec.annotation(NOLOCK_ANNOTATION) == Some("true");
+    let is_annotated = volumes::is_annotated_nolock(spec);
     let volume = |bind: &Bind| Volume {
         path: bind.source.clone(),
         places: bind.places.clone(),
         nolock: is_annotated || nolock.contains(&bind.destination),
     };
+    let id = folder.file_name().unwrap_or_default();
+    let guest_owner = choice.guest_owner.as_ref();
+    let with_data = binds.filter(|it| !it.places.is_empty());
     Writer {
         version: writers::VERSION,
-        id: folder
-            .file_name()
-            .unwrap_or_default()
-            .to_string_lossy()
-            .into(),
+        id: id.to_string_lossy().into(),
         backend: choice.backend,
-        guest: choice
-            .guest_owner
-            .as_ref()
-            .map_or(folder.into(), |it| folder.with_file_name(it)),
+        guest: guest_owner.map_or(folder.into(), |it| folder.with_file_name(it)),
         pod: pod.as_ref().map(ToString::to_string),
         namespace: pod.and_then(|it| it.namespace),
         forbids_sharing: false,
-        volumes: binds
-            .filter(|it| !it.places.is_empty())
-            .map(volume)
-            .collect(),
-    }
-}
-
-impl Writer {
-    /// The operator's `"allow"` stands for the word of each container in that table.
-    fn follow(&mut self, rules: Option<&Rules>) {
-        let rule = rules.map(|it| it.lockless_volumes);
-        self.forbids_sharing = rule == Some(Lockless::Refuse);
-        for volume in &mut self.volumes {
-            volume.nolock |= rule == Some(Lockless::Allow);
-        }
+        volumes: with_data.map(volume).collect(),
     }
 }
 
 /// Call it before the container's folder is removed.
 pub(super) fn give_back(container: &Container) {
-    if writable::volumes(container.record.spec()).next().is_some() {
+    if volumes::of(container.record.spec()).next().is_some() {
         writers::withdraw(&container.folder);
     }
 }

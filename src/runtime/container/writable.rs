@@ -1,6 +1,6 @@
 //! What a container's writable binds are on the host, however they are spelled or mounted.
 
-use std::cell::OnceCell;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags};
@@ -9,48 +9,17 @@ use crate::store::Record;
 use crate::store::writers::{Identity, Place};
 use base::error::{Context, Result};
 use base::{fd, system_folders};
-use bundle::{ContainerPath, Mount, Spec};
+use bundle::{ContainerPath, Mount};
 use linux::enforce::mount_table::{self, Entry};
 use linux::enforce::rootfs::open_source;
-
-/// The files that engines bind into every container of a pod.
-const ENGINES_FILES: [&str; 5] = [
-    "/dev/termination-log",
-    "/etc/hostname",
-    "/etc/hosts",
-    "/etc/resolv.conf",
-    "/run/.containerenv",
-];
-
-/// The same for folders, which have the same last name on the host.
-const ENGINES_FOLDERS: [&str; 2] = ["/dev/shm", "/run/secrets"];
-
-pub(super) fn is_writable(mount: &Mount) -> bool {
-    mount.is_bind() && !mount.is_read_only()
-}
-
-pub(super) fn is_engines(mount: &Mount) -> bool {
-    let at = mount.destination.as_str();
-    ENGINES_FILES.contains(&at)
-        || ENGINES_FOLDERS.contains(&at)
-            && Path::new(&mount.source).file_name() == Path::new(at).file_name()
-}
-
-/// Its writable binds, but for an engine's own.
-pub(super) fn volumes(spec: &Spec) -> impl Iterator<Item = &Mount> {
-    spec.mounts
-        .iter()
-        .filter(|it| is_writable(it) && !is_engines(it))
-}
 
 /// Call it before the workload runs, so that no link which it leaves there passes for the operator's.
 pub(super) fn mark_workspace(record: &Record) -> Result<()> {
     let is_workspace = |it: &&Mount| record.options.workspace.as_ref() == Some(&it.destination);
-    let sources = volumes(record.spec()).filter(is_workspace);
+    let sources = policy::volumes::of(record.spec()).filter(is_workspace);
     // Only `trusted` or the operator's word gives it a system folder, whose mark would cover the whole host.
-    let mut sources = sources
-        .map(|it| Path::new(&it.source))
-        .filter(|it| !system_folders::is_systems(it));
+    let sources = sources.map(|it| Path::new(&it.source));
+    let mut sources = sources.filter(|it| !system_folders::is_systems(it));
     sources.try_for_each(|source| {
         let mark = |folder| fd::mark_as_workloads(&Path::new(&fd::path(&folder)).join("."));
         open_source(None, source, true)
@@ -69,16 +38,12 @@ pub(super) struct Bind {
     pub places: Vec<Place>,
 }
 
-/// The host's mounts, which are read only once they are needed.
-#[derive(Default)]
-pub(super) struct Mounts(OnceCell<Vec<Entry>>);
+/// The host's mounts.
+pub(super) struct Mounts(Vec<Entry>);
 
 impl Mounts {
-    fn table(&self) -> Result<&[Entry]> {
-        if self.0.get().is_none() {
-            let _ = self.0.set(mount_table::read("self")?);
-        }
-        Ok(self.0.get().map_or(&[], Vec::as_slice))
+    pub fn read() -> Result<Self> {
+        mount_table::read("self").map(Self)
     }
 
     /// `None` if the source can't be opened, which is for the mount to report.
@@ -87,23 +52,22 @@ impl Mounts {
         let Ok(file) = open_source(None, &source, false) else {
             return Ok(None);
         };
-        let (table, real) = (self.table()?, std::fs::read_link(fd::path(&file))?);
+        let (table, real) = (&self.0, std::fs::read_link(fd::path(&file))?);
         let holder = mount_table::holding(table, &file)?;
         let (names, own) = locate(table, holder, &real).unzip();
         let is_data = matches!(
             fd::kind(&file)?,
             FileType::Directory | FileType::RegularFile
-        ) && !is_whole_node(&real);
+        );
         let mut places = Vec::new();
-        if is_data {
-            let is_open = |it: &Entry| !it.options.iter().any(|option| option == "ro");
+        if is_data && !is_whole_node(&real) {
+            let is_open = |it: &Entry| !it.has("ro");
             places.extend(own.filter(|_| holder.is_none_or(is_open)));
-            let beneath = table.iter().filter(|it| {
-                mount.has_option("rbind")
-                    && it.point != real
-                    && it.point.starts_with(&real)
-                    && is_open(it)
-            });
+            let is_beneath = |it: &Entry| it.point != real && it.point.starts_with(&real);
+            let is_recursive = mount.has_option("rbind");
+            let beneath = table
+                .iter()
+                .filter(|it| is_recursive && is_beneath(it) && is_open(it));
             places.extend(beneath.filter_map(|it| Some(locate(table, Some(it), &it.point)?.1)));
         }
         Ok(Some(Bind {
@@ -114,20 +78,17 @@ impl Mounts {
         }))
     }
 
-    /// Whether `path` may have anything in common with `bind`, going by its text. To examine a path on any other
+    /// Whether `path` may have anything in common with one of `binds`, going by its text. To examine a path on any other
     /// filesystem could hang on its dead server.
-    pub fn may_meet(&self, path: &Path, bind: &Bind) -> Result<bool> {
-        let table = self.table()?;
+    pub fn may_meet(&self, path: &Path, binds: &[Bind]) -> bool {
         let device = |path: &Path| {
-            let above = table.iter().filter(|it| path.starts_with(&it.point));
-            above
-                .max_by_key(|it| it.point.as_os_str().len())
-                .map(|it| &it.device)
+            let above = self.0.iter().filter(|it| path.starts_with(&it.point));
+            Some(&above.max_by_key(|it| it.point.as_os_str().len())?.device)
         };
         let meets = |name: &PathBuf| {
             name.starts_with(path) || path.starts_with(name) || device(name) == device(path)
         };
-        Ok(bind.names.iter().any(meets))
+        binds.iter().flat_map(|it| &it.names).any(meets)
     }
 }
 
@@ -145,12 +106,10 @@ fn locate(table: &[Entry], holder: Option<&Entry>, real: &Path) -> Option<(Vec<P
     let own = identity(real)?;
     let views = holder.into_iter().flat_map(|it| it.views(table, real));
     // Something else may be mounted over another view.
-    let others = views
-        .map(|(name, _)| name)
-        .filter(|it| it != real && identity(it) == Some(own));
-    let names = Vec::from_iter(others.chain([real.into()]));
-    let folders =
-        std::collections::BTreeSet::from_iter(names.iter().flat_map(|it| it.ancestors().skip(1)));
+    let mut names = Vec::from_iter(views.map(|(name, _)| name));
+    names.retain(|it| it != real && identity(it) == Some(own));
+    names.push(real.into());
+    let folders = BTreeSet::from_iter(names.iter().flat_map(|it| it.ancestors().skip(1)));
     let above = Vec::from_iter(folders.into_iter().filter_map(identity));
     Some((names, Place { own, above }))
 }
@@ -158,8 +117,6 @@ fn locate(table: &[Entry], holder: Option<&Entry>, real: &Path) -> Option<(Vec<P
 fn identity(path: &Path) -> Option<Identity> {
     let flags = AtFlags::STATX_DONT_SYNC | AtFlags::NO_AUTOMOUNT | AtFlags::SYMLINK_NOFOLLOW;
     let stat = rustix::fs::statx(CWD, path, flags, StatxFlags::INO).ok()?;
-    Some((
-        rustix::fs::makedev(stat.stx_dev_major, stat.stx_dev_minor),
-        stat.stx_ino,
-    ))
+    let device = rustix::fs::makedev(stat.stx_dev_major, stat.stx_dev_minor);
+    Some((device, stat.stx_ino))
 }

@@ -10,10 +10,8 @@ use linux::enforce::rootfs::Node;
 pub(super) fn nodes(spec: &Spec) -> Result<Vec<Node>> {
     let devices = &spec.linux.devices;
     let is_replaced = |path: &str| devices.iter().any(|device| device.path == *path);
-    let defaults = DEFAULT_DEVICES
-        .iter()
-        .filter(|(path, ..)| !is_replaced(path));
-    let defaults = defaults.map(|&(path, major, minor)| Node {
+    let kept = DEFAULT_DEVICES.iter().filter(|it| !is_replaced(it.0));
+    let defaults = kept.map(|&(path, major, minor)| Node {
         path: ContainerPath::new(path),
         kind: FileType::CharacterDevice,
         device: makedev(major, minor),
@@ -22,25 +20,17 @@ pub(super) fn nodes(spec: &Spec) -> Result<Vec<Node>> {
         gid: 0,
     });
     // /dev/ptmx is always a link into the container's own devpts.
-    let asked = devices
-        .iter()
-        .filter(|device| device.path != *"/dev/ptmx")
-        .map(node);
-    defaults.map(Ok).chain(asked).collect()
+    let asked = devices.iter().filter(|it| it.path != *"/dev/ptmx");
+    defaults.map(Ok).chain(asked.map(node)).collect()
 }
 
 fn node(device: &Device) -> Result<Node> {
+    let (path, number) = (&device.path, makedev(device.major, device.minor));
     let (kind, number) = match device.kind.as_str() {
-        "c" | "u" => (
-            FileType::CharacterDevice,
-            makedev(device.major, device.minor),
-        ),
-        "b" => (FileType::BlockDevice, makedev(device.major, device.minor)),
+        "c" | "u" => (FileType::CharacterDevice, number),
+        "b" => (FileType::BlockDevice, number),
         "p" => (FileType::Fifo, 0),
-        other => bail!(
-            "linux.devices: {} has the invalid type {other:?}",
-            device.path
-        ),
+        other => bail!("linux.devices: {path} has the invalid type {other:?}"),
     };
     Ok(Node {
         path: device.path.clone(),
@@ -52,20 +42,16 @@ fn node(device: &Device) -> Result<Node> {
     })
 }
 
-/// Nothing, then what the bundle says, then the default devices, which always work.
+/// The rules deny everything, then allow what the bundle says, and then the default devices, which always work.
 pub fn rules(spec: &Spec) -> Vec<DeviceRule> {
     let rule = DeviceRule::allowing;
     let mut rules = vec![rule("a", None, None, "rwm")];
     rules[0].allow = false;
     rules.extend(spec.linux.resources.devices.iter().cloned());
     rules.extend(["c", "b"].map(|kind| rule(kind, None, None, "m")));
-    rules.extend(
-        DEFAULT_DEVICES.map(|(_, major, minor)| rule("c", Some(major), Some(minor), "rwm")),
-    );
+    let character = |major, minor| rule("c", Some(major), minor, "rwm");
+    rules.extend(DEFAULT_DEVICES.map(|(_, major, minor)| character(major, Some(minor))));
     // The terminals of devpts, and their multiplexer.
-    rules.extend([
-        rule("c", Some(136), None, "rwm"),
-        rule("c", Some(5), Some(2), "rwm"),
-    ]);
+    rules.extend([character(136, None), character(5, Some(2))]);
     rules
 }

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use super::Plan;
-use base::error::{Context, Result};
+use base::error::{Context, Result, ensure};
 use bundle::IdMapping;
 use bundle::lease::COUNT;
 use linux::enforce::namespaces::IdMaps;
 use linux::enforce::rootfs::{IdMap, What};
-use policy::{Confined, STORED, View};
+use policy::{Confined, FIRST_RESERVED_ID, View};
 
 /// The host's id for the container's root. Until `create` has the lease, any will do.
 pub fn lease(confined: &Confined) -> Option<u32> {
@@ -43,7 +43,13 @@ pub fn of_bind(confined: &Confined, index: usize) -> Option<IdMap> {
 /// lets nobody write a file or a folder whose owner is not mapped.
 fn mappings(owner: u32, actor: u32, stores_others: bool, lease: Option<u32>) -> Vec<IdMapping> {
     let first = lease.unwrap_or(0);
-    let stored = |ids: Range<u32>| [STORED + ids.start, first + ids.start, ids.end - ids.start];
+    let stored = |it: Range<u32>| {
+        [
+            FIRST_RESERVED_ID + it.start,
+            first + it.start,
+            it.end - it.start,
+        ]
+    };
     let mut ranges = vec![[owner, first + actor, 1]];
     if stores_others {
         ranges.extend([stored(0..actor), stored(actor + 1..COUNT)]);
@@ -52,11 +58,8 @@ fn mappings(owner: u32, actor: u32, stores_others: bool, lease: Option<u32>) -> 
         ranges.push(stored(0..1));
     }
     ranges.retain(|[.., size]| *size > 0);
-    let mut taken = Vec::from_iter(
-        ranges
-            .iter()
-            .flat_map(|&[disk, host, size]| [(disk, size), (host, size)]),
-    );
+    let both_sides = |&[disk, host, size]: &[u32; 3]| [(disk, size), (host, size)];
+    let mut taken = Vec::from_iter(ranges.iter().flat_map(both_sides));
     taken.extend(lease.map(|first| (first, COUNT)));
     taken.push((u32::MAX, 0));
     taken.sort_unstable();
@@ -83,13 +86,8 @@ pub(super) fn apply(plan: &mut Plan, confined: &Confined) -> Result<()> {
             _ => {}
         }
     }
-    if let Some(first) = plan.lease {
-        for node in rootfs
-            .devices
-            .iter_mut()
-            .flatten()
-            .filter(|it| (it.uid, it.gid) != (0, 0))
-        {
+    for node in rootfs.devices.iter_mut().flatten() {
+        if let Some(first) = plan.lease.filter(|_| (node.uid, node.gid) != (0, 0)) {
             (node.uid, node.gid) = (shift(first, node.uid)?, shift(first, node.gid)?);
         }
     }
@@ -97,31 +95,26 @@ pub(super) fn apply(plan: &mut Plan, confined: &Confined) -> Result<()> {
 }
 
 fn shift(first: u32, id: u32) -> Result<u32> {
-    (id < COUNT)
-        .then(|| first + id)
-        .with_context(|| format!("the id {id} is not among the {COUNT} of its lease"))
+    ensure!(
+        id < COUNT,
+        "the id {id} is not among the {COUNT} of its lease"
+    );
+    Ok(first + id)
 }
 
 /// A filesystem is mounted by the host's root, and so takes the host's ids.
 fn shift_options(kind: &str, data: &str, first: u32) -> Result<String> {
     let owner = ["uid=0", "gid=0"].into_iter().filter(|_| kind == "tmpfs");
-    let option = |option: &str| match option.split_once('=') {
-        Some((key @ ("uid" | "gid"), id)) => Ok(format!(
-            "{key}={}",
-            shift(
-                first,
-                id.parse()
-                    .ok()
-                    .with_context(|| format!("{option:?} is not a decimal id"))?
-            )?
-        )),
-        _ => Ok(option.into()),
+    let shifted = |option: &str| -> Result<String> {
+        let Some((key @ ("uid" | "gid"), id)) = option.split_once('=') else {
+            return Ok(option.into());
+        };
+        let id = id.parse().ok();
+        let id = id.with_context(|| format!("{option:?} is not a decimal id"))?;
+        Ok(format!("{key}={}", shift(first, id)?))
     };
-    let options: Result<Vec<String>> = owner
-        .chain(data.split_terminator(','))
-        .map(option)
-        .collect();
-    Ok(options?.join(","))
+    let options = owner.chain(data.split_terminator(',')).map(shifted);
+    Ok(options.collect::<Result<Vec<_>>>()?.join(","))
 }
 
 #[test]
@@ -136,18 +129,13 @@ fn a_view_gives_the_container_its_owners_files_and_nobody_elses() {
     ] {
         let ranges = mappings(owner, actor, stores, Some(first));
         let inside = |disk| {
-            IdMapping::to_host(&ranges, disk)
-                .map(|it| it.wrapping_sub(first))
-                .filter(|&it| it < COUNT)
+            let id = IdMapping::to_host(&ranges, disk)?.wrapping_sub(first);
+            (id < COUNT).then_some(id)
         };
-        assert_eq!(
-            (inside(owner), inside(STORED + 5)),
-            (Some(actor), stores.then_some(5))
-        );
-        for other in [0, 1, 1001, 65534, first, first + 5, u32::MAX - 1]
-            .into_iter()
-            .filter(|&it| it != owner)
-        {
+        assert_eq!(inside(owner), Some(actor));
+        assert_eq!(inside(FIRST_RESERVED_ID + 5), stores.then_some(5));
+        let others = [0, 1, 1001, 65534, first, first + 5, u32::MAX - 1];
+        for other in others.into_iter().filter(|&it| it != owner) {
             assert_eq!(inside(other), None, "{other} in {ranges:?}");
         }
         assert_eq!(IdMapping::to_host(&ranges, 1001), Some(1001));

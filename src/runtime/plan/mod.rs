@@ -6,7 +6,6 @@ pub mod ids;
 mod mounts;
 mod namespaces;
 mod process;
-mod sysctl;
 mod tuning;
 
 use std::collections::BTreeMap;
@@ -14,7 +13,6 @@ use std::collections::BTreeMap;
 pub use devices::rules as device_rules;
 pub use mounts::option_names;
 pub use process::ProcessPlan;
-pub use sysctl::namespace_of as sysctl_namespace;
 pub use tuning::{MEMORY_POLICY_FLAGS, MEMORY_POLICY_MODES};
 
 use base::error::{Result, ensure};
@@ -60,20 +58,14 @@ impl Plan {
                 && !mount.is_read_only()
         });
         for (name, device) in &spec.linux.net_devices {
-            ensure!(
-                is_interface_name(name),
-                "linux.netDevices: invalid network device name {name:?}"
-            );
-            let new = &device.name;
-            ensure!(
-                new.is_empty() || is_interface_name(new),
-                "linux.netDevices: invalid network device name {new:?}"
-            );
+            check_interface_name(name)?;
+            if !device.name.is_empty() {
+                check_interface_name(&device.name)?;
+            }
         }
+        let rootfs = (!shares_root).then(|| mounts::plan(spec, layers.strict));
         Ok(Self {
-            rootfs: (!shares_root)
-                .then(|| mounts::plan(spec, layers.strict))
-                .transpose()?,
+            rootfs: rootfs.transpose()?,
             resources: Resources {
                 devices: devices::rules(spec),
                 ..spec.linux.resources.clone()
@@ -81,7 +73,7 @@ impl Plan {
             delegates_cgroup: writable_cgroups && namespaces.creates(NamespaceKind::Cgroup),
             hostname: spec.hostname.clone(),
             domainname: spec.domainname.clone(),
-            sysctls: sysctl::plan(spec)?,
+            sysctls: policy::sysctl::files(spec)?,
             net_devices: spec.linux.net_devices.clone(),
             lease: None,
             process: ProcessPlan::unjudged(spec, layers)?,
@@ -90,10 +82,12 @@ impl Plan {
     }
 }
 
-fn is_interface_name(name: &str) -> bool {
+fn check_interface_name(name: &str) -> Result<()> {
     let is_forbidden = |c: char| c == '/' || c == ':' || c.is_whitespace();
-    (1..libc::IFNAMSIZ).contains(&name.len())
-        && name != "."
-        && name != ".."
-        && !name.contains(is_forbidden)
+    let is_plain = name != "." && name != ".." && !name.contains(is_forbidden);
+    ensure!(
+        is_plain && (1..libc::IFNAMSIZ).contains(&name.len()),
+        "linux.netDevices: invalid network device name {name:?}"
+    );
+    Ok(())
 }

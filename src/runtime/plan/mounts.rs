@@ -50,38 +50,35 @@ const DIRECTIVES: [&str; 6] = ["bind", "rbind", "idmap", "ridmap", "tmpcopyup", 
 
 /// Every option that is understood here. Any other is passed to the filesystem.
 pub fn option_names() -> Vec<String> {
-    let pairs = |table: &'static [(&str, &str, u64)]| {
-        table.iter().flat_map(|&(set, clear, _)| [set, clear])
-    };
-    let doubled = pairs(&MOUNT_FLAGS).chain(PROPAGATIONS.map(|(name, _)| name));
-    let single = pairs(&FILESYSTEM_FLAGS)
-        .chain(DIRECTIVES)
-        .filter(|name| !name.is_empty());
-    let mut names: Vec<String> = doubled
-        .flat_map(|name| [name.into(), format!("r{name}")])
-        .chain(single.map(Into::into))
-        .collect();
+    let pair = |(set, clear, _)| [set, clear];
+    let mut names = Vec::from_iter(DIRECTIVES.map(String::from));
+    let single = FILESYSTEM_FLAGS.into_iter().flat_map(pair);
+    names.extend(single.filter(|it| !it.is_empty()).map(String::from));
+    let flags = MOUNT_FLAGS.into_iter().flat_map(pair);
+    for name in flags.chain(PROPAGATIONS.map(|(name, _)| name)) {
+        names.extend([name.into(), format!("r{name}")]);
+    }
     names.sort();
     names
 }
 
 pub(super) fn plan(spec: &Spec, strict: bool) -> Result<Rootfs> {
     let linux = &spec.linux;
-    let asked = Some(linux.rootfs_propagation.as_str()).filter(|name| !name.is_empty());
-    let invalid = |name| format!("linux.rootfsPropagation: {name:?} is not supported");
+    let asked = &linux.rootfs_propagation;
+    let propagation = propagation(asked);
+    ensure!(
+        propagation.is_some() || asked.is_empty(),
+        "linux.rootfsPropagation: {asked:?} is not supported"
+    );
     let plan_mount = |entry: &bundle::Mount| {
         mount(entry, spec).with_context(|| format!("invalid mount at {}", entry.destination))
     };
-    let binds_dev = spec
-        .mounts
-        .iter()
-        .any(|entry| entry.destination == *"/dev" && entry.is_bind());
+    let is_dev = |it: &bundle::Mount| it.destination == *"/dev" && it.is_bind();
+    let binds_dev = spec.mounts.iter().any(is_dev);
     Ok(Rootfs {
         path: spec.root.path.clone(),
         read_only: spec.root.readonly,
-        propagation: asked
-            .map(|name| propagation(name).with_context(|| invalid(name)))
-            .transpose()?,
+        propagation,
         mounts: spec.mounts.iter().map(plan_mount).collect::<Result<_>>()?,
         devices: (!binds_dev).then(|| devices::nodes(spec)).transpose()?,
         read_only_paths: linux.readonly_paths.clone(),
@@ -94,18 +91,13 @@ pub(super) fn plan(spec: &Spec, strict: bool) -> Result<Rootfs> {
 fn mount(entry: &bundle::Mount, spec: &Spec) -> Result<Mount> {
     let (mut flags, mut recursive) = (Flags::default(), Flags::default());
     let (mut propagations, mut data) = (Vec::new(), Vec::new());
-    for option in entry
-        .options
-        .iter()
-        .map(String::as_str)
-        .filter(|option| !option.is_empty())
-    {
+    for option in entry.options.iter().filter(|it| !it.is_empty()) {
+        let option = option.as_str();
+        let recursive_form = option.strip_prefix('r');
         let is_known = DIRECTIVES.contains(&option)
             || toggle(&mut flags, &MOUNT_FLAGS, option)
             || toggle(&mut flags, &FILESYSTEM_FLAGS, option)
-            || option
-                .strip_prefix('r')
-                .is_some_and(|name| toggle(&mut recursive, &MOUNT_FLAGS, name));
+            || recursive_form.is_some_and(|name| toggle(&mut recursive, &MOUNT_FLAGS, name));
         match propagation(option) {
             Some(propagation) => propagations.push(propagation),
             None if is_known => {}
@@ -129,20 +121,14 @@ fn mount(entry: &bundle::Mount, spec: &Spec) -> Result<Mount> {
         }
     } else {
         ensure!(!entry.kind.is_empty(), "it has no type, and is not a bind");
-        let takes_label = !matches!(entry.kind.as_str(), "proc" | "sysfs" | "mqueue" | "cgroup2");
-        let data = labels::in_options(
-            &data.join(","),
-            if takes_label {
-                &spec.linux.mount_label
-            } else {
-                ""
-            },
-        );
-        let (kind, source) = (entry.kind.clone(), entry.source.clone());
+        let label = match entry.kind.as_str() {
+            "proc" | "sysfs" | "mqueue" | "cgroup2" => "",
+            _ => &spec.linux.mount_label,
+        };
         What::Filesystem {
-            kind,
-            source,
-            data,
+            kind: entry.kind.clone(),
+            source: entry.source.clone(),
+            data: labels::in_options(&data.join(","), label),
             copy_up: entry.has_option("tmpcopyup"),
         }
     };
@@ -157,10 +143,7 @@ fn mount(entry: &bundle::Mount, spec: &Spec) -> Result<Mount> {
 
 /// Applies `option` if the table has it.
 fn toggle(flags: &mut Flags, table: &[(&str, &str, u64)], option: &str) -> bool {
-    let found = table
-        .iter()
-        .find(|(set, clear, _)| option == *set || option == *clear);
-    let Some(&(set, _, flag)) = found else {
+    let Some(&(set, _, flag)) = table.iter().find(|it| option == it.0 || option == it.1) else {
         return false;
     };
     let (on, off) = match option == set {
@@ -187,7 +170,6 @@ fn idmap(entry: &bundle::Mount, spec: &Spec) -> Result<Option<IdMap>> {
         gids: entry.gid_mappings.clone(),
     };
     let has_own = ids != IdMaps::default();
-    let recursive = entry.has_option("ridmap");
     if !entry.is_idmapped() {
         return Ok(None);
     }
@@ -205,7 +187,7 @@ fn idmap(entry: &bundle::Mount, spec: &Spec) -> Result<Option<IdMap>> {
     );
     Ok(Some(IdMap {
         ids: has_own.then_some(ids),
-        recursive,
+        recursive: entry.has_option("ridmap"),
         is_optional: false,
     }))
 }

@@ -1,7 +1,5 @@
 //! Which namespaces to make and to join, and the settings that depend on having one.
 
-use std::fmt::Write;
-
 use base::error::{Result, ensure};
 use bundle::{NamespaceKind, Spec};
 use linux::enforce::namespaces::{IdMaps, Namespaces};
@@ -64,11 +62,7 @@ pub(super) fn plan(spec: &Spec) -> Result<Namespaces> {
             clock == "monotonic" || clock == "boottime",
             "linux.timeOffsets: unknown clock {clock:?}"
         );
-        let _ = writeln!(
-            plan.time_offsets,
-            "{clock} {} {}",
-            offset.secs, offset.nanosecs
-        );
+        plan.time_offsets += &format!("{clock} {} {}\n", offset.secs, offset.nanosecs);
     }
     Ok(plan)
 }

@@ -1,13 +1,13 @@
 //! One process, ready to execute. `create` and `exec` share it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CString;
 use std::str::FromStr;
 
 use nix::sys::resource::Resource;
 
 use super::tuning;
-use base::error::{Context, Result, ensure};
+use base::error::{Context, Result, bail, ensure};
 use bundle::{ConsoleSize, ContainerPath, IdMapping, NamespaceKind, Process, Spec};
 use linux::enforce::credentials::{Capabilities, Credentials};
 use linux::enforce::labels::Labels;
@@ -69,10 +69,8 @@ impl ProcessPlan {
 
     /// As for [`super::Plan::unjudged`].
     pub fn unjudged(spec: &Spec, layers: &Layers) -> Result<Self> {
-        let process = spec
-            .process
-            .as_ref()
-            .context("process property must not be empty")?;
+        let process = spec.process.as_ref();
+        let process = process.context("process property must not be empty")?;
         ensure!(
             !process.cwd.is_empty(),
             "process.cwd: Cwd property must not be empty"
@@ -124,49 +122,34 @@ fn program(process: &Process) -> Result<Program> {
         !process.args.is_empty(),
         "process.args: args must not be empty"
     );
-    let string = |text: &str, field: &str| {
-        CString::new(text)
-            .ok()
-            .with_context(|| format!("{field} contains a NUL byte"))
-    };
     // Of several values for a name, the last one counts.
     let mut last = BTreeMap::new();
     for (index, entry) in process.env.iter().enumerate() {
-        let name = entry
-            .split_once('=')
-            .map(|(name, _)| name)
-            .filter(|name| !name.is_empty());
         // The entry may be a secret, so the error gives only its place.
-        let invalid =
-            || format!("process.env[{index}]: invalid environment variable: it is not NAME=VALUE");
-        last.insert(name.with_context(invalid)?, index);
+        let Some((name, _)) = entry.split_once('=').filter(|(name, _)| !name.is_empty()) else {
+            bail!("process.env[{index}]: invalid environment variable: it is not NAME=VALUE");
+        };
+        last.insert(name, index);
     }
-    let mut kept: Vec<usize> = last.into_values().collect();
-    kept.sort_unstable();
+    let kept = BTreeSet::from_iter(last.into_values());
     Ok(Program {
-        args: process
-            .args
-            .iter()
-            .map(|arg| string(arg, "process.args"))
-            .collect::<Result<_>>()?,
-        env: kept
-            .iter()
-            .map(|&index| string(&process.env[index], "process.env"))
-            .collect::<Result<_>>()?,
+        args: c_strings(process.args.iter(), "process.args")?,
+        env: c_strings(kept.iter().map(|&it| &process.env[it]), "process.env")?,
     })
 }
 
+fn c_strings<'a>(texts: impl Iterator<Item = &'a String>, field: &str) -> Result<Vec<CString>> {
+    let strings = Option::from_iter(texts.map(|it| CString::new(it.as_str()).ok()));
+    strings.with_context(|| format!("{field} contains a NUL byte"))
+}
+
 fn host_uid(credentials: &Credentials, spec: &Spec) -> Result<u32> {
-    let Credentials {
-        uid, gid, groups, ..
-    } = credentials;
+    let (uid, gid) = (&credentials.uid, &credentials.gid);
     // To the kernel, -1 means "leave it as it is", which here would be root.
-    let is_valid = |id: &u32| *id != u32::MAX;
-    ensure!(
-        [uid, gid].into_iter().chain(groups).all(is_valid),
-        "process.user: {} is not a valid id",
-        u32::MAX
-    );
+    let mut ids = [uid, gid].into_iter().chain(&credentials.groups);
+    if let Some(id) = ids.find(|&&id| id == u32::MAX) {
+        bail!("process.user: {id} is not a valid id");
+    }
     if spec.namespace(NamespaceKind::User).is_none() {
         return Ok(*uid);
     }
@@ -181,17 +164,16 @@ fn capabilities(sets: Option<&bundle::Capabilities>, warnings: &mut Vec<String>)
     let Some(sets) = sets else {
         return Capabilities::default();
     };
-    let mut unknown: Vec<String> = Vec::new();
+    let mut unknown = BTreeSet::new();
     let mut mask = |names: &[String]| {
-        names
-            .iter()
-            .fold(0, |mask, name| match caps::Capability::from_str(name) {
-                Ok(capability) => mask | capability.bitmask(),
-                Err(_) => {
-                    unknown.push(name.clone());
-                    mask
-                }
-            })
+        let mut mask = 0;
+        for name in names {
+            match caps::Capability::from_str(name) {
+                Ok(capability) => mask |= capability.bitmask(),
+                Err(_) => _ = unknown.insert(name.clone()),
+            }
+        }
+        mask
     };
     let masks = Capabilities {
         bounding: mask(&sets.bounding),
@@ -201,8 +183,7 @@ fn capabilities(sets: Option<&bundle::Capabilities>, warnings: &mut Vec<String>)
         ambient: mask(&sets.ambient),
     };
     if !unknown.is_empty() {
-        unknown.sort();
-        unknown.dedup();
+        let unknown = Vec::from_iter(unknown);
         warnings.push(format!(
             "ignoring unknown or unavailable capabilities: {unknown:?}"
         ));
@@ -237,10 +218,6 @@ fn writable_places(spec: &Spec) -> Vec<ContainerPath> {
     let needs_rule = |mount: &&bundle::Mount| {
         !mount.is_read_only() && (spec.root.readonly || mount.kind == "mqueue")
     };
-    spec.mounts
-        .iter()
-        .filter(needs_rule)
-        .map(|mount| mount.destination.clone())
-        .chain(root)
-        .collect()
+    let mounts = spec.mounts.iter().filter(needs_rule);
+    Vec::from_iter(mounts.map(|it| it.destination.clone()).chain(root))
 }

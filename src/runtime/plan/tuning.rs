@@ -1,6 +1,6 @@
 //! Scheduler, I/O priority, CPU affinity, memory policy and personality, from names to numbers.
 
-use base::error::{Context, Result, ensure};
+use base::error::{Context, Result, bail, ensure};
 use base::input::suggest;
 use base::units::indexes;
 use bundle::{IoPriority, Linux, MemoryPolicy, Personality, Process, Scheduler};
@@ -111,37 +111,22 @@ fn io_priority(IoPriority { class, priority }: &IoPriority) -> Result<(i32, i32)
         (0..=7).contains(priority),
         "invalid priority {priority}, must be from 0 to 7"
     );
-    Ok((
-        number(&IO_CLASSES, class, "invalid io priority class")? as i32,
-        *priority,
-    ))
+    let class = number(&IO_CLASSES, class, "invalid io priority class")?;
+    Ok((class as i32, *priority))
 }
 
 fn memory_policy(policy: &MemoryPolicy) -> Result<(i32, Vec<u64>)> {
-    let mode = number(
-        &MEMORY_POLICY_MODES,
-        &policy.mode,
-        "invalid memory policy mode",
-    )?;
-    let flags = flags(
-        &MEMORY_POLICY_FLAGS,
-        &policy.flags,
-        "invalid memory policy flag",
-    )?;
+    let (name, asked) = (policy.mode.as_str(), &policy.flags);
+    let mode = number(&MEMORY_POLICY_MODES, name, "invalid memory policy mode")?;
+    let flags = flags(&MEMORY_POLICY_FLAGS, asked, "invalid memory policy flag")?;
     let nodes = indexes(&policy.nodes, MAX_INDEX).context("invalid memory policy node")?;
-    match policy.mode.as_str() {
-        "MPOL_DEFAULT" | "MPOL_LOCAL" => {
-            ensure!(
-                nodes.is_empty(),
-                "memory policy mode requires 0 nodes but got {}",
-                nodes.len()
-            );
+    match (name, nodes.len()) {
+        ("MPOL_DEFAULT" | "MPOL_LOCAL", 0) | ("MPOL_PREFERRED", _) => {}
+        ("MPOL_DEFAULT" | "MPOL_LOCAL", count) => {
+            bail!("memory policy mode requires 0 nodes but got {count}")
         }
-        "MPOL_PREFERRED" => {}
-        _ => ensure!(
-            !nodes.is_empty(),
-            "memory policy mode requires at least one node but got 0"
-        ),
+        (_, 0) => bail!("memory policy mode requires at least one node but got 0"),
+        _ => {}
     }
     let mut mask = vec![0; MAX_INDEX / 64];
     for node in nodes {
@@ -167,7 +152,6 @@ pub(super) fn number<T: Copy>(table: &[(&str, T)], name: &str, what: &str) -> Re
 }
 
 fn flags(table: &[(&str, u32)], names: &[String], what: &str) -> Result<u32> {
-    names
-        .iter()
-        .try_fold(0, |all, name| Ok(all | number(table, name, what)?))
+    let add = |all, name: &String| Ok(all | number(table, name, what)?);
+    names.iter().try_fold(0, add)
 }

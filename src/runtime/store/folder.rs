@@ -2,11 +2,14 @@
 //! container that took the same id.
 
 use std::fs::File;
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, FlockOperation, Mode, OFlags};
+use rustix::fs::FlockOperation::{
+    LockExclusive, NonBlockingLockExclusive, NonBlockingLockShared, Unlock,
+};
+use rustix::fs::{AtFlags, Mode, OFlags, flock};
 use rustix::io::{Errno, retry_on_intr};
 
 use base::error::{Context, Result, unless};
@@ -21,16 +24,20 @@ pub struct Folder {
 impl Folder {
     pub(super) fn open(path: PathBuf) -> Result<Option<Self>> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let fd = unless(
-            &[libc::ENOENT],
-            rustix::fs::open(&path, flags, Mode::empty()),
-        );
+        let opened = rustix::fs::open(&path, flags, Mode::empty());
+        let fd = unless(&[libc::ENOENT], opened);
         let fd = fd.with_context(|| format!("open {}", path.display()))?;
         Ok(fd.map(|fd| Self { path, fd }))
     }
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// A name that no other folder has while this one exists.
+    pub(super) fn unique_name(&self) -> Result<String> {
+        let stat = rustix::fs::fstat(&self.fd)?;
+        Ok(format!("{}-{}", stat.st_dev, stat.st_ino))
     }
 
     /// The same folder, by a descriptor that has no share in this one's lock.
@@ -46,20 +53,15 @@ impl Folder {
     /// Waits for the lock. Returns false if the folder has been deleted meanwhile.
     pub fn lock(&self) -> Result<bool> {
         let failed = || format!("lock {}", self.path.display());
-        retry_on_intr(|| rustix::fs::flock(&self.fd, FlockOperation::LockExclusive))
-            .with_context(failed)?;
+        retry_on_intr(|| flock(&self.fd, LockExclusive)).with_context(failed)?;
         self.is_in_place()
     }
 
     /// Like `lock`, but returns false rather than wait for more than a command that is only looking.
     pub fn take(&self) -> Result<bool> {
         for _ in 0..100 {
-            if unless(
-                &[libc::EWOULDBLOCK],
-                rustix::fs::flock(&self.fd, FlockOperation::NonBlockingLockExclusive),
-            )?
-            .is_some()
-            {
+            let locked = flock(&self.fd, NonBlockingLockExclusive);
+            if unless(&[libc::EWOULDBLOCK], locked)?.is_some() {
                 return self.is_in_place();
             }
             if self.is_busy() {
@@ -79,13 +81,12 @@ impl Folder {
 
     /// Releases the lock for the children that inherited it too, as closing would not.
     pub fn unlock(&self) -> Result<()> {
-        rustix::fs::flock(&self.fd, FlockOperation::Unlock)
-            .with_context(|| format!("unlock {}", self.path.display()))
+        flock(&self.fd, Unlock).with_context(|| format!("unlock {}", self.path.display()))
     }
 
     /// Whether a command, even this one, holds the lock.
     pub fn is_busy(&self) -> bool {
-        let try_lock = |probe| rustix::fs::flock(probe, FlockOperation::NonBlockingLockShared);
+        let try_lock = |probe| flock(probe, NonBlockingLockShared);
         self.reopen().map(try_lock) == Ok(Err(Errno::WOULDBLOCK))
     }
 
@@ -123,7 +124,7 @@ impl Folder {
         self.replace_after(name, contents, || Ok(()))
     }
 
-    /// For a file that tells of `change`, which is made only once there is room for that.
+    /// Like `replace`, for a file that records `change`. That is made only once the new contents are on the disk.
     pub fn replace_after(
         &self,
         name: &str,
@@ -140,11 +141,18 @@ impl Folder {
 
     /// Call it with the lock held.
     pub fn remove(&self) -> Result<()> {
-        match std::fs::remove_dir_all(&self.path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            result => result.with_context(|| format!("remove {}", self.path.display())),
-        }
+        let removed = unless(&[libc::ENOENT], std::fs::remove_dir_all(&self.path));
+        removed
+            .map(drop)
+            .with_context(|| format!("remove {}", self.path.display()))
     }
+}
+
+/// Waits for the lock on a registry's folder, and holds it while the file is open.
+pub(super) fn lock_registry(path: &Path) -> Result<File> {
+    let registry = File::open(path)?;
+    retry_on_intr(|| flock(&registry, LockExclusive))?;
+    Ok(registry)
 }
 
 impl AsFd for Folder {

@@ -6,17 +6,17 @@
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
 use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{FlockOperation, Mode};
+use rustix::fs::Mode;
 
-use super::Folder;
-use base::error::{Context, Error, Result, unless};
+use super::folder::{Folder, lock_registry};
+use base::error::{Context, Result, unless};
 use base::input;
 use bundle::lease::{COUNT, is_within};
 use linux::host;
-use policy::STORED;
+use policy::FIRST_RESERVED_ID;
 
 pub const REGISTRY: &str = "/run/stockade-ids";
 const FILE: &str = "lease";
@@ -24,7 +24,7 @@ const FILE: &str = "lease";
 /// Where the kubelet puts pods with `hostUsers: false` unless `/etc/subuid` gives it a range.
 const KUBELETS: Range<u64> = 1 << 16..1025 << 16;
 
-/// Any user may pass through it.
+/// The registry's folder for one lease. Any user may pass through it.
 pub fn folder(first: u32) -> PathBuf {
     Path::new(REGISTRY).join(first.to_string())
 }
@@ -32,37 +32,34 @@ pub fn folder(first: u32) -> PathBuf {
 /// The first id of each lease that `range` has room for, beside the ids that are somebody else's.
 pub fn slots((start, count): (u32, u32)) -> Result<Vec<u32>> {
     let mut used = host::ids_in_use()?;
-    used.extend([KUBELETS, STORED.into()..(STORED + COUNT).into()]);
+    used.extend([
+        KUBELETS,
+        FIRST_RESERVED_ID.into()..(FIRST_RESERVED_ID + COUNT).into(),
+    ]);
     used.retain(|it| it.end > start.into());
     let is_free = |&first: &u32| {
+        let end = u64::from(first) + u64::from(COUNT);
         used.iter()
-            .all(|it| it.end <= first.into() || it.start >= u64::from(first) + u64::from(COUNT))
+            .all(|it| it.end <= first.into() || it.start >= end)
     };
-    Ok((0..count / COUNT)
-        .map(|slot| start + slot * COUNT)
-        .filter(is_free)
-        .collect())
+    let all = (0..count / COUNT).map(|slot| start + slot * COUNT);
+    Ok(all.filter(is_free).collect())
 }
 
 /// Those of `slots` that no lease overlaps. Another policy's range may start anywhere.
 pub fn free(slots: &[u32]) -> Result<impl Iterator<Item = u32>> {
     let taken = taken()?;
     Ok(slots.iter().copied().filter(move |&first| {
-        taken
-            .range(first - (COUNT - 1)..first.saturating_add(COUNT))
-            .next()
-            .is_none()
+        let overlapping = first - (COUNT - 1)..first.saturating_add(COUNT);
+        taken.range(overlapping).next().is_none()
     }))
 }
 
 fn taken() -> Result<BTreeSet<u32>> {
     let all = unless(&[libc::ENOENT], input::list(REGISTRY))
         .with_context(|| format!("list {REGISTRY}"))?;
-    Ok(all
-        .iter()
-        .flatten()
-        .filter_map(|it| it.file_name()?.to_str()?.parse().ok())
-        .collect())
+    let first_id = |it: &PathBuf| it.file_name()?.to_str()?.parse().ok();
+    Ok(all.iter().flatten().filter_map(first_id).collect())
 }
 
 /// Gives the container a lease from `range`, or a part in the `shared` one. `None` if there is none left.
@@ -72,12 +69,10 @@ pub fn take(holder: &Folder, range: (u32, u32), shared: Option<u32>) -> Result<O
     let start = usize::from(u16::from_ne_bytes(host::random()?)) % slots.len().max(1);
     slots.rotate_left(start);
 
-    let _turn = lock()?;
-    let find = || {
-        Ok::<_, Error>(match shared {
-            Some(first) => folder(first).exists().then_some(first),
-            None => free(&slots)?.next(),
-        })
+    let _lock = lock()?;
+    let find = || match shared {
+        Some(first) => Ok(folder(first).exists().then_some(first)),
+        None => free(&slots).map(|mut it| it.next()),
     };
     let mut first = find()?;
     if first.is_none() {
@@ -86,16 +81,10 @@ pub fn take(holder: &Folder, range: (u32, u32), shared: Option<u32>) -> Result<O
     }
     let Some(first) = first else { return Ok(None) };
     holder.write(FILE, first.to_string().as_bytes(), 0o600)?;
-    let register = || -> Result<()> {
-        make_folder(&folder(first))?;
-        Ok(std::os::unix::fs::symlink(
-            holder.path(),
-            link(holder, first)?,
-        )?)
-    };
-    register()
-        .with_context(|| format!("record the lease in {REGISTRY}"))
-        .map(|()| Some(first))
+    let registered = make_folder(&folder(first))
+        .and_then(|()| Ok(symlink(holder.path(), link(holder, first)?)?));
+    registered.with_context(|| format!("record the lease in {REGISTRY}"))?;
+    Ok(Some(first))
 }
 
 /// Call it once the container's processes are gone, and before its folder is.
@@ -104,13 +93,10 @@ pub fn give_back(holder: &Folder) -> Result<()> {
         return Ok(());
     };
     let release = || -> Result<()> {
-        let _turn = lock()?;
+        let _lock = lock()?;
         unless(&[libc::ENOENT], fs::remove_file(link(holder, first)?))?;
-        unless(
-            &[libc::ENOENT, libc::ENOTEMPTY],
-            fs::remove_dir(folder(first)),
-        )
-        .map(drop)
+        let removed = fs::remove_dir(folder(first));
+        unless(&[libc::ENOENT, libc::ENOTEMPTY], removed).map(drop)
     };
     release().with_context(|| format!("give back the lease in {REGISTRY}"))
 }
@@ -125,8 +111,7 @@ fn recorded(state: &Path) -> Result<Option<u32>> {
 }
 
 fn link(holder: &Folder, first: u32) -> Result<PathBuf> {
-    let stat = rustix::fs::fstat(holder)?;
-    Ok(folder(first).join(format!("{}-{}", stat.st_dev, stat.st_ino)))
+    Ok(folder(first).join(holder.unique_name()?))
 }
 
 /// Frees each lease whose state folders were removed behind Stockade's back, unless a process still has its ids.
@@ -135,17 +120,13 @@ fn reclaim() -> Result<()> {
     let is_abandoned =
         |first| input::list(folder(first)).is_ok_and(|all| all.iter().all(|it| is_gone(first, it)));
     let processes = input::list("/proc").context("list /proc")?;
-    let users = Vec::from_iter(
-        processes
-            .iter()
-            .flat_map(|it| it.metadata())
-            .map(|it| it.uid()),
-    );
-    let mut lost = taken()?
-        .into_iter()
-        .filter(|&first| is_abandoned(first) && !users.iter().any(|&uid| is_within(first, uid)));
-    lost.try_for_each(|first| fs::remove_dir_all(folder(first)))
-        .context("take back a lease")
+    let users = Vec::from_iter(processes.iter().flat_map(fs::metadata).map(|it| it.uid()));
+    for first in taken()? {
+        if is_abandoned(first) && !users.iter().any(|&uid| is_within(first, uid)) {
+            fs::remove_dir_all(folder(first)).context("take back a lease")?;
+        }
+    }
+    Ok(())
 }
 
 fn make_folder(path: &Path) -> Result<()> {
@@ -155,11 +136,6 @@ fn make_folder(path: &Path) -> Result<()> {
 }
 
 fn lock() -> Result<File> {
-    let lock = || -> Result<File> {
-        make_folder(REGISTRY.as_ref())?;
-        let registry = File::open(REGISTRY)?;
-        rustix::io::retry_on_intr(|| rustix::fs::flock(&registry, FlockOperation::LockExclusive))?;
-        Ok(registry)
-    };
-    lock().with_context(|| format!("lock {REGISTRY}"))
+    let locked = make_folder(REGISTRY.as_ref()).and_then(|()| lock_registry(REGISTRY.as_ref()));
+    locked.with_context(|| format!("lock {REGISTRY}"))
 }

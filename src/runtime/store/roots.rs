@@ -8,12 +8,12 @@ use serde_json::Value;
 use super::Store;
 use base::input::{self, MIB};
 
-/// Stockade's own, which podman leaves it, and those of CRI-O's and podman's usual runtimes.
+/// Stockade's default state folder, which podman does not override, and those of CRI-O's and podman's usual runtimes.
 pub const USUAL: [&str; 3] = ["/run/stockade", "/run/runc", "/run/crun"];
 /// It has a state folder for each of containerd's namespaces.
 const CONTAINERD: &str = "/run/containerd/runc";
 const DOCKER: &str = "/run/docker";
-const DOCKERS_SETTINGS: &str = "/etc/docker/daemon.json";
+pub const DOCKERS_SETTINGS: &str = "/etc/docker/daemon.json";
 
 /// `own` and the engines', as far as they exist.
 pub fn usual(own: &Store) -> Vec<Store> {
@@ -25,19 +25,13 @@ pub fn with(own: &Store, more: impl IntoIterator<Item = PathBuf>) -> Vec<Store> 
     let mut roots: Vec<PathBuf> = USUAL.map(PathBuf::from).into();
     roots.push(own.root().into());
     roots.extend(folders_in(Path::new(CONTAINERD)));
-    for exec_root in [DOCKER.into()]
-        .into_iter()
-        .chain(path_in(Path::new(DOCKERS_SETTINGS), "exec-root"))
-    {
-        let is_runtime = |path: &PathBuf| {
-            path.file_name()
-                .is_some_and(|name| name.as_encoded_bytes().starts_with(b"runtime-"))
-        };
-        roots.extend(
-            folders_in(&exec_root)
-                .filter(is_runtime)
-                .flat_map(|runtime| folders_in(&runtime)),
-        );
+    let configured = path_in(Path::new(DOCKERS_SETTINGS), "exec-root");
+    let exec_roots = [DOCKER.into()].into_iter().chain(configured);
+    for folder in exec_roots.flat_map(|it| folders_in(&it)) {
+        let name = folder.file_name().unwrap_or_default();
+        if name.as_encoded_bytes().starts_with(b"runtime-") {
+            roots.extend(folders_in(&folder));
+        }
     }
     roots.extend(more);
     let real: BTreeSet<PathBuf> = roots.iter().flat_map(|root| root.canonicalize()).collect();
@@ -45,17 +39,12 @@ pub fn with(own: &Store, more: impl IntoIterator<Item = PathBuf>) -> Vec<Store> 
 }
 
 pub fn folders_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    input::list(folder)
-        .into_iter()
-        .flatten()
-        .filter(|path| path.is_dir())
+    let entries = input::list(folder).unwrap_or_default();
+    entries.into_iter().filter(|path| path.is_dir())
 }
 
 /// The absolute path that a JSON file has under `key`.
 pub fn path_in(file: &Path, key: &str) -> Option<PathBuf> {
     let json: Value = input::read_path(file, 16 * MIB).ok()?.parse().ok()?;
-    json[key]
-        .as_str()
-        .map(PathBuf::from)
-        .filter(|path| path.is_absolute())
+    Some(PathBuf::from(json[key].as_str()?)).filter(|path| path.is_absolute())
 }

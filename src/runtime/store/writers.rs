@@ -7,10 +7,9 @@ use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::FlockOperation;
 use serde::{Deserialize, Serialize};
 
-use super::Folder;
+use super::folder::{Folder, lock_registry};
 use base::error::{Context, Result, ensure, unless};
 use base::input;
 use linux::host;
@@ -21,7 +20,7 @@ const REGISTRY: &str = "/run/stockade-volumes";
 const FILE: &str = "volumes.json";
 pub const VERSION: u32 = 1;
 
-/// A link's name starts so. Two containers on the host's kernel need not look at each other.
+/// The two ways in which a link's name starts. Two containers on the host's kernel need not look at each other.
 const IN_GUEST: &str = "guest";
 const ON_HOST: &str = "host";
 
@@ -62,12 +61,8 @@ pub struct Place {
 impl Volume {
     pub fn overlaps(&self, other: &Self) -> bool {
         let holds = |a: &Place, b: &Place| a.own == b.own || b.above.contains(&a.own);
-        let meets = |ours| {
-            other
-                .places
-                .iter()
-                .any(|it| holds(ours, it) || holds(it, ours))
-        };
+        let theirs = &other.places;
+        let meets = |ours| theirs.iter().any(|it| holds(ours, it) || holds(it, ours));
         self.places.iter().any(meets)
     }
 }
@@ -80,24 +75,24 @@ pub fn registry() -> PathBuf {
 }
 
 /// While this is held, nobody else enters the registry.
-pub struct Turn(#[expect(dead_code, reason = "it holds the lock")] File);
+pub struct RegistryLock(#[expect(dead_code, reason = "it holds the lock")] File);
 
-pub fn take_turn() -> Result<Turn> {
+pub fn lock() -> Result<RegistryLock> {
     let registry = registry();
-    let lock = || -> Result<Turn> {
-        DirBuilder::new()
-            .mode(0o700)
-            .recursive(true)
-            .create(&registry)?;
-        let folder = File::open(&registry)?;
-        rustix::io::retry_on_intr(|| rustix::fs::flock(&folder, FlockOperation::LockExclusive))?;
-        Ok(Turn(folder))
+    let lock = || -> Result<RegistryLock> {
+        let mut builder = DirBuilder::new();
+        builder.mode(0o700).recursive(true).create(&registry)?;
+        lock_registry(&registry).map(RegistryLock)
     };
     lock().with_context(|| format!("lock {}", registry.display()))
 }
 
-/// Those that may share no locks with a container on `backend`, dead or alive. With a turn, it also tidies up.
-pub fn registered(backend: BackendKind, turn: Option<&Turn>) -> Result<Vec<(Folder, Writer)>> {
+/// The writers that may share no locks with a container on `backend`, dead or alive. With the lock, it also removes
+/// the links that lead nowhere.
+pub fn registered(
+    backend: BackendKind,
+    lock: Option<&RegistryLock>,
+) -> Result<Vec<(Folder, Writer)>> {
     let registry = registry();
     let links = unless(&[libc::ENOENT], input::list(&registry));
     let links = links.with_context(|| format!("list {}", registry.display()))?;
@@ -108,28 +103,32 @@ pub fn registered(backend: BackendKind, turn: Option<&Turn>) -> Result<Vec<(Fold
         if kind == ON_HOST && backend.can(&HOST_LOCKS) {
             continue;
         }
-        // A later container may have taken the path.
-        let folder = unless(&[libc::ENOENT], fs::read_link(&link))?.map(Folder::open);
-        let folder = unless(&[libc::ENOTDIR], folder.transpose())?
-            .flatten()
-            .flatten();
-        let folder = folder.filter(|it| link_to(it, kind, &registry).is_ok_and(|it| it == link));
+        let folder = behind(&link, kind, &registry)?;
         match (folder.as_ref().map(read).transpose()?.flatten(), folder) {
             (Some(writer), Some(folder)) => found.push((folder, writer)),
-            _ if turn.is_some() => drop(fs::remove_file(&link)),
+            _ if lock.is_some() => drop(fs::remove_file(&link)),
             _ => {}
         }
     }
     Ok(found)
 }
 
+/// The state folder that `link` was made for, unless it is gone. A later container may have taken its path.
+fn behind(link: &Path, kind: &str, registry: &Path) -> Result<Option<Folder>> {
+    let Some(path) = unless(&[libc::ENOENT], fs::read_link(link))? else {
+        return Ok(None);
+    };
+    let folder = unless(&[libc::ENOTDIR], Folder::open(path))?.flatten();
+    Ok(folder.filter(|it| link_to(it, kind, registry).is_ok_and(|it| it == link)))
+}
+
 fn read(folder: &Folder) -> Result<Option<Writer>> {
     let parse = |bytes: Vec<u8>| -> Result<Writer> {
         let writer: Writer = serde_json::from_slice(&bytes)?;
+        let version = writer.version;
         ensure!(
-            writer.version == VERSION,
-            "its format, {}, is not this Stockade's",
-            writer.version
+            version == VERSION,
+            "its format, {version}, is not this Stockade's"
         );
         Ok(writer)
     };
@@ -158,10 +157,14 @@ pub fn describe(folder: &Folder, writer: &Writer) -> Result<()> {
 }
 
 /// Call `describe` first.
-pub fn enter(folder: &Folder, backend: BackendKind, _turn: &Turn) -> Result<()> {
+pub fn enter(folder: &Folder, backend: BackendKind, _lock: &RegistryLock) -> Result<()> {
     let registry = registry();
+    let kind = match backend.can(&HOST_LOCKS) {
+        true => ON_HOST,
+        false => IN_GUEST,
+    };
     let enter = || -> Result<()> {
-        let link = link_to(folder, kind_of(backend), &registry)?;
+        let link = link_to(folder, kind, &registry)?;
         // A folder that is gone may have had the same inode.
         unless(&[libc::ENOENT], fs::remove_file(&link))?;
         Ok(symlink(folder.path(), link)?)
@@ -172,23 +175,11 @@ pub fn enter(folder: &Folder, backend: BackendKind, _turn: &Turn) -> Result<()> 
 /// A link that stays leads nowhere once the folder is gone.
 pub fn withdraw(folder: &Folder) {
     let registry = registry();
-    for link in [IN_GUEST, ON_HOST]
-        .iter()
-        .flat_map(|kind| link_to(folder, kind, &registry))
-    {
-        let _ = fs::remove_file(link);
-    }
-}
-
-fn kind_of(backend: BackendKind) -> &'static str {
-    if backend.can(&HOST_LOCKS) {
-        ON_HOST
-    } else {
-        IN_GUEST
+    for kind in [IN_GUEST, ON_HOST] {
+        let _ = link_to(folder, kind, &registry).map(fs::remove_file);
     }
 }
 
 fn link_to(folder: &Folder, kind: &str, registry: &Path) -> Result<PathBuf> {
-    let stat = rustix::fs::fstat(folder)?;
-    Ok(registry.join(format!("{kind}-{}-{}", stat.st_dev, stat.st_ino)))
+    Ok(registry.join(format!("{kind}-{}", folder.unique_name()?)))
 }
