@@ -49,18 +49,10 @@ pub fn read_terminated(path: &Path) -> Result<Vec<OsString>> {
 
 /// A secret as `NAME=VALUE`: the last of that name in `given`, or else the caller's variable.
 pub fn secret(name: &str, given: &[OsString]) -> Result<OsString> {
-    let value_in = |entry: &OsString| {
-        let value = entry
-            .as_bytes()
-            .strip_prefix(name.as_bytes())?
-            .strip_prefix(b"=")?;
-        Some(OsStr::from_bytes(value).to_owned())
-    };
-    let value = given
-        .iter()
-        .rev()
-        .find_map(value_in)
-        .or_else(|| std::env::var_os(name));
+    let prefix = format!("{name}=");
+    let mut values = (given.iter()).filter_map(|it| it.as_bytes().strip_prefix(prefix.as_bytes()));
+    let value = values.next_back().map(|it| OsStr::from_bytes(it).into());
+    let value = value.or_else(|| std::env::var_os(name));
     let Some(value) = value.filter(|it| !it.is_empty()) else {
         // As in `--secret $API_KEY@...`, where the shell has put the value in the place of the name.
         let is_value =

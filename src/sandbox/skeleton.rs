@@ -27,7 +27,18 @@ const SHARED_SETTINGS: [&str; 8] = [
 ];
 
 /// Debian keeps part of each JVM in `/etc`, under a name with its version.
-const JVM_PREFIX: &str = "java-";
+const JVM_PREFIX: &str = "/etc/java-";
+
+const PASSWD: &str = "root:x:0:0:root:/home/stockade:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n";
+const NSSWITCH: &str = "passwd: files\ngroup: files\nhosts: files dns\n";
+
+const OWN_SETTINGS: [(&str, &str); 4] = [
+    ("passwd", PASSWD),
+    ("group", "root:x:0:\nstockade:x:65532:\nnogroup:x:65534:\n"),
+    ("nsswitch.conf", NSSWITCH),
+    // The system's Python is read-only here, so there is nothing for `pip install --user` to break.
+    ("pip.conf", "[global]\nbreak-system-packages = true\n"),
+];
 
 #[derive(Default)]
 pub struct Skeleton {
@@ -41,17 +52,17 @@ pub struct Skeleton {
 impl Skeleton {
     pub fn survey(volumes: &[Volume]) -> Result<Self> {
         let mut skeleton = Self::default();
-        PROGRAM_FOLDERS
-            .into_iter()
-            .try_for_each(|path| skeleton.copy_or_share(path))?;
-        SHARED_SETTINGS
-            .into_iter()
-            .try_for_each(|path| skeleton.share(path))?;
+        for path in PROGRAM_FOLDERS {
+            skeleton.copy_or_share(path)?;
+        }
+        for path in SHARED_SETTINGS {
+            skeleton.share(path)?;
+        }
         let settings = input::list("/etc").context("list /etc")?;
-        let names = settings.iter().filter_map(|it| it.file_name()?.to_str());
-        names
-            .filter(|name| name.starts_with(JVM_PREFIX))
-            .try_for_each(|name| skeleton.share(&format!("/etc/{name}")))?;
+        let paths = settings.iter().filter_map(|it| it.to_str());
+        for path in paths.filter(|it| it.starts_with(JVM_PREFIX)) {
+            skeleton.share(path)?;
+        }
         for place in volumes.iter().map(|it| &it.destination) {
             skeleton
                 .make_room(place.as_ref())
@@ -65,29 +76,22 @@ impl Skeleton {
         let parent = place.ancestors().find_map(|it| it.canonicalize().ok());
         let parent = parent.filter(|_| !place.exists()).unwrap_or_default();
         for folder in Vec::from_iter(parent.ancestors()).into_iter().rev() {
-            if self
-                .mounts
-                .extract_if(.., |it| folder == AsRef::<Path>::as_ref(&it.destination))
-                .count()
-                > 0
-            {
-                self.folders.push(folder.into());
-                for entry in input::list(folder)? {
-                    self.copy_or_share(
-                        entry
-                            .to_str()
-                            .with_context(|| format!("{entry:?} is not UTF-8"))?,
-                    )?;
-                }
+            let is_there = |it: &mut Mount| folder == Path::new(it.destination.as_str());
+            if self.mounts.extract_if(.., is_there).count() == 0 {
+                continue;
+            }
+            self.folders.push(folder.into());
+            for entry in input::list(folder)? {
+                let path = entry.to_str();
+                self.copy_or_share(path.with_context(|| format!("{entry:?} is not UTF-8"))?)?;
             }
         }
         Ok(())
     }
 
     fn copy_or_share(&mut self, path: &str) -> Result<()> {
-        match unless(&[libc::ENOENT, libc::EINVAL], fs::read_link(path))
-            .with_context(|| format!("examine {path}"))?
-        {
+        let target = unless(&[libc::ENOENT, libc::EINVAL], fs::read_link(path));
+        match target.with_context(|| format!("examine {path}"))? {
             Some(target) => self.links.push((path.into(), target)),
             None => self.share(path)?,
         }
@@ -103,51 +107,27 @@ impl Skeleton {
 
     fn share(&mut self, path: &str) -> Result<()> {
         let absent = [libc::ENOENT, libc::ENOTDIR, libc::EACCES, libc::ELOOP];
-        if unless(&absent, fs::metadata(path))
-            .with_context(|| format!("examine {path}"))?
-            .is_some()
-        {
-            self.mounts.push(Mount::new(
-                path,
-                "bind",
-                path,
-                "rbind,ro,rro,rprivate,nosuid,nodev",
-            ));
+        let found = unless(&absent, fs::metadata(path));
+        if found.with_context(|| format!("examine {path}"))?.is_some() {
+            let options = "rbind,ro,rro,rprivate,nosuid,nodev";
+            self.mounts.push(Mount::new(path, "bind", path, options));
         }
         Ok(())
     }
 
     /// Makes the root at `root`.
     pub fn build(&self, root: &Path) -> Result<()> {
-        let files = [
-            (
-                "passwd",
-                "root:x:0:0:root:/home/stockade:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
-            ),
-            ("group", "root:x:0:\nstockade:x:65532:\nnogroup:x:65534:\n"),
-            (
-                "nsswitch.conf",
-                "passwd: files\ngroup: files\nhosts: files dns\n",
-            ),
-            // The system's Python is read-only here, so there is nothing for `pip install --user` to break.
-            ("pip.conf", "[global]\nbreak-system-packages = true\n"),
-        ];
         let build = || -> std::io::Result<()> {
             // The modes are set afterwards, because the caller's umask may be strict.
             let inside = |path: &Path| root.join(path.strip_prefix("/").unwrap_or(path));
-            let own = self
-                .folders
-                .iter()
-                .flat_map(|it| it.ancestors())
-                .chain(["/", "/etc", "/var"].map(Path::new));
+            let shared = self.folders.iter().flat_map(|it| it.ancestors());
+            let own = shared.chain(["/", "/etc", "/var"].map(Path::new));
             for folder in BTreeSet::from_iter(own).into_iter().map(inside) {
                 fs::create_dir(&folder)?;
                 fs::set_permissions(folder, Permissions::from_mode(0o755))?;
             }
-            for (name, text) in files {
-                let path = root.join("etc").join(name);
-                fs::write(&path, text)?;
-                fs::set_permissions(path, Permissions::from_mode(0o644))?;
+            for (name, text) in OWN_SETTINGS {
+                supplied::write_file(&root.join("etc").join(name), text)?;
             }
             supplied::write(&root.join("etc"))?;
             symlink("../run", root.join("var/run"))?;

@@ -24,10 +24,8 @@ const RESOLVERS: &str = "nameserver 127.0.0.1\n";
 
 /// Writes them in `etc`, a folder that Stockade has just made.
 pub fn write(etc: &Path) -> io::Result<()> {
-    write_file(
-        &etc.join("hosts"),
-        &format!("{HOSTS}127.0.0.1\t{HOSTNAME}\n"),
-    )?;
+    let hosts = format!("{HOSTS}127.0.0.1\t{HOSTNAME}\n");
+    write_file(&etc.join("hosts"), &hosts)?;
     write_file(&etc.join("hostname"), &format!("{HOSTNAME}\n"))?;
     write_file(&etc.join("resolv.conf"), RESOLVERS)?;
     symlink("/proc/mounts", etc.join("mtab"))
@@ -70,7 +68,7 @@ fn real_etc(root: &Path) -> Result<PathBuf> {
 }
 
 /// The mode is set afterwards, because the caller's umask may be strict.
-fn write_file(path: &Path, text: &str) -> io::Result<()> {
+pub fn write_file(path: &Path, text: &str) -> io::Result<()> {
     fs::write(path, text)?;
     fs::set_permissions(path, Permissions::from_mode(0o644))
 }

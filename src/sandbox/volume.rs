@@ -72,12 +72,11 @@ impl Volume {
     pub fn new(source: &str, destination: &str, read_only: bool) -> Result<Self> {
         let real = fd::real_path(source.as_ref(), fd::Links::Systems)
             .with_context(|| format!("find {source:?}"))?;
-        let source = real
-            .to_str()
-            .with_context(|| format!("{real:?} is not UTF-8"))?
-            .into();
+        let source = real.to_str();
         Ok(Self {
-            source,
+            source: source
+                .with_context(|| format!("{real:?} is not UTF-8"))?
+                .into(),
             destination: ContainerPath::new(destination),
             read_only,
             nolock: false,
@@ -86,23 +85,16 @@ impl Volume {
 
     /// Whether `path` is in it, and missing there.
     pub(super) fn lacks(&self, path: &ContainerPath) -> bool {
-        Path::new(path.as_str())
-            .strip_prefix(&self.destination)
-            .is_ok_and(|rest| {
-                Path::new(&self.source)
-                    .join(rest)
-                    .symlink_metadata()
-                    .is_err()
-            })
+        let rest = Path::new(path.as_str()).strip_prefix(&self.destination);
+        let on_host = rest.map(|rest| Path::new(&self.source).join(rest));
+        on_host.is_ok_and(|it| it.symlink_metadata().is_err())
     }
 
     pub(super) fn mount(&self) -> Mount {
-        let read_only = if self.read_only {
-            "ro,rro,rprivate"
-        } else {
-            ""
+        let options = match self.read_only {
+            true => "rbind,nosuid,nodev,ro,rro,rprivate",
+            false => "rbind,nosuid,nodev",
         };
-        let options = format!("rbind,nosuid,nodev,{read_only}");
-        Mount::new(self.destination.as_str(), "bind", &self.source, &options)
+        Mount::new(self.destination.as_str(), "bind", &self.source, options)
     }
 }
