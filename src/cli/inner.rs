@@ -6,6 +6,7 @@ use base::link::relay::RelayJob;
 use base::link::tunnel::TunnelJob;
 use base::process::Job;
 use base::process::job::{self, main as serve};
+use files::UnpackJob;
 use runtime::backend::monitor::MonitorJob;
 use runtime::backend::protocol;
 use runtime::container::KeeperJob;
@@ -25,6 +26,7 @@ pub fn run() -> Option<Result<u8>> {
         (job::COMMAND, RelayJob::NAME) => serve::<RelayJob>(),
         (job::COMMAND, SupervisorJob::NAME) => serve::<SupervisorJob>(),
         (job::COMMAND, TunnelJob::NAME) => serve::<TunnelJob>(),
+        (job::COMMAND, UnpackJob::NAME) => serve::<UnpackJob>(),
         (job::COMMAND, name) => Err(Error::new(format!("there is no helper {name:?}"))),
         _ => return None,
     })

@@ -2,3 +2,6 @@
 
 pub mod archive;
 pub mod image;
+mod jail;
+
+pub use jail::UnpackJob;

@@ -12,8 +12,8 @@ use crate::Sandbox;
 use base::error::{Context, Error, Result, bail, ensure, unless};
 use base::input::{self, MIB};
 use base::process::Postponed;
-use base::{fd, log, poll};
-use files::archive::copy::{CHUNK, Receiver, Sender, Side, Source, stream};
+use base::{fd, log};
+use files::archive::copy::{CHUNK, Sender, Source, Target, host, stream, widen};
 use runtime::backend::protocol::{Files, Listed, Reply, Request, Session};
 
 impl Sandbox {
@@ -37,6 +37,7 @@ impl Sandbox {
 
     fn send(&self, content: Source, source: &Path, order: Files) -> Result<()> {
         let (input, pipe) = io::pipe()?;
+        widen(&pipe);
         let request = Request::Files(self.actor(), order);
         let session = self.begin(&request, [Some(input.into()), None, None])?;
         let mut skips = Skips::default();
@@ -64,15 +65,14 @@ impl Sandbox {
         postpone: fn() -> Result<Option<Postponed>>,
     ) -> Result<()> {
         let (session, pipe) = self.fetch(Files::Get(path.clone()))?;
-        self.hear_kind(&session, &path, only_file)?;
+        let is_folder = self.hear_kind(&session, &path, only_file)?;
+        let target = Target::new(target, name_of(path.as_ref()));
         let mut skips = Skips::default();
         let is_whole = {
-            let signals = postpone()?;
-            let input = &mut BufReader::with_capacity(CHUNK, Interruptible(pipe, &signals));
-            let skipped = &mut |it| skips.add(it);
-            let receiver = &mut Receiver::new(target, name_of(path.as_ref()), Side::Host, skipped);
-            let failed = format!("write {:?}", receiver.target());
-            stream::read(input, receiver).context(failed)?
+            let (signals, writing) = (postpone()?, format!("write {:?}", target.path()));
+            let stop = signals.as_ref().map(AsFd::as_fd);
+            host::receive(pipe, target, is_folder, stop, &mut |it| skips.add(it))
+                .context(writing)?
         };
         self.hear_end(&session, &mut skips)?;
         ensure!(is_whole, "read {path:?}: the copy was cut short");
@@ -116,17 +116,15 @@ impl Sandbox {
         let (channel, stream) = self.fetch(Files::List(path))?;
         let bytes = input::read_bytes(stream, 64 * MIB).context("read the sandbox's list")?;
         self.hear(&channel)?;
-        serde_json::from_slice(&bytes)
-            .ok()
-            .context("the sandbox's list is malformed")
+        let listed = serde_json::from_slice(&bytes).ok();
+        listed.context("the sandbox's list is malformed")
     }
 
     fn fetch(&self, order: Files) -> Result<(Session, File)> {
         let (pipe, output) = io::pipe()?;
-        let session = self.begin(
-            &Request::Files(self.actor(), order),
-            [None, Some(output.into()), None],
-        )?;
+        widen(&pipe);
+        let request = Request::Files(self.actor(), order);
+        let session = self.begin(&request, [None, Some(output.into()), None])?;
         Ok((session, OwnedFd::from(pipe).into()))
     }
 }
@@ -156,21 +154,5 @@ impl Skips {
     fn ensure_none(self) -> Result<()> {
         let first = self.first.map_or(Ok(()), Err);
         first.with_context(|| format!("all was copied but {}, starting with", self.count))
-    }
-}
-
-/// Fails once a signal waits, so that a file that is half written is removed before the signal acts.
-struct Interruptible<'a>(File, &'a Option<Postponed>);
-
-impl Read for Interruptible<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let Some(signals) = self.1 else {
-            return self.0.read(buffer);
-        };
-        let watched = [signals.as_fd(), self.0.as_fd()].map(poll::input);
-        match poll::ready(watched, None).map_err(io::Error::other)?[0] {
-            true => Err(io::Error::other("it was interrupted")),
-            false => self.0.read(buffer),
-        }
     }
 }

@@ -113,7 +113,8 @@ pub const ADDRESS_FOLLOWER: Helper = Helper {
     ..RELAY
 };
 
-/// Writes a stream that a workload made, an image's layer or a copy, into the one folder that its jail holds.
+/// Parses an image, or a copy from a sandbox. Its jail holds only the target. `files::UnpackJob` adds the calls
+/// and the capabilities that each kind of work needs.
 pub const UNPACKER: Helper = Helper {
     name: "the unpacker",
     title: Some(c"stockade-unpack"),

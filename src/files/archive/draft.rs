@@ -3,16 +3,28 @@
 use std::cell::Cell;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
+use std::sync::OnceLock;
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
+use rustix::mount::OpenTreeFlags;
 
 use base::error::{Result, unless};
 use base::fd;
 use linux::host;
+
+static OWN_DESCRIPTORS: OnceLock<OwnedFd> = OnceLock::new();
+
+/// An unnamed file gets its name through `/proc/self/fd`. This keeps that folder for a process that is about to
+/// enter a jail, as a mount by itself, from which `..` leads nowhere.
+pub(super) fn do_without_proc() -> Result<()> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let folder = rustix::mount::open_tree(CWD, "/proc/self/fd", flags)?;
+    OWN_DESCRIPTORS.get_or_init(|| folder);
+    Ok(())
+}
 
 /// A folder, and what its earlier drafts have shown. Under gVisor a copy's time is that of its system calls.
 pub(super) struct Place {
@@ -80,7 +92,7 @@ impl Draft {
     pub(super) fn has_mode(&self, mode: u32) -> Result<bool> {
         let unmasked = &self.folder.unmasked;
         if mode & !unmasked.get() != 0 {
-            if self.file.metadata()?.mode() & 0o7777 != mode {
+            if rustix::fs::fstat(&self.file)?.st_mode & 0o7777 != mode {
                 return Ok(false);
             }
             unmasked.set(unmasked.get() | mode);
@@ -92,12 +104,15 @@ impl Draft {
     pub fn publish(&mut self, name: &OsStr) -> Result<()> {
         let folder = self.folder.as_fd();
         let Some(own) = &self.name else {
-            let path = fd::path(&self.file);
+            let (from, path) = match OWN_DESCRIPTORS.get() {
+                Some(list) => (list.as_fd(), self.file.as_raw_fd().to_string()),
+                None => (CWD, fd::path(&self.file)),
+            };
             return replace(folder, name, |name| {
-                rustix::fs::linkat(CWD, &path, folder, name, AtFlags::SYMLINK_FOLLOW)
+                rustix::fs::linkat(from, &path, folder, name, AtFlags::SYMLINK_FOLLOW)
             });
         };
-        rustix::fs::renameat(folder, own, folder, name)?;
+        rustix::fs::renameat_with(folder, own, folder, name, RenameFlags::empty())?;
         self.name = None;
         Ok(())
     }
@@ -123,7 +138,7 @@ pub(super) fn replace(
     }
     let spare = spare_name(random_number()?);
     make(&spare)?;
-    let renamed = rustix::fs::renameat(folder, &spare, folder, name);
+    let renamed = rustix::fs::renameat_with(folder, &spare, folder, name, RenameFlags::empty());
     // It is also still there if both names are links to one file.
     let removed = rustix::fs::unlinkat(folder, &spare, AtFlags::empty());
     renamed?;

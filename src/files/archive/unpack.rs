@@ -4,29 +4,28 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs::File;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Read};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
 use tar::EntryType;
 
+use super::{BLOCK, DEEPEST, MOST_ENTRIES, list};
 use base::error::{Context, Result, bail, ensure, unless};
-use base::fd;
-use base::input::{self, MIB};
+use base::input::MIB;
 use base::units::show_size;
 use linux::enforce::rootfs::Root;
 
 const MOST_BYTES: u64 = 64 << 30;
-pub(super) const MOST_ENTRIES: u64 = 2_000_000;
-pub(super) const DEEPEST: usize = 256;
 /// What the `tar` crate may read for one entry's headers, all of which it keeps in memory.
 const HEADERS: u64 = MIB;
-/// What each entry counts for beside its contents.
-pub(super) const BLOCK: u64 = 4096;
+
+/// Entries, each by its [`key`].
+type Keys = BTreeSet<(u64, u64)>;
 
 pub struct Unpacker {
     root: Root,
@@ -36,8 +35,8 @@ pub struct Unpacker {
     spared: (u64, u64),
     pub used: u64,
     entries: u64,
-    /// The `key` of each entry of this layer, since a whiteout hides only what lies in the lower ones.
-    made: BTreeSet<(u64, u64)>,
+    /// This layer's entries, since a whiteout hides only what lies in the lower ones.
+    made: Keys,
 }
 
 /// Fails once it has given what it was allowed.
@@ -46,12 +45,9 @@ struct Metered<'a, R>(R, &'a Cell<u64>);
 impl<R: Read> Read for Metered<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.0.read(buffer)?;
-        self.1.set(
-            self.1
-                .get()
-                .checked_sub(count as u64)
-                .ok_or_else(|| io::Error::other("an entry's headers are too long"))?,
-        );
+        let left = self.1.get().checked_sub(count as u64);
+        let left = left.ok_or_else(|| io::Error::other("an entry's headers are too long"))?;
+        self.1.set(left);
         Ok(count)
     }
 }
@@ -91,135 +87,103 @@ impl Unpacker {
                 "it has more than {MOST_ENTRIES} entries"
             );
             allowed.set(entry.size() + HEADERS);
-            self.add(&path, &mut entry).with_context(|| {
-                format!(
-                    "unpack {:?}",
-                    String::from_iter(path.to_string_lossy().chars().take(200))
-                )
-            })?;
+            let shown = || String::from_iter(path.to_string_lossy().chars().take(200));
+            let added = self.add(&path, &mut entry);
+            added.with_context(|| format!("unpack {:?}", shown()))?;
             io::copy(&mut entry, &mut io::sink())?;
             allowed.set(HEADERS);
         }
-        io::copy(&mut archive.into_inner(), &mut io::sink())
-            .map(drop)
-            .context("read the end of the archive")
+        let rest = io::copy(&mut archive.into_inner(), &mut io::sink());
+        rest.map(drop).context("read the end of the archive")
     }
 
-    /// The folder that holds `path`, and its name there. The top has none.
-    fn place<'a>(&mut self, path: &'a Path, makes: bool) -> Result<Option<(OwnedFd, &'a OsStr)>> {
-        ensure!(
-            path.components().all(|it| it != Component::ParentDir),
-            "its name has .. in it"
-        );
-        ensure!(
-            path.components().count() <= DEEPEST,
-            "it lies more than {DEEPEST} folders deep"
-        );
-        let Some((parent, name)) = path.parent().zip(path.file_name()) else {
-            return Ok(None);
-        };
-        let (folder, is_new) = match self.root.entry(parent, false) {
-            Err(_) if makes => (self.root.entry(parent, true)?, true),
-            found => (found?, false),
-        };
-        let depth = fs::read_link(fd::path(&folder))?.components().count();
-        if is_new {
-            // An archive need not name the folders that it makes, and with links one name can make any number.
-            self.used += BLOCK * depth as u64;
-            self.entries += depth as u64;
-            let disk = rustix::fs::fstatvfs(&folder)?;
-            ensure!(
-                disk.f_bavail >= self.spared.0 && disk.f_ffree >= self.spared.1,
-                "its folders take more than half of the room that is left here"
-            );
+    /// Opens the folder at `path`, and makes it if it is missing.
+    fn make_folder(&mut self, path: &Path) -> Result<OwnedFd> {
+        if let Ok(folder) = self.root.entry(path, false) {
+            return Ok(folder);
         }
-        // Through links, a short name can lead deeper than anything could remove again.
-        ensure!(depth <= 2 * DEEPEST, "it lies too deep");
-        Ok(Some((folder, name)))
+        // An archive need not name the folders that it makes, and with links one name can make any number.
+        let folder = self.root.entry(path, true)?;
+        let depth = self.depth(&folder)?;
+        self.used += BLOCK * depth;
+        self.entries += depth;
+        let disk = rustix::fs::fstatvfs(&folder)?;
+        ensure!(
+            disk.f_bavail >= self.spared.0 && disk.f_ffree >= self.spared.1,
+            "its folders take more than half of the room that is left here"
+        );
+        Ok(folder)
+    }
+
+    /// Through links, a short name can lead deeper than anything could remove again. That is an error.
+    fn depth(&self, folder: &OwnedFd) -> Result<u64> {
+        let top = rustix::fs::fstat(&self.root)?.st_ino;
+        let mut upwards = PathBuf::from(".");
+        for depth in 0..=2 * DEEPEST as u64 {
+            if rustix::fs::statat(folder, &upwards, AtFlags::empty())?.st_ino == top {
+                return Ok(depth);
+            }
+            upwards.push("..");
+        }
+        bail!("it lies too deep")
     }
 
     fn add(&mut self, path: &Path, entry: &mut tar::Entry<impl Read>) -> Result<()> {
         let kind = entry.header().entry_type();
-        let is_wanted = kind.is_file()
-            || kind.is_dir()
-            || kind.is_symlink()
-            || kind.is_hard_link()
-            || kind.is_gnu_sparse()
-            || kind.is_fifo();
-        let Some((folder, name)) = self
-            .place(path, true)?
-            .filter(|_| !kind.is_pax_global_extensions())
-        else {
+        let Some((parent, name)) = split(path)?.filter(|_| !kind.is_pax_global_extensions()) else {
             return Ok(());
         };
-        let at = Path::new(&fd::path(&folder)).join(name);
+        let folder = &self.make_folder(parent)?;
         match name.as_bytes().strip_prefix(b".wh.") {
-            Some(b".wh..opq") => return self.make_opaque(fd::path(&folder).as_ref()),
+            Some(b".wh..opq") => return clear(folder, ".".as_ref(), &self.made),
             Some(b"" | b"." | b"..") => bail!("it is a whiteout of no file"),
-            Some(hidden) => return self.hide(&at.with_file_name(OsStr::from_bytes(hidden))),
-            // A device is left out, and still replaces what was there.
-            None if !is_wanted => return remove(&at),
-            None => {}
+            Some(hidden) => return remove(folder, OsStr::from_bytes(hidden), &self.made),
+            None if kind.is_dir() && kind_at(folder, name)?.is_some_and(FileType::is_dir) => {}
+            None => remove(folder, name, &Keys::new())?,
         }
-        let is_folder = at.symlink_metadata().is_ok_and(|it| it.is_dir());
-        if !(is_folder && kind.is_dir()) {
-            remove(&at)?;
-        }
-        let target = || {
-            entry
-                .link_name()?
-                .map(PathBuf::from)
-                .context("it links to nothing")
-        };
+        let target = || entry.link_name()?.context("it links to nothing");
         match kind {
-            EntryType::Directory => drop(unless(
-                &[libc::EEXIST],
-                rustix::fs::mkdirat(&folder, name, Mode::RWXU),
-            )?),
-            EntryType::Symlink => rustix::fs::symlinkat(target()?, &folder, name)?,
+            EntryType::Directory => {
+                self.depth(folder)?;
+                let made = rustix::fs::mkdirat(folder, name, Mode::RWXU);
+                unless(&[libc::EEXIST], made)?;
+            }
+            EntryType::Symlink => rustix::fs::symlinkat(&*target()?, folder, name)?,
             EntryType::Link => {
                 let target = target()?;
-                let (from, known) = self.place(&target, false)?.context("it links to the top")?;
-                rustix::fs::linkat(from, known, &folder, name, AtFlags::empty())?
+                let (parent, known) = split(&target)?.context("it links to the top")?;
+                let from = self.root.entry(parent, false)?;
+                rustix::fs::linkat(from, known, folder, name, AtFlags::empty())?
             }
-            EntryType::Fifo => rustix::fs::mknodat(&folder, name, FileType::Fifo, Mode::RUSR, 0)?,
-            _ => {
+            EntryType::Fifo => rustix::fs::mknodat(folder, name, FileType::Fifo, Mode::RUSR, 0)?,
+            EntryType::Regular | EntryType::GNUSparse => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let written = io::copy(
-                    entry,
-                    &mut File::from(rustix::fs::openat(&folder, name, flags, Mode::RUSR)?),
-                )?;
+                let file = rustix::fs::openat(folder, name, flags, Mode::RUSR)?;
+                let written = io::copy(entry, &mut File::from(file))?;
                 ensure!(written == entry.size(), "the archive ends within it");
             }
+            // A device is left out, and still replaces what was there.
+            _ => return Ok(()),
         }
-        // Whoever else can write in the folder may have put a link there since.
-        let made = rustix::fs::openat(
-            &folder,
-            name,
-            OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-            Mode::empty(),
-        )?;
-        self.made.insert(key(&at)?);
-        if kind.is_hard_link() {
-            Ok(())
-        } else {
-            self.describe(&made, entry.header())
+        self.made.insert(key(folder, name)?);
+        match kind {
+            EntryType::Link => Ok(()),
+            _ => self.describe(folder, name, entry.header()),
         }
     }
 
-    fn describe(&self, made: &OwnedFd, header: &tar::Header) -> Result<()> {
+    /// Nobody else writes in the cache, so `name` is still what has just been made.
+    fn describe(&self, folder: &OwnedFd, name: &OsStr, header: &tar::Header) -> Result<()> {
+        let (kind, itself) = (header.entry_type(), AtFlags::SYMLINK_NOFOLLOW);
         if self.keeps_owners {
             let id = |id: u64| {
-                u32::try_from(id)
-                    .ok()
-                    .filter(|&it| it < u32::MAX)
-                    .with_context(|| format!("{id} is no valid id"))
+                let valid = u32::try_from(id).ok().filter(|&it| it < u32::MAX);
+                valid.with_context(|| format!("{id} is no valid id"))
             };
             let uid = Uid::from_raw(id(header.uid()?)?);
             let gid = Gid::from_raw(id(header.gid()?)?);
-            rustix::fs::chownat(made, "", Some(uid), Some(gid), AtFlags::EMPTY_PATH)?;
+            rustix::fs::chownat(folder, name, Some(uid), Some(gid), itself)?;
         }
-        let kind = fd::kind(made.as_fd())?;
         if kind.is_symlink() {
             return Ok(());
         }
@@ -228,54 +192,57 @@ impl Unpacker {
             true => header.mode()? & 0o7777,
             false => header.mode()? & 0o1777 | if kind.is_dir() { 0o700 } else { 0o400 },
         };
-        rustix::fs::chmod(fd::path(made), Mode::from(mode))?;
-        let time = Timespec {
-            tv_sec: header.mtime()?.try_into().unwrap_or(0),
-            tv_nsec: 0,
+        rustix::fs::chmodat(folder, name, Mode::from(mode), AtFlags::empty())?;
+        let tv_sec = header.mtime()?.try_into().unwrap_or(0);
+        let times = Timestamps {
+            last_access: Timespec { tv_sec, tv_nsec: 0 },
+            last_modification: Timespec { tv_sec, tv_nsec: 0 },
         };
-        Ok(rustix::fs::utimensat(
-            rustix::fs::CWD,
-            fd::path(made),
-            &Timestamps {
-                last_access: time,
-                last_modification: time,
-            },
-            AtFlags::empty(),
-        )?)
+        Ok(rustix::fs::utimensat(folder, name, &times, itself)?)
     }
+}
 
-    fn make_opaque(&self, folder: &Path) -> Result<()> {
-        input::list(folder)?.iter().try_for_each(|it| self.hide(it))
-    }
-
-    /// Removes what the lower layers have at `path`. A whiteout may come before or after this layer's own entries.
-    fn hide(&self, path: &Path) -> Result<()> {
-        let Some(found) = unless(&[libc::ENOENT], path.symlink_metadata())? else {
-            return Ok(());
-        };
-        if found.is_dir() {
-            self.make_opaque(path)?;
-        }
-        match (self.made.contains(&key(path)?), found.is_dir()) {
-            (true, _) => Ok(()),
-            // A layer need not name the folders of its files.
-            (false, true) => unless(&[libc::ENOTEMPTY], fs::remove_dir(path)).map(drop),
-            (false, false) => Ok(fs::remove_file(path)?),
-        }
-    }
+/// The folder that holds `path`, and its name there. The top has none.
+fn split(path: &Path) -> Result<Option<(&Path, &OsStr)>> {
+    let climbs = path.components().any(|it| it == Component::ParentDir);
+    ensure!(!climbs, "its name has .. in it");
+    let is_shallow = path.components().count() <= DEEPEST;
+    ensure!(is_shallow, "it lies more than {DEEPEST} folders deep");
+    Ok(path.parent().zip(path.file_name()))
 }
 
 /// The inode of its folder, and a hash of its name. Its own inode would stand for each of its hard links too.
-fn key(path: &Path) -> Result<(u64, u64)> {
-    let name = BuildHasherDefault::<DefaultHasher>::default().hash_one(path.file_name());
-    Ok((rustix::fs::stat(path.with_file_name("."))?.st_ino, name))
+fn key(folder: &OwnedFd, name: &OsStr) -> Result<(u64, u64)> {
+    let name = BuildHasherDefault::<DefaultHasher>::default().hash_one(name);
+    Ok((rustix::fs::fstat(folder)?.st_ino, name))
 }
 
-/// Follows no link at the end of `path`.
-fn remove(path: &Path) -> Result<()> {
-    match unless(&[libc::ENOENT], path.symlink_metadata())? {
-        Some(found) if found.is_dir() => Ok(fs::remove_dir_all(path)?),
-        Some(_) => Ok(fs::remove_file(path)?),
-        None => Ok(()),
+fn kind_at(folder: &OwnedFd, name: &OsStr) -> Result<Option<FileType>> {
+    let found = rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW);
+    Ok(unless(&[libc::ENOENT], found)?.map(|it| FileType::from_raw_mode(it.st_mode)))
+}
+
+/// Removes all in the folder `name` but what is `kept`.
+fn clear(parent: &OwnedFd, name: &OsStr, kept: &Keys) -> Result<()> {
+    let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let folder = rustix::fs::openat(parent, name, flags, Mode::empty())?;
+    (list(&folder)?.iter()).try_for_each(|(name, _)| remove(&folder, name, kept))
+}
+
+/// Removes all at `name` but what is `kept`, since a whiteout may come after its layer's own entries.
+fn remove(folder: &OwnedFd, name: &OsStr, kept: &Keys) -> Result<()> {
+    let flags = match kind_at(folder, name)? {
+        None => return Ok(()),
+        Some(FileType::Directory) => clear(folder, name, kept).map(|()| AtFlags::REMOVEDIR)?,
+        Some(_) => AtFlags::empty(),
+    };
+    if kept.contains(&key(folder, name)?) {
+        return Ok(());
     }
+    // A layer need not name the folders of its files.
+    unless(
+        &[libc::ENOTEMPTY],
+        rustix::fs::unlinkat(folder, name, flags),
+    )
+    .map(drop)
 }

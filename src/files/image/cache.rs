@@ -9,6 +9,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
@@ -17,11 +18,13 @@ use rustix::io::retry_on_intr;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::Image;
 use super::engine::Found;
+use super::layers::Layer;
 use super::progress::Progress;
-use super::source::{self, Config, Manifest, Source};
-use crate::archive::Unpacker;
+use super::source::{Config, Manifest, Source};
+use super::{Image, hex};
+use crate::UnpackJob;
+use crate::archive::copy::widen;
 use base::error::{Context, Result, ensure, unless};
 use base::input::{self, MIB};
 use linux::host;
@@ -41,17 +44,6 @@ pub struct Listed {
 
 pub struct Cache(PathBuf);
 
-/// Shows a function all that is read.
-struct Tee<R, F>(R, F);
-
-impl<R: Read, F: FnMut(&[u8])> Read for Tee<R, F> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0
-            .read(buffer)
-            .inspect(|&count| self.1(&buffer[..count]))
-    }
-}
-
 impl Cache {
     /// The caller's, whether it exists or not.
     pub fn place() -> PathBuf {
@@ -64,17 +56,12 @@ impl Cache {
     pub fn open() -> Result<Self> {
         let folder = Self::place();
         let make = || {
-            fs::create_dir_all(folder.with_file_name("")).and_then(|()| {
-                DirBuilder::new()
-                    .mode(0o700)
-                    .recursive(true)
-                    .create(&folder)
-            })
+            fs::create_dir_all(folder.with_file_name(""))?;
+            let mut closed = DirBuilder::new();
+            closed.mode(0o700).recursive(true).create(&folder)?;
+            folder.canonicalize()
         };
-        let cache = make()
-            .and_then(|()| folder.canonicalize())
-            .map(Self)
-            .with_context(|| format!("make {}", folder.display()))?;
+        let cache = Self(make().with_context(|| format!("make {}", folder.display()))?);
         // Unless somebody is at work there, it is what a killed command has left.
         let lock = File::open(&cache.0)?;
         if flock(&lock, FlockOperation::NonBlockingLockExclusive).is_ok() {
@@ -105,9 +92,8 @@ impl Cache {
         };
         retry_on_intr(|| flock(&lock, FlockOperation::LockShared))?;
         // It may have been pruned meanwhile, and even unpacked again.
-        if rustix::fs::stat(&folder).map(|it| it.st_ino).ok()
-            != Some(rustix::fs::fstat(&lock)?.st_ino)
-        {
+        let now = rustix::fs::stat(&folder).map(|it| it.st_ino);
+        if now != Ok(rustix::fs::fstat(&lock)?.st_ino) {
             return Ok(None);
         }
         let config: Config =
@@ -121,7 +107,7 @@ impl Cache {
 
     pub(super) fn of_source(&self, source: &Source, name: &str) -> Result<Image> {
         let manifest = source.manifest()?;
-        let digest = source::hex(Sha256::new_with_prefix(&manifest.config));
+        let digest = hex(Sha256::new_with_prefix(&manifest.config));
         if let Some(image) = self.find(&digest)? {
             return Ok(image);
         }
@@ -138,59 +124,24 @@ impl Cache {
         if let Some(image) = self.find(&link)? {
             return Ok(image);
         }
-        let archive = File::from(rustix::fs::open(
-            &self.0,
-            OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC,
-            Mode::RUSR,
-        )?);
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+        let archive = File::from(rustix::fs::open(&self.0, flags, Mode::RUSR)?);
         let mut progress = Progress::new();
         progress.show(format_args!("Copying {name} from its engine"));
         found.save(&archive)?;
         let image = self.of_source(&Source::of_archive(archive)?, name)?;
-        let digest = image
-            .root
-            .parent()
-            .and_then(Path::file_name)
-            .unwrap_or_default();
-        unless(&[libc::EEXIST], symlink(digest, self.0.join(link))).map(|_| image)
+        let digest = image.root.parent().and_then(Path::file_name);
+        let linked = symlink(digest.unwrap_or_default(), self.0.join(link));
+        unless(&[libc::EEXIST], linked).map(|_| image)
     }
 
     fn unpack(&self, source: &Source, manifest: &Manifest, digest: &str, name: &str) -> Result<()> {
-        let (folder, mut progress) = (self.0.join(PARTIAL), Progress::new());
-        let umask = rustix::process::umask(Mode::from(0o022));
-        let mut unpack = || -> Result<u64> {
-            fs::create_dir_all(folder.join("rootfs"))?;
-            let mut unpacker = Unpacker::new(File::open(folder.join("rootfs"))?.into())?;
-            for (number, (member, expected)) in (1..).zip(&manifest.layers) {
-                let (layer, size) = source
-                    .member(member)?
-                    .with_context(|| format!("it lacks the layer {member:?}"))?;
-                let (mut done, mut hash) = (0, Sha256::new());
-                let layer = Tee(layer, |bytes: &[u8]| {
-                    done += bytes.len() as u64;
-                    progress.show(format_args!(
-                        "Unpacking layer {number} of {}: {}%",
-                        manifest.layers.len(),
-                        100 * done / size.max(1)
-                    ));
-                });
-                let unpacked = source::decompressed(layer)
-                    .and_then(|it| unpacker.unpack(Tee(it, |bytes: &[u8]| hash.update(bytes))));
-                unpacked.with_context(|| format!("layer {number}"))?;
-                ensure!(
-                    format!("sha256:{}", source::hex(hash)) == *expected,
-                    "layer {number} does not have the digest that the image gives for it"
-                );
-            }
-            Ok(unpacker.used)
-        };
-        let size = unpack();
-        rustix::process::umask(umask);
+        let folder = self.0.join(PARTIAL);
         let listed = Listed {
             version: VERSION,
             digest: format!("sha256:{digest}"),
             name: name.into(),
-            size: size?,
+            size: unpack_layers(source, manifest, folder.join("rootfs"))?,
             in_use: false,
         };
         fs::write(folder.join("config.json"), &manifest.config)?;
@@ -217,9 +168,7 @@ impl Cache {
 
     pub fn list(&self) -> Result<Vec<Listed>> {
         let _turn = self.lock()?;
-        Ok(Vec::from_iter(
-            self.each()?.into_iter().map(|(_, listed, _)| listed),
-        ))
+        Ok(self.each()?.into_iter().map(|it| it.1).collect())
     }
 
     /// Removes those that are not in use, and returns them.
@@ -230,10 +179,42 @@ impl Cache {
             self.clear()?;
             removed.push(listed);
         }
-        input::list(&self.0)?
-            .iter()
-            .filter(|link| !link.exists())
-            .try_for_each(fs::remove_file)?;
+        for link in input::list(&self.0)?.iter().filter(|it| !it.exists()) {
+            fs::remove_file(link)?;
+        }
         Ok(removed)
     }
+}
+
+/// Returns their size. They go through a pipe, since the jailed process could change the owner of a file.
+fn unpack_layers(source: &Source, manifest: &Manifest, root: PathBuf) -> Result<u64> {
+    let open =
+        |name| (source.member(name)?).with_context(|| format!("it lacks the layer {name:?}"));
+    let mut layers = Vec::new();
+    for (name, digest) in &manifest.layers {
+        let (size, digest) = (open(name)?.limit(), digest.clone());
+        layers.push(Layer { size, digest });
+    }
+    let (input, mut pipe) = io::pipe()?;
+    widen(&pipe);
+    let unpacking = UnpackJob::Layers(root.into(), layers).start(&[input.as_fd()])?;
+    drop(input);
+    let (mut progress, count) = (Progress::new(), manifest.layers.len());
+    let fed = (1..)
+        .zip(&manifest.layers)
+        .try_for_each(|(number, (name, _))| {
+            let mut layer = open(name)?;
+            let size = layer.limit();
+            while layer.limit() > 0 {
+                let done = 100 * u128::from(size - layer.limit()) / u128::from(size);
+                progress.show(format_args!("Unpacking layer {number} of {count}: {done}%"));
+                let copied = io::copy(&mut layer.by_ref().take(MIB), &mut pipe)?;
+                ensure!(copied > 0, "the archive ends within layer {number}");
+            }
+            Ok(())
+        });
+    drop(pipe);
+    // If it stopped reading, it says why.
+    unless(&[libc::EPIPE], fed)?;
+    unpacking.finish(None, &mut drop)
 }

@@ -1,13 +1,15 @@
 //! Images for sandboxes: from an engine, an OCI layout or a `docker save` archive, each unpacked once.
 //!
 //! An image is hostile input. Its name in the cache is the digest of its configuration, which names the digest
-//! of each layer, and all of these are checked.
+//! of each layer, and all of these are checked. Only a jailed process parses tar, gzip or zstd.
 
 mod cache;
 mod engine;
+pub(crate) mod layers;
 mod progress;
-mod source;
-mod zstd;
+pub(crate) mod source;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -15,6 +17,7 @@ use std::path::PathBuf;
 
 pub use cache::Cache;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use base::error::{Context, Result};
 
@@ -46,4 +49,8 @@ pub fn obtain(reference: &str) -> Result<Image> {
         (cache, false) => cache.of_engine(&engine::find(reference)?, reference),
     };
     obtain().with_context(|| format!("the image {reference:?}"))
+}
+
+fn hex(digest: Sha256) -> String {
+    String::from_iter(digest.finalize().iter().map(|byte| format!("{byte:02x}")))
 }

@@ -255,12 +255,12 @@ fn a_killed_get_leaves_the_hosts_old_file(runtime: &Runtime) {
     sandbox.sh("mkdir out; yes | head -c 4M >out/large").ok();
     host::write(back.join("out/large"), "old\n", 0o644);
     for (from, to) in [("out", back.clone()), ("out/large", back.join("out"))] {
-        // The kernel kills it at its first MiB.
+        // The kernel kills the process that writes at its first MiB.
         sandbox
             .cmd("get", [from, text(&to)])
             .after("ulimit -c 0 -f 1024")
             .run()
-            .exits(128 + libc::SIGXFSZ);
+            .fails(&format!("ended with status {}", 128 + libc::SIGXFSZ));
         assert_eq!(
             on_host(&back, "head -c 9 out/large; ls -A out"),
             "old\nlarge"

@@ -14,6 +14,7 @@ mod many_commands;
 mod pools;
 mod ports;
 mod rootless;
+mod unpacker;
 mod variables;
 
 use std::fs;

@@ -25,7 +25,7 @@ pub struct Incoming {
     mode: Option<u32>,
     /// What the draft was made with.
     first_mode: u32,
-    modified: Option<Timestamps>,
+    modified: Option<(i64, u32)>,
     side: Side,
     /// The file that has the name, if it has to stay and get the new bytes.
     staying: Option<File>,
@@ -66,7 +66,7 @@ impl Incoming {
             name: name.into(),
             mode: entry.mode.or(old_mode),
             first_mode,
-            modified: entry.modified.map(timestamps),
+            modified: entry.modified,
             side,
             staying,
             length: 0,
@@ -90,7 +90,11 @@ impl Incoming {
             None => {
                 let has_mode =
                     self.mode == Some(self.first_mode) && self.draft.has_mode(self.first_mode)?;
-                self.describe(&self.draft.file, self.mode.filter(|_| !has_mode))?;
+                describe(
+                    &self.draft.file,
+                    self.mode.filter(|_| !has_mode),
+                    self.modified,
+                )?;
                 match self.draft.publish(&self.name) {
                     // It is a mount, or another user's in a sticky folder. Only an init can't be interrupted in this.
                     Err(error) if self.side == Side::Inside => {
@@ -102,28 +106,22 @@ impl Incoming {
         };
         overwrite(&old, &self.draft.file, size)?;
         // Only its owner may.
-        unless(&[libc::EPERM], self.describe(&old, self.mode)).map(drop)
-    }
-
-    fn describe(&self, file: &File, mode: Option<u32>) -> Result<()> {
-        if let Some(mode) = mode {
-            rustix::fs::fchmod(file, Mode::from(mode & KEPT_BITS))?;
-        }
-        let set = |times| rustix::fs::futimens(file, times);
-        Ok(self.modified.as_ref().map_or(Ok(()), set)?)
+        unless(&[libc::EPERM], describe(&old, self.mode, self.modified)).map(drop)
     }
 }
 
-pub fn timestamps((seconds, nanoseconds): (i64, u32)) -> Timestamps {
+pub fn describe(file: &File, mode: Option<u32>, modified: Option<(i64, u32)>) -> Result<()> {
+    if let Some(mode) = mode {
+        rustix::fs::fchmod(file, Mode::from(mode & KEPT_BITS))?;
+    }
+    Ok(modified.map_or(Ok(()), |it| rustix::fs::futimens(file, &timestamps(it)))?)
+}
+
+fn timestamps((seconds, nanoseconds): (i64, u32)) -> Timestamps {
+    let time = |tv_sec, tv_nsec| Timespec { tv_sec, tv_nsec };
     Timestamps {
-        last_access: Timespec {
-            tv_sec: 0,
-            tv_nsec: UTIME_OMIT,
-        },
-        last_modification: Timespec {
-            tv_sec: seconds,
-            tv_nsec: nanoseconds.into(),
-        },
+        last_access: time(0, UTIME_OMIT),
+        last_modification: time(seconds, nanoseconds.into()),
     }
 }
 

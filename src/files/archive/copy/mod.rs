@@ -4,6 +4,7 @@
 //!
 //! `plain` stands in for `stream` where the other end is a user's program.
 
+pub mod host;
 mod incoming;
 pub mod plain;
 mod receive;
@@ -13,6 +14,7 @@ pub mod stream;
 mod tests;
 
 use std::ffi::{OsStr, OsString};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -26,8 +28,40 @@ use base::error::{Context, Error, Result};
 /// The most that is read or written at once.
 pub const CHUNK: usize = 64 << 10;
 
-/// The first is the file or the folder that is copied. All that a folder holds comes straight after it.
+/// Lets a copy's pipe hold several records. The usual size is less than one, so both ends would sleep for each.
+pub fn widen(pipe: impl AsFd) {
+    // It fails if the user has too many large pipes, and the copy is then only slower.
+    let _ = rustix::pipe::fcntl_setpipe_size(pipe, 4 * CHUNK);
+}
+
+/// Where a copy goes.
 #[derive(Serialize, Deserialize)]
+pub struct Target {
+    path: OsString,
+    /// Whether it is a folder that exists, and that gets only the contents of another.
+    keeps_mode: bool,
+}
+
+impl Target {
+    /// With a `name`, the copy goes into `path` if that is a folder, as for `cp`.
+    pub fn new(path: &Path, name: Option<OsString>) -> Self {
+        let keeps_mode = name.is_none() && path.is_dir();
+        let name = name.filter(|_| means_folder(path));
+        let path = name.map_or(path.into(), |name| path.join(name).into());
+        Self { path, keeps_mode }
+    }
+
+    pub fn path(&self) -> &Path {
+        self.path.as_ref()
+    }
+}
+
+fn means_folder(path: &Path) -> bool {
+    path.is_dir() || path.as_os_str().as_bytes().ends_with(b"/")
+}
+
+/// The first is the file or the folder that is copied. All that a folder holds comes straight after it.
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Entry {
     /// From the first entry, whose own is empty.
     path: OsString,
@@ -43,8 +77,9 @@ pub struct Entry {
     owner: (u32, u32),
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 enum Kind {
+    #[default]
     Folder,
     /// With the size that it had when it was opened.
     File(u64),
@@ -53,24 +88,10 @@ enum Kind {
     HardLink(OsString),
 }
 
-impl Entry {
-    /// A first entry of which nothing else is known.
-    fn bare(kind: Kind, mode: Option<u32>) -> Self {
-        Self {
-            path: OsString::new(),
-            kind,
-            mode,
-            modified: None,
-            is_shared: false,
-            owner: (0, 0),
-        }
-    }
-}
-
 /// Where a copy is written.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Side {
-    /// With the caller's rights, and from a sender that is not trusted.
+enum Side {
+    /// In a jail, and from a sender that is not trusted.
     Host,
     /// With the workload's own rights.
     Inside,

@@ -12,32 +12,28 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::incoming::{Incoming, set_time};
-use super::{Entry, Kind, Side, Sink, Skipped, skip};
+use super::{Entry, Kind, Side, Sink, Skipped, Target, means_folder, skip};
 use crate::archive::draft::{Place, replace};
-use crate::archive::unpack::{BLOCK, DEEPEST, MOST_ENTRIES};
+use crate::archive::{BLOCK, DEEPEST, MOST_ENTRIES};
 use base::error::{Context, Result, bail, ensure, unless};
-use base::fd;
+use base::fd::MOST_LINKS;
 
-/// As many symbolic links as the kernel follows.
-const MOST_LINKS: usize = 40;
+pub const AS_FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
-const AS_FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+/// Makes a symbolic link in a folder, with a name and a target.
+type Linker<'a> = &'a dyn Fn(BorrowedFd, &OsStr, &OsStr) -> Result<()>;
 
 pub struct Receiver<'a> {
-    target: PathBuf,
+    target: Target,
     side: Side,
-    /// Whether only a folder's contents were asked for. A target that exists then keeps its mode.
-    is_contents: bool,
+    link: Linker<'a>,
     skipped: Skipped<'a>,
     /// From the target down to the folder that is being filled.
     folders: Vec<Folder>,
     /// The file that is being written, unless it has failed.
     file: Option<(PathBuf, Incoming)>,
-    /// Where in that file the last write ended.
-    position: u64,
     entries: u64,
-    /// How many more bytes the copy may take.
-    room: u64,
+    room: Room,
     /// Whether a hard link to the present entry may follow.
     is_shared: bool,
     /// The files that it has written and may link to. A link to any other could carry it into a workspace.
@@ -53,109 +49,98 @@ struct Folder {
     modified: Option<(i64, u32)>,
 }
 
+/// Counts the blocks that a copy takes.
+pub struct Room {
+    left: u64,
+    /// Where in the present file the last write ended.
+    position: u64,
+}
+
+impl Room {
+    const UNBOUNDED: Self = Self {
+        left: u64::MAX,
+        position: 0,
+    };
+
+    pub fn half_of(file: impl AsFd) -> Result<Self> {
+        let disk = rustix::fs::fstatvfs(file)?;
+        let left = disk.f_bavail.saturating_mul(disk.f_frsize) / 2;
+        Ok(Self { left, position: 0 })
+    }
+
+    fn take(&mut self, bytes: u64) -> Result<()> {
+        self.left = (self.left.checked_sub(bytes))
+            .context("it is larger than half of the room that is left there")?;
+        Ok(())
+    }
+
+    pub fn take_for(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let end = offset.checked_add(bytes.len() as u64);
+        let end = (end.filter(|_| offset >= self.position))
+            .context("a file of the copy is out of order")?;
+        if !bytes.is_empty() {
+            // A byte between two holes takes a whole block.
+            let first = (offset / BLOCK).max(self.position.div_ceil(BLOCK));
+            self.take((end.div_ceil(BLOCK) - first) * BLOCK)?;
+            self.position = end;
+        }
+        Ok(())
+    }
+}
+
 impl<'a> Receiver<'a> {
-    /// With a `name`, the copy goes into `target` if that is a folder, as for `cp`.
-    pub fn new(target: &Path, name: Option<OsString>, side: Side, skipped: Skipped<'a>) -> Self {
-        let is_into = target.is_dir() || target.as_os_str().as_encoded_bytes().ends_with(b"/");
+    pub fn inside(target: Target, skipped: Skipped<'a>) -> Self {
+        let link: Linker = &|folder, name, target| {
+            replace(folder, name, |it| rustix::fs::symlinkat(target, folder, it))
+        };
+        let mut receiver = Self::on_host(target, link, skipped);
+        receiver.side = Side::Inside;
+        receiver
+    }
+
+    /// It takes only a folder.
+    pub(super) fn on_host(target: Target, link: Linker<'a>, skipped: Skipped<'a>) -> Self {
         Self {
-            is_contents: name.is_none(),
-            target: name
-                .filter(|_| is_into)
-                .map_or(target.into(), |name| target.join(name)),
-            side,
+            target,
+            side: Side::Host,
+            link,
             skipped,
             folders: Vec::new(),
             file: None,
-            position: 0,
             entries: 0,
-            room: u64::MAX,
+            room: Room::UNBOUNDED,
             is_shared: false,
             shared: BTreeSet::new(),
         }
     }
 
-    pub fn target(&self) -> &Path {
-        &self.target
-    }
-
     fn begin_top(&mut self, entry: &Entry) -> Result<()> {
         ensure!(entry.path.is_empty(), "the copy lacks its first entry");
-        if self.side == Side::Inside
-            && let Some(parent) = self.target.parent().filter(|it| !it.exists())
-        {
+        let (path, is_inside) = (self.target.path(), self.side == Side::Inside);
+        if is_inside && let Some(parent) = path.parent().filter(|it| !it.exists()) {
             fs::create_dir_all(parent)?;
         }
-        let folder = match entry.kind {
-            Kind::File(_) => {
-                let (folder, name) = self.find_file()?;
-                let folder = Place::new(folder);
-                let file = Incoming::new(&folder, &name, entry, self.side)?;
+        match entry.kind {
+            Kind::File(_) if is_inside => {
+                let (folder, name) = find_file(path.into())?;
+                let file = Incoming::new(&Place::new(folder), &name, entry, self.side)?;
                 self.file = Some((PathBuf::new(), file));
-                folder
             }
             Kind::Folder => {
-                let is_new = !self.target.is_dir();
-                let folder = Place::new(self.find_folder(is_new, entry)?);
-                let mut top = Folder::new(entry, Some(folder.clone()));
-                if self.is_contents && !is_new {
+                make_folder(CWD, path.as_ref(), first_mode(entry))?;
+                let folder = rustix::fs::openat(CWD, path, AS_FOLDER, Mode::empty())?;
+                if !is_inside {
+                    self.room = Room::half_of(&folder)?;
+                }
+                let mut top = Folder::new(entry, Some(Place::new(folder)));
+                if self.target.keeps_mode {
                     (top.mode, top.modified) = (None, None);
                 }
                 self.enter(top);
-                folder
             }
             _ => bail!("the copy is neither a file nor a folder"),
-        };
-        if self.side == Side::Host {
-            let disk = rustix::fs::fstatvfs(folder)?;
-            self.room = disk.f_bavail.saturating_mul(disk.f_frsize) / 2;
         }
         Ok(())
-    }
-
-    /// The folder and the name that a single file goes to.
-    fn find_file(&self) -> Result<(OwnedFd, OsString)> {
-        let mut path = self.target.clone();
-        if self.side == Side::Host {
-            let (folder, through) = fd::beside(&path, fd::Links::Systems)?;
-            ensure!(
-                through
-                    .symlink_metadata()
-                    .ok()
-                    .is_none_or(|it| it.is_file()),
-                "it is a link, a folder or a device, and not a file to replace. - is standard output"
-            );
-            return Ok((folder, through.file_name().unwrap_or_default().into()));
-        }
-        for _ in 0..MOST_LINKS {
-            let is_folder = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
-            let name = path.file_name().filter(|_| !is_folder);
-            let name = name.ok_or(Errno::ISDIR)?.to_owned();
-            let parent = Path::new(".").join(path.parent().unwrap_or(&path));
-            match path.read_link() {
-                Ok(target) => path = parent.join(target),
-                Err(_) => return Ok((rustix::fs::open(parent, AS_FOLDER, Mode::empty())?, name)),
-            }
-        }
-        Err(Errno::LOOP.into())
-    }
-
-    fn find_folder(&self, is_new: bool, entry: &Entry) -> Result<OwnedFd> {
-        let make = |path: &Path| make_folder(CWD, path.as_ref(), entry);
-        match self.side {
-            Side::Host => {
-                if is_new {
-                    let (_parent, through) = fd::beside(&self.target, fd::Links::Systems)?;
-                    make(&through)?;
-                }
-                fd::open_unlinked(&self.target, AS_FOLDER, Mode::empty())
-            }
-            Side::Inside => {
-                if is_new {
-                    make(&self.target)?;
-                }
-                Ok(rustix::fs::open(&self.target, AS_FOLDER, Mode::empty())?)
-            }
-        }
     }
 
     /// Returns the folder that it has made, if it is one.
@@ -171,13 +156,7 @@ impl<'a> Receiver<'a> {
                 self.file = Some((entry.path.clone().into(), file));
             }
             Kind::Link(target) => {
-                replace(parent, name, |it| {
-                    rustix::fs::symlinkat(target, parent, it)?;
-                    if self.side == Side::Host {
-                        fd::mark_as_workloads(&Path::new(&fd::path(parent)).join(it))?;
-                    }
-                    Ok(())
-                })?;
+                (self.link)(parent, name, target)?;
                 set_time(parent, name, entry.modified)?;
                 self.remember(name)?;
             }
@@ -192,12 +171,12 @@ impl<'a> Receiver<'a> {
     }
 
     fn add_folder(&self, parent: BorrowedFd, name: &OsStr, entry: &Entry) -> Result<OwnedFd> {
-        make_folder(parent, name, entry)?;
+        make_folder(parent, name, first_mode(entry))?;
         match self.open_folder(parent, name, entry.path.as_ref()) {
             // An earlier copy may have left a link there.
             Err(error) if self.side == Side::Host && error.errno() == Some(libc::ENOTDIR) => {
                 rustix::fs::unlinkat(parent, name, AtFlags::empty())?;
-                make_folder(parent, name, entry)?;
+                make_folder(parent, name, first_mode(entry))?;
                 self.open_folder(parent, name, entry.path.as_ref())
             }
             opened => opened,
@@ -207,12 +186,13 @@ impl<'a> Receiver<'a> {
     /// Inside, it follows a link that stays beneath the target, such as `/lib` in a copy to `/`.
     fn open_folder(&self, parent: BorrowedFd, name: &OsStr, path: &Path) -> Result<OwnedFd> {
         let open = |flags| rustix::fs::openat(parent, name, AS_FOLDER | flags, Mode::empty());
-        let stays_beneath = || match (
-            self.target.join(path).canonicalize(),
-            self.target.canonicalize(),
-        ) {
-            (Ok(real), Ok(top)) => real.starts_with(top),
-            _ => false,
+        let stays_beneath = || {
+            let top = self.target.path().canonicalize();
+            top.is_ok_and(|top| {
+                top.join(path)
+                    .canonicalize()
+                    .is_ok_and(|it| it.starts_with(top))
+            })
         };
         Ok(match open(OFlags::NOFOLLOW) {
             Err(_) if self.side == Side::Inside && stays_beneath() => open(OFlags::empty()),
@@ -224,10 +204,8 @@ impl<'a> Receiver<'a> {
     fn find_earlier<'p>(&self, path: &'p Path) -> Result<(OwnedFd, &'p OsStr)> {
         let (parent, name) = split(path)?;
         let top = self.folders.first().and_then(|it| it.handle.as_ref());
-        let mut folder = top
-            .context("the copy has no folder")?
-            .as_fd()
-            .try_clone_to_owned()?;
+        let top = top.context("the copy has no folder")?;
+        let mut folder = top.as_fd().try_clone_to_owned()?;
         let mut walked = PathBuf::new();
         for part in parent {
             walked.push(part);
@@ -284,18 +262,13 @@ impl<'a> Receiver<'a> {
             outcome => outcome,
         }
     }
-
-    fn take_room(&mut self, bytes: u64) -> Result<()> {
-        self.room = (self.room.checked_sub(bytes))
-            .context("it is larger than half of the room that is left there")?;
-        Ok(())
-    }
 }
 
 impl Sink for Receiver<'_> {
     fn begin(&mut self, entry: &Entry) -> Result<()> {
         ensure!(self.file.is_none(), "a file of the copy has no end");
-        (self.entries, self.position) = (self.entries + 1, 0);
+        self.entries += 1;
+        self.room.position = 0;
         self.is_shared = entry.is_shared;
         if self.entries == 1 {
             return self.begin_top(entry);
@@ -304,7 +277,7 @@ impl Sink for Receiver<'_> {
             self.entries <= MOST_ENTRIES || self.side == Side::Inside,
             "it has more than {MOST_ENTRIES} entries"
         );
-        self.take_room(BLOCK)?;
+        self.room.take(BLOCK)?;
         let (parent, name) = split(entry.path.as_ref())?;
         let depth = parent.components().count();
         ensure!(
@@ -323,16 +296,7 @@ impl Sink for Receiver<'_> {
     }
 
     fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
-        let end = offset.checked_add(bytes.len() as u64);
-        let end = (end.filter(|_| offset >= self.position))
-            .context("a file of the copy is out of order")?;
-        if bytes.is_empty() {
-            return Ok(());
-        }
-        // A byte between two holes takes a whole block.
-        let first = (offset / BLOCK).max(self.position.div_ceil(BLOCK));
-        self.take_room((end.div_ceil(BLOCK) - first) * BLOCK)?;
-        self.position = end;
+        self.room.take_for(offset, bytes)?;
         let Some((path, mut file)) = self.file.take() else {
             return Ok(());
         };
@@ -356,10 +320,8 @@ impl Sink for Receiver<'_> {
     }
 
     fn finish(&mut self) -> Result<()> {
-        ensure!(
-            self.entries > 0 && self.file.is_none(),
-            "the copy has ended too soon"
-        );
+        let is_whole = self.entries > 0 && self.file.is_none();
+        ensure!(is_whole, "the copy has ended too soon");
         self.leave_to(0);
         Ok(())
     }
@@ -384,14 +346,24 @@ impl Folder {
     }
 }
 
+/// The folder and the name that a single file goes to, behind any links.
+fn find_file(mut path: PathBuf) -> Result<(OwnedFd, OsString)> {
+    for _ in 0..MOST_LINKS {
+        let name = path.file_name().filter(|_| !means_folder(&path));
+        let name = name.ok_or(Errno::ISDIR)?.to_owned();
+        let parent = Path::new(".").join(path.parent().unwrap_or(&path));
+        match path.read_link() {
+            Ok(target) => path = parent.join(target),
+            Err(_) => return Ok((rustix::fs::open(parent, AS_FOLDER, Mode::empty())?, name)),
+        }
+    }
+    Err(Errno::LOOP.into())
+}
+
 fn split(path: &Path) -> Result<(&Path, &OsStr)> {
-    let is_plain = path
-        .components()
-        .all(|it| matches!(it, Component::Normal(_)));
-    ensure!(
-        path.components().count() <= DEEPEST,
-        "the copy is more than {DEEPEST} folders deep"
-    );
+    let is_shallow = path.components().count() <= DEEPEST;
+    ensure!(is_shallow, "the copy is more than {DEEPEST} folders deep");
+    let is_plain = (path.components()).all(|it| matches!(it, Component::Normal(_)));
     (path.parent().zip(path.file_name()))
         .filter(|_| is_plain)
         .context("the copy has a name that leads out of it")
@@ -402,10 +374,14 @@ fn identify(folder: BorrowedFd, name: &OsStr) -> Result<(u64, u64)> {
     Ok((found.st_dev, found.st_ino))
 }
 
-/// Until it is full it is private, since its own mode may be.
-fn make_folder(parent: BorrowedFd, name: &OsStr, entry: &Entry) -> Result<()> {
-    let mode = Mode::from(entry.mode.map_or(0o777, |_| 0o700));
-    unless(&[libc::EEXIST], rustix::fs::mkdirat(parent, name, mode)).map(drop)
+/// Until a folder is full it is private, since its own mode may be.
+fn first_mode(folder: &Entry) -> u32 {
+    folder.mode.map_or(0o777, |_| 0o700)
+}
+
+pub fn make_folder(parent: BorrowedFd, name: &OsStr, mode: u32) -> Result<()> {
+    let made = rustix::fs::mkdirat(parent, name, Mode::from(mode));
+    unless(&[libc::EEXIST], made).map(drop)
 }
 
 fn set_mode(folder: BorrowedFd, mode: u32) -> Result<()> {

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{ErrorKind, Read};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, SeekFrom, Statx, StatxFlags};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, SeekFrom, Statx, StatxFlags};
 use rustix::io::Errno;
 
 use super::{CHUNK, Entry, Kind, Sink, Skipped, skip};
-use crate::archive::unpack::{BLOCK, DEEPEST};
+use crate::archive::{BLOCK, DEEPEST, list};
 use base::error::{Error, Result, bail, ensure};
 
 pub enum Source<'a> {
@@ -73,7 +73,11 @@ impl<'a> Sender<'a> {
                 self.add(Path::new(""), &found, opened)??
             }
             Source::Stream(input) => {
-                self.sink.begin(&Entry::bare(Kind::File(0), None))?;
+                let kind = Kind::File(0);
+                self.sink.begin(&Entry {
+                    kind,
+                    ..Entry::default()
+                })?;
                 self.add_stream(input)?
             }
         }
@@ -86,10 +90,8 @@ impl<'a> Sender<'a> {
             false => Opened::whatever_is_at(folder, name),
         }?;
         let first = self.shared.get(&Version::of(&found));
-        Ok((
-            found,
-            first.map_or(opened, |it| Opened::HardLink(it.into())),
-        ))
+        let opened = first.map_or(opened, |it| Opened::HardLink(it.into()));
+        Ok((found, opened))
     }
 
     fn add(&mut self, path: &Path, found: &Statx, opened: Opened) -> Sent {
@@ -218,30 +220,21 @@ impl Opened {
             _ => bail!("it is neither a file nor a folder"),
         }
         // All at once, since the copy may be going into this very folder.
-        let mut names = Vec::new();
-        for entry in Dir::read_from(&file)? {
-            let entry = entry?;
-            let name = OsStr::from_bytes(entry.file_name().to_bytes());
-            names.push((name.to_owned(), entry.file_type().is_file()));
-        }
-        names.retain(|(it, _)| it != "." && it != "..");
-        names.sort();
+        let names = list(&file)?;
         Ok((found, Self::Folder(file, names)))
     }
 }
 
 impl Version {
     fn of(found: &Statx) -> Self {
+        let time = found.stx_mtime;
         Self {
             file: (found.stx_dev_major, found.stx_dev_minor, found.stx_ino),
             size: found.stx_size,
-            modified: match (
-                found.stx_mtime.tv_sec,
-                found.stx_mtime.tv_nsec.cast_signed(),
-            ) {
-                // gVisor counts both backwards from 1970.
-                (seconds, nanos @ ..0) => (seconds - 1, (1_000_000_000 + nanos).cast_unsigned()),
-                (seconds, nanos) => (seconds, nanos.cast_unsigned()),
+            modified: match time.tv_nsec.cast_signed() {
+                // gVisor counts both parts backwards from 1970.
+                nanos @ ..0 => (time.tv_sec - 1, (1_000_000_000 + nanos).cast_unsigned()),
+                _ => (time.tv_sec, time.tv_nsec),
             },
         }
     }
@@ -260,14 +253,10 @@ fn kind_of(found: &Statx) -> FileType {
 fn ensure_unchanged(file: &File, before: &Statx, may_grow: bool) -> Result<()> {
     let [before, now] = [before, &examine(file, "".as_ref())?].map(Version::of);
     ensure!(now.size >= before.size, "it shrank while it was read");
-    if now.size > before.size {
-        ensure!(may_grow, "it grew while it was read");
-    } else {
-        ensure!(
-            now.modified == before.modified,
-            "it changed while it was read"
-        );
-    }
+    let has_grown = now.size > before.size;
+    ensure!(may_grow || !has_grown, "it grew while it was read");
+    let is_same = now.modified == before.modified;
+    ensure!(is_same || has_grown, "it changed while it was read");
     Ok(())
 }
 

@@ -9,7 +9,8 @@ fn entry(path: &str, kind: Kind) -> Entry {
     Entry {
         path: path.into(),
         is_shared: true,
-        ..Entry::bare(kind, Some(0o755))
+        kind,
+        ..Entry::default()
     }
 }
 
@@ -17,7 +18,7 @@ fn entry(path: &str, kind: Kind) -> Entry {
 fn receive(target: &Path, entries: &[Entry]) -> Result<Vec<String>> {
     let mut skipped = Vec::new();
     let note = &mut |it: Error| skipped.push(it.to_string());
-    let mut receiver = Receiver::new(target, None, Side::Host, note);
+    let mut receiver = Receiver::on_host(Target::new(target, None), &host::make_link, note);
     receiver.begin(&entry("", Kind::Folder))?;
     for entry in entries {
         receiver.begin(entry)?;
@@ -58,4 +59,34 @@ fn a_hard_link_is_made_only_to_a_file_of_the_same_copy() {
     );
     let names = |name| fs::metadata(scratch.path().join(name)).unwrap().nlink();
     assert_eq!((names("own"), names("secret")), (2, 1));
+}
+
+#[test]
+fn the_caller_makes_no_link_outside_the_folder_that_it_is_shown() {
+    let scratch = tempfile::tempdir().unwrap();
+    fs::create_dir(scratch.path().join("target")).unwrap();
+    let folder = fs::File::open(scratch.path().join("target")).unwrap();
+    let make = |name: &str| host::make_link(folder.as_fd(), name.as_ref(), ".".as_ref());
+    make("own").unwrap();
+    for name in ["../out", "own/out", "own/", "..", ""] {
+        assert!(make(name).is_err(), "{name}");
+    }
+}
+
+#[test]
+fn a_stream_is_whole_only_with_its_last_byte_and_has_no_unknown_or_huge_record() {
+    let (sent, skipped) = (&mut stream::Writer(Vec::new()), &mut drop);
+    let source = Source::Stream(&mut "bytes".as_bytes());
+    Sender::new(sent, skipped).send(source).unwrap();
+    let read = |mut bytes: &[u8], out: &mut Vec<u8>| {
+        stream::read(&mut bytes, &mut plain::Writer::new(out))
+    };
+    for end in 0..=sent.0.len() {
+        let out = &mut Vec::new();
+        let is_whole = read(&sent.0[..end], out).unwrap();
+        assert_eq!(is_whole, end == sent.0.len());
+        assert!(!is_whole || out == b"bytes");
+    }
+    assert!(read(&[0; 13], &mut Vec::new()).is_err());
+    assert!(read(&[2; 13], &mut Vec::new()).is_err());
 }
