@@ -70,12 +70,6 @@ impl fmt::Display for ContainerPath {
     }
 }
 
-impl AsRef<std::path::Path> for ContainerPath {
-    fn as_ref(&self) -> &std::path::Path {
-        self.as_str().as_ref()
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -45,7 +45,7 @@ tier_table! {
             each(|name| format!("keeps {name}"));
         read_only_root: bool = false, switch, ranked([true, false]);
         writable_paths: Vec<ContainerPath> = ["/tmp", "/var/tmp", "/run"].map(ContainerPath::new).into(),
-            list(container_folder), within_both;
+            list(container_folder), inside_both;
         allowed_devices: Vec<PathBuf> = Vec::new(), list(host_path), common,
             each(|path: &PathBuf| format!("allows {}", path.display()));
         allowed_host_paths: Vec<PathBuf> = Vec::new(), list(host_path), within_both,

@@ -1,11 +1,12 @@
 //! Which of two values of a key is the stricter, and how to say that one is not.
 
 use std::fmt::Display;
-use std::path::Path;
+use std::path::PathBuf;
 
 use ipnet::IpNet;
 
 use super::local_access::LocalAccess;
+use bundle::ContainerPath;
 use egress::Exception;
 use egress::secret::{self, Grant};
 
@@ -29,8 +30,13 @@ pub fn common<T: Clone + PartialEq>(a: &[T], b: &[T]) -> Option<Vec<T>> {
 }
 
 /// For grants of folders, with all beneath them: what both allow.
-pub fn within_both<T: Clone + PartialEq + AsRef<Path>>(a: &[T], b: &[T]) -> Option<Vec<T>> {
-    overlap(a, b, |wide, narrow| narrow.as_ref().starts_with(wide))
+pub fn within_both(a: &[PathBuf], b: &[PathBuf]) -> Option<Vec<PathBuf>> {
+    overlap(a, b, |wide, narrow| narrow.starts_with(wide))
+}
+
+/// The same, for folders inside the container.
+pub fn inside_both(a: &[ContainerPath], b: &[ContainerPath]) -> Option<Vec<ContainerPath>> {
+    overlap(a, b, |wide, narrow| narrow.is_within(wide.as_str()))
 }
 
 /// For restrictions: those of either.

@@ -65,7 +65,7 @@ impl Skeleton {
         }
         for place in volumes.iter().map(|it| &it.destination) {
             skeleton
-                .make_room(place.as_ref())
+                .make_room(Path::new(place.as_str()))
                 .with_context(|| format!("make room for the volume at {place}"))?;
         }
         Ok(skeleton)

@@ -85,7 +85,7 @@ impl Volume {
 
     /// Whether `path` is in it, and missing there.
     pub(super) fn lacks(&self, path: &ContainerPath) -> bool {
-        let rest = Path::new(path.as_str()).strip_prefix(&self.destination);
+        let rest = Path::new(path.as_str()).strip_prefix(self.destination.as_str());
         let on_host = rest.map(|rest| Path::new(&self.source).join(rest));
         on_host.is_ok_and(|it| it.symlink_metadata().is_err())
     }
