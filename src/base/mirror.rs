@@ -12,15 +12,20 @@ pub trait Mirror<T> {
 }
 
 /// Declares a format's struct, whose fields mirror those of the same name.
+///
+/// `[then name: Type]` after a field declares one that only the format has. `of` gives that its default.
 #[macro_export]
 macro_rules! mirror {
-    ($($name:ident for $inner:path { $($(#[$meta:meta])* $field:ident: $type:ty),+ $(,)? })+) => {$(
+    ($($(#[$outer:meta])* $name:ident for $inner:path {
+        $($(#[$meta:meta])* $field:ident: $type:ty $([then $extra:ident: $extra_type:ty])?),+ $(,)?
+    })+) => {$(
         #[derive(Debug, serde::Serialize, serde::Deserialize)]
-        pub struct $name { $($(#[$meta])* pub $field: $type),+ }
+        $(#[$outer])*
+        pub struct $name { $($(#[$meta])* pub $field: $type $(, pub $extra: $extra_type)?),+ }
 
         impl Mirror<$inner> for $name {
             fn of(inner: &$inner) -> Self {
-                Self { $($field: Mirror::of(&inner.$field)),+ }
+                Self { $($field: Mirror::of(&inner.$field) $(, $extra: Default::default())?),+ }
             }
             fn back(self) -> $inner {
                 $inner { $($field: self.$field.back()),+ }

@@ -122,4 +122,4 @@ impl std::fmt::Display for Egress {
 }
 
 // A record has its rules as operators type them.
-base::as_they_are! { Egress, Rule, secret::Grant }
+base::as_they_are! { Egress, Rule, LocalRule, secret::Grant, secret::Secret }

@@ -62,4 +62,4 @@ pub use secrets::{TRUST, TRUST_FILES, TRUST_INSIDE, WGET_FILE, out_of_reach};
 pub use tier::{BackendKind, Tier};
 
 // A record has these under the names that operators type.
-base::as_they_are! { Tier, BackendKind, GatewaySettings }
+base::as_they_are! { Tier, BackendKind, Rules, GatewaySettings, MicrovmSettings, RunscSettings }

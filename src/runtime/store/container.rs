@@ -44,7 +44,7 @@ impl Folder {
         self.write(name, &serde_json::to_vec(&stored)?, 0o600)
     }
 
-    /// That process, while it lives.
+    /// The first process or its monitor, while it lives.
     pub fn running(&self) -> Result<Option<Running>> {
         self.init()?.map_or(Ok(None), |init| init.find())
     }
@@ -72,10 +72,10 @@ impl Container {
         Ok(Self::read(folder)?.map(Self::with_binding_limits))
     }
 
-    /// An owner that is gone leaves the limits that were stored.
+    /// Takes on the current limits of the guest's owner, if those bind it. If the owner is gone, the stored ones stay.
     pub fn with_binding_limits(mut self) -> Self {
         if let Ok(Some(owner)) = self.limiting_owner() {
-            let limits = owner.record.spec().linux.resources.binding();
+            let limits = owner.record.resources().binding();
             self.record.confined.follow_guest(limits);
         }
         self
@@ -84,41 +84,30 @@ impl Container {
     fn read(folder: Folder) -> Result<Option<Self>> {
         let record = folder
             .record_bytes()?
-            .as_deref()
-            .map(Record::parse)
+            .map(|bytes| Record::parse(&bytes))
             .transpose();
         let record =
             record.with_context(|| format!("read {}", folder.path().join(RECORD).display()))?;
         Ok(record.map(|record| Self { folder, record }))
     }
 
-    /// The owner of its guest, if that one's limits bind it in the place of its own.
+    /// The owner of its guest, if the owner's limits bind this container instead of its own.
     pub fn limiting_owner(&self) -> Result<Option<Self>> {
         let choice = self.record.choice();
-        let Some(id) = choice
-            .guest_owner
-            .as_ref()
-            .filter(|_| !choice.backend.can(&OWN_LIMITS))
-        else {
+        let id = choice.guest_owner.as_ref();
+        let Some(id) = id.filter(|_| !choice.backend.can(&OWN_LIMITS)) else {
             return Ok(None);
         };
-        let owner = self
-            .store()?
-            .folder(id)?
-            .map(Self::read)
-            .transpose()?
-            .flatten();
+        let folder = self.store()?.folder(id)?;
+        let owner = folder.map_or(Ok(None), Self::read)?;
         // A later container may have taken the id.
         Ok(owner.filter(|owner| owner.record.created <= self.record.created))
     }
 
     /// Its record as it is now, unless it has been deleted.
     pub fn reload(&self) -> Result<Option<Record>> {
-        self.folder
-            .record_bytes()?
-            .as_deref()
-            .map(Record::parse)
-            .transpose()
+        let bytes = self.folder.record_bytes()?;
+        bytes.as_deref().map(Record::parse).transpose()
     }
 
     /// Call it with the lock held.
@@ -126,7 +115,7 @@ impl Container {
         self.folder.replace(RECORD, &self.record.encode()?)
     }
 
-    /// Stores what `change` makes of the container, or else does not make it.
+    /// Makes `change` and stores `confined`, its result. If there is no room for the record, the change is not made.
     pub fn save_after(
         &self,
         confined: Confined,
@@ -152,12 +141,8 @@ impl Container {
 
     /// The store that it is in.
     pub fn store(&self) -> Result<Store> {
-        Store::new(
-            self.folder
-                .path()
-                .parent()
-                .context("the state has no root")?,
-        )
+        let root = self.folder.path().parent();
+        Store::new(root.context("the state has no root")?)
     }
 
     /// The container whose guest this one runs in, if it is another's.
@@ -167,10 +152,10 @@ impl Container {
     }
 
     pub fn hooks(&self) -> Subject<'_> {
-        let (Record { id, bundle, .. }, spec) = (&self.record, self.record.spec());
+        let spec = self.record.spec();
         Subject {
-            id,
-            bundle,
+            id: &self.record.id,
+            bundle: &self.record.bundle,
             annotations: &spec.annotations,
             hooks: &spec.hooks,
         }

@@ -40,31 +40,6 @@ pub(super) struct State<'a> {
     pub audit_log: Option<PathBuf>,
 }
 
-#[derive(Serialize, Deserialize)]
-pub(super) struct Decision {
-    pub choice: Choice,
-    pub rules: Option<Rules>,
-    pub landlock: bool,
-    pub adds_passwd_entry: bool,
-    pub runsc: RunscSettings,
-    pub microvm: MicrovmSettings,
-    pub policy_path: PathBuf,
-    pub changes: Vec<Change>,
-    pub relaxations: Vec<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub egress: Option<Filtered>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub local: Option<LocalRule>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub guest_limits: Option<Limits>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub warnings: Vec<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub ids: Option<Ids>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub secrets: Option<Vec<Secret>>,
-}
-
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Options {
@@ -76,6 +51,17 @@ pub(super) struct Options {
 }
 
 mirror! {
+    Decision for policy::Decision {
+        choice: Choice, rules: Option<Rules> [then landlock: bool], adds_passwd_entry: bool,
+        runsc: RunscSettings, microvm: MicrovmSettings, policy_path: PathBuf,
+        changes: Changes, relaxations: Vec<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")] egress: Option<Filtered>,
+        #[serde(default, skip_serializing_if = "Option::is_none")] local: Option<LocalRule>,
+        #[serde(default, skip_serializing_if = "Option::is_none")] guest_limits: Option<Limits>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")] warnings: Vec<String>,
+        #[serde(default, skip_serializing_if = "Ids::is_default")] ids: Ids,
+        #[serde(default, skip_serializing_if = "Option::is_none")] secrets: Option<Vec<Secret>>,
+    }
     Choice for policy::Choice {
         tier: Tier, tier_source: String, backend: BackendKind, backend_source: String,
         #[serde(rename = "sandbox")] guest_owner: Option<String>,
@@ -83,6 +69,7 @@ mirror! {
         #[serde(default, skip_serializing_if = "Option::is_none")] profile: Option<String>,
     }
     Filtered for policy::Filtered { rules: Egress, gateway: GatewaySettings, from_node: bool }
+    #[derive(Default, PartialEq)]
     Ids for policy::Ids {
         range: Option<(u32, u32)>,
         first: Option<u32>,
@@ -104,6 +91,24 @@ mirror! {
     Scope for cgroup::Scope { unit: String, slice: String, user: bool, annotated: BTreeMap<String, String> }
     Resctrl for resctrl::Group { class: PathBuf, shared: bool, monitor: Option<PathBuf> }
     ProcessId for process::ProcessId { pid: i32, start_time: u64, boot: String }
+}
+
+impl Ids {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Changes(Vec<Change>);
+
+impl Mirror<policy::Changes> for Changes {
+    fn of(inner: &policy::Changes) -> Self {
+        Self(Mirror::of(&inner.0))
+    }
+    fn back(self) -> policy::Changes {
+        policy::Changes(self.0.back())
+    }
 }
 
 /// A seccomp program as one string, with 16 hexadecimal digits for each instruction.

@@ -17,13 +17,12 @@
 mod container;
 mod folder;
 pub mod format;
-#[cfg(test)]
-#[path = "../../../tests/support/stored.rs"]
-mod stored;
-
 pub mod lease;
 mod record;
 pub mod roots;
+#[cfg(test)]
+#[path = "../../../tests/support/stored.rs"]
+mod stored;
 pub mod writers;
 
 use std::fs::{self, DirBuilder};
@@ -68,12 +67,8 @@ impl Store {
     pub fn real_path(&self, id: &str) -> Result<PathBuf> {
         let path = self.path(id)?;
         let resolve = |known: &Path| {
-            Some(
-                known
-                    .canonicalize()
-                    .ok()?
-                    .join(path.strip_prefix(known).ok()?),
-            )
+            let rest = path.strip_prefix(known).ok()?;
+            Some(known.canonicalize().ok()?.join(rest))
         };
         let real = self.root.ancestors().find_map(resolve);
         real.with_context(|| format!("find the state folder {}", self.root.display()))
@@ -97,12 +92,8 @@ impl Store {
         let lost = || format!("container {id} was deleted while it was being created");
         let folder = Folder::open(path)?.with_context(lost)?;
         // A delete, and then another create, may have got in since the folder was made.
-        ensure!(
-            folder.lock()? && !folder.has(container::RECORD),
-            "{}",
-            lost()
-        );
-        Ok(folder)
+        let is_ours = folder.lock()? && !folder.has(container::RECORD);
+        is_ours.then_some(folder).with_context(lost)
     }
 
     /// A sandbox that was claimed from a pool has a link from its name to its id.
@@ -117,11 +108,8 @@ impl Store {
     }
 
     pub fn id_behind(&self, name: &str) -> Option<String> {
-        fs::read_link(self.path(name).ok()?)
-            .ok()?
-            .into_os_string()
-            .into_string()
-            .ok()
+        let target = fs::read_link(self.path(name).ok()?).ok()?;
+        target.into_os_string().into_string().ok()
     }
 
     /// The folder `NAME@KIND`, for a sandbox or a pool. No container can have such an id.
@@ -137,16 +125,15 @@ impl Store {
         Ok(self.root.join(format!("{name}@{kind}")))
     }
 
-    /// Returns it locked, or `None` if it exists.
+    /// Returns the new folder locked, or `None` if it exists already.
     pub fn make_side_folder(&self, name: &str, kind: &str) -> Result<Option<Folder>> {
         let path = self.side_path(name, kind)?;
         loop {
             let made = make_folder(&self.root, true)
                 .and_then(|()| DirBuilder::new().mode(0o700).create(&path));
-            if unless(&[libc::EEXIST], made)
-                .with_context(|| format!("make {}", path.display()))?
-                .is_none()
-            {
+            let made = unless(&[libc::EEXIST], made)
+                .with_context(|| format!("make {}", path.display()))?;
+            if made.is_none() {
                 return Ok(None);
             }
             // Until it is locked, another command may take it for abandoned, and a third make it anew.
@@ -159,15 +146,11 @@ impl Store {
         }
     }
 
-    /// The names of those of one kind, in order.
+    /// The names of the side folders of one kind, in order.
     pub fn side_folders(&self, kind: &str) -> Result<Vec<String>> {
         let suffix = format!("@{kind}");
-        Ok(Vec::from_iter(
-            self.folders()?
-                .iter()
-                .filter_map(|it| it.strip_suffix(&suffix))
-                .map(Into::into),
-        ))
+        let name = |folder: &String| folder.strip_suffix(&suffix).map(Into::into);
+        Ok(self.folders()?.iter().filter_map(name).collect())
     }
 
     pub fn find(&self, id: &str) -> Result<Option<Container>> {
@@ -188,21 +171,17 @@ impl Store {
         locked.ok_or_else(|| Cause::NoSuchContainer(id.into()).into())
     }
 
-    /// Those that can be read now.
+    /// The containers whose records can be read now.
     pub fn containers(&self) -> Result<impl Iterator<Item = Container>> {
-        Ok(self
-            .ids()?
-            .into_iter()
-            .filter_map(|id| self.find(&id).ok()?))
+        let ids = self.ids()?.into_iter();
+        Ok(ids.filter_map(|id| self.find(&id).ok()?))
     }
 
     /// In order. A root that does not exist has no containers.
     pub fn ids(&self) -> Result<Vec<String>> {
-        Ok(Vec::from_iter(
-            self.folders()?
-                .into_iter()
-                .filter(|id| self.path(id).is_ok()),
-        ))
+        let mut ids = self.folders()?;
+        ids.retain(|id| self.path(id).is_ok());
+        Ok(ids)
     }
 
     fn folders(&self) -> Result<Vec<String>> {
@@ -216,7 +195,6 @@ impl Store {
         let mut ids: Vec<String> = folders
             .filter_map(|entry| entry.file_name().into_string().ok())
             .collect();
-
         ids.sort();
         Ok(ids)
     }

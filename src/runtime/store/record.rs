@@ -9,11 +9,11 @@ use serde::{Deserialize, Serialize};
 use super::format::{self, VERSION};
 use base::error::{Context, Result, bail};
 use base::mirror::Mirror;
-use bundle::Spec;
+use bundle::{Resources, Spec};
 use egress::secret::{Grant, Seed};
 use linux::enforce::cgroup::Cgroup;
 use linux::enforce::resctrl;
-use policy::{BackendKind, Changes, Choice, Confined, Decision, Reach};
+use policy::{BackendKind, Choice, Confined, Decision, Reach};
 
 #[derive(Clone, Debug)]
 pub struct Record {
@@ -22,7 +22,7 @@ pub struct Record {
     pub created: SystemTime,
     pub confined: Confined,
     pub cgroup: Cgroup,
-    /// Where its gateway goes, should it be the first in its network.
+    /// The cgroup for its gateway, which it starts if it is the first container in its network.
     pub gateway_cgroup: Option<Cgroup>,
     pub resctrl: Option<resctrl::Group>,
     pub options: RunOptions,
@@ -58,7 +58,7 @@ pub struct RunOptions {
     // The rest matter only to `create`, and are not stored.
     /// Its caller waits to hear from it through `NOTIFY_SOCKET`.
     pub notifies: bool,
-    /// Nothing will be made.
+    /// `explain` is asking, so nothing will be made.
     pub is_explained: bool,
     /// The root does not exist yet, and is built in the state folder.
     pub builds_root: bool,
@@ -68,15 +68,15 @@ pub struct RunOptions {
     pub disk: Option<String>,
     /// The folder of the host's that shows through its root.
     pub beneath: Option<PathBuf>,
-    /// Where the folder is mounted that it is to see as its own.
+    /// Where its workspace is mounted. The container sees those files as its own.
     pub workspace: Option<bundle::ContainerPath>,
     /// The paths of the host's that its caller named. They had no link in them, and must have none now.
     pub real_paths: Vec<PathBuf>,
-    /// Where the volumes are mounted on which, by its caller's word, no file lock matters.
+    /// The mount points of the volumes on which the caller has said that no file lock matters.
     pub nolock: Vec<bundle::ContainerPath>,
     pub reach: Reach,
     pub secrets: Vec<Grant>,
-    /// With the same one, a container that is made again has the same placeholders.
+    /// A container that is made again with the same seed gets the same placeholders.
     pub seed: Option<Seed>,
 }
 
@@ -91,6 +91,15 @@ impl Record {
 
     pub fn choice(&self) -> &Choice {
         &self.decision().choice
+    }
+
+    pub fn resources(&self) -> &Resources {
+        &self.spec().linux.resources
+    }
+
+    /// Whether the container runs in a guest that another container booted.
+    pub fn is_member(&self) -> bool {
+        self.choice().guest_owner.is_some()
     }
 
     pub fn max_lifetime(&self) -> Option<Duration> {
@@ -111,7 +120,7 @@ impl Record {
     }
 
     pub fn encode(&self) -> Result<Vec<u8>> {
-        let (decision, options) = (self.decision(), &self.options);
+        let options = &self.options;
         let state = format::State {
             format: VERSION,
             id: self.id.clone(),
@@ -119,21 +128,8 @@ impl Record {
             created: self.created,
             spec: Cow::Borrowed(self.spec()),
             decision: format::Decision {
-                choice: Mirror::of(&decision.choice),
-                rules: decision.rules.clone(),
                 landlock: self.confined.layers().landlock,
-                adds_passwd_entry: decision.adds_passwd_entry,
-                runsc: decision.runsc.clone(),
-                microvm: decision.microvm.clone(),
-                policy_path: decision.policy_path.clone(),
-                changes: Mirror::of(&decision.changes.0),
-                relaxations: decision.relaxations.clone(),
-                guest_limits: Mirror::of(&decision.guest_limits),
-                warnings: decision.warnings.clone(),
-                egress: Mirror::of(&decision.egress),
-                local: decision.local.clone(),
-                secrets: decision.secrets.clone(),
-                ids: (decision.ids != Default::default()).then(|| Mirror::of(&decision.ids)),
+                ..Mirror::of(self.decision())
             },
             layers: Mirror::of(self.confined.layers()),
             cgroup: Mirror::of(&self.cgroup),
@@ -152,33 +148,20 @@ impl Record {
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let parsed = serde_json::from_slice::<format::State>(bytes);
-        let version = parsed.as_ref().map(|state| state.format).ok();
-        if let Some(newer) = version
-            .or_else(|| Self::format_of(bytes))
-            .filter(|&it| it > VERSION)
-        {
+        let version = match &parsed {
+            Ok(state) => Some(state.format),
+            Err(_) => Self::format_of(bytes),
+        };
+        if let Some(newer) = version.filter(|&it| it > VERSION) {
             bail!(
                 "its format, {newer}, is newer than this Stockade knows ({VERSION}). Use the release that made it"
             );
         }
         let state = parsed.context("it is damaged")?;
-        let (stored, options) = (state.decision, state.options);
-        let decision = Decision {
-            choice: stored.choice.back(),
-            rules: stored.rules,
-            adds_passwd_entry: stored.adds_passwd_entry,
-            runsc: stored.runsc,
-            microvm: stored.microvm,
-            policy_path: stored.policy_path,
-            changes: Changes(stored.changes.back()),
-            relaxations: stored.relaxations,
-            guest_limits: stored.guest_limits.back(),
-            warnings: stored.warnings,
-            egress: stored.egress.back(),
-            local: stored.local,
-            secrets: stored.secrets,
-            ids: stored.ids.map(Mirror::back).unwrap_or_default(),
-        };
+        let decision = state.decision.back();
+        let options = state.options;
+        // A sandbox from before `kind` was stored always had a guard, as one for a single command has.
+        let earlier_kind = options.throw_away.then_some(Kind::OneCommand);
         Ok(Self {
             id: state.id,
             bundle: state.bundle,
@@ -190,11 +173,7 @@ impl Record {
             options: RunOptions {
                 no_pivot: options.no_pivot,
                 no_new_keyring: options.no_new_keyring,
-                // Earlier sandboxes of both kinds had a guard, as one for a command has.
-                kind: options
-                    .kind
-                    .or(options.throw_away.then_some(Kind::OneCommand))
-                    .unwrap_or_default(),
+                kind: options.kind.or(earlier_kind).unwrap_or_default(),
                 ..RunOptions::default()
             },
             audit_log: state.audit_log,
