@@ -3,12 +3,11 @@
 use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use nix::sys::resource::{Resource, setrlimit};
 use rustix::mount::{MountFlags, mount, mount_bind, mount_move, mount_remount};
-use rustix::process::{chdir, chroot};
+use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit};
 
 use base::error::{Context, Result, unless};
 use base::input::list;
@@ -16,20 +15,20 @@ use base::link::greeting;
 use linux::network::native::raise_loopback;
 use runtime::backend::protocol::{EXPORT_TAG, PORT_NAME, SHARED};
 
-const FILESYSTEMS: [(&str, &str, &str, &CStr); 4] = [
-    ("proc", "proc", "/proc", c""),
-    ("sysfs", "sysfs", "/sys", c""),
-    ("tmpfs", "tmpfs", "/run", c"mode=755"),
-    ("cgroup2", "cgroup2", "/sys/fs/cgroup", c""),
+const FILESYSTEMS: [(&str, &str, &CStr); 4] = [
+    ("proc", "/proc", c""),
+    ("sysfs", "/sys", c""),
+    ("tmpfs", "/run", c"mode=755"),
+    ("cgroup2", "/sys/fs/cgroup", c""),
 ];
 
 /// Prepares the system, and returns the link to the host.
 pub fn boot() -> Result<File> {
     leave_initramfs().context("make the root a mount of its own")?;
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, None).context("mount /dev")?;
-    for (source, kind, target, options) in FILESYSTEMS {
+    for (kind, target, options) in FILESYSTEMS {
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-        mount(source, target, kind, flags, options).with_context(|| format!("mount {target}"))?;
+        mount(kind, target, kind, flags, options).with_context(|| format!("mount {target}"))?;
     }
     load_modules(|name| name.contains("virtio_mmio"))?;
     let link = connect()?;
@@ -37,17 +36,18 @@ pub fn boot() -> Result<File> {
         .context("mount the host's export")?;
     // With the multi-generational LRU, a workload at its memory limit can reread its own code for minutes before it is
     // killed. A kernel that was built without it has no such file.
+    let setting = File::options()
+        .write(true)
+        .open("/sys/kernel/mm/lru_gen/enabled");
     unless(
         &[libc::ENOENT],
-        File::options()
-            .write(true)
-            .open("/sys/kernel/mm/lru_gen/enabled")
-            .and_then(|mut it| it.write_all(b"n")),
+        setting.and_then(|mut it| it.write_all(b"n")),
     )
     .context("choose how memory is reclaimed")?;
     raise_loopback()?;
     // What a container inherits when its bundle sets no limit, as under an engine's daemon.
-    setrlimit(Resource::RLIMIT_NOFILE, 1 << 20, 1 << 20)
+    let [current, maximum] = [Some(1 << 20); 2];
+    setrlimit(Resource::Nofile, Rlimit { current, maximum })
         .context("raise the limit on open files")?;
     Ok(link)
 }
@@ -72,17 +72,10 @@ fn leave_initramfs() -> rustix::io::Result<()> {
 fn load_modules(wanted: impl Fn(&str) -> bool) -> Result<()> {
     let mut modules = list("/modules").context("list /modules")?;
     modules.sort();
-    for path in modules
-        .iter()
-        .filter(|path| path.to_str().is_some_and(&wanted))
-    {
-        let load = || {
-            Ok::<_, std::io::Error>(nix::kmod::finit_module(
-                File::open(path)?,
-                c"",
-                nix::kmod::ModuleInitFlags::empty(),
-            )?)
-        };
+    modules.retain(|path| path.to_str().is_some_and(&wanted));
+    for path in modules {
+        let load =
+            || -> Result<()> { Ok(rustix::system::finit_module(File::open(&path)?, c"", 0)?) };
         load().with_context(|| format!("load {}", path.display()))?;
     }
     Ok(())
@@ -108,16 +101,14 @@ fn open_port() -> Result<File> {
     loop {
         let ports = list("/sys/class/virtio-ports").context("list the serial ports")?;
         if let Some(name) = ports
-            .iter()
-            .find(|port| is_ours(port))
-            .and_then(|port| port.file_name())
+            .into_iter()
+            .find(is_ours)
+            .as_deref()
+            .and_then(Path::file_name)
         {
-            let device = PathBuf::from("/dev").join(name);
-            return File::options()
-                .read(true)
-                .write(true)
-                .open(device)
-                .context("open the link");
+            let device = Path::new("/dev").join(name);
+            let link = File::options().read(true).write(true).open(device);
+            return link.context("open the link");
         }
         std::thread::sleep(Duration::from_millis(1));
     }

@@ -1,12 +1,11 @@
 //! What the sessions of one guest share: a small file for each container.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use nix::unistd::Pid;
 
-use base::error::{Cause, Context, Result};
+use base::error::{Cause, Context, Result, unless};
 use base::mirror::{Mirror, mirror};
 use base::process::{ProcessId, Running};
 use linux::enforce::cgroup::{Cgroup, Placement};
@@ -69,13 +68,10 @@ impl Container {
     }
 
     fn find(id: &str) -> Result<Option<Self>> {
-        match fs::read(file(id)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            bytes => {
-                let bytes = bytes.context("read the container's record in the guest")?;
-                Ok(Some(serde_json::from_slice::<Stored>(&bytes)?.back()))
-            }
-        }
+        let bytes = unless(&[libc::ENOENT], fs::read(file(id)));
+        let bytes = bytes.context("read the container's record in the guest")?;
+        let stored = bytes.map(|it| serde_json::from_slice::<Stored>(&it));
+        Ok(stored.transpose()?.back())
     }
 }
 

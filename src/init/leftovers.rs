@@ -1,7 +1,7 @@
 //! How long to wait for what a command has left behind.
 //!
-//! After `exec > >(tee log)`, the command's last output comes from a process that outlives it. Nothing tells that
-//! process from a server that will run for days, but it has work to do and then ends, while the server sleeps.
+//! After `exec > >(tee log)`, the command's last output comes from a process that outlives it. The only sign that
+//! tells this process from a server is that it has work to do and then ends, while a server sleeps.
 
 use std::fs;
 use std::os::fd::BorrowedFd;
@@ -16,9 +16,9 @@ use base::attend::LATE_BACKLOG;
 use base::pump::Pumps;
 use base::{input, poll};
 
-/// In all, while every one of them sleeps.
+/// The total time to wait while every leftover process sleeps.
 const WHILE_ASLEEP: Duration = Duration::from_millis(400);
-/// In all, while one runs or is ready to. On a loaded machine, just starting `tee` can take a second.
+/// The total time to wait while one of them is busy. On a loaded machine, just starting `tee` can take a second.
 const WHILE_BUSY: Duration = Duration::from_secs(2);
 const PERIOD: Duration = Duration::from_millis(50);
 
@@ -26,7 +26,7 @@ const PERIOD: Duration = Duration::from_millis(50);
 pub struct Leftovers<'a> {
     /// Where their output goes in the end.
     readers: [BorrowedFd<'a>; 2],
-    /// Since it was first asked.
+    /// When the current period began. `None` until `patience` is first called.
     looked: Option<Instant>,
     asleep: Duration,
     busy: Duration,
@@ -75,7 +75,8 @@ impl<'a> Leftovers<'a> {
             && pids(members) == pids(&tree::beneath(Pid::this(), |_| false))
     }
 
-    /// Any pipe counts, since output may be on its way through that to a file. So does what can't be examined.
+    /// Whether the process holds nothing that could carry the command's output. Any pipe could, on the way to a
+    /// file, and so could a descriptor that can't be examined.
     fn is_detached(&self, process: Pid) -> bool {
         let is_reader = |file: &Stat| {
             let mut readers = self.readers.iter().flat_map(rustix::fs::fstat);
@@ -88,11 +89,9 @@ impl<'a> Leftovers<'a> {
             _ => is_reader(&file),
         };
         let held = input::list(format!("/proc/{process}/fd")).unwrap_or_default();
-        // A process whose first thread has ended shows none.
-        !held.is_empty()
-            && !held
-                .iter()
-                .any(|it| rustix::fs::stat(it).map_or(true, may_carry_output))
+        let may_carry = |path| rustix::fs::stat(path).map_or(true, may_carry_output);
+        // A process whose first thread has ended shows no descriptors.
+        !held.is_empty() && !held.iter().any(may_carry)
     }
 
     /// A writer sleeps too while it waits for a slow reader, or for this process to pass its output on.

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::path::PathBuf;
 
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 
 use base::input;
 
-/// A fork bomb is stopped within a few.
+/// How often `end` sends SIGKILL at most. A fork bomb is stopped within a few rounds.
 const MOST_ROUNDS: usize = 50;
 
 /// A command that forks for ever is not followed for ever.
@@ -68,12 +69,9 @@ pub fn pids() -> Vec<i32> {
 }
 
 fn numbers_in(folder: &str) -> Vec<i32> {
-    Vec::from_iter(
-        input::list(folder)
-            .iter()
-            .flatten()
-            .filter_map(|it| it.file_name()?.to_str()?.parse().ok()),
-    )
+    let number = |path: &PathBuf| path.file_name()?.to_str()?.parse().ok();
+    let paths = input::list(folder).unwrap_or_default();
+    paths.iter().filter_map(number).collect()
 }
 
 /// `None` if the task is gone, or the kernel keeps no such list.
@@ -82,18 +80,18 @@ fn children(process: Pid, task: i32) -> Option<Vec<i32>> {
     Some(Vec::from_iter(list.split_whitespace().flat_map(str::parse)))
 }
 
-/// The processes beneath `top`, which has one thread and adopts orphans, but for the children that are `spared` and
-/// theirs. It reads about no other process, so that many commands can end at once.
+/// The descendants of `top`, except the children that are `spared` and their descendants. `top` must have one thread
+/// and adopt orphans. No other process is read, so that many commands can end at once.
 pub fn beneath(top: Pid, spared: impl Fn(Pid) -> bool) -> Vec<Member> {
-    let (mut found, mut seen) = (Vec::new(), BTreeSet::new());
-    // The children of one that ends meanwhile move to the top.
+    let mut found = Vec::new();
+    let mut seen = BTreeSet::new();
+    // The children of a process that ends meanwhile move to the top.
     for _ in 0..MOST_LOOKS {
         let Some(mut waiting) = children(top, top.as_raw()) else {
             let census = Census::take();
             let tops = census.children(top).iter().filter(|it| !spared(it.pid));
-            return Vec::from_iter(
-                tops.flat_map(|it| [vec![*it], census.beneath(it.pid)].concat()),
-            );
+            let families = tops.flat_map(|it| [vec![*it], census.beneath(it.pid)].concat());
+            return families.collect();
         };
         waiting.retain(|it| !seen.contains(it) && !spared(Pid::from_raw(*it)));
         if waiting.is_empty() {
@@ -125,10 +123,9 @@ impl Census {
         for member in all {
             // In a fork bomb, most parents are gone by the time that they are read.
             let is_lost = !seen.contains(&member.parent) && member.session != member.pid;
-            let parent = if is_lost {
-                member.session
-            } else {
-                member.parent
+            let parent = match is_lost {
+                true => member.session,
+                false => member.parent,
             };
             children.entry(parent).or_default().push(member);
         }
@@ -144,7 +141,8 @@ impl Census {
     }
 
     pub fn beneath(&self, top: Pid) -> Vec<Member> {
-        let (mut found, mut next) = (self.children(top).to_vec(), 0);
+        let mut found = self.children(top).to_vec();
+        let mut next = 0;
         // A pid that was reused during the census could make a ring.
         while let Some(member) = found.get(next).filter(|_| next < 1 << 22) {
             found.extend(self.children(member.pid));
@@ -159,7 +157,8 @@ pub fn end(top: Pid, spared: impl Fn(Pid) -> bool) {
     let own = [top, Pid::from_raw(1), Pid::from_raw(0)];
     let send = |signal, is_left: fn(&Member) -> bool, rounds| {
         for _ in 0..rounds {
-            let (all, mut groups) = (beneath(top, &spared), BTreeSet::new());
+            let all = beneath(top, &spared);
+            let mut groups = BTreeSet::new();
             // A group's signal also reaches the children that it forks meanwhile. Either may be gone.
             for member in &all {
                 if own.contains(&member.group) {

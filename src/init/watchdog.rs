@@ -44,8 +44,9 @@ pub struct Watchdog {
     /// In a microVM it only reaps, since each container there has a cgroup.
     is_on: bool,
     guards_memory: bool,
-    /// When the period began, for the memory and for the processes.
-    looked: [Instant; 2],
+    /// When the current period began, for each of the two checks.
+    memory_checked: Instant,
+    processes_checked: Instant,
 }
 
 impl Watchdog {
@@ -62,7 +63,8 @@ impl Watchdog {
             sessions: BTreeSet::new(),
             is_on: false,
             guards_memory: false,
-            looked: [Instant::now(); 2],
+            memory_checked: Instant::now(),
+            processes_checked: Instant::now(),
         }
     }
 
@@ -99,35 +101,35 @@ impl Watchdog {
 
     pub fn look(&mut self) {
         let started = Instant::now();
-        let is_due = |index: usize, period| self.is_on && self.looked[index].elapsed() >= period;
-        let (for_memory, for_processes) = (is_due(0, FOR_MEMORY), is_due(1, FOR_PROCESSES));
+        let for_memory = self.is_on && self.memory_checked.elapsed() >= FOR_MEMORY;
+        let for_processes = self.is_on && self.processes_checked.elapsed() >= FOR_PROCESSES;
         if for_memory && self.guards_memory {
             let machine = rustix::system::sysinfo();
             if machine.freeram < (machine.totalram / 4).min(96 * MIB) {
                 self.end_largest(OUT_OF_MEMORY, machine.totalram / 8, |it| it.memory);
             }
         }
-        if let Some(cap) = for_processes
-            .then(process_cap)
-            .flatten()
-            .filter(|cap| tree::pids().len() as u64 >= cap - cap / 8)
+        if for_processes
+            && let Some(cap) = process_cap()
+            && tree::pids().len() as u64 >= cap - cap / 8
         {
             self.end_largest(OUT_OF_PROCESSES, cap / 2, |_| 1);
         }
         // With many processes a look takes longer than its period, and the link must still get half of the time.
         let rested = Instant::now() + started.elapsed();
-        for (looked, was_due) in self.looked.iter_mut().zip([for_memory, for_processes]) {
-            if was_due {
-                *looked = rested;
-            }
+        if for_memory {
+            self.memory_checked = rested;
+        }
+        if for_processes {
+            self.processes_checked = rested;
         }
     }
 
     /// After a fork has failed: ends a command that holds most of the cap, and then tries for a moment.
     pub fn make_room<T>(&mut self, fork: impl Fn() -> Result<T>) -> Result<T> {
-        process_cap()
-            .iter()
-            .for_each(|cap| self.end_largest(OUT_OF_PROCESSES, cap / 2, |it| it.threads));
+        if let Some(cap) = process_cap() {
+            self.end_largest(OUT_OF_PROCESSES, cap / 2, |it| it.threads);
+        }
         for _ in 0..20 {
             std::thread::sleep(FOR_MEMORY);
             self.reap();
@@ -138,24 +140,18 @@ impl Watchdog {
         fork()
     }
 
-    /// Only if it has more than `least`, which a small cap raises to what no ordinary pipeline has.
-    fn end_largest(&self, excess: Signal, least: u64, measure: fn(&Member) -> u64) {
+    /// Ends the largest command if its size is above `least`, and above the four processes of an ordinary pipeline.
+    fn end_largest(&self, excess: Signal, mut least: u64, measure: fn(&Member) -> u64) {
         let census = Census::take();
         // Processes that end before they are read are missing from every count.
-        let least = if excess == OUT_OF_PROCESSES && tree::pids().len() as u64 > least {
-            least.min(census.size() / 2)
-        } else {
-            least
-        };
-        let sizes = self.sessions.iter().map(|&session| {
-            (
-                census.beneath(session).iter().map(measure).sum::<u64>(),
-                session,
-            )
-        });
-        if let Some((_, session)) = sizes
-            .max()
-            .filter(|&(size, session)| size > least.max(4) && !is_exempt(session))
+        if excess == OUT_OF_PROCESSES && tree::pids().len() as u64 > least {
+            least = least.min(census.size() / 2);
+        }
+        let size = |session| census.beneath(session).iter().map(measure).sum::<u64>();
+        let largest = self.sessions.iter().map(|&it| (size(it), it)).max();
+        if let Some((size, session)) = largest
+            && size > least.max(4)
+            && !is_exempt(session)
         {
             let _ = kill(session, excess);
             tree::end(session, |_| false);

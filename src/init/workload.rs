@@ -12,13 +12,14 @@ use base::gate::Gate;
 use base::mirror::Mirror;
 use bundle::Spec;
 use linux::hooks::Subject;
-use runtime::backend::native::{AtGate, ExecLaunch, Launch, Placing};
+use runtime::backend::native::{AtGate, ExecLaunch, Launch};
 use runtime::backend::protocol::Workload;
 use runtime::backend::{Io, Spawned};
 use runtime::plan::{Plan, ProcessPlan};
 
 pub fn create(workload: Workload, stdio: &Stdio) -> Result<Process> {
-    let (id, mut spec) = (workload.id, workload.spec);
+    let id = workload.id;
+    let mut spec = workload.spec;
     for (kind, owner) in workload.joins {
         let pid = Container::get(&owner)?.running()?.pid;
         let namespaces = spec.linux.namespaces.iter_mut();
@@ -42,28 +43,20 @@ pub fn create(workload: Workload, stdio: &Stdio) -> Result<Process> {
             reports_exec_failure: false,
         },
         on_fork: &|pid| Container::record(&id, &cgroup, pid),
-        ..Launch::new(&plan, Placing::Make(&cgroup))
+        ..Launch::new(&plan, Some(&cgroup))
     };
     let spawned = launch.spawn(io(stdio, workload.is_merged)?, gate)?;
     let start = move || {
         // Docker rewrites resolv.conf and hosts between `create` and `start`, sooner than the size
         // that the guest has cached expires. A share that can't be examined has nothing cached.
         for share in &shares {
-            let _ = rustix::fs::statx(
-                CWD,
-                share,
-                AtFlags::STATX_FORCE_SYNC,
-                StatxFlags::BASIC_STATS,
-            );
+            let sync = AtFlags::STATX_FORCE_SYNC;
+            let _ = rustix::fs::statx(CWD, share, sync, StatxFlags::BASIC_STATS);
         }
         starter.start()
     };
-    Ok(process(
-        spawned,
-        Scope::Container(cgroup),
-        Vec::new(),
-        start,
-    ))
+    let scope = Scope::Container(cgroup);
+    Ok(process(spawned, scope, Vec::new(), start))
 }
 
 pub fn exec(workload: Workload, stdio: &Stdio) -> Result<Process> {
@@ -72,15 +65,19 @@ pub fn exec(workload: Workload, stdio: &Stdio) -> Result<Process> {
     let init = container.running()?;
     let cgroup = container.cgroup.for_exec(init.pid, &[])?;
     let (gate, starter) = Gate::direct()?;
-    let ((from_output, output), (from_errors, errors)) = (pipe()?, pipe()?);
+    let (from_output, output) = pipe()?;
+    let (from_errors, errors) = pipe()?;
     let given = io(&[stdio[0].try_clone()?, output, errors], workload.is_merged)?;
-    let spawned = ExecLaunch::new(&plan, &init, &cgroup).spawn(given, gate)?;
-    Ok(process(
-        spawned,
-        Scope::Exec,
-        vec![from_output, from_errors],
-        || starter.start(),
-    ))
+    let launch = ExecLaunch {
+        plan: &plan,
+        init: &init,
+        cgroup: &cgroup,
+        subject: None,
+        keyring: None,
+    };
+    let spawned = launch.spawn(given, gate)?;
+    let pipes = vec![from_output, from_errors];
+    Ok(process(spawned, Scope::Exec, pipes, || starter.start()))
 }
 
 fn process(
@@ -110,18 +107,12 @@ fn io([input, output, errors]: &[OwnedFd; 3], is_merged: bool) -> Result<Io> {
 /// Each shared folder becomes a filesystem of its own when it is first opened, which keeps the
 /// inode numbers of the host's filesystems apart. The backend reports a share that is missing.
 fn mount_shares(spec: &Spec) -> Vec<PathBuf> {
-    let binds = spec
-        .mounts
-        .iter()
-        .filter(|mount| mount.is_bind())
-        .map(|mount| PathBuf::from(&mount.source));
+    let binds = spec.mounts.iter().filter(|mount| mount.is_bind());
+    let binds = binds.map(|mount| PathBuf::from(&mount.source));
     let shares: Vec<_> = binds.chain([spec.root.path.clone()]).collect();
     for share in &shares {
-        let _ = rustix::fs::open(
-            share,
-            OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
-            Mode::empty(),
-        );
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let _ = rustix::fs::open(share, flags, Mode::empty());
     }
     shares
 }

@@ -21,10 +21,7 @@ pub fn confine(plan: &ProcessPlan, mut kernel: impl Kernel) -> Result<Sealed> {
     rustix::process::umask(Mode::from(plan.umask));
     plan.tuning.apply()?;
     kernel.label()?;
-    let landlock = plan
-        .landlock
-        .as_ref()
-        .map(|writable| kernel.landlock(writable));
+    let landlock = plan.landlock.as_ref().map(|it| kernel.landlock(it));
     let landlock = landlock.transpose().map_err(Error::unenforceable)?;
 
     // The folder may be open only to root, or, as on NFS, only to the user.
@@ -37,18 +34,15 @@ pub fn confine(plan: &ProcessPlan, mut kernel: impl Kernel) -> Result<Sealed> {
             .context("set no_new_privs")
             .map_err(Error::unenforceable)?;
     }
-    landlock
-        .map_or(Ok(()), landlock::Rules::restrict)
-        .map_err(Error::unenforceable)?;
+    if let Some(rules) = landlock {
+        rules.restrict().map_err(Error::unenforceable)?;
+    }
     let path = program.find()?;
 
     sys::process::reset_signals().context("reset the signals")?;
-    kernel.let_go()?;
+    kernel.shed_runtime()?;
     rlimits::apply(&plan.rlimits).map_err(Error::unenforceable)?;
-    let listener = plan
-        .filter
-        .as_ref()
-        .map_or(Ok(None), |filter| filter.install());
+    let listener = plan.filter.as_ref().map_or(Ok(None), |it| it.install());
     Ok(Sealed {
         program,
         path,
@@ -75,11 +69,11 @@ pub trait Kernel {
     fn enter(&self, folder: &ContainerPath) -> Result<()>;
     /// Takes on the user, the groups and the capabilities, and reports any warning.
     fn assume_credentials(&self) -> Result<()>;
-    /// Drops all that the process still has of the runtime's, but its way to report.
-    fn let_go(self) -> Result<()>;
+    /// Drops everything of the runtime's that the process still holds, except its means of reporting a failure.
+    fn shed_runtime(self) -> Result<()>;
 }
 
-/// As runc words it.
+/// The message for a working folder that can't be entered, in runc's words.
 pub fn entering(cwd: &ContainerPath) -> String {
     format!("chdir to cwd (\"{cwd}\") set in config.json failed")
 }

@@ -19,10 +19,8 @@ impl Console {
         let make = || -> Result<Self> {
             let file = fd::scratch()?;
             file.set_len(CAPACITY as u64)?;
-            rustix::fs::fcntl_add_seals(
-                &file,
-                SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL,
-            )?;
+            let seals = SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL;
+            rustix::fs::fcntl_add_seals(&file, seals)?;
             Ok(Self(file))
         };
         make().context("make a console")
@@ -37,11 +35,8 @@ impl Console {
     pub fn explain(&self, error: Error) -> Error {
         let text = fd::text(&self.0, CAPACITY).unwrap_or_default();
         let text = text.split('\0').next().unwrap_or_default();
-        let mut lines: Vec<_> = text
-            .lines()
-            .map(str::trim)
-            .filter(|line| !line.is_empty())
-            .collect();
+        let lines = text.lines().map(str::trim);
+        let mut lines = Vec::from_iter(lines.filter(|line| !line.is_empty()));
         let first_with = |words| lines.iter().position(|line| line.contains(words));
         if let Some(oops) = first_with("Oops") {
             lines.truncate(oops + LINES_SHOWN);
@@ -52,10 +47,8 @@ impl Console {
         if shown.is_empty() || error.is_refusal() {
             return error;
         }
-        let mut explained = Error::new(format!(
-            "{error}. Its console says: {}",
-            text::from_guest(&shown)
-        ));
+        let shown = text::from_guest(&shown);
+        let mut explained = Error::new(format!("{error}. Its console says: {shown}"));
         explained.is_unenforceable = error.is_unenforceable;
         explained
     }

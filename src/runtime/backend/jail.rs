@@ -1,13 +1,13 @@
 //! Runs QEMU, virtiofsd or the gateway as a native container of its own, in the caller's cgroup.
 //!
-//! It starts from every namespace to itself, so no network, and an empty root. It dies with the caller.
+//! A jail has new namespaces of every kind but user and time, so no network, and an empty root. It dies with the caller.
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use super::console::Console;
 use crate::backend::Io;
-use crate::backend::native::{Launch, Placing};
+use crate::backend::native::Launch;
 use crate::plan::Plan;
 use base::error::{Context, Result};
 use base::gate::Gate;
@@ -28,15 +28,11 @@ pub fn find_program(places: &[&str]) -> Result<String> {
 }
 
 pub fn read_only_bind(source: &Path, destination: &str) -> Mount {
-    Mount::new(
-        destination,
-        "bind",
-        &source.to_string_lossy(),
-        "rbind,rro,rnosuid,rnodev,rprivate",
-    )
+    let options = "rbind,rro,rnosuid,rnodev,rprivate";
+    Mount::new(destination, "bind", &source.to_string_lossy(), options)
 }
 
-/// For a program of the system's, which sees the others and the libraries, read-only.
+/// The jail of a program that the system has installed. It sees the system's programs and libraries, read-only.
 pub fn spec(root: &Path, process: Process) -> Spec {
     let mut spec = bare_spec(root, process);
     let present = SYSTEM.into_iter().filter(|path| Path::new(path).exists());
@@ -45,7 +41,7 @@ pub fn spec(root: &Path, process: Process) -> Spec {
     spec
 }
 
-/// `root` is to be an empty folder.
+/// A jail with no files. [`run`] makes the empty folder `root`.
 pub fn bare_spec(root: &Path, process: Process) -> Spec {
     use NamespaceKind::{Cgroup, Ipc, Network, Pid, Uts};
     let mut spec = Spec {
@@ -77,13 +73,8 @@ pub fn run(
     console: &Console,
     extra: Vec<OwnedFd>,
 ) -> Result<Running> {
-    run_with(
-        spec,
-        layers,
-        lease,
-        [base::process::null()?, console.writer()?, console.writer()?],
-        extra,
-    )
+    let stdio = [base::process::null()?, console.writer()?, console.writer()?];
+    run_with(spec, layers, lease, stdio, extra)
 }
 
 pub fn run_with(
@@ -94,20 +85,17 @@ pub fn run_with(
     extra: Vec<OwnedFd>,
 ) -> Result<Running> {
     std::fs::create_dir(&spec.root.path).context("make the jail's root")?;
-    let stdio = stdio.map(Some);
     let plan = Plan {
         lease,
         ..Plan::unjudged(spec, layers)?
     };
     let (gate, starter) = Gate::direct()?;
-    let spawned = Launch::new(&plan, Placing::Inherit).spawn(
-        Io {
-            stdio,
-            extra,
-            ..Io::default()
-        },
-        gate,
-    )?;
+    let io = Io {
+        stdio: stdio.map(Some),
+        extra,
+        ..Io::default()
+    };
+    let spawned = Launch::new(&plan, None).spawn(io, gate)?;
     starter.start()?;
     Ok(Running::open(spawned.child.release())?)
 }

@@ -67,6 +67,17 @@ pub struct Spawned {
     pub has_local_rule: bool,
 }
 
+impl Spawned {
+    fn new((child, terminal): (Child, Option<OwnedFd>)) -> Self {
+        Self {
+            child,
+            terminal,
+            namespaces: Vec::new(),
+            has_local_rule: false,
+        }
+    }
+}
+
 /// One more process for a container, already confined by the policy.
 #[derive(Clone, Copy)]
 pub struct Exec<'a> {

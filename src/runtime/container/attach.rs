@@ -25,7 +25,7 @@ use policy::abilities::{DESCRIPTORS, HOST_PROCESSES};
 /// The flags that `create`, `run` and `exec` share.
 #[derive(Debug, Default)]
 pub struct Attach {
-    /// In the place of the caller's, for a process that is detached.
+    /// The standard streams of a detached process, where they are not the caller's.
     pub streams: [Option<OwnedFd>; 3],
     /// For a sandbox's init on the host's kernel: its descriptor 3.
     pub extra: Option<OwnedFd>,
@@ -103,17 +103,15 @@ impl Attach {
             Some(foreground) => foreground.pipe_files(&mut io)?,
             None => {}
         }
-        if plan.terminal.is_none() && is_native && plan.host_uid != nix::unistd::geteuid().as_raw()
-        {
+        let is_other_user = || plan.host_uid != rustix::process::geteuid().as_raw();
+        if plan.terminal.is_none() && is_native && is_other_user() {
             hand_over_streams(&io, plan.host_uid);
         }
-        let Spawned {
-            child, terminal, ..
-        } = spawn(io)?;
-        let pid = child.pid();
+        let spawned = spawn(io)?;
+        let pid = spawned.child.pid();
         let process = Running::open(pid).context("hold the container's process")?;
 
-        match (terminal, &mut foreground, &self.console_socket) {
+        match (spawned.terminal, &mut foreground, &self.console_socket) {
             (Some(master), Some(foreground), _) => foreground.use_terminal(master)?,
             (Some(master), None, Some(path)) => {
                 deliver(path, b"/dev/ptmx", master.as_fd()).context("--console-socket")?
@@ -123,15 +121,12 @@ impl Attach {
         if let Some(path) = &self.pidfd_socket {
             deliver(path, role.as_bytes(), process.as_fd()).context("--pidfd-socket")?;
         }
-        let pid_file = self
-            .pid_file
-            .as_deref()
-            .map(|path| write_pid_file(path, pid))
-            .transpose()?;
+        let pid_file = self.pid_file.map(|path| write_pid_file(&path, pid));
+        let pid_file = pid_file.transpose()?;
         record_it()
             .inspect_err(|_| drop(pid_file.as_ref().map(|(_, path)| fs::remove_file(path))))?;
         Ok(Attached {
-            child,
+            child: spawned.child,
             process,
             foreground,
             notify: None,
@@ -171,20 +166,14 @@ fn start_relay(id: &str, listener: UnixListener, io: &mut Io) -> Result<()> {
 /// Opening `/dev/stdout` checks the owner of what is behind it, so pipes and log files become the
 /// user's. A file that is only to be read never does: its owner could make it writable.
 fn hand_over_streams(io: &Io, uid: u32) {
-    let inherited = [
-        rustix::stdio::stdin(),
-        rustix::stdio::stdout(),
-        rustix::stdio::stderr(),
-    ];
+    use rustix::stdio::{stderr, stdin, stdout};
+    let inherited = [stdin(), stdout(), stderr()];
     for (number, (replacement, inherited)) in io.stdio.iter().zip(inherited).enumerate() {
         let stream = replacement.as_ref().map_or(inherited, AsFd::as_fd);
-        let is_written = || {
-            number > 0
-                && rustix::fs::fcntl_getfl(stream)
-                    .is_ok_and(|flags| flags & OFlags::RWMODE != OFlags::RDONLY)
-        };
+        let is_writable = |flags| flags & OFlags::RWMODE != OFlags::RDONLY;
+        let is_written = || number > 0 && rustix::fs::fcntl_getfl(stream).is_ok_and(is_writable);
         if fd::kind(stream).is_ok_and(|kind| kind.is_fifo() || (kind.is_file() && is_written())) {
-            // Where the runtime may not, the descriptor itself still works.
+            // If the runtime may not change the owner, the descriptor itself still works.
             let _ = rustix::fs::fchown(stream, Some(Uid::from_raw(uid)), None);
         }
     }

@@ -7,6 +7,7 @@ use nix::unistd::Pid;
 use super::{Status, gateway, guard, network, status};
 use crate::audit::{Entry, Event};
 use crate::backend;
+use crate::store::format::VERSION;
 use crate::store::{Container, Folder, Record, Store, lease};
 use base::error::{Cause, Result, bail, ensure};
 use base::log;
@@ -18,12 +19,9 @@ use policy::abilities::OWN_LIMITS;
 const KILL_PATIENCE: Duration = Duration::from_secs(30);
 
 pub fn delete(store: &Store, id: &str, force: bool) -> Result<()> {
-    let missing = || {
-        if force {
-            Ok(())
-        } else {
-            Err(Cause::NoSuchContainer(id.into()).into())
-        }
+    let missing = || match force {
+        true => Ok(()),
+        false => Err(Cause::NoSuchContainer(id.into()).into()),
     };
     let Some(folder) = store.folder(id)? else {
         return missing();
@@ -37,22 +35,19 @@ pub fn delete(store: &Store, id: &str, force: bool) -> Result<()> {
     if !folder.lock()? {
         return missing();
     }
-    let record = match folder
-        .record_bytes()?
-        .map(|bytes| (Record::parse(&bytes), Record::format_of(&bytes)))
-    {
-        Some((Ok(record), _)) => record,
+    let Some(bytes) = folder.record_bytes()? else {
         // Nothing is made before the record is written.
-        None => return remove_folder(&folder).and_then(|()| missing()),
-        Some((Err(error), format))
-            if force && format.is_none_or(|format| format <= crate::store::format::VERSION) =>
-        {
+        return remove_folder(&folder).and_then(|()| missing());
+    };
+    let record = match Record::parse(&bytes) {
+        Ok(record) => record,
+        Err(error) if force && Record::format_of(&bytes).is_none_or(|it| it <= VERSION) => {
             log::warn(format_args!(
                 "the state of {id}: {error}. Its cgroup is unknown, and may be left"
             ));
             return remove_damaged(&folder);
         }
-        Some((Err(error), _)) => bail!("read {}/state.json: {error}", folder.path().display()),
+        Err(error) => bail!("read {}/state.json: {error}", folder.path().display()),
     };
     let container = Container { folder, record }.with_binding_limits();
     if !force && let (status @ (Status::Running | Status::Paused), _) = status(&container)? {
@@ -66,24 +61,17 @@ pub fn sweep(store: &Store, caller_of: fn(&str) -> Option<Pid>) {
     let is_over = |it: Container| {
         it.record.options.kind.is_sandbox() && matches!(status(&it), Ok((Status::Stopped, _)))
     };
-    let is_abandoned = |id: &String| {
+    let is_abandoned = |id: &&String| {
         caller_of(id).is_some_and(|pid| nix::sys::signal::kill(pid, None) == Err(nix::Error::ESRCH))
             && match store.find(id) {
                 Ok(Some(container)) => is_over(container),
                 // Its caller died before it could write the record.
-                Ok(None) => store
-                    .folder(id)
-                    .is_ok_and(|it| it.is_some_and(|it| !it.is_busy())),
+                Ok(None) => matches!(store.folder(id), Ok(Some(it)) if !it.is_busy()),
                 Err(_) => false,
             }
     };
-    for id in store
-        .ids()
-        .unwrap_or_default()
-        .into_iter()
-        .filter(is_abandoned)
-    {
-        delete(store, &id, true).unwrap_or_else(log::warn);
+    for id in store.ids().iter().flatten().filter(is_abandoned) {
+        delete(store, id, true).unwrap_or_else(log::warn);
     }
 }
 
@@ -102,9 +90,8 @@ fn destroy(container: &Container, exit_status: Option<u8>) -> Result<()> {
     entry.exit_status = exit_status
         .or_else(|| container.folder.exit_status())
         .or_else(|| guard::is_reclaimed(container).then_some(KILLED));
-    // A kill for a shared limit is counted in another's cgroup, with no word of whom it hit.
-    let is_known =
-        record.choice().guest_owner.is_none() || record.choice().backend.can(&OWN_LIMITS);
+    // A kill for a guest's shared limit is counted in the owner's cgroup, which does not say whom it hit.
+    let is_known = !record.is_member() || record.choice().backend.can(&OWN_LIMITS);
     entry.oom_killed = Some(record.cgroup.oom_kills() > 0).filter(|&was| was || is_known);
     entry.hit_process_cap = exit_status != Some(0) && record.cgroup.has_hit_process_cap();
     // Whoever knows the exit status has reaped the first process, unless that was frozen when it was killed.
@@ -133,28 +120,26 @@ fn remove(container: &Container, may_be_running: bool) -> Result<()> {
         await_exit(&init)?;
     }
     backend.destroy(container)?;
-    // Nothing can enter a pid namespace that has ended. A hook is promised that all is gone.
+    // Nothing can enter a pid namespace that has ended, so the cgroup is only released. A poststop hook,
+    // though, is promised that the cgroup is gone.
     let is_closed = !may_be_running && record.spec().creates(NamespaceKind::Pid);
     match is_closed && record.spec().hooks.poststop.is_empty() {
         true => record.cgroup.release()?,
         false => record.cgroup.destroy()?,
     }
     gateway::dismiss(container)?;
-    // Left in place, it only denies.
+    // A filter that is left in place only denies, so a failure is safe.
     network::give_back(container).unwrap_or_else(log::warn);
     guard::dismiss(container)?;
     super::volumes::give_back(container);
-    record
-        .resctrl
-        .as_ref()
-        .map_or(Ok(()), |group| group.remove())?;
+    record.resctrl.iter().try_for_each(|group| group.remove())?;
     match record.decision().ids.is_leased() {
         true => remove_folder(&container.folder),
         false => container.folder.remove(),
     }
 }
 
-/// With any lease that it names.
+/// Removes the folder, and gives back any lease that it names.
 pub(super) fn remove_folder(folder: &Folder) -> Result<()> {
     lease::give_back(folder).and_then(|()| folder.remove())
 }

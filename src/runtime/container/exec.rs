@@ -15,6 +15,7 @@ use base::log;
 use bundle::{Process, User};
 use egress::secret::{self, Secret};
 use linux::host;
+use policy::Confined;
 
 /// It takes no lock: in a paused container it waits, and `resume` has to get through.
 pub fn exec(
@@ -58,19 +59,15 @@ fn enter(
         plan: &plan,
         cgroups,
     };
-    let attached = attach.spawn(
-        container,
-        &plan,
-        "setns",
-        |io| backend.exec(container, exec, io, gate),
-        || {
-            let entry =
-                Entry::about(Event::Exec, record).showing(confined, &confined.decision().changes);
-            entry.require(record.audit_log.as_deref())
-        },
-    )?;
+    let spawn = |io| backend.exec(container, exec, io, gate);
+    let attached = attach.spawn(container, &plan, "setns", spawn, || audit(record, confined))?;
     starter.start()?;
     attached.wait().map(|it| it.engine_status())
+}
+
+fn audit(record: &Record, exec: &Confined) -> Result<()> {
+    let entry = Entry::about(Event::Exec, record).showing(exec, &exec.decision().changes);
+    entry.require(record.audit_log.as_deref())
 }
 
 /// What a process file leaves out comes from the container's first process.
@@ -94,7 +91,8 @@ fn inherit(process: &mut Process, record: &Record) {
     or(&mut process.user.umask, &first.user.umask);
 }
 
-/// For a process that the container's own init is to start: its arguments and variables, with placeholders for the container's secrets.
+/// Replaces the container's secrets with their placeholders, in the arguments and variables of a process that the
+/// container's own init is to start.
 pub fn conceal(
     container: &Container,
     args: Vec<OsString>,
@@ -105,11 +103,8 @@ pub fn conceal(
         .admit_variables(env.iter().map(|it| it.as_bytes()))
         .map_err(|error| refuse(&container.record, error))?;
     let each = |words: Vec<OsString>, hide: fn(&[Secret], &[u8]) -> Vec<u8>| {
-        Vec::from_iter(
-            words
-                .iter()
-                .map(|it| OsString::from_vec(hide(confined.secrets(), it.as_bytes()))),
-        )
+        let hide = |word: &OsString| OsString::from_vec(hide(confined.secrets(), word.as_bytes()));
+        words.iter().map(hide).collect()
     };
     Ok([each(args, secret::hide), each(env, secret::hide_variable)])
 }
@@ -120,11 +115,8 @@ pub fn admit(container: &Container, user: User) -> Result<User> {
     let admit = || {
         super::guard::ensure_watched(container)?;
         let confined = record.confined.command_of(user)?;
-        let entry =
-            Entry::about(Event::Exec, record).showing(&confined, &confined.decision().changes);
-        entry
-            .require(record.audit_log.as_deref())
-            .map(|()| confined.spec().process.clone().unwrap_or_default().user)
+        audit(record, &confined)?;
+        Ok(confined.spec().process.clone().unwrap_or_default().user)
     };
     admit().map_err(|error| refuse(record, error))
 }

@@ -28,12 +28,8 @@ impl JobControl {
     /// Stops this process, until a shell continues it or the deadline comes.
     pub fn stop(&mut self, deadline: Option<Instant>) -> Result<()> {
         let _alarm = deadline.map(continue_at).transpose()?;
-        let ending = Signals::catch(
-            ENDING_SIGNALS
-                .into_iter()
-                .flat_map(Signal::try_from)
-                .collect(),
-        )?;
+        let ending = ENDING_SIGNALS.into_iter().flat_map(Signal::try_from);
+        let ending = Signals::catch(ending.collect())?;
         let stop = SigSet::from(Signal::SIGTSTP);
         self.restore();
         loop {
@@ -45,7 +41,7 @@ impl JobControl {
             if self.0.is_none() || !is_behind {
                 return self.0.iter().try_for_each(make_raw);
             }
-            // In the background it has no terminal to give, and so goes on only to end.
+            // In the background it can't give the workload the terminal, so it goes on only if it is to end.
             let is_over = deadline.is_some_and(|it| it <= Instant::now());
             if is_over || poll::ready([poll::input(ending.as_fd())], Some(RETRY))?[0] {
                 self.0 = None;
@@ -68,7 +64,7 @@ impl Drop for JobControl {
     }
 }
 
-/// Repeats, in case it comes just before this process has stopped. Dropping it ends that.
+/// Sends SIGCONT at `time`, and repeatedly until the timer is dropped, since the first may come before the stop.
 fn continue_at(time: Instant) -> Result<Timer> {
     let wake = SigevNotify::SigevSignal {
         signal: Signal::SIGCONT,
@@ -76,10 +72,8 @@ fn continue_at(time: Instant) -> Result<Timer> {
     };
     let mut timer = Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(wake))?;
     let first = poll::until(time) + Duration::from_millis(1);
-    timer.set(
-        Expiration::IntervalDelayed(first.into(), RETRY.into()),
-        TimerSetTimeFlags::empty(),
-    )?;
+    let expiration = Expiration::IntervalDelayed(first.into(), RETRY.into());
+    timer.set(expiration, TimerSetTimeFlags::empty())?;
     Ok(timer)
 }
 

@@ -11,7 +11,7 @@ use std::fs::{self, DirBuilder};
 use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::fs::DirBuilderExt;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -25,7 +25,7 @@ use crate::backend::console::Console;
 use crate::backend::monitor::Stdio;
 use crate::backend::protocol::{LINK, Reply, Request, Session};
 use crate::store::{Container, format};
-use base::error::{Context, Error, Result, ensure};
+use base::error::{Context, Error, Result, bail, ensure};
 use base::link::greeting;
 use base::link::relay::RelayJob;
 use base::mirror::{Mirror, mirror};
@@ -62,30 +62,26 @@ impl Machine {
             Accelerator::Kvm => 30,
             Accelerator::Tcg => 180,
         };
+        let usual = Duration::from_secs(seconds);
         Self {
             folder: owner.folder.path().join(FOLDER),
-            patience: settings
-                .boot_timeout
-                .unwrap_or(Duration::from_secs(seconds)),
+            patience: settings.boot_timeout.unwrap_or(usual),
         }
     }
 
     /// The VM that a container runs in.
     pub fn of(container: &Container) -> Result<Self> {
-        Ok(Self::owned_by(
-            container.guest_owner()?.as_ref().unwrap_or(container),
-        ))
+        let owner = container.guest_owner()?;
+        Ok(Self::owned_by(owner.as_ref().unwrap_or(container)))
     }
 
     /// Boots it in the caller's cgroup and network namespace, and returns QEMU. It dies with the
     /// caller.
     pub fn boot(&self, owner: &Container, size: Size, console: &Console) -> Result<Running> {
-        DirBuilder::new()
-            .mode(0o700)
-            .create(&self.folder)
-            .context("make the microVM's folder")?;
+        let made = DirBuilder::new().mode(0o700).create(&self.folder);
+        made.context("make the microVM's folder")?;
         Export::make(&self.folder.join(EXPORT))?;
-        let listener = self.listen(EXPORT_SOCKET)?;
+        let listener = socket::listen(&self.folder, EXPORT_SOCKET)?;
         let export = socket::connect(&self.folder.join(EXPORT_SOCKET))?;
         let virtiofsd = virtiofsd::start(
             &self.folder.join("virtiofsd"),
@@ -112,12 +108,12 @@ impl Machine {
             export: export.into(),
             taps: taps::make()?,
         };
-        let qemu = qemu
-            .start(&self.folder.join("qemu"), console)
-            .context("start QEMU")?;
+        let qemu = qemu.start(&self.folder.join("qemu"), console);
+        let qemu = qemu.context("start QEMU")?;
         self.greet(&link).context("boot the microVM")?;
 
-        let (listener, console) = (self.listen(LINK)?, console.writer()?);
+        let listener = socket::listen(&self.folder, LINK)?;
+        let console = console.writer()?;
         let given = Given {
             streams: [Some(console.as_fd()); 3],
             ..Given::default()
@@ -130,22 +126,17 @@ impl Machine {
             virtiofsd.as_fd(),
         ];
         let relay = RelayJob(vec!["QEMU".into(), "virtiofsd".into()]);
-        relay
-            .spawn(&owner.record.id, given, &descriptors)?
-            .ready()?
-            .release();
+        let starting = relay.spawn(&owner.record.id, given, &descriptors)?;
+        starting.ready()?.release();
         // The guest's own clock chip counts whole seconds.
-        self.tell(&Request::SetClock(
-            SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
-        ))?;
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        self.tell(&Request::SetClock(now))?;
         Ok(qemu)
     }
 
     pub fn facts(&self) -> Result<Facts> {
-        let read = || -> Result<Facts> {
-            Ok(serde_json::from_slice(&fs::read(self.folder.join(FACTS))?)?)
-        };
-        let facts = read().context("read the microVM's record")?;
+        let bytes = fs::read(self.folder.join(FACTS)).context("read the microVM's record")?;
+        let facts: Facts = serde_json::from_slice(&bytes).context("read the microVM's record")?;
         ensure!(
             facts.protocol == greeting::VERSION,
             "the microVM speaks protocol {}, and this Stockade speaks {}. Use the release that booted it, or kill it",
@@ -178,23 +169,17 @@ impl Machine {
         self.ask(request).map(drop)
     }
 
-    fn listen(&self, name: &str) -> Result<UnixListener> {
-        socket::listen(&self.folder, name)
-    }
-
     fn greet(&self, mut link: &UnixStream) -> Result<()> {
         let mut theirs = greeting::Greeting::default();
         let deadline = Instant::now() + self.patience;
         let is_up = link.write_all(&greeting::ours()).is_ok()
-            && process::fill(link, &mut theirs, deadline).map_err(|error| {
-                match Instant::now() < deadline {
-                    true => error,
-                    false => Error::new(format!(
-                        "it took longer than {}. Raise boot_timeout under [microvm] in the policy",
-                        humantime::format_duration(self.patience)
-                    )),
-                }
-            })?;
+            && match process::fill(link, &mut theirs, deadline) {
+                Err(_) if deadline <= Instant::now() => bail!(
+                    "it took longer than {}. Raise boot_timeout under [microvm] in the policy",
+                    humantime::format_duration(self.patience)
+                ),
+                filled => filled?,
+            };
         ensure!(is_up, "it ended before its init had started");
         greeting::check(theirs, "the guest image")
             .map_err(|error| Error::new(format!("{error}. Rebuild it with `make guest-image`")))

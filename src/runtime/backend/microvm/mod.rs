@@ -58,13 +58,12 @@ pub fn programs() -> impl Iterator<Item = &'static str> {
 impl Backend for Microvm {
     fn check(&self, decision: &Decision) -> Result<()> {
         let refuse = |cause: String, fix: &str| Error::refused(decision.choice.tier, cause, fix);
-        let (settings, policy) = (&decision.microvm, decision.policy_path.display());
+        let settings = &decision.microvm;
+        let policy = decision.policy_path.display();
         let use_runsc = format!("or set backend = \"runsc\" under [tiers.untrusted] in {policy}.");
         if !cfg!(target_arch = "x86_64") || host::is_rootless() {
-            return Err(refuse(
-                "needs a microVM, and that takes root on x86-64".into(),
-                &format!("Run it there, {use_runsc}"),
-            ));
+            let cause = "needs a microVM, and that takes root on x86-64".into();
+            return Err(refuse(cause, &format!("Run it there, {use_runsc}")));
         }
         if settings.accelerator == Accelerator::Kvm {
             Processor::probe().and_then(|processor| processor.check_kvm()).map_err(|error| {
@@ -84,10 +83,8 @@ impl Backend for Microvm {
         image::check(&settings.image).map_err(|error| {
             let fix =
                 format!("Run `make guest-image install`, or set [microvm] image in {policy}.");
-            refuse(
-                format!("needs a guest image for its microVM: {error}"),
-                &fix,
-            )
+            let cause = format!("needs a guest image for its microVM: {error}");
+            refuse(cause, &fix)
         })
     }
 
@@ -119,12 +116,10 @@ impl Backend for Microvm {
         }
         let sent = tell(container, |id| Request::Kill { id, signal, all });
         // The signal itself may have ended the VM before the guest could say that it was sent.
-        sent.or_else(|error| {
-            monitor
-                .exits_within(std::time::Duration::from_secs(1))?
-                .then_some(())
-                .ok_or(error)
-        })
+        match sent {
+            Err(_) if monitor.exits_within(std::time::Duration::from_secs(1))? => Ok(()),
+            sent => sent,
+        }
     }
 
     fn pause(&self, container: &Container) -> Result<()> {
@@ -157,17 +152,15 @@ impl Backend for Microvm {
             tell(container, |id| Request::Update { id, changes })
         };
         // The guest's cgroup puts its own values back if it fails, but its answer may be what was lost.
-        let undo =
-            |_: &Error| set_in_guest(&record.spec().linux.resources).unwrap_or_else(log::warn);
+        let undo = |_: &Error| set_in_guest(record.resources()).unwrap_or_else(log::warn);
         record.cgroup.update(&size::for_host(record, changes), || {
             set_in_guest(changes).inspect_err(undo)
         })
     }
 
     fn stats(&self, container: &Container) -> Result<Stats> {
-        match Machine::of(container)?.ask(&Request::Stats {
-            id: container.record.id.clone(),
-        })? {
+        let id = container.record.id.clone();
+        match Machine::of(container)?.ask(&Request::Stats { id })? {
             Reply::Stats(stats) => Ok(*stats),
             _ => bail!("the microVM sent no statistics"),
         }
@@ -175,14 +168,9 @@ impl Backend for Microvm {
 
     fn host_limits(&self, container: &Container) -> Result<Resources> {
         let record = &container.record;
-        let is_owner = record.choice().guest_owner.is_none();
-        let vm = is_owner.then(|| Machine::owned_by(container).facts());
+        let vm = (!record.is_member()).then(|| Machine::owned_by(container).facts());
         let vm = vm.transpose()?.map(|facts| facts.size.back());
-        Ok(size::host_cgroup(
-            record,
-            &record.spec().linux.resources,
-            vm,
-        ))
+        Ok(size::host_cgroup(record, record.resources(), vm))
     }
 
     fn guest_program(&self) -> Option<&'static str> {
@@ -201,8 +189,7 @@ impl Backend for Microvm {
 
 /// The size of the VM that a container boots, unless it joins another's.
 fn own_size(record: &Record) -> Result<Option<Size>> {
-    let is_owner = record.choice().guest_owner.is_none();
-    is_owner.then(|| Size::of(record)).transpose()
+    (!record.is_member()).then(|| Size::of(record)).transpose()
 }
 
 fn tell(container: &Container, request: impl FnOnce(String) -> Request) -> Result<()> {
@@ -211,7 +198,8 @@ fn tell(container: &Container, request: impl FnOnce(String) -> Request) -> Resul
 
 /// Takes a container out of another's VM.
 fn leave(container: &Container, vm_owner: &Container) -> Result<()> {
-    let (machine, id) = (Machine::owned_by(vm_owner), &container.record.id);
+    let machine = Machine::owned_by(vm_owner);
+    let id = &container.record.id;
     if let Some(monitor) = vm_owner.folder.running()?
         && let Err(error) = machine.tell(&Request::Delete { id: id.clone() })
     {
@@ -222,8 +210,7 @@ fn leave(container: &Container, vm_owner: &Container) -> Result<()> {
         }
     }
     if machine.has_export() {
-        machine.export()?.remove(id)
-    } else {
-        Ok(())
+        machine.export()?.remove(id)?;
     }
+    Ok(())
 }

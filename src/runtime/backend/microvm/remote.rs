@@ -63,9 +63,8 @@ impl<'a> Remote<'a> {
     fn boot(&mut self, size: Size) -> Result<()> {
         let console = self.console.insert(Console::new()?);
         let hop = self.hop.insert(hop::begin()?);
-        let qemu = hop
-            .0
-            .visit(|| self.machine.boot(self.container, size, console));
+        let boot = || self.machine.boot(self.container, size, console);
+        let qemu = hop.0.visit(boot);
         self.qemu = Some(qemu.map_err(|error| console.explain(error))?);
         // CNI and older Dockers have set up the network by now, and the bundle's sysctls may name its interfaces.
         self.awaits_network = self.container.record.decision().egress.is_some() || !has_network()?;
@@ -75,46 +74,46 @@ impl<'a> Remote<'a> {
         Ok(())
     }
 
-    /// Docker 28 sets up the network only before `start`, and that is when a gateway comes. It writes its resolver
-    /// into `resolv.conf` then too, when the file is mounted already. So that address is made to work in the guest.
+    /// Gives the guest its network. Docker 28 sets that up only before `start`, which is also when a gateway starts.
+    /// Docker then writes its resolver into a `resolv.conf` that is mounted already, so that address must work in the guest.
     fn connect(&self) -> Result<()> {
         let hop = self.hop.as_ref().context("the microVM was never booted")?;
         if !hop::connect(self.container, hop)? {
             return Ok(());
         }
         let asks_docker = dns::resolv_conf(self.container.record.spec())?.is_some();
-        let requests = [Request::Network(Box::new(hop.0.visit(taps::join)?))].into_iter();
-        let mut requests = requests.chain(asks_docker.then_some(Request::Resolver));
-        requests
-            .try_for_each(|request| self.machine.tell(&request))
-            .context("set up the guest's network")
+        let tell = |request| {
+            self.machine
+                .tell(&request)
+                .context("set up the guest's network")
+        };
+        tell(Request::Network(Box::new(hop.0.visit(taps::join)?)))?;
+        if asks_docker {
+            tell(Request::Resolver)?;
+        }
+        Ok(())
     }
 
     fn share(&self) -> Result<Request> {
         let mut workload = translate::first(self.container)?;
         let server = self.machine.facts()?.virtiofsd.back().find()?;
         let server = server.or_not_running("its microVM has ended")?;
-        self.machine.export()?.add(
-            &workload.id,
-            &mut workload.spec,
-            &self.container.record.confined,
-            &server,
-        )?;
+        let confined = &self.container.record.confined;
+        let export = self.machine.export()?;
+        export.add(&workload.id, &mut workload.spec, confined, &server)?;
         Ok(Request::Create(Box::new(workload)))
     }
 
     fn session(&self) -> Result<&Session> {
-        self.session
-            .as_ref()
-            .context("the workload has not been created")
+        let session = self.session.as_ref();
+        session.context("the workload has not been created")
     }
 
     fn ask(&self, request: &Request) -> Result<Reply> {
         self.session()?.send(request)?;
         let reply = self.session()?.receive()?;
-        reply
-            .or_not_running("its microVM hung up")
-            .map_err(|error| self.explain(error))
+        let reply = reply.or_not_running("its microVM hung up");
+        reply.map_err(|error| self.explain(error))
     }
 
     /// A guest that no longer listens shows as the end of the session.
@@ -140,13 +139,11 @@ impl Guest for Remote<'_> {
         }
         // A file server with leased ids has to find its way through the export.
         rustix::process::umask(0o022.into());
+        let id = &self.container.record.id;
         let mut request = match self.purpose {
             Purpose::Owner(size) => self.boot(size).and_then(|()| self.share())?,
             Purpose::Member => self.share()?,
-            Purpose::Exec(confined) => Request::Exec(Box::new(translate::exec(
-                &self.container.record.id,
-                confined,
-            ))),
+            Purpose::Exec(confined) => Request::Exec(Box::new(translate::exec(id, confined))),
         };
         if let Request::Create(workload) | Request::Exec(workload) = &mut request {
             workload.is_merged = fd::is_same(&stdio[1], &stdio[2])?;
@@ -166,9 +163,7 @@ impl Guest for Remote<'_> {
     }
 
     fn events(&self) -> BorrowedFd<'_> {
-        self.session
-            .as_ref()
-            .map_or(self.container.folder.as_fd(), AsFd::as_fd)
+        self.lifeline().unwrap_or(self.container.folder.as_fd())
     }
 
     fn lifeline(&self) -> Option<BorrowedFd<'_>> {
@@ -182,7 +177,8 @@ impl Guest for Remote<'_> {
         }
         match (self.session()?.receive()?, self.status) {
             (Some(Reply::Exited(exit)), None) => {
-                (self.status, self.out_of_memory) = (Some(exit.status), exit.out_of_memory);
+                self.status = Some(exit.status);
+                self.out_of_memory = exit.out_of_memory;
                 Ok(None)
             }
             (Some(_), _) => bail!("the microVM sent a message that nobody asked for"),
@@ -212,9 +208,8 @@ impl Guest for Remote<'_> {
     fn before_exit(&mut self) {
         let process = self.container.record.spec().process.as_ref();
         // Where nothing may be killed, the kernel would make us wait for memory without end.
-        if !self.out_of_memory
-            || process.is_some_and(|process| process.oom_score_adj == Some(-1000))
-        {
+        let is_immune = process.is_some_and(|it| it.oom_score_adj == Some(-1000));
+        if !self.out_of_memory || is_immune {
             return;
         }
         let limit = match self.purpose {
@@ -222,12 +217,9 @@ impl Guest for Remote<'_> {
             Purpose::Member => size::host_memory(None),
             Purpose::Exec(_) => return,
         };
+        let has_ended = |qemu: &Running| qemu.exits_within(Duration::ZERO) != Ok(false);
         for _ in 0..=limit / MIB {
-            if self
-                .qemu
-                .as_ref()
-                .is_some_and(|qemu| qemu.exits_within(Duration::ZERO) != Ok(false))
-            {
+            if self.qemu.as_ref().is_some_and(has_ended) {
                 return;
             }
             std::hint::black_box(vec![1u8; MIB as usize].leak());

@@ -175,13 +175,7 @@ impl MonitorJob {
         place(starting.child.pid())?;
         starting.answer(None)?;
         let run_hooks = |(), _, pid| container.hooks().run_when_mounted(pid).map(|()| None);
-        let (child, terminal) = starting.finish(run_hooks)?;
-        Ok(Spawned {
-            child,
-            terminal,
-            namespaces: Vec::new(),
-            has_local_rule: false,
-        })
+        starting.finish(run_hooks).map(Spawned::new)
     }
 
     /// Returns the monitor's status, or why it could not begin.

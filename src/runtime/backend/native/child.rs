@@ -47,7 +47,7 @@ pub struct AtGate<'a> {
     pub reports_exec_failure: bool,
 }
 
-/// The whole life of the child. `enter` takes it into the container. It returns only on failure.
+/// The whole life of the child, which returns only on failure. `enter` takes the child into the container.
 pub fn become_workload(
     plan: &ProcessPlan,
     mut channel: Channel,
@@ -74,23 +74,18 @@ pub fn become_workload(
             at_gate,
         };
         let mut sealed = confine(plan, inside)?;
-        let hand_over = |listener| channel.tell(Need::Listener, Some(AsFd::as_fd(&listener)));
-        sealed
-            .listener
-            .take()
-            .map_or(Ok(()), hand_over)
-            .map(|()| sealed)
+        if let Some(listener) = sealed.listener.take() {
+            channel.tell(Need::Listener, Some(listener.as_fd()))?;
+        }
+        Ok(sealed)
     });
     let Err(error) = start(&gate, at_gate, &channel.conclude(sealed)?);
     gate.fail(&error);
     Some(1)
 }
 
-fn start(
-    gate: &Gate,
-    at_gate: AtGate,
-    Sealed { program, path, .. }: &Sealed,
-) -> Result<Infallible> {
+fn start(gate: &Gate, at_gate: AtGate, sealed: &Sealed) -> Result<Infallible> {
+    let Sealed { program, path, .. } = sealed;
     gate.wait()?;
     if let Some(subject) = at_gate.subject {
         subject.run_before_exec(&program.env)?;
@@ -125,10 +120,8 @@ impl<'a> Newborn<'a> {
 
     /// A terminal from the devpts in `root`, if the process is to have one.
     pub fn terminal(&self, root: &Root) -> Result<Option<Terminal>> {
-        self.plan
-            .terminal
-            .map(|size| Terminal::open(root, size))
-            .transpose()
+        let open = |size| Terminal::open(root, size);
+        self.plan.terminal.map(open).transpose()
     }
 
     /// Returns in a new child of the runtime, which is inside the pid and time namespaces that this
@@ -171,7 +164,7 @@ struct Linux<'a> {
     root: Root,
     terminal: Option<Terminal>,
     io: Io,
-    /// The first number that is none of the workload's descriptors.
+    /// The lowest descriptor number above all that the workload is to get.
     floor: RawFd,
     gate: &'a Gate,
     at_gate: AtGate<'a>,
@@ -206,12 +199,11 @@ impl Kernel for Linux<'_> {
 
     fn assume_credentials(&self) -> Result<()> {
         let warnings = self.child.plan.credentials.assume(self.child.rootless)?;
-        warnings
-            .into_iter()
-            .try_for_each(|warning| self.child.channel.warn(warning))
+        let warn = |warning| self.child.channel.warn(warning);
+        warnings.into_iter().try_for_each(warn)
     }
 
-    fn let_go(self) -> Result<()> {
+    fn shed_runtime(self) -> Result<()> {
         let [start, report] = self.gate.descriptors();
         let kept = [self.child.channel.as_fd(), start, report].map(|fd| fd.as_raw_fd());
         drop((self.child, self.root));
@@ -226,14 +218,12 @@ impl Kernel for Linux<'_> {
     }
 }
 
-/// Marking them close-on-exec is not enough: `execve` resolves its path while they are still open,
-/// and `/proc/self/fd/N` would lead out of the container (CVE-2024-21626).
+/// Closes the runtime's descriptors. Marking them close-on-exec is not enough: `execve` resolves its path
+/// while they are still open, and `/proc/self/fd/N` would lead out of the container (CVE-2024-21626).
 fn shed_descriptors(io: Io, floor: RawFd, kept: Vec<RawFd>) -> Result<()> {
-    let moved = io
-        .extra
-        .into_iter()
-        .map(|fd| rustix::io::fcntl_dupfd_cloexec(fd, floor));
-    for (number, fd) in (3 + io.preserved as RawFd..).zip(moved.collect::<Result<Vec<_>, _>>()?) {
+    let move_up = |fd| rustix::io::fcntl_dupfd_cloexec(fd, floor);
+    let moved: Result<Vec<_>, _> = io.extra.into_iter().map(move_up).collect();
+    for (number, fd) in (3 + io.preserved as RawFd..).zip(moved?) {
         sys::fd::place(fd.as_fd(), number)?;
     }
     Ok(sys::fd::keep_only(floor as u32, kept)?)

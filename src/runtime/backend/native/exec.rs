@@ -32,17 +32,7 @@ pub struct ExecLaunch<'a> {
     pub keyring: Option<CString>,
 }
 
-impl<'a> ExecLaunch<'a> {
-    pub fn new(plan: &'a ProcessPlan, init: &'a Running, cgroup: &'a Cgroup) -> Self {
-        Self {
-            plan,
-            init,
-            cgroup,
-            subject: None,
-            keyring: None,
-        }
-    }
-
+impl ExecLaunch<'_> {
     /// Returns once the process is fully confined and waits at the gate.
     pub fn spawn(&self, io: Io, gate: Gate) -> Result<Spawned> {
         match self.try_spawn(io, gate) {
@@ -54,13 +44,12 @@ impl<'a> ExecLaunch<'a> {
     fn try_spawn(&self, mut io: Io, gate: Gate) -> Result<Spawned> {
         let namespaces = namespaces::open_of(self.init, &NamespaceKind::ALL)?;
         // For a container in the host's mount namespace, no namespace leads to its root.
-        let root = || {
-            self.init
-                .inspect(|| Root::at(Path::new(&format!("/proc/{}/root", self.init.pid))))
-        };
+        let path = format!("/proc/{}/root", self.init.pid);
+        let root = || self.init.inspect(|| Root::at(path.as_ref()));
         let has_mounts = namespaces.iter().any(|it| it.kind == NamespaceKind::Mount);
         let root = (!has_mounts).then(root).transpose()?;
-        let (folder, stdio) = (self.cgroup.open()?, std::mem::take(&mut io.stdio));
+        let folder = self.cgroup.open()?;
+        let stdio = std::mem::take(&mut io.stdio);
         if let [Some(initial), _] = &self.plan.affinity {
             // The child inherits it, and so has it from before it is in the cgroup.
             tuning::set_affinity(Some(initial))?;
@@ -82,21 +71,14 @@ impl<'a> ExecLaunch<'a> {
         })?;
         self.cgroup.admit(starting.child.pid())?;
         starting.answer(None)?;
-        let (child, terminal) = starting.finish(|need, fd, pid| {
+        let serve = |need, fd, pid| {
             if let Need::Listener = need {
-                let state = self
-                    .subject
-                    .map(|it| it.state(ContainerState::Running, Some(self.init.pid)));
-                hand_to_agent(self.plan, state, pid, fd)?;
+                let state = |it: Subject| it.state(ContainerState::Running, Some(self.init.pid));
+                hand_to_agent(self.plan, self.subject.map(state), pid, fd)?;
             }
             Ok(None)
-        })?;
-        Ok(Spawned {
-            child,
-            terminal,
-            namespaces: Vec::new(),
-            has_local_rule: false,
-        })
+        };
+        starting.finish(serve).map(Spawned::new)
     }
 
     /// The process that the container can see is born only once all of this is done.
@@ -107,9 +89,8 @@ impl<'a> ExecLaunch<'a> {
         root: Option<Root>,
     ) -> Result<(Root, Option<Terminal>)> {
         child.channel.await_answer()?;
-        self.cgroup
-            .join()
-            .context("add the process to the container's cgroup")?;
+        let placed = self.cgroup.join();
+        placed.context("add the process to the container's cgroup")?;
         match &self.plan.affinity {
             [Some(_), None] => {}
             [_, cpus] => tuning::set_affinity(cpus.as_deref())?,

@@ -11,27 +11,11 @@ use bundle::NamespaceKind;
 use egress::LocalRule;
 use linux::enforce::cgroup::Cgroup;
 
-#[derive(Clone, Copy)]
-pub enum Placing<'a> {
-    /// Make this cgroup, with the plan's resources.
-    Make(&'a Cgroup),
-    /// Stay in the caller's.
-    Inherit,
-}
-
-impl<'a> Placing<'a> {
-    pub(super) fn cgroup(self) -> Option<&'a Cgroup> {
-        match self {
-            Self::Make(cgroup) => Some(cgroup),
-            Self::Inherit => None,
-        }
-    }
-}
-
 /// The caller must have no thread but that of `Io::network`, and run from a protected binary.
 pub struct Launch<'a> {
     pub plan: &'a Plan,
-    pub placing: Placing<'a>,
+    /// The cgroup to make, with the plan's resources. Without one, the process stays in the caller's.
+    pub cgroup: Option<&'a Cgroup>,
     /// Without a subject, no hooks run.
     pub at_gate: AtGate<'a>,
     /// The name of a new session keyring. Without one it keeps the caller's.
@@ -39,21 +23,20 @@ pub struct Launch<'a> {
     pub no_pivot: bool,
     /// Whether its root filesystem gets its leased ids too. A helper's has no files.
     pub maps_root: bool,
-    /// For a network that was begun early. The runtime loads it while it would otherwise wait for the process.
+    /// The rule for a network that was begun early. The runtime loads it while it waits for the process.
     pub local_rule: Option<&'a LocalRule>,
     /// Whether the process hands its user and network namespaces to the caller.
     pub hands_over_network: bool,
-
     /// Gets the process's pid before any of its requests is served.
     pub on_fork: &'a dyn Fn(Pid) -> Result<()>,
 }
 
 impl<'a> Launch<'a> {
     /// For a helper program, which dies with the caller.
-    pub fn new(plan: &'a Plan, placing: Placing<'a>) -> Self {
+    pub fn new(plan: &'a Plan, cgroup: Option<&'a Cgroup>) -> Self {
         Self {
             plan,
-            placing,
+            cgroup,
             at_gate: AtGate {
                 subject: None,
                 dies_with_caller: true,
@@ -64,7 +47,6 @@ impl<'a> Launch<'a> {
             maps_root: false,
             local_rule: None,
             hands_over_network: false,
-
             on_fork: &|_| Ok(()),
         }
     }
@@ -80,9 +62,7 @@ impl<'a> Launch<'a> {
 
     /// Whether the runtime has work to do between the mounts and the change of root.
     pub(super) fn stops_when_mounted(&self) -> bool {
-        self.at_gate
-            .subject
-            .is_some_and(|it| it.waits_when_mounted())
-            || !self.plan.net_devices.is_empty()
+        let subject = self.at_gate.subject;
+        subject.is_some_and(|it| it.waits_when_mounted()) || !self.plan.net_devices.is_empty()
     }
 }

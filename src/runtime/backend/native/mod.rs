@@ -11,7 +11,6 @@ mod need;
 mod parent;
 
 use std::ffi::CString;
-use std::os::fd::AsFd;
 use std::path::Path;
 
 use rustix::fs::{AtFlags, CWD, StatxFlags};
@@ -19,7 +18,7 @@ use rustix::mount::UnmountFlags;
 
 pub use child::AtGate;
 pub use exec::ExecLaunch;
-pub use launch::{Launch, Placing};
+pub use launch::Launch;
 
 use super::{Backend, Exec, Io, Spawned};
 use crate::plan::Plan;
@@ -48,13 +47,13 @@ impl Backend for Native {
     fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
         let record = &container.record;
         if !plan.namespaces.has(NamespaceKind::Mount) {
-            let before =
-                mount_id(&record.spec().root.path).context("examine the root filesystem")?;
-            container
-                .folder
-                .write(MOUNT_BEFORE, before.as_bytes(), 0o600)?;
+            let before = mount_id(&record.spec().root.path);
+            let before = before.context("examine the root filesystem")?;
+            let folder = &container.folder;
+            folder.write(MOUNT_BEFORE, before.as_bytes(), 0o600)?;
         }
-
+        let decision = record.decision();
+        let is_filtered = decision.egress.is_some() || decision.local.is_some();
         let launch = Launch {
             at_gate: AtGate {
                 subject: Some(container.hooks()),
@@ -64,12 +63,10 @@ impl Backend for Native {
             keyring: keyring(record),
             no_pivot: record.options.no_pivot,
             maps_root: true,
-            local_rule: record.decision().local_in_kernel(),
-            hands_over_network: (record.decision().egress.is_some()
-                || record.decision().local.is_some())
-                && !nix::unistd::geteuid().is_root(),
+            local_rule: decision.local_in_kernel(),
+            hands_over_network: is_filtered && !rustix::process::geteuid().is_root(),
             on_fork: &|pid| container.set_init(pid),
-            ..Launch::new(plan, Placing::Make(&record.cgroup))
+            ..Launch::new(plan, Some(&record.cgroup))
         };
         launch.spawn(io, gate)
     }
@@ -81,7 +78,9 @@ impl Backend for Native {
         let entry = ExecLaunch {
             subject: Some(container.hooks()),
             keyring: keyring(record),
-            ..ExecLaunch::new(exec.plan, &init, &cgroup)
+            plan: exec.plan,
+            init: &init,
+            cgroup: &cgroup,
         };
         let spawned = entry.spawn(io, gate)?;
         record.join_resctrl(spawned.child.pid())?;
@@ -89,21 +88,20 @@ impl Backend for Native {
     }
 
     fn kill(&self, container: &Container, signal: i32, all: bool) -> Result<()> {
-        let (cgroup, spec) = (&container.record.cgroup, container.record.spec());
+        let cgroup = &container.record.cgroup;
+        let has_own_pids = container.record.spec().creates(NamespaceKind::Pid);
         // Only a pid namespace of its own dies with its first process, and on cgroup v1 a frozen
         // process does not die until it is thawed.
         let is_fatal = signal == libc::SIGKILL;
-        let all = all || (is_fatal && (!spec.creates(NamespaceKind::Pid) || cgroup.is_frozen()));
+        let all = all || (is_fatal && (!has_own_pids || cgroup.is_frozen()));
         if all && !cgroup.hierarchies.is_empty() {
             cgroup.kill_all(signal)?;
             if !is_fatal {
                 return Ok(());
             }
         }
-        container
-            .folder
-            .running()?
-            .map_or(Ok(()), |init| init.signal(signal))
+        let init = container.folder.running()?;
+        init.map_or(Ok(()), |init| init.signal(signal))
     }
 
     fn destroy(&self, container: &Container) -> Result<()> {
@@ -111,10 +109,9 @@ impl Backend for Native {
         if spec.namespace(NamespaceKind::Mount).is_some() {
             return Ok(());
         }
-        let (root, before) = (&spec.root.path, container.folder.read(MOUNT_BEFORE)?);
-        if before.is_some_and(|before| {
-            !before.is_empty() && mount_id(root).is_ok_and(|now| now.as_bytes() != before)
-        }) {
+        let root = &spec.root.path;
+        let before = container.folder.read(MOUNT_BEFORE)?.unwrap_or_default();
+        if !before.is_empty() && mount_id(root).is_ok_and(|now| now.as_bytes() != before) {
             rustix::mount::unmount(root, UnmountFlags::DETACH)
                 .with_context(|| format!("unmount {}", root.display()))?;
         }
@@ -123,15 +120,11 @@ impl Backend for Native {
 }
 
 fn keyring(record: &Record) -> Option<CString> {
-    CString::new(format!("_ses.{}", record.id))
-        .ok()
-        .filter(|_| !record.options.no_new_keyring)
+    let name = CString::new(format!("_ses.{}", record.id)).ok();
+    name.filter(|_| !record.options.no_new_keyring)
 }
 
 fn mount_id(path: &Path) -> Result<String> {
-    Ok(
-        rustix::fs::statx(CWD.as_fd(), path, AtFlags::empty(), StatxFlags::MNT_ID)?
-            .stx_mnt_id
-            .to_string(),
-    )
+    let stat = rustix::fs::statx(CWD, path, AtFlags::empty(), StatxFlags::MNT_ID)?;
+    Ok(stat.stx_mnt_id.to_string())
 }

@@ -1,7 +1,6 @@
 //! What a process that is becoming a container needs of the runtime that made it.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
 
 use nix::unistd::Pid;
 use oci_spec::runtime::{ContainerProcessState, State};
@@ -37,11 +36,8 @@ pub fn hand_to_agent(
     pid: Pid,
     listener: Option<OwnedFd>,
 ) -> Result<()> {
-    let agent = plan
-        .filter
-        .as_ref()
-        .and_then(|filter| filter.listener.as_ref())
-        .context("no seccomp agent is set")?;
+    let agent = plan.filter.as_ref().and_then(|it| it.listener.as_ref());
+    let agent = agent.context("no seccomp agent is set")?;
     let mut message = ContainerProcessState::default();
     message
         .set_version(OCI_VERSION.into())
@@ -50,10 +46,7 @@ pub fn hand_to_agent(
         .set_metadata(Some(agent.metadata.clone()).filter(|metadata| !metadata.is_empty()))
         .set_state(state.context("only a container can have a seccomp agent")?);
     let listener = listener.context("the seccomp listener was lost")?;
-    socket::deliver(
-        Path::new(&agent.path),
-        &serde_json::to_vec(&message)?,
-        listener.as_fd(),
-    )
-    .context("failed to connect with seccomp agent specified in the seccomp profile")
+    let bytes = serde_json::to_vec(&message)?;
+    socket::deliver(agent.path.as_ref(), &bytes, listener.as_fd())
+        .context("failed to connect with seccomp agent specified in the seccomp profile")
 }

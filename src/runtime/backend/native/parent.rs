@@ -8,7 +8,7 @@ use nix::unistd::{Pid, Uid};
 use oci_spec::runtime::ContainerState;
 
 use super::init;
-use super::launch::{Launch, Placing};
+use super::launch::Launch;
 use super::need::{Need, hand_to_agent};
 use crate::backend::{Io, Spawned};
 use base::error::{Context, Error, Result, bail};
@@ -28,18 +28,14 @@ impl Launch<'_> {
     pub fn spawn(&self, mut io: Io, gate: Gate) -> Result<Spawned> {
         let plan = self.plan;
         let mut joined = plan.namespaces.open_joined(&NamespaceKind::ALL)?;
-        let folder = match self.placing {
-            Placing::Make(cgroup) => cgroup.prepare(&plan.resources)?,
-            Placing::Inherit => None,
-        };
+        let folder = self
+            .cgroup
+            .map_or(Ok(None), |it| it.prepare(&plan.resources))?;
         // From here on there is one thread again.
         let (network, nftables) = io.network.take().and_then(PendingNamespace::finish).unzip();
         joined.extend(network);
-        let leased = plan
-            .lease
-            .map(Leased::open)
-            .transpose()
-            .map_err(Error::unenforceable)?;
+        let leased = plan.lease.map(Leased::open).transpose();
+        let leased = leased.map_err(Error::unenforceable)?;
         let mapper = Mapper::default();
         let is_pid_1 = !self.forks_twice() && plan.namespaces.creates(NamespaceKind::Pid);
         let stdio = std::mem::take(&mut io.stdio);
@@ -75,16 +71,13 @@ impl Launch<'_> {
             }
             (Need::Idmap(index), Some(tree)) => {
                 let (source, idmap) = idmapped(self.rootfs()?, index)?;
-                let own = (leased.is_none() && idmap.ids.is_none())
-                    .then(|| Handle::of(pid, NamespaceKind::User))
-                    .transpose()?;
-                let container = leased
-                    .as_ref()
-                    .map(AsFd::as_fd)
-                    .or(own.as_ref().map(AsFd::as_fd));
-                mapper
-                    .apply(idmap, source, tree.as_fd(), container)
-                    .map(|()| None)
+                let needs_own = leased.is_none() && idmap.ids.is_none();
+                let own = needs_own.then(|| Handle::of(pid, NamespaceKind::User));
+                let own = own.transpose()?;
+                let own = own.as_ref().map(AsFd::as_fd);
+                let users = leased.as_ref().map(AsFd::as_fd).or(own);
+                mapper.apply(idmap, source, tree.as_fd(), users)?;
+                Ok(None)
             }
             (need, fd) => self.serve(need, fd, pid),
         })?;
@@ -101,36 +94,32 @@ impl Launch<'_> {
     fn may_run_ahead(&self) -> bool {
         let is_findable = |cgroup: &Cgroup| !cgroup.hierarchies.is_empty();
         let has_hooks = |subject: Subject| !subject.hooks.create_container.is_empty();
-        self.placing.cgroup().is_some_and(is_findable)
-            && !self.at_gate.subject.is_some_and(has_hooks)
+        self.cgroup.is_some_and(is_findable) && !self.at_gate.subject.is_some_and(has_hooks)
     }
 
     fn place(&self, pid: Pid) -> Result<()> {
-        match self.placing {
-            Placing::Make(cgroup) => {
-                cgroup.apply(pid, &self.plan.resources)?;
-                if self.plan.delegates_cgroup {
-                    cgroup.delegate(Uid::from_raw(self.plan.process.host_uid))?;
-                }
-                Ok(())
-            }
-            Placing::Inherit => Ok(()),
+        let Some(cgroup) = self.cgroup else {
+            return Ok(());
+        };
+        cgroup.apply(pid, &self.plan.resources)?;
+        if self.plan.delegates_cgroup {
+            cgroup.delegate(Uid::from_raw(self.plan.process.host_uid))?;
         }
+        Ok(())
     }
 
     fn serve(&self, need: Need, fd: Option<OwnedFd>, pid: Pid) -> Result<Option<OwnedFd>> {
         let namespaces = &self.plan.namespaces;
+        let subject = self.at_gate.subject;
         match need {
             Need::Mappings => {
                 if namespaces.creates(NamespaceKind::User) {
                     namespaces.ids.write(pid)?;
                 }
                 if !namespaces.time_offsets.is_empty() {
-                    std::fs::write(
-                        format!("/proc/{pid}/timens_offsets"),
-                        &namespaces.time_offsets,
-                    )
-                    .context("set linux.timeOffsets")?;
+                    let path = format!("/proc/{pid}/timens_offsets");
+                    std::fs::write(path, &namespaces.time_offsets)
+                        .context("set linux.timeOffsets")?;
                 }
             }
             Need::Held(kind) => bail!("the {kind} namespace was lost"),
@@ -139,15 +128,10 @@ impl Launch<'_> {
             Need::Idmap(_) => bail!("the mount to be id-mapped was lost"),
             Need::Mounted => {
                 move_devices(&self.plan.net_devices, pid)?;
-                self.at_gate
-                    .subject
-                    .map_or(Ok(()), |it| it.run_when_mounted(pid))?;
+                subject.map_or(Ok(()), |it| it.run_when_mounted(pid))?;
             }
             Need::Listener => {
-                let state = self
-                    .at_gate
-                    .subject
-                    .map(|it| it.state(ContainerState::Creating, Some(pid)));
+                let state = subject.map(|it| it.state(ContainerState::Creating, Some(pid)));
                 hand_to_agent(&self.plan.process, state, pid, fd)?;
             }
         }
@@ -155,10 +139,8 @@ impl Launch<'_> {
     }
 
     fn rootfs(&self) -> Result<&Rootfs> {
-        self.plan
-            .rootfs
-            .as_ref()
-            .context("the plan has no root filesystem")
+        let rootfs = self.plan.rootfs.as_ref();
+        rootfs.context("the plan has no root filesystem")
     }
 
     fn open(&self, source: Source, pid: Pid) -> Result<OwnedFd> {

@@ -6,7 +6,7 @@
 use serde_json::{Value, json};
 
 use super::served::Served;
-use super::{OWNER, is_member, launcher};
+use super::{OWNER, launcher};
 use crate::plan::Plan;
 use crate::store::Record;
 use bundle::{IdMapping, Mount, NamespaceKind, lease};
@@ -22,7 +22,7 @@ pub fn of(record: &Record, plan: &Plan, served: &Served, launcher: &[String]) ->
     if spec.creates(NamespaceKind::Pid) {
         namespaces.push(json!({"type": "pid"}));
     }
-    let annotations = if is_member(record) {
+    let annotations = if record.is_member() {
         json!({"io.kubernetes.cri.container-type": "container", "io.kubernetes.cri.sandbox-id": OWNER})
     } else {
         namespaces.push(json!({"type": "network", "path": "/proc/self/ns/net"}));

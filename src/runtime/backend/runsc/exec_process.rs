@@ -1,17 +1,16 @@
 //! Starts one more process in a running container.
 
 use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{FlockOperation, flock};
-use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::control::{Control, EVERY_CONTAINER, Task};
 use super::guest_limits::{GuestLimits, ProcessCap};
 use super::handshake::{Handshake, Order};
 use super::kill_switch::KillSwitch;
 use super::workload::{Origin, Tie, Watched};
-use super::{STARTED, connect, guest_id, launcher, process_cap};
+use super::{STARTED, connect, guest_id, launcher, process_cap, with_owner};
 use crate::backend::Exec;
 use crate::backend::monitor::Stdio;
 use crate::plan::ProcessPlan;
@@ -26,32 +25,22 @@ pub struct ExecProcess<'a> {
 impl Origin for ExecProcess<'_> {
     fn launch(&mut self, stdio: Stdio) -> Result<Watched> {
         let Self { container, exec } = *self;
-        let (control, plan) = (connect(container)?, exec.plan);
-        let cap = process_cap(container, &container.record.spec().linux.resources)?;
+        let control = connect(container)?;
+        let cap = process_cap(container, container.record.resources())?;
         let streams = stdio.each_ref().map(AsFd::as_fd);
-        // One exec at a time counts and adds itself.
-        let owner = container.guest_owner().or_not_running("find its guest")?;
-        let turn = File::open(
-            owner
-                .as_ref()
-                .unwrap_or(container)
-                .folder
-                .path()
-                .join(STARTED),
-        )
-        .or_not_running("find its guest")?;
+        // Execs take turns, so that two can't both count the threads and then take the last place.
+        let lock = with_owner(container, |owner| owner.folder.path().join(STARTED))?;
+        let turn = File::open(lock).or_not_running("find its guest")?;
         flock(&turn, FlockOperation::LockExclusive).context("wait for another exec")?;
         cap.ensure_room(control.threads(EVERY_CONTAINER)?)?;
-        let (task, handshake) = summon(&control, container, streams, Some(plan))?;
+        let (task, handshake) = start_launcher(&control, container, streams, Some(exec.plan))?;
         drop(turn);
         drop(stdio);
         let tie = Tie::Exec(KillSwitch::arm(&control, &task)?);
         let watched = Watched::new(container, task, tie)?;
         handshake.await_launcher(watched.ended())?;
-        handshake.send(
-            &launcher::request(exec.confined, cap, None),
-            watched.ended(),
-        )?;
+        let order = launcher::request(exec.confined, cap, None);
+        handshake.send(&order, watched.ended())?;
         Ok(watched)
     }
 }
@@ -63,30 +52,29 @@ pub fn set_limits(
     cap: Option<ProcessCap>,
 ) -> Result<()> {
     let control = connect(container)?;
-    let (unused, _) = pipe_with(PipeFlags::CLOEXEC).context("make a pipe")?;
-    let (task, handshake) = summon(&control, container, [unused.as_fd(); 3], None)?;
+    let (unused, _) = std::io::pipe().context("make a pipe")?;
+    let (task, handshake) = start_launcher(&control, container, [unused.as_fd(); 3], None)?;
     control.await_exit(&task)?;
     handshake.await_launcher(control.as_fd())?;
     handshake.send(&Order::SetLimits(limits, cap), control.as_fd())?;
     control.exit_status().map(drop)
 }
 
-/// Starts a launcher in the container, for `plan` or else for an order of its own.
-fn summon(
+/// Starts a launcher in the container, to become the process of `plan`, or with no plan to set limits.
+fn start_launcher(
     control: &Control,
     container: &Container,
     streams: [BorrowedFd; 3],
     plan: Option<&ProcessPlan>,
 ) -> Result<(Task, Handshake)> {
-    let pipe = || pipe_with(PipeFlags::CLOEXEC).context("make a pipe");
-    let ((their_request, request), (reports, their_reports)) = (pipe()?, pipe()?);
-    for end in [&request, &reports] {
+    let pipe = || std::io::pipe().context("make a pipe");
+    let (their_request, request) = pipe()?;
+    let (reports, their_reports) = pipe()?;
+    for end in [request.as_fd(), reports.as_fd()] {
         rustix::io::ioctl_fionbio(end, true).context("set up a pipe")?;
     }
-    let folder = container
-        .folder
-        .read(STARTED)?
-        .ok_or(Cause::NotRunning(None))?;
+    let folder = container.folder.read(STARTED)?;
+    let folder = folder.ok_or(Cause::NotRunning(None))?;
     let command = launcher::command(&String::from_utf8_lossy(&folder));
     let files = [
         &streams[..],
@@ -98,6 +86,6 @@ fn summon(
     let capabilities = launcher::capabilities(kept.unwrap_or_default());
     let terminal = plan.is_some_and(|it| it.terminal.is_some());
     let task = control.execute(&id, &command, capabilities, &files, terminal)?;
-    let (request, reports) = (request.into(), reports.into());
+    let [request, reports] = [OwnedFd::from(request), reports.into()].map(File::from);
     Ok((task, Handshake { request, reports }))
 }

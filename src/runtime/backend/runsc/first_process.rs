@@ -1,12 +1,11 @@
 //! Starts a container's first process, in a new guest or in its pod's.
 
 use std::fs::{self, DirBuilder, File};
-
 use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use nix::sys::stat::Mode;
+use rustix::fs::{CWD, Mode};
 
 use super::control::Task;
 use super::guest_limits::GuestLimits;
@@ -14,14 +13,13 @@ use super::handshake::{Handshake, REPORTS, REQUEST, Setup};
 use super::program::{self, Program, locate, refuse_impostor};
 use super::served::Served;
 use super::workload::{Origin, Tie, Watched};
-use super::{
-    STARTED, config, connect, folder, guest_id, guest_root, is_member, launcher, process_cap,
-};
+use super::{STARTED, config, connect, folder, guest_id, guest_root, launcher, process_cap};
 use crate::backend::monitor::{Stdio, hop};
 use crate::plan::Plan;
 use crate::store::Container;
 use base::error::{Context, Error, Result};
 use base::input;
+use bundle::Mount;
 use linux::host;
 use linux::network::dns;
 use linux::network::hop::has_network;
@@ -46,16 +44,14 @@ impl<'a> FirstProcess<'a> {
         let runsc = locate(container.record.decision())?;
         // With a name that it could predict, an image could have a volume mounted over the launcher.
         let inside = format!("/dev/.stockade-{:x}", u64::from_ne_bytes(host::random()?));
+        // Since May 2026, runsc refuses a path that passes through a link, such as /var/run.
+        let state = container.store()?.real_path(&container.record.id)?;
         Ok(Self {
             inside,
             container,
             plan,
             runsc,
-            // Since May 2026, runsc refuses a path that passes through a link, such as /var/run.
-            folder: container
-                .store()?
-                .real_path(&container.record.id)?
-                .join(super::FOLDER),
+            folder: state.join(super::FOLDER),
             served: None,
         })
     }
@@ -80,24 +76,21 @@ impl<'a> FirstProcess<'a> {
     fn program<'b>(&'b self, stdio: &'b Stdio, networked: bool) -> Program<'b> {
         let record = &self.container.record;
         // An engine copies files into a writable root while the container runs. Nobody does so to a sandbox's.
-        let access = if record.spec().root.readonly || record.options.kind.is_sandbox() {
-            "exclusive"
+        let is_exclusive = record.spec().root.readonly || record.options.kind.is_sandbox();
+        let access = if is_exclusive { "exclusive" } else { "shared" };
+        // Writes must reach the root filesystem, where an engine keeps them, unless the root ends with the guest.
+        let overlay = if record.has_root_in_guest() {
+            "root:self"
         } else {
-            "shared"
+            "none"
         };
+        let memory = record.resources().binding().memory;
         let flags = vec![
             format!("--platform={:?}", record.decision().runsc.platform).to_lowercase(),
             format!("--file-access={access}"),
-            // Otherwise writes must reach the root filesystem, where the engine keeps them.
-            format!(
-                "--overlay2={}",
-                if record.has_root_in_guest() {
-                    "root:self"
-                } else {
-                    "none"
-                }
-            ),
-            // Without it the guest's kernel runs as nobody and can't open a file of the host, which takes a second id.
+            format!("--overlay2={overlay}"),
+            // Without directfs the guest's kernel runs as nobody and can't open the host's files. That takes a
+            // second id, which an ordinary user lacks.
             format!("--directfs={}", record.confined.is_rootless_guest()),
             format!("--network={}", if networked { "sandbox" } else { "none" }),
         ];
@@ -106,13 +99,7 @@ impl<'a> FirstProcess<'a> {
             folder: &self.folder,
             flags,
             stdio,
-            memory: record
-                .spec()
-                .linux
-                .resources
-                .binding()
-                .memory
-                .filter(|_| !is_member(record)),
+            memory: memory.filter(|_| !record.is_member()),
         }
     }
 
@@ -121,9 +108,8 @@ impl<'a> FirstProcess<'a> {
         let alone = || self.program(stdio, false).run(&["run", "--detach", id]);
         let runsc = self.program(stdio, true);
         let networked = || {
-            runsc
-                .run(&["create", id])
-                .and_then(|()| runsc.start_networked(id))
+            runsc.run(&["create", id])?;
+            runsc.start_networked(id)
         };
         if !has_network()? {
             return alone();
@@ -137,12 +123,11 @@ impl<'a> FirstProcess<'a> {
     }
 
     fn join_pod(&self, id: &str, stdio: &Stdio) -> Result<()> {
-        let guest = self
-            .container
-            .guest_owner()?
-            .context("the container has no guest")?;
+        let guest = self.container.guest_owner()?;
+        let guest = guest.context("the container has no guest")?;
         borrow_state(&folder(&guest), &self.folder).or_not_running("find its guest")?;
-        let (runsc, control) = (self.program(stdio, true), connect(self.container)?);
+        let runsc = self.program(stdio, true);
+        let control = connect(self.container)?;
         runsc.run(&["create", id])?;
         if self.plan.process.terminal.is_some() {
             // runsc would only take a terminal that it made itself, and the engine has ours already.
@@ -154,10 +139,11 @@ impl<'a> FirstProcess<'a> {
 
     /// Brings the launcher up. No code of the workload has run yet.
     fn reach_launcher(&self, served: &mut Served, stdio: Stdio) -> Result<(Watched, Handshake)> {
-        let (container, id) = (self.container, guest_id(&self.container.record));
+        let container = self.container;
+        let id = guest_id(&container.record);
         self.write_config(served)?;
         let handshake = open_pipes(&served.path(LAUNCHER)).context("open the launcher's pipes")?;
-        let tie = if is_member(&container.record) {
+        let tie = if container.record.is_member() {
             self.join_pod(&id, &stdio).map(|()| Tie::Member)?
         } else {
             self.boot(&id, &stdio)?;
@@ -175,22 +161,20 @@ impl Origin for FirstProcess<'_> {
         // The monitor has a pid namespace of its own, and runsc looks there for the processes that it makes.
         program::mount_proc("/proc".as_ref())?;
         // Whoever can reach the guest's socket controls it.
-        DirBuilder::new()
-            .mode(0o700)
-            .create(&self.folder)
-            .with_context(|| format!("make {}", self.folder.display()))?;
+        let made = DirBuilder::new().mode(0o700).create(&self.folder);
+        made.with_context(|| format!("make {}", self.folder.display()))?;
         let served = Served::build(self.folder.join("stage"), self.plan)?;
-        served.expose_read_only(
-            &format!("{LAUNCHER}/{}", launcher::BINARY),
-            &host::own_binary()?,
-        )?;
+        let binary = format!("{LAUNCHER}/{}", launcher::BINARY);
+        served.expose_read_only(&binary, &host::own_binary()?)?;
         for name in [REQUEST, REPORTS] {
-            let (path, owner) = (served.path(LAUNCHER).join(name), served.owner);
-            nix::unistd::mkfifo(&path, Mode::S_IRUSR | Mode::S_IWUSR)
-                .and_then(|()| nix::unistd::chown(&path, Some(owner.into()), Some(owner.into())))
+            let path = served.path(LAUNCHER).join(name);
+            let owner = Some(served.owner);
+            rustix::fs::mkfifoat(CWD, &path, Mode::RUSR | Mode::WUSR)
+                .map_err(Into::into)
+                .and_then(|()| std::os::unix::fs::chown(&path, owner, owner))
                 .context("make the launcher's pipes")?;
         }
-        // runsc would leave them to a file server with leased ids.
+        // Otherwise the file server, which has leased ids, would keep the host's groups.
         if self.plan.lease.is_some() {
             rustix::thread::set_thread_groups(&[]).context("drop the host's groups")?;
         }
@@ -200,10 +184,8 @@ impl Origin for FirstProcess<'_> {
 
     fn launch(&mut self, stdio: Stdio) -> Result<Watched> {
         let record = &self.container.record;
-        let mut served = self
-            .served
-            .take()
-            .context("the container was never created")?;
+        let served = self.served.take();
+        let mut served = served.context("the container was never created")?;
         let reached = self.reach_launcher(&mut served, stdio);
         let (watched, handshake) = reached.map_err(|error| {
             if error.is_refusal() {
@@ -214,57 +196,40 @@ impl Origin for FirstProcess<'_> {
                 let why = format!(
                     "runs on gVisor, which takes about 230 binds, and failed with {binds}: {error}"
                 );
-                return Error::refused(
-                    record.choice().tier,
-                    why,
-                    "Bind a folder that holds several of them.",
-                );
+                let fix = "Bind a folder that holds several of them.";
+                return Error::refused(record.choice().tier, why, fix);
             }
             refuse_impostor(&self.runsc, record.decision()).unwrap_or(error.unenforceable())
         })?;
-        // `update` may have changed them since `create`.
-        let now = self
-            .container
-            .reload()?
-            .context("the container was deleted")?;
-        let limits = &now.spec().linux.resources;
+        // `update` may have changed the limits since `create`.
+        let now = self.container.reload()?;
+        let now = now.context("the container was deleted")?;
+        let limits = now.resources();
         let cap = process_cap(self.container, limits)?;
+        let is_queues = |it: &Mount| it.kind == "mqueue" && it.destination == *guest_root::QUEUES;
+        let places = || served.mounts.iter().map(|it| &it.destination);
         let setup = Setup {
             id: record.id.clone(),
             bundle: record.bundle.clone(),
             limits: GuestLimits::of(limits),
             sysctls: self.plan.sysctls.clone(),
-            mounts_queues: record
-                .spec()
-                .mounts
-                .iter()
-                .any(|it| it.kind == "mqueue" && it.destination == *guest_root::QUEUES),
-            owns_proc: !served
-                .mounts
-                .iter()
-                .any(|it| it.destination.is_within("/proc")),
-            mounts_tmp: served
-                .mounts
-                .iter()
-                .any(|mount| mount.destination == *"/tmp"),
+            mounts_queues: record.spec().mounts.iter().any(is_queues),
+            owns_proc: !places().any(|it| it.is_within("/proc")),
+            mounts_tmp: places().any(|it| it == "/tmp"),
         };
-
-        handshake.send(
-            &launcher::request(&record.confined, cap, Some(setup)),
-            watched.ended(),
-        )?;
+        let order = launcher::request(&record.confined, cap, Some(setup));
+        handshake.send(&order, watched.ended())?;
         for name in [REQUEST, REPORTS] {
             fs::remove_file(served.path(LAUNCHER).join(name))
                 .context("remove the launcher's pipes")?;
         }
-        self.container
-            .folder
-            .replace(STARTED, self.inside.as_bytes())?;
+        let folder = &self.container.folder;
+        folder.replace(STARTED, self.inside.as_bytes())?;
         Ok(watched)
     }
 }
 
-/// Opening a FIFO for both reading and writing does not wait for the launcher. One that has had no
+/// Opening a FIFO for both reading and writing does not wait for the launcher. A FIFO that has had no
 /// writer yet does not poll as closed.
 fn open_pipes(folder: &Path) -> std::io::Result<Handshake> {
     let open = |name, write| {
@@ -291,9 +256,8 @@ fn borrow_state(guest: &Path, member: &Path) -> Result<()> {
             Some("state") => {
                 // The guest's pid means nothing in the member's pid namespace. runsc asks only that it lives.
                 let mut state: serde_json::Value = input::read_path(&from, input::MIB)?.parse()?;
-                *state
-                    .pointer_mut("/sandbox/pid")
-                    .context("runsc's state has no pid")? = 1.into();
+                let pid = state.pointer_mut("/sandbox/pid");
+                *pid.context("runsc's state has no pid")? = 1.into();
                 fs::write(to, state.to_string())?;
             }
             _ => {}

@@ -44,7 +44,7 @@ pub struct Launch {
     /// Only what applies inside the guest. For an exec, only what applies to a process.
     pub spec: Spec,
     pub process_cap: ProcessCap,
-    /// The quota that binds it.
+    /// The CPU quota that binds the process, as a number of CPUs.
     #[serde(default)]
     pub cpus: Option<f64>,
     /// What only a container's first process does.
@@ -84,21 +84,16 @@ pub struct Handshake {
 impl Handshake {
     /// `ended` is readable if the launcher has died.
     pub fn await_launcher(&self, ended: BorrowedFd) -> Result<()> {
-        await_ready(
-            poll::input(self.reports.as_fd()),
-            Some(ended),
-            Some(Instant::now()),
-        )?;
+        let reports = poll::input(self.reports.as_fd());
+        await_ready(reports, Some(ended), Some(Instant::now()))?;
         let mut first = [0];
-        let present = (&self.reports)
-            .read(&mut first)
-            .is_ok_and(|count| count == 1 && first == [PRESENT]);
+        let present = matches!((&self.reports).read(&mut first), Ok(1)) && first == [PRESENT];
         ensure!(present, "Stockade's launcher did not start in gVisor");
         Ok(())
     }
 
     /// Returns once the order is done, or the workload has been executed.
-    pub fn send(self, order: &Order, ended: BorrowedFd) -> Result<()> {
+    pub fn send(mut self, order: &Order, ended: BorrowedFd) -> Result<()> {
         // A hook may take as long as it likes.
         let has_hooks = matches!(order, Order::Launch(request) if !request.spec.hooks.start_container.is_empty());
         let since = (!has_hooks).then(Instant::now);
@@ -106,19 +101,17 @@ impl Handshake {
         let mut rest = &bytes[..];
         while !rest.is_empty() {
             await_ready(poll::room(self.request.as_fd()), Some(ended), since)?;
-            rest = &rest[(&self.request)
-                .write(rest)
-                .context("instruct the launcher")?..];
+            let count = self.request.write(rest).context("instruct the launcher")?;
+            rest = &rest[count..];
         }
         drop(self.request);
 
-        let (mut reports, mut chunk) = (Vec::new(), [0; 1024]);
+        let mut reports = Vec::new();
+        let mut chunk = [0; 1024];
         loop {
             await_ready(poll::input(self.reports.as_fd()), None, since)?;
-            match (&self.reports)
-                .read(&mut chunk)
-                .context("hear from the launcher")?
-            {
+            let count = self.reports.read(&mut chunk);
+            match count.context("hear from the launcher")? {
                 0 => return conclude(&reports),
                 count => reports.extend(&chunk[..count]),
             }

@@ -27,7 +27,7 @@ use bundle::{ContainerPath, Spec};
 use linux::enforce::credentials::Capabilities;
 use linux::enforce::landlock;
 use linux::enforce::passwd::Passwd;
-use linux::enforce::rlimits::{self};
+use linux::enforce::rlimits;
 use linux::hooks::Subject;
 use policy::Confined;
 
@@ -56,10 +56,9 @@ pub(super) fn capabilities(kept: Capabilities) -> u64 {
         CAP_SYS_ADMIN,
         CAP_SYS_RESOURCE,
     ];
+    let own = own.iter().fold(0, |mask, it| mask | it.bitmask());
     // runsc allows no raw sockets.
-    own.iter().fold(kept.bounding | kept.permitted, |mask, it| {
-        mask | it.bitmask()
-    }) & !CAP_NET_RAW.bitmask()
+    (own | kept.bounding | kept.permitted) & !CAP_NET_RAW.bitmask()
 }
 
 /// What the launcher is told. The guest learns nothing of the host that it has no use for.
@@ -77,41 +76,37 @@ pub(super) fn request(confined: &Confined, process_cap: ProcessCap, setup: Optio
             spec.annotations = whole.annotations.clone();
         }
     }
+    let own_limits = whole.linux.resources.binding();
     Order::Launch(Box::new(Launch {
         process: whole.process.clone().unwrap_or_default(),
         layers: Mirror::of(confined.layers()),
         spec,
         process_cap,
         setup,
-        cpus: confined
-            .decision()
-            .guest_limits
-            .unwrap_or(whole.linux.resources.binding())
-            .cpus,
+        cpus: confined.decision().guest_limits.unwrap_or(own_limits).cpus,
     }))
 }
 
 pub fn main(folder: Option<&Path>) -> Result<u8> {
     let (orders, mut reports) = open_pipes(folder)?;
     prctl::set_dumpable(false).context("become non-dumpable")?;
-    reports
-        .write_all(&[handshake::PRESENT])
-        .context("report to the monitor")?;
-    let outcome = match serde_json::from_reader(BufReader::new(orders))
-        .context("read the monitor's request")
-    {
-        Ok(Order::Launch(request)) => launch(*request, &reports).map(drop),
-        Ok(Order::SetLimits(limits, cap)) => cap
-            .map_or(Ok(()), ProcessCap::impose)
-            .and_then(|()| limits.show_again()),
-        Err(error) => Err(error),
-    };
-    let status = outcome.is_err().into();
-    report(
-        &reports,
-        &outcome.map_or_else(|error| Report::Failed((&error).into()), |()| Report::Done),
-    )?;
-    Ok(status)
+    let announced = reports.write_all(&[handshake::PRESENT]);
+    announced.context("report to the monitor")?;
+    match obey(orders, &reports) {
+        Ok(()) => report(&reports, &Report::Done).map(|()| 0),
+        Err(error) => report(&reports, &Report::Failed((&error).into())).map(|()| 1),
+    }
+}
+
+fn obey(orders: File, reports: &File) -> Result<()> {
+    let order = serde_json::from_reader(BufReader::new(orders));
+    match order.context("read the monitor's request")? {
+        Order::Launch(request) => launch(*request, reports).map(drop),
+        Order::SetLimits(limits, cap) => {
+            cap.map_or(Ok(()), ProcessCap::impose)?;
+            limits.show_again()
+        }
+    }
 }
 
 fn launch(mut request: Launch, reports: &File) -> Result<Infallible> {
@@ -128,22 +123,16 @@ fn launch(mut request: Launch, reports: &File) -> Result<Infallible> {
     request.cpus.map_or(Ok(()), guest_limits::show_cpus)?;
     request.process_cap.add_to(&mut plan.rlimits);
     rlimits::make_room(&plan.rlimits).map_err(Error::unenforceable)?;
-    let Sealed { program, path, .. } = confine(
-        &plan,
-        Gvisor {
-            plan: &plan,
-            reports,
-        },
-    )?;
+    let plan = &plan;
+    let Sealed { program, path, .. } = confine(plan, Gvisor { plan, reports })?;
     if let Some(Setup { id, bundle, .. }) = &request.setup {
-        let (annotations, hooks) = (&request.spec.annotations, &request.spec.hooks);
-        Subject {
+        let subject = Subject {
             id,
             bundle,
-            annotations,
-            hooks,
-        }
-        .run_before_exec(&program.env)?;
+            annotations: &request.spec.annotations,
+            hooks: &request.spec.hooks,
+        };
+        subject.run_before_exec(&program.env)?;
     }
     report(reports, &Report::Done)?;
     program.execute(&path)
@@ -178,10 +167,8 @@ impl Kernel for Gvisor<'_> {
         use rustix::stdio::{stderr, stdin, stdout};
         let user = &self.plan.credentials;
         let give = |stream| std::os::unix::fs::fchown(stream, Some(user.uid), Some(user.gid));
-        [stdin(), stdout(), stderr()]
-            .into_iter()
-            .try_for_each(give)
-            .context("give the standard streams to the user")
+        let given = [stdin(), stdout(), stderr()].into_iter().try_for_each(give);
+        given.context("give the standard streams to the user")
     }
 
     /// gVisor has no `openat2`, and this process is inside the root already.
@@ -193,14 +180,14 @@ impl Kernel for Gvisor<'_> {
                     rustix::fs::open(path, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
                 input::read_bytes(File::from(file), Passwd::SIZE_LIMIT).map(Passwd::from)
             }
-            Ok(found) if !found.file_type().is_char_device() => Err(Error::new(
-                "the container's /etc/passwd is not a regular file",
-            )),
+            Ok(found) if !found.file_type().is_char_device() => {
+                bail!("the container's /etc/passwd is not a regular file")
+            }
             _ => Ok(Vec::new().into()),
         }
     }
 
-    /// The policy has removed them.
+    /// gVisor has no AppArmor or SELinux, so the policy has removed the labels.
     fn label(&self) -> Result<()> {
         Ok(())
     }
@@ -214,20 +201,20 @@ impl Kernel for Gvisor<'_> {
     }
 
     fn assume_credentials(&self) -> Result<()> {
-        let (mut credentials, mut warnings) = (self.plan.credentials.clone(), Vec::new());
+        let warn = |text| report(self.reports, &Report::Warning(text));
+        let mut credentials = self.plan.credentials.clone();
+        let mut warnings = Vec::new();
         let sets = &mut credentials.capabilities;
         if sets.inheritable != 0 && rustix::thread::clear_ambient_capability_set().is_err() {
             warnings.push("this gVisor has no ambient capabilities, so only root keeps any".into());
             (sets.inheritable, sets.ambient) = (0, 0);
         }
         warnings.extend(credentials.assume(false)?);
-        warnings
-            .into_iter()
-            .try_for_each(|warning| report(self.reports, &Report::Warning(warning)))
+        warnings.into_iter().try_for_each(warn)
     }
 
     /// It has only its two pipes, which are the guest's own and close on exec.
-    fn let_go(self) -> Result<()> {
+    fn shed_runtime(self) -> Result<()> {
         Ok(())
     }
 }

@@ -14,9 +14,8 @@ mod first_process;
 mod guest_limits;
 mod guest_root;
 mod handshake;
-pub mod launcher;
-
 mod kill_switch;
+pub mod launcher;
 mod program;
 mod served;
 mod stall;
@@ -70,37 +69,30 @@ impl Backend for Runsc {
     }
 
     fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
-        if host::is_rootless() && !container.record.confined.is_rootless_guest() {
+        let record = &container.record;
+        if host::is_rootless() && !record.confined.is_rootless_guest() {
             let fix = "Use `stockade do` or `stockade sandbox`, or give the bundle a user namespace that maps only root, to you.";
-            return Err(Error::refused(
-                container.record.choice().tier,
-                "needs root to run gVisor with this bundle",
-                fix,
-            ));
+            let why = "needs root to run gVisor with this bundle";
+            return Err(Error::refused(record.choice().tier, why, fix));
         }
         check_pod(container)?;
-        // `start` looks again. By then the network has this guest's rule, which would go on binding its owner.
-        if !host::is_rootless() && !is_member(&container.record) {
-            check_network(&container.record, |path| {
+        // `start` checks this too. But by then the network would have this guest's local rule, which would go on
+        // binding the process that owns the network.
+        if !host::is_rootless() && !record.is_member() {
+            check_network(record, |path| {
                 Handle::open(NamespaceKind::Network, path)?.visit(has_network)
             })?;
         }
-        let mut resources = host_limits(&container.record, &plan.resources);
-        if container.record.decision().runsc.platform == Platform::Kvm {
+        let mut resources = host_limits(record, &plan.resources);
+        if record.decision().runsc.platform == Platform::Kvm {
             let kvm = DeviceRule::allowing("c", Some(10), Some(232), "rw");
             resources.devices.push(kvm);
         }
         // runsc's processes outlive the commands that make them, so no parent-death signal reaches them. But
         // the kernel ends all of a pid namespace with its first process, which is the monitor. A member of
         // another's guest has only its file server there, and gVisor ends a container that has lost that.
-        monitor::create(
-            container,
-            plan,
-            &resources,
-            CloneFlags::CLONE_NEWPID,
-            io,
-            gate,
-        )
+        let namespaces = CloneFlags::CLONE_NEWPID;
+        monitor::create(container, plan, &resources, namespaces, io, gate)
     }
 
     fn exec(&self, container: &Container, exec: Exec, io: Io, gate: Gate) -> Result<Spawned> {
@@ -122,8 +114,8 @@ impl Backend for Runsc {
     fn kill(&self, container: &Container, signal: i32, all: bool) -> Result<()> {
         let cgroup = &container.record.cgroup;
         if signal == libc::SIGKILL {
-            // This asks nothing of the guest. One that is another container's ends this one's
-            // processes when their file server dies.
+            // This needs no help from the guest. In a shared guest, gVisor ends a member's processes when
+            // that member's file server dies.
             cgroup.kill_all(signal)?;
         }
         let Some(monitor) = container.folder.running()? else {
@@ -133,10 +125,9 @@ impl Backend for Runsc {
         if is_forwardable || !has_started(container) || cgroup.is_frozen() {
             return monitor.signal(signal);
         }
-        let to = if all {
-            Delivery::Container
-        } else {
-            Delivery::Process
+        let to = match all {
+            true => Delivery::Container,
+            false => Delivery::Process,
         };
         connect(container)?.signal(&Task::first(guest_id(&container.record)), signal, to)
     }
@@ -144,7 +135,7 @@ impl Backend for Runsc {
     /// SIGSTOP is all that gVisor has for one container of a guest, and a workload can undo it.
     fn pause(&self, container: &Container) -> Result<()> {
         ensure!(
-            !is_member(&container.record),
+            !container.record.is_member(),
             "gVisor can pause only a whole sandbox: pause its first container"
         );
         container.record.cgroup.freeze()
@@ -152,15 +143,15 @@ impl Backend for Runsc {
 
     fn update(&self, container: &Container, changes: &Resources) -> Result<()> {
         let record = &container.record;
-        let (changes, is_frozen) = (changes.limits(), record.cgroup.is_frozen());
-        let moves_cap =
-            changes.pids.limit.is_some() && changes.pids != record.spec().linux.resources.pids;
+        let changes = changes.limits();
+        let is_frozen = record.cgroup.is_frozen();
+        let moves_cap = changes.pids.limit.is_some() && changes.pids != record.resources().pids;
         ensure!(
             !(is_frozen && moves_cap),
             "cannot change the process cap of a paused gVisor container: resume it first"
         );
         ensure!(
-            !(is_member(record) && moves_cap),
+            !(record.is_member() && moves_cap),
             "the containers of a gVisor guest share one process cap: update the first"
         );
         let set_in_guest = |limits: &Resources| {
@@ -171,29 +162,29 @@ impl Backend for Runsc {
             if !has_started(container) || is_frozen {
                 return Ok(());
             }
-            // It may have got half way. The tier has given each of the guest's limits a value.
-            let mut before = record.spec().linux.resources.limits();
+            // A failed change may be half made, so it is undone. That is complete, since the tier sets every limit.
+            let mut before = record.resources().limits();
             before.cpu.period = Some(before.cpu.period());
             set_in_guest(&changes).inspect_err(|_| set_in_guest(&before).unwrap_or_else(log::warn))
         })
     }
 
-    /// Of the whole guest, which is all that the host can tell apart and all that the limits bind.
+    /// The figures are those of the whole guest, since the host can't tell its containers apart.
     fn stats(&self, container: &Container) -> Result<Stats> {
-        let owner = container.guest_owner().or_not_running("find its guest")?;
-        let container = owner.as_ref().unwrap_or(container);
-        let record = &container.record;
-        let mut stats = record.cgroup.stats()?;
-        if has_started(container) && !record.cgroup.is_frozen() {
-            let threads = connect(container)?.threads(control::EVERY_CONTAINER)?;
-            stats.set_pids(threads, record.spec().linux.resources.pids.limit);
-        }
-        Ok(stats)
+        with_owner(container, |owner| {
+            let record = &owner.record;
+            let mut stats = record.cgroup.stats()?;
+            if has_started(owner) && !record.cgroup.is_frozen() {
+                let threads = connect(owner)?.threads(control::EVERY_CONTAINER)?;
+                stats.set_pids(threads, record.resources().pids.limit);
+            }
+            Ok(stats)
+        })?
     }
 
     fn host_limits(&self, container: &Container) -> Result<Resources> {
         let record = &container.record;
-        Ok(host_limits(record, &record.spec().linux.resources.limits()))
+        Ok(host_limits(record, &record.resources().limits()))
     }
 
     fn status_after_oom_kill(&self) -> Option<u8> {
@@ -207,7 +198,7 @@ impl Backend for Runsc {
     /// A guest goes with its owner's cgroup. Any other container has to be taken out of it.
     fn destroy(&self, container: &Container) -> Result<()> {
         container.record.cgroup.kill_all(libc::SIGKILL)?;
-        if !is_member(&container.record) {
+        if !container.record.is_member() {
             // The engine may have removed the namespace, or what was in it.
             monitor::hop::give_back(container).unwrap_or_else(log::warn);
             return Ok(());
@@ -243,7 +234,8 @@ fn check_network(record: &Record, has_network: impl FnOnce(&Path) -> Result<bool
 
 /// The guest that a container joins has to be there, with the same network.
 fn check_pod(container: &Container) -> Result<()> {
-    let (record, spec) = (&container.record, container.record.spec());
+    let record = &container.record;
+    let spec = record.spec();
     let Some(guest) = container.guest_owner()? else {
         return Ok(());
     };
@@ -253,7 +245,7 @@ fn check_pod(container: &Container) -> Result<()> {
         "the container {} has not been started",
         guest.record.id
     );
-    if spec.linux.resources.pids.limit < guest.record.spec().linux.resources.pids.limit {
+    if spec.linux.resources.pids.limit < guest.record.resources().pids.limit {
         return refuse(
             record,
             "give one container a lower process cap than its pod's first container has",
@@ -275,10 +267,8 @@ fn check_pod(container: &Container) -> Result<()> {
         ));
     }
     let network = spec.joined(NamespaceKind::Network);
-    let network = network
-        .map(|path| Handle::open(NamespaceKind::Network, path)?.inode())
-        .transpose()?;
-    if network != inode_of(owner.pid, NamespaceKind::Network) {
+    let network = network.map(|path| Handle::open(NamespaceKind::Network, path)?.inode());
+    if network.transpose()? != inode_of(owner.pid, NamespaceKind::Network) {
         return refuse(
             record,
             "give two networks to containers that share a guest",
@@ -288,16 +278,13 @@ fn check_pod(container: &Container) -> Result<()> {
     Ok(())
 }
 
-/// The workload's limits with gVisor's own needs added. One that is unset stays so, which suits an update.
+/// The workload's limits with gVisor's own needs added. An unset limit stays unset, as an update needs.
 fn host_limits(record: &Record, limits: &Resources) -> Resources {
     /// The kernel takes no larger `pids.max`.
     const MOST: i64 = 4 << 20;
     // The tier's cap, which no update can pass.
-    let ceiling = record
-        .decision()
-        .rules
-        .as_ref()
-        .map_or(MOST, |rules| rules.pids_max.into());
+    let rules = record.decision().rules.as_ref();
+    let ceiling = rules.map_or(MOST, |rules| rules.pids_max.into());
     let threads = HOST_THREADS_BASE + HOST_THREADS_EACH * ceiling;
     let mut host = limits.clone();
     for limit in [&mut host.memory.limit, &mut host.memory.swap] {
@@ -309,25 +296,17 @@ fn host_limits(record: &Record, limits: &Resources) -> Resources {
     host
 }
 
-/// Whether the container runs in another one's guest.
-fn is_member(record: &Record) -> bool {
-    record.choice().guest_owner.is_some()
-}
-
-/// Looks at the record of the container that owns the guest.
-fn with_owner<T>(container: &Container, look: impl FnOnce(&Record) -> T) -> Result<T> {
+/// Looks at the container that owns the guest.
+fn with_owner<T>(container: &Container, look: impl FnOnce(&Container) -> T) -> Result<T> {
     let guest = container.guest_owner().or_not_running("find its guest")?;
-    Ok(look(&guest.as_ref().unwrap_or(container).record))
+    Ok(look(guest.as_ref().unwrap_or(container)))
 }
 
 /// `own` is what the container's limits are now.
 fn process_cap(container: &Container, own: &Resources) -> Result<ProcessCap> {
-    let cap = if is_member(&container.record) {
-        with_owner(container, |owner| {
-            ProcessCap::of(&owner.spec().linux.resources)
-        })?
-    } else {
-        ProcessCap::of(own)
+    let cap = match container.record.is_member() {
+        true => with_owner(container, |owner| ProcessCap::of(owner.record.resources()))?,
+        false => ProcessCap::of(own),
     };
     cap.context("the guest has no process cap")
 }
@@ -339,18 +318,12 @@ fn has_started(container: &Container) -> bool {
 /// runsc's name for the container. The real id may be too long for runsc's file names, and a
 /// guest never takes a name twice, though an id may come back.
 fn guest_id(record: &Record) -> String {
-    if !is_member(record) {
+    if !record.is_member() {
         return OWNER.into();
     }
-    let created = record
-        .created
-        .duration_since(UNIX_EPOCH)
-        .unwrap_or_default();
-    format!(
-        "member-{:x}-{}",
-        created.as_nanos(),
-        &record.id[..record.id.len().min(12)]
-    )
+    let created = record.created.duration_since(UNIX_EPOCH);
+    let created = created.unwrap_or_default().as_nanos();
+    format!("member-{created:x}-{:.12}", record.id)
 }
 
 fn folder(container: &Container) -> PathBuf {

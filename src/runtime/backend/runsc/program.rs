@@ -41,11 +41,8 @@ const MISTAKEN_FOR_HOST: &str = "root network namespace";
 
 /// The `runsc` that the policy means, if it can be executed.
 pub fn locate(decision: &Decision) -> Result<PathBuf> {
-    let path = decision
-        .runsc
-        .path
-        .clone()
-        .or_else(|| host::find_program("runsc"));
+    let named = decision.runsc.path.clone();
+    let path = named.or_else(|| host::find_program("runsc"));
     let path = path.unwrap_or_else(|| "/usr/bin/runsc".into());
     let problem = match path.metadata() {
         Ok(file) if file.is_file() && file.permissions().mode() & 0o111 != 0 => {
@@ -55,31 +52,25 @@ pub fn locate(decision: &Decision) -> Result<PathBuf> {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => "does not exist".into(),
         Err(error) => format!("can't be reached ({})", Error::from(error)),
     };
-    Err(Error::refused(
-        decision.choice.tier,
-        format!("needs runsc, and {} {problem}", path.display()),
-        how_to_install(decision),
-    ))
+    let why = format!("needs runsc, and {} {problem}", path.display());
+    Err(refuse(decision, why))
 }
 
-/// After a start has failed: a refusal, if the cause is that `path` is some other program, or too old. This only
-/// improves the message. Whatever it says of itself, only gVisor answers on the guest's socket.
+/// Explains a failed start with a refusal, if `path` is not gVisor or is too old. This only improves the message:
+/// whatever a program says of itself, only gVisor answers on the guest's socket.
 pub fn refuse_impostor(path: &Path, decision: &Decision) -> Option<Error> {
     let answer = fd::scratch().ok()?;
     let mut command = Command::new(path);
     command
         .arg("--version")
         .env_clear()
-        .stdin(process::Stdio::null());
-    command
+        .stdin(process::Stdio::null())
         .stdout(answer.try_clone().ok()?)
         .stderr(process::Stdio::null());
     let child = Child::spawn(&mut command).ok()?;
-    child
-        .exits_within(Duration::from_secs(5))
-        .ok()?
-        .then_some(())?;
-    // One that was killed, as for its memory, has said nothing.
+    let has_ended = child.exits_within(Duration::from_secs(5)).ok()?;
+    has_ended.then_some(())?;
+    // A program that was killed, perhaps for lack of memory, had no chance to answer.
     child.reap().ok()?.code()?;
     let text = fd::text(&answer, 80).ok()?;
     let said = text.lines().next().unwrap_or_default();
@@ -95,18 +86,13 @@ pub fn refuse_impostor(path: &Path, decision: &Decision) -> Option<Error> {
         }
         _ => return None,
     };
-    Some(Error::refused(
-        decision.choice.tier,
-        cause,
-        how_to_install(decision),
-    ))
+    Some(refuse(decision, cause))
 }
 
-fn how_to_install(decision: &Decision) -> String {
-    format!(
-        "Install gVisor, or set [runsc] path in {}.",
-        decision.policy_path.display()
-    )
+fn refuse(decision: &Decision, why: String) -> Error {
+    let policy = decision.policy_path.display();
+    let fix = format!("Install gVisor, or set [runsc] path in {policy}.");
+    Error::refused(decision.choice.tier, why, fix)
 }
 
 /// runsc, as it is run for one container.
@@ -124,18 +110,15 @@ pub struct Program<'a> {
 impl Program<'_> {
     /// Runs a command that hands the container its standard streams.
     pub fn run(&self, args: &[&str]) -> Result<()> {
-        self.run_after(
-            &|| Ok(()),
-            self.stdio.each_ref().map(|it| Some(it.as_fd())),
-            args,
-        )
+        let streams = self.stdio.each_ref().map(|it| Some(it.as_fd()));
+        self.run_after(&|| Ok(()), streams, args)
     }
 
     /// Starts a guest on the interfaces of the caller's network namespace, which is the hop's.
     /// It has its streams already, and a first attempt's complaint must not end up in them.
     pub fn start_networked(&self, id: &str) -> Result<()> {
         match self.run_after(&|| Ok(()), [None; 3], &["start", id]) {
-            // Builds up to July 2024 tell the host's by a sysctl that every namespace has now.
+            // Builds up to July 2024 recognise the host's namespace by a sysctl that every namespace has now.
             Err(error) if error.to_string().contains(MISTAKEN_FOR_HOST) => {
                 self.run_after(&hide_core_sysctls, [None; 3], &["start", id])
             }
@@ -183,14 +166,13 @@ impl Program<'_> {
     /// runsc reads the size of the machine from `/proc`, and no flag sets it.
     fn show_memory(&self) -> Result<()> {
         let host = rustix::system::sysinfo();
-        let Some(bytes) = self
-            .memory
-            .filter(|&it| it < host.totalram * u64::from(host.mem_unit))
-        else {
+        let total = host.totalram * u64::from(host.mem_unit);
+        let Some(bytes) = self.memory.filter(|&it| it < total) else {
             return Ok(());
         };
-        // A user namespace may mount its own only beside one that nothing covers.
-        let (uncovered, file) = (self.folder.join("proc"), self.folder.join("meminfo"));
+        // runsc can mount /proc in its user namespace only if some /proc has nothing mounted over its files.
+        let uncovered = self.folder.join("proc");
+        let file = self.folder.join("meminfo");
         std::fs::create_dir_all(&uncovered)
             .and_then(|()| std::fs::write(&file, format!("MemTotal: {} kB\n", bytes >> 10)))
             .with_context(|| format!("write {}", file.display()))?;
@@ -224,7 +206,7 @@ pub fn mount_proc(at: &Path) -> Result<()> {
     rustix::mount::mount("proc", at, "proc", flags, None).context("mount /proc")
 }
 
-/// Those that runsc has left in the monitor's pid namespace: all but Stockade's own helpers.
+/// The processes that runsc has left in the monitor's pid namespace: all but Stockade's own helpers.
 pub fn processes() -> Result<Vec<Running>> {
     let open = |path: &PathBuf| {
         let pid = path.file_name()?.to_str()?.parse().ok()?;
@@ -233,9 +215,7 @@ pub fn processes() -> Result<Vec<Running>> {
             .starts_with(b"stockade");
         (!is_helper).then(|| Running::open(Pid::from_raw(pid)).ok())?
     };
-    Ok(Vec::from_iter(
-        input::list("/proc")?.iter().filter_map(open),
-    ))
+    Ok(input::list("/proc")?.iter().filter_map(open).collect())
 }
 
 /// A process with threads waits some 15 ms for the kernel each time that its table of descriptors doubles, and the

@@ -22,7 +22,7 @@ pub const STUB_LOST: u8 = 1;
 /// How long a guest gets to write back its files once its first process has ended.
 const SHUTDOWN: Duration = Duration::from_secs(10);
 
-/// How a process comes to be: as a container's first, or by joining one.
+/// How a process is started: as a container's first process, or as an exec.
 pub trait Origin {
     fn prepare(&mut self) -> Result<()> {
         Ok(())
@@ -61,7 +61,7 @@ impl Watched {
         calls.threads(&task.container)?;
         let exit = super::connect(container)?;
         exit.await_exit(&task)?;
-        let counter = super::with_owner(container, |owner| owner.cgroup.oom_counter())?;
+        let counter = super::with_owner(container, |owner| owner.record.cgroup.oom_counter())?;
         let before = counter.as_ref().map(OomCounter::kills);
         Ok(Self {
             oom: counter.zip(before),
@@ -80,21 +80,16 @@ impl Watched {
     }
 
     fn finish(&self) -> Result<u8> {
-        let was_oom = || {
-            self.oom
-                .as_ref()
-                .is_some_and(|(counter, before)| counter.kills() > *before)
-        };
+        let was_oom = || matches!(&self.oom, Some((counter, before)) if counter.kills() > *before);
         let status = match self.exit.exit_status() {
             Ok(STUB_LOST) if was_oom() => KILLED,
-            // The guest died under it, as when the host's OOM killer chose that.
+            // With no status, the guest itself has died, perhaps by the host's OOM killer.
             status => status.unwrap_or(KILLED),
         };
         if let Tie::Member = self.tie {
             // In a shared pid namespace the others outlive the first. The guest may be gone.
-            let _ = self
-                .calls
-                .signal(&self.task, libc::SIGKILL, Delivery::Container);
+            let Self { calls, task, .. } = self;
+            let _ = calls.signal(task, libc::SIGKILL, Delivery::Container);
         }
         self.exit.close();
         self.calls.close();
@@ -128,9 +123,8 @@ impl<O> Workload<O> {
     }
 
     fn watched(&self) -> &Watched {
-        self.watched
-            .as_ref()
-            .expect("the monitor starts a workload before it watches it")
+        let watched = self.watched.as_ref();
+        watched.expect("the monitor starts a workload before it watches it")
     }
 }
 
@@ -141,10 +135,8 @@ impl<O: Origin> Guest for Workload<O> {
     }
 
     fn start(&mut self) -> Result<()> {
-        let stdio = self
-            .stdio
-            .take()
-            .context("the workload was started twice")?;
+        let stdio = self.stdio.take();
+        let stdio = stdio.context("the workload was started twice")?;
         self.watched = Some(self.origin.launch(stdio)?);
         Ok(())
     }
@@ -168,10 +160,9 @@ impl<O: Origin> Guest for Workload<O> {
 
     fn signal(&mut self, signal: i32, from_terminal: bool) {
         let Watched { task, calls, .. } = self.watched();
-        let to = if from_terminal {
-            Delivery::ForegroundGroup
-        } else {
-            Delivery::Process
+        let to = match from_terminal {
+            true => Delivery::ForegroundGroup,
+            false => Delivery::Process,
         };
         // It fails when the process has just ended, and then its status is about to arrive.
         let _ = calls.signal(task, signal, to);

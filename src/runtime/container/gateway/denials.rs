@@ -41,8 +41,9 @@ impl Denials {
 pub(super) struct Commands {
     listener: Option<UnixListener>,
     running: Vec<(Channel, Tally)>,
-    /// Those that the gateway's next empty line answers, and those that ended after it was asked for that.
+    /// Commands that have ended. The gateway has been asked to report, and its next empty line answers them.
     asked: Vec<(Channel, Tally)>,
+    /// Commands that ended while the gateway was being asked for others.
     waiting: Vec<(Channel, Tally)>,
 }
 
@@ -58,10 +59,8 @@ impl Commands {
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.running
-            .iter()
-            .map(|(stream, _)| stream.as_fd())
-            .chain(self.listener.as_ref().map(AsFd::as_fd))
+        let commands = self.running.iter().map(|(stream, _)| stream.as_fd());
+        commands.chain(self.listener.as_ref().map(AsFd::as_fd))
     }
 
     /// `ready` is for [`Self::descriptors`]. Returns whether to ask the gateway.
@@ -69,15 +68,12 @@ impl Commands {
         let mut ready = ready.iter().copied();
         self.waiting
             .extend(self.running.extract_if(.., |_| ready.next() == Some(true)));
-        let listener = self
-            .listener
-            .as_ref()
-            .filter(|_| ready.next() == Some(true));
-        self.running.extend(
-            listener
-                .and_then(|it| Channel::from(it.accept().ok()?.0).bounded(0, PATIENCE).ok())
-                .map(|command| (command, Tally::default())),
-        );
+        if ready.next() == Some(true)
+            && let Some(Ok((socket, _))) = self.listener.as_ref().map(UnixListener::accept)
+            && let Ok(command) = Channel::from(socket).bounded(0, PATIENCE)
+        {
+            self.running.push((command, Tally::default()));
+        }
         let is_due = self.asked.is_empty() && !self.waiting.is_empty();
         if is_due {
             self.asked.append(&mut self.waiting);
@@ -86,13 +82,10 @@ impl Commands {
     }
 
     pub fn count(&mut self, seen: &Destination) {
-        let all = self
-            .running
-            .iter_mut()
-            .chain(&mut self.asked)
-            .chain(&mut self.waiting);
-        all.filter(|_| !seen.allowed)
-            .for_each(|(_, tally)| tally.add(seen.clone()));
+        let all = [&mut self.running, &mut self.asked, &mut self.waiting];
+        for (_, tally) in all.into_iter().flatten().filter(|_| !seen.allowed) {
+            tally.add(seen.clone());
+        }
     }
 
     pub fn answer(&mut self, is_last: bool) {
@@ -101,7 +94,7 @@ impl Commands {
                 .extend(self.running.drain(..).chain(self.waiting.drain(..)));
         }
         for (command, mut tally) in self.asked.drain(..) {
-            // One that has left needs no answer.
+            // A command that has left needs no answer.
             let _ = command.send(&tally.take());
         }
     }

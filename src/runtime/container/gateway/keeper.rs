@@ -24,7 +24,7 @@ use egress::tally::{Seen, Tally};
 use linux::enforce::cgroup::Cgroup;
 use linux::enforce::namespaces::Handle;
 
-/// Lines are this far apart at least, until they have held so many destinations. Then one an hour.
+/// Audit lines are at least `PAUSE` apart. Once they have held `ALLOWANCE` destinations, they are `LONG_PAUSE` apart.
 const PAUSE: Duration = Duration::from_secs(1);
 const ALLOWANCE: usize = 2000;
 const LONG_PAUSE: Duration = Duration::from_secs(3600);
@@ -69,13 +69,13 @@ struct Keeper {
 /// Puts this process in its jail, and returns the log's path there. A file can be rotated, so it comes with its folder.
 fn enter_jail(log: Option<&Path>) -> Result<Option<PathBuf>> {
     let log = log.map(|it| it.canonicalize().unwrap_or(it.into()));
-    let (target, inside) = match log
-        .as_deref()
-        .map(|it| (it, it.parent().zip(it.file_name())))
-    {
-        Some((log, _)) if log.exists() && !log.is_file() => (Some(log), Some(TARGET.into())),
-        Some((_, Some((folder, name)))) => (Some(folder), Some(Path::new(TARGET).join(name))),
-        _ => (None, None),
+    let (target, inside) = match log.as_deref() {
+        Some(log) if log.exists() && !log.is_file() => (Some(log), Some(TARGET.into())),
+        Some(log) => log
+            .parent()
+            .zip(log.file_name().map(|it| Path::new(TARGET).join(it)))
+            .unzip(),
+        None => (None, None),
     };
     helpers::KEEPER.enter_jail_with(target).map(|()| inside)
 }
@@ -92,12 +92,13 @@ impl Keeper {
         let record = &container.record;
         let own = record.decision().egress.as_ref();
         let own = own.context("the container has no egress list")?;
-        let mut given = orders::gather(&record.confined, own, namespace)?;
-        given.1.insert(0, secrets::listen(&container)?.into());
+        let (orders, mut ends) = orders::gather(&record.confined, own, namespace)?;
+        ends.insert(0, secrets::listen(&container)?.into());
         maker.await_answer()?;
         record.gateway_cgroup.iter().try_for_each(Cgroup::join)?;
-        let ((mut reports, theirs), console) = (UnixStream::pair()?, Console::new()?);
-        let gateway = program::run(&container, namespace, given, theirs, &console)?;
+        let (mut reports, theirs) = UnixStream::pair()?;
+        let console = Console::new()?;
+        let gateway = program::run(&container, namespace, orders, ends, theirs, &console)?;
         let commands = Commands::of(&container)?;
         let mut record = container.record;
         // Through this descriptor, `..` would lead out of the jail.
@@ -116,17 +117,15 @@ impl Keeper {
         })
     }
 
-    /// Until the gateway has ended, which it is told to once `init` has.
+    /// Runs until the gateway has ended. The gateway is told to end once `init` has.
     fn serve(mut self, init: &Running) -> Result<()> {
         let served = self.listen(init);
         self.commands.answer(true);
         let _ = self.gateway.signal(libc::SIGKILL);
         let status = process::wait(self.gateway.pid)?;
-        let fault = served
-            .err()
-            .map(|it| it.to_string())
-            .or((!init.exits_within(Duration::ZERO)?)
-                .then(|| format!("it ended with status {status}")));
+        let is_early = !init.exits_within(Duration::ZERO)?;
+        let fault = served.err().map(|it| it.to_string());
+        let fault = fault.or(is_early.then(|| format!("it ended with status {status}")));
         if !self.tally.is_empty() || fault.is_some() {
             self.write(fault.map(|it| format!("the gateway is gone, and nothing gets out: {it}")))?;
         }
@@ -134,21 +133,17 @@ impl Keeper {
     }
 
     fn listen(&mut self, init: &Running) -> Result<()> {
-        let (mut due, mut spent, mut deadline) = (Instant::now(), 0, None);
+        let mut due = Instant::now();
+        let mut spent = 0;
+        let mut deadline = None;
         loop {
             let wake = deadline.or((!self.tally.is_empty()).then_some(due));
-            let watched = [self.reports.as_fd()].into_iter().chain(
-                deadline
-                    .is_none()
-                    .then(|| {
-                        [init.as_fd()]
-                            .into_iter()
-                            .chain(self.commands.descriptors())
-                    })
-                    .into_iter()
-                    .flatten(),
-            );
-            let ready = poll::ready(watched.map(poll::input), wake.map(poll::until))?;
+            let mut watched = vec![self.reports.as_fd()];
+            if deadline.is_none() {
+                watched.push(init.as_fd());
+                watched.extend(self.commands.descriptors());
+            }
+            let ready = poll::ready(watched.into_iter().map(poll::input), wake.map(poll::until))?;
             // First, so that a command has been taken on before its denials are heard.
             self.ask(ready.get(2..).unwrap_or_default());
             if ready[0] && !self.hear()? || deadline.is_some_and(|it| it <= Instant::now()) {
@@ -160,11 +155,8 @@ impl Keeper {
             }
             // One report may come in several reads, and belongs on one line.
             if !ready[0] && !self.tally.is_empty() && due <= Instant::now() {
-                spent += LINE_COST
-                    + self
-                        .write(None)
-                        .inspect_err(|error| log::warn(error))
-                        .unwrap_or(0);
+                let written = self.write(None).map_err(log::warn);
+                spent += LINE_COST + written.unwrap_or(0);
                 due = Instant::now() + if spent < ALLOWANCE { PAUSE } else { LONG_PAUSE };
             }
         }
@@ -172,12 +164,12 @@ impl Keeper {
 
     fn ask(&mut self, ready: &[bool]) {
         if self.commands.hear(ready) {
-            // If the gateway has ended, they are answered as this process does.
+            // If the gateway has ended, the commands are answered when this process ends.
             let _ = self.reports.write_all(&[0]);
         }
     }
 
-    /// Returns false at the end.
+    /// Reads the gateway's reports. Returns false once it has closed its end.
     fn hear(&mut self) -> Result<bool> {
         let mut bytes = [0; LONGEST_REPORT];
         let count = self.reports.read(&mut bytes).context("hear from it")?;
@@ -189,10 +181,8 @@ impl Keeper {
                 self.ask(&[]);
                 continue;
             }
-            let seen = serde_json::from_slice(&line)
-                .ok()
-                .context("its report can't be read")?;
-            match seen {
+            let seen = serde_json::from_slice(&line).ok();
+            match seen.context("its report can't be read")? {
                 Seen::Secret(seen) => self.tally.add_use(seen),
                 Seen::Destination(seen) => {
                     self.commands.count(&seen);
@@ -210,19 +200,14 @@ impl Keeper {
     /// Returns how many destinations the line has. If it can't be written, they wait for the next.
     fn write(&mut self, reason: Option<String>) -> Result<usize> {
         let mut entry = Entry::about(Event::Egress, &self.record).reaching(self.tally.take());
-        (entry.reason, entry.secrets) = (reason, self.tally.take_uses());
-        let written = entry
-            .require(self.record.audit_log.as_deref())
-            .map(|()| entry.destinations.len() + entry.secrets.len());
-        written.inspect_err(|_| {
-            entry
-                .secrets
-                .into_iter()
-                .for_each(|it| self.tally.add_use(it));
-            entry
-                .destinations
-                .into_iter()
-                .for_each(|it| self.tally.add(it))
-        })
+        entry.reason = reason;
+        entry.secrets = self.tally.take_uses();
+        let Err(error) = entry.require(self.record.audit_log.as_deref()) else {
+            return Ok(entry.destinations.len() + entry.secrets.len());
+        };
+        let tally = &mut self.tally;
+        entry.secrets.into_iter().for_each(|it| tally.add_use(it));
+        entry.destinations.into_iter().for_each(|it| tally.add(it));
+        Err(error)
     }
 }

@@ -33,7 +33,7 @@ const SOCKET_MEMORY: i64 = 768 << 20;
 /// A gateway may take ten seconds to deliver a workload's last bytes.
 const PATIENCE: Duration = Duration::from_secs(15);
 
-/// Refuses unless a container with a list can have a gateway, and returns that one's cgroup. It makes nothing.
+/// Refuses a container with an egress list if it can't have a gateway. Returns the gateway's cgroup, and makes nothing.
 pub(super) fn foresee(confined: &Confined, placement: &Placement) -> Result<Option<Cgroup>> {
     let Some(own) = &confined.decision().egress else {
         return Ok(None);
@@ -72,18 +72,16 @@ pub(super) fn start(
 }
 
 fn start_keeper(container: &Container, namespace: &Namespace) -> Result<()> {
-    let cgroup = container
-        .record
-        .gateway_cgroup
-        .as_ref()
-        .context("it has no cgroup")?;
+    let cgroup = container.record.gateway_cgroup.as_ref();
+    let cgroup = cgroup.context("it has no cgroup")?;
     let mut limits = Resources::default();
     // Only cgroup v2 counts the kernel's buffers for sockets.
     let is_v1 = cgroup.hierarchies.iter().any(|it| it.name == "memory");
     let memory = MEMORY + if is_v1 { 0 } else { SOCKET_MEMORY };
-    (limits.memory.limit, limits.pids.limit) = (Some(memory), Some(8));
-    // Or a workload could spend a whole CPU through its gateway.
-    let cpu = &container.record.spec().linux.resources.cpu;
+    limits.memory.limit = Some(memory);
+    limits.pids.limit = Some(8);
+    // The gateway gets the workload's CPU quota. Otherwise a workload could spend a whole CPU through its gateway.
+    let cpu = &container.record.resources().cpu;
     (limits.cpu.quota, limits.cpu.period) = (cpu.quota, cpu.period);
     let folder = cgroup.prepare(&limits)?;
     let given = Given {
@@ -106,11 +104,9 @@ pub(super) fn dismiss(container: &Container) -> Result<()> {
         return Ok(());
     };
     secrets::withdraw(container)?;
-    // One whose file is damaged goes with the cgroup.
-    if let Ok(Some(keeper)) = container
-        .folder
-        .process(KEEPER)
-        .and_then(|it| it.map_or(Ok(None), |it| it.find()))
+    // A keeper whose file is damaged is killed with the cgroup.
+    if let Ok(Some(keeper)) = container.folder.process(KEEPER)
+        && let Ok(Some(keeper)) = keeper.find()
         && keeper.exits_within(PATIENCE)?
     {
         // It is a child only of the command that started the container.

@@ -24,11 +24,8 @@ pub(super) fn judge_resolvers(
     has_dockers: bool,
 ) -> Result<(ResolvConf, Vec<SocketAddr>)> {
     let mut operators = own.gateway.resolvers.clone();
-    operators.extend(
-        resolvers::of_node()?
-            .into_iter()
-            .map(|it| SocketAddr::new(it, dns::PORT)),
-    );
+    let nodes = resolvers::of_node()?.into_iter();
+    operators.extend(nodes.map(|it| SocketAddr::new(it, dns::PORT)));
     if own.from_node {
         return Ok((ResolvConf::default(), operators));
     }
@@ -36,18 +33,10 @@ pub(super) fn judge_resolvers(
     let is_known = |it: &IpAddr| {
         operators.iter().any(|known| known.ip() == *it) || has_dockers && it == dns::RESOLVER.ip()
     };
-    let mut strangers = Vec::from_iter(
-        named
-            .servers
-            .iter()
-            .chain(&named.overrides)
-            .filter(|it| !is_known(it)),
-    );
+    let all = named.servers.iter().chain(&named.overrides);
+    let mut strangers = Vec::from_iter(all.filter(|it| !is_known(it)));
     // Docker would ask these inside the pod, where the workload answers.
-    let local = named
-        .overrides
-        .iter()
-        .find(|it| it.is_loopback() || it.is_unspecified());
+    let local = named.overrides.iter().find(|it| is_local(it));
     if !strangers.is_empty() {
         let engines = resolvers::of_engines(Pod::of(confined.spec()).is_some());
         strangers.retain(|it| !engines.contains(it));
@@ -56,19 +45,21 @@ pub(super) fn judge_resolvers(
         return Ok((named, operators));
     };
     let decision = confined.decision();
-    Err(Error::refused(
-        decision.choice.tier,
-        format!(
-            "asks only the operator's resolvers under an egress list, and the container's is {stranger}"
-        ),
-        format!(
-            "Leave out --dns or dnsConfig, or list it in resolvers under [gateway] in {}.",
-            decision.policy_path.display()
-        ),
-    ))
+    let policy = decision.policy_path.display();
+    let why = format!(
+        "asks only the operator's resolvers under an egress list, and the container's is {stranger}"
+    );
+    let fix = format!(
+        "Leave out --dns or dnsConfig, or list it in resolvers under [gateway] in {policy}."
+    );
+    Err(Error::refused(decision.choice.tier, why, fix))
 }
 
-/// Opens the filter for a gateway, and returns that one's orders and descriptors.
+fn is_local(address: &IpAddr) -> bool {
+    address.is_loopback() || address.is_unspecified()
+}
+
+/// Opens the filter for a gateway, and returns the gateway's orders and descriptors.
 pub(super) fn gather(
     confined: &Confined,
     own: &Filtered,
@@ -76,36 +67,22 @@ pub(super) fn gather(
 ) -> Result<(Orders, Vec<OwnedFd>)> {
     let is_native = confined.decision().choice.backend.can(&HOST_PROCESSES);
     let ((has_dockers, pods), ends) = namespace.inside(|ends| {
-        let found = (
-            !own.from_node && resolvers::has_dockers()?,
-            filter::networks()?,
-        );
+        let has_dockers = !own.from_node && resolvers::has_dockers()?;
+        let pods = filter::networks()?;
         *ends = filter::open(own.from_node, is_native)?;
-        Ok(found)
+        Ok((has_dockers, pods))
     })?;
     let (named, operators) = judge_resolvers(confined, own, has_dockers)?;
-    // From inside the pod, these lead to the workload.
+    // From inside the pod, a local address or one of the pod's own would lead to the workload.
     let is_elsewhere = |it: &SocketAddr| {
-        own.from_node
-            || !it.ip().is_loopback()
-                && !it.ip().is_unspecified()
-                && pods.iter().all(|pod| pod.addr() != it.ip())
+        own.from_node || !is_local(&it.ip()) && pods.iter().all(|pod| pod.addr() != it.ip())
     };
     let with_port = |it: &IpAddr| {
-        operators
-            .iter()
-            .copied()
-            .find(|known| known.ip() == *it)
-            .unwrap_or((*it, dns::PORT).into())
+        let known = operators.iter().find(|known| known.ip() == *it);
+        known.copied().unwrap_or((*it, dns::PORT).into())
     };
-    let mut resolvers = Vec::from_iter(
-        named
-            .servers
-            .iter()
-            .chain(&named.overrides)
-            .map(with_port)
-            .filter(is_elsewhere),
-    );
+    let all = named.servers.iter().chain(&named.overrides);
+    let mut resolvers = Vec::from_iter(all.map(with_port).filter(is_elsewhere));
     if resolvers.is_empty() {
         resolvers.extend(operators.iter().copied().filter(is_elsewhere));
     }

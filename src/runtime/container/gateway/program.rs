@@ -1,7 +1,7 @@
 //! Finds `stockade-gateway`, and runs it in a jail that holds nothing but itself.
 
-use std::io::{Seek, Write};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
@@ -24,29 +24,30 @@ const PROFILE: &str = include_str!("../../../../seccomp/gateway.json");
 /// Two for each connection, and room for the rest.
 const FILES: u64 = 4096;
 
-/// The one beside this binary, which every way of installing puts there.
+/// Finds the gateway beside this binary, where every way of installing puts it.
 pub(super) fn locate(decision: &Decision) -> Result<PathBuf> {
     let path = host::own_binary()?.with_file_name(NAME);
-    let why = format!(
-        "needs {NAME} for an egress list, and {} does not exist",
-        path.display()
-    );
+    if path.is_file() {
+        return Ok(path);
+    }
+    let path = path.display();
+    let why = format!("needs {NAME} for an egress list, and {path} does not exist");
     let fix = "Install it beside stockade, from the same release.";
-    path.is_file()
-        .then_some(path)
-        .ok_or_else(|| Error::refused(decision.choice.tier, why, fix))
+    Err(Error::refused(decision.choice.tier, why, fix))
 }
 
 /// It dies with the caller. `reports` becomes its standard output.
 pub(super) fn run(
     container: &Container,
     namespace: &network::Namespace,
-    (orders, ends): (Orders, Vec<OwnedFd>),
+    orders: Orders,
+    ends: Vec<OwnedFd>,
     reports: UnixStream,
     console: &Console,
 ) -> Result<Running> {
-    let (inside, workload) = (format!("/{NAME}"), container.record.spec());
-    let user = match (&namespace.user, &workload.process) {
+    let inside = format!("/{NAME}");
+    let workload = container.record.spec();
+    let (uid, gid) = match (&namespace.user, &workload.process) {
         // An ordinary user's namespace may map no other.
         (Some(_), Some(process)) => (process.user.uid, process.user.gid),
         _ if host::is_rootless() => (0, 0),
@@ -67,8 +68,8 @@ pub(super) fn run(
     let process = Process {
         args: vec![inside.clone()],
         user: User {
-            uid: user.0,
-            gid: user.1,
+            uid,
+            gid,
             ..User::default()
         },
         capabilities: Some(capabilities),
@@ -80,43 +81,28 @@ pub(super) fn run(
         ..Process::default()
     };
     let mut spec = jail::bare_spec(&container.folder.path().join("gateway"), process);
-    spec.mounts.push(jail::read_only_bind(
-        &locate(container.record.decision())?,
-        &inside,
-    ));
+    let program = locate(container.record.decision())?;
+    spec.mounts.push(jail::read_only_bind(&program, &inside));
     let joined = |handle: &Handle| Namespace {
         path: fd::path(handle).into(),
         ..Namespace::new(handle.kind)
     };
-    spec.linux
-        .namespaces
-        .retain(|it| it.kind != NamespaceKind::Network);
-    spec.linux
-        .namespaces
-        .extend(orders.mark.map(|_| joined(&namespace.network)));
+    let linux = &mut spec.linux;
+    let namespaces = &mut linux.namespaces;
+    namespaces.retain(|it| it.kind != NamespaceKind::Network);
+    namespaces.extend(orders.mark.map(|_| joined(&namespace.network)));
     if let Some(user) = &namespace.user {
-        spec.linux.namespaces.push(joined(user));
-        spec.linux
-            .uid_mappings
-            .clone_from(&workload.linux.uid_mappings);
-        spec.linux
-            .gid_mappings
-            .clone_from(&workload.linux.gid_mappings);
+        namespaces.push(joined(user));
+        linux.uid_mappings.clone_from(&workload.linux.uid_mappings);
+        linux.gid_mappings.clone_from(&workload.linux.gid_mappings);
     }
-    let mut input = fd::scratch()?;
-    input
-        .write_all(&serde_json::to_vec(&orders)?)
-        .and_then(|()| input.rewind())
-        .context("write its orders")?;
+    let input = fd::scratch()?;
+    let written = input.write_all_at(&serde_json::to_vec(&orders)?, 0);
+    written.context("write its orders")?;
     let layers = Layers {
         filter: Some(Filter::compile(&[Profile::parse(PROFILE)?])?),
         ..Layers::default()
     };
-    jail::run_with(
-        &spec,
-        &layers,
-        None,
-        [input.into(), reports.into(), console.writer()?],
-        ends,
-    )
+    let stdio = [input.into(), reports.into(), console.writer()?];
+    jail::run_with(&spec, &layers, None, stdio, ends)
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::trust;
 use crate::container::{guard, network};
 use crate::store::Container;
-use base::error::{Context, Error, Result};
+use base::error::{Context, Error, Result, unless};
 use base::{input, log, socket, text};
 use egress::secret::Value;
 use egress::secret::deposit::{Answer, Deposit, Update, VERSION};
@@ -20,18 +20,16 @@ const LONGEST_ANSWER: u64 = 16 << 10;
 /// For the gateway of the network's first container.
 pub(super) fn listen(container: &Container) -> Result<UnixListener> {
     let path = network::deposits(container)?;
-    socket::listen_privately(
-        container.folder.path(),
-        path.file_name()
-            .and_then(|it| it.to_str())
-            .context("the gateway's socket has no name")?,
-    )
+    let name = path.file_name().and_then(|it| it.to_str());
+    let name = name.context("the gateway's socket has no name")?;
+    socket::listen_privately(container.folder.path(), name)
 }
 
+/// Sends an update to the gateway, and returns the gateway's certificate.
 fn ask(
     container: &Container,
     add: Vec<Deposit>,
-    roots: String,
+    roots: &str,
     remove: Vec<String>,
 ) -> Result<String> {
     let request = Update {
@@ -44,13 +42,12 @@ fn ask(
         .context("the network's first container is not running, or its gateway is gone")?;
     gateway.set_write_timeout(Some(PATIENCE))?;
     gateway.set_read_timeout(Some(PATIENCE))?;
-    [&serde_json::to_vec(&request)?[..], b"\n", roots.as_bytes()]
-        .iter()
-        .try_for_each(|it| gateway.write_all(it))?;
+    let request = serde_json::to_string(&request)?;
+    gateway.write_all(format!("{request}\n{roots}").as_bytes())?;
     gateway.shutdown(Shutdown::Write)?;
-    let answer: Answer = serde_json::from_slice(&input::read_bytes(&gateway, LONGEST_ANSWER)?)
-        .ok()
-        .context("its answer can't be read")?;
+    let answer = input::read_bytes(&gateway, LONGEST_ANSWER)?;
+    let answer = serde_json::from_slice::<Answer>(&answer).ok();
+    let answer = answer.context("its answer can't be read")?;
     answer.map_err(|why| Error::new(text::printable(&why)))
 }
 
@@ -61,8 +58,8 @@ pub(super) fn deposit(container: &Container, values: Option<Vec<Value>>) -> Resu
         return Ok(());
     };
     if secrets.is_empty() {
-        // It runs as any container would in a network whose gateway is gone.
-        let authority = ask(container, Vec::new(), String::new(), Vec::new())
+        // With no secrets of its own, a container may start even if its network's gateway is gone.
+        let authority = ask(container, Vec::new(), "", Vec::new())
             .context("ask the gateway for its certificate")
             .map_err(log::warn);
         return authority.map_or(Ok(()), |it| trust::complete(&container.folder, &it));
@@ -73,37 +70,25 @@ pub(super) fn deposit(container: &Container, values: Option<Vec<Value>>) -> Resu
         placeholder: it.placeholder.clone(),
         value,
     });
-    let authority = ask(
-        container,
-        add.collect(),
-        trust::for_gateway(&egress.gateway)?,
-        Vec::new(),
-    )
-    .context("give the gateway the secrets")?;
+    let roots = trust::for_gateway(&egress.gateway)?;
+    let authority = ask(container, add.collect(), &roots, Vec::new())
+        .context("give the gateway the secrets")?;
     trust::complete(&container.folder, &authority)
 }
 
 /// A gateway that outlives the container would go on honouring its placeholders.
 pub(super) fn withdraw(container: &Container) -> Result<()> {
     let secrets = container.record.confined.secrets();
-    if secrets.is_empty() {
+    // A container that never got a place in a network made no deposit, and a first container's gateway ends with it.
+    if secrets.is_empty() || network::is_first(container) != Ok(false) {
         return Ok(());
     }
-    // With no place in a network, it never got as far as a deposit.
-    if network::is_first(container) == Ok(false) {
-        match ask(
-            container,
-            Vec::new(),
-            String::new(),
-            Vec::from_iter(secrets.iter().map(|it| it.placeholder.clone())),
-        ) {
-            Err(error) if !matches!(error.errno(), Some(libc::ENOENT | libc::ECONNREFUSED)) => {
-                log::warn(format_args!(
-                    "its secrets may work until its pod ends: {error}"
-                ))
-            }
-            _ => {}
-        }
+    let placeholders = secrets.iter().map(|it| it.placeholder.clone()).collect();
+    let asked = ask(container, Vec::new(), "", placeholders);
+    if let Err(error) = unless(&[libc::ENOENT, libc::ECONNREFUSED], asked) {
+        log::warn(format_args!(
+            "its secrets may work until its pod ends: {error}"
+        ));
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Who trusts which certificates: a container its own and its gateway's, and the gateway the node's.
+//! The trusted certificates. A container trusts its own roots and its gateway's, and the gateway trusts the node's.
 
 use std::fs::{self, File, Permissions};
 use std::io::Write;
@@ -12,7 +12,7 @@ use crate::store::Folder;
 use base::error::{Context, Result, ensure, unless};
 use base::input::{self, MIB};
 use base::log;
-use bundle::{ContainerPath, Process, Spec};
+use bundle::{ContainerPath, Mount, Process, Spec};
 use linux::enforce::rootfs::Root;
 use policy::{GatewaySettings, TRUST, TRUST_FILES, TRUST_INSIDE, WGET_FILE};
 
@@ -33,10 +33,8 @@ fn certificates(bytes: &[u8]) -> String {
     let mut at = 0;
     for end in memmem::find_iter(bytes, END).map(|it| it + END.len()) {
         let block = &bytes[std::mem::replace(&mut at, end)..end];
-        let block = begin
-            .find_iter(block)
-            .last()
-            .and_then(|start| str::from_utf8(&block[start..]).ok());
+        let start = begin.find_iter(block).last();
+        let block = start.and_then(|start| str::from_utf8(&block[start..]).ok());
         all.extend(block.into_iter().flat_map(|it| [it, "\n"]));
     }
     all
@@ -44,12 +42,10 @@ fn certificates(bytes: &[u8]) -> String {
 
 fn of_node() -> Result<String> {
     for path in SYSTEMS {
-        if let Some(file) =
-            unless(&[libc::ENOENT], File::open(path)).with_context(|| format!("open {path}"))?
-        {
-            return Ok(certificates(
-                &input::read_bytes(file, LONGEST).with_context(|| format!("read {path}"))?,
-            ));
+        let file = unless(&[libc::ENOENT], File::open(path));
+        if let Some(file) = file.with_context(|| format!("open {path}"))? {
+            let bytes = input::read_bytes(file, LONGEST).with_context(|| format!("read {path}"))?;
+            return Ok(certificates(&bytes));
         }
     }
     Ok(String::new())
@@ -61,12 +57,10 @@ pub(super) fn of_operator(settings: &GatewaySettings) -> Result<String> {
         ensure!(!found.is_empty(), "it has no certificate in PEM form");
         Ok(found)
     };
-    settings
-        .ca_file
-        .as_deref()
-        .map_or(Ok(String::new()), |path| {
-            read(path).with_context(|| format!("ca_file {}", path.display()))
-        })
+    match &settings.ca_file {
+        Some(path) => read(path).with_context(|| format!("ca_file {}", path.display())),
+        None => Ok(String::new()),
+    }
 }
 
 pub(super) fn for_gateway(settings: &GatewaySettings) -> Result<String> {
@@ -81,33 +75,23 @@ pub(super) fn for_gateway(settings: &GatewaySettings) -> Result<String> {
 /// What the container will find at `path`, in its image or in a volume.
 fn of_container(spec: &Spec, path: &str) -> Result<String> {
     let path = ContainerPath::new(path);
-    let (top, rest) = match spec
-        .mounts
-        .iter()
-        .rfind(|it| path.is_within(it.destination.as_str()))
-    {
+    let is_above = |it: &&Mount| path.is_within(it.destination.as_str());
+    let (top, rest) = match spec.mounts.iter().rfind(is_above) {
         Some(mount) if !mount.is_bind() => return Ok(String::new()),
-        Some(mount) => (
-            Path::new(&mount.source),
-            path.as_str()
-                .strip_prefix(mount.destination.as_str())
-                .unwrap_or_default(),
-        ),
+        Some(mount) => {
+            let rest = path.as_str().strip_prefix(mount.destination.as_str());
+            (Path::new(&mount.source), rest.unwrap_or_default())
+        }
         None => (spec.root.path.as_path(), path.as_str()),
     };
-    let (top, rest) = match (
-        rest,
-        top.parent(),
-        top.file_name().and_then(|it| it.to_str()),
-    ) {
+    // A bind of the file itself is read through its folder.
+    let name = top.file_name().and_then(|it| it.to_str());
+    let (top, rest) = match (rest, top.parent(), name) {
         ("", Some(folder), Some(name)) => (folder, name),
         _ => (top, rest),
     };
-    Ok(certificates(
-        &Root::at(top)?
-            .read(&ContainerPath::new(rest), LONGEST)?
-            .unwrap_or_default(),
-    ))
+    let bytes = Root::at(top)?.read(&ContainerPath::new(rest), LONGEST)?;
+    Ok(certificates(&bytes.unwrap_or_default()))
 }
 
 /// Writes what the container would have trusted. `asked` is its process as the bundle had it.
@@ -120,15 +104,10 @@ pub fn begin(folder: &Folder, spec: &Spec, asked: &Process) -> Result<()> {
     let system = SYSTEMS
         .iter()
         .find_map(|path| of_container(spec, path).ok().filter(|it| !it.is_empty()));
-    for ((file, variables), mut all) in TRUST_FILES
-        .into_iter()
-        .zip([system.map_or_else(of_node, Ok)?, String::new()])
-    {
-        let mut named = Vec::from_iter(
-            variables
-                .iter()
-                .filter_map(|&name| Some((name, asked.var(name).filter(|it| !it.is_empty())?))),
-        );
+    let defaults = [system.map_or_else(of_node, Ok)?, String::new()];
+    for ((file, variables), mut all) in TRUST_FILES.into_iter().zip(defaults) {
+        let with_path = |&name| Some((name, asked.var(name).filter(|it| !it.is_empty())?));
+        let mut named = Vec::from_iter(variables.iter().filter_map(with_path));
         named.dedup_by_key(|(_, path)| *path);
         for (name, path) in named {
             let whole = Path::new(&asked.cwd).join(path);
@@ -141,25 +120,20 @@ pub fn begin(folder: &Folder, spec: &Spec, asked: &Process) -> Result<()> {
         }
         folder.write(&format!("{TRUST}/{file}"), all.as_bytes(), 0o644)?;
     }
-    folder.write(
-        &format!("{TRUST}/{WGET_FILE}"),
-        format!("ca_certificate = {TRUST_INSIDE}/{}\n", TRUST_FILES[0].0).as_bytes(),
-        0o644,
-    )
+    let setting = format!("ca_certificate = {TRUST_INSIDE}/{}\n", TRUST_FILES[0].0);
+    folder.write(&format!("{TRUST}/{WGET_FILE}"), setting.as_bytes(), 0o644)
 }
 
 /// Adds the gateway's authority, before the workload's first instruction.
 pub(super) fn complete(folder: &Folder, authority: &str) -> Result<()> {
-    let add = |(file, _): (&str, _)| {
-        File::options()
+    for (name, _) in TRUST_FILES {
+        let file = File::options()
             .append(true)
-            .open(folder.path().join(TRUST).join(file))?
-            .write_all(certificates(authority.as_bytes()).as_bytes())
-    };
-    TRUST_FILES
-        .into_iter()
-        .try_for_each(add)
-        .context("write the gateway's certificate")
+            .open(folder.path().join(TRUST).join(name));
+        file.and_then(|mut it| it.write_all(certificates(authority.as_bytes()).as_bytes()))
+            .context("write the gateway's certificate")?;
+    }
+    Ok(())
 }
 
 #[test]
