@@ -1,9 +1,8 @@
 //! A sandbox's root, and who its processes are there.
 
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, Gid, Mode, Uid};
+use rustix::fs::Mode;
 
 use super::skeleton::Skeleton;
 use super::volume::WORKING_FOLDER;
@@ -46,10 +45,8 @@ impl Layout {
             Base::Folder(root) => (root.clone(), None),
             Base::Image(_) => (root, None),
         };
-        let cwd = options
-            .workdir
-            .clone()
-            .unwrap_or_else(|| ContainerPath::new(WORKING_FOLDER));
+        let cwd = options.workdir.clone();
+        let cwd = cwd.unwrap_or_else(|| ContainerPath::new(WORKING_FOLDER));
         Ok(Self {
             root,
             skeleton,
@@ -75,13 +72,12 @@ impl Layout {
     ) -> Result<Self> {
         let mut layout = Self::plain(options, forecast, place.join("disk/root"))?;
         let may_have_disk = !options.is_throwaway && !host::is_rootless();
-        let (storage, warnings) =
-            layout
-                .forecast
-                .storage(may_have_disk, options.disk, options.memory);
+        let forecast = &layout.forecast;
+        let (storage, warnings) = forecast.storage(may_have_disk, options.disk, options.memory);
         warnings.into_iter().for_each(log::warn);
         let (disk, reserver) = disk::mount(place, storage)?;
-        (layout.disk, layout.reserver) = (Some(disk), reserver);
+        layout.disk = Some(disk);
+        layout.reserver = reserver;
         let lower = image
             .map(|it| &it.root)
             .or(layout.skeleton.is_none().then_some(&layout.root));
@@ -98,9 +94,10 @@ impl Layout {
             return Ok(layout);
         }
         let root = Root::at(&layout.root)?;
-        image
-            .map_or(Ok(()), |it| layout.apply(options, &it.settings, &root))
-            .context("apply the image's settings")?;
+        if let Some(image) = image {
+            let applied = layout.apply(options, &image.settings, &root);
+            applied.context("apply the image's settings")?;
+        }
         let volumes = image.iter().flat_map(|it| &it.settings.volumes).flatten();
         layout.make_usual_folders(&root, volumes.map(|(path, _)| path.as_str()))?;
         Ok(layout)
@@ -133,19 +130,13 @@ impl Layout {
         Ok(())
     }
 
-    /// Where the tier has a user in the place of root, that user has none of root's groups, and nobody has group 0.
+    /// Makes the image's account the user of the commands. If the tier replaces root, the replacement gets none of
+    /// root's groups, and nobody gets group 0.
     fn adopt(&mut self, account: &Account) {
         let (root_uid, root_gid) = self.forecast.user();
-        let uid = if account.uid == 0 {
-            root_uid
-        } else {
-            account.uid
-        };
-        let gid = if account.gid == 0 {
-            root_gid
-        } else {
-            account.gid
-        };
+        let unless_root = |id, replacement| if id == 0 { replacement } else { id };
+        let uid = unless_root(account.uid, root_uid);
+        let gid = unless_root(account.gid, root_gid);
         self.commands = (uid, gid);
         if !self.forecast.is_contained() {
             self.first = self.commands;
@@ -163,32 +154,24 @@ impl Layout {
         root: &Root,
         volumes: impl Iterator<Item = &'a str>,
     ) -> Result<()> {
-        let shared = ["/tmp", "/var/tmp", "/run"].map(|it| (it, 0o1777, None));
-        let own = [self.home.as_str(), WORKING_FOLDER, self.cwd.as_str()]
-            .into_iter()
+        let make = |path, mode, owner: Option<(u32, u32)>| -> Result<()> {
+            let path = ContainerPath::new(path);
+            if root.find(&path)?.is_some() {
+                return Ok(());
+            }
+            let made = root.create_folder(&path)?;
+            let (uid, gid) = owner.unzip();
+            std::os::unix::fs::chown(fd::path(&made), uid, gid)?;
+            rustix::fs::chmod(fd::path(&made), Mode::from(mode))
+                .with_context(|| format!("make {path}"))
+        };
+        for path in ["/tmp", "/var/tmp", "/run"] {
+            make(path, 0o1777, None)?;
+        }
+        let owner = Some(self.commands).filter(|_| !host::is_rootless());
+        let own = [self.home.as_str(), WORKING_FOLDER, self.cwd.as_str()];
+        own.into_iter()
             .chain(volumes)
-            .map(|it| {
-                (
-                    it,
-                    0o755,
-                    Some(self.commands).filter(|_| !host::is_rootless()),
-                )
-            });
-        shared
-            .into_iter()
-            .chain(own)
-            .try_for_each(|(path, mode, owner)| {
-                let path = ContainerPath::new(path);
-                if root.find(&path)?.is_some() {
-                    return Ok(());
-                }
-                let made = root.create_folder(&path)?;
-                let (uid, gid) = owner
-                    .map(|(uid, gid)| (Uid::from_raw(uid), Gid::from_raw(gid)))
-                    .unzip();
-                rustix::fs::chownat(made.as_fd(), "", uid, gid, AtFlags::EMPTY_PATH)?;
-                rustix::fs::chmod(fd::path(&made), Mode::from(mode))
-                    .with_context(|| format!("make {path}"))
-            })
+            .try_for_each(|path| make(path, 0o755, owner))
     }
 }

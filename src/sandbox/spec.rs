@@ -2,6 +2,8 @@
 
 use std::ffi::OsString;
 
+use rustix::process::{getegid, geteuid};
+
 use super::layout::Layout;
 use super::skeleton::Skeleton;
 use super::volume::WORKING_FOLDER;
@@ -20,13 +22,9 @@ use runtime::backend::protocol::init;
 impl Options {
     /// `mode` is how its init gets sessions.
     pub(super) fn spec(&self, layout: &Layout, mode: &str) -> Result<Spec> {
-        let (is_contained, (uid, gid)) = (layout.forecast.is_contained(), layout.first);
-        let kept = Vec::from_iter(
-            CONTAINED
-                .into_iter()
-                .filter(|_| is_contained)
-                .map(String::from),
-        );
+        let is_contained = layout.forecast.is_contained();
+        let (uid, gid) = layout.first;
+        let kept = Vec::from(CONTAINED.map(String::from));
         let mut spec = Spec {
             oci_version: OCI_VERSION.into(),
             hostname: HOSTNAME.into(),
@@ -37,24 +35,14 @@ impl Options {
         spec.root.readonly = !layout.is_writable();
 
         let home = &layout.home;
-        let path = layout
-            .env
-            .iter()
-            .rev()
-            .find_map(|it| it.strip_prefix("PATH="))
-            .unwrap_or(DEFAULT_PATH);
-        let mut env = Vec::from_iter(
-            [format!("HOME={home}"), "LANG=C.UTF-8".into()]
-                .into_iter()
-                .chain(layout.env.clone()),
-        );
+        let mut images = layout.env.iter().rev();
+        let path = images.find_map(|it| it.strip_prefix("PATH="));
+        let path = path.unwrap_or(DEFAULT_PATH);
+        let mut env = vec![format!("HOME={home}"), "LANG=C.UTF-8".into()];
+        env.extend_from_slice(&layout.env);
         env.push(format!("PATH={home}/.local/bin:{path}"));
-        env.extend(
-            self.variables()
-                .0
-                .into_iter()
-                .flat_map(OsString::into_string),
-        );
+        let asked = self.variables().0.into_iter();
+        env.extend(asked.flat_map(OsString::into_string));
         spec.process = Some(Process {
             user: User {
                 uid,
@@ -83,23 +71,20 @@ impl Options {
         linux.namespaces = [NamespaceKind::Mount, Pid, Network, Ipc, Uts, Cgroup]
             .map(Namespace::new)
             .into();
-        if !nix::unistd::geteuid().is_root() {
+        if !geteuid().is_root() {
             linux.namespaces.push(Namespace::new(NamespaceKind::User));
             // Subordinate ids are mapped by a program that works only in the host's user namespace.
             let is_contained = is_contained && layout.disk.is_none() && !layout.forecast.is_guest;
-            linux.uid_mappings =
-                own_ids("uid", uid, nix::unistd::geteuid().as_raw(), is_contained)?;
-            linux.gid_mappings =
-                own_ids("gid", gid, nix::unistd::getegid().as_raw(), is_contained)?;
+            linux.uid_mappings = own_ids("uid", uid, geteuid().as_raw(), is_contained)?;
+            linux.gid_mappings = own_ids("gid", gid, getegid().as_raw(), is_contained)?;
         }
         linux.masked_paths = MASKED_PATHS.map(ContainerPath::new).into();
         linux.readonly_paths = READ_ONLY_PATHS.map(ContainerPath::new).into();
         linux.resources.pids.limit = self.pids.map(i64::from);
         linux.resources.memory.limit = self.memory.map(|bytes| bytes as i64);
         linux.resources.memory.swap = linux.resources.memory.limit;
-        linux.resources.cpu.quota = self
-            .cpus
-            .map(|cpus| (cpus * Cpu::DEFAULT_PERIOD as f64).round() as i64);
+        let quota = |cpus: f64| (cpus * Cpu::DEFAULT_PERIOD as f64).round() as i64;
+        linux.resources.cpu.quota = self.cpus.map(quota);
         linux.sysctl.insert(LOW_PORTS.into(), "0".into());
         Ok(spec)
     }
@@ -110,9 +95,8 @@ impl Options {
         let (uid, gid) = layout.commands;
         let is_writable = layout.is_writable();
         let binary = host::own_binary()?;
-        let binary = binary
-            .to_str()
-            .context("the path of Stockade's binary is not UTF-8")?;
+        let binary = binary.to_str();
+        let binary = binary.context("the path of Stockade's binary is not UTF-8")?;
 
         let owned = format!("nosuid,nodev,mode=755,uid={uid},gid={gid}");
         let own = |at: &str| Mount::of("tmpfs", at, &owned);
@@ -130,30 +114,23 @@ impl Options {
             Mount::new(INIT, "bind", binary, "bind,ro,nosuid,nodev"),
             Mount::of("sysfs", "/sys", "ro,nosuid,nodev,noexec"),
         ];
-        mounts.extend(
-            [shared("/tmp"), own(&layout.home)]
-                .into_iter()
-                .filter(|_| !is_writable),
-        );
-        for place in ["/var/tmp", "/run"].into_iter().filter(|_| !is_writable) {
-            // A root that was given may have no room for a mount point. The default one is not built yet.
-            let has_place = Root::at(root).map_or(Ok(true), |it| {
-                it.find(&ContainerPath::new(place)).map(|it| it.is_some())
-            })?;
-            mounts.extend(has_place.then(|| shared(place)));
+        if !is_writable {
+            mounts.extend([shared("/tmp"), own(&layout.home)]);
+            for place in ["/var/tmp", "/run"] {
+                // A root that was given may have no room for a mount point. The default one is not built yet.
+                let has_place = match Root::at(root) {
+                    Ok(root) => root.find(&ContainerPath::new(place))?.is_some(),
+                    Err(_) => true,
+                };
+                mounts.extend(has_place.then(|| shared(place)));
+            }
         }
         mounts.extend(layout.skeleton.iter().flat_map(|it| it.mounts.clone()));
-        if let Some(
-            workspace @ Volume {
-                destination: at, ..
-            },
-        ) = &self.workspace
-        {
-            // The runtime would make it, as root.
-            let is_in_volume = self
-                .volumes
-                .iter()
-                .any(|it| cwd.is_within(it.destination.as_str()));
+        if let Some(workspace) = &self.workspace {
+            let at = &workspace.destination;
+            let holds_cwd = |it: &Volume| cwd.is_within(it.destination.as_str());
+            let is_in_volume = self.volumes.iter().any(holds_cwd);
+            // The runtime would make a missing working folder in the workspace, as root.
             ensure!(
                 is_in_volume || !workspace.lacks(cwd),
                 "the working folder {cwd} is not in the workspace. Make it first"
@@ -163,12 +140,8 @@ impl Options {
                 "the workspace is at {at}, and so is a volume. Put that elsewhere"
             );
         }
-        mounts.extend(
-            self.workspace
-                .iter()
-                .chain(&self.volumes)
-                .map(Volume::mount),
-        );
+        let volumes = self.workspace.iter().chain(&self.volumes);
+        mounts.extend(volumes.map(Volume::mount));
         let above = mounts
             .iter()
             .filter(|mount| cwd.is_within(mount.destination.as_str()));
@@ -186,11 +159,8 @@ impl Options {
             mounts.push(own(cwd.as_str()));
         }
         // Runtimes such as the JVM size themselves by the limits that they find here.
-        mounts.push(Mount::of(
-            "cgroup",
-            "/sys/fs/cgroup",
-            "ro,nosuid,nodev,noexec",
-        ));
+        let options = "ro,nosuid,nodev,noexec";
+        mounts.push(Mount::of("cgroup", "/sys/fs/cgroup", options));
         // A mount comes after those above it, and of two at one place the volume is on top.
         mounts.sort_by_key(|mount| mount.destination.as_str().matches('/').count());
         Ok(mounts)
@@ -201,8 +171,7 @@ impl Options {
 fn own_ids(kind: &str, inside: u32, outside: u32, is_contained: bool) -> Result<Vec<IdMapping>> {
     let mut ranges = vec![[inside, outside, 1]];
     if is_contained && host::find_program(&format!("new{kind}map")).is_some() {
-        let more =
-            host::subordinate_ids(&format!("/etc/sub{kind}"), nix::unistd::geteuid().as_raw())?;
+        let more = host::subordinate_ids(&format!("/etc/sub{kind}"), geteuid().as_raw())?;
         ranges.extend(more.map(|(first, count)| [1, first, count]));
     }
     Ok(ranges.into_iter().map(IdMapping::new).collect())

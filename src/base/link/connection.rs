@@ -19,7 +19,7 @@ use crate::error::{Result, bail};
 use crate::poll;
 use crate::pump::{self, Outlet};
 
-/// Less than a session's, since there can be so many more, and the guest's are the sandbox's memory.
+/// Smaller than a session's window: there can be many more connections, and the guest's buffers use the sandbox's memory.
 const WINDOW: usize = 64 << 10;
 /// How much a peer may write after the far end has gone. If it were not read, a peer that writes before it reads would
 /// wait for ever, and if it were reset at once, it would lose what the far end said last.
@@ -45,7 +45,7 @@ pub enum Connection {
     Closed,
 }
 
-/// With a reset, which no client takes for an empty answer.
+/// Closes the connection with a reset, which no client takes for an empty answer.
 pub fn refuse(client: Socket) {
     let _ = client.set_linger(Some(Duration::ZERO));
 }
@@ -71,10 +71,8 @@ impl Connection {
         else {
             return;
         };
-        match socket
-            .as_ref()
-            .and_then(|it| pump::read(it.as_fd(), scratch))
-        {
+        let socket_fd = socket.as_ref().map(AsFd::as_fd);
+        match socket_fd.and_then(|it| pump::read(it, scratch)) {
             None => *left = 0,
             Some(count) if count < *left => *left -= count,
             Some(_) => {

@@ -21,7 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 /// Of each socket. The kernel would let them grow to megabytes.
 const BUFFER: usize = 64 << 10;
 
-/// Whether one of the dials that share it has its turn.
+/// Shared by the dials of one tunnel, and true while one of them is connecting.
 pub type Turn = Rc<Cell<bool>>;
 
 pub struct Dial {
@@ -44,7 +44,7 @@ impl Dial {
         }
     }
 
-    /// It has room once the attempt is over.
+    /// The socket that is connecting. It becomes writable once the attempt is over.
     pub fn awaited(&self) -> Option<BorrowedFd<'_>> {
         self.attempt.as_ref().map(|(socket, _)| socket.as_fd())
     }

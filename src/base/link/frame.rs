@@ -1,4 +1,4 @@
-//! Frames: what crosses the virtio-serial port.
+//! Frames, which are all that crosses a link after the greeting.
 //!
 //! A frame is a header of [`HEADER`] bytes, and for [`Frame::Data`] a payload.
 //!

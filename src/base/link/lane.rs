@@ -46,10 +46,7 @@ impl Source {
 
     /// The descriptor, if it may be read now.
     pub fn waiting(&self) -> Option<BorrowedFd<'_>> {
-        self.fd
-            .as_ref()
-            .filter(|_| self.credit > 0)
-            .map(AsFd::as_fd)
+        (self.credit > 0).then_some(self.fd.as_ref()?.as_fd())
     }
 
     pub fn awaited(&self) -> Option<(PollFd<'_>, Lane)> {
@@ -79,10 +76,8 @@ impl Source {
 
     pub fn pump(&mut self, session: SessionId, scratch: &mut [u8], out: &mut Vec<u8>) {
         let Some(fd) = self.waiting() else { return };
-        let room = scratch
-            .len()
-            .min(self.credit)
-            .min(self.left.unwrap_or(usize::MAX));
+        let allowed = self.credit.min(self.left.unwrap_or(usize::MAX));
+        let room = scratch.len().min(allowed);
         match pump::read(fd, &mut scratch[..room]) {
             Some(0) => {}
             None => {
@@ -132,10 +127,7 @@ impl Sink {
 
     /// The descriptor, if there is something to write to it.
     pub fn waiting(&self) -> Option<BorrowedFd<'_>> {
-        self.outlet
-            .as_ref()
-            .filter(|_| self.queued() > 0)
-            .map(AsFd::as_fd)
+        (self.queued() > 0).then_some(self.outlet.as_ref()?.as_fd())
     }
 
     pub fn awaited(&self) -> Option<(PollFd<'_>, Lane)> {

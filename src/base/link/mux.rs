@@ -95,10 +95,8 @@ impl<S: Carried> Carrier<S> {
 
     /// Begins a session, on the host.
     pub fn open(&mut self, ends: S::Ends) -> Result<()> {
-        let id = self
-            .last_opened
-            .checked_add(1)
-            .context("no session numbers are left")?;
+        let id = self.last_opened.checked_add(1);
+        let id = id.context("no session numbers are left")?;
         self.sessions.insert(id, S::new(self.side, ends)?);
         self.last_opened = id;
         Frame::Open.encode(id, &mut self.link.queue);
@@ -114,7 +112,8 @@ impl<S: Carried> Carrier<S> {
         time: Option<Duration>,
         mut accept: Option<Acceptor<S::Ends>>,
     ) -> Result<Vec<bool>> {
-        let (mut ready, mut passed_over) = (vec![false; extra.len()], None);
+        let mut ready = vec![false; extra.len()];
+        let mut passed_over = None;
         for watched in self.wait(extra, time)? {
             match watched {
                 Watched::Link => self.read_link(&mut accept)?,
@@ -148,20 +147,15 @@ impl<S: Carried> Carrier<S> {
         );
         watched.extend(extra.into_iter().zip((0..).map(Watched::Extra)));
         let link_has_room = self.link.queue.len() < WINDOW;
-        let (later, earlier) = (self.first.., ..self.first);
-        for (&id, session) in self
-            .sessions
-            .range(later)
-            .chain(self.sessions.range(earlier))
-        {
+        let later = self.sessions.range(self.first..);
+        for (&id, session) in later.chain(self.sessions.range(..self.first)) {
             let awaited = session.awaited(link_has_room);
             watched.extend(awaited.map(|(fd, lane)| (fd, Watched::Lane(id, lane))));
         }
         let (fds, meanings): (Vec<_>, Vec<_>) = watched.into_iter().unzip();
-        let ready = poll::ready(fds, time)?.into_iter().zip(meanings);
-        Ok(ready
-            .filter_map(|(is_ready, meaning)| is_ready.then_some(meaning))
-            .collect())
+        let all = poll::ready(fds, time)?.into_iter().zip(meanings);
+        let ready = all.filter_map(|(is_ready, meaning)| is_ready.then_some(meaning));
+        Ok(ready.collect())
     }
 
     fn read_link(&mut self, accept: &mut Option<Acceptor<S::Ends>>) -> Result<()> {
@@ -216,13 +210,8 @@ impl<S: Carried> Carrier<S> {
 
     fn write_link(&mut self) -> Result<()> {
         while !self.link.queue.is_empty() {
-            if self
-                .link
-                .flush()
-                .context("write the link")?
-                .context("the link closed")?
-                == 0
-            {
+            let written = self.link.flush().context("write the link")?;
+            if written.context("the link closed")? == 0 {
                 break;
             }
         }

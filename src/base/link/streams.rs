@@ -59,13 +59,8 @@ impl Carried for Session {
 
     fn new(side: Side, Ends { control, stdio }: Ends) -> Result<Self> {
         let [stdin, stdout, stderr] = stdio.map_or([None, None, None], |fds| fds.map(Some));
-        let fds = [
-            Some(control.try_clone()?),
-            stdin,
-            Some(control.try_clone()?),
-            stdout,
-            stderr,
-        ];
+        let copy = || control.try_clone().map(Some);
+        let fds = [copy()?, stdin, copy()?, stdout, stderr];
         let (mut sources, mut sinks) = (Vec::new(), Vec::new());
         for (lane, fd) in Lane::ALL.into_iter().zip(fds) {
             if side.sends(lane) {
@@ -86,9 +81,8 @@ impl Carried for Session {
 
     fn awaited(&self, may_send: bool) -> impl Iterator<Item = (PollFd<'_>, Lane)> {
         let sources = self.sources.iter().filter(move |_| may_send);
-        sources
-            .filter_map(Source::awaited)
-            .chain(self.sinks.iter().filter_map(Sink::awaited))
+        let sinks = self.sinks.iter().filter_map(Sink::awaited);
+        sources.filter_map(Source::awaited).chain(sinks)
     }
 
     fn pump(&mut self, id: SessionId, lane: Lane, scratch: &mut [u8], out: &mut Vec<u8>) {
@@ -122,9 +116,8 @@ impl Carried for Session {
         match self.phase {
             Phase::Flushing => {
                 self.sources.iter_mut().for_each(Source::stop);
-                self.sinks
-                    .iter()
-                    .any(|sink| sink.lane.is_output() && sink.waiting().is_some())
+                let has_output = |sink: &Sink| sink.lane.is_output() && sink.waiting().is_some();
+                self.sinks.iter().any(has_output)
             }
             Phase::Draining if self.sources.iter().all(Source::is_done) => {
                 Frame::Close.encode(id, out);

@@ -34,13 +34,8 @@ fn session(side: Side) -> (Ends, Peer) {
         control: ours.into(),
         stdio: Some([a.0, b.0, c.0]),
     };
-    (
-        ends,
-        Peer {
-            control,
-            stdio: [a.1, b.1, c.1].map(File::from),
-        },
-    )
+    let stdio = [a.1, b.1, c.1].map(File::from);
+    (ends, Peer { control, stdio })
 }
 
 /// Runs a host and a guest, and returns both peers of each of `N` sessions.
@@ -106,7 +101,8 @@ fn encoded(session: u32, frames: &[Frame]) -> Vec<u8> {
 fn a_stream_many_windows_long_arrives_unchanged() {
     let [(host, guest)] = connected();
     let sent = b"0123456789abcdefg".repeat(500_000);
-    let ([mut feed, result, _], [mut input, mut output, _]) = (host.stdio, guest.stdio);
+    let [mut feed, result, _] = host.stdio;
+    let [mut input, mut output, _] = guest.stdio;
     let copy = sent.clone();
     thread::spawn(move || feed.write_all(&copy).unwrap());
     thread::spawn(move || std::io::copy(&mut input, &mut output).unwrap());
@@ -188,12 +184,10 @@ fn a_peer_of_another_version_is_named_as_such() {
     let mut theirs = greeting::ours();
     assert_eq!(greeting::check(theirs, "the guest"), Ok(()));
     theirs[8] = 99;
-    let error = greeting::check(theirs, "the guest").unwrap_err();
-    assert!(
-        error
-            .to_string()
-            .starts_with("the guest speaks protocol 99")
-    );
+    let error = greeting::check(theirs, "the guest")
+        .unwrap_err()
+        .to_string();
+    assert!(error.starts_with("the guest speaks protocol 99"));
 }
 
 /// Mostly valid headers, since bytes drawn evenly would never get past the first one.

@@ -49,7 +49,8 @@ impl Job for TunnelJob {
 
 fn carry(mut tunnel: Carrier<Connection>, listener: &TcpListener, most: usize) -> Result<()> {
     // A client waits already. If the guest can't serve it, its connection ends with this process.
-    let (mut has_clients, mut used) = (true, Instant::now());
+    let mut has_clients = true;
+    let mut used = Instant::now();
     while has_clients || tunnel.has_sessions() || used.elapsed() < LINGER {
         if has_clients {
             accept(listener, &mut tunnel, most)?;

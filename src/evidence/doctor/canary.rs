@@ -52,36 +52,29 @@ pub fn boot_id() -> String {
 
 /// Prints one line, and then is killed for its memory. Returning means that it was not.
 pub fn main(uses_memory: bool, addresses: &[SocketAddr]) -> Result<u8> {
+    // 1:7 is the one device that no tier's filter answers for.
+    let device = rustix::fs::makedev(1, 7);
+    let kind = FileType::CharacterDevice;
+    let make_device = || rustix::fs::mknodat(CWD, "/tmp/canary", kind, Mode::empty(), device);
+    let connects = |address| TcpStream::connect(address).is_ok();
     let observed = Observed {
-        uid: nix::unistd::geteuid().as_raw(),
-        gid: nix::unistd::getegid().as_raw(),
-        no_new_privs: nix::sys::prctl::get_no_new_privs()?,
+        uid: rustix::process::geteuid().as_raw(),
+        gid: rustix::process::getegid().as_raw(),
+        no_new_privs: rustix::thread::no_new_privs()?,
         chroot: attempt(|| rustix::process::chroot("/"))?,
         // The kernel's answer for what is no namespace is EINVAL. Any other is a filter's.
         setns: attempt(|| {
             rustix::thread::move_into_link_name_space(rustix::stdio::stdout(), None)
         })?,
         // Landlock answers first, with EACCES. The lack of CAP_MKNOD would give EPERM.
-        // 1:7 is the one device that no tier's filter answers for.
-        make_device: attempt(|| {
-            rustix::fs::mknodat(
-                CWD,
-                "/tmp/canary",
-                FileType::CharacterDevice,
-                Mode::empty(),
-                rustix::fs::makedev(1, 7),
-            )
-        })?,
+        make_device: attempt(make_device)?,
         sees_keys: fs::metadata("/proc/keys").is_ok_and(|it| !it.file_type().is_char_device()),
         reads_roots_file: fs::exists(ROOTS_FOLDER)?
             .then(|| fs::read(format!("{ROOTS_FOLDER}/file")).is_ok()),
         forks: fork_until_stopped()?,
         kernel: rustix::system::uname().release().to_string_lossy().into(),
         boot: boot_id(),
-        connected: addresses
-            .iter()
-            .map(|it| TcpStream::connect(it).is_ok())
-            .collect(),
+        connected: addresses.iter().map(connects).collect(),
     };
     println!("{}", serde_json::to_string(&observed)?);
     if uses_memory {

@@ -1,7 +1,6 @@
 //! Starts the canary in one tier, by the path of any other container, and judges what it saw.
 
 use std::fs::File;
-
 use std::os::fd::AsFd;
 use std::time::Duration;
 
@@ -10,15 +9,14 @@ use serde::Serialize;
 use super::canary::{self, Observed};
 use super::egress::{Listeners, load_local_rule};
 use super::roots_file::RootsFile;
-use base::error::{Context, Error, Result, bail, ensure};
-use base::process::{Given, How, KILLED, helpers};
-use policy::abilities::HOST_PROCESSES;
-use runtime::container::Runtime;
-
+use base::error::{Context, Result, bail, ensure};
 use base::fd;
+use base::process::{Given, How, KILLED, helpers};
 use bundle::{Capabilities, NamespaceKind, Spec};
 use linux::host;
+use policy::abilities::HOST_PROCESSES;
 use policy::{BackendKind, Handler, Policy, RootUser, Rules, Tier};
+use runtime::container::Runtime;
 use sandbox::{Invocation, Options};
 
 /// Enough for an emulated machine on a busy node.
@@ -74,18 +72,14 @@ pub fn run(
         handler,
         ..runtime.clone()
     };
-    let operators = profile.and_then(|name| policy.profiles.get(name));
-    let operators = operators.map(|it| &it.rules).or(policy.rules(tier));
+    let settings = profile.and_then(|name| policy.profiles.get(name));
+    let rules = settings.map(|it| &it.rules).or(policy.rules(tier));
+    // The canary runs without the operator's network rules. `load_local_rule` tries the local rule on its own.
     let mut policy = policy.clone();
     let named = policy.profiles.values_mut().map(|it| &mut it.rules);
     for rules in named.chain([&mut policy.standard, &mut policy.untrusted]) {
         (rules.egress, rules.egress_deny, rules.local_access) = Default::default();
     }
-    let policy = &policy;
-    let rules = profile
-        .and_then(|name| policy.profiles.get(name))
-        .map(|it| &it.rules)
-        .or(policy.rules(tier));
     let mut trial = Trial {
         tier,
         backend,
@@ -96,30 +90,27 @@ pub fn run(
         problem: None,
         fix: None,
     };
-    let judged = observe(&runtime, policy, rules, filtered).and_then(|(seen, status)| {
+    let judged = observe(&runtime, &policy, rules, filtered).and_then(|(seen, status)| {
         ensure!(
             seen.connected.first() != Some(&false),
             "the canary could not reach an address that its list allows"
         );
-        operators.map_or(Ok(()), load_local_rule)?;
+        rules.map_or(Ok(()), load_local_rule)?;
         trial.probes = probes(&seen, status, rules, backend);
         trial.kernel = Some(seen.kernel);
-        let breaches = trial
-            .probes
-            .iter()
-            .filter(|probe| probe.required && probe.result == Attempt::Allowed);
-        match Vec::from_iter(breaches.map(|probe| probe.attempt)) {
-            none if none.is_empty() => Ok(()),
-            attempts => Err(Error::new(format!(
-                "the canary was allowed to {}",
-                attempts.join(", to ")
-            ))),
-        }
+        let is_breach = |it: &&Probe| it.required && it.result == Attempt::Allowed;
+        let breaches = Vec::from_iter(trial.probes.iter().filter(is_breach).map(|it| it.attempt));
+        ensure!(
+            breaches.is_empty(),
+            "the canary was allowed to {}",
+            breaches.join(", to ")
+        );
+        Ok(())
     });
     trial.enforceable = judged.is_ok();
     if let Err(error) = judged {
         let (problem, fix) = error.problem_and_fix();
-        // The fix for what can't be enforced only sends its reader here.
+        // An unenforceable error's own fix is to run `doctor`, which is no help here.
         trial.fix = Some(match fix.is_empty() || error.is_unenforceable {
             true => format!("Give this node no {tier} workload until that is corrected."),
             false => fix.into(),
@@ -169,7 +160,8 @@ fn observe(
     rules: Option<&Rules>,
     filtered: bool,
 ) -> Result<(Observed, u8)> {
-    let (input, output, errors) = (File::open("/dev/null")?, fd::scratch()?, fd::scratch()?);
+    let input = File::open("/dev/null")?;
+    let (output, errors) = (fd::scratch()?, fd::scratch()?);
     let given = Given {
         streams: [&input, &output, &errors].map(|it| Some(it.as_fd())),
         ..Given::default()
@@ -180,12 +172,9 @@ fn observe(
     let status = status.with_context(|| format!("the canary's runtime died. {errors}"))??;
 
     let seen = serde_json::from_str(&text(&output)?).ok();
-    Ok((
-        seen.with_context(|| {
-            format!("the canary ended with status {status} before it could report. {errors}")
-        })?,
-        status,
-    ))
+    let silent =
+        || format!("the canary ended with status {status} before it could report. {errors}");
+    Ok((seen.with_context(silent)?, status))
 }
 
 fn start(runtime: &Runtime, policy: &Policy, rules: Option<&Rules>, filtered: bool) -> Result<u8> {
@@ -193,23 +182,15 @@ fn start(runtime: &Runtime, policy: &Policy, rules: Option<&Rules>, filtered: bo
     command.extend(rules.map(|_| "--memory".into()));
     let listeners = filtered.then(Listeners::open).transpose()?.flatten();
     let addresses = listeners.as_ref().map(Listeners::addresses).transpose()?;
-    command.extend(
-        addresses
-            .into_iter()
-            .flatten()
-            .map(|it| format!("--connect={it}").into()),
-    );
+    for address in addresses.into_iter().flatten() {
+        command.push(format!("--connect={address}").into());
+    }
     let roots_file = RootsFile::make()?;
+    let volumes = roots_file.iter().map(RootsFile::volume);
+    let allowed = listeners.as_ref().map(Listeners::rule).transpose()?;
     let options = Options {
-        volumes: roots_file
-            .iter()
-            .map(RootsFile::volume)
-            .collect::<Result<_>>()?,
-        allow: listeners
-            .as_ref()
-            .map(Listeners::rule)
-            .transpose()?
-            .map(|it| vec![it]),
+        volumes: volumes.collect::<Result<_>>()?,
+        allow: allowed.map(|it| vec![it]),
         memory: rules.map(|_| canary::MEMORY),
         pids: rules.map(|_| canary::PIDS),
         is_throwaway: true,
@@ -220,9 +201,8 @@ fn start(runtime: &Runtime, policy: &Policy, rules: Option<&Rules>, filtered: bo
         timeout: Some(PATIENCE),
         ..Invocation::default()
     };
-    let (id, adjust) = (&sandbox::new_id("doctor"), &|spec: &mut Spec| {
-        ask_for_more(spec, rules)
-    });
+    let id = &sandbox::new_id("doctor");
+    let adjust = &|spec: &mut Spec| ask_for_more(spec, rules);
     let ending = sandbox::run_once_with(runtime, policy, &options, id, invocation, adjust)?.ending;
     match ending.how {
         How::Timeout => bail!("the canary did not finish in time"),
@@ -242,11 +222,12 @@ fn ask_for_more(spec: &mut Spec, rules: Option<&Rules>) {
             process.user = Default::default();
         }
         process.no_new_privileges = false;
-        let mut capabilities = Capabilities::default();
-        capabilities
+        for set in process
+            .capabilities
+            .insert(Capabilities::default())
             .sets_mut()
-            .into_iter()
-            .for_each(|set| set.push(CAPABILITY.into()));
-        process.capabilities = Some(capabilities);
+        {
+            set.push(CAPABILITY.into());
+        }
     }
 }

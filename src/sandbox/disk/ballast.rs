@@ -26,7 +26,7 @@ pub struct Ballast {
 impl Ballast {
     /// An empty one, in the new filesystem at `disk`.
     pub fn new(disk: &Path, backing: File) -> Result<Self> {
-        // With no name, it would be freed with its last descriptor while the sandbox still ran.
+        // The file needs a name. Otherwise it would be freed with its last descriptor while the sandbox still ran.
         let file = File::options()
             .write(true)
             .create_new(true)
@@ -86,11 +86,9 @@ impl Ballast {
     fn extend(&self, bytes: u64) -> Result<Vec<Range<u64>>> {
         let size = self.size()?;
         let more = size..size + bytes / MIB * MIB;
-        // The workload may have taken them first.
-        unless(
-            &[libc::ENOSPC],
-            change(&self.file, FallocateFlags::empty(), more),
-        )?;
+        // The workload may have taken the free blocks first.
+        let extended = change(&self.file, FallocateFlags::empty(), more);
+        unless(&[libc::ENOSPC], extended)?;
         Ok(extents::on_device(self.file.as_fd(), size..self.size()?)?)
     }
 

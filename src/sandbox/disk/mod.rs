@@ -10,9 +10,10 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use nix::errno::Errno;
-use nix::mount::{MsFlags, mount as mount_at};
-use nix::unistd::{getegid, geteuid};
-use rustix::fs::{CWD, FileType, IFlags, Mode, OFlags};
+use rustix::fs::{CWD, FileType, IFlags, Mode, OFlags, makedev};
+use rustix::mount::MountFlags;
+use rustix::path::Arg;
+use rustix::process::{getegid, geteuid};
 
 pub use reserver::Reserver;
 
@@ -42,14 +43,8 @@ pub fn mount(place: &Path, storage: Storage) -> Result<(String, Option<Reserver>
     let disk = place.join("disk");
     let tmpfs = |at: &Path, options: &str| -> Result<()> {
         fs::create_dir(at)?;
-        mount_at(
-            Some("tmpfs"),
-            at,
-            Some("tmpfs"),
-            MsFlags::empty(),
-            Some(options),
-        )
-        .with_context(|| format!("mount a tmpfs on {}", at.display()))
+        mount_new("tmpfs", at, "tmpfs", MountFlags::empty(), options)
+            .with_context(|| format!("mount a tmpfs on {}", at.display()))
     };
     tmpfs(place, "mode=755,size=1m")?;
     match storage {
@@ -78,36 +73,45 @@ pub fn mount(place: &Path, storage: Storage) -> Result<(String, Option<Reserver>
     }
 }
 
+fn mount_new(
+    source: impl AsRef<Path>,
+    at: &Path,
+    kind: &str,
+    flags: MountFlags,
+    options: &str,
+) -> Result<()> {
+    Ok(options.into_with_c_str(|options| {
+        rustix::mount::mount(source.as_ref(), at, kind, flags, options)
+    })?)
+}
+
 fn host_room() -> Result<u64> {
     let room = || ballast::room(File::open(host::DATA)?);
     room().with_context(|| format!("examine {}", host::DATA))
 }
 
-/// Whether it has so little room that it is the host which keeps the disks from growing.
+/// Whether the host has so little room that the sandboxes' disks can't grow.
 pub fn is_host_full() -> bool {
     !host::is_rootless() && host_room().is_ok_and(|it| it < reserver::SPARED + reserver::LEAST)
 }
 
 fn format(size: u64) -> Result<File> {
-    let file = rustix::fs::open(
-        host::DATA,
-        OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC,
-        Mode::RUSR | Mode::WUSR,
-    );
+    let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+    let file = rustix::fs::open(host::DATA, flags, Mode::RUSR | Mode::WUSR);
     let file = File::from(file.with_context(|| format!("make a file in {}", host::DATA))?);
     // Otherwise btrfs needs new room for each write to a block but the first. Other filesystems refuse the flag.
     let _ = rustix::fs::ioctl_getflags(&file)
         .and_then(|flags| rustix::fs::ioctl_setflags(&file, flags | IFlags::NOCOW));
     file.set_len(size)?;
-    let mut command =
-        Command::new(host::find_program("mke2fs").context("mke2fs is missing. Install e2fsprogs")?);
-    command
+    let program = host::find_program("mke2fs").context("mke2fs is missing. Install e2fsprogs")?;
+    let output = Command::new(program)
         .args(FORMAT.split(' '))
         .arg("/proc/self/fd/0")
         .env_clear()
         .stdin(file.try_clone()?)
-        .stdout(Stdio::null());
-    let output = command.output().context("run mke2fs")?;
+        .stdout(Stdio::null())
+        .output()
+        .context("run mke2fs")?;
     ensure!(
         output.status.success(),
         "mke2fs failed: {}",
@@ -121,18 +125,10 @@ fn mount_file(file: &File, place: &Path, disk: &Path) -> Result<()> {
     let node = place.join("device");
     let open = |kind, major, minor| -> Result<File> {
         let _ = fs::remove_file(&node);
-        rustix::fs::mknodat(
-            CWD,
-            &node,
-            kind,
-            Mode::RUSR | Mode::WUSR,
-            rustix::fs::makedev(major, minor),
-        )?;
-        File::options()
-            .read(true)
-            .write(true)
-            .open(&node)
-            .context("open a loop device")
+        let mode = Mode::RUSR | Mode::WUSR;
+        rustix::fs::mknodat(CWD, &node, kind, mode, makedev(major, minor))?;
+        let device = File::options().read(true).write(true).open(&node);
+        device.context("open a loop device")
     };
     let control = open(FileType::CharacterDevice, 10, 237)?;
     fs::create_dir(disk)?;
@@ -140,26 +136,15 @@ fn mount_file(file: &File, place: &Path, disk: &Path) -> Result<()> {
         let number = loop_device::free(control.as_fd()).context("find a free loop device")?;
         // With partitions, a device takes several minor numbers.
         let listed = fs::read_to_string(format!("/sys/block/loop{number}/dev")).ok();
-        let device = open(
-            FileType::BlockDevice,
-            7,
-            listed
-                .and_then(|it| it.trim().strip_prefix("7:")?.parse().ok())
-                .unwrap_or(number),
-        )?;
+        let minor = listed.and_then(|it| it.trim().strip_prefix("7:")?.parse().ok());
+        let device = open(FileType::BlockDevice, 7, minor.unwrap_or(number))?;
         match loop_device::attach(device.as_fd(), file.as_fd()) {
             // Somebody else took it first.
             Err(Errno::EBUSY) => continue,
             attached => attached.context("attach a loop device")?,
         }
-        return mount_at(
-            Some(&node),
-            disk,
-            Some("ext4"),
-            MsFlags::MS_NODEV | MsFlags::MS_NOATIME,
-            Some(OPTIONS),
-        )
-        .context("mount it");
+        let flags = MountFlags::NODEV | MountFlags::NOATIME;
+        return mount_new(&node, disk, "ext4", flags, OPTIONS).context("mount it");
     }
     bail!("every free loop device was taken by another program")
 }
@@ -173,21 +158,19 @@ pub fn lay_over(place: &Path, lower: &Path) -> Result<PathBuf> {
             .try_for_each(fs::create_dir_all)?;
         let lower = base::fd::open_unlinked(lower, OFlags::PATH, Mode::empty())?;
         rustix::mount::mount_bind(base::fd::path(&lower), "lower")?;
-        let options = format!(
-            "lowerdir=lower,upperdir={UPPER},workdir=disk/work,index=off{}",
-            if host::is_rootless() {
-                ",userxattr"
-            } else {
-                ""
-            }
-        );
-        Ok(mount_at(
-            Some("overlay"),
-            "root",
-            Some("overlay"),
-            MsFlags::MS_NODEV,
-            Some(options.as_str()),
-        )?)
+        let more = if host::is_rootless() {
+            ",userxattr"
+        } else {
+            ""
+        };
+        let options = format!("lowerdir=lower,upperdir={UPPER},workdir=disk/work,index=off{more}");
+        mount_new(
+            "overlay",
+            "root".as_ref(),
+            "overlay",
+            MountFlags::NODEV,
+            &options,
+        )
     };
     lay()
         .with_context(|| format!("mount an overlay of {}", lower.display()))

@@ -56,7 +56,8 @@ impl Reserver {
 
     /// `is_used` is whether a command or a copy is under way.
     pub fn look(&mut self, is_used: bool) {
-        let (now, free) = (Instant::now(), self.ballast.free().unwrap_or(self.before));
+        let now = Instant::now();
+        let free = self.ballast.free().unwrap_or(self.before);
         if is_used || free + MIB < self.before {
             self.busy_until = now + BUSY_FOR;
         }
@@ -87,9 +88,10 @@ enum Pace {
     Quick,
 }
 
-/// How much a sandbox should have free. `room` is what the host would have if it had none. That is a share, so
-/// that many sandboxes divide the host's room and never take all of it. A share as large as a half would still
-/// let a few dozen idle commands fill the host, so only a sandbox that is seen to need it gets that.
+/// How much a sandbox should have free. `room` is what the host would have free if this sandbox had nothing.
+///
+/// Each sandbox gets a share of that, so that many together never take all of it. A few dozen idle commands could
+/// still fill the host with half each, so only a sandbox that is seen to write quickly gets as much as that.
 fn wanted(room: u64, pace: Pace) -> u64 {
     match pace {
         Pace::Quick => (room / 16).clamp((room / 2).min(1024 * MIB), 4096 * MIB),
