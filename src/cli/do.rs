@@ -3,10 +3,9 @@
 use std::ffi::OsString;
 
 use super::Global;
-use super::request::{self, CommandFlags, SandboxFlags};
+use super::request::Reporting;
 use base::error::Result;
-use bundle::Spec;
-use sandbox::{Caller, Description, Invocation, Options, Sandbox, pool};
+use sandbox::{Caller, Invocation, Sandbox, environment, flags};
 
 pub const STATUSES: &str = "Exits with the command's status, or 124 (timed out), 125 (Stockade failed or refused), \
     126 (not executable) or 127 (not found).";
@@ -15,12 +14,9 @@ pub const STATUSES: &str = "Exits with the command's status, or 124 (timed out),
 #[command(after_help = STATUSES)]
 pub struct Args {
     #[command(flatten)]
-    options: SandboxFlags,
+    flags: flags::Do,
     #[command(flatten)]
-    running: CommandFlags,
-    /// Take a sandbox that is booted already from this pool
-    #[arg(long, value_name = "POOL", conflicts_with_all = request::FIXED)]
-    from_pool: Option<String>,
+    reporting: Reporting,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -29,22 +25,17 @@ pub struct Args {
 pub fn run(args: Args, global: &Global) -> Result<u8> {
     let id = &sandbox::new_id("do");
     let invocation = Invocation {
-        is_alone: true,
-        ..args.running.invocation(args.command)
+        counts_denials: args.reporting.result.is_some(),
+        ..args.flags.invocation(args.command)
     };
-    args.running.report(false, || {
-        let runtime = &global.runtime(&args.options.selection)?;
-        let policy = &runtime.policy_for(id, &Spec::default())?;
-        let options = &Options {
-            is_throwaway: true,
-            ..args.options.resolve()?
-        };
-        let Some(pool) = &args.from_pool else {
-            return sandbox::run_once(runtime, policy, options, id, invocation);
-        };
-        let mut description = Description::new(id);
-        description.tie_to(nix::unistd::getpid())?;
-        pool::claim(runtime, policy, pool, options, description)?;
-        Sandbox::open(&runtime.store, id, None)?.exec(invocation, Caller::this_process(None)?)
+    args.reporting.report(invocation.timeout, false, || {
+        let globals = &|it: &_| global.runtime(it);
+        if args.flags.from_pool.is_none() {
+            return args
+                .flags
+                .run_once(globals, id, &environment::own(), invocation);
+        }
+        args.flags.make(globals, id, &environment::own())?;
+        Sandbox::open(&global.store()?, id, None)?.exec(invocation, Caller::this_process(None)?)
     })
 }

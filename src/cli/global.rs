@@ -9,6 +9,7 @@ use linux::host;
 use policy::Handler;
 use runtime::container::Runtime;
 use runtime::store::Store;
+pub use sandbox::flags::Selection;
 
 const DEFAULT_ROOT: &str = "/run/stockade";
 
@@ -40,21 +41,6 @@ pub struct Global {
     /// Accepted and ignored, as by runc
     #[arg(long, hide = true)]
     criu: Option<PathBuf>,
-}
-
-/// Asks for a tier. Given more than once, before or after the command, the strictest holds.
-#[derive(clap::Args, Default)]
-#[command(about = None, long_about = None)]
-pub struct Selection {
-    /// The least tier to run in: trusted, standard or untrusted
-    #[arg(long, value_name = "TIER")]
-    tier: Vec<String>,
-    /// Run in the untrusted tier on this backend: runsc or microvm
-    #[arg(long, value_name = "BACKEND")]
-    backend: Vec<String>,
-    /// Run with this profile of the policy's
-    #[arg(long, value_name = "NAME")]
-    profile: Vec<String>,
 }
 
 impl Global {

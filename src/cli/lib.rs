@@ -85,6 +85,8 @@ enum Command {
         #[command(subcommand)]
         command: image::Command,
     },
+    /// Serve the protocol of the SDKs on standard input and output
+    Api,
     /// Show how a bundle would be confined, and run nothing
     Explain(explain::Args),
     /// Compare a container with what the kernel reports now
@@ -194,6 +196,7 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Sandbox { command } => sandbox::run(command, global),
         Command::Pool { command } => pool::run(command, global),
         Command::Image { command } => image::run(command),
+        Command::Api => api::serve(&|it| global.runtime(it)).map(|never| match never {}),
         Command::Explain(args) => explain::run(args, global),
         Command::Verify(args) => verify::run(args, global),
         Command::Why(args) => why::run(args, global),

@@ -3,13 +3,10 @@
 use super::Global;
 use super::output::Format;
 use super::report::{self, headings, plain};
-use super::request::SandboxFlags;
-use super::sandbox::Lasting;
 use base::error::Result;
-use bundle::Spec;
 use linux::host;
-use sandbox::Options;
-use sandbox::pool::{self, Pool};
+use sandbox::flags::Fill;
+use sandbox::{environment, pool};
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
@@ -26,34 +23,11 @@ pub enum Command {
     Drain { pool: String },
 }
 
-#[derive(clap::Args)]
-pub struct Fill {
-    pool: String,
-    /// How many members it keeps ready
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=1000))]
-    size: u32,
-    #[command(flatten)]
-    options: SandboxFlags,
-    #[command(flatten)]
-    lasting: Lasting,
-}
-
 pub fn run(command: Command, global: &Global) -> Result<u8> {
     match command {
         Command::Fill(args) => {
             host::protect_binary()?;
-            let runtime = global.runtime(&args.options.selection)?;
-            let pool = Pool {
-                name: args.pool,
-                size: args.size,
-                handler: runtime.handler.clone(),
-                options: Options {
-                    disk: args.lasting.disk,
-                    ..args.options.resolve()?
-                },
-                idle_timeout: args.lasting.idle_timeout,
-            };
-            pool.fill(&runtime, &runtime.policy_for(&pool.name, &Spec::default())?)
+            args.run(&|it| global.runtime(it), &environment::own())
         }
         Command::List { format } => {
             report::print(format, &pool::list(&global.store()?)?, |page, all| {

@@ -11,15 +11,15 @@ use super::Global;
 use super::r#do::STATUSES;
 use super::output::{self, Format};
 use super::report::{self, Page, headings, plain};
-use super::request::{self, CommandFlags, SandboxFlags, Variables};
-use base::error::{Context, Result, unless};
+use super::request::Reporting;
+use base::error::{Result, unless};
+use base::log;
 use base::process::{Postponed, Running};
-use base::{log, units};
-use bundle::Spec;
 use linux::host;
 use runtime::store::Store;
 use sandbox::earlier::Earlier;
-use sandbox::{Caller, Description, Home, Invocation, Options, Port, Sandbox, Summary, pool};
+use sandbox::flags::{self, Create};
+use sandbox::{Caller, Home, Invocation, Sandbox, Summary, environment};
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
@@ -88,51 +88,16 @@ impl User {
     }
 }
 
-/// What `pool fill` takes too.
-#[derive(clap::Args)]
-#[group(id = "lasting")]
-#[command(about = None, long_about = None)]
-pub struct Lasting {
-    /// The size of its root filesystem [default: 10GiB]
-    #[arg(long, value_name = "SIZE", value_parser = units::disk)]
-    pub disk: Option<u64>,
-    /// Remove it once no command has run for this long [default: 30m]
-    #[arg(long, value_name = "TIME", value_parser = units::duration)]
-    pub idle_timeout: Option<Duration>,
-}
-
-#[derive(clap::Args)]
-pub struct Create {
-    /// [default: a new one]
-    name: Option<String>,
-    #[command(flatten)]
-    options: SandboxFlags,
-    #[command(flatten)]
-    lasting: Lasting,
-    /// Make a port of it reachable on the host's loopback. Without HOST_PORT, at a free one
-    #[arg(long, value_name = "[HOST_PORT:]PORT", value_parser = port)]
-    publish: Vec<Port>,
-    /// Take one that is booted already from this pool
-    #[arg(long, value_name = "POOL", conflicts_with_all = request::FIXED, conflicts_with = "disk")]
-    from_pool: Option<String>,
-    /// Remove it when the process that runs this command ends
-    #[arg(long)]
-    die_with_parent: bool,
-}
-
 #[derive(clap::Args)]
 #[command(after_help = STATUSES)]
 pub struct Exec {
     name: String,
     #[command(flatten)]
-    variables: Variables,
-    /// The working folder [default: the sandbox's]
-    #[arg(short, long, value_name = "DIR")]
-    workdir: Option<PathBuf>,
+    flags: flags::Exec,
     #[command(flatten)]
     user: User,
     #[command(flatten)]
-    running: CommandFlags,
+    reporting: Reporting,
     /// Leave standard error to the command, and say what happened only in the result
     #[arg(short, long, requires = "result")]
     quiet: bool,
@@ -142,25 +107,6 @@ pub struct Exec {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
-}
-
-fn port(text: &str) -> Result<Port> {
-    let number = |text: &str| {
-        text.parse()
-            .ok()
-            .filter(|&it| it > 0)
-            .with_context(|| format!("{text:?} is not a port from 1 to 65535"))
-    };
-    match text.split_once(':') {
-        Some((host, sandbox)) => Ok(Port {
-            host: number(host)?,
-            sandbox: number(sandbox)?,
-        }),
-        None => Ok(Port {
-            host: 0,
-            sandbox: number(text)?,
-        }),
-    }
 }
 
 pub fn run(command: Command, global: &Global) -> Result<u8> {
@@ -225,52 +171,27 @@ pub fn run(command: Command, global: &Global) -> Result<u8> {
 
 fn create(args: Create, global: &Global) -> Result<()> {
     host::protect_binary()?;
-    let runtime = global.runtime(&args.options.selection)?;
-    let name = args
-        .name
-        .map_or_else(|| sandbox::new_name("sandbox-"), Ok)?;
-    let policy = runtime.policy_for(&name, &Spec::default())?;
-    let options = Options {
-        disk: args.lasting.disk,
-        ..args.options.resolve()?
-    };
-    let mut description = Description {
-        ports: args.publish,
-        idle_timeout: args.lasting.idle_timeout,
-        ..Description::new(&name)
-    };
-    if args.die_with_parent {
-        description.tie_to(nix::unistd::getppid())?;
-    }
-    match args.from_pool {
-        Some(pool) => pool::claim(&runtime, &policy, &pool, &options, description),
-        None => {
-            description
-                .idle_timeout
-                .get_or_insert(sandbox::USUAL_IDLE_TIMEOUT);
-            sandbox::create(&runtime, &options, description)
-        }
-    }?;
-    let delete = || Home::get(&runtime.store, &name)?.delete();
+    let parent = nix::unistd::getppid();
+    let name = args.run(&|it| global.runtime(it), &environment::own(), parent)?;
+    let delete = || Home::get(&global.store()?, &name)?.delete();
     output::line(&name).inspect_err(|_| delete().unwrap_or_else(log::warn))
 }
 
 fn exec(args: Exec, store: &Store) -> Result<u8> {
-    args.running.report(args.quiet, || {
-        let env = args.variables.gather(&[])?;
-        let owner = args
-            .die_with_parent
-            .then(|| Running::open(nix::unistd::getppid()))
-            .transpose()?;
-        let invocation = Invocation {
-            env,
-            workdir: args.workdir,
-            ..args.running.invocation(args.command)
-        };
-        args.user
-            .open(store, &args.name)?
-            .exec(invocation, Caller::this_process(owner)?)
-    })
+    args.reporting
+        .report(args.flags.time.timeout, args.quiet, || {
+            let invocation = Invocation {
+                counts_denials: args.reporting.result.is_some(),
+                ..args.flags.invocation(args.command, &environment::own())?
+            };
+            let owner = args
+                .die_with_parent
+                .then(|| Running::open(nix::unistd::getppid()))
+                .transpose()?;
+            args.user
+                .open(store, &args.name)?
+                .exec(invocation, Caller::this_process(owner)?)
+        })
 }
 
 fn put(sandbox: &Sandbox, source: &Path, path: OsString) -> Result<()> {

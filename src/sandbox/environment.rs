@@ -9,20 +9,46 @@ use base::error::{Context, Result, bail, ensure};
 use base::input::{self, MIB};
 use base::{fd, log};
 
-/// Each variable as `NAME=VALUE`, the files' first. A name alone takes the caller's value.
-pub fn gather(files: &[PathBuf], entries: Vec<OsString>) -> Result<Vec<OsString>> {
+/// This process's variables, each as `NAME=VALUE`.
+pub fn own() -> Vec<OsString> {
+    Vec::from_iter(std::env::vars_os().map(|(name, value)| [name, value].join("=".as_ref())))
+}
+
+/// Each variable as `NAME=VALUE`, the files' first. A name alone takes its value from `callers`.
+pub fn gather(
+    files: &[PathBuf],
+    entries: Vec<OsString>,
+    callers: &[OsString],
+) -> Result<Vec<OsString>> {
     let mut all = Vec::new();
     for file in files {
         all.extend(read(file).with_context(|| format!("--env-file {}", file.display()))?);
     }
-    Ok(all.into_iter().chain(entries).filter_map(inherit).collect())
+    Ok(all
+        .into_iter()
+        .chain(entries)
+        .filter_map(|it| inherit(it, callers))
+        .collect())
 }
 
-fn inherit(entry: OsString) -> Option<OsString> {
+/// The name and the value of `NAME=VALUE`.
+pub fn split(entry: &OsString) -> Option<(&OsStr, &OsStr)> {
+    let bytes = entry.as_bytes();
+    let (name, rest) = bytes.split_at(bytes.iter().position(|&byte| byte == b'=')?);
+    Some((OsStr::from_bytes(name), OsStr::from_bytes(&rest[1..])))
+}
+
+/// Of two variables with one name, the later counts.
+fn find(name: &OsStr, variables: &[OsString]) -> Option<OsString> {
+    let found = variables.iter().filter_map(split).rfind(|it| it.0 == name);
+    found.map(|(_, value)| value.into())
+}
+
+fn inherit(entry: OsString, callers: &[OsString]) -> Option<OsString> {
     if entry.as_bytes().contains(&b'=') {
         return Some(entry);
     }
-    let Some(value) = std::env::var_os(&entry) else {
+    let Some(value) = find(&entry, callers) else {
         log::warn(format_args!(
             "the variable {entry:?} is not set, and so is not passed on"
         ));
@@ -48,15 +74,12 @@ pub fn read_terminated(path: &Path) -> Result<Vec<OsString>> {
 }
 
 /// A secret as `NAME=VALUE`: the last of that name in `given`, or else the caller's variable.
-pub fn secret(name: &str, given: &[OsString]) -> Result<OsString> {
-    let prefix = format!("{name}=");
-    let mut values = (given.iter()).filter_map(|it| it.as_bytes().strip_prefix(prefix.as_bytes()));
-    let value = values.next_back().map(|it| OsStr::from_bytes(it).into());
-    let value = value.or_else(|| std::env::var_os(name));
+pub fn secret(name: &str, given: &[OsString], callers: &[OsString]) -> Result<OsString> {
+    let value = find(name.as_ref(), given).or_else(|| find(name.as_ref(), callers));
     let Some(value) = value.filter(|it| !it.is_empty()) else {
         // As in `--secret $API_KEY@...`, where the shell has put the value in the place of the name.
-        let is_value =
-            name.contains(char::is_lowercase) || std::env::vars_os().any(|(_, it)| it == name);
+        let is_value = name.contains(char::is_lowercase)
+            || callers.iter().filter_map(split).any(|(_, it)| it == name);
         ensure!(
             !is_value,
             "no variable has the name before the @. Write the name there, with no $, and export the variable"

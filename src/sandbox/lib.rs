@@ -18,6 +18,7 @@ mod copy;
 mod disk;
 pub mod earlier;
 pub mod environment;
+pub mod flags;
 pub mod format;
 mod home;
 mod layout;

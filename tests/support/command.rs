@@ -108,11 +108,17 @@ impl Cmd {
             .spawn_with(|| terminal.open_slave().into())
     }
 
-    fn spawn_with(self, stdio: impl Fn() -> Stdio) -> Running {
-        let line = self.line();
+    /// For a caller that gives it streams of its own.
+    pub fn command(self) -> Command {
         let mut command = Command::new(&self.words[0]);
         command.args(&self.words[1..]).envs(self.env);
         command.current_dir(self.folder.unwrap_or("/".into()));
+        command
+    }
+
+    fn spawn_with(self, stdio: impl Fn() -> Stdio) -> Running {
+        let line = self.line();
+        let mut command = self.command();
         command.stdin(stdio()).stdout(stdio()).stderr(stdio());
         let mut child = command
             .spawn()

@@ -20,6 +20,7 @@
 // Each test binary uses its own part of the harness.
 #![allow(dead_code, unused_imports, unused_macros)]
 
+pub mod api;
 mod bundle;
 pub mod cgroups;
 mod command;

@@ -4,6 +4,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod api;
 mod lists;
 mod local_access;
 mod sandboxes;

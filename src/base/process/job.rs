@@ -13,10 +13,12 @@ use std::sync::OnceLock;
 
 use nix::sched::CloneFlags;
 use nix::unistd::{Pid, getegid, geteuid};
+use rustix::process::{Resource, Rlimit, getrlimit};
 use rustix::stdio::{stderr, stdin, stdout};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::descriptors::{LIMIT_OF_JOBS, restore_limit};
 use super::{Channel, Child, Given, Helper, Life, Starting, jail};
 use crate::error::{Context, Result};
 use crate::{input, log};
@@ -53,6 +55,7 @@ pub trait Job: Serialize + DeserializeOwned {
             maker: std::process::id() as i32,
             binary: PROTECTED_BINARY.get().cloned(),
             log: log::settings(),
+            most_descriptors: LIMIT_OF_JOBS.get().copied(),
         };
         let null = helper.null_streams.then(super::helper::null).transpose()?;
         let own = null
@@ -76,6 +79,7 @@ struct Start<J> {
     maker: i32,
     binary: Option<PathBuf>,
     log: log::Settings,
+    most_descriptors: Option<u64>,
 }
 
 fn execute(mut command: Command, given: &Given) -> Result<Child> {
@@ -115,6 +119,12 @@ pub fn main<J: Job>() -> Result<u8> {
     let descriptors = streams.split_off(3);
     start.binary.map(|it| PROTECTED_BINARY.set(it));
     log::restore(start.log);
+    if let current @ Some(_) = start.most_descriptors {
+        restore_limit(Rlimit {
+            current,
+            ..getrlimit(Resource::Nofile)
+        })?;
+    }
     let helper = start.job.helper();
     let given = Given {
         streams: [0, 1, 2].map(|number| Some(streams[number].as_fd())),

@@ -1,0 +1,258 @@
+//! What a request can ask for, and how each is done.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use nix::sched::{CloneFlags, unshare};
+use serde::Deserialize;
+use serde_json::{Value, json, to_value};
+
+use crate::earlier::EarlierSandbox;
+use crate::exchange::Exchange;
+use crate::options::Options;
+use crate::wire::{Bytes, Kind, Problem, STDOUT, Size, unwrapped};
+use base::error::{Context, Result};
+use base::log;
+use base::process::Channel;
+use files::image::Cache;
+use runtime::store::Store;
+use sandbox::flags::{self, Globals, Selection};
+use sandbox::{Caller, Home, Invocation, Sandbox, environment, pool};
+
+#[derive(Deserialize)]
+struct Request {
+    cwd: Option<Bytes>,
+    environment: Option<Vec<Bytes>>,
+    #[serde(flatten)]
+    method: Method,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "method", deny_unknown_fields)]
+enum Method {
+    #[serde(rename = "do")]
+    Do(Do),
+    #[serde(rename = "sandbox.create")]
+    Create {
+        name: Option<String>,
+        options: Option<Options>,
+    },
+    #[serde(rename = "sandbox.exec")]
+    Exec(Exec),
+    #[serde(rename = "sandbox.put")]
+    Put(Put),
+    #[serde(rename = "sandbox.get")]
+    Get(Get),
+    #[serde(rename = "sandbox.ls")]
+    Ls {
+        name: String,
+        user: Option<String>,
+        path: Bytes,
+    },
+    #[serde(rename = "sandbox.list")]
+    List {},
+    #[serde(rename = "sandbox.delete")]
+    Delete { name: String },
+    #[serde(rename = "pool.fill")]
+    Fill { name: String, options: Options },
+    #[serde(rename = "pool.list")]
+    ListPools {},
+    #[serde(rename = "pool.drain")]
+    Drain { name: String },
+    #[serde(rename = "image.list")]
+    ListImages {},
+    #[serde(rename = "image.prune")]
+    Prune {},
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Do {
+    command: Vec<Bytes>,
+    terminal: Option<Size>,
+    options: Option<Options>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Exec {
+    name: String,
+    user: Option<String>,
+    command: Vec<Bytes>,
+    terminal: Option<Size>,
+    options: Option<Options>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Put {
+    name: String,
+    user: Option<String>,
+    path: Bytes,
+    source: Option<Bytes>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Get {
+    name: String,
+    user: Option<String>,
+    path: Bytes,
+    target: Option<Bytes>,
+    #[serde(default)]
+    only_file: bool,
+}
+
+type Answer = Result<Value, Problem>;
+
+/// Call it in a thread that serves nothing else.
+pub fn answer(request: Value, globals: Globals, exchange: &Exchange, steering: Channel) -> Answer {
+    let request = Request::deserialize(request).map_err(|it| Problem::new(Kind::Invalid, it))?;
+    if let Some(Bytes(folder)) = request.cwd {
+        // From here on this thread has a working folder of its own, which its children inherit.
+        unshare(CloneFlags::CLONE_FS)?;
+        std::env::set_current_dir(&folder).with_context(|| format!("enter {folder:?}"))?;
+    }
+    let callers = &request.environment.map_or_else(environment::own, unwrapped);
+    let store = &globals(&Selection::default())?.store;
+    let serving = Serving {
+        globals,
+        store,
+        callers,
+        exchange,
+        steering,
+    };
+    Ok(match request.method {
+        Method::Do(request) => serving.once(request)?,
+        Method::Create { name, options } => serving.create(name, options.unwrap_or_default())?,
+        Method::Exec(request) => serving.exec(request)?,
+        Method::Put(request) => serving.put(request)?,
+        Method::Get(request) => serving.get(request)?,
+        Method::Ls { name, user, path } => match serving.open(&name, user)? {
+            Opened::Ours(sandbox) => to_value(sandbox.list(path.0)?)?,
+            Opened::Earlier(sandbox) => sandbox.list(path.0)?,
+        },
+        Method::List {} => to_value(sandbox::list(store)?)?,
+        Method::Delete { name } => to_value(Home::get(store, &name)?.delete()?)?,
+        Method::Fill { name, options } => {
+            let flags: flags::Fill = options.parse(Some(name))?;
+            to_value(flags.run(globals, callers)?)?
+        }
+        Method::ListPools {} => to_value(pool::list(store)?)?,
+        Method::Drain { name } => to_value(pool::drain(store, &name)?)?,
+        Method::ListImages {} => to_value(Cache::open()?.list()?)?,
+        Method::Prune {} => to_value(Cache::open()?.prune()?)?,
+    })
+}
+
+/// What every method has to work with.
+struct Serving<'a> {
+    globals: Globals<'a>,
+    store: &'a Store,
+    /// The client's environment.
+    callers: &'a [OsString],
+    exchange: &'a Exchange,
+    steering: Channel,
+}
+
+enum Opened<'a> {
+    Ours(Box<Sandbox>),
+    Earlier(EarlierSandbox<'a>),
+}
+
+impl<'a> Serving<'a> {
+    fn open(&self, name: &'a str, user: Option<String>) -> Result<Opened<'a>, Problem> {
+        if let Some(earlier) = EarlierSandbox::find(self.store, name, &user, self.exchange) {
+            return Ok(Opened::Earlier(earlier));
+        }
+        let has_user = user.is_some();
+        let sandbox = Sandbox::open(self.store, name, user).map_err(|error| {
+            let mut problem = Problem::from(error);
+            let is_users = has_user && Sandbox::open(self.store, name, None).is_ok();
+            problem.field = is_users.then_some("user");
+            problem
+        })?;
+        Ok(Opened::Ours(sandbox.into()))
+    }
+
+    fn create(self, name: Option<String>, options: Options) -> Answer {
+        let flags: flags::Create = options.parse(name)?;
+        let name = flags.run(self.globals, self.callers, nix::unistd::getpid())?;
+        if self.exchange.is_cancelled() {
+            Home::get(self.store, &name)?.delete()?;
+            return Err(Problem::cancelled());
+        }
+        Ok(json!({"name": name}))
+    }
+
+    /// A process with threads can't be a sandbox's parent, so this `do` has a supervisor.
+    fn once(self, request: Do) -> Answer {
+        let flags: flags::Do = request.options.unwrap_or_default().parse(None)?;
+        let (id, is_claimed) = (&sandbox::new_id("do"), flags.from_pool.is_some());
+        let invocation = flags.invocation(words_of(request.command)?);
+        flags.make(self.globals, id, self.callers)?;
+        let home = Home::get(self.store, id)?;
+        let answer = self.run(id, None, invocation, request.terminal);
+        if !is_claimed || answer.is_err() {
+            home.delete().unwrap_or_else(log::warn);
+        }
+        answer
+    }
+
+    fn exec(self, request: Exec) -> Answer {
+        let flags: flags::Exec = request.options.unwrap_or_default().parse(None)?;
+        let invocation = flags.invocation(words_of(request.command)?, self.callers)?;
+        self.run(&request.name, request.user, invocation, request.terminal)
+    }
+
+    fn run(
+        self,
+        name: &'a str,
+        user: Option<String>,
+        mut invocation: Invocation,
+        terminal: Option<Size>,
+    ) -> Answer {
+        let sandbox = match self.open(name, user)? {
+            _ if self.exchange.is_cancelled() => return Err(Problem::cancelled()),
+            Opened::Ours(sandbox) => sandbox,
+            Opened::Earlier(it) => {
+                return Ok(it.exec(invocation, terminal.is_some(), self.steering)?);
+            }
+        };
+        invocation.counts_denials = true;
+        let caller = |streams| Caller::remote(streams, terminal.map(Into::into), self.steering);
+        let run = |streams| sandbox.exec(invocation, caller(streams));
+        let report = self.exchange.with_streams(run)?;
+        let mut value = to_value(&report)?;
+        value["status"] = report.ending.status().into();
+        Ok(value)
+    }
+
+    fn put(self, request: Put) -> Answer {
+        let (path, input) = (request.path.0, &mut self.exchange.input());
+        let source = request.source.as_ref().map(|it| Path::new(&it.0));
+        match (self.open(&request.name, request.user)?, source) {
+            (Opened::Ours(sandbox), Some(source)) => sandbox.put(source, path)?,
+            (Opened::Ours(sandbox), None) => sandbox.put_from(input, path)?,
+            (Opened::Earlier(sandbox), _) => sandbox.put(source, path)?,
+        }
+        Ok(Value::Null)
+    }
+
+    fn get(self, request: Get) -> Answer {
+        let (path, only_file) = (request.path.0, request.only_file);
+        let target = request.target.as_ref().map(|it| Path::new(&it.0));
+        let output = &mut self.exchange.output(STDOUT);
+        match (self.open(&request.name, request.user)?, target) {
+            (Opened::Ours(sandbox), Some(target)) => sandbox.get(path, target, only_file)?,
+            (Opened::Ours(sandbox), None) => sandbox.get_into(path, output, only_file)?,
+            (Opened::Earlier(sandbox), _) => sandbox.get(path, target, only_file, output)?,
+        }
+        Ok(Value::Null)
+    }
+}
+
+fn words_of(command: Vec<Bytes>) -> Result<Vec<OsString>, Problem> {
+    let words = Some(unwrapped(command)).filter(|it| !it.is_empty());
+    words.ok_or_else(|| Problem::new(Kind::Invalid, "the command is empty"))
+}

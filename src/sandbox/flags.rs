@@ -1,0 +1,387 @@
+//! The options of `do`, `sandbox create`, `sandbox exec` and `pool fill`, and what each of those does with them.
+//!
+//! The command line and the API both parse into these types, so an option is checked and resolved in one place.
+//! `callers` is always the caller's environment, from which `--env NAME` and `--secret` take their values.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use nix::unistd::{Pid, getpid};
+
+use crate::pool::{self, Pool};
+use crate::{Base, Description, Invocation, Options, Port, Report, Volume, environment};
+use base::error::{Context, Result, ensure};
+use base::{fd, units};
+use bundle::{ContainerPath, Spec};
+use egress::Rule;
+use egress::secret::{self, Grant};
+use files::image;
+use policy::Policy;
+use runtime::container::Runtime;
+
+/// What a claim can't change of a pool's member.
+const FIXED: [&str; 6] = ["rootfs", "image", "volume", "memory", "pids", "cpus"];
+
+/// Adds a command's own selection to the global options.
+pub type Globals<'a> = &'a (dyn Fn(&Selection) -> Result<Runtime> + Sync);
+
+/// Asks for a tier. Given more than once, before or after the command, the strictest holds.
+#[derive(clap::Args, Default)]
+#[command(about = None, long_about = None)]
+pub struct Selection {
+    /// The least tier to run in: trusted, standard or untrusted
+    #[arg(long, value_name = "TIER")]
+    pub tier: Vec<String>,
+    /// Run in the untrusted tier on this backend: runsc or microvm
+    #[arg(long, value_name = "BACKEND")]
+    pub backend: Vec<String>,
+    /// Run with this profile of the policy's
+    #[arg(long, value_name = "NAME")]
+    pub profile: Vec<String>,
+}
+
+#[derive(clap::Args)]
+#[group(id = "request")]
+#[command(about = None, long_about = None)]
+struct SandboxFlags {
+    #[command(flatten)]
+    selection: Selection,
+    /// Use this image in place of the host's programs: one that Docker, podman or containerd has, or the path of an OCI layout or a `docker save` archive
+    #[arg(long, value_name = "REF", conflicts_with = "rootfs")]
+    image: Option<String>,
+    /// Use this folder, which is not changed, in place of the host's programs
+    #[arg(long, value_name = "DIR")]
+    rootfs: Option<PathBuf>,
+    /// Show a file or folder of the host. `nolock` says that no file lock matters there, so others may write it too
+    #[arg(short, long, value_name = "SRC:DST[:ro|:nolock]")]
+    volume: Vec<Volume>,
+    /// Put this folder at /work, as the command's own. What it makes there belongs to the folder's owner
+    #[arg(long, value_name = "DIR[:ro]", value_parser = Volume::workspace)]
+    workspace: Option<Volume>,
+    #[command(flatten)]
+    variables: Variables,
+    /// Let it reach this host, such as example.com, *.example.com, db:5432 or public. `none` seals it
+    #[arg(long, value_name = "RULE")]
+    allow: Vec<String>,
+    /// Let it use the caller's variable NAME in request headers to these hosts, over HTTPS, and never read it
+    #[arg(long, value_name = "NAME@HOST[,HOST]")]
+    secret: Vec<String>,
+    /// The working folder [default: the image's, or /work]
+    #[arg(short, long, value_name = "DIR", value_parser = folder)]
+    workdir: Option<ContainerPath>,
+    /// The memory limit, such as 512m [default: the tier's]
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| units::memory(text, "that"))]
+    memory: Option<u64>,
+    /// The most processes and threads, one of them the sandbox's init [default: the tier's]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..=4 << 20))]
+    pids: Option<u32>,
+    /// The most CPU time, in CPUs, such as 1.5 [default: the tier's]
+    #[arg(long, value_name = "N", value_parser = units::cpus)]
+    cpus: Option<f64>,
+}
+
+#[derive(clap::Args)]
+#[group(id = "variables")]
+#[command(about = None, long_about = None)]
+struct Variables {
+    /// Set an environment variable. With no value, pass the caller's on
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<OsString>,
+    /// Set the variables that this file has, one on each line
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
+    /// Set the variables that this file has, each with a NUL after it. --secret looks for its value here first
+    #[arg(long, value_name = "FILE")]
+    env0: Vec<PathBuf>,
+}
+
+impl Variables {
+    /// Each as `NAME=VALUE`, with the values of `secrets` last.
+    fn gather(self, secrets: &[Grant], callers: &[OsString]) -> Result<Vec<OsString>> {
+        let mut given = Vec::new();
+        for path in &self.env0 {
+            let read = environment::read_terminated(path);
+            given.extend(read.with_context(|| format!("--env0 {}", path.display()))?);
+        }
+        let mut all =
+            environment::gather(&self.env_file, [given.clone(), self.env].concat(), callers)?;
+        for grant in secrets {
+            all.push(environment::secret(&grant.name, &given, callers).context("--secret")?);
+        }
+        Ok(all)
+    }
+}
+
+impl SandboxFlags {
+    fn resolve(self, callers: &[OsString]) -> Result<Options> {
+        let base = match (self.image, self.rootfs) {
+            // A pool is refilled from another working folder.
+            (Some(path), _) if image::is_path(&path) => Base::Image(
+                std::path::absolute(&path)?
+                    .to_str()
+                    .context("--image: its path is not UTF-8")?
+                    .into(),
+            ),
+            (Some(name), _) => Base::Image(name),
+            (_, Some(root)) => Base::Folder(
+                fd::real_path(&root, fd::Links::Systems)
+                    .with_context(|| format!("--rootfs {}", root.display()))?,
+            ),
+            _ => Base::HostPrograms,
+        };
+        let secrets = secret::list(self.secret.iter().map(String::as_str)).context("--secret")?;
+        let env = self.variables.gather(&secrets, callers)?;
+        Ok(Options {
+            base,
+            env,
+            secrets,
+            volumes: self.volume,
+            workspace: self.workspace,
+            workdir: self.workdir,
+            memory: self.memory,
+            pids: self.pids,
+            cpus: self.cpus,
+            allow: allowed(&self.allow).context("--allow")?,
+            ..Options::default()
+        })
+    }
+}
+
+#[derive(clap::Args)]
+#[group(id = "time")]
+#[command(about = None, long_about = None)]
+pub struct TimeLimit {
+    /// Kill all that the command started after this long, such as 90s
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    pub timeout: Option<Duration>,
+    /// At the timeout send SIGTERM, and kill only this much later
+    #[arg(long, value_name = "TIME", default_value = "0", value_parser = grace, requires = "timeout")]
+    grace: Duration,
+}
+
+impl TimeLimit {
+    fn invocation(&self, command: Vec<OsString>) -> Invocation {
+        Invocation {
+            command,
+            timeout: self.timeout,
+            grace: self.grace,
+            ..Invocation::default()
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct Do {
+    #[command(flatten)]
+    options: SandboxFlags,
+    #[command(flatten)]
+    time: TimeLimit,
+    /// Take a sandbox that is booted already from this pool
+    #[arg(long, value_name = "POOL", conflicts_with_all = FIXED)]
+    pub from_pool: Option<String>,
+}
+
+impl Do {
+    pub fn invocation(&self, command: Vec<OsString>) -> Invocation {
+        Invocation {
+            is_alone: true,
+            ..self.time.invocation(command)
+        }
+    }
+
+    fn resolve(
+        self,
+        globals: Globals,
+        id: &str,
+        callers: &[OsString],
+    ) -> Result<(Runtime, Policy, Options)> {
+        let runtime = globals(&self.options.selection)?;
+        let policy = runtime.policy_for(id, &Spec::default())?;
+        let options = Options {
+            is_throwaway: true,
+            ..self.options.resolve(callers)?
+        };
+        Ok((runtime, policy, options))
+    }
+
+    /// Runs the command with no supervisor. This process must have one thread, and no pool may be named.
+    pub fn run_once(
+        self,
+        globals: Globals,
+        id: &str,
+        callers: &[OsString],
+        invocation: Invocation,
+    ) -> Result<Report> {
+        let (runtime, policy, options) = self.resolve(globals, id, callers)?;
+        crate::run_once(&runtime, &policy, &options, id, invocation)
+    }
+
+    /// Makes or claims the sandbox, which ends with this process at the latest.
+    pub fn make(mut self, globals: Globals, id: &str, callers: &[OsString]) -> Result<()> {
+        let from_pool = self.from_pool.take();
+        let (runtime, policy, options) = self.resolve(globals, id, callers)?;
+        let mut description = Description::new(id);
+        description.tie_to(getpid())?;
+        match from_pool {
+            Some(pool) => pool::claim(&runtime, &policy, &pool, &options, description),
+            None => crate::create(&runtime, &options, description),
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[group(id = "command-flags")]
+#[command(about = None, long_about = None)]
+pub struct Exec {
+    #[command(flatten)]
+    variables: Variables,
+    /// The working folder [default: the sandbox's]
+    #[arg(short, long, value_name = "DIR")]
+    workdir: Option<PathBuf>,
+    #[command(flatten)]
+    pub time: TimeLimit,
+}
+
+impl Exec {
+    pub fn invocation(self, command: Vec<OsString>, callers: &[OsString]) -> Result<Invocation> {
+        Ok(Invocation {
+            env: self.variables.gather(&[], callers)?,
+            workdir: self.workdir,
+            ..self.time.invocation(command)
+        })
+    }
+}
+
+/// What `pool fill` takes too.
+#[derive(clap::Args)]
+#[group(id = "lasting")]
+#[command(about = None, long_about = None)]
+struct Lasting {
+    /// The size of its root filesystem [default: 10GiB]
+    #[arg(long, value_name = "SIZE", value_parser = units::disk)]
+    disk: Option<u64>,
+    /// Remove it once no command has run for this long [default: 30m]
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    idle_timeout: Option<Duration>,
+}
+
+#[derive(clap::Args)]
+pub struct Create {
+    /// [default: a new one]
+    name: Option<String>,
+    #[command(flatten)]
+    options: SandboxFlags,
+    #[command(flatten)]
+    lasting: Lasting,
+    /// Make a port of it reachable on the host's loopback. Without HOST_PORT, at a free one
+    #[arg(long, value_name = "[HOST_PORT:]PORT", value_parser = port)]
+    publish: Vec<Port>,
+    /// Take one that is booted already from this pool
+    #[arg(long, value_name = "POOL", conflicts_with_all = FIXED, conflicts_with = "disk")]
+    from_pool: Option<String>,
+    /// Remove it when the process that runs this command ends
+    #[arg(long)]
+    die_with_parent: bool,
+}
+
+impl Create {
+    /// Returns the new sandbox's name. `parent` is the process that `--die-with-parent` means.
+    pub fn run(self, globals: Globals, callers: &[OsString], parent: Pid) -> Result<String> {
+        let runtime = globals(&self.options.selection)?;
+        let name = self.name.map_or_else(|| crate::new_name("sandbox-"), Ok)?;
+        let policy = runtime.policy_for(&name, &Spec::default())?;
+        let options = Options {
+            disk: self.lasting.disk,
+            ..self.options.resolve(callers)?
+        };
+        let mut description = Description {
+            ports: self.publish,
+            idle_timeout: self.lasting.idle_timeout,
+            ..Description::new(&name)
+        };
+        if self.die_with_parent {
+            description.tie_to(parent)?;
+        }
+        match self.from_pool {
+            Some(pool) => pool::claim(&runtime, &policy, &pool, &options, description)?,
+            None => {
+                description
+                    .idle_timeout
+                    .get_or_insert(crate::USUAL_IDLE_TIMEOUT);
+                crate::create(&runtime, &options, description)?
+            }
+        }
+        Ok(name)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Fill {
+    pool: String,
+    /// How many members it keeps ready
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=1000))]
+    size: u32,
+    #[command(flatten)]
+    options: SandboxFlags,
+    #[command(flatten)]
+    lasting: Lasting,
+}
+
+impl Fill {
+    pub fn run(self, globals: Globals, callers: &[OsString]) -> Result<()> {
+        let runtime = globals(&self.options.selection)?;
+        let pool = Pool {
+            name: self.pool,
+            size: self.size,
+            handler: runtime.handler.clone(),
+            options: Options {
+                disk: self.lasting.disk,
+                ..self.options.resolve(callers)?
+            },
+            idle_timeout: self.lasting.idle_timeout,
+        };
+        pool.fill(&runtime, &runtime.policy_for(&pool.name, &Spec::default())?)
+    }
+}
+
+fn port(text: &str) -> Result<Port> {
+    let number = |text: &str| {
+        text.parse()
+            .ok()
+            .filter(|&it| it > 0)
+            .with_context(|| format!("{text:?} is not a port from 1 to 65535"))
+    };
+    match text.split_once(':') {
+        Some((host, sandbox)) => Ok(Port {
+            host: number(host)?,
+            sandbox: number(sandbox)?,
+        }),
+        None => Ok(Port {
+            host: 0,
+            sandbox: number(text)?,
+        }),
+    }
+}
+
+fn folder(text: &str) -> Result<ContainerPath> {
+    ensure!(text.starts_with('/'), "it is not an absolute path");
+    Ok(ContainerPath::new(text))
+}
+
+fn allowed(texts: &[String]) -> Result<Option<Vec<Rule>>> {
+    match texts {
+        [] => Ok(None),
+        [only] if only == "none" => Ok(Some(Vec::new())),
+        _ => egress::list(texts.iter().flat_map(|it| it.split(','))).map(Some),
+    }
+}
+
+fn grace(text: &str) -> Result<Duration> {
+    match humantime::parse_duration(text) {
+        Ok(Duration::ZERO) => Ok(Duration::ZERO),
+        _ if text == "0" => Ok(Duration::ZERO),
+        _ => units::duration(text),
+    }
+}
