@@ -2,12 +2,16 @@ import asyncio
 import errno
 import os
 import queue
+import shlex
 import signal
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from stockade import AsyncSandbox, Entry, Error, NotFound, Pool, Refused, Sandbox
@@ -152,13 +156,15 @@ def test_variables_stay_off_the_hosts_command_lines():
         command = box.start(f'echo "$TOKEN|${name}"; sleep 600', env={name: f"{value} too"})
         wait_until(lambda: command.stdout == f" {value} # |{value} too\n")
         lines = subprocess.run(["ps", "-eww", "-o", "args"], capture_output=True, check=True).stdout
-        assert f"${name}".encode() in lines and value.encode() not in lines
+        assert b" api\n" in lines and value.encode() not in lines
 
 
 def test_no_call_puts_a_value_of_several_lines_on_a_command_line(monkeypatch):
     mark, started, popen = uuid.uuid4().hex, [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda words, **more: started.append(words) or popen(words, **more))
     value = f"-----BEGIN\n{mark}\r\n\udcff\r"
+    # Another runtime gets a server of its own, so that its start is seen here.
+    monkeypatch.setenv("STOCKADE", os.environ["STOCKADE"] + " --rootless=auto")
     arguments = ["-e", f"B={value}", f"-eC={value}", f"--env=D={value}"]
     with (
         Pool("lines", 1, env={"A": value}) as pool,
@@ -204,21 +210,21 @@ def test_async_commands_run_side_by_side_and_can_be_cancelled():
 
 def test_a_write_whose_caller_is_killed_leaves_the_old_file_or_the_whole_new_one(box):
     box.write("/tmp/cut", "old")
-    # Python dies once it has handed its first bytes to a pipe, or else once the copy is under way.
+    # Python dies with half of the file sent.
     script = f"""
-import os, subprocess, stockade
-def communicate(process, input=None):
-    if input:
-        process.stdin.write(input[: 1 << 20])
-    print(process.pid, flush=True)
+import os, stockade
+from stockade._connection import Request
+box, write = stockade.Sandbox.connect({box.name!r}), Request.write
+def half(request, data):
+    write(request, data[: 4 << 20])
+    print(request.connection._process.pid, flush=True)
     os.kill(os.getpid(), 9)
-box = stockade.Sandbox.connect({box.name!r})
-subprocess.Popen.communicate = communicate
+Request.write = half
 box.write("/tmp/cut", bytes(8 << 20))
 """
-    put = int(subprocess.run([sys.executable, "-c", script], capture_output=True, check=False).stdout)
-    wait_until(lambda: not os.path.exists(f"/proc/{put}/fd/0"))
-    assert len(box.read_bytes("/tmp/cut")) in (3, 8 << 20)
+    server = int(subprocess.run([sys.executable, "-c", script], capture_output=True, check=False).stdout)
+    wait_until(lambda: not os.path.exists(f"/proc/{server}/fd/0"))
+    assert box.read_bytes("/tmp/cut") == b"old"
 
 
 def test_a_get_that_skips_a_file_copies_the_rest_and_raises(box, tmp_path):
@@ -230,3 +236,116 @@ def test_a_get_that_skips_a_file_copies_the_rest_and_raises(box, tmp_path):
 
 def test_output_that_follows_a_commands_end_arrives(box):
     assert box.run(["bash", "-c", "exec > >(tac); echo important"]).stdout == "important\n"
+
+
+def server_of(box):
+    return box.start("true")._request.connection._process
+
+
+def test_a_command_starts_no_process_on_the_host(box, monkeypatch):
+    def childrens_page_faults():
+        return Path(f"/proc/{server.pid}/stat").read_text().rpartition(")")[2].split()[8]
+
+    def children():
+        return "".join(it.read_text() for it in Path(f"/proc/{server.pid}/task").glob("*/children"))
+
+    # This server has made no sandbox, so it has no supervisor to reap.
+    box = Sandbox.connect(box.name, runtime=[*shlex.split(os.environ["STOCKADE"]), "--log-format=text"])
+    server = server_of(box)
+    monkeypatch.setattr(subprocess, "Popen", None)
+    box.write("/tmp/quiet", "text")
+    assert box.run("cat /tmp/quiet").stdout == box.read("/tmp/quiet") == "text"
+    command = box.start("echo ready; sleep 600")
+    wait_until(lambda: command.stdout)
+    assert (children(), childrens_page_faults()) == ("", "0")
+    command.kill()
+    command.wait()
+
+
+def test_paths_and_variables_are_pythons_present_ones(box, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LATE", "late")
+    monkeypatch.delenv("HOME")
+    tmp_path.chmod(0o755)
+    Path("-").write_text("here")
+    with pytest.warns(RuntimeWarning, match="HOME"):
+        made = Sandbox(workspace=".:ro", arguments=["-e", "LATE", "-e", "HOME"])
+    with made:
+        assert made.run("echo $LATE $(cat ./-)").stdout == "late here\n"
+    box.put("-", "/tmp/dash")
+    box.get("/tmp/dash", "back\udcff")
+    assert Path("back\udcff").read_text() == "here"
+
+
+def test_a_policy_that_changed_is_read_again(tmp_path):
+    policy = tmp_path / "policy.toml"
+    runtime = [*shlex.split(os.environ["STOCKADE"]), "--policy", str(policy)]
+    for text, message in [("first = 1", "first"), ("second = 2", "second")]:
+        policy.write_text(text)
+        with pytest.raises(Refused, match=message):
+            Sandbox(runtime=runtime)
+
+
+def test_threads_share_a_server_and_a_stalled_listener_holds_up_no_other_command(box):
+    go = threading.Event()
+    stalled = box.start("head -c 20000000 /dev/zero", on_stdout=lambda text: go.wait(), max_output=1 << 30)
+    with ThreadPoolExecutor(8) as threads:
+        echoed = threads.map(lambda number: box.run("cat", stdin=str(number)).stdout, range(24))
+        assert list(echoed) == [str(number) for number in range(24)]
+    assert stalled.running and len(stalled.stdout) <= 1 << 20
+    go.set()
+    assert len(stalled.wait().stdout_bytes) == 20_000_000
+
+
+def test_a_server_that_died_is_started_again(box):
+    command = box.start("sleep 600")
+    server_of(box).kill()
+    with pytest.raises(Error, match="has ended"):
+        command.wait()
+    wait_until(lambda: sleepers(box) == 0)
+
+
+def test_a_forked_child_has_its_own_server_and_keeps_nothing_of_its_parents_alive(box):
+    script = """
+import os, sys, stockade
+box = stockade.Sandbox.connect(sys.argv[1])
+tied, free = stockade.Sandbox(die_with_parent=True), stockade.Sandbox()
+box.start("echo; sleep 600", on_stdout=print)
+if os.fork() == 0:
+    print(box.run("echo child").stdout.strip(), tied.name, free.name, file=sys.stderr, flush=True)
+sys.stdin.read()
+"""
+    pipe, words = subprocess.PIPE, [sys.executable, "-W", "ignore", "-c", script, box.name]
+    with subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as python:
+        said, tied, free = python.stderr.readline().split()
+        wait_until(lambda: sleepers(box) == 1)
+        python.kill()
+        wait_until(lambda: sleepers(box) == 0)
+        wait_until(lambda: tied not in [row["name"] for row in box._binary.call("sandbox.list")])
+    assert (said, Sandbox.connect(free).run("true").ok) == ("child", True)
+    Sandbox.connect(free).delete()
+
+
+def test_an_interrupt_ends_only_the_command_that_python_waits_for(box):
+    script = """
+import os, sys, stockade
+box = stockade.Sandbox.connect(sys.argv[1])
+other = box.start("cat", keep_stdin=True)
+try:
+    box.run("echo; sleep 600", on_stdout=lambda text: os.killpg(0, 2))
+except KeyboardInterrupt:
+    other.write("unharmed")
+    other.close_stdin()
+    print(other.wait().stdout)
+"""
+    restore = "import signal; signal.signal(2, signal.default_int_handler)"
+    words = [sys.executable, "-c", restore + script, box.name]
+    assert subprocess.run(words, capture_output=True, check=True, start_new_session=True).stdout == b"unharmed\n"
+    wait_until(lambda: sleepers(box) == 0)
+
+
+def test_input_that_a_command_no_longer_takes_is_a_broken_pipe(box):
+    command = box.start("true", keep_stdin=True)
+    with pytest.raises(BrokenPipeError):
+        command.write(bytes(64 << 20))
+    assert command.wait().ok

@@ -1,8 +1,8 @@
-"""Sandboxes for code that nobody reviewed. This package drives the `stockade` binary."""
+"""Sandboxes for code that nobody reviewed. This package is a client of `stockade api`."""
 
 from ._async import AsyncCommand, AsyncSandbox
-from ._binary import Error, NotFound, Refused
 from ._command import Command, Denied, Result, RunOptions
+from ._errors import Error, NotFound, Refused
 from ._options import Options, Secret
 from ._pool import Pool
 from ._sandbox import Entry, Sandbox

@@ -6,8 +6,8 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar, Unpack
 
-from ._binary import Error
 from ._command import Command, Listener, Result, RunOptions
+from ._errors import Error
 from ._options import HostPath, Options
 from ._sandbox import MAX_FILE, Entry, Sandbox
 

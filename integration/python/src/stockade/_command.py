@@ -2,16 +2,18 @@
 
 import codecs
 import contextlib
-import json
+import errno
 import os
+import queue
 import signal
-import subprocess
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
-from ._binary import Binary, Refused, failure
+from ._binary import Binary
+from ._connection import STDERR, STDOUT, WINDOW, Request
+from ._errors import failure
 from ._options import duration, variables
 
 MAX_OUTPUT = 10 << 20
@@ -73,35 +75,46 @@ class Result:
         return self.stderr_bytes.decode(errors="replace")
 
 
-class _Output(threading.Thread):
-    """Reads one stream to its end."""
+class _Output:
+    """Keeps the end of one stream. A listener gets a thread, so that a slow one holds up only this stream."""
 
-    def __init__(self, stream: IO[bytes], limit: int, listener: Listener | None, cancel: Callable[[], None]) -> None:
-        super().__init__(daemon=True)
-        self.stream, self.limit, self.listener, self.cancel = stream, limit, listener, cancel
+    def __init__(self, lane: int, limit: int, listener: Listener | None) -> None:
+        self.lane, self.limit, self.listener = lane, limit, listener
         self.kept = bytearray()
         self.truncated = False
         self.error: BaseException | None = None
-        self.start()
+        self.untold: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self.teller: threading.Thread | None = None
 
-    def run(self) -> None:
+    def take(self, request: Request, piece: bytes) -> None:
+        self.kept += piece
+        if len(self.kept) > self.limit:
+            self.truncated = True
+            del self.kept[: len(self.kept) - self.limit]
+        if self.listener:
+            self.untold.put(piece)
+        else:
+            request.repay(self.lane, len(piece))
+
+    def start_telling(self, request: Request) -> None:
+        if self.listener:
+            self.teller = threading.Thread(target=self.tell_all, args=[request], daemon=True)
+            self.teller.start()
+
+    def tell_all(self, request: Request) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        with self.stream:
-            while piece := os.read(self.stream.fileno(), 1 << 16):
-                self.kept += piece
-                if len(self.kept) > self.limit:
-                    self.truncated = True
-                    del self.kept[: len(self.kept) - self.limit]
-                self.tell(decoder.decode(piece))
-        self.tell(decoder.decode(b"", final=True))
+        while piece := self.untold.get():
+            self.tell(request, decoder.decode(piece))
+            request.repay(self.lane, len(piece))
+        self.tell(request, decoder.decode(b"", final=True))
 
-    def tell(self, text: str) -> None:
+    def tell(self, request: Request, text: str) -> None:
         try:
             if text and self.listener and not self.error:
                 self.listener(text)
         except BaseException as error:  # noqa: BLE001 `wait` raises it.
             self.error = error
-            self.cancel()
+            request.say("cancel")
 
 
 class Command:
@@ -116,36 +129,41 @@ class Command:
         if not words:
             raise ValueError("the command is empty")
         timeout = options.get("timeout")
-        valued = {
-            "workdir": options.get("cwd"),
-            "user": options.get("user"),
-            "timeout": None if timeout is None else duration(timeout),
-        }
-        flags = [f"--{name}={value}" for name, value in valued.items() if value is not None]
-        flags += variables(options.get("env") or {})
-
-        self._report = os.fdopen(os.memfd_create("result"), "rb")
-        number = self._report.fileno()
-        flags += ["--quiet", "--die-with-parent", f"--result=/dev/fd/{number}"]
+        user, limit = options.get("user"), options.get("max_output", MAX_OUTPUT)
+        self._stdout = _Output(STDOUT, limit, options.get("on_stdout"))
+        self._stderr = _Output(STDERR, limit, options.get("on_stderr"))
+        outputs = {STDOUT: self._stdout, STDERR: self._stderr}
+        self._writing, self._is_stdin_open = threading.RLock(), True
+        if not isinstance(limit, int):
+            raise TypeError("max_output is a number of bytes")
+        given = options.get("stdin") or b""
+        given = given.encode() if isinstance(given, str) else given
+        self._request = binary.begin(
+            "sandbox.exec",
+            lambda request, lane, piece: outputs[lane].take(request, piece),
+            name=sandbox,
+            user=None if user is None else str(user),
+            command=words,
+            options={
+                "workdir": options.get("cwd"),
+                "timeout": None if timeout is None else duration(timeout),
+                "env": variables(options.get("env") or {}),
+            },
+        )
+        feeding = threading.Event()
         try:
-            self._process = binary.spawn(["sandbox", "exec", *flags, "--", sandbox, *words], [number])
+            for output in outputs.values():
+                output.start_telling(self._request)
+            if len(given) <= WINDOW:
+                self._feed(given, keep_stdin, feeding)
+            else:
+                threading.Thread(target=self._feed, args=(given, keep_stdin, feeding), daemon=True).start()
+                feeding.wait()
         except BaseException:
-            self._report.close()
+            self.kill()
             raise
-        assert self._process.stdin and self._process.stdout and self._process.stderr
-        self._stdin, self._writing, self._reading = self._process.stdin, threading.RLock(), threading.Lock()
-        self._text: bytes | None = None
-        limit = options.get("max_output", MAX_OUTPUT)
-        self._stdout = _Output(self._process.stdout, limit, options.get("on_stdout"), self.kill)
-        self._stderr = _Output(self._process.stderr, limit, options.get("on_stderr"), self.kill)
-        if given := options.get("stdin"):
-            feeding = threading.Event()
-            threading.Thread(target=self._feed, args=(given, keep_stdin, feeding), daemon=True).start()
-            feeding.wait()
-        elif not keep_stdin:
-            self.close_stdin()
 
-    def _feed(self, given: str | bytes, keep_stdin: bool, feeding: threading.Event) -> None:
+    def _feed(self, given: bytes, keep_stdin: bool, feeding: threading.Event) -> None:
         with self._writing:
             feeding.set()
             # A command need not read all of its input.
@@ -157,16 +175,19 @@ class Command:
     def write(self, data: str | bytes) -> None:
         """Sends more input, if it was started with `keep_stdin`."""
         with self._writing:
-            self._stdin.write(data.encode() if isinstance(data, str) else data)
-            self._stdin.flush()
+            if not self._is_stdin_open:
+                raise ValueError("write to closed file")
+            self._request.write(data.encode() if isinstance(data, str) else data)
 
     def close_stdin(self) -> None:
-        with self._writing, contextlib.suppress(BrokenPipeError):
-            self._stdin.close()
+        with self._writing:
+            if self._is_stdin_open:
+                self._is_stdin_open = False
+                self._request.end_input()
 
     @property
     def running(self) -> bool:
-        return self._process.poll() is None
+        return self._request.answer is None
 
     @property
     def stdout(self) -> str:
@@ -178,44 +199,36 @@ class Command:
         return self._stderr.kept.decode(errors="replace")
 
     def send_signal(self, number: int) -> None:
-        self._process.send_signal(number)
+        if not 0 <= number < signal.NSIG:
+            raise OSError(errno.EINVAL, f"{number} is not a signal")
+        if number:
+            self._request.say("signal", number=int(number))
 
     def kill(self) -> None:
         """Ends all that it started, as its timeout would."""
-        self._process.send_signal(signal.SIGALRM)
+        self._request.say("cancel")
 
     def wait(self, timeout: float | None = None) -> Result:
         """If it still runs after `timeout` seconds, this raises `TimeoutError` and leaves it running."""
-        try:
-            status = self._process.wait(timeout)
-        except subprocess.TimeoutExpired:
-            raise TimeoutError(f"the command still runs after {timeout} seconds") from None
-        self.close_stdin()
-        with self._reading:
-            if self._text is None:
-                with self._report:
-                    self._text = self._report.read()
+        if not (answer := self._request.wait(timeout)):
+            raise TimeoutError(f"the command still runs after {timeout} seconds")
         for output in (self._stdout, self._stderr):
-            output.join()
+            if output.teller:
+                output.teller.join()
             if output.error:
                 raise output.error
-        if self._text:
-            report = json.loads(self._text)
-        elif status == -signal.SIGALRM:
-            report, status = {"ended": "timeout", "reason": "it was cancelled"}, 124
-        elif status < 0:
-            report, status = {"ended": "signaled", "signal": -status}, 128 - status
+        report: dict[str, Any]
+        if answer.get("kind") == "cancelled":
+            report = {"ended": "timeout", "reason": answer["message"], "status": 124}
         else:
-            raise failure(self.stderr.strip().removeprefix("stockade: "))
-        if report["ended"] == "refused":
-            raise Refused(report["reason"])
-        if report["ended"] == "failed":
-            raise failure(report["reason"])
+            report = self._request.value()
+        if report["ended"] in ("refused", "failed"):
+            raise failure({"kind": report["ended"], "message": report["reason"]})
         return Result(
             ended=report["ended"],
             exit_status=report.get("exit_status"),
             signal=report.get("signal"),
-            status=status,
+            status=report["status"],
             reason=report.get("reason"),
             stdout_bytes=bytes(self._stdout.kept),
             stderr_bytes=bytes(self._stderr.kept),

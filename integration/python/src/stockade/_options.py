@@ -5,9 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypedDict
-
-from ._binary import EnvFile
+from typing import Any, TypedDict
 
 HostPath = str | os.PathLike[str]
 
@@ -61,13 +59,12 @@ def duration(seconds: float) -> str:
 
 
 def variables(env: Mapping[str, str]) -> list[str]:
-    """The values travel in a file. Every user can read a command line, and the binary acts on its own environment."""
     for name, value in env.items():
         if not isinstance(value, str):
             raise TypeError(f"the value of {name} is not a string")
         if not re.fullmatch(r"[^=#\s\0\ufeff][^=\s\0]*", name) or "\0" in value:
             raise ValueError(f"{name!r} can't be the name of a variable, or its value has a NUL")
-    return [EnvFile("".join(f"{name}={value}\0" for name, value in env.items()))] if env else []
+    return [f"{name}={value}" for name, value in env.items()]
 
 
 def split_variables(arguments: Iterable[str]) -> tuple[list[str], dict[str, str]]:
@@ -83,53 +80,50 @@ def split_variables(arguments: Iterable[str]) -> tuple[list[str], dict[str, str]
 
 
 def secret(entry: object) -> tuple[str, dict[str, str]]:
-    """Its flag, and its variable if that is set."""
+    """Its rule, and its variable if that is set."""
     if isinstance(entry, str):
         name = entry.partition("@")[0]
-        return f"--secret={entry}", {name: os.environ[name]} if name in os.environ else {}
+        return entry, {name: os.environ[name]} if name in os.environ else {}
     if not isinstance(entry, Secret) or not isinstance(entry.value, str):
         raise TypeError('secrets is a list of "NAME@HOST", or of Secret(name, value, hosts)')
     if not re.fullmatch(r"\w+", entry.name) or "\0" in entry.value:
         raise ValueError("a secret's name is not that of a variable, or its value has a NUL")
     hosts = entry.hosts if isinstance(entry.hosts, str) else ",".join(entry.hosts)
-    return f"--secret={entry.name}@{hosts}", {entry.name: entry.value}
+    return f"{entry.name}@{hosts}", {entry.name: entry.value}
 
 
-def flags(options: Options) -> list[str]:
-    """Each value is joined to its flag, so that none can be taken for another flag."""
-    words: list[str] = []
+def fields(options: Options, **more: object) -> dict[str, Any]:
+    """The fields of a request that makes a sandbox or a pool."""
+    sent = more
     env: dict[str, str] = {}
     # These win over `env`, whatever the order of the options.
     named: dict[str, str] = {}
     secrets: dict[str, str] = {}
     for key, value in options.items():
-        flag = "--" + key.removesuffix("s" if key == "volumes" else "").replace("_", "-")
         match key, value:
             case _ if key not in Options.__annotations__:
                 raise TypeError(f"there is no option {key!r}")
             case ("runtime", _) | (_, None | False):
                 pass
-            case _, True:
-                words.append(flag)
-            case "arguments", [*more]:
-                rest, named = split_variables(map(str, more))
-                words += rest
+            case "arguments", [*words]:
+                sent[key], named = split_variables(map(str, words))
             case "env", Mapping() as given:
                 env = dict(given)
             case "env" | "arguments", _:
                 raise TypeError("env is a dictionary, and arguments is a list of words")
             case "secrets", entries:
-                for word, variable in map(secret, entries if isinstance(entries, list | tuple) else [entries]):
-                    words.append(word)
-                    secrets |= variable
-            case "allow", []:
-                words.append("--allow=none")
+                found = [secret(each) for each in (entries if isinstance(entries, list | tuple) else [entries])]
+                sent["secret"] = [rule for rule, _ in found]
+                secrets = {name: text for _, variable in found for name, text in variable.items()}
+            case "volumes", _:
+                sent["volume"] = value
             case "idle_timeout", int(seconds) | float(seconds):
-                words.append(f"{flag}={duration(seconds)}")
+                sent[key] = duration(seconds)
             case "image", os.PathLike() as path:
-                words.append(f"{flag}={os.path.abspath(path)}")
-            case _, [*values]:
-                words += [f"{flag}={each}" for each in values]
+                sent[key] = os.path.abspath(path)
             case _:
-                words.append(f"{flag}={value}")
-    return variables(env | named | secrets) + words
+                sent[key] = value
+    sent["env"] = variables(env | named)
+    # A secret and `-e NAME` look their values up here. The server's own environment is that of its start.
+    callers = os.environ | env | named | secrets if sent.keys() & {"secret", "arguments"} else {}
+    return {"options": sent, "environment": [f"{name}={value}" for name, value in callers.items()]}

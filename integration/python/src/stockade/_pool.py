@@ -2,8 +2,9 @@
 
 from typing import Self, Unpack
 
-from ._binary import Binary, NotFound
-from ._options import Options, flags
+from ._binary import Binary
+from ._errors import NotFound
+from ._options import Options, fields
 from ._sandbox import Sandbox
 
 
@@ -12,7 +13,7 @@ class Pool:
 
     def __init__(self, name: str, size: int, **options: Unpack[Options]) -> None:
         self.name, self._binary = name, Binary(options.get("runtime"))
-        self._binary.call("pool", "fill", f"--size={size}", *flags(options), "--", name)
+        self._binary.call("pool.fill", name=name, **fields(options, size=size))
 
     def __enter__(self) -> Self:
         return self
@@ -27,11 +28,11 @@ class Pool:
 
     def ready(self) -> int:
         """How many members wait in it."""
-        for row in self._binary.rows("pool"):
+        for row in self._binary.call("pool.list"):
             if row["name"] == self.name:
                 return int(row["ready"])
         raise NotFound(f"there is no pool {self.name!r}")
 
     def drain(self) -> None:
         """Removes it. Sandboxes that were claimed stay."""
-        self._binary.call("pool", "drain", "--", self.name)
+        self._binary.call("pool.drain", name=self.name)

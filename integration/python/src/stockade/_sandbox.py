@@ -1,15 +1,19 @@
 """A sandbox that lasts from one command to the next."""
 
 import contextlib
-import json
+import errno
+import io
+import operator
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self, Unpack
 
-from ._binary import Binary, NotFound
+from ._binary import Binary
 from ._command import Command, Result, RunOptions
-from ._options import HostPath, Options, flags
+from ._connection import Request
+from ._errors import Error, NotFound
+from ._options import HostPath, Options, fields
 
 MAX_FILE = 1 << 30
 
@@ -21,11 +25,6 @@ class Entry:
     size: int
 
 
-def _host_path(path: HostPath) -> str:
-    """A file called `-` is not standard input."""
-    return os.path.join(os.curdir, path)
-
-
 class Sandbox:
     """Makes a sandbox, or claims one from `pool`. Leaving `with` deletes it. Otherwise it stays until it is idle.
 
@@ -34,9 +33,7 @@ class Sandbox:
 
     def __init__(self, name: str | None = None, *, pool: str | None = None, **options: Unpack[Options]) -> None:
         self._binary, self._is_own = Binary(options.get("runtime")), True
-        words = flags(options) + ([] if pool is None else [f"--from-pool={pool}"])
-        named = [] if name is None else ["--", name]
-        self.name = self._binary.call("sandbox", "create", *words, *named).decode().strip()
+        self.name: str = self._binary.call("sandbox.create", name=name, **fields(options, from_pool=pool))["name"]
 
     @classmethod
     def connect(cls, name: str, *, runtime: Sequence[str] | None = None) -> Self:
@@ -57,13 +54,13 @@ class Sandbox:
             self.delete()
 
     def _row(self) -> dict[str, Any]:
-        for row in self._binary.rows("sandbox"):
+        for row in self._binary.call("sandbox.list"):
             if row["name"] == self.name:
-                return row
+                return dict(row)
         raise NotFound(f"there is no sandbox {self.name!r}")
 
-    def _words(self, verb: str, user: str | None, *options: str) -> Sequence[str]:
-        return ["sandbox", verb, *options, *([] if user is None else [f"--user={user}"]), "--", self.name]
+    def _about(self, path: str, user: str | None) -> dict[str, Any]:
+        return {"name": self.name, "path": path, "user": None if user is None else str(user)}
 
     def port(self, port: int) -> int:
         """The port on the host's loopback that leads to this published one."""
@@ -89,29 +86,46 @@ class Sandbox:
     def write(self, path: str, data: str | bytes, *, user: str | None = None) -> None:
         """Also makes the folders on the way."""
         content = data.encode() if isinstance(data, str) else data
-        self._binary.call(*self._words("put", user), "-", path, input=content, path=path)
+        self._binary.call("sandbox.put", input=content, **self._about(path, user))
 
     def read(self, path: str, *, user: str | None = None, max_size: int = MAX_FILE) -> str:
         return self.read_bytes(path, user=user, max_size=max_size).decode()
 
     def read_bytes(self, path: str, *, user: str | None = None, max_size: int = MAX_FILE) -> bytes:
         """A file of more than `max_size` bytes is an `OSError` with `EFBIG`."""
-        return self._binary.call(*self._words("get", user, "--file"), path, "-", path=path, limit=max_size)
+        content = io.BytesIO()
+
+        def take(request: Request, lane: int, piece: bytes) -> None:
+            content.write(piece)
+            if content.tell() > limit:
+                request.say("cancel")
+            else:
+                request.repay(lane, len(piece))
+
+        limit = operator.index(max_size)
+        try:
+            self._binary.call("sandbox.get", take, only_file=True, **self._about(path, user))
+        except Error:
+            if content.tell() <= limit:
+                raise
+        if content.tell() > limit:
+            raise OSError(errno.EFBIG, f"it has more than {limit} bytes", path)
+        return content.getvalue()
 
     def list(self, path: str = ".", *, user: str | None = None) -> Sequence[Entry]:
-        rows = json.loads(self._binary.call(*self._words("ls", user, "--format=json"), path, path=path))
+        rows = self._binary.call("sandbox.ls", **self._about(path, user))
         return [Entry(row["name"], row["kind"], row["size"]) for row in rows]
 
     def put(self, source: HostPath, path: str, *, user: str | None = None) -> None:
         """Copies a file or a folder of the host's in, as `cp -a` would."""
         os.stat(source)
-        self._binary.call(*self._words("put", user), _host_path(source), path, path=path)
+        self._binary.call("sandbox.put", source=source, **self._about(path, user))
 
     def get(self, path: str, target: HostPath, *, user: str | None = None) -> None:
         """Copies a file or a folder out. Nothing is written outside `target`, whatever links it has."""
-        self._binary.call(*self._words("get", user), path, _host_path(target), path=path)
+        self._binary.call("sandbox.get", target=os.fspath(target), **self._about(path, user))
 
     def delete(self) -> None:
         """Ends its processes and removes its files. It is no error if it has gone already."""
         with contextlib.suppress(NotFound):
-            self._binary.call("sandbox", "delete", "--", self.name)
+            self._binary.call("sandbox.delete", name=self.name)

@@ -115,9 +115,8 @@ def _translated() -> Iterator[None]:
     except NotFound as error:
         raise SandboxUnavailableError(str(error)) from error
     except Error as error:
-        raise (SandboxUserUnsupportedError if "--user" in str(error) else SandboxUnavailableError)(
-            str(error)
-        ) from error
+        kind = SandboxUserUnsupportedError if error._field == "user" else SandboxUnavailableError
+        raise kind(str(error)) from error
 
 
 @sandboxenv(name="stockade")
@@ -206,5 +205,6 @@ class StockadeEnvironment(SandboxEnvironment):
         return content.decode() if text else content
 
     async def connection(self, *, user: str | None = None) -> SandboxConnection:
-        words = [*self.sandbox.sync._words("exec", user or self.user), "/bin/sh"]
+        acting = [f"--user={user or self.user}"] if user or self.user else []
+        words = ["sandbox", "exec", *acting, "--", self.sandbox.name, "/bin/sh"]
         return SandboxConnection(type="stockade", command=shlex.join(self.sandbox.sync._binary.words + words))
