@@ -165,7 +165,10 @@ impl Home {
                 supervisor.signal(libc::SIGKILL)?;
             }
         }
-        self.folder.lock()?.then(|| self.remove()).unwrap_or(Ok(()))
+        match self.folder.lock()? {
+            true => self.remove(),
+            false => Ok(()),
+        }
     }
 
     /// Call it with the lock held. The folder goes last, so that after a crash the next command knows of the rest.

@@ -104,9 +104,9 @@ fn a_native_containers_network_is_not_taken_from_it(runtime: &Runtime) {
 }
 
 #[on(microvm)]
-fn the_guests_init_does_nothing_on_a_host(runtime: &Runtime) {
-    runtime
-        .cmd(["guest-init"])
+fn the_guests_init_does_nothing_on_a_host(_: &Runtime) {
+    Cmd::new(programs::stockade())
+        .arg("guest-init")
         .run()
         .fails("can't be run by hand");
 }
