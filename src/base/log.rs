@@ -3,10 +3,11 @@
 //! Every message is escaped here, in the log too, since engines print what they read there.
 
 use std::cell::RefCell;
+use std::ffi::OsString;
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::OnceLock;
 use std::time::SystemTime;
 
@@ -27,7 +28,7 @@ pub enum Format {
 /// The file is opened for each line, so that no container process ever inherits it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Settings {
-    file: Option<PathBuf>,
+    file: Option<OsString>,
     format: Format,
     debug: bool,
 }
@@ -68,7 +69,7 @@ pub fn init(file: Option<&Path>, format: Format, debug: bool) -> Result<()> {
         open(path).with_context(|| format!("open the log {}", path.display()))?;
     }
     restore(Settings {
-        file,
+        file: file.map(Into::into),
         format,
         debug,
     });
@@ -113,8 +114,9 @@ fn emit(level: &str, message: &str) -> bool {
         }
         (Format::Text, _) => format!("time=\"{time}\" level={level} msg={message:?}\n"),
     };
-    let append =
-        |path: &PathBuf| open(path).and_then(|mut file| Ok(file.write_all(line.as_bytes())?));
+    let append = |path: &OsString| {
+        open(path.as_ref()).and_then(|mut file| Ok(file.write_all(line.as_bytes())?))
+    };
     let in_file = settings
         .file
         .as_ref()

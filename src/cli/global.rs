@@ -73,7 +73,7 @@ impl Global {
                 backends: both(|asked| &asked.backend),
                 profiles: both(|asked| &asked.profile),
             },
-            policy_file: policy_file.transpose().context("--policy")?,
+            policy_file: policy_file.transpose().context("--policy")?.map(Into::into),
             systemd_cgroup: self.systemd_cgroup,
             rootless: self.rootless.parse().ok(),
         })

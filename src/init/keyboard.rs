@@ -1,7 +1,7 @@
-//! Types into a terminal of gVisor's, whose handling of four keys differs from Linux's.
+//! Types into a terminal of gVisor's, whose handling of five keys differs from Linux's.
 //!
 //! gVisor sends the signal for ^C, ^\ and ^Z even in raw mode, leaves those keys in the input as well, and does not
-//! know ^U. So the session handles them itself.
+//! know ^U or ^V. So the session handles them itself.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
@@ -14,11 +14,12 @@ use rustix::termios::{self, LocalModes, OptionalActions, SpecialCodeIndex as Key
 use base::error::Result;
 use base::pump;
 
-const KEYS: [(Key, Option<Signal>); 4] = [
+const KEYS: [(Key, Option<Signal>); 5] = [
     (Key::VINTR, Some(Signal::INT)),
     (Key::VQUIT, Some(Signal::QUIT)),
     (Key::VSUSP, Some(Signal::TSTP)),
     (Key::VKILL, None),
+    (Key::VLNEXT, None),
 ];
 /// The most that a line holds.
 const LINE: usize = 4096;
@@ -42,6 +43,8 @@ pub struct Keyboard {
     pending: Vec<u8>,
     /// The bytes since the last end of a line.
     typed: usize,
+    /// Whether the last key was ^V.
+    is_quoted: bool,
 }
 
 impl Keyboard {
@@ -51,6 +54,7 @@ impl Keyboard {
             master,
             pending: Vec::with_capacity(LINE),
             typed: 0,
+            is_quoted: false,
         }
     }
 
@@ -85,6 +89,7 @@ impl Keyboard {
                     let line = written.iter().rposition(|byte| b"\r\n".contains(byte));
                     self.typed =
                         line.map_or(self.typed + written.len(), |end| written.len() - end - 1);
+                    self.is_quoted = false;
                     written.len()
                 }
             };
@@ -96,7 +101,8 @@ impl Keyboard {
     fn press(&mut self, key: Key, signal: Option<Signal>, settings: &Termios) -> Result<()> {
         let has = |mode| settings.local_modes.contains(mode);
         let byte = settings.special_codes[key];
-        if !has(signal.map_or(LocalModes::ICANON, |_| LocalModes::ISIG)) {
+        let mode = signal.map_or(LocalModes::ICANON, |_| LocalModes::ISIG);
+        if std::mem::take(&mut self.is_quoted) || !has(mode) {
             // It is an ordinary byte now, which gVisor has to be made to see.
             let mut without = settings.clone();
             without.special_codes[key] = 0;
@@ -105,7 +111,8 @@ impl Keyboard {
             termios::tcsetattr(&self.master, OptionalActions::Now, settings)?;
             return Ok(written.map(drop)?);
         }
-        if has(LocalModes::ICANON) && self.typed > 0 {
+        self.is_quoted = key == Key::VLNEXT;
+        if has(LocalModes::ICANON) && self.typed > 0 && !self.is_quoted {
             let erasures = vec![
                 settings.special_codes[Key::VERASE];
                 std::mem::take(&mut self.typed).min(LINE)

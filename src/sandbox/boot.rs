@@ -67,7 +67,13 @@ impl<'a> Prepared<'a> {
     ) -> Result<Self> {
         let forecast = Forecast::of(&runtime.handler, policy, !nix::unistd::geteuid().is_root());
         let layout = match home.filter(|_| options.has_own_root()) {
-            Some(home) => Layout::own(options, forecast, image, &home.mounts()?)?,
+            Some(home) => {
+                // The caller's umask is not for the root's folders, but `do` goes on to write the caller's files.
+                let (place, umask) = (home.mounts()?, rustix::process::umask(0o022.into()));
+                let layout = Layout::own(options, forecast, image, &place);
+                rustix::process::umask(umask);
+                layout?
+            }
             None => Layout::plain(options, forecast, runtime.store.real_path(id)?.join(ROOT))?,
         };
         Ok(Self {

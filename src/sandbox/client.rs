@@ -164,8 +164,11 @@ impl Sandbox {
 
     /// The next reply. A failure inside is an error, and so is silence.
     pub(crate) fn hear(&self, session: &Session) -> Result<Reply> {
-        if let Some(reply) = session.receive()? {
-            return Ok(reply);
+        match session.receive()? {
+            // That reply may have overtaken output, which only the end of the session vouches for.
+            Some(Reply::Done) if session.receive()?.is_some() || !session.is_complete() => {}
+            Some(reply) => return Ok(reply),
+            None => {}
         }
         let reason = self.parent().ending()?.and_then(|it| it.reason);
         bail!("{}", reason.as_deref().unwrap_or(command::NO_SESSION))

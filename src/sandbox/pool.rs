@@ -20,7 +20,7 @@ use crate::{Base, Description, Home, Options};
 use base::error::{Cause, Context, Error, Result, bail, ensure};
 use base::log;
 use base::mirror::Mirror;
-use base::process::{Channel, Given, Helper, Job, helpers};
+use base::process::{Channel, Given, Helper, Job, helpers, release_streams};
 use linux::host;
 use policy::{Handler, Policy};
 use runtime::audit::{self, Entry, Event};
@@ -343,6 +343,7 @@ impl Job for RefillJob {
         drop(maker);
         let Self(runtime, name) = &self;
         let refill = || {
+            release_streams()?;
             std::thread::sleep(HEAD_START);
             std::env::set_current_dir("/")?;
             let _turn = filling(&open(&runtime.store, name)?.0)?;

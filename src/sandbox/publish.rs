@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use crate::{Port, command};
 use base::error::{Context, Result};
+use base::link::relay;
 use base::link::tunnel::{self, TunnelJob};
 use base::process::{Child, Given, Job, Running};
 use runtime::backend::protocol::Request;
@@ -83,10 +84,8 @@ impl Published {
 
 impl Listener {
     fn open_tunnel(&self, container: &Container) -> Result<(Running, Child)> {
-        let (input, to_guest) = std::io::pipe()?;
-        let (from_guest, output) = std::io::pipe()?;
-        let session =
-            command::open_session(container, [Some(input.into()), Some(output.into()), None])?;
+        let ([input, output], [from_guest, to_guest]) = relay::pipes()?;
+        let session = command::open_session(container, [Some(input), Some(output), None])?;
         session.send(&Request::Tunnel(self.port))?;
         let descriptors = [
             from_guest.as_fd(),

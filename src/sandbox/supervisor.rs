@@ -1,9 +1,9 @@
 //! The parent of a sandbox that lasts. It holds the root's mounts, reserves the disk's room, listens on the published
 //! ports and keeps the time. It parses nothing that the sandbox sends.
 
+use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::SigSet;
@@ -17,7 +17,8 @@ use crate::{Description, Home, Options, format};
 use base::error::{Context, Result};
 use base::mirror::Mirror;
 use base::process::{
-    Channel, Ending, Given, Helper, How, Job, ProcessId, Running, Signals, helpers,
+    Channel, Ending, Given, Helper, How, Job, ProcessId, Running, Signals, descriptors, helpers,
+    null, release_streams,
 };
 use base::{poll, socket};
 use files::image::{Image, Settings};
@@ -46,10 +47,11 @@ pub fn create(runtime: &Runtime, options: &Options, description: Description) ->
     let label = runtime.store.root().join(&description.id);
     let job = SupervisorJob {
         runtime: runtime.clone(),
+        policy: runtime.policy_source(),
         options: Mirror::of(options),
         image: image
             .as_ref()
-            .map(|it| (it.root.clone(), it.settings.clone())),
+            .map(|it| (it.root.clone().into(), it.settings.clone())),
         description,
     };
     let lock = image.as_ref().map(|it| it.lock.as_fd());
@@ -62,8 +64,10 @@ pub fn create(runtime: &Runtime, options: &Options, description: Description) ->
 #[derive(Serialize, Deserialize)]
 pub struct SupervisorJob {
     runtime: Runtime,
+    /// As its maker read it, since a path such as `/dev/fd/7` means nothing in another process.
+    policy: Result<Option<String>>,
     options: format::Options,
-    image: Option<(PathBuf, Settings)>,
+    image: Option<(OsString, Settings)>,
     description: Description,
 }
 
@@ -87,10 +91,10 @@ impl SupervisorJob {
         let (runtime, mut description) = (&self.runtime, self.description);
         let signals = Signals::catch(SigSet::all())?;
         rustix::process::umask(0o022.into());
-        let (policy, options) = (&runtime.policy()?, &self.options.back());
+        let (policy, options) = (&runtime.policy_of(self.policy)?, &self.options.back());
         let image = self.image.zip(lock.pop());
         let image = image.map(|((root, settings), lock)| Image {
-            root,
+            root: root.into(),
             settings,
             lock: lock.into(),
         });
@@ -124,6 +128,7 @@ impl SupervisorJob {
             signals,
             listener,
             published,
+            owner: None,
             users: Vec::new(),
             used: Instant::now(),
             has_been_used: true,
@@ -132,6 +137,7 @@ impl SupervisorJob {
         };
         home.note_use()?;
         home.describe(&supervisor.description)?;
+        release_streams()?;
         let is_heard = maker.take().and_then(|it| it.conclude(Ok(())));
         is_heard.map_or(Ok(()), |()| supervisor.serve(launched))
     }
@@ -139,6 +145,7 @@ impl SupervisorJob {
 
 fn launch(prepared: &Prepared) -> Result<Launched> {
     let attach = Attach {
+        streams: [Some(null()?), Some(null()?), Some(null()?)],
         has_link: true,
         ..Attach::default()
     };
@@ -152,6 +159,8 @@ struct Supervisor<'a> {
     signals: Signals,
     listener: UnixListener,
     published: Published,
+    /// The process that its description ties it to, once that has been found.
+    owner: Option<Running>,
     /// The sandbox is not idle while any is connected.
     users: Vec<Channel>,
     used: Instant,
@@ -173,9 +182,10 @@ fn for_good(how: How, reason: &str) -> Option<End> {
 impl Supervisor<'_> {
     fn serve(&mut self, mut launched: Launched) -> Result<()> {
         loop {
-            let mut owner = None;
+            // Each user takes a descriptor, but a container gets the caller's limit.
+            let limit = descriptors::raise_limit();
             let (ending, goes_on) = loop {
-                if let Some(end) = self.turn(&mut launched, &mut owner)? {
+                if let Some(end) = self.turn(&mut launched)? {
                     break end;
                 }
             };
@@ -190,19 +200,16 @@ impl Supervisor<'_> {
             drop(launched);
             while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
             (self.has_been_used, self.survived) = (false, 0);
+            descriptors::restore_limit(limit)?;
             launched = launch(&self.prepared)?;
         }
     }
 
     /// Waits once, and serves what is ready.
-    fn turn(
-        &mut self,
-        launched: &mut Launched,
-        owner: &mut Option<Running>,
-    ) -> Result<Option<End>> {
-        if owner.is_none() && self.description.owner.is_some() {
-            *owner = format::find(&self.description.owner)?;
-            if owner.is_none() {
+    fn turn(&mut self, launched: &mut Launched) -> Result<Option<End>> {
+        if self.owner.is_none() && self.description.owner.is_some() {
+            self.owner = format::find(&self.description.owner)?;
+            if self.owner.is_none() {
                 return Ok(for_good(How::Failed, DELETED));
             }
         }
@@ -221,7 +228,7 @@ impl Supervisor<'_> {
         let own = [
             init,
             self.signals.as_fd(),
-            owner.as_ref().map_or(init, AsFd::as_fd),
+            self.owner.as_ref().map_or(init, AsFd::as_fd),
             self.listener.as_fd(),
         ];
         let watched = own.into_iter().chain(self.users.iter().map(AsFd::as_fd));
@@ -271,9 +278,13 @@ impl Supervisor<'_> {
                 return Ok(Some(end));
             }
         }
-        if let Some((user, _)) = ready[3].then(|| self.listener.accept().ok()).flatten() {
-            self.users
-                .extend(Channel::from(user).bounded(usize::MAX, USER_PATIENCE));
+        match ready[3].then(|| self.listener.accept()) {
+            Some(Ok((user, _))) => self
+                .users
+                .extend(Channel::from(user).bounded(usize::MAX, USER_PATIENCE)),
+            // It has no descriptor left, until a user leaves.
+            Some(Err(_)) => std::thread::sleep(Duration::from_millis(10)),
+            None => {}
         }
         let reserver = self.prepared.layout.reserver.as_mut();
         let is_used = !self.users.is_empty();
@@ -302,7 +313,7 @@ impl Supervisor<'_> {
             Some(Call::Describe(description)) => self
                 .home
                 .describe(&description)
-                .map(|()| self.description = *description),
+                .map(|()| (self.description, self.owner) = (*description, None)),
             Some(Call::Survived) => {
                 self.survived = launched.container.record.cgroup.oom_kills();
                 return None;

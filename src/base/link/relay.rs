@@ -101,6 +101,21 @@ impl Job for RelayJob {
     }
 }
 
+/// The pipes of a link: the init's input and output, and then what the relay reads and writes.
+pub fn pipes() -> Result<([OwnedFd; 2], [OwnedFd; 2])> {
+    let (input, to_init) = std::io::pipe()?;
+    let (from_init, output) = std::io::pipe()?;
+    // Larger pipes save a copy many wake-ups. An ordinary user has a quota of pipe space, which a pool would use up.
+    if rustix::process::geteuid().is_root() {
+        let _ = [input.as_fd(), output.as_fd()]
+            .map(|it| rustix::pipe::fcntl_setpipe_size(it, 512 << 10));
+    }
+    Ok((
+        [input.into(), output.into()],
+        [from_init.into(), to_init.into()],
+    ))
+}
+
 /// Opens a session, and returns its control socket.
 pub fn connect(path: &Path, stdio: Option<[OwnedFd; 3]>) -> Result<Channel> {
     let control = Channel::connect(path)?;

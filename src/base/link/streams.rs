@@ -16,6 +16,10 @@ use crate::pump::Outlet;
 /// The control socket, and one for each lane.
 pub const DESCRIPTORS: u64 = 6;
 
+/// The message `null`, with which the host's end says that it has delivered all of a session's output. A relay that
+/// is killed closes the socket too, but without this.
+pub(super) const COMPLETE: &[u8] = b"\x04\0\0\0null";
+
 pub type Mux = Carrier<Session>;
 
 /// The local ends of a session. They are made non-blocking, so nobody else may be using them.
@@ -39,7 +43,8 @@ pub struct Session {
     sinks: Vec<Sink>,
     phase: Phase,
     /// Keeps the socket open until the session is over, whatever happens to its lanes.
-    _control: OwnedFd,
+    control: OwnedFd,
+    side: Side,
 }
 
 impl Session {
@@ -75,7 +80,8 @@ impl Carried for Session {
             sources,
             sinks,
             phase: Phase::Running,
-            _control: control,
+            control,
+            side,
         })
     }
 
@@ -117,7 +123,12 @@ impl Carried for Session {
             Phase::Flushing => {
                 self.sources.iter_mut().for_each(Source::stop);
                 let has_output = |sink: &Sink| sink.lane.is_output() && sink.waiting().is_some();
-                self.sinks.iter().any(has_output)
+                let goes_on = self.sinks.iter().any(has_output);
+                if !goes_on && self.side == Side::Host {
+                    // Without it, the client takes its output for incomplete.
+                    let _ = rustix::io::write(&self.control, COMPLETE);
+                }
+                goes_on
             }
             Phase::Draining if self.sources.iter().all(Source::is_done) => {
                 Frame::Close.encode(id, out);

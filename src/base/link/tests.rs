@@ -134,7 +134,10 @@ fn output_is_delivered_before_the_control_socket_closes() {
     guest.control.write_all(b"exited").unwrap();
     // The pipes stay open, as they do when a process leaves a child behind.
     drop(guest.control);
-    assert_eq!(read_all(&host.control), b"exited");
+    assert_eq!(
+        read_all(&host.control),
+        [b"exited", super::streams::COMPLETE].concat()
+    );
     assert_eq!(rustix::io::ioctl_fionread(&host.stdio[2]), Ok(50_000));
 }
 

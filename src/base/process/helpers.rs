@@ -31,7 +31,6 @@ pub const SUPERVISOR: Helper = Helper {
     name: "the sandbox's supervisor",
     title: Some(c"stockade-super"),
     own_session: true,
-    null_streams: true,
     ..ERRAND
 };
 
@@ -41,6 +40,7 @@ pub const GUARD: Helper = Helper {
     name: "the container's guard",
     title: Some(c"stockade-clock"),
     life: Life::Lasting,
+    null_streams: true,
     ..SUPERVISOR
 };
 

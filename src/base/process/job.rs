@@ -4,6 +4,7 @@
 //! starts this way, and knows only its [`Job`]. Unlike a fork, this also works from a process that has threads.
 
 use std::env;
+use std::ffi::OsString;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -20,7 +21,7 @@ use serde::{Deserialize, Serialize};
 
 use super::descriptors::{LIMIT_OF_JOBS, restore_limit};
 use super::{Channel, Child, Given, Helper, Life, Starting, jail};
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, unless};
 use crate::{input, log};
 
 /// The hidden command. The job's name follows it.
@@ -53,7 +54,7 @@ pub trait Job: Serialize + DeserializeOwned {
         let start = Start {
             job: self,
             maker: std::process::id() as i32,
-            binary: PROTECTED_BINARY.get().cloned(),
+            binary: PROTECTED_BINARY.get().map(Into::into),
             log: log::settings(),
             most_descriptors: LIMIT_OF_JOBS.get().copied(),
         };
@@ -63,7 +64,9 @@ pub trait Job: Serialize + DeserializeOwned {
             .map_or([stdin(), stdout(), stderr()], |it| [it.as_fd(); 3]);
         let streams = [0, 1, 2].map(|number| given.streams[number].unwrap_or(own[number]));
         // If it has died, its silence says why.
-        let _ = channel.send_with(&start, &[&streams, descriptors].concat());
+        let sent = channel.send_with(&start, &[&streams, descriptors].concat());
+        unless(&[libc::EPIPE, libc::ECONNRESET], sent)
+            .with_context(|| format!("instruct {}", helper.name))?;
         Ok(Starting {
             name: helper.name,
             child,
@@ -77,7 +80,7 @@ pub trait Job: Serialize + DeserializeOwned {
 struct Start<J> {
     job: J,
     maker: i32,
-    binary: Option<PathBuf>,
+    binary: Option<OsString>,
     log: log::Settings,
     most_descriptors: Option<u64>,
 }
@@ -117,7 +120,7 @@ pub fn main<J: Job>() -> Result<u8> {
         .filter(|(_, fds)| fds.len() >= 3)
         .context("only Stockade runs this command")?;
     let descriptors = streams.split_off(3);
-    start.binary.map(|it| PROTECTED_BINARY.set(it));
+    start.binary.map(|it| PROTECTED_BINARY.set(it.into()));
     log::restore(start.log);
     if let current @ Some(_) = start.most_descriptors {
         restore_limit(Rlimit {

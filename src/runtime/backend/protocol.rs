@@ -7,6 +7,7 @@
 //! or a descriptor. A guest image and a running sandbox keep the init that they were made with, so a message may
 //! only gain fields that have a default.
 
+use std::cell::Cell;
 use std::ffi::OsString;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
@@ -195,12 +196,18 @@ pub struct Exit {
 }
 
 /// The host's side of one session.
-pub struct Session(Channel);
+pub struct Session {
+    control: Channel,
+    is_complete: Cell<bool>,
+}
 
 impl Session {
     /// `patience` is how long the init may take over one message.
     pub fn new(control: Channel, patience: Duration) -> Result<Self> {
-        control.bounded(LONGEST_REPLY, patience).map(Self)
+        Ok(Self {
+            control: control.bounded(LONGEST_REPLY, patience)?,
+            is_complete: Cell::new(false),
+        })
     }
 
     /// Through the relay whose socket is in `folder`.
@@ -209,20 +216,28 @@ impl Session {
     }
 
     pub fn send(&self, request: &Request) -> Result<()> {
-        self.0.send(request).context("write to the init")
+        self.control.send(request).context("write to the init")
     }
 
     /// The next reply, or `None` once the session is over. A failure inside is an error.
     pub fn receive(&self) -> Result<Option<Reply>> {
-        match self.0.receive().context("hear from the init")? {
-            Some(Reply::Failed(failure)) => Err(failure.distrust()),
-            reply => Ok(reply),
+        match self.control.receive().context("hear from the init")? {
+            Some(Some(Reply::Failed(failure))) => Err(failure.distrust()),
+            reply => {
+                self.is_complete.set(matches!(reply, Some(None)));
+                Ok(reply.flatten())
+            }
         }
+    }
+
+    /// Once it is over: whether the relay has delivered all of its output, rather than died with some.
+    pub fn is_complete(&self) -> bool {
+        self.is_complete.get()
     }
 }
 
 impl AsFd for Session {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.control.as_fd()
     }
 }

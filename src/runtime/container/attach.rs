@@ -16,7 +16,7 @@ use crate::backend::{Io, Spawned};
 use crate::plan::ProcessPlan;
 use crate::store::Container;
 use base::error::{Context, Result, ensure};
-use base::link::relay::RelayJob;
+use base::link::relay::{self, RelayJob};
 use base::process::{Child, Ending, Given, Job, Running};
 use base::{fd, socket};
 use policy::Choice;
@@ -154,9 +154,8 @@ impl Attached {
 
 /// A guest's monitor is the relay too. Without one, the relay is a process of its own.
 fn start_relay(id: &str, listener: UnixListener, io: &mut Io) -> Result<()> {
-    let (input, to_init) = std::io::pipe()?;
-    let (from_init, output) = std::io::pipe()?;
-    (io.stdio[0], io.stdio[1]) = (Some(input.into()), Some(output.into()));
+    let ([input, output], [from_init, to_init]) = relay::pipes()?;
+    (io.stdio[0], io.stdio[1]) = (Some(input), Some(output));
     let descriptors = [from_init.as_fd(), to_init.as_fd(), listener.as_fd()];
     let starting = RelayJob(Vec::new()).spawn(id, Given::default(), &descriptors)?;
     starting.ready()?.release();

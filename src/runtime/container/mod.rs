@@ -26,7 +26,7 @@ mod trusted_file;
 mod volumes;
 mod writable;
 
-use std::path::PathBuf;
+use std::ffi::OsString;
 
 pub use attach::Attach;
 pub use control::{kill, pause, resume, start, update};
@@ -52,7 +52,7 @@ pub struct Runtime {
     pub store: Store,
     pub handler: Handler,
     /// `--policy`. Unlike the default file, it has to exist.
-    pub policy_file: Option<PathBuf>,
+    pub policy_file: Option<OsString>,
     pub systemd_cgroup: bool,
     /// `--rootless`, if it is not left to be detected.
     pub rootless: Option<bool>,

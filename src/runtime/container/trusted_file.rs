@@ -25,7 +25,9 @@ const IRREGULAR: &str = "it is not a regular file";
 
 impl Runtime {
     pub fn policy_path(&self) -> &Path {
-        self.policy_file.as_deref().unwrap_or(DEFAULT_PATH.as_ref())
+        self.policy_file
+            .as_ref()
+            .map_or(DEFAULT_PATH.as_ref(), Path::new)
     }
 
     /// Like `policy`, for a container that is about to be made: a refusal is recorded.
@@ -56,9 +58,10 @@ impl Runtime {
 
     /// A planted link could lead `--policy` to a looser file of root's. No workload can write near the default one.
     fn policy_text(&self) -> Result<String> {
-        let Some(path) = &self.policy_file else {
-            return read(self.policy_path());
-        };
+        let path = self.policy_path();
+        if self.policy_file.is_none() {
+            return read(path);
+        }
         let flags = OFlags::RDONLY | OFlags::NONBLOCK;
         match fd::open_following(path, flags, Mode::empty(), fd::Links::Roots) {
             Ok(file) => read_file(file.into()),
@@ -69,16 +72,25 @@ impl Runtime {
     }
 
     pub fn policy(&self) -> Result<Policy> {
-        let path = self.policy_path();
-        let load = || match path.symlink_metadata() {
+        self.policy_of(self.policy_source())
+    }
+
+    /// The policy's text, or `None` for the default policy.
+    pub fn policy_source(&self) -> Result<Option<String>> {
+        match self.policy_path().symlink_metadata() {
             // A link that leads nowhere is not the absence of a policy.
             Err(error) if error.kind() == ErrorKind::NotFound && self.policy_file.is_none() => {
-                Ok(Policy::default())
+                Ok(None)
             }
-            _ => {
-                let text = self.policy_text()?;
-                Policy::parse_on(&text, &std::path::absolute(path)?, &node::addresses)
-            }
+            _ => self.policy_text().map(Some),
+        }
+    }
+
+    pub fn policy_of(&self, source: Result<Option<String>>) -> Result<Policy> {
+        let path = self.policy_path();
+        let load = || match source? {
+            None => Ok(Policy::default()),
+            Some(text) => Policy::parse_on(&text, &std::path::absolute(path)?, &node::addresses),
         };
         load().map_err(|error| {
             let (problem, fix) = error.problem_and_fix();

@@ -25,6 +25,7 @@ pub mod roots;
 mod stored;
 pub mod writers;
 
+use std::ffi::OsString;
 use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;
 use std::os::unix::fs::DirBuilderExt;
@@ -37,8 +38,22 @@ pub use record::{Kind, Record, RunOptions};
 use base::error::{Cause, Context, Result, ensure, unless};
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+#[serde(from = "OsString", into = "OsString")]
 pub struct Store {
     root: PathBuf,
+}
+
+/// A path need not be text, and a helper is told it all the same.
+impl From<OsString> for Store {
+    fn from(root: OsString) -> Self {
+        Self { root: root.into() }
+    }
+}
+
+impl From<Store> for OsString {
+    fn from(store: Store) -> Self {
+        store.root.into()
+    }
 }
 
 impl Store {

@@ -94,6 +94,7 @@ pub fn run(
     if caller.terminal.and(caller.signals.as_ref()).is_some() {
         job_control.take_terminal()?;
     }
+    let is_direct = session.is_some();
     let session = session.map_or_else(|| open_session(container, caller.take_streams()?), Ok);
     // If this fails, the sandbox has just ended, or has stopped listening.
     let session = session
@@ -112,6 +113,7 @@ pub fn run(
         grace: invocation.grace,
         is_ending: false,
         is_hurried: false,
+        is_complete: is_direct,
         heard: Heard {
             timeout: invocation.timeout,
             is_alone: invocation.is_alone,
@@ -121,8 +123,12 @@ pub fn run(
     };
     let mut ending = attend(&mut command, &mut caller.pumps, caller.signals.as_ref())?;
     let (heard, has_answered) = (command.heard, command.session.is_none());
-    if !has_answered && heard.exit.is_some() && !command.is_hurried {
-        ending = ending.because(How::Timeout, heard.lateness());
+    if heard.exit.is_some() && !command.is_hurried {
+        if !has_answered {
+            ending = ending.because(How::Timeout, heard.lateness());
+        } else if !command.is_complete {
+            ending = verdict::cut_short(ending, parent.ending()?);
+        }
     }
     if let (true, How::Timeout, Some(reason)) = (heard.is_alone, ending.how, &ending.reason) {
         container::note_reclaim(&container.record, reason.clone());
@@ -157,6 +163,8 @@ struct Command<'a> {
     /// Whether the init has been sent `End`.
     is_ending: bool,
     is_hurried: bool,
+    /// Whether the end of the session shows that no output was lost on its way.
+    is_complete: bool,
     heard: Heard,
 }
 
@@ -248,7 +256,9 @@ impl Attended for Command<'_> {
             .map(Session::receive)
             .transpose()?
         {
-            Some(None) => self.session = None,
+            Some(None) => {
+                self.is_complete |= self.session.take().is_some_and(|it| it.is_complete())
+            }
             Some(Some(Reply::Done)) => self.heard.has_started = true,
             Some(Some(Reply::Stopped)) if self.has_terminal && self.requests.is_none() => {
                 self.suspend(pumps)?

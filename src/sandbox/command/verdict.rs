@@ -4,12 +4,28 @@ use std::time::Duration;
 
 use super::NO_SESSION;
 use super::parent::Parent;
+use crate::home::DIED;
 use base::error::Result;
 use base::process::{Ending, How, KILLED};
 use base::units::show_size;
 use bundle::Binding;
 use runtime::backend;
 use runtime::backend::protocol::Exit;
+
+/// For a command that has exited, and whose sandbox then ended with some of its output still on the way.
+pub(super) fn cut_short(own: Ending, sandbox: Option<Ending>) -> Ending {
+    let is_reclaimed = sandbox.as_ref().is_some_and(|it| it.how == How::Reclaimed);
+    let cause = sandbox.and_then(|it| it.reason).unwrap_or(DIED.into());
+    let how = if is_reclaimed {
+        How::Reclaimed
+    } else {
+        How::Failed
+    };
+    own.because(
+        how,
+        format!("{cause}, so the command's last output may be lost"),
+    )
+}
 
 /// What is known of a command.
 #[derive(Default)]

@@ -149,7 +149,7 @@ fn mount_file(file: &File, place: &Path, disk: &Path) -> Result<()> {
     bail!("every free loop device was taken by another program")
 }
 
-/// Mounts an overlay of `lower` that writes to the disk, and returns where. It changes the working folder.
+/// Mounts an overlay of `lower` that writes to the disk, and returns where.
 pub fn lay_over(place: &Path, lower: &Path) -> Result<PathBuf> {
     let lay = || -> Result<()> {
         std::env::set_current_dir(place)?;
@@ -172,7 +172,11 @@ pub fn lay_over(place: &Path, lower: &Path) -> Result<PathBuf> {
             &options,
         )
     };
-    lay()
-        .with_context(|| format!("mount an overlay of {}", lower.display()))
-        .map(|()| place.join("root"))
+    // Short relative names spare the options any comma in a path.
+    let before = rustix::fs::open(".", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    let laid = lay();
+    // If that can't be entered, no path that is relative to it has worked before either.
+    let _ = before.and_then(rustix::process::fchdir);
+    laid.with_context(|| format!("mount an overlay of {}", lower.display()))?;
+    Ok(place.join("root"))
 }

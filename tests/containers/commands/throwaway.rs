@@ -219,3 +219,46 @@ fn asking_for_a_result_changes_nothing_else(runtime: &Runtime) {
         host::entries(&runtime.root()).is_empty()
     });
 }
+
+#[on(standard)]
+fn do_with_a_root_of_its_own_keeps_the_callers_folder_and_umask(runtime: &Runtime) {
+    use std::os::unix::fs::MetadataExt;
+    let bundle = Bundle::idle();
+    let root = bundle.rootfs();
+    let command = sandbox(
+        runtime,
+        &[
+            "--rootfs",
+            root.to_str().unwrap(),
+            "--result",
+            "result.json",
+        ],
+        &["true"],
+    );
+    command
+        .after("umask 077")
+        .in_folder(runtime.path(""))
+        .run()
+        .ok();
+    assert_contains(&host::read(runtime.path("result.json")), "exited");
+    assert_eq!(
+        runtime.path("result.json").metadata().unwrap().mode() & 0o077,
+        0
+    );
+}
+
+#[on(standard, runsc)]
+fn a_helper_gets_a_path_that_is_not_text_and_a_policy_from_a_descriptor(runtime: &Runtime) {
+    use std::os::unix::ffi::OsStrExt;
+    let log = runtime
+        .path("")
+        .join(std::ffi::OsStr::from_bytes(b"log\xff"));
+    let policy = format!("exec 7<{:?}", runtime.path("policy.toml"));
+    let stockade = runtime
+        .cmd(["--policy", "/dev/fd/7", "--log"])
+        .arg(log)
+        .after(&policy);
+    Sandbox::create(stockade, runtime.new_id(), "")
+        .sh("true")
+        .ok();
+}

@@ -243,6 +243,7 @@ fn a_terminals_keys_erase_and_interrupt_as_its_modes_say(runtime: &Runtime) {
     let mut shell = shell(runtime, &terminal);
     let read_line = "read line; printf \"got-%q.\" \"$line\"";
     let cases = [
+        (format!("READY; {read_line}"), "a\x16\x03b\n", "003b"),
         (format!("READY; {read_line}"), "ab\x15c\n", "got-c."),
         (
             format!("trap \"\" INT; READY; {read_line}"),

@@ -220,3 +220,28 @@ fn when_the_host_kills_gvisor_for_memory_the_files_are_kept(runtime: &Runtime) {
         result["reason"].to_string().contains("processes are gone")
     );
 }
+
+#[on(standard, runsc)]
+fn output_that_dies_with_the_relay_is_no_success(runtime: &Runtime) {
+    let shown = folder(runtime, "shown");
+    host::set_mode(&shown, 0o777);
+    let sandbox = runtime.sandbox(&format!("-v {}:/shown", shown.display()));
+    // The reader takes nothing until it is told to, and the job shows when the command has been reaped.
+    let script = "head -c 250000 /dev/zero; (while kill -0 $$; do sleep 0.05; done; sleep 1; touch /shown/ended) >/dev/null 2>&1 &";
+    let reader = format!(
+        "set -o pipefail; \"$@\" | (until test -e {shown:?}/read; do sleep 0.05; done; wc -c)"
+    );
+    let exec = sandbox.cmd("exec", ["--", "sh", "-c", script]);
+    let mut caller = exec
+        .under(Cmd::new("bash").args(["-c", &reader, "bash"]))
+        .spawn();
+    wait_until("the command has ended", || shown.join("ended").exists());
+    host::kill(runtime.supervisor_of(&sandbox), host::Signal::SIGKILL);
+    wait_until("the sandbox is gone", || {
+        listed(runtime.stockade(), "sandbox").is_empty()
+    });
+    host::write(shown.join("read"), "", 0o644);
+    let output = caller.wait();
+    assert_ne!(output.stdout.trim(), "250000", "nothing was lost");
+    output.exits(125).fails("the sandbox has ended");
+}

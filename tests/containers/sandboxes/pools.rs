@@ -244,3 +244,29 @@ fn a_replacement_has_a_disk_as_the_first_member_had(runtime: &Runtime) {
     }
     runtime.cmd(["pool", "drain", "warm"]).run().ok();
 }
+
+#[on(standard)]
+fn a_member_is_not_tied_to_a_claim_that_failed(runtime: &Runtime) {
+    runtime
+        .cmd(["pool", "fill", "warm", "--size", "1"])
+        .run()
+        .ok();
+    let taken = runtime.start(&Bundle::idle());
+    let claim = runtime.cmd([
+        "sandbox",
+        "create",
+        &taken.id,
+        "--from-pool",
+        "warm",
+        "--die-with-parent",
+    ]);
+    let mut maker = claim
+        .under(Cmd::new("sh").args(["-c", "\"$@\"; echo tried; read end", "sh"]))
+        .spawn();
+    maker.stdout.wait_for("tried");
+    let mine = runtime.sandbox("--from-pool warm");
+    maker.close_stdin();
+    assert_contains(&maker.wait().stderr, "already");
+    mine.sh("true").ok();
+    runtime.cmd(["pool", "drain", "warm"]).run().ok();
+}

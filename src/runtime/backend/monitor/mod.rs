@@ -10,7 +10,6 @@ mod stdio;
 mod watch;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use nix::sched::CloneFlags;
@@ -76,7 +75,7 @@ pub enum Role<'a> {
 /// Its descriptors are the gate's, and then any listener for a link.
 #[derive(Serialize, Deserialize)]
 pub struct MonitorJob {
-    state_root: PathBuf,
+    store: Store,
     id: String,
     /// Tells the container from a later one with its id.
     created: SystemTime,
@@ -143,7 +142,7 @@ pub fn exec(container: &Container, exec: Exec, io: Io, gate: Gate) -> Result<Spa
 impl MonitorJob {
     fn of(container: &Container) -> Result<Self> {
         Ok(Self {
-            state_root: container.store()?.root().into(),
+            store: container.store()?,
             id: container.record.id.clone(),
             created: container.record.created,
             is_tied: false,
@@ -184,7 +183,7 @@ impl MonitorJob {
         let gate = <[OwnedFd; 2]>::try_from(descriptors)
             .ok()
             .context("it got no gate")?;
-        let container = &Store::new(&self.state_root)?.get(&self.id)?;
+        let container = &self.store.get(&self.id)?;
         let is_same = container.record.created == self.created;
         is_same.then_some(()).or_not_running("it was deleted")?;
         let Some(record) = self.exec else {

@@ -12,7 +12,7 @@ use rustix::event::PollFd;
 use rustix::pty::OpenptFlags;
 
 use base::error::{Context, Result, bail};
-use base::link::relay::Relay;
+use base::link::relay::{self, Relay};
 use base::poll;
 use base::pump::{Background, Pumps};
 use bundle::ConsoleSize;
@@ -28,10 +28,9 @@ pub(super) fn pipes(link: Option<UnixListener>) -> Result<(Stdio, Pumps)> {
     let piped = pumps.interpose(|stream, _| link.is_none() || stream.as_raw_fd() == 2);
     let mut ends = piped.context("make pipes for the standard streams")?;
     if let Some(listener) = link {
-        let (input, to_guest) = std::io::pipe()?;
-        let (from_guest, output) = std::io::pipe()?;
-        (ends[0], ends[1]) = (Some(input.into()), Some(output.into()));
-        let relay = Relay::new(from_guest.into(), to_guest.into(), listener)?;
+        let ([input, output], [from_guest, to_guest]) = relay::pipes()?;
+        (ends[0], ends[1]) = (Some(input), Some(output));
+        let relay = Relay::new(from_guest, to_guest, listener)?;
         pumps.background = Some(Box::new(WhileOpen(Some(relay))));
     }
     match ends {
