@@ -132,15 +132,11 @@ impl Resources {
         self.cpu.merge(&changes.cpu);
         take_nonzero(&mut self.pids.limit, changes.pids.limit);
         self.block_io.merge(&changes.block_io);
-        take_each(&mut self.hugepage_limits, &changes.hugepage_limits, |it| {
-            it.page_size.clone()
-        });
+        let size = |it: &HugepageLimit| it.page_size.clone();
+        take_each(&mut self.hugepage_limits, &changes.hugepage_limits, size);
         take_nonzero(&mut self.network.class_id, changes.network.class_id);
-        take_each(
-            &mut self.network.priorities,
-            &changes.network.priorities,
-            |it| it.name.clone(),
-        );
+        let changed = &changes.network.priorities;
+        take_each(&mut self.network.priorities, changed, |it| it.name.clone());
         self.rdma.extend(changes.rdma.clone());
         self.unified.extend(changes.unified.clone());
     }
@@ -197,7 +193,8 @@ impl Cpu {
 }
 
 impl BlockIo {
-    pub(super) fn throttles(&self) -> [&Vec<ThrottleDevice>; 4] {
+    /// Bytes read, bytes written, reads and writes, each per second.
+    pub fn throttles(&self) -> [&Vec<ThrottleDevice>; 4] {
         [
             &self.throttle_read_bps_device,
             &self.throttle_write_bps_device,
@@ -209,9 +206,8 @@ impl BlockIo {
     fn merge(&mut self, changes: &Self) {
         take_nonzero(&mut self.weight, changes.weight);
         take_nonzero(&mut self.leaf_weight, changes.leaf_weight);
-        take_each(&mut self.weight_device, &changes.weight_device, |it| {
-            (it.major, it.minor)
-        });
+        let numbers = |it: &WeightDevice| (it.major, it.minor);
+        take_each(&mut self.weight_device, &changes.weight_device, numbers);
         for device in &mut self.weight_device {
             device.weight.take_if(|it| *it == 0);
             device.leaf_weight.take_if(|it| *it == 0);

@@ -1,6 +1,7 @@
 //! What a filter does with a call, and which of two actions is the stricter.
 
-use std::{cmp::Ordering, fmt};
+use std::cmp::{Ordering, Reverse};
+use std::fmt;
 
 use nix::errno::Errno;
 
@@ -19,7 +20,6 @@ pub const ACTIONS: &[&str] = &[
 ];
 
 const EPERM: u16 = libc::EPERM as u16;
-const ENOSYS: u16 = libc::ENOSYS as u16;
 const MAX_ERRNO: u32 = 4095;
 
 /// The greater action is the stricter.
@@ -36,16 +36,14 @@ pub enum Action {
 }
 
 impl Action {
-    pub const NOT_IMPLEMENTED: Self = Self::Errno(ENOSYS);
+    pub const NOT_IMPLEMENTED: Self = Self::Errno(libc::ENOSYS as u16);
 
     /// Like runc, ignores `errno` for actions that return none: engines leave it in.
     pub fn parse(name: &str, errno: Option<u32>) -> Result<Self> {
         let data = |most: u32| -> Result<u16> {
             let value = errno.unwrap_or(EPERM.into());
-            ensure!(
-                value <= most,
-                "{name} can't return {value}: the most is {most}"
-            );
+            let fits = value <= most;
+            ensure!(fits, "{name} can't return {value}: the most is {most}");
             Ok(value as u16)
         };
         Ok(match name {
@@ -82,18 +80,10 @@ impl Action {
 
     /// The kernel's order of precedence. Among errnos, ENOSYS is on top so that libc falls back,
     /// and one that a profile chose beats EPERM (1), which it gets by default.
-    fn strictness(self) -> (u8, u16) {
-        match self {
-            Self::Allow => (0, 0),
-            Self::Log => (1, 0),
-            Self::Trace(message) => (2, message),
-            Self::Notify => (3, 0),
-            Self::Errno(ENOSYS) => (5, 0),
-            Self::Errno(errno) => (4, errno),
-            Self::Trap => (6, 0),
-            Self::KillThread => (7, 0),
-            Self::KillProcess => (8, 0),
-        }
+    fn strictness(self) -> impl Ord {
+        // The kernel reads the kind of action as a signed number, and the lowest wins.
+        let kind = (self.code() & libc::SECCOMP_RET_ACTION_FULL).cast_signed();
+        (Reverse(kind), self == Self::NOT_IMPLEMENTED, self.code())
     }
 }
 

@@ -112,6 +112,7 @@ pub struct Condition {
 impl Condition {
     pub fn parse(index: u32, operator: &str, value: u64, value_two: u64) -> Result<Self> {
         ensure!(index < 6, "argument index {index} is not between 0 and 5");
+        let known = || OPERATORS.join(", ");
         let test = match operator {
             "SCMP_CMP_EQ" => Test::equal(value),
             "SCMP_CMP_NE" => Test::Not(value),
@@ -120,10 +121,7 @@ impl Condition {
             "SCMP_CMP_GT" => Test::Above(value),
             "SCMP_CMP_GE" => Test::AtLeast(value),
             "SCMP_CMP_MASKED_EQ" => Test::masked(value, value_two),
-            _ => bail!(
-                "unknown operator {operator:?}; use one of {}",
-                OPERATORS.join(", ")
-            ),
+            _ => bail!("unknown operator {operator:?}; use one of {}", known()),
         };
         let index = index as u8;
         Ok(Self { index, test })

@@ -31,9 +31,8 @@ pub struct Case {
 
 pub fn explain(profiles: &[Profile], syscall: &str) -> Result<Explanation> {
     let call = Syscall::named(syscall).with_context(|| Syscall::unknown(syscall))?;
-    let slot = call
-        .slot(Abi::NATIVE)
-        .with_context(|| format!("{} has no system call {syscall:?}", std::env::consts::ARCH))?;
+    let missing = || format!("{} has no system call {syscall:?}", std::env::consts::ARCH);
+    let slot = call.slot(Abi::NATIVE).with_context(missing)?;
     let decision = Decisions::new(profiles, Abi::NATIVE, Abi::NATIVE)
         .attributed(slot)?
         .simplified(|one, other| (one.action, one.profile) == (other.action, other.profile));

@@ -174,11 +174,8 @@ impl Graph {
     }
 
     fn entry(&self, index: u32, loaded: Word) -> usize {
-        if self.0[index as usize].comparison.word == loaded {
-            LOADED
-        } else {
-            LOADING
-        }
+        let is_loaded = self.0[index as usize].comparison.word == loaded;
+        if is_loaded { LOADED } else { LOADING }
     }
 }
 

@@ -115,10 +115,8 @@ impl Profile {
         );
         let mut abis = Vec::new();
         for name in spec.architectures.iter().map(String::as_str) {
-            ensure!(
-                ARCHITECTURES.contains(&name),
-                "unknown architecture {name:?}"
-            );
+            let is_known = ARCHITECTURES.contains(&name);
+            ensure!(is_known, "unknown architecture {name:?}");
             abis.extend(Abi::from_name(name));
         }
         let flags = match (&spec.flags, origin) {
@@ -163,12 +161,9 @@ impl Profile {
         let indexes = conditions.iter().fold(0u8, |seen, it| seen | 1 << it.index);
         // In runc, a rule that tests one argument twice matches if any one condition holds.
         let are_alternatives = conditions.len() > indexes.count_ones() as usize;
-        let rules = if are_alternatives {
-            conditions.len()
-        } else {
-            1
-        };
-        self.clauses += rules.min(conditions.len()) * calls.len();
+        let count = conditions.len();
+        let rules = if are_alternatives { count } else { 1 };
+        self.clauses += rules.min(count) * calls.len();
         ensure!(
             self.clauses <= MAX_CLAUSES,
             "the profile has more than {MAX_CLAUSES} rules with conditions, counted for each call"
@@ -196,10 +191,8 @@ impl Profile {
                 "SCMP_ACT_NOTIFY cannot be used for the {name} syscall: the runtime needs it to hand over the listener"
             );
         }
-        ensure!(
-            !self.listener.path.is_empty(),
-            "SCMP_ACT_NOTIFY needs a listenerPath"
-        );
+        let has_listener = !self.listener.path.is_empty();
+        ensure!(has_listener, "SCMP_ACT_NOTIFY needs a listenerPath");
         Ok(())
     }
 

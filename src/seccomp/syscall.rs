@@ -90,10 +90,9 @@ impl Syscall {
     /// Words the complaint about a name that [`Self::named`] doesn't know.
     pub fn unknown(name: &str) -> String {
         let lower = name.to_ascii_lowercase();
-        let nearest = Self::all()
-            .map(Self::name)
-            .min_by_key(|known| strsim::osa_distance(&lower, known))
-            .unwrap_or_default();
+        let distance = |known: &&str| strsim::osa_distance(&lower, known);
+        let nearest = Self::all().map(Self::name).min_by_key(distance);
+        let nearest = nearest.unwrap_or_default();
         format!("unknown system call {name:?}; the nearest name is {nearest:?}")
     }
 
@@ -111,43 +110,26 @@ impl Syscall {
     pub fn multiplexed(self) -> Option<(usize, u64)> {
         const SOCKETCALL: usize = 102;
         const IPC: usize = 117;
-        Some(match self.name() {
-            "socket" => (SOCKETCALL, 1),
-            "bind" => (SOCKETCALL, 2),
-            "connect" => (SOCKETCALL, 3),
-            "listen" => (SOCKETCALL, 4),
-            "accept" => (SOCKETCALL, 5),
-            "getsockname" => (SOCKETCALL, 6),
-            "getpeername" => (SOCKETCALL, 7),
-            "socketpair" => (SOCKETCALL, 8),
-            "send" => (SOCKETCALL, 9),
-            "recv" => (SOCKETCALL, 10),
-            "sendto" => (SOCKETCALL, 11),
-            "recvfrom" => (SOCKETCALL, 12),
-            "shutdown" => (SOCKETCALL, 13),
-            "setsockopt" => (SOCKETCALL, 14),
-            "getsockopt" => (SOCKETCALL, 15),
-            "sendmsg" => (SOCKETCALL, 16),
-            "recvmsg" => (SOCKETCALL, 17),
-            "accept4" => (SOCKETCALL, 18),
-            "recvmmsg" => (SOCKETCALL, 19),
-            "sendmmsg" => (SOCKETCALL, 20),
-            "semop" => (IPC, 1),
-            "semget" => (IPC, 2),
-            "semctl" => (IPC, 3),
-            "semtimedop" => (IPC, 4),
-            "msgsnd" => (IPC, 11),
-            "msgrcv" => (IPC, 12),
-            "msgget" => (IPC, 13),
-            "msgctl" => (IPC, 14),
-            "shmat" => (IPC, 21),
-            "shmdt" => (IPC, 22),
-            "shmget" => (IPC, 23),
-            "shmctl" => (IPC, 24),
-            _ => return None,
-        })
+        let name = self.name();
+        let find = |slot, first: u64, names: &[&str]| {
+            let position = names.iter().position(|it| *it == name)?;
+            Some((slot, first + position as u64))
+        };
+        find(SOCKETCALL, 1, SOCKET_CALLS.as_flattened())
+            .or_else(|| find(IPC, 1, &["semop", "semget", "semctl", "semtimedop"]))
+            .or_else(|| find(IPC, 11, &["msgsnd", "msgrcv", "msgget", "msgctl"]))
+            .or_else(|| find(IPC, 21, &["shmat", "shmdt", "shmget", "shmctl"]))
     }
 }
+
+/// The calls behind `socketcall`, in the order of their selectors.
+const SOCKET_CALLS: [[&str; 4]; 5] = [
+    ["socket", "bind", "connect", "listen"],
+    ["accept", "getsockname", "getpeername", "socketpair"],
+    ["send", "recv", "sendto", "recvfrom"],
+    ["shutdown", "setsockopt", "getsockopt", "sendmsg"],
+    ["recvmsg", "accept4", "recvmmsg", "sendmmsg"],
+];
 
 const NONE: u16 = u16::MAX;
 const BUCKETS: usize = 2048;

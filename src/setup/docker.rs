@@ -130,14 +130,12 @@ mod tests {
 
     #[test]
     fn a_file_that_docker_would_reject_is_an_error_that_names_the_cause() {
+        let with_type = r#"{"runtimes": {"stockade": {"runtimeType": "x"}}}"#;
         for (text, cause) in [
             ("{\n\"debug\": true,\n}", "line 3"),
             ("[]", "expected an object"),
             (r#"{"runtimes": []}"#, "runtimes must be an object"),
-            (
-                r#"{"runtimes": {"stockade": {"runtimeType": "x"}}}"#,
-                "runtimeType",
-            ),
+            (with_type, "runtimeType"),
         ] {
             let error = merged(text).unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");

@@ -37,10 +37,8 @@ pub(super) fn table<'a>(
             new.set_implicit(true);
             parent.insert(key, new.into());
         }
-        parent = parent
-            .get_mut(key)
-            .and_then(Item::as_table_like_mut)
-            .with_context(|| format!("{key} must be a table"))?;
+        let child = parent.get_mut(key).and_then(Item::as_table_like_mut);
+        parent = child.with_context(|| format!("{key} must be a table"))?;
     }
     Ok(parent)
 }

@@ -22,9 +22,8 @@ pub enum Written {
 pub fn update(path: &Path, merge: impl FnOnce(&str) -> Result<String>) -> Result<Written> {
     let path = follow_links(path)?;
     let shown = path.display();
-    let folder = path
-        .parent()
-        .with_context(|| format!("{shown} is not a file"))?;
+    let not_a_file = || format!("{shown} is not a file");
+    let folder = path.parent().with_context(not_a_file)?;
     let lock = lock(folder).with_context(|| format!("open the folder {}", folder.display()))?;
     let old = read(&path).with_context(|| format!("read {shown}"))?;
 
@@ -81,11 +80,9 @@ fn read(path: &Path) -> Result<Option<(String, Metadata)>> {
 /// The text may hold a registry's password, so nobody else can read it before it has its mode.
 fn stage(path: &Path, text: &str, like: Option<&Metadata>) -> Result<()> {
     unless(&[libc::ENOENT], fs::remove_file(path))?;
-    let mut file = OpenOptions::new()
-        .write(true)
-        .create_new(true)
-        .mode(0o600)
-        .open(path)?;
+    let mut options = OpenOptions::new();
+    options.write(true).create_new(true).mode(0o600);
+    let mut file = options.open(path)?;
     file.write_all(text.as_bytes())?;
     if let Some(like) = like {
         fchown(&file, Some(like.uid()), Some(like.gid())).context("keep the owner")?;

@@ -87,12 +87,8 @@ impl Credentials {
 
         let mut warnings = Vec::new();
         let mut warn = |why: &str, missing: u64| {
-            if missing != 0 {
-                warnings.push(format!(
-                    "can't {why} {}",
-                    capability_names(missing).join(", ")
-                ));
-            }
+            let names = || capability_names(missing).join(", ");
+            warnings.extend((missing != 0).then(|| format!("can't {why} {}", names())));
         };
         let lacking = wanted.permitted & !permitted;
         warn("grant capabilities that the runtime lacks", lacking);

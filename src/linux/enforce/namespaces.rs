@@ -142,9 +142,7 @@ fn path_of(process: impl Display, kind: NamespaceKind) -> String {
 /// A process that is in that namespace.
 pub fn user_of(kind: NamespaceKind, inode: u64) -> Result<Option<Pid>> {
     let processes = base::input::list("/proc").context("list /proc")?;
-    let mut pids = processes
-        .iter()
-        .filter_map(|it| it.file_name()?.to_str()?.parse().ok());
+    let names = processes.iter().filter_map(|it| it.file_name()?.to_str());
     let has_thread_in_it = |pid: &i32| {
         let threads = base::input::list(format!("/proc/{pid}/task")).unwrap_or_default();
         let mut ids = threads.iter().filter_map(|it| it.file_name()?.to_str());
@@ -156,7 +154,7 @@ pub fn user_of(kind: NamespaceKind, inode: u64) -> Result<Option<Pid>> {
         Err(errno) => errno == rustix::io::Errno::NOENT && has_thread_in_it(pid),
     };
     let is_user = |pid: &i32| is_in_it(pid) && !is_port_helper(*pid);
-    Ok(pids.find(is_user).map(Pid::from_raw))
+    Ok(names.flat_map(str::parse).find(is_user).map(Pid::from_raw))
 }
 
 /// podman starts this in a container's network before it calls the runtime. It only dials the container. No
@@ -208,16 +206,6 @@ pub fn join(handles: &[Handle]) -> Result<()> {
     later.into_iter().try_for_each(enter)
 }
 
-fn unshare_users() -> Result<()> {
-    unshare(CloneFlags::CLONE_NEWUSER).context("create a user namespace")
-}
-
-/// Writes one of the files that set up the user namespace of `process`, which is a pid or `self`.
-fn write_setting(process: impl Display, name: &str, text: &str) -> Result<()> {
-    fs::write(format!("/proc/{process}/{name}"), text)
-        .with_context(|| format!("write the user namespace's {name}"))
-}
-
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct IdMaps {
     pub uids: Vec<IdMapping>,
@@ -249,7 +237,8 @@ impl IdMaps {
 
     /// The same, made by a process that has done `prepare`.
     pub fn namespace_after(&self, prepare: impl FnOnce() -> Result<()>) -> Result<Handle> {
-        let make = || prepare().and_then(|()| unshare_users());
+        let enter_new = |()| unshare(CloneFlags::CLONE_NEWUSER).context("create a user namespace");
+        let make = || prepare().and_then(enter_new);
         with_helper(&[], make, |pid| {
             self.write(pid)?;
             Handle::of(pid, NamespaceKind::User)
@@ -265,9 +254,8 @@ fn with_helper<T>(
 ) -> Result<T> {
     let given = Given::only(kept);
     let life = |channel: Channel| {
-        channel
-            .conclude(enter().and_then(|()| channel.ask((), None)))
-            .map(|_| 0)
+        let waited = enter().and_then(|()| channel.ask((), None));
+        channel.conclude(waited).map(|_| 0)
     };
     let mut seen = None;
     helpers::ERRAND.fork(given, life)?.finish(|(), _, pid| {
@@ -287,24 +275,23 @@ pub fn read_map(pid: Pid, kind: &str) -> Result<Vec<IdMapping>> {
 fn write_map(pid: Pid, kind: &str, ranges: &[IdMapping], own_id: u32) -> Result<()> {
     let line = |it: &IdMapping| format!("{} {} {}\n", it.container_id, it.host_id, it.size);
     let text: String = ranges.iter().map(line).collect();
-    let write = |name: &str, text: &str| write_setting(pid, name, text);
-    if geteuid().is_root() {
-        return write(&format!("{kind}_map"), &text);
-    }
+    let write = |name: &str, text: &str| {
+        fs::write(format!("/proc/{pid}/{name}"), text)
+            .with_context(|| format!("write the user namespace's {name}"))
+    };
+    let is_root = geteuid().is_root();
     // An ordinary user may map its own id alone, and its group only once setgroups is denied.
-    if matches!(ranges, [only] if only.size == 1 && only.host_id == own_id) {
-        if kind == "gid" {
+    if is_root || matches!(ranges, [only] if only.size == 1 && only.host_id == own_id) {
+        if !is_root && kind == "gid" {
             write("setgroups", "deny")?;
         }
         return write(&format!("{kind}_map"), &text);
     }
     let tool = format!("new{kind}map");
-    let output = Command::new(&tool)
-        .arg(pid.to_string())
-        .args(text.split_whitespace())
-        .output();
-    let output =
-        output.with_context(|| format!("run {tool}, which maps more than one's own id"))?;
+    let mut command = Command::new(&tool);
+    command.arg(pid.to_string()).args(text.split_whitespace());
+    let failed = || format!("run {tool}, which maps more than one's own id");
+    let output = command.output().with_context(failed)?;
     let complaint = String::from_utf8_lossy(output.stderr.trim_ascii());
     ensure!(output.status.success(), "{tool} failed: {complaint}");
     Ok(())

@@ -37,12 +37,8 @@ impl Program {
     }
 
     fn var(&self, name: &str) -> Option<&[u8]> {
-        let value = |entry| {
-            CString::as_bytes(entry)
-                .strip_prefix(name.as_bytes())?
-                .strip_prefix(b"=")
-        };
-        self.env.iter().find_map(value)
+        let mut entries = self.env.iter().map(CString::as_bytes);
+        entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
     }
 
     /// Takes `HOME` from the container's passwd file if it is unset or empty.
@@ -67,19 +63,15 @@ impl Program {
                 Err(errno) => Err(errno).with_context(|| format!("stat {}", name.display())),
             }
         } else {
-            let folders = self
-                .var("PATH")
-                .unwrap_or(DEFAULT_PATH.as_bytes())
-                .split(|&byte| byte == b':');
-            let mut paths = folders.map(|folder| Path::new(OsStr::from_bytes(folder)).join(name));
-            paths
-                .find(|path| check(path).is_ok())
-                .ok_or(Cause::ProgramNotInPath.into())
+            let folders = self.var("PATH").unwrap_or(DEFAULT_PATH.as_bytes());
+            let folders = folders.split(|&byte| byte == b':').map(OsStr::from_bytes);
+            let mut paths = folders.map(|folder| Path::new(folder).join(name));
+            let executable = paths.find(|path| check(path).is_ok());
+            executable.ok_or(Cause::ProgramNotInPath.into())
         };
         let path: PathBuf = found.with_context(|| format!("exec: {name:?}"))?;
-        CString::new(path.into_os_string().into_encoded_bytes())
-            .ok()
-            .context("a path has a NUL")
+        let path = CString::new(path.into_os_string().into_encoded_bytes());
+        path.ok().context("a path has a NUL")
     }
 
     /// Returns only if it fails.
@@ -95,9 +87,7 @@ impl Program {
     fn explain<T>(&self, path: &CString, executed: nix::Result<T>) -> Result<T> {
         let executed = match executed {
             // The path has been found, so the second is gVisor's word for one long entry.
-            Err(error @ (nix::Error::E2BIG | nix::Error::ENAMETOOLONG)) => {
-                Err(error).with_context(|| self.sizes())
-            }
+            Err(nix::Error::E2BIG | nix::Error::ENAMETOOLONG) => executed.context(self.sizes()),
             executed => executed.map_err(Into::into),
         };
         executed.with_context(|| format!("exec {}", path.to_string_lossy()))
@@ -106,13 +96,8 @@ impl Program {
     fn sizes(&self) -> String {
         let length = |it: &CString| it.as_bytes_with_nul().len();
         let [args, env] = [&self.args, &self.env].map(|it| it.iter().map(length).sum::<usize>());
-        let longest = self
-            .args
-            .iter()
-            .chain(&self.env)
-            .map(length)
-            .max()
-            .unwrap_or(0);
+        let entries = self.args.iter().chain(&self.env);
+        let longest = entries.map(length).max().unwrap_or(0);
         format!(
             "the arguments have {args} bytes and the environment {env}, the longest entry {longest}; \
              the kernel takes 128 KiB in one, and a quarter of the stack limit in all"

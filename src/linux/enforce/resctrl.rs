@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::Pid;
 
-use base::error::{Context, Result, ensure, unless};
+use base::error::{Context, Result, bail, ensure, unless};
 use bundle::IntelRdt;
 
 const MOUNT: &str = "/sys/fs/resctrl";
@@ -61,10 +61,9 @@ impl Group {
                 "the class {class} exists with other schemata than intelRdt gives"
             );
         } else {
-            ensure!(
-                !self.shared || !wanted.is_empty(),
-                "the class {class} must exist, since intelRdt gives no schemata for it"
-            );
+            if self.shared && wanted.is_empty() {
+                bail!("the class {class} must exist, since intelRdt gives no schemata for it");
+            }
             fs::create_dir(&self.class).with_context(|| format!("make the class {class}"))?;
             self.update(rdt)?;
         }

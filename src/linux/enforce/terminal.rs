@@ -21,9 +21,8 @@ impl Terminal {
     /// asked of the master rather than looked up by name.
     pub fn open(root: &Root, size: ConsoleSize) -> Result<Self> {
         let path = ContainerPath::new("/dev/pts/ptmx");
-        let master = root
-            .open_as(&path, OFlags::RDWR | OFlags::NOCTTY)
-            .context("make a terminal")?;
+        let master = root.open_as(&path, OFlags::RDWR | OFlags::NOCTTY);
+        let master = master.context("make a terminal")?;
         let is_real = rustix::fs::fstatfs(&master)?.f_type == libc::DEVPTS_SUPER_MAGIC
             && rustix::fs::fstat(&master)?.st_rdev == makedev(5, 2);
         ensure!(

@@ -21,11 +21,9 @@ impl Tuning {
     pub fn apply(&self) -> Result<()> {
         if let Some(schedule) = self.schedule {
             let result = task::set_schedule(schedule);
-            let hint = if result == Err(nix::Error::EPERM) && is_pinned() {
-                " (a deadline process scheduler can't be used together with AllowedCPUs)"
-            } else {
-                ""
-            };
+            let hint = " (a deadline process scheduler can't be used together with AllowedCPUs)";
+            let needs_hint = result == Err(nix::Error::EPERM) && is_pinned();
+            let hint = if needs_hint { hint } else { "" };
             result.with_context(|| format!("set process.scheduler{hint}"))?;
         }
         if let Some((class, level)) = self.io_priority {

@@ -15,7 +15,7 @@ use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags, StatVfsMountFlags};
 
 use crate::enforce::program::Program;
 use crate::enforce::rootfs::clone_tree;
-use base::error::{Context, Result, bail, ensure};
+use base::error::{Context, Result, bail};
 use base::fd;
 use base::process::job::PROTECTED_BINARY;
 use sys::mount::{Attributes, set_attributes};
@@ -32,10 +32,8 @@ const SEALS: SealFlags = SealFlags::WRITE
 
 /// The path that this binary was started from.
 pub fn own_binary() -> Result<PathBuf> {
-    PROTECTED_BINARY
-        .get()
-        .cloned()
-        .map_or_else(current_link, Ok)
+    let remembered = PROTECTED_BINARY.get().cloned();
+    remembered.map_or_else(current_link, Ok)
 }
 
 /// Returns once this process runs from a file that nobody can write through it. The process must
@@ -51,10 +49,9 @@ pub fn protect_binary() -> Result<()> {
         let Err(error) = execute_again(link);
         return Err(error);
     }
-    ensure!(
-        is_protected(&current_link()?),
-        "Stockade's protected copy of its binary is writable"
-    );
+    if !is_protected(&current_link()?) {
+        bail!("Stockade's protected copy of its binary is writable");
+    }
     PROTECTED_BINARY.get_or_init(|| link);
     Ok(())
 }
@@ -93,12 +90,8 @@ fn is_nameless(link: &Path) -> bool {
 fn is_protected(link: &Path) -> bool {
     let read_only =
         || rustix::fs::statvfs(SELF).is_ok_and(|fs| fs.f_flag.contains(StatVfsMountFlags::RDONLY));
-    let sealed = || {
-        let seals = File::open(SELF)
-            .ok()
-            .and_then(|file| rustix::fs::fcntl_get_seals(file).ok());
-        seals.is_some_and(|seals| seals.contains(SEALS))
-    };
+    let seals = || rustix::fs::fcntl_get_seals(File::open(SELF).ok()?).ok();
+    let sealed = || seals().is_some_and(|seals| seals.contains(SEALS));
     is_nameless(link) && (read_only() || sealed())
 }
 
@@ -113,14 +106,10 @@ fn read_only_mount() -> Result<OwnedFd> {
 }
 
 fn sealed_copy() -> Result<OwnedFd> {
-    let create = |extra| {
-        rustix::fs::memfd_create(
-            "stockade",
-            MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | extra,
-        )
-    };
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let create = |flags| rustix::fs::memfd_create("stockade", flags);
     // Kernels before 6.3 do not know the flag, and their copies are always executable.
-    let mut copy = File::from(create(MemfdFlags::EXEC).or_else(|_| create(MemfdFlags::empty()))?);
+    let mut copy = File::from(create(flags | MemfdFlags::EXEC).or_else(|_| create(flags))?);
     std::io::copy(&mut File::open(SELF)?, &mut copy)?;
     rustix::fs::fcntl_add_seals(&copy, SEALS)?;
     Ok(copy.into())

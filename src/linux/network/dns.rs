@@ -46,13 +46,10 @@ pub fn resolv_conf(spec: &Spec) -> Result<Option<String>> {
 
 /// The file that the engine binds there. It is empty if there is none.
 pub fn read_resolv_conf(spec: &Spec) -> Result<String> {
-    let mount = spec
-        .mounts
-        .iter()
-        .rfind(|mount| mount.destination == *RESOLV_CONF);
-    let source = mount
-        .filter(|mount| mount.is_bind())
-        .map(|mount| Path::new(&mount.source));
+    let mut mounts = spec.mounts.iter();
+    let mount = mounts.rfind(|mount| mount.destination == *RESOLV_CONF);
+    let bind = mount.filter(|mount| mount.is_bind());
+    let source = bind.map(|mount| Path::new(&mount.source));
     let Some(source) = source.filter(|source| source.is_file()) else {
         return Ok(String::new());
     };
@@ -65,21 +62,13 @@ pub fn read_resolv_conf(spec: &Spec) -> Result<String> {
 
 fn redirect(text: &str) -> Option<String> {
     let resolver = RESOLVER.ip().to_string();
-    let is_dockers = |line: &str| {
-        line.split_whitespace()
-            .take(2)
-            .eq(["nameserver", &resolver])
-    };
-    let rewrite = |line| {
-        if is_dockers(line) {
-            format!("nameserver {}\n", RELAY.ip())
-        } else {
-            format!("{line}\n")
-        }
-    };
-    text.lines()
-        .any(is_dockers)
-        .then(|| text.lines().map(rewrite).collect())
+    let dockers = ["nameserver", &resolver];
+    let is_dockers = |line: &str| line.split_whitespace().take(2).eq(dockers);
+    let relay = format!("nameserver {}", RELAY.ip());
+    let lines = text.lines();
+    let rewritten = lines.map(|line| if is_dockers(line) { &relay } else { line });
+    let whole = || rewritten.flat_map(|line| [line, "\n"]).collect();
+    text.lines().any(is_dockers).then(whole)
 }
 
 pub struct DnsRelay {
@@ -158,10 +147,9 @@ impl DnsRelay {
     fn connect(&mut self, listener: &TcpListener) -> Result<()> {
         let (client, _) = listener.accept()?;
         let resolver = TcpStream::connect_timeout(&self.upstream.into(), CONNECT_PATIENCE)?;
-        self.connections
-            .join(client.as_fd(), resolver.as_fd(), Flow::Socket)?;
-        self.connections
-            .join(resolver.as_fd(), client.as_fd(), Flow::Socket)
+        let (client, resolver) = (client.as_fd(), resolver.as_fd());
+        self.connections.join(client, resolver, Flow::Socket)?;
+        self.connections.join(resolver, client, Flow::Socket)
     }
 }
 

@@ -24,7 +24,7 @@ use super::nftables::Direction::{In, Out};
 use super::nftables::{Nftables, Table, rule};
 use super::routing::{self, RoutingRule};
 use crate::enforce::procfs::Procfs;
-use base::error::{Context, Result, ensure, unless};
+use base::error::{Context, Result, bail, unless};
 use egress::{Egress, stand_in};
 
 const TABLE: &str = "stockade";
@@ -152,10 +152,9 @@ pub fn find() -> Result<Option<Filter>> {
     };
     let note: Note =
         serde_json::from_slice(&found.note).context("read the network's egress rules")?;
-    ensure!(
-        note.version == NOTE_VERSION,
-        "a newer Stockade has set the network's egress rules"
-    );
+    if note.version != NOTE_VERSION {
+        bail!("a newer Stockade has set the network's egress rules");
+    }
     Ok(Some(Filter {
         egress: note.egress,
         deposits: note.deposits,

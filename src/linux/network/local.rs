@@ -33,10 +33,8 @@ const DENY: &str = "deny";
 
 fn name(local: &LocalRule) -> Result<String> {
     let digest = Sha256::digest(serde_json::to_vec(local)?);
-    let start = match local.closes_node {
-        true => NODE_TABLES,
-        false => TABLES,
-    };
+    let closes_node = local.closes_node;
+    let start = if closes_node { NODE_TABLES } else { TABLES };
     let hex = String::from_iter(digest[..8].iter().map(|byte| format!("{byte:02x}")));
     Ok(format!("{start}{hex}"))
 }
@@ -152,9 +150,8 @@ pub fn is_loaded() -> Result<bool> {
 /// Removes every local rule from the caller's network namespace.
 pub fn remove() -> Result<()> {
     let nftables = Nftables::open()?;
-    names(&nftables, TABLES)?
-        .iter()
-        .try_for_each(|it| nftables.remove(it))
+    let tables = names(&nftables, TABLES)?;
+    tables.iter().try_for_each(|it| nftables.remove(it))
 }
 
 /// What is wrong with the rule in the caller's network namespace. Without `node`, the node's addresses are not compared.
@@ -201,8 +198,7 @@ pub fn follow(node: node::Changes) -> Result<()> {
         node.wait()?;
         renew()?;
     };
-    helpers::ADDRESS_FOLLOWER
-        .start(Given::only(&kept), keep_up)?
-        .release();
+    let follower = helpers::ADDRESS_FOLLOWER.start(Given::only(&kept), keep_up)?;
+    follower.release();
     Ok(())
 }

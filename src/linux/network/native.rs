@@ -49,9 +49,8 @@ fn enter_new() -> Result<Handle> {
 
 /// Makes a namespace with only a loopback device. The caller stays where it is.
 pub fn new_namespace() -> Result<Handle> {
-    Handle::of(Pid::this(), NamespaceKind::Network)?
-        .visit(enter_new)
-        .context("make a network namespace")
+    let own = Handle::of(Pid::this(), NamespaceKind::Network)?;
+    own.visit(enter_new).context("make a network namespace")
 }
 
 pub fn add_loopback_address(address: std::net::IpAddr) -> Result<()> {

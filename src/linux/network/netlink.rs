@@ -143,9 +143,8 @@ impl Netlink {
 
     pub fn links(&self) -> Result<Vec<Link>> {
         let answers = self.exchange(libc::RTM_GETLINK, NLM_F_DUMP, &link(0, []));
-        answers
-            .and_then(parse_all)
-            .context("list the network interfaces")
+        let links = answers.and_then(parse_all);
+        links.context("list the network interfaces")
     }
 
     pub fn set_link(&self, index: u32, attributes: impl Into<Vec<LinkAttribute>>) -> Result<()> {

@@ -28,9 +28,9 @@ pub struct ResolvConf {
 impl ResolvConf {
     pub fn parse(text: &str) -> Self {
         let mut found = Self::default();
-        let is_overridden = text
-            .lines()
-            .any(|line| line.starts_with("# Overrides:") && line.contains("nameservers"));
+        let overrides =
+            |line: &str| line.starts_with("# Overrides:") && line.contains("nameservers");
+        let is_overridden = text.lines().any(overrides);
         for line in text.lines() {
             let mut words = line.split_whitespace();
             match words.next() {

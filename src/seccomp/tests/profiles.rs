@@ -60,10 +60,8 @@ fn a_profile_that_is_too_large_is_refused() {
         allowing((0..count).map(rule).collect())
     };
     assert_refused(with_conditions(2100), "the kernel's 4096 instructions");
-    assert_refused(
-        with_conditions(4097),
-        "more than 4096 rules with conditions",
-    );
+    let too_many = with_conditions(4097);
+    assert_refused(too_many, "more than 4096 rules with conditions");
     let rules = vec![json!({"names": ["read"], "action": "SCMP_ACT_LOG"}); 16385];
     assert_refused(allowing(rules.into()), "more than 16384 rules");
 }

@@ -218,11 +218,9 @@ mod tests {
 
         let old = Config::around(&drop_ins.join("old.toml"), "").unwrap();
         assert!(old.check_layouts(Some(Version::Four)).is_ok());
-        let error = old
-            .check_layouts(Some(Version::Two))
-            .unwrap_err()
-            .to_string();
-        assert!(error.contains("old.toml is for config version 2"));
+        let error = old.check_layouts(Some(Version::Two)).unwrap_err();
+        let cause = "old.toml is for config version 2";
+        assert!(error.to_string().contains(cause));
 
         std::fs::write(drop_ins.join("4.toml"), "[").unwrap();
         let error = Config::around(&main, importing).err().unwrap().to_string();

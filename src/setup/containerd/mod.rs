@@ -114,11 +114,9 @@ fn warn_if_cri_is_disabled(file: &DocumentMut) {
 
 /// Lets a pod ask for less than its class gives. An annotation that was dropped would fail open.
 fn pass_annotations(runtime: &mut dyn TableLike) -> Result<()> {
-    let patterns = runtime
-        .entry("pod_annotations")
-        .or_insert(Array::new().into())
-        .as_array_mut()
-        .context("pod_annotations must be an array")?;
+    let entry = runtime.entry("pod_annotations");
+    let patterns = entry.or_insert(Array::new().into()).as_array_mut();
+    let patterns = patterns.context("pod_annotations must be an array")?;
     if !patterns.iter().any(|one| one.as_str() == Some(ANNOTATIONS)) {
         patterns.push(ANNOTATIONS);
     }

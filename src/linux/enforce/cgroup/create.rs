@@ -17,6 +17,7 @@ use sys::bpf::attach_device_filter;
 
 /// Enabled on a v2 host even without a limit, because engines read their statistics.
 const ACCOUNTED: [&str; 3] = ["cpu", "memory", "pids"];
+const NOT_EMPTY: &str = "container's cgroup is not empty";
 
 impl Cgroup {
     /// Runs before the clone. Returns the v2 folder for `CLONE_INTO_CGROUP`, unless there is none
@@ -146,11 +147,9 @@ impl Cgroup {
     /// the removal if the other container has entered meanwhile.
     fn replace_stopped_container(&self, primary: &Hierarchy) -> Result<()> {
         for hierarchy in &self.hierarchies {
-            ensure!(
-                destroy::remove_tree(&hierarchy.path)?,
-                "container's cgroup is not empty: {} is in use",
-                hierarchy.path.display()
-            );
+            let is_removed = destroy::remove_tree(&hierarchy.path)?;
+            let folder = hierarchy.path.display();
+            ensure!(is_removed, "{NOT_EMPTY}: {folder} is in use");
         }
         make(primary).map(drop)
     }
@@ -196,14 +195,10 @@ fn pass_controllers_on(folder: &Path) -> Result<()> {
 }
 
 fn ensure_empty(folder: &Path, except: Option<Pid>) -> Result<()> {
-    let mut others = processes::list(folder)?;
-    others.retain(|pid| Some(*pid) != except);
-    ensure!(
-        others.is_empty(),
-        "container's cgroup is not empty: {} process(es) found in {}",
-        others.len(),
-        folder.display()
-    );
+    let members = processes::list(folder)?;
+    let others = members.iter().filter(|&&pid| Some(pid) != except).count();
+    let found = || format!("{others} process(es) found in {}", folder.display());
+    ensure!(others == 0, "{NOT_EMPTY}: {}", found());
     Ok(())
 }
 

@@ -27,16 +27,13 @@ impl Cgroup {
     /// here: systemd acts when a cgroup becomes empty, which on v1 it may not be told.
     pub fn release(&self) -> Result<()> {
         let removes_itself = self.scope.as_ref().is_some_and(Scope::removes_itself);
-        // Until it is gone, a frozen one would be in the way of the next container with this id.
-        let Some(v2) = self
-            .pure_v2()
-            .filter(|_| removes_itself && !self.is_frozen())
-        else {
-            return self.destroy();
-        };
-        match self.owner()? {
-            Owner::ThisContainer if is_populated(v2)? => self.destroy_own(v2),
-            _ => Ok(()),
+        match self.pure_v2() {
+            // Until it is gone, a frozen one would be in the way of the next container with this id.
+            Some(v2) if removes_itself && !self.is_frozen() => match self.owner()? {
+                Owner::ThisContainer if is_populated(v2)? => self.destroy_own(v2),
+                _ => Ok(()),
+            },
+            _ => self.destroy(),
         }
     }
 

@@ -25,12 +25,9 @@ const BLOCK: i32 = 1;
 const CHARACTER: i32 = 2;
 
 pub fn compile(policy: &DevicePolicy) -> Vec<Instruction> {
-    let mut program = Vec::new();
-    for exception in &policy.exceptions {
-        program.extend(check(exception, !policy.allow_by_default));
-    }
-    program.extend(verdict(policy.allow_by_default));
-    program
+    let exceptions = policy.exceptions.iter();
+    let checks = exceptions.flat_map(|it| check(it, !policy.allow_by_default));
+    checks.chain(verdict(policy.allow_by_default)).collect()
 }
 
 /// Returns `allow` if the request matches, and otherwise falls out of its end.

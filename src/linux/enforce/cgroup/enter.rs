@@ -87,9 +87,8 @@ impl Cgroup {
             if controller.is_empty() || hierarchy.is_v1_of(controller) {
                 hierarchy.path = top.path.join(path);
                 let members = hierarchy.path.join("cgroup.procs");
-                members.metadata().with_context(|| {
-                    format!("error adding pid to the cgroup: {}", members.display())
-                })?;
+                let failed = || format!("error adding pid to the cgroup: {}", members.display());
+                members.metadata().with_context(failed)?;
                 known = true;
             }
         }

@@ -111,14 +111,10 @@ pub fn memberships(listing: &str) -> impl Iterator<Item = (&str, &str)> {
 
 /// `path` as a relative path that can't leave the folder that it is joined to.
 pub fn beneath(path: &str) -> Result<PathBuf> {
-    ensure!(
-        !path.contains(['\0', '\n']),
-        "{path:?} holds a control character"
-    );
+    let has_control = path.contains(['\0', '\n']);
+    ensure!(!has_control, "{path:?} holds a control character");
     let parts = path.split('/').filter(|part| !matches!(*part, "" | "."));
-    ensure!(
-        parts.clone().all(|part| part != ".."),
-        "bad sub cgroup path {path:?}: it holds \"..\""
-    );
+    let climbs = parts.clone().any(|part| part == "..");
+    ensure!(!climbs, "bad sub cgroup path {path:?}: it holds \"..\"");
     Ok(parts.collect())
 }

@@ -9,7 +9,7 @@ use rustix::fs::{Access, AtFlags, CWD};
 
 use super::systemd::Scope;
 use super::{Cgroup, Hierarchy, MOUNT, files, owner};
-use base::error::{Context, Error, Result, bail, ensure};
+use base::error::{Context, Error, Result, bail};
 
 pub struct Placement<'a> {
     pub id: &'a str,
@@ -54,12 +54,11 @@ impl Cgroup {
 fn callers_cgroups() -> Result<Vec<Hierarchy>> {
     let listing = files::read(Path::new("/proc/self"), "cgroup")?;
     let mounted = mounted_hierarchies()?;
-    let mut found: Vec<_> = files::memberships(&listing)
-        .filter_map(|(controllers, path)| {
-            let hierarchy = mounted.iter().find(|it| it.is_listed_as(controllers))?;
-            Some(Hierarchy::new(&hierarchy.name, hierarchy.root().join(path)))
-        })
-        .collect();
+    let folder = |(controllers, path)| {
+        let hierarchy = mounted.iter().find(|it| it.is_listed_as(controllers))?;
+        Some(Hierarchy::new(&hierarchy.name, hierarchy.root().join(path)))
+    };
+    let mut found = Vec::from_iter(files::memberships(&listing).filter_map(folder));
     // Without v2 the freezer is the primary hierarchy, because it is what makes a list of processes stable.
     found.sort_by_key(|it| (!it.v2, !it.is_v1_of("freezer")));
     Ok(found)
@@ -87,10 +86,9 @@ fn in_cgroupfs(callers: &[Hierarchy], placement: &Placement) -> Result<Vec<Hiera
         path => path,
     };
     let beneath = files::beneath(given).context("linux.cgroupsPath")?;
-    ensure!(
-        !beneath.as_os_str().is_empty(),
-        "linux.cgroupsPath {given:?} names no cgroup of the container's own"
-    );
+    if beneath.as_os_str().is_empty() {
+        bail!("linux.cgroupsPath {given:?} names no cgroup of the container's own");
+    }
     let place = |caller: &Hierarchy| {
         let root = caller.root();
         let base = if given.starts_with('/') {
@@ -113,10 +111,9 @@ type Located = (Vec<Hierarchy>, Option<Scope>);
 fn in_scope(mut hierarchies: Vec<Hierarchy>, path: &str, placement: &Placement) -> Result<Located> {
     // Root of the whole machine has no manager of its own, whatever `--rootless` says.
     let user = placement.rootless && !is_machine_root();
-    ensure!(
-        !user || hierarchies.iter().all(|it| it.name.is_empty()),
-        "systemd delegates cgroups to users only on cgroup v2, and this host has v1"
-    );
+    if user && hierarchies.iter().any(|it| !it.name.is_empty()) {
+        bail!("systemd delegates cgroups to users only on cgroup v2, and this host has v1");
+    }
     let (scope, folder) = Scope::locate(path, placement.id, user)?;
     for hierarchy in &mut hierarchies {
         hierarchy.path = hierarchy.root().join(&folder);

@@ -33,14 +33,13 @@ impl Cgroup {
         let Some(primary) = self.primary() else {
             return Ok(Owner::Unknown);
         };
+        let failed = || format!("read the owner of the cgroup {}", primary.path.display());
         let mut mark = [0; 64];
         match rustix::fs::getxattr(&primary.path, ATTRIBUTE, &mut mark) {
             Ok(length) if mark[..length] == *self.mark.as_bytes() => Ok(Owner::ThisContainer),
             Ok(_) | Err(Errno::RANGE) => Ok(Owner::AnotherContainer),
             Err(Errno::NOENT | Errno::NODEV | Errno::NODATA) => Ok(Owner::Unknown),
-            Err(errno) => Err(errno).with_context(|| {
-                format!("read the owner of the cgroup {}", primary.path.display())
-            }),
+            Err(errno) => Err(errno).with_context(failed),
         }
     }
 

@@ -16,10 +16,8 @@ pub(super) fn copy_contents(from: BorrowedFd, to: BorrowedFd) -> Result<()> {
 }
 
 fn copy_folder(parent: BorrowedFd, name: &CStr, to: BorrowedFd, depth: u32) -> Result<()> {
-    ensure!(
-        depth < MAX_DEPTH,
-        "folders are nested more than {MAX_DEPTH} deep"
-    );
+    let fits = depth < MAX_DEPTH;
+    ensure!(fits, "folders are nested more than {MAX_DEPTH} deep");
     let from = open(parent, name, OFlags::RDONLY | OFlags::DIRECTORY)?;
     for entry in Dir::read_from(&from)? {
         let entry = entry?;

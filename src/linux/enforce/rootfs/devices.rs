@@ -78,10 +78,8 @@ fn bind_from_host(root: &Root, node: &Node) -> Result<()> {
     let source = open_source(None, Path::new(node.path.as_str()), false)
         .or_else(|_| open_source(None, Path::new(&by_number), false))
         .context("open it on the host")?;
-    ensure!(
-        is_node(source.as_fd(), node)?,
-        "the host's file of that name is another device"
-    );
+    let is_same = is_node(source.as_fd(), node)?;
+    ensure!(is_same, "the host's file of that name is another device");
     Ok(bind(source.as_fd(), root.create_file(&node.path)?.as_fd())?)
 }
 

@@ -9,7 +9,7 @@ use super::copy::copy_contents;
 use super::switch::propagate;
 use super::{Built, Flags, Host, Mount, Root, Source, What, attach, clone_tree, mount_on};
 use crate::enforce::labels;
-use base::error::{Context, Result, ensure};
+use base::error::{Context, Result, bail, ensure};
 use base::fd;
 use sys::mount::{Attributes, set_attributes};
 
@@ -166,12 +166,8 @@ fn finish(top: BorrowedFd, mount: &Mount, strict: bool) -> Result<()> {
 fn check_target(root: &Root, mount: &Mount, target: BorrowedFd, is_proc: bool) -> Result<()> {
     let at = &mount.destination;
     let allowed = PROC_OVERRIDES.contains(&at.as_str()) || (is_proc && *at == *"/proc");
-    if !allowed {
-        let covers_proc = at.is_within("/proc") || (is_on_procfs(target)? && !is_proc);
-        ensure!(
-            !covers_proc,
-            "\"{at}\" cannot be mounted because it is inside /proc"
-        );
+    if !allowed && (at.is_within("/proc") || (is_on_procfs(target)? && !is_proc)) {
+        bail!("\"{at}\" cannot be mounted because it is inside /proc");
     }
     ensure!(!root.is(target)?, "mountpoint {at} is on the top of rootfs");
     Ok(())

@@ -34,10 +34,8 @@ pub fn of_mapped_layers(
 ) -> Result<OwnedFd> {
     let table = mount_table::read("self")?;
     let overlay = mount_table::holding(&table, folder)?.context("its mount is not listed")?;
-    ensure!(
-        fd::is_mount(folder, "")? && overlay.root == Path::new("/"),
-        "the root is only a part of it"
-    );
+    let is_whole = fd::is_mount(folder, "")? && overlay.root == Path::new("/");
+    ensure!(is_whole, "the root is only a part of it");
     let (layers, options) = layout(overlay)?;
     let copy = |path: &PathBuf| {
         let layer = open_source(None, path, false).and_then(|it| clone_tree(it.as_fd(), false));

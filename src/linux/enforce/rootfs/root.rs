@@ -85,10 +85,8 @@ impl Root {
             // Masked with /dev/null.
             return Ok(None);
         }
-        ensure!(
-            kind.is_file(),
-            "the container's {path} is not a regular file"
-        );
+        let is_file = kind.is_file();
+        ensure!(is_file, "the container's {path} is not a regular file");
         let file = self.open_as(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?;
         ensure!(
             fd::is_same(&file, &handle)?,
@@ -135,10 +133,9 @@ impl Root {
         let flags = flags | OFlags::CLOEXEC;
         let open = || openat2(&self.folder, path, flags, Mode::empty(), resolve);
         // The kernel gives up on a `..` if anything on the host was renamed or mounted meanwhile.
+        let is_final = |result: &Result<_, _>| !matches!(result, Err(Errno::AGAIN));
         let mut attempts = std::iter::repeat_with(open).take(1000);
-        attempts
-            .find(|result| !matches!(result, Err(Errno::AGAIN)))
-            .unwrap_or(Err(Errno::AGAIN))
+        attempts.find(is_final).unwrap_or(Err(Errno::AGAIN))
     }
 
     fn create(&self, path: &[u8], kind: FileType, links: u32) -> Result<OwnedFd, Errno> {

@@ -14,7 +14,7 @@ use ipnet::IpNet;
 use netlink_packet_route::address::AddressScope;
 use netlink_packet_route::link::LinkAttribute::{Address, IfName, LinkInfo, Mtu, NetNsFd};
 use netlink_packet_route::link::{InfoData, InfoKind, InfoVeth, LinkInfo as Info};
-use netlink_packet_route::route::RouteAttribute::Oif;
+use netlink_packet_route::route::{RouteAttribute::Oif, RouteMessage};
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::table::TO_GUEST;
@@ -28,7 +28,7 @@ use super::nftables::Nftables;
 use super::routing::{self, RoutingRule};
 use crate::enforce::namespaces::{Handle, inode_of};
 use crate::enforce::procfs::Procfs;
-use base::error::{Context, Result, ensure, unless};
+use base::error::{Context, Result, bail, unless};
 use bundle::NamespaceKind;
 
 const GUEST_ROUTES: u8 = 84;
@@ -87,10 +87,9 @@ impl Hop {
         let inner = Netlink::open_in(&self.0)?;
         let procfs = Procfs::open()?;
         let all = outer.links()?;
-        ensure!(
-            !all.iter().any(|it| it.name.starts_with(HOP)),
-            "another guest has taken over this network namespace"
-        );
+        if all.iter().any(|it| it.name.starts_with(HOP)) {
+            bail!("another guest has taken over this network namespace");
+        }
         let mut interfaces = survey(&outer, all)?;
         if interfaces.is_empty() {
             if !filter::has_gateway()? {
@@ -187,13 +186,10 @@ fn survey(netlink: &Netlink, mut links: Vec<Link>) -> Result<Vec<Interface>> {
         });
         let addresses = Vec::from_iter(own.filter_map(routing::network));
         let has_family = |is_ipv4| addresses.iter().any(|it| it.addr().is_ipv4() == is_ipv4);
-        let routes = layout
-            .routes
-            .iter()
-            .filter(|it| it.attributes.contains(&Oif(link.index)))
-            .filter_map(routing::destination)
-            .filter(|to| has_family(to.addr().is_ipv4()) && !routing::is_link_local_v6(to))
-            .collect();
+        let is_through = |it: &&RouteMessage| it.attributes.contains(&Oif(link.index));
+        let through = layout.routes.iter().filter(is_through);
+        let mut routes = Vec::from_iter(through.filter_map(routing::destination));
+        routes.retain(|to| has_family(to.addr().is_ipv4()) && !routing::is_link_local_v6(to));
         (!addresses.is_empty()).then_some(Interface {
             link,
             addresses,

@@ -7,6 +7,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 use rustix::io::Errno;
+use rustix::system::sysinfo;
 
 use super::{Cgroup, files};
 use base::error::{Context, Result, bail, ensure};
@@ -103,7 +104,8 @@ const CONTROLLERS: [Controller; 9] = [
         is_asked_for: |it| !it.cpu.cpus.is_empty() || !it.cpu.mems.is_empty() },
     Controller { v1_name: "blkio", v2_name: "io", v1: v1::block_io, v2: v2::block_io,
         is_asked_for: |it| it.block_io != BlockIo::default() },
-    Controller { v1_name: "hugetlb", v2_name: "hugetlb", v1: v1::huge_pages, v2: v2::huge_pages,
+    Controller { v1_name: "hugetlb", v2_name: "hugetlb", v1: |writes, it| huge_pages(writes, it, "limit_in_bytes"),
+        v2: |writes, it| huge_pages(writes, it, "max"),
         is_asked_for: |it| !it.hugepage_limits.is_empty() },
     Controller { v1_name: "rdma", v2_name: "rdma", v1: rdma, v2: rdma,
         is_asked_for: |it| !it.rdma.is_empty() },
@@ -203,7 +205,7 @@ impl Setting<'_> {
         let (folder, file, value) = (self.folder, &self.file, &self.value);
         match (files::try_write(folder, file, value), &self.if_missing) {
             (Err(Errno::NOENT), IfMissing::Skip) => Ok(()),
-            (Err(Errno::NOENT), IfMissing::SkipWithoutSwap) if !host_has_swap() => Ok(()),
+            (Err(Errno::NOENT), IfMissing::SkipWithoutSwap) if sysinfo().totalswap == 0 => Ok(()),
             (Err(Errno::NOENT | Errno::OPNOTSUPP), IfMissing::Write(file, value)) => {
                 files::write(folder, file, value)
             }
@@ -219,19 +221,14 @@ impl Setting<'_> {
                 // Recent kernels accept the value and ignore it. A kernel that obeys never rounds it up.
                 let asked = value.parse::<u64>().ok();
                 if asked.is_some() && files::number::<u64>(folder, file) > asked {
-                    log::warn(
-                        "memory.reservation has no effect: this kernel ignores it on cgroup v1",
-                    );
+                    let why = "this kernel ignores it on cgroup v1";
+                    log::warn(format_args!("memory.reservation has no effect: {why}"));
                 }
                 Ok(())
             }
             (result, _) => result.with_context(|| files::writing(folder, file, value)),
         }
     }
-}
-
-fn host_has_swap() -> bool {
-    rustix::system::sysinfo().totalswap != 0
 }
 
 /// A number as the v2 files and `pids.max` spell it.

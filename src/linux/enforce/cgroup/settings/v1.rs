@@ -1,7 +1,7 @@
 //! The files of the v1 controllers.
 
 use super::{History, IfMissing, Writes, files, swap_limit};
-use base::error::{Result, ensure};
+use base::error::{Result, bail};
 use base::log;
 use bundle::Resources;
 
@@ -30,12 +30,9 @@ pub fn memory(writes: &mut Writes, resources: &Resources) -> Result<()> {
 
 pub fn cpu(writes: &mut Writes, resources: &Resources) -> Result<()> {
     let cpu = &resources.cpu;
-    if let Some(shares) = cpu.shares {
-        // The kernel would clamp the value without a word.
-        ensure!(
-            (2..=262_144).contains(&shares),
-            "cpu.shares is {shares}, and must be between 2 and 262144"
-        );
+    // The kernel would clamp the value without a word.
+    if let Some(shares) = cpu.shares.filter(|it| !(2..=262_144).contains(it)) {
+        bail!("cpu.shares is {shares}, and must be between 2 and 262144");
     }
     writes.set_cpu_weight("cpu.shares", cpu.shares, cpu.idle);
 
@@ -73,22 +70,14 @@ pub fn block_io(writes: &mut Writes, resources: &Resources) -> Result<()> {
         }
         writes.set("blkio.leaf_weight_device", device.leaf_weight.map(line));
     }
-    for (name, devices) in [
-        ("read_bps", &io.throttle_read_bps_device),
-        ("write_bps", &io.throttle_write_bps_device),
-        ("read_iops", &io.throttle_read_iops_device),
-        ("write_iops", &io.throttle_write_iops_device),
-    ] {
+    let names = ["read_bps", "write_bps", "read_iops", "write_iops"];
+    for (name, devices) in names.into_iter().zip(io.throttles()) {
         for device in devices {
             let line = format!("{}:{} {}", device.major, device.minor, device.rate);
             writes.set(format!("blkio.throttle.{name}_device"), Some(line));
         }
     }
     Ok(())
-}
-
-pub fn huge_pages(writes: &mut Writes, resources: &Resources) -> Result<()> {
-    super::huge_pages(writes, resources, "limit_in_bytes")
 }
 
 pub fn network_class(writes: &mut Writes, resources: &Resources) -> Result<()> {

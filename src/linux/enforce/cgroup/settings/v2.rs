@@ -19,10 +19,8 @@ pub fn memory(writes: &mut Writes, resources: &Resources) -> Result<()> {
     let memory = &resources.memory;
     if let (Some(true), Some(limit @ 1..)) = (memory.check_before_update, memory.limit) {
         let usage = files::number(writes.folder, "memory.current").unwrap_or(0);
-        ensure!(
-            limit > usage,
-            "rejecting memory limit {limit} <= usage {usage}"
-        );
+        let fits = limit > usage;
+        ensure!(fits, "rejecting memory limit {limit} <= usage {usage}");
     }
     // A bundle limits memory and swap together, and v2 limits swap alone.
     let (together, if_missing) = swap_limit(memory)?;
@@ -58,19 +56,14 @@ pub fn memory(writes: &mut Writes, resources: &Resources) -> Result<()> {
 
 pub fn cpu(writes: &mut Writes, resources: &Resources) -> Result<()> {
     let cpu = &resources.cpu;
-    ensure!(
-        cpu.realtime_runtime.is_none() && cpu.realtime_period.is_none(),
-        "cgroup v2 has no real-time CPU limits"
-    );
+    let has_realtime = cpu.realtime_runtime.is_some() || cpu.realtime_period.is_some();
+    ensure!(!has_realtime, "cgroup v2 has no real-time CPU limits");
     writes.set_cpu_weight("cpu.weight", cpu.shares.map(weight_of_shares), cpu.idle);
     let in_use = writes.history == History::InUse;
     if cpu.quota.is_some() || cpu.period.is_some() {
         // One file holds both, and the one that isn't given keeps its value.
-        let current = if in_use {
-            files::read(writes.folder, "cpu.max")?
-        } else {
-            String::new()
-        };
+        let current = in_use.then(|| files::read(writes.folder, "cpu.max"));
+        let current = current.transpose()?.unwrap_or_default();
         let default = Cpu::DEFAULT_PERIOD.to_string();
         let (quota, period) = current.split_once(' ').unwrap_or(("max", &default));
         let quota = cpu.quota.map_or(quota.into(), or_max);
@@ -93,11 +86,9 @@ fn weight_of_shares(shares: u64) -> u64 {
 
 pub fn block_io(writes: &mut Writes, resources: &Resources) -> Result<()> {
     let io = &resources.block_io;
-    ensure!(
-        io.leaf_weight.is_none() && io.weight_device.iter().all(|it| it.leaf_weight.is_none()),
-        "cgroup v2 has no leaf weights for block I/O"
-    );
     let devices = io.weight_device.iter();
+    let has_leaf = io.leaf_weight.is_some() || devices.clone().any(|it| it.leaf_weight.is_some());
+    ensure!(!has_leaf, "cgroup v2 has no leaf weights for block I/O");
     let weights = devices.map(|it| (format!("{}:{} ", it.major, it.minor), it.weight));
     for (device, weight) in [(String::new(), io.weight)].into_iter().chain(weights) {
         let Some(weight) = weight else { continue };
@@ -107,12 +98,8 @@ pub fn block_io(writes: &mut Writes, resources: &Resources) -> Result<()> {
         let line = format!("{device}{weight}");
         writes.set_or("io.bfq.weight", Some(line), cost_model);
     }
-    for (key, devices) in [
-        ("rbps", &io.throttle_read_bps_device),
-        ("wbps", &io.throttle_write_bps_device),
-        ("riops", &io.throttle_read_iops_device),
-        ("wiops", &io.throttle_write_iops_device),
-    ] {
+    let keys = ["rbps", "wbps", "riops", "wiops"];
+    for (key, devices) in keys.into_iter().zip(io.throttles()) {
         for device in devices {
             let rate = NonZero::new(device.rate).map_or("max".into(), |it| it.to_string());
             let line = format!("{}:{} {key}={rate}", device.major, device.minor);
@@ -120,10 +107,6 @@ pub fn block_io(writes: &mut Writes, resources: &Resources) -> Result<()> {
         }
     }
     Ok(())
-}
-
-pub fn huge_pages(writes: &mut Writes, resources: &Resources) -> Result<()> {
-    super::huge_pages(writes, resources, "max")
 }
 
 pub fn network(_: &mut Writes, _: &Resources) -> Result<()> {
@@ -137,10 +120,8 @@ pub fn unified(writes: &mut Writes, resources: &Resources) -> Result<()> {
             named && !key.contains(['/', '\0']),
             "unified resource {key:?} must be a file name in the form CONTROLLER.PARAMETER"
         );
-        ensure!(
-            !NOT_LIMITS.contains(&key.as_str()),
-            "unified resource {key:?} is not a limit"
-        );
+        let is_limit = !NOT_LIMITS.contains(&key.as_str());
+        ensure!(is_limit, "unified resource {key:?} is not a limit");
         // The kernel reads one line from each write, and never sees an empty write.
         let lines = Some(value.trim()).filter(|it| !it.is_empty());
         for line in lines.unwrap_or("\n").split_inclusive('\n') {

@@ -49,11 +49,8 @@ mod tests {
 
     #[test]
     fn values_keep_their_types_and_seconds_become_microseconds() {
-        let in_seconds = parse("TimeoutStopSec", "1.5").unwrap();
-        assert_eq!(
-            in_seconds,
-            ("TimeoutStopUSec".into(), Value::U64(1_500_000))
-        );
+        let in_microseconds = ("TimeoutStopUSec".into(), Value::U64(1_500_000));
+        assert_eq!(parse("TimeoutStopSec", "1.5"), Ok(in_microseconds));
         let mode = Value::from("inactive-or-failed");
         for (name, text, value) in [
             ("TimeoutStopUSec", "uint64 5", Value::U64(5)),

@@ -24,11 +24,8 @@ pub type Target = (&'static str, &'static str, &'static str);
 const SYSTEMD: (&str, &str) = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1");
 pub const MANAGER: Target = (SYSTEMD.0, SYSTEMD.1, "org.freedesktop.systemd1.Manager");
 const PROPERTIES: Target = (SYSTEMD.0, SYSTEMD.1, "org.freedesktop.DBus.Properties");
-const BROKER: Target = (
-    "org.freedesktop.DBus",
-    "/org/freedesktop/DBus",
-    "org.freedesktop.DBus",
-);
+const DBUS: &str = "org.freedesktop.DBus";
+const BROKER: Target = (DBUS, "/org/freedesktop/DBus", DBUS);
 
 // The codes of header fields.
 const MEMBER: u8 = 3;

@@ -18,7 +18,7 @@ use self::bus::{Bus, MANAGER};
 use super::devices::DevicePolicy;
 use super::settings::Setting;
 use super::{Cgroup, files};
-use base::error::{Context, Result, bail, ensure};
+use base::error::{Context, Result, bail};
 use base::log;
 
 type Property = (String, Value<'static>);
@@ -74,10 +74,9 @@ impl Scope {
                 "expected cgroupsPath to be of format \"slice:prefix:name\" for systemd cgroups, got {path:?} instead"
             ),
         };
-        ensure!(
-            !name.ends_with(".slice"),
-            "cgroupsPath {path:?} names a slice, and a container needs a scope"
-        );
+        if name.ends_with(".slice") {
+            bail!("cgroupsPath {path:?} names a slice, and a container needs a scope");
+        }
         let scope = Self {
             // `+` is the one character of a container's id that a unit's name can't have.
             unit: format!("{prefix}-{name}.scope").replace('+', "\\x2b"),
@@ -90,11 +89,9 @@ impl Scope {
             annotated: BTreeMap::new(),
         };
         let valid = |it: u8| it.is_ascii_alphanumeric() || b"_.-\\".contains(&it);
-        for name in [&scope.unit, &scope.slice] {
-            ensure!(
-                name.bytes().all(valid),
-                "{name:?} is not a valid name for a systemd unit"
-            );
+        let names = [&scope.unit, &scope.slice];
+        if let Some(name) = names.iter().find(|name| !name.bytes().all(valid)) {
+            bail!("{name:?} is not a valid name for a systemd unit");
         }
         let beneath_manager = slice_folder(&scope.slice)?.join(folder_name(&scope.unit));
         Ok((scope, managers_folder(user)?.join(beneath_manager)))
@@ -147,9 +144,8 @@ impl Scope {
 
     pub fn set(&self, settings: &[Setting]) -> Result<()> {
         let arguments = (&self.unit, true, self.limits(settings)?);
-        self.with_bus("update", |bus| {
-            bus.call(MANAGER, "SetUnitProperties", &arguments)?.check()
-        })
+        let set = |bus: &mut Bus| bus.call(MANAGER, "SetUnitProperties", &arguments);
+        self.with_bus("update", |bus| set(bus)?.check())
     }
 
     /// Before version 252 systemd rejects the weight that means idle. Nor does it touch that file at a reload.
@@ -172,10 +168,8 @@ impl Scope {
         let beneath = Path::new("/").join(beneath.collect::<PathBuf>());
         let pids = vec![pid.as_raw().unsigned_abs()];
         let arguments = (&self.unit, &*beneath.to_string_lossy(), pids);
-        self.with_bus("add a process to", |bus| {
-            bus.call(MANAGER, "AttachProcessesToUnit", &arguments)?
-                .check()
-        })
+        let attach = |bus: &mut Bus| bus.call(MANAGER, "AttachProcessesToUnit", &arguments);
+        self.with_bus("add a process to", |bus| attach(bus)?.check())
     }
 
     pub fn stop(&self) -> Result<()> {
@@ -194,9 +188,8 @@ impl Scope {
     /// Removes the unit if it ended in failure, as after an OOM kill. A running one is untouched.
     pub fn forget_failure(&self) {
         // A user's manager ends with their last session, and takes its units with it.
-        if let Err(error) = self.with_bus("reset", |bus| self.reset_failure(bus)) {
-            log::warn(error);
-        }
+        let reset = self.with_bus("reset", |bus| self.reset_failure(bus));
+        reset.unwrap_or_else(log::warn);
     }
 
     fn reset_failure(&self, bus: &mut Bus) -> Result<()> {

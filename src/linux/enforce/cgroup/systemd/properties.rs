@@ -87,12 +87,10 @@ fn of_file(file: &str, value: &str, v1_period: impl Fn() -> Option<u64>) -> Opti
     }
     Some(match file {
         "cpu.max" => match value.split_once(' ') {
-            Some((quota, period)) => cpu_quota(number(quota)?, number(period)?)?,
-            None => cpu_quota(number(value)?, Cpu::DEFAULT_PERIOD)?,
+            Some((quota, period)) => cpu_quota(quota, Some(number(period)?))?,
+            None => cpu_quota(value, None)?,
         },
-        "cpu.cfs_quota_us" => {
-            cpu_quota(number(value)?, v1_period().unwrap_or(Cpu::DEFAULT_PERIOD))?
-        }
+        "cpu.cfs_quota_us" => cpu_quota(value, v1_period())?,
         "cpu.cfs_period_us" => vec![property("CPUQuotaPeriodUSec", number(value)?)],
         "cpu.idle" if value == "1" => vec![idle()],
         "cpuset.cpus" => vec![property("AllowedCPUs", mask(value)?)],
@@ -118,12 +116,12 @@ fn number(text: &str) -> Option<u64> {
 }
 
 /// systemd stores a quota in whole percent, rounded down. Rounded up here, it never becomes zero.
-fn cpu_quota(quota: u64, period: u64) -> Option<Vec<Property>> {
-    let per_second = match quota {
+fn cpu_quota(quota: &str, period: Option<u64>) -> Option<Vec<Property>> {
+    let period = period.unwrap_or(Cpu::DEFAULT_PERIOD);
+    let exact = |quota: u64| quota.checked_mul(1_000_000)?.checked_div(period);
+    let per_second = match number(quota)? {
         INFINITY => INFINITY,
-        quota => {
-            (quota.checked_mul(1_000_000)?.checked_div(period)?).checked_next_multiple_of(10_000)?
-        }
+        quota => exact(quota)?.checked_next_multiple_of(10_000)?,
     };
     Some(vec![
         property("CPUQuotaPerSecUSec", per_second),
