@@ -6,7 +6,7 @@ use base::link::relay::RelayJob;
 use base::link::tunnel::TunnelJob;
 use base::process::Job;
 use base::process::job::{self, main as serve};
-use files::UnpackJob;
+use files::{CopyJob, ImageJob};
 use runtime::backend::monitor::MonitorJob;
 use runtime::backend::protocol;
 use runtime::container::KeeperJob;
@@ -20,13 +20,14 @@ pub fn run() -> Option<Result<u8>> {
     Some(match (command.to_str()?, argument.to_str()?) {
         ("guest-init", _) => init::of_microvm(),
         (protocol::init::COMMAND, _) => init::of_sandbox(&argument),
+        (job::COMMAND, CopyJob::NAME) => serve::<CopyJob>(),
+        (job::COMMAND, ImageJob::NAME) => serve::<ImageJob>(),
         (job::COMMAND, KeeperJob::NAME) => serve::<KeeperJob>(),
         (job::COMMAND, MonitorJob::NAME) => serve::<MonitorJob>(),
         (job::COMMAND, RefillJob::NAME) => serve::<RefillJob>(),
         (job::COMMAND, RelayJob::NAME) => serve::<RelayJob>(),
         (job::COMMAND, SupervisorJob::NAME) => serve::<SupervisorJob>(),
         (job::COMMAND, TunnelJob::NAME) => serve::<TunnelJob>(),
-        (job::COMMAND, UnpackJob::NAME) => serve::<UnpackJob>(),
         (job::COMMAND, name) => Err(Error::new(format!("there is no helper {name:?}"))),
         _ => return None,
     })

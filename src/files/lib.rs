@@ -4,4 +4,5 @@ pub mod archive;
 pub mod image;
 mod jail;
 
-pub use jail::UnpackJob;
+pub use archive::copy::host::CopyJob;
+pub use image::layers::ImageJob;

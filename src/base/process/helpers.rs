@@ -113,7 +113,7 @@ pub const ADDRESS_FOLLOWER: Helper = Helper {
     ..RELAY
 };
 
-/// Parses an image, or a copy from a sandbox. Its jail holds only the target. `files::UnpackJob` adds the calls
+/// Parses an image, or a copy from a sandbox. Its jail holds only the target. The jobs in `files` add the calls
 /// and the capabilities that each kind of work needs.
 pub const UNPACKER: Helper = Helper {
     name: "the unpacker",

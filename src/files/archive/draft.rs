@@ -81,11 +81,8 @@ impl Draft {
             }
             Some(file) => (file?, None),
         };
-        Ok(Self {
-            file: file.into(),
-            folder: folder.clone(),
-            name,
-        })
+        let (file, folder) = (file.into(), folder.clone());
+        Ok(Self { file, folder, name })
     }
 
     /// Whether it got all of the `mode` that it was made with.

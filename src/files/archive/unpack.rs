@@ -12,6 +12,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
+use sha2::{Digest, Sha256};
 use tar::EntryType;
 
 use super::{BLOCK, DEEPEST, MOST_ENTRIES, list};
@@ -39,16 +40,13 @@ pub struct Unpacker {
     made: Keys,
 }
 
-/// Fails once it has given what it was allowed.
-struct Metered<'a, R>(R, &'a Cell<u64>);
+/// Shows all that is read to a function, which may fail the read.
+struct Watched<R, F>(R, F);
 
-impl<R: Read> Read for Metered<'_, R> {
+impl<R: Read, F: FnMut(&[u8]) -> io::Result<()>> Read for Watched<R, F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.0.read(buffer)?;
-        let left = self.1.get().checked_sub(count as u64);
-        let left = left.ok_or_else(|| io::Error::other("an entry's headers are too long"))?;
-        self.1.set(left);
-        Ok(count)
+        (self.1)(&buffer[..count]).map(|()| count)
     }
 }
 
@@ -67,25 +65,29 @@ impl Unpacker {
         })
     }
 
-    /// Reads `stream` to its end.
-    pub fn unpack(&mut self, stream: impl Read) -> Result<()> {
-        let allowed = Cell::new(HEADERS);
-        let mut archive = tar::Archive::new(Metered(stream, &allowed));
+    /// Reads `stream` to its end, and returns its hash.
+    pub fn unpack(&mut self, stream: impl Read) -> Result<Sha256> {
+        let (allowed, mut hash) = (Cell::new(HEADERS), Sha256::new());
+        let watch = |bytes: &[u8]| {
+            hash.update(bytes);
+            let left = allowed.get().checked_sub(bytes.len() as u64);
+            allowed.set(left.ok_or_else(|| io::Error::other("an entry's headers are too long"))?);
+            Ok(())
+        };
+        let mut archive = tar::Archive::new(Watched(stream, watch));
         self.made.clear();
         for entry in archive.entries()? {
             let mut entry = entry.context("read the archive")?;
             let path = entry.path()?.into_owned();
             self.used = self.used.saturating_add(entry.size()).saturating_add(BLOCK);
             self.entries += 1;
-            ensure!(
-                self.used <= self.room,
-                "it unpacks to more than the {} that it may take here",
-                show_size(self.room)
-            );
-            ensure!(
-                self.entries <= MOST_ENTRIES,
-                "it has more than {MOST_ENTRIES} entries"
-            );
+            if self.used > self.room {
+                let room = show_size(self.room);
+                bail!("it unpacks to more than the {room} that it may take here");
+            }
+            if self.entries > MOST_ENTRIES {
+                bail!("it has more than {MOST_ENTRIES} entries");
+            }
             allowed.set(entry.size() + HEADERS);
             let shown = || String::from_iter(path.to_string_lossy().chars().take(200));
             let added = self.add(&path, &mut entry);
@@ -94,7 +96,7 @@ impl Unpacker {
             allowed.set(HEADERS);
         }
         let rest = io::copy(&mut archive.into_inner(), &mut io::sink());
-        rest.map(drop).context("read the end of the archive")
+        rest.map(|_| hash).context("read the end of the archive")
     }
 
     /// Opens the folder at `path`, and makes it if it is missing.
@@ -240,9 +242,6 @@ fn remove(folder: &OwnedFd, name: &OsStr, kept: &Keys) -> Result<()> {
         return Ok(());
     }
     // A layer need not name the folders of its files.
-    unless(
-        &[libc::ENOTEMPTY],
-        rustix::fs::unlinkat(folder, name, flags),
-    )
-    .map(drop)
+    let removed = rustix::fs::unlinkat(folder, name, flags);
+    unless(&[libc::ENOTEMPTY], removed).map(drop)
 }

@@ -19,12 +19,12 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::engine::Found;
-use super::layers::Layer;
+use super::layers::{ImageJob, Layer};
 use super::progress::Progress;
 use super::source::{Config, Manifest, Source};
 use super::{Image, hex};
-use crate::UnpackJob;
 use crate::archive::copy::widen;
+use crate::jail::Unpacking;
 use base::error::{Context, Result, ensure, unless};
 use base::input::{self, MIB};
 use linux::host;
@@ -47,9 +47,8 @@ pub struct Cache(PathBuf);
 impl Cache {
     /// The caller's, whether it exists or not.
     pub fn place() -> PathBuf {
-        host::xdg_folder("XDG_CACHE_HOME", Some(".cache"))
-            .unwrap_or(host::DATA.into())
-            .join("images")
+        let own = host::xdg_folder("XDG_CACHE_HOME", Some(".cache"));
+        own.unwrap_or(host::DATA.into()).join("images")
     }
 
     /// It is closed to others, since an image may hold setuid programs.
@@ -188,8 +187,7 @@ impl Cache {
 
 /// Returns their size. They go through a pipe, since the jailed process could change the owner of a file.
 fn unpack_layers(source: &Source, manifest: &Manifest, root: PathBuf) -> Result<u64> {
-    let open =
-        |name| (source.member(name)?).with_context(|| format!("it lacks the layer {name:?}"));
+    let open = |name: &str| (source.member(name)?).context(format!("it lacks the layer {name:?}"));
     let mut layers = Vec::new();
     for (name, digest) in &manifest.layers {
         let (size, digest) = (open(name)?.limit(), digest.clone());
@@ -197,24 +195,23 @@ fn unpack_layers(source: &Source, manifest: &Manifest, root: PathBuf) -> Result<
     }
     let (input, mut pipe) = io::pipe()?;
     widen(&pipe);
-    let unpacking = UnpackJob::Layers(root.into(), layers).start(&[input.as_fd()])?;
+    let unpacking = Unpacking::start(ImageJob::Layers(root.into(), layers), &[input.as_fd()])?;
     drop(input);
     let (mut progress, count) = (Progress::new(), manifest.layers.len());
-    let fed = (1..)
-        .zip(&manifest.layers)
-        .try_for_each(|(number, (name, _))| {
-            let mut layer = open(name)?;
-            let size = layer.limit();
-            while layer.limit() > 0 {
-                let done = 100 * u128::from(size - layer.limit()) / u128::from(size);
-                progress.show(format_args!("Unpacking layer {number} of {count}: {done}%"));
-                let copied = io::copy(&mut layer.by_ref().take(MIB), &mut pipe)?;
-                ensure!(copied > 0, "the archive ends within layer {number}");
-            }
-            Ok(())
-        });
+    let feed = |(number, (name, _)): (u32, &(String, _))| {
+        let mut layer = open(name)?;
+        let size = layer.limit();
+        while layer.limit() > 0 {
+            let done = 100 * u128::from(size - layer.limit()) / u128::from(size);
+            progress.show(format_args!("Unpacking layer {number} of {count}: {done}%"));
+            let copied = io::copy(&mut layer.by_ref().take(MIB), &mut pipe)?;
+            ensure!(copied > 0, "the archive ends within layer {number}");
+        }
+        Ok(())
+    };
+    let fed = (1..).zip(&manifest.layers).try_for_each(feed);
     drop(pipe);
     // If it stopped reading, it says why.
     unless(&[libc::EPIPE], fed)?;
-    unpacking.finish(None, &mut drop)
+    unpacking.finish()
 }

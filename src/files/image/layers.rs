@@ -1,16 +1,57 @@
-//! Decompresses, unpacks and checks an image's layers. It runs in a jail.
+//! What the jailed process does for an image: it finds an archive's members, and unpacks and checks the layers.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::os::fd::OwnedFd;
 
+use libc::*;
 use rustix::fs::{CWD, Mode, OFlags};
-use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
+use rustix::thread::CapabilitySet as Caps;
+use ruzstd::decoding::errors::FrameDecoderError::ReadFrameHeaderError;
+use ruzstd::decoding::errors::ReadFrameHeaderError::SkipFrame;
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use super::hex;
 use crate::archive::Unpacker;
+use crate::jail;
 use base::error::{Context, Result, bail, ensure};
+use base::process::{Channel, Helper, Job, TARGET};
+use bundle::ContainerPath;
+
+const MOST_MEMBERS: usize = 10_000;
+
+const LAYER_CALLS: &[i64] = &[
+    SYS_openat,
+    SYS_openat2,
+    SYS_getdents64,
+    SYS_fstat,
+    SYS_newfstatat,
+    SYS_fstatfs,
+    SYS_readlinkat,
+    SYS_mkdirat,
+    SYS_mknodat,
+    SYS_symlinkat,
+    SYS_linkat,
+    SYS_unlinkat,
+    SYS_fchownat,
+    SYS_fchmodat,
+    SYS_utimensat,
+];
+
+/// Where each member lies in an archive, and its size.
+pub type Index = BTreeMap<ContainerPath, (u64, u64)>;
+
+/// Its one file is its input.
+#[derive(Serialize, Deserialize)]
+pub enum ImageJob {
+    /// Finds the members of an image's archive.
+    Index,
+    /// Makes this folder, and unpacks the layers there. They come one after another.
+    Layers(OsString, Vec<Layer>),
+}
 
 #[derive(Serialize, Deserialize)]
 pub struct Layer {
@@ -20,15 +61,69 @@ pub struct Layer {
     pub digest: String,
 }
 
+impl Job for ImageJob {
+    const NAME: &str = "unpack-image";
+
+    fn helper(&self) -> Helper {
+        match self {
+            Self::Index => jail::helper(&[SYS_lseek], Caps::empty()),
+            Self::Layers(..) => jail::helper(LAYER_CALLS, jail::WRITING | Caps::CHOWN),
+        }
+    }
+
+    fn run(self, descriptors: Vec<OwnedFd>, maker: Channel) -> Option<u8> {
+        let helper = self.helper();
+        let enter = || match &self {
+            Self::Index => helper.enter_jail(),
+            Self::Layers(root, _) => {
+                rustix::process::umask(0o022.into());
+                fs::create_dir_all(root)?;
+                // The answer is kept, and can't be found in the jail.
+                linux::host::is_rootless();
+                helper.enter_jail_with(Some(root.as_ref()))
+            }
+        };
+        jail::run(descriptors, maker, enter, |caller, files| match &self {
+            Self::Index => caller.conclude(index(&files.next()?)),
+            Self::Layers(_, all) => caller.conclude(unpack(files.next()?, all, TARGET)),
+        })
+    }
+}
+
+fn index(mut archive: &File) -> Result<Index> {
+    let (mut members, mut links) = (Index::new(), Vec::new());
+    let mut read = || -> io::Result<()> {
+        archive.rewind()?;
+        let mut archive = tar::Archive::new(archive);
+        // Raw, so that no header is read into memory. The names that matter are short.
+        for member in archive.entries_with_seek()?.raw(true).take(MOST_MEMBERS) {
+            let member = member?;
+            let name = member.path()?.to_string_lossy().into_owned();
+            let place = (member.raw_file_position(), member.size());
+            match member.link_name()? {
+                Some(target) => links.push((format!("{name}/../{}", target.display()), name)),
+                None => drop(members.insert(ContainerPath::new(&name), place)),
+            }
+        }
+        Ok(())
+    };
+    (read().ok()).context("it is not a tar archive. If it is compressed, decompress it first")?;
+    // Docker stores a layer that recurs as a link.
+    for (target, name) in links {
+        let place = members.get(&ContainerPath::new(&target));
+        members.extend(place.map(|&place| (ContainerPath::new(&name), place)));
+    }
+    Ok(members)
+}
+
 /// Returns the size of what it has made beneath `root`.
 pub fn unpack(mut input: impl Read, layers: &[Layer], root: &str) -> Result<u64> {
     let root = rustix::fs::openat(CWD, root, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     let mut unpacker = Unpacker::new(root)?;
     for (number, layer) in (1..).zip(layers) {
-        let mut hash = Sha256::new();
         let stream = decompressed(input.by_ref().take(layer.size));
-        let unpacked = stream.and_then(|it| unpacker.unpack(Hashed(it, &mut hash)));
-        unpacked.with_context(|| format!("layer {number}"))?;
+        let unpacked = stream.and_then(|it| unpacker.unpack(it));
+        let hash = unpacked.with_context(|| format!("layer {number}"))?;
         ensure!(
             format!("sha256:{}", hex(hash)) == layer.digest,
             "layer {number} does not have the digest that the image gives for it"
@@ -37,27 +132,14 @@ pub fn unpack(mut input: impl Read, layers: &[Layer], root: &str) -> Result<u64>
     Ok(unpacker.used)
 }
 
-struct Hashed<'a, R>(R, &'a mut Sha256);
-
-impl<R: Read> Read for Hashed<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.0.read(buffer)?;
-        self.1.update(&buffer[..count]);
-        Ok(count)
-    }
-}
-
 /// A `docker save` archive does not say how a layer is compressed, so its first bytes have to.
 fn decompressed<'a>(layer: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
     let mut layer = BufReader::with_capacity(1 << 16, layer);
     Ok(match layer.fill_buf()? {
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(layer)),
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-            let decoder = FrameDecoder::new();
-            Box::new(Frames {
-                source: layer,
-                decoder,
-            })
+            let (source, decoder) = (layer, FrameDecoder::new());
+            Box::new(Frames { source, decoder })
         }
         [0xfd, b'7', b'z', b'X', b'Z', 0, ..] | [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => {
             bail!("it is compressed with xz or bzip2, and Stockade reads only gzip and zstd")
@@ -76,10 +158,7 @@ impl<R: BufRead> Frames<R> {
     /// Reads a frame's header, or all of a skippable frame.
     fn begin_frame(&mut self) -> io::Result<()> {
         match self.decoder.reset(&mut self.source) {
-            Err(FrameDecoderError::ReadFrameHeaderError(ReadFrameHeaderError::SkipFrame {
-                length,
-                ..
-            })) => {
+            Err(ReadFrameHeaderError(SkipFrame { length, .. })) => {
                 let mut skipped = self.source.by_ref().take(length.into());
                 io::copy(&mut skipped, &mut io::sink())?;
                 match skipped.limit() {

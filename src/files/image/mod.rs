@@ -7,7 +7,7 @@ mod cache;
 mod engine;
 pub(crate) mod layers;
 mod progress;
-pub(crate) mod source;
+mod source;
 #[cfg(test)]
 mod tests;
 

@@ -1,6 +1,5 @@
 //! Reads an OCI layout or a `docker save` archive, as a folder or as a tar file.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Take};
 use std::os::fd::AsFd;
@@ -12,23 +11,19 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::Settings;
-use crate::UnpackJob;
+use super::layers::{ImageJob, Index};
+use crate::jail::Unpacking;
 use base::error::{Cause, Context, Error, Result, bail, ensure};
 use base::fd;
 use base::input::{self, MIB};
 use bundle::ContainerPath;
 use linux::enforce::rootfs::Root;
 
-const MOST_MEMBERS: usize = 10_000;
 const MOST_LAYERS: usize = 256;
-const ARCHITECTURE: &str = if cfg!(target_arch = "x86_64") {
-    "amd64"
-} else {
-    "arm64"
+const ARCHITECTURE: &str = match cfg!(target_arch = "x86_64") {
+    true => "amd64",
+    false => "arm64",
 };
-
-/// Where each member lies in an archive, and its size.
-type Index = BTreeMap<ContainerPath, (u64, u64)>;
 
 pub enum Source {
     Folder(Root),
@@ -53,33 +48,6 @@ pub struct Manifest {
     pub layers: Vec<(String, String)>,
 }
 
-/// It runs in a jail.
-pub fn index(mut archive: &File) -> Result<Index> {
-    let (mut members, mut links) = (Index::new(), Vec::new());
-    let mut read = || -> std::io::Result<()> {
-        archive.rewind()?;
-        let mut archive = tar::Archive::new(archive);
-        // Raw, so that no header is read into memory. The names that matter are short.
-        for member in archive.entries_with_seek()?.raw(true).take(MOST_MEMBERS) {
-            let member = member?;
-            let name = member.path()?.to_string_lossy().into_owned();
-            let place = (member.raw_file_position(), member.size());
-            match member.link_name()? {
-                Some(target) => links.push((format!("{name}/../{}", target.display()), name)),
-                None => drop(members.insert(ContainerPath::new(&name), place)),
-            }
-        }
-        Ok(())
-    };
-    (read().ok()).context("it is not a tar archive. If it is compressed, decompress it first")?;
-    // Docker stores a layer that recurs as a link.
-    for (target, name) in links {
-        let place = members.get(&ContainerPath::new(&target));
-        members.extend(place.map(|&place| (ContainerPath::new(&name), place)));
-    }
-    Ok(members)
-}
-
 impl Source {
     pub fn open(path: &Path) -> Result<Self> {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
@@ -96,8 +64,8 @@ impl Source {
     }
 
     pub fn of_archive(file: File) -> Result<Self> {
-        let indexing = UnpackJob::Index.start(&[file.as_fd()])?;
-        Ok(Self::Archive(file, indexing.finish(None, &mut drop)?))
+        let indexing = Unpacking::start(ImageJob::Index, &[file.as_fd()])?;
+        Ok(Self::Archive(file, indexing.finish()?))
     }
 
     /// The members of an archive share one position, so each has to be read before the next is opened.
@@ -151,14 +119,12 @@ impl Source {
             bail!("it is for {other:?}, and this machine is {ARCHITECTURE}");
         }
         let (count, named) = (members.len(), parsed.rootfs.diff_ids.len());
-        ensure!(
-            count == named,
-            "it has {count} layers, and its configuration names {named}"
-        );
-        ensure!(
-            count <= MOST_LAYERS,
-            "it has more than {MOST_LAYERS} layers"
-        );
+        if count != named {
+            bail!("it has {count} layers, and its configuration names {named}");
+        }
+        if count > MOST_LAYERS {
+            bail!("it has more than {MOST_LAYERS} layers");
+        }
         let layers = members.into_iter().zip(parsed.rootfs.diff_ids).collect();
         Ok(Manifest { config, layers })
     }

@@ -28,10 +28,8 @@ fn unpack(all: &[Vec<u8>], store: fn(&[u8]) -> Vec<u8>) -> Result<tempfile::Temp
         digest: format!("sha256:{}", hex(Sha256::new_with_prefix(it))),
     };
     let stored = Vec::from_iter(all.iter().flat_map(|it| store(it)));
-    let (root, all) = (
-        tempfile::tempdir()?,
-        Vec::from_iter(all.iter().map(describe)),
-    );
+    let root = tempfile::tempdir()?;
+    let all = Vec::from_iter(all.iter().map(describe));
     layers::unpack(&stored[..], &all, root.path().to_str().unwrap()).map(|_| root)
 }
 
@@ -67,10 +65,8 @@ fn the_digest_covers_what_follows_the_archives_end() {
 #[test]
 fn zstd_may_have_many_frames_and_skippable_ones() {
     let in_frames = |layer: &[u8]| {
-        let frames = layer
-            .chunks(700)
-            .map(|it| compress_to_vec(it, CompressionLevel::Fastest));
-        Vec::from_iter(frames).join(&b"\x50\x2a\x4d\x18\x02\0\0\0no"[..])
+        let compress = |it| compress_to_vec(it, CompressionLevel::Fastest);
+        Vec::from_iter(layer.chunks(700).map(compress)).join(&b"\x50\x2a\x4d\x18\x02\0\0\0no"[..])
     };
     let root = unpack(&[layer(&["a", "b"]), layer(&["c"])], in_frames).unwrap();
     assert_eq!(root.path().read_dir().unwrap().count(), 3);

@@ -6,20 +6,77 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, BufReader, Read};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use libc::*;
 use rustix::fs::{CWD, Mode};
+use rustix::thread::CapabilitySet as Caps;
+use serde::{Deserialize, Serialize};
 
 use super::incoming::describe;
 use super::receive::{AS_FOLDER, Room, make_folder};
 use super::{CHUNK, Entry, Kind, Receiver, Sink, Skipped, Target, stream};
 use crate::archive::draft::{self, Draft, replace};
-use crate::jail::{Caller, UnpackJob};
+use crate::jail::{self, Caller, Unpacking};
 use base::error::{Context, Result, ensure};
 use base::fd::{self, Links};
-use base::{poll, process};
+use base::poll;
+use base::process::{self, Channel, Helper, Job};
+
+const FOLDER_CALLS: &[i64] = &[
+    SYS_openat,
+    SYS_fstat,
+    SYS_newfstatat,
+    SYS_fstatfs,
+    SYS_pwrite64,
+    SYS_ftruncate,
+    SYS_mkdirat,
+    SYS_linkat,
+    SYS_renameat2,
+    SYS_unlinkat,
+    SYS_fchmod,
+    SYS_fchmodat,
+    SYS_utimensat,
+    SYS_getrandom,
+    SYS_sendmsg,
+];
+
+/// Its files are its input, and for `File` the draft.
+#[derive(Serialize, Deserialize)]
+pub enum CopyJob {
+    /// Writes the bytes of a copy of one file.
+    File,
+    /// Writes a copy of a folder.
+    Folder(Target),
+}
+
+impl Job for CopyJob {
+    const NAME: &str = "unpack-copy";
+
+    fn helper(&self) -> Helper {
+        match self {
+            Self::File => jail::helper(&[SYS_fstatfs, SYS_pwrite64], Caps::empty()),
+            Self::Folder(_) => jail::helper(FOLDER_CALLS, jail::WRITING),
+        }
+    }
+
+    fn run(self, descriptors: Vec<OwnedFd>, maker: Channel) -> Option<u8> {
+        let helper = self.helper();
+        let enter = || match &self {
+            Self::File => helper.enter_jail(),
+            Self::Folder(target) => {
+                enter_folder(target)?;
+                helper.enter_jail_with(Some(".".as_ref()))
+            }
+        };
+        jail::run(descriptors, maker, enter, |caller, files| match &self {
+            Self::File => caller.conclude(fill(files.next()?, files.next()?, caller)),
+            Self::Folder(target) => caller.conclude(fill_folder(files.next()?, target, caller)),
+        })
+    }
+}
 
 /// Returns whether the copy came to its end. Once `stop` is readable, it removes what is half written and fails.
 pub fn receive(
@@ -30,8 +87,8 @@ pub fn receive(
     skipped: Skipped,
 ) -> Result<bool> {
     if is_folder {
-        let unpacking = UnpackJob::Folder(target).start(&[input.as_fd()])?;
-        return unpacking.finish(stop, skipped);
+        let unpacking = Unpacking::start(CopyJob::Folder(target), &[input.as_fd()])?;
+        return unpacking.attend(stop, skipped, &make_link);
     }
     let (folder, path) = fd::beside(target.path(), Links::Systems)?;
     ensure!(
@@ -39,8 +96,9 @@ pub fn receive(
         "it is a link, a folder or a device, and not a file to replace. - is standard output"
     );
     let mut draft = Draft::new(folder, 0o600)?;
-    let unpacking = UnpackJob::File.start(&[input.as_fd(), draft.file.as_fd()])?;
-    let Some((entry, size)): Option<(Entry, u64)> = unpacking.finish(stop, skipped)? else {
+    let unpacking = Unpacking::start(CopyJob::File, &[input.as_fd(), draft.file.as_fd()])?;
+    let filled: Option<(Entry, u64)> = unpacking.attend(stop, skipped, &make_link)?;
+    let Some((entry, size)) = filled else {
         return Ok(false);
     };
     draft.file.set_len(size)?;
@@ -50,7 +108,7 @@ pub fn receive(
 }
 
 /// The jailed process can make no link, so that each one is marked. Marking takes `CAP_SYS_ADMIN`.
-pub(crate) fn make_link(folder: BorrowedFd, name: &OsStr, target: &OsStr) -> Result<()> {
+pub(super) fn make_link(folder: BorrowedFd, name: &OsStr, target: &OsStr) -> Result<()> {
     let is_plain = Path::new(name).file_name() == Some(name);
     ensure!(is_plain, "the copy has a name that leads out of it");
     replace(folder, name, |it| {
@@ -60,7 +118,7 @@ pub(crate) fn make_link(folder: BorrowedFd, name: &OsStr, target: &OsStr) -> Res
 }
 
 /// Makes the target the working folder. Unlike a path, that can't be swapped before the jail holds it.
-pub(crate) fn enter_folder(target: &Target) -> Result<()> {
+fn enter_folder(target: &Target) -> Result<()> {
     if !target.path().is_dir() {
         let (_parent, path) = fd::beside(target.path(), Links::Systems)?;
         make_folder(CWD, path.as_ref(), 0o700)?;
@@ -74,16 +132,16 @@ pub(crate) fn enter_folder(target: &Target) -> Result<()> {
 }
 
 /// In the jail.
-pub(crate) fn fill_folder(input: File, target: Target, caller: &Caller) -> Result<bool> {
+fn fill_folder(input: File, target: &Target, caller: &Caller) -> Result<bool> {
     let path = process::TARGET.into();
     let link = &|folder: BorrowedFd, name: &OsStr, to: &OsStr| caller.link(folder, name, to);
     let skipped = &mut |entry| caller.skip(entry);
-    let receiver = &mut Receiver::on_host(Target { path, ..target }, link, skipped);
+    let receiver = &mut Receiver::on_host(Target { path, ..*target }, link, skipped);
     read(input, caller, receiver)
 }
 
 /// In the jail. Returns the file's entry and its size, if it came whole.
-pub(crate) fn fill(input: File, draft: File, caller: &Caller) -> Result<Option<(Entry, u64)>> {
+fn fill(input: File, draft: File, caller: &Caller) -> Result<Option<(Entry, u64)>> {
     let mut file = OneFile {
         room: Room::half_of(&draft)?,
         draft,

@@ -90,11 +90,8 @@ impl Incoming {
             None => {
                 let has_mode =
                     self.mode == Some(self.first_mode) && self.draft.has_mode(self.first_mode)?;
-                describe(
-                    &self.draft.file,
-                    self.mode.filter(|_| !has_mode),
-                    self.modified,
-                )?;
+                let new_mode = self.mode.filter(|_| !has_mode);
+                describe(&self.draft.file, new_mode, self.modified)?;
                 match self.draft.publish(&self.name) {
                     // It is a mount, or another user's in a sticky folder. Only an init can't be interrupted in this.
                     Err(error) if self.side == Side::Inside => {

@@ -20,6 +20,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::jail::Skipped;
 pub use receive::Receiver;
 pub use send::{Sender, Source};
 
@@ -110,9 +111,6 @@ pub trait Sink {
     /// After the last entry.
     fn finish(&mut self) -> Result<()>;
 }
-
-/// Is told of each entry that is left out, as its path and the cause.
-pub type Skipped<'a> = &'a mut dyn FnMut(Error);
 
 fn skip(skipped: Skipped, path: &Path, cause: Error) {
     /// So much of a path's end leaves room for the cause in a guest's message.

@@ -15,13 +15,11 @@ use super::incoming::{Incoming, set_time};
 use super::{Entry, Kind, Side, Sink, Skipped, Target, means_folder, skip};
 use crate::archive::draft::{Place, replace};
 use crate::archive::{BLOCK, DEEPEST, MOST_ENTRIES};
+use crate::jail::Linker;
 use base::error::{Context, Result, bail, ensure, unless};
 use base::fd::MOST_LINKS;
 
 pub const AS_FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
-
-/// Makes a symbolic link in a folder, with a name and a target.
-type Linker<'a> = &'a dyn Fn(BorrowedFd, &OsStr, &OsStr) -> Result<()>;
 
 pub struct Receiver<'a> {
     target: Target,
@@ -42,11 +40,9 @@ pub struct Receiver<'a> {
 
 /// It gets its mode and its time once it is full.
 struct Folder {
-    path: PathBuf,
+    entry: Entry,
     /// With none it could not be made, and what it holds is dropped.
     handle: Option<Rc<Place>>,
-    mode: Option<u32>,
-    modified: Option<(i64, u32)>,
 }
 
 /// Counts the blocks that a copy takes.
@@ -57,15 +53,13 @@ pub struct Room {
 }
 
 impl Room {
-    const UNBOUNDED: Self = Self {
-        left: u64::MAX,
-        position: 0,
-    };
+    fn of(left: u64) -> Self {
+        Self { left, position: 0 }
+    }
 
     pub fn half_of(file: impl AsFd) -> Result<Self> {
         let disk = rustix::fs::fstatvfs(file)?;
-        let left = disk.f_bavail.saturating_mul(disk.f_frsize) / 2;
-        Ok(Self { left, position: 0 })
+        Ok(Self::of(disk.f_bavail.saturating_mul(disk.f_frsize) / 2))
     }
 
     fn take(&mut self, bytes: u64) -> Result<()> {
@@ -108,7 +102,7 @@ impl<'a> Receiver<'a> {
             folders: Vec::new(),
             file: None,
             entries: 0,
-            room: Room::UNBOUNDED,
+            room: Room::of(u64::MAX),
             is_shared: false,
             shared: BTreeSet::new(),
         }
@@ -132,11 +126,11 @@ impl<'a> Receiver<'a> {
                 if !is_inside {
                     self.room = Room::half_of(&folder)?;
                 }
-                let mut top = Folder::new(entry, Some(Place::new(folder)));
+                let mut top = entry.clone();
                 if self.target.keeps_mode {
                     (top.mode, top.modified) = (None, None);
                 }
-                self.enter(top);
+                self.enter(top, Some(folder));
             }
             _ => bail!("the copy is neither a file nor a folder"),
         }
@@ -186,14 +180,11 @@ impl<'a> Receiver<'a> {
     /// Inside, it follows a link that stays beneath the target, such as `/lib` in a copy to `/`.
     fn open_folder(&self, parent: BorrowedFd, name: &OsStr, path: &Path) -> Result<OwnedFd> {
         let open = |flags| rustix::fs::openat(parent, name, AS_FOLDER | flags, Mode::empty());
-        let stays_beneath = || {
-            let top = self.target.path().canonicalize();
-            top.is_ok_and(|top| {
-                top.join(path)
-                    .canonicalize()
-                    .is_ok_and(|it| it.starts_with(top))
-            })
+        let is_beneath = |top: PathBuf| {
+            let real = top.join(path).canonicalize();
+            real.is_ok_and(|it| it.starts_with(top))
         };
+        let stays_beneath = || self.target.path().canonicalize().is_ok_and(is_beneath);
         Ok(match open(OFlags::NOFOLLOW) {
             Err(_) if self.side == Side::Inside && stays_beneath() => open(OFlags::empty()),
             opened => opened,
@@ -225,29 +216,30 @@ impl<'a> Receiver<'a> {
         Ok(())
     }
 
-    fn enter(&mut self, folder: Folder) {
+    fn enter(&mut self, entry: Entry, handle: Option<OwnedFd>) {
         // An earlier copy may have left it read-only. If it stays so, each entry says that.
-        if let (Some(handle), Some(_)) = (&folder.handle, folder.mode)
+        if let (Some(handle), Some(_)) = (&handle, entry.mode)
             && let Ok(found) = rustix::fs::fstat(handle)
             && found.st_mode & 0o700 != 0o700
         {
             let _ = set_mode(handle.as_fd(), found.st_mode | 0o700);
         }
-        self.folders.push(folder);
+        let handle = handle.map(Place::new);
+        self.folders.push(Folder { entry, handle });
     }
 
     fn leave_to(&mut self, depth: usize) {
         while self.folders.len() > depth
-            && let Some(folder) = self.folders.pop()
+            && let Some(Folder { entry, handle }) = self.folders.pop()
         {
-            let Some(handle) = folder.handle.as_ref().map(AsFd::as_fd) else {
+            let Some(handle) = handle.as_ref().map(AsFd::as_fd) else {
                 continue;
             };
-            let described = set_time(handle, ".".as_ref(), folder.modified)
-                .and_then(|()| folder.mode.map_or(Ok(()), |it| set_mode(handle, it)));
+            let described = set_time(handle, ".".as_ref(), entry.modified)
+                .and_then(|()| entry.mode.map_or(Ok(()), |it| set_mode(handle, it)));
             // It was there already, and is another user's or on a read-only mount.
             if let Err(cause) = unless(&[libc::EPERM, libc::EROFS], described) {
-                skip(self.skipped, &folder.path, cause);
+                skip(self.skipped, entry.path.as_ref(), cause);
             }
         }
     }
@@ -273,36 +265,32 @@ impl Sink for Receiver<'_> {
         if self.entries == 1 {
             return self.begin_top(entry);
         }
-        ensure!(
-            self.entries <= MOST_ENTRIES || self.side == Side::Inside,
-            "it has more than {MOST_ENTRIES} entries"
-        );
+        let is_few_enough = self.entries <= MOST_ENTRIES || self.side == Side::Inside;
+        ensure!(is_few_enough, "it has more than {MOST_ENTRIES} entries");
         self.room.take(BLOCK)?;
         let (parent, name) = split(entry.path.as_ref())?;
         let depth = parent.components().count();
-        ensure!(
-            self.folders.get(depth).is_some_and(|it| it.path == parent),
-            "the copy has an entry outside its folder"
-        );
+        let folder = self.folders.get(depth);
+        let is_within = folder.is_some_and(|it| Path::new(&it.entry.path) == parent);
+        ensure!(is_within, "the copy has an entry outside its folder");
         self.leave_to(depth + 1);
         let (handle, outcome) = match self.add(entry, name) {
-            Ok(handle) => (handle.map(Place::new), Ok(())),
+            Ok(handle) => (handle, Ok(())),
             Err(cause) => (None, Err(cause)),
         };
         if matches!(entry.kind, Kind::Folder) {
-            self.enter(Folder::new(entry, handle));
+            self.enter(entry.clone(), handle);
         }
         self.settle(entry.path.clone().into(), outcome)
     }
 
     fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.room.take_for(offset, bytes)?;
-        let Some((path, mut file)) = self.file.take() else {
-            return Ok(());
-        };
-        match file.write(offset, bytes) {
-            Ok(()) => self.file = Some((path, file)),
-            failed => self.settle(path, failed)?,
+        if let Some((path, mut file)) = self.file.take() {
+            match file.write(offset, bytes) {
+                Ok(()) => self.file = Some((path, file)),
+                failed => self.settle(path, failed)?,
+            }
         }
         Ok(())
     }
@@ -332,17 +320,6 @@ impl Drop for Receiver<'_> {
     fn drop(&mut self) {
         self.file = None;
         self.leave_to(0);
-    }
-}
-
-impl Folder {
-    fn new(entry: &Entry, handle: Option<Rc<Place>>) -> Self {
-        Self {
-            path: entry.path.clone().into(),
-            handle,
-            mode: entry.mode,
-            modified: entry.modified,
-        }
     }
 }
 

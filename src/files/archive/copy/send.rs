@@ -73,9 +73,8 @@ impl<'a> Sender<'a> {
                 self.add(Path::new(""), &found, opened)??
             }
             Source::Stream(input) => {
-                let kind = Kind::File(0);
                 self.sink.begin(&Entry {
-                    kind,
+                    kind: Kind::File(0),
                     ..Entry::default()
                 })?;
                 self.add_stream(input)?

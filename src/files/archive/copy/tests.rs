@@ -48,15 +48,9 @@ fn a_hard_link_is_made_only_to_a_file_of_the_same_copy() {
     fs::write(scratch.path().join("secret"), "").unwrap();
     let link = |path, first: &str| entry(path, Kind::HardLink(first.into()));
     let own = entry("own", Kind::File(0));
-    let skipped = receive(
-        scratch.path(),
-        &[own, link("a", "own"), link("b", "secret")],
-    )
-    .unwrap();
-    assert_eq!(
-        skipped,
-        ["\"b\": it is a hard link to a file that was not copied"]
-    );
+    let entries = [own, link("a", "own"), link("b", "secret")];
+    let refusal = "\"b\": it is a hard link to a file that was not copied";
+    assert_eq!(receive(scratch.path(), &entries).unwrap(), [refusal]);
     let names = |name| fs::metadata(scratch.path().join(name)).unwrap().nlink();
     assert_eq!((names("own"), names("secret")), (2, 1));
 }
