@@ -4,52 +4,34 @@ use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use rustix::fs::{Mode, OFlags};
 use serde_json::Value;
 
 use crate::exchange::Exchange;
-use base::error::{Cause, Context, Error, Result, ensure};
+use base::error::{Cause, Context, Error, Result, bail};
 use base::process::{Channel, Child, Running};
-use base::{log, poll};
+use base::{fd, log, poll};
 use runtime::backend::protocol::Request;
 use runtime::store::Store;
 use sandbox::earlier::Earlier;
 use sandbox::{Home, Invocation, environment};
 
 pub struct EarlierSandbox<'a> {
-    binary: Earlier,
-    store: &'a Store,
-    name: &'a str,
-    user: Option<String>,
-    exchange: &'a Exchange,
+    pub binary: Earlier,
+    pub store: &'a Store,
+    pub name: &'a str,
+    pub user: Option<String>,
+    pub exchange: &'a Exchange,
 }
 
-impl<'a> EarlierSandbox<'a> {
-    pub fn find(
-        store: &'a Store,
-        name: &'a str,
-        user: &Option<String>,
-        exchange: &'a Exchange,
-    ) -> Option<Self> {
-        let (binary, user) = (Earlier::of_sandbox(store, name).ok()??, user.clone());
-        Some(Self {
-            binary,
-            store,
-            name,
-            user,
-            exchange,
-        })
-    }
-
+impl EarlierSandbox<'_> {
     fn command(&self, verb: &str) -> Command {
         let mut command = self.binary.command();
-        command
-            .arg("--root")
-            .arg(self.store.root())
-            .args(["sandbox", verb]);
+        command.arg("--root").arg(self.store.root());
+        command.args(["sandbox", verb]);
         command.args(self.user.iter().map(|it| format!("--user={it}")));
         command
     }
@@ -60,28 +42,21 @@ impl<'a> EarlierSandbox<'a> {
         has_terminal: bool,
         steering: Channel,
     ) -> Result<Value> {
-        ensure!(
-            !has_terminal,
-            "an earlier release made {}, so it gives no terminal",
-            self.name
-        );
-        let result = Home::get(self.store, self.name)?
-            .folder
-            .path()
-            .join(sandbox::new_name("result-")?);
+        let name = self.name;
+        if has_terminal {
+            bail!("an earlier release made {name}, so it gives no terminal");
+        }
+        let home = Home::get(self.store, name)?;
+        let result = home.folder.path().join(sandbox::new_name("result-")?);
         let mut command = self.command("exec");
-        command
-            .args(["--quiet", "--die-with-parent", "--result"])
-            .arg(&result);
+        command.args(["--quiet", "--die-with-parent"]);
+        command.arg("--result").arg(&result);
         // Every user can read a command line, so the values go in the environment.
         for (name, value) in invocation.env.iter().filter_map(environment::split) {
             command.env(name, value).arg(joined("--env", name));
         }
-        command.args(
-            invocation
-                .workdir
-                .map(|it| joined("--workdir", it.as_ref())),
-        );
+        let workdir = invocation.workdir;
+        command.args(workdir.map(|it| joined("--workdir", it.as_ref())));
         if let Some(timeout) = invocation.timeout {
             command.arg(format!("--timeout={}", timeout.as_secs_f64()));
             command.arg(format!("--grace={}", invocation.grace.as_secs_f64()));
@@ -103,15 +78,9 @@ impl<'a> EarlierSandbox<'a> {
         let mut command = self.command("put");
         if source.is_none() {
             // That release would take the early end of a pipe for the end of the file.
-            let mut options = File::options();
-            options
-                .read(true)
-                .write(true)
-                .mode(0o600)
-                .custom_flags(libc::O_TMPFILE);
-            let mut whole = options
-                .open("/var/tmp")
-                .context("make a file in /var/tmp")?;
+            let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+            let made = rustix::fs::open("/var/tmp", flags, Mode::from(0o600));
+            let mut whole = File::from(made.context("make a file in /var/tmp")?);
             io::copy(&mut self.exchange.input(), &mut whole)?;
             whole.rewind()?;
             command.stdin(whole);
@@ -139,20 +108,18 @@ impl<'a> EarlierSandbox<'a> {
     }
 
     fn call(&self, mut command: Command, paths: &[OsString], output: &mut dyn Write) -> Result<()> {
-        command
-            .args(["--", self.name])
-            .args(paths)
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
-        let mut child = command
-            .spawn()
-            .context("run the earlier release's binary")?;
+        // A pipe would fill up with warnings while this thread waits for the output.
+        let errors = fd::scratch()?;
+        command.args(["--", self.name]).args(paths);
+        command.stdout(Stdio::piped()).stderr(errors.try_clone()?);
+        let child = command.spawn();
+        let mut child = child.context("run the earlier release's binary")?;
         let copied = child.stdout.take().map(|mut it| io::copy(&mut it, output));
-        let ended = child.wait_with_output()?;
+        let status = child.wait()?;
         copied.transpose()?;
-        let text = String::from_utf8_lossy(&ended.stderr).replace("stockade: ", "");
-        if !ended.status.success() {
-            return Err(failure(text.trim_end()));
+        let text = fd::text(&errors, errors.metadata()?.len() as usize)?.replace("stockade: ", "");
+        if !status.success() {
+            return Err(failure(&text));
         }
         text.lines().for_each(log::warn);
         Ok(())
@@ -180,9 +147,8 @@ fn failure(text: &str) -> Error {
         let operation = text.strip_suffix(&format!(": {}", Cause::Os(errno)))?;
         Err::<(), _>(Cause::Os(errno)).context(operation).err()
     };
-    (1..=libc::EHWPOISON)
-        .find_map(with_errno)
-        .unwrap_or_else(|| Error::new(text))
+    let known = (1..=libc::EHWPOISON).find_map(with_errno);
+    known.unwrap_or_else(|| Error::new(text))
 }
 
 fn joined(flag: &str, value: &OsStr) -> OsString {

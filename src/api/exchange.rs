@@ -5,6 +5,8 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Builder};
 
+use rustix::io::Errno;
+
 use crate::wire::{Heard, Outbox, STDERR, STDOUT, Said, WINDOW, lock};
 use base::error::{Context, Result, ensure};
 use base::process::Channel;
@@ -43,16 +45,13 @@ impl Exchange {
             steering: Some(ours),
             ..State::default()
         });
-        let changed = Condvar::new();
-        Ok((
-            Arc::new(Self {
-                id,
-                outbox,
-                state,
-                changed,
-            }),
-            theirs,
-        ))
+        let exchange = Self {
+            id,
+            outbox,
+            state,
+            changed: Condvar::new(),
+        };
+        Ok((Arc::new(exchange), theirs))
     }
 
     pub fn say(&self, message: &Said) {
@@ -82,10 +81,8 @@ impl Exchange {
     pub fn take_input(&self, bytes: &[u8]) -> Result<()> {
         self.change(|state| {
             ensure!(!state.has_input_ended, "input came after its end");
-            ensure!(
-                state.input.len() + bytes.len() <= WINDOW,
-                "input came with no credit for it"
-            );
+            let has_credit = state.input.len() + bytes.len() <= WINDOW;
+            ensure!(has_credit, "input came with no credit for it");
             state.input.extend(bytes);
             state.has_input_ended = bytes.is_empty();
             Ok(())
@@ -107,11 +104,10 @@ impl Exchange {
                 }
                 Heard::Signal { number, group } => {
                     ensure!((1..=64).contains(&number), "{number} is not a signal");
-                    tell(if group {
-                        Request::SignalGroup
-                    } else {
-                        Request::Signal
-                    }(number))
+                    match group {
+                        true => tell(Request::SignalGroup(number)),
+                        false => tell(Request::Signal(number)),
+                    }
                 }
                 Heard::Resize(size) => tell(Request::Resize(size.into())),
                 Heard::Cancel | Heard::Request(_) => state.steering = None,
@@ -140,11 +136,8 @@ impl Exchange {
             io::copy(pipe, &mut self.output(lane)).or_else(|_| io::copy(pipe, &mut io::sink()))
         };
         let feed = move || {
-            let fed = io::copy(
-                &mut BufReader::with_capacity(CHUNK, self.input()),
-                &mut &feed,
-            );
-            let error = fed.err()?;
+            let input = &mut BufReader::with_capacity(CHUNK, self.input());
+            let error = io::copy(input, &mut &feed).err()?;
             if error.kind() == io::ErrorKind::BrokenPipe {
                 self.say(&Said::InputClosed);
             }
@@ -163,10 +156,6 @@ impl Exchange {
     }
 }
 
-fn cancelled() -> io::Error {
-    io::Error::from_raw_os_error(libc::ECANCELED)
-}
-
 struct Input<'a>(&'a Exchange, Cursor<Vec<u8>>);
 
 impl Read for Input<'_> {
@@ -177,7 +166,7 @@ impl Read for Input<'_> {
                 !it.input.is_empty() || it.has_input_ended || it.has_command_ended
             });
             if state.steering.is_none() || state.has_command_ended {
-                return Err(cancelled());
+                return Err(Errno::CANCELED.into());
             }
             let (bytes, expects_more) = (state.input.len(), !state.has_input_ended);
             *taken = Cursor::new(std::mem::take(&mut state.input));
@@ -198,7 +187,7 @@ impl Write for Output<'_> {
         let index = usize::from(lane - STDOUT);
         let mut state = exchange.wait_until(|it| it.credit[index] > 0);
         if state.credit[index] == 0 {
-            return Err(cancelled());
+            return Err(Errno::CANCELED.into());
         }
         let count = bytes.len().min(state.credit[index]);
         state.credit[index] -= count;

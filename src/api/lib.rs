@@ -21,17 +21,19 @@ use nix::sys::wait::{WaitPidFlag, waitpid};
 use rustix::stdio::{dup2_stdin, dup2_stdout, stdin, stdout};
 use serde_json::{Value, json};
 
-use base::error::{Result, bail};
+use base::error::{Error, Result, bail};
 use base::log;
 use base::process::{descriptors, null};
 use exchange::Exchange;
 use sandbox::flags::Globals;
-use wire::{Frame, Heard, Kind, MOST_REQUESTS, Outbox, Problem, Said, lock};
+use wire::{Frame, Heard, Kind, MESSAGE, MOST_REQUESTS, Outbox, Problem, Said, lock};
 
 /// How long a supervisor that has ended may remain a zombie.
 const REAPING: Duration = Duration::from_secs(1);
 /// How long requests get to end once the client has gone.
 const LAST_CALL: Duration = Duration::from_secs(5);
+
+type Threads<'s, 'env> = &'s Scope<'s, 'env>;
 
 struct Server<'a> {
     globals: Globals<'a>,
@@ -54,9 +56,13 @@ pub fn serve(globals: Globals) -> Result<Infallible> {
     rustix::io::ioctl_fionbio(&output, false)?;
 
     let (gone, departure) = mpsc::channel();
+    let outbox = Outbox {
+        output: Mutex::new(output),
+        gone: gone.clone(),
+    };
     let server = &Server {
         globals,
-        outbox: Arc::new(Outbox::new(output, gone.clone())),
+        outbox: Arc::new(outbox),
         in_flight: Mutex::default(),
     };
     let hello = json!({"type": "hello", "versions": [1], "release": env!("CARGO_PKG_VERSION")});
@@ -89,7 +95,7 @@ fn reap_orphans() {
 
 impl Server<'_> {
     /// Returns at the end of the input, or once the client has broken the protocol.
-    fn listen<'s>(&'s self, input: File, scope: &'s Scope<'s, '_>) -> Result<()> {
+    fn listen<'s>(&'s self, input: File, scope: Threads<'s, '_>) -> Result<()> {
         let input = &mut BufReader::new(input);
         let mut listen = || {
             while let Some(frame) = Frame::read(input)? {
@@ -97,21 +103,14 @@ impl Server<'_> {
             }
             Ok(())
         };
-        let complain = |error: &_| {
-            self.outbox
-                .say(0, &Said::Error(Problem::new(Kind::Invalid, error)))
-        };
-        listen().inspect_err(complain)
+        let complaint = |error: &Error| Said::Error(Problem::invalid(error));
+        listen().inspect_err(|error| self.outbox.say(0, &complaint(error)))
     }
 
-    fn hear<'s>(&'s self, frame: Frame, scope: &'s Scope<'s, '_>) -> Result<()> {
-        let Frame {
-            id,
-            is_message,
-            payload,
-        } = frame;
+    fn hear<'s>(&'s self, frame: Frame, scope: Threads<'s, '_>) -> Result<()> {
+        let Frame { id, lane, payload } = frame;
         let exchange = lock(&self.in_flight).get(&id).cloned();
-        if !is_message {
+        if lane != MESSAGE {
             return exchange.map_or(Ok(()), |it| it.take_input(&payload));
         }
         let begun = match (exchange, serde_json::from_slice(&payload)) {
@@ -120,7 +119,7 @@ impl Server<'_> {
             (None, Ok(Heard::Request(request))) => self.begin(id, request, scope),
             // It has crossed the request's answer.
             (None, Ok(_)) => Ok(()),
-            (None, Err(error)) => Err(Problem::new(Kind::Invalid, error)),
+            (None, Err(error)) => Err(Problem::invalid(error)),
         };
         if let Err(problem) = begun {
             lock(&self.in_flight).remove(&id);
@@ -129,12 +128,7 @@ impl Server<'_> {
         Ok(())
     }
 
-    fn begin<'s>(
-        &'s self,
-        id: u32,
-        request: Value,
-        scope: &'s Scope<'s, '_>,
-    ) -> Result<(), Problem> {
+    fn begin<'s>(&'s self, id: u32, request: Value, scope: Threads<'s, '_>) -> Result<(), Problem> {
         if lock(&self.in_flight).len() >= MOST_REQUESTS {
             let message = format!("at most {MOST_REQUESTS} requests can be in flight");
             return Err(Problem::new(Kind::Busy, message));

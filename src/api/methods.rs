@@ -10,12 +10,13 @@ use serde_json::{Value, json, to_value};
 use crate::earlier::EarlierSandbox;
 use crate::exchange::Exchange;
 use crate::options::Options;
-use crate::wire::{Bytes, Kind, Problem, STDOUT, Size, unwrapped};
+use crate::wire::{Bytes, Problem, STDOUT, Size, unwrapped};
 use base::error::{Context, Result};
 use base::log;
 use base::process::Channel;
 use files::image::Cache;
 use runtime::store::Store;
+use sandbox::earlier::Earlier;
 use sandbox::flags::{self, Globals, Selection};
 use sandbox::{Caller, Home, Invocation, Sandbox, environment, pool};
 
@@ -107,7 +108,7 @@ type Answer = Result<Value, Problem>;
 
 /// Call it in a thread that serves nothing else.
 pub fn answer(request: Value, globals: Globals, exchange: &Exchange, steering: Channel) -> Answer {
-    let request = Request::deserialize(request).map_err(|it| Problem::new(Kind::Invalid, it))?;
+    let request = Request::deserialize(request).map_err(Problem::invalid)?;
     if let Some(Bytes(folder)) = request.cwd {
         // From here on this thread has a working folder of its own, which its children inherit.
         unshare(CloneFlags::CLONE_FS)?;
@@ -162,8 +163,14 @@ enum Opened<'a> {
 
 impl<'a> Serving<'a> {
     fn open(&self, name: &'a str, user: Option<String>) -> Result<Opened<'a>, Problem> {
-        if let Some(earlier) = EarlierSandbox::find(self.store, name, &user, self.exchange) {
-            return Ok(Opened::Earlier(earlier));
+        if let Ok(Some(binary)) = Earlier::of_sandbox(self.store, name) {
+            return Ok(Opened::Earlier(EarlierSandbox {
+                binary,
+                store: self.store,
+                name,
+                user,
+                exchange: self.exchange,
+            }));
         }
         let has_user = user.is_some();
         let sandbox = Sandbox::open(self.store, name, user).map_err(|error| {
@@ -244,7 +251,7 @@ impl<'a> Serving<'a> {
         let target = request.target.as_ref().map(|it| Path::new(&it.0));
         let output = &mut self.exchange.output(STDOUT);
         match (self.open(&request.name, request.user)?, target) {
-            (Opened::Ours(sandbox), Some(target)) => sandbox.get(path, target, only_file)?,
+            (Opened::Ours(sandbox), Some(target)) => sandbox.get(path, target, only_file, false)?,
             (Opened::Ours(sandbox), None) => sandbox.get_into(path, output, only_file)?,
             (Opened::Earlier(sandbox), _) => sandbox.get(path, target, only_file, output)?,
         }
@@ -254,5 +261,5 @@ impl<'a> Serving<'a> {
 
 fn words_of(command: Vec<Bytes>) -> Result<Vec<OsString>, Problem> {
     let words = Some(unwrapped(command)).filter(|it| !it.is_empty());
-    words.ok_or_else(|| Problem::new(Kind::Invalid, "the command is empty"))
+    words.ok_or_else(|| Problem::invalid("the command is empty"))
 }

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::wire::{Bytes, Kind, Problem};
+use crate::wire::{Bytes, Problem};
 use base::error::{Context, Result, bail};
 
 /// Each key is an option's long name, with `_` for `-`.
@@ -27,37 +27,29 @@ impl Options {
             .args_override_self(true);
         let mut words = Vec::new();
         for (key, value) in self.named {
-            let spelled =
-                spell(&parser, &key, value).with_context(|| format!("the option {key:?}"));
-            words.extend(spelled.map_err(|it| Problem::new(Kind::Invalid, it))?);
+            let spelled = spell(&parser, &key, value).context(format_args!("the option {key:?}"));
+            words.extend(spelled.map_err(Problem::invalid)?);
         }
         words.extend(self.arguments.into_iter().map(|it| it.0));
         words.extend(name.into_iter().flat_map(|it| ["--".into(), it.into()]));
         let matches = parser.try_get_matches_from(words);
-        matches
-            .and_then(|it| T::from_arg_matches(&it))
-            .map_err(|error| {
-                // The rest is advice on the command line's usage.
-                let text = error.to_string();
-                let first = text.split("\n\n").next().unwrap_or_default();
-                Problem::new(
-                    Kind::Invalid,
-                    first.trim_start_matches("error: ").trim_end(),
-                )
-            })
+        let parsed = matches.and_then(|it| T::from_arg_matches(&it));
+        parsed.map_err(|error| {
+            // The rest is advice on the command line's usage.
+            let text = error.to_string();
+            let first = text.split("\n\n").next().unwrap_or_default();
+            Problem::invalid(first.trim_start_matches("error: ").trim_end())
+        })
     }
 }
 
 /// Each value is joined to its flag, so that none can be taken for another flag.
 fn spell(parser: &clap::Command, key: &str, value: Value) -> Result<Vec<OsString>> {
     let long = key.replace('_', "-");
-    let option = parser
-        .get_arguments()
-        .find(|it| it.get_long() == Some(&long));
-    let is_switch = !option
-        .context("there is no such option")?
-        .get_action()
-        .takes_values();
+    let is_named = |it: &&clap::Arg| it.get_long() == Some(&long);
+    let option = parser.get_arguments().find(is_named);
+    let option = option.context("there is no such option")?;
+    let is_switch = !option.get_action().takes_values();
     let values = match value {
         Value::Null => Vec::new(),
         Value::Bool(is_on) if is_switch => {

@@ -17,6 +17,7 @@ use base::error::{Cause, Context, Error, Result, bail, ensure};
 pub const WINDOW: usize = 1 << 20;
 pub const MOST_REQUESTS: usize = 4096;
 const LONGEST_FRAME: usize = 8 << 20;
+const CUT_SHORT: &str = "a frame was cut short";
 
 /// What a frame carries.
 pub const MESSAGE: u8 = 0;
@@ -27,7 +28,7 @@ pub const STDERR: u8 = 3;
 /// One from the client.
 pub struct Frame {
     pub id: u32,
-    pub is_message: bool,
+    pub lane: u8,
     pub payload: Vec<u8>,
 }
 
@@ -36,35 +37,26 @@ impl Frame {
         if input.fill_buf()?.is_empty() {
             return Ok(None);
         }
-        let mut fill = |bytes: &mut [u8]| {
-            input
-                .read_exact(bytes)
-                .ok()
-                .context("a frame was cut short")
-        };
-        let (mut lane, mut id, mut length) = ([0], [0; 4], [0; 4]);
-        fill(&mut lane)?;
-        ensure!(
-            lane[0] <= INPUT,
-            "this is no frame of Stockade's API, which docs/api.md describes"
-        );
-        fill(&mut id)?;
-        fill(&mut length)?;
-        let (id, length) = (u32::from_be_bytes(id), u32::from_be_bytes(length) as usize);
+        let [lane] = read_array(input)?;
+        if lane > INPUT {
+            bail!("this is no frame of Stockade's API, which docs/api.md describes");
+        }
+        let id = u32::from_be_bytes(read_array(input)?);
+        let length = u32::from_be_bytes(read_array(input)?) as usize;
         ensure!(id != 0, "the id 0 is the server's own");
-        ensure!(
-            length <= LONGEST_FRAME,
-            "a frame has {length} bytes, and at most {LONGEST_FRAME} are allowed"
-        );
+        if length > LONGEST_FRAME {
+            bail!("a frame has {length} bytes, and at most {LONGEST_FRAME} are allowed");
+        }
         let mut payload = vec![0; length];
-        fill(&mut payload)?;
-        let is_message = lane[0] == MESSAGE;
-        Ok(Some(Self {
-            id,
-            is_message,
-            payload,
-        }))
+        input.read_exact(&mut payload).ok().context(CUT_SHORT)?;
+        Ok(Some(Self { id, lane, payload }))
     }
+}
+
+fn read_array<const N: usize>(input: &mut impl BufRead) -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    input.read_exact(&mut bytes).ok().context(CUT_SHORT)?;
+    Ok(bytes)
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -73,17 +65,12 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Where every thread sends its frames.
 pub struct Outbox {
-    output: Mutex<File>,
+    pub output: Mutex<File>,
     /// Hears that the client has stopped reading.
-    gone: mpsc::Sender<Result<()>>,
+    pub gone: mpsc::Sender<Result<()>>,
 }
 
 impl Outbox {
-    pub fn new(output: File, gone: mpsc::Sender<Result<()>>) -> Self {
-        let output = Mutex::new(output);
-        Self { output, gone }
-    }
-
     pub fn send(&self, id: u32, lane: u8, payload: &[u8]) {
         let length = (payload.len() as u32).to_be_bytes();
         let frame = [&[lane][..], &id.to_be_bytes(), &length, payload].concat();
@@ -169,14 +156,17 @@ pub struct Problem {
 
 impl Problem {
     pub fn new(kind: Kind, message: impl Display) -> Self {
-        let message = message.to_string();
         Self {
             kind,
-            message,
+            message: message.to_string(),
             errno: None,
             fix: None,
             field: None,
         }
+    }
+
+    pub fn invalid(message: impl Display) -> Self {
+        Self::new(Kind::Invalid, message)
     }
 
     pub fn cancelled() -> Self {
@@ -212,18 +202,14 @@ impl TryFrom<Value> for Bytes {
     type Error = Error;
 
     fn try_from(value: Value) -> Result<Self> {
+        let decode = |code| BASE64_STANDARD.decode(code).ok();
         let bytes = match (value.as_str(), value["base64"].as_str()) {
             (Some(text), _) => text.into(),
-            (_, Some(code)) => BASE64_STANDARD
-                .decode(code)
-                .ok()
-                .context("that is not base64")?,
+            (_, Some(code)) => decode(code).context("that is not base64")?,
             _ => bail!(r#"expected a string or {{"base64": a string}}"#),
         };
-        ensure!(
-            !bytes.contains(&0),
-            "no argument, variable or path can have a NUL"
-        );
+        let has_nul = bytes.contains(&0);
+        ensure!(!has_nul, "no argument, variable or path can have a NUL");
         Ok(Self(OsString::from_vec(bytes)))
     }
 }

@@ -4,7 +4,6 @@ use std::env;
 use std::path::PathBuf;
 
 use super::Global;
-use super::global::Selection;
 use base::error::Result;
 use bundle::Bundle;
 use runtime::container::{self, Attach, Create};
@@ -92,7 +91,7 @@ impl Args {
         detach: bool,
         act: impl FnOnce(Create) -> Result<T>,
     ) -> Result<T> {
-        let runtime = &global.runtime(&Selection::default())?;
+        let runtime = &global.usual_runtime()?;
         let mut bundle = Bundle::load(&self.bundle)?;
         let policy = &runtime.policy_for(&self.id, &bundle.spec)?;
         let mut attach = self.attach.attach(detach);

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use super::Global;
 use super::request::Reporting;
 use base::error::Result;
-use sandbox::{Caller, Invocation, Sandbox, environment, flags};
+use sandbox::{Caller, Sandbox, environment, flags};
 
 pub const STATUSES: &str = "Exits with the command's status, or 124 (timed out), 125 (Stockade failed or refused), \
     126 (not executable) or 127 (not found).";
@@ -24,18 +24,14 @@ pub struct Args {
 
 pub fn run(args: Args, global: &Global) -> Result<u8> {
     let id = &sandbox::new_id("do");
-    let invocation = Invocation {
-        counts_denials: args.reporting.result.is_some(),
-        ..args.flags.invocation(args.command)
-    };
+    let mut invocation = args.flags.invocation(args.command);
+    invocation.counts_denials = args.reporting.result.is_some();
     args.reporting.report(invocation.timeout, false, || {
-        let globals = &|it: &_| global.runtime(it);
+        let (globals, callers) = (&|it: &_| global.runtime(it), &environment::own());
         if args.flags.from_pool.is_none() {
-            return args
-                .flags
-                .run_once(globals, id, &environment::own(), invocation);
+            return args.flags.run_once(globals, id, callers, invocation);
         }
-        args.flags.make(globals, id, &environment::own())?;
+        args.flags.make(globals, id, callers)?;
         Sandbox::open(&global.store()?, id, None)?.exec(invocation, Caller::this_process(None)?)
     })
 }

@@ -1,9 +1,7 @@
 //! `stockade doctor`.
 
-use super::Global;
-use super::global::Selection;
-use super::output::{self, Format};
-use super::report::{self, Cell, Page, Style, plain, row};
+use super::global::{Global, Selection};
+use super::output::{self, Cell, Format, Page, Style, plain, row};
 use base::error::Result;
 use base::log;
 use evidence::doctor::{self, Attempt, Check, Diagnosis, Health, Trial};
@@ -26,7 +24,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     let diagnosis = doctor::diagnose(&global.runtime(&args.selection)?)?;
     match args.labels {
         true => print_labels(&diagnosis)?,
-        false => report::print_evidence(args.format, &diagnosis, lay_out)?,
+        false => output::print_evidence(args.format, &diagnosis, lay_out)?,
     }
     Ok((!diagnosis.enforceable).into())
 }

@@ -3,10 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::Global;
-use super::global::Selection;
-use super::output::Format;
-use super::report::{self, Cell, Page, Style, row};
+use super::global::{Global, Selection};
+use super::output::{self, Cell, Format, Page, Style, row};
 use base::error::{Context, Error, Result};
 use base::units::show_size;
 use bundle::{Bundle, Spec};
@@ -65,12 +63,11 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     if let Some((host, port)) = args.connect {
         explanation.connect(&host, port)?;
     }
-    let lay_out = if uses_example {
-        lay_out_answer
-    } else {
-        lay_out
+    let lay_out = match uses_example {
+        true => lay_out_answer,
+        false => lay_out,
     };
-    report::print_evidence(args.format, &explanation, lay_out)?;
+    output::print_evidence(args.format, &explanation, lay_out)?;
     Ok(explanation.refusal.is_some().into())
 }
 
@@ -141,10 +138,7 @@ fn applied(layers: &Summary, profiles: &[String]) -> Vec<(&'static str, String)>
         (!names.is_empty()).then(|| format!("{label}: {}", names.join(" ")))
     });
     let when = |applies: bool, text: &str| applies.then(|| text.to_owned());
-    let shared = layers
-        .shares_limits
-        .then_some(", shared with all in its guest");
-    let shared = shared.unwrap_or_default();
+    let shared = when(layers.shares_limits, ", shared with all in its guest").unwrap_or_default();
     let at_most = |limit: Option<String>| limit.map(|it| format!("at most {it}{shared}"));
     let lifetime = layers.max_lifetime.map(Duration::from_secs_f64);
     let lifetime = lifetime.map(humantime::format_duration);

@@ -2,17 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::output;
-use base::error::Result;
 use bundle::{NamespaceKind, OCI_VERSION};
 use linux::enforce::credentials::capability_names;
 use runtime::plan::{self, MEMORY_POLICY_FLAGS, MEMORY_POLICY_MODES};
 
-pub fn run() -> Result<u8> {
-    output::pretty_json(&features()).map(|()| 0)
-}
-
-fn features() -> Value {
+pub fn features() -> Value {
     let enabled = json!({"enabled": true});
     json!({
         "ociVersionMin": "1.0.0",

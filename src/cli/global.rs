@@ -56,6 +56,11 @@ impl Global {
         Store::new(&named.or_else(own).unwrap_or_else(|| DEFAULT_ROOT.into()))
     }
 
+    /// For a command that has no options of its own for a tier.
+    pub fn usual_runtime(&self) -> Result<Runtime> {
+        self.runtime(&Selection::default())
+    }
+
     /// `more` is what the command's own options ask for.
     pub fn runtime(&self, more: &Selection) -> Result<Runtime> {
         let called = env::args_os().next();

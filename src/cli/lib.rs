@@ -17,10 +17,8 @@ mod inner;
 mod kill;
 mod list;
 mod output;
-
 mod pool;
 mod ps;
-mod report;
 mod request;
 mod result_file;
 mod sandbox;
@@ -202,8 +200,7 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Why(args) => why::run(args, global),
         Command::Doctor(args) => doctor::run(args, global),
         Command::Metrics => {
-            let runtime = global.runtime(&global::Selection::default())?;
-            output::line(metrics::gather(&runtime)?.trim_end()).map(|()| 0)
+            output::line(metrics::gather(&global.usual_runtime()?)?.trim_end()).map(|()| 0)
         }
         Command::Canary { memory, connect } => canary::main(memory, &connect),
         Command::Create(args) => create::create(args, global),
@@ -225,7 +222,7 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Resume(Id { id }) => container::resume(&global.store()?, &id).map(|()| 0),
         Command::Update(args) => update::run(args, global),
         Command::Events(args) => events::run(args, global),
-        Command::Features => features::run(),
+        Command::Features => output::pretty_json(&features::features()).map(|()| 0),
         Command::Spec(args) => spec::run(args),
         Command::Setup(args) => setup::run(args, global),
         Command::Completions(args) => completions::run(args),

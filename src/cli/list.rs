@@ -1,8 +1,7 @@
 //! `stockade list`.
 
 use super::Global;
-use super::output::{self, Format};
-use super::report::{Cell, Page, headings, row};
+use super::output::{self, Cell, Format, Page, headings, row};
 use base::error::{Context, Result};
 use base::log;
 use runtime::container::{PROFILE_ANNOTATION, State};

@@ -1,8 +1,7 @@
 //! `stockade pool`.
 
 use super::Global;
-use super::output::Format;
-use super::report::{self, headings, plain};
+use super::output::{self, Listing, row};
 use base::error::Result;
 use linux::host;
 use sandbox::flags::Fill;
@@ -14,11 +13,7 @@ pub enum Command {
     /// Make a pool or replace its options, and boot its members
     Fill(Box<Fill>),
     /// List the pools
-    List {
-        /// The format of the list
-        #[arg(short, long, value_enum, default_value_t)]
-        format: Format,
-    },
+    List(Listing),
     /// Remove a pool and the members that wait in it
     Drain { pool: String },
 }
@@ -29,22 +24,11 @@ pub fn run(command: Command, global: &Global) -> Result<u8> {
             host::protect_binary()?;
             args.run(&|it| global.runtime(it), &environment::own())
         }
-        Command::List { format } => {
-            report::print(format, &pool::list(&global.store()?)?, |page, all| {
-                let rows = all.iter().map(|it| {
-                    let image = it.image.as_deref().unwrap_or("-");
-                    vec![
-                        plain(&it.name),
-                        plain(it.size),
-                        plain(it.ready),
-                        plain(image),
-                    ]
-                });
-                page.table(
-                    [headings(&["NAME", "SIZE", "READY", "IMAGE"])]
-                        .into_iter()
-                        .chain(rows),
-                )
+        Command::List(Listing { format }) => {
+            let names = &["NAME", "SIZE", "READY", "IMAGE"];
+            output::print_list(format, pool::list(&global.store()?)?, names, |it| {
+                let image = it.image.as_deref().unwrap_or("-");
+                row![&it.name, it.size, it.ready, image]
             })
         }
         Command::Drain { pool } => pool::drain(&global.store()?, &pool),

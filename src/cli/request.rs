@@ -10,8 +10,6 @@ use base::{log, text};
 use sandbox::Report;
 
 #[derive(clap::Args)]
-#[group(id = "running")]
-#[command(about = None, long_about = None)]
 pub struct Reporting {
     /// Write how it ended to this file, as JSON
     #[arg(long, value_name = "FILE")]
@@ -26,33 +24,27 @@ impl Reporting {
         is_quiet: bool,
         run: impl FnOnce() -> Result<Report>,
     ) -> Result<u8> {
-        let failed = || {
-            format!(
-                "--result {}",
-                self.result.clone().unwrap_or_default().display()
-            )
-        };
+        let path = self.result.clone().unwrap_or_default();
+        let failed = || format!("--result {}", path.display());
         // First, so that no command runs whose result can't be written.
         let file = self.result.as_deref().map(ResultFile::open);
         let file = file.transpose().with_context(failed)?;
         let report = run().unwrap_or_else(|error| Report::new(Ending::of_error(&error)));
+        let reason = report.ending.reason.iter();
         match (report.ending.how, timeout.map(humantime::format_duration)) {
             _ if is_quiet => {}
             (How::Timeout, Some(time)) if report.has_answered => {
                 log::error(format_args!("timed out after {time} (--timeout)"))
             }
-            (How::Timeout | How::Reclaimed, _) => report
-                .ending
-                .reason
-                .iter()
-                .for_each(|it| log::error(format_args!("timed out: {it}"))),
-            _ => report.ending.reason.iter().for_each(log::error),
+            (How::Timeout | How::Reclaimed, _) => {
+                reason.for_each(|it| log::error(format_args!("timed out: {it}")))
+            }
+            _ => reason.for_each(log::error),
         }
-        let write = |file: ResultFile| {
-            file.write(&(text::printable_json(serde_json::to_string(&report)?) + "\n"))
-        };
-        file.map_or(Ok(()), write)
-            .with_context(failed)
-            .map(|()| report.ending.status())
+        if let Some(file) = file {
+            let line = text::printable_json(serde_json::to_string(&report)?) + "\n";
+            file.write(&line).with_context(failed)?;
+        }
+        Ok(report.ending.status())
     }
 }

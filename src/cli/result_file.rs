@@ -52,9 +52,8 @@ impl<'a> ResultFile<'a> {
         }
         // In a workspace, the command may have put a file of its own there.
         let (_folder, through) = fd::beside(self.path, fd::Links::Systems)?;
-        let is_there = through
-            .symlink_metadata()
-            .is_ok_and(|it| it.ino() == found.ino());
+        let now = through.symlink_metadata();
+        let is_there = now.is_ok_and(|it| it.ino() == found.ino());
         match is_there && found.len() <= LONGEST_REUSED {
             // The caller may hold it open, or have no right to its folder.
             true => overwrite(old, line),

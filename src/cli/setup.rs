@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Global, global::Selection, output};
+use super::{Global, output};
 use base::error::{Context, Result, ensure};
 use base::log;
 use linux::host;
@@ -48,7 +48,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
         args.config_version.is_none() || args.engine == Engine::Containerd,
         "--config-version is only for containerd"
     );
-    let runtime = global.runtime(&Selection::default())?;
+    let runtime = global.usual_runtime()?;
     let policy = match args.engine {
         Engine::Policy => Policy::default(),
         _ => runtime.policy()?,

@@ -1,8 +1,7 @@
 //! `stockade verify`.
 
 use super::Global;
-use super::output::Format;
-use super::report::{self, Cell, Page, Style, headings, plain, row};
+use super::output::{self, Cell, Format, Page, Style, plain, row};
 use base::error::{Cause, Result};
 use evidence::verify::{self, Check, Finding, Survey, Verdict, Verification};
 
@@ -26,11 +25,11 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     let store = global.store()?;
     if let Some(id) = &args.id {
         let one = verify::one(&store, id, global.root.is_some())?;
-        report::print_evidence(args.format, &one, lay_out_one)?;
+        output::print_evidence(args.format, &one, lay_out_one)?;
         return Ok((one.result != Verdict::Verified).into());
     }
     let all = verify::all(&store);
-    report::print_evidence(args.format, &all, lay_out_all)?;
+    output::print_evidence(args.format, &all, lay_out_all)?;
     Ok(all.containers.iter().any(Verification::has_failed).into())
 }
 
@@ -72,8 +71,7 @@ fn lay_out_one(page: &mut Page, it: &Verification) {
 }
 
 fn lay_out_all(page: &mut Page, survey: &Survey) {
-    let rows = survey.containers.iter().map(summary);
-    page.table([headings(&COLUMNS)].into_iter().chain(rows));
+    page.listing(&COLUMNS, survey.containers.iter().map(summary));
     let drift = survey.containers.iter().flat_map(|it| {
         let drifted = it.checks.iter().filter(|it| it.result == Finding::Drifted);
         drifted.map(|check| row![&it.id, Style::Bad.of(&check.name), detail(check)])

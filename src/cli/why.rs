@@ -1,9 +1,7 @@
 //! `stockade why`.
 
 use super::Global;
-use super::global::Selection;
-use super::output::Format;
-use super::report::{self, Page, Style, row};
+use super::output::{self, Cell, Format, Page, Style, row};
 use base::error::{Error, Result};
 use egress::secret::Grant;
 use egress::tally::{Misplaced, SecretUse};
@@ -23,15 +21,15 @@ pub struct Args {
 }
 
 pub fn run(args: Args, global: &Global) -> Result<u8> {
-    let answer = why::answer(&global.runtime(&Selection::default())?, &args.name)?;
+    let answer = why::answer(&global.usual_runtime()?, &args.name)?;
     let lay_out = if args.suggest { lay_out_list } else { lay_out };
-    report::print_evidence(args.format, &answer, lay_out).map(|()| 0)
+    output::print_evidence(args.format, &answer, lay_out).map(|()| 0)
 }
 
 /// Points to `why` if that has something to say. An engine shows only the error, and its user may never have
 /// heard of the tier.
 pub fn hint(error: Error, id: &str, global: &Global) -> Error {
-    let answer = || why::answer(&global.runtime(&Selection::default())?, id);
+    let answer = || why::answer(&global.usual_runtime()?, id);
     let may_be_the_tier = error.is_refusal() || container::is_unreadable(&error);
     if !may_be_the_tier || !answer().is_ok_and(|it| it.has_findings()) {
         return error;
@@ -46,10 +44,9 @@ fn lay_out(page: &mut Page, answer: &Answer) {
         page.table(head(account));
         let (mut facts, mut guesses) = (Vec::new(), Vec::new());
         for it in &account.findings {
-            let rows = if it.is_guess {
-                &mut guesses
-            } else {
-                &mut facts
+            let rows = match it.is_guess {
+                true => &mut guesses,
+                false => &mut facts,
             };
             rows.push(row![Style::Notice.of(it.kind), &it.what]);
             rows.extend(it.fix.iter().map(|fix| row!["", format!("Fix: {fix}")]));
@@ -84,7 +81,7 @@ pub fn lay_out_secrets(page: &mut Page, secrets: &[Grant], uses: &[SecretUse]) {
     page.section(&["SECRET", "HOST", "SENT", "PLACEHOLDER"], rows);
 }
 
-fn head(it: &Account) -> impl Iterator<Item = Vec<report::Cell>> {
+fn head(it: &Account) -> impl Iterator<Item = Vec<Cell>> {
     let tier = it.tier.map(|tier| match (&it.profile, it.backend) {
         (Some(profile), Some(backend)) => format!("{tier} ({backend}), profile {profile}"),
         (None, Some(backend)) => format!("{tier} ({backend})"),

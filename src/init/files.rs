@@ -10,7 +10,7 @@ use rustix::fs::{Mode, OFlags};
 use super::is_gvisor;
 use ::files::archive::copy::{CHUNK, Receiver, Sender, Sink, Skipped, Source, Target};
 use ::files::archive::copy::{plain, stream, widen};
-use base::error::{Context, Failure, Result, ensure};
+use base::error::{Context, Failure, Result, bail};
 use base::process::Channel;
 use base::{fd, input};
 use runtime::backend::protocol::{Files, Listed, Reply};
@@ -41,10 +41,9 @@ fn get(path: &Path, is_plain: bool, channel: &Channel, output: OwnedFd) -> Resul
         let file = rustix::fs::open(path, flags, Mode::empty())?;
         let kind = fd::kind(&file)?;
         let is_folder = kind.is_dir();
-        ensure!(
-            is_folder || kind.is_file(),
-            "it is neither a file nor a folder"
-        );
+        if !is_folder && !kind.is_file() {
+            bail!("it is neither a file nor a folder");
+        }
         channel.send(&Reply::Sending { is_folder })?;
         widen(&output);
         let output = BufWriter::with_capacity(CHUNK, File::from(output));

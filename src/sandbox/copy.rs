@@ -51,25 +51,22 @@ impl Sandbox {
         written.and_then(|()| skips.ensure_none())
     }
 
-    pub fn get(&self, path: OsString, target: &Path, only_file: bool) -> Result<()> {
-        self.get_guarded(path, target, only_file, || Ok(None))
-    }
-
-    /// For a process that a signal may end. `postpone` is called before anything is written. Once a signal waits,
-    /// the copy stops and removes the file that is half written.
-    pub fn get_guarded(
+    /// With `heeds_signals`, a signal that would end this process waits until the copy has stopped and has removed
+    /// the file that is half written.
+    pub fn get(
         &self,
         path: OsString,
         target: &Path,
         only_file: bool,
-        postpone: fn() -> Result<Option<Postponed>>,
+        heeds_signals: bool,
     ) -> Result<()> {
         let (session, pipe) = self.fetch(Files::Get(path.clone()))?;
         let is_folder = self.hear_kind(&session, &path, only_file)?;
         let target = Target::new(target, name_of(path.as_ref()));
         let mut skips = Skips::default();
         let is_whole = {
-            let (signals, writing) = (postpone()?, format!("write {:?}", target.path()));
+            let signals = heeds_signals.then(Postponed::begin).transpose()?;
+            let writing = format!("write {:?}", target.path());
             let stop = signals.as_ref().map(AsFd::as_fd);
             host::receive(pipe, target, is_folder, stop, &mut |it| skips.add(it))
                 .context(writing)?
@@ -79,13 +76,8 @@ impl Sandbox {
         skips.ensure_none()
     }
 
-    /// Writes a file's bytes, or a folder as a tar archive. `output` may be a `dyn Write`.
-    pub fn get_into(
-        &self,
-        path: OsString,
-        output: &mut (impl Write + ?Sized),
-        only_file: bool,
-    ) -> Result<()> {
+    /// Writes a file's bytes, or a folder as a tar archive.
+    pub fn get_into(&self, path: OsString, output: &mut impl Write, only_file: bool) -> Result<()> {
         let (session, pipe) = self.fetch(Files::Read(path.clone()))?;
         self.hear_kind(&session, &path, only_file)?;
         io::copy(&mut BufReader::with_capacity(CHUNK, pipe), output).context("write the output")?;
@@ -131,9 +123,8 @@ impl Sandbox {
 
 /// As for `cp`, one that ends in `/.` has none, and stands for what it holds.
 fn name_of(path: &Path) -> Option<OsString> {
-    path.file_name()
-        .filter(|_| !path.as_os_str().as_encoded_bytes().ends_with(b"/."))
-        .map(Into::into)
+    let means_contents = path.as_os_str().as_encoded_bytes().ends_with(b"/.");
+    path.file_name().filter(|_| !means_contents).map(Into::into)
 }
 
 /// What a copy has left out, at either end.

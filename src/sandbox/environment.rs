@@ -3,32 +3,56 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use base::error::{Context, Result, bail, ensure};
 use base::input::{self, MIB};
 use base::{fd, log};
+use egress::secret::Grant;
 
 /// This process's variables, each as `NAME=VALUE`.
 pub fn own() -> Vec<OsString> {
     Vec::from_iter(std::env::vars_os().map(|(name, value)| [name, value].join("=".as_ref())))
 }
 
-/// Each variable as `NAME=VALUE`, the files' first. A name alone takes its value from `callers`.
-pub fn gather(
-    files: &[PathBuf],
-    entries: Vec<OsString>,
-    callers: &[OsString],
-) -> Result<Vec<OsString>> {
-    let mut all = Vec::new();
-    for file in files {
-        all.extend(read(file).with_context(|| format!("--env-file {}", file.display()))?);
+#[derive(clap::Args)]
+pub(crate) struct Variables {
+    /// Set an environment variable. With no value, pass the caller's on
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<OsString>,
+    /// Set the variables that this file has, one on each line
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
+    /// Set the variables that this file has, each with a NUL after it. --secret looks for its value here first
+    #[arg(long, value_name = "FILE")]
+    env0: Vec<PathBuf>,
+}
+
+impl Variables {
+    /// Each as `NAME=VALUE`, the files' first and the values of `secrets` last.
+    /// A name alone takes its value from `callers`.
+    pub fn gather(self, secrets: &[Grant], callers: &[OsString]) -> Result<Vec<OsString>> {
+        let given = read_all("--env0", &self.env0, parse_terminated)?;
+        let lines = read_all("--env-file", &self.env_file, parse_lines)?;
+        let entries = lines.into_iter().chain(given.clone()).chain(self.env);
+        let mut all = Vec::from_iter(entries.filter_map(|it| inherit(it, callers)));
+        for grant in secrets {
+            all.push(secret(&grant.name, &given, callers).context("--secret")?);
+        }
+        Ok(all)
     }
-    Ok(all
-        .into_iter()
-        .chain(entries)
-        .filter_map(|it| inherit(it, callers))
-        .collect())
+}
+
+type Parser = fn(&[u8]) -> Result<Vec<OsString>>;
+
+fn read_all(option: &str, files: &[PathBuf], parse: Parser) -> Result<Vec<OsString>> {
+    let mut all = Vec::new();
+    for path in files {
+        let file = fd::open_input(path, fd::Links::Systems);
+        let entries = file.and_then(|it| parse(&input::read_bytes(it, 4 * MIB)?));
+        all.extend(entries.with_context(|| format!("{option} {}", path.display()))?);
+    }
+    Ok(all)
 }
 
 /// The name and the value of `NAME=VALUE`.
@@ -49,17 +73,15 @@ fn inherit(entry: OsString, callers: &[OsString]) -> Option<OsString> {
         return Some(entry);
     }
     let Some(value) = find(&entry, callers) else {
-        log::warn(format_args!(
-            "the variable {entry:?} is not set, and so is not passed on"
-        ));
+        let warning = format!("the variable {entry:?} is not set, and so is not passed on");
+        log::warn(warning);
         return None;
     };
     Some([entry, value].join("=".as_ref()))
 }
 
 /// The variables in a file that has a NUL after each `NAME=VALUE`, as `env -0` writes it.
-pub fn read_terminated(path: &Path) -> Result<Vec<OsString>> {
-    let bytes = input::read_bytes(fd::open_input(path, fd::Links::Systems)?, 4 * MIB)?;
+fn parse_terminated(bytes: &[u8]) -> Result<Vec<OsString>> {
     let read = |(number, entry): (usize, &[u8])| {
         let has_name = entry.iter().position(|&byte| byte == b'=') > Some(0);
         let entry = entry.strip_suffix(b"\0").filter(|_| has_name);
@@ -67,14 +89,12 @@ pub fn read_terminated(path: &Path) -> Result<Vec<OsString>> {
             .map(|it| OsStr::from_bytes(it).into())
             .with_context(|| format!("entry {number} is not NAME=VALUE with a NUL after it"))
     };
-    (1..)
-        .zip(bytes.split_inclusive(|&byte| byte == 0))
-        .map(read)
-        .collect()
+    let entries = bytes.split_inclusive(|&byte| byte == 0);
+    (1..).zip(entries).map(read).collect()
 }
 
 /// A secret as `NAME=VALUE`: the last of that name in `given`, or else the caller's variable.
-pub fn secret(name: &str, given: &[OsString], callers: &[OsString]) -> Result<OsString> {
+fn secret(name: &str, given: &[OsString], callers: &[OsString]) -> Result<OsString> {
     let value = find(name.as_ref(), given).or_else(|| find(name.as_ref(), callers));
     let Some(value) = value.filter(|it| !it.is_empty()) else {
         // As in `--secret $API_KEY@...`, where the shell has put the value in the place of the name.
@@ -92,9 +112,8 @@ pub fn secret(name: &str, given: &[OsString], callers: &[OsString]) -> Result<Os
 }
 
 /// A value is taken as it stands, with its quotes and spaces.
-fn read(path: &Path) -> Result<Vec<OsString>> {
-    let bytes = input::read_bytes(fd::open_input(path, fd::Links::Systems)?, 4 * MIB)?;
-    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+fn parse_lines(bytes: &[u8]) -> Result<Vec<OsString>> {
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let mut entries = Vec::new();
     for (number, line) in (1..).zip(bytes.split(|&byte| byte == b'\n')) {
         let line = line.strip_suffix(b"\r").unwrap_or(line).trim_ascii_start();
@@ -103,14 +122,13 @@ fn read(path: &Path) -> Result<Vec<OsString>> {
         }
         // The line may be a secret, so an error gives only its number.
         let name = line.split(|&byte| byte == b'=').next().unwrap_or_default();
+        let has_nul = line.contains(&0);
         ensure!(
-            !line.contains(&0),
+            !has_nul,
             "line {number} has a NUL byte. Is the file UTF-16?"
         );
-        ensure!(
-            !name.is_empty() && !name.iter().any(u8::is_ascii_whitespace),
-            "line {number} is not NAME or NAME=VALUE"
-        );
+        let is_name = !name.is_empty() && !name.iter().any(u8::is_ascii_whitespace);
+        ensure!(is_name, "line {number} is not NAME or NAME=VALUE");
         entries.push(OsStr::from_bytes(line).into());
     }
     Ok(entries)

@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use nix::unistd::{Pid, getpid};
 
+use crate::environment::Variables;
 use crate::pool::{self, Pool};
-use crate::{Base, Description, Invocation, Options, Port, Report, Volume, environment};
+use crate::{Base, Description, Invocation, Options, Port, Report, USUAL_IDLE_TIMEOUT, Volume};
 use base::error::{Context, Result, ensure};
 use base::{fd, units};
 use bundle::{ContainerPath, Spec};
-use egress::Rule;
-use egress::secret::{self, Grant};
+use egress::{Rule, secret};
 use files::image;
 use policy::Policy;
 use runtime::container::Runtime;
@@ -25,6 +25,8 @@ const FIXED: [&str; 6] = ["rootfs", "image", "volume", "memory", "pids", "cpus"]
 
 /// Adds a command's own selection to the global options.
 pub type Globals<'a> = &'a (dyn Fn(&Selection) -> Result<Runtime> + Sync);
+
+type Resolved = (Runtime, Policy, Options);
 
 /// Asks for a tier. Given more than once, before or after the command, the strictest holds.
 #[derive(clap::Args, Default)]
@@ -42,8 +44,6 @@ pub struct Selection {
 }
 
 #[derive(clap::Args)]
-#[group(id = "request")]
-#[command(about = None, long_about = None)]
 struct SandboxFlags {
     #[command(flatten)]
     selection: Selection,
@@ -81,60 +81,29 @@ struct SandboxFlags {
     cpus: Option<f64>,
 }
 
-#[derive(clap::Args)]
-#[group(id = "variables")]
-#[command(about = None, long_about = None)]
-struct Variables {
-    /// Set an environment variable. With no value, pass the caller's on
-    #[arg(short, long, value_name = "NAME[=VALUE]")]
-    env: Vec<OsString>,
-    /// Set the variables that this file has, one on each line
-    #[arg(long, value_name = "FILE")]
-    env_file: Vec<PathBuf>,
-    /// Set the variables that this file has, each with a NUL after it. --secret looks for its value here first
-    #[arg(long, value_name = "FILE")]
-    env0: Vec<PathBuf>,
-}
-
-impl Variables {
-    /// Each as `NAME=VALUE`, with the values of `secrets` last.
-    fn gather(self, secrets: &[Grant], callers: &[OsString]) -> Result<Vec<OsString>> {
-        let mut given = Vec::new();
-        for path in &self.env0 {
-            let read = environment::read_terminated(path);
-            given.extend(read.with_context(|| format!("--env0 {}", path.display()))?);
-        }
-        let mut all =
-            environment::gather(&self.env_file, [given.clone(), self.env].concat(), callers)?;
-        for grant in secrets {
-            all.push(environment::secret(&grant.name, &given, callers).context("--secret")?);
-        }
-        Ok(all)
-    }
-}
-
 impl SandboxFlags {
-    fn resolve(self, callers: &[OsString]) -> Result<Options> {
+    /// `name` is that of the sandbox or the pool.
+    fn resolve(self, globals: Globals, name: &str, callers: &[OsString]) -> Result<Resolved> {
+        let runtime = globals(&self.selection)?;
+        let policy = runtime.policy_for(name, &Spec::default())?;
         let base = match (self.image, self.rootfs) {
             // A pool is refilled from another working folder.
-            (Some(path), _) if image::is_path(&path) => Base::Image(
-                std::path::absolute(&path)?
-                    .to_str()
-                    .context("--image: its path is not UTF-8")?
-                    .into(),
-            ),
+            (Some(path), _) if image::is_path(&path) => {
+                let path = std::path::absolute(&path)?;
+                let text = path.to_str().context("--image: its path is not UTF-8")?;
+                Base::Image(text.into())
+            }
             (Some(name), _) => Base::Image(name),
-            (_, Some(root)) => Base::Folder(
-                fd::real_path(&root, fd::Links::Systems)
-                    .with_context(|| format!("--rootfs {}", root.display()))?,
-            ),
+            (_, Some(root)) => {
+                let real = fd::real_path(&root, fd::Links::Systems);
+                Base::Folder(real.with_context(|| format!("--rootfs {}", root.display()))?)
+            }
             _ => Base::HostPrograms,
         };
         let secrets = secret::list(self.secret.iter().map(String::as_str)).context("--secret")?;
-        let env = self.variables.gather(&secrets, callers)?;
-        Ok(Options {
+        let options = Options {
             base,
-            env,
+            env: self.variables.gather(&secrets, callers)?,
             secrets,
             volumes: self.volume,
             workspace: self.workspace,
@@ -144,13 +113,12 @@ impl SandboxFlags {
             cpus: self.cpus,
             allow: allowed(&self.allow).context("--allow")?,
             ..Options::default()
-        })
+        };
+        Ok((runtime, policy, options))
     }
 }
 
 #[derive(clap::Args)]
-#[group(id = "time")]
-#[command(about = None, long_about = None)]
 pub struct TimeLimit {
     /// Kill all that the command started after this long, such as 90s
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
@@ -172,7 +140,6 @@ impl TimeLimit {
 }
 
 #[derive(clap::Args)]
-#[command(about = None, long_about = None)]
 pub struct Do {
     #[command(flatten)]
     options: SandboxFlags,
@@ -191,21 +158,6 @@ impl Do {
         }
     }
 
-    fn resolve(
-        self,
-        globals: Globals,
-        id: &str,
-        callers: &[OsString],
-    ) -> Result<(Runtime, Policy, Options)> {
-        let runtime = globals(&self.options.selection)?;
-        let policy = runtime.policy_for(id, &Spec::default())?;
-        let options = Options {
-            is_throwaway: true,
-            ..self.options.resolve(callers)?
-        };
-        Ok((runtime, policy, options))
-    }
-
     /// Runs the command with no supervisor. This process must have one thread, and no pool may be named.
     pub fn run_once(
         self,
@@ -214,17 +166,18 @@ impl Do {
         callers: &[OsString],
         invocation: Invocation,
     ) -> Result<Report> {
-        let (runtime, policy, options) = self.resolve(globals, id, callers)?;
+        let (runtime, policy, mut options) = self.options.resolve(globals, id, callers)?;
+        options.is_throwaway = true;
         crate::run_once(&runtime, &policy, &options, id, invocation)
     }
 
     /// Makes or claims the sandbox, which ends with this process at the latest.
-    pub fn make(mut self, globals: Globals, id: &str, callers: &[OsString]) -> Result<()> {
-        let from_pool = self.from_pool.take();
-        let (runtime, policy, options) = self.resolve(globals, id, callers)?;
+    pub fn make(self, globals: Globals, id: &str, callers: &[OsString]) -> Result<()> {
+        let (runtime, policy, mut options) = self.options.resolve(globals, id, callers)?;
+        options.is_throwaway = true;
         let mut description = Description::new(id);
         description.tie_to(getpid())?;
-        match from_pool {
+        match self.from_pool {
             Some(pool) => pool::claim(&runtime, &policy, &pool, &options, description),
             None => crate::create(&runtime, &options, description),
         }
@@ -233,7 +186,6 @@ impl Do {
 
 #[derive(clap::Args)]
 #[group(id = "command-flags")]
-#[command(about = None, long_about = None)]
 pub struct Exec {
     #[command(flatten)]
     variables: Variables,
@@ -256,7 +208,6 @@ impl Exec {
 
 /// What `pool fill` takes too.
 #[derive(clap::Args)]
-#[group(id = "lasting")]
 #[command(about = None, long_about = None)]
 struct Lasting {
     /// The size of its root filesystem [default: 10GiB]
@@ -289,13 +240,9 @@ pub struct Create {
 impl Create {
     /// Returns the new sandbox's name. `parent` is the process that `--die-with-parent` means.
     pub fn run(self, globals: Globals, callers: &[OsString], parent: Pid) -> Result<String> {
-        let runtime = globals(&self.options.selection)?;
         let name = self.name.map_or_else(|| crate::new_name("sandbox-"), Ok)?;
-        let policy = runtime.policy_for(&name, &Spec::default())?;
-        let options = Options {
-            disk: self.lasting.disk,
-            ..self.options.resolve(callers)?
-        };
+        let (runtime, policy, mut options) = self.options.resolve(globals, &name, callers)?;
+        options.disk = self.lasting.disk;
         let mut description = Description {
             ports: self.publish,
             idle_timeout: self.lasting.idle_timeout,
@@ -307,9 +254,7 @@ impl Create {
         match self.from_pool {
             Some(pool) => pool::claim(&runtime, &policy, &pool, &options, description)?,
             None => {
-                description
-                    .idle_timeout
-                    .get_or_insert(crate::USUAL_IDLE_TIMEOUT);
+                description.idle_timeout.get_or_insert(USUAL_IDLE_TIMEOUT);
                 crate::create(&runtime, &options, description)?
             }
         }
@@ -331,38 +276,29 @@ pub struct Fill {
 
 impl Fill {
     pub fn run(self, globals: Globals, callers: &[OsString]) -> Result<()> {
-        let runtime = globals(&self.options.selection)?;
+        let (runtime, policy, mut options) = self.options.resolve(globals, &self.pool, callers)?;
+        options.disk = self.lasting.disk;
         let pool = Pool {
             name: self.pool,
             size: self.size,
             handler: runtime.handler.clone(),
-            options: Options {
-                disk: self.lasting.disk,
-                ..self.options.resolve(callers)?
-            },
+            options,
             idle_timeout: self.lasting.idle_timeout,
         };
-        pool.fill(&runtime, &runtime.policy_for(&pool.name, &Spec::default())?)
+        pool.fill(&runtime, &policy)
     }
 }
 
 fn port(text: &str) -> Result<Port> {
     let number = |text: &str| {
-        text.parse()
-            .ok()
-            .filter(|&it| it > 0)
-            .with_context(|| format!("{text:?} is not a port from 1 to 65535"))
+        let number = text.parse().ok().filter(|&it| it > 0);
+        number.with_context(|| format!("{text:?} is not a port from 1 to 65535"))
     };
-    match text.split_once(':') {
-        Some((host, sandbox)) => Ok(Port {
-            host: number(host)?,
-            sandbox: number(sandbox)?,
-        }),
-        None => Ok(Port {
-            host: 0,
-            sandbox: number(text)?,
-        }),
-    }
+    let (host, sandbox) = match text.split_once(':') {
+        Some((host, sandbox)) => (number(host)?, number(sandbox)?),
+        None => (0, number(text)?),
+    };
+    Ok(Port { host, sandbox })
 }
 
 fn folder(text: &str) -> Result<ContainerPath> {

@@ -64,9 +64,8 @@ impl Skeleton {
             skeleton.share(path)?;
         }
         for place in volumes.iter().map(|it| &it.destination) {
-            skeleton
-                .make_room(Path::new(place.as_str()))
-                .with_context(|| format!("make room for the volume at {place}"))?;
+            let made = skeleton.make_room(Path::new(place.as_str()));
+            made.with_context(|| format!("make room for the volume at {place}"))?;
         }
         Ok(skeleton)
     }
@@ -131,9 +130,8 @@ impl Skeleton {
             }
             supplied::write(&root.join("etc"))?;
             symlink("../run", root.join("var/run"))?;
-            self.links
-                .iter()
-                .try_for_each(|(name, target)| symlink(target, inside(name)))
+            let mut links = self.links.iter();
+            links.try_for_each(|(name, target)| symlink(target, inside(name)))
         };
         build().with_context(|| format!("make the sandbox's root {}", root.display()))
     }

@@ -36,30 +36,28 @@ impl FromStr for Volume {
             ["ro"] => true,
             _ => bail!("{FORM}"),
         };
-        ensure!(
-            destination.starts_with('/'),
-            "the destination {destination:?} is not an absolute path"
-        );
-        Ok(Self {
-            nolock,
-            ..Self::new(source, destination, read_only)?
-        })
+        if !destination.starts_with('/') {
+            bail!("the destination {destination:?} is not an absolute path");
+        }
+        let volume = Self::new(source, destination, read_only)?;
+        Ok(Self { nolock, ..volume })
     }
 }
 
 impl Volume {
     /// `--workspace DIR[:ro]`.
     pub fn workspace(text: &str) -> Result<Self> {
-        let (folder, mode) = text
-            .rsplit_once(':')
-            .filter(|(_, mode)| ["ro", "rw"].contains(mode))
-            .unwrap_or((text, "rw"));
+        let (folder, read_only) = match text.strip_suffix(":ro") {
+            Some(folder) => (folder, true),
+            None => (text.strip_suffix(":rw").unwrap_or(text), false),
+        };
         ensure!(
             !folder.contains(":/") || Path::new(folder).exists(),
             "a workspace is always at {WORKING_FOLDER}, so give only its folder"
         );
-        let volume = Self::new(folder, WORKING_FOLDER, mode == "ro")?;
-        let (found, caller) = (std::fs::metadata(&volume.source)?, nix::unistd::geteuid());
+        let volume = Self::new(folder, WORKING_FOLDER, read_only)?;
+        let found = std::fs::metadata(&volume.source)?;
+        let caller = rustix::process::geteuid();
         ensure!(found.is_dir(), "{folder:?} is not a folder");
         ensure!(
             volume.read_only || caller.is_root() || found.uid() == caller.as_raw(),
@@ -72,11 +70,9 @@ impl Volume {
     pub fn new(source: &str, destination: &str, read_only: bool) -> Result<Self> {
         let real = fd::real_path(source.as_ref(), fd::Links::Systems)
             .with_context(|| format!("find {source:?}"))?;
-        let source = real.to_str();
+        let source = real.to_str().context(format!("{real:?} is not UTF-8"))?;
         Ok(Self {
-            source: source
-                .with_context(|| format!("{real:?} is not UTF-8"))?
-                .into(),
+            source: source.into(),
             destination: ContainerPath::new(destination),
             read_only,
             nolock: false,
