@@ -28,9 +28,9 @@ pub type Globals<'a> = &'a (dyn Fn(&Selection) -> Result<Runtime> + Sync);
 
 type Resolved = (Runtime, Policy, Options);
 
-/// Asks for a tier. Given more than once, before or after the command, the strictest holds.
+// Asks for a tier. Given more than once, before or after the command, the strictest holds.
+// With a doc comment on a flattened struct, clap would replace the description of each command that has it.
 #[derive(clap::Args, Default)]
-#[command(about = None, long_about = None)]
 pub struct Selection {
     /// The least tier to run in: trusted, standard or untrusted
     #[arg(long, value_name = "TIER")]
@@ -206,9 +206,8 @@ impl Exec {
     }
 }
 
-/// What `pool fill` takes too.
+// What `pool fill` takes too.
 #[derive(clap::Args)]
-#[command(about = None, long_about = None)]
 struct Lasting {
     /// The size of its root filesystem [default: 10GiB]
     #[arg(long, value_name = "SIZE", value_parser = units::disk)]
