@@ -180,7 +180,7 @@ endif
 # earlier build of this tree for its own.
 cargo-install:
 	scripts/setup build
-	cargo clean --profile dev --package stockade
+	cargo clean --profile dev --package stockade $(patsubst src/%/Cargo.toml,--package stockade-%,$(wildcard src/*/Cargo.toml))
 	AWS_LC_SYS_NO_JITTER_ENTROPY=1 cargo install --debug --locked --force --target-dir target --root target/cargo-install \
 	  --git "file://$(CURDIR)" stockade
 

@@ -33,7 +33,7 @@ pub const DIED: &str = "the sandbox has ended";
 pub const LIFETIME: &str = "the sandbox has reached the policy's max_lifetime";
 
 /// More than a gateway and a guest take to end.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TO_END: Duration = Duration::from_secs(60);
 
 /// What a command says to a supervisor. A running sandbox keeps its supervisor through an upgrade, so a message
 /// may only gain fields that have a default.
@@ -149,7 +149,7 @@ impl Home {
     /// Connects to its supervisor, and makes the first call.
     pub(crate) fn call(&self, call: &Call) -> Result<Channel> {
         let supervisor = Channel::connect(&self.folder.path().join(SOCKET))?;
-        let supervisor = supervisor.bounded(usize::MAX, crate::command::PATIENCE)?;
+        let supervisor = supervisor.bounded(usize::MAX, crate::PATIENCE)?;
         supervisor.send(call).map(|()| supervisor)
     }
 
@@ -161,7 +161,7 @@ impl Home {
             if called.is_err() {
                 supervisor.signal(libc::SIGTERM)?;
             }
-            if !supervisor.exits_within(PATIENCE)? {
+            if !supervisor.exits_within(TO_END)? {
                 supervisor.signal(libc::SIGKILL)?;
             }
         }

@@ -59,6 +59,9 @@ const HOSTNAME: &str = "sandbox";
 /// On the tmpfs at `/dev`, so that no root filesystem needs a place for it.
 pub const INIT: &str = "/dev/init";
 
+/// For one reply, or for a new container after the last has ended.
+const PATIENCE: Duration = Duration::from_secs(180);
+
 pub const USUAL_IDLE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 /// What a sandbox is made from.

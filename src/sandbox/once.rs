@@ -65,7 +65,7 @@ pub fn run_once_with(
         let (ours, theirs) = Channel::pair()?;
         attach.streams = caller.shield_streams()?;
         attach.extra = Some(theirs.into());
-        Some(Session::new(ours, command::PATIENCE)?)
+        Some(Session::new(ours, crate::PATIENCE)?)
     };
     let mode = if direct.is_some() { DIRECT } else { ONE };
     let mut launched = prepared.launch(Kind::OneCommand, mode, attach, adjust)?;

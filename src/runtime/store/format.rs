@@ -22,6 +22,25 @@ use sys::seccomp::Instruction;
 
 pub const VERSION: u32 = 1;
 
+/// What made a container. A sandbox of either kind dies with its maker, and nothing else touches its root.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    /// An engine, or whoever else called `create` or `run` with a bundle.
+    #[default]
+    Bundle,
+    /// `do` or `doctor`, for one command.
+    OneCommand,
+    /// A supervisor, which also keeps its time.
+    Supervised,
+}
+
+impl Kind {
+    pub fn is_sandbox(self) -> bool {
+        self != Self::Bundle
+    }
+}
+
 /// `state.json`.
 #[derive(Serialize, Deserialize)]
 pub(super) struct State<'a> {
@@ -47,7 +66,7 @@ pub(super) struct Options {
     pub no_new_keyring: bool,
     /// It dies with the command that made it.
     pub throw_away: bool,
-    pub kind: Option<super::Kind>,
+    pub kind: Option<Kind>,
 }
 
 mirror! {

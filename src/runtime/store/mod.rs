@@ -33,7 +33,8 @@ use std::path::{Path, PathBuf};
 
 pub use container::Container;
 pub use folder::Folder;
-pub use record::{Kind, Record, RunOptions};
+pub use format::Kind;
+pub use record::{Record, RunOptions};
 
 use base::error::{Cause, Context, Result, ensure, unless};
 

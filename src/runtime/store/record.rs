@@ -4,9 +4,9 @@ use std::borrow::Cow;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
-use super::format::{self, VERSION};
+use super::format::{self, Kind, VERSION};
 use base::error::{Context, Result, bail};
 use base::mirror::Mirror;
 use bundle::{Resources, Spec};
@@ -28,25 +28,6 @@ pub struct Record {
     pub options: RunOptions,
     /// `None` if the policy turned it off.
     pub audit_log: Option<PathBuf>,
-}
-
-/// What made a container. A sandbox of either kind dies with its maker, and nothing else touches its root.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Kind {
-    /// An engine, or whoever else called `create` or `run` with a bundle.
-    #[default]
-    Bundle,
-    /// `do` or `doctor`, for one command.
-    OneCommand,
-    /// A supervisor, which also keeps its time.
-    Supervised,
-}
-
-impl Kind {
-    pub fn is_sandbox(self) -> bool {
-        self != Self::Bundle
-    }
 }
 
 /// How a container is to be made, beyond its bundle.

@@ -15,7 +15,7 @@ pub use caller::Caller;
 pub use parent::Parent;
 pub(crate) use verdict::Heard;
 
-use crate::Report;
+use crate::{PATIENCE, Report};
 use base::attend::{Attended, LAST_CALL, Late, attend};
 use base::error::Result;
 use base::process::{Channel, Ending, How, Running, null};
@@ -25,8 +25,6 @@ use runtime::backend::protocol::{Actor, Reply, Request, Run, Session};
 use runtime::container::{self, Denials, JobControl, NOT_FORWARDED};
 use runtime::store::Container;
 
-/// For one reply, or for a new container after the last has ended.
-pub const PATIENCE: Duration = Duration::from_secs(180);
 /// For the init to start a command.
 const START_PATIENCE: Duration = Duration::from_secs(60);
 
