@@ -18,12 +18,20 @@ use runtime::store::{Kind, RunOptions};
 /// In the container's state folder: a root that has no files of its own.
 const ROOT: &str = "rootfs";
 
+/// What a sandbox is to be.
+#[derive(Clone, Copy)]
+pub struct Recipe<'a> {
+    pub runtime: &'a Runtime,
+    pub policy: &'a Policy,
+    pub options: &'a Options,
+    pub id: &'a str,
+    /// May change the bundle before the policy sees it.
+    pub adjust: Option<&'a dyn Fn(&mut Spec)>,
+}
+
 /// A sandbox that is ready to be started, any number of times.
 pub struct Prepared<'a> {
-    runtime: &'a Runtime,
-    policy: &'a Policy,
-    options: &'a Options,
-    id: &'a str,
+    recipe: Recipe<'a>,
     pub layout: Layout,
     /// With the same one, a container that is made again has the same placeholders.
     pub seed: Option<Seed>,
@@ -57,53 +65,42 @@ impl Options {
 
 impl<'a> Prepared<'a> {
     /// With a `home`, a root of its own is mounted there, in a mount namespace that this process makes for itself.
-    pub fn new(
-        runtime: &'a Runtime,
-        policy: &'a Policy,
-        options: &'a Options,
-        id: &'a str,
-        home: Option<&Home>,
-        image: Option<&Image>,
-    ) -> Result<Self> {
-        let forecast = Forecast::of(&runtime.handler, policy, !nix::unistd::geteuid().is_root());
-        let layout = match home.filter(|_| options.has_own_root()) {
-            Some(home) => {
-                // The caller's umask is not for the root's folders, but `do` goes on to write the caller's files.
-                let (place, umask) = (home.mounts()?, rustix::process::umask(0o022.into()));
-                let layout = Layout::own(options, forecast, image, &place);
-                rustix::process::umask(umask);
-                layout?
-            }
-            None => Layout::plain(options, forecast, runtime.store.real_path(id)?.join(ROOT))?,
+    pub fn new(recipe: Recipe<'a>, home: Option<&Home>, image: Option<&Image>) -> Result<Self> {
+        let (runtime, options) = (recipe.runtime, recipe.options);
+        let is_rootless = !rustix::process::geteuid().is_root();
+        let forecast = Forecast::of(&runtime.handler, recipe.policy, is_rootless);
+        let layout = if let Some(home) = home.filter(|_| options.has_own_root()) {
+            let place = home.mounts()?;
+            // The caller's umask is not for the root's folders, but `do` goes on to write the caller's files.
+            let umask = rustix::process::umask(0o022.into());
+            let layout = Layout::own(options, forecast, image, &place);
+            rustix::process::umask(umask);
+            layout?
+        } else {
+            let root = runtime.store.real_path(recipe.id)?.join(ROOT);
+            Layout::plain(options, forecast, root)?
         };
         Ok(Self {
-            runtime,
-            policy,
-            options,
-            id,
+            recipe,
             layout,
             seed: None,
         })
     }
 
-    /// `mode` is how its init gets sessions. `adjust` may change the bundle before the policy sees it.
-    pub fn launch(
-        &self,
-        kind: Kind,
-        mode: &str,
-        attach: Attach,
-        adjust: &dyn Fn(&mut Spec),
-    ) -> Result<Launched> {
-        let Self {
+    /// `mode` is how its init gets sessions.
+    pub fn launch(&self, kind: Kind, mode: &str, mut attach: Attach) -> Result<Launched> {
+        let Recipe {
             runtime,
             policy,
             options,
             id,
-            ..
-        } = *self;
+            adjust,
+        } = self.recipe;
         let layout = &self.layout;
         let mut spec = options.spec(layout, mode)?;
-        adjust(&mut spec);
+        adjust.inspect(|adjust| adjust(&mut spec));
+        let path = runtime.store.real_path(id)?;
+        attach.detach = true;
         let unbuilt = layout.skeleton.as_ref().filter(|_| layout.disk.is_none());
         let folder = match &options.base {
             Base::Folder(root) => Some(root.clone()),
@@ -116,10 +113,7 @@ impl<'a> Prepared<'a> {
             runtime,
             policy,
             id,
-            bundle: Bundle {
-                spec,
-                path: runtime.store.real_path(id)?,
-            },
+            bundle: Bundle { spec, path },
             options: RunOptions {
                 kind,
                 builds_root: unbuilt.is_some(),
@@ -135,18 +129,15 @@ impl<'a> Prepared<'a> {
                 beneath: folder,
                 ..RunOptions::default()
             },
-            attach: Attach {
-                detach: true,
-                ..attach
-            },
+            attach,
             add_files: &|folder: &Path| unbuilt.map_or(Ok(()), |it| it.build(&folder.join(ROOT))),
         })
     }
 
     /// Fills in what is known only once it runs.
     pub fn describe(&self, launched: &Launched, description: &mut Description) -> Result<()> {
-        let mut stored = self.options.clone();
-        let (texts, others) = self.options.variables();
+        let mut stored = self.recipe.options.clone();
+        let (texts, others) = self.recipe.options.variables();
         [_, stored.env] =
             container::conceal(&launched.container, Vec::new(), [texts, others].concat())?;
         description.env = stored.variables().1;

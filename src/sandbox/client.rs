@@ -1,16 +1,13 @@
 //! A lasting sandbox, as a command that uses it holds it.
 
 use std::ffi::OsString;
-use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use crate::command::{self, Parent};
-use crate::format::SANDBOX_VERSION;
+use crate::command::{self, Parent, Streams};
 use crate::home::{self, Call, Notice};
 use crate::{Caller, Description, Home, Invocation, Report, disk};
-use base::error::{Context, Result, bail, ensure};
+use base::error::{Context, Result, bail};
 use base::process::{Channel, Running};
-use bundle::User;
 use linux::host;
 use runtime::backend::protocol::{Account, Actor, Reply, Request, Session};
 use runtime::container::{self, Status};
@@ -39,18 +36,9 @@ impl Sandbox {
         if let Some((pool, _)) = &description.pool {
             bail!("{name} waits in the pool {pool}. Claim it with --from-pool");
         }
-        let is_ours = description.version == SANDBOX_VERSION;
-        ensure!(
-            is_ours,
-            "an earlier release made {name}, and its supervisor is gone"
-        );
         let (supervisor, container, init) = loop {
             let supervisor = home.call(&Call::Use).map_err(|_| missing())?;
-            let hear = || {
-                supervisor
-                    .receive()
-                    .with_context(|| format!("wait for the sandbox {name}"))
-            };
+            let hear = || supervisor.receive().context("wait for the sandbox");
             if let Notice::Ended(_) = hear()?.ok_or_else(missing)? {
                 continue;
             }
@@ -62,14 +50,13 @@ impl Sandbox {
                 _ => drop(hear()?),
             }
         };
-        let acting = None;
         let mut sandbox = Self {
             home,
             description,
             supervisor,
             container,
             init,
-            acting,
+            acting: None,
         };
         sandbox.acting = user.map(|it| sandbox.look_up(it)).transpose()?;
         Ok(sandbox)
@@ -80,33 +67,15 @@ impl Sandbox {
         let Reply::User(account, home) = self.hear(&asked).context("--user")? else {
             bail!("the sandbox named no user")
         };
-        let account = self.admit(account)?;
+        let account = container::admit(&self.container, account)?;
         let home = home.filter(|_| account.uid != self.description.user.0);
         Ok((account, home.map(|it| format!("HOME={it}").into())))
     }
 
-    /// Has the policy judge and record a process of this user's, and returns who it is to be.
-    fn admit(&self, Account { uid, gid, groups }: Account) -> Result<Account> {
-        let asked = User {
-            uid,
-            gid,
-            additional_gids: groups,
-            ..User::default()
-        };
-        let User {
-            uid,
-            gid,
-            additional_gids: groups,
-            ..
-        } = container::admit(&self.container, asked)?;
-        Ok(Account { uid, gid, groups })
-    }
-
     fn account(&self) -> Account {
         let ((uid, gid), groups) = (self.description.user, self.description.groups.clone());
-        self.acting
-            .clone()
-            .map_or(Account { uid, gid, groups }, |(account, _)| account)
+        let acting = self.acting.clone();
+        acting.map_or(Account { uid, gid, groups }, |(account, _)| account)
     }
 
     pub(crate) fn actor(&self) -> Actor {
@@ -124,16 +93,13 @@ impl Sandbox {
     pub fn exec(&self, invocation: Invocation, mut caller: Caller) -> Result<Report> {
         let (mut actor, is_alone) = (self.actor(), invocation.is_alone);
         if let Some(folder) = &invocation.workdir {
-            actor.cwd = Some(
-                Path::new(&actor.cwd.unwrap_or_default())
-                    .join(folder)
-                    .into(),
-            );
+            let own = actor.cwd.unwrap_or_default();
+            actor.cwd = Some(Path::new(&own).join(folder).into());
         }
         let mut env = self.description.env.clone();
         match &self.acting {
             Some((_, home)) => env.extend(home.clone()),
-            None => actor.user = Some(self.admit(self.account())?),
+            None => actor.user = Some(container::admit(&self.container, self.account())?),
         }
         let mut report = command::run(self.parent(), invocation, actor, env, None, &mut caller)?;
         let ending = &mut report.ending;
@@ -153,11 +119,7 @@ impl Sandbox {
     }
 
     /// Opens a session. A stream that is not given is empty, or goes nowhere.
-    pub(crate) fn begin(
-        &self,
-        request: &Request,
-        streams: [Option<OwnedFd>; 3],
-    ) -> Result<Session> {
+    pub(crate) fn begin(&self, request: &Request, streams: Streams) -> Result<Session> {
         let session = command::open_session(&self.container, streams)?;
         session.send(request).map(|()| session)
     }

@@ -166,9 +166,16 @@ impl Do {
         callers: &[OsString],
         invocation: Invocation,
     ) -> Result<Report> {
-        let (runtime, policy, mut options) = self.options.resolve(globals, id, callers)?;
+        let (runtime, policy, options) = &mut self.options.resolve(globals, id, callers)?;
         options.is_throwaway = true;
-        crate::run_once(&runtime, &policy, &options, id, invocation)
+        let recipe = crate::Recipe {
+            runtime,
+            policy,
+            options,
+            id,
+            adjust: None,
+        };
+        crate::run_once(recipe, invocation)
     }
 
     /// Makes or claims the sandbox, which ends with this process at the latest.

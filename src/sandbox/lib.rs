@@ -39,11 +39,12 @@ use std::time::{Duration, SystemTime};
 
 use nix::unistd::Pid;
 
+pub use boot::Recipe;
 pub use client::Sandbox;
 pub use command::{Caller, Invocation};
 pub use format::{Base, Description, Port};
 pub use home::{Home, Summary, list};
-pub use once::{run_once, run_once_with};
+pub use once::run_once;
 pub use report::Report;
 pub use supervisor::{SupervisorJob, create};
 pub use volume::Volume;

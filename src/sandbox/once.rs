@@ -4,55 +4,27 @@ use std::time::Duration;
 
 use crate::boot::Prepared;
 use crate::command::{self, Parent};
-use crate::{Caller, Home, Invocation, Options, Report, home};
+use crate::{Caller, Home, Invocation, Recipe, Report, home};
 use base::error::Result;
 use base::process::{Channel, null};
-use bundle::Spec;
-use policy::Policy;
 use runtime::backend::protocol::init::{DIRECT, ONE};
 use runtime::backend::protocol::{Account, Actor, Session};
-use runtime::container::{Attach, Runtime};
+use runtime::container::Attach;
 use runtime::store::Kind;
 
 /// Longer than a monitor gives its guest to end.
 const SHUTDOWN: Duration = Duration::from_secs(15);
 
 /// Makes the sandbox, runs the command on this process's streams, and removes the sandbox.
-pub fn run_once(
-    runtime: &Runtime,
-    policy: &Policy,
-    options: &Options,
-    id: &str,
-    invocation: Invocation,
-) -> Result<Report> {
-    run_once_with(runtime, policy, options, id, invocation, &|_| ())
-}
-
-/// `adjust` may change the bundle before the policy sees it.
-pub fn run_once_with(
-    runtime: &Runtime,
-    policy: &Policy,
-    options: &Options,
-    id: &str,
-    mut invocation: Invocation,
-    adjust: &dyn Fn(&mut Spec),
-) -> Result<Report> {
-    home::sweep(&runtime.store);
+pub fn run_once(recipe: Recipe, mut invocation: Invocation) -> Result<Report> {
+    let (store, options) = (&recipe.runtime.store, recipe.options);
+    home::sweep(store);
     let image = options.obtain_image()?;
     // From here on no signal ends this process, so that it always cleans up.
     let mut caller = Caller::this_process(None)?;
-    let home = options
-        .has_own_root()
-        .then(|| Home::make(&runtime.store, id))
-        .transpose()?;
-    let prepared = Prepared::new(
-        runtime,
-        policy,
-        options,
-        id,
-        home.as_deref(),
-        image.as_ref(),
-    )?;
+    let make_home = || Home::make(store, recipe.id);
+    let home = options.has_own_root().then(make_home).transpose()?;
+    let prepared = Prepared::new(recipe, home.as_deref(), image.as_ref())?;
     let layout = &prepared.layout;
 
     // On the host's kernel the init can be given the session itself, and no relay is needed.
@@ -68,7 +40,7 @@ pub fn run_once_with(
         Some(Session::new(ours, crate::PATIENCE)?)
     };
     let mode = if direct.is_some() { DIRECT } else { ONE };
-    let mut launched = prepared.launch(Kind::OneCommand, mode, attach, adjust)?;
+    let mut launched = prepared.launch(Kind::OneCommand, mode, attach)?;
 
     let (uid, gid) = layout.commands;
     let groups = layout.groups.clone();

@@ -11,9 +11,10 @@ use rustix::process::WaitOptions;
 use serde::{Deserialize, Serialize};
 
 use crate::boot::Prepared;
+use crate::disk::Reserver;
 use crate::home::{self, Call, Made, Notice};
 use crate::publish::Published;
-use crate::{Description, Home, Options, format};
+use crate::{Description, Home, Options, Recipe, format};
 use base::error::{Context, Result};
 use base::mirror::Mirror;
 use base::process::{
@@ -33,6 +34,7 @@ const SECOND_LOOK: Duration = Duration::from_secs(60);
 const USER_PATIENCE: Duration = Duration::from_secs(10);
 
 const DELETED: &str = "the sandbox was deleted";
+const IDLE: &str = "the sandbox was idle for too long";
 const OUT_OF_MEMORY: &str =
     "the sandbox ran out of memory. Its processes are gone, and its files are kept";
 const UNRESPONSIVE: &str =
@@ -45,13 +47,12 @@ pub fn create(runtime: &Runtime, options: &Options, description: Description) ->
     home::sweep(&runtime.store);
     let image = options.obtain_image()?;
     let label = runtime.store.root().join(&description.id);
+    let describe = |it: &Image| (it.root.clone().into(), it.settings.clone());
     let job = SupervisorJob {
         runtime: runtime.clone(),
         policy: runtime.policy_source(),
         options: Mirror::of(options),
-        image: image
-            .as_ref()
-            .map(|it| (it.root.clone().into(), it.settings.clone())),
+        image: image.as_ref().map(describe),
         description,
     };
     let lock = image.as_ref().map(|it| it.lock.as_fd());
@@ -101,29 +102,27 @@ impl SupervisorJob {
         let home = &Home::make(&runtime.store, &description.id)?;
         let listener = socket::listen(home.folder.path(), home::SOCKET)?;
         let published = Published::listen(&mut description.ports)?;
-        let mut prepared = Prepared::new(
+        let recipe = Recipe {
             runtime,
             policy,
             options,
-            &home.id,
-            Some(home),
-            image.as_ref(),
-        )?;
+            id: &home.id,
+            adjust: None,
+        };
+        let mut prepared = Prepared::new(recipe, Some(home), image.as_ref())?;
         // What the sandbox has written down must still work after a restart.
         prepared.seed = Some(host::random()?);
         std::env::set_current_dir("/")?;
         let launched = launch(&prepared)?;
         prepared.describe(&launched, &mut description)?;
-        prepared
-            .layout
-            .reserver
-            .iter_mut()
-            .try_for_each(|it| it.await_ballast())?;
+        let mut reserver = prepared.layout.reserver.take();
+        reserver.iter_mut().try_for_each(Reserver::await_ballast)?;
         description.supervisor = Some(Mirror::of(&ProcessId::of(nix::unistd::getpid())?));
         let lifetime = launched.container.record.max_lifetime();
         let mut supervisor = Supervisor {
             home,
             prepared,
+            reserver,
             description,
             signals,
             listener,
@@ -149,12 +148,13 @@ fn launch(prepared: &Prepared) -> Result<Launched> {
         has_link: true,
         ..Attach::default()
     };
-    prepared.launch(Kind::Supervised, MANY, attach, &|_| ())
+    prepared.launch(Kind::Supervised, MANY, attach)
 }
 
 struct Supervisor<'a> {
     home: &'a Made,
     prepared: Prepared<'a>,
+    reserver: Option<Reserver>,
     description: Description,
     signals: Signals,
     listener: UnixListener,
@@ -174,6 +174,10 @@ struct Supervisor<'a> {
 
 /// Why a container has ended, and whether the sandbox gets a new one on the same files.
 type End = (Ending, bool);
+
+fn is_over(time: Option<Instant>) -> bool {
+    time.is_some_and(|it| it <= Instant::now())
+}
 
 fn for_good(how: How, reason: &str) -> Option<End> {
     Some((Ending::new(how, reason), false))
@@ -216,29 +220,17 @@ impl Supervisor<'_> {
         let is_in_use = !self.users.is_empty() || !self.published.is_idle();
         let idle_timeout = self.description.idle_timeout.filter(|_| !is_in_use);
         let idle_end = idle_timeout.and_then(|it| self.used.checked_add(it));
-        let reserver = self.prepared.layout.reserver.as_ref();
-        let times = [self.deadline, idle_end, reserver.and_then(|it| it.due)];
-        let time = times
-            .into_iter()
-            .flatten()
-            .map(poll::until)
-            .fold(SECOND_LOOK, Duration::min);
+        let disk_due = self.reserver.as_ref().and_then(|it| it.due);
+        let times = [self.deadline, idle_end, disk_due].into_iter().flatten();
+        let time = times.map(poll::until).fold(SECOND_LOOK, Duration::min);
 
         let init = launched.process.as_fd();
-        let own = [
-            init,
-            self.signals.as_fd(),
-            self.owner.as_ref().map_or(init, AsFd::as_fd),
-            self.listener.as_fd(),
-        ];
-        let watched = own.into_iter().chain(self.users.iter().map(AsFd::as_fd));
-        let ready = poll::ready(
-            watched.chain(self.published.descriptors()).map(poll::input),
-            Some(time),
-        )?;
-        let (users, ports) = ready[own.len()..].split_at(self.users.len());
+        let owner = self.owner.as_ref().map_or(init, AsFd::as_fd);
+        let mut watched = vec![init, self.signals.as_fd(), owner, self.listener.as_fd()];
+        watched.extend(self.users.iter().map(AsFd::as_fd));
+        watched.extend(self.published.descriptors());
+        let ready = poll::ready(watched.into_iter().map(poll::input), Some(time))?;
 
-        let is_over = |time: Option<Instant>| time.is_some_and(|it| it <= Instant::now());
         if is_over(self.deadline) {
             // If this fails, removing the container kills it.
             let _ = container::reclaim(&launched.container, &launched.process, None);
@@ -263,36 +255,36 @@ impl Supervisor<'_> {
             let _ = self.home.note_use();
         } else if let Some(timeout) = idle_timeout.filter(|_| is_over(idle_end)) {
             let timeout = humantime::format_duration(timeout);
-            container::note_reclaim(
-                &launched.container.record,
-                format!("--idle-timeout of {timeout} is over"),
-            );
-            return Ok(for_good(
-                How::Reclaimed,
-                "the sandbox was idle for too long",
-            ));
+            let reason = format!("--idle-timeout of {timeout} is over");
+            container::note_reclaim(&launched.container.record, reason);
+            return Ok(for_good(How::Reclaimed, IDLE));
         }
+        Ok(self.serve_users(ready[3], &ready[4..], launched))
+    }
+
+    /// `ready` is for the users, and then for the published ports.
+    fn serve_users(
+        &mut self,
+        has_new: bool,
+        ready: &[bool],
+        launched: &mut Launched,
+    ) -> Option<End> {
+        let (users, ports) = ready.split_at(self.users.len());
         self.published.serve(ports, &launched.container);
-        for index in (0..users.len()).rev().filter(|&it| users[it]) {
-            if let Some(end) = self.hear(index, launched) {
-                return Ok(Some(end));
-            }
-        }
-        match ready[3].then(|| self.listener.accept()) {
-            Some(Ok((user, _))) => self
-                .users
-                .extend(Channel::from(user).bounded(usize::MAX, USER_PATIENCE)),
+        let mut speakers = (0..users.len()).rev().filter(|&it| users[it]);
+        let end = speakers.find_map(|index| self.hear(index, launched));
+        let bound = |user| Channel::from(user).bounded(usize::MAX, USER_PATIENCE);
+        // A user who is still waiting gets the next container.
+        match (has_new && end.is_none()).then(|| self.listener.accept()) {
+            Some(Ok((user, _))) => self.users.extend(bound(user)),
             // It has no descriptor left, until a user leaves.
             Some(Err(_)) => std::thread::sleep(Duration::from_millis(10)),
             None => {}
         }
-        let reserver = self.prepared.layout.reserver.as_mut();
-        let is_used = !self.users.is_empty();
-        reserver
-            .filter(|it| is_over(it.due))
-            .into_iter()
-            .for_each(|it| it.look(is_used));
-        Ok(None)
+        if let Some(reserver) = self.reserver.as_mut().filter(|it| is_over(it.due)) {
+            reserver.look(!self.users.is_empty());
+        }
+        end
     }
 
     fn hear(&mut self, index: usize, launched: &mut Launched) -> Option<End> {
@@ -303,11 +295,7 @@ impl Supervisor<'_> {
             }
             Some(Call::Use) => {
                 self.has_been_used = true;
-                self.prepared
-                    .layout
-                    .reserver
-                    .iter_mut()
-                    .for_each(|it| it.look(true));
+                self.reserver.iter_mut().for_each(|it| it.look(true));
                 Ok(())
             }
             Some(Call::Describe(description)) => self

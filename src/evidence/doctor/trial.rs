@@ -17,7 +17,7 @@ use linux::host;
 use policy::abilities::HOST_PROCESSES;
 use policy::{BackendKind, Handler, Policy, RootUser, Rules, Tier};
 use runtime::container::Runtime;
-use sandbox::{Invocation, Options};
+use sandbox::{Invocation, Options, Recipe};
 
 /// Enough for an emulated machine on a busy node.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -201,9 +201,14 @@ fn start(runtime: &Runtime, policy: &Policy, rules: Option<&Rules>, filtered: bo
         timeout: Some(PATIENCE),
         ..Invocation::default()
     };
-    let id = &sandbox::new_id("doctor");
-    let adjust = &|spec: &mut Spec| ask_for_more(spec, rules);
-    let ending = sandbox::run_once_with(runtime, policy, &options, id, invocation, adjust)?.ending;
+    let recipe = Recipe {
+        runtime,
+        policy,
+        options: &options,
+        id: &sandbox::new_id("doctor"),
+        adjust: Some(&|spec| ask_for_more(spec, rules)),
+    };
+    let ending = sandbox::run_once(recipe, invocation)?.ending;
     match ending.how {
         How::Timeout => bail!("the canary did not finish in time"),
         How::Reclaimed => bail!("max_lifetime ended before the canary did"),

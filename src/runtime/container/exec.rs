@@ -6,6 +6,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use super::refusal::refuse;
 use super::{Attach, Status, status};
 use crate::audit::{Entry, Event};
+use crate::backend::protocol::Account;
 use crate::backend::{self, Exec};
 use crate::plan::ProcessPlan;
 use crate::store::{Container, Record};
@@ -110,13 +111,17 @@ pub fn conceal(
 }
 
 /// Confines and records a process that the container's own init is to start, and returns its user.
-pub fn admit(container: &Container, user: User) -> Result<User> {
+pub fn admit(container: &Container, account: Account) -> Result<Account> {
     let record = &container.record;
     let admit = || {
         super::guard::ensure_watched(container)?;
+        let mut user = User::default();
+        (user.uid, user.gid, user.additional_gids) = (account.uid, account.gid, account.groups);
         let confined = record.confined.command_of(user)?;
         audit(record, &confined)?;
-        Ok(confined.spec().process.clone().unwrap_or_default().user)
+        let user = confined.spec().process.clone().unwrap_or_default().user;
+        let (uid, gid, groups) = (user.uid, user.gid, user.additional_gids);
+        Ok(Account { uid, gid, groups })
     };
     admit().map_err(|error| refuse(record, error))
 }

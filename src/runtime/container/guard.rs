@@ -8,8 +8,10 @@
 //! A supervised sandbox needs none: its supervisor keeps the time, and the sandbox dies with that.
 
 use std::os::fd::AsFd;
-use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant};
+
+use nix::unistd::Pid;
+use rustix::net::{Shutdown, shutdown};
 
 use crate::audit::{Entry, Event};
 use crate::backend;
@@ -37,9 +39,7 @@ pub(super) fn start(container: &Container, values: &[Value]) -> Result<()> {
     let lifetime = container.record.max_lifetime();
     let started = match (container.record.options.kind, lifetime) {
         (_, None) if values.is_empty() => Ok(()),
-        (Kind::Supervised, _) => container
-            .folder
-            .set_process(RECLAIMER, nix::unistd::getpid()),
+        (Kind::Supervised, _) => container.folder.set_process(RECLAIMER, Pid::this()),
         _ => start_guards(container, lifetime.map(|it| Instant::now() + it), values),
     };
     let purpose = lifetime.map_or("keep the secrets for start", |_| "enforce max_lifetime");
@@ -56,20 +56,17 @@ fn start_guards(container: &Container, deadline: Option<Instant>, values: &[Valu
             record: record.clone(),
         };
         let kept = [Some(own.folder.as_fd()), Some(init.as_fd()), needed];
-        let child = helper.start(
-            Given::only(&Vec::from_iter(kept.into_iter().flatten())),
-            || {
-                let (done, Some(deadline)) = (first(), deadline) else {
-                    return Ok(());
-                };
-                // A container that can't be watched does not run unwatched.
-                match done.and_then(|()| outlives(&own, &init, deadline)) {
-                    Ok(false) => Ok(()),
-                    Ok(true) => reclaim(&own, &init, None),
-                    Err(error) => reclaim(&own, &init, Some(error)),
-                }
-            },
-        )?;
+        let kept = Vec::from_iter(kept.into_iter().flatten());
+        let child = helper.start(Given::only(&kept), || {
+            let (done, Some(deadline)) = (first(), deadline) else {
+                return Ok(());
+            };
+            // A container that can't be watched does not run unwatched.
+            match done.and_then(|()| outlives(&own, &init, deadline)) {
+                Ok(false) => Ok(()),
+                outlived => reclaim(&own, &init, outlived.err()),
+            }
+        })?;
         // An ordinary user may not, and a sandbox dies with its caller anyway.
         if deadline.is_some() && !record.options.kind.is_sandbox() && !record.cgroup.rootless {
             let lifted = record.cgroup.lift(child.pid());
@@ -84,17 +81,21 @@ fn start_guards(container: &Container, deadline: Option<Instant>, values: &[Valu
     };
     let listen = || socket::listen_privately(container.folder.path(), SECRETS);
     let listener = (!values.is_empty()).then(listen).transpose()?;
-    let hold = || {
-        listener
-            .iter()
-            .try_for_each(|it| hold(values, it, &init, deadline))
+    let hold = || -> Result<()> {
+        let Some(listener) = &listener else {
+            return Ok(());
+        };
+        let watched = [listener.as_fd(), init.as_fd()].map(poll::input);
+        if poll::ready(watched, deadline.map(poll::until))?[0] {
+            let start = Channel::from(listener.accept()?.0).bounded(0, PATIENCE)?;
+            // If they do not arrive, `start` fails.
+            let _ = start.send(&values);
+        }
+        // Otherwise a second `start` would wait for an answer.
+        Ok(shutdown(listener, Shutdown::Both)?)
     };
-    let senior = guard(
-        helpers::GUARD,
-        RECLAIMER,
-        listener.as_ref().map(AsFd::as_fd),
-        &hold,
-    )?;
+    let needed = listener.as_ref().map(AsFd::as_fd);
+    let senior = guard(helpers::GUARD, RECLAIMER, needed, &hold)?;
     let stand_in = Helper {
         title: Some(c"stockade-spare"),
         ..helpers::GUARD
@@ -103,26 +104,6 @@ fn start_guards(container: &Container, deadline: Option<Instant>, values: &[Valu
     deadline.map_or(Ok(()), |_| {
         guard(stand_in, STAND_IN, Some(senior.as_fd()), &outlive).map(drop)
     })
-}
-
-/// Returns once `start` has asked for the values, or can no longer.
-fn hold(
-    values: &[Value],
-    listener: &UnixListener,
-    init: &Running,
-    deadline: Option<Instant>,
-) -> Result<()> {
-    let watched = [listener.as_fd(), init.as_fd()].map(poll::input);
-    if poll::ready(watched, deadline.map(poll::until))?[0] {
-        let start = Channel::from(listener.accept()?.0).bounded(0, PATIENCE)?;
-        // If they do not arrive, `start` fails.
-        let _ = start.send(&values);
-    }
-    // Otherwise a second `start` would wait for an answer.
-    Ok(rustix::net::shutdown(
-        listener,
-        rustix::net::Shutdown::Both,
-    )?)
 }
 
 /// In the order of the container's secrets.
@@ -173,10 +154,8 @@ pub fn reclaim(container: &Container, init: &Running, fault: Option<Error>) -> R
     };
     // The stand-in may find what the first guard has struck still dying.
     let is_first = !container.folder.has(RECLAIMED);
-    container
-        .folder
-        .write(RECLAIMED, b"", 0o600)
-        .unwrap_or_else(log::warn);
+    let marked = container.folder.write(RECLAIMED, b"", 0o600);
+    marked.unwrap_or_else(log::warn);
     let killed = [
         backend::of(record).kill(container, libc::SIGKILL, true),
         record.cgroup.kill_all(libc::SIGKILL),

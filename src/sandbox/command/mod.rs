@@ -17,7 +17,7 @@ pub(crate) use verdict::Heard;
 
 use crate::{PATIENCE, Report};
 use base::attend::{Attended, LAST_CALL, Late, attend};
-use base::error::Result;
+use base::error::{Context, Result};
 use base::process::{Channel, Ending, How, Running, null};
 use base::pump::Pumps;
 use base::{log, poll};
@@ -47,13 +47,12 @@ pub struct Invocation {
 }
 
 /// A stream that is not given is empty, or goes nowhere.
-pub fn open_session(container: &Container, streams: [Option<OwnedFd>; 3]) -> Result<Session> {
+pub type Streams = [Option<OwnedFd>; 3];
+
+pub fn open_session(container: &Container, streams: Streams) -> Result<Session> {
     let [input, output, errors] = streams.map(|it| it.map_or_else(null, Ok));
-    Session::open(
-        container.folder.path(),
-        Some([input?, output?, errors?]),
-        PATIENCE,
-    )
+    let stdio = Some([input?, output?, errors?]);
+    Session::open(container.folder.path(), stdio, PATIENCE)
 }
 
 /// `env` goes before the invocation's own. Without a `session`, one is opened on the sandbox's link.
@@ -67,13 +66,8 @@ pub fn run(
 ) -> Result<Report> {
     let (container, started) = (parent.container(), Instant::now());
     let [args, own] = container::conceal(container, invocation.command, invocation.env)?;
-    env.extend(
-        caller
-            .terminal
-            .map(|_| "TERM=xterm".into())
-            .into_iter()
-            .chain(own),
-    );
+    env.extend(caller.terminal.map(|_| "TERM=xterm".into()));
+    env.extend(own);
     let request = Request::Run(Box::new(Run {
         actor,
         args,
@@ -84,21 +78,20 @@ pub fn run(
     }));
     let oom_kills = || container.record.cgroup.oom_kills();
     let kills_before = if invocation.is_alone { 0 } else { oom_kills() };
-    let denials = invocation
-        .counts_denials
-        .then(|| Denials::watch(container))
-        .flatten();
+    let watch = || Denials::watch(container);
+    let denials = invocation.counts_denials.then(watch).flatten();
     let mut job_control = JobControl::default();
     if caller.terminal.and(caller.signals.as_ref()).is_some() {
         job_control.take_terminal()?;
     }
     let is_direct = session.is_some();
     let session = session.map_or_else(|| open_session(container, caller.take_streams()?), Ok);
-    // If this fails, the sandbox has just ended, or has stopped listening.
-    let session = session
-        .and_then(|it| it.send(&request).map(|()| it))
-        .map_err(log::debug)
-        .ok();
+    let session = match session.and_then(|it| it.send(&request).map(|()| it)) {
+        Ok(session) => Some(session),
+        // The sandbox has just ended, which is the thing to report.
+        Err(_) if parent.has_ended()? => None,
+        Err(error) => return Err(error).context("reach the sandbox's init"),
+    };
     let mut command = Command {
         parent,
         session,
@@ -210,30 +203,19 @@ impl Command<'_> {
 
 impl Attended for Command<'_> {
     fn events(&self) -> Vec<BorrowedFd<'_>> {
-        let steering = self
-            .owner
-            .as_ref()
-            .map(AsFd::as_fd)
-            .or(self.requests.as_ref().map(AsFd::as_fd));
-        let session = self.session.as_ref();
-        Vec::from_iter(
-            session
-                .into_iter()
-                .flat_map(|it| [it.as_fd()].into_iter().chain(steering)),
-        )
+        let owner = self.owner.as_ref().map(AsFd::as_fd);
+        let steering = owner.or(self.requests.as_ref().map(AsFd::as_fd));
+        let events = [self.session.as_ref().map(AsFd::as_fd), steering];
+        Vec::from_iter(events.into_iter().map_while(|it| it))
     }
 
     fn due(&self) -> Option<Duration> {
-        match &self.session {
-            None if !self.heard.is_concluded => Some(Duration::ZERO),
-            Some(_) if !self.heard.has_started => self
-                .deadline
-                .into_iter()
-                .chain([self.start_by])
-                .min()
-                .map(poll::until),
-            _ => self.deadline.map(poll::until),
+        if self.session.is_none() && !self.heard.is_concluded {
+            return Some(Duration::ZERO);
         }
+        let is_starting = self.session.is_some() && !self.heard.has_started;
+        let times = [self.deadline, is_starting.then_some(self.start_by)];
+        times.into_iter().flatten().min().map(poll::until)
     }
 
     fn advance(&mut self, ready: &[bool], pumps: &mut Pumps) -> Result<Option<Ending>> {
@@ -247,13 +229,8 @@ impl Attended for Command<'_> {
                 }
             }
         }
-        match self
-            .session
-            .as_ref()
-            .filter(|_| ready[0])
-            .map(Session::receive)
-            .transpose()?
-        {
+        let session = self.session.as_ref().filter(|_| ready[0]);
+        match session.map(Session::receive).transpose()? {
             Some(None) => {
                 self.is_complete |= self.session.take().is_some_and(|it| it.is_complete())
             }
@@ -288,13 +265,11 @@ impl Attended for Command<'_> {
             libc::SIGTSTP => self.suspend(pumps)?,
             signal if NOT_FORWARDED.contains(&signal) => {}
             signal => {
-                // What a terminal sends is for the whole job.
-                let is_typed = info.ssi_code == libc::SI_KERNEL;
-                self.send(if is_typed {
-                    Request::SignalGroup
-                } else {
-                    Request::Signal
-                }(signal));
+                self.send(match info.ssi_code {
+                    // What a terminal sends is for the whole job.
+                    libc::SI_KERNEL => Request::SignalGroup(signal),
+                    _ => Request::Signal(signal),
+                });
                 return Ok(true);
             }
         }

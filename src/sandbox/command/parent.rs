@@ -51,27 +51,28 @@ impl<'a> Parent<'a> {
         }
     }
 
+    /// Whether the container has ended, or does so within a moment.
+    pub(super) fn has_ended(self) -> Result<bool> {
+        let watched = match self {
+            Self::Supervisor(supervisor, _, init) => vec![supervisor.as_fd(), init.as_fd()],
+            Self::Caller(launched) => vec![launched.process.as_fd()],
+        };
+        let moment = Some(Duration::from_secs(1));
+        Ok(poll::ready(watched.into_iter().map(poll::input), moment)?.contains(&true))
+    }
+
     /// The container's, once a session has ended without a word. `None` if that still runs.
     pub(crate) fn ending(self) -> Result<Option<Ending>> {
-        let moment = Duration::from_secs(1);
-        match self {
-            Self::Supervisor(supervisor, _, init) => {
-                let watched = [supervisor.as_fd(), init.as_fd()].map(poll::input);
-                if !poll::ready(watched, Some(moment))?.contains(&true) {
-                    return Ok(None);
-                }
-                Ok(Some(match supervisor.receive()? {
-                    Some(Notice::Ended(ending)) => ending,
-                    _ => Ending::new(How::Failed, home::DIED),
-                }))
+        Ok(Some(match self {
+            _ if !self.has_ended()? => return Ok(None),
+            Self::Supervisor(supervisor, ..) => match supervisor.receive()? {
+                Some(Notice::Ended(ending)) => ending,
+                _ => Ending::new(How::Failed, home::DIED),
+            },
+            Self::Caller(it) if container::is_reclaimed(&it.container) => {
+                Ending::new(How::Reclaimed, home::LIFETIME)
             }
-            Self::Caller(launched) if launched.process.exits_within(moment)? => {
-                Ok(Some(match container::is_reclaimed(&launched.container) {
-                    true => Ending::new(How::Reclaimed, home::LIFETIME),
-                    false => Ending::signaled(libc::SIGKILL),
-                }))
-            }
-            Self::Caller(_) => Ok(None),
-        }
+            Self::Caller(_) => Ending::signaled(libc::SIGKILL),
+        }))
     }
 }

@@ -12,19 +12,16 @@ use bundle::Binding;
 use runtime::backend;
 use runtime::backend::protocol::Exit;
 
+const TOO_SOON: &str = "the sandbox ended before the command could start";
+const FROM_INSIDE: &str = "its session was killed from inside the sandbox, and it with that";
+
 /// For a command that has exited, and whose sandbox then ended with some of its output still on the way.
 pub(super) fn cut_short(own: Ending, sandbox: Option<Ending>) -> Ending {
-    let is_reclaimed = sandbox.as_ref().is_some_and(|it| it.how == How::Reclaimed);
+    let how = sandbox.as_ref().map(|it| it.how);
+    let how = how.filter(|&it| it == How::Reclaimed);
     let cause = sandbox.and_then(|it| it.reason).unwrap_or(DIED.into());
-    let how = if is_reclaimed {
-        How::Reclaimed
-    } else {
-        How::Failed
-    };
-    own.because(
-        how,
-        format!("{cause}, so the command's last output may be lost"),
-    )
+    let reason = format!("{cause}, so the command's last output may be lost");
+    own.because(how.unwrap_or(How::Failed), reason)
 }
 
 /// What is known of a command.
@@ -51,12 +48,8 @@ impl Heard {
     pub(super) fn conclude(&mut self, parent: Parent) -> Result<Ending> {
         self.is_concluded = true;
         let record = &parent.container().record;
-        let sandbox = self
-            .exit
-            .is_none()
-            .then(|| parent.ending())
-            .transpose()?
-            .flatten();
+        let sandbox = self.exit.is_none().then(|| parent.ending());
+        let sandbox = sandbox.transpose()?.flatten();
         let is_plain = self.is_alone && self.exit.as_ref().is_some_and(|it| it.status == 0);
         let was_killed = !is_plain && record.cgroup.oom_kills() > self.kills_before;
         if let Some(exit) = self.exit.as_mut().filter(|_| was_killed) {
@@ -72,51 +65,36 @@ impl Heard {
     /// `sandbox` is how that has ended, if it has. `was_killed` is whether the host has killed a process for the
     /// sandbox's memory meanwhile.
     pub fn ending(&self, sandbox: Option<Ending>, was_killed: bool, limits: Binding) -> Ending {
-        let limit = limits
-            .memory
-            .map(|it| format!(" at the limit of {} (--memory)", show_size(it)));
-        let memory = format!(
-            "out of memory: a process was killed{}",
-            limit.unwrap_or_default()
-        );
+        let at = |it| format!(" at the limit of {} (--memory)", show_size(it));
+        let limit = limits.memory.map(at).unwrap_or_default();
+        let memory = format!("out of memory: a process was killed{limit}");
         let Some(exit) = &self.exit else {
-            let ending = match sandbox {
+            let cause = sandbox.as_ref().and_then(|it| it.reason.as_ref());
+            let ending = match (&sandbox, cause) {
                 _ if self.is_late => {
-                    let more = sandbox
-                        .and_then(|it| it.reason)
-                        .map(|it| format!(", and {it}"));
+                    let more = cause.map(|it| format!(", and {it}"));
                     Ending::new(How::Timeout, self.lateness() + &more.unwrap_or_default())
                 }
-                None | Some(Ending { reason: None, .. }) if was_killed => {
-                    Ending::new(How::OutOfMemory, memory)
-                }
-                Some(ending) if self.has_started || ending.reason.is_some() => ending,
-                Some(_) => Ending::new(
-                    How::Failed,
-                    "the sandbox ended before the command could start",
-                ),
-                None if self.has_started => Ending::new(
-                    How::Signaled,
-                    "its session was killed from inside the sandbox, and it with that",
-                ),
-                None => Ending::new(How::Failed, NO_SESSION),
+                (_, None) if was_killed => Ending::new(How::OutOfMemory, memory),
+                (Some(_), None) if !self.has_started => Ending::new(How::Failed, TOO_SOON),
+                (Some(ending), _) => ending.clone(),
+                (None, _) if self.has_started => Ending::new(How::Signaled, FROM_INSIDE),
+                (None, _) => Ending::new(How::Failed, NO_SESSION),
             };
             let signal = self.has_started.then_some(libc::SIGKILL);
             return Ending { signal, ..ending };
         };
-        let own = exit.signal.map_or(Ending::exited(exit.status), |it| {
-            Ending::signaled(it.into())
-        });
+        let signaled = exit.signal.map(|it| Ending::signaled(it.into()));
+        let own = signaled.unwrap_or(Ending::exited(exit.status));
         let (how, reason) = match exit.status {
             _ if self.is_late => (How::Timeout, self.lateness()),
             0 => return own,
             _ if exit.out_of_processes => {
                 let cap = limits.pids.unwrap_or(0);
+                let share = format!("most of the {cap} processes that the sandbox may have");
                 (
                     own.how,
-                    format!(
-                        "it was killed for holding most of the {cap} processes that the sandbox may have (--pids)"
-                    ),
+                    format!("it was killed for holding {share} (--pids)"),
                 )
             }
             _ if !exit.out_of_memory && !was_killed => return own,
