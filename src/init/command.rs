@@ -3,11 +3,11 @@
 use std::ffi::{CString, OsString};
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use nix::sys::prctl;
-use nix::unistd::{Pid, getegid, geteuid};
+use nix::unistd::{Pid, Uid, getegid, geteuid};
 use rustix::fs::Mode;
 use rustix::process::{Gid, WaitId, WaitIdOptions};
 use rustix::stdio::{stderr, stdin, stdout};
@@ -15,7 +15,7 @@ use rustix::termios::{self, OptionalActions, OutputModes};
 
 use super::process::{Process, Scope, Stdio, oom_kills, pipe};
 use super::{keyboard, watchdog};
-use base::error::{Context, Error, Result, unless};
+use base::error::{Context, Error, Result, ensure, unless};
 use base::process::{self, Channel};
 use base::{input, log};
 use bundle::ConsoleSize;
@@ -89,18 +89,14 @@ impl Standby {
         let (streams, outputs) = match terminal {
             Some(size) => {
                 let (master, slave) = open_terminal(size).context("make a terminal")?;
-                (
-                    [slave.try_clone()?, slave.try_clone()?, slave],
-                    vec![master],
-                )
+                let streams = [slave.try_clone()?, slave.try_clone()?, slave];
+                (streams, vec![master])
             }
             None => {
                 let (from_output, output) = pipe()?;
                 let (from_errors, errors) = pipe()?;
-                (
-                    [input.try_clone()?, output, errors],
-                    vec![from_output, from_errors],
-                )
+                let streams = [input.try_clone()?, output, errors];
+                (streams, vec![from_output, from_errors])
             }
         };
         let (orders, theirs) = Channel::pair()?;
@@ -120,12 +116,9 @@ impl Standby {
         };
         // The watchdog may be about to make room.
         let fork = || sys::process::plain_fork(become_command);
-        let mut forks =
-            (0..100).map(|_| fork().inspect_err(|_| std::thread::sleep(Duration::from_millis(10))));
-        let pid = forks
-            .find(Result::is_ok)
-            .unwrap_or_else(fork)
-            .context(NO_ROOM)?;
+        let pause = |_: &_| std::thread::sleep(Duration::from_millis(10));
+        let forked = (0..100).find_map(|_| fork().inspect_err(pause).ok());
+        let pid = forked.map_or_else(fork, Ok).context(NO_ROOM)?;
         Ok(Self {
             pid,
             orders,
@@ -178,39 +171,34 @@ fn enter(run: &Run) -> Result<()> {
     if run.is_merged {
         sys::fd::place(stdout(), 2)?;
     }
-    if let Some(user) = run
-        .actor
-        .user
-        .as_ref()
-        .filter(|it| it.uid != geteuid().as_raw())
-    {
+    if run.has_callers_terminal {
+        let mut settings = termios::tcgetattr(stdin())?;
+        settings.output_modes.remove(OutputModes::ONLCR);
+        termios::tcsetattr(stdin(), OptionalActions::Now, &settings)?;
+    }
+    let uid = run.actor.user.as_ref().map(|it| Uid::from_raw(it.uid));
+    if uid.is_some_and(|it| it != geteuid()) {
         // Only opening /dev/stdout and its like depends on it.
-        let _ = [stdin(), stdout(), stderr()]
-            .map(|it| nix::unistd::fchown(it, Some(user.uid.into()), None));
+        let _ = [stdin(), stdout(), stderr()].map(|it| nix::unistd::fchown(it, uid, None));
     }
     act_as(&run.actor)
 }
 
 /// It starts from this process's own environment.
 fn program(run: &Run) -> Result<Program> {
-    let strings = |words: &[OsString]| {
-        let strings = words
-            .iter()
-            .map(|it| CString::new(it.clone().into_vec()).ok());
-        strings.collect::<Option<Vec<_>>>()
+    let string = |word: &OsString| {
+        CString::new(word.as_bytes())
+            .ok()
+            .context("a word has a NUL")
     };
-    let (args, added) = strings(&run.args)
-        .filter(|it| !it.is_empty())
-        .zip(strings(&run.env))
-        .context("the command is empty, or has a NUL")?;
-    let name = |it: &CString| {
-        it.as_bytes()
-            .split(|&byte| byte == b'=')
-            .next()
-            .map(<[u8]>::to_vec)
-    };
+    let args = run.args.iter().map(string).collect::<Result<Vec<_>>>()?;
+    ensure!(!args.is_empty(), "the command is empty");
+    fn name(entry: &CString) -> Option<&[u8]> {
+        entry.as_bytes().split(|&byte| byte == b'=').next()
+    }
     let mut env = Program::inherited([], std::env::vars_os()).env;
-    for entry in added {
+    for entry in &run.env {
+        let entry = string(entry)?;
         env.retain(|it| name(it) != name(&entry));
         env.push(entry);
     }
@@ -224,10 +212,6 @@ fn open_terminal(size: ConsoleSize) -> Result<(OwnedFd, OwnedFd)> {
     let slave = keyboard::open_slave(&master)?;
     rustix::process::ioctl_tiocsctty(&slave)?;
     terminal::resize(master.as_fd(), size)?;
-    // The caller's terminal adds the carriage returns.
-    let mut settings = termios::tcgetattr(&slave)?;
-    settings.output_modes.remove(OutputModes::ONLCR);
-    termios::tcsetattr(&slave, OptionalActions::Now, &settings)?;
     Ok((master, slave))
 }
 

@@ -90,7 +90,7 @@ pub fn serve(
     let signals = &Signals::catch(SigSet::all())?;
     let [input, output, errors] = stdio;
     let mut keyboard = None;
-    match process.outputs.first().filter(|_| process.has_terminal) {
+    match process.terminal() {
         Some(master) if super::is_gvisor() => {
             keyboard = Some(Keyboard::new(input, master.try_clone()?))
         }
@@ -114,11 +114,9 @@ pub fn serve(
     channel.send(&Reply::Done)?;
     // A command needs no word to start. It comes after the reply, since it could kill this session at once.
     let is_command = matches!(served.process.scope, Scope::Command { .. });
-    served
-        .process
-        .start
-        .take_if(|_| is_command)
-        .map_or(Ok(()), |start| start())?;
+    if let Some(start) = served.process.start.take_if(|_| is_command) {
+        start()?;
+    }
     let ending = attend(&mut served, pumps, Some(signals));
     // Once a command has ended, its jobs may stay whatever happens.
     if served.state == State::Running {
@@ -150,6 +148,11 @@ fn linger(outputs: &[OwnedFd], signals: &Signals) -> Result<()> {
 }
 
 impl Process {
+    /// The master.
+    fn terminal(&self) -> Option<&OwnedFd> {
+        self.outputs.first().filter(|_| self.has_terminal)
+    }
+
     /// It may have just ended.
     fn signal(&self, signal: i32, to_group: bool) {
         let is_alone = matches!(self.scope, Scope::Command { is_alone: true, .. });
@@ -202,24 +205,20 @@ impl Served<'_> {
     fn obey(&mut self, request: Request) -> Result<()> {
         match request {
             Request::Resize(size) => {
-                let master = self
-                    .process
-                    .outputs
-                    .first()
-                    .filter(|_| self.process.has_terminal);
                 // It fails only if the terminal is gone.
-                let _ = master.map(|it| terminal::resize(it.as_fd(), size));
+                let _ = self
+                    .process
+                    .terminal()
+                    .map(|it| terminal::resize(it.as_fd(), size));
             }
             _ if self.state != State::Running => self.state = State::Dismissed,
             Request::Start => {
-                let start = self
-                    .process
-                    .start
-                    .take()
-                    .context("the process has been started already");
-                let started = start.and_then(|start| start());
-                self.channel
-                    .send(&started.map_or_else(Reply::failed, |()| Reply::Done))?;
+                let start = self.process.start.take();
+                let started = start
+                    .context("the process has been started already")
+                    .and_then(|it| it());
+                let reply = started.map_or_else(Reply::failed, |()| Reply::Done);
+                self.channel.send(&reply)?;
             }
             Request::Signal(signal) => self.process.signal(signal, false),
             Request::SignalGroup(signal) => self.process.signal(signal, true),
@@ -313,10 +312,9 @@ impl Attended for Served<'_> {
             return self.report(&ending).map(|()| Some(ending));
         }
         // What could not be typed is tried again.
-        let _ = self
-            .keyboard
-            .as_mut()
-            .map(|it| it.advance(ready.get(1) == Some(&true)));
+        if let Some(keyboard) = &mut self.keyboard {
+            let _ = keyboard.advance(ready.get(1) == Some(&true));
+        }
         match ready[0].then(|| receive(self.channel, pumps)).transpose()? {
             Some(None) if self.state == State::Running => bail!("the host has left"),
             Some(request) => self.obey(request.unwrap_or(Request::End))?,

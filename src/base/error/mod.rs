@@ -27,6 +27,8 @@ pub struct Error {
     pub cause: Cause,
     /// A layer of confinement could not be applied. In a confined tier, that becomes a refusal.
     pub is_unenforceable: bool,
+    /// The caller gave a value that no machine and no policy would take.
+    pub is_invalid: bool,
     /// A last line of Stockade's own.
     hint: Option<Box<str>>,
 }
@@ -62,6 +64,11 @@ impl Error {
         self
     }
 
+    pub fn invalid(mut self) -> Self {
+        self.is_invalid = true;
+        self
+    }
+
     pub fn with_hint(mut self, hint: &str) -> Self {
         self.hint = Some(hint.into());
         self
@@ -93,6 +100,7 @@ impl From<Cause> for Error {
             operations: String::new(),
             cause,
             is_unenforceable: false,
+            is_invalid: false,
             hint: None,
         }
     }

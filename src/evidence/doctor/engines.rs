@@ -71,7 +71,7 @@ const ENGINES: [Engine; 5] = [
         name: "k3s",
         program: "k3s",
         files: &["/var/lib/rancher/k3s/agent/etc/containerd/config.toml"],
-        fix: "Add the handlers in a drop-in that its config.toml imports, or in its template. See containerd.md.",
+        fix: "Add the handlers in a drop-in that its config.toml imports, or in its template. See docs/guides/containerd.md.",
         ..CONTAINERD
     },
     Engine {

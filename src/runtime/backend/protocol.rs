@@ -128,6 +128,8 @@ pub struct Run {
     /// Beside the init's own.
     pub env: Vec<OsString>,
     pub terminal: Option<ConsoleSize>,
+    /// The output goes on to a terminal of the caller's, which adds the carriage returns.
+    pub has_callers_terminal: bool,
     /// Standard error is standard output.
     pub is_merged: bool,
     /// The sandbox exists for this one command, so there are no others to protect from it.

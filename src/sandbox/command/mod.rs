@@ -68,11 +68,13 @@ pub fn run(
     let [args, own] = container::conceal(container, invocation.command, invocation.env)?;
     env.extend(caller.terminal.map(|_| "TERM=xterm".into()));
     env.extend(own);
+    let has_callers_terminal = caller.terminal.is_some() && caller.requests.is_none();
     let request = Request::Run(Box::new(Run {
         actor,
         args,
         env,
         terminal: caller.terminal,
+        has_callers_terminal,
         is_merged: caller.is_merged,
         is_alone: invocation.is_alone,
     }));
@@ -81,7 +83,7 @@ pub fn run(
     let watch = || Denials::watch(container);
     let denials = invocation.counts_denials.then(watch).flatten();
     let mut job_control = JobControl::default();
-    if caller.terminal.and(caller.signals.as_ref()).is_some() {
+    if has_callers_terminal {
         job_control.take_terminal()?;
     }
     let is_direct = session.is_some();
