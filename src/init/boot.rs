@@ -22,6 +22,8 @@ const FILESYSTEMS: [(&str, &str, &CStr); 4] = [
     ("cgroup2", "/sys/fs/cgroup", c""),
 ];
 
+const GENERATIONAL_LRU: &str = "/sys/kernel/mm/lru_gen/enabled";
+
 /// Prepares the system, and returns the link to the host.
 pub fn boot() -> Result<File> {
     leave_initramfs().context("make the root a mount of its own")?;
@@ -36,14 +38,9 @@ pub fn boot() -> Result<File> {
         .context("mount the host's export")?;
     // With the multi-generational LRU, a workload at its memory limit can reread its own code for minutes before it is
     // killed. A kernel that was built without it has no such file.
-    let setting = File::options()
-        .write(true)
-        .open("/sys/kernel/mm/lru_gen/enabled");
-    unless(
-        &[libc::ENOENT],
-        setting.and_then(|mut it| it.write_all(b"n")),
-    )
-    .context("choose how memory is reclaimed")?;
+    let setting = File::options().write(true).open(GENERATIONAL_LRU);
+    let written = setting.and_then(|mut it| it.write_all(b"n"));
+    unless(&[libc::ENOENT], written).context("choose how memory is reclaimed")?;
     raise_loopback()?;
     // What a container inherits when its bundle sets no limit, as under an engine's daemon.
     let [current, maximum] = [Some(1 << 20); 2];
@@ -100,12 +97,8 @@ fn open_port() -> Result<File> {
     };
     loop {
         let ports = list("/sys/class/virtio-ports").context("list the serial ports")?;
-        if let Some(name) = ports
-            .into_iter()
-            .find(is_ours)
-            .as_deref()
-            .and_then(Path::file_name)
-        {
+        let port = ports.into_iter().find(is_ours);
+        if let Some(name) = port.as_deref().and_then(Path::file_name) {
             let device = Path::new("/dev").join(name);
             let link = File::options().read(true).write(true).open(device);
             return link.context("open the link");

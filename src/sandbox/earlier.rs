@@ -18,23 +18,16 @@ pub struct Earlier(File);
 impl Earlier {
     /// `None` if there is no such sandbox, or if it is this release's to serve.
     pub fn of_sandbox(store: &Store, name: &str) -> Result<Option<Self>> {
-        let description = Home::find(store, name)?
-            .map(|it| it.description())
-            .transpose()?;
-        let earlier = description
-            .flatten()
-            .filter(|it| it.version < SANDBOX_VERSION);
-        format::find(&earlier.and_then(|it| it.supervisor))?
-            .map(|it| Self::behind(&it))
-            .transpose()
+        let description = Home::find(store, name)?.map_or(Ok(None), |it| it.description())?;
+        let earlier = description.filter(|it| it.version < SANDBOX_VERSION);
+        let supervisor = format::find(&earlier.and_then(|it| it.supervisor))?;
+        supervisor.as_ref().map(Self::behind).transpose()
     }
 
     pub fn behind(process: &Running) -> Result<Self> {
-        let open = || Ok(File::open(format!("/proc/{}/exe", process.pid))?);
-        process
-            .inspect(open)
-            .map(Self)
-            .context("open the earlier release's binary")
+        let open = || Ok(Self(File::open(format!("/proc/{}/exe", process.pid))?));
+        let opened = process.inspect(open);
+        opened.context("open the earlier release's binary")
     }
 
     /// It takes that release's command line, and can be run for as long as this is held.
@@ -46,12 +39,8 @@ impl Earlier {
 
     /// Runs it in this process's place, with this process's command line. Returns only if that fails.
     pub fn take_over(self) -> Result<u8> {
-        let mut words = std::env::args_os();
-        let error = self
-            .command()
-            .arg0(words.next().unwrap_or_default())
-            .args(words)
-            .exec();
-        Err(error).context("run the earlier release's binary")
+        let (mut command, mut words) = (self.command(), std::env::args_os());
+        command.arg0(words.next().unwrap_or_default()).args(words);
+        Err(command.exec()).context("run the earlier release's binary")
     }
 }

@@ -97,9 +97,8 @@ impl Home {
 
     pub(crate) fn find(store: &Store, name: &str) -> Result<Option<Self>> {
         let id = store.id_behind(name).unwrap_or(name.into());
-        Ok(store
-            .side_folder(&id, KIND)?
-            .map(|folder| Self::at(store, &id, folder)))
+        let folder = store.side_folder(&id, KIND)?;
+        Ok(folder.map(|it| Self::at(store, &id, it)))
     }
 
     pub fn get(store: &Store, name: &str) -> Result<Self> {
@@ -123,23 +122,21 @@ impl Home {
     pub fn description(&self) -> Result<Option<Description>> {
         let parse = |bytes: Vec<u8>| {
             let read: Description = serde_json::from_slice(&bytes)?;
+            let (version, fix) = (read.version, "Use the release that made it");
+            let is_known = (1..=SANDBOX_VERSION).contains(&version);
             ensure!(
-                (1..=SANDBOX_VERSION).contains(&read.version),
-                "its format, {}, is not this Stockade's. Use the release that made it",
-                read.version
+                is_known,
+                "its format, {version}, is not this Stockade's. {fix}"
             );
             Ok(read)
         };
-        self.folder
-            .read(DESCRIPTION)?
-            .map(parse)
-            .transpose()
-            .with_context(|| format!("read the sandbox {}", self.id))
+        let read = self.folder.read(DESCRIPTION)?.map(parse).transpose();
+        read.with_context(|| format!("read the sandbox {}", self.id))
     }
 
     pub(crate) fn describe(&self, description: &Description) -> Result<()> {
-        self.folder
-            .replace(DESCRIPTION, &serde_json::to_vec(description)?)
+        let json = serde_json::to_vec(description)?;
+        self.folder.replace(DESCRIPTION, &json)
     }
 
     pub(crate) fn note_use(&self) -> Result<()> {
@@ -225,28 +222,19 @@ pub struct Summary {
 pub fn list(store: &Store) -> Result<Vec<Summary>> {
     sweep(store);
     let summarize = |id: &String| Home::find(store, id).map_err(log::warn).ok()??.summary();
-    Ok(Vec::from_iter(
-        store.side_folders(KIND)?.iter().filter_map(summarize),
-    ))
+    let ids = store.side_folders(KIND)?;
+    Ok(ids.iter().filter_map(summarize).collect())
 }
 
 impl Home {
     pub fn summary(&self) -> Option<Summary> {
-        let it = self
-            .description()
-            .map_err(log::warn)
-            .ok()?
-            .filter(|it| it.pool.is_none())?;
-        let used = self
-            .folder
-            .path()
-            .join(ACTIVITY)
-            .metadata()
-            .ok()?
-            .modified()
-            .ok()?;
+        let description = self.description().map_err(log::warn).ok()?;
+        let it = description.filter(|it| it.pool.is_none())?;
+        let activity = self.folder.path().join(ACTIVITY).metadata().ok()?;
+        let used = activity.modified().ok()?;
         let record = self.store.find(&it.id).ok()??.record;
         let own_folder = record.spec().process.as_ref().map(|it| it.cwd.clone());
+        let claimed_folder = it.cwd.map(|it| it.to_string_lossy().into());
         Some(Summary {
             version: 1,
             name: it.name,
@@ -256,10 +244,7 @@ impl Home {
             profile: record.choice().profile.clone(),
             image: it.image,
             root: it.disk,
-            workdir: it
-                .cwd
-                .map(|it| it.to_string_lossy().into())
-                .or(own_folder)?,
+            workdir: claimed_folder.or(own_folder)?,
             idle_seconds: used.elapsed().unwrap_or_default().as_secs(),
             idle_timeout_seconds: it.idle_timeout.map(|it| it.as_secs_f64()),
             ports: it.ports,

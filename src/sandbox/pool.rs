@@ -29,6 +29,8 @@ use runtime::store::{Folder, Record, Store};
 
 const KIND: &str = "pool";
 const FILE: &str = "pool.json";
+const DRAINED: &str = "the pool was drained";
+const NO_WORKSPACE: &str = "a pool's members share no workspace. Give --workspace to each claim";
 
 /// A replacement would otherwise compete with the command that took its forerunner.
 const HEAD_START: Duration = Duration::from_millis(100);
@@ -45,14 +47,11 @@ pub struct Pool {
 fn fingerprint(policy: &Policy) -> Result<u64> {
     let (mut hasher, binary) = (DefaultHasher::new(), host::own_binary()?.metadata()?);
     (format!("{policy:?}"), binary.ino(), binary.mtime()).hash(&mut hasher);
-    let tables = policy
-        .profiles
-        .values()
-        .map(|it| &it.rules)
-        .chain([&policy.standard, &policy.untrusted]);
-    tables
-        .flat_map(|it| &it.seccomp_profile)
-        .for_each(|path| fs::read(path).ok().hash(&mut hasher));
+    let profiles = policy.profiles.values().map(|it| &it.rules);
+    let tables = profiles.chain([&policy.standard, &policy.untrusted]);
+    for path in tables.flat_map(|it| &it.seccomp_profile) {
+        fs::read(path).ok().hash(&mut hasher);
+    }
     Ok(hasher.finish())
 }
 
@@ -63,43 +62,35 @@ fn secret_in<'a>(policy: &'a Policy, options: &'a Options) -> Option<&'a str> {
 }
 
 fn missing(name: &str) -> Error {
-    Cause::NotFound(format!(
-        "there is no pool {name:?}. `stockade pool fill` makes one"
-    ))
-    .into()
+    let problem = format!("there is no pool {name:?}. `stockade pool fill` makes one");
+    Cause::NotFound(problem).into()
+}
+
+fn folder_of(store: &Store, name: &str) -> Result<Folder> {
+    store.side_folder(name, KIND)?.ok_or_else(|| missing(name))
 }
 
 fn open(store: &Store, name: &str) -> Result<(Folder, Pool)> {
-    let folder = store
-        .side_folder(name, KIND)?
-        .ok_or_else(|| missing(name))?;
-    let pool = Pool::parse(&folder.read(FILE)?.ok_or_else(|| missing(name))?);
-    Ok((
-        folder,
-        pool.with_context(|| format!("read the pool {name}"))?,
-    ))
+    let folder = folder_of(store, name)?;
+    let stored = folder.read(FILE)?.ok_or_else(|| missing(name))?;
+    let pool = Pool::parse(&stored).with_context(|| format!("read the pool {name}"))?;
+    Ok((folder, pool))
 }
 
 fn filling(folder: &Folder) -> Result<File> {
-    let lock = File::create(folder.path().join("filling")).context("the pool was drained")?;
+    let lock = File::create(folder.path().join("filling")).context(DRAINED)?;
     retry_on_intr(|| flock(&lock, FlockOperation::LockExclusive))?;
     Ok(lock)
 }
 
 /// Those that wait in it.
 fn members(store: &Store, name: &str) -> Result<impl Iterator<Item = (Home, Description)>> {
-    let (store, name, prefix) = (store.clone(), name.to_owned(), format!("{name}."));
-    let ids = store
-        .side_folders(home::KIND)?
-        .into_iter()
-        .filter(move |id| id.starts_with(&prefix));
+    let (ids, prefix) = (store.side_folders(home::KIND)?, format!("{name}."));
+    let ids = ids.into_iter().filter(move |id| id.starts_with(&prefix));
     Ok(ids.filter_map(move |id| {
-        let home = Home::find(&store, &id).ok()??;
-        let description = home
-            .description()
-            .ok()?
-            .filter(|it| it.pool.as_ref().is_some_and(|(pool, _)| *pool == name))?;
-        Some((home, description))
+        let home = Home::find(store, &id).ok()??;
+        let description = home.description().ok()??;
+        (description.pool.as_ref()?.0 == name).then_some((home, description))
     }))
 }
 
@@ -148,37 +139,27 @@ impl Pool {
 
     /// The policy may have made a secret of one of its variables since it was filled.
     fn ensure_no_secret(&self, policy: &Policy) -> Result<()> {
-        secret_in(policy, &self.options).map_or(Ok(()), |secret| {
-            bail!(
-                "a pool's options are stored, so it takes no secret, and {secret} is one. Fill {} without it, and give it to each claim",
-                self.name
-            )
-        })
+        let Some(secret) = secret_in(policy, &self.options) else {
+            return Ok(());
+        };
+        let fix = format!("Fill {} without it, and give it to each claim", self.name);
+        bail!("a pool's options are stored, so it takes no secret, and {secret} is one. {fix}")
     }
 
     /// Makes the pool or replaces its settings, and returns once it is full.
     pub fn fill(&self, runtime: &Runtime, policy: &Policy) -> Result<()> {
+        let (store, name) = (&runtime.store, &self.name);
         ensure!(
-            self.name.len() <= 100,
+            name.len() <= 100,
             "a pool's name has at most 100 characters"
         );
-        ensure!(
-            self.options.workspace.is_none(),
-            "a pool's members share no workspace. Give --workspace to each claim"
-        );
+        ensure!(self.options.workspace.is_none(), "{NO_WORKSPACE}");
         self.handler.choose(policy)?;
         self.ensure_no_secret(policy)?;
-        let (store, name) = (&runtime.store, &self.name);
         let made = store.make_side_folder(name, KIND)?;
         let is_new = made.is_some();
-        let folder = made.map_or_else(
-            || {
-                store
-                    .side_folder(name, KIND)?
-                    .context("the pool was drained")
-            },
-            Ok,
-        )?;
+        let existing = || store.side_folder(name, KIND)?.context(DRAINED);
+        let folder = made.map_or_else(existing, Ok)?;
         let (_turn, before) = (filling(&folder)?, folder.read(FILE)?);
         if let Some(old) = before.as_ref().and_then(|it| Self::parse(it).ok()) {
             policy.admit_refill(name, &old.handler, &self.handler)?;
@@ -199,7 +180,7 @@ impl Pool {
         let (stamp, runtime) = (self.stamp(policy)?, self.runtime(runtime));
         home::sweep(&runtime.store);
         loop {
-            ensure!(folder.lock()?, "the pool was drained");
+            ensure!(folder.lock()?, "{DRAINED}");
             let (mut good, mut bad): (Vec<_>, Vec<_>) = members(&runtime.store, &self.name)?
                 .partition(|(home, it)| is_good(home, it, &stamp));
             bad.extend(good.drain((self.size as usize).min(good.len())..));
@@ -220,16 +201,12 @@ impl Pool {
 /// With less than half of its lifetime left, it would surprise whoever got it.
 fn is_good(home: &Home, description: &Description, stamp: &(String, u64)) -> bool {
     let is_young = |it: &Record| {
-        it.max_lifetime()
-            .is_none_or(|most| it.created.elapsed().is_ok_and(|age| age < most / 2))
+        let is_within = |most| it.created.elapsed().is_ok_and(|age| age < most / 2);
+        it.max_lifetime().is_none_or(is_within)
     };
-    let container = home
-        .store
-        .find(&home.id)
-        .ok()
-        .flatten()
-        .filter(|it| is_young(&it.record) && it.expect_running().is_ok());
-    description.pool.as_ref() == Some(stamp) && container.is_some() && home.folder.is_busy()
+    let container = home.store.find(&home.id).ok().flatten();
+    let is_usable = container.is_some_and(|it| is_young(&it.record) && it.expect_running().is_ok());
+    description.pool.as_ref() == Some(stamp) && is_usable && home.folder.is_busy()
 }
 
 /// `claim` has what is added, and `wanted` the name and the rest. If no member will do, it is a cold start.
@@ -248,10 +225,8 @@ pub fn claim(
         let log = audit::path(&policy.node.audit_log);
         Entry::new(Event::Refusal, &wanted.id).note_if_refused(error, log.as_deref());
     })?;
-    wanted.idle_timeout = wanted
-        .idle_timeout
-        .or(pool.idle_timeout)
-        .or(Some(crate::USUAL_IDLE_TIMEOUT));
+    let usual = pool.idle_timeout.unwrap_or(crate::USUAL_IDLE_TIMEOUT);
+    wanted.idle_timeout.get_or_insert(usual);
     // A sandbox's mounts, ids, list and secrets are fixed before its first instruction.
     let needs_own = is_narrowed
         || secret_in(policy, claim).is_some()
@@ -259,18 +234,15 @@ pub fn claim(
         || !wanted.ports.is_empty();
     if !needs_own {
         let stamp = pool.stamp(policy)?;
-        ensure!(folder.lock()?, "the pool was drained");
+        ensure!(folder.lock()?, "{DRAINED}");
         let member = members(&runtime.store, name)?.find(|(home, it)| is_good(home, it, &stamp));
         let taken = member.map(|(home, member)| take(&home, member, claim, &mut wanted));
         let taken = folder.unlock().and(taken.transpose())?;
-        let refilling = RefillJob(runtime.clone(), name.into()).spawn(
-            &folder.path().to_string_lossy(),
-            Given::default(),
-            &[],
-        );
-        refilling
-            .map(|it| _ = it.child.release())
-            .unwrap_or_else(log::warn);
+        let job = RefillJob(runtime.clone(), name.into());
+        match job.spawn(&folder.path().to_string_lossy(), Given::default(), &[]) {
+            Ok(refilling) => _ = refilling.child.release(),
+            Err(error) => log::warn(error),
+        }
         if taken.is_some() {
             return Ok(());
         }
@@ -288,12 +260,12 @@ pub fn claim(
 
 /// Call it with the lock on the pool held.
 fn take(home: &Home, member: Description, claim: &Options, wanted: &mut Description) -> Result<()> {
-    let describe = |description| match home
-        .call(&Call::Describe(Box::new(description)))?
-        .receive()?
-    {
-        Some(Notice::Done(done)) => done,
-        _ => bail!("the pool's member {} has just ended", home.id),
+    let describe = |description| {
+        let supervisor = home.call(&Call::Describe(Box::new(description)))?;
+        let Some(Notice::Done(done)) = supervisor.receive()? else {
+            bail!("the pool's member {} has just ended", home.id);
+        };
+        done
     };
     let (name, container) = (&wanted.name, home.store.get(&home.id)?);
     let before = home.description()?.context("the pool's member is gone")?;
@@ -312,11 +284,9 @@ fn take(home: &Home, member: Description, claim: &Options, wanted: &mut Descript
     })?;
     if let Err(error) = symlink(&home.id, link) {
         describe(before)?;
-        let taken = Cause::NameTaken(format!(
-            "there is a sandbox or a container called {name} already"
-        ));
+        let taken = format!("there is a sandbox or a container called {name} already");
         return Err(match error.kind() {
-            std::io::ErrorKind::AlreadyExists => taken.into(),
+            std::io::ErrorKind::AlreadyExists => Cause::NameTaken(taken).into(),
             _ => error.into(),
         });
     }
@@ -384,16 +354,12 @@ pub fn list(store: &Store) -> Result<Vec<Summary>> {
             },
         })
     };
-    Ok(Vec::from_iter(
-        store.side_folders(KIND)?.iter().filter_map(read),
-    ))
+    Ok(store.side_folders(KIND)?.iter().filter_map(read).collect())
 }
 
 /// Sandboxes that were claimed from it stay.
 pub fn drain(store: &Store, name: &str) -> Result<()> {
-    let folder = store
-        .side_folder(name, KIND)?
-        .ok_or_else(|| missing(name))?;
+    let folder = folder_of(store, name)?;
     let _turn = filling(&folder)?;
     empty(store, name, &folder)
 }

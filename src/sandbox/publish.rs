@@ -37,11 +37,7 @@ impl Published {
                 tunnel: None,
             })
         };
-        ports
-            .iter_mut()
-            .map(listen)
-            .collect::<Result<_>>()
-            .map(Self)
+        Ok(Self(ports.iter_mut().map(listen).collect::<Result<_>>()?))
     }
 
     pub fn is_idle(&self) -> bool {
@@ -63,13 +59,8 @@ impl Published {
 
     /// `ready` is for [`Self::descriptors`].
     pub fn serve(&mut self, ready: &[bool], container: &Container) {
-        for (listener, _) in self
-            .0
-            .iter_mut()
-            .zip(ready)
-            .filter(|(_, is_ready)| **is_ready)
-        {
-            if listener.tunnel.take().is_some() {
+        for (listener, &is_ready) in self.0.iter_mut().zip(ready) {
+            if !is_ready || listener.tunnel.take().is_some() {
                 continue;
             }
             listener.tunnel = listener.open_tunnel(container).ok();
@@ -87,15 +78,10 @@ impl Listener {
         let ([input, output], [from_guest, to_guest]) = relay::pipes()?;
         let session = command::open_session(container, [Some(input), Some(output), None])?;
         session.send(&Request::Tunnel(self.port))?;
-        let descriptors = [
-            from_guest.as_fd(),
-            to_guest.as_fd(),
-            self.socket.as_fd(),
-            session.as_fd(),
-        ];
-        let child = TunnelJob
-            .spawn(&container.record.id, Given::default(), &descriptors)?
-            .ready()?;
+        let (from, to) = (from_guest.as_fd(), to_guest.as_fd());
+        let descriptors = [from, to, self.socket.as_fd(), session.as_fd()];
+        let starting = TunnelJob.spawn(&container.record.id, Given::default(), &descriptors)?;
+        let child = starting.ready()?;
         Ok((Running::open(child.pid())?, child))
     }
 }

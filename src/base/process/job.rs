@@ -59,9 +59,8 @@ pub trait Job: Serialize + DeserializeOwned {
             most_descriptors: LIMIT_OF_JOBS.get().copied(),
         };
         let null = helper.null_streams.then(super::helper::null).transpose()?;
-        let own = null
-            .as_ref()
-            .map_or([stdin(), stdout(), stderr()], |it| [it.as_fd(); 3]);
+        let inherited = [stdin(), stdout(), stderr()];
+        let own = null.as_ref().map_or(inherited, |it| [it.as_fd(); 3]);
         let streams = [0, 1, 2].map(|number| given.streams[number].unwrap_or(own[number]));
         // If it has died, its silence says why.
         let sent = channel.send_with(&start, &[&streams, descriptors].concat());
@@ -95,16 +94,12 @@ fn execute(mut command: Command, given: &Given) -> Result<Child> {
         // Only the namespace's root keeps its capabilities through `execve`.
         let has_users = flags.contains(CloneFlags::CLONE_NEWUSER);
         let mapped = has_users.then(|| jail::map_own_ids([0, 0], own));
-        log::error(
-            mapped
-                .and_then(Result::err)
-                .unwrap_or_else(|| command.exec().into()),
-        );
+        let unmapped = mapped.and_then(Result::err);
+        log::error(unmapped.unwrap_or_else(|| command.exec().into()));
         u8::MAX
     };
-    Ok(Child(
-        sys::process::clone(flags, given.cgroup, (), child)?.0,
-    ))
+    let (pid, _) = sys::process::clone(flags, given.cgroup, (), child)?;
+    Ok(Child(pid))
 }
 
 /// The entry point of a process that [`Job::spawn`] has started. Returns its exit status.
@@ -123,10 +118,8 @@ pub fn main<J: Job>() -> Result<u8> {
     start.binary.map(|it| PROTECTED_BINARY.set(it.into()));
     log::restore(start.log);
     if let current @ Some(_) = start.most_descriptors {
-        restore_limit(Rlimit {
-            current,
-            ..getrlimit(Resource::Nofile)
-        })?;
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        restore_limit(Rlimit { current, maximum })?;
     }
     let helper = start.job.helper();
     let given = Given {
@@ -135,9 +128,8 @@ pub fn main<J: Job>() -> Result<u8> {
     };
     let tied_to = (helper.life == Life::Tied).then_some(Pid::from_raw(start.maker));
     if let Err(error) = helper.settle(&given, tied_to, &maker) {
-        return Ok(maker
-            .conclude(Err(error).context(helper.name))
-            .unwrap_or(u8::MAX));
+        let status = maker.conclude(Err(error).context(helper.name));
+        return Ok(status.unwrap_or(u8::MAX));
     }
     drop(streams);
     if helper.jail.is_some() {

@@ -10,18 +10,15 @@ use super::network::Claim;
 use super::refusal::{note_failure, refuse};
 use super::{Runtime, control, covers, delete, gateway, guard, notify, writable};
 use crate::audit::{self, Entry, Event, Pod};
-use crate::backend::Io;
-use bundle::lease::COUNT;
-use bundle::{Bundle, Spec};
-
-use base::error::{Error, Result};
-use base::gate::{Gate, Starter};
-use base::process::{self, Ending, Running};
-
-use crate::backend;
+use crate::backend::{self, Io};
 use crate::plan::Plan;
 use crate::store::{Container, Folder, Record, RunOptions, lease};
+use base::error::{Error, Result};
+use base::gate::{Gate, Starter};
 use base::log;
+use base::process::{self, Ending, Running};
+use bundle::lease::COUNT;
+use bundle::{Bundle, Spec};
 use egress::secret::Value;
 use linux::host;
 use linux::network::native::PendingNamespace;
@@ -125,19 +122,19 @@ fn make(request: Create, until: Until) -> Result<Made> {
     let head_start = |choice: &Choice, spec: &Spec| {
         network = backend::of_kind(choice.backend).begin_network(spec, choice.tier);
     };
-    let mut decided = decide(runtime, policy, id, bundle, request.options, head_start).map_err(
-        |Stopped { error, choice }| {
-            let mut entry = Entry::new(Event::Refusal, id);
-            if let Some(choice) = choice {
-                entry.tier = Some(choice.tier);
-                entry.backend = Some(choice.backend);
-                entry.profile = choice.profile;
-            }
-            (entry.pod, entry.name) = (pod, name);
-            entry.note_if_refused(&error, audit::path(&policy.node.audit_log).as_deref());
-            error
-        },
-    )?;
+    let note_refusal = |Stopped { error, choice }| {
+        let mut entry = Entry::new(Event::Refusal, id);
+        if let Some(choice) = choice {
+            entry.tier = Some(choice.tier);
+            entry.backend = Some(choice.backend);
+            entry.profile = choice.profile;
+        }
+        (entry.pod, entry.name) = (pod, name);
+        entry.note_if_refused(&error, audit::path(&policy.node.audit_log).as_deref());
+        error
+    };
+    let decided = decide(runtime, policy, id, bundle, request.options, head_start);
+    let mut decided = decided.map_err(note_refusal)?;
     if until == Until::Deleted {
         decided.record.cgroup.keep_no_failed_unit();
     }
@@ -149,18 +146,19 @@ fn make(request: Create, until: Until) -> Result<Made> {
     }
 
     let folder = runtime.store.reserve(id)?;
-    let plan = (request.add_files)(folder.path())
-        .and_then(|()| covers::write(record, &folder))
-        .and_then(
-            |()| match record.options.notifies && record.choice().backend.can(&NOTIFY) {
-                true => notify::make_folder(&folder),
-                false => Ok(()),
-            },
-        )
-        .and_then(|()| decided.write_trust(&folder))
-        .and_then(|()| covers::label(record, &folder))
-        .and_then(|()| lease_ids(&mut decided.record, &folder))
-        .and_then(|()| decided.plan());
+    let notifies = record.options.notifies && record.choice().backend.can(&NOTIFY);
+    let mut prepare_folder = || {
+        (request.add_files)(folder.path())?;
+        covers::write(&decided.record, &folder)?;
+        if notifies {
+            notify::make_folder(&folder)?;
+        }
+        decided.write_trust(&folder)?;
+        covers::label(&decided.record, &folder)?;
+        lease_ids(&mut decided.record, &folder)?;
+        decided.plan()
+    };
+    let plan = prepare_folder();
     let values = decided.values();
     let container = Container {
         folder,
@@ -198,12 +196,8 @@ fn bring_up(
     let record = &container.record;
     record.confined.admit()?;
     writable::mark_workspace(record)?;
-    record
-        .decision()
-        .warnings
-        .iter()
-        .chain(&plan.process.warnings)
-        .for_each(log::warn);
+    let (decision, of_plan) = (record.decision(), &plan.process.warnings);
+    decision.warnings.iter().chain(of_plan).for_each(log::warn);
     if let (Some(group), Some(rdt)) = (&record.resctrl, &record.spec().linux.intel_rdt) {
         group.create(rdt)?;
     }
@@ -213,25 +207,21 @@ fn bring_up(
         false => (Gate::in_folder(container.folder.as_fd())?, None),
     };
     let (backend, claim, mut namespace) = (backend::of(record), Claim::make(container)?, None);
-    let mut attached = attach.spawn(
-        container,
-        &plan.process,
-        "standard",
-        |io| {
-            let mut spawned = backend.create(container, plan, Io { network, ..io }, gate)?;
-            if let Some(claim) = claim {
-                namespace = claim.settle(&mut spawned)?;
-            }
-            Ok(spawned)
-        },
-        || {
-            guard::start(container, if starter.is_none() { &values } else { &[] })?;
-            let entry = Entry::about(Event::Create, record)
-                .showing(&record.confined, &record.decision().changes)
-                .warning(&record.decision().warnings);
-            entry.require(record.audit_log.as_deref())
-        },
-    )?;
+    let spawn = |io| {
+        let mut spawned = backend.create(container, plan, Io { network, ..io }, gate)?;
+        if let Some(claim) = claim {
+            namespace = claim.settle(&mut spawned)?;
+        }
+        Ok(spawned)
+    };
+    let record_it = || {
+        guard::start(container, if starter.is_none() { &values } else { &[] })?;
+        let entry = Entry::about(Event::Create, record)
+            .showing(&record.confined, &decision.changes)
+            .warning(&decision.warnings);
+        entry.require(record.audit_log.as_deref())
+    };
+    let mut attached = attach.spawn(container, &plan.process, "standard", spawn, record_it)?;
     if is_run {
         attached.notify = notify::Notify::listen(&container.folder)?;
     }
@@ -260,10 +250,8 @@ fn lease_ids(record: &mut Record, folder: &Folder) -> Result<()> {
         let why = format!(
             "leases {COUNT} ids to each container or pod, and host_id_range ({start}:{count}) {lack}"
         );
-        let fix = format!(
-            "Set another range in {}, or delete the containers that hold it.",
-            record.decision().policy_path.display()
-        );
+        let policy = record.decision().policy_path.display();
+        let fix = format!("Set another range in {policy}, or delete the containers that hold it.");
         Error::refused(record.choice().tier, why, fix)
     };
     let first = lease::take(folder, range, ids.first)

@@ -31,10 +31,8 @@ pub(super) fn plan(spec: &Spec) -> Result<Namespaces> {
         plan.has(User) || plan.ids == IdMaps::default(),
         "user namespace mappings specified, but user namespace isn't enabled in the config"
     );
-    for (field, value) in [
-        ("hostname", &spec.hostname),
-        ("domainname", &spec.domainname),
-    ] {
+    let names = [&spec.hostname, &spec.domainname];
+    for (field, value) in ["hostname", "domainname"].into_iter().zip(names) {
         ensure!(
             value.is_empty() || plan.has(Uts),
             "unable to set {field} without a private UTS namespace"

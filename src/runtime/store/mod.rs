@@ -26,7 +26,7 @@ mod stored;
 pub mod writers;
 
 use std::ffi::OsString;
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, DirEntry};
 use std::io::ErrorKind;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -36,7 +36,7 @@ pub use folder::Folder;
 pub use format::Kind;
 pub use record::{Record, RunOptions};
 
-use base::error::{Cause, Context, Result, ensure, unless};
+use base::error::{Cause, Context, Error, Result, ensure, unless};
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 #[serde(from = "OsString", into = "OsString")]
@@ -134,10 +134,10 @@ impl Store {
     }
 
     fn side_path(&self, name: &str, kind: &str) -> Result<PathBuf> {
-        ensure!(
-            name.len() <= 200 && self.path(name).is_ok(),
-            "{name:?} is no name for a {kind}, which takes up to 200 letters, digits or _+-."
-        );
+        if name.len() > 200 || self.path(name).is_err() {
+            let rule = "which takes up to 200 letters, digits or _+-.";
+            return Err(Error::new(format!("{name:?} is no name for a {kind}, {rule}")).invalid());
+        }
         Ok(self.root.join(format!("{name}@{kind}")))
     }
 
@@ -205,12 +205,9 @@ impl Store {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries.with_context(|| format!("read {}", self.root.display()))?,
         };
-        let folders = entries
-            .flatten()
-            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        let mut ids: Vec<String> = folders
-            .filter_map(|entry| entry.file_name().into_string().ok())
-            .collect();
+        let is_folder = |entry: &DirEntry| entry.file_type().is_ok_and(|it| it.is_dir());
+        let name = |entry: DirEntry| entry.file_name().into_string().ok();
+        let mut ids = Vec::from_iter(entries.flatten().filter(is_folder).filter_map(name));
         ids.sort();
         Ok(ids)
     }

@@ -19,9 +19,9 @@ pub use reserver::Reserver;
 
 use base::error::{Context, Result, bail, ensure};
 use base::input::MIB;
+use base::process;
 use base::units::show_size;
-use base::{process, text};
-use linux::host;
+use linux::host::{self, DATA};
 use policy::Storage;
 use sys::loop_device;
 
@@ -43,7 +43,7 @@ pub fn mount(place: &Path, storage: Storage) -> Result<(String, Option<Reserver>
     let disk = place.join("disk");
     let tmpfs = |at: &Path, options: &str| -> Result<()> {
         fs::create_dir(at)?;
-        mount_new("tmpfs", at, "tmpfs", MountFlags::empty(), options)
+        mount_new("tmpfs".as_ref(), at, "tmpfs", MountFlags::empty(), options)
             .with_context(|| format!("mount a tmpfs on {}", at.display()))
     };
     tmpfs(place, "mode=755,size=1m")?;
@@ -54,12 +54,12 @@ pub fn mount(place: &Path, storage: Storage) -> Result<(String, Option<Reserver>
             Ok((what, None))
         }
         Storage::Disk(asked) => {
-            fs::create_dir_all(host::DATA).with_context(|| format!("make {}", host::DATA))?;
+            fs::create_dir_all(DATA).with_context(|| format!("make {DATA}"))?;
             let size = asked.min(host_room()? / 2 / MIB * MIB);
+            let has_room = size >= asked.min(16 * MIB);
             ensure!(
-                size >= asked.min(16 * MIB),
-                "there is too little room in {} for a sandbox's disk",
-                host::DATA
+                has_room,
+                "there is too little room in {DATA} for a sandbox's disk"
             );
             let make = || {
                 let file = format(size)?;
@@ -73,21 +73,13 @@ pub fn mount(place: &Path, storage: Storage) -> Result<(String, Option<Reserver>
     }
 }
 
-fn mount_new(
-    source: impl AsRef<Path>,
-    at: &Path,
-    kind: &str,
-    flags: MountFlags,
-    options: &str,
-) -> Result<()> {
-    Ok(options.into_with_c_str(|options| {
-        rustix::mount::mount(source.as_ref(), at, kind, flags, options)
-    })?)
+fn mount_new(source: &Path, at: &Path, kind: &str, flags: MountFlags, options: &str) -> Result<()> {
+    Ok(options.into_with_c_str(|it| rustix::mount::mount(source, at, kind, flags, it))?)
 }
 
 fn host_room() -> Result<u64> {
-    let room = || ballast::room(File::open(host::DATA)?);
-    room().with_context(|| format!("examine {}", host::DATA))
+    let room = || ballast::room(File::open(DATA)?);
+    room().with_context(|| format!("examine {DATA}"))
 }
 
 /// Whether the host has so little room that the sandboxes' disks can't grow.
@@ -97,8 +89,8 @@ pub fn is_host_full() -> bool {
 
 fn format(size: u64) -> Result<File> {
     let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-    let file = rustix::fs::open(host::DATA, flags, Mode::RUSR | Mode::WUSR);
-    let file = File::from(file.with_context(|| format!("make a file in {}", host::DATA))?);
+    let file = rustix::fs::open(DATA, flags, Mode::RUSR | Mode::WUSR);
+    let file = File::from(file.with_context(|| format!("make a file in {DATA}"))?);
     // Otherwise btrfs needs new room for each write to a block but the first. Other filesystems refuse the flag.
     let _ = rustix::fs::ioctl_getflags(&file)
         .and_then(|flags| rustix::fs::ioctl_setflags(&file, flags | IFlags::NOCOW));
@@ -112,11 +104,8 @@ fn format(size: u64) -> Result<File> {
         .stdout(Stdio::null())
         .output()
         .context("run mke2fs")?;
-    ensure!(
-        output.status.success(),
-        "mke2fs failed: {}",
-        text::printable(String::from_utf8_lossy(&output.stderr).trim())
-    );
+    let errors = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "mke2fs failed: {}", errors.trim());
     Ok(file)
 }
 
@@ -153,24 +142,14 @@ fn mount_file(file: &File, place: &Path, disk: &Path) -> Result<()> {
 pub fn lay_over(place: &Path, lower: &Path) -> Result<PathBuf> {
     let lay = || -> Result<()> {
         std::env::set_current_dir(place)?;
-        ["lower", "root", UPPER, "disk/work"]
-            .iter()
-            .try_for_each(fs::create_dir_all)?;
+        let folders = ["lower", "root", UPPER, "disk/work"];
+        folders.iter().try_for_each(fs::create_dir_all)?;
         let lower = base::fd::open_unlinked(lower, OFlags::PATH, Mode::empty())?;
         rustix::mount::mount_bind(base::fd::path(&lower), "lower")?;
-        let more = if host::is_rootless() {
-            ",userxattr"
-        } else {
-            ""
-        };
-        let options = format!("lowerdir=lower,upperdir={UPPER},workdir=disk/work,index=off{more}");
-        mount_new(
-            "overlay",
-            "root".as_ref(),
-            "overlay",
-            MountFlags::NODEV,
-            &options,
-        )
+        let mut options = format!("lowerdir=lower,upperdir={UPPER},workdir=disk/work,index=off");
+        options.extend(host::is_rootless().then_some(",userxattr"));
+        let (source, at) = (Path::new("overlay"), Path::new("root"));
+        mount_new(source, at, "overlay", MountFlags::NODEV, &options)
     };
     // Short relative names spare the options any comma in a path.
     let before = rustix::fs::open(".", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());

@@ -102,21 +102,14 @@ pub fn create(
         ..MonitorJob::of(container)?
     };
     // Only an ordinary user's monitor has a user namespace.
-    namespaces.set(
-        CloneFlags::CLONE_NEWUSER,
-        plan.namespaces.creates(NamespaceKind::User),
-    );
-    job.start(
-        container,
-        cgroup.prepare(resources)?,
-        Some(namespaces),
-        io,
-        gate,
-        |pid| {
-            container.set_init(pid)?;
-            cgroup.apply(pid, resources)
-        },
-    )
+    let has_own_users = plan.namespaces.creates(NamespaceKind::User);
+    namespaces.set(CloneFlags::CLONE_NEWUSER, has_own_users);
+    let place = |pid| {
+        container.set_init(pid)?;
+        cgroup.apply(pid, resources)
+    };
+    let prepared = cgroup.prepare(resources)?;
+    job.start(container, prepared, Some(namespaces), io, gate, place)
 }
 
 /// Starts the monitor of one more process in a container.
@@ -133,10 +126,8 @@ pub fn exec(container: &Container, exec: Exec, io: Io, gate: Gate) -> Result<Spa
         exec: String::from_utf8(record.encode()?).ok(),
         ..MonitorJob::of(container)?
     };
-    let cgroup = &record.cgroup;
-    job.start(container, cgroup.open()?, None, io, gate, |pid| {
-        cgroup.admit(pid)
-    })
+    let place = |pid| record.cgroup.admit(pid);
+    job.start(container, record.cgroup.open()?, None, io, gate, place)
 }
 
 impl MonitorJob {
@@ -180,9 +171,8 @@ impl MonitorJob {
     /// Returns the monitor's status, or why it could not begin.
     fn stand_in(self, mut descriptors: Vec<OwnedFd>, maker: &Channel) -> Result<Option<u8>> {
         let link = descriptors.split_off(2).pop().map(Into::into);
-        let gate = <[OwnedFd; 2]>::try_from(descriptors)
-            .ok()
-            .context("it got no gate")?;
+        let gate = <[OwnedFd; 2]>::try_from(descriptors).ok();
+        let gate = gate.context("it got no gate")?;
         let container = &self.store.get(&self.id)?;
         let is_same = container.record.created == self.created;
         is_same.then_some(()).or_not_running("it was deleted")?;

@@ -60,13 +60,9 @@ pub fn locate(decision: &Decision) -> Result<PathBuf> {
 /// whatever a program says of itself, only gVisor answers on the guest's socket.
 pub fn refuse_impostor(path: &Path, decision: &Decision) -> Option<Error> {
     let answer = fd::scratch().ok()?;
-    let mut command = Command::new(path);
-    command
-        .arg("--version")
-        .env_clear()
-        .stdin(process::Stdio::null())
-        .stdout(answer.try_clone().ok()?)
-        .stderr(process::Stdio::null());
+    let (mut command, null) = (Command::new(path), process::Stdio::null);
+    command.arg("--version").env_clear().stdin(null());
+    command.stdout(answer.try_clone().ok()?).stderr(null());
     let child = Child::spawn(&mut command).ok()?;
     let has_ended = child.exits_within(Duration::from_secs(5)).ok()?;
     has_ended.then_some(())?;
@@ -76,9 +72,8 @@ pub fn refuse_impostor(path: &Path, decision: &Decision) -> Option<Error> {
     let said = text.lines().next().unwrap_or_default();
     let path = path.display();
     // Releases are named by their date: release-20240729.0, or 0.0~20240729.0 in Debian.
-    let date = said
-        .split(|it: char| !it.is_ascii_digit())
-        .find(|it| it.len() == OLDEST.len());
+    let mut numbers = said.split(|it: char| !it.is_ascii_digit());
+    let date = numbers.find(|it| it.len() == OLDEST.len());
     let cause = match (said.starts_with("runsc version"), date) {
         (false, _) => format!("needs runsc, and {path} is not gVisor: its --version says {said:?}"),
         (true, Some(date)) if date < OLDEST => {
@@ -141,6 +136,7 @@ impl Program<'_> {
                 .and_then(|()| self.execute(args));
             channel.conclude(executed).map(|_| 0)
         };
+        let explain = |status| logged_errors(&log).unwrap_or_else(|| explain_silence(&log, status));
         let run = || {
             let null = null()?;
             let given = Given {
@@ -153,14 +149,11 @@ impl Program<'_> {
             match child.wait()? {
                 0 => Ok(()),
                 KILLED => Err(Cause::Killed("it".into()).into()),
-                status => Err(Error::new(
-                    logged_errors(&log).unwrap_or_else(|| explain_silence(&log, status)),
-                )),
+                status => Err(Error::new(explain(status))),
             }
         };
-        run()
-            .with_context(|| format!("{} {}", self.path.display(), args[0]))
-            .map_err(Error::unenforceable)
+        let ran = run().with_context(|| format!("{} {}", self.path.display(), args[0]));
+        ran.map_err(Error::unenforceable)
     }
 
     /// runsc reads the size of the machine from `/proc`, and no flag sets it.
@@ -182,12 +175,8 @@ impl Program<'_> {
 
     fn execute(&self, args: &[&str]) -> Result<Infallible> {
         let mut command = Command::new(self.path);
-        command
-            .args(FLAGS)
-            .args(&self.flags)
-            .args(args)
-            .env_clear()
-            .current_dir(self.folder);
+        command.args(FLAGS).args(&self.flags).args(args);
+        command.env_clear().current_dir(self.folder);
         // Under a low limit on open files, the start is only slower.
         let _spare = widen_descriptor_table();
         Err(command.exec().into())
@@ -210,9 +199,8 @@ pub fn mount_proc(at: &Path) -> Result<()> {
 pub fn processes() -> Result<Vec<Running>> {
     let open = |path: &PathBuf| {
         let pid = path.file_name()?.to_str()?.parse().ok()?;
-        let is_helper = std::fs::read(path.join("comm"))
-            .ok()?
-            .starts_with(b"stockade");
+        let name = std::fs::read(path.join("comm")).ok()?;
+        let is_helper = name.starts_with(b"stockade");
         (!is_helper).then(|| Running::open(Pid::from_raw(pid)).ok())?
     };
     Ok(input::list("/proc")?.iter().filter_map(open).collect())
