@@ -69,10 +69,8 @@ impl Gate {
     }
 
     pub fn wait(&self) -> Result<()> {
-        (&self.start)
-            .read_exact(&mut [0])
-            .ok()
-            .context("the container was never started")
+        let opened = (&self.start).read_exact(&mut [0]).ok();
+        opened.context("the container was never started")
     }
 
     pub fn fail(&self, error: &Error) {
@@ -119,10 +117,8 @@ impl Starter {
     /// The starter of a container that is waiting at its gate. This is what "created" means.
     pub fn in_folder(folder: BorrowedFd) -> Result<Option<Self>> {
         let ends = open(folder, START, OFlags::WRONLY | OFlags::NONBLOCK).and_then(|start| {
-            Ok(Self::new(
-                start,
-                open(folder, REPORT, OFlags::RDONLY | OFlags::NONBLOCK)?,
-            ))
+            let report = open(folder, REPORT, OFlags::RDONLY | OFlags::NONBLOCK)?;
+            Ok(Self::new(start, report))
         });
         unless(&[libc::ENOENT, libc::ENXIO], ends).context("open the container's gate")
     }
@@ -143,11 +139,9 @@ impl Starter {
     pub fn start(mut self) -> Result<()> {
         self.release()?;
         rustix::fs::fcntl_setfl(&self.report, OFlags::empty()).context("wait for the container")?;
-        let mut report = Vec::new();
-        (&self.report)
-            .take(libc::PIPE_BUF as u64)
-            .read_to_end(&mut report)
-            .context("wait for the container")?;
+        let (mut pipe, mut report) = ((&self.report).take(libc::PIPE_BUF as u64), Vec::new());
+        let read = pipe.read_to_end(&mut report);
+        read.context("wait for the container")?;
         if !report.is_empty() {
             let failure: Failure =
                 serde_json::from_slice(&report).context("read the container's report")?;

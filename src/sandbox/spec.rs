@@ -68,9 +68,8 @@ impl Options {
 
         use NamespaceKind::{Cgroup, Ipc, Network, Pid, Uts};
         let linux = &mut spec.linux;
-        linux.namespaces = [NamespaceKind::Mount, Pid, Network, Ipc, Uts, Cgroup]
-            .map(Namespace::new)
-            .into();
+        let kinds = [NamespaceKind::Mount, Pid, Network, Ipc, Uts, Cgroup];
+        linux.namespaces = kinds.map(Namespace::new).into();
         if !geteuid().is_root() {
             linux.namespaces.push(Namespace::new(NamespaceKind::User));
             // Subordinate ids are mapped by a program that works only in the host's user namespace.
@@ -101,14 +100,11 @@ impl Options {
         let owned = format!("nosuid,nodev,mode=755,uid={uid},gid={gid}");
         let own = |at: &str| Mount::of("tmpfs", at, &owned);
         let shared = |at: &str| Mount::of("tmpfs", at, "nosuid,nodev,mode=1777");
+        let terminals = "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620";
         let mut mounts = vec![
             Mount::of("proc", "/proc", "nosuid,nodev,noexec"),
             Mount::of("tmpfs", "/dev", "nosuid,mode=755,size=1m"),
-            Mount::of(
-                "devpts",
-                "/dev/pts",
-                "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620",
-            ),
+            Mount::of("devpts", "/dev/pts", terminals),
             shared("/dev/shm"),
             Mount::of("mqueue", "/dev/mqueue", "nosuid,nodev,noexec"),
             Mount::new(INIT, "bind", binary, "bind,ro,nosuid,nodev"),
@@ -142,9 +138,8 @@ impl Options {
         }
         let volumes = self.workspace.iter().chain(&self.volumes);
         mounts.extend(volumes.map(Volume::mount));
-        let above = mounts
-            .iter()
-            .filter(|mount| cwd.is_within(mount.destination.as_str()));
+        let is_above = |mount: &&Mount| cwd.is_within(mount.destination.as_str());
+        let above = mounts.iter().filter(is_above);
         let is_new = match above.max_by_key(|mount| mount.destination.as_str().len()) {
             Some(mount) => mount.kind == "tmpfs" && mount.destination != *cwd,
             None if is_writable => false,

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::sys::signal::SigSet;
 use nix::sys::signalfd::siginfo;
+use rustix::fs::FileType;
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, OptionalActions, OutputModes};
 
@@ -48,12 +49,11 @@ impl Foreground {
         let is_full = |stream: BorrowedFd| {
             rustix::fs::fstat(stream).is_ok_and(|it| it.st_rdev == rustix::fs::makedev(1, 7))
         };
-        io.stdio = self
-            .pumps
-            .interpose(|stream, kind| match stream.as_raw_fd() {
-                0 => stream.is_terminal(),
-                _ => kind.is_file() || kind.is_block_device() || is_full(stream),
-            })?;
+        let needs_pipe = |stream: BorrowedFd, kind: FileType| match stream.as_raw_fd() {
+            0 => stream.is_terminal(),
+            _ => kind.is_file() || kind.is_block_device() || is_full(stream),
+        };
+        io.stdio = self.pumps.interpose(needs_pipe)?;
         Ok(())
     }
 
@@ -102,16 +102,9 @@ struct OnHost<'a> {
 
 impl Attended for OnHost<'_> {
     fn events(&self) -> Vec<BorrowedFd<'_>> {
-        let events = [
-            Some(self.process.as_fd()),
-            self.notify.as_ref().map(AsFd::as_fd),
-        ];
-        Vec::from_iter(
-            events
-                .into_iter()
-                .flatten()
-                .filter(|_| self.child.is_some()),
-        )
+        let process = self.child.as_ref().map(|_| self.process.as_fd());
+        let events = [process, self.notify.as_ref().map(AsFd::as_fd)];
+        Vec::from_iter(events.into_iter().map_while(|it| it))
     }
 
     fn advance(&mut self, ready: &[bool], _: &mut Pumps) -> Result<Option<Ending>> {
@@ -133,9 +126,8 @@ impl Attended for OnHost<'_> {
 }
 
 fn resize(master: &OwnedFd) {
-    let mut sizes = [stdin(), stdout(), stderr()]
-        .into_iter()
-        .flat_map(termios::tcgetwinsize);
+    let streams = [stdin(), stdout(), stderr()];
+    let mut sizes = streams.into_iter().flat_map(termios::tcgetwinsize);
     if let Some(size) = sizes.next().filter(|size| size.ws_col > 0) {
         // It fails only if the terminal is gone.
         let _ = termios::tcsetwinsize(master, size);

@@ -79,11 +79,8 @@ impl<'a> FirstProcess<'a> {
         let is_exclusive = record.spec().root.readonly || record.options.kind.is_sandbox();
         let access = if is_exclusive { "exclusive" } else { "shared" };
         // Writes must reach the root filesystem, where an engine keeps them, unless the root ends with the guest.
-        let overlay = if record.has_root_in_guest() {
-            "root:self"
-        } else {
-            "none"
-        };
+        let is_kept = !record.has_root_in_guest();
+        let overlay = if is_kept { "none" } else { "root:self" };
         let memory = record.resources().binding().memory;
         let flags = vec![
             format!("--platform={:?}", record.decision().runsc.platform).to_lowercase(),
@@ -169,10 +166,8 @@ impl Origin for FirstProcess<'_> {
         for name in [REQUEST, REPORTS] {
             let path = served.path(LAUNCHER).join(name);
             let owner = Some(served.owner);
-            rustix::fs::mkfifoat(CWD, &path, Mode::RUSR | Mode::WUSR)
-                .map_err(Into::into)
-                .and_then(|()| std::os::unix::fs::chown(&path, owner, owner))
-                .context("make the launcher's pipes")?;
+            rustix::fs::mkfifoat(CWD, &path, Mode::RUSR | Mode::WUSR).context("make a pipe")?;
+            std::os::unix::fs::chown(&path, owner, owner).context("give the launcher its pipe")?;
         }
         // Otherwise the file server, which has leased ids, would keep the host's groups.
         if self.plan.lease.is_some() {

@@ -222,14 +222,13 @@ fn refuse(record: &Record, what: &str, fix: &str) -> Result<()> {
 
 /// A guest gets all that arrives in its network, so that can't be a network which a process outside is using.
 fn check_network(record: &Record, has_network: impl FnOnce(&Path) -> Result<bool>) -> Result<()> {
-    match record.spec().joined(NamespaceKind::Network) {
-        Some(path) if path.starts_with("/proc") && has_network(path)? => refuse(
-            record,
-            "share a network with a process outside its guest",
-            "Give it a network of its own",
-        ),
-        _ => Ok(()),
+    let joined = record.spec().joined(NamespaceKind::Network);
+    let of_process = joined.filter(|path| path.starts_with("/proc"));
+    if of_process.map_or(Ok(false), has_network)? {
+        let what = "share a network with a process outside its guest";
+        return refuse(record, what, "Give it a network of its own");
     }
+    Ok(())
 }
 
 /// The guest that a container joins has to be there, with the same network.
@@ -240,40 +239,30 @@ fn check_pod(container: &Container) -> Result<()> {
         return Ok(());
     };
     let owner = guest.expect_running().context("join the guest")?;
+    let name = &guest.record.id;
     ensure!(
         has_started(&guest),
-        "the container {} has not been started",
-        guest.record.id
+        "the container {name} has not been started"
     );
     if spec.linux.resources.pids.limit < guest.record.resources().pids.limit {
-        return refuse(
-            record,
-            "give one container a lower process cap than its pod's first container has",
-            "Set the cap on that one",
-        );
+        let what = "give one container a lower process cap than its pod's first container has";
+        return refuse(record, what, "Set the cap on that one");
     }
     let pids = spec.joined(NamespaceKind::Pid);
     if pids.is_some_and(|path| !path.starts_with(format!("/proc/{}", owner.pid))) {
-        return refuse(
-            record,
-            "share any pid namespace but that of the pod's first container",
-            "Join that one",
-        );
+        let what = "share any pid namespace but that of the pod's first container";
+        return refuse(record, what, "Join that one");
     }
     if pids.is_none() && !guest.record.spec().is_pod_placeholder() {
-        let owner = &guest.record.id;
         log::warn(format_args!(
-            "in gVisor, {owner} sees this container's processes, and shares its ipc and uts namespaces"
+            "in gVisor, {name} sees this container's processes, and shares its ipc and uts namespaces"
         ));
     }
     let network = spec.joined(NamespaceKind::Network);
     let network = network.map(|path| Handle::open(NamespaceKind::Network, path)?.inode());
     if network.transpose()? != inode_of(owner.pid, NamespaceKind::Network) {
-        return refuse(
-            record,
-            "give two networks to containers that share a guest",
-            "Join its network namespace too",
-        );
+        let what = "give two networks to containers that share a guest";
+        return refuse(record, what, "Join its network namespace too");
     }
     Ok(())
 }
