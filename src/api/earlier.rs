@@ -1,17 +1,19 @@
 //! Serves a sandbox that an earlier release left running, through that release's command line.
 
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
 use rustix::fs::{Mode, OFlags};
 use serde_json::Value;
 
-use crate::exchange::Exchange;
-use base::error::{Cause, Context, Error, Result, bail};
+use crate::exchange::{Exchange, OUTPUT_DROPPED};
+use base::error::{Cause, Context, Error, Result, bail, ensure};
 use base::process::{Channel, Child, Running};
 use base::{fd, log, poll};
 use runtime::backend::protocol::Request;
@@ -51,10 +53,7 @@ impl EarlierSandbox<'_> {
         let mut command = self.command("exec");
         command.args(["--quiet", "--die-with-parent"]);
         command.arg("--result").arg(&result);
-        // Every user can read a command line, so the values go in the environment.
-        for (name, value) in invocation.env.iter().filter_map(environment::split) {
-            command.env(name, value).arg(joined("--env", name));
-        }
+        let _variables = pass_variables(&mut command, &invocation.env)?;
         let workdir = invocation.workdir;
         command.args(workdir.map(|it| joined("--workdir", it.as_ref())));
         if let Some(timeout) = invocation.timeout {
@@ -62,7 +61,7 @@ impl EarlierSandbox<'_> {
             command.arg(format!("--grace={}", invocation.grace.as_secs_f64()));
         }
         command.args(["--", self.name]).args(invocation.command);
-        let status = self.exchange.with_streams(|[input, output, errors]| {
+        let status = self.exchange.with_streams(b"", |[input, output, errors]| {
             let child = Child::spawn(command.stdin(input).stdout(output).stderr(errors));
             drop(command);
             steer(child?, steering)
@@ -70,7 +69,9 @@ impl EarlierSandbox<'_> {
         let report = fs::read(&result).and_then(|it| fs::remove_file(&result).map(|()| it));
         let report = report.ok().and_then(|it| serde_json::from_slice(&it).ok());
         let mut report: Value = report.context("the earlier release gave no result")?;
-        report["status"] = status?.into();
+        let (status, is_whole) = status?;
+        ensure!(is_whole || report["ended"] == "timeout", "{OUTPUT_DROPPED}");
+        report["status"] = status.into();
         Ok(report)
     }
 
@@ -124,6 +125,24 @@ impl EarlierSandbox<'_> {
         text.lines().for_each(log::warn);
         Ok(())
     }
+}
+
+/// Every user can read a command line, and the environment would steer the binary itself. So the variables go in a
+/// file, which lasts while the result is held. Only those that the file's lines can't hold go in the environment.
+fn pass_variables(command: &mut Command, env: &[OsString]) -> Result<File> {
+    let mut file = fd::scratch()?;
+    for (name, value) in BTreeMap::from_iter(env.iter().filter_map(environment::split)) {
+        let is_word = |it: &u8| it.is_ascii_alphanumeric() || *it == b'_';
+        let is_line = !value.as_bytes().iter().any(|it| b"\r\n".contains(it));
+        if is_line && name.as_bytes().iter().all(is_word) {
+            file.write_all(&[name.as_bytes(), b"=", value.as_bytes(), b"\n"].concat())?;
+        } else {
+            command.env(name, value).arg(joined("--env", name));
+        }
+    }
+    let (pid, number) = (std::process::id(), file.as_raw_fd());
+    command.arg(format!("--env-file=/proc/{pid}/fd/{number}"));
+    Ok(file)
 }
 
 /// Passes the client's signals on, and returns the exit status. That release takes SIGALRM for the timeout.

@@ -15,6 +15,8 @@ use runtime::backend::protocol::Request;
 /// What a pipe holds.
 const CHUNK: usize = 64 << 10;
 
+pub const OUTPUT_DROPPED: &str = "it was cancelled, and some of its output was dropped";
+
 pub struct Exchange {
     id: u32,
     outbox: Arc<Outbox>,
@@ -125,18 +127,24 @@ impl Exchange {
         Output(self, lane)
     }
 
-    /// Gives `run` a command's three streams, and returns once all of the output has been sent.
-    pub fn with_streams<T>(&self, run: impl FnOnce([OwnedFd; 3]) -> Result<T>) -> Result<T> {
+    /// Gives `run` a command's three streams, and adds `end` to the client's input. Once the output is over, returns
+    /// whether all of it was sent.
+    pub fn with_streams<T>(
+        &self,
+        end: &[u8],
+        run: impl FnOnce([OwnedFd; 3]) -> Result<T>,
+    ) -> Result<(T, bool)> {
         let (input, feed) = io::pipe()?;
         let (output, stdout) = io::pipe()?;
         let (errors, stderr) = io::pipe()?;
         let deliver = |pipe: PipeReader, lane| {
             let pipe = &mut BufReader::with_capacity(CHUNK, pipe);
+            let sent = io::copy(pipe, &mut self.output(lane));
             // After a cancel the rest is dropped, so that no write holds up the command's last moments.
-            io::copy(pipe, &mut self.output(lane)).or_else(|_| io::copy(pipe, &mut io::sink()))
+            io::copy(pipe, &mut io::sink()).and(sent).is_ok()
         };
         let feed = move || {
-            let input = &mut BufReader::with_capacity(CHUNK, self.input());
+            let input = &mut BufReader::with_capacity(CHUNK, self.input().chain(end));
             let error = io::copy(input, &mut &feed).err()?;
             if error.kind() == io::ErrorKind::BrokenPipe {
                 self.say(&Said::InputClosed);
@@ -146,12 +154,13 @@ impl Exchange {
         };
         thread::scope(|scope| {
             let streams = [input.into(), stdout.into(), stderr.into()];
-            Builder::new().spawn_scoped(scope, move || deliver(output, STDOUT))?;
-            Builder::new().spawn_scoped(scope, move || deliver(errors, STDERR))?;
+            let output = Builder::new().spawn_scoped(scope, move || deliver(output, STDOUT))?;
+            let errors = Builder::new().spawn_scoped(scope, move || deliver(errors, STDERR))?;
             let _feeding = Builder::new().spawn_scoped(scope, feed)?;
             let outcome = run(streams);
             self.change(|state| state.has_command_ended = true);
-            outcome
+            let sent = [output, errors].map(|it| it.join().unwrap_or_default());
+            Ok((outcome?, sent == [true; 2]))
         })
     }
 }

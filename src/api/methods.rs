@@ -8,12 +8,12 @@ use serde::Deserialize;
 use serde_json::{Value, json, to_value};
 
 use crate::earlier::EarlierSandbox;
-use crate::exchange::Exchange;
+use crate::exchange::{Exchange, OUTPUT_DROPPED};
 use crate::options::Options;
 use crate::wire::{Bytes, Problem, STDOUT, Size, unwrapped};
 use base::error::{Context, Result};
 use base::log;
-use base::process::Channel;
+use base::process::{Channel, How};
 use files::image::Cache;
 use runtime::store::Store;
 use sandbox::earlier::Earlier;
@@ -229,7 +229,12 @@ impl<'a> Serving<'a> {
         invocation.counts_denials = true;
         let caller = |streams| Caller::remote(streams, terminal.map(Into::into), self.steering);
         let run = |streams| sandbox.exec(invocation, caller(streams));
-        let report = self.exchange.with_streams(run)?;
+        // A terminal's input has no end but ^D, and after half a line it takes two.
+        let end: &[u8] = terminal.map_or(b"", |_| b"\x04\x04");
+        let (mut report, is_whole) = self.exchange.with_streams(end, run)?;
+        if !is_whole && report.ending.how != How::Timeout {
+            report.ending = report.ending.because(How::Timeout, OUTPUT_DROPPED);
+        }
         let mut value = to_value(&report)?;
         value["status"] = report.ending.status().into();
         Ok(value)

@@ -178,6 +178,7 @@ impl<E: Into<Error>> From<E> for Problem {
     fn from(error: E) -> Self {
         let error: Error = error.into();
         let kind = match error.cause {
+            _ if error.is_invalid => Kind::Invalid,
             Cause::Refused { .. } => Kind::Refused,
             Cause::NotFound(_) => Kind::NotFound,
             Cause::NameTaken(_) | Cause::IdTaken(_) => Kind::NameTaken,

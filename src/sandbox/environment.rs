@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use base::error::{Context, Result, bail, ensure};
+use base::error::{Context, Error, Result, bail, ensure};
 use base::input::{self, MIB};
 use base::{fd, log};
 use egress::secret::Grant;
@@ -32,12 +32,16 @@ impl Variables {
     /// Each as `NAME=VALUE`, the files' first and the values of `secrets` last.
     /// A name alone takes its value from `callers`.
     pub fn gather(self, secrets: &[Grant], callers: &[OsString]) -> Result<Vec<OsString>> {
+        if self.env.iter().any(|it| it.as_bytes().starts_with(b"=")) {
+            return Err(Error::new("--env: a variable has no name before its =").invalid());
+        }
         let given = read_all("--env0", &self.env0, parse_terminated)?;
         let lines = read_all("--env-file", &self.env_file, parse_lines)?;
         let entries = lines.into_iter().chain(given.clone()).chain(self.env);
         let mut all = Vec::from_iter(entries.filter_map(|it| inherit(it, callers)));
         for grant in secrets {
-            all.push(secret(&grant.name, &given, callers).context("--secret")?);
+            let entry = secret(&grant.name, &given, callers).context("--secret");
+            all.push(entry.map_err(Error::invalid)?);
         }
         Ok(all)
     }

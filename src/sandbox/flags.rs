@@ -12,7 +12,7 @@ use nix::unistd::{Pid, getpid};
 use crate::environment::Variables;
 use crate::pool::{self, Pool};
 use crate::{Base, Description, Invocation, Options, Port, Report, USUAL_IDLE_TIMEOUT, Volume};
-use base::error::{Context, Result, ensure};
+use base::error::{Context, Error, Result, ensure};
 use base::{fd, units};
 use bundle::{ContainerPath, Spec};
 use egress::{Rule, secret};
@@ -100,7 +100,9 @@ impl SandboxFlags {
             }
             _ => Base::HostPrograms,
         };
-        let secrets = secret::list(self.secret.iter().map(String::as_str)).context("--secret")?;
+        let secrets = secret::list(self.secret.iter().map(String::as_str));
+        let secrets = secrets.context("--secret").map_err(Error::invalid)?;
+        let allow = allowed(&self.allow).context("--allow");
         let options = Options {
             base,
             env: self.variables.gather(&secrets, callers)?,
@@ -111,7 +113,7 @@ impl SandboxFlags {
             memory: self.memory,
             pids: self.pids,
             cpus: self.cpus,
-            allow: allowed(&self.allow).context("--allow")?,
+            allow: allow.map_err(Error::invalid)?,
             ..Options::default()
         };
         Ok((runtime, policy, options))

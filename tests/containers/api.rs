@@ -75,6 +75,40 @@ fn a_command_is_signalled_resized_timed_out_and_cancelled(runtime: &Runtime) {
     sandbox.sh("test -e /tmp/whole").exits(1);
 }
 
+#[on(standard, runsc, microvm)]
+fn a_terminal_ends_lines_as_any_does_and_hears_the_end_of_the_input(runtime: &Runtime) {
+    let (sandbox, mut client) = (runtime.sandbox(""), Client::new(runtime.stockade()));
+    let request = json!({
+        "name": sandbox.name,
+        "command": ["sh", "-c", "echo got $(wc -c)"],
+        "terminal": {"rows": 24, "columns": 80},
+    });
+    for input in ["ab\n", "a\nb"] {
+        let heard = client.call_with("sandbox.exec", request.clone(), input.as_bytes());
+        assert_eq!(heard.value()["status"], 0);
+        assert!(heard.stdout.ends_with(b"got 3\r\n"), "{:?}", heard.stdout);
+    }
+}
+
+#[on(standard, runsc)]
+fn output_that_a_cancel_drops_never_passes_for_whole(runtime: &Runtime) {
+    let (sandbox, mut client) = (runtime.sandbox(""), Client::new(runtime.stockade()));
+    let script = format!("head -c {} /dev/zero; touch /tmp/done", WINDOW + 100);
+    let request = json!({"name": sandbox.name, "command": ["sh", "-c", script]});
+    let id = client.begin("sandbox.exec", request);
+    client.stalled = Some(id);
+    client.receive_until(id, |heard| heard.stdout.len() == WINDOW);
+    let has_ended = "test -e /tmp/done && ! grep -qs 'dev/zer[o]' /proc/[0-9]*/cmdline";
+    sandbox
+        .sh(&format!("until {has_ended}; do sleep 0.1; done"))
+        .exits(0);
+    client.say(id, json!({"type": "cancel"}));
+    let heard = client.wait(id);
+    assert_eq!(heard.stdout.len(), WINDOW);
+    assert_eq!(heard.value()["ended"], "timeout");
+    assert_eq!(heard.value()["status"], 124);
+}
+
 #[on(standard, runsc)]
 fn a_stalled_stream_holds_up_no_other_request(runtime: &Runtime) {
     let (sandbox, mut client) = (runtime.sandbox(""), Client::new(runtime.stockade()));
@@ -224,6 +258,10 @@ fn an_error_has_a_kind_and_leaves_the_connection_usable(runtime: &Runtime) {
         (json!({"die_with_parent": "no"}), "true or false"),
         (json!({"pids": 1}), "--pids"),
         (json!({"env": ["A=\0"]}), "NUL"),
+        (json!({"env": ["=x"]}), "no name"),
+        (json!({"allow": ["a b"]}), "--allow"),
+        (json!({"secret": ["KEY"]}), "--secret"),
+        (json!({"secret": ["UNSET@example.com"]}), "is not set"),
         (
             json!({"from_pool": "warm", "arguments": ["--cpus", "1"]}),
             "cannot be used",
@@ -233,6 +271,9 @@ fn an_error_has_a_kind_and_leaves_the_connection_usable(runtime: &Runtime) {
             .call("sandbox.create", json!({"options": options}))
             .fails("invalid", part);
     }
+    client
+        .call("sandbox.create", json!({"name": "../x"}))
+        .fails("invalid", "no name for a sandbox");
     client
         .call("sandbox.fly", json!({}))
         .fails("invalid", "sandbox.fly");

@@ -10,8 +10,8 @@ fn a_running_sandbox_takes_commands_and_copies(runtime: &Runtime) {
 
     let request = json!({
         "name": name,
-        "command": ["sh", "-c", "cat; echo $KEY \"$MORE\" $PWD; echo aside >&2; exit 3"],
-        "options": {"env": ["MORE=a\nb"], "workdir": "/tmp", "timeout": 600},
+        "command": ["sh", "-c", "cat; echo $KEY \"$MORE\" $LINE $PWD; echo aside >&2; exit 3"],
+        "options": {"env": ["MORE=a\nb", "LINE=c\nd", "LINE=e"], "workdir": "/tmp", "timeout": 600},
     });
     let heard = client.call_with("sandbox.exec", request, b"given ");
     assert_eq!(
@@ -20,7 +20,7 @@ fn a_running_sandbox_takes_commands_and_copies(runtime: &Runtime) {
     );
     assert_eq!(
         (&*heard.text(), &*heard.stderr),
-        ("given value a\nb /tmp", &b"aside\n"[..])
+        ("given value a\nb e /tmp", &b"aside\n"[..])
     );
     let id = client.start(name, "echo up; sleep 600");
     client.say(id, json!({"type": "cancel"}));
