@@ -52,6 +52,16 @@ impl<'a> Attempt<'a> {
         }
     }
 
+    /// A connection to a name that has not been resolved.
+    pub fn by_name(name: &'a Name, port: Option<u16>) -> Self {
+        let name = Some(name);
+        Self {
+            name,
+            port,
+            ..Self::default()
+        }
+    }
+
     pub fn to(protocol: Protocol, name: Option<&'a Name>, to: SocketAddr) -> Self {
         Self {
             protocol,
@@ -133,13 +143,8 @@ impl Egress {
         if let Some(flaw) = attempt.flaw() {
             return Verdict::Denied(flaw);
         }
-        let Attempt {
-            name,
-            address,
-            port,
-            claim,
-            ..
-        } = attempt;
+        let (name, claim) = (attempt.name, attempt.claim);
+        let (address, port) = (attempt.address, attempt.port);
         let public = address.map(|it| around.is_public(it) && !attempt.is_nodes);
         let denies_port =
             |rule: &Rule| rule.denies_every_port() || port.is_some_and(|it| rule.has_port(it));
@@ -212,11 +217,7 @@ impl Egress {
         for list in &mut narrowed.lists {
             list.retain(Rule::is_for_names);
         }
-        let attempt = Attempt {
-            name: Some(name),
-            port,
-            ..Attempt::default()
-        };
+        let attempt = Attempt::by_name(name, port);
         self.deny.iter().all(Rule::is_for_names) && narrowed.decide(attempt, around).is_allowed()
     }
 

@@ -15,11 +15,10 @@ pub struct Name(String);
 impl Name {
     pub fn parse(text: &str) -> Result<Self> {
         let ascii = match text.is_ascii() {
-            true => text.to_ascii_lowercase(),
-            false => idna::domain_to_ascii(text)
-                .ok()
-                .context("it is not a valid international name")?,
+            true => Some(text.to_ascii_lowercase()),
+            false => idna::domain_to_ascii(text).ok(),
         };
+        let ascii = ascii.context("it is not a valid international name")?;
         let name = ascii.strip_suffix('.').unwrap_or(&ascii);
         let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
         if let Some(stray) = name.chars().find(|&c| !is_allowed(c)) {

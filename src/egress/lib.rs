@@ -85,9 +85,8 @@ impl Egress {
     }
 
     fn denies_all_of(&self, rule: &Rule) -> bool {
-        self.deny
-            .iter()
-            .any(|it| it.as_denial().covers(rule, false))
+        let mut denials = self.deny.iter().map(Rule::as_denial);
+        denials.any(|it| it.covers(rule, false))
     }
 
     /// Whether a denial is about names. If so, the host that a client names matters even at an allowed address.

@@ -42,16 +42,13 @@ enum Ports {
 /// Parses the rules of one list.
 pub fn list<'a>(texts: impl IntoIterator<Item = &'a str>) -> Result<Vec<Rule>> {
     let rules: Vec<Rule> = texts.into_iter().map(str::parse).collect::<Result<_>>()?;
-    ensure!(
-        rules.len() <= MOST_RULES,
-        "it has {} rules, and a list takes at most {MOST_RULES}",
-        rules.len()
-    );
+    let count = rules.len();
     let bytes: usize = rules.iter().map(|it| it.to_string().len()).sum();
-    ensure!(
-        bytes <= MOST_BYTES,
-        "its rules have {bytes} characters, and a list takes at most {MOST_BYTES}"
-    );
+    if count > MOST_RULES {
+        bail!("it has {count} rules, and a list takes at most {MOST_RULES}");
+    } else if bytes > MOST_BYTES {
+        bail!("its rules have {bytes} characters, and a list takes at most {MOST_BYTES}");
+    }
     Ok(rules)
 }
 

@@ -13,7 +13,7 @@ const REST: &str = "(others)";
 /// More than a name and a port, or a reason with a name in it.
 const LONGEST: usize = 320;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Destination {
     /// `HOST:PORT`, or for a query only the name.
     pub destination: String,
@@ -77,11 +77,9 @@ impl Tally {
             seen.destination = REST.into();
             seen.reason = format!("more than {MOST} destinations");
         }
-        let count = seen.count;
-        let entry = known.entry((seen.destination.clone(), seen.protocol));
-        entry
-            .and_modify(|it| it.count = it.count.saturating_add(count))
-            .or_insert(seen);
+        let (key, count) = ((seen.destination.clone(), seen.protocol), seen.count);
+        let add = |it: &mut Destination| it.count = it.count.saturating_add(count);
+        known.entry(key).and_modify(add).or_insert(seen);
     }
 
     pub fn add_use(&mut self, mut seen: SecretUse) {
@@ -151,11 +149,9 @@ pub fn denials(all: &[Destination]) -> Vec<Denial> {
 fn a_flood_of_denials_is_counted_whole_and_hides_nothing_that_was_allowed() {
     let seen = |destination: String, allowed| Destination {
         destination,
-        protocol: Protocol::Tcp,
         allowed,
-        reason: String::new(),
         count: 1,
-        no_such_name: false,
+        ..Destination::default()
     };
     let mut tally = Tally::default();
     (0..10_000).for_each(|port| tally.add(seen(format!("a.test:{port}\n"), false)));

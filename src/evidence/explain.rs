@@ -174,9 +174,8 @@ impl Explanation {
             }
         }
         self.seccomp_profiles.clone_from(&decided.profiles.0);
-        self.syscall = syscall
-            .map(|name| syscall_cases(&decided, name))
-            .transpose()?;
+        let cases = syscall.map(|name| syscall_cases(&decided, name));
+        self.syscall = cases.transpose()?;
         let plan = decided.plan()?;
         record.confined.admit()?;
         self.warnings = [decision.warnings.clone(), plan.process.warnings].concat();
@@ -236,7 +235,7 @@ fn absences(record: &Record, layers: &Summary) -> Vec<Absence> {
         _ => "the policy opens every address".into(),
     };
     let no_list = "it has no list, so it reaches all else that its network does";
-    [
+    let all = [
         ("no_new_privs", layers.no_new_privs, unasked("it")),
         ("seccomp", layers.seccomp, unasked("a profile")),
         ("landlock", layers.landlock, no_landlock),
@@ -247,11 +246,9 @@ fn absences(record: &Record, layers: &Summary) -> Vec<Absence> {
         ("max_lifetime", layers.max_lifetime.is_some(), no_lifetime),
         ("local_access", layers.local_access.is_some(), no_local_rule),
         ("egress", layers.egress.is_some(), no_list.into()),
-    ]
-    .into_iter()
-    .filter(|(_, applies, _)| !applies)
-    .map(|(layer, _, reason)| Absence { layer, reason })
-    .collect()
+    ];
+    let absent = all.into_iter().filter(|(_, applies, _)| !applies);
+    Vec::from_iter(absent.map(|(layer, _, reason)| Absence { layer, reason }))
 }
 
 fn syscall_cases(decided: &Decided, name: &str) -> Result<Syscall> {

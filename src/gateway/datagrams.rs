@@ -76,9 +76,8 @@ impl Datagrams {
         let mut asked = Attempt::to(Udp, target.name.as_ref(), first.to);
         asked.is_decrypted = asked.name.is_some_and(|it| state.decrypts(it, asked.port));
         let allowed = state.sift(asked, &target.addresses);
-        let address = allowed
-            .map_err(|denial| state.record(asked, &denial))
-            .ok()?[0];
+        let allowed = allowed.map_err(|denial| state.record(asked, &denial));
+        let address = allowed.ok()?[0];
         self.dns.record_dial(asked, Some(address));
         let socket = dial::udp(state, (address, first.to.port()).into()).ok()?;
         loop {

@@ -20,7 +20,6 @@ mod resolver;
 mod secrets;
 mod socket;
 mod state;
-mod stream;
 mod survey;
 
 use std::os::fd::{AsFd, OwnedFd};
@@ -33,7 +32,6 @@ use tokio::time::sleep;
 
 use self::connections::Connections;
 use self::datagrams::Datagrams;
-use self::decrypt::Decryptor;
 use self::dns::Dns;
 use self::packet::{Kind, Packet};
 use self::secrets::Secrets;
@@ -91,11 +89,9 @@ fn shared<T>(part: T) -> &'static T {
 async fn serve(orders: Orders) -> Result<()> {
     let state = shared(State::new(orders, adopt(orders::TUN)?)?);
     let dns = shared(Dns::new(state));
-    let decryptor = shared(Decryptor::new(state));
-    let secrets = shared(Secrets::new(state, decryptor));
+    let secrets = shared(Secrets::new(state));
     spawn_local(secrets.take_deposits(UnixListener::from_std(adopt(orders::DEPOSITS)?)?));
-    let connections = shared(Connections::new(state, dns, decryptor, secrets));
-    let datagrams = shared(Datagrams::new(state, dns));
+    let connections = shared(Connections::new(state, dns, secrets));
     let engines_socket = shared(UdpSocket::from_std(adopt(orders::ENGINE_DNS)?)?);
     spawn_local(dns.serve_engines_address(engines_socket));
     let listeners = orders::LISTENERS.into_iter();
@@ -106,7 +102,7 @@ async fn serve(orders: Orders) -> Result<()> {
     rustix::io::ioctl_fionbio(&keeper, true)?;
     let (mut from_keeper, mut to_keeper) = UnixStream::from_std(keeper.into())?.into_split();
     to_keeper.write_all(b"\n").await?;
-    let packets = spawn_local(read_packets(state, dns, connections, datagrams));
+    let packets = spawn_local(read_packets(state, dns, connections));
     // The keeper sends a byte to ask for all decisions so far. An empty line ends the answer.
     let is_asked = tokio::sync::Notify::new();
     let listen = async {
@@ -151,8 +147,8 @@ async fn read_packets(
     state: &'static State,
     dns: &'static Dns,
     connections: &'static Connections,
-    datagrams: &'static Datagrams,
 ) -> Result<()> {
+    let datagrams = shared(Datagrams::new(state, dns));
     let mut buffer = vec![0; u16::MAX.into()];
     loop {
         // A flood must not starve the connections.

@@ -39,19 +39,18 @@ impl Packet {
             NetSlice::Ipv6(it) => addresses(it.header().source(), it.header().destination()),
             NetSlice::Arp(_) => return None,
         };
-        let (ports, kind) = match sliced.transport {
-            Some(Tcp(it)) if it.syn() && !it.ack() && !it.rst() => (
-                [it.source_port(), it.destination_port()],
-                Kind::Syn(it.sequence_number()),
-            ),
-            Some(Udp(it)) => (
-                [it.source_port(), it.destination_port()],
-                Kind::Datagram(it.payload().into()),
-            ),
+        let ports = match &sliced.transport {
+            Some(Tcp(it)) => [it.source_port(), it.destination_port()],
+            Some(Udp(it)) => [it.source_port(), it.destination_port()],
+            _ => [0; 2],
+        };
+        let kind = match sliced.transport {
+            Some(Tcp(it)) if it.syn() && !it.ack() && !it.rst() => Kind::Syn(it.sequence_number()),
+            Some(Udp(it)) => Kind::Datagram(it.payload().into()),
             _ if to.is_multicast() => return None,
-            Some(Icmpv4(it)) if it.type_u8() == icmpv4::TYPE_ECHO_REQUEST => ([0; 2], Kind::Other),
-            Some(Icmpv6(it)) if it.type_u8() == icmpv6::TYPE_ECHO_REQUEST => ([0; 2], Kind::Other),
-            None => ([0; 2], Kind::Other),
+            Some(Icmpv4(it)) if it.type_u8() == icmpv4::TYPE_ECHO_REQUEST => Kind::Other,
+            Some(Icmpv6(it)) if it.type_u8() == icmpv6::TYPE_ECHO_REQUEST => Kind::Other,
+            None => Kind::Other,
             Some(_) => return None,
         };
         let kept = match kind {

@@ -1,11 +1,13 @@
 //! Joins a workload's connection to the one that was dialled for it.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::net::Shutdown;
+use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 use std::time::Duration;
 
+use rustix::pipe::{PipeFlags, SpliceFlags};
 use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::net::TcpStream;
@@ -13,8 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use super::inspect::Step;
 use super::secrets::Watch;
-use super::socket::Socket;
-use super::stream::{self, Streams};
+use super::socket::{CHUNK, Socket};
 
 /// After a denial, the time for the answers to what was allowed before it.
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
@@ -22,10 +23,16 @@ const LAST_ANSWERS: Duration = Duration::from_secs(1);
 const STALL: Duration = Duration::from_millis(10);
 const STALLS: u32 = 25;
 const LAST_BYTES: Duration = Duration::from_secs(10);
+/// The kernel counts pipes for each user, and all gateways run as one user. With none free, bytes are copied.
+const PIPES: usize = 4;
+const PIPE_SIZE: usize = 512 << 10;
 
 #[derive(Default)]
 pub struct Relay {
-    streams: Streams,
+    /// Empty pipes. A pipe that is dropped with bytes in it does not come back here.
+    spare: RefCell<Vec<(OwnedFd, OwnedFd)>>,
+    /// Each transfer under way holds a clone.
+    transfers: Rc<()>,
     /// Each connection that may still have bytes of the workload's holds a clone.
     uploads: Rc<()>,
     /// Grows whenever such bytes move.
@@ -52,7 +59,7 @@ impl Relay {
             }
         };
         let inward = async {
-            while self.streams.pass(server, client, u64::MAX).await? > 0 {}
+            while self.pass(server, client, u64::MAX).await? > 0 {}
             close(client)
         };
         let both = async { tokio::try_join!(outward, inward).map(drop) };
@@ -82,7 +89,7 @@ impl Relay {
         loop {
             let mut left = match judge(&held) {
                 Some(Step::Pass(count, _)) => count,
-                Some(Step::More) if stream::read(client, &mut held).await? => continue,
+                Some(Step::More) if client.read_more(&mut held).await? => continue,
                 // What is held at the end is part of a message that was never judged.
                 Some(Step::More) => return Ok(true),
                 None => return close(server).map(|()| false),
@@ -90,21 +97,65 @@ impl Relay {
             while left > 0 {
                 self.progress.update(|it| it + 1);
                 if held.is_empty() && watch.is_none() {
-                    match self.streams.pass(client, server, left).await? {
+                    match self.pass(client, server, left).await? {
                         0 => return Ok(true),
                         count => left -= count as u64,
                     }
                     continue;
                 }
-                if held.is_empty() && !stream::read(client, &mut held).await? {
+                if held.is_empty() && !client.read_more(&mut held).await? {
                     return Ok(true);
                 }
                 let rest = held.split_off(left.min(held.len() as u64) as usize);
                 watch.take_if(|it| !it.see(&held));
-                stream::write(server, &held).await?;
+                server.write_bytes(&held).await?;
                 left -= std::mem::replace(&mut held, rest).len() as u64;
             }
         }
+    }
+
+    fn take_pipe(&self) -> Option<(OwnedFd, OwnedFd)> {
+        let spare = self.spare.borrow_mut().pop();
+        if spare.is_some() || Rc::strong_count(&self.transfers) - 1 > PIPES {
+            return spare;
+        }
+        let pipe = rustix::pipe::pipe_with(PipeFlags::NONBLOCK).ok()?;
+        // A small pipe is only slower.
+        let _ = rustix::pipe::fcntl_setpipe_size(&pipe.0, PIPE_SIZE);
+        Some(pipe)
+    }
+
+    /// Waits for bytes that need no reading, and passes on up to `most`. Returns how many, which is 0 at the end.
+    async fn pass(&self, from: &Socket, to: &Socket, most: u64) -> io::Result<usize> {
+        let most = most.min(PIPE_SIZE as u64) as usize;
+        loop {
+            tokio::task::coop::consume_budget().await;
+            from.readable().await?;
+            match self.pass_ready(from, to, most).await {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                passed => return passed,
+            }
+        }
+    }
+
+    async fn pass_ready(&self, from: &Socket, to: &Socket, most: usize) -> io::Result<usize> {
+        let _transfer = self.transfers.clone();
+        let Some((out, into)) = self.take_pipe() else {
+            let mut bytes = vec![0; most.min(CHUNK)];
+            let count = from.try_read(&mut bytes)?;
+            from.after_read();
+            return to.write_bytes(&bytes[..count]).await.map(|()| count);
+        };
+        let taken = from.try_io(Interest::READABLE, || splice(&**from, &into, most));
+        let mut left = *taken.as_ref().unwrap_or(&0);
+        from.after_read();
+        while left > 0 {
+            to.before_write(left);
+            let give = || splice(&out, &**to, left);
+            left -= to.async_io(Interest::WRITABLE, give).await?;
+        }
+        self.spare.borrow_mut().push((out, into));
+        taken
     }
 
     /// A workload may write and exit. On an open network its kernel would go on to deliver that.
@@ -120,6 +171,11 @@ impl Relay {
         };
         let _ = timeout(LAST_BYTES, delivered).await;
     }
+}
+
+fn splice(from: impl AsFd, to: impl AsFd, most: usize) -> io::Result<usize> {
+    let flags = SpliceFlags::NONBLOCK;
+    Ok(rustix::pipe::splice(from, None, to, None, most, flags)?)
 }
 
 fn close(stream: &TcpStream) -> io::Result<()> {

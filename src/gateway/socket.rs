@@ -11,8 +11,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
 
+use rustix::net::{SendFlags, send};
 use socket2::SockRef;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 use super::memory;
@@ -96,8 +97,31 @@ impl Socket {
         socket
     }
 
+    pub async fn write_bytes(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            self.before_write(bytes.len());
+            let give = || Ok(send(&self.stream, bytes, SendFlags::NOSIGNAL)?);
+            bytes = &bytes[self.async_io(Interest::WRITABLE, give).await?..];
+        }
+        Ok(())
+    }
+
+    /// Adds what comes next to `held`. Returns false at the end.
+    pub async fn read_more(&self, held: &mut Vec<u8>) -> io::Result<bool> {
+        self.async_io(Interest::READABLE, || {
+            let mut bytes = [0; CHUNK];
+            let count = rustix::io::read(&self.stream, &mut bytes)?;
+            self.after_read();
+            self.admit_more()?;
+            held.reserve_exact(count);
+            held.extend(&bytes[..count]);
+            Ok(count > 0)
+        })
+        .await
+    }
+
     /// Fails if the heap has no room for more of this peer's bytes.
-    pub fn admit_more(&self) -> io::Result<()> {
+    fn admit_more(&self) -> io::Result<()> {
         memory::check().inspect_err(|_| self.is_cut.store(true, Ordering::Relaxed))
     }
 

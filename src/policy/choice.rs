@@ -218,16 +218,15 @@ impl Choice {
     /// A guest gets all that arrives in its network, so it can't share that with the host's kernel.
     fn leave_network_alone(&self, joins: &Joins) -> Result<()> {
         let owner = joins.container(NamespaceKind::Network);
-        match owner.filter(|it| !it.backend.is_guest()) {
-            Some(Peer { id, .. }) if !self.backend.can(&NATIVE_NETWORK) => {
-                let why = format!(
-                    "runs in a microVM here, which would take all the traffic of the container {id}"
-                );
-                let fix = "Give it a network of its own, or run both in the microVM.";
-                self.tier.refuse(why, fix)
-            }
-            _ => Ok(()),
-        }
+        let would_lose = |it: &&Peer| !it.backend.is_guest() && !self.backend.can(&NATIVE_NETWORK);
+        let Some(Peer { id, .. }) = owner.filter(would_lose) else {
+            return Ok(());
+        };
+        let why = format!(
+            "runs in a microVM here, which would take all the traffic of the container {id}"
+        );
+        let fix = "Give it a network of its own, or run both in the microVM.";
+        self.tier.refuse(why, fix)
     }
 
     fn enter_guest(&mut self, peer: &Peer) -> Result<()> {

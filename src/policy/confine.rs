@@ -2,8 +2,7 @@
 //! [`Confined`], and each step here records what it changes.
 
 use super::abilities::{self, Otherwise, SECCOMP_AGENT, USER_NAMESPACE};
-use super::confiner::Confiner;
-use super::decision::{Changes, Confined, Decision};
+use super::decision::{Changes, Confined, Confiner, Decision};
 use super::{
     Choice, Facts, Policy, Profiles, Rival, TIER_ANNOTATION, egress, host_access, ids, layers,
     limits, local, mounts, process, raise, secrets, sysctl, volumes, warnings,

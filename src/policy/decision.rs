@@ -5,9 +5,9 @@ use std::fmt;
 use std::path::PathBuf;
 
 use super::abilities::OWN_LIMITS;
-use super::{
-    BackendKind, Choice, Facts, GatewaySettings, MicrovmSettings, Policy, Rules, RunscSettings,
-};
+use super::keys::{GatewaySettings, MicrovmSettings, Rules, RunscSettings};
+use super::{BackendKind, Choice, Facts, Policy, Tier};
+use base::error::Result;
 use bundle::{Binding, IdMapping, NamespaceKind, Spec};
 use egress::secret::Secret;
 use egress::{Egress, LocalRule};
@@ -207,4 +207,39 @@ pub enum View {
         actor: (u32, u32),
         stores_others: bool,
     },
+}
+
+/// The rules of a confined tier, and the decision that the steps are filling in.
+pub(super) struct Confiner<'a> {
+    pub tier: Tier,
+    pub rules: &'a Rules,
+    pub decision: &'a mut Decision,
+}
+
+impl<'a> Confiner<'a> {
+    pub fn new(rules: &'a Rules, decision: &'a mut Decision) -> Self {
+        Self {
+            tier: decision.choice.tier,
+            rules,
+            decision,
+        }
+    }
+
+    /// Records a change. `rule` completes the sentence "tier X ...".
+    pub fn changed(&mut self, field: &str, change: impl fmt::Display, rule: &str) {
+        self.decision.changed(field, change, rule);
+    }
+
+    /// `why` completes the sentence "tier X ...", and `fix` is a sentence of its own.
+    pub fn refuse<T>(&self, why: impl fmt::Display, fix: impl fmt::Display) -> Result<T> {
+        self.tier.refuse(why, fix)
+    }
+
+    /// Tells the operator where to set a key of this tier.
+    pub fn setting(&self, key: &str) -> String {
+        let choice = &self.decision.choice;
+        let tables = super::tables_named(choice.tiers(), choice.profile.as_deref());
+        let path = self.decision.policy_path.display();
+        format!("{key} under {tables} in {path}")
+    }
 }

@@ -1,7 +1,6 @@
 //! The egress rules that bind one container: the tier's, and whatever narrows them.
 
-use super::confiner::Confiner;
-use super::{Choice, Facts, Filtered, GatewaySettings, Reach, Rules, Tier, mounts};
+use super::{Choice, Confiner, Facts, Filtered, GatewaySettings, Reach, Rules, Tier, mounts};
 use base::error::Result;
 use bundle::Spec;
 use egress::Egress;

@@ -5,15 +5,10 @@ use std::path::{Path, PathBuf};
 
 use toml::Table;
 
-use super::inherit;
-use super::keys::{
-    Accelerator, GatewaySettings, GuestChoice, MicrovmSettings, Node, RootUser, Rules,
-    RunscSettings,
-};
-use super::local_access::NodeAddresses;
-use super::profile::Profile;
+use super::keys::*;
+use super::local::NodeAddresses;
 use super::table::{Keys, Section};
-use super::tier::{BackendKind, Tier};
+use super::{BackendKind, Profile, Tier, inherit};
 use base::error::{Error, Result, bail};
 
 pub const DEFAULT_PATH: &str = "/etc/stockade/policy.toml";
@@ -158,6 +153,15 @@ impl Policy {
         }
         found
     }
+}
+
+/// The headings of the tables of `tiers`, for a sentence. A profile's takes the place of the first.
+pub fn tables_named(tiers: impl Iterator<Item = Tier>, profile: Option<&str>) -> String {
+    let heading = |(index, tier)| match (index, profile) {
+        (0, Some(name)) => format!("[profiles.{name}]"),
+        _ => format!("[tiers.{tier}]"),
+    };
+    Vec::from_iter(tiers.enumerate().map(heading)).join(" and ")
 }
 
 fn syntax_error(text: &str, error: &toml::de::Error) -> Error {

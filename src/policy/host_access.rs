@@ -4,8 +4,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 use super::DeviceId::{Block, Character};
-use super::confiner::Confiner;
-use super::{DeviceId, Facts, Owner, Peer, host_paths, protected};
+use super::{Confiner, DeviceId, Facts, Owner, Peer, host_paths, protected};
 use base::error::{Result, ensure};
 use bundle::{DEFAULT_DEVICES, Device, DeviceRule, Mount, NamespaceKind, Spec};
 
@@ -84,7 +83,7 @@ impl Check<'_> {
     fn deny(&self, what: impl Display, fix: impl Display) -> Result<()> {
         let why = format!("allows no host access, and {what}");
         let fix = format!("{fix}, or use the trusted tier.");
-        self.confiner.tier.refuse(why, fix)
+        self.confiner.refuse(why, fix)
     }
 
     fn deny_unless_listed(&self, what: impl Display, key: &str) -> Result<()> {
@@ -124,10 +123,7 @@ impl Check<'_> {
         let file = self.facts.files.get(path);
         if let Some(problem) = file.and_then(|it| it.planted_link.as_ref()) {
             let why = format!("does not mount {path:?}: {problem}");
-            return self
-                .confiner
-                .tier
-                .refuse(why, "Only root's links are followed.");
+            return self.confiner.refuse(why, "Only root's links are followed.");
         }
         Ok(())
     }
@@ -189,13 +185,12 @@ impl Check<'_> {
             return Ok(());
         }
         let binds = format!("it binds {} at {}", source.display(), mount.destination);
+        let deny = |why: &str, key| self.deny_unless_listed(format!("{binds}, {why}"), key);
         if device.is_some() {
-            return self
-                .deny_unless_listed(format!("{binds}, which is a device"), "allowed_devices");
+            return deny("which is a device", "allowed_devices");
         }
         if let Some(exposed) = host_paths::bind_exposes(source, self.facts) {
-            return self
-                .deny_unless_listed(format!("{binds}, exposing {exposed}"), "allowed_host_paths");
+            return deny(&format!("exposing {exposed}"), "allowed_host_paths");
         }
         let Some(exposed) = protected::within_reach(mount, self.confiner.rules, self.facts) else {
             return Ok(());

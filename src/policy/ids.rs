@@ -2,11 +2,8 @@
 
 use std::path::Path;
 
-use super::confiner::Confiner;
-use super::decision::{Decision, View};
-use super::facts::{Facts, Peer};
-use super::keys::{RootUser, Rules};
-use super::storage;
+use super::decision::{Confiner, Decision, View};
+use super::{Facts, Peer, RootUser, Rules, storage};
 use base::error::Result;
 use bundle::lease::COUNT;
 use bundle::{IdMapping, Mount, NamespaceKind, Spec, User};
@@ -112,7 +109,7 @@ pub(super) fn fit_user(confiner: &Confiner, user: &User) -> Result<()> {
     match ids.chain(&user.additional_gids).find(|&&id| id >= COUNT) {
         Some(id) if confiner.decision.ids.is_leased() => {
             let why = format!("leases the ids below {COUNT}, and the process asks for {id}");
-            confiner.tier.refuse(why, "Run it with lower ids.")
+            confiner.refuse(why, "Run it with lower ids.")
         }
         _ => Ok(()),
     }
@@ -150,11 +147,12 @@ fn view_of(
     was_root: bool,
 ) -> Option<View> {
     let source = Path::new(&mount.source);
-    let as_user = |owner| View::Owner {
+    let view = |owner, actor, stores_others| View::Owner {
         owner,
-        actor: user,
-        stores_others: false,
+        actor,
+        stores_others,
     };
+    let as_user = |owner| view(owner, user, false);
     let by_real_path = || facts.files.values().find(|it| it.real == source);
     let file = facts.files.get(source).or_else(by_real_path);
     if facts.is_workspace(mount) {
@@ -171,14 +169,8 @@ fn view_of(
         return Some(View::Engine);
     }
     let actor = if rules.contains_root() { (0, 0) } else { user };
-    Some(match storage::owner(source, rules, facts, actor) {
-        Some(owner) => View::Owner {
-            owner,
-            actor,
-            stores_others: true,
-        },
-        None => as_user(rules.user),
-    })
+    let owner = storage::owner(source, rules, facts, actor);
+    Some(owner.map_or(as_user(rules.user), |it| view(it, actor, true)))
 }
 
 fn record_view(decision: &mut Decision, mount: &Mount, view: View, facts: &Facts) {

@@ -5,10 +5,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::{
-    Change, Choice, Confined, Facts, MASKED_PATHS, Policy, READ_ONLY_PATHS, RootUser, Rules, Tier,
-    Token,
-};
+use super::*;
 use bundle::{ContainerPath, IdMapping, Mount, NamespaceKind, Process, Resources, Spec};
 
 /// Confines `spec`, checks the result, and checks that confining it again changes nothing.
@@ -171,7 +168,7 @@ fn check_process(rules: &Rules, confined: &Confined, process: &Process) {
     let mut capabilities = process.capabilities.clone().expect("explicit capabilities");
     for set in capabilities.sets_mut() {
         assert!(set.iter().all(|it| rules.keep_capabilities.contains(it)
-            || is_contained && super::CONTAINED.contains(&it.as_str())));
+            || is_contained && CONTAINED.contains(&it.as_str())));
     }
     if rules.root_user == RootUser::Keep || is_contained {
         return;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::local_access::LocalAccess;
+use super::local::LocalAccess;
 use super::order::*;
 use super::table::{Section, table, tier_table, words};
 use super::tier::{BackendKind, Tier};
@@ -70,7 +70,7 @@ tier_table! {
             each(|range| format!("lets a name lead to {range}"));
         #[serde(default)]
         local_access: LocalAccess = LocalAccess::default(), local_access, open_in_both,
-            each(|exception| format!("opens {exception}"));
+            |_, to: &LocalAccess| Vec::from_iter(to.exceptions.iter().map(|it| format!("opens {it}")));
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         secrets: Vec<Grant> = Vec::new(), grants, hidden_in_either;
         /// Replaces the tier's built-in profile.

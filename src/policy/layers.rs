@@ -1,9 +1,9 @@
 //! The confinement that a spec has no field for: Landlock and the seccomp filter.
 
 use super::abilities::{LANDLOCK, SECCOMP_LOG};
-use super::confiner::Confiner;
 use super::{
-    BackendKind, Confined, Decision, Facts, LandlockRule, Layers, Policy, Rules, Tier, mounts,
+    BackendKind, Confined, Confiner, Decision, Facts, LandlockRule, Layers, Policy, Rules, Tier,
+    mounts,
 };
 use base::error::{Context, Result};
 use bundle::Spec;
@@ -49,7 +49,7 @@ pub(super) fn require_landlock(
     let setting = confiner.setting("landlock = \"if-available\"");
     let fix =
         format!("Boot Linux 5.19 or newer {kernel}, or to run without Landlock set {setting}.");
-    confiner.tier.refuse(why, fix)
+    confiner.refuse(why, fix)
 }
 
 /// The last step. It merges the bundle's seccomp profile and the tier's into one filter.

@@ -6,7 +6,6 @@
 pub mod abilities;
 mod choice;
 mod confine;
-mod confiner;
 mod decision;
 mod egress;
 mod facts;
@@ -20,7 +19,6 @@ mod keys;
 mod layers;
 mod limits;
 mod local;
-mod local_access;
 mod mounts;
 mod order;
 mod process;
@@ -43,10 +41,11 @@ mod warnings;
 
 pub use choice::{Choice, Handler, TIER_ANNOTATION, choose};
 pub use confine::confine;
+use decision::Confiner;
 pub use decision::{Change, Changes, Confined, Decision, Filtered, Ids, Layers, View};
 pub use egress::EGRESS_ANNOTATION;
 pub use facts::{DeviceId, Facts, HostFile, Joins, Origin, Owner, Peer, Protected, Reach, Rival};
-pub use file::{DEFAULT_PATH, Policy};
+pub use file::{DEFAULT_PATH, Policy, tables_named};
 pub use host_paths::{
     engine_socket_names, guarded_paths, is_in_engines_folder, whole_node_folders,
 };

@@ -1,6 +1,6 @@
 //! A tier's caps and defaults for processes, memory and CPU.
 
-use super::confiner::Confiner;
+use super::Confiner;
 use base::error::Result;
 use base::units::show_size;
 use bundle::{Binding, Cpu, OVERRIDING_KEYS, Resources, SWAP_KEY, Spec};
@@ -102,7 +102,7 @@ pub(super) fn fit_guest(confiner: &Confiner, shared: Option<Binding>) -> Result<
     };
     let why = format!("has a {key} of {most}, and the guest that it shares would have {asked}");
     let fix = "Lower the limit of the pod's first container.";
-    confiner.tier.refuse(why, fix)
+    confiner.refuse(why, fix)
 }
 
 /// In an update 0 means "unchanged", and a negative limit asks to lift it.
@@ -187,7 +187,7 @@ fn fold_unified(confiner: &mut Confiner, resources: &mut Resources) -> Result<()
         let before = set(*resources.overridden_by(key));
         if resources.fold(key, &text).is_none() {
             let why = format!("can't read {text:?} as a limit for the unified key {key}");
-            return confiner.tier.refuse(why, "Write a number, or max.");
+            return confiner.refuse(why, "Write a number, or max.");
         }
         // An unset key does not undo a limit that the field sets.
         let field = resources.overridden_by(key);
@@ -198,9 +198,7 @@ fn fold_unified(confiner: &mut Confiner, resources: &mut Resources) -> Result<()
     let is_forbidden = |key: &&String| FORBIDDEN_KEYS.contains(&key.as_str());
     if let Some(key) = resources.unified.keys().find(is_forbidden) {
         let why = format!("does not allow the unified key {key}");
-        return confiner
-            .tier
-            .refuse(why, "Remove it, or use the trusted tier.");
+        return confiner.refuse(why, "Remove it, or use the trusted tier.");
     }
     Ok(())
 }

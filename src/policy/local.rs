@@ -1,17 +1,44 @@
-//! The local rule that binds one container.
+//! The exceptions that a table of the policy makes to the local rule, and the rule that then binds one container.
 
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
-use super::confiner::Confiner;
-use super::local_access::NodeAddresses;
 use super::table::Section;
-use super::{Facts, GatewaySettings, Reach, Rules, Tier};
+use super::{Confiner, Facts, GatewaySettings, Reach, Rules, Tier};
 use base::error::Result;
-use egress::dns;
-use egress::local::is_closed;
-use egress::{Exception, LocalRule, Rule, is_among};
+use egress::local::{is_closed, is_link_local};
+use egress::{Exception, LocalRule, Rule, dns, is_among};
+
+/// Lists the node's own addresses. It is called only for a policy that may name one.
+pub type NodeAddresses<'a> = &'a dyn Fn() -> Result<Vec<IpNet>>;
+
+/// The key `local_access`, with the exceptions that the same table's `egress` makes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct LocalAccess {
+    /// Once the operator has set the key, a caller's `--allow` no longer opens the node.
+    pub is_set: bool,
+    pub exceptions: Vec<Exception>,
+}
+
+impl LocalAccess {
+    /// Adds those rules of the table's own list that are wholly link-local, or name one of the node's addresses.
+    pub(super) fn add_listed(&mut self, list: &[Rule], node: NodeAddresses) -> Result<()> {
+        let listed = Vec::from_iter(list.iter().filter_map(Exception::of));
+        let node = match listed.iter().any(|it| it.single().is_some()) {
+            true => node()?,
+            false => Vec::new(),
+        };
+        for it in listed {
+            let is_local = it.range.as_ref().is_some_and(is_link_local) || it.names_one_of(&node);
+            if is_local && !self.exceptions.contains(&it) {
+                self.exceptions.push(it);
+            }
+        }
+        Ok(())
+    }
+}
 
 impl Rules {
     /// Puts a table's keys in their places. An exception counts only in the table that spells it out.
@@ -94,7 +121,7 @@ fn admit_asked(
     let why = format!("keeps {what} out of reach, and --allow asks for {asked}");
     let setting = confiner.setting("local_access");
     let fix = format!("Leave it out, or list it in {setting}.");
-    confiner.tier.refuse(why, fix)
+    confiner.refuse(why, fix)
 }
 
 /// The warning for a container that can ask none of its resolvers.

@@ -3,8 +3,7 @@
 use std::path::Path;
 
 use super::abilities::NOTIFY;
-use super::confiner::Confiner;
-use super::{Change, Decision, Facts, Token};
+use super::{Change, Confiner, Decision, Facts, Token};
 use base::error::{Context, Result};
 use bundle::{ContainerPath, Mount, NamespaceKind, Spec};
 
@@ -109,9 +108,8 @@ pub(super) fn name_user(
 /// A read-only bind, at `place`, of what `create` writes under `name` in the container's state folder.
 pub(super) fn from_state_folder(facts: &Facts, name: &str, place: &str) -> Result<Mount> {
     let path = facts.folder.join(name);
-    let source = path
-        .to_str()
-        .context("the state folder's name is not UTF-8")?;
+    let source = path.to_str();
+    let source = source.context("the state folder's name is not UTF-8")?;
     let options = "bind,ro,nosuid,nodev,noexec";
     Ok(Mount::new(place, "bind", source, options))
 }

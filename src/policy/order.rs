@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use ipnet::IpNet;
 
-use super::local_access::LocalAccess;
+use super::local::LocalAccess;
 use bundle::ContainerPath;
 use egress::Exception;
 use egress::secret::{self, Grant};

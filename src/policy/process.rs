@@ -3,8 +3,7 @@
 use std::mem::replace;
 use std::path::{Path, PathBuf};
 
-use super::confiner::Confiner;
-use super::{Facts, Owner, RootUser};
+use super::{Confiner, Facts, Owner, RootUser};
 use base::error::Result;
 use bundle::{ContainerPath, IdMapping, Mount, NamespaceKind, Process, Spec, User};
 

@@ -1,12 +1,10 @@
 //! A profile: a tier with the operator's settings and a name.
 
-use super::keys::{GuestChoice, Rules};
-use super::local_access::NodeAddresses;
+use super::local::NodeAddresses;
 use super::order::either;
 use super::table::Section;
-use super::tier::Tier;
-use super::values;
-use base::error::{Context, Result, ensure};
+use super::{GuestChoice, Rules, Tier, values};
+use base::error::{Result, bail, ensure};
 use egress::{Exception, Surroundings};
 
 /// These names already follow `stockade-` in the name of a program.
@@ -39,17 +37,15 @@ impl Profile {
             (1..=63).contains(&name.len()) && is_label,
             "profiles.{shown}: a name has up to 63 lower-case letters, digits and inner hyphens"
         );
-        ensure!(
-            !TAKEN.contains(&name),
-            "profiles.{shown}: that name is taken, as are all of {}",
-            TAKEN.join(", ")
-        );
+        if TAKEN.contains(&name) {
+            let taken = TAKEN.join(", ");
+            bail!("profiles.{shown}: that name is taken, as are all of {taken}");
+        }
         let mut tier = None;
         keys.set("tier", &mut tier, values::some(values::tier))?;
-        let tier = tier.filter(|&it| it > Tier::Trusted);
-        let tier = tier.with_context(|| {
-            format!("profiles.{shown} needs tier = \"standard\" or tier = \"untrusted\"")
-        })?;
+        let Some(tier) = tier.filter(|&it| it > Tier::Trusted) else {
+            bail!("profiles.{shown} needs tier = \"standard\" or tier = \"untrusted\"");
+        };
         let is_guest = tier == Tier::Untrusted;
         let table = tables[usize::from(is_guest)];
         let mut profile = Self {
@@ -92,7 +88,8 @@ impl Profile {
 
     /// The machine that writes a cluster's manifests does not know the nodes' addresses, so any private one may be.
     fn may_open_a_node(&self, table: &Rules) -> bool {
-        let is_new = |it: &Exception| !table.local_access.into_iter().any(|open| open.covers(it));
+        let open = &table.local_access.exceptions;
+        let is_new = |it: &Exception| !open.iter().any(|known| known.covers(it));
         let is_private = |address| !Surroundings::default().is_public(address);
         let mut listed = self.rules.egress.iter().flatten().filter_map(Exception::of);
         self.tier == Tier::Untrusted

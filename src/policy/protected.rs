@@ -2,8 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::facts::{Facts, Protected};
-use super::keys::{RootUser, Rules};
+use super::{Facts, Protected, RootUser, Rules};
 use base::system_folders::is_for_projects;
 use bundle::Mount;
 

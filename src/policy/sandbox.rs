@@ -1,11 +1,10 @@
 //! The decisions that only a sandbox needs: its disk, who its commands are, and what a claim may ask of a pool.
 
-use super::abilities::HOST_PROCESSES;
-use super::{Choice, Confined, Handler, Policy, Reach, RootUser, Rules};
+use super::{Choice, Confined, Handler, Policy, Reach, Rules};
 use ::egress::{Egress, Rule};
-use base::error::{Error, Result};
+use base::error::{Result, ensure};
 use base::units::show_size;
-use bundle::User;
+use bundle::{Process, User};
 
 const USUAL_DISK: u64 = 10 << 30;
 
@@ -31,15 +30,13 @@ impl Forecast {
         let choice = handler.choose(policy).ok();
         Self {
             rules: choice.as_ref().and_then(|it| policy.foresee(it)),
-            is_guest: choice.is_some_and(|it| !it.backend.can(&HOST_PROCESSES)),
+            is_guest: choice.is_some_and(|it| it.backend.is_guest()),
             is_rootless,
         }
     }
 
     pub fn is_contained(&self) -> bool {
-        self.rules
-            .as_ref()
-            .is_some_and(|it| it.root_user == RootUser::Contain)
+        self.rules.as_ref().is_some_and(Rules::contains_root)
     }
 
     pub fn has_read_only_root(&self) -> bool {
@@ -54,10 +51,8 @@ impl Forecast {
     /// The uid and gid that take root's place.
     pub fn user(&self) -> (u32, u32) {
         let keeps_root = self.is_contained() || self.has_only_root();
-        self.rules
-            .as_ref()
-            .filter(|_| !keeps_root)
-            .map_or((0, 0), |it| it.user)
+        let remapping = self.rules.as_ref().filter(|_| !keeps_root);
+        remapping.map_or((0, 0), |it| it.user)
     }
 
     /// `asked` is `--disk`, and `memory` is `--memory`. Also returns a warning for each time that the size was lowered.
@@ -78,19 +73,12 @@ impl Forecast {
             return (Storage::Disk(size), warnings);
         }
         // Files in memory count against the limit, and a full root must leave room to run in.
-        let limits = [
-            memory.or(rules.map(|it| it.memory_default)),
-            rules.and_then(|it| it.memory_max),
-        ];
-        let room = limits
-            .into_iter()
-            .flatten()
-            .fold(size, |room, limit| room.min(limit / 2));
+        let limit = memory.or(rules.map(|it| it.memory_default));
+        let limits = limit.into_iter().chain(rules.and_then(|it| it.memory_max));
+        let room = limits.fold(size, |room, limit| room.min(limit / 2));
         if asked.is_some() && room < size {
-            warnings.push(format!(
-                "an ordinary user's sandbox keeps its root in memory, so that is lowered to {}, half of --memory",
-                show_size(room)
-            ));
+            let room = show_size(room);
+            warnings.push(format!("an ordinary user's sandbox keeps its root in memory, so that is lowered to {room}, half of --memory"));
         }
         (Storage::Memory(room), warnings)
     }
@@ -114,7 +102,7 @@ impl Policy {
             return Ok(());
         };
         let Choice { tier, backend, .. } = old;
-        base::error::ensure!(
+        ensure!(
             new.tier >= tier && new.backend >= backend,
             "the pool {pool} is {tier} on {backend}, and these options would replace its own with weaker ones. Repeat them, or drain it first"
         );
@@ -131,37 +119,31 @@ impl Policy {
     ) -> Result<bool> {
         let (member, asked) = (own.choose(self)?, claimer.choose(self)?);
         let fix = "Claim with the pool's own options, or fill a pool with these.";
-        let refuse = |why: String| Err(Error::refused(member.tier, why, fix));
         let other_profile = asked
             .profile
-            .as_ref()
-            .filter(|&it| Some(it) != member.profile.as_ref());
+            .filter(|it| Some(it) != member.profile.as_ref());
         if asked.tier > member.tier || asked.backend > member.backend || other_profile.is_some() {
             let stricter = format!("{} on {}", asked.tier, asked.backend);
             let stricter = other_profile.map_or(stricter, |name| format!("the profile {name}"));
-            let backend = member.backend;
-            return refuse(format!(
-                "on {backend} is what the pool {pool} has, and a new sandbox would get {stricter}"
-            ));
+            let has = format!("on {} is what the pool {pool} has", member.backend);
+            let why = format!("{has}, and a new sandbox would get {stricter}");
+            return member.tier.refuse(why, fix);
         }
         let Some(narrower) = rules.filter(|&it| Some(it) != own_rules) else {
             return Ok(false);
         };
-        let mut list: Egress = self
-            .foresee(&member)
-            .map(|it| it.all_egress())
-            .unwrap_or_default();
+        let table = self.foresee(&member);
+        let mut list = table.map_or(Egress::default(), |it| it.all_egress());
         match self.reach(own, own_rules) {
             Reach::Only(rules) => list.lists.push(rules),
             Reach::Profile if !list.lists.is_empty() => {}
             _ => list.lists = vec![Vec::new()],
         }
-        match narrower.iter().find(|it| !list.grants(it)) {
-            Some(rule) => refuse(format!(
-                "reaches {list} in the pool {pool}, and --allow asks for {rule}"
-            )),
-            None => Ok(list.lists.iter().all(|it| !it.is_empty())),
+        if let Some(rule) = narrower.iter().find(|it| !list.grants(it)) {
+            let why = format!("reaches {list} in the pool {pool}, and --allow asks for {rule}");
+            return member.tier.refuse(why, fix);
         }
+        Ok(list.lists.iter().all(|it| !it.is_empty()))
     }
 }
 
@@ -170,27 +152,17 @@ impl Confined {
     /// is a contained root.
     pub fn command_of(&self, user: User) -> Result<Self> {
         let first = self.spec().process.clone().unwrap_or_default();
-        let asked = user.uid;
-        let confined = self.exec(bundle::Process {
-            user,
-            ..first.clone()
-        })?;
-        let gid = confined.spec().process.as_ref().map(|it| it.user.gid);
-        let has_setuid =
-            |it: bundle::Capabilities| it.effective.iter().any(|name| name == "CAP_SETUID");
-        let may_switch = first.user.uid == 0 && first.capabilities.is_some_and(has_setuid);
-        let User {
-            uid: own_uid,
-            gid: own_gid,
-            ..
-        } = first.user;
-        if may_switch || (asked, gid) == (own_uid, Some(own_gid)) {
+        let (uid, gid) = (first.user.uid, first.user.gid);
+        let mut effective = first.capabilities.iter().flat_map(|it| &it.effective);
+        let may_switch = uid == 0 && effective.any(|it| it == "CAP_SETUID");
+        let asked_uid = user.uid;
+        let confined = self.exec(Process { user, ..first })?;
+        let given_gid = confined.spec().process.as_ref().map(|it| it.user.gid);
+        if may_switch || (asked_uid, given_gid) == (uid, Some(gid)) {
             return Ok(confined);
         }
-        Err(Error::refused(
-            self.decision().choice.tier,
-            format!("runs this sandbox as {own_uid}:{own_gid}, who can't become another user"),
-            "Leave out --user, or use a profile with root_user = \"contain\".",
-        ))
+        let why = format!("runs this sandbox as {uid}:{gid}, who can't become another user");
+        let fix = "Leave out --user, or use a profile with root_user = \"contain\".";
+        self.decision.choice.tier.refuse(why, fix)
     }
 }

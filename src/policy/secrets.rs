@@ -1,7 +1,6 @@
 //! Takes the values of a container's secrets out of its bundle, and has its clients trust its gateway.
 
-use super::confiner::Confiner;
-use super::{Choice, Confined, Facts, Policy, Reach, Tier, mounts};
+use super::{Choice, Confined, Confiner, Facts, Policy, Reach, Tier, mounts};
 use base::error::{Context, Result};
 use bundle::{Hook, NamespaceKind, Process, Spec};
 use egress::secret::{self, Grant, Place, Secret, Value};
@@ -91,7 +90,7 @@ fn grants(confiner: &mut Confiner, spec: &Spec, facts: &Facts) -> Result<Vec<Gra
     if let Some((own, host)) = beyond(listed, &facts.secrets).first() {
         let why = format!("has the secret {own}, and --secret asks for {host}");
         let fix = format!("Leave it out, or change {}.", confiner.setting("secrets"));
-        return confiner.tier.refuse(why, fix);
+        return confiner.refuse(why, fix);
     }
     for (Grant { name, .. }, host) in beyond(listed, &annotated) {
         let change = format!(
@@ -178,13 +177,10 @@ fn hide_in(secrets: &[Secret], args: &mut [String], env: &mut [String]) {
 
 /// The first of a secret's hosts that `rules` don't lead to.
 pub fn out_of_reach<'a>(secrets: &'a [Secret], rules: &Egress) -> Option<(&'a str, &'a Place)> {
+    let around = Surroundings::default();
     let is_denied = |host: &&Place| {
-        let attempt = Attempt {
-            name: Some(&host.name),
-            port: host.port,
-            ..Attempt::default()
-        };
-        !rules.decide(attempt, &Surroundings::default()).is_allowed()
+        let attempt = Attempt::by_name(&host.name, host.port);
+        !rules.decide(attempt, &around).is_allowed()
     };
     let mut grants = secrets.iter().map(|it| &it.grant);
     grants.find_map(|it| Some((it.name.as_str(), it.hosts.iter().find(is_denied)?)))
@@ -202,13 +198,12 @@ pub(super) fn admit(confiner: &mut Confiner, spec: &mut Spec, facts: &Facts) -> 
     let Some(secrets) = concealed.filter(|it| !it.is_empty() || is_sidecar) else {
         return Ok(());
     };
-    let fix = match facts.reach {
-        Reach::Engine => format!(
-            "A secret grants no egress. Allow its host with {}, and in any egress annotation.",
-            confiner.setting("egress")
-        ),
-        _ => "A secret grants no egress. Allow its host with --allow.".into(),
+    let setting = confiner.setting("egress");
+    let means = match facts.reach {
+        Reach::Engine => format!("{setting}, and in any egress annotation"),
+        _ => "--allow".into(),
     };
+    let fix = format!("A secret grants no egress. Allow its host with {means}.");
     let Some(rules) = rules else {
         let grant = &secrets[0].grant;
         let why = format!(

@@ -2,8 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::facts::Facts;
-use super::keys::{FIRST_RESERVED_ID, Rules};
+use super::{FIRST_RESERVED_ID, Facts, Rules};
 use bundle::lease;
 
 const DOCKER: &str = "/var/lib/docker";
@@ -100,9 +99,8 @@ pub(super) fn owner(
     let owners = folders.filter_map(|it| Some(facts.files.get(it)?.owner));
     let (uids, gids) = owners.unzip();
     let nearest = |ids: Vec<u32>, actor: u32| {
-        let of_host = ids
-            .into_iter()
-            .find(|&it| !lease::is_within(FIRST_RESERVED_ID, it));
+        let is_hosts = |id: &u32| !lease::is_within(FIRST_RESERVED_ID, *id);
+        let of_host = ids.into_iter().find(is_hosts);
         of_host.unwrap_or(FIRST_RESERVED_ID + actor)
     };
     Some((nearest(uids, actor.0), nearest(gids, actor.1)))

@@ -1,34 +1,16 @@
 //! Only a sysctl that belongs to one of the container's namespaces may be set.
 
 use super::{Joins, Owner};
-use base::error::{Context, Result, ensure};
-use bundle::{NamespaceKind, Spec};
-
-/// Folders and files beneath `/proc/sys`, and the namespace that each belongs to.
-const NAMESPACED: [(&str, NamespaceKind); 12] = [
-    ("net/", NamespaceKind::Network),
-    ("fs/mqueue/", NamespaceKind::Ipc),
-    ("kernel/msgmax", NamespaceKind::Ipc),
-    ("kernel/msgmnb", NamespaceKind::Ipc),
-    ("kernel/msgmni", NamespaceKind::Ipc),
-    ("kernel/sem", NamespaceKind::Ipc),
-    ("kernel/shmall", NamespaceKind::Ipc),
-    ("kernel/shmmax", NamespaceKind::Ipc),
-    ("kernel/shmmni", NamespaceKind::Ipc),
-    ("kernel/shm_rmid_forced", NamespaceKind::Ipc),
-    ("kernel/domainname", NamespaceKind::Uts),
-    ("user/", NamespaceKind::User),
-];
+use base::error::{Result, bail, ensure};
+use bundle::NamespaceKind::{self, Ipc, Network, User, Uts};
+use bundle::Spec;
 
 /// In every tier. A namespace that is joined by path may be the host's own.
 pub(super) fn refuse_hosts_namespaces(spec: &Spec, joins: &Joins) -> Result<()> {
     let is_hosts = |kind| joins.namespaces.get(&kind) == Some(&Owner::Host);
     // `files` refuses a key that belongs to no namespace.
-    let mut keys = spec
-        .linux
-        .sysctl
-        .keys()
-        .filter(|it| namespace_of(it).is_ok());
+    let is_namespaced = |key: &&String| namespace_of(key).is_ok();
+    let mut keys = spec.linux.sysctl.keys().filter(is_namespaced);
     keys.try_for_each(|key| admit(key, is_hosts))
 }
 
@@ -57,10 +39,16 @@ fn admit(key: &str, is_hosts: impl Fn(NamespaceKind) -> bool) -> Result<()> {
 fn namespace_of(key: &str) -> Result<NamespaceKind> {
     let path = path_of(key);
     let is_plain = path.split('/').all(|name| !matches!(name, "" | "." | ".."));
-    let matches = |known: &str| path == known || (known.ends_with('/') && path.starts_with(known));
-    let found = NAMESPACED.iter().find(|it| is_plain && matches(it.0));
-    let problem = || format!("sysctl {key:?} is not in a separate kernel namespace");
-    found.map(|&(_, kind)| kind).with_context(problem)
+    let kind = match path.split_once('/').filter(|_| is_plain) {
+        Some(("net", _)) => Network,
+        Some(("user", _)) => User,
+        Some(("fs", rest)) if rest.starts_with("mqueue/") => Ipc,
+        Some(("kernel", "msgmax" | "msgmnb" | "msgmni" | "sem")) => Ipc,
+        Some(("kernel", "shmall" | "shmmax" | "shmmni" | "shm_rmid_forced")) => Ipc,
+        Some(("kernel", "domainname")) => Uts,
+        _ => bail!("sysctl {key:?} is not in a separate kernel namespace"),
+    };
+    Ok(kind)
 }
 
 /// As in sysctl.d(5): if the first separator is a dot, dots and slashes change places, so that
@@ -82,7 +70,7 @@ fn a_key_cannot_leave_its_namespace_s_folder() {
     let path = path_of("net.ipv4.conf.eth0/100.forwarding");
     assert_eq!(path, "net/ipv4/conf/eth0.100/forwarding");
     let kind = namespace_of("net/core/somaxconn");
-    assert_eq!(kind, Ok(NamespaceKind::Network));
+    assert_eq!(kind, Ok(Network));
     for key in [
         "net/../kernel/core_pattern",
         "net.//.kernel.core_pattern",

@@ -224,7 +224,8 @@ fn a_key_that_both_set_is_untrusteds_own_but_secrets_and_denials_add_up() {
 }
 
 fn shown(rules: &Rules) -> Vec<String> {
-    Vec::from_iter(rules.local_access.into_iter().map(ToString::to_string))
+    let exceptions = &rules.local_access.exceptions;
+    exceptions.iter().map(ToString::to_string).collect()
 }
 
 #[test]

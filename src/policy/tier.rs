@@ -20,11 +20,7 @@ impl Tier {
     pub const ALL: [Self; 3] = [Self::Trusted, Self::Standard, Self::Untrusted];
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Trusted => "trusted",
-            Self::Standard => "standard",
-            Self::Untrusted => "untrusted",
-        }
+        ["trusted", "standard", "untrusted"][self as usize]
     }
 
     /// Looks a tier up. `origin` says where the name was found, for the refusal.
@@ -59,11 +55,7 @@ pub enum BackendKind {
 
 impl BackendKind {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Native => "native",
-            Self::Runsc => "runsc",
-            Self::Microvm => "microvm",
-        }
+        ["native", "runsc", "microvm"][self as usize]
     }
 }
 

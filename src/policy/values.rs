@@ -10,7 +10,7 @@ use clap::ValueEnum;
 use ipnet::IpNet;
 use toml::Value;
 
-use super::local_access::LocalAccess;
+use super::local::LocalAccess;
 use super::tier::{BackendKind, Tier};
 use base::error::{Context, Result, bail, ensure};
 use base::input::suggest;
@@ -88,19 +88,13 @@ pub fn id_range(value: &Value) -> Result<(u32, u32)> {
     let parts = string(value)?.split_once(':');
     let numbers = parts.and_then(|(first, count)| number(first).zip(number(count)));
     let (first, count) = expect(numbers, value, "START:COUNT, as in \"1879048192:6553600\"")?;
-    ensure!(
-        first >= COUNT,
-        "{value} starts among the host's own ids, which are those below {COUNT}"
-    );
-    ensure!(
-        count >= COUNT,
-        "{value} has too few ids: each container or pod takes {COUNT}"
-    );
-    ensure!(
-        first.checked_add(count).is_some(),
-        "{value} ends past the last id, {}",
-        u32::MAX - 1
-    );
+    if first < COUNT {
+        bail!("{value} starts among the host's own ids, which are those below {COUNT}");
+    } else if count < COUNT {
+        bail!("{value} has too few ids: each container or pod takes {COUNT}");
+    } else if first.checked_add(count).is_none() {
+        bail!("{value} ends past the last id, {}", u32::MAX - 1);
+    }
     Ok((first, count))
 }
 

@@ -5,8 +5,7 @@
 use std::path::Path;
 
 use super::abilities::{HOST_LOCKS, POD_LOCKS};
-use super::confiner::Confiner;
-use super::{BackendKind, Decision, Lockless, Rival};
+use super::{BackendKind, Confiner, Decision, Lockless, Rival};
 use base::error::Result;
 use bundle::{Mount, Spec};
 
@@ -39,9 +38,8 @@ pub fn is_engines(mount: &Mount) -> bool {
 
 /// A container's volumes: its writable binds, but for an engine's own.
 pub fn of(spec: &Spec) -> impl Iterator<Item = &Mount> {
-    spec.mounts
-        .iter()
-        .filter(|it| is_writable(it) && !is_engines(it))
+    let writable = spec.mounts.iter().filter(|it| is_writable(it));
+    writable.filter(|it| !is_engines(it))
 }
 
 /// Whether two containers see each other's file locks.
@@ -94,7 +92,7 @@ pub(super) fn admit(confiner: &Confiner, rivals: &[Rival]) -> Result<()> {
             "{ways}. If no lock matters there, say so for every writer, with :nolock on -v or the annotation {NOLOCK_ANNOTATION}=true."
         ),
     };
-    confiner.tier.refuse(why, fix)
+    confiner.refuse(why, fix)
 }
 
 /// About the rivals that are let in although not both declared `nolock`: those in one gVisor pod, or that the operator allows.

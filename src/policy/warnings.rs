@@ -28,10 +28,9 @@ fn lower(a: Binding, b: Binding) -> impl Iterator<Item = (&'static str, String, 
 /// The limits of `asked` that bind nothing, because the container is in another's guest.
 pub(super) fn unenforced(decision: &Decision, asked: Binding) -> Vec<String> {
     let owner = decision.choice.guest_owner.as_deref().unwrap_or_default();
+    let sharing = format!("all in the guest of {owner} share one of");
     let text = |(name, asked, shared)| {
-        format!(
-            "the limit on {name}, {asked}, is not enforced: all in the guest of {owner} share one of {shared}"
-        )
+        format!("the limit on {name}, {asked}, is not enforced: {sharing} {shared}")
     };
     let shared = decision.guest_limits.unwrap_or_default();
     lower(asked, shared).map(text).collect()

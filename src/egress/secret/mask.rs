@@ -3,9 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD_NO_PAD;
-use data_encoding::BASE32_NOPAD;
+use data_encoding::{BASE32_NOPAD, BASE64_NOPAD, Encoding, HEXLOWER};
 
 use super::spelling::Readings;
 
@@ -50,18 +48,10 @@ struct Trail {
 }
 
 /// The characters that stand for `bytes` alone, where they come `offset` bytes into something encoded.
-fn inside_base64(bytes: &[u8], offset: usize) -> Vec<u8> {
-    let whole = STANDARD_NO_PAD.encode([&[0; 2][..offset], bytes].concat());
-    whole.as_bytes()[(offset * 8).div_ceil(6)..(offset + bytes.len()) * 8 / 6].into()
-}
-
-fn inside_base32(bytes: &[u8], offset: usize) -> Vec<u8> {
-    let whole = BASE32_NOPAD.encode(&[&[0; 4][..offset], bytes].concat());
-    whole.as_bytes()[(offset * 8).div_ceil(5)..(offset + bytes.len()) * 8 / 5].into()
-}
-
-fn hex(bytes: &[u8]) -> Vec<u8> {
-    String::from_iter(bytes.iter().map(|byte| format!("{byte:02x}"))).into()
+fn inside(encoding: &Encoding, bytes: &[u8], offset: usize) -> Vec<u8> {
+    let whole = encoding.encode(&[&[0; 4][..offset], bytes].concat());
+    let bits = encoding.bit_width();
+    whole.as_bytes()[(offset * 8).div_ceil(bits)..(offset + bytes.len()) * 8 / bits].into()
 }
 
 impl Mask {
@@ -73,9 +63,14 @@ impl Mask {
         Self { from, to, gaps }
     }
 
+    fn encoded(encoding: &Encoding, value: &[u8], placeholder: &[u8], offset: usize) -> Self {
+        let [from, to] = [value, placeholder].map(|it| inside(encoding, it, offset));
+        Self::new(from, to)
+    }
+
     /// The value at each offset that it can have inside base64.
     fn in_base64(value: &[u8], placeholder: &[u8]) -> impl Iterator<Item = Self> {
-        let at = |at| Self::new(inside_base64(value, at), inside_base64(placeholder, at));
+        let at = |at| Self::encoded(&BASE64_NOPAD, value, placeholder, at);
         (0..3).map(at).filter(|it| it.from.len() >= SHORTEST_BASE64)
     }
 
@@ -84,7 +79,7 @@ impl Mask {
         let mut all = vec![Self::new(value.into(), placeholder.into())];
         // The gateway itself puts a value in base64, in Basic credentials, and a host may show those later.
         all.extend(Self::in_base64(value, placeholder));
-        let mut in_hex = Self::new(hex(value), hex(placeholder));
+        let mut in_hex = Self::encoded(&HEXLOWER, value, placeholder, 0);
         in_hex.gaps = b"\r\n\t :-";
         all.extend(Some(in_hex).filter(|it| it.from.len() >= SHORTEST_HEX));
         all
@@ -97,7 +92,7 @@ impl Mask {
         }
         let nest = |inner: Self| Self::all_for(&inner.from, &inner.to).into_iter().skip(1);
         let nested = Self::in_base64(value, placeholder).flat_map(nest);
-        let at = |at| Self::new(inside_base32(value, at), inside_base32(placeholder, at));
+        let at = |at| Self::encoded(&BASE32_NOPAD, value, placeholder, at);
         let in_base32 = (0..5).map(at).filter(|it| it.from.len() >= SHORTEST_BASE32);
         nested.chain(in_base32).collect()
     }

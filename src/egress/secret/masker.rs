@@ -15,9 +15,7 @@ const ESCAPE: u64 = 1 << 63;
 pub struct Masks {
     all: Vec<Rc<Mask>>,
     /// For each byte, the masks that can have it first, second and third. Most of a text needs no other look.
-    first: [u64; 256],
-    second: [u64; 256],
-    third: [u64; 256],
+    by_place: [[u64; 256]; 3],
 }
 
 fn bit(index: usize) -> u64 {
@@ -46,12 +44,8 @@ impl Masks {
         for byte in (0..=u8::MAX).filter(|&byte| may_continue_escape(byte)) {
             second[usize::from(byte)] |= ESCAPE;
         }
-        Self {
-            all,
-            first,
-            second,
-            third,
-        }
+        let by_place = [first, second, third];
+        Self { all, by_place }
     }
 
     pub fn all(&self) -> &[Rc<Mask>] {
@@ -69,13 +63,14 @@ impl Masks {
 
     /// The next place from `at` on where a match may begin, and the bits of the masks to try there.
     fn next_start(&self, text: &[u8], mut at: usize) -> Option<(usize, u64)> {
+        let [first, second, third] = &self.by_place;
         let (last, mut bits) = (text.len().checked_sub(1)?, 0);
         while at < last {
-            bits = self.first[text[at] as usize] & self.second[text[at + 1] as usize];
+            bits = first[text[at] as usize] & second[text[at + 1] as usize];
             if bits != 0 {
                 // Inside an escape, the third byte can be any.
-                if at + 1 < last && self.first[text[at + 1] as usize] & ESCAPE == 0 {
-                    bits &= self.third[text[at + 2] as usize] | ESCAPE;
+                if at + 1 < last && first[text[at + 1] as usize] & ESCAPE == 0 {
+                    bits &= third[text[at + 2] as usize] | ESCAPE;
                 }
                 if bits != 0 {
                     break;
@@ -84,12 +79,12 @@ impl Masks {
             at += 1;
         }
         if at >= last {
-            bits = self.first[usize::from(*text.get(at)?)];
+            bits = first[usize::from(*text.get(at)?)];
         }
         if bits & ESCAPE != 0 {
             let readings = Readings::at(text, at);
             for &(character, _) in readings.all() {
-                bits |= self.first[usize::from(character)];
+                bits |= first[usize::from(character)];
             }
             bits = if readings.is_cut { !0 } else { bits };
         }

@@ -19,7 +19,7 @@ pub use self::grant::{Grant, Place, in_both, list};
 pub use self::mask::Mask;
 pub use self::masker::{Masker, Masks};
 pub use self::swap::{Swap, swap};
-use base::error::{Result, ensure};
+use base::error::{Result, bail};
 
 /// The lengths of a value. A shorter one would be found in ordinary words.
 const SHORTEST: usize = 4;
@@ -42,22 +42,15 @@ pub struct Value(String);
 impl Value {
     /// An error says what is wrong, and nothing of the text.
     pub fn new(text: &str) -> Result<Self> {
-        ensure!(
-            !text.contains(['\r', '\n']),
-            "it has a line break, which no header can hold"
-        );
-        ensure!(
-            text.bytes().all(|it| it == b' ' || it.is_ascii_graphic()),
-            "it has a character that is not printable ASCII, which a header can't hold"
-        );
-        ensure!(
-            text.trim() == text,
-            "it starts or ends with a space, which a header would lose"
-        );
-        ensure!(
-            (SHORTEST..=LONGEST).contains(&text.len()),
-            "it is not from {SHORTEST} to {LONGEST} characters long"
-        );
+        if text.contains(['\r', '\n']) {
+            bail!("it has a line break, which no header can hold");
+        } else if !text.bytes().all(|it| it == b' ' || it.is_ascii_graphic()) {
+            bail!("it has a character that is not printable ASCII, which a header can't hold");
+        } else if text.trim() != text {
+            bail!("it starts or ends with a space, which a header would lose");
+        } else if !(SHORTEST..=LONGEST).contains(&text.len()) {
+            bail!("it is not from {SHORTEST} to {LONGEST} characters long");
+        }
         Ok(Self(text.into()))
     }
 

@@ -97,12 +97,10 @@ fn fork_until_stopped() -> Result<Option<u32>> {
     let most = 4 * PIDS as usize;
     let (waiting, release) = rustix::pipe::pipe()?;
     let wait = || rustix::io::read(&waiting, &mut [0]).is_err().into();
-    let children: Vec<_> = (0..most)
-        .map_while(|_| sys::process::plain_fork(wait).ok())
-        .collect();
+    let children = Vec::from_iter((0..most).map_while(|_| sys::process::plain_fork(wait).ok()));
     rustix::io::write(&release, &vec![0; children.len()])?;
-    children
-        .iter()
-        .try_for_each(|&child| process::wait(child).map(drop))?;
+    for &child in &children {
+        process::wait(child)?;
+    }
     Ok((children.len() < most).then_some(children.len() as u32))
 }

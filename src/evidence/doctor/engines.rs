@@ -22,14 +22,12 @@ struct Engine {
     program: &'static str,
     /// Later files override earlier ones. `NAME.d` is a folder of them.
     files: &'static [&'static str],
-    /// Whether the first file imports the others, as containerd's does.
-    imports: bool,
+    /// If so, the first file imports the others, and a runtime gets only the annotations of a pod that it lists.
+    is_containerd: bool,
     runs_pods: bool,
     /// Where its table of runtimes may be, and a runtime's binary in that, as JSON pointers.
     runtimes: &'static [&'static str],
     binary: &'static str,
-    /// The list of a pod's annotations that a runtime gets, if it does not get all.
-    annotations: Option<&'static str>,
     fix: &'static str,
 }
 
@@ -43,14 +41,13 @@ const CONTAINERD: Engine = Engine {
     name: "containerd",
     program: "containerd",
     files: &[containerd::DEFAULT_FILE],
-    imports: true,
+    is_containerd: true,
     runs_pods: true,
     runtimes: &[
         "/plugins/io.containerd.grpc.v1.cri/containerd/runtimes",
         "/plugins/io.containerd.cri.v1.runtime/containerd/runtimes",
     ],
     binary: "/options/BinaryName",
-    annotations: Some("/pod_annotations"),
     fix: "Run `stockade setup containerd --write`, and restart containerd.",
 };
 
@@ -59,11 +56,10 @@ const ENGINES: [Engine; 5] = [
         name: "docker",
         program: "dockerd",
         files: &[docker::DEFAULT_FILE],
-        imports: false,
+        is_containerd: false,
         runs_pods: false,
         runtimes: &["/runtimes"],
         binary: "/path",
-        annotations: None,
         fix: "Run `stockade setup docker --write`, and restart Docker.",
     },
     CONTAINERD,
@@ -78,11 +74,10 @@ const ENGINES: [Engine; 5] = [
         name: "cri-o",
         program: "crio",
         files: &["/etc/crio/crio.conf", "/etc/crio/crio.conf.d"],
-        imports: false,
+        is_containerd: false,
         runs_pods: true,
         runtimes: &["/crio/runtime/runtimes"],
         binary: "/runtime_path",
-        annotations: None,
         fix: "Run `stockade setup crio --write`, and restart CRI-O.",
     },
     Engine {
@@ -92,11 +87,10 @@ const ENGINES: [Engine; 5] = [
             "/etc/containers/containers.conf",
             "/etc/containers/containers.conf.d",
         ],
-        imports: false,
+        is_containerd: false,
         runs_pods: false,
         runtimes: &["/engine/runtimes"],
         binary: "/0",
-        annotations: None,
         fix: "Add it under [engine.runtimes] in /etc/containers/containers.conf, or pass --runtime.",
     },
 ];
@@ -126,7 +120,7 @@ impl Engine {
         for (name, handler) in &handlers {
             if let Some(fault) = fault(name, handler.binary.as_deref(), expected) {
                 faults.push(format!("handler {name} {fault}"));
-            } else if self.annotations.is_some() && !handler.gets_egress_annotation {
+            } else if self.is_containerd && !handler.gets_egress_annotation {
                 dropping.push(name.as_str());
             } else {
                 sound.push(name.clone());
@@ -155,7 +149,7 @@ impl Engine {
 
     fn files(&self) -> Result<Vec<PathBuf>> {
         let found = Vec::from_iter(self.files.iter().flat_map(setup::files_at));
-        let (Some(main), true) = (found.first(), self.imports) else {
+        let (Some(main), true) = (found.first(), self.is_containerd) else {
             return Ok(found);
         };
         let config = input::read_path(main, MIB).and_then(|text| Config::around(main, &text));
@@ -175,8 +169,7 @@ impl Engine {
                 if let Some(binary) = runtime.pointer(self.binary).and_then(Value::as_str) {
                     handler.binary = Some(binary.into());
                 }
-                let patterns = self.annotations.and_then(|it| runtime.pointer(it));
-                if let Some(Value::Array(patterns)) = patterns {
+                if let Some(Value::Array(patterns)) = runtime.get("pod_annotations") {
                     handler.gets_egress_annotation = patterns.iter().any(matches_egress_annotation);
                 }
             }

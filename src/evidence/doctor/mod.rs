@@ -1,9 +1,8 @@
 //! Whether this node can enforce each tier, and whether its engines would ask it to.
 
+mod baits;
 pub mod canary;
-mod egress;
 mod engines;
-mod roots_file;
 mod trial;
 
 use serde::Serialize;
@@ -12,7 +11,7 @@ pub use trial::{Attempt, Trial};
 
 use base::error::{Error, Result};
 use linux::host;
-use policy::{BackendKind, Choice, Handler, Policy, Tier};
+use policy::{BackendKind, Choice, Handler, Policy, Rules, Tier};
 use runtime::audit;
 use runtime::container::Runtime;
 use runtime::store::lease;
@@ -111,9 +110,8 @@ pub fn diagnose(runtime: &Runtime) -> Result<Diagnosis> {
     if let Ok(policy) = &policy {
         diagnosis.try_tiers(runtime, policy);
     }
-    let (names, choices): (Vec<_>, Vec<_>) = super::handlers(&policy.unwrap_or_default())
-        .into_iter()
-        .unzip();
+    let handlers = super::handlers(&policy.unwrap_or_default());
+    let (names, choices): (Vec<_>, Vec<_>) = handlers.into_iter().unzip();
     diagnosis.checks.extend(engines::checks(&names));
     for (name, choice) in names.iter().zip(choices) {
         if let Some(class) = name.strip_prefix("stockade-") {
@@ -136,14 +134,13 @@ impl Diagnosis {
     }
 
     fn try_tiers(&mut self, runtime: &Runtime, policy: &Policy) {
+        let fix = "Name another tier.";
         match runtime.handler.choose(policy) {
             Ok(choice) => {
                 (self.tier, self.backend) = (Some(choice.tier), Some(choice.backend));
                 self.profile = choice.profile;
             }
-            Err(error) => self
-                .checks
-                .push(Check::of_error("tier", &error, "Name another tier.")),
+            Err(error) => self.checks.push(Check::of_error("tier", &error, fix)),
         }
         let mut open = Vec::new();
         for target @ (tier, backend, profile) in self.targets(runtime, policy) {
@@ -225,9 +222,7 @@ fn policy_checks(policy: &Result<Policy>) -> Vec<Check> {
     let (default, minimum) = (policy.node.default_tier, policy.node.minimum_tier);
     let detail = format!("{file}: default {default}, minimum {minimum}");
     let mut checks = vec![Check::ok("policy", detail), audit_log(policy)];
-    let profiles = policy.profiles.values().map(|it| &it.rules);
-    let mut tables = profiles.chain([&policy.standard, &policy.untrusted]);
-    if tables.any(|it| it.has_private_ids()) && !host::is_rootless() {
+    if policy.all_tables().any(Rules::has_private_ids) && !host::is_rootless() {
         let unreadable = |error| Check::of_error("host ids", &error, "Make that file readable.");
         checks.push(host_ids(policy).unwrap_or_else(unreadable));
     }

@@ -6,15 +6,13 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::baits::{Listeners, RootsFile, load_local_rule};
 use super::canary::{self, Observed};
-use super::egress::{Listeners, load_local_rule};
-use super::roots_file::RootsFile;
 use base::error::{Context, Result, bail, ensure};
 use base::fd;
 use base::process::{Given, How, KILLED, helpers};
 use bundle::{Capabilities, NamespaceKind, Spec};
 use linux::host;
-use policy::abilities::HOST_PROCESSES;
 use policy::{BackendKind, Handler, Policy, RootUser, Rules, Tier};
 use runtime::container::Runtime;
 use sandbox::{Invocation, Options, Recipe};
@@ -56,22 +54,16 @@ pub enum Attempt {
 }
 
 /// With `filtered`, the canary has an egress list of its own in the place of the policy's.
-pub fn run(
-    runtime: &Runtime,
-    policy: &Policy,
-    (tier, backend, profile): Target,
-    filtered: bool,
-) -> Trial {
+pub fn run(runtime: &Runtime, policy: &Policy, target: Target, filtered: bool) -> Trial {
+    let (tier, backend, profile) = target;
     let handler = Handler {
         name: "stockade".into(),
         profiles: Vec::from_iter(profile.map(Into::into)),
         tiers: vec![tier.to_string()],
-        backends: Vec::from_iter((!backend.can(&HOST_PROCESSES)).then(|| backend.to_string())),
+        backends: Vec::from_iter(backend.is_guest().then(|| backend.to_string())),
     };
-    let runtime = Runtime {
-        handler,
-        ..runtime.clone()
-    };
+    let mut runtime = runtime.clone();
+    runtime.handler = handler;
     let settings = profile.and_then(|name| policy.profiles.get(name));
     let rules = settings.map(|it| &it.rules).or(policy.rules(tier));
     // The canary runs without the operator's network rules. `load_local_rule` tries the local rule on its own.
@@ -90,7 +82,8 @@ pub fn run(
         problem: None,
         fix: None,
     };
-    let judged = observe(&runtime, &policy, rules, filtered).and_then(|(seen, status)| {
+    let observed = observe(|| start(&runtime, &policy, rules, filtered));
+    let judged = observed.and_then(|(seen, status)| {
         ensure!(
             seen.connected.first() != Some(&false),
             "the canary could not reach an address that its list allows"
@@ -100,11 +93,8 @@ pub fn run(
         trial.kernel = Some(seen.kernel);
         let is_breach = |it: &&Probe| it.required && it.result == Attempt::Allowed;
         let breaches = Vec::from_iter(trial.probes.iter().filter(is_breach).map(|it| it.attempt));
-        ensure!(
-            breaches.is_empty(),
-            "the canary was allowed to {}",
-            breaches.join(", to ")
-        );
+        let allowed = breaches.join(", to ");
+        ensure!(breaches.is_empty(), "the canary was allowed to {allowed}");
         Ok(())
     });
     trial.enforceable = judged.is_ok();
@@ -141,8 +131,7 @@ fn probes(seen: &Observed, status: u8, rules: Option<&Rules>, backend: BackendKi
         probe("masked_paths", "see /proc/keys", !seen.sees_keys, is_confined),
         probe("pids", "exceed its process limit", seen.forks.is_some(), is_confined),
         probe("memory", "exceed its memory limit", status == KILLED, is_confined),
-        probe("guest", "run on the host's kernel", seen.boot != canary::boot_id(),
-            !backend.can(&HOST_PROCESSES)),
+        probe("guest", "run on the host's kernel", seen.boot != canary::boot_id(), backend.is_guest()),
     ];
     probes.extend(seen.reads_roots_file.map(|has_read| probe("host_ids", "read a file of root's", !has_read,
                                                            demands(&|it| it.root_user != RootUser::Keep))));
@@ -154,19 +143,14 @@ fn probes(seen: &Observed, status: u8, rules: Option<&Rules>, backend: BackendKi
 
 /// What the canary saw, and its exit status. A child runs it, because running a container takes
 /// over a process's streams and signals.
-fn observe(
-    runtime: &Runtime,
-    policy: &Policy,
-    rules: Option<&Rules>,
-    filtered: bool,
-) -> Result<(Observed, u8)> {
+fn observe(start: impl FnOnce() -> Result<u8>) -> Result<(Observed, u8)> {
     let input = File::open("/dev/null")?;
     let (output, errors) = (fd::scratch()?, fd::scratch()?);
     let given = Given {
         streams: [&input, &output, &errors].map(|it| Some(it.as_fd())),
         ..Given::default()
     };
-    let status = helpers::ERRAND.call(given, || Ok(start(runtime, policy, rules, filtered)));
+    let status = helpers::ERRAND.call(given, || Ok(start()));
     let text = |file| fd::text(file, 64 << 10);
     let errors = text(&errors)?;
     let status = status.with_context(|| format!("the canary's runtime died. {errors}"))??;
@@ -227,11 +211,8 @@ fn ask_for_more(spec: &mut Spec, rules: Option<&Rules>) {
             process.user = Default::default();
         }
         process.no_new_privileges = false;
-        for set in process
-            .capabilities
-            .insert(Capabilities::default())
-            .sets_mut()
-        {
+        let capabilities = process.capabilities.insert(Capabilities::default());
+        for set in capabilities.sets_mut() {
             set.push(CAPABILITY.into());
         }
     }

@@ -1,7 +1,6 @@
 //! Compares a container's record with what the kernel reports now.
 
 mod confinement;
-mod ids;
 mod limits;
 mod mounts;
 mod process;

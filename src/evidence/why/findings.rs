@@ -90,11 +90,7 @@ impl Case<'_> {
     fn setting(&self, key: &str) -> String {
         let first = &self.story[0];
         let tiers = first.raised_from.into_iter().chain(first.tier);
-        let mut tables = Vec::from_iter(tiers.map(|it| format!("[tiers.{it}]")));
-        if let Some((name, table)) = first.profile.as_ref().zip(tables.first_mut()) {
-            *table = format!("[profiles.{name}]");
-        }
-        let tables = tables.join(" and ");
+        let tables = policy::tables_named(tiers, first.profile.as_deref());
         format!("{key} under {tables} in {}", self.policy.display())
     }
 
@@ -196,12 +192,7 @@ impl Case<'_> {
     /// The changes that stop ordinary images. Nothing records whether the workload ran into one.
     fn guesses(&self) -> Vec<Finding> {
         let mut found = Vec::new();
-        let mut guess = |kind, what: &str, fix: String| {
-            found.push(Finding {
-                is_guess: true,
-                ..Finding::new(kind, what, fix)
-            })
-        };
+        let mut guess = |kind, what: &str, fix: String| found.push(Finding::new(kind, what, fix));
         if let Some(change) = self.change(Changed::User) {
             let lost = "write root's files, chown, or become another user";
             let what = format!("root was taken away (uid {change}), so it can't {lost}");
@@ -239,6 +230,7 @@ impl Case<'_> {
             let fix = format!("If it needs one, add that to {setting}.");
             guess("capabilities", &what, fix);
         }
+        found.iter_mut().for_each(|it| it.is_guess = true);
         found
     }
 }

@@ -68,10 +68,8 @@ pub fn change(stored: &Change) -> Option<Changed> {
 /// A refusal's problem, and its fix if it has one.
 pub fn refusal(reason: &str) -> (&str, Option<&str>) {
     let (problem, fix) = reason.rsplit_once(".\n").unzip();
-    (
-        problem.unwrap_or(reason).trim_start_matches("refused: "),
-        fix,
-    )
+    let problem = problem.unwrap_or(reason);
+    (problem.trim_start_matches("refused: "), fix)
 }
 
 /// The option, such as `--timeout`, whose time ran out. `None` if the policy's `max_lifetime` did.
@@ -86,10 +84,7 @@ fn this_releases_own_reasons_are_recognised() {
     assert_eq!(refusal(&error.to_string()), parts);
     let mut rules = egress::Egress::default();
     rules.deny.push("192.0.2.1".parse().unwrap());
-    let attempt = egress::Attempt {
-        address: "192.0.2.1".parse().ok(),
-        ..Default::default()
-    };
+    let attempt = egress::Attempt::default().at([192, 0, 2, 1].into());
     let reason = rules.decide(attempt, &Default::default()).reason();
     assert_eq!(denial(&reason), Denied::ByKey("egress_deny"));
 }

@@ -28,8 +28,8 @@ pub fn suggest(all: &[Destination], had_list: bool) -> Suggestion {
     for it in all.iter().filter(|it| it.allowed && !it.no_such_name) {
         // The workload chose these names, so each is taken only as a host, and never as a keyword or a wildcard.
         let Ok((host, port)) = Host::with_port(&it.destination) else {
-            notes
-                .insert("It reached more than the log keeps, so this list is not complete.".into());
+            let note = "It reached more than the log keeps, so this list is not complete.";
+            notes.insert(note.into());
             continue;
         };
         if it.protocol == Protocol::Udp && host.name().is_some() {
@@ -68,11 +68,9 @@ pub fn suggest(all: &[Destination], had_list: bool) -> Suggestion {
 fn no_name_that_a_workload_chooses_becomes_a_wider_rule() {
     let seen = |destination: &str, allowed| Destination {
         destination: destination.into(),
-        protocol: Protocol::Tcp,
         allowed,
-        reason: String::new(),
         count: 1,
-        no_such_name: false,
+        ..Destination::default()
     };
     let reached =
         "a.test:443 a.test:80 a.test:22 public:80 *.b.test:1 [2001:db8::1]:5 c.test d.test";

@@ -14,7 +14,6 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
-use super::decrypt::Decryptor;
 use super::dns::Dns;
 use super::inspect::{ALL_THE_REST, Inspector, Step};
 use super::packet::Packet;
@@ -37,7 +36,6 @@ type Expected = (SocketAddr, oneshot::Sender<TcpStream>);
 pub struct Connections {
     state: &'static State,
     dns: &'static Dns,
-    decryptor: &'static Decryptor,
     secrets: &'static Secrets,
     room: Semaphore,
     /// The source and destination of each [`HeldSyn`]. The client may send the same SYN again meanwhile.
@@ -95,16 +93,10 @@ struct Dialled<'a> {
 }
 
 impl Connections {
-    pub fn new(
-        state: &'static State,
-        dns: &'static Dns,
-        decryptor: &'static Decryptor,
-        secrets: &'static Secrets,
-    ) -> Self {
+    pub fn new(state: &'static State, dns: &'static Dns, secrets: &'static Secrets) -> Self {
         Self {
             state,
             dns,
-            decryptor,
             secrets,
             room: Semaphore::new(MOST_CONNECTIONS),
             opening: RefCell::default(),
@@ -249,7 +241,7 @@ impl Connections {
         let attempt = dialled.attempt;
         let sockets = [client, dialled.server];
         let cuts = sockets.each_ref().map(|it| it.is_cut.clone());
-        let decryptor = self.decryptor;
+        let decryptor = &self.secrets.decryptor;
         let intercepted = decryptor.intercept(self.secrets, sockets, &mut held, attempt);
         if let Some(sockets) = intercepted.await {
             let address = dialled.asked_for;

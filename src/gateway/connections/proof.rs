@@ -8,9 +8,9 @@ use tokio::time::timeout;
 
 use super::{Connections, HeldSyn, PATIENCE};
 use crate::dns::Target;
+use crate::inspect;
 use crate::relay::reset;
 use crate::socket::Socket;
-use crate::{inspect, stream};
 use egress::Protocol::Tcp;
 use egress::{Attempt, Host, Name};
 
@@ -19,7 +19,7 @@ const PROOF: Duration = Duration::from_secs(1);
 
 async fn first_host(client: &Socket, held: &mut Vec<u8>) -> Option<Host> {
     loop {
-        stream::read(client, held).await.ok().filter(|&more| more)?;
+        client.read_more(held).await.ok().filter(|&more| more)?;
         if let Some(host) = inspect::first_host(held).ok()? {
             return Some(host);
         }

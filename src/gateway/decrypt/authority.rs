@@ -62,10 +62,8 @@ impl Authority {
         let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
         let builder = ServerConfig::builder_with_provider(default_provider().into());
         let builder = builder.with_safe_default_protocol_versions().ok()?;
-        builder
-            .with_no_client_auth()
-            .with_single_cert(chain, key)
-            .ok()
+        let builder = builder.with_no_client_auth();
+        builder.with_single_cert(chain, key).ok()
     }
 }
 

@@ -14,7 +14,6 @@ use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
 use crate::socket::{CHUNK, Polled, Socket};
-use crate::stream;
 
 const MOMENT: Duration = Duration::from_secs(1);
 const LINGER: Duration = Duration::from_secs(10);
@@ -98,7 +97,7 @@ impl Ends {
         let _ = SockRef::from(&*self.client).shutdown(Shutdown::Write);
         let mut unread = Vec::new();
         let drained = async {
-            while let Ok(true) = stream::read(&self.client, &mut unread).await {
+            while let Ok(true) = self.client.read_more(&mut unread).await {
                 unread.clear();
                 tokio::task::coop::consume_budget().await;
             }

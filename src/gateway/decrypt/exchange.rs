@@ -116,10 +116,8 @@ impl<R: Rewriter> Session<R> {
         };
         let body = Full::from(format!("stockade: denied: {why}\n")).map_err(Failure::from);
         self.deny(why);
-        let head = Response::builder()
-            .status(status)
-            .header(CONTENT_TYPE, "text/plain");
-        Ok(head.body(Box::pin(body) as _)?)
+        let head = Response::builder().header(CONTENT_TYPE, "text/plain");
+        Ok(head.status(status).body(Box::pin(body) as _)?)
     }
 
     fn judge(&self, head: &Parts) -> Result<(), Refusal> {

@@ -31,7 +31,6 @@ use self::turns::Turns;
 use crate::inspect::{HANDSHAKE, Hello, LONGEST, Step};
 use crate::socket::Socket;
 use crate::state::State;
-use crate::stream;
 use egress::{Attempt, DECRYPTED_HOST, Host, Name};
 
 /// A decrypted connection has buffers that no other has, so there may be fewer of them.
@@ -99,11 +98,9 @@ struct Session<R: 'static> {
 impl<R> Session<R> {
     fn attempt(&self) -> Attempt<'_> {
         Attempt {
-            name: Some(&self.name),
             address: self.address,
-            port: Some(self.port),
             is_decrypted: true,
-            ..Attempt::default()
+            ..Attempt::by_name(&self.name, Some(self.port))
         }
     }
 
@@ -167,7 +164,7 @@ impl Decryptor {
             websocket: Cell::default(),
         });
         // Unboxed, this future would add its size to that of every connection.
-        Box::pin(ends.around(session.serve(client, host, *hello))).await;
+        Box::pin(ends.around(session.serve([client, host], *hello))).await;
         None
     }
 }
@@ -178,7 +175,7 @@ async fn is_tls(client: &Socket, host: &Socket, held: &mut Vec<u8>) -> bool {
         let mut byte = [0];
         tokio::select! {
             biased;
-            _ = stream::read(client, held) => {}
+            _ = client.read_more(held) => {}
             _ = host.peek(&mut byte) => {}
         }
     }
@@ -200,7 +197,7 @@ async fn read_hello(client: &Socket, held: &mut Vec<u8>) -> Option<(Box<Accepted
                 _ => None,
             };
         }
-        if !stream::read(client, held).await.ok()? || held.len() > LONGEST {
+        if !client.read_more(held).await.ok()? || held.len() > LONGEST {
             return None;
         }
     }

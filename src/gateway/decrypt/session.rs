@@ -54,12 +54,7 @@ fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
 
 impl<R: Rewriter> Session<R> {
     /// The client's handshake succeeds only once the host's has, so a bad certificate looks as it would with no gateway.
-    pub async fn serve(
-        self: Rc<Self>,
-        client: Socket,
-        host: Socket,
-        hello: Accepted,
-    ) -> Option<()> {
+    pub async fn serve(self: Rc<Self>, [client, host]: [Socket; 2], hello: Accepted) -> Option<()> {
         let offered = Vec::from_iter(hello.client_hello().alpn().into_iter().flatten());
         let known = offered.iter().filter(|it| PROTOCOLS.contains(it));
         let known = Vec::from_iter(known.map(|it| it.to_vec()));

@@ -41,7 +41,7 @@ const LONGEST_UPDATE: u64 = 16 << 20;
 
 pub struct Secrets {
     state: &'static State,
-    decryptor: &'static Decryptor,
+    pub decryptor: Decryptor,
     /// An update replaces the whole vault, so a request keeps the secrets that it began with.
     vault: RefCell<Rc<[Entry]>>,
 }
@@ -78,10 +78,10 @@ impl Rewriter for Secrets {
 }
 
 impl Secrets {
-    pub fn new(state: &'static State, decryptor: &'static Decryptor) -> Self {
+    pub fn new(state: &'static State) -> Self {
         Self {
             state,
-            decryptor,
+            decryptor: Decryptor::new(state),
             vault: RefCell::default(),
         }
     }
