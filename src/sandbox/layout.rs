@@ -78,10 +78,8 @@ impl Layout {
         let (disk, reserver) = disk::mount(place, storage)?;
         layout.disk = Some(disk);
         layout.reserver = reserver;
-        let lower = image
-            .map(|it| &it.root)
-            .or(layout.skeleton.is_none().then_some(&layout.root));
-        match (lower, &layout.skeleton) {
+        let given = layout.skeleton.is_none().then_some(&layout.root);
+        match (image.map(|it| &it.root).or(given), &layout.skeleton) {
             (Some(lower), _) => {
                 supplied::cover(lower, &place.join(disk::UPPER))?;
                 layout.root = disk::lay_over(place, lower)?;
@@ -116,13 +114,12 @@ impl Layout {
         if !self.forecast.has_only_root() {
             self.adopt(&account);
         }
-        self.home = account
-            .home
-            .filter(|it| self.commands.0 == account.uid && it != "/" && it != "/nonexistent")
-            .unwrap_or(HOME.into());
-        let cwd = settings.working_dir.as_deref().filter(|it| {
-            !it.is_empty() && options.workdir.is_none() && options.workspace.is_none()
-        });
+        let is_own = self.commands.0 == account.uid;
+        let is_usable = |it: &String| is_own && it != "/" && it != "/nonexistent";
+        self.home = account.home.filter(is_usable).unwrap_or(HOME.into());
+        let is_free = options.workdir.is_none() && options.workspace.is_none();
+        let cwd = settings.working_dir.as_deref();
+        let cwd = cwd.filter(|it| is_free && !it.is_empty());
         self.cwd = cwd.map_or(self.cwd.clone(), ContainerPath::new);
         // To Docker, a name with no value means that the variable is not set.
         let variables = settings.env.iter().flatten().filter(|it| it.contains('='));
@@ -170,8 +167,7 @@ impl Layout {
         }
         let owner = Some(self.commands).filter(|_| !host::is_rootless());
         let own = [self.home.as_str(), WORKING_FOLDER, self.cwd.as_str()];
-        own.into_iter()
-            .chain(volumes)
-            .try_for_each(|path| make(path, 0o755, owner))
+        let mut own = own.into_iter().chain(volumes);
+        own.try_for_each(|path| make(path, 0o755, owner))
     }
 }

@@ -91,9 +91,7 @@ fn verdict_on(bytes: Vec<u8>) -> Error {
 
 fn encoded(session: u32, frames: &[Frame]) -> Vec<u8> {
     let mut bytes = Vec::new();
-    frames
-        .iter()
-        .for_each(|frame| frame.encode(session, &mut bytes));
+    frames.iter().for_each(|it| it.encode(session, &mut bytes));
     bytes
 }
 
@@ -121,10 +119,8 @@ fn a_reader_that_stalls_holds_up_its_own_writer_and_nobody_else() {
     }
     // The window, and a pipe on each side.
     let pipe = rustix::pipe::fcntl_getpipe_size(&flooding.stdio[1]).unwrap();
-    assert!(
-        (WINDOW..=WINDOW + 2 * pipe).contains(&accepted),
-        "{accepted}"
-    );
+    let expected = WINDOW..=WINDOW + 2 * pipe;
+    assert!(expected.contains(&accepted), "{accepted}");
 }
 
 #[test]
@@ -134,10 +130,8 @@ fn output_is_delivered_before_the_control_socket_closes() {
     guest.control.write_all(b"exited").unwrap();
     // The pipes stay open, as they do when a process leaves a child behind.
     drop(guest.control);
-    assert_eq!(
-        read_all(&host.control),
-        [b"exited", super::streams::COMPLETE].concat()
-    );
+    let expected = [b"exited", super::streams::COMPLETE].concat();
+    assert_eq!(read_all(&host.control), expected);
     assert_eq!(rustix::io::ioctl_fionread(&host.stdio[2]), Ok(50_000));
 }
 
@@ -160,6 +154,8 @@ fn a_writer_whose_reader_is_gone_gets_a_broken_pipe() {
 #[test]
 fn the_host_hangs_up_on_a_guest_that_breaks_a_rule() {
     let full = Frame::Data(Lane::Stdout, &[0; MAX_PAYLOAD]);
+    let too_long = Frame::Data(Lane::Stdout, &[0; MAX_PAYLOAD + 1]);
+    let end = Frame::End(Lane::Stdout);
     let cases = [
         (encoded(1, &[full]), "the link closed"),
         (encoded(2, &[Frame::Open]), "tried to open a session"),
@@ -167,14 +163,8 @@ fn the_host_hangs_up_on_a_guest_that_breaks_a_rule() {
         (encoded(1, &[full; 32]), "without credit"),
         (encoded(1, &[Frame::Data(Lane::Stdin, b"x")]), "wrong way"),
         (encoded(1, &[Frame::Credit(Lane::Stdin, 1)]), "never sent"),
-        (
-            encoded(1, &[Frame::End(Lane::Stdout), full]),
-            "after the end",
-        ),
-        (
-            encoded(1, &[Frame::Data(Lane::Stdout, &[0; MAX_PAYLOAD + 1])]),
-            "65537 bytes",
-        ),
+        (encoded(1, &[end, full]), "after the end"),
+        (encoded(1, &[too_long]), "65537 bytes"),
     ];
     for (bytes, expected) in cases {
         let verdict = verdict_on(bytes).to_string();
@@ -187,9 +177,8 @@ fn a_peer_of_another_version_is_named_as_such() {
     let mut theirs = greeting::ours();
     assert_eq!(greeting::check(theirs, "the guest"), Ok(()));
     theirs[8] = 99;
-    let error = greeting::check(theirs, "the guest")
-        .unwrap_err()
-        .to_string();
+    let error = greeting::check(theirs, "the guest").unwrap_err();
+    let error = error.to_string();
     assert!(error.starts_with("the guest speaks protocol 99"));
 }
 
@@ -199,22 +188,15 @@ fn plausible_frames() -> impl Strategy<Value = Vec<u8>> {
     let session = prop_oneof![9 => Just(1u32), 1 => 0..3u32];
     let frame = (1..8u8, 0..6u8, session, value).prop_map(|(kind, lane, session, value)| {
         let payload = vec![b'x'; if kind == 3 { value as usize % 300 } else { 0 }];
-        [
-            &[kind, lane][..],
-            &session.to_le_bytes(),
-            &value.to_le_bytes(),
-            &payload,
-        ]
-        .concat()
+        let [session, value] = [session, value].map(u32::to_le_bytes);
+        [&[kind, lane][..], &session, &value, &payload].concat()
     });
     prop::collection::vec(frame, 0..12).prop_map(|frames| frames.concat())
 }
 
 fn guest_bytes() -> impl Strategy<Value = Vec<u8>> {
-    prop_oneof![
-        plausible_frames(),
-        prop::collection::vec(any::<u8>(), 0..200)
-    ]
+    let noise = prop::collection::vec(any::<u8>(), 0..200);
+    prop_oneof![plausible_frames(), noise]
 }
 
 proptest! {

@@ -71,14 +71,13 @@ impl ProcessPlan {
     pub fn unjudged(spec: &Spec, layers: &Layers) -> Result<Self> {
         let process = spec.process.as_ref();
         let process = process.context("process property must not be empty")?;
+        let (cwd, size) = (&process.cwd, process.console_size.unwrap_or_default());
         ensure!(
-            !process.cwd.is_empty(),
+            !cwd.is_empty(),
             "process.cwd: Cwd property must not be empty"
         );
-        ensure!(
-            process.cwd.starts_with('/'),
-            "process.cwd: Cwd must be an absolute path"
-        );
+        let is_absolute = cwd.starts_with('/');
+        ensure!(is_absolute, "process.cwd: Cwd must be an absolute path");
         let oom_score_adj = process.oom_score_adj;
         ensure!(
             oom_score_adj.is_none_or(|n| (-1000..=1000).contains(&n)),
@@ -94,11 +93,9 @@ impl ProcessPlan {
         };
         Ok(Self {
             program: program(process)?,
-            cwd: ContainerPath::new(&process.cwd),
+            cwd: ContainerPath::new(cwd),
             umask: process.user.umask.unwrap_or(0o022) & 0o777,
-            terminal: process
-                .terminal
-                .then(|| process.console_size.unwrap_or_default()),
+            terminal: process.terminal.then_some(size),
             host_uid: host_uid(&credentials, spec)?,
             credentials,
             rlimits: rlimits(&process.rlimits)?,
@@ -118,10 +115,8 @@ impl ProcessPlan {
 }
 
 fn program(process: &Process) -> Result<Program> {
-    ensure!(
-        !process.args.is_empty(),
-        "process.args: args must not be empty"
-    );
+    let args = c_strings(process.args.iter(), "process.args")?;
+    ensure!(!args.is_empty(), "process.args: args must not be empty");
     // Of several values for a name, the last one counts.
     let mut last = BTreeMap::new();
     for (index, entry) in process.env.iter().enumerate() {
@@ -132,10 +127,8 @@ fn program(process: &Process) -> Result<Program> {
         last.insert(name, index);
     }
     let kept = BTreeSet::from_iter(last.into_values());
-    Ok(Program {
-        args: c_strings(process.args.iter(), "process.args")?,
-        env: c_strings(kept.iter().map(|&it| &process.env[it]), "process.env")?,
-    })
+    let env = c_strings(kept.iter().map(|&it| &process.env[it]), "process.env")?;
+    Ok(Program { args, env })
 }
 
 fn c_strings<'a>(texts: impl Iterator<Item = &'a String>, field: &str) -> Result<Vec<CString>> {
@@ -195,10 +188,8 @@ fn rlimits(limits: &[bundle::Rlimit]) -> Result<Vec<Rlimit>> {
     let mut planned: Vec<Rlimit> = Vec::new();
     for bundle::Rlimit { kind, soft, hard } in limits {
         let resource = tuning::number(&RLIMITS, kind, "process.rlimits: wrong rlimit value")?;
-        ensure!(
-            planned.iter().all(|other| other.resource != resource),
-            "process.rlimits: {kind} is listed twice"
-        );
+        let is_new = planned.iter().all(|other| other.resource != resource);
+        ensure!(is_new, "process.rlimits: {kind} is listed twice");
         ensure!(
             soft <= hard,
             "process.rlimits: the soft limit of {kind} is above its hard limit"

@@ -68,18 +68,17 @@ impl Ballast {
     pub fn release(&self, bytes: u64) -> Result<()> {
         let size = self.size()?;
         let rest = size.saturating_sub(bytes / MIB * MIB);
-        extents::on_device(self.file.as_fd(), rest..size)?
-            .into_iter()
-            .try_for_each(|part| self.allocate(part))?;
+        for part in extents::on_device(self.file.as_fd(), rest..size)? {
+            self.allocate(part)?;
+        }
         Ok(self.file.set_len(rest)?)
     }
 
     /// Moves up to `bytes` of the sandbox's free room back to the host.
     pub fn reclaim(&self, bytes: u64) -> Result<()> {
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        self.extend(bytes)?
-            .into_iter()
-            .try_for_each(|part| change(&self.backing, hole, part))
+        let mut taken = self.extend(bytes)?.into_iter();
+        taken.try_for_each(|part| change(&self.backing, hole, part))
     }
 
     /// Returns where the new blocks lie.

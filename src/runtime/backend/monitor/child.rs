@@ -76,10 +76,8 @@ fn serve(watch: Watch, node: Option<node::Changes>, gate: Gate, guest: &mut dyn 
             return FAILED;
         }
     }
-    watch
-        .until_exit(guest)
-        .map_err(log::error)
-        .unwrap_or(FAILED)
+    let status = watch.until_exit(guest);
+    status.map_err(log::error).unwrap_or(FAILED)
 }
 
 fn prepare(
@@ -92,20 +90,14 @@ fn prepare(
     let (process, joined) = match role {
         Role::First(plan) => (&plan.process, Vec::new()),
         Role::Exec(exec) => {
-            let kinds = [&[User][..], &SHOWN].concat();
-            (
-                exec.plan,
-                namespaces::open_of(&container.expect_running()?, &kinds)?,
-            )
+            let (first, kinds) = (container.expect_running()?, [&[User][..], &SHOWN].concat());
+            (exec.plan, namespaces::open_of(&first, &kinds)?)
         }
     };
     Procfs::open()?.set_oom_score(process.oom_score_adj)?;
     maker.await_answer()?;
-    container
-        .record
-        .cgroup
-        .join()
-        .map_err(Error::unenforceable)?;
+    let cgroup = &container.record.cgroup;
+    cgroup.join().map_err(Error::unenforceable)?;
     tuning::set_affinity(None)?;
     namespaces::join(&joined)?;
     process::own_mounts()?;

@@ -57,9 +57,9 @@ pub(super) fn run(
     for set in capabilities.sets_mut() {
         set.extend(orders.mark.map(|_| "CAP_NET_RAW".into()));
     }
-    let files = rustix::process::getrlimit(rustix::process::Resource::Nofile)
-        .maximum
-        .map_or(FILES, |it| it.min(FILES));
+    let most = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
+    let files = most.map_or(FILES, |it| it.min(FILES));
+    let own_score = std::fs::read_to_string("/proc/self/oom_score_adj").unwrap_or_default();
     let limit = |kind: &str, most| Rlimit {
         kind: kind.into(),
         soft: most,
@@ -75,9 +75,7 @@ pub(super) fn run(
         capabilities: Some(capabilities),
         rlimits: vec![limit("RLIMIT_NOFILE", files), limit("RLIMIT_CORE", 0)],
         // It would inherit the keeper's immunity, and then stall at its memory limit and not be killed.
-        oom_score_adj: std::fs::read_to_string("/proc/self/oom_score_adj")
-            .is_ok_and(|it| it.trim() == "-1000")
-            .then_some(-999),
+        oom_score_adj: (own_score.trim() == "-1000").then_some(-999),
         ..Process::default()
     };
     let mut spec = jail::bare_spec(&container.folder.path().join("gateway"), process);

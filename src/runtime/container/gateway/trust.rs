@@ -101,9 +101,8 @@ pub fn begin(folder: &Folder, spec: &Spec, asked: &Process) -> Result<()> {
         .and_then(|()| fs::set_permissions(&place, Permissions::from_mode(0o755)))
         .context("make the folder for its certificates")?;
     // An image is free to have anything there, or nothing yet.
-    let system = SYSTEMS
-        .iter()
-        .find_map(|path| of_container(spec, path).ok().filter(|it| !it.is_empty()));
+    let found_at = |path| of_container(spec, path).ok().filter(|it| !it.is_empty());
+    let system = SYSTEMS.into_iter().find_map(found_at);
     let defaults = [system.map_or_else(of_node, Ok)?, String::new()];
     for ((file, variables), mut all) in TRUST_FILES.into_iter().zip(defaults) {
         let with_path = |&name| Some((name, asked.var(name).filter(|it| !it.is_empty())?));
@@ -127,9 +126,8 @@ pub fn begin(folder: &Folder, spec: &Spec, asked: &Process) -> Result<()> {
 /// Adds the gateway's authority, before the workload's first instruction.
 pub(super) fn complete(folder: &Folder, authority: &str) -> Result<()> {
     for (name, _) in TRUST_FILES {
-        let file = File::options()
-            .append(true)
-            .open(folder.path().join(TRUST).join(name));
+        let path = folder.path().join(TRUST).join(name);
+        let file = File::options().append(true).open(path);
         file.and_then(|mut it| it.write_all(certificates(authority.as_bytes()).as_bytes()))
             .context("write the gateway's certificate")?;
     }

@@ -45,11 +45,8 @@ impl Namespace {
     }
 
     pub fn at(path: &Path) -> Result<Self> {
-        let network = Handle::open(Network, path)?;
-        Ok(Self {
-            network,
-            user: None,
-        })
+        let (network, user) = (Handle::open(Network, path)?, None);
+        Ok(Self { network, user })
     }
 
     pub fn visit<T: Serialize + DeserializeOwned>(
@@ -72,31 +69,26 @@ impl Namespace {
             return self.network.visit(|| work(&mut made)).map(|it| (it, made));
         }
         // Only the host's root has a way back.
-        let life = |channel: Channel| {
+        let work_inside = |channel: &Channel| {
+            for handle in self.user.iter().chain([&self.network]) {
+                namespaces::join(std::slice::from_ref(handle))?;
+            }
             let mut made = Vec::new();
-            let entered = self
-                .user
-                .iter()
-                .chain([&self.network])
-                .try_for_each(|it| namespaces::join(std::slice::from_ref(it)));
-            let told = entered.and_then(|()| work(&mut made)).and_then(|result| {
-                made.iter()
-                    .try_for_each(|fd| channel.tell(None::<[T; 1]>, Some(fd.as_fd())))?;
-                channel.tell(Some([result]), None)
-            });
-            channel.conclude(told).map(|()| 0)
+            let result = work(&mut made)?;
+            for fd in &made {
+                channel.tell(None::<[T; 1]>, Some(fd.as_fd()))?;
+            }
+            channel.tell(Some([result]), None)
         };
-        let mut result = None;
-        helpers::ERRAND
-            .fork(Given::default(), life)?
-            .finish(|it: Option<[T; 1]>, fd, _| {
-                made.extend(fd);
-                result = it;
-                Ok(None)
-            })?;
-        result
-            .map(|[it]| (it, made))
-            .context("the helper process gave no result")
+        let life = |channel: Channel| channel.conclude(work_inside(&channel)).map(|()| 0);
+        let (errand, mut result) = (helpers::ERRAND.fork(Given::default(), life)?, None);
+        errand.finish(|it: Option<[T; 1]>, fd, _| {
+            made.extend(fd);
+            result = it;
+            Ok(None)
+        })?;
+        let [result] = result.context("the helper process gave no result")?;
+        Ok((result, made))
     }
 }
 
