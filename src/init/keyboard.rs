@@ -28,11 +28,8 @@ pub const FLAGS: OFlags = OFlags::RDWR.union(OFlags::NOCTTY).union(OFlags::CLOEX
 
 /// By its name, since gVisor has no quicker way.
 pub fn open_slave(master: &OwnedFd) -> Result<OwnedFd> {
-    Ok(rustix::fs::open(
-        rustix::pty::ptsname(master, Vec::new())?,
-        FLAGS,
-        Mode::empty(),
-    )?)
+    let path = rustix::pty::ptsname(master, Vec::new())?;
+    Ok(rustix::fs::open(path, FLAGS, Mode::empty())?)
 }
 
 pub struct Keyboard {
@@ -59,10 +56,8 @@ impl Keyboard {
     }
 
     pub fn event(&self) -> Option<BorrowedFd<'_>> {
-        self.input
-            .as_ref()
-            .filter(|_| self.pending.is_empty())
-            .map(AsFd::as_fd)
+        let input = self.input.as_ref().map(AsFd::as_fd);
+        input.filter(|_| self.pending.is_empty())
     }
 
     pub fn due(&self) -> Option<Duration> {
@@ -113,10 +108,8 @@ impl Keyboard {
         }
         self.is_quoted = key == Key::VLNEXT;
         if has(LocalModes::ICANON) && self.typed > 0 && !self.is_quoted {
-            let erasures = vec![
-                settings.special_codes[Key::VERASE];
-                std::mem::take(&mut self.typed).min(LINE)
-            ];
+            let count = std::mem::take(&mut self.typed).min(LINE);
+            let erasures = vec![settings.special_codes[Key::VERASE]; count];
             rustix::io::write(&self.master, &erasures)?;
         }
         if let Some(signal) = signal {

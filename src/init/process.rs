@@ -17,9 +17,9 @@ use super::tree;
 use super::watchdog::{OUT_OF_MEMORY, OUT_OF_PROCESSES};
 use base::attend::{Attended, Late, attend, usual_wait};
 use base::error::{Context, Result, bail, unless};
-use base::poll;
 use base::process::{Channel, Ending, KILLED, Signals, null};
 use base::pump::{Flow, Pumps};
+use base::{log, poll};
 use linux::enforce::cgroup::Cgroup;
 use linux::enforce::terminal;
 use runtime::backend::protocol::{Exit, Reply, Request};
@@ -70,10 +70,8 @@ pub fn receive(channel: &Channel, pumps: &mut Pumps) -> Result<Option<Request>> 
 /// The host has this count too, unless the sandbox is in a microVM.
 pub fn oom_kills() -> u64 {
     let events = std::fs::read_to_string("/sys/fs/cgroup/memory.events").unwrap_or_default();
-    let mut counts = events
-        .lines()
-        .filter_map(|line| line.strip_prefix("oom_kill "));
-    counts.find_map(|it| it.parse().ok()).unwrap_or(0)
+    let count = |line: &str| line.strip_prefix("oom_kill ")?.parse().ok();
+    events.lines().find_map(count).unwrap_or(0)
 }
 
 /// Returns the process's status, once the session has nothing more to do.
@@ -124,10 +122,7 @@ pub fn serve(
     }
     let Served { process, .. } = served;
     drop((channel, output, errors));
-    if let Scope::Command {
-        is_alone: false, ..
-    } = process.scope
-    {
+    if matches!(process.scope, Scope::Command { is_alone, .. } if !is_alone) {
         linger(&process.outputs, signals)?;
     }
     ending.map(|it| it.own_status())
@@ -171,9 +166,7 @@ impl Process {
             _ => self.signal(libc::SIGKILL, false),
         }
         if let Scope::Container(cgroup) = &self.scope {
-            cgroup
-                .kill_all(libc::SIGKILL)
-                .unwrap_or_else(base::log::error);
+            cgroup.kill_all(libc::SIGKILL).unwrap_or_else(log::error);
         }
     }
 }
@@ -234,9 +227,8 @@ impl Served<'_> {
 
     fn reap(&mut self) -> Result<()> {
         let is_command = matches!(self.process.scope, Scope::Command { .. });
-        while let Ok(Some((pid, status))) =
-            rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)
-        {
+        let changes = WaitOptions::NOHANG | WaitOptions::UNTRACED;
+        while let Ok(Some((pid, status))) = rustix::process::wait(changes) {
             match status.stopping_signal() {
                 _ if Ok(Pid::from_raw(pid.as_raw_pid())) != self.process.pid => {}
                 Some(libc::SIGTSTP) if is_command => self.channel.send(&Reply::Stopped)?,
@@ -260,9 +252,8 @@ impl Served<'_> {
     fn report(&mut self, ending: &Ending) -> Result<()> {
         let status = ending.own_status();
         // The watchdog's signal comes before its kill, but a later signal may have been read first.
-        while status != 0
-            && poll::ready([poll::input(self.signals.as_fd())], Some(Duration::ZERO))?[0]
-        {
+        let has_signal = || poll::ready([poll::input(self.signals.as_fd())], Some(Duration::ZERO));
+        while status != 0 && has_signal()?[0] {
             self.note(&self.signals.next()?);
         }
         let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
@@ -292,9 +283,8 @@ impl Attended for Served<'_> {
     }
 
     fn due(&self) -> Option<Duration> {
-        self.status
-            .map(|_| Duration::ZERO)
-            .or_else(|| self.keyboard.as_ref()?.due())
+        let at_once = self.status.map(|_| Duration::ZERO);
+        at_once.or_else(|| self.keyboard.as_ref()?.due())
     }
 
     fn advance(&mut self, ready: &[bool], pumps: &mut Pumps) -> Result<Option<Ending>> {

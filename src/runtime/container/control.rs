@@ -107,11 +107,11 @@ pub fn update(
     container.expect_running()?;
     let record = &container.record;
     let log = record.audit_log.as_deref();
-    let (after, held) = record
-        .confined
-        .update(&mut changes)
-        .and_then(|updated| ask_members(store, record, &changes).map(|()| updated))
-        .map_err(|error| refuse(record, error))?;
+    let mut judge = || {
+        let updated = record.confined.update(&mut changes)?;
+        ask_members(store, record, &changes).map(|()| updated)
+    };
+    let (after, held) = judge().map_err(|error| refuse(record, error))?;
     for it in &held.0 {
         log::warn(format_args!("{} {}: {}", it.field, it.change, it.reason));
     }

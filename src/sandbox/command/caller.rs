@@ -29,9 +29,8 @@ impl Caller {
     /// The command gets this process's streams, its signals, and a terminal if it has one. From now on no signal
     /// ends this process.
     pub fn this_process(owner: Option<Running>) -> Result<Self> {
-        let has_terminal = [stdin(), stdout(), stderr()]
-            .iter()
-            .all(IsTerminal::is_terminal);
+        let streams = [stdin(), stdout(), stderr()];
+        let has_terminal = streams.iter().all(IsTerminal::is_terminal);
         Ok(Self {
             signals: Some(Signals::catch(SigSet::all())?),
             terminal: has_terminal.then(window),
