@@ -11,7 +11,7 @@ use super::Global;
 use super::r#do::STATUSES;
 use super::output::{self, Cell, Listing, row};
 use super::request::Reporting;
-use base::error::{Result, unless};
+use base::error::Result;
 use base::log;
 use base::process::Running;
 use linux::host;
@@ -179,8 +179,7 @@ fn get(args: Get, store: &Store) -> Result<()> {
         return sandbox.get(args.path, &args.host_path, args.file, true);
     }
     let output = &mut File::from(stdout().try_clone_to_owned()?);
-    let copied = sandbox.get_into(args.path, output, args.file);
-    unless(&[libc::EPIPE], copied).map(drop)
+    sandbox.get_into(args.path, output, args.file)
 }
 
 fn summary(it: &Summary) -> Vec<Cell> {

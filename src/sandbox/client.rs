@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use crate::command::{self, Parent, Streams};
+use crate::format::SANDBOX_VERSION;
 use crate::home::{self, Call, Notice};
 use crate::{Caller, Description, Home, Invocation, Report, disk};
 use base::error::{Context, Result, bail};
@@ -35,6 +36,9 @@ impl Sandbox {
         let description = home.description()?.ok_or_else(missing)?;
         if let Some((pool, _)) = &description.pool {
             bail!("{name} waits in the pool {pool}. Claim it with --from-pool");
+        }
+        if description.version < SANDBOX_VERSION && home.folder.is_busy() {
+            bail!("an earlier release made {name}, and that release's binary can't be opened");
         }
         let (supervisor, container, init) = loop {
             let supervisor = home.call(&Call::Use).map_err(|_| missing())?;

@@ -76,11 +76,14 @@ impl Sandbox {
         skips.ensure_none()
     }
 
-    /// Writes a file's bytes, or a folder as a tar archive.
+    /// Writes a file's bytes, or a folder as a tar archive. A reader that leaves early is no failure.
     pub fn get_into(&self, path: OsString, output: &mut impl Write, only_file: bool) -> Result<()> {
         let (session, pipe) = self.fetch(Files::Read(path.clone()))?;
         self.hear_kind(&session, &path, only_file)?;
-        io::copy(&mut BufReader::with_capacity(CHUNK, pipe), output).context("write the output")?;
+        let copied = io::copy(&mut BufReader::with_capacity(CHUNK, pipe), output);
+        let Some(_) = unless(&[libc::EPIPE], copied).context("write the output")? else {
+            return Ok(());
+        };
         let mut skips = Skips::default();
         self.hear_end(&session, &mut skips)?;
         skips.ensure_none()

@@ -44,11 +44,12 @@ impl Host {
     fn fill(&self) {
         let script =
             "for size in 64M 1M 4K; do while fallocate -l $size $(mktemp -p .); do :; done; done";
-        Cmd::new("sh")
-            .args(["-c", script])
-            .in_folder(&self.mount.0)
-            .run();
-        assert_eq!(self.room(), 0);
+        // A sandbox gives back some of its reserve when it sees the host fill up.
+        wait_until("the host is full", || {
+            let shell = Cmd::new("sh").args(["-c", script]);
+            shell.in_folder(&self.mount.0).run();
+            self.room() == 0
+        });
     }
 
     fn empty(&self) {
