@@ -154,6 +154,8 @@ impl<'a> Trial<'a> {
             None if line.starts_with("mount./dev/pts=") => {
                 line.split(",gid=").next().unwrap().trim_end().to_owned() + "\n"
             }
+            // A read-only bind that the kernel can't id-map is shown as it is, so the workload owns nothing in it.
+            None if line.starts_with("mount./volume=tmpfs ro,") => line.replace(",idmapped", ""),
             // Each lease has other ids.
             None if line.contains("id_map=")
                 && line.ends_with(" 65536\n")
