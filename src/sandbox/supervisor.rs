@@ -298,10 +298,13 @@ impl Supervisor<'_> {
                 self.reserver.iter_mut().for_each(|it| it.look(true));
                 Ok(())
             }
-            Some(Call::Describe(description)) => self
-                .home
-                .describe(&description)
-                .map(|()| (self.description, self.owner) = (*description, None)),
+            Some(Call::Describe(description)) => {
+                // A command is about to come, and the disk can grow while the claim goes on.
+                let now = Some(Instant::now());
+                self.reserver.iter_mut().for_each(|it| it.due = now);
+                let described = self.home.describe(&description);
+                described.map(|()| (self.description, self.owner) = (*description, None))
+            }
             Some(Call::Survived) => {
                 self.survived = launched.container.record.cgroup.oom_kills();
                 return None;
