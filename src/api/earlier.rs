@@ -15,11 +15,12 @@ use serde_json::Value;
 use crate::exchange::{Exchange, OUTPUT_DROPPED};
 use base::error::{Cause, Context, Error, Result, bail, ensure};
 use base::process::{Channel, Child, Running};
+use base::variables;
 use base::{fd, log, poll};
 use runtime::backend::protocol::Request;
 use runtime::store::Store;
 use sandbox::earlier::Earlier;
-use sandbox::{Home, Invocation, environment};
+use sandbox::{Home, Invocation};
 
 pub struct EarlierSandbox<'a> {
     pub binary: Earlier,
@@ -131,7 +132,7 @@ impl EarlierSandbox<'_> {
 /// file, which lasts while the result is held. Only those that the file's lines can't hold go in the environment.
 fn pass_variables(command: &mut Command, env: &[OsString]) -> Result<File> {
     let mut file = fd::scratch()?;
-    for (name, value) in BTreeMap::from_iter(env.iter().filter_map(environment::split)) {
+    for (name, value) in BTreeMap::from_iter(env.iter().filter_map(variables::split)) {
         let is_word = |it: &u8| it.is_ascii_alphanumeric() || *it == b'_';
         let is_line = !value.as_bytes().iter().any(|it| b"\r\n".contains(it));
         if is_line && name.as_bytes().iter().all(is_word) {

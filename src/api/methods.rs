@@ -14,11 +14,12 @@ use crate::wire::{Bytes, Problem, STDOUT, Size, unwrapped};
 use base::error::{Context, Result};
 use base::log;
 use base::process::{Channel, How};
+use base::variables;
 use files::image::Cache;
 use runtime::store::Store;
 use sandbox::earlier::Earlier;
 use sandbox::flags::{self, Globals, Selection};
-use sandbox::{Caller, Home, Invocation, Sandbox, environment, pool};
+use sandbox::{Caller, Home, Invocation, Sandbox, pool};
 
 #[derive(Deserialize)]
 struct Request {
@@ -114,7 +115,7 @@ pub fn answer(request: Value, globals: Globals, exchange: &Exchange, steering: C
         unshare(CloneFlags::CLONE_FS)?;
         std::env::set_current_dir(&folder).with_context(|| format!("enter {folder:?}"))?;
     }
-    let callers = &request.environment.map_or_else(environment::own, unwrapped);
+    let callers = &request.environment.map_or_else(variables::own, unwrapped);
     let store = &globals(&Selection::default())?.store;
     let serving = Serving {
         globals,

@@ -15,3 +15,4 @@ pub mod socket;
 pub mod system_folders;
 pub mod text;
 pub mod units;
+pub mod variables;

@@ -5,7 +5,8 @@ use std::ffi::OsString;
 use super::Global;
 use super::request::Reporting;
 use base::error::Result;
-use sandbox::{Caller, Sandbox, environment, flags};
+use base::variables;
+use sandbox::{Caller, Sandbox, flags};
 
 pub const STATUSES: &str = "Exits with the command's status, or 124 (timed out), 125 (Stockade failed or refused), \
     126 (not executable) or 127 (not found).";
@@ -27,7 +28,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     let mut invocation = args.flags.invocation(args.command);
     invocation.counts_denials = args.reporting.result.is_some();
     args.reporting.report(invocation.timeout, false, || {
-        let (globals, callers) = (&|it: &_| global.runtime(it), &environment::own());
+        let (globals, callers) = (&|it: &_| global.runtime(it), &variables::own());
         if args.flags.from_pool.is_none() {
             return args.flags.run_once(globals, id, callers, invocation);
         }

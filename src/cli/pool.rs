@@ -3,9 +3,10 @@
 use super::Global;
 use super::output::{self, Listing, row};
 use base::error::Result;
+use base::variables;
 use linux::host;
 use sandbox::flags::Fill;
-use sandbox::{environment, pool};
+use sandbox::pool;
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
@@ -22,7 +23,7 @@ pub fn run(command: Command, global: &Global) -> Result<u8> {
     match command {
         Command::Fill(args) => {
             host::protect_binary()?;
-            args.run(&|it| global.runtime(it), &environment::own())
+            args.run(&|it| global.runtime(it), &variables::own())
         }
         Command::List(Listing { format }) => {
             let names = &["NAME", "SIZE", "READY", "IMAGE"];

@@ -14,11 +14,12 @@ use super::request::Reporting;
 use base::error::Result;
 use base::log;
 use base::process::Running;
+use base::variables;
 use linux::host;
 use runtime::store::Store;
 use sandbox::earlier::Earlier;
 use sandbox::flags::{self, Create};
-use sandbox::{Caller, Home, Port, Sandbox, Summary, environment};
+use sandbox::{Caller, Home, Port, Sandbox, Summary};
 
 const COLUMNS: [&str; 7] = [
     "NAME", "TIER", "BACKEND", "PROFILE", "IMAGE", "IDLE", "PORTS",
@@ -145,7 +146,7 @@ pub fn run(command: Command, global: &Global) -> Result<u8> {
 fn create(args: Create, global: &Global) -> Result<()> {
     host::protect_binary()?;
     let parent = nix::unistd::getppid();
-    let name = args.run(&|it| global.runtime(it), &environment::own(), parent)?;
+    let name = args.run(&|it| global.runtime(it), &variables::own(), parent)?;
     let delete = || Home::get(&global.store()?, &name)?.delete();
     output::line(&name).inspect_err(|_| delete().unwrap_or_else(log::warn))
 }
@@ -153,7 +154,7 @@ fn create(args: Create, global: &Global) -> Result<()> {
 fn exec(args: Exec, store: &Store) -> Result<u8> {
     let (reporting, timeout) = (args.reporting, args.flags.time.timeout);
     reporting.report(timeout, args.quiet, || {
-        let mut invocation = args.flags.invocation(args.command, &environment::own())?;
+        let mut invocation = args.flags.invocation(args.command, &variables::own())?;
         invocation.counts_denials = reporting.result.is_some();
         let parent = || Running::open(nix::unistd::getppid());
         let owner = args.die_with_parent.then(parent).transpose()?;

@@ -11,13 +11,13 @@ use nix::unistd::{Pid, Uid, getegid, geteuid};
 use rustix::fs::Mode;
 use rustix::process::{Gid, WaitId, WaitIdOptions};
 use rustix::stdio::{stderr, stdin, stdout};
-use rustix::termios::{self, OptionalActions, OutputModes};
+use rustix::termios;
 
 use super::process::{Process, Scope, Stdio, oom_kills, pipe};
 use super::{keyboard, watchdog};
 use base::error::{Context, Error, Result, ensure, unless};
 use base::process::{self, Channel};
-use base::{input, log};
+use base::{input, log, variables};
 use bundle::ConsoleSize;
 use linux::enforce::passwd::Passwd;
 use linux::enforce::program::Program;
@@ -172,9 +172,7 @@ fn enter(run: &Run) -> Result<()> {
         sys::fd::place(stdout(), 2)?;
     }
     if run.has_callers_terminal {
-        let mut settings = termios::tcgetattr(stdin())?;
-        settings.output_modes.remove(OutputModes::ONLCR);
-        termios::tcsetattr(stdin(), OptionalActions::Now, &settings)?;
+        terminal::add_no_returns(stdin())?;
     }
     let uid = run.actor.user.as_ref().map(|it| Uid::from_raw(it.uid));
     if uid.is_some_and(|it| it != geteuid()) {
@@ -193,15 +191,8 @@ fn program(run: &Run) -> Result<Program> {
     };
     let args = run.args.iter().map(string).collect::<Result<Vec<_>>>()?;
     ensure!(!args.is_empty(), "the command is empty");
-    fn name(entry: &CString) -> Option<&[u8]> {
-        entry.as_bytes().split(|&byte| byte == b'=').next()
-    }
-    let mut env = Program::inherited([], std::env::vars_os()).env;
-    for entry in &run.env {
-        let entry = string(entry)?;
-        env.retain(|it| name(it) != name(&entry));
-        env.push(entry);
-    }
+    let env = [&variables::own()[..], &run.env].concat();
+    let env = Result::from_iter(variables::last_of_each(&env).map(string))?;
     Ok(Program { args, env })
 }
 

@@ -4,8 +4,8 @@
 use super::abilities::{self, Otherwise, SECCOMP_AGENT, USER_NAMESPACE};
 use super::decision::{Changes, Confined, Confiner, Decision};
 use super::{
-    Choice, Facts, Policy, Profiles, Rival, TIER_ANNOTATION, egress, host_access, ids, layers,
-    limits, local, mounts, process, raise, secrets, sysctl, volumes, warnings,
+    BackendKind, Choice, Facts, Policy, Profiles, Rival, TIER_ANNOTATION, egress, host_access, ids,
+    layers, limits, local, mounts, process, raise, secrets, sysctl, volumes, warnings,
 };
 use base::error::Result;
 use bundle::{Binding, NamespaceKind, Process, Resources, Spec};
@@ -74,6 +74,16 @@ impl Confined {
             }
         }
         Ok(())
+    }
+
+    /// Refuses what the backend can't run for an ordinary user.
+    pub fn admit_rootless(&self) -> Result<()> {
+        let Choice { tier, backend, .. } = self.decision.choice;
+        if backend != BackendKind::Runsc || self.is_rootless_guest() {
+            return Ok(());
+        }
+        let fix = "Use `stockade do` or `stockade sandbox`, or give the bundle a user namespace that maps only root, to you.";
+        tier.refuse("needs root to run gVisor with this bundle", fix)
     }
 
     /// The container with one more process in the place of its first, and only that one's changes.

@@ -1,6 +1,5 @@
 //! Makes a sandbox's root and starts its container. Its parent, a supervisor or `do` itself, holds both.
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -8,6 +7,7 @@ use crate::layout::Layout;
 use crate::{Base, Description, Home, Options};
 use base::error::Result;
 use base::mirror::Mirror;
+use base::variables;
 use bundle::{Bundle, Spec};
 use egress::secret::Seed;
 use files::image::{self, Image};
@@ -53,13 +53,8 @@ impl Options {
     /// The last variable of each name: those that are text, and the others. A bundle holds only text, so the others
     /// go with each command.
     pub(crate) fn variables(&self) -> (Vec<OsString>, Vec<OsString>) {
-        let mut names = BTreeSet::new();
-        let is_last = |it: &&'_ OsString| {
-            let name = it.as_encoded_bytes().split(|&byte| byte == b'=').next();
-            names.insert(name.map(<[u8]>::to_vec))
-        };
-        let last = Vec::from_iter(self.env.iter().rev().filter(is_last).cloned());
-        last.into_iter().rev().partition(|it| it.to_str().is_some())
+        let last = variables::last_of_each(&self.env).cloned();
+        last.partition(|it| it.to_str().is_some())
     }
 }
 

@@ -7,13 +7,9 @@ use std::path::PathBuf;
 
 use base::error::{Context, Error, Result, bail, ensure};
 use base::input::{self, MIB};
+use base::variables::split;
 use base::{fd, log};
 use egress::secret::Grant;
-
-/// This process's variables, each as `NAME=VALUE`.
-pub fn own() -> Vec<OsString> {
-    Vec::from_iter(std::env::vars_os().map(|(name, value)| [name, value].join("=".as_ref())))
-}
 
 #[derive(clap::Args)]
 pub(crate) struct Variables {
@@ -57,13 +53,6 @@ fn read_all(option: &str, files: &[PathBuf], parse: Parser) -> Result<Vec<OsStri
         all.extend(entries.with_context(|| format!("{option} {}", path.display()))?);
     }
     Ok(all)
-}
-
-/// The name and the value of `NAME=VALUE`.
-pub fn split(entry: &OsString) -> Option<(&OsStr, &OsStr)> {
-    let bytes = entry.as_bytes();
-    let (name, rest) = bytes.split_at(bytes.iter().position(|&byte| byte == b'=')?);
-    Some((OsStr::from_bytes(name), OsStr::from_bytes(&rest[1..])))
 }
 
 /// Of two variables with one name, the later counts.

@@ -17,7 +17,7 @@ mod command;
 mod copy;
 mod disk;
 pub mod earlier;
-pub mod environment;
+mod environment;
 pub mod flags;
 pub mod format;
 mod home;

@@ -178,7 +178,6 @@ impl Pool {
     /// Call it with the lock on `filling` held.
     fn top_up(&self, runtime: &Runtime, policy: &Policy, folder: &Folder) -> Result<()> {
         let (stamp, runtime) = (self.stamp(policy)?, self.runtime(runtime));
-        home::sweep(&runtime.store);
         loop {
             ensure!(folder.lock()?, "{DRAINED}");
             let (mut good, mut bad): (Vec<_>, Vec<_>) = members(&runtime.store, &self.name)?

@@ -1,7 +1,7 @@
 //! Finds and executes the workload's program.
 
 use std::convert::Infallible;
-use std::ffi::{CString, OsStr, OsString};
+use std::ffi::{CString, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -23,19 +23,6 @@ pub struct Program {
 }
 
 impl Program {
-    /// From what this process was given, in which no string can hold a NUL.
-    pub fn inherited(
-        args: impl IntoIterator<Item = OsString>,
-        env: impl Iterator<Item = (OsString, OsString)>,
-    ) -> Self {
-        let string = |it: OsString| CString::new(it.into_encoded_bytes()).ok();
-        let env = env.map(|(name, value)| [name, value].join("=".as_ref()));
-        Self {
-            args: args.into_iter().filter_map(string).collect(),
-            env: env.filter_map(string).collect(),
-        }
-    }
-
     fn var(&self, name: &str) -> Option<&[u8]> {
         let mut entries = self.env.iter().map(CString::as_bytes);
         entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::{OFlags, makedev};
 use rustix::process::Uid;
 use rustix::pty::{self, OpenptFlags};
-use rustix::termios::{self, Winsize};
+use rustix::termios::{self, OptionalActions, OutputModes, Winsize};
 
 use super::rootfs::{self, Root};
 use base::error::{Context, Result, ensure};
@@ -55,6 +55,13 @@ impl Terminal {
             .context("make the terminal stdio")?;
         Ok(self.master)
     }
+}
+
+/// Stops a terminal from putting a carriage return before each newline.
+pub fn add_no_returns(terminal: BorrowedFd) -> rustix::io::Result<()> {
+    let mut settings = termios::tcgetattr(terminal)?;
+    settings.output_modes.remove(OutputModes::ONLCR);
+    termios::tcsetattr(terminal, OptionalActions::Now, &settings)
 }
 
 pub fn resize(terminal: BorrowedFd, size: ConsoleSize) -> rustix::io::Result<()> {

@@ -6,6 +6,7 @@
 
 use std::convert::Infallible;
 use std::env;
+use std::ffi::{CString, OsString};
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -13,11 +14,10 @@ use std::path::{Path, PathBuf};
 use nix::fcntl::AtFlags;
 use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags, StatVfsMountFlags};
 
-use crate::enforce::program::Program;
 use crate::enforce::rootfs::clone_tree;
 use base::error::{Context, Result, bail};
-use base::fd;
 use base::process::job::PROTECTED_BINARY;
+use base::{fd, variables};
 use sys::mount::{Attributes, set_attributes};
 
 const SELF: &str = "/proc/self/exe";
@@ -74,10 +74,12 @@ fn execute_again(link: PathBuf) -> Result<Infallible> {
         .or_else(|_| sealed_copy())
         .context("protect Stockade's binary")?;
 
-    let variables = env::vars_os()
-        .filter(|(name, _)| name != ORIGIN)
-        .chain([(ORIGIN.into(), link.into())]);
-    let Program { args, env } = Program::inherited(env::args_os(), variables);
+    let mut env = variables::own();
+    env.push([ORIGIN.into(), link.into_os_string()].join("=".as_ref()));
+    // No string that a process was given can hold a NUL.
+    let string = |it: &OsString| CString::new(it.as_encoded_bytes()).ok();
+    let args = Vec::from_iter(env::args_os().filter_map(|it| string(&it)));
+    let env = Vec::from_iter(variables::last_of_each(&env).filter_map(string));
     let Err(errno) = nix::unistd::execveat(&binary, c"", &args, &env, AtFlags::AT_EMPTY_PATH);
     bail!("execute Stockade's protected binary: {errno}")
 }

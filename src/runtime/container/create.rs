@@ -195,6 +195,9 @@ fn bring_up(
 ) -> Result<(Attached, Option<Starter>)> {
     let record = &container.record;
     record.confined.admit()?;
+    if host::is_rootless() {
+        record.confined.admit_rootless()?;
+    }
     writable::mark_workspace(record)?;
     let (decision, of_plan) = (record.decision(), &plan.process.warnings);
     decision.warnings.iter().chain(of_plan).for_each(log::warn);

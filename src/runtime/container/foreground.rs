@@ -7,7 +7,7 @@ use nix::sys::signal::SigSet;
 use nix::sys::signalfd::siginfo;
 use rustix::fs::FileType;
 use rustix::stdio::{stderr, stdin, stdout};
-use rustix::termios::{self, OptionalActions, OutputModes};
+use rustix::termios;
 
 use super::job_control::JobControl;
 use super::notify::Notify;
@@ -16,6 +16,7 @@ use base::attend::{Attended, attend};
 use base::error::{Context, Result};
 use base::process::{Child, Ending, Running, Signals};
 use base::pump::Pumps;
+use linux::enforce::terminal;
 
 /// Signals that are about this process itself.
 pub const NOT_FORWARDED: [i32; 4] = [libc::SIGCHLD, libc::SIGPIPE, libc::SIGURG, libc::SIGTTOU];
@@ -61,9 +62,7 @@ impl Foreground {
     pub fn use_terminal(&mut self, master: OwnedFd) -> Result<()> {
         let mut connect = || -> Result<()> {
             // The caller's terminal adds the carriage returns, and a file wants none.
-            let mut inner = termios::tcgetattr(&master)?;
-            inner.output_modes.remove(OutputModes::ONLCR);
-            termios::tcsetattr(&master, OptionalActions::Now, &inner)?;
+            terminal::add_no_returns(master.as_fd())?;
             self.job_control.take_terminal()?;
             self.pumps.feed(master.try_clone()?)?;
             self.pumps.deliver(master.try_clone()?, stdout())

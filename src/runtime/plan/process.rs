@@ -1,6 +1,6 @@
 //! One process, ready to execute. `create` and `exec` share it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ffi::CString;
 use std::str::FromStr;
 
@@ -8,6 +8,7 @@ use nix::sys::resource::Resource;
 
 use super::tuning;
 use base::error::{Context, Result, bail, ensure};
+use base::variables;
 use bundle::{ConsoleSize, ContainerPath, IdMapping, NamespaceKind, Process, Spec};
 use linux::enforce::credentials::{Capabilities, Credentials};
 use linux::enforce::labels::Labels;
@@ -117,17 +118,12 @@ impl ProcessPlan {
 fn program(process: &Process) -> Result<Program> {
     let args = c_strings(process.args.iter(), "process.args")?;
     ensure!(!args.is_empty(), "process.args: args must not be empty");
-    // Of several values for a name, the last one counts.
-    let mut last = BTreeMap::new();
-    for (index, entry) in process.env.iter().enumerate() {
-        // The entry may be a secret, so the error gives only its place.
-        let Some((name, _)) = entry.split_once('=').filter(|(name, _)| !name.is_empty()) else {
-            bail!("process.env[{index}]: invalid environment variable: it is not NAME=VALUE");
-        };
-        last.insert(name, index);
+    let lacks_name = |it: &String| variables::split(it).is_none_or(|(name, _)| name.is_empty());
+    // The entry may be a secret, so the error gives only its place.
+    if let Some(index) = process.env.iter().position(lacks_name) {
+        bail!("process.env[{index}]: invalid environment variable: it is not NAME=VALUE");
     }
-    let kept = BTreeSet::from_iter(last.into_values());
-    let env = c_strings(kept.iter().map(|&it| &process.env[it]), "process.env")?;
+    let env = c_strings(variables::last_of_each(&process.env), "process.env")?;
     Ok(Program { args, env })
 }
 

@@ -5,6 +5,11 @@ use super::*;
 const LIST: &str =
     "egress = ['example.com', 'example.com:25', 'six.example.com', '[2001:db8:1::10]:8080']";
 
+fn settings(internet: &Internet) -> String {
+    let list = Cmd::new("sh").args(["-c", SETTINGS]);
+    internet.network.inside(list).run().ok()
+}
+
 const WAYS_OUT: [(&str, &str); 9] = [
     ("name", "wget -qO- example.com | grep hello"),
     ("greeting", "echo x | nc example.com 25 | grep 220"),
@@ -37,14 +42,7 @@ fn from_its_first_instruction_a_workload_reaches_its_list_and_nothing_else(runti
     let bundle = internet.connect(Bundle::sh(&trying(&WAYS_OUT)));
     let open = Runtime::new(Target::Trusted).run(&bundle).report();
     assert!(open.0.values().all(|it| it == "ok"), "{open:?}");
-    let settings = || {
-        internet
-            .network
-            .inside(Cmd::new("sh").args(["-c", SETTINGS]))
-            .run()
-            .ok()
-    };
-    let (before, seen) = (settings(), internet.log().len());
+    let (before, seen) = (settings(&internet), internet.log().len());
 
     internet.policy(runtime, LIST);
     assert_only_the_list(runtime.run(&bundle).report());
@@ -76,7 +74,7 @@ fn from_its_first_instruction_a_workload_reaches_its_list_and_nothing_else(runti
         recorded(runtime, "other.test", false).0 > 0
             && recorded(runtime, "example.com", true).0 > 0
     );
-    assert_eq!(settings(), before);
+    assert_eq!(settings(&internet), before);
 }
 
 #[on(standard, runsc, microvm)]
@@ -85,14 +83,7 @@ fn a_sandbox_needs_no_proxy_settings_gets_quick_denials_and_changes_nothing_on_i
 ) {
     let internet = Internet::new();
     internet.policy(runtime, "");
-    let settings = || {
-        internet
-            .network
-            .inside(Cmd::new("sh").args(["-c", SETTINGS]))
-            .run()
-            .ok()
-    };
-    let before = settings();
+    let before = settings(&internet);
     let script = "
 assert shakes_hands('example.com', 'example.com') and not shakes_hands('example.com', 'neighbour.test')
 greeter = connect('example.com', 25)
@@ -110,7 +101,7 @@ print('done')";
         "it asks for another host, neighbour.test"
     );
     assert!(!internet.log().contains("neighbour.test"));
-    assert_eq!(settings(), before);
+    assert_eq!(settings(&internet), before);
 }
 
 #[on(standard, runsc, microvm)]

@@ -17,6 +17,11 @@ struct World {
     network: Network,
 }
 
+fn trying_in_sandbox(runtime: &Runtime, allowed: &str) -> Cmd {
+    let sandbox = runtime.cmd(["do", "--allow", allowed, "--"]);
+    sandbox.args(["/usr/bin/python3", "-c", PEER, "try"])
+}
+
 impl World {
     fn new() -> Self {
         let network = Network::new();
@@ -183,16 +188,7 @@ fn only_the_policy_makes_an_exception_and_none_widens_a_list(runtime: &Runtime) 
 fn a_sandboxs_list_never_opens_a_link_local_address(runtime: &Runtime) {
     let world = World::new();
     let run = |allowed: &str| {
-        let command = runtime.cmd([
-            "do",
-            "--allow",
-            allowed,
-            "--",
-            "/usr/bin/python3",
-            "-c",
-            PEER,
-            "try",
-        ]);
+        let command = trying_in_sandbox(runtime, allowed);
         world
             .network
             .inside(command.args(TO_MOCK).arg("tcp/10.99.0.1/80"))

@@ -92,16 +92,7 @@ fn the_policy_opens_the_node_by_its_name_or_by_one_address(runtime: &Runtime) {
 fn a_sandbox_reaches_the_node_only_at_an_address_that_its_caller_names(runtime: &Runtime) {
     let world = World::new();
     let run = |allowed: &str| {
-        let command = runtime.cmd([
-            "do",
-            "--allow",
-            allowed,
-            "--",
-            "/usr/bin/python3",
-            "-c",
-            PEER,
-            "try",
-        ]);
+        let command = trying_in_sandbox(runtime, allowed);
         world.network.outside(command.args(&TO_NODE[..4])).run()
     };
     assert_eq!(open(run("10.0.0.0/8")), NONE);

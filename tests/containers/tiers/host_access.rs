@@ -11,6 +11,11 @@ fn assert_only_trusted_runs(runtime: &Runtime, bundle: &Bundle, cause: &str) {
     assert_eq!(control(bundle).ok(), "ran");
 }
 
+fn make_device(path: &Path) {
+    let mknod = Cmd::new("mknod").arg(path).args(["c", "60", "9"]);
+    mknod.run().ok();
+}
+
 fn binding(source: impl AsRef<Path>) -> Bundle {
     witness().bind(source, "/data", &["rro"])
 }
@@ -75,11 +80,7 @@ fn devices_beyond_the_defaults_are_refused(runtime: &Runtime) {
         "devices",
     );
     let node = runtime.path("node");
-    Cmd::new("mknod")
-        .arg(&node)
-        .args(["c", "60", "9"])
-        .run()
-        .ok();
+    make_device(&node);
     assert_only_trusted_runs(runtime, &binding(node), "device");
 }
 
@@ -187,11 +188,7 @@ fn the_policy_can_allow_a_host_path_and_no_more(runtime: &Runtime) {
 #[on(standard, runsc, microvm)]
 fn the_policy_can_allow_a_device_and_no_more(runtime: &Runtime) {
     let node = runtime.path("node");
-    Cmd::new("mknod")
-        .arg(&node)
-        .args(["c", "60", "9"])
-        .run()
-        .ok();
+    make_device(&node);
     runtime.tier_policy(&format!("allowed_devices = [{node:?}]"));
     let asking = |minor: u32| {
         let device = json!({"path": "/dev/spare", "type": "c", "major": 60, "minor": minor});
@@ -207,11 +204,7 @@ fn the_policy_can_allow_a_device_and_no_more(runtime: &Runtime) {
 #[on(standard, runsc, microvm)]
 fn a_device_node_in_the_image_opens_nothing_even_without_device_rules(runtime: &Runtime) {
     let bundle = Bundle::probe("try read:/node").unset("/linux/resources");
-    Cmd::new("mknod")
-        .arg(bundle.in_image("node"))
-        .args(["c", "60", "9"])
-        .run()
-        .ok();
+    make_device(&bundle.in_image("node"));
     let report = runtime.run(&bundle).report();
     assert!(
         matches!(&report["read:/node"], "EPERM" | "EACCES"),

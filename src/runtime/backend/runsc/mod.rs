@@ -70,11 +70,6 @@ impl Backend for Runsc {
 
     fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
         let record = &container.record;
-        if host::is_rootless() && !record.confined.is_rootless_guest() {
-            let fix = "Use `stockade do` or `stockade sandbox`, or give the bundle a user namespace that maps only root, to you.";
-            let why = "needs root to run gVisor with this bundle";
-            return Err(Error::refused(record.choice().tier, why, fix));
-        }
         check_pod(container)?;
         // `start` checks this too. But by then the network would have this guest's local rule, which would go on
         // binding the process that owns the network.
