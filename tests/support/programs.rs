@@ -12,7 +12,8 @@ use std::{
 use super::Cmd;
 
 pub fn repository() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
+    let mut folders = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors();
+    folders.find(|it| it.join("Cargo.lock").exists()).unwrap()
 }
 
 /// A path in the folder that `scripts/setup` fills.
@@ -38,12 +39,14 @@ pub fn scratch() -> &'static Path {
 /// A copy of the binary under test, so that no test can damage the original, called by `name`.
 pub fn stockade_as(name: &str) -> PathBuf {
     static COPY: LazyLock<PathBuf> = LazyLock::new(|| {
-        let built = env::var("STOCKADE_TEST_BINARY");
-        let built = built.as_deref().unwrap_or(env!("CARGO_BIN_EXE_stockade"));
+        // Cargo puts each test in `deps`, beside the programs.
+        let own = env::current_exe().unwrap();
+        let built = own.parent().unwrap().with_file_name("stockade");
+        let built = env::var_os("STOCKADE_TEST_BINARY").map_or(built, PathBuf::from);
         let copy = scratch().join("bin/stockade");
-        copy_program(Path::new(built), &copy);
+        copy_program(&built, &copy);
         // A release may be older than the gateway.
-        let gateway = Path::new(built).with_file_name("stockade-gateway");
+        let gateway = built.with_file_name("stockade-gateway");
         if gateway.exists() {
             copy_program(&gateway, &copy.with_file_name("stockade-gateway"));
         }
