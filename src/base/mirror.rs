@@ -19,7 +19,7 @@ macro_rules! mirror {
     ($($(#[$outer:meta])* $name:ident for $inner:path {
         $($(#[$meta:meta])* $field:ident: $type:ty $([then $extra:ident: $extra_type:ty])?),+ $(,)?
     })+) => {$(
-        #[derive(Debug, serde::Serialize, serde::Deserialize)]
+        #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
         $(#[$outer])*
         pub struct $name { $($(#[$meta])* pub $field: $type $(, pub $extra: $extra_type)?),+ }
 

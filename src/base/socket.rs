@@ -3,8 +3,9 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::Path;
+use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, retry_on_intr};
@@ -82,4 +83,25 @@ pub fn deliver(path: &Path, bytes: &[u8], fd: BorrowedFd) -> Result<()> {
     send(connect(path)?.as_fd(), bytes, &[fd])
         .map(drop)
         .with_context(|| format!("send to {}", path.display()))
+}
+
+/// Makes a socket at `name` in a folder, from which a process that can't listen takes what [`post`] sends.
+pub fn mailbox(folder: &Path, name: &str) -> Result<UnixDatagram> {
+    let bind = |folder: std::fs::File| UnixDatagram::bind(fd::path(&folder) + "/" + name);
+    let socket = std::fs::File::open(folder).and_then(bind);
+    // Whoever holds it could otherwise send to any socket of the host's that it can name.
+    let closed = socket.and_then(|it| it.shutdown(std::net::Shutdown::Write).map(|()| it));
+    closed.with_context(|| format!("make the socket {name}"))
+}
+
+/// Sends descriptors to a [`mailbox`], which may be full for as long as `patience`.
+pub fn post(path: &Path, fds: &[BorrowedFd], patience: Duration) -> Result<()> {
+    let post = || -> Result<()> {
+        let file = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        let socket = UnixDatagram::unbound()?;
+        socket.connect(fd::path(&file))?;
+        socket.set_write_timeout(Some(patience))?;
+        Ok(send(socket.as_fd(), &[0], fds).map(drop)?)
+    };
+    post().with_context(|| format!("send to {}", path.display()))
 }

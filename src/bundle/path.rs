@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 ///
 /// The image decides what it leads to. So it deliberately isn't `AsRef<Path>`: the only way to
 /// open one is through `enforce::rootfs::Root`, which resolves it inside the root.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(from = "String")]
 pub struct ContainerPath(String);
 

@@ -74,6 +74,9 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
     let split = args.words.split_first();
     let (id, command) = split.context("container id cannot be empty")?;
     let container = global.store()?.get(id)?;
+    if let Some(earlier) = super::earlier_release(&container)? {
+        return earlier.take_over();
+    }
     let first = &container.record.spec().process;
     let process = match &args.process {
         Some(path) => Process::load(path)?,

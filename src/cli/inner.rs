@@ -19,6 +19,7 @@ pub fn run() -> Option<Result<u8>> {
     let (command, argument) = (words.next()?, words.next().unwrap_or_default());
     Some(match (command.to_str()?, argument.to_str()?) {
         ("guest-init", _) => init::of_microvm(),
+        (protocol::GVISOR_INIT, _) => init::of_gvisor(),
         (protocol::init::COMMAND, _) => init::of_sandbox(&argument),
         (job::COMMAND, CopyJob::NAME) => serve::<CopyJob>(),
         (job::COMMAND, ImageJob::NAME) => serve::<ImageJob>(),

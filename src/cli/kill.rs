@@ -25,7 +25,11 @@ pub struct Args {
 pub fn run(args: Args, global: &Global) -> Result<u8> {
     let signal =
         parse(&args.signal).with_context(|| format!("unknown signal {:?}", args.signal))?;
-    container::kill(&global.store()?, &args.id, signal, args.all).map(|()| 0)
+    let store = global.store()?;
+    if let Some(earlier) = super::earlier_release(&store.get(&args.id)?)? {
+        return earlier.take_over();
+    }
+    container::kill(&store, &args.id, signal, args.all).map(|()| 0)
 }
 
 pub fn parse(text: &str) -> Option<i32> {

@@ -29,7 +29,6 @@ mod verify;
 mod why;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
@@ -43,8 +42,9 @@ use base::process::Ending;
 use evidence::doctor::canary;
 use evidence::metrics;
 use linux::host;
-use runtime::backend::runsc::launcher;
+use runtime::backend::runsc;
 use runtime::container;
+use runtime::store::Container;
 
 /// Engines parse the first line.
 const VERSION: &str = concat!("version ", env!("CARGO_PKG_VERSION"), "\nspec: 1.3.0");
@@ -145,8 +145,6 @@ enum Command {
         #[arg(long)]
         connect: Vec<std::net::SocketAddr>,
     },
-    #[command(name = launcher::COMMAND, hide = true)]
-    GvisorLaunch { folder: Option<PathBuf> },
 }
 
 #[derive(clap::Args)]
@@ -227,8 +225,14 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Setup(args) => setup::run(args, global),
         Command::Completions(args) => completions::run(args),
         Command::Checkpoint(_) => Err(Error::new("checkpoint and restore are not supported")),
-        Command::GvisorLaunch { folder } => launcher::main(folder.as_deref()),
     }
+}
+
+/// The binary that has to serve a command for this container, if only an earlier release can talk to its guest.
+fn earlier_release(container: &Container) -> Result<Option<Earlier>> {
+    let is_earlier = runsc::is_of_earlier_release(container);
+    let monitor = container.folder.running()?.filter(|_| is_earlier);
+    monitor.as_ref().map(Earlier::behind).transpose()
 }
 
 fn start(id: &str, global: &Global) -> Result<u8> {

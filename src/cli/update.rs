@@ -76,6 +76,10 @@ fn limit(text: &str) -> Result<i64> {
 }
 
 pub fn run(args: Args, global: &Global) -> Result<u8> {
+    let store = global.store()?;
+    if let Some(earlier) = super::earlier_release(&store.get(&args.id)?)? {
+        return earlier.take_over();
+    }
     if args.kernel_memory.is_some() {
         log::warn("limits on kernel memory are obsolete, and are ignored");
     }
@@ -94,7 +98,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
         mem_bw_schema: args.mem_bw_schema.unwrap_or_default(),
         ..IntelRdt::default()
     });
-    container::update(&global.store()?, &args.id, changes, rdt).map(|()| 0)
+    container::update(&store, &args.id, changes, rdt).map(|()| 0)
 }
 
 impl Args {

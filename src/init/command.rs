@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use nix::sys::prctl;
 use nix::unistd::{Pid, Uid, getegid, geteuid};
-use rustix::fs::Mode;
 use rustix::process::{Gid, WaitId, WaitIdOptions};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios;
@@ -50,6 +49,8 @@ pub fn start(run: Run, standby: Option<Standby>, stdio: &Stdio) -> Result<Proces
         start: None,
         outputs: Vec::new(),
         has_terminal: run.terminal.is_some(),
+        slave: None,
+        input: None,
     };
     if is_init && run.terminal.is_none() && run.actor.user.is_none() {
         process.pid = spawn(&run, &program, stdio)?;
@@ -88,7 +89,8 @@ impl Standby {
     pub fn fork(input: &OwnedFd, terminal: Option<ConsoleSize>) -> Result<Self> {
         let (streams, outputs) = match terminal {
             Some(size) => {
-                let (master, slave) = open_terminal(size).context("make a terminal")?;
+                // It becomes this session's, so that the command is a job that ^Z can stop.
+                let (master, slave) = keyboard::open_terminal(size)?;
                 let streams = [slave.try_clone()?, slave.try_clone()?, slave];
                 (streams, vec![master])
             }
@@ -196,17 +198,7 @@ fn program(run: &Run) -> Result<Program> {
     Ok(Program { args, env })
 }
 
-/// It becomes this session's, so that the command is a job that ^Z can stop.
-fn open_terminal(size: ConsoleSize) -> Result<(OwnedFd, OwnedFd)> {
-    let master = rustix::fs::open("/dev/ptmx", keyboard::FLAGS, Mode::empty())?;
-    rustix::pty::unlockpt(&master)?;
-    let slave = keyboard::open_slave(&master)?;
-    rustix::process::ioctl_tiocsctty(&slave)?;
-    terminal::resize(master.as_fd(), size)?;
-    Ok((master, slave))
-}
-
-fn take_streams(streams: &Stdio) -> Result<()> {
+pub fn take_streams(streams: &Stdio) -> Result<()> {
     let mut numbered = (0..).zip(streams);
     Ok(numbered.try_for_each(|(number, stream)| sys::fd::place(stream.as_fd(), number))?)
 }

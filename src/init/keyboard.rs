@@ -11,8 +11,10 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::{Signal, kill_process_group};
 use rustix::termios::{self, LocalModes, OptionalActions, SpecialCodeIndex as Key, Termios};
 
-use base::error::Result;
+use base::error::{Context, Result};
 use base::pump;
+use bundle::ConsoleSize;
+use linux::enforce::terminal;
 
 const KEYS: [(Key, Option<Signal>); 5] = [
     (Key::VINTR, Some(Signal::INT)),
@@ -24,7 +26,20 @@ const KEYS: [(Key, Option<Signal>); 5] = [
 /// The most that a line holds.
 const LINE: usize = 4096;
 
-pub const FLAGS: OFlags = OFlags::RDWR.union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+const FLAGS: OFlags = OFlags::RDWR.union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+
+/// Makes a terminal for the caller's session, and returns its master and its slave.
+pub fn open_terminal(size: ConsoleSize) -> Result<(OwnedFd, OwnedFd)> {
+    let open = || -> Result<_> {
+        let master = rustix::fs::open("/dev/ptmx", FLAGS, Mode::empty())?;
+        rustix::pty::unlockpt(&master)?;
+        let slave = open_slave(&master)?;
+        rustix::process::ioctl_tiocsctty(&slave)?;
+        terminal::resize(master.as_fd(), size)?;
+        Ok((master, slave))
+    };
+    open().context("make a terminal")
+}
 
 /// By its name, since gVisor has no quicker way.
 pub fn open_slave(master: &OwnedFd) -> Result<OwnedFd> {
@@ -36,6 +51,8 @@ pub struct Keyboard {
     /// Until it has ended.
     input: Option<OwnedFd>,
     master: OwnedFd,
+    /// If the terminal controls another session than this process's. It does not block.
+    slave: Option<OwnedFd>,
     /// What the terminal had no room for.
     pending: Vec<u8>,
     /// The bytes since the last end of a line.
@@ -45,10 +62,11 @@ pub struct Keyboard {
 }
 
 impl Keyboard {
-    pub fn new(input: OwnedFd, master: OwnedFd) -> Self {
+    pub fn new(input: OwnedFd, master: OwnedFd, slave: Option<OwnedFd>) -> Self {
         Self {
             input: Some(input),
             master,
+            slave,
             pending: Vec::with_capacity(LINE),
             typed: 0,
             is_quoted: false,
@@ -112,11 +130,35 @@ impl Keyboard {
             let erasures = vec![settings.special_codes[Key::VERASE]; count];
             rustix::io::write(&self.master, &erasures)?;
         }
-        if let Some(signal) = signal {
-            // Only the slave knows which job is in the foreground. There may be none.
-            let slave = open_slave(&self.master)?;
-            let _ = termios::tcgetpgrp(&slave).and_then(|group| kill_process_group(group, signal));
+        match (signal, &self.slave) {
+            (None, _) => Ok(()),
+            (Some(_), Some(slave)) => self.have_gvisor_signal(byte, slave, settings),
+            (Some(signal), None) => {
+                // Only the slave knows which job is in the foreground. There may be none.
+                let foreground = termios::tcgetpgrp(open_slave(&self.master)?);
+                let _ = foreground.and_then(|group| kill_process_group(group, signal));
+                Ok(())
+            }
         }
-        Ok(())
+    }
+
+    /// No process outside a terminal's session can ask which job is in the foreground. So the key is typed after all,
+    /// and erased in the same write, which works only while the terminal edits lines.
+    fn have_gvisor_signal(&self, key: u8, slave: &OwnedFd, settings: &Termios) -> Result<()> {
+        // As on Linux, input that has not been read is thrown away.
+        while matches!(rustix::io::read(slave, &mut [0; LINE]), Ok(1..)) {}
+        if settings.local_modes.contains(LocalModes::ECHO) {
+            let _ = rustix::io::write(slave, &[b'^', key ^ 0x40]);
+        }
+        let mut editing = settings.clone();
+        editing.local_modes.insert(LocalModes::ICANON);
+        editing.local_modes.remove(LocalModes::ECHO);
+        termios::tcsetattr(&self.master, OptionalActions::Now, &editing)?;
+        let written = rustix::io::write(&self.master, &[key, settings.special_codes[Key::VERASE]]);
+        // The job may have answered the signal with settings of its own already.
+        if termios::tcgetattr(&self.master)?.local_modes == editing.local_modes {
+            termios::tcsetattr(&self.master, OptionalActions::Now, settings)?;
+        }
+        Ok(written.map(drop)?)
     }
 }

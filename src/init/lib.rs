@@ -1,21 +1,19 @@
-//! Stockade's init: the first process of a microVM, and of every sandbox. It serves `backend::protocol`.
+//! Stockade's init: the first process of a guest, and of every sandbox. It serves `backend::protocol`.
 //!
 //! The init itself only moves bytes and reaps. Each session gets a process of its own, which may block, and which is
-//! the parent of what it starts. A microVM's init has every right in its guest, and makes containers. A sandbox's
+//! the parent of what it starts. A guest's init has every right in its guest, and makes containers. A sandbox's
 //! has the workload's confinement and no more, so a command needs only a fork.
 
-mod boot;
 mod command;
-mod containers;
 mod files;
+mod gvisor;
 mod keyboard;
 mod leftovers;
-mod machine;
+mod microvm;
 mod process;
 mod session;
 mod tree;
 mod watchdog;
-mod workload;
 
 use std::ffi::OsStr;
 use std::os::fd::AsFd;
@@ -27,6 +25,7 @@ use nix::sys::signal::{SigSet, Signal};
 use rustix::event::PollFd;
 use rustix::stdio::{stderr, stdin, stdout};
 
+pub use self::gvisor::main as of_gvisor;
 use self::session::Session;
 use self::watchdog::Watchdog;
 use base::error::{Result, ensure};
@@ -51,7 +50,7 @@ pub fn of_microvm() -> Result<u8> {
         "guest-init is the first process of a microVM, and can't be run by hand"
     );
     declare_free_of_secrets();
-    let mux = Mux::new(Side::Guest, boot::boot()?.into())?;
+    let mux = Mux::new(Side::Guest, microvm::boot()?.into())?;
     serve(mux, Watchdog::of_microvm())
 }
 
@@ -78,9 +77,11 @@ pub fn of_sandbox(mode: &OsStr) -> Result<u8> {
     }
 }
 
-/// Every Linux has this file, and gVisor has not.
+/// gVisor has always given this date for its kernel's build, and newer releases add their name.
 fn is_gvisor() -> bool {
-    std::fs::exists("/proc/self/personality").is_ok_and(|it| !it)
+    let kernel = rustix::system::uname();
+    kernel.version() == c"#1 SMP Sun Jan 10 15:06:54 PST 2016"
+        || kernel.release().to_bytes().ends_with(b"-gvisor")
 }
 
 fn serve(mut mux: Mux, mut watchdog: Watchdog) -> Result<u8> {

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use nix::sys::resource::{UsageWho, getrusage};
-use nix::sys::signal::SigSet;
+use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::siginfo;
 use nix::sys::time::TimeValLike;
 use nix::unistd::Pid;
@@ -17,16 +17,15 @@ use super::tree;
 use super::watchdog::{OUT_OF_MEMORY, OUT_OF_PROCESSES};
 use base::attend::{Attended, Late, attend, usual_wait};
 use base::error::{Context, Result, bail, unless};
+use base::poll;
 use base::process::{Channel, Ending, KILLED, Signals, null};
 use base::pump::{Flow, Pumps};
-use base::{log, poll};
-use linux::enforce::cgroup::Cgroup;
 use linux::enforce::terminal;
 use runtime::backend::protocol::{Exit, Reply, Request};
 
 pub type Stdio = [OwnedFd; 3];
 
-/// A child of the session's.
+/// The process that a session stays with.
 pub struct Process {
     /// If its program could not even be executed, this is the status that it has instead.
     pub pid: Result<Pid, u8>,
@@ -37,19 +36,51 @@ pub struct Process {
     /// it leaves behind keeps no caller waiting.
     pub outputs: Vec<OwnedFd>,
     pub has_terminal: bool,
+    /// The other side of that terminal, if the terminal controls a session of the process's own.
+    pub slave: Option<OwnedFd>,
+    /// The pipe of its own that it reads, if it has one.
+    pub input: Option<OwnedFd>,
 }
 
 /// What ends with a process.
 pub enum Scope {
-    Exec,
-    /// Without a pid namespace of its own, nothing but its cgroup would end the rest of a container.
-    Container(Cgroup),
+    Exec(Box<dyn Ward>),
+    Container(Box<dyn Ward>),
     /// All that is beneath the session, if the host says so. It comes with the OOM kills before it.
     Command {
         is_alone: bool,
         oom_kills: u64,
     },
 }
+
+/// What a session does for a container or an exec while that runs, which depends on the guest's kernel.
+pub trait Ward {
+    /// Kills the rest of a container.
+    fn end(&self) {}
+
+    fn is_out_of_memory(&self) -> bool {
+        false
+    }
+
+    /// Readable when [`Self::advance`] has something to do.
+    fn event(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn due(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Returns the process's status as `wait` gave it, if the process has ended and is no child of the session's.
+    fn advance(&mut self, _has_event: bool) -> Result<Option<i32>> {
+        Ok(None)
+    }
+
+    /// Another child of the session's has ended.
+    fn reaped(&mut self, _child: Pid, _status: i32) {}
+}
+
+impl Ward for () {}
 
 /// A pipe that a workload of any uid can open again as `/dev/stdout`.
 pub fn pipe() -> Result<(OwnedFd, OwnedFd)> {
@@ -81,20 +112,22 @@ pub fn serve(
     stdio: Stdio,
     pumps: &mut Pumps,
 ) -> Result<u8> {
-    let process = match process {
+    let mut process = match process {
         Ok(process) => process,
         Err(error) => return channel.send(&Reply::failed(error)).map(|()| Ending::FAILED),
     };
     let signals = &Signals::catch(SigSet::all())?;
     let [input, output, errors] = stdio;
     let mut keyboard = None;
-    match process.terminal() {
-        Some(master) if super::is_gvisor() => {
-            keyboard = Some(Keyboard::new(input, master.try_clone()?))
+    let (slave, own_input) = (process.slave.take(), process.input.take());
+    match process.terminal().or(own_input.as_ref()) {
+        Some(master) if process.has_terminal && super::is_gvisor() => {
+            keyboard = Some(Keyboard::new(input, master.try_clone()?, slave))
         }
-        Some(master) => pumps.join({ input }.as_fd(), master.as_fd(), Flow::Input)?,
+        Some(to) => pumps.join({ input }.as_fd(), to.as_fd(), Flow::Input)?,
         None => drop(input),
     }
+    drop(own_input);
     for (from, to) in process.outputs.iter().zip([&output, &errors]) {
         pumps.join(from.as_fd(), to.as_fd(), Flow::Output)?;
     }
@@ -148,6 +181,13 @@ impl Process {
         self.outputs.first().filter(|_| self.has_terminal)
     }
 
+    fn ward(&self) -> Option<&dyn Ward> {
+        match &self.scope {
+            Scope::Exec(ward) | Scope::Container(ward) => Some(&**ward),
+            Scope::Command { .. } => None,
+        }
+    }
+
     /// It may have just ended.
     fn signal(&self, signal: i32, to_group: bool) {
         let is_alone = matches!(self.scope, Scope::Command { is_alone: true, .. });
@@ -165,9 +205,7 @@ impl Process {
             Scope::Command { .. } => tree::end(Pid::this(), |_| false),
             _ => self.signal(libc::SIGKILL, false),
         }
-        if let Scope::Container(cgroup) = &self.scope {
-            cgroup.kill_all(libc::SIGKILL).unwrap_or_else(log::error);
-        }
+        self.ward().inspect(|ward| ward.end());
     }
 }
 
@@ -199,10 +237,12 @@ impl Served<'_> {
         match request {
             Request::Resize(size) => {
                 // It fails only if the terminal is gone.
-                let _ = self
-                    .process
-                    .terminal()
-                    .map(|it| terminal::resize(it.as_fd(), size));
+                let master = self.process.terminal();
+                let _ = master.map(|it| terminal::resize(it.as_fd(), size));
+                // gVisor tells nobody.
+                if let (Some(_), Ok(leader)) = (&self.keyboard, self.process.pid) {
+                    tree::signal_session(leader, Signal::SIGWINCH);
+                }
             }
             _ if self.state != State::Running => self.state = State::Dismissed,
             Request::Start => {
@@ -229,8 +269,13 @@ impl Served<'_> {
         let is_command = matches!(self.process.scope, Scope::Command { .. });
         let changes = WaitOptions::NOHANG | WaitOptions::UNTRACED;
         while let Ok(Some((pid, status))) = rustix::process::wait(changes) {
+            let pid = Pid::from_raw(pid.as_raw_pid());
             match status.stopping_signal() {
-                _ if Ok(Pid::from_raw(pid.as_raw_pid())) != self.process.pid => {}
+                stopped if Ok(pid) != self.process.pid => {
+                    if let (None, Scope::Container(ward)) = (stopped, &mut self.process.scope) {
+                        ward.reaped(pid, status.as_raw());
+                    }
+                }
                 Some(libc::SIGTSTP) if is_command => self.channel.send(&Reply::Stopped)?,
                 Some(_) => {}
                 // What it has left behind is reaped later, and does not count as its usage.
@@ -241,6 +286,11 @@ impl Served<'_> {
             }
         }
         Ok(())
+    }
+
+    /// It has no more to do once the process has ended.
+    fn ward(&self) -> Option<&dyn Ward> {
+        self.process.ward().filter(|_| self.state == State::Running)
     }
 
     /// The watchdog says with a signal why it is about to kill a command.
@@ -262,8 +312,8 @@ impl Served<'_> {
             status,
             signal: ending.signal.map(|it| it as u8),
             out_of_memory: match &self.process.scope {
-                Scope::Exec => false,
-                Scope::Container(cgroup) => status == KILLED && cgroup.oom_kills() > 0,
+                Scope::Exec(_) => false,
+                Scope::Container(ward) => status == KILLED && ward.is_out_of_memory(),
                 Scope::Command {
                     oom_kills: before, ..
                 } => status != 0 && (self.exit.out_of_memory || oom_kills() > *before),
@@ -279,18 +329,35 @@ impl Served<'_> {
 impl Attended for Served<'_> {
     fn events(&self) -> Vec<BorrowedFd<'_>> {
         let typing = self.keyboard.as_ref().and_then(Keyboard::event);
-        Vec::from_iter([self.channel.as_fd()].into_iter().chain(typing))
+        let own = [
+            Some(self.channel.as_fd()),
+            self.ward().and_then(Ward::event),
+        ];
+        Vec::from_iter(own.into_iter().chain([typing]).flatten())
     }
 
     fn due(&self) -> Option<Duration> {
         let at_once = self.status.map(|_| Duration::ZERO);
-        at_once.or_else(|| self.keyboard.as_ref()?.due())
+        let typing = self.keyboard.as_ref().and_then(Keyboard::due);
+        let all = [at_once, typing, self.ward().and_then(Ward::due)];
+        all.into_iter().flatten().min()
     }
 
     fn advance(&mut self, ready: &[bool], pumps: &mut Pumps) -> Result<Option<Ending>> {
         // While a pipe is held here, its writer never learns that the reader has gone.
         if !self.process.has_terminal && pumps.count() < self.process.outputs.len() {
             self.process.outputs.retain(|it| pumps.reads(it.as_fd()));
+        }
+        let mut others = ready[1..].iter().copied();
+        let has_event = self
+            .ward()
+            .and_then(Ward::event)
+            .and_then(|_| others.next());
+        if let Scope::Exec(ward) | Scope::Container(ward) = &mut self.process.scope
+            && self.state == State::Running
+            && self.status.is_none()
+        {
+            self.status = ward.advance(has_event == Some(true))?;
         }
         if let Some(ending) = self.status.take().map(Ending::of_status) {
             if self.ends_all || matches!(self.process.scope, Scope::Container(_)) {
@@ -303,7 +370,7 @@ impl Attended for Served<'_> {
         }
         // What could not be typed is tried again.
         if let Some(keyboard) = &mut self.keyboard {
-            let _ = keyboard.advance(ready.get(1) == Some(&true));
+            let _ = keyboard.advance(others.next() == Some(true));
         }
         match ready[0].then(|| receive(self.channel, pumps)).transpose()? {
             Some(None) if self.state == State::Running => bail!("the host has left"),

@@ -8,7 +8,7 @@ use rustix::process::Rlimit;
 
 use super::command::{self, Standby};
 use super::process::{Stdio, pipe, receive, serve};
-use super::{files, machine, workload};
+use super::{files, gvisor, is_gvisor, microvm};
 use base::error::Result;
 use base::link::{Ends, tunnel};
 use base::process::{Channel, Given, descriptors, helpers};
@@ -75,15 +75,23 @@ impl Session {
         let reply = match request {
             None => return Ok(0),
             Some(Request::Create(it)) => {
-                return serve(workload::create(*it, &stdio), channel, stdio, pumps);
+                let process = match is_gvisor() {
+                    true => gvisor::create(*it, &stdio, &channel),
+                    false => microvm::create(*it, &stdio),
+                };
+                return serve(process, channel, stdio, pumps);
             }
             Some(Request::Exec(it)) => {
-                return serve(workload::exec(*it, &stdio), channel, stdio, pumps);
+                let process = match is_gvisor() {
+                    true => gvisor::exec(*it, &channel),
+                    false => microvm::exec(*it, &stdio),
+                };
+                return serve(process, channel, stdio, pumps);
             }
             Some(Request::Run(run)) => {
                 return serve(command::start(*run, standby, &stdio), channel, stdio, pumps);
             }
-            Some(Request::Resolver) => return machine::host_resolver(channel),
+            Some(Request::Resolver) => return microvm::host_resolver(channel),
             Some(Request::Lookup(name)) => command::look_up(&name),
             Some(Request::Files(actor, order)) => {
                 command::act_as(&actor).and_then(|()| files::serve(order, &channel, stdio))
@@ -92,7 +100,8 @@ impl Session {
                 let [input, output, _] = stdio;
                 tunnel::serve([input, output], port).map(|()| Reply::Done)
             }
-            Some(request) => machine::answer(request),
+            Some(request) if is_gvisor() => gvisor::answer(request, &channel),
+            Some(request) => microvm::answer(request),
         };
         channel
             .send(&reply.unwrap_or_else(Reply::failed))

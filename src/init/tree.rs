@@ -176,3 +176,15 @@ pub fn end(top: Pid, spared: impl Fn(Pid) -> bool) {
     send(Signal::SIGSTOP, |it| !matches!(it.state, 'Z' | 'T'), 2);
     send(Signal::SIGKILL, Member::is_alive, MOST_ROUNDS);
 }
+
+/// Signals every process in the session of `leader`.
+pub fn signal_session(leader: Pid, signal: Signal) {
+    let Some(leader) = Member::read(leader.as_raw()) else {
+        return;
+    };
+    let all = pids().into_iter().filter_map(Member::read);
+    for member in all.filter(|it| it.session == leader.session) {
+        // It may have just ended.
+        let _ = kill(member.pid, signal);
+    }
+}

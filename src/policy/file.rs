@@ -151,6 +151,11 @@ impl Policy {
         if backend == BackendKind::Microvm && self.microvm.accelerator == Accelerator::Tcg {
             found.push("microvm.accelerator is \"tcg\": emulation is no security boundary".into());
         }
+        if backend == BackendKind::Runsc && self.runsc.direct_files {
+            found.push(
+                "runsc.direct_files is true: gVisor's kernel opens the host's files itself".into(),
+            );
+        }
         found
     }
 }

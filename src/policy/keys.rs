@@ -111,6 +111,9 @@ table! {
         /// Whether gVisor itself holds what a sandbox writes in its root. That is faster, and lost if gVisor ends.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         holds_root: bool = false, switch;
+        /// Whether gVisor's kernel opens the host's files itself, which is faster than asking the file server.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        direct_files: bool = false, switch;
     }
 }
 

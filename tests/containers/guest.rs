@@ -267,7 +267,8 @@ fn a_killed_monitor_takes_its_guest_with_it(runtime: &Runtime) {
     wait_until("the guest is gone", || {
         !helpers.iter().any(|&pid| host::is_alive(pid))
     });
-    assert_eq!(container.status(), "stopped");
+    // The first process of a pid namespace ends last.
+    wait_until("it has stopped", || container.status() == "stopped");
 }
 
 #[on(runsc, microvm)]

@@ -85,14 +85,6 @@ pub const MONITOR: Helper = Helper {
     ..ERRAND
 };
 
-/// Kills an exec under gVisor whose monitor has died.
-pub const KILL_SWITCH: Helper = Helper {
-    name: "the monitor's kill switch",
-    title: Some(c"stockade-switch"),
-    jail: Some(&[SYS_pidfd_send_signal, SYS_sendmsg]),
-    ..GUARD
-};
-
 /// Carries bytes between a listening socket and a workload: sessions, a published port's clients, or DNS.
 pub const RELAY: Helper = Helper {
     name: "a relay",

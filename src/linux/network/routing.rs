@@ -18,7 +18,7 @@ use netlink_packet_route::rule::{RuleAction, RuleMessage};
 use super::netlink::Netlink;
 use base::error::{Context, Result, unless};
 
-fn family(address: IpAddr) -> AddressFamily {
+pub fn family(address: IpAddr) -> AddressFamily {
     [AddressFamily::Inet, AddressFamily::Inet6][usize::from(address.is_ipv6())]
 }
 

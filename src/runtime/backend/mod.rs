@@ -3,10 +3,10 @@
 //! A backend carries out a plan and decides nothing: what it can't do is in `policy::abilities`. Every
 //! workload ends up in `confine`. A guest is taken to be hostile, and never gets a caller's descriptor.
 
-mod confine;
+pub mod confine;
 pub mod console;
+mod guest;
 pub mod jail;
-
 pub mod microvm;
 pub mod monitor;
 pub mod native;
@@ -30,7 +30,7 @@ use linux::network::native::PendingNamespace;
 use policy::{BackendKind, Confined, Decision, Tier};
 
 /// Why an exec gets no process.
-const AT_CAP: &str = "the container has as many processes and threads as its cap allows";
+pub const AT_CAP: &str = "the container has as many processes and threads as its cap allows";
 
 /// The descriptors that a new process gets.
 #[derive(Debug, Default)]

@@ -1,4 +1,4 @@
-//! What the host says to Stockade's init, in a microVM or in a sandbox, and what that answers.
+//! What the host says to Stockade's init, in a guest or in a sandbox, and what that answers.
 //!
 //! A session begins with one [`Request`]. `Create`, `Exec` and `Run` begin a session that lasts as long as its
 //! process, and that takes the requests from `Start` to `End`. Every other request is a session by itself.
@@ -10,26 +10,32 @@
 use std::cell::Cell;
 use std::ffi::OsString;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::store::format::Layers;
-use base::error::{Context, Error, Failure, Result};
+use base::error::{Context, Error, Failure, Result, bail};
 use base::link::relay;
 use base::process::Channel;
+use base::{log, text};
 use bundle::{ConsoleSize, NamespaceKind, Resources, Spec};
 use linux::enforce::cgroup::Stats;
+use linux::network::cards::Card;
 use linux::network::format::Carried;
 
 /// The socket of a link's relay, in a sandbox's state folder or in a microVM's.
 pub const LINK: &str = "link.sock";
 /// The name of a microVM's serial port.
 pub const PORT_NAME: &str = "stockade";
-/// The name of the host's export, and where a microVM mounts it.
+/// The name of the host's export, and where a guest mounts it.
 pub const EXPORT_TAG: &str = "shared";
 pub const SHARED: &str = "/shared";
+/// In gVisor: a filesystem that is backed by the host's disk, for the roots whose changes stay in the guest.
+pub const LAYERS: &str = "/layers";
+/// The command of gVisor's init.
+pub const GVISOR_INIT: &str = "gvisor-init";
 
 /// The command line of a sandbox's init: [`init::COMMAND`], and one of three ways to get its sessions.
 pub mod init {
@@ -43,6 +49,7 @@ pub mod init {
 }
 
 const LONGEST_REPLY: usize = 64 << 10;
+const MOST_WARNINGS: usize = 256;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -64,6 +71,8 @@ pub enum Request {
 
     SetClock(Duration),
     Network(Box<Carried>),
+    /// The same for gVisor.
+    Cards(Vec<Card>),
     /// Answers at 127.0.0.11 from now on.
     Resolver,
     Kill {
@@ -104,6 +113,24 @@ pub struct Workload {
     /// Whether its output and errors end in one place. Only one stream keeps their order.
     #[serde(default)]
     pub is_merged: bool,
+    /// For the state that a hook gets.
+    #[serde(default)]
+    pub bundle: PathBuf,
+    #[serde(default)]
+    pub in_gvisor: InGvisor,
+}
+
+/// What gVisor's init does in the place of a cgroup that enforces, and what only it can do.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct InGvisor {
+    /// Those of the whole guest. The quota is a number of CPUs.
+    pub process_cap: i64,
+    pub cpus: Option<f64>,
+    /// Whether the guest is another container's, so that no cgroup of the host's has this one's memory limit.
+    pub is_member: bool,
+    /// Whether the changes to its root go to [`LAYERS`].
+    pub has_layer: bool,
 }
 
 /// Who does something in a sandbox, and where. What is `None` is the init's own.
@@ -169,6 +196,10 @@ pub enum Reply {
     /// The session ends once the last output has been sent.
     Exited(Exit),
     Stats(Box<Stats>),
+    /// gVisor's answer to `Stats`. The host has the other figures.
+    Threads(usize),
+    /// It may come before any other reply.
+    Warning(String),
     /// With the user's home.
     User(Account, Option<String>),
     Sending {
@@ -230,6 +261,18 @@ impl Session {
                 Ok(reply.flatten())
             }
         }
+    }
+
+    /// Sends a request, and returns the reply to it. The warnings that come first are logged.
+    pub fn ask(&self, request: &Request) -> Result<Option<Reply>> {
+        self.send(request)?;
+        for _ in 0..MOST_WARNINGS {
+            match self.receive()? {
+                Some(Reply::Warning(words)) => log::warn(text::from_guest(&words)),
+                reply => return Ok(reply),
+            }
+        }
+        bail!("the init sent more than {MOST_WARNINGS} warnings")
     }
 
     /// Once it is over: whether the relay has delivered all of its output, rather than died with some.

@@ -118,7 +118,7 @@ impl Ids {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Changes(Vec<Change>);
 
 impl Mirror<policy::Changes> for Changes {
@@ -131,7 +131,7 @@ impl Mirror<policy::Changes> for Changes {
 }
 
 /// A seccomp program as one string, with 16 hexadecimal digits for each instruction.
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Program(Vec<Instruction>);
 

@@ -11,7 +11,7 @@ use base::error::{Context, Result, ensure, unless};
 const MAX_DEPTH: u32 = 256;
 
 /// Copies folders, files, links and FIFOs with their modes and owners. It follows no link.
-pub(super) fn copy_contents(from: BorrowedFd, to: BorrowedFd) -> Result<()> {
+pub fn copy_contents(from: BorrowedFd, to: BorrowedFd) -> Result<()> {
     copy_folder(from, c".", to, 0)
 }
 

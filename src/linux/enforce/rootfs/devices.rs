@@ -29,7 +29,7 @@ pub struct Node {
     pub gid: u32,
 }
 
-pub(super) fn populate(root: &Root, nodes: &[Node]) -> Result<()> {
+pub fn populate(root: &Root, nodes: &[Node]) -> Result<()> {
     let dev = root.create_folder(&ContainerPath::new("/dev"))?;
     root.making_in(&dev, || fill(root, &dev, nodes))
 }

@@ -21,10 +21,12 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags};
 use rustix::path::Arg;
 
-pub use devices::Node;
+pub use copy::copy_contents;
+pub use devices::{Node, populate};
 pub use idmap::{Mapper, leased_root};
+pub use mounts::check_not_in_proc;
 pub use operation::{Flags, IdMap, Mount, Propagation, What};
-pub use protect::{make_read_only, mask};
+pub use protect::{make_read_only, mask, mask_with};
 pub use root::Root;
 pub use source::{Source, idmapped, open_source};
 pub use switch::Switch;

@@ -9,8 +9,9 @@ use super::copy::copy_contents;
 use super::switch::propagate;
 use super::{Built, Flags, Host, Mount, Root, Source, What, attach, clone_tree, mount_on};
 use crate::enforce::labels;
-use base::error::{Context, Result, bail, ensure};
+use base::error::{Context, Error, Result, ensure};
 use base::fd;
+use bundle::ContainerPath;
 use sys::mount::{Attributes, set_attributes};
 
 /// What may be mounted over inside `/proc`: figures that tools such as lxcfs replace. Covering
@@ -165,12 +166,27 @@ fn finish(top: BorrowedFd, mount: &Mount, strict: bool) -> Result<()> {
 /// Judges the place by descriptor, so that a link in the image can't disguise it.
 fn check_target(root: &Root, mount: &Mount, target: BorrowedFd, is_proc: bool) -> Result<()> {
     let at = &mount.destination;
-    let allowed = PROC_OVERRIDES.contains(&at.as_str()) || (is_proc && *at == *"/proc");
-    if !allowed && (at.is_within("/proc") || (is_on_procfs(target)? && !is_proc)) {
-        bail!("\"{at}\" cannot be mounted because it is inside /proc");
+    check_not_in_proc(at, is_proc)?;
+    if !is_proc && !at.is_within("/proc") && is_on_procfs(target)? {
+        return Err(inside_proc(at));
     }
     ensure!(!root.is(target)?, "mountpoint {at} is on the top of rootfs");
     Ok(())
+}
+
+/// Judges the place by its name. `is_proc` says that what is mounted there is a proc filesystem.
+pub fn check_not_in_proc(at: &ContainerPath, is_proc: bool) -> Result<()> {
+    let is_allowed = PROC_OVERRIDES.contains(&at.as_str()) || (is_proc && *at == *"/proc");
+    match is_allowed || !at.is_within("/proc") {
+        true => Ok(()),
+        false => Err(inside_proc(at)),
+    }
+}
+
+fn inside_proc(at: &ContainerPath) -> Error {
+    Error::new(format!(
+        "\"{at}\" cannot be mounted because it is inside /proc"
+    ))
 }
 
 fn is_on_procfs(file: BorrowedFd) -> Result<bool> {

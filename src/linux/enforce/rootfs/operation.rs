@@ -62,7 +62,7 @@ impl Mount {
         self.flags.set & !libc::MS_RDONLY
     }
 
-    pub(super) fn describe(&self) -> String {
+    pub fn describe(&self) -> String {
         let source = match &self.what {
             What::Bind { source, .. } => source.to_string_lossy(),
             What::Filesystem { kind, .. } => kind.into(),

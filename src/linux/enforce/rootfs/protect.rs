@@ -27,6 +27,11 @@ pub fn make_read_only(root: &Root, paths: &[ContainerPath]) -> Result<()> {
 
 /// Covers a file with `/dev/null`, and a folder with an empty one. It changes the working folder.
 pub fn mask(root: &Root, paths: &[ContainerPath], label: &str) -> Result<()> {
+    mask_with(root, root, paths, label)
+}
+
+/// The same, with the `/dev/null` of another root.
+pub fn mask_with(devices: &Root, root: &Root, paths: &[ContainerPath], label: &str) -> Result<()> {
     let (mut null, mut empty) = (None, None);
     for path in paths {
         let Some(place) = root.find(path)? else {
@@ -41,7 +46,7 @@ pub fn mask(root: &Root, paths: &[ContainerPath], label: &str) -> Result<()> {
                     return root.open(path).map(|empty| *first = Some(empty));
                 }
                 (false, _, Some(null)) => null,
-                (false, _, first) => first.insert(open_null(root)?),
+                (false, _, first) => first.insert(open_null(devices)?),
             };
             Ok(bind(source.as_fd(), place.as_fd())?)
         };

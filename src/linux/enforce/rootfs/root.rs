@@ -21,6 +21,8 @@ pub struct Root {
     folder: OwnedFd,
     /// The first of the container's leased ids.
     lease: Option<u32>,
+    /// Whether it is the caller's own root, which no path can leave in any case.
+    is_own: bool,
 }
 
 impl Root {
@@ -35,6 +37,12 @@ impl Root {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let root = rustix::fs::open(path, flags, Mode::empty()).map(Self::from);
         root.with_context(|| format!("open the root filesystem {}", path.display()))
+    }
+
+    /// The caller's own root, for gVisor, which has no `openat2`. It follows the links in `/proc`.
+    pub fn own() -> Result<Self> {
+        let is_own = true;
+        Self::at(Path::new("/")).map(|root| Self { is_own, ..root })
     }
 
     pub fn leased(self, lease: Option<u32>) -> Self {
@@ -131,6 +139,11 @@ impl Root {
     fn resolve(&self, path: &[u8], flags: OFlags, extra: ResolveFlags) -> Result<OwnedFd, Errno> {
         let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS | extra;
         let flags = flags | OFlags::CLOEXEC;
+        if self.is_own {
+            let mut flags = flags;
+            flags.set(OFlags::NOFOLLOW, extra.contains(ResolveFlags::NO_SYMLINKS));
+            return rustix::fs::open(path, flags, Mode::empty());
+        }
         let open = || openat2(&self.folder, path, flags, Mode::empty(), resolve);
         // The kernel gives up on a `..` if anything on the host was renamed or mounted meanwhile.
         let is_final = |result: &Result<_, _>| !matches!(result, Err(Errno::AGAIN));
@@ -178,6 +191,7 @@ impl From<OwnedFd> for Root {
         Self {
             folder,
             lease: None,
+            is_own: false,
         }
     }
 }

@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 
 pub(super) use self::table::TO_GUEST;
 use self::table::{ROUTER, TABLE, table};
+use super::cards::{self, Card};
 use super::dns::{self, DnsRelay};
 use super::filter::{self, HOP, OURS, OWN};
 use super::layout::Layout;
@@ -28,6 +29,7 @@ use super::nftables::Nftables;
 use super::routing::{self, RoutingRule};
 use crate::enforce::namespaces::{Handle, inode_of};
 use crate::enforce::procfs::Procfs;
+use crate::host;
 use base::error::{Context, Result, bail, unless};
 use bundle::NamespaceKind;
 
@@ -41,6 +43,7 @@ const ROUTER_V6: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0x53);
 const ROUTER_MAC: [u8; 6] = [0x02, b'S', b'T', b'K', 1, 1];
 /// For an interface that has no Ethernet address of its own.
 const GUEST_MAC: [u8; 6] = [0x02, b'S', b'T', b'K', 1, 2];
+const LARGEST_MTU: u32 = 65_520;
 
 /// The earlier values of what the hop changes in the pod's namespace.
 #[derive(Serialize, Deserialize)]
@@ -69,40 +72,106 @@ impl Saved {
 }
 
 /// The guest's namespace.
-pub struct Hop(pub Handle);
+pub struct Hop {
+    pub namespace: Handle,
+    /// For each of gVisor's blank cards, the name of its other end, which is down until it is connected.
+    parked: Vec<String>,
+}
 
 impl Hop {
-    pub fn begin() -> Result<Self> {
-        new_namespace().map(Self)
+    /// The other ends of the `blank_cards` go into the caller's namespace. Moving them there later would be slow.
+    pub fn begin(blank_cards: usize) -> Result<Self> {
+        let mut hop = Self {
+            namespace: new_namespace()?,
+            parked: Vec::new(),
+        };
+        for slot in 0..blank_cards {
+            hop.park(slot).context("make a network card for gVisor")?;
+        }
+        Ok(hop)
     }
 
-    /// Joins the guest's namespace to the caller's, once the engine has set that up. Returns whether the guest
-    /// has a network. `save` is called before the first change.
+    fn park(&mut self, slot: usize) -> Result<()> {
+        let (outer, inner) = (Netlink::open()?, Netlink::open_in(&self.namespace)?);
+        // Those of an earlier guest may still be there.
+        let name = format!("{OURS}{:06x}", u32::from_ne_bytes(host::random()?) >> 8);
+        let card = Card {
+            name: cards::blank(slot),
+            mac: GUEST_MAC,
+            mtu: LARGEST_MTU,
+            ..Card::default()
+        };
+        self.add_pair(&outer, &name, &card)?;
+        let far = inner.find(&card.name)?;
+        inner.raise(far)?;
+        inner.add_address(far, cards::PLACEHOLDER.into(), AddressScope::Universe)?;
+        inner.add_neighbour(far, ROUTER.into(), &ROUTER_MAC)?;
+        // The kernel may have no IPv6.
+        let absent = [libc::EAFNOSUPPORT, libc::EOPNOTSUPP, libc::EINVAL];
+        unless(
+            &absent,
+            inner.add_neighbour(far, ROUTER_V6.into(), &ROUTER_MAC),
+        )?;
+        self.parked.push(name);
+        Ok(())
+    }
+
+    /// Makes a veth pair. Its near end is `name` in the pod's namespace, and its far end is the card.
+    fn add_pair(&self, outer: &Netlink, name: &str, card: &Card) -> Result<()> {
+        let end = |name: &str, mac: [u8; 6], more| {
+            let common = [IfName(name.into()), Address(mac.into()), Mtu(card.mtu)];
+            link(0, Vec::from_iter(common.into_iter().chain([more])))
+        };
+        let far = end(
+            &card.name,
+            card.mac,
+            NetNsFd(self.namespace.as_fd().as_raw_fd()),
+        );
+        let peer = Info::Data(InfoData::Veth(InfoVeth::Peer(far)));
+        let veth = LinkInfo(vec![Info::Kind(InfoKind::Veth), peer]);
+        let added = outer.create(libc::RTM_NEWLINK, &end(name, ROUTER_MAC, veth));
+        added.context("add a veth pair")
+    }
+
+    pub fn blank_cards(&self) -> usize {
+        self.parked.len()
+    }
+
+    /// Joins the guest's namespace to the caller's, once the engine has set that up. Returns the guest's interfaces,
+    /// which its namespace has too unless it has blank cards. `save` is called before the first change.
     pub fn connect(
         &self,
         asks_docker: bool,
         save: impl FnOnce(&Saved) -> Result<()>,
-    ) -> Result<bool> {
+    ) -> Result<Vec<Card>> {
         let outer = Netlink::open()?;
-        let inner = Netlink::open_in(&self.0)?;
         let procfs = Procfs::open()?;
         let all = outer.links()?;
         if all.iter().any(|it| it.name.starts_with(HOP)) {
             bail!("another guest has taken over this network namespace");
         }
-        let mut interfaces = survey(&outer, all)?;
-        if interfaces.is_empty() {
+        let mut cards = survey(&outer, all)?;
+        if cards.is_empty() {
             if !filter::has_gateway()? {
-                return Ok(false);
+                return Ok(cards);
             }
-            interfaces.push(Interface::to_gateway()?);
+            cards.push(to_gateway()?);
         }
-        let mut addresses = interfaces.iter().flat_map(|it| &it.addresses);
+        let mut addresses = cards.iter().flat_map(|it| &it.addresses);
         let has_ipv6 = addresses.clone().any(|it| it.addr().is_ipv6());
         let ipv4 = addresses.find(|it| it.addr().is_ipv4()).map(IpNet::addr);
         // The gateway's stand-ins and `kubectl port-forward` need an IPv4 address.
         if ipv4.is_none() {
-            interfaces[0].addresses.push(OWN[0].into());
+            cards[0].addresses.push(OWN[0].into());
+        }
+        // A packet that has no route in the pod ends at the gateway, or is refused by the pod's namespace.
+        for slot in 0..cards.len() {
+            for address in cards[slot].addresses.clone() {
+                let to = routing::anywhere(address.addr());
+                if !cards.iter().any(|it| it.routes.contains(&to)) {
+                    cards[slot].routes.push(to);
+                }
+            }
         }
 
         let saved = Saved::read(has_ipv6).context("read the pod's sysctls")?;
@@ -111,19 +180,9 @@ impl Hop {
         for (path, _) in &saved.sysctls {
             procfs.write(path, "1")?;
         }
-        for (number, interface) in interfaces.iter().enumerate() {
-            let joined = interface.join(&format!("{HOP}{number}"), self, [&outer, &inner], &procfs);
-            joined.with_context(|| format!("route {} to the guest", interface.link.name))?;
-        }
-        // A packet that has no route in the pod ends at the gateway, or is refused by the pod's namespace.
-        for interface in &interfaces {
-            let index = inner.find(&interface.link.name)?;
-            for address in &interface.addresses {
-                let to = routing::anywhere(address.addr());
-                if !interfaces.iter().any(|it| it.routes.contains(&to)) {
-                    add_guest_route(&inner, to, index)?;
-                }
-            }
+        for (slot, card) in cards.iter().enumerate() {
+            let joined = self.join(slot, card, &outer, &procfs);
+            joined.with_context(|| format!("route {} to the guest", card.name))?;
         }
         GUEST_FIRST.add(&outer)?;
         LOCAL_LATER.add(&outer)?;
@@ -136,8 +195,43 @@ impl Hop {
             added.context("give the DNS relay its address")?;
             DnsRelay::spawn(dns::RELAY, dns::RESOLVER)?;
         }
-        Ok(true)
+        Ok(cards)
     }
+
+    fn join(&self, slot: usize, card: &Card, outer: &Netlink, procfs: &Procfs) -> Result<()> {
+        let name = &format!("{HOP}{slot}");
+        if self.parked.is_empty() {
+            self.add_pair(outer, name, card)?;
+            furnish(&Netlink::open_in(&self.namespace)?, card)?;
+        } else {
+            let parked = self
+                .parked
+                .get(slot)
+                .context("the guest has too few cards")?;
+            outer.set_link(outer.find(parked)?, [IfName(name.into()), Mtu(card.mtu)])?;
+        }
+        let near = outer.find(name)?;
+        procfs.write(&format!("sys/net/ipv4/conf/{name}/accept_local"), "1")?;
+        procfs.write(&format!("sys/net/ipv4/conf/{name}/route_localnet"), "1")?;
+        procfs.write(&format!("sys/net/ipv4/conf/{name}/rp_filter"), "2")?;
+        if card.addresses.iter().any(|it| it.addr().is_ipv6()) {
+            procfs.write(&format!("sys/net/ipv6/conf/{name}/disable_ipv6"), "0")?;
+        }
+        outer.raise(near)?;
+        outer.add_address(near, IpAddr::V4(ROUTER).into(), AddressScope::Link)?;
+        // Neither end may ask for the other's MAC, because the pod's namespace takes the guest's address for its own.
+        for own in card.addresses.iter().map(IpNet::addr) {
+            outer.add_neighbour(near, own, &card.mac)?;
+            outer.add_route(GUEST_ROUTES, own.into(), near)?;
+        }
+        Ok(())
+    }
+}
+
+/// How many interfaces a guest would get in the caller's network namespace, if it has no gateway.
+pub fn count_interfaces() -> Result<usize> {
+    let netlink = Netlink::open()?;
+    Ok(survey(&netlink, netlink.links()?)?.len())
 }
 
 /// Whether the caller's network namespace has more than a loopback interface.
@@ -167,17 +261,8 @@ pub fn give_back(saved: &Saved) -> Result<()> {
     Nftables::open()?.remove(TABLE)
 }
 
-/// One of the engine's interfaces.
-#[derive(Default)]
-struct Interface {
-    link: Link,
-    addresses: Vec<IpNet>,
-    /// The destinations that are reached through the interface.
-    routes: Vec<IpNet>,
-}
-
 /// The engine's interfaces that have a global address.
-fn survey(netlink: &Netlink, mut links: Vec<Link>) -> Result<Vec<Interface>> {
+fn survey(netlink: &Netlink, mut links: Vec<Link>) -> Result<Vec<Card>> {
     links.retain(|it| it.leads_out() && !it.name.starts_with(OURS));
     let layout = Layout::read(netlink, links)?;
     let interface = |link: Link| {
@@ -190,8 +275,10 @@ fn survey(netlink: &Netlink, mut links: Vec<Link>) -> Result<Vec<Interface>> {
         let through = layout.routes.iter().filter(is_through);
         let mut routes = Vec::from_iter(through.filter_map(routing::destination));
         routes.retain(|to| has_family(to.addr().is_ipv4()) && !routing::is_link_local_v6(to));
-        (!addresses.is_empty()).then_some(Interface {
-            link,
+        (!addresses.is_empty()).then_some(Card {
+            mac: link.mac[..].try_into().unwrap_or(GUEST_MAC),
+            name: link.name,
+            mtu: link.mtu,
             addresses,
             routes,
         })
@@ -200,69 +287,37 @@ fn survey(netlink: &Netlink, mut links: Vec<Link>) -> Result<Vec<Interface>> {
 }
 
 /// The address of the guest's router, in the family of `like`.
-fn router(like: IpAddr) -> IpAddr {
+pub(super) fn router(like: IpAddr) -> IpAddr {
     match like {
         IpAddr::V4(_) => ROUTER.into(),
         IpAddr::V6(_) => ROUTER_V6.into(),
     }
 }
 
-/// Of two interfaces that lead to one destination, the first is kept.
-fn add_guest_route(inner: &Netlink, to: IpNet, index: u32) -> Result<()> {
-    let route = routing::route(libc::RT_TABLE_MAIN, to, index, Some(router(to.addr())));
-    let added = inner.create_new(libc::RTM_NEWROUTE, &route);
-    unless(&[libc::EEXIST], added).with_context(|| format!("add a route to {to}"))?;
-    Ok(())
+/// Stands in for an engine's interface where the gateway is the only way out.
+fn to_gateway() -> Result<Card> {
+    Ok(Card {
+        name: "eth0".into(),
+        mac: GUEST_MAC,
+        mtu: LARGEST_MTU,
+        addresses: Vec::from_iter(filter::has_ipv6()?.then(|| OWN[1].into())),
+        routes: Vec::new(),
+    })
 }
 
-impl Interface {
-    /// Stands in for an engine's interface where the gateway is the only way out.
-    fn to_gateway() -> Result<Self> {
-        let mut interface = Self::default();
-        interface.link.name = "eth0".into();
-        interface.link.mtu = 65_520;
-        interface.addresses = Vec::from_iter(filter::has_ipv6()?.then(|| OWN[1].into()));
-        Ok(interface)
+/// Sets a card up in the guest's namespace. Of two that lead to one destination, the first is kept.
+fn furnish(inner: &Netlink, card: &Card) -> Result<()> {
+    let far = inner.find(&card.name)?;
+    inner.raise(far)?;
+    for &network in &card.addresses {
+        inner.add_address(far, network, AddressScope::Universe)?;
+        let added = inner.add_neighbour(far, router(network.addr()), &ROUTER_MAC);
+        unless(&[libc::EEXIST], added)?;
     }
-
-    /// Makes a veth pair. Its near end is `name` in the pod's namespace, and its far end copies this interface.
-    fn join(
-        &self,
-        name: &str,
-        hop: &Hop,
-        [outer, inner]: [&Netlink; 2],
-        procfs: &Procfs,
-    ) -> Result<()> {
-        let mac = self.link.mac[..].try_into().unwrap_or(GUEST_MAC);
-        let end = |name: &str, mac: [u8; 6], more| {
-            let common = [IfName(name.into()), Address(mac.into()), Mtu(self.link.mtu)];
-            link(0, Vec::from_iter(common.into_iter().chain([more])))
-        };
-        let far = end(&self.link.name, mac, NetNsFd(hop.0.as_fd().as_raw_fd()));
-        let peer = Info::Data(InfoData::Veth(InfoVeth::Peer(far)));
-        let veth = LinkInfo(vec![Info::Kind(InfoKind::Veth), peer]);
-        let added = outer.create(libc::RTM_NEWLINK, &end(name, ROUTER_MAC, veth));
-        added.context("add a veth pair")?;
-        let (near, far) = (outer.find(name)?, inner.find(&self.link.name)?);
-        procfs.write(&format!("sys/net/ipv4/conf/{name}/accept_local"), "1")?;
-        procfs.write(&format!("sys/net/ipv4/conf/{name}/route_localnet"), "1")?;
-        procfs.write(&format!("sys/net/ipv4/conf/{name}/rp_filter"), "2")?;
-        if self.addresses.iter().any(|it| it.addr().is_ipv6()) {
-            procfs.write(&format!("sys/net/ipv6/conf/{name}/disable_ipv6"), "0")?;
-        }
-        outer.raise(near)?;
-        inner.raise(far)?;
-        outer.add_address(near, IpAddr::V4(ROUTER).into(), AddressScope::Link)?;
-        // Neither end may ask for the other's MAC, because the pod's namespace takes the guest's address for its own.
-        for &network in &self.addresses {
-            let own = network.addr();
-            outer.add_neighbour(near, own, &mac)?;
-            outer.add_route(GUEST_ROUTES, own.into(), near)?;
-            inner.add_address(far, network, AddressScope::Universe)?;
-            let added = inner.add_neighbour(far, router(own), &ROUTER_MAC);
-            unless(&[libc::EEXIST], added)?;
-        }
-        let add_route = |&to| add_guest_route(inner, to, far);
-        self.routes.iter().try_for_each(add_route)
+    for &to in &card.routes {
+        let route = routing::route(libc::RT_TABLE_MAIN, to, far, Some(router(to.addr())));
+        let added = inner.create_new(libc::RTM_NEWROUTE, &route);
+        unless(&[libc::EEXIST], added).with_context(|| format!("add a route to {to}"))?;
     }
+    Ok(())
 }

@@ -12,18 +12,18 @@ use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::export::Export;
 use super::qemu::Qemu;
-use super::size::Size;
+use super::size::{self, Size};
 use super::virtiofsd;
 use crate::backend::console::Console;
-use crate::backend::monitor::Stdio;
-use crate::backend::protocol::{LINK, Reply, Request, Session};
+use crate::backend::guest::{Boot, Connected, Export, Machine, View};
+use crate::backend::monitor::{Stdio, hop};
+use crate::backend::protocol::{LINK, Request, Session, Workload};
 use crate::store::{Container, format};
 use base::error::{Context, Error, Result, bail, ensure};
 use base::link::greeting;
@@ -31,12 +31,12 @@ use base::link::relay::RelayJob;
 use base::mirror::{Mirror, mirror};
 use base::process::{self, Given, Job, ProcessId, Running};
 use base::socket;
-use linux::network::taps;
+use linux::network::hop::{Hop, has_network};
+use linux::network::{dns, taps};
 use policy::Accelerator;
 
 const FOLDER: &str = "vm";
 const FACTS: &str = "machine.json";
-const EXPORT: &str = "export";
 const EXPORT_SOCKET: &str = "export.sock";
 
 #[derive(Serialize, Deserialize)]
@@ -49,13 +49,13 @@ pub struct Facts {
 
 mirror! { StoredSize for Size { memory: u64, initramfs: u64, cpus: usize } }
 
-pub struct Machine {
+pub struct Vm {
     folder: PathBuf,
     /// How long the guest may take over booting or over one request.
     patience: Duration,
 }
 
-impl Machine {
+impl Vm {
     pub fn owned_by(owner: &Container) -> Self {
         let settings = &owner.record.decision().microvm;
         let seconds = match settings.accelerator {
@@ -77,15 +77,15 @@ impl Machine {
 
     /// Boots it in the caller's cgroup and network namespace, and returns QEMU. It dies with the
     /// caller.
-    pub fn boot(&self, owner: &Container, size: Size, console: &Console) -> Result<Running> {
+    fn boot(&self, owner: &Container, size: Size, console: &Console) -> Result<Running> {
         let made = DirBuilder::new().mode(0o700).create(&self.folder);
         made.context("make the microVM's folder")?;
-        Export::make(&self.folder.join(EXPORT))?;
+        let files = Export::make(&self.folder)?;
         let listener = socket::listen(&self.folder, EXPORT_SOCKET)?;
         let export = socket::connect(&self.folder.join(EXPORT_SOCKET))?;
         let virtiofsd = virtiofsd::start(
             &self.folder.join("virtiofsd"),
-            &self.folder.join(EXPORT),
+            &files,
             listener,
             &owner.record.decision().ids,
             console,
@@ -146,29 +146,6 @@ impl Machine {
         Ok(facts)
     }
 
-    pub fn has_export(&self) -> bool {
-        self.folder.join(EXPORT).exists()
-    }
-
-    pub fn export(&self) -> Result<Export> {
-        Export::lock(self.folder.join(EXPORT))
-    }
-
-    pub fn session(&self, stdio: Option<Stdio>) -> Result<Session> {
-        self.facts()?;
-        Session::open(&self.folder, stdio, self.patience).or_not_running("its microVM has ended")
-    }
-
-    pub fn ask(&self, request: &Request) -> Result<Reply> {
-        let session = self.session(None)?;
-        session.send(request)?;
-        session.receive()?.or_not_running("its microVM has ended")
-    }
-
-    pub fn tell(&self, request: &Request) -> Result<()> {
-        self.ask(request).map(drop)
-    }
-
     fn greet(&self, mut link: &UnixStream) -> Result<()> {
         let mut theirs = greeting::Greeting::default();
         let deadline = Instant::now() + self.patience;
@@ -183,5 +160,89 @@ impl Machine {
         ensure!(is_up, "it ended before its init had started");
         greeting::check(theirs, "the guest image")
             .map_err(|error| Error::new(format!("{error}. Rebuild it with `make guest-image`")))
+    }
+}
+
+impl Machine for Vm {
+    fn title(&self) -> &'static str {
+        "microVM"
+    }
+
+    fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    fn session(&self, stdio: Option<Stdio>) -> Result<Session> {
+        self.facts()?;
+        Session::open(&self.folder, stdio, self.patience).or_not_running("its microVM has ended")
+    }
+
+    fn file_server(&self) -> Result<Running> {
+        let server = self.facts()?.virtiofsd.back().find()?;
+        server.or_not_running("its microVM has ended")
+    }
+
+    fn views(&self, _: &Container) -> [View; 2] {
+        [View::Virtiofs; 2]
+    }
+
+    fn adapt(&self, _: &Container, workload: &mut Workload, _: &Stdio) -> Result<()> {
+        let resources = &mut workload.spec.linux.resources;
+        *resources = size::for_guest(resources);
+        Ok(())
+    }
+}
+
+/// A VM in its owner's monitor.
+pub struct Booted<'a> {
+    owner: &'a Container,
+    size: Size,
+    qemu: Option<Running>,
+    /// Until the guest has its network.
+    hop: Option<Hop>,
+}
+
+impl<'a> Booted<'a> {
+    pub fn new(owner: &'a Container, size: Size) -> Self {
+        let (qemu, hop) = (None, None);
+        Self {
+            owner,
+            size,
+            qemu,
+            hop,
+        }
+    }
+}
+
+impl Boot for Booted<'_> {
+    fn boot(&mut self, console: &Console) -> Result<()> {
+        let hop = self.hop.insert(hop::begin(0)?);
+        let boot = || Vm::owned_by(self.owner).boot(self.owner, self.size, console);
+        self.qemu = Some(hop.namespace.visit(boot)?);
+        // CNI and older Dockers have set up the network by now, and the bundle's sysctls may name its interfaces.
+        if self.owner.record.decision().egress.is_none() && has_network()? {
+            self.connect(console)?;
+        }
+        Ok(())
+    }
+
+    /// Docker writes its resolver into a `resolv.conf` that is mounted already, so that address must work in the guest.
+    fn connect(&mut self, _: &Console) -> Result<Connected> {
+        let Some(hop) = self.hop.take() else {
+            return Ok(Connected::Kept);
+        };
+        if !hop::connect(self.owner, &hop)?.is_empty() {
+            let layout = Request::Network(Box::new(hop.namespace.visit(taps::join)?));
+            let resolver = dns::resolv_conf(self.owner.record.spec())?.map(|_| Request::Resolver);
+            let tell = |request| Vm::owned_by(self.owner).tell(&request);
+            let told = [layout].into_iter().chain(resolver).try_for_each(tell);
+            told.context("set up the guest's network")?;
+        }
+        Ok(Connected::Kept)
+    }
+
+    fn memory_on_host(&self) -> Option<u64> {
+        let is_running = self.qemu.as_ref()?.exits_within(Duration::ZERO) == Ok(false);
+        is_running.then(|| size::host_memory(Some(self.size)))
     }
 }

@@ -11,32 +11,27 @@
 //!
 //! The native backend jails QEMU and virtiofsd on the host, and confines the workload in the guest.
 
-mod export;
 mod image;
 mod machine;
 mod processor;
 mod qemu;
-mod remote;
 mod size;
-mod translate;
 mod virtiofsd;
-
-use std::os::fd::AsFd;
 
 use nix::sched::CloneFlags;
 use rustix::fs::AtFlags;
 
-use self::machine::Machine;
+use self::machine::{Booted, Vm};
 use self::processor::Processor;
-use self::remote::{Purpose, Remote};
 use self::size::Size;
+use super::guest::{self, Machine, Remote};
 use super::monitor::{Guest, Role};
 use super::protocol::{Reply, Request};
 use super::{Backend, Exec, Io, Spawned, jail, monitor};
 use crate::plan::Plan;
 use crate::store::{Container, Record};
 use base::error::{Context, Error, Result, bail, ensure};
-use base::gate::{Gate, Starter};
+use base::gate::Gate;
 use base::log;
 use base::mirror::Mirror;
 use base::units::show_size;
@@ -99,27 +94,13 @@ impl Backend for Microvm {
     }
 
     fn guest<'a>(&self, container: &'a Container, role: Role<'a>) -> Result<Box<dyn Guest + 'a>> {
-        let purpose = match role {
-            Role::First(_) => own_size(&container.record)?.map_or(Purpose::Member, Purpose::Owner),
-            Role::Exec(exec) => Purpose::Exec(exec.confined),
-        };
-        Ok(Box::new(Remote::new(container, purpose)?))
+        let size = own_size(&container.record)?.filter(|_| matches!(role, Role::First(_)));
+        let boot = size.map(|size| Booted::new(container, size));
+        Remote::boxed(container, role, Vm::of(container)?, boot)
     }
 
     fn kill(&self, container: &Container, signal: i32, all: bool) -> Result<()> {
-        let Some(monitor) = container.folder.running()? else {
-            return Ok(());
-        };
-        // SIGKILL asks nothing of the guest: a VM dies with the monitor of the container that owns it.
-        if signal == libc::SIGKILL || Starter::in_folder(container.folder.as_fd())?.is_some() {
-            return monitor.signal(signal);
-        }
-        let sent = tell(container, |id| Request::Kill { id, signal, all });
-        // The signal itself may have ended the VM before the guest could say that it was sent.
-        match sent {
-            Err(_) if monitor.exits_within(std::time::Duration::from_secs(1))? => Ok(()),
-            sent => sent,
-        }
+        guest::kill(container, signal, all, Vm::of)
     }
 
     fn pause(&self, container: &Container) -> Result<()> {
@@ -139,7 +120,7 @@ impl Backend for Microvm {
 
     fn update(&self, container: &Container, changes: &Resources) -> Result<()> {
         let record = &container.record;
-        let booted = Machine::of(container)?.facts()?.size.memory;
+        let booted = Vm::of(container)?.facts()?.size.memory;
         let asked = changes.memory.limit.unwrap_or(0).max(0) as u64;
         ensure!(
             asked <= booted,
@@ -160,7 +141,7 @@ impl Backend for Microvm {
 
     fn stats(&self, container: &Container) -> Result<Stats> {
         let id = container.record.id.clone();
-        match Machine::of(container)?.ask(&Request::Stats { id })? {
+        match Vm::of(container)?.ask(&Request::Stats { id })? {
             Reply::Stats(stats) => Ok(*stats),
             _ => bail!("the microVM sent no statistics"),
         }
@@ -168,7 +149,7 @@ impl Backend for Microvm {
 
     fn host_limits(&self, container: &Container) -> Result<Resources> {
         let record = &container.record;
-        let vm = (!record.is_member()).then(|| Machine::owned_by(container).facts());
+        let vm = (!record.is_member()).then(|| Vm::owned_by(container).facts());
         let vm = vm.transpose()?.map(|facts| facts.size.back());
         Ok(size::host_cgroup(record, record.resources(), vm))
     }
@@ -180,7 +161,7 @@ impl Backend for Microvm {
     fn destroy(&self, container: &Container) -> Result<()> {
         match container.guest_owner() {
             Ok(None) => monitor::hop::give_back(container),
-            Ok(Some(vm_owner)) => leave(container, &vm_owner),
+            Ok(Some(owner)) => guest::leave(&Vm::owned_by(&owner), container, &owner),
             // The VM went with its owner, and the export with the owner's folder.
             Err(_) => Ok(()),
         }
@@ -193,24 +174,5 @@ fn own_size(record: &Record) -> Result<Option<Size>> {
 }
 
 fn tell(container: &Container, request: impl FnOnce(String) -> Request) -> Result<()> {
-    Machine::of(container)?.tell(&request(container.record.id.clone()))
-}
-
-/// Takes a container out of another's VM.
-fn leave(container: &Container, vm_owner: &Container) -> Result<()> {
-    let machine = Machine::owned_by(vm_owner);
-    let id = &container.record.id;
-    if let Some(monitor) = vm_owner.folder.running()?
-        && let Err(error) = machine.tell(&Request::Delete { id: id.clone() })
-    {
-        log::warn(format_args!("take {id} out of its microVM: {error}"));
-        // Unless the guest has reported its end, only the end of the VM makes sure of it.
-        if container.folder.exit_status().is_none() {
-            monitor.signal(libc::SIGKILL)?;
-        }
-    }
-    if machine.has_export() {
-        machine.export()?.remove(id)?;
-    }
-    Ok(())
+    Vm::of(container)?.tell(&request(container.record.id.clone()))
 }

@@ -6,6 +6,7 @@
 use nix::unistd::{SysconfVar, sysconf};
 
 use super::image;
+use crate::backend::guest::MEMORY_OF_MONITORS;
 use crate::store::Record;
 use base::error::{Context, Result};
 use base::input::MIB;
@@ -16,8 +17,6 @@ use policy::Accelerator;
 const GUEST_OVERHEAD: u64 = 96 * MIB;
 /// QEMU, virtiofsd, the relay and the monitors.
 const HOST_OVERHEAD: u64 = 160 * MIB;
-/// A container in another's VM has only its monitors on the host.
-const MONITORS: u64 = 32 * MIB;
 /// The threads of QEMU and virtiofsd. An exec's monitor is counted like the process in the guest.
 const HOST_TASKS: i64 = 128;
 /// The share of a CPU that devices and the guest's kernel get on top of the workload's quota.
@@ -114,7 +113,7 @@ pub fn for_host(record: &Record, resources: &Resources) -> Resources {
 
 /// The host's memory limit for a container that has a VM of this size, or is in another's.
 pub fn host_memory(vm: Option<Size>) -> u64 {
-    vm.map_or(MONITORS, |size| size.ram() + HOST_OVERHEAD)
+    vm.map_or(MEMORY_OF_MONITORS, |size| size.ram() + HOST_OVERHEAD)
 }
 
 /// The host's cgroup at creation. `planned` has the container's limits and device rules.

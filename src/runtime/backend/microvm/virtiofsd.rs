@@ -29,7 +29,7 @@ const PROFILE: &str = include_str!("../../../../seccomp/virtiofsd.json");
 const FILES: u64 = 1 << 20;
 
 /// Where the export lies in the jail.
-pub const EXPORT: &str = "/export";
+const EXPORT: &str = "/export";
 
 /// The last two let it enter the export and shed capabilities, and it then drops them.
 const CAPABILITIES: [&str; 8] = [

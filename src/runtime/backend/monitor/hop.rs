@@ -4,18 +4,19 @@ use crate::store::Container;
 use base::error::{Context, Error, Result};
 use bundle::NamespaceKind::Network;
 use linux::enforce::namespaces::Handle;
+use linux::network::cards::Card;
 use linux::network::hop::{self, Hop, Saved};
 use linux::network::{dns, earlier};
 
 const SAVED: &str = "hop.json";
 
 /// Makes the guest's network namespace. Call it in the monitor of the guest's owner.
-pub fn begin() -> Result<Hop> {
-    Hop::begin().map_err(Error::unenforceable)
+pub fn begin(blank_cards: usize) -> Result<Hop> {
+    Hop::begin(blank_cards).map_err(Error::unenforceable)
 }
 
-/// Returns whether the guest has a network.
-pub fn connect(container: &Container, hop: &Hop) -> Result<bool> {
+/// Returns the guest's interfaces, of which there may be none.
+pub fn connect(container: &Container, hop: &Hop) -> Result<Vec<Card>> {
     let save = |saved: &Saved| container.folder.replace(SAVED, &serde_json::to_vec(saved)?);
     let asks_docker = dns::resolv_conf(container.record.spec())?.is_some();
     hop.connect(asks_docker, save)

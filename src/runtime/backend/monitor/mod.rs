@@ -39,30 +39,22 @@ pub trait Guest {
     /// Returns once the workload has been executed. All signals are blocked.
     fn start(&mut self) -> Result<()>;
 
-    /// Readable when `status` has something to look at.
+    /// Readable when `status` has something to look at, and before `start` if the guest has died.
     fn events(&self) -> BorrowedFd<'_>;
 
     /// The workload's exit status, once all of its output is in its pipes or its terminal.
     /// It is asked after each wait, and `has_event` says whether `events` is readable.
     fn status(&mut self, has_event: bool) -> Result<Option<u8>>;
 
-    /// A signal from the terminal, such as the one for ^C, is for the foreground process group.
-    fn signal(&mut self, signal: i32, from_terminal: bool);
+    fn signal(&mut self, signal: i32);
 
     fn resize(&mut self, size: Winsize);
 
-    /// Between `create` and `start`: readable if the guest has died.
-    fn lifeline(&self) -> Option<BorrowedFd<'_>> {
-        None
-    }
-
     /// How often to ask for the status in any case.
-    fn period(&self) -> Option<Duration> {
-        None
-    }
+    fn period(&self) -> Option<Duration>;
 
     /// The monitor's last act, once all output has been delivered.
-    fn before_exit(&mut self) {}
+    fn before_exit(&mut self);
 }
 
 /// What a monitor stands for.

@@ -53,7 +53,7 @@ impl Background for WhileOpen {
 }
 
 /// Makes a terminal and returns its master and slave. It becomes this process's controlling
-/// terminal, so that the kernel sends here the signals for ^C and for a new size.
+/// terminal, so that the kernel sends here the signals for a hang-up and for a new size.
 pub(super) fn open_terminal(size: ConsoleSize) -> Result<(OwnedFd, OwnedFd)> {
     let open = || -> rustix::io::Result<_> {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;

@@ -37,9 +37,7 @@ impl Watch {
     pub fn until_open(&self, gate: &Gate, guest: &dyn Guest) -> Result<Option<u8>> {
         loop {
             let [start, _] = gate.descriptors();
-            let watched = [start, self.signals.as_fd()]
-                .into_iter()
-                .chain(guest.lifeline());
+            let watched = [start, self.signals.as_fd(), guest.events()];
             let ready = poll::ready(watched.map(poll::input), None)?;
             if ready[0] {
                 return gate.wait().map(|()| None);
@@ -101,10 +99,10 @@ impl Attended for InGuest<'_> {
                     self.guest.resize(size);
                 }
             }
-            // A hang-up is for the session's leader, and the rest for its foreground.
-            (libc::SI_KERNEL, Some(_)) => self.guest.signal(signal, signal != libc::SIGHUP),
+            // The terminal is raw, so this is its hang-up.
+            (libc::SI_KERNEL, Some(_)) => self.guest.signal(signal),
             // The kernel's news of the monitor's own children and pipes is not for the workload.
-            (..=0, _) if info.ssi_pid != self.own_pid => self.guest.signal(signal, false),
+            (..=0, _) if info.ssi_pid != self.own_pid => self.guest.signal(signal),
             _ => return Ok(false),
         }
         Ok(true)

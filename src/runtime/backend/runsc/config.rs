@@ -1,64 +1,84 @@
-//! The `config.json` that runsc gets.
+//! The `config.json` that runsc gets, which describes the init and no workload.
 //!
-//! It is written from nothing, not edited from the bundle's. So no annotation, hook or path of the
-//! workload's can reach runsc unless it is named here.
+//! So no annotation, hook, variable or path of a workload's can reach runsc.
 
+use std::path::Path;
+
+use caps::Capability::CAP_NET_RAW;
 use serde_json::{Value, json};
 
-use super::served::Served;
-use super::{OWNER, launcher};
-use crate::plan::Plan;
-use crate::store::Record;
-use bundle::{IdMapping, Mount, NamespaceKind, lease};
+use crate::backend::protocol::{GVISOR_INIT, LAYERS, SHARED};
+use bundle::{IdMapping, Mount, lease};
 use linux::enforce::credentials::capability_names;
 
-/// `launcher` is the command line of the first process. There are no rlimits, since gVisor would
-/// put them back for every first process whenever an exec starts.
-pub fn of(record: &Record, plan: &Plan, served: &Served, launcher: &[String]) -> Value {
-    let spec = record.spec();
-    let capabilities = launcher::capabilities(plan.process.credentials.capabilities);
-    let capabilities = capability_names(capabilities);
-    let mut namespaces = Vec::new();
-    if spec.creates(NamespaceKind::Pid) {
-        namespaces.push(json!({"type": "pid"}));
-    }
-    let annotations = if record.is_member() {
-        json!({"io.kubernetes.cri.container-type": "container", "io.kubernetes.cri.sandbox-id": OWNER})
-    } else {
-        namespaces.push(json!({"type": "network", "path": "/proc/self/ns/net"}));
-        json!({})
-    };
-    // Only the file server enters the user namespace, and so acts with the leased ids.
-    namespaces.extend(plan.lease.map(|_| json!({"type": "user"})));
-    let leased = |first| IdMapping::new([0, first, lease::COUNT]);
-    let ids = Vec::from_iter(plan.lease.map(leased));
-    // runsc adds `/proc` and `/dev/pts` by itself. The cgroup mount gives the container a cgroup in the guest,
-    // which shows its limits.
-    let kernel_mounts = [
-        Mount::of("sysfs", "/sys", "ro,noexec"),
-        Mount::of("cgroup", "/sys/fs/cgroup", "ro,noexec"),
-    ];
-    let devices = spec.linux.devices.iter().map(|device| {
+/// runsc's name for the container that a guest is booted for.
+pub const SANDBOX: &str = "sandbox";
+/// In the export: Stockade's binary, and the mount points that the init has.
+pub const BINARY: &str = "init";
+pub const FOLDERS: [&str; 6] = ["/dev", "/proc", "/run", "/sys", LAYERS, SHARED];
+
+pub struct Config<'a> {
+    /// The export, where the file server can reach it.
+    pub export: &'a Path,
+    pub lease: Option<u32>,
+    /// The folder for the file that holds [`LAYERS`], if the guest has any.
+    pub layers: Option<&'a Path>,
+    /// For an init in a guest that an earlier release booted: whether it has the first container's pid namespace.
+    pub beside_earlier: Option<bool>,
+}
+
+impl Config<'_> {
+    pub fn to_json(&self) -> Value {
+        // runsc allows no raw sockets.
+        let capabilities = capability_names(!CAP_NET_RAW.bitmask());
+        let (mut namespaces, mut annotations) = (Vec::new(), json!({}));
+        match self.beside_earlier {
+            None => namespaces.push(json!({"type": "network", "path": "/proc/self/ns/net"})),
+            Some(_) => {
+                annotations = json!({"io.kubernetes.cri.container-type": "container", "io.kubernetes.cri.sandbox-id": SANDBOX})
+            }
+        }
+        namespaces.extend((self.beside_earlier != Some(true)).then(|| json!({"type": "pid"})));
+        // Only the file server enters the user namespace, and so acts with the leased ids.
+        namespaces.extend(self.lease.map(|_| json!({"type": "user"})));
+        let ids = Vec::from_iter(
+            self.lease
+                .map(|first| IdMapping::new([0, first, lease::COUNT])),
+        );
+        // runsc adds `/proc` and `/dev` by itself.
+        let mut mounts = vec![
+            Mount::of("sysfs", "/sys", "ro,noexec"),
+            Mount::of("cgroup", "/sys/fs/cgroup", "noexec"),
+            Mount::of("tmpfs", "/run", "mode=700"),
+            Mount::new(SHARED, "bind", &self.export.to_string_lossy(), "rbind"),
+        ];
+        if let Some(folder) = self.layers.map(Path::to_string_lossy) {
+            mounts.push(Mount::new(LAYERS, "bind", &folder, "rbind"));
+            for (key, value) in [
+                ("source", &*folder),
+                ("type", "tmpfs"),
+                ("share", "container"),
+                ("options", "size=1p"),
+            ] {
+                annotations[format!("dev.gvisor.spec.mount.layers.{key}")] = value.into();
+            }
+        }
         json!({
-            "path": device.path, "type": device.kind, "major": device.major, "minor": device.minor,
-            "fileMode": device.file_mode.unwrap_or(0o666), "uid": device.uid, "gid": device.gid,
+            "ociVersion": "1.0.2",
+            "process": {
+                "user": {"uid": 0, "gid": 0},
+                "args": [format!("/{BINARY}"), GVISOR_INIT],
+                // Without a HOME, gVisor looks for a passwd file.
+                "env": ["HOME=/"],
+                "cwd": "/",
+                "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
+                "noNewPrivileges": true,
+            },
+            // The host's kernel keeps the export read-only. gVisor would do so for every share in it too.
+            "root": {"path": self.export, "readonly": false},
+            "mounts": mounts,
+            "annotations": annotations,
+            "linux": {"namespaces": namespaces, "uidMappings": ids, "gidMappings": ids},
         })
-    });
-    json!({
-        "ociVersion": "1.0.2",
-        "process": {
-            "terminal": plan.process.terminal.is_some(),
-            "user": {"uid": 0, "gid": 0},
-            "args": launcher,
-            "env": super::control::ENVIRONMENT,
-            "cwd": "/",
-            "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
-            "noNewPrivileges": true,
-        },
-        "root": {"path": served.root(), "readonly": spec.root.readonly},
-        "hostname": spec.hostname,
-        "mounts": kernel_mounts.iter().chain(&served.mounts).collect::<Vec<_>>(),
-        "annotations": annotations,
-        "linux": {"namespaces": namespaces, "uidMappings": ids, "gidMappings": ids, "devices": devices.collect::<Vec<_>>()},
-    })
+    }
 }

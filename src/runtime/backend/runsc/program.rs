@@ -1,43 +1,42 @@
 //! Finds and runs the `runsc` program.
 
 use std::convert::Infallible;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::time::Duration;
 
-use nix::unistd::Pid;
 use rustix::io::FdFlags;
 use rustix::mount::MountFlags;
 use serde::Deserialize;
 
-use crate::backend::monitor::Stdio;
 use base::error::{Cause, Context, Error, Result, ensure};
-use base::process::{Channel, Child, Given, KILLED, Running, helpers, null, own_mounts};
+use base::process::{Channel, Child, Given, KILLED, helpers, own_mounts};
 use base::{fd, input, text};
+use linux::enforce::rootfs;
 use linux::host;
 use policy::Decision;
 
-const FLAGS: [&str; 6] = [
+const FLAGS: [&str; 7] = [
     // The working folder by a short name: with a long one, runsc puts its socket in /run or /tmp.
     "--root=/proc/self/cwd",
     "--log=log.json",
     "--log-format=json",
     // It inherits the monitor's cgroup.
     "--ignore-cgroups",
-    // For the launcher's two pipes. Sockets of the host stay out of reach.
-    "--host-fifo=open",
     "--host-uds=none",
+    // These two are about the export as the guest's root. The init makes the overlay of a root that has one.
+    "--file-access=exclusive",
+    "--overlay2=none",
 ];
 
+/// A call shares the container's CPU quota with a workload that may be using all of it.
+pub const PATIENCE: Duration = Duration::from_secs(60);
 const LOG: &str = "log.json";
 /// The oldest release that Stockade is tested with.
 const OLDEST: &str = "20240729";
-
-/// What some builds say in every network namespace on a recent kernel.
-const MISTAKEN_FOR_HOST: &str = "root network namespace";
 
 /// The `runsc` that the policy means, if it can be executed.
 pub fn locate(decision: &Decision) -> Result<PathBuf> {
@@ -57,7 +56,7 @@ pub fn locate(decision: &Decision) -> Result<PathBuf> {
 }
 
 /// Explains a failed start with a refusal, if `path` is not gVisor or is too old. This only improves the message:
-/// whatever a program says of itself, only gVisor answers on the guest's socket.
+/// whatever a program says of itself, the init runs only in gVisor.
 pub fn refuse_impostor(path: &Path, decision: &Decision) -> Option<Error> {
     let answer = fd::scratch().ok()?;
     let (mut command, null) = (Command::new(path), process::Stdio::null);
@@ -90,61 +89,39 @@ fn refuse(decision: &Decision, why: String) -> Error {
     Error::refused(decision.choice.tier, why, fix)
 }
 
-/// runsc, as it is run for one container.
+/// runsc, as it is run for one guest.
 pub struct Program<'a> {
     pub path: &'a Path,
     /// Its bundle and its state root.
     pub folder: &'a Path,
     pub flags: Vec<String>,
-    /// What the container gets.
-    pub stdio: &'a Stdio,
+    /// What the init gets.
+    pub streams: [BorrowedFd<'a>; 3],
     /// What the guest is to show as all of its memory.
     pub memory: Option<u64>,
+    /// Makes the mounts that only runsc is to see.
+    pub prepare: &'a dyn Fn() -> Result<()>,
 }
 
 impl Program<'_> {
-    /// Runs a command that hands the container its standard streams.
     pub fn run(&self, args: &[&str]) -> Result<()> {
-        let streams = self.stdio.each_ref().map(|it| Some(it.as_fd()));
-        self.run_after(&|| Ok(()), streams, args)
-    }
-
-    /// Starts a guest on the interfaces of the caller's network namespace, which is the hop's.
-    /// It has its streams already, and a first attempt's complaint must not end up in them.
-    pub fn start_networked(&self, id: &str) -> Result<()> {
-        match self.run_after(&|| Ok(()), [None; 3], &["start", id]) {
-            // Builds up to July 2024 recognise the host's namespace by a sysctl that every namespace has now.
-            Err(error) if error.to_string().contains(MISTAKEN_FOR_HOST) => {
-                self.run_after(&hide_core_sysctls, [None; 3], &["start", id])
-            }
-            result => result,
-        }
-    }
-
-    fn run_after(
-        &self,
-        prepare: &dyn Fn() -> Result<()>,
-        streams: [Option<BorrowedFd>; 3],
-        args: &[&str],
-    ) -> Result<()> {
         let log = self.folder.join(LOG);
         std::fs::write(&log, "").with_context(|| format!("write {}", log.display()))?;
         let life = |channel: Channel| {
             let executed = detach()
-                .and_then(|()| self.show_memory())
-                .and_then(|()| prepare())
+                .and_then(|()| self.cover_proc())
+                .and_then(|()| (self.prepare)())
                 .and_then(|()| self.execute(args));
             channel.conclude(executed).map(|_| 0)
         };
         let explain = |status| logged_errors(&log).unwrap_or_else(|| explain_silence(&log, status));
         let run = || {
-            let null = null()?;
             let given = Given {
-                streams: streams.map(|it| it.or(Some(null.as_fd()))),
+                streams: self.streams.map(Some),
                 ..Given::default()
             };
             let child = helpers::ERRAND.fork(given, life)?.executed()?;
-            let has_finished = child.exits_within(super::control::PATIENCE)?;
+            let has_finished = child.exits_within(PATIENCE)?;
             ensure!(has_finished, "it did not finish in time");
             match child.wait()? {
                 0 => Ok(()),
@@ -156,20 +133,22 @@ impl Program<'_> {
         ran.map_err(Error::unenforceable)
     }
 
-    /// runsc reads the size of the machine from `/proc`, and no flag sets it.
-    fn show_memory(&self) -> Result<()> {
+    /// runsc reads the size of the machine from `/proc`, and no flag sets it. Builds up to July 2024 also take every
+    /// network namespace for the host's, by a sysctl that only that one used to have.
+    fn cover_proc(&self) -> Result<()> {
+        // runsc can mount /proc in its user namespace only if some /proc has nothing mounted over its files.
+        let uncovered = self.folder.join("proc");
+        std::fs::create_dir_all(&uncovered).context("make a folder for /proc")?;
+        mount_proc(&uncovered)?;
+        rootfs::cover("/proc/sys/net/core").context("cover /proc/sys/net/core")?;
         let host = rustix::system::sysinfo();
         let total = host.totalram * u64::from(host.mem_unit);
         let Some(bytes) = self.memory.filter(|&it| it < total) else {
             return Ok(());
         };
-        // runsc can mount /proc in its user namespace only if some /proc has nothing mounted over its files.
-        let uncovered = self.folder.join("proc");
         let file = self.folder.join("meminfo");
-        std::fs::create_dir_all(&uncovered)
-            .and_then(|()| std::fs::write(&file, format!("MemTotal: {} kB\n", bytes >> 10)))
+        std::fs::write(&file, format!("MemTotal: {} kB\n", bytes >> 10))
             .with_context(|| format!("write {}", file.display()))?;
-        mount_proc(&uncovered)?;
         rustix::mount::mount_bind(&file, "/proc/meminfo").context("cover /proc/meminfo")
     }
 
@@ -195,27 +174,12 @@ pub fn mount_proc(at: &Path) -> Result<()> {
     rustix::mount::mount("proc", at, "proc", flags, None).context("mount /proc")
 }
 
-/// The processes that runsc has left in the monitor's pid namespace: all but Stockade's own helpers.
-pub fn processes() -> Result<Vec<Running>> {
-    let open = |path: &PathBuf| {
-        let pid = path.file_name()?.to_str()?.parse().ok()?;
-        let name = std::fs::read(path.join("comm")).ok()?;
-        let is_helper = name.starts_with(b"stockade");
-        (!is_helper).then(|| Running::open(Pid::from_raw(pid)).ok())?
-    };
-    Ok(input::list("/proc")?.iter().filter_map(open).collect())
-}
-
 /// A process with threads waits some 15 ms for the kernel each time that its table of descriptors doubles, and the
-/// file server takes ten for each bind. A child's table starts as large as its parent's highest descriptor needs.
+/// file server takes one for each file that the guest knows. A child's table starts as large as its parent's highest descriptor needs.
 fn widen_descriptor_table() -> std::io::Result<OwnedFd> {
     let spare = rustix::io::fcntl_dupfd_cloexec(std::fs::File::open("/dev/null")?, 1000)?;
     rustix::io::fcntl_setfd(&spare, FdFlags::empty())?;
     Ok(spare)
-}
-
-fn hide_core_sysctls() -> Result<()> {
-    linux::enforce::rootfs::cover("/proc/sys/net/core").context("cover /proc/sys/net/core")
 }
 
 /// In a full state folder runsc fails, and can't log why.

@@ -1,9 +1,14 @@
-//! The requests about a microVM as a whole, and about its containers.
+//! The init of a microVM, and the requests about the machine as a whole and about its containers.
+
+mod boot;
+mod containers;
+mod workload;
 
 use rustix::time::{ClockId, Timespec, clock_settime};
 
-use super::boot;
-use super::containers::Container;
+pub use self::boot::boot;
+use self::containers::Container;
+pub use self::workload::{create, exec};
 use base::error::{Context, Result, bail};
 use base::process::Channel;
 use linux::network::dns::{self, DnsRelay};

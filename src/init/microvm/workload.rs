@@ -1,16 +1,18 @@
 //! Starts a workload in a microVM, confined by the native backend.
 
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
 
 use super::containers::Container;
-use super::process::{Process, Scope, Stdio, pipe};
+use crate::process::{Process, Scope, Stdio, Ward, pipe};
 use base::error::Result;
 use base::gate::Gate;
+use base::log;
 use base::mirror::Mirror;
 use bundle::Spec;
+use linux::enforce::cgroup::Cgroup;
 use linux::hooks::Subject;
 use runtime::backend::native::{AtGate, ExecLaunch, Launch};
 use runtime::backend::protocol::Workload;
@@ -35,7 +37,7 @@ pub fn create(workload: Workload, stdio: &Stdio) -> Result<Process> {
         at_gate: AtGate {
             subject: Some(Subject {
                 id: &id,
-                bundle: Path::new("/"),
+                bundle: &workload.bundle,
                 annotations: &spec.annotations,
                 hooks: &spec.hooks,
             }),
@@ -55,7 +57,7 @@ pub fn create(workload: Workload, stdio: &Stdio) -> Result<Process> {
         }
         starter.start()
     };
-    let scope = Scope::Container(cgroup);
+    let scope = Scope::Container(Box::new(cgroup));
     Ok(process(spawned, scope, Vec::new(), start))
 }
 
@@ -77,7 +79,19 @@ pub fn exec(workload: Workload, stdio: &Stdio) -> Result<Process> {
     };
     let spawned = launch.spawn(given, gate)?;
     let pipes = vec![from_output, from_errors];
-    Ok(process(spawned, Scope::Exec, pipes, || starter.start()))
+    let scope = Scope::Exec(Box::new(()));
+    Ok(process(spawned, scope, pipes, || starter.start()))
+}
+
+/// Without a pid namespace of its own, nothing but its cgroup would end the rest of a container.
+impl Ward for Cgroup {
+    fn end(&self) {
+        self.kill_all(libc::SIGKILL).unwrap_or_else(log::error);
+    }
+
+    fn is_out_of_memory(&self) -> bool {
+        self.oom_kills() > 0
+    }
 }
 
 fn process(
@@ -91,6 +105,8 @@ fn process(
         scope,
         start: Some(Box::new(start)),
         has_terminal: spawned.terminal.is_some(),
+        slave: None,
+        input: None,
         outputs: spawned.terminal.map_or(pipes, |master| vec![master]),
     }
 }
