@@ -201,7 +201,7 @@ fn the_ways_around_a_rule_are_taken_only_where_they_must_be() {
     let allowed = [
         (
             "::unjudged(",
-            "init/workload.rs runtime/backend/jail.rs runtime/backend/runsc/launcher.rs runtime/plan/mod.rs runtime/plan/process.rs",
+            "init/gvisor/container.rs init/gvisor/newborn.rs init/microvm/workload.rs runtime/backend/jail.rs runtime/plan/mod.rs runtime/plan/process.rs",
         ),
         (
             "Confined::from_record(",
@@ -211,11 +211,11 @@ fn the_ways_around_a_rule_are_taken_only_where_they_must_be() {
             "sys::process::clone(",
             "base/process/helper.rs base/process/job.rs",
         ),
-        // A container's process that goes on in a sibling, and the programs that run as workloads.
+        // A container's process that goes on in a sibling, the programs that run as workloads, and gVisor's init.
         ("sys::process::fork(", "runtime/backend/native/child.rs"),
         (
             "sys::process::plain_fork(",
-            "evidence/doctor/canary.rs init/command.rs",
+            "evidence/doctor/canary.rs init/command.rs init/gvisor/mod.rs init/gvisor/nursery.rs",
         ),
         // Only a sandbox's init has the signals that it takes for granted.
         ("sys::process::spawn(", "linux/enforce/program.rs"),

@@ -154,6 +154,7 @@ fn applied(layers: &Summary, profiles: &[String]) -> Vec<(&'static str, String)>
         ("read_only_root", when(layers.read_only_root, "the image can't be written")),
         ("pids", at_most(layers.pids.map(|count| count.to_string()))),
         ("memory", at_most(layers.memory.map(show_size))),
+        ("watched_memory", layers.watched_memory.map(|it| format!("killed once seen above {}, which no kernel enforces", show_size(it)))),
         ("cpus", at_most(layers.cpus.map(|cpus| cpus.to_string()))),
         ("local_access", layers.local_access.as_ref().map(ToString::to_string)),
         ("egress", layers.egress.as_ref().map(ToString::to_string)),

@@ -5,7 +5,8 @@ use super::output::{self, Listing, row};
 use base::error::Result;
 use base::variables;
 use linux::host;
-use sandbox::flags::Fill;
+use runtime::container::spares;
+use sandbox::flags::{Fill, Selection};
 use sandbox::pool;
 
 #[derive(clap::Subcommand)]
@@ -17,6 +18,8 @@ pub enum Command {
     List(Listing),
     /// Remove a pool and the members that wait in it
     Drain { pool: String },
+    /// Boot the spare guests that the policy asks for, and throw away those that are outdated
+    Spare(Selection),
 }
 
 pub fn run(command: Command, global: &Global) -> Result<u8> {
@@ -33,6 +36,10 @@ pub fn run(command: Command, global: &Global) -> Result<u8> {
             })
         }
         Command::Drain { pool } => pool::drain(&global.store()?, &pool),
+        Command::Spare(selection) => {
+            host::protect_binary()?;
+            spares::top_up_all(&global.runtime(&selection)?)
+        }
     }
     .map(|()| 0)
 }

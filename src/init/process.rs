@@ -21,6 +21,7 @@ use base::poll;
 use base::process::{Channel, Ending, KILLED, Signals, null};
 use base::pump::{Flow, Pumps};
 use linux::enforce::terminal;
+use linux::network::cards;
 use runtime::backend::protocol::{Exit, Reply, Request};
 
 pub type Stdio = [OwnedFd; 3];
@@ -181,6 +182,13 @@ impl Process {
         self.outputs.first().filter(|_| self.has_terminal)
     }
 
+    /// Says whether its terminal, if it has one, puts a carriage return before each newline.
+    pub fn with_returns(self, adds_returns: bool) -> Result<Self> {
+        let master = self.terminal().filter(|_| !adds_returns);
+        master.map_or(Ok(()), |it| terminal::add_no_returns(it.as_fd()))?;
+        Ok(self)
+    }
+
     fn ward(&self) -> Option<&dyn Ward> {
         match &self.scope {
             Scope::Exec(ward) | Scope::Container(ward) => Some(&**ward),
@@ -250,9 +258,9 @@ impl Served<'_> {
                 let started = start
                     .context("the process has been started already")
                     .and_then(|it| it());
-                let reply = started.map_or_else(Reply::failed, |()| Reply::Done);
-                self.channel.send(&reply)?;
+                self.answer(started)?;
             }
+            Request::Cards(all) => self.answer(cards::configure(&all))?,
             Request::Signal(signal) => self.process.signal(signal, false),
             Request::SignalGroup(signal) => self.process.signal(signal, true),
             Request::Terminate => {
@@ -263,6 +271,11 @@ impl Served<'_> {
             _ => bail!("that request needs a session of its own"),
         }
         Ok(())
+    }
+
+    fn answer(&self, done: Result<()>) -> Result<()> {
+        self.channel
+            .send(&done.map_or_else(Reply::failed, |()| Reply::Done))
     }
 
     fn reap(&mut self) -> Result<()> {

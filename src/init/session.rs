@@ -75,18 +75,20 @@ impl Session {
         let reply = match request {
             None => return Ok(0),
             Some(Request::Create(it)) => {
+                let adds_returns = !it.has_callers_terminal;
                 let process = match is_gvisor() {
                     true => gvisor::create(*it, &stdio, &channel),
                     false => microvm::create(*it, &stdio),
                 };
-                return serve(process, channel, stdio, pumps);
+                return serve(process.and_then(|it| it.with_returns(adds_returns)), channel, stdio, pumps);
             }
             Some(Request::Exec(it)) => {
+                let adds_returns = !it.has_callers_terminal;
                 let process = match is_gvisor() {
                     true => gvisor::exec(*it, &channel),
                     false => microvm::exec(*it, &stdio),
                 };
-                return serve(process, channel, stdio, pumps);
+                return serve(process.and_then(|it| it.with_returns(adds_returns)), channel, stdio, pumps);
             }
             Some(Request::Run(run)) => {
                 return serve(command::start(*run, standby, &stdio), channel, stdio, pumps);

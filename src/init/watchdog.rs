@@ -43,7 +43,8 @@ pub struct Watchdog {
     pub sessions: BTreeSet<Pid>,
     /// In a microVM it only reaps, since each container there has a cgroup.
     is_on: bool,
-    guards_memory: bool,
+    /// The memory limit, where it has to be guarded.
+    memory: Option<u64>,
     /// When the current period began, for each of the two checks.
     memory_checked: Instant,
     processes_checked: Instant,
@@ -53,7 +54,7 @@ impl Watchdog {
     pub fn of_sandbox() -> Self {
         Self {
             is_on: true,
-            guards_memory: super::is_gvisor(),
+            memory: super::is_gvisor().then(memory_limit),
             ..Self::of_microvm()
         }
     }
@@ -62,7 +63,7 @@ impl Watchdog {
         Self {
             sessions: BTreeSet::new(),
             is_on: false,
-            guards_memory: false,
+            memory: None,
             memory_checked: Instant::now(),
             processes_checked: Instant::now(),
         }
@@ -70,7 +71,7 @@ impl Watchdog {
 
     /// How soon to look again. An idle sandbox never wakes.
     pub fn period(&self, is_busy: bool, has_spare: bool) -> Option<Duration> {
-        match (is_busy, self.guards_memory) {
+        match (is_busy, self.memory.is_some()) {
             _ if !self.is_on => None,
             (true, true) => Some(FOR_MEMORY),
             (true, false) => Some(FOR_PROCESSES),
@@ -103,10 +104,10 @@ impl Watchdog {
         let started = Instant::now();
         let for_memory = self.is_on && self.memory_checked.elapsed() >= FOR_MEMORY;
         let for_processes = self.is_on && self.processes_checked.elapsed() >= FOR_PROCESSES;
-        if for_memory && self.guards_memory {
+        if let Some(limit) = self.memory.filter(|_| for_memory) {
             let machine = rustix::system::sysinfo();
-            if machine.freeram < (machine.totalram / 4).min(96 * MIB) {
-                self.end_largest(OUT_OF_MEMORY, machine.totalram / 8, |it| it.memory);
+            if machine.totalram - machine.freeram > limit - (limit / 4).min(96 * MIB) {
+                self.end_largest(OUT_OF_MEMORY, limit / 8, |it| it.memory);
             }
         }
         if for_processes
@@ -159,8 +160,18 @@ impl Watchdog {
     }
 }
 
+/// A spare guest was booted before its limit was known, and shows more.
+fn memory_limit() -> u64 {
+    let limit = number("/sys/fs/cgroup/memory/memory.limit_in_bytes");
+    rustix::system::sysinfo()
+        .totalram
+        .min(limit.unwrap_or(u64::MAX))
+}
+
 pub fn process_cap() -> Option<u64> {
-    ["/sys/fs/cgroup/pids.max", "/sys/fs/cgroup/pids/pids.max"]
-        .iter()
-        .find_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok())
+    number("/sys/fs/cgroup/pids.max").or_else(|| number("/sys/fs/cgroup/pids/pids.max"))
+}
+
+fn number(file: &str) -> Option<u64> {
+    fs::read_to_string(file).ok()?.trim().parse().ok()
 }

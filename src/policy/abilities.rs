@@ -43,7 +43,8 @@ pub const NOTIFY: Ability = plain("relay NOTIFY_SOCKET", NATIVE);
 pub const SECCOMP_AGENT: Ability = plain("notify a seccomp agent", NATIVE);
 pub const NATIVE_NETWORK: Ability = plain("join a native container's network namespace", NOT_VM);
 
-/// Without it, the limits of the container that owns the guest bind all in it together.
+/// Without it, the limits of the container that owns the guest bind all in it together, and the init only watches
+/// the memory of each.
 pub const OWN_LIMITS: Ability = plain("hold each container of a pod to its own limits", LINUX);
 /// gVisor's cap is an rlimit, which counts each user apart and which privilege overrides.
 pub const FIRM_CAP: Ability = plain(
@@ -51,14 +52,13 @@ pub const FIRM_CAP: Ability = plain(
     LINUX,
 );
 pub const HOST_LOCKS: Ability = plain("share file locks with the host's kernel", NATIVE);
-pub const POD_LOCKS: Ability = plain("share file locks within a pod", LINUX);
 pub const SECCOMP_LOG: Ability = plain("log system calls for a seccomp profile", LINUX);
 pub const USER_NAMESPACE: Ability = plain("have a user namespace", NATIVE);
 
 #[rustfmt::skip]
-pub const ALL: [Ability; 20] = [
+pub const ALL: [Ability; 19] = [
     HOST_PROCESSES, LANDLOCK, DESCRIPTORS, NOTIFY, SECCOMP_AGENT, NATIVE_NETWORK, OWN_LIMITS, FIRM_CAP,
-    HOST_LOCKS, POD_LOCKS, SECCOMP_LOG,
+    HOST_LOCKS, SECCOMP_LOG,
     USER_NAMESPACE,
     row("have an id-mapped mount", NATIVE, Refuse(|it| it.mounts.iter().any(|mount| mount.is_idmapped()))),
     row("join another container's mount namespace", LINUX,

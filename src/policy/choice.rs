@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::abilities::NATIVE_NETWORK;
-use super::{BackendKind, Joins, Peer, Policy, Rules, Tier};
+use super::{BackendKind, Joins, Peer, Policy, Profile, Rules, Tier};
 use base::error::{Cause, Error, Result};
 use base::input::suggest;
 use bundle::{NamespaceKind, Spec};
@@ -181,6 +181,12 @@ impl Choice {
             Some(profile) if profile.tier == tier => Some(&profile.rules),
             _ => policy.rules(tier),
         }
+    }
+
+    /// Its profile, unless that is of a tier from which it was raised.
+    pub fn own_profile<'a>(&self, policy: &'a Policy) -> Option<(&'a String, &'a Profile)> {
+        let named = policy.profiles.get_key_value(self.profile.as_ref()?);
+        named.filter(|(_, profile)| profile.tier == self.tier)
     }
 
     /// The seccomp profiles of the tiers that bind it: the operator's file, or `None` for the built-in one.

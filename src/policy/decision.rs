@@ -49,6 +49,8 @@ pub struct Decision {
     pub relaxations: Vec<String>,
     /// The limits of the guest that it joins, if those bind it and its own do not.
     pub guest_limits: Option<Binding>,
+    /// Whether that guest's init kills it for passing its own memory limit.
+    pub watches_memory: bool,
     /// What it gets that its caller would not expect.
     pub warnings: Vec<String>,
 }
@@ -66,6 +68,7 @@ impl Decision {
         if facts.is_rootless && backend == BackendKind::Runsc {
             relaxations.push(ROOTLESS_GVISOR.into());
         }
+        let guest_limits = facts.guest_limits.filter(|_| !backend.can(&OWN_LIMITS));
         Self {
             choice,
             rules: rules.cloned(),
@@ -79,7 +82,8 @@ impl Decision {
             policy_path: policy.path.clone(),
             changes: Changes::default(),
             relaxations,
-            guest_limits: facts.guest_limits.filter(|_| !backend.can(&OWN_LIMITS)),
+            guest_limits,
+            watches_memory: guest_limits.is_some(),
             warnings: Vec::new(),
         }
     }

@@ -99,6 +99,8 @@ table! {
     /// What only `[tiers.untrusted]` has.
     GuestChoice {
         backend: Option<BackendKind> = None, some(backend);
+        /// How many guests wait, booted, for the containers of this table.
+        spare_guests: u32 = 0, spare_guests;
     }
 }
 

@@ -1,6 +1,6 @@
 //! The decisions that only a sandbox needs: its disk, who its commands are, and what a claim may ask of a pool.
 
-use super::{Choice, Confined, Handler, Policy, Reach, Rules};
+use super::{BackendKind, Choice, Confined, Handler, Policy, Reach, Rules};
 use ::egress::{Egress, Rule};
 use base::error::{Result, ensure};
 use base::units::show_size;
@@ -14,6 +14,9 @@ const USUAL_DISK: u64 = 10 << 30;
 pub struct Forecast {
     pub rules: Option<Rules>,
     pub is_guest: bool,
+    pub is_gvisor: bool,
+    /// Whether the policy has gVisor keep every sandbox's files.
+    pub holds_root: bool,
     /// Whether the caller is not root.
     is_rootless: bool,
 }
@@ -28,9 +31,12 @@ pub enum Storage {
 impl Forecast {
     pub fn of(handler: &Handler, policy: &Policy, is_rootless: bool) -> Self {
         let choice = handler.choose(policy).ok();
+        let backend = choice.as_ref().map(|it| it.backend);
         Self {
             rules: choice.as_ref().and_then(|it| policy.foresee(it)),
-            is_guest: choice.is_some_and(|it| it.backend.is_guest()),
+            is_guest: backend.is_some_and(BackendKind::is_guest),
+            is_gvisor: backend == Some(BackendKind::Runsc),
+            holds_root: policy.runsc.holds_root,
             is_rootless,
         }
     }
@@ -55,6 +61,18 @@ impl Forecast {
         remapping.map_or((0, 0), |it| it.user)
     }
 
+    fn disk_max(&self) -> u64 {
+        self.rules
+            .as_ref()
+            .and_then(|it| it.disk_max)
+            .unwrap_or(u64::MAX)
+    }
+
+    /// The size of a disk for which none is asked.
+    pub fn usual_disk(&self) -> u64 {
+        USUAL_DISK.min(self.disk_max())
+    }
+
     /// `asked` is `--disk`, and `memory` is `--memory`. Also returns a warning for each time that the size was lowered.
     pub fn storage(
         &self,
@@ -63,8 +81,8 @@ impl Forecast {
         memory: Option<u64>,
     ) -> (Storage, Vec<String>) {
         let rules = self.rules.as_ref();
-        let most = rules.and_then(|it| it.disk_max).unwrap_or(u64::MAX);
-        let size = asked.unwrap_or(USUAL_DISK).min(most);
+        let most = self.disk_max();
+        let size = asked.map_or(self.usual_disk(), |it| it.min(most));
         let mut warnings = Vec::from_iter(asked.filter(|&it| it > most).map(|asked| {
             let [asked, most] = [asked, most].map(show_size);
             format!("the disk is lowered from {asked} to {most}, the policy's disk_max")

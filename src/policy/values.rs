@@ -137,6 +137,11 @@ pub fn count(value: &Value) -> Result<u32> {
     expect(count, value, format!("a number from 1 to {PIDS_LIMIT}"))
 }
 
+pub fn spare_guests(value: &Value) -> Result<u32> {
+    let count = scalar(value).parse().ok().filter(|&count| count <= 1000);
+    expect(count, value, "a number from 0 to 1000")
+}
+
 pub fn cpus(value: &Value) -> Result<f64> {
     let cpus = units::cpus(&scalar(value)).ok();
     expect(cpus, value, "a number of CPUs, from 0.01 up")

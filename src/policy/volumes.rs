@@ -4,8 +4,7 @@
 
 use std::path::Path;
 
-use super::abilities::{HOST_LOCKS, POD_LOCKS};
-use super::{BackendKind, Confiner, Decision, Lockless, Rival};
+use super::{Confiner, Decision, Lockless, Rival};
 use base::error::Result;
 use bundle::{Mount, Spec};
 
@@ -40,14 +39,6 @@ pub fn is_engines(mount: &Mount) -> bool {
 pub fn of(spec: &Spec) -> impl Iterator<Item = &Mount> {
     let writable = spec.mounts.iter().filter(|it| is_writable(it));
     writable.filter(|it| !is_engines(it))
-}
-
-/// Whether two containers see each other's file locks.
-pub fn share_locks(a: BackendKind, b: BackendKind, is_in_same_guest: bool) -> bool {
-    match is_in_same_guest {
-        true => a.can(&POD_LOCKS),
-        false => a.can(&HOST_LOCKS) && b.can(&HOST_LOCKS),
-    }
 }
 
 pub fn is_annotated_nolock(spec: &Spec) -> bool {
@@ -95,9 +86,15 @@ pub(super) fn admit(confiner: &Confiner, rivals: &[Rival]) -> Result<()> {
     confiner.refuse(why, fix)
 }
 
-/// About the rivals that are let in although not both declared `nolock`: those in one gVisor pod, or that the operator allows.
+/// About the rivals that are let in although not both declared `nolock`: those that the operator allows, and
+/// those of one guest that mount a folder and a part of it.
 pub(super) fn warnings(rivals: &[Rival]) -> impl Iterator<Item = String> {
-    rivals.iter().filter(|it| !it.both_say_nolock).map(|Rival { name, path, .. }| {
-        format!("{name} also writes {path:?}, and a guest keeps file locks to itself: a database that both write can be corrupted")
+    rivals.iter().filter(|it| !it.both_say_nolock).map(|rival| {
+        let Rival { name, path, .. } = rival;
+        let why = match rival.is_in_same_guest {
+            true => "through another mount, with which it shares no file lock",
+            false => "and a guest keeps file locks to itself",
+        };
+        format!("{name} also writes {path:?}, {why}: a database that both write can be corrupted")
     })
 }

@@ -33,7 +33,11 @@ pub(super) fn unenforced(decision: &Decision, asked: Binding) -> Vec<String> {
         format!("the limit on {name}, {asked}, is not enforced: {sharing} {shared}")
     };
     let shared = decision.guest_limits.unwrap_or_default();
-    lower(asked, shared).map(text).collect()
+    let unwatched = Binding {
+        memory: None,
+        ..asked
+    };
+    lower(unwatched, shared).map(text).collect()
 }
 
 /// A mistyped annotation would leave its author believing in a tier or a list.

@@ -35,6 +35,8 @@ pub struct Prepared<'a> {
     pub layout: Layout,
     /// With the same one, a container that is made again has the same placeholders.
     pub seed: Option<Seed>,
+    /// The folder of the pool whose spare guests it may take.
+    pub pool: Option<PathBuf>,
 }
 
 impl Options {
@@ -79,6 +81,7 @@ impl<'a> Prepared<'a> {
             recipe,
             layout,
             seed: None,
+            pool: None,
         })
     }
 
@@ -111,6 +114,8 @@ impl<'a> Prepared<'a> {
             bundle: Bundle { spec, path },
             options: RunOptions {
                 kind,
+                layer: layout.layer,
+                pool: self.pool.clone(),
                 builds_root: unbuilt.is_some(),
                 names_user: true,
                 workspace: options.workspace.as_ref().map(|it| it.destination.clone()),

@@ -21,7 +21,7 @@ use policy::Policy;
 use runtime::container::Runtime;
 
 /// What a claim can't change of a pool's member.
-const FIXED: [&str; 6] = ["rootfs", "image", "volume", "memory", "pids", "cpus"];
+const FIXED: [&str; 5] = ["rootfs", "image", "memory", "pids", "cpus"];
 
 /// Adds a command's own selection to the global options.
 pub type Globals<'a> = &'a (dyn Fn(&Selection) -> Result<Runtime> + Sync);
@@ -188,7 +188,7 @@ impl Do {
         description.tie_to(getpid())?;
         match self.from_pool {
             Some(pool) => pool::claim(&runtime, &policy, &pool, &options, description),
-            None => crate::create(&runtime, &options, description),
+            None => crate::create(&runtime, &options, description, None),
         }
     }
 }
@@ -221,6 +221,9 @@ struct Lasting {
     /// The size of its root filesystem [default: 10GiB]
     #[arg(long, value_name = "SIZE", value_parser = units::disk)]
     disk: Option<u64>,
+    /// Under gVisor, keep the changes to its root in the guest. That is faster, and they are lost if the guest dies
+    #[arg(long)]
+    fast_root: bool,
     /// Remove it once no command has run for this long [default: 30m]
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     idle_timeout: Option<Duration>,
@@ -238,7 +241,7 @@ pub struct Create {
     #[arg(long, value_name = "[HOST_PORT:]PORT", value_parser = port)]
     publish: Vec<Port>,
     /// Take one that is booted already from this pool
-    #[arg(long, value_name = "POOL", conflicts_with_all = FIXED, conflicts_with = "disk")]
+    #[arg(long, value_name = "POOL", conflicts_with_all = FIXED, conflicts_with_all = ["disk", "fast_root"])]
     from_pool: Option<String>,
     /// Remove it when the process that runs this command ends
     #[arg(long)]
@@ -250,7 +253,7 @@ impl Create {
     pub fn run(self, globals: Globals, callers: &[OsString], parent: Pid) -> Result<String> {
         let name = self.name.map_or_else(|| crate::new_name("sandbox-"), Ok)?;
         let (runtime, policy, mut options) = self.options.resolve(globals, &name, callers)?;
-        options.disk = self.lasting.disk;
+        (options.disk, options.fast_root) = (self.lasting.disk, self.lasting.fast_root);
         let mut description = Description {
             ports: self.publish,
             idle_timeout: self.lasting.idle_timeout,
@@ -263,7 +266,7 @@ impl Create {
             Some(pool) => pool::claim(&runtime, &policy, &pool, &options, description)?,
             None => {
                 description.idle_timeout.get_or_insert(USUAL_IDLE_TIMEOUT);
-                crate::create(&runtime, &options, description)?
+                crate::create(&runtime, &options, description, None)?
             }
         }
         Ok(name)
@@ -285,7 +288,7 @@ pub struct Fill {
 impl Fill {
     pub fn run(self, globals: Globals, callers: &[OsString]) -> Result<()> {
         let (runtime, policy, mut options) = self.options.resolve(globals, &self.pool, callers)?;
-        options.disk = self.lasting.disk;
+        (options.disk, options.fast_root) = (self.lasting.disk, self.lasting.fast_root);
         let pool = Pool {
             name: self.pool,
             size: self.size,

@@ -115,6 +115,7 @@ mirror! {
         cpus: Option<f64>,
         allow: Option<Vec<Rule>>,
         disk: Option<u64>,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")] fast_root: bool,
         #[serde(default)] is_throwaway: bool,
         #[serde(default)] secrets: Vec<Grant>,
     }

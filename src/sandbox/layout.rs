@@ -8,6 +8,7 @@ use super::skeleton::Skeleton;
 use super::volume::WORKING_FOLDER;
 use super::{Base, HOSTNAME, Options, disk, supplied};
 use base::error::{Context, Result, bail};
+use base::units::show_size;
 use base::{fd, log};
 use bundle::ContainerPath;
 use files::image::{Image, Settings};
@@ -15,6 +16,7 @@ use linux::enforce::passwd::{Account, Passwd};
 use linux::enforce::rootfs::Root;
 use linux::host;
 use policy::{Forecast, HOME};
+use runtime::store::Layer;
 
 pub struct Layout {
     pub root: PathBuf,
@@ -22,6 +24,8 @@ pub struct Layout {
     /// What the root is on, if it is the sandbox's own.
     pub disk: Option<String>,
     pub reserver: Option<disk::Reserver>,
+    /// Present if the changes to that root stay in the guest.
+    pub layer: Option<Layer>,
     pub forecast: Forecast,
     /// The user of its init, and that of its commands.
     pub first: (u32, u32),
@@ -52,6 +56,7 @@ impl Layout {
             skeleton,
             disk: None,
             reserver: None,
+            layer: None,
             first: forecast.user(),
             commands: forecast.user(),
             forecast,
@@ -78,6 +83,7 @@ impl Layout {
         let (disk, reserver) = disk::mount(place, storage)?;
         layout.disk = Some(disk);
         layout.reserver = reserver;
+        layout.choose_layer(options);
         let given = layout.skeleton.is_none().then_some(&layout.root);
         match (image.map(|it| &it.root).or(given), &layout.skeleton) {
             (Some(lower), _) => {
@@ -103,6 +109,19 @@ impl Layout {
 
     pub fn is_writable(&self) -> bool {
         self.disk.is_some() && !self.is_read_only && !self.forecast.has_read_only_root()
+    }
+
+    fn choose_layer(&mut self, options: &Options) {
+        if !self.forecast.is_gvisor || !self.is_writable() {
+            return;
+        }
+        if options.is_throwaway && !host::is_rootless() {
+            let most = self.forecast.usual_disk();
+            self.layer = Some(Layer::Bounded(most));
+            self.disk = Some(format!("its own, on a disk of at most {}", show_size(most)));
+        } else if options.fast_root || self.forecast.holds_root {
+            self.layer = Some(Layer::BesideRoot);
+        }
     }
 
     fn apply(&mut self, options: &Options, settings: &Settings, root: &Root) -> Result<()> {

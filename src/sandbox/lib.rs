@@ -81,7 +81,9 @@ pub struct Options {
     pub allow: Option<Vec<Rule>>,
     /// The size of its disk, if not the usual one.
     pub disk: Option<u64>,
-    /// As for `do`: it gets no disk, and only an image's files can be changed, in memory.
+    /// Whether gVisor keeps the changes to its root, which then end with the guest.
+    pub fast_root: bool,
+    /// As for `do`: only an image's files can be changed, and nothing reads them afterwards.
     pub is_throwaway: bool,
     /// Their values are in `env`. A pool has none.
     pub secrets: Vec<Grant>,

@@ -1,13 +1,14 @@
-//! Pools of booted sandboxes, each of which is used once.
+//! Pools of booted sandboxes, each of which is used once. A pool of guests also keeps as many spare guests, for the
+//! claims that no member can serve.
 //!
 //! A pool is the folder `NAME@pool`, with its [`Pool`] in `pool.json`. Whoever claims a member holds the lock on
 //! that folder, and whoever fills or drains it the lock on `filling`.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::symlink;
 use std::time::Duration;
 
 use rustix::fs::{FlockOperation, flock};
@@ -21,10 +22,10 @@ use base::error::{Cause, Context, Error, Result, bail, ensure};
 use base::log;
 use base::mirror::Mirror;
 use base::process::{Channel, Given, Helper, Job, helpers, release_streams};
-use linux::host;
 use policy::{Handler, Policy};
 use runtime::audit::{self, Entry, Event};
-use runtime::container::{self, Runtime};
+use runtime::container::spares::{self, HEAD_START, Reserve};
+use runtime::container::{self, Runtime, fingerprint};
 use runtime::store::{Folder, Record, Store};
 
 const KIND: &str = "pool";
@@ -32,27 +33,12 @@ const FILE: &str = "pool.json";
 const DRAINED: &str = "the pool was drained";
 const NO_WORKSPACE: &str = "a pool's members share no workspace. Give --workspace to each claim";
 
-/// A replacement would otherwise compete with the command that took its forerunner.
-const HEAD_START: Duration = Duration::from_millis(100);
-
 pub struct Pool {
     pub name: String,
     pub size: u32,
     pub handler: Handler,
     pub options: Options,
     pub idle_timeout: Option<Duration>,
-}
-
-/// Changes with the policy, with the seccomp profiles that it names, and with Stockade itself.
-fn fingerprint(policy: &Policy) -> Result<u64> {
-    let (mut hasher, binary) = (DefaultHasher::new(), host::own_binary()?.metadata()?);
-    (format!("{policy:?}"), binary.ino(), binary.mtime()).hash(&mut hasher);
-    let profiles = policy.profiles.values().map(|it| &it.rules);
-    let tables = profiles.chain([&policy.standard, &policy.untrusted]);
-    for path in tables.flat_map(|it| &it.seccomp_profile) {
-        fs::read(path).ok().hash(&mut hasher);
-    }
-    Ok(hasher.finish())
 }
 
 /// The name of a secret that `options` gives a value. Every table counts, since the value would be stored.
@@ -166,13 +152,19 @@ impl Pool {
         }
         folder.replace(FILE, &self.encode()?)?;
         folder.unlock()?;
-        self.top_up(runtime, policy, &folder).inspect_err(|_| {
-            let undone = match before {
-                Some(before) if !is_new => folder.replace(FILE, &before),
-                _ => empty(store, name, &folder),
-            };
-            undone.unwrap_or_else(log::warn)
-        })
+        let is_changed = before
+            .as_ref()
+            .is_some_and(|it| self.encode().as_ref() != Ok(it));
+        let drained = is_changed.then(|| spares::drain(folder.path())).transpose();
+        drained
+            .and_then(|_| self.top_up(runtime, policy, &folder))
+            .inspect_err(|_| {
+                let undone = match before {
+                    Some(before) if !is_new => folder.replace(FILE, &before),
+                    _ => empty(store, name, &folder),
+                };
+                undone.unwrap_or_else(log::warn)
+            })
     }
 
     /// Call it with the lock on `filling` held.
@@ -186,14 +178,17 @@ impl Pool {
             let cleared = bad.iter().try_for_each(|(home, _)| home.delete());
             folder.unlock().and(cleared)?;
             if good.len() == self.size as usize {
-                return Ok(());
+                break;
             }
             let description = Description {
                 pool: Some(stamp.clone()),
                 ..Description::new(&crate::new_name(&format!("{}.", self.name))?)
             };
-            crate::create(&runtime, &self.options, description)?;
+            crate::create(&runtime, &self.options, description, None)?;
         }
+        let reserve = Reserve::of(&runtime, policy, &runtime.handler.choose(policy)?)?;
+        let own = reserve.map(|it| it.for_pool(folder.path(), self.size, self.options.limits()));
+        own.map_or(Ok(()), |it| it.fill(policy))
     }
 }
 
@@ -208,7 +203,8 @@ fn is_good(home: &Home, description: &Description, stamp: &(String, u64)) -> boo
     description.pool.as_ref() == Some(stamp) && is_usable && home.folder.is_busy()
 }
 
-/// `claim` has what is added, and `wanted` the name and the rest. If no member will do, it is a cold start.
+/// `claim` has what is added, and `wanted` the name and the rest. If no member will do, it gets a new sandbox,
+/// in one of the pool's spare guests if there is any.
 pub fn claim(
     runtime: &Runtime,
     policy: &Policy,
@@ -230,31 +226,42 @@ pub fn claim(
     let needs_own = is_narrowed
         || secret_in(policy, claim).is_some()
         || claim.workspace.is_some()
+        || !claim.volumes.is_empty()
         || !wanted.ports.is_empty();
-    if !needs_own {
-        let stamp = pool.stamp(policy)?;
-        ensure!(folder.lock()?, "{DRAINED}");
-        let member = members(&runtime.store, name)?.find(|(home, it)| is_good(home, it, &stamp));
-        let taken = member.map(|(home, member)| take(&home, member, claim, &mut wanted));
-        let taken = folder.unlock().and(taken.transpose())?;
+    let refill = || {
         let job = RefillJob(runtime.clone(), name.into());
         match job.spawn(&folder.path().to_string_lossy(), Given::default(), &[]) {
             Ok(refilling) => _ = refilling.child.release(),
             Err(error) => log::warn(error),
         }
-        if taken.is_some() {
+    };
+    if !needs_own {
+        let stamp = pool.stamp(policy)?;
+        ensure!(folder.lock()?, "{DRAINED}");
+        let member = members(&runtime.store, name)?.find(|(home, it)| is_good(home, it, &stamp));
+        let taken = member.map(|(home, member)| take(&home, member, claim, &mut wanted));
+        if folder.unlock().and(taken.transpose())?.is_some() {
+            refill();
             return Ok(());
         }
     }
     let options = Options {
         env: [&pool.options.env[..], &claim.env].concat(),
         secrets: claim.secrets.clone(),
+        volumes: [&pool.options.volumes[..], &claim.volumes].concat(),
         workspace: claim.workspace.clone(),
         workdir: claim.workdir.clone().or(pool.options.workdir.clone()),
         allow: claim.allow.clone().or(pool.options.allow.clone()),
         ..pool.options.clone()
     };
-    crate::create(&pool.runtime(runtime), &options, wanted)
+    let made = crate::create(
+        &pool.runtime(runtime),
+        &options,
+        wanted,
+        Some(folder.path()),
+    );
+    refill();
+    made
 }
 
 /// Call it with the lock on the pool held.
@@ -369,5 +376,6 @@ fn empty(store: &Store, name: &str, folder: &Folder) -> Result<()> {
     }
     home::sweep(store);
     members(store, name)?.try_for_each(|(home, _)| home.delete())?;
+    spares::drain(folder.path())?;
     folder.remove()
 }

@@ -11,7 +11,7 @@ use super::{HOSTNAME, INIT, Options, Volume};
 use base::error::{Context, Result, ensure};
 use bundle::{
     Capabilities, ContainerPath, Cpu, IdMapping, Mount, Namespace, NamespaceKind, OCI_VERSION,
-    Process, Spec, User,
+    Process, Resources, Spec, User,
 };
 use linux::enforce::program::DEFAULT_PATH;
 use linux::enforce::rootfs::Root;
@@ -79,13 +79,19 @@ impl Options {
         }
         linux.masked_paths = MASKED_PATHS.map(ContainerPath::new).into();
         linux.readonly_paths = READ_ONLY_PATHS.map(ContainerPath::new).into();
-        linux.resources.pids.limit = self.pids.map(i64::from);
-        linux.resources.memory.limit = self.memory.map(|bytes| bytes as i64);
-        linux.resources.memory.swap = linux.resources.memory.limit;
-        let quota = |cpus: f64| (cpus * Cpu::DEFAULT_PERIOD as f64).round() as i64;
-        linux.resources.cpu.quota = self.cpus.map(quota);
+        linux.resources = self.limits();
         linux.sysctl.insert(LOW_PORTS.into(), "0".into());
         Ok(spec)
+    }
+
+    pub(super) fn limits(&self) -> Resources {
+        let mut limits = Resources::default();
+        limits.pids.limit = self.pids.map(i64::from);
+        limits.memory.limit = self.memory.map(|bytes| bytes as i64);
+        limits.memory.swap = limits.memory.limit;
+        let quota = |cpus: f64| (cpus * Cpu::DEFAULT_PERIOD as f64).round() as i64;
+        limits.cpu.quota = self.cpus.map(quota);
+        limits
     }
 
     fn mounts(&self, layout: &Layout) -> Result<Vec<Mount>> {

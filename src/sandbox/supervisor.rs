@@ -4,6 +4,7 @@
 use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::SigSet;
@@ -39,11 +40,16 @@ const OUT_OF_MEMORY: &str =
     "the sandbox ran out of memory. Its processes are gone, and its files are kept";
 const UNRESPONSIVE: &str =
     "the sandbox stopped answering. Its processes are gone, and its files are kept";
-const LOST: &str =
-    "the sandbox ran out of memory or stopped answering. With holds_root, its files are gone too";
+const LOST: &str = "the sandbox ran out of memory or stopped answering. Its root was in the guest, so its files are gone too";
 
-/// Returns once the sandbox takes commands. `description` has what the caller asks for.
-pub fn create(runtime: &Runtime, options: &Options, description: Description) -> Result<()> {
+/// Returns once the sandbox takes commands. `description` has what the caller asks for, and `pool` is the folder of
+/// the pool that it is claimed from.
+pub fn create(
+    runtime: &Runtime,
+    options: &Options,
+    description: Description,
+    pool: Option<&Path>,
+) -> Result<()> {
     home::sweep(&runtime.store);
     let image = options.obtain_image()?;
     let label = runtime.store.root().join(&description.id);
@@ -54,6 +60,7 @@ pub fn create(runtime: &Runtime, options: &Options, description: Description) ->
         options: Mirror::of(options),
         image: image.as_ref().map(describe),
         description,
+        pool: pool.map(Into::into),
     };
     let lock = image.as_ref().map(|it| it.lock.as_fd());
     let starting = job.spawn(&label.to_string_lossy(), Given::default(), lock.as_slice())?;
@@ -70,6 +77,7 @@ pub struct SupervisorJob {
     options: format::Options,
     image: Option<(OsString, Settings)>,
     description: Description,
+    pool: Option<OsString>,
 }
 
 impl Job for SupervisorJob {
@@ -113,7 +121,9 @@ impl SupervisorJob {
         // What the sandbox has written down must still work after a restart.
         prepared.seed = Some(host::random()?);
         std::env::set_current_dir("/")?;
+        prepared.pool = self.pool.map(Into::into);
         let launched = launch(&prepared)?;
+        prepared.pool = None;
         prepared.describe(&launched, &mut description)?;
         let mut reserver = prepared.layout.reserver.take();
         reserver.iter_mut().try_for_each(Reserver::await_ballast)?;
@@ -321,7 +331,7 @@ impl Supervisor<'_> {
     }
 
     fn restart(&self, launched: &Launched, how: How, reason: &str) -> Option<End> {
-        match launched.container.record.has_root_in_guest() {
+        match launched.container.record.options.layer.is_some() {
             true => for_good(how, LOST),
             // Something that ends it again with no command in between would do so for ever.
             false if !self.has_been_used => for_good(How::Failed, home::DIED),

@@ -171,6 +171,13 @@ impl Runtime {
         named.map(|(pid, _)| pid).filter(is_one).collect()
     }
 
+    /// The state folders of the spare guests that were booted under its policy, taken or not.
+    pub fn spares(&self) -> Vec<PathBuf> {
+        let folders = fs::read_dir("/run/stockade-spares").into_iter().flatten().flatten();
+        let is_own = |folder: &PathBuf| fs::read_to_string(folder.join("state.json")).is_ok_and(|it| it.contains(&self.name));
+        folders.map(|it| it.path()).filter(is_own).collect()
+    }
+
     /// An unused container id that `assert_nothing_left` can trace.
     pub fn new_id(&self) -> String {
         let count = self.containers.replace(self.containers.get() + 1);
@@ -249,6 +256,8 @@ impl Runtime {
         assert!(mounts.is_empty(), "mounts are left: {mounts:#?}");
         let cgroups = host::cgroups_named(&self.name);
         assert!(cgroups.is_empty(), "cgroups are left: {cgroups:#?}");
+        let has_no_spare = poll(|| self.spares().is_empty().then_some(())).is_some();
+        assert!(has_no_spare, "spare guests are left: {:#?}", self.spares());
         // A process that has been killed may take a moment to go.
         let processes = || host::processes_named(&self.name);
         let gone = poll(|| processes().is_empty().then_some(())).is_some();

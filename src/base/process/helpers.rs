@@ -79,6 +79,8 @@ pub const MONITOR: Helper = Helper {
         SYS_setsockopt,
         SYS_shutdown,
         SYS_pread64,
+        SYS_fstat,
+        SYS_fstatfs,
         SYS_pidfd_send_signal,
         SYS_wait4,
     ]),

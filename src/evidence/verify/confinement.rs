@@ -300,6 +300,12 @@ impl Subject<'_> {
         if let (Some(bytes), true) = (layers.memory, record.choice().backend.can(&OWN_LIMITS)) {
             inside("memory", format!("at most {}", show_size(bytes)));
         }
+        if let Some(bytes) = layers.watched_memory {
+            inside(
+                "memory",
+                format!("watched, not enforced, at {}", show_size(bytes)),
+            );
+        }
         Ok(checks)
     }
 

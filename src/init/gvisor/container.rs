@@ -146,11 +146,8 @@ pub fn create(workload: Workload, stdio: &Stdio, host: &Channel) -> Result<Proce
     let warn = |text| host.send(&Reply::Warning(text));
     settings::apply(&plan, owner_of(Uts)?.is_none(), warn).map_err(Error::unenforceable)?;
     ward.cgroup.create(&spec.linux.resources)?;
-    ward.layer = workload
-        .in_gvisor
-        .has_layer
-        .then(root::Layer::make)
-        .transpose()?;
+    let layers = workload.in_gvisor.layers.as_deref();
+    ward.layer = layers.map(root::Layer::make).transpose()?;
     let mounts = root::build(&plan, ward.layer.as_ref(), ward.cgroup, &warn)?;
     let own = |kind| root::namespace_of("self", kind);
 

@@ -38,7 +38,6 @@ use base::error::{Context, Result, bail, ensure};
 use base::process::{Channel, Signals, null, release_streams};
 use base::pump::Pumps;
 use base::{log, poll, socket};
-use linux::network::cards;
 use runtime::backend::protocol::{Reply, Request};
 
 /// The init's real user, which no workload has. A root that a workload keeps can therefore not signal a process that
@@ -96,7 +95,6 @@ fn reap() {
 
 pub fn answer(request: Request, host: &Channel) -> Result<Reply> {
     match request {
-        Request::Cards(all) => cards::configure(&all)?,
         Request::Kill { id, signal, all } => Container::get(&id)?.kill(signal, all),
         Request::Update { id, changes } => {
             if let Some(cap) = changes.pids.limit.and_then(ProcessCap::of)

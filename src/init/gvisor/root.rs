@@ -22,7 +22,6 @@ use base::error::{Context, Result, ensure, unless};
 use base::fd;
 use bundle::{ContainerPath, NamespaceKind, Spec};
 use linux::enforce::rootfs::{self, Flags, Mount, Root, What};
-use runtime::backend::protocol::LAYERS;
 use runtime::plan::Plan;
 
 type Warn<'a> = &'a dyn Fn(String) -> Result<()>;
@@ -48,8 +47,10 @@ pub fn namespace_of(process: impl Display, kind: NamespaceKind) -> Result<File> 
 pub struct Layer(PathBuf);
 
 impl Layer {
-    pub fn make() -> Result<Self> {
-        let layer = Self(format!("{LAYERS}/{}", Pid::this()).into());
+    pub fn make(layers: &Path) -> Result<Self> {
+        let layer = Self(layers.join(Pid::this().to_string()));
+        // A session that was killed may have had this pid.
+        unless(&[libc::ENOENT], fs::remove_dir_all(&layer.0)).context("remove an old layer")?;
         let made = ["upper", "work"].map(|it| layer.0.join(it));
         let made = made.iter().try_for_each(fs::create_dir_all);
         made.context("make the root's own layer").map(|()| layer)

@@ -99,6 +99,11 @@ impl Handle {
         Ok(Self { kind, file })
     }
 
+    /// One that another process of Stockade's has opened.
+    pub fn adopt(kind: NamespaceKind, file: OwnedFd) -> Self {
+        Self { kind, file }
+    }
+
     pub fn of(pid: Pid, kind: NamespaceKind) -> Result<Self> {
         Self::open(kind, path_of(pid, kind).as_ref())
     }

@@ -5,9 +5,11 @@ mod accounts;
 mod binary;
 mod user;
 
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
-use base::error::{Context, Result};
+use base::error::{Context, Result, ensure};
+use base::input::MIB;
 
 pub use accounts::{home_of, ids_in_use, subordinate_ids, user_name};
 pub use binary::{own_binary, protect_binary};
@@ -15,6 +17,9 @@ pub use user::{in_user_namespace, is_nested_root, is_rootless, xdg_folder};
 
 /// The folder for what is too large for the state folder, which is often in memory.
 pub const DATA: &str = "/var/lib/stockade";
+
+/// The room there that no sandbox gets, since the audit log may lie on the same disk.
+pub const SPARED: u64 = 16 << 20;
 
 /// The program that lies beside this binary.
 pub const GATEWAY: &str = "stockade-gateway";
@@ -35,6 +40,24 @@ pub fn has_only_cgroup_v2() -> bool {
 
 pub fn has_systemd() -> bool {
     Path::new("/run/systemd/system").is_dir()
+}
+
+/// How many bytes are free on the filesystem that `place` is on.
+pub fn room(place: impl AsFd) -> Result<u64> {
+    let filesystem = rustix::fs::fstatvfs(place)?;
+    Ok(filesystem.f_bavail.saturating_mul(filesystem.f_frsize))
+}
+
+/// The size of a new disk in [`DATA`], for which `asked` is wanted. It gets at most half of the room there.
+pub fn disk_size(asked: u64) -> Result<u64> {
+    let made = std::fs::create_dir_all(DATA).and_then(|()| std::fs::File::open(DATA));
+    let free = room(made.with_context(|| format!("make {DATA}"))?)?;
+    let size = asked.min(free / 2 / MIB * MIB);
+    ensure!(
+        size >= asked.min(16 * MIB),
+        "there is too little room in {DATA} for a sandbox's disk"
+    );
+    Ok(size)
 }
 
 pub fn random<const N: usize>() -> Result<[u8; N]> {

@@ -29,6 +29,9 @@ pub struct Summary {
     /// Whether those three are another container's, and bind all in its guest together.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub shares_limits: bool,
+    /// Its own memory limit there. The guest's init kills it once it sees more, and no kernel enforces that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub watched_memory: Option<u64>,
     /// In seconds.
     pub max_lifetime: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -100,6 +103,7 @@ impl Summary {
             pids: limits.pids.filter(|_| caps_processes),
             shares_limits: decision.guest_limits.is_some(),
             memory: limits.memory,
+            watched_memory: own_limits.memory.filter(|_| decision.watches_memory),
             egress: decision.egress.as_ref().map(|it| it.rules.clone()),
             local_access: decision.local.clone().filter(|_| is_local_rule_firm),
             secrets: Vec::from_iter(confined.secrets().iter().map(|it| it.grant.clone())),

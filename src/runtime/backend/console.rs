@@ -12,7 +12,7 @@ const CAPACITY: usize = 64 * 1024;
 const LINES_SHOWN: usize = 8;
 
 /// A file in memory that can't grow. Nobody has to drain it, and a guest can't fill a disk with it.
-pub struct Console(File);
+pub struct Console(pub(super) File);
 
 impl Console {
     pub fn new() -> Result<Self> {

@@ -22,9 +22,9 @@ use crate::plan::{Plan, ProcessPlan};
 use crate::store::{Container, Record};
 use base::error::{Error, Result};
 use base::gate::Gate;
-use base::process::Child;
+use base::process::{Channel, Child};
 use bundle::{Resources, Spec};
-use linux::enforce::cgroup::Stats;
+use linux::enforce::cgroup::{Cgroup, Stats};
 use linux::enforce::namespaces::Handle;
 use linux::network::native::PendingNamespace;
 use policy::{BackendKind, Confined, Decision, Tier};
@@ -45,6 +45,18 @@ pub struct Io {
     pub link: Option<UnixListener>,
     /// The new network namespace that the plan asks for, if it was begun early.
     pub network: Option<PendingNamespace>,
+    pub spare: Option<Spare>,
+    /// Whether its terminal's output goes on to the caller's streams.
+    pub is_in_foreground: bool,
+}
+
+/// A guest that is booted already, and that nobody else can take any more.
+#[derive(Debug)]
+pub struct Spare {
+    /// The guest ends with it.
+    pub connection: Channel,
+    /// Where its processes still are.
+    pub cgroup: Cgroup,
 }
 
 impl Io {
@@ -103,6 +115,16 @@ pub trait Backend {
     /// Makes the cgroup and the process, records that with `set_init`, and runs the create hooks.
     /// The process then waits at the gate. After a failure the caller calls `destroy`.
     fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned>;
+
+    /// Whether a spare guest was booted from a program or an image that has been replaced since.
+    fn is_outdated(&self, _spare: &Container) -> bool {
+        true
+    }
+
+    /// Whether a spare guest of its table can hold the container.
+    fn fits(&self, _record: &Record, _spare: &Container) -> bool {
+        false
+    }
 
     /// Returns once the process is ready and waiting at the gate.
     fn exec(&self, container: &Container, exec: Exec, io: Io, gate: Gate) -> Result<Spawned>;

@@ -1,7 +1,7 @@
 //! What the host says to Stockade's init, in a guest or in a sandbox, and what that answers.
 //!
 //! A session begins with one [`Request`]. `Create`, `Exec` and `Run` begin a session that lasts as long as its
-//! process, and that takes the requests from `Start` to `End`. Every other request is a session by itself.
+//! process, and that takes the requests from `Cards` to `End`. Every other request is a session by itself.
 //!
 //! The host treats the init as hostile. Only the host makes requests, and no reply holds a path of the host's, a pid
 //! or a descriptor. A guest image and a running sandbox keep the init that they were made with, so a message may
@@ -32,8 +32,6 @@ pub const PORT_NAME: &str = "stockade";
 /// The name of the host's export, and where a guest mounts it.
 pub const EXPORT_TAG: &str = "shared";
 pub const SHARED: &str = "/shared";
-/// In gVisor: a filesystem that is backed by the host's disk, for the roots whose changes stay in the guest.
-pub const LAYERS: &str = "/layers";
 /// The command of gVisor's init.
 pub const GVISOR_INIT: &str = "gvisor-init";
 
@@ -59,6 +57,8 @@ pub enum Request {
     /// Runs a command with the init's own confinement.
     Run(Box<Run>),
 
+    /// Gives gVisor its network, before its first container starts.
+    Cards(Vec<Card>),
     Start,
     /// This and the next four get no reply. After the process has ended, each but `Resize` ends the wait for late output.
     Signal(i32),
@@ -71,8 +71,6 @@ pub enum Request {
 
     SetClock(Duration),
     Network(Box<Carried>),
-    /// The same for gVisor.
-    Cards(Vec<Card>),
     /// Answers at 127.0.0.11 from now on.
     Resolver,
     Kill {
@@ -113,6 +111,9 @@ pub struct Workload {
     /// Whether its output and errors end in one place. Only one stream keeps their order.
     #[serde(default)]
     pub is_merged: bool,
+    /// As in [`Run`].
+    #[serde(default)]
+    pub has_callers_terminal: bool,
     /// For the state that a hook gets.
     #[serde(default)]
     pub bundle: PathBuf,
@@ -129,8 +130,8 @@ pub struct InGvisor {
     pub cpus: Option<f64>,
     /// Whether the guest is another container's, so that no cgroup of the host's has this one's memory limit.
     pub is_member: bool,
-    /// Whether the changes to its root go to [`LAYERS`].
-    pub has_layer: bool,
+    /// Where the changes to its root go, if they stay in the guest: a filesystem that is backed by the host's disk.
+    pub layers: Option<PathBuf>,
 }
 
 /// Who does something in a sandbox, and where. What is `None` is the init's own.

@@ -87,6 +87,7 @@ impl Attach {
             stdio: self.streams,
             preserved: self.preserve_fds,
             extra: Vec::from_iter(self.extra),
+            is_in_foreground: !self.detach,
             ..Io::default()
         };
         let mut foreground = (!self.detach).then(Foreground::new).transpose()?;

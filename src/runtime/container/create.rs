@@ -8,20 +8,19 @@ use super::attach::{Attach, Attached};
 use super::decide::{Stopped, decide};
 use super::network::Claim;
 use super::refusal::{note_failure, refuse};
-use super::{Runtime, control, covers, delete, gateway, guard, notify, writable};
+use super::spares::Reserve;
+use super::{Runtime, control, covers, delete, gateway, guard, ids, notify, writable};
 use crate::audit::{self, Entry, Event, Pod};
 use crate::backend::{self, Io};
 use crate::plan::Plan;
-use crate::store::{Container, Folder, Record, RunOptions, lease};
-use base::error::{Error, Result};
+use crate::store::{Container, RunOptions};
+use base::error::Result;
 use base::gate::{Gate, Starter};
 use base::log;
 use base::process::{self, Ending, Running};
-use bundle::lease::COUNT;
 use bundle::{Bundle, Spec};
 use egress::secret::Value;
 use linux::host;
-use linux::network::native::PendingNamespace;
 use policy::abilities::NOTIFY;
 use policy::{Choice, Policy};
 
@@ -147,6 +146,7 @@ fn make(request: Create, until: Until) -> Result<Made> {
 
     let folder = runtime.store.reserve(id)?;
     let notifies = record.options.notifies && record.choice().backend.can(&NOTIFY);
+    let (mut reserve, mut spare) = (None, None);
     let mut prepare_folder = || {
         (request.add_files)(folder.path())?;
         covers::write(&decided.record, &folder)?;
@@ -155,7 +155,13 @@ fn make(request: Create, until: Until) -> Result<Made> {
         }
         decided.write_trust(&folder)?;
         covers::label(&decided.record, &folder)?;
-        lease_ids(&mut decided.record, &folder)?;
+        reserve = Reserve::for_start(runtime, policy, &decided.record)?;
+        let taken = reserve
+            .as_ref()
+            .map_or(Ok(None), |it| it.take(&decided.record, &folder))?;
+        let lease;
+        (spare, lease) = taken.unzip();
+        ids::lease(&mut decided.record, &folder, lease.flatten())?;
         decided.plan()
     };
     let plan = prepare_folder();
@@ -170,7 +176,14 @@ fn make(request: Create, until: Until) -> Result<Made> {
 
     let is_run = until != Until::Created;
     let claimed = decided.volumes.map_or(Ok(()), |it| it.claim(&container));
-    match claimed.and_then(|()| bring_up(&container, &plan, values, attach, network, is_run)) {
+    let early = Io {
+        network,
+        spare,
+        ..Io::default()
+    };
+    let made = claimed.and_then(|()| bring_up(&container, &plan, values, attach, early, is_run));
+    reserve.iter().for_each(Reserve::top_up_later);
+    match made {
         Ok((attached, starter)) => Ok(Made {
             container,
             attached,
@@ -185,12 +198,13 @@ fn make(request: Create, until: Until) -> Result<Made> {
     }
 }
 
+/// `early` has what was got ready for the container ahead.
 fn bring_up(
     container: &Container,
     plan: &Plan,
     values: Vec<Value>,
     attach: Attach,
-    network: Option<PendingNamespace>,
+    early: Io,
     is_run: bool,
 ) -> Result<(Attached, Option<Starter>)> {
     let record = &container.record;
@@ -211,7 +225,17 @@ fn bring_up(
     };
     let (backend, claim, mut namespace) = (backend::of(record), Claim::make(container)?, None);
     let spawn = |io| {
-        let mut spawned = backend.create(container, plan, Io { network, ..io }, gate)?;
+        let Io { network, spare, .. } = early;
+        let mut spawned = backend.create(
+            container,
+            plan,
+            Io {
+                network,
+                spare,
+                ..io
+            },
+            gate,
+        )?;
         if let Some(claim) = claim {
             namespace = claim.settle(&mut spawned)?;
         }
@@ -237,30 +261,4 @@ fn bring_up(
         None => Gate::publish(container.folder.as_fd())?,
     }
     Ok((attached, starter))
-}
-
-fn lease_ids(record: &mut Record, folder: &Folder) -> Result<()> {
-    let ids = &record.decision().ids;
-    let Some(range @ (start, count)) = ids.range else {
-        return Ok(());
-    };
-    let exhausted = || {
-        let lack = if lease::slots(range).is_ok_and(|it| it.is_empty()) {
-            "lies among the ids of the host's users, /etc/subuid or the kubelet"
-        } else {
-            "has no more that are free"
-        };
-        let why = format!(
-            "leases {COUNT} ids to each container or pod, and host_id_range ({start}:{count}) {lack}"
-        );
-        let policy = record.decision().policy_path.display();
-        let fix = format!("Set another range in {policy}, or delete the containers that hold it.");
-        Error::refused(record.choice().tier, why, fix)
-    };
-    let first = lease::take(folder, range, ids.first)
-        .map_err(Error::unenforceable)
-        .and_then(|it| it.ok_or_else(exhausted));
-    let first = first.map_err(|error| refuse(record, error))?;
-    record.confined.follow_lease(first);
-    Ok(())
 }

@@ -227,10 +227,11 @@ impl Inputs<'_> {
 }
 
 /// Where other calls of Stockade on this node keep their policy and state.
-const OWN_FOLDERS: [&str; 5] = [
+const OWN_FOLDERS: [&str; 6] = [
     "/etc/stockade",
     "/run/stockade",
     host::DATA,
     crate::store::lease::REGISTRY,
+    crate::store::spares::ROOT,
     network::LOCK_FILE,
 ];

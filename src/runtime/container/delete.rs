@@ -8,13 +8,12 @@ use super::{Status, gateway, guard, network, status};
 use crate::audit::{Entry, Event};
 use crate::backend;
 use crate::store::format::VERSION;
-use crate::store::{Container, Folder, Record, Store, lease};
+use crate::store::{Container, Folder, Record, Store, lease, spares};
 use base::error::{Cause, Result, bail, ensure};
 use base::log;
 use base::process::{KILLED, Running};
 use bundle::NamespaceKind;
 use linux::hooks::Stage;
-use policy::abilities::OWN_LIMITS;
 
 const KILL_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -90,8 +89,8 @@ fn destroy(container: &Container, exit_status: Option<u8>) -> Result<()> {
     entry.exit_status = exit_status
         .or_else(|| container.folder.exit_status())
         .or_else(|| guard::is_reclaimed(container).then_some(KILLED));
-    // A kill for a guest's shared limit is counted in the owner's cgroup, which does not say whom it hit.
-    let is_known = !record.is_member() || record.choice().backend.can(&OWN_LIMITS);
+    // Unless its monitor repeats it, a kill for a guest's shared limit is counted only in the owner's cgroup.
+    let is_known = record.decision().guest_limits.is_none() || record.decision().watches_memory;
     entry.oom_killed = Some(record.cgroup.oom_kills() > 0).filter(|&was| was || is_known);
     entry.hit_process_cap = exit_status != Some(0) && record.cgroup.has_hit_process_cap();
     // Whoever knows the exit status has reaped the first process, unless that was frozen when it was killed.
@@ -120,6 +119,9 @@ fn remove(container: &Container, may_be_running: bool) -> Result<()> {
         await_exit(&init)?;
     }
     backend.destroy(container)?;
+    if record.choice().backend.is_guest() {
+        remove_spare(&container.folder)?;
+    }
     // Nothing can enter a pid namespace that has ended, so the cgroup is only released. A poststop hook,
     // though, is promised that the cgroup is gone.
     let is_closed = !may_be_running && record.spec().creates(NamespaceKind::Pid);
@@ -139,6 +141,10 @@ fn remove(container: &Container, may_be_running: bool) -> Result<()> {
     }
 }
 
+fn remove_spare(taker: &Folder) -> Result<()> {
+    spares::taken_by(taker)?.map_or(Ok(()), |id| delete(&spares::store(), &id, true))
+}
+
 /// Removes the folder, and gives back any lease that it names.
 pub(super) fn remove_folder(folder: &Folder) -> Result<()> {
     lease::give_back(folder).and_then(|()| folder.remove())
@@ -149,6 +155,7 @@ fn remove_damaged(folder: &Folder) -> Result<()> {
         init.signal(libc::SIGKILL)?;
         await_exit(&init)?;
     }
+    remove_spare(folder)?;
     crate::store::writers::withdraw(folder);
     remove_folder(folder)
 }

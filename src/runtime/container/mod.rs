@@ -14,6 +14,7 @@ mod facts;
 mod foreground;
 mod gateway;
 mod guard;
+mod ids;
 mod job_control;
 mod joins;
 mod network;
@@ -21,6 +22,7 @@ mod notify;
 mod origins;
 mod protected;
 mod refusal;
+pub mod spares;
 mod status;
 mod trusted_file;
 mod volumes;
@@ -42,6 +44,7 @@ pub use network::{examine as examine_network, examine_local as examine_local_rul
 pub use notify::is_awaited;
 pub use refusal::is_unreadable;
 pub use status::{PROFILE_ANNOTATION, State, Status, status};
+pub use trusted_file::fingerprint;
 
 use crate::store::Store;
 use policy::Handler;

@@ -1,6 +1,7 @@
 //! Reads the files in which the operator says what the tiers mean.
 
 use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -100,6 +101,16 @@ impl Runtime {
             Cause::Refused { why, fix }.into()
         })
     }
+}
+
+/// Changes with the policy, with the seccomp profiles that it names, and with Stockade itself.
+pub fn fingerprint(policy: &Policy) -> Result<u64> {
+    let (mut hasher, binary) = (DefaultHasher::new(), host::own_binary()?.metadata()?);
+    (format!("{policy:?}"), binary.ino(), binary.mtime()).hash(&mut hasher);
+    for path in policy.all_tables().flat_map(|it| &it.seccomp_profile) {
+        std::fs::read(path).ok().hash(&mut hasher);
+    }
+    Ok(hasher.finish())
 }
 
 pub(super) fn seccomp_profile(path: &Path) -> Result<Profile> {

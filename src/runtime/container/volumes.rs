@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::writable::{Bind, Mounts};
 use crate::audit::Pod;
+use crate::backend::runsc;
 use crate::store::writers::{self, Volume, Writer};
 use crate::store::{Container, Folder, Record, RunOptions, Store, roots};
 use base::error::{Error, Result};
@@ -103,14 +104,19 @@ impl Volumes {
         let mut rivals = Vec::new();
         for (folder, theirs) in others {
             let is_in_same_guest = !ours.backend.can(&HOST_LOCKS) && ours.guest == theirs.guest;
-            let shares_locks = volumes::share_locks(ours.backend, theirs.backend, is_in_same_guest);
+            let are_on_host = ours.backend.can(&HOST_LOCKS) && theirs.backend.can(&HOST_LOCKS);
             // A container that has the new one's id stops it from being made in any case.
-            if shares_locks || folder.path() == self.folder {
+            if are_on_host || folder.path() == self.folder {
                 continue;
             }
+            // A guest sees one folder as one filesystem, however many of its containers bind it.
+            let has_one_export = is_in_same_guest && !runsc::is_earlier_guest(&ours.guest);
             let pairs = ours.volumes.iter().flat_map(|own| {
+                let is_apart = move |it: &&Volume| !(has_one_export && own.is_same(it));
                 let common = theirs.volumes.iter().filter(|it| own.overlaps(it));
-                common.map(move |other| (own.nolock && other.nolock, &own.path))
+                common
+                    .filter(is_apart)
+                    .map(move |other| (own.nolock && other.nolock, &own.path))
             });
             // A volume for which not both have said `nolock` comes first.
             if let Some((both_say_nolock, path)) = pairs.min().filter(|_| writers::is_alive(folder))

@@ -33,12 +33,24 @@ pub enum Kind {
     OneCommand,
     /// A supervisor, which also keeps its time.
     Supervised,
+    /// It runs nothing, and holds a guest for a container to come.
+    Spare,
 }
 
 impl Kind {
     pub fn is_sandbox(self) -> bool {
-        self != Self::Bundle
+        matches!(self, Self::OneCommand | Self::Supervised)
     }
+}
+
+/// What backs the changes to a sandbox's root, where gVisor keeps them.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Layer {
+    /// The storage that the root itself is on.
+    BesideRoot,
+    /// The host's disk, for at most this many bytes.
+    Bounded(u64),
 }
 
 /// `state.json`.
@@ -67,6 +79,8 @@ pub(super) struct Options {
     /// It dies with the command that made it.
     pub throw_away: bool,
     pub kind: Option<Kind>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub layer: Option<Layer>,
 }
 
 mirror! {
@@ -77,6 +91,7 @@ mirror! {
         #[serde(default, skip_serializing_if = "Option::is_none")] egress: Option<Filtered>,
         #[serde(default, skip_serializing_if = "Option::is_none")] local: Option<LocalRule>,
         #[serde(default, skip_serializing_if = "Option::is_none")] guest_limits: Option<Limits>,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")] watches_memory: bool,
         #[serde(default, skip_serializing_if = "Vec::is_empty")] warnings: Vec<String>,
         #[serde(default, skip_serializing_if = "Ids::is_default")] ids: Ids,
         #[serde(default, skip_serializing_if = "Option::is_none")] secrets: Option<Vec<Secret>>,

@@ -11,6 +11,8 @@
 //! | `lease` | before its ids are leased | the first of them |
 //! | `reclaimer.json`, `stand-in.json`, `reclaimed` | with a `max_lifetime` or secrets | its guards, and whether they have ended it |
 //! | `link.sock` | for a sandbox | where its init takes sessions |
+//! | `spare` | if it has taken a [spare guest](spares) | a link to that one's state folder |
+//! | `pod-layers` | before a pod's layers go to its log folder | a link to their file |
 //!
 //! Changes are made under a lock on the folder. Reading needs none.
 
@@ -20,6 +22,7 @@ pub mod format;
 pub mod lease;
 mod record;
 pub mod roots;
+pub mod spares;
 #[cfg(test)]
 #[path = "../../../tests/support/stored.rs"]
 mod stored;
@@ -33,7 +36,7 @@ use std::path::{Path, PathBuf};
 
 pub use container::Container;
 pub use folder::Folder;
-pub use format::Kind;
+pub use format::{Kind, Layer};
 pub use record::{Record, RunOptions};
 
 use base::error::{Cause, Context, Error, Result, ensure, unless};

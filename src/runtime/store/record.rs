@@ -6,14 +6,14 @@ use std::time::{Duration, SystemTime};
 
 use serde::Deserialize;
 
-use super::format::{self, Kind, VERSION};
+use super::format::{self, Kind, Layer, VERSION};
 use base::error::{Context, Result, bail};
 use base::mirror::Mirror;
 use bundle::{Resources, Spec};
 use egress::secret::{Grant, Seed};
 use linux::enforce::cgroup::Cgroup;
 use linux::enforce::resctrl;
-use policy::{BackendKind, Choice, Confined, Decision, Reach};
+use policy::{Choice, Confined, Decision, Reach};
 
 #[derive(Clone, Debug)]
 pub struct Record {
@@ -36,6 +36,8 @@ pub struct RunOptions {
     pub no_pivot: bool,
     pub no_new_keyring: bool,
     pub kind: Kind,
+    /// Present if the sandbox's files end with its guest.
+    pub layer: Option<Layer>,
     // The rest matter only to `create`, and are not stored.
     /// Its caller waits to hear from it through `NOTIFY_SOCKET`.
     pub notifies: bool,
@@ -59,6 +61,8 @@ pub struct RunOptions {
     pub secrets: Vec<Grant>,
     /// A container that is made again with the same seed gets the same placeholders.
     pub seed: Option<Seed>,
+    /// The folder of the pool that it is claimed from, whose spare guests it may take.
+    pub pool: Option<PathBuf>,
 }
 
 impl Record {
@@ -87,14 +91,6 @@ impl Record {
         self.decision().rules.as_ref()?.max_lifetime
     }
 
-    /// Whether it is a sandbox whose files would end with its guest.
-    pub fn has_root_in_guest(&self) -> bool {
-        self.decision().runsc.holds_root
-            && self.choice().backend == BackendKind::Runsc
-            && self.options.kind.is_sandbox()
-            && !self.spec().root.readonly
-    }
-
     /// Puts a process in the container's class of service, if it has one.
     pub fn join_resctrl(&self, pid: nix::unistd::Pid) -> Result<()> {
         self.resctrl.iter().try_for_each(|group| group.join(pid))
@@ -121,6 +117,7 @@ impl Record {
                 no_new_keyring: options.no_new_keyring,
                 throw_away: options.kind.is_sandbox(),
                 kind: Some(options.kind),
+                layer: options.layer,
             },
             audit_log: self.audit_log.clone(),
         };
@@ -155,6 +152,7 @@ impl Record {
                 no_pivot: options.no_pivot,
                 no_new_keyring: options.no_new_keyring,
                 kind: options.kind.or(earlier_kind).unwrap_or_default(),
+                layer: options.layer,
                 ..RunOptions::default()
             },
             audit_log: state.audit_log,

@@ -59,6 +59,11 @@ pub struct Place {
 }
 
 impl Volume {
+    pub fn is_same(&self, other: &Self) -> bool {
+        let top = |it: &Self| it.places.first().map(|place| place.own);
+        top(self) == top(other)
+    }
+
     pub fn overlaps(&self, other: &Self) -> bool {
         let holds = |a: &Place, b: &Place| a.own == b.own || b.above.contains(&a.own);
         let theirs = &other.places;

@@ -10,11 +10,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
+use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::retry_on_intr;
 
 use base::error::{Context, Result, unless};
 use base::input::MIB;
+use linux::host::room;
 use sys::extents;
 
 pub struct Ballast {
@@ -101,10 +102,4 @@ fn change(file: &File, how: FallocateFlags, part: Range<u64>) -> Result<()> {
         retry_on_intr(|| fallocate(file, how, part.start, part.end - part.start))?;
     }
     Ok(())
-}
-
-/// `f_bfree` also counts what a filesystem keeps for root and for itself, and so never reaches zero.
-pub fn room(place: impl AsFd) -> Result<u64> {
-    let filesystem = fstatvfs(place)?;
-    Ok(filesystem.f_bavail.saturating_mul(filesystem.f_frsize))
 }

@@ -18,7 +18,6 @@ use rustix::process::{getegid, geteuid};
 pub use reserver::Reserver;
 
 use base::error::{Context, Result, bail, ensure};
-use base::input::MIB;
 use base::process;
 use base::units::show_size;
 use linux::host::{self, DATA};
@@ -54,13 +53,7 @@ pub fn mount(place: &Path, storage: Storage) -> Result<(String, Option<Reserver>
             Ok((what, None))
         }
         Storage::Disk(asked) => {
-            fs::create_dir_all(DATA).with_context(|| format!("make {DATA}"))?;
-            let size = asked.min(host_room()? / 2 / MIB * MIB);
-            let has_room = size >= asked.min(16 * MIB);
-            ensure!(
-                has_room,
-                "there is too little room in {DATA} for a sandbox's disk"
-            );
+            let size = host::disk_size(asked)?;
             let make = || {
                 let file = format(size)?;
                 mount_file(&file, place, &disk)?;
@@ -77,14 +70,10 @@ fn mount_new(source: &Path, at: &Path, kind: &str, flags: MountFlags, options: &
     Ok(options.into_with_c_str(|it| rustix::mount::mount(source, at, kind, flags, it))?)
 }
 
-fn host_room() -> Result<u64> {
-    let room = || ballast::room(File::open(DATA)?);
-    room().with_context(|| format!("examine {DATA}"))
-}
-
 /// Whether the host has so little room that the sandboxes' disks can't grow.
 pub fn is_host_full() -> bool {
-    !host::is_rootless() && host_room().is_ok_and(|it| it < reserver::SPARED + reserver::LEAST)
+    let room = || host::room(File::open(DATA)?);
+    !host::is_rootless() && room().is_ok_and(|it| it < host::SPARED + reserver::LEAST)
 }
 
 fn format(size: u64) -> Result<File> {

@@ -10,11 +10,10 @@ use super::ballast::Ballast;
 use base::error::{Context, Result};
 use base::input::MIB;
 use base::process::{Channel, Given, Starting, helpers};
+use linux::host::SPARED;
 
 /// What a sandbox has before its first command, and what it keeps however full the host is.
 pub const LEAST: u64 = 32 * MIB;
-/// What is left to the host, whose audit log may lie there too.
-pub const SPARED: u64 = 16 * MIB;
 /// A sandbox counts as busy for this long after a command, or after a job has written much.
 const BUSY_FOR: Duration = Duration::from_secs(10);
 /// Bytes in a millisecond, which is more than a workload writes to the cache.

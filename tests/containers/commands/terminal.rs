@@ -44,7 +44,7 @@ fn the_console_socket_receives_an_execs_terminal(runtime: &Runtime) {
     process.wait().exits(7);
 }
 
-#[on(trusted, standard, runsc, runc)]
+#[on(trusted, standard, runsc, microvm, runc)]
 fn a_foreground_terminal_follows_the_callers_and_is_restored(runtime: &Runtime) {
     let container = runtime.start(&Bundle::idle());
     let exec = container.cmd("exec", &["-t"]).args(["sh", "-c", SESSION]);

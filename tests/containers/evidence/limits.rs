@@ -84,7 +84,7 @@ fn a_limit_that_is_lowered_is_warned_of_and_recorded(runtime: &Runtime) {
 #[on(runsc)]
 fn a_member_of_a_guest_is_shown_with_the_limit_that_binds_it(runtime: &Runtime) {
     let pod = runtime.start(&limited(Bundle::idle(), json!({"memory": memory(256)})));
-    let bundle = limited(Bundle::idle(), json!({"memory": memory(15)}))
+    let bundle = limited(Bundle::idle(), json!({"memory": memory(150)}))
         .join("network", pod.namespace("net"));
     let layers = &explain(runtime, &bundle)["layers"];
     assert_eq!(
@@ -92,7 +92,7 @@ fn a_member_of_a_guest_is_shown_with_the_limit_that_binds_it(runtime: &Runtime) 
         (&json!(256 * MIB), &json!(true))
     );
     let member = runtime.start(&bundle);
-    member.io.stderr.wait_for("memory, 15 MiB, is not enforced");
+    assert_eq!(layers["watched_memory"], 150 * MIB);
     assert_eq!(logged(runtime, "create")[1]["layers"], *layers);
 
     pod.update(json!({"memory": memory(200)})).ok();
@@ -103,13 +103,14 @@ fn a_member_of_a_guest_is_shown_with_the_limit_that_binds_it(runtime: &Runtime) 
         &item(checks, "name", "memory.max")["recorded"],
         "248 MiB, shared",
     );
+    assert_mentions(&item(checks, "name", "memory")["recorded"], "watched, not enforced, at 150 MiB");
     let usage = &member.stats()["memory"]["usage"];
     assert!(
         usage["limit"] == 248 * MIB && usage["max"].as_u64().is_none_or(|most| most > 100 * MIB),
         "{usage}"
     );
     assert_contains(
-        &member.update(json!({"memory": memory(20)})).exits(0).stderr,
+        &member.update(json!({"cpu": {"quota": 50_000}})).exits(0).stderr,
         "is not enforced",
     );
     pod.update(json!({"memory": memory(190)})).ok();
@@ -132,7 +133,7 @@ fn a_process_cap_that_the_workload_could_pass_is_not_claimed(runtime: &Runtime) 
 }
 
 #[on(runsc, microvm)]
-fn a_second_writer_of_a_guests_volume_is_refused_and_in_a_gvisor_pod_is_warned(runtime: &Runtime) {
+fn a_second_writer_of_a_guests_volume_is_refused_and_in_its_pod_is_warned_unless_locks_hold(runtime: &Runtime) {
     let first = Bundle::idle().volume("data", &[]);
     let beneath = first.path("data/beneath");
     std::fs::create_dir(&beneath).unwrap();
@@ -147,19 +148,11 @@ fn a_second_writer_of_a_guests_volume_is_refused_and_in_a_gvisor_pod_is_warned(r
         1,
     );
     assert_contains(&foreseen["refusal"].to_string(), &container.id);
-    let member = second(&[]).join("network", container.namespace("net"));
-    let is_warned = runtime
-        .run(&member)
-        .exits(0)
-        .stderr
-        .contains("keeps file locks to itself");
-    assert_eq!(is_warned, runtime.target == Target::Runsc);
-    assert_eq!(
-        logged(runtime, "create")[1]["warnings"]
-            .to_string()
-            .contains("data/beneath"),
-        is_warned
-    );
+    let in_pod = |bundle: Bundle| bundle.join("network", container.namespace("net"));
+    assert_contains(&runtime.run(&in_pod(second(&[]))).exits(0).stderr, "shares no file lock");
+    assert_mentions(&logged(runtime, "create")[1]["warnings"][0], "data/beneath");
+    let alike = Bundle::new(["true"]).bind(first.path("data"), "/elsewhere", &[]);
+    assert_eq!(runtime.run(&in_pod(alike)).exits(0).stderr, "");
     let native = runtime
         .with_bundle(runtime.called("stockade-standard").arg("run"), &second(&[]))
         .run();

@@ -40,7 +40,7 @@ fn digest(bytes: &[u8]) -> String {
 }
 
 /// An OCI layout of busybox with these layers on top, compressed.
-pub(super) fn layout(runtime: &Runtime, settings: Value, layers: &[Vec<u8>]) -> PathBuf {
+pub fn layout(runtime: &Runtime, settings: Value, layers: &[Vec<u8>]) -> PathBuf {
     layout_with(runtime, settings, layers, gzip)
 }
 

@@ -6,7 +6,7 @@ mod copies;
 mod disks;
 mod failures;
 mod files;
-mod images;
+pub mod images;
 mod late_output;
 mod lifetime;
 mod like_docker;

@@ -126,15 +126,11 @@ fn gvisor_shows_the_limits_as_the_size_of_the_machine(runtime: &Runtime) {
 }
 
 #[on(runsc)]
-fn too_many_binds_for_gvisor_are_named(runtime: &Runtime) {
-    let bundle = Bundle::new(["echo", "ran"]).volume("data", &[]);
-    let with = |count| {
-        (0..count).fold(bundle.clone(), |it, n| {
-            it.bind(bundle.path("data"), &format!("/m/{n}"), &[])
-        })
-    };
-    assert_eq!(runtime.run(&with(200)).ok(), "ran");
-    runtime
-        .run(&with(300))
-        .refused("untrusted", "about 230 binds");
+fn gvisor_takes_hundreds_of_binds(runtime: &Runtime) {
+    let mut bundle = Bundle::sh("cat /m/*/file | wc -l");
+    for name in (0..300).map(|number| format!("m/{number}")) {
+        bundle = bundle.volume(&name, &[]);
+        host::write(bundle.path(&name).join("file"), "line\n", 0o644);
+    }
+    assert_eq!(runtime.run(&bundle).ok(), "300");
 }

@@ -41,6 +41,8 @@ class Options(TypedDict, total=False):
     pids: int | None
     cpus: float | None
     disk: int | str | None
+    fast_root: bool
+    """Whether gVisor keeps the changes to its root. That is faster, and they are lost if the guest dies."""
     idle_timeout: float | None
     publish: Sequence[int | str] | None
     """Each is a port of its own, or "HOST_PORT:PORT"."""

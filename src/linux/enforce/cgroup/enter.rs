@@ -7,7 +7,9 @@ use nix::unistd::Pid;
 use rustix::io::Errno;
 
 use super::{Cgroup, Hierarchy, files};
-use base::error::{Context, Result, ensure};
+use base::error::{Context, Result, bail, ensure, unless};
+
+const MOST_ROUNDS: usize = 1000;
 
 impl Cgroup {
     /// Moves the calling process, which has one thread, into each v1 folder. It is in the v2 one
@@ -46,6 +48,25 @@ impl Cgroup {
     pub fn lift(&self, pid: Pid) -> Result<()> {
         let lift = |it: &Hierarchy| files::write(&it.root(), "cgroup.procs", &pid.to_string());
         self.hierarchies.iter().map(lift).fold(Ok(()), Result::and)
+    }
+
+    /// Moves every process of `other` here, and those that they start meanwhile. `prepare` gets each one first.
+    pub fn take_over(&self, other: &Self, prepare: impl Fn(Pid) -> Result<()>) -> Result<()> {
+        for _ in 0..MOST_ROUNDS {
+            let left = other.pids()?;
+            if left.is_empty() {
+                return Ok(());
+            }
+            for pid in left {
+                // The list is that of the first hierarchy, so a child that is born half way is still on it.
+                let mut folders = self.hierarchies.iter().rev().map(|it| &it.path);
+                let moved = prepare(pid).and_then(|()| {
+                    folders.try_for_each(|it| files::write(it, "cgroup.procs", &pid.to_string()))
+                });
+                unless(&[libc::ENOENT, libc::ESRCH], moved)?;
+            }
+        }
+        bail!("it starts processes faster than they can be moved")
     }
 
     fn is_in_users_scope(&self) -> bool {

@@ -75,7 +75,9 @@ impl Saved {
 pub struct Hop {
     pub namespace: Handle,
     /// For each of gVisor's blank cards, the name of its other end, which is down until it is connected.
-    parked: Vec<String>,
+    pub parked: Vec<String>,
+    /// The namespace that those are in, if it is a spare guest's.
+    pub parking: Option<Handle>,
 }
 
 impl Hop {
@@ -84,6 +86,7 @@ impl Hop {
         let mut hop = Self {
             namespace: new_namespace()?,
             parked: Vec::new(),
+            parking: None,
         };
         for slot in 0..blank_cards {
             hop.park(slot).context("make a network card for gVisor")?;
@@ -131,10 +134,6 @@ impl Hop {
         let veth = LinkInfo(vec![Info::Kind(InfoKind::Veth), peer]);
         let added = outer.create(libc::RTM_NEWLINK, &end(name, ROUTER_MAC, veth));
         added.context("add a veth pair")
-    }
-
-    pub fn blank_cards(&self) -> usize {
-        self.parked.len()
     }
 
     /// Joins the guest's namespace to the caller's, once the engine has set that up. Returns the guest's interfaces,
@@ -208,7 +207,13 @@ impl Hop {
                 .parked
                 .get(slot)
                 .context("the guest has too few cards")?;
-            outer.set_link(outer.find(parked)?, [IfName(name.into()), Mtu(card.mtu)])?;
+            let parking = self.parking.as_ref().map(Netlink::open_in).transpose()?;
+            let (there, here) = (parking.as_ref().unwrap_or(outer), own_network()?);
+            let place = NetNsFd(here.as_fd().as_raw_fd());
+            there.set_link(
+                there.find(parked)?,
+                [place, IfName(name.into()), Mtu(card.mtu)],
+            )?;
         }
         let near = outer.find(name)?;
         procfs.write(&format!("sys/net/ipv4/conf/{name}/accept_local"), "1")?;
@@ -226,6 +231,10 @@ impl Hop {
         }
         Ok(())
     }
+}
+
+pub fn own_network() -> Result<Handle> {
+    Handle::open(NamespaceKind::Network, "/proc/self/ns/net".as_ref())
 }
 
 /// How many interfaces a guest would get in the caller's network namespace, if it has no gateway.

@@ -28,7 +28,7 @@ use base::{fd, log};
 use bundle::{ContainerPath, DEFAULT_DEVICES, Mount, NamespaceKind, Spec};
 use linux::enforce::ids::Leased;
 use linux::enforce::mount_table::{self, Entry};
-use linux::enforce::namespaces;
+use linux::enforce::namespaces::{self, Handle};
 use linux::enforce::rootfs::{self, Mapper, Root, clone_tree, open_source};
 use linux::host;
 use sys::mount::{Attributes, set_attributes};
@@ -44,19 +44,42 @@ pub enum View {
     Virtiofs,
     /// As gVisor's root, where gVisor trusts what it has cached.
     Cached,
+    /// The same, beneath a layer in the guest that takes all changes.
+    Lower,
     /// As a mount in that root, where gVisor sees the host's changes at once.
     Shared,
 }
 
 impl View {
     fn in_guest(self, key: &str) -> PathBuf {
-        let top = if self == Self::Cached { "/" } else { SHARED };
+        let top = if matches!(self, Self::Cached | Self::Lower) {
+            "/"
+        } else {
+            SHARED
+        };
         [top, VOLUMES, key].iter().collect()
     }
 
     fn in_server(self, key: &str) -> ContainerPath {
         let top = if self == Self::Shared { SHARED } else { "" };
         ContainerPath::new(&format!("{top}/{VOLUMES}/{key}"))
+    }
+}
+
+/// The root and the mount namespace of the process that serves an export.
+pub struct FileServer {
+    pub(super) top: Root,
+    pub(super) mounts: Handle,
+}
+
+impl FileServer {
+    pub fn of(process: &Running) -> Result<Self> {
+        process.inspect(|| {
+            Ok(Self {
+                top: Root::at(format!("/proc/{}/root", process.pid).as_ref())?,
+                mounts: Handle::of(process.pid, NamespaceKind::Mount)?,
+            })
+        })
     }
 }
 
@@ -104,7 +127,7 @@ impl Export {
         container: &Container,
         spec: &mut Spec,
         [root_view, view]: [View; 2],
-        server: &Running,
+        server: &FileServer,
     ) -> Result<()> {
         let (record, confined) = (&container.record, &container.record.confined);
         let leased = plan::ids::lease(confined).map(Leased::open).transpose()?;
@@ -181,15 +204,14 @@ impl Export {
     }
 
     /// Mounts can only be made from inside their namespace, so a child goes there.
-    fn place(&self, id: &str, shares: &[Share], server: &Running) -> Result<()> {
+    fn place(&self, id: &str, shares: &[Share], server: &FileServer) -> Result<()> {
         let home = self.path.join(CONTAINERS).join(id);
         fs::create_dir(&home).context("add the container to the export")?;
-        let top = server.inspect(|| Root::at(format!("/proc/{}/root", server.pid).as_ref()))?;
+        let FileServer { top, mounts } = server;
         ensure!(
-            fd::is_same(&top, &self.lock)?,
+            fd::is_same(top, &self.lock)?,
             "the file server's root is not the export"
         );
-        let mounts = namespaces::open_of(server, &[NamespaceKind::Mount])?;
         let make_point = |share: &Share| -> Result<()> {
             File::create(home.join(&share.key))?;
             let point = self.path.join(VOLUMES).join(&share.key);
@@ -204,7 +226,7 @@ impl Export {
             .try_for_each(make_point)
             .context("add a share to the export")?;
         helpers::ERRAND.call(Given::default(), || {
-            namespaces::join(&mounts)?;
+            namespaces::join(std::slice::from_ref(mounts))?;
             for share in shares {
                 let point = top.open(&share.view.in_server(&share.key))?;
                 if !fd::is_mount(&point, "")? {
@@ -251,7 +273,7 @@ impl Share {
             None => clone_tree(source.as_fd(), true)?,
         };
         let key = format!("root-{:x}", u64::from_ne_bytes(host::random()?));
-        let mut share = Self::new(tree, view, spec.root.readonly, key)?;
+        let mut share = Self::new(tree, view, spec.root.readonly || view == View::Lower, key)?;
         share.fence(&source, &Fences::of_root(spec))?;
         Ok(share)
     }

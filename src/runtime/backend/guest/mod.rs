@@ -1,28 +1,33 @@
 //! What gVisor and the microVM have in common: a kernel, one export of the host's files, and Stockade's init, which
 //! makes each container and runs each exec.
 //!
-//! A guest belongs to the container that booted it, lives in that container's folder and dies with its monitor.
+//! A guest belongs to the container that booted it or took it as a spare, is found through that container's folder,
+//! and dies with its monitor.
 
 mod export;
 mod fences;
+mod held;
 mod remote;
 mod translate;
 
 use std::os::fd::AsFd;
-use std::path::Path;
-use std::time::Duration;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
-pub use self::export::{Export, View};
+pub use self::export::{Export, FileServer, View};
+pub use self::held::Held;
 pub use self::remote::Remote;
+use super::Io;
 use super::console::Console;
 use super::monitor::Stdio;
 use super::protocol::{Reply, Request, Session, Workload};
-use crate::store::Container;
+use crate::store::{Container, spares};
 use base::error::{Context, Result};
 use base::gate::Starter;
 use base::input::MIB;
 use base::log;
-use base::process::Running;
+use linux::network::cards::Card;
 
 /// A container in another's guest has only its monitors on the host.
 pub const MEMORY_OF_MONITORS: u64 = 32 * MIB;
@@ -36,11 +41,10 @@ pub trait Machine {
 
     fn session(&self, stdio: Option<Stdio>) -> Result<Session>;
 
-    /// The process that serves the export, whose root that is.
-    fn file_server(&self) -> Result<Running>;
+    fn file_server(&self) -> Result<FileServer>;
 
     /// Where the guest finds the container's root, and where it finds its binds.
-    fn views(&self, container: &Container) -> [View; 2];
+    fn views(&self, container: &Container, workload: &Workload) -> [View; 2];
 
     /// Makes the changes to a request that are particular to this kernel.
     fn adapt(&self, _container: &Container, _workload: &mut Workload, _: &Stdio) -> Result<()> {
@@ -57,40 +61,58 @@ pub trait Machine {
     }
 }
 
-/// A guest in the monitor that boots it, in that monitor's cgroup.
+/// A guest in its owner's monitor, and in that monitor's cgroup.
 pub trait Boot {
-    fn boot(&mut self, console: &Console) -> Result<()>;
+    /// Boots it, unless there is a `spare`.
+    fn boot(&mut self, spare: Option<Held>, console: &Console) -> Result<Held>;
 
     /// The last step before the first workload. Docker sets the network up only just before, which is also when a
     /// gateway starts.
-    fn connect(&mut self, console: &Console) -> Result<Connected>;
+    fn connect(&mut self, held: &mut Held, console: &Console) -> Result<Connected>;
 
-    /// The process that serves the export, if the monitor knows it by another pid than the host does.
-    fn file_server(&self) -> Option<&Running> {
-        None
-    }
-
-    /// How often to ask [`Self::has_stalled`].
+    /// How often to call [`Self::look`].
     fn period(&self) -> Option<Duration> {
         None
     }
 
-    fn has_stalled(&mut self) -> bool {
-        false
+    /// Fails if the guest has to end.
+    fn look(&mut self) -> Result<()> {
+        Ok(())
     }
 
-    /// The limit of the monitor's cgroup, if the guest's kernel kills for memory by itself and is still there.
+    /// The limit of the monitor's cgroup, if the guest's kernel kills for memory by itself.
     fn memory_on_host(&self) -> Option<u64> {
         None
     }
 }
 
-/// What has become of the container that was created in a guest.
-#[derive(PartialEq)]
-pub enum Connected {
-    Kept,
-    /// It has to be created again, with what is known now.
-    Outdated,
+/// What is left to do in the guest.
+#[derive(Default)]
+pub struct Connected {
+    /// Its container has to be created again, with what is known now.
+    pub is_outdated: bool,
+    pub cards: Option<Vec<Card>>,
+}
+
+/// If the container has taken a spare guest, has its `folder` for a guest lead to the spare's.
+pub fn link_to_spare(container: &Container, folder: &str, io: &Io) -> Result<()> {
+    let target = Path::new(spares::LINK).join(folder);
+    let link = |_| rustix::fs::symlinkat(&target, &container.folder, folder);
+    io.spare
+        .as_ref()
+        .map_or(Ok(()), link)
+        .context("link to the spare guest")
+}
+
+/// Whether any of the files that a guest is made from has changed since `spare` was booted.
+pub fn has_changed(spare: &Container, files: impl IntoIterator<Item = PathBuf>) -> bool {
+    let is_newer = |file: std::fs::Metadata| {
+        let changed = Duration::new(file.ctime() as u64, file.ctime_nsec() as u32);
+        SystemTime::UNIX_EPOCH + changed > spare.record.created
+    };
+    files
+        .into_iter()
+        .any(|it| it.metadata().map_or(true, is_newer))
 }
 
 pub fn kill<M: Machine>(

@@ -1,29 +1,32 @@
 //! A workload in a guest, as its monitor drives it.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
-use rustix::termios::{self, OptionalActions, Winsize};
+use rustix::termios::{self, OptionalActions, OutputModes, Winsize};
 
-use super::{Boot, Connected, Export, MEMORY_OF_MONITORS, Machine, translate};
+use super::{Boot, Export, Held, MEMORY_OF_MONITORS, Machine, translate};
 use crate::backend;
 use crate::backend::console::Console;
 use crate::backend::monitor::{Guest, Role, Stdio};
 use crate::backend::protocol::{Reply, Request, Session};
-use crate::store::Container;
+use crate::store::{Container, Kind};
 use base::error::{Context, Error, Result, bail};
 use base::input::MIB;
-use base::process::KILLED;
+use base::process::{Channel, KILLED, helpers};
 use base::{fd, log};
 use bundle::ConsoleSize;
 use linux::enforce::cgroup::OomCounter;
+use linux::network::hop::own_network;
 
 pub struct Remote<'a> {
     container: &'a Container,
     role: Role<'a>,
     machine: Box<dyn Machine + 'a>,
-    /// Only the monitor that boots the guest has these two.
-    booted: Option<(Box<dyn Boot + 'a>, Console)>,
+    /// Only the monitor of the guest's owner has these three.
+    boot: Option<Box<dyn Boot + 'a>>,
+    booted: Option<(Held, Console)>,
     /// They are kept until `start`, at which the container may have to be created again.
     stdio: Option<Stdio>,
     session: Option<Session>,
@@ -40,12 +43,12 @@ impl<'a> Remote<'a> {
         machine: impl Machine + 'a,
         boot: Option<impl Boot + 'a>,
     ) -> Result<Box<dyn Guest + 'a>> {
-        let with_console = |boot| Console::new().map(|it| (Box::new(boot) as Box<dyn Boot>, it));
         Ok(Box::new(Self {
             container,
             role,
             machine: Box::new(machine),
-            booted: boot.map(with_console).transpose()?,
+            boot: boot.map(|it| Box::new(it) as Box<dyn Boot>),
+            booted: None,
             stdio: None,
             session: None,
             oom: None,
@@ -67,19 +70,21 @@ impl<'a> Remote<'a> {
             Role::Exec(exec) => translate::exec(&container.record, exec.confined),
         };
         workload.is_merged = fd::is_same(&stdio[1], &stdio[2])?;
+        let settings = termios::tcgetattr(&stdio[0]);
+        workload.has_callers_terminal = settings.is_ok_and(|it| !it.output_modes.contains(OutputModes::ONLCR));
         self.machine.adapt(container, &mut workload, &stdio)?;
         let request = match self.role {
             Role::Exec(_) => Request::Exec(Box::new(workload)),
             Role::First(_) => {
                 let found;
-                let server = match self.booted.as_ref().and_then(|(it, _)| it.file_server()) {
+                let server = match self.booted.as_ref().and_then(|(it, _)| it.server.as_ref()) {
                     Some(own) => own,
                     None => {
                         found = self.machine.file_server()?;
                         &found
                     }
                 };
-                let views = self.machine.views(container);
+                let views = self.machine.views(container, &workload);
                 self.export()?
                     .add(container, &mut workload.spec, views, server)?;
                 Request::Create(Box::new(workload))
@@ -118,7 +123,7 @@ impl<'a> Remote<'a> {
 }
 
 impl Guest for Remote<'_> {
-    fn create(&mut self, stdio: Stdio) -> Result<()> {
+    fn create(&mut self, stdio: Stdio, spare: Option<Channel>) -> Result<()> {
         if let Ok(mut settings) = termios::tcgetattr(&stdio[0]) {
             // The terminal in the guest does the echoing, the line editing and the signals.
             settings.make_raw();
@@ -139,26 +144,48 @@ impl Guest for Remote<'_> {
             .oom_counter();
         let before = counter.as_ref().map(OomCounter::kills);
         self.oom = before.zip(counter);
-        if let Some((guest, console)) = &mut self.booted {
-            guest
-                .boot(console)
-                .map_err(|error| console.explain(error))?;
+        if let Some(guest) = &mut self.boot {
+            let (spare, console) = spare.map(Held::take).transpose()?.unzip();
+            let console = console.map_or_else(Console::new, Ok)?;
+            let held = guest.boot(spare, &console);
+            self.booted = Some((held.map_err(|error| console.explain(error))?, console));
             let [input, output, errors] = stdio.each_ref().map(OwnedFd::try_clone);
             self.stdio = Some([input?, output?, errors?]);
         }
-        self.open(stdio)
+        match self.container.record.options.kind {
+            Kind::Spare => Ok(()),
+            _ => self.open(stdio),
+        }
     }
 
-    fn start(&mut self) -> Result<()> {
-        if let (Some((guest, console)), Some(stdio)) = (&mut self.booted, self.stdio.take())
-            && guest.connect(console)? == Connected::Outdated
+    fn offer(&mut self, listener: UnixListener) -> Result<()> {
+        let (held, console) = self.booted.take().context("it has no guest")?;
+        let parking = own_network()?;
+        helpers::MONITOR.enter_jail()?;
+        held.offer(&console, parking, listener)
+    }
+
+    fn start(&mut self, size: Option<Winsize>) -> Result<()> {
+        if let (Some(guest), Some((held, console)), Some(stdio)) =
+            (&mut self.boot, &mut self.booted, self.stdio.take())
         {
-            let id = self.container.record.id.clone();
-            self.session = None;
-            self.export()?.remove(&id)?;
-            self.machine.tell(&Request::Delete { id })?;
-            self.open(stdio)?;
+            let connected = guest.connect(held, console)?;
+            if connected.is_outdated {
+                let id = self.container.record.id.clone();
+                self.session = None;
+                self.export()?.remove(&id)?;
+                self.machine.tell(&Request::Delete { id })?;
+                self.open(stdio)?;
+            }
+            if let Some(cards) = connected.cards {
+                self.ask(&Request::Cards(cards))
+                    .context("set up the guest's network")?;
+            }
+            self.booted
+                .iter_mut()
+                .for_each(|(held, _)| held.server = None);
         }
+        size.into_iter().for_each(|it| self.resize(it));
         match self.ask(&Request::Start)? {
             Reply::Done => Ok(()),
             _ => bail!("the container's process died before it was started"),
@@ -170,16 +197,17 @@ impl Guest for Remote<'_> {
     }
 
     fn period(&self) -> Option<Duration> {
-        self.booted.as_ref()?.0.period()
+        self.boot.as_ref()?.period()
     }
 
-    /// The session ends only once all of its output has been delivered. A guest that has stalled ends with the monitor.
+    /// The session ends only once all of its output has been delivered. A guest that has to end does so with the monitor.
     fn status(&mut self, has_event: bool) -> Result<Option<u8>> {
-        if !has_event {
-            let has_stalled = self.booted.as_mut().is_some_and(|it| it.0.has_stalled());
-            return Ok(has_stalled.then_some(KILLED));
-        }
         let title = self.machine.title();
+        if !has_event {
+            let failure = self.boot.as_mut().and_then(|it| it.look().err());
+            let report = |why| log::error(format_args!("the {title} is ended, since {why}"));
+            return Ok(failure.map(report).map(|()| KILLED));
+        }
         match (self.session()?.receive()?, self.status) {
             (Some(Reply::Exited(exit)), None) => {
                 let lost = backend::of(&self.container.record).status_after_oom_kill();
@@ -217,10 +245,11 @@ impl Guest for Remote<'_> {
         let process = self.container.record.spec().process.as_ref();
         // Where nothing may be killed, the kernel would make us wait for memory without end.
         let is_immune = process.is_some_and(|it| it.oom_score_adj == Some(-1000));
-        let limit = || match (&self.booted, self.role) {
-            (_, Role::Exec(_)) => None,
+        let limit = || match self.role {
+            Role::Exec(_) => None,
             _ if self.container.record.is_member() => Some(MEMORY_OF_MONITORS),
-            (booted, _) => booted.as_ref()?.0.memory_on_host(),
+            _ if !self.booted.as_ref()?.0.is_running() => None,
+            _ => self.boot.as_ref()?.memory_on_host(),
         };
         let mut taken = 0;
         while self.out_of_memory && !is_immune && limit().is_some_and(|it| taken <= it) {

@@ -74,6 +74,7 @@ fn workload(record: &Record, confined: &Confined) -> Workload {
         layers: Mirror::of(confined.layers()),
         joins: Vec::new(),
         is_merged: false,
+        has_callers_terminal: false,
         bundle: record.bundle.clone(),
         in_gvisor: InGvisor::default(),
     }

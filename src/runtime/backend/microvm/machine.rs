@@ -21,7 +21,7 @@ use super::qemu::Qemu;
 use super::size::{self, Size};
 use super::virtiofsd;
 use crate::backend::console::Console;
-use crate::backend::guest::{Boot, Connected, Export, Machine, View};
+use crate::backend::guest::{Boot, Connected, Export, FileServer, Held, Machine, View};
 use crate::backend::monitor::{Stdio, hop};
 use crate::backend::protocol::{LINK, Request, Session, Workload};
 use crate::store::{Container, format};
@@ -31,11 +31,11 @@ use base::link::relay::RelayJob;
 use base::mirror::{Mirror, mirror};
 use base::process::{self, Given, Job, ProcessId, Running};
 use base::socket;
-use linux::network::hop::{Hop, has_network};
+use linux::network::hop::has_network;
 use linux::network::{dns, taps};
 use policy::Accelerator;
 
-const FOLDER: &str = "vm";
+pub const FOLDER: &str = "vm";
 const FACTS: &str = "machine.json";
 const EXPORT_SOCKET: &str = "export.sock";
 
@@ -75,9 +75,9 @@ impl Vm {
         Ok(Self::owned_by(owner.as_ref().unwrap_or(container)))
     }
 
-    /// Boots it in the caller's cgroup and network namespace, and returns QEMU. It dies with the
-    /// caller.
-    fn boot(&self, owner: &Container, size: Size, console: &Console) -> Result<Running> {
+    /// Boots it in the caller's cgroup and network namespace, and returns virtiofsd and QEMU. It dies with
+    /// the caller.
+    fn boot(&self, owner: &Container, size: Size, console: &Console) -> Result<[Running; 2]> {
         let made = DirBuilder::new().mode(0o700).create(&self.folder);
         made.context("make the microVM's folder")?;
         let files = Export::make(&self.folder)?;
@@ -131,7 +131,7 @@ impl Vm {
         // The guest's own clock chip counts whole seconds.
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         self.tell(&Request::SetClock(now))?;
-        Ok(qemu)
+        Ok([virtiofsd, qemu])
     }
 
     pub fn facts(&self) -> Result<Facts> {
@@ -177,12 +177,12 @@ impl Machine for Vm {
         Session::open(&self.folder, stdio, self.patience).or_not_running("its microVM has ended")
     }
 
-    fn file_server(&self) -> Result<Running> {
+    fn file_server(&self) -> Result<FileServer> {
         let server = self.facts()?.virtiofsd.back().find()?;
-        server.or_not_running("its microVM has ended")
+        FileServer::of(&server.or_not_running("its microVM has ended")?)
     }
 
-    fn views(&self, _: &Container) -> [View; 2] {
+    fn views(&self, _: &Container, _: &Workload) -> [View; 2] {
         [View::Virtiofs; 2]
     }
 
@@ -195,41 +195,30 @@ impl Machine for Vm {
 
 /// A VM in its owner's monitor.
 pub struct Booted<'a> {
-    owner: &'a Container,
-    size: Size,
-    qemu: Option<Running>,
-    /// Until the guest has its network.
-    hop: Option<Hop>,
-}
-
-impl<'a> Booted<'a> {
-    pub fn new(owner: &'a Container, size: Size) -> Self {
-        let (qemu, hop) = (None, None);
-        Self {
-            owner,
-            size,
-            qemu,
-            hop,
-        }
-    }
+    pub owner: &'a Container,
+    pub size: Size,
 }
 
 impl Boot for Booted<'_> {
-    fn boot(&mut self, console: &Console) -> Result<()> {
-        let hop = self.hop.insert(hop::begin(0)?);
-        let boot = || Vm::owned_by(self.owner).boot(self.owner, self.size, console);
-        self.qemu = Some(hop.namespace.visit(boot)?);
+    fn boot(&mut self, spare: Option<Held>, console: &Console) -> Result<Held> {
+        let cold = || {
+            let hop = hop::begin(0)?;
+            let boot = || Vm::owned_by(self.owner).boot(self.owner, self.size, console);
+            let [virtiofsd, qemu] = hop.namespace.visit(boot)?;
+            Held::new(Some(hop), virtiofsd, Some(qemu))
+        };
+        let mut held = spare.map_or_else(cold, Ok)?;
         // CNI and older Dockers have set up the network by now, and the bundle's sysctls may name its interfaces.
         if self.owner.record.decision().egress.is_none() && has_network()? {
-            self.connect(console)?;
+            self.connect(&mut held, console)?;
         }
-        Ok(())
+        Ok(held)
     }
 
     /// Docker writes its resolver into a `resolv.conf` that is mounted already, so that address must work in the guest.
-    fn connect(&mut self, _: &Console) -> Result<Connected> {
-        let Some(hop) = self.hop.take() else {
-            return Ok(Connected::Kept);
+    fn connect(&mut self, held: &mut Held, _: &Console) -> Result<Connected> {
+        let Some(hop) = held.hop.take() else {
+            return Ok(Connected::default());
         };
         if !hop::connect(self.owner, &hop)?.is_empty() {
             let layout = Request::Network(Box::new(hop.namespace.visit(taps::join)?));
@@ -238,11 +227,10 @@ impl Boot for Booted<'_> {
             let told = [layout].into_iter().chain(resolver).try_for_each(tell);
             told.context("set up the guest's network")?;
         }
-        Ok(Connected::Kept)
+        Ok(Connected::default())
     }
 
     fn memory_on_host(&self) -> Option<u64> {
-        let is_running = self.qemu.as_ref()?.exits_within(Duration::ZERO) == Ok(false);
-        is_running.then(|| size::host_memory(Some(self.size)))
+        Some(size::host_memory(Some(self.size)))
     }
 }

@@ -29,7 +29,7 @@ use super::monitor::{Guest, Role};
 use super::protocol::{Reply, Request};
 use super::{Backend, Exec, Io, Spawned, jail, monitor};
 use crate::plan::Plan;
-use crate::store::{Container, Record};
+use crate::store::{Container, Record, spares};
 use base::error::{Context, Error, Result, bail, ensure};
 use base::gate::Gate;
 use base::log;
@@ -85,8 +85,31 @@ impl Backend for Microvm {
 
     fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
         let record = &container.record;
-        let resources = size::host_cgroup(record, &plan.resources, own_size(record)?);
+        guest::link_to_spare(container, machine::FOLDER, &io)?;
+        let resources = size::host_cgroup(record, &plan.resources, own_size(container)?);
         monitor::create(container, plan, &resources, CloneFlags::empty(), io, gate)
+    }
+
+    fn is_outdated(&self, spare: &Container) -> bool {
+        let image = image::FILES.map(|it| spare.record.decision().microvm.image.join(it));
+        let programs = [&qemu::PLACES[..], &virtiofsd::PLACES].map(jail::find_program);
+        let programs = programs.map(|it| it.unwrap_or_default().into());
+        guest::has_changed(spare, image.into_iter().chain(programs))
+    }
+
+    /// The jails of QEMU and virtiofsd were made without the container in view.
+    fn fits(&self, record: &Record, spare: &Container) -> bool {
+        let jails = |it: &Record| {
+            (
+                it.confined.layers().landlock,
+                it.decision().ids.forbids_set_id,
+            )
+        };
+        let is_large_enough = match (Size::of(record), Size::of(&spare.record)) {
+            (Ok(wanted), Ok(had)) => wanted.memory <= had.memory && wanted.cpus <= had.cpus,
+            _ => false,
+        };
+        is_large_enough && jails(record) == jails(&spare.record)
     }
 
     fn exec(&self, container: &Container, exec: Exec, io: Io, gate: Gate) -> Result<Spawned> {
@@ -94,8 +117,11 @@ impl Backend for Microvm {
     }
 
     fn guest<'a>(&self, container: &'a Container, role: Role<'a>) -> Result<Box<dyn Guest + 'a>> {
-        let size = own_size(&container.record)?.filter(|_| matches!(role, Role::First(_)));
-        let boot = size.map(|size| Booted::new(container, size));
+        let size = own_size(container)?.filter(|_| matches!(role, Role::First(_)));
+        let boot = size.map(|size| Booted {
+            owner: container,
+            size,
+        });
         Remote::boxed(container, role, Vm::of(container)?, boot)
     }
 
@@ -168,9 +194,13 @@ impl Backend for Microvm {
     }
 }
 
-/// The size of the VM that a container boots, unless it joins another's.
-fn own_size(record: &Record) -> Result<Option<Size>> {
-    (!record.is_member()).then(|| Size::of(record)).transpose()
+/// The size of the VM that a container boots or has taken, unless it joins another's.
+fn own_size(container: &Container) -> Result<Option<Size>> {
+    let size = || match container.folder.has(spares::LINK) {
+        true => Ok(Vm::owned_by(container).facts()?.size.back()),
+        false => Size::of(&container.record),
+    };
+    (!container.record.is_member()).then(size).transpose()
 }
 
 fn tell(container: &Container, request: impl FnOnce(String) -> Request) -> Result<()> {

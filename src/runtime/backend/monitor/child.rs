@@ -9,15 +9,15 @@ use super::watch::Watch;
 use super::{Guest, Role, stdio};
 use crate::backend;
 use crate::plan::Plan;
-use crate::store::Container;
+use crate::store::{Container, Kind, spares};
 use base::error::{Context, Error, Result, ensure};
 use base::gate::Gate;
-use base::log;
 use base::process::{self, Channel, helpers};
 use base::pump::Pumps;
+use base::{log, socket};
 use bundle::NamespaceKind::{self, Ipc, Network, User, Uts};
 use linux::enforce::procfs::Procfs;
-use linux::enforce::{namespaces, tuning};
+use linux::enforce::{namespaces, terminal, tuning};
 use linux::hooks::Stage;
 use linux::network::native::raise_loopback;
 use linux::network::{hop, local, node};
@@ -28,11 +28,18 @@ const SHOWN: [NamespaceKind; 3] = [Network, Ipc, Uts];
 /// The status of a monitor that failed, where the workload has none.
 const FAILED: u8 = 255;
 
+/// What is left of the [`backend::Io`] that its maker had.
+pub(super) struct Ties {
+    pub link: Option<UnixListener>,
+    pub spare: Option<Channel>,
+    pub is_in_foreground: bool,
+}
+
 /// Returns the status to exit with. An error is one from before it was ready.
 pub(super) fn main(
     container: &Container,
     role: Role,
-    link: Option<UnixListener>,
+    ties: Ties,
     gate: Gate,
     maker: &Channel,
 ) -> Result<Option<u8>> {
@@ -43,7 +50,12 @@ pub(super) fn main(
     let closes_node = is_owner && decision.local_in_kernel().is_some_and(|it| it.closes_node);
     let node = closes_node.then(node::Changes::open).transpose()?;
     let mut guest = backend::of(&container.record).guest(container, role)?;
-    let watch = prepare(container, role, link, maker, &mut *guest)?;
+    let watch = prepare(container, role, ties, maker, &mut *guest)?;
+    if container.record.options.kind == Kind::Spare {
+        let listener = socket::listen_privately(container.folder.path(), spares::SOCKET)?;
+        let offer = |()| guest.offer(listener).map_or(FAILED, |()| 0);
+        return Ok(maker.conclude(Ok(())).map(offer));
+    }
     Ok(maker.conclude(Ok(watch)).map(|watch| {
         // The jail will let it open nothing.
         let recorder = is_first.then(|| container.folder.exit_recorder());
@@ -63,7 +75,7 @@ fn serve(watch: Watch, node: Option<node::Changes>, gate: Gate, guest: &mut dyn 
             {
                 local::follow(node).map_err(Error::unenforceable)?;
             }
-            guest.start()?;
+            guest.start(watch.terminal_size())?;
             helpers::MONITOR.enter_jail()?;
         }
         Ok(ended)
@@ -83,7 +95,7 @@ fn serve(watch: Watch, node: Option<node::Changes>, gate: Gate, guest: &mut dyn 
 fn prepare(
     container: &Container,
     role: Role,
-    link: Option<UnixListener>,
+    ties: Ties,
     maker: &Channel,
     guest: &mut dyn Guest,
 ) -> Result<Watch> {
@@ -108,14 +120,17 @@ fn prepare(
     let (streams, pumps, terminal) = match process.terminal {
         Some(size) => {
             let (master, slave) = stdio::open_terminal(size)?;
+            if ties.is_in_foreground {
+                terminal::add_no_returns(master.as_fd())?;
+            }
             maker.hand_over_terminal(master.as_fd())?;
             process::release_streams()?;
             (stdio::of_terminal(&slave)?, Pumps::default(), Some(slave))
         }
-        None => stdio::pipes(link).map(|(streams, pumps)| (streams, pumps, None))?,
+        None => stdio::pipes(ties.link).map(|(streams, pumps)| (streams, pumps, None))?,
     };
     let watch = Watch::new(pumps, terminal)?;
-    guest.create(streams).map(|()| watch)
+    guest.create(streams, ties.spare).map(|()| watch)
 }
 
 fn enter_namespaces(plan: &Plan) -> Result<()> {

@@ -10,6 +10,7 @@ mod stdio;
 mod watch;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, SystemTime};
 
 use nix::sched::CloneFlags;
@@ -22,10 +23,12 @@ pub use stdio::Stdio;
 use super::{Exec, Io, Spawned};
 use crate::plan::{Plan, ProcessPlan};
 use crate::store::{Container, Record, Store};
-use base::error::{Context, Result, ensure};
+use base::error::{Context, Error, Result, ensure};
 use base::gate::Gate;
 use base::process::{Channel, Given, Helper, Job, Life, helpers};
 use bundle::{NamespaceKind, Resources};
+use linux::enforce::cgroup::Cgroup;
+use linux::enforce::procfs::Procfs;
 
 /// A backend's side of one workload. Every method runs in the monitor, whose jail follows `start`.
 ///
@@ -33,11 +36,16 @@ use bundle::{NamespaceKind, Resources};
 pub trait Guest {
     /// Gets as far as it can without running the workload. The monitor is in the container's
     /// cgroup and its network, ipc and uts namespaces, and in a mount namespace of its own. The
-    /// create hooks have run.
-    fn create(&mut self, stdio: Stdio) -> Result<()>;
+    /// create hooks have run. `spare` leads to the monitor of a guest that the container has taken.
+    fn create(&mut self, stdio: Stdio, spare: Option<Channel>) -> Result<()>;
 
-    /// Returns once the workload has been executed. All signals are blocked.
-    fn start(&mut self) -> Result<()>;
+    /// What a spare guest's monitor does in the place of all the rest: it enters its jail, gives its guest to the
+    /// first that connects, and returns when that one has gone.
+    fn offer(&mut self, listener: UnixListener) -> Result<()>;
+
+    /// Returns once the workload has been executed. All signals are blocked. `size` is that of its terminal, which
+    /// may have changed since `create`.
+    fn start(&mut self, size: Option<Winsize>) -> Result<()>;
 
     /// Readable when `status` has something to look at, and before `start` if the guest has died.
     fn events(&self) -> BorrowedFd<'_>;
@@ -64,7 +72,7 @@ pub enum Role<'a> {
     Exec(Exec<'a>),
 }
 
-/// Its descriptors are the gate's, and then any listener for a link.
+/// Its descriptors are the gate's, then any listener for a link, and then any connection to a spare guest.
 #[derive(Serialize, Deserialize)]
 pub struct MonitorJob {
     store: Store,
@@ -72,6 +80,8 @@ pub struct MonitorJob {
     /// Tells the container from a later one with its id.
     created: SystemTime,
     is_tied: bool,
+    has_spare: bool,
+    is_in_foreground: bool,
     /// The joined namespaces that the policy judged.
     inodes: Vec<(NamespaceKind, u64)>,
     /// For an exec: the container's record, with that process in the place of the first.
@@ -122,6 +132,23 @@ pub fn exec(container: &Container, exec: Exec, io: Io, gate: Gate) -> Result<Spa
     job.start(container, record.cgroup.open()?, None, io, gate, place)
 }
 
+/// Gives a spare guest's processes what they would have inherited from the container's monitor.
+fn take_over(record: &Record, spare: &Cgroup) -> Result<()> {
+    let score = match record
+        .spec()
+        .process
+        .as_ref()
+        .and_then(|it| it.oom_score_adj)
+    {
+        Some(score) => score.to_string(),
+        None => std::fs::read_to_string("/proc/self/oom_score_adj")?,
+    };
+    let procfs = Procfs::open()?;
+    record.cgroup.take_over(spare, |pid| {
+        procfs.write(&format!("{pid}/oom_score_adj"), &score)
+    })
+}
+
 impl MonitorJob {
     fn of(container: &Container) -> Result<Self> {
         Ok(Self {
@@ -129,6 +156,8 @@ impl MonitorJob {
             id: container.record.id.clone(),
             created: container.record.created,
             is_tied: false,
+            has_spare: false,
+            is_in_foreground: false,
             inodes: Vec::new(),
             exec: None,
         })
@@ -136,7 +165,7 @@ impl MonitorJob {
 
     /// `place` runs while the monitor waits.
     fn start(
-        self,
+        mut self,
         container: &Container,
         cgroup: Option<OwnedFd>,
         namespaces: Option<CloneFlags>,
@@ -144,6 +173,7 @@ impl MonitorJob {
         gate: Gate,
         place: impl FnOnce(Pid) -> Result<()>,
     ) -> Result<Spawned> {
+        (self.has_spare, self.is_in_foreground) = (io.spare.is_some(), io.is_in_foreground);
         let given = Given {
             streams: Io::streams(&io.stdio),
             cgroup: cgroup.as_ref().map(AsFd::as_fd),
@@ -151,18 +181,30 @@ impl MonitorJob {
             kept: None,
         };
         let link = io.link.as_ref().map(AsFd::as_fd);
-        let descriptors = [&gate.descriptors(), link.as_slice()].concat();
+        let spare = io.spare.as_ref().map(|it| it.connection.as_fd());
+        let descriptors = [&gate.descriptors(), link.as_slice(), spare.as_slice()].concat();
         let starting = self.spawn(&self.id, given, &descriptors)?;
         drop(gate);
         place(starting.child.pid())?;
         starting.answer(None)?;
+        // The guest makes the container meanwhile. Nothing starts the workload before this has returned.
+        if let Some(spare) = &io.spare {
+            let moved = take_over(&container.record, &spare.cgroup);
+            moved
+                .context("move the spare guest to the container's cgroup")
+                .map_err(Error::unenforceable)?;
+        }
         let run_hooks = |(), _, pid| container.hooks().run_when_mounted(pid).map(|()| None);
         starting.finish(run_hooks).map(Spawned::new)
     }
 
     /// Returns the monitor's status, or why it could not begin.
     fn stand_in(self, mut descriptors: Vec<OwnedFd>, maker: &Channel) -> Result<Option<u8>> {
+        let spare = descriptors
+            .pop_if(|_| self.has_spare)
+            .map(|it| UnixStream::from(it).into());
         let link = descriptors.split_off(2).pop().map(Into::into);
+        let ties = child::Ties { link, spare, is_in_foreground: self.is_in_foreground };
         let gate = <[OwnedFd; 2]>::try_from(descriptors).ok();
         let gate = gate.context("it got no gate")?;
         let container = &self.store.get(&self.id)?;
@@ -171,7 +213,7 @@ impl MonitorJob {
         let Some(record) = self.exec else {
             let mut plan = Plan::new(&container.record.confined)?;
             plan.namespaces.expected_inodes = self.inodes;
-            return child::main(container, Role::First(&plan), link, gate.into(), maker);
+            return child::main(container, Role::First(&plan), ties, gate.into(), maker);
         };
         let confined = &Record::parse(record.as_bytes())?.confined;
         let plan = &ProcessPlan::new(confined)?;
@@ -180,7 +222,7 @@ impl MonitorJob {
             plan,
             cgroups: &[],
         });
-        child::main(container, role, link, gate.into(), maker)
+        child::main(container, role, ties, gate.into(), maker)
     }
 }
 

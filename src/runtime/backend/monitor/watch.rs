@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use nix::sys::signal::SigSet;
 use nix::sys::signalfd::siginfo;
+use rustix::termios::Winsize;
 
 use super::Guest;
 use base::attend::{Attended, attend};
@@ -30,6 +31,10 @@ impl Watch {
             signals: Signals::catch(SigSet::all())?,
             own_pid: std::process::id(),
         })
+    }
+
+    pub fn terminal_size(&self) -> Option<Winsize> {
+        rustix::termios::tcgetwinsize(self.terminal.as_ref()?).ok()
     }
 
     /// Waits for `start`. Returns the status to exit with if a signal or the guest's death came

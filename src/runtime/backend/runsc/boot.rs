@@ -11,16 +11,16 @@ use rustix::fs::{Mode, OFlags};
 use serde::Deserialize;
 
 use super::config::{self, Config};
+use super::layers::{self, Unnamed};
 use super::machine::{FACTS, Facts, Gvisor, MAILBOX, VERSION};
 use super::program::{self, PATIENCE, Program, locate, refuse_impostor};
 use super::stall::{self, Stall};
 use super::{check_network, earlier};
 use crate::backend::console::Console;
-use crate::backend::guest::{Boot, Connected, Export, Machine};
+use crate::backend::guest::{Boot, Connected, Export, Held};
 use crate::backend::monitor::hop;
-use crate::backend::protocol::Request;
 use crate::plan::Plan;
-use crate::store::{Container, lease};
+use crate::store::{Container, Kind, lease};
 use base::error::{Context, Result, ensure};
 use base::gate::Gate;
 use base::mirror::Mirror;
@@ -30,21 +30,19 @@ use bundle::NamespaceKind;
 use linux::enforce::rootfs;
 use linux::host;
 use linux::network::dns;
-use linux::network::hop::{Hop, count_interfaces, has_network};
+use linux::network::hop::{count_interfaces, has_network};
 use sys::mount::{Attributes, set_attributes};
 
 pub struct Booted<'a> {
     owner: &'a Container,
     plan: &'a Plan,
     machine: Gvisor,
-    /// The host's `/proc`, which the monitor covers with that of its own pid namespace.
-    hosts_proc: File,
-    /// The file server, and the kernel unless it is an earlier release's.
-    processes: Vec<Running>,
-    hop: Option<Hop>,
+    /// The host's `/proc`, which the monitor covers with that of its own pid namespace. Its jail must not have it.
+    hosts_proc: Option<File>,
     /// What the guest was given in the place of Docker's `resolv.conf`.
     resolv_conf: Option<String>,
     stall: Option<Stall>,
+    layers: Unnamed,
 }
 
 /// The pids in runsc's state.
@@ -66,32 +64,36 @@ impl<'a> Booted<'a> {
             owner,
             plan,
             machine: Gvisor::of(owner)?,
-            hosts_proc: File::open("/proc").context("open /proc")?,
-            processes: Vec::new(),
-            hop: None,
+            hosts_proc: Some(File::open("/proc").context("open /proc")?),
             resolv_conf: None,
             stall: None,
+            layers: Unnamed::default(),
         })
     }
 
     /// With no `cards` the guest has only its loopback.
-    fn boot_with(&mut self, cards: usize, console: &Console) -> Result<()> {
+    fn boot_with(&self, cards: usize, console: &Console) -> Result<Held> {
         let runsc = locate(self.owner.record.decision())?;
-        self.hop = (cards > 0).then(|| hop::begin(cards)).transpose()?;
-        let launch = || self.launch(&runsc, console);
-        let launched = self
-            .hop
+        let hop = (cards > 0).then(|| hop::begin(cards)).transpose()?;
+        let launch = || self.launch(&runsc, hop.is_some(), console);
+        let launched = hop
             .as_ref()
             .map_or_else(launch, |it| it.namespace.visit(launch));
-        self.processes = launched.map_err(|error| match error.is_refusal() {
+        let (server, kernel) = launched.map_err(|error| match error.is_refusal() {
             true => error,
             false => refuse_impostor(&runsc, self.owner.record.decision())
                 .unwrap_or(error.unenforceable()),
         })?;
-        Ok(())
+        Held::new(hop, server, kernel)
     }
 
-    fn launch(&self, runsc: &Path, console: &Console) -> Result<Vec<Running>> {
+    /// Returns the file server, and the kernel unless it is an earlier release's.
+    fn launch(
+        &self,
+        runsc: &Path,
+        has_cards: bool,
+        console: &Console,
+    ) -> Result<(Running, Option<Running>)> {
         let (record, folder) = (&self.owner.record, &self.machine.folder);
         // Whoever can reach the guest's sockets controls it.
         let made = DirBuilder::new().mode(0o700).create(folder);
@@ -107,16 +109,14 @@ impl<'a> Booted<'a> {
         let config = Config {
             export: &served,
             lease: self.plan.lease,
-            layers: record
-                .has_root_in_guest()
-                .then_some(&record.spec().root.path),
+            hints: &layers::hints(record, folder)?,
             beside_earlier: self.machine.is_beside_earlier.then_some(joins_pids),
         };
         fs::write(folder.join("config.json"), config.to_json().to_string())
             .context("write runsc's config.json")?;
 
         let (mailbox, output) = (socket::mailbox(folder, MAILBOX)?, console.writer()?);
-        let has_network = self.hop.is_some() || self.machine.is_beside_earlier;
+        let has_network = has_cards || self.machine.is_beside_earlier;
         let program = Program {
             path: runsc,
             folder,
@@ -144,29 +144,24 @@ impl<'a> Booted<'a> {
                 .run(&["run", "--detach", config::SANDBOX])
                 .map(|()| config::SANDBOX.into())?,
         };
-        if let Some(layers) = config.layers {
-            // runsc holds it open.
-            let store = layers.join(format!(".gvisor.filestore.{}", config::SANDBOX));
-            fs::remove_file(store).context("hide the file that holds the root's changes")?;
-        }
         let state = folder.join(format!("{id}_sandbox:{}.state", config::SANDBOX));
         let state: State = serde_json::from_str(&input::read_path(&state, input::MIB)?)?;
         let kernel = Some(state.sandbox.pid).filter(|_| !self.machine.is_beside_earlier);
         let open = |pid| Running::open(Pid::from_raw(pid)).context("find runsc's processes");
-        let processes =
-            Result::<Vec<_>>::from_iter([state.gofer_pid].into_iter().chain(kernel).map(open))?;
+        let server = open(state.gofer_pid)?;
         let facts = Facts {
             version: VERSION,
-            file_server: Mirror::of(&self.on_host(&processes[0])?),
+            file_server: Mirror::of(&self.on_host(&server)?),
         };
         fs::write(folder.join(FACTS), serde_json::to_vec(&facts)?).context("record the guest")?;
-        Ok(processes)
+        Ok((server, kernel.map(open).transpose()?))
     }
 
     /// A pidfd tells the pid in the namespace of the `/proc` through which it is examined.
     fn on_host(&self, process: &Running) -> Result<ProcessId> {
         let path = base::fd::path(process).replace("/proc/self/fd", "self/fdinfo");
-        let info = rustix::fs::openat(&self.hosts_proc, path, OFlags::CLOEXEC, Mode::empty())?;
+        let hosts_proc = self.hosts_proc.as_ref().context("it has started already")?;
+        let info = rustix::fs::openat(hosts_proc, path, OFlags::CLOEXEC, Mode::empty())?;
         let info = input::read_text(File::from(info), input::MIB)?;
         let pid = info
             .lines()
@@ -175,14 +170,6 @@ impl<'a> Booted<'a> {
             pid: pid.context("the file server has no pid on the host")?,
             ..ProcessId::of(process.pid)?
         })
-    }
-
-    fn shut_down(&mut self) -> Result<()> {
-        for process in self.processes.drain(..) {
-            process.signal(libc::SIGKILL)?;
-            ensure!(process.exits_within(PATIENCE)?, "gVisor survives SIGKILL");
-        }
-        fs::remove_dir_all(&self.machine.folder).context("remove the guest's folder")
     }
 }
 
@@ -198,7 +185,7 @@ fn serve(export: &Path, place: &Path) -> Result<()> {
 }
 
 impl Boot for Booted<'_> {
-    fn boot(&mut self, console: &Console) -> Result<()> {
+    fn boot(&mut self, spare: Option<Held>, console: &Console) -> Result<Held> {
         let record = &self.owner.record;
         // The monitor has a pid namespace of its own, and runsc looks there for the processes that it makes.
         program::mount_proc("/proc".as_ref())?;
@@ -206,58 +193,63 @@ impl Boot for Booted<'_> {
         if self.plan.lease.is_some() {
             rustix::thread::set_thread_groups(&[]).context("drop the host's groups")?;
         }
+        if record.options.kind == Kind::Spare {
+            return self
+                .boot_with(1, console)
+                .inspect(|_| self.hosts_proc = None);
+        }
         self.resolv_conf = dns::resolv_conf(record.spec())?;
         if self.machine.is_beside_earlier {
-            return self.boot_with(0, console);
+            return self
+                .boot_with(0, console)
+                .inspect(|_| self.hosts_proc = None);
         }
         self.stall = Stall::watch(&record.cgroup);
         // Only while the gate is in the state folder can an engine or a hook add a network.
         let may_get_one =
             record.decision().egress.is_some() || Gate::is_pending(self.owner.folder.as_fd());
-        self.boot_with(count_interfaces()?.max(may_get_one.into()), console)
+        let cold = || self.boot_with(count_interfaces()?.max(may_get_one.into()), console);
+        let held = spare.map_or_else(cold, Ok)?;
+        self.layers = Unnamed::settle(self.owner, &self.machine.folder)?;
+        Ok(held)
     }
 
-    fn connect(&mut self, console: &Console) -> Result<Connected> {
+    fn connect(&mut self, held: &mut Held, console: &Console) -> Result<Connected> {
         if self.machine.is_beside_earlier {
-            return Ok(Connected::Kept);
+            return Ok(Connected::default());
         }
         let is_networked = has_network()?;
         if is_networked {
             check_network(&self.owner.record, |_| Ok(true))?;
         }
         let needed = count_interfaces()?;
-        let is_short = needed > self.hop.as_ref().map_or(0, Hop::blank_cards);
+        let is_short = needed > held.hop.as_ref().map_or(0, |it| it.parked.len());
         if is_short {
-            self.shut_down()?;
-            self.boot_with(needed, console)?;
+            held.end(PATIENCE)?;
+            fs::remove_dir_all(&self.machine.folder).context("remove the guest's folder")?;
+            *held = self.boot_with(needed, console)?;
+            self.layers = Unnamed::settle(self.owner, &self.machine.folder)?;
         }
-        if let Some(hop) = self.hop.take() {
-            let cards = is_networked
-                .then(|| hop::connect(self.owner, &hop))
-                .transpose()?;
-            let told = self
-                .machine
-                .tell(&Request::Cards(cards.unwrap_or_default()));
-            told.context("set up the guest's network")?;
-        }
-        // Docker rewrites the file when it connects the network, after `create`.
-        Ok(
-            match is_short || dns::resolv_conf(self.owner.record.spec())? != self.resolv_conf {
-                true => Connected::Outdated,
-                false => Connected::Kept,
-            },
-        )
-    }
-
-    fn file_server(&self) -> Option<&Running> {
-        self.processes.first()
+        self.hosts_proc = None;
+        let join = |hop| match is_networked {
+            true => hop::connect(self.owner, &hop),
+            false => Ok(Vec::new()),
+        };
+        Ok(Connected {
+            cards: held.hop.take().map(join).transpose()?,
+            // Docker rewrites the file when it connects the network, after `create`.
+            is_outdated: is_short
+                || dns::resolv_conf(self.owner.record.spec())? != self.resolv_conf,
+        })
     }
 
     fn period(&self) -> Option<Duration> {
-        self.stall.as_ref().map(|_| stall::PERIOD)
+        (self.stall.is_some() || !self.layers.is_empty()).then_some(stall::PERIOD)
     }
 
-    fn has_stalled(&mut self) -> bool {
-        self.stall.as_mut().is_some_and(Stall::has_come)
+    fn look(&mut self) -> Result<()> {
+        let has_stalled = self.stall.as_mut().is_some_and(Stall::has_come);
+        ensure!(!has_stalled, "it hangs after running out of memory");
+        self.layers.look()
     }
 }

@@ -7,7 +7,8 @@ use std::path::Path;
 use caps::Capability::CAP_NET_RAW;
 use serde_json::{Value, json};
 
-use crate::backend::protocol::{GVISOR_INIT, LAYERS, SHARED};
+use super::layers::{Hint, OF_POD, OF_SANDBOX};
+use crate::backend::protocol::{GVISOR_INIT, SHARED};
 use bundle::{IdMapping, Mount, lease};
 use linux::enforce::credentials::capability_names;
 
@@ -15,14 +16,13 @@ use linux::enforce::credentials::capability_names;
 pub const SANDBOX: &str = "sandbox";
 /// In the export: Stockade's binary, and the mount points that the init has.
 pub const BINARY: &str = "init";
-pub const FOLDERS: [&str; 6] = ["/dev", "/proc", "/run", "/sys", LAYERS, SHARED];
+pub const FOLDERS: [&str; 7] = ["/dev", "/proc", "/run", "/sys", OF_SANDBOX, OF_POD, SHARED];
 
 pub struct Config<'a> {
     /// The export, where the file server can reach it.
     pub export: &'a Path,
     pub lease: Option<u32>,
-    /// The folder for the file that holds [`LAYERS`], if the guest has any.
-    pub layers: Option<&'a Path>,
+    pub hints: &'a [Hint],
     /// For an init in a guest that an earlier release booted: whether it has the first container's pid namespace.
     pub beside_earlier: Option<bool>,
 }
@@ -52,15 +52,21 @@ impl Config<'_> {
             Mount::of("tmpfs", "/run", "mode=700"),
             Mount::new(SHARED, "bind", &self.export.to_string_lossy(), "rbind"),
         ];
-        if let Some(folder) = self.layers.map(Path::to_string_lossy) {
-            mounts.push(Mount::new(LAYERS, "bind", &folder, "rbind"));
+        for Hint {
+            point,
+            folder,
+            size,
+        } in self.hints
+        {
+            let (name, folder) = (&point[1..], folder.to_string_lossy());
+            mounts.push(Mount::new(point, "bind", &folder, "rbind"));
             for (key, value) in [
                 ("source", &*folder),
                 ("type", "tmpfs"),
                 ("share", "container"),
-                ("options", "size=1p"),
+                ("options", &format!("size={size}")),
             ] {
-                annotations[format!("dev.gvisor.spec.mount.layers.{key}")] = value.into();
+                annotations[format!("dev.gvisor.spec.mount.{name}.{key}")] = value.into();
             }
         }
         json!({

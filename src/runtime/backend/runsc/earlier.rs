@@ -20,6 +20,11 @@ pub fn has_guest(container: &Container) -> bool {
     container.folder.has(FOLDER)
 }
 
+/// The same, by the state folder of the guest's owner.
+pub fn is_guest_in(folder: &Path) -> bool {
+    folder.join(FOLDER).exists()
+}
+
 /// Returns runsc's name for the init. A guest never takes a name twice.
 pub fn add_init(member: &Container, runsc: &Program) -> Result<String> {
     let owner = member

@@ -5,6 +5,7 @@
 //! | `machine.json` | its format's version, and which process is the file server |
 //! | `init.sock` | the init's standard input, where it takes sessions |
 //! | `export/` | the mount points of what is shared |
+//! | `stage` | a link to the folder in which the files for its layers are made |
 //! | the rest | runsc's bundle and state |
 
 use std::fs;
@@ -15,14 +16,14 @@ use rustix::fs::Mode;
 use serde::{Deserialize, Serialize};
 
 use super::program::PATIENCE;
-use super::{earlier, with_owner};
-use crate::backend::guest::{Machine, View};
+use super::{earlier, layers, with_owner};
+use crate::backend::guest::{FileServer, Machine, View};
 use crate::backend::monitor::Stdio;
 use crate::backend::protocol::{InGvisor, Session, Workload};
 use crate::store::{Container, format};
 use base::error::{Context, Result, ensure};
 use base::mirror::Mirror;
-use base::process::{Channel, Running};
+use base::process::Channel;
 use base::socket;
 use bundle::{Mount, NamespaceKind};
 use linux::network::dns;
@@ -93,17 +94,19 @@ impl Machine for Gvisor {
         Session::new(ours, PATIENCE)
     }
 
-    fn file_server(&self) -> Result<Running> {
+    fn file_server(&self) -> Result<FileServer> {
         let server = self.facts()?.file_server.back().find()?;
-        server.or_not_running("its gVisor guest has ended")
+        FileServer::of(&server.or_not_running("its gVisor guest has ended")?)
     }
 
     /// An engine copies files into a writable root while the container runs. Nobody does so to a sandbox's.
-    fn views(&self, container: &Container) -> [View; 2] {
+    fn views(&self, container: &Container, workload: &Workload) -> [View; 2] {
         let record = &container.record;
-        match record.spec().root.readonly || record.options.kind.is_sandbox() {
-            true => [View::Cached, View::Shared],
-            false => [View::Shared; 2],
+        let is_left_alone = record.spec().root.readonly || record.options.kind.is_sandbox();
+        match workload.in_gvisor.layers {
+            Some(_) => [View::Lower, View::Shared],
+            None if is_left_alone => [View::Cached, View::Shared],
+            None => [View::Shared; 2],
         }
     }
 
@@ -119,7 +122,8 @@ impl Machine for Gvisor {
             process_cap: limits.pids.limit.context("the guest has no process cap")?,
             cpus: limits.binding().cpus,
             is_member: record.is_member(),
-            has_layer: record.has_root_in_guest(),
+            layers: with_owner(container, |owner| layers::place_of(&record, owner))?
+                .map(Into::into),
         };
         // An exec has no root.
         if workload.spec.root.path.as_os_str().is_empty() {

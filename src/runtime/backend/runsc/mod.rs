@@ -14,6 +14,7 @@
 mod boot;
 mod config;
 mod earlier;
+mod layers;
 mod machine;
 mod program;
 mod stall;
@@ -23,7 +24,7 @@ use std::path::Path;
 
 use nix::sched::CloneFlags;
 
-pub use self::earlier::has_guest as is_of_earlier_release;
+pub use self::earlier::{has_guest as is_of_earlier_release, is_guest_in as is_earlier_guest};
 pub use self::program::locate;
 
 use self::boot::Booted;
@@ -78,11 +79,23 @@ impl Backend for Runsc {
             let kvm = DeviceRule::allowing("c", Some(10), Some(232), "rw");
             resources.devices.push(kvm);
         }
+        guest::link_to_spare(container, machine::FOLDER, &io)?;
         // runsc's processes outlive the commands that make them, so no parent-death signal reaches them. But the
         // kernel ends all of a pid namespace with its first process, which is the monitor.
         let mut namespaces = CloneFlags::empty();
         namespaces.set(CloneFlags::CLONE_NEWPID, boots(container)?);
         monitor::create(container, plan, &resources, namespaces, io, gate)
+    }
+
+    fn is_outdated(&self, spare: &Container) -> bool {
+        locate(spare.record.decision()).map_or(true, |it| guest::has_changed(spare, [it]))
+    }
+
+    fn fits(&self, record: &Record, spare: &Container) -> bool {
+        record
+            .options
+            .layer
+            .is_none_or(|it| Some(it) == spare.record.options.layer)
     }
 
     fn exec(&self, container: &Container, exec: Exec, io: Io, gate: Gate) -> Result<Spawned> {
@@ -176,8 +189,12 @@ impl Backend for Runsc {
     fn destroy(&self, container: &Container) -> Result<()> {
         container.record.cgroup.kill_all(libc::SIGKILL)?;
         match container.guest_owner() {
-            // The engine may have removed the namespace, or what was in it.
-            Ok(None) => monitor::hop::give_back(container).unwrap_or_else(log::warn),
+            Ok(None) => {
+                // The engine may have removed the namespace, or what was in it.
+                monitor::hop::give_back(container).unwrap_or_else(log::warn);
+                layers::remove_stage(&container.folder.path().join(machine::FOLDER))?;
+                layers::remove_pods_file(container)?
+            }
             Ok(Some(owner)) if !earlier::has_guest(&owner) => {
                 guest::leave(&Gvisor::of(&owner)?, container, &owner)?
             }

@@ -1,5 +1,12 @@
 //! What a workload in a guest, and the engine that runs it, can count on with either backend.
 
+mod gvisor;
+mod init;
+mod layers;
+mod network;
+mod pods;
+mod spares;
+
 use std::fs;
 
 use crate::support::{host::Signal, *};

@@ -132,7 +132,7 @@ fn the_sandbox_runs_as_nobody_and_leaves_the_callers_files_alone(runtime: &Runti
 }
 
 #[on(runsc)]
-fn a_root_that_is_kept_cannot_lift_its_process_cap_or_replace_the_launcher(runtime: &Runtime) {
+fn a_root_that_is_kept_cannot_lift_its_process_cap(runtime: &Runtime) {
     runtime.tier_policy("root_user = \"keep\"");
     let container = runtime.start(
         &Bundle::idle()
@@ -145,16 +145,13 @@ fn a_root_that_is_kept_cannot_lift_its_process_cap_or_replace_the_launcher(runti
         .fails("Read-only");
     container.sh("ulimit -u 999").fails("not permitted");
     container
-        .sh("cd /dev/.stockade-*; rm -f stockade || mv stockade x || echo >>stockade")
-        .fails("stockade");
-    container
         .exec(["probe", "fork", "99"])
         .report()
         .has(&[("forked", "9")]);
 }
 
 #[on(runsc)]
-fn an_image_cannot_choose_what_the_launchers_path_leads_to(runtime: &Runtime) {
+fn an_image_cannot_choose_where_the_kernels_files_go(runtime: &Runtime) {
     let bundle = Bundle::new(["true"]).link("/dev", "/tmp");
     runtime
         .run(&bundle)
@@ -180,15 +177,10 @@ fn what_gvisor_cannot_do_is_refused(runtime: &Runtime) {
 }
 
 #[on(runsc)]
-fn a_member_cannot_be_paused_alone_nor_join_another_members_pids(runtime: &Runtime) {
+fn a_member_cannot_be_paused_alone(runtime: &Runtime) {
     let pod = runtime.start(&Bundle::idle());
-    let member = || Bundle::idle().join("network", pod.namespace("net"));
-    let app = runtime.start(&member());
-    app.io.stderr.wait_for("sees this container's processes");
+    let app = runtime.start(&Bundle::idle().join("network", pod.namespace("net")));
     app.call("pause", &[]).fails("only a whole sandbox");
-    runtime
-        .run(&member().join("pid", app.namespace("pid")))
-        .refused("untrusted", "pid namespace");
 }
 
 #[on(runsc)]
@@ -244,26 +236,51 @@ fn a_guest_that_is_refused_a_native_containers_network_leaves_its_rules_as_they_
 }
 
 #[on(runsc)]
-fn a_read_only_path_is_read_only_to_the_file_server_too(runtime: &Runtime) {
-    let bundle = Bundle::idle()
-        .volume("data", &[])
-        .push("/linux/readonlyPaths", "/data");
+fn read_only_and_masked_paths_bind_the_file_server_too(runtime: &Runtime) {
+    let bundle = Bundle::idle().volume("data", &[]);
+    let bundle = bundle.push("/linux/readonlyPaths", "/data/kept").push("/linux/maskedPaths", "/data/hidden");
+    fs::create_dir(bundle.path("data/kept")).unwrap();
+    host::set_mode(bundle.path("data/kept"), 0o777);
+    for name in ["hidden", "shown"] {
+        host::write(bundle.path("data").join(name), "canary", 0o644);
+    }
     let container = runtime.start(&bundle);
-    container.sh("touch /data/file").fails("Read-only");
+    container.sh("touch /data/kept/file").fails("Read-only");
+    assert_eq!(container.sh("cat /data/shown /data/hidden").ok(), "canary");
+
     let processes = host::processes_named(&container.id);
-    let (server, _) = processes
-        .iter()
-        .find(|(_, line)| line.starts_with("runsc-gofer"))
-        .unwrap();
-    let refused = fs::write(format!("/proc/{server}/root/data/file"), "").unwrap_err();
+    let (server, _) = processes.iter().find(|(_, line)| line.starts_with("runsc-gofer")).unwrap();
+    let shares = fs::read_dir(format!("/proc/{server}/root/shared/volumes")).unwrap();
+    let data = shares.map(|it| it.unwrap().path()).find(|it| it.join("shown").exists()).unwrap();
+    fs::write(data.join("file"), "").unwrap();
+    let refused = fs::write(data.join("kept/file"), "").unwrap_err();
     assert_eq!(refused.kind(), std::io::ErrorKind::ReadOnlyFilesystem);
+    assert_eq!(host::read(data.join("shown")), "canary");
+    assert_ne!(fs::read_to_string(data.join("hidden")).unwrap_or_default(), "canary");
 }
 
 #[on(runsc)]
-fn exec_waits_for_start(runtime: &Runtime) {
+fn exec_and_update_work_before_start(runtime: &Runtime) {
     let container = runtime.create(&Bundle::idle());
-    container.exec(["true"]).fails("not started");
+    container.exec(["true"]).ok();
     container.call("update", &["--pids-limit", "9"]).ok();
     container.call("start", &[]).ok();
     assert_eq!(container.sh("cat /sys/fs/cgroup/pids/pids.max").ok(), "9");
+}
+
+#[on(runsc)]
+fn only_with_direct_files_does_the_kernel_hold_files_of_the_hosts(runtime: &Runtime) {
+    let bundle = Bundle::sh("echo ready; exec sleep 3600").volume("data", &[]);
+    for direct_files in [false, true] {
+        runtime.policy(&format!("[runsc]\ndirect_files = {direct_files}"));
+        let container = runtime.start(&bundle);
+        container.sh("echo text >/data/file").ok();
+        assert_eq!(host::read(bundle.path("data/file")), "text");
+        let processes = host::processes_named(&container.id);
+        let (kernel, _) = processes.iter().find(|(_, line)| line.starts_with("runsc-sandbox")).unwrap();
+        let mut held = fs::read_dir(format!("/proc/{kernel}/fd")).unwrap().flatten();
+        assert_eq!(held.any(|it| it.path().is_dir()), direct_files);
+        let relaxations = runtime.audit().into_iter().rfind(|it| it["event"] == "create").unwrap()["relaxations"].to_string();
+        assert_eq!(relaxations.contains("direct_files"), direct_files);
+    }
 }

@@ -1,15 +1,15 @@
 //! Containers that share one guest, made as containerd makes a pod's.
 
-use crate::guest::{count, drive_shell};
+use crate::guests::{count, drive_shell};
 use crate::support::{host::Signal, *};
 
 const MIB: u64 = 1 << 20;
 
-fn sandbox() -> Bundle {
+pub fn sandbox() -> Bundle {
     Bundle::idle().annotate("io.kubernetes.cri.container-type", "sandbox")
 }
 
-fn member(pod: &Container, bundle: Bundle) -> Bundle {
+pub fn member(pod: &Container, bundle: Bundle) -> Bundle {
     bundle
         .annotate("io.kubernetes.cri.container-type", "container")
         .annotate("io.kubernetes.cri.sandbox-id", &pod.id)
@@ -162,4 +162,89 @@ fn an_annotation_alone_gets_nobody_into_a_pod(runtime: &Runtime) {
         .annotate("io.kubernetes.cri.container-type", "container")
         .annotate("io.kubernetes.cri.sandbox-id", &pod.id);
     assert_eq!(runtime.run(&stranger).ok(), "stranger");
+}
+
+/// A member that has the host's Python, and the pod's volume at `/shared`.
+fn python(pod: &Container, of_pod: &Bundle, script: &str) -> Bundle {
+    let bundle = Bundle::new(["/usr/bin/python3", "-uc", script]).host_programs();
+    member(pod, bundle).bind(of_pod.path("shared"), "/shared", &[])
+}
+
+#[on(runsc, microvm)]
+fn two_containers_add_to_one_sqlite_counter_and_lose_nothing(runtime: &Runtime) {
+    let sandbox = sandbox().volume("shared", &[]);
+    let pod = runtime.start(&sandbox);
+    let open = "import os, sqlite3, time
+db = sqlite3.connect('/shared/db', timeout=600, isolation_level=None)
+db.execute('pragma synchronous = off')";
+    let with = |script: &str| python(&pod, &sandbox, &format!("{open}\n{script}"));
+    runtime.run(&with("db.execute('create table counter as select 0 as n')")).ok();
+    let add = with(
+        "open('/shared/ready-' + os.urandom(4).hex(), 'w')
+while sum(name.startswith('ready') for name in os.listdir('/shared')) < 2: time.sleep(0.01)
+for done in range(1500):
+    db.execute('update counter set n = n + 1')
+    if done % 100 == 0: print(done); time.sleep(0.01)",
+    );
+    let writers = [runtime.start(&add), runtime.start(&add)];
+    for done in (0..1500).step_by(100) {
+        writers.iter().for_each(|it| drop(it.wait_for(&format!("{done}\n"))));
+    }
+    for writer in &writers {
+        assert_eq!(writer.wait().exits(0).stderr, "");
+    }
+    let total = with("print(*db.execute('select n from counter').fetchone())");
+    assert_eq!(runtime.run(&total).ok(), "3000");
+    assert!(sandbox.path("shared/db").is_file());
+}
+
+#[on(runsc, microvm)]
+fn a_socket_a_fifo_and_a_lock_on_a_volume_work_between_containers(runtime: &Runtime) {
+    let sandbox = sandbox().volume("shared", &[]);
+    let pod = runtime.start(&sandbox);
+    let with = |script| python(&pod, &sandbox, &format!("import fcntl, os, socket\nos.chdir('/shared')\n{script}"));
+    let serve = with(
+        "held = open('lock', 'w'); fcntl.flock(held, fcntl.LOCK_EX)
+os.mkfifo('fifo')
+server = socket.socket(socket.AF_UNIX); server.bind('socket'); server.listen()
+print('ready')
+print(server.accept()[0].recv(99).decode(), open('fifo').read())",
+    );
+    let server = runtime.start(&serve);
+    server.wait_for("ready");
+    let client = with(
+        "try: fcntl.flock(open('lock'), fcntl.LOCK_EX | fcntl.LOCK_NB)
+except BlockingIOError: print('locked')
+client = socket.socket(socket.AF_UNIX); client.connect('socket'); client.send(b'one')
+open('fifo', 'w').write('two')",
+    );
+    assert_eq!(runtime.run(&client).ok(), "locked");
+    assert_eq!(server.wait().ok(), "ready\none two");
+}
+
+#[on(runsc, microvm)]
+fn a_container_that_overruns_its_memory_is_killed_alone(runtime: &Runtime) {
+    let pod = runtime.start(&sandbox().annotate("io.kubernetes.cri.sandbox-memory", &(768 * MIB).to_string()));
+    let limited = |script, size: u64| {
+        let memory = json!({"limit": size * MIB, "swap": size * MIB});
+        member(&pod, Bundle::sh(script)).set("/linux/resources/memory", memory)
+    };
+    let neighbour = runtime.start(&limited("exec sleep 3600", 256));
+    let greedy = "while probe hog 200; do echo held; done; exit 137";
+    assert_contains(&runtime.run(&limited("probe hog 200", 256)).ok(), "held=200");
+    let hog = runtime.start(&limited(greedy, 64));
+    hog.wait().exits(137);
+    hog.call("delete", &[]).ok();
+    assert_eq!(runtime.audit().last().unwrap()["oom_killed"], true);
+    neighbour.exec(["true"]).ok();
+    assert_eq!(pod.status(), "running");
+}
+
+#[on(runsc, microvm)]
+fn a_container_can_join_the_pids_of_any_other_in_its_pod(runtime: &Runtime) {
+    let pod = runtime.start(&sandbox());
+    let target = runtime.start(&member(&pod, Bundle::new(["tail", "-f", "/dev/null"])));
+    let debugger = member(&pod, Bundle::sh("cat /proc/1/comm; ps -o comm | grep -c sleep || true"));
+    assert_eq!(runtime.run(&debugger.join("pid", target.namespace("pid"))).ok(), "tail\n0");
+    assert_eq!(count(&pod, "tail"), 0);
 }
