@@ -41,6 +41,17 @@ pub fn rootfs() -> Result<PathBuf> {
     Ok(root)
 }
 
+/// An archive such as `docker save` makes, of an image with these files.
+pub fn image_of(root: &Path) -> Result<String> {
+    let script = r#"cd "$(mktemp -d "$1.XXXX")"; tar -C "$1" -cf layer.tar .
+        id=sha256:$(sha256sum <layer.tar | cut -c-64)
+        echo '{"rootfs": {"type": "layers", "diff_ids": ["'$id'"]}}' >config.json
+        echo '[{"Config": "config.json", "Layers": ["layer.tar"]}]' >manifest.json
+        tar -cf "$1.tar" --remove-files *"#;
+    succeed(Command::new("sh").args(["-ec", script, "sh"]).arg(root))?;
+    Ok(format!("{}.tar", root.display()))
+}
+
 pub struct Bundle(pub Value);
 
 impl Bundle {
@@ -53,6 +64,31 @@ impl Bundle {
 
     pub fn with_profile(mut self) -> Result<Self> {
         self.0["linux"]["seccomp"] = serde_json::from_str(PROFILE)?;
+        Ok(self)
+    }
+
+    /// As containerd annotates a pod's first container, or with `pod` one that joins the pod with that id and pid.
+    pub fn in_pod(mut self, pod: Option<(&str, &str)>) -> Result<Self> {
+        const LOGS: &str = "/var/lib/pods/team_bench_1";
+        fs::create_dir_all(LOGS)?;
+        for (key, value) in [
+            ("container-type", pod.map_or("sandbox", |_| "container")),
+            ("sandbox-id", pod.map_or("", |(id, _)| id)),
+            ("sandbox-namespace", "team"),
+            ("sandbox-name", "bench"),
+            ("sandbox-uid", "1"),
+            ("sandbox-log-directory", LOGS),
+        ] {
+            self.0["annotations"][format!("io.kubernetes.cri.{key}")] = value.into();
+        }
+        if let Some((_, pid)) = pod {
+            let joined =
+                |kind, name| json!({"type": kind, "path": format!("/proc/{pid}/ns/{name}")});
+            self.0["hostname"] = "".into();
+            self.0["linux"]["namespaces"] = json!([
+                {"type": "mount"}, {"type": "pid"}, joined("network", "net"), joined("ipc", "ipc"), joined("uts", "uts"),
+            ]);
+        }
         Ok(self)
     }
 

@@ -1,32 +1,40 @@
 //! The README's chart.
 
 use crate::emulated::SYSTEMD;
-use crate::latency::HEADLINE;
 use crate::report::{Report, Table};
+use crate::{gvisor, latency};
 
-const LEFT: f64 = 150.0;
-const LONGEST_BAR: f64 = 420.0;
+const LEFT: f64 = 180.0;
+const LONGEST_BAR: f64 = 390.0;
 const ROW: usize = 30;
 
-/// The tables that are drawn, and their captions.
-const PANELS: [(&str, &str); 2] = [
-    (HEADLINE, "cgroupfs driver"),
+const NATIVE: [&str; 2] = ["stockade standard", "crun"];
+
+/// The tables that are drawn, their captions, and the two rows that each caption compares.
+const PANELS: [(&str, &str, [&str; 2]); 3] = [
+    (
+        gvisor::HEADLINE,
+        "untrusted, with a spare guest",
+        [gvisor::WARM, gvisor::STOCK],
+    ),
+    (latency::HEADLINE, "standard, cgroupfs driver", NATIVE),
     (
         SYSTEMD,
-        "systemd driver, in an emulated machine with Debian's crun",
+        "standard, systemd driver, in an emulated machine",
+        NATIVE,
     ),
 ];
 
-/// A panel for each cgroup driver that was measured.
+/// A panel for each of those that was measured.
 pub fn draw(report: &Report) -> Option<String> {
     let (mut top, mut panels) = (40, String::new());
-    for (title, caption) in PANELS {
+    for (title, caption, [ours, peer]) in PANELS {
         let Some(table) = report.tables.iter().find(|table| table.title == title) else {
             continue;
         };
-        let ratio = table.median("stockade standard") / table.median("crun");
+        let ratio = table.median(ours) / table.median(peer);
         panels += &format!(
-            "<text x='12' y='{}'>{caption}: {ratio:.2} of crun's time</text>\n",
+            "<text x='12' y='{}'>{caption}: {ratio:.2} of {peer}'s time</text>\n",
             top + 15
         );
         panels += &bars(table, top + ROW)?;

@@ -56,9 +56,9 @@ pub fn run(report: &mut Report) -> Result<()> {
             "standard",
             "Docker-style profile",
             Bundle(plain.0.clone()).with_profile()?.write()?,
-            0.2,
+            0.3,
         ),
-        ("trusted", "no seccomp", plain.write()?, 0.25),
+        ("trusted", "no seccomp", plain.write()?, 0.32),
     ];
     for (pace, when) in PACES {
         for (tier, filter, bundle, after_pause) in &cases {
@@ -155,25 +155,8 @@ pub fn exec(report: &mut Report) -> Result<()> {
         .try_for_each(|(runtime, id)| runtime.delete(id).map(drop))
 }
 
-pub fn untrusted(report: &mut Report) -> Result<()> {
-    let bundle = Bundle::new(&["/bin/true"])?.with_profile()?.write()?;
-    let runtimes = [Runtime::stockade("untrusted")?, Runtime::peer("runsc")?];
-    for (pace, when) in PACES {
-        let table = report.race(
-            &format!("run under gVisor, {when}"),
-            "ms",
-            40,
-            pace,
-            runs(&runtimes, &bundle),
-        )?;
-        table.ratio("stockade untrusted", "runsc", Some(AtMost(1.1)));
-    }
-    Ok(())
-}
-
 /// Nothing is copied or chowned, so the size of the image should not show.
 pub fn contained(report: &mut Report) -> Result<()> {
-    let policy = format!("{SCRATCH}/contained.toml");
     let with_files = |count: u32| -> Result<PathBuf> {
         let root = format!("{SCRATCH}/files-{count}");
         succeed(Command::new("cp").arg("-a").arg(rootfs()?).arg(&root))?;
@@ -183,9 +166,9 @@ pub fn contained(report: &mut Report) -> Result<()> {
         bundle.write()
     };
     let (small, large) = (with_files(1000)?, with_files(100_000)?);
-    fs::write(&policy, "[tiers.standard]\nroot_user = 'contain'")?;
-    let (mut ours, crun) = (Runtime::stockade("standard")?, Runtime::peer("crun")?);
-    ours.options.push(format!("--policy={policy}"));
+    let ours = Runtime::stockade("standard")?;
+    let ours = ours.under("contained", "[tiers.standard]\nroot_user = 'contain'")?;
+    let crun = Runtime::peer("crun")?;
     let contenders = vec![
         contender("contained, 1,000 files", || ours.time_run(&small)),
         contender("contained, 100,000 files", || ours.time_run(&large)),

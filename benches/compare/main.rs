@@ -9,6 +9,7 @@ mod chart;
 mod egress;
 mod emulated;
 mod engines;
+mod gvisor;
 mod jobs;
 mod latency;
 mod microvm;
@@ -29,11 +30,12 @@ pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + S
 
 type Measure = fn(&mut Report) -> Result<()>;
 
-const MEASURES: [(&str, Measure); 25] = [
+const MEASURES: [(&str, Measure); 26] = [
     ("run", latency::run),
     ("lifecycle", latency::lifecycle),
     ("exec", latency::exec),
-    ("untrusted", latency::untrusted),
+    ("untrusted", gvisor::starts),
+    ("exec-untrusted", gvisor::execs),
     ("do", throwaway::native),
     ("do-untrusted", throwaway::under_gvisor),
     ("jobs", jobs::measure),
@@ -51,9 +53,9 @@ const MEASURES: [(&str, Measure); 25] = [
     ("gateway", egress::traffic),
     ("secret", secrets::measure),
     ("contained", latency::contained),
-    ("sandbox", sandboxes::under_gvisor),
     ("sandboxes", sandboxes::crowd),
     ("docker", engines::docker),
+    ("pod", gvisor::idle_pod),
     ("sandbox-docker", sandboxes::beside_docker),
 ];
 

@@ -6,6 +6,7 @@ use std::{env, fs};
 
 use crate::Result;
 use crate::bundle::{Bundle, SCRATCH};
+use crate::gvisor::and_top_up;
 use crate::report::Target::AtMost;
 use crate::report::{Pace, Report, contender};
 use crate::runtime::{Runtime, succeed};
@@ -13,11 +14,7 @@ use crate::runtime::{Runtime, succeed};
 const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
 
 pub fn start(report: &mut Report) -> Result<()> {
-    let (mut ours, image, policy) = (
-        Runtime::stockade("untrusted")?,
-        format!("{SCRATCH}/guest"),
-        format!("{SCRATCH}/microvm.toml"),
-    );
+    let (ours, image) = (Runtime::stockade("untrusted")?, format!("{SCRATCH}/guest"));
     let bundle = Bundle::new(&["/bin/true"])?.with_profile()?.write()?;
     succeed(
         Command::new(format!("{REPOSITORY}/scripts/guest-image"))
@@ -30,17 +27,21 @@ pub fn start(report: &mut Report) -> Result<()> {
         .any(|it| it == "vmx" || it == "svm")
         && fs::exists("/dev/kvm")?;
     let accelerator = if has_kvm { "kvm" } else { "tcg" };
-    fs::write(
-        &policy,
-        format!(
-            "[tiers.untrusted]\nbackend = 'microvm'\n[microvm]\nimage = '{image}'\naccelerator = '{accelerator}'"
-        ),
-    )?;
-    ours.options.push(format!("--policy={policy}"));
+    let with_spares = |name, count: u32| {
+        let table = format!("[tiers.untrusted]\nbackend = 'microvm'\nspare_guests = {count}");
+        ours.under(
+            name,
+            &format!("{table}\n[microvm]\nimage = '{image}'\naccelerator = '{accelerator}'"),
+        )
+    };
+    let (ours, warm) = (with_spares("microvm", 0)?, with_spares("spare", 1)?);
 
     let mut bare = bare_qemu(&ours, &image)?;
     let contenders = vec![
         contender("run", || ours.time_run(&bundle)),
+        contender("with a spare guest", || {
+            and_top_up(&warm, warm.time_run(&bundle))
+        }),
         contender("empty init", || boot(&mut bare)),
     ];
     report
@@ -51,8 +52,12 @@ pub fn start(report: &mut Report) -> Result<()> {
             Pace::Paused,
             contenders,
         )?
-        .ratio("run", "empty init", Some(AtMost(1.15)));
-    Ok(())
+        .ratio("run", "empty init", Some(AtMost(1.15)))
+        .ratio("with a spare guest", "run", None);
+    Runtime::stockade("untrusted")?
+        .under("spare", "")?
+        .time("pool spare")
+        .map(drop)
 }
 
 /// QEMU's status is 0 after a panic too.

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::Result;
 use crate::bundle::{Bundle, rootfs};
@@ -77,7 +77,7 @@ pub fn smallest(report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-fn kib(pid: &str, field: &str) -> Result<f64> {
+pub fn kib(pid: &str, field: &str) -> Result<f64> {
     let memory = fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?;
     let value = memory
         .lines()
@@ -96,8 +96,7 @@ pub fn monitor(report: &mut Report) -> Result<()> {
         .write()?;
     // With a single monitor, the pages of the binary would count as its own.
     let ids = [runtime.start(&bundle)?, runtime.start(&bundle)?];
-    let state: Value = serde_json::from_str(&succeed(&mut runtime.command(&["state", &ids[0]]))?)?;
-    let pid = state["pid"].to_string();
+    let pid = runtime.pid_of(&ids[0])?;
     let rows = [
         ("private", private_kib(&pid)?),
         (

@@ -8,20 +8,12 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Instant;
 use std::{env, io};
 
+use serde_json::Value;
+
 use crate::Result;
 use crate::bundle::SCRATCH;
 
-/// The flags that Stockade gives runsc for these bundles, except `--ignore-cgroups`: on its own,
-/// runsc has to make the cgroup for the limits to hold.
-const RUNSC_FLAGS: [&str; 7] = [
-    "--platform=systrap",
-    "--directfs=false",
-    "--overlay2=none",
-    "--file-access=shared",
-    "--host-fifo=open",
-    "--host-uds=none",
-    "--network=none",
-];
+pub const NO_NETWORK: &str = "--network=none";
 
 #[derive(Clone)]
 pub struct Runtime {
@@ -56,12 +48,27 @@ impl Runtime {
             .find(|program| program.exists());
         let program =
             program.ok_or_else(|| format!("{name} is missing: run scripts/setup peers bench"))?;
-        Self::new(
-            name,
-            name,
-            &program,
-            if name == "runsc" { &RUNSC_FLAGS } else { &[] },
-        )
+        // On a current kernel, runsc 20240729 takes every network namespace for the host's, and refuses it.
+        let flags = (name == "runsc").then_some(NO_NETWORK);
+        Self::new(name, name, &program, flags.as_slice())
+    }
+
+    /// The same under a policy with this text.
+    pub fn under(&self, name: &str, policy: &str) -> Result<Self> {
+        let (mut runtime, path) = (self.clone(), format!("{SCRATCH}/{name}.toml"));
+        fs::write(&path, policy)?;
+        runtime.options.push(format!("--policy={path}"));
+        Ok(runtime)
+    }
+
+    /// Calls it with these words, which are separated by spaces.
+    pub fn time(&self, words: &str) -> Result<f64> {
+        time(self.command(&[]).args(words.split(' ')))
+    }
+
+    pub fn pid_of(&self, id: &str) -> Result<String> {
+        let state: Value = succeed(&mut self.command(&["state", id]))?.parse()?;
+        Ok(state["pid"].to_string())
     }
 
     fn new(name: &str, family: &str, program: &Path, options: &[&str]) -> Result<Self> {

@@ -1,13 +1,9 @@
 //! Commands and files in sandboxes that last.
 
 use std::process::Command;
-use std::thread::sleep;
-use std::time::Duration;
-
-use serde_json::Value;
 
 use crate::Result;
-use crate::bundle::{Bundle, SCRATCH, rootfs};
+use crate::bundle::{SCRATCH, rootfs};
 use crate::engines::{self, DOCKER};
 use crate::report::Target::AtMost;
 use crate::report::{Pace, Report, contender};
@@ -15,7 +11,7 @@ use crate::resources::printed;
 use crate::runtime::{Runtime, succeed, time};
 
 /// With the files that the peers' bundles have.
-fn create(runtime: &Runtime, name: &str) -> Result<f64> {
+pub fn create(runtime: &Runtime, name: &str) -> Result<f64> {
     time(
         runtime
             .command(&["sandbox", "create", name, "--rootfs"])
@@ -23,83 +19,12 @@ fn create(runtime: &Runtime, name: &str) -> Result<f64> {
     )
 }
 
-fn exec(runtime: &Runtime, name: &str) -> Result<f64> {
+pub fn exec(runtime: &Runtime, name: &str) -> Result<f64> {
     time(&mut runtime.command(&["sandbox", "exec", name, "--", "/bin/true"]))
 }
 
 pub fn delete(runtime: &Runtime, name: &str) -> Result<()> {
     time(&mut runtime.command(&["sandbox", "delete", name])).map(drop)
-}
-
-pub fn under_gvisor(report: &mut Report) -> Result<()> {
-    let (ours, runsc) = (Runtime::stockade("untrusted")?, Runtime::peer("runsc")?);
-    let bundle = Bundle::new(&["/bin/true"])?.with_profile()?.write()?;
-    let idle = runsc.start(
-        &Bundle::new(&["/bin/sleep", "1000"])?
-            .with_profile()?
-            .write()?,
-    )?;
-    create(&ours, "box")?;
-    time(
-        ours.command(&["pool", "fill", "warm", "--size=2", "--rootfs"])
-            .arg(rootfs()?),
-    )?;
-    // The replacement must not boot during anybody's sample.
-    let claim = || {
-        let taken = time(&mut ours.command(&["do", "--from-pool=warm", "--", "/bin/true"]))?;
-        let list = || succeed(&mut ours.command(&["pool", "list", "--format=json"]));
-        while list()?.parse::<Value>()?[0]["ready"] != 2 {
-            sleep(Duration::from_millis(100));
-        }
-        Ok(taken)
-    };
-    let contenders = vec![
-        contender("sandbox exec", || exec(&ours, "box")),
-        contender("do --from-pool", claim),
-        contender("runsc run", || runsc.time_run(&bundle)),
-        contender("runsc exec", || {
-            time(&mut runsc.command(&["exec", &idle, "/bin/true"]))
-        }),
-    ];
-    report
-        .race(
-            "true under gVisor, after a pause",
-            "ms",
-            40,
-            Pace::Paused,
-            contenders,
-        )?
-        .ratio("sandbox exec", "runsc run", Some(AtMost(0.1)))
-        .ratio("sandbox exec", "runsc exec", Some(AtMost(1.0)))
-        .ratio("do --from-pool", "runsc run", Some(AtMost(0.15)));
-    time(&mut ours.command(&["pool", "drain", "warm"]))?;
-
-    let policy = format!("{SCRATCH}/held.toml");
-    std::fs::write(&policy, "[runsc]\nholds_root = true")?;
-    time(
-        ours.command(&["--policy", &policy, "sandbox", "create", "held", "--rootfs"])
-            .arg(rootfs()?),
-    )?;
-    let (host, work) = (
-        Runtime::stockade("trusted")?,
-        Bundle::new(&["/bin/work", "files"])?.write()?,
-    );
-    let contenders = vec![
-        contender("gVisor sandbox", || {
-            printed(&mut ours.command(&["sandbox", "exec", "box", "--", "/bin/work", "files"]))
-        }),
-        contender("with holds_root", || {
-            printed(&mut ours.command(&["sandbox", "exec", "held", "--", "/bin/work", "files"]))
-        }),
-        contender("host", || printed(&mut host.launch("run", &work).0)),
-    ];
-    report
-        .race("2,000 files in the root", "ms", 9, Pace::Paused, contenders)?
-        .ratio("gVisor sandbox", "host", Some(AtMost(4.0)))
-        .ratio("with holds_root", "host", Some(AtMost(4.0)));
-    delete(&ours, "held")?;
-    runsc.delete(&idle)?;
-    delete(&ours, "box")
 }
 
 pub fn crowd(report: &mut Report) -> Result<()> {

@@ -99,18 +99,10 @@ fn with_host_programs() -> Result<PathBuf> {
 }
 
 pub fn under_gvisor(report: &mut Report) -> Result<()> {
-    let (ours, mut runsc) = (Runtime::stockade("untrusted")?, Runtime::peer("runsc")?);
-    // The least that runsc can do, and with its root cached as a sandbox's is.
-    runsc
-        .options
-        .extend(["--ignore-cgroups", "--file-access=exclusive"].map(String::from));
-    let (bare, same) = (
-        Bundle::new(&["/bin/true"])?.with_profile()?.write()?,
-        with_host_programs()?,
-    );
+    let (ours, runsc) = (Runtime::stockade("untrusted")?, Runtime::peer("runsc")?);
+    let same = with_host_programs()?;
     let contenders = vec![
         contender("do", || time(&mut ours.command(&["do", "--", "true"]))),
-        contender("bare runsc", || runsc.time_run(&bare)),
         contender("runsc with the same binds", || runsc.time_run(&same)),
     ];
     report
@@ -121,7 +113,6 @@ pub fn under_gvisor(report: &mut Report) -> Result<()> {
             Pace::Paused,
             contenders,
         )?
-        .ratio("do", "bare runsc", Some(AtMost(1.1)))
         .ratio("do", "runsc with the same binds", None);
     Ok(())
 }

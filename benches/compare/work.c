@@ -3,10 +3,13 @@
 //   work syscalls   nanoseconds for one system call, of a mix that a filter allows
 //   work cpu        milliseconds for a fixed amount of arithmetic
 //   work files      milliseconds to write, examine, read and remove 2,000 files in /data
+//   work walk       milliseconds to examine every file in /usr and /jobs
+//   work time CMD   milliseconds for CMD, whose output is thrown away
 //   work peak CMD   the largest resident set of CMD and its children, in KiB
 #define _GNU_SOURCE
 #include <err.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -65,16 +68,40 @@ static double files(void) {
     return milliseconds() - start;
 }
 
-// The figure includes the process before it executes, so that has to be one as small as this.
-static double peak(char **command) {
+static int visit(const char *path, const struct stat *facts, int kind, struct FTW *place) {
+    return 0;
+}
+
+static double walk(void) {
+    double start = milliseconds();
+    TRY(nftw("/usr", visit, 64, FTW_PHYS));
+    TRY(nftw("/jobs", visit, 64, FTW_PHYS));
+    return milliseconds() - start;
+}
+
+static struct rusage run(char **command) {
     struct rusage usage;
     int status;
     pid_t child = fork();
     TRY(child);
-    if (child == 0) TRY(execv(command[0], command));
+    if (child == 0) {
+        TRY(dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), 1));
+        TRY(execv(command[0], command));
+    }
     TRY(wait4(child, &status, 0, &usage));
     if (status != 0) errx(1, "%s failed", command[0]);
-    return usage.ru_maxrss;
+    return usage;
+}
+
+static double timed(char **command) {
+    double start = milliseconds();
+    run(command);
+    return milliseconds() - start;
+}
+
+// The figure includes the process before it executes, so that has to be one as small as this.
+static double peak(char **command) {
+    return run(command).ru_maxrss;
 }
 
 int main(int argc, char **argv) {
@@ -82,6 +109,8 @@ int main(int argc, char **argv) {
     if (!strcmp(mode, "syscalls")) printf("%f\n", syscalls());
     else if (!strcmp(mode, "cpu")) printf("%f\n", cpu());
     else if (!strcmp(mode, "files")) printf("%f\n", files());
+    else if (!strcmp(mode, "walk")) printf("%f\n", walk());
+    else if (!strcmp(mode, "time") && argc > 2) printf("%f\n", timed(argv + 2));
     else if (!strcmp(mode, "peak") && argc > 2) printf("%f\n", peak(argv + 2));
     else errx(2, "unknown mode");
 }

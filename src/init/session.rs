@@ -9,8 +9,9 @@ use rustix::process::Rlimit;
 use super::command::{self, Standby};
 use super::process::{Stdio, pipe, receive, serve};
 use super::{files, gvisor, is_gvisor, microvm};
-use base::error::Result;
-use base::link::{Ends, tunnel};
+use base::error::{Context, Result};
+use base::link::Ends;
+use base::link::tunnel::{self, Goal};
 use base::process::{Channel, Given, descriptors, helpers};
 use base::pump::Pumps;
 use runtime::backend::protocol::{Reply, Request};
@@ -80,7 +81,12 @@ impl Session {
                     true => gvisor::create(*it, &stdio, &channel),
                     false => microvm::create(*it, &stdio),
                 };
-                return serve(process.and_then(|it| it.with_returns(adds_returns)), channel, stdio, pumps);
+                return serve(
+                    process.and_then(|it| it.with_returns(adds_returns)),
+                    channel,
+                    stdio,
+                    pumps,
+                );
             }
             Some(Request::Exec(it)) => {
                 let adds_returns = !it.has_callers_terminal;
@@ -88,7 +94,12 @@ impl Session {
                     true => gvisor::exec(*it, &channel),
                     false => microvm::exec(*it, &stdio),
                 };
-                return serve(process.and_then(|it| it.with_returns(adds_returns)), channel, stdio, pumps);
+                return serve(
+                    process.and_then(|it| it.with_returns(adds_returns)),
+                    channel,
+                    stdio,
+                    pumps,
+                );
             }
             Some(Request::Run(run)) => {
                 return serve(command::start(*run, standby, &stdio), channel, stdio, pumps);
@@ -100,7 +111,13 @@ impl Session {
             }
             Some(Request::Tunnel(port)) => {
                 let [input, output, _] = stdio;
-                tunnel::serve([input, output], port).map(|()| Reply::Done)
+                tunnel::serve([input, output], Goal::Port(port)).map(|()| Reply::Done)
+            }
+            Some(Request::Forward) => {
+                channel.send(&Reply::Done)?;
+                let own = channel.receive()?.context("the host has left")?;
+                let [input, output, _] = stdio;
+                tunnel::serve([input, output], Goal::Named(&channel, own)).map(|()| Reply::Done)
             }
             Some(request) if is_gvisor() => gvisor::answer(request, &channel),
             Some(request) => microvm::answer(request),

@@ -80,7 +80,8 @@ impl Listener {
         session.send(&Request::Tunnel(self.port))?;
         let (from, to) = (from_guest.as_fd(), to_guest.as_fd());
         let descriptors = [from, to, self.socket.as_fd(), session.as_fd()];
-        let starting = TunnelJob.spawn(&container.record.id, Given::default(), &descriptors)?;
+        let starting =
+            TunnelJob::OnePort.spawn(&container.record.id, Given::default(), &descriptors)?;
         let child = starting.ready()?;
         Ok((Running::open(child.pid())?, child))
     }

@@ -173,8 +173,13 @@ impl Runtime {
 
     /// The state folders of the spare guests that were booted under its policy, taken or not.
     pub fn spares(&self) -> Vec<PathBuf> {
-        let folders = fs::read_dir("/run/stockade-spares").into_iter().flatten().flatten();
-        let is_own = |folder: &PathBuf| fs::read_to_string(folder.join("state.json")).is_ok_and(|it| it.contains(&self.name));
+        let folders = fs::read_dir("/run/stockade-spares")
+            .into_iter()
+            .flatten()
+            .flatten();
+        let is_own = |folder: &PathBuf| {
+            fs::read_to_string(folder.join("state.json")).is_ok_and(|it| it.contains(&self.name))
+        };
         folders.map(|it| it.path()).filter(is_own).collect()
     }
 

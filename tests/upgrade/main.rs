@@ -270,3 +270,12 @@ fn this_build_boots_the_last_releases_guest_image_with_a_network(runtime: &Runti
     retire(runtime, &container, &MANAGED);
     assert_given_back(&network);
 }
+
+#[on(microvm)]
+fn a_pod_in_the_last_releases_guest_image_still_gets_forwarded_connections(runtime: &Runtime) {
+    let network = Network::new();
+    let pod = serve(upgrade(runtime), &pod_in(&network));
+    let page = network.sh("ip netns exec $inner busybox wget -qO- http://127.0.0.1:8080/group");
+    assert_contains(&page, "user:x:1000:");
+    retire(runtime, &pod, &[]);
+}

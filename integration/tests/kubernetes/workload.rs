@@ -7,12 +7,13 @@ use nix::unistd::Pid;
 use serde_json::json;
 
 use crate::pod::{Pod, container, manifest};
-use crate::rig::{self, Cmd, Handler, IDLE, SERVE};
+use crate::rig::{self, BUSYBOX, Cmd, Handler, IDLE, SERVE};
 
 crate::in_each_tier!(
     a_pod_of_two_containers_runs_serves_and_is_deleted,
     a_failed_probe_restarts_only_its_container,
     a_container_past_the_memory_limit_is_oom_killed,
+    a_server_on_the_loopback_is_reached_by_port_forward_and_seen_by_debug,
 );
 
 fn a_pod_of_two_containers_runs_serves_and_is_deleted(handler: Handler) {
@@ -112,6 +113,40 @@ fn a_container_past_the_memory_limit_is_oom_killed(handler: Handler) {
         "137",
     );
     pod.await_log("hog", "fits");
+}
+
+fn a_server_on_the_loopback_is_reached_by_port_forward_and_seen_by_debug(handler: Handler) {
+    let script = format!("{}; {IDLE}", SERVE.replace("8080", "127.0.0.1:8080"));
+    let pod = Pod::create(&manifest(
+        handler,
+        json!({"containers": [container("server", &script, json!({}))]}),
+    ));
+    pod.await_log("server", "ready");
+    pod.await_ready();
+    forward_port(&pod);
+    let debug = format!(
+        "--image {BUSYBOX} --image-pull-policy Never --profile baseline --target server --container look --"
+    );
+    pod.kubectl("debug")
+        .words(debug)
+        .sh("ps -o comm; echo listed")
+        .ok();
+    assert!(pod.await_log("look", "listed").contains("httpd"));
+}
+
+#[test]
+fn a_pod_that_fills_its_root_under_gvisor_is_evicted_and_not_killed_for_memory() {
+    let script = format!("dd if=/dev/zero of=/tmp/big bs=1M count=300 && echo written; {IDLE}");
+    let limits = json!({"resources": {"limits": {"memory": "96Mi", "ephemeral-storage": "200Mi"}}});
+    let pod = Pod::create(&manifest(
+        Handler::Untrusted,
+        json!({"restartPolicy": "Never", "containers": [container("writer", &script, limits)]}),
+    ));
+    pod.await_field(".status.reason", "Evicted");
+    assert!(
+        pod.field(".status.message")
+            .contains("Pod ephemeral local storage usage exceeds")
+    );
 }
 
 #[test]

@@ -26,6 +26,8 @@ pub type Turn = Rc<Cell<bool>>;
 
 pub struct Dial {
     address: SocketAddr,
+    /// Where else the server may be. The last is tried first.
+    others: Vec<IpAddr>,
     turn: Turn,
     began: Instant,
     wait: Duration,
@@ -34,9 +36,14 @@ pub struct Dial {
 }
 
 impl Dial {
-    pub fn new(port: u16, turn: &Turn) -> Self {
+    /// It tries the `last` address only if the loopback has no server.
+    pub fn new(port: u16, last: Option<IpAddr>, turn: &Turn) -> Self {
         Self {
             address: (Ipv4Addr::LOCALHOST, port).into(),
+            others: last
+                .into_iter()
+                .chain([Ipv6Addr::LOCALHOST.into()])
+                .collect(),
             turn: turn.clone(),
             began: Instant::now(),
             wait: FIRST_WAIT,
@@ -58,13 +65,12 @@ impl Dial {
         if self.attempt.is_none() && self.turn.get() {
             return Ok(None);
         }
-        match self.try_address() {
-            Err(_) if self.address.is_ipv4() => {
-                self.address.set_ip(IpAddr::V6(Ipv6Addr::LOCALHOST));
-                self.try_address()
-            }
-            outcome => outcome,
+        let mut outcome = self.try_address();
+        while let Some(next) = self.others.pop_if(|_| outcome.is_err()) {
+            self.address.set_ip(next);
+            outcome = self.try_address();
         }
+        outcome
     }
 
     fn try_address(&mut self) -> Result<Option<Socket>> {

@@ -40,9 +40,16 @@ use base::pump::Pumps;
 use base::{log, poll, socket};
 use runtime::backend::protocol::{Reply, Request};
 
-/// The init's real user, which no workload has. A root that a workload keeps can therefore not signal a process that
-/// is still being confined, and gVisor counts no process of Stockade's against a workload's cap.
-const OWN_USER: Uid = Uid::from_raw_unchecked(u32::MAX - 2);
+/// The real users of the init and of its sessions, which no workload has. A root that a workload keeps can therefore
+/// not signal a process that is still being confined. They differ because gVisor counts a root's processes together
+/// with the first that a session forked, and the sessions themselves must not count against a workload's cap.
+const OF_INIT: Uid = Uid::from_raw_unchecked(u32::MAX - 2);
+const OF_SESSIONS: Uid = Uid::from_raw_unchecked(u32::MAX - 3);
+
+fn act_as(user: Uid) -> Result<()> {
+    rustix::thread::set_thread_res_uid(user, Uid::ROOT, user).context("take the init's user")?;
+    nix::sys::prctl::set_dumpable(false).context("become non-dumpable")
+}
 
 /// Standard input is a socket of the host's. Each message there is a session, with its channel and its streams.
 pub fn main() -> Result<u8> {
@@ -50,9 +57,7 @@ pub fn main() -> Result<u8> {
         crate::is_gvisor(),
         "this is the first process of a gVisor guest, and can't be run by hand"
     );
-    let user = rustix::thread::set_thread_res_uid(OWN_USER, Uid::ROOT, OWN_USER);
-    user.context("take the init's user")?;
-    nix::sys::prctl::set_dumpable(false).context("become non-dumpable")?;
+    act_as(OF_INIT)?;
     SigSet::all().thread_block()?;
     let signals = Signals::catch(Signal::SIGCHLD.into())?;
     rustix::mount::unmount("/proc", UnmountFlags::DETACH).context("unmount runsc's /proc")?;
@@ -74,6 +79,7 @@ fn accept() -> Result<()> {
     let (_, descriptors) = socket::receive(stdin(), &mut [0]).context("hear from the host")?;
     let serve = || -> Result<u8> {
         release_streams()?;
+        act_as(OF_SESSIONS)?;
         let mut given = descriptors.into_iter();
         let channel = UnixStream::from(given.next().context("a session has no channel")?);
         let mut stream = || -> Result<OwnedFd> { given.next().map_or_else(null, Ok) };

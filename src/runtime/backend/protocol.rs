@@ -98,6 +98,8 @@ pub enum Request {
     Files(Actor, Files),
     /// Serves a `link::tunnel` to this port of the loopback, on the standard streams.
     Tunnel(u16),
+    /// The same for all ports. After its reply, the session brings the guest's address and then each connection's port.
+    Forward,
 }
 
 /// A confined process in its container, with the paths that the guest knows.
@@ -249,7 +251,7 @@ impl Session {
         Self::new(relay::connect(&folder.join(LINK), stdio)?, patience)
     }
 
-    pub fn send(&self, request: &Request) -> Result<()> {
+    pub fn send(&self, request: &impl Serialize) -> Result<()> {
         self.control.send(request).context("write to the init")
     }
 

@@ -103,14 +103,20 @@ fn a_member_of_a_guest_is_shown_with_the_limit_that_binds_it(runtime: &Runtime) 
         &item(checks, "name", "memory.max")["recorded"],
         "248 MiB, shared",
     );
-    assert_mentions(&item(checks, "name", "memory")["recorded"], "watched, not enforced, at 150 MiB");
+    assert_mentions(
+        &item(checks, "name", "memory")["recorded"],
+        "watched, not enforced, at 150 MiB",
+    );
     let usage = &member.stats()["memory"]["usage"];
     assert!(
         usage["limit"] == 248 * MIB && usage["max"].as_u64().is_none_or(|most| most > 100 * MIB),
         "{usage}"
     );
     assert_contains(
-        &member.update(json!({"cpu": {"quota": 50_000}})).exits(0).stderr,
+        &member
+            .update(json!({"cpu": {"quota": 50_000}}))
+            .exits(0)
+            .stderr,
         "is not enforced",
     );
     pod.update(json!({"memory": memory(190)})).ok();
@@ -133,7 +139,9 @@ fn a_process_cap_that_the_workload_could_pass_is_not_claimed(runtime: &Runtime) 
 }
 
 #[on(runsc, microvm)]
-fn a_second_writer_of_a_guests_volume_is_refused_and_in_its_pod_is_warned_unless_locks_hold(runtime: &Runtime) {
+fn a_second_writer_of_a_guests_volume_is_refused_and_in_its_pod_is_warned_unless_locks_hold(
+    runtime: &Runtime,
+) {
     let first = Bundle::idle().volume("data", &[]);
     let beneath = first.path("data/beneath");
     std::fs::create_dir(&beneath).unwrap();
@@ -149,7 +157,10 @@ fn a_second_writer_of_a_guests_volume_is_refused_and_in_its_pod_is_warned_unless
     );
     assert_contains(&foreseen["refusal"].to_string(), &container.id);
     let in_pod = |bundle: Bundle| bundle.join("network", container.namespace("net"));
-    assert_contains(&runtime.run(&in_pod(second(&[]))).exits(0).stderr, "shares no file lock");
+    assert_contains(
+        &runtime.run(&in_pod(second(&[]))).exits(0).stderr,
+        "shares no file lock",
+    );
     assert_mentions(&logged(runtime, "create")[1]["warnings"][0], "data/beneath");
     let alike = Bundle::new(["true"]).bind(first.path("data"), "/elsewhere", &[]);
     assert_eq!(runtime.run(&in_pod(alike)).exits(0).stderr, "");

@@ -238,7 +238,9 @@ fn a_guest_that_is_refused_a_native_containers_network_leaves_its_rules_as_they_
 #[on(runsc)]
 fn read_only_and_masked_paths_bind_the_file_server_too(runtime: &Runtime) {
     let bundle = Bundle::idle().volume("data", &[]);
-    let bundle = bundle.push("/linux/readonlyPaths", "/data/kept").push("/linux/maskedPaths", "/data/hidden");
+    let bundle = bundle
+        .push("/linux/readonlyPaths", "/data/kept")
+        .push("/linux/maskedPaths", "/data/hidden");
     fs::create_dir(bundle.path("data/kept")).unwrap();
     host::set_mode(bundle.path("data/kept"), 0o777);
     for name in ["hidden", "shown"] {
@@ -249,14 +251,23 @@ fn read_only_and_masked_paths_bind_the_file_server_too(runtime: &Runtime) {
     assert_eq!(container.sh("cat /data/shown /data/hidden").ok(), "canary");
 
     let processes = host::processes_named(&container.id);
-    let (server, _) = processes.iter().find(|(_, line)| line.starts_with("runsc-gofer")).unwrap();
+    let (server, _) = processes
+        .iter()
+        .find(|(_, line)| line.starts_with("runsc-gofer"))
+        .unwrap();
     let shares = fs::read_dir(format!("/proc/{server}/root/shared/volumes")).unwrap();
-    let data = shares.map(|it| it.unwrap().path()).find(|it| it.join("shown").exists()).unwrap();
+    let data = shares
+        .map(|it| it.unwrap().path())
+        .find(|it| it.join("shown").exists())
+        .unwrap();
     fs::write(data.join("file"), "").unwrap();
     let refused = fs::write(data.join("kept/file"), "").unwrap_err();
     assert_eq!(refused.kind(), std::io::ErrorKind::ReadOnlyFilesystem);
     assert_eq!(host::read(data.join("shown")), "canary");
-    assert_ne!(fs::read_to_string(data.join("hidden")).unwrap_or_default(), "canary");
+    assert_ne!(
+        fs::read_to_string(data.join("hidden")).unwrap_or_default(),
+        "canary"
+    );
 }
 
 #[on(runsc)]
@@ -277,10 +288,20 @@ fn only_with_direct_files_does_the_kernel_hold_files_of_the_hosts(runtime: &Runt
         container.sh("echo text >/data/file").ok();
         assert_eq!(host::read(bundle.path("data/file")), "text");
         let processes = host::processes_named(&container.id);
-        let (kernel, _) = processes.iter().find(|(_, line)| line.starts_with("runsc-sandbox")).unwrap();
-        let mut held = fs::read_dir(format!("/proc/{kernel}/fd")).unwrap().flatten();
+        let (kernel, _) = processes
+            .iter()
+            .find(|(_, line)| line.starts_with("runsc-sandbox"))
+            .unwrap();
+        let mut held = fs::read_dir(format!("/proc/{kernel}/fd"))
+            .unwrap()
+            .flatten();
         assert_eq!(held.any(|it| it.path().is_dir()), direct_files);
-        let relaxations = runtime.audit().into_iter().rfind(|it| it["event"] == "create").unwrap()["relaxations"].to_string();
+        let relaxations = runtime
+            .audit()
+            .into_iter()
+            .rfind(|it| it["event"] == "create")
+            .unwrap()["relaxations"]
+            .to_string();
         assert_eq!(relaxations.contains("direct_files"), direct_files);
     }
 }

@@ -5,11 +5,15 @@ use super::pods::{member, sandbox};
 use crate::support::*;
 
 fn as_root(bundle: Bundle) -> Bundle {
-    bundle.user(0, 0).grant(&["CAP_KILL", "CAP_SYS_PTRACE", "CAP_DAC_OVERRIDE"])
+    bundle
+        .user(0, 0)
+        .grant(&["CAP_KILL", "CAP_SYS_PTRACE", "CAP_DAC_OVERRIDE"])
 }
 
 fn keep_root(runtime: &Runtime) {
-    runtime.tier_policy("root_user = 'keep'\nkeep_capabilities = ['kill', 'sys_ptrace', 'dac_override']");
+    runtime.tier_policy(
+        "root_user = 'keep'\nkeep_capabilities = ['kill', 'sys_ptrace', 'dac_override']",
+    );
 }
 
 #[on(runsc, microvm)]
@@ -31,13 +35,18 @@ fn a_workload_has_no_descriptor_or_socket_that_leads_to_the_init(runtime: &Runti
     keep_root(runtime);
     let container = runtime.start(&as_root(Bundle::idle()));
     let exec = container.exec_detached(&[], &["sleep", "3600"]);
-    let held = container.sh("for pid in $(pidof sleep); do echo $(ls /proc/$pid/fd); done").ok();
+    let held = container
+        .sh("for pid in $(pidof sleep); do echo $(ls /proc/$pid/fd); done")
+        .ok();
     assert_eq!(held, "0 1 2\n0 1 2");
-    let kinds = container.sh("for pid in $(pidof sleep); do stat -Lc %F /proc/$pid/fd/*; done | sort -u");
+    let kinds =
+        container.sh("for pid in $(pidof sleep); do stat -Lc %F /proc/$pid/fd/*; done | sort -u");
     assert_eq!(kinds.ok(), "fifo");
     // A name that begins with @ can be reached from any mount namespace.
     container.sh("grep @ /proc/net/unix").exits(1);
-    container.sh("find / /dev -xdev -type s -o -name 'vport*' | grep .").exits(1);
+    container
+        .sh("find / /dev -xdev -type s -o -name 'vport*' | grep .")
+        .exits(1);
     drop(exec);
 }
 
@@ -45,14 +54,22 @@ fn a_workload_has_no_descriptor_or_socket_that_leads_to_the_init(runtime: &Runti
 fn no_path_leads_to_the_export_or_to_another_containers_root(runtime: &Runtime) {
     keep_root(runtime);
     let pod = runtime.start(&sandbox());
-    let others = member(&pod, Bundle::idle().file("/canary", "sings", 0o644).volume("data", &[]));
+    let others = member(
+        &pod,
+        Bundle::idle()
+            .file("/canary", "sings", 0o644)
+            .volume("data", &[]),
+    );
     host::write(others.path("data/canary"), "sings", 0o644);
     let other = runtime.start(&others);
     let search = "for top in / /.. /proc/*/root /proc/*/root/.. /proc/*/cwd /proc/*/cwd/../.. /proc/*/fd/*; do
         cat $top/canary $top/data/canary $top/volumes/*/canary $top/shared/volumes/*/canary
     done 2>/dev/null </dev/null; true";
     assert_contains(&other.sh(search).ok(), "sings");
-    assert_eq!(runtime.run(&member(&pod, as_root(Bundle::sh(search)))).ok(), "");
+    assert_eq!(
+        runtime.run(&member(&pod, as_root(Bundle::sh(search)))).ok(),
+        ""
+    );
 }
 
 #[on(runsc, microvm)]
@@ -75,7 +92,8 @@ fn a_process_that_is_being_confined_gives_its_neighbours_nothing(runtime: &Runti
 fn nothing_outlives_its_container(runtime: &Runtime) {
     let pod = runtime.start(&sandbox());
     let script = "setsid sh -c '(trap \"\" TERM HUP; exec tail -f /dev/null) &' </dev/null >/dev/null 2>&1; read line";
-    let mut app = runtime.start(&member(&pod, Bundle::sh(script)).join("pid", pod.namespace("pid")));
+    let mut app =
+        runtime.start(&member(&pod, Bundle::sh(script)).join("pid", pod.namespace("pid")));
     wait_until("the pod sees the daemon", || count(&pod, "tail") == 1);
     app.init.io.close_stdin();
     app.wait();

@@ -11,18 +11,25 @@ use crate::support::*;
 
 fn named(bundle: Bundle) -> Bundle {
     let key = |name| format!("io.kubernetes.cri.sandbox-{name}");
-    let bundle = bundle.annotate(&key("namespace"), "team").annotate(&key("name"), "web");
+    let bundle = bundle
+        .annotate(&key("namespace"), "team")
+        .annotate(&key("name"), "web");
     bundle.annotate(&key("uid"), "123")
 }
 
 pub fn kubelets_pod(logs: &Path) -> Bundle {
     fs::create_dir_all(logs).unwrap();
-    named(sandbox()).annotate("io.kubernetes.cri.sandbox-log-directory", logs.to_str().unwrap())
+    named(sandbox()).annotate(
+        "io.kubernetes.cri.sandbox-log-directory",
+        logs.to_str().unwrap(),
+    )
 }
 
 /// On the filesystem of Stockade's own data.
 pub fn log_folder(runtime: &Runtime) -> PathBuf {
-    Path::new("/var/lib").join(runtime.new_id()).join("team_web_123")
+    Path::new("/var/lib")
+        .join(runtime.new_id())
+        .join("team_web_123")
 }
 
 pub fn writer(pod: &Container, script: &str) -> Bundle {
@@ -32,13 +39,19 @@ pub fn writer(pod: &Container, script: &str) -> Bundle {
 
 pub fn taken_in(folder: &Path) -> u64 {
     let files = fs::read_dir(folder).unwrap();
-    files.map(|it| it.unwrap().metadata().unwrap().blocks() * 512).sum()
+    files
+        .map(|it| it.unwrap().metadata().unwrap().blocks() * 512)
+        .sum()
 }
 
 #[on(runsc)]
-fn a_pods_files_stay_in_its_guest_where_the_kubelet_counts_them_and_are_not_memory(runtime: &Runtime) {
+fn a_pods_files_stay_in_its_guest_where_the_kubelet_counts_them_and_are_not_memory(
+    runtime: &Runtime,
+) {
     let logs = log_folder(runtime);
-    let pod = runtime.start(&kubelets_pod(&logs).annotate("io.kubernetes.cri.sandbox-memory", &(128 * MIB).to_string()));
+    let pod = runtime.start(
+        &kubelets_pod(&logs).annotate("io.kubernetes.cri.sandbox-memory", &(128 * MIB).to_string()),
+    );
     let script = "dd if=/dev/zero of=/tmp/big bs=1M count=400 2>/dev/null && wc -c </tmp/big; exec sleep 3600";
     let bundle = writer(&pod, script).set("/linux/resources/memory/limit", 96 * MIB);
     let app = runtime.start(&bundle);
@@ -73,12 +86,16 @@ fn the_files_of_one_command_are_bounded_as_a_disk_is_and_are_not_memory(runtime:
     let (data, image) = (log_folder(runtime), layout(runtime, json!({}), &[]));
     let write = |count: u32| {
         let script = format!("dd if=/dev/zero of=/tmp/big bs=1M count={count} && wc -c </tmp/big");
-        let command = runtime.with_data(&data).args(["do", "--memory", "96m", "--image"]);
+        let command = runtime
+            .with_data(&data)
+            .args(["do", "--memory", "96m", "--image"]);
         command.arg(&image).args(["sh", "-c", &script]).run()
     };
     assert_eq!(write(280).ok(), (280 * MIB).to_string());
     write(320).fails("No space left");
-    let left = Cmd::new("find").arg(data.join("layers")).args(["-mindepth", "2"]);
+    let left = Cmd::new("find")
+        .arg(data.join("layers"))
+        .args(["-mindepth", "2"]);
     assert_eq!(left.run().ok(), "");
 }
 
@@ -86,10 +103,16 @@ fn the_files_of_one_command_are_bounded_as_a_disk_is_and_are_not_memory(runtime:
 fn only_a_fast_root_keeps_its_files_from_the_host(runtime: &Runtime) {
     for (options, is_on_host) in [("", true), ("--fast-root", false)] {
         let sandbox = runtime.sandbox(options);
-        assert_eq!(sandbox.sh("echo text >/work/file; cat /work/file").ok(), "text");
+        assert_eq!(
+            sandbox.sh("echo text >/work/file; cat /work/file").ok(),
+            "text"
+        );
         let state = runtime.cmd(["state", &sandbox.name]).run().json();
         let root = state["rootfs"].as_str().unwrap();
-        let file = format!("/proc/{}/root{root}/work/file", runtime.supervisor_of(&sandbox));
+        let file = format!(
+            "/proc/{}/root{root}/work/file",
+            runtime.supervisor_of(&sandbox)
+        );
         assert_eq!(Path::new(&file).exists(), is_on_host);
     }
 }

@@ -178,7 +178,9 @@ fn two_containers_add_to_one_sqlite_counter_and_lose_nothing(runtime: &Runtime) 
 db = sqlite3.connect('/shared/db', timeout=600, isolation_level=None)
 db.execute('pragma synchronous = off')";
     let with = |script: &str| python(&pod, &sandbox, &format!("{open}\n{script}"));
-    runtime.run(&with("db.execute('create table counter as select 0 as n')")).ok();
+    runtime
+        .run(&with("db.execute('create table counter as select 0 as n')"))
+        .ok();
     let add = with(
         "open('/shared/ready-' + os.urandom(4).hex(), 'w')
 while sum(name.startswith('ready') for name in os.listdir('/shared')) < 2: time.sleep(0.01)
@@ -188,7 +190,9 @@ for done in range(1500):
     );
     let writers = [runtime.start(&add), runtime.start(&add)];
     for done in (0..1500).step_by(100) {
-        writers.iter().for_each(|it| drop(it.wait_for(&format!("{done}\n"))));
+        writers
+            .iter()
+            .for_each(|it| drop(it.wait_for(&format!("{done}\n"))));
     }
     for writer in &writers {
         assert_eq!(writer.wait().exits(0).stderr, "");
@@ -202,7 +206,13 @@ for done in range(1500):
 fn a_socket_a_fifo_and_a_lock_on_a_volume_work_between_containers(runtime: &Runtime) {
     let sandbox = sandbox().volume("shared", &[]);
     let pod = runtime.start(&sandbox);
-    let with = |script| python(&pod, &sandbox, &format!("import fcntl, os, socket\nos.chdir('/shared')\n{script}"));
+    let with = |script| {
+        python(
+            &pod,
+            &sandbox,
+            &format!("import fcntl, os, socket\nos.chdir('/shared')\n{script}"),
+        )
+    };
     let serve = with(
         "held = open('lock', 'w'); fcntl.flock(held, fcntl.LOCK_EX)
 os.mkfifo('fifo')
@@ -224,14 +234,18 @@ open('fifo', 'w').write('two')",
 
 #[on(runsc, microvm)]
 fn a_container_that_overruns_its_memory_is_killed_alone(runtime: &Runtime) {
-    let pod = runtime.start(&sandbox().annotate("io.kubernetes.cri.sandbox-memory", &(768 * MIB).to_string()));
+    let pod = runtime
+        .start(&sandbox().annotate("io.kubernetes.cri.sandbox-memory", &(768 * MIB).to_string()));
     let limited = |script, size: u64| {
         let memory = json!({"limit": size * MIB, "swap": size * MIB});
         member(&pod, Bundle::sh(script)).set("/linux/resources/memory", memory)
     };
     let neighbour = runtime.start(&limited("exec sleep 3600", 256));
     let greedy = "while probe hog 200; do echo held; done; exit 137";
-    assert_contains(&runtime.run(&limited("probe hog 200", 256)).ok(), "held=200");
+    assert_contains(
+        &runtime.run(&limited("probe hog 200", 256)).ok(),
+        "held=200",
+    );
     let hog = runtime.start(&limited(greedy, 64));
     hog.wait().exits(137);
     hog.call("delete", &[]).ok();
@@ -244,7 +258,34 @@ fn a_container_that_overruns_its_memory_is_killed_alone(runtime: &Runtime) {
 fn a_container_can_join_the_pids_of_any_other_in_its_pod(runtime: &Runtime) {
     let pod = runtime.start(&sandbox());
     let target = runtime.start(&member(&pod, Bundle::new(["tail", "-f", "/dev/null"])));
-    let debugger = member(&pod, Bundle::sh("cat /proc/1/comm; ps -o comm | grep -c sleep || true"));
-    assert_eq!(runtime.run(&debugger.join("pid", target.namespace("pid"))).ok(), "tail\n0");
+    let debugger = member(
+        &pod,
+        Bundle::sh("cat /proc/1/comm; ps -o comm | grep -c sleep || true"),
+    );
+    assert_eq!(
+        runtime
+            .run(&debugger.join("pid", target.namespace("pid")))
+            .ok(),
+        "tail\n0"
+    );
     assert_eq!(count(&pod, "tail"), 0);
+}
+
+#[on(runsc, microvm)]
+fn a_connection_to_the_pods_loopback_reaches_the_guests(runtime: &Runtime) {
+    let network = Network::new();
+    let pod = runtime.start(&sandbox().join("network", network.path()));
+    let serve = "for at in 127.0.0.1:81 0.0.0.0:82 10.7.0.2:83 [::1]:84; do
+        mkdir /tmp/$at; echo $at >/tmp/$at/index.html; httpd -p $at -h /tmp/$at; done; echo ready; exec sleep 3600";
+    let app = runtime.start(&member(&pod, Bundle::sh(serve)));
+    app.wait_for("ready");
+    let fetch = |url: &str| Cmd::new("curl").args(["-sSm", "60", "--noproxy", "*", url]);
+    let answers = network.inside(fetch("127.0.0.1:[81-84]")).run().ok();
+    assert_eq!(answers, "127.0.0.1:81\n0.0.0.0:82\n10.7.0.2:83\n[::1]:84");
+    assert_ne!(network.inside(fetch("127.0.0.1:85")).run().code, 0);
+    assert_eq!(
+        network.outside(fetch("10.7.0.2:82")).run().ok(),
+        "0.0.0.0:82"
+    );
+    network.outside(fetch("10.7.0.2:81")).run().exits(7);
 }

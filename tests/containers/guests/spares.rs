@@ -23,7 +23,10 @@ impl<'a> Reserve<'a> {
         let mut all = self.0.spares();
         all.retain(|it| it.join("spare.sock").exists());
         assert_eq!(all.len(), 1, "{all:?}");
-        let monitor = host::read(all[0].join("init.json")).parse::<Value>().unwrap()["pid"].as_u64();
+        let monitor = host::read(all[0].join("init.json"))
+            .parse::<Value>()
+            .unwrap()["pid"]
+            .as_u64();
         let monitor = monitor.unwrap() as u32;
         (monitor, helpers(monitor).into_iter().collect())
     }
@@ -37,17 +40,31 @@ impl Drop for Reserve<'_> {
 }
 
 fn is_warm(runtime: &Runtime, container: &Container) -> bool {
-    runtime.root().join(&container.id).join("spare").is_symlink()
+    runtime
+        .root()
+        .join(&container.id)
+        .join("spare")
+        .is_symlink()
 }
 
 #[on(runsc, microvm)]
 fn a_spare_is_wholly_its_containers_before_the_start_and_is_used_once(runtime: &Runtime) {
     let reserve = Reserve::fill(runtime, "");
     let (spare, processes) = reserve.waiting();
-    let bundle = Bundle::idle().volume("data", &[]).set("/process/oomScoreAdj", 321);
-    let container = runtime.create(&bundle.clone().set("/linux/resources/memory/limit", 128 * MIB));
+    let bundle = Bundle::idle()
+        .volume("data", &[])
+        .set("/process/oomScoreAdj", 321);
+    let container = runtime.create(
+        &bundle
+            .clone()
+            .set("/linux/resources/memory/limit", 128 * MIB),
+    );
     let cgroups = |pid: u32| host::read(format!("/proc/{pid}/cgroup"));
-    for &pid in processes.iter().chain([&spare]).filter(|&&pid| host::is_alive(pid)) {
+    for &pid in processes
+        .iter()
+        .chain([&spare])
+        .filter(|&&pid| host::is_alive(pid))
+    {
         assert_eq!(cgroups(pid), cgroups(container.pid));
         assert_eq!(host::read(format!("/proc/{pid}/oom_score_adj")), "321");
     }
@@ -62,7 +79,12 @@ fn a_spare_is_wholly_its_containers_before_the_start_and_is_used_once(runtime: &
     assert_ne!(reserve.waiting().0, spare);
     drop(container);
     assert_eq!(runtime.spares().len(), 1);
-    assert!(!processes.iter().chain([&spare]).any(|&pid| host::is_alive(pid)));
+    assert!(
+        !processes
+            .iter()
+            .chain([&spare])
+            .any(|&pid| host::is_alive(pid))
+    );
 }
 
 #[on(runsc, microvm)]
@@ -75,7 +97,9 @@ fn the_evidence_is_that_of_a_cold_start(runtime: &Runtime) {
     assert!(!host::is_alive(spare));
     let mut lines = runtime.audit();
     for line in &mut lines {
-        ["id", "time"].into_iter().for_each(|key| drop(line[key].take()));
+        ["id", "time"]
+            .into_iter()
+            .for_each(|key| drop(line[key].take()));
     }
     assert_eq!(lines[..2], lines[2..]);
 }
@@ -84,11 +108,15 @@ fn the_evidence_is_that_of_a_cold_start(runtime: &Runtime) {
 fn a_spare_waits_in_a_jail_and_dies_with_its_containers_monitor(runtime: &Runtime) {
     let reserve = Reserve::fill(runtime, "");
     let (spare, processes) = reserve.waiting();
-    wait_until("it is jailed", || host::status_field(spare, "Seccomp").unwrap() == "2");
+    wait_until("it is jailed", || {
+        host::status_field(spare, "Seccomp").unwrap() == "2"
+    });
     assert!(host::entries(format!("/proc/{spare}/root").as_ref()).is_empty());
     let container = runtime.start(&Bundle::idle());
     host::kill(container.pid, Signal::SIGKILL);
-    wait_until("the guest is gone", || !processes.iter().any(|&pid| host::is_alive(pid)));
+    wait_until("the guest is gone", || {
+        !processes.iter().any(|&pid| host::is_alive(pid))
+    });
 }
 
 #[on(runsc)]
@@ -100,7 +128,8 @@ fn a_spare_of_another_policy_or_one_that_has_died_is_thrown_away(runtime: &Runti
     wait_until("it is gone", || !host::is_alive(outdated));
 
     let (dying, processes) = reserve.waiting();
-    let is_kernel = |pid: &&u32| host::read(format!("/proc/{pid}/cmdline")).starts_with("runsc-sandbox");
+    let is_kernel =
+        |pid: &&u32| host::read(format!("/proc/{pid}/cmdline")).starts_with("runsc-sandbox");
     host::kill(*processes.iter().find(is_kernel).unwrap(), Signal::SIGKILL);
     wait_until("its monitor has ended", || !host::is_alive(dying));
     runtime.run(&Bundle::new(["true"])).ok();
@@ -108,13 +137,21 @@ fn a_spare_of_another_policy_or_one_that_has_died_is_thrown_away(runtime: &Runti
     let (unwanted, _) = reserve.waiting();
     runtime.policy("");
     runtime.run(&Bundle::new(["true"])).ok();
-    wait_until("it is gone", || !host::is_alive(unwanted) && runtime.spares().is_empty());
+    wait_until("it is gone", || {
+        !host::is_alive(unwanted) && runtime.spares().is_empty()
+    });
 }
 
 #[on(runsc)]
 fn a_spare_of_a_runsc_that_has_been_replaced_is_not_used(runtime: &Runtime) {
     let runsc = runtime.path("runsc");
-    let install = || host::write(&runsc, format!("#!/bin/sh\nexec {:?} \"$@\"", programs::runsc().unwrap()), 0o755);
+    let install = || {
+        host::write(
+            &runsc,
+            format!("#!/bin/sh\nexec {:?} \"$@\"", programs::runsc().unwrap()),
+            0o755,
+        )
+    };
     install();
     let reserve = Reserve::fill(runtime, &format!("[runsc]\npath = {runsc:?}"));
     assert!(is_warm(runtime, &runtime.start(&Bundle::idle())));
@@ -126,7 +163,11 @@ fn a_spare_of_a_runsc_that_has_been_replaced_is_not_used(runtime: &Runtime) {
 #[on(runsc)]
 fn of_many_starts_at_once_each_gets_a_guest_of_its_own(runtime: &Runtime) {
     let reserve = Reserve::fill(runtime, "");
-    let starts = (0..4).map(|number| runtime.run_cmd(&Bundle::sh(&format!("echo {number}")), &[]).spawn());
+    let starts = (0..4).map(|number| {
+        runtime
+            .run_cmd(&Bundle::sh(&format!("echo {number}")), &[])
+            .spawn()
+    });
     for (number, mut start) in Vec::from_iter(starts).into_iter().enumerate() {
         assert_eq!(start.wait().ok(), number.to_string());
     }
@@ -177,7 +218,10 @@ fn a_pod_in_a_spare_takes_members_and_keeps_their_files(runtime: &Runtime) {
     let (_reserve, logs) = (Reserve::fill(runtime, ""), layers::log_folder(runtime));
     let pod = runtime.start(&layers::kubelets_pod(&logs));
     assert!(is_warm(runtime, &pod));
-    let app = runtime.start(&layers::writer(&pod, "head -c 9000000 /dev/zero >/tmp/big; echo ready; exec sleep 3600"));
+    let app = runtime.start(&layers::writer(
+        &pod,
+        "head -c 9000000 /dev/zero >/tmp/big; echo ready; exec sleep 3600",
+    ));
     app.wait_for("ready");
     assert!(!is_warm(runtime, &app) && layers::taken_in(&logs) >= 9_000_000);
 }
@@ -186,7 +230,13 @@ fn a_pod_in_a_spare_takes_members_and_keeps_their_files(runtime: &Runtime) {
 fn in_a_spare_a_sandbox_loses_only_the_command_that_runs_out_of_memory(runtime: &Runtime) {
     let _reserve = Reserve::fill(runtime, "");
     let sandbox = runtime.sandbox("--memory 256m");
-    assert!(runtime.root().join(&sandbox.name).join("spare").is_symlink());
+    assert!(
+        runtime
+            .root()
+            .join(&sandbox.name)
+            .join("spare")
+            .is_symlink()
+    );
     sandbox.sh("sleep 3600 >/dev/null 2>&1 &").ok();
     let grow = "python3 -c 'import time\nheld = []\nwhile True: held.append(bytearray(b\"x\") * 2**20); time.sleep(0.005)'";
     assert_eq!(sandbox.result("", grow).1["ended"], "out_of_memory");
@@ -198,7 +248,8 @@ fn a_container_that_no_spare_can_hold_starts_cold(runtime: &Runtime) {
     let reserve = Reserve::fill(runtime, "memory_default = '128m'");
     let (spare, _) = reserve.waiting();
     let pod = runtime.start(&sandbox().set("/linux/resources/memory/limit", 256 * MIB));
-    let hog = member(&pod, Bundle::probe("hog 200")).set("/linux/resources/memory/limit", 256 * MIB);
+    let hog =
+        member(&pod, Bundle::probe("hog 200")).set("/linux/resources/memory/limit", 256 * MIB);
     runtime.run(&hog).ok();
     assert_eq!(reserve.waiting().0, spare);
     assert!(fs::read_link(runtime.root().join(&pod.id).join("spare")).is_err());

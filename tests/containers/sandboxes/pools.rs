@@ -90,20 +90,32 @@ fn a_claim_that_no_member_can_serve_gets_a_guest_that_is_booted_already(runtime:
     let internet = Internet::new();
     internet.policy(runtime, "");
     let on_node = |command| internet.network.inside(command);
-    let pool = Pool::fill(runtime, on_node(runtime.stockade()), "--size 1 --allow example.com,other.test");
-    let (spares, work, data) = (runtime.spares(), folder(runtime, "work"), folder(runtime, "data"));
+    let pool = Pool::fill(
+        runtime,
+        on_node(runtime.stockade()),
+        "--size 1 --allow example.com,other.test",
+    );
+    let (spares, work, data) = (
+        runtime.spares(),
+        folder(runtime, "work"),
+        folder(runtime, "data"),
+    );
     host::write(work.join("task"), "work\n", 0o644);
     host::write(data.join("input"), "data\n", 0o644);
     let options = format!(
         "--from-pool {} --workspace {} -v {}:/data:ro --allow example.com --secret KEY@example.com --publish 80",
-        pool.name, text(&work), text(&data),
+        pool.name,
+        text(&work),
+        text(&data),
     );
     let claim = on_node(runtime.stockade().env("KEY", "the-value-of-the-key"));
     let sandbox = Sandbox::create(claim, runtime.new_id(), &options);
     let taken = fs::read_link(runtime.root().join(&sandbox.name).join("spare"));
     assert_eq!([taken.unwrap()], *spares);
     assert_eq!(sandbox.sh("cat task /data/input").ok(), "work\ndata");
-    sandbox.sh("[[ $KEY && $KEY != *value* ]] && curl -sf example.com").ok();
+    sandbox
+        .sh("[[ $KEY && $KEY != *value* ]] && curl -sf example.com")
+        .ok();
     assert_ne!(sandbox.sh("curl -sf other.test").code, 0);
     wait_until("it is replaced", || runtime.spares().len() == 2);
 }

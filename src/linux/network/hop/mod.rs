@@ -141,6 +141,7 @@ impl Hop {
     pub fn connect(
         &self,
         asks_docker: bool,
+        forwarder: Option<u16>,
         save: impl FnOnce(&Saved) -> Result<()>,
     ) -> Result<Vec<Card>> {
         let outer = Netlink::open()?;
@@ -175,7 +176,7 @@ impl Hop {
 
         let saved = Saved::read(has_ipv6).context("read the pod's sysctls")?;
         save(&saved)?;
-        Nftables::open()?.load(&table(ipv4.unwrap_or(OWN[0])))?;
+        Nftables::open()?.load(&table(ipv4.unwrap_or(OWN[0]), forwarder))?;
         for (path, _) in &saved.sysctls {
             procfs.write(path, "1")?;
         }

@@ -20,7 +20,8 @@ const LOCAL: u32 = 0x5354_0005;
 /// The address of the guest's router, which is the hop's end in the pod's namespace.
 pub const ROUTER: Ipv4Addr = Ipv4Addr::new(169, 254, 53, 9);
 
-pub fn table(guest: IpAddr) -> Table {
+/// `forwarder` is the port on the loopback at which a tunnel to the guest's own loopback listens.
+pub fn table(guest: IpAddr, forwarder: Option<u16>) -> Table {
     let to_loopback = rule().sent_to(Ipv4Addr::LOCALHOST);
     let forwarded = to_loopback.protocol(IPPROTO_TCP).replying(false);
     let to_relay = |protocol| rule().sent_to(*dns::RELAY.ip()).port(protocol, dns::PORT);
@@ -38,7 +39,10 @@ pub fn table(guest: IpAddr) -> Table {
     chain.add(rule().mark(TO_GUEST));
 
     let mut chain = table.chain("sent", "route", NF_INET_LOCAL_OUT, -140);
-    chain.add(forwarded.clone().mark(TO_GUEST).accept());
+    match forwarder {
+        Some(_) => chain.add(rule().sent_to(Ipv4Addr::LOCALHOST).accept()),
+        None => chain.add(forwarded.clone().mark(TO_GUEST).accept()),
+    }
     chain.add(rule().flow_is_new().mark_flow(LOCAL));
     chain.add(rule().flow_marked(LOCAL).accept());
     chain.add(rule().marked(TO_TUN).accept());
@@ -48,10 +52,18 @@ pub fn table(guest: IpAddr) -> Table {
 
     // An engine forwards a port by dialling this namespace's loopback.
     let mut chain = table.chain("forward-port", "nat", NF_INET_LOCAL_OUT, -100);
-    chain.add(forwarded.redirect(guest, 0));
+    let loopback = IpAddr::V4(Ipv4Addr::LOCALHOST);
+    chain.add(forwarded.redirect(
+        forwarder.map_or(guest, |_| loopback),
+        forwarder.unwrap_or(0),
+    ));
     let mut chain = table.chain("as-router", "nat", NF_INET_POST_ROUTING, 100);
-    let loopback = IpAddr::V4(Ipv4Addr::LOCALHOST).into();
-    chain.add(rule().device(Out, HOP).from(loopback).send_as(ROUTER));
+    chain.add(
+        rule()
+            .device(Out, HOP)
+            .from(loopback.into())
+            .send_as(ROUTER),
+    );
 
     // The guest reaches a socket of this namespace only where a rule leads it there.
     let mut chain = table.chain("receive", "filter", NF_INET_LOCAL_IN, 0);

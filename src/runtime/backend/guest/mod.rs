@@ -7,6 +7,7 @@
 mod export;
 mod fences;
 mod held;
+mod network;
 mod remote;
 mod translate;
 
@@ -17,6 +18,7 @@ use std::time::{Duration, SystemTime};
 
 pub use self::export::{Export, FileServer, View};
 pub use self::held::Held;
+pub use self::network::connect;
 pub use self::remote::Remote;
 use super::Io;
 use super::console::Console;

@@ -71,7 +71,8 @@ impl<'a> Remote<'a> {
         };
         workload.is_merged = fd::is_same(&stdio[1], &stdio[2])?;
         let settings = termios::tcgetattr(&stdio[0]);
-        workload.has_callers_terminal = settings.is_ok_and(|it| !it.output_modes.contains(OutputModes::ONLCR));
+        workload.has_callers_terminal =
+            settings.is_ok_and(|it| !it.output_modes.contains(OutputModes::ONLCR));
         self.machine.adapt(container, &mut workload, &stdio)?;
         let request = match self.role {
             Role::Exec(_) => Request::Exec(Box::new(workload)),

@@ -21,7 +21,7 @@ use super::qemu::Qemu;
 use super::size::{self, Size};
 use super::virtiofsd;
 use crate::backend::console::Console;
-use crate::backend::guest::{Boot, Connected, Export, FileServer, Held, Machine, View};
+use crate::backend::guest::{self, Boot, Connected, Export, FileServer, Held, Machine, View};
 use crate::backend::monitor::{Stdio, hop};
 use crate::backend::protocol::{LINK, Request, Session, Workload};
 use crate::store::{Container, format};
@@ -220,10 +220,11 @@ impl Boot for Booted<'_> {
         let Some(hop) = held.hop.take() else {
             return Ok(Connected::default());
         };
-        if !hop::connect(self.owner, &hop)?.is_empty() {
+        let vm = Vm::owned_by(self.owner);
+        if !guest::connect(self.owner, &vm, &hop)?.is_empty() {
             let layout = Request::Network(Box::new(hop.namespace.visit(taps::join)?));
             let resolver = dns::resolv_conf(self.owner.record.spec())?.map(|_| Request::Resolver);
-            let tell = |request| Vm::owned_by(self.owner).tell(&request);
+            let tell = |request| vm.tell(&request);
             let told = [layout].into_iter().chain(resolver).try_for_each(tell);
             told.context("set up the guest's network")?;
         }

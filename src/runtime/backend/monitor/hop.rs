@@ -16,10 +16,10 @@ pub fn begin(blank_cards: usize) -> Result<Hop> {
 }
 
 /// Returns the guest's interfaces, of which there may be none.
-pub fn connect(container: &Container, hop: &Hop) -> Result<Vec<Card>> {
+pub fn connect(container: &Container, hop: &Hop, forwarder: Option<u16>) -> Result<Vec<Card>> {
     let save = |saved: &Saved| container.folder.replace(SAVED, &serde_json::to_vec(saved)?);
     let asks_docker = dns::resolv_conf(container.record.spec())?.is_some();
-    hop.connect(asks_docker, save)
+    hop.connect(asks_docker, forwarder, save)
         .context("put the guest behind the pod's routes")
         .map_err(Error::unenforceable)
 }

@@ -204,7 +204,11 @@ impl MonitorJob {
             .pop_if(|_| self.has_spare)
             .map(|it| UnixStream::from(it).into());
         let link = descriptors.split_off(2).pop().map(Into::into);
-        let ties = child::Ties { link, spare, is_in_foreground: self.is_in_foreground };
+        let ties = child::Ties {
+            link,
+            spare,
+            is_in_foreground: self.is_in_foreground,
+        };
         let gate = <[OwnedFd; 2]>::try_from(descriptors).ok();
         let gate = gate.context("it got no gate")?;
         let container = &self.store.get(&self.id)?;

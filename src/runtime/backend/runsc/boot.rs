@@ -17,7 +17,7 @@ use super::program::{self, PATIENCE, Program, locate, refuse_impostor};
 use super::stall::{self, Stall};
 use super::{check_network, earlier};
 use crate::backend::console::Console;
-use crate::backend::guest::{Boot, Connected, Export, Held};
+use crate::backend::guest::{self, Boot, Connected, Export, Held};
 use crate::backend::monitor::hop;
 use crate::plan::Plan;
 use crate::store::{Container, Kind, lease};
@@ -232,7 +232,7 @@ impl Boot for Booted<'_> {
         }
         self.hosts_proc = None;
         let join = |hop| match is_networked {
-            true => hop::connect(self.owner, &hop),
+            true => guest::connect(self.owner, &self.machine, &hop),
             false => Ok(Vec::new()),
         };
         Ok(Connected {
