@@ -20,15 +20,17 @@ pub struct Session {
     channel: Channel,
     stdio: Stdio,
     standby: Option<Standby>,
+    /// In gVisor: a pid namespace and its first process, if those were made ahead.
+    pub nursery: Option<(gvisor::Nursery, Channel)>,
 }
 
 impl Session {
     pub fn new(channel: Channel, stdio: Stdio) -> Self {
-        let standby = None;
         Self {
             channel,
             stdio,
-            standby,
+            standby: None,
+            nursery: None,
         }
     }
 
@@ -69,6 +71,7 @@ impl Session {
             channel,
             stdio,
             standby,
+            nursery,
         } = self;
         let request = receive(&channel, pumps)?;
         let takes_standby = matches!(&request, Some(Request::Run(run)) if run.terminal.is_none());
@@ -78,7 +81,7 @@ impl Session {
             Some(Request::Create(it)) => {
                 let adds_returns = !it.has_callers_terminal;
                 let process = match is_gvisor() {
-                    true => gvisor::create(*it, &stdio, &channel),
+                    true => gvisor::create(*it, &stdio, &channel, nursery),
                     false => microvm::create(*it, &stdio),
                 };
                 return serve(

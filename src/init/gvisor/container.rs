@@ -114,7 +114,13 @@ impl Container {
     }
 }
 
-pub fn create(workload: Workload, stdio: &Stdio, host: &Channel) -> Result<Process> {
+/// `ahead` is what [`Nursery::open`] has returned, if that was called before the request came.
+pub fn create(
+    workload: Workload,
+    stdio: &Stdio,
+    host: &Channel,
+    ahead: Option<(Nursery, Channel)>,
+) -> Result<Process> {
     let (id, spec) = (workload.id.clone(), &workload.spec);
     let plan = Plan::unjudged(spec, &workload.layers.clone().back())?;
     let owner_of = |kind| {
@@ -128,7 +134,7 @@ pub fn create(workload: Workload, stdio: &Stdio, host: &Channel) -> Result<Proce
     let (connection, nursery) = match owner_of(NamespaceKind::Pid)? {
         Some(owner) => (owner.fork()?, owner.nursery),
         None => {
-            let (nursery, connection) = Nursery::open()?;
+            let (nursery, connection) = ahead.map_or_else(Nursery::open, Ok)?;
             ward.nursery = Some(nursery);
             (connection, Some(Pid::this().as_raw()))
         }

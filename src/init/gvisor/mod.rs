@@ -20,8 +20,10 @@ mod process_cap;
 mod root;
 mod settings;
 
+use std::io::PipeReader;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
@@ -32,6 +34,7 @@ use rustix::stdio::stdin;
 use self::cgroup::Cgroup;
 use self::container::Container;
 pub use self::container::{create, exec};
+pub use self::nursery::Nursery;
 use self::process_cap::ProcessCap;
 use crate::session::Session;
 use base::error::{Context, Result, bail, ensure};
@@ -51,6 +54,9 @@ fn act_as(user: Uid) -> Result<()> {
     nix::sys::prctl::set_dumpable(false).context("become non-dumpable")
 }
 
+/// How long the init leaves the CPU to a session before it makes the next one's process.
+const RESPITE: Duration = Duration::from_millis(30);
+
 /// Standard input is a socket of the host's. Each message there is a session, with its channel and its streams.
 pub fn main() -> Result<u8> {
     ensure!(
@@ -62,11 +68,27 @@ pub fn main() -> Result<u8> {
     let signals = Signals::catch(Signal::SIGCHLD.into())?;
     rustix::mount::unmount("/proc", UnmountFlags::DETACH).context("unmount runsc's /proc")?;
     root::mount_proc("/proc")?;
+    // In a guest that an earlier release booted, the first container may have to share the init's pid namespace.
+    let mut standby = Some(stand_by(rustix::process::getpid().is_init())?);
+    let (mut served, mut due) = (0, None);
     loop {
-        let ready = poll::ready([stdin(), signals.as_fd()].map(poll::input), None)?;
-        if ready[0] {
-            // The host sees the session end.
-            accept().unwrap_or_else(log::error);
+        let watched = [
+            standby.as_ref().map_or(stdin(), AsFd::as_fd),
+            signals.as_fd(),
+        ];
+        let ready = poll::ready(watched.map(poll::input), due.map(poll::until))?;
+        let is_due = due.take_if(|it| *it <= Instant::now()).is_some();
+        if ready[0] && standby.take().is_some() {
+            served += 1;
+            // Most guests that have had a second session will have more.
+            due = (served > 1).then(|| Instant::now() + RESPITE);
+        } else if standby.is_none() && (ready[0] || is_due) {
+            // After a failure, a session that waits is tried again until the host gives up.
+            let rest = |error| {
+                log::error(error);
+                std::thread::sleep(RESPITE)
+            };
+            standby = stand_by(false).map_err(rest).ok();
         }
         if ready[1] {
             signals.next()?;
@@ -75,19 +97,44 @@ pub fn main() -> Result<u8> {
     }
 }
 
-fn accept() -> Result<()> {
-    let (_, descriptors) = socket::receive(stdin(), &mut [0]).context("hear from the host")?;
-    let serve = || -> Result<u8> {
-        release_streams()?;
+/// Forks the process for the next session. The pipe that is returned hangs up once that has begun. With
+/// `expects_container`, it prepares for one if no session comes soon.
+fn stand_by(expects_container: bool) -> Result<PipeReader> {
+    let (begun, mut waiting) = std::io::pipe().map(|(read, write)| (read, Some(write)))?;
+    let mut serve = || -> Result<u8> {
         act_as(OF_SESSIONS)?;
+        let mailbox = stdin().try_clone_to_owned()?;
+        release_streams()?;
+        let has_request = |time| poll::ready([poll::input(mailbox.as_fd())], time).map(|it| it[0]);
+        let has_time = expects_container && !has_request(Some(RESPITE))?;
+        let nursery = has_time.then(make_ahead).transpose()?;
+        has_request(None)?;
+        let (_, descriptors) = socket::receive({ mailbox }.as_fd(), &mut [0])?;
+        waiting = None;
         let mut given = descriptors.into_iter();
         let channel = UnixStream::from(given.next().context("a session has no channel")?);
         let mut stream = || -> Result<OwnedFd> { given.next().map_or_else(null, Ok) };
-        let stdio = [stream()?, stream()?, stream()?];
-        Session::new(channel.into(), stdio).serve(&mut Pumps::default())
+        let mut session = Session::new(channel.into(), [stream()?, stream()?, stream()?]);
+        session.nursery = nursery;
+        session.serve(&mut Pumps::default())
     };
     let forked = sys::process::plain_fork(|| serve().map(|_| 0).unwrap_or(1));
-    forked.map(drop).context("start a session")
+    forked.map(|_| begun).context("start a session")
+}
+
+/// What a spare guest can do for its container before it knows anything of that.
+fn make_ahead() -> Result<(Nursery, Channel)> {
+    // gVisor takes milliseconds to make an address space, and keeps those of the processes that have ended.
+    let idle = || {
+        sys::process::plain_fork(|| {
+            std::thread::sleep(RESPITE / 4);
+            0
+        })
+    };
+    for child in [idle()?, idle()?] {
+        base::process::wait(child)?;
+    }
+    Nursery::open()
 }
 
 /// The host's OOM killer can take a session away, and its container must not outlive it.

@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 
 use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
 
 use super::watch::Watch;
 use super::{Guest, Role, stdio};
@@ -27,6 +28,15 @@ const SHOWN: [NamespaceKind; 3] = [Network, Ipc, Uts];
 
 /// The status of a monitor that failed, where the workload has none.
 const FAILED: u8 = 255;
+
+/// What a monitor needs of its maker.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Need {
+    Hooks,
+    /// To move the spare guest into the cgroup, which would have held the monitor's own move up. The guest makes the
+    /// container meanwhile, and the maker lets no workload start before it has done this.
+    Spare,
+}
 
 /// What is left of the [`backend::Io`] that its maker had.
 pub(super) struct Ties {
@@ -110,6 +120,9 @@ fn prepare(
     maker.await_answer()?;
     let cgroup = &container.record.cgroup;
     cgroup.join().map_err(Error::unenforceable)?;
+    if ties.spare.is_some() {
+        maker.tell(Need::Spare, None)?;
+    }
     tuning::set_affinity(None)?;
     namespaces::join(&joined)?;
     process::own_mounts()?;
@@ -154,7 +167,7 @@ fn enter_namespaces(plan: &Plan) -> Result<()> {
 fn run_hooks(container: &Container, maker: &Channel) -> Result<()> {
     let subject = container.hooks();
     if subject.waits_when_mounted() {
-        maker.ask((), None)?;
+        maker.ask(Need::Hooks, None)?;
     }
     if !subject.hooks.create_container.is_empty() {
         let root = &container.record.spec().root.path;

@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 
 pub use stdio::Stdio;
 
+use self::child::Need;
 use super::{Exec, Io, Spawned};
 use crate::plan::{Plan, ProcessPlan};
 use crate::store::{Container, Record, Store};
@@ -187,15 +188,15 @@ impl MonitorJob {
         drop(gate);
         place(starting.child.pid())?;
         starting.answer(None)?;
-        // The guest makes the container meanwhile. Nothing starts the workload before this has returned.
-        if let Some(spare) = &io.spare {
-            let moved = take_over(&container.record, &spare.cgroup);
-            moved
+        let serve = |need, _, pid| match (need, &io.spare) {
+            (Need::Hooks, _) => container.hooks().run_when_mounted(pid).map(|()| None),
+            (Need::Spare, None) => Ok(None),
+            (Need::Spare, Some(spare)) => take_over(&container.record, &spare.cgroup)
                 .context("move the spare guest to the container's cgroup")
-                .map_err(Error::unenforceable)?;
-        }
-        let run_hooks = |(), _, pid| container.hooks().run_when_mounted(pid).map(|()| None);
-        starting.finish(run_hooks).map(Spawned::new)
+                .map_err(Error::unenforceable)
+                .map(|()| None),
+        };
+        starting.finish(serve).map(Spawned::new)
     }
 
     /// Returns the monitor's status, or why it could not begin.
