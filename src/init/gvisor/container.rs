@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::Pid;
 use rustix::fs::{FlockOperation, flock};
-use rustix::process::{WaitId, WaitIdOptions};
 use serde::{Deserialize, Serialize};
 
 use super::cgroup::Cgroup;
@@ -18,7 +17,7 @@ use super::process_cap::ProcessCap;
 use super::{root, settings};
 use crate::process::{Process, Scope, Stdio, Ward, pipe};
 use base::error::{Cause, Context, Error, Result, ensure, unless};
-use base::gate::Gate;
+use base::gate::{Gate, Starter};
 use base::mirror::Mirror;
 use base::process::Channel;
 use base::{input, poll};
@@ -121,8 +120,11 @@ pub fn create(
     host: &Channel,
     ahead: Option<(Nursery, Channel)>,
 ) -> Result<Process> {
-    let (id, spec) = (workload.id.clone(), &workload.spec);
-    let plan = Plan::unjudged(spec, &workload.layers.clone().back())?;
+    let order = Order {
+        workload,
+        is_first: true,
+    };
+    let (workload, id, spec) = (&order.workload, &order.workload.id, &order.workload.spec);
     let owner_of = |kind| {
         let joined = workload.joins.iter().find(|(joined, _)| *joined == kind);
         joined.map(|(_, owner)| Container::get(owner)).transpose()
@@ -130,7 +132,7 @@ pub fn create(
     let mut ward = Tended::new(Cgroup::of_session(Pid::this()));
     ward.is_container = true;
     ward.next_look = workload.in_gvisor.is_member.then(Instant::now);
-    // The fork comes first, so that it and the mounts can each have a CPU.
+    // The process gets its order first, so that it and the mounts can each have a CPU.
     let (connection, nursery) = match owner_of(NamespaceKind::Pid)? {
         Some(owner) => (owner.fork()?, owner.nursery),
         None => {
@@ -139,6 +141,11 @@ pub fn create(
             (connection, Some(Pid::this().as_raw()))
         }
     };
+    ward.is_child = ward.nursery.is_some() || nursery.is_none();
+    // The other containers of a shared pid namespace could open the host's pipes, which belong to no user.
+    let streams = Some(stdio).filter(|_| ward.nursery.is_some());
+    let ordered = Ordered::new(&order, connection, streams)?;
+    let plan = Plan::unjudged(spec, &workload.layers.clone().back())?;
     for (kind, flag) in [
         (Ipc, CloneFlags::CLONE_NEWIPC),
         (Uts, CloneFlags::CLONE_NEWUTS),
@@ -165,20 +172,7 @@ pub fn create(
         nursery,
         shares: shares.chain([spec.root.path.clone()]).collect(),
     };
-    // The other containers of a shared pid namespace could open the host's pipes, which belong to no user.
-    let streams = Some(stdio).filter(|_| ward.nursery.is_some());
-    let order = Order {
-        workload,
-        is_first: true,
-    };
-    let process = start(
-        order,
-        connection,
-        [mounts, own(Ipc)?, own(Uts)?],
-        streams,
-        ward,
-        host,
-    )?;
+    let process = ordered.start([mounts, own(Ipc)?, own(Uts)?], ward, host)?;
     container.first = process.pid.map_or(0, Pid::as_raw);
     let draft = format!("{CONTAINERS}-{}", container.session);
     fs::create_dir_all(CONTAINERS)
@@ -195,63 +189,82 @@ pub fn exec(workload: Workload, host: &Channel) -> Result<Process> {
     let turn = File::create("/run/execs")?;
     flock(&turn, FlockOperation::LockExclusive).context("wait for another exec")?;
     cap.context("the guest has no process cap")?.ensure_room()?;
-    let connection = container.fork()?;
-    let [mounts, ipc, uts] = [Mount, Ipc, Uts].map(|kind| container.namespace(kind));
-    let mut ward = Tended::new(container.cgroup());
-    ward.turn = Some(turn);
     let order = Order {
         workload,
         is_first: false,
     };
-    start(order, connection, [mounts?, ipc?, uts?], None, ward, host)
+    let ordered = Ordered::new(&order, container.fork()?, None)?;
+    let [mounts, ipc, uts] = [Mount, Ipc, Uts].map(|kind| container.namespace(kind));
+    let mut ward = Tended::new(container.cgroup());
+    ward.turn = Some(turn);
+    ward.is_child = container.nursery.is_none();
+    ordered.start([mounts?, ipc?, uts?], ward, host)
 }
 
-/// Takes a process that has just been forked as far as its gate. Without `streams`, it gets pipes of its own.
-fn start(
-    order: Order,
+/// A process that has just been forked, and has its order.
+struct Ordered {
     connection: Channel,
-    namespaces: [File; 3],
-    streams: Option<&Stdio>,
-    mut ward: Tended,
-    host: &Channel,
-) -> Result<Process> {
-    let (mut input, mut outputs, mut pipes) = (None, Vec::new(), Vec::<OwnedFd>::new());
-    if streams.is_none() {
-        let [
-            (read, to_input),
-            (from_output, output),
-            (from_errors, errors),
-        ] = [pipe()?, pipe()?, pipe()?];
-        (input, outputs) = (Some(to_input), vec![from_output, from_errors]);
-        pipes = vec![read, output, errors];
+    starter: Starter,
+    /// The session's ends of the pipes of its own, if it has any.
+    input: Option<OwnedFd>,
+    outputs: Vec<OwnedFd>,
+}
+
+impl Ordered {
+    /// Without `streams`, it gets pipes of its own.
+    fn new(order: &Order, connection: Channel, streams: Option<&Stdio>) -> Result<Self> {
+        let (mut input, mut outputs, mut pipes) = (None, Vec::new(), Vec::<OwnedFd>::new());
+        if streams.is_none() {
+            let [
+                (read, to_input),
+                (from_output, output),
+                (from_errors, errors),
+            ] = [pipe()?, pipe()?, pipe()?];
+            (input, outputs) = (Some(to_input), vec![from_output, from_errors]);
+            pipes = vec![read, output, errors];
+        }
+        let mut given = Vec::from_iter(streams.map_or(&pipes[..], |it| it).iter().map(AsFd::as_fd));
+        if order.workload.is_merged {
+            given[2] = given[1];
+        }
+        let (gate, starter) = Gate::direct()?;
+        given.extend(gate.descriptors());
+        // If it can't be sent, the news says why.
+        let _ = connection.send_with(order, &given);
+        Ok(Self {
+            connection,
+            starter,
+            input,
+            outputs,
+        })
     }
-    let mut given = Vec::from_iter(streams.map_or(&pipes[..], |it| it).iter().map(AsFd::as_fd));
-    if order.workload.is_merged {
-        given[2] = given[1];
+
+    /// Takes it as far as its gate.
+    fn start(self, namespaces: [File; 3], mut ward: Tended, host: &Channel) -> Result<Process> {
+        let _ = self
+            .connection
+            .send_with(&(), &namespaces.each_ref().map(AsFd::as_fd));
+        let admit = |pid| ward.cgroup.admit(pid).map(|()| ward.turn = None);
+        let (pid, mut terminal) = nursery::await_ready(&self.connection, host, admit)?;
+        let slave = terminal.pop();
+        ward.news = (!ward.is_child).then_some(self.connection);
+        Ok(Process {
+            pid: Ok(pid),
+            start: Some(Box::new(|| self.starter.start())),
+            has_terminal: slave.is_some(),
+            input: self.input.filter(|_| slave.is_none()),
+            outputs: if slave.is_some() {
+                terminal
+            } else {
+                self.outputs
+            },
+            slave,
+            scope: match ward.is_container {
+                true => Scope::Container(Box::new(ward)),
+                false => Scope::Exec(Box::new(ward)),
+            },
+        })
     }
-    let (gate, starter) = Gate::direct()?;
-    given.extend(gate.descriptors());
-    given.extend(namespaces.iter().map(AsFd::as_fd));
-    // If it can't be sent, the news says why.
-    let _ = connection.send_with(&order, &given);
-    let admit = |pid| ward.cgroup.admit(pid).map(|()| ward.turn = None);
-    let (pid, mut terminal) = nursery::await_ready(&connection, host, admit)?;
-    let slave = terminal.pop();
-    let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-    let is_child = rustix::process::waitid(WaitId::All, peek).is_ok();
-    ward.news = (!is_child).then_some(connection);
-    Ok(Process {
-        pid: Ok(pid),
-        start: Some(Box::new(|| starter.start())),
-        has_terminal: slave.is_some(),
-        input: input.filter(|_| slave.is_none()),
-        outputs: if slave.is_some() { terminal } else { outputs },
-        slave,
-        scope: match order.is_first {
-            true => Scope::Container(Box::new(ward)),
-            false => Scope::Exec(Box::new(ward)),
-        },
-    })
 }
 
 /// A container's is removed when it is dropped.
@@ -259,7 +272,8 @@ struct Tended {
     cgroup: Cgroup,
     is_container: bool,
     nursery: Option<Nursery>,
-    /// Where the status comes from, if the process is another session's child.
+    /// Whether this session forked the process. If not, its status comes with the `news`.
+    is_child: bool,
     news: Option<Channel>,
     /// An exec holds it until it is counted.
     turn: Option<File>,
@@ -275,6 +289,7 @@ impl Tended {
             cgroup,
             is_container: false,
             nursery: None,
+            is_child: false,
             news: None,
             turn: None,
             layer: None,

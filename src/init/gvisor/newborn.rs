@@ -29,7 +29,7 @@ use runtime::backend::confine::{Kernel, Sealed, confine};
 use runtime::backend::protocol::Workload;
 use runtime::plan::ProcessPlan;
 
-/// It comes with three streams, the two ends of a gate, and the mount, ipc and uts namespaces.
+/// It comes with three streams and the two ends of a gate. The next message brings the mount, ipc and uts namespaces.
 #[derive(Serialize, Deserialize)]
 pub struct Order {
     pub workload: Workload,
@@ -52,18 +52,20 @@ pub fn live(session: &Channel) -> u8 {
 
 fn prepare(session: &Channel) -> Result<(Order, Sealed, Gate)> {
     let (order, descriptors): (Order, _) = session.receive_with()?.context("it got no order")?;
-    let descriptors = <[OwnedFd; 8]>::try_from(descriptors).ok();
-    let [input, output, errors, start, report, namespaces @ ..] =
+    let descriptors = <[OwnedFd; 5]>::try_from(descriptors).ok();
+    let [input, output, errors, start, report] =
         descriptors.context("its order lacks a descriptor")?;
-    for namespace in namespaces {
-        setns(namespace, CloneFlags::empty()).context("join the container's namespaces")?;
-    }
     let Workload { spec, layers, .. } = &order.workload;
     let mut plan = ProcessPlan::unjudged(spec, &layers.clone().back())?;
     ensure!(
         plan.filter.is_some() && plan.no_new_privileges,
         "the tier has no seccomp filter"
     );
+    let ((), namespaces) = session.receive_with()?.context("its session has failed")?;
+    ensure!(namespaces.len() == 3, "it lacks a namespace");
+    for namespace in namespaces {
+        setns(namespace, CloneFlags::empty()).context("join the container's namespaces")?;
+    }
     if order.is_first {
         root::finish(spec).map_err(Error::unenforceable)?;
     }
