@@ -22,7 +22,7 @@ use base::error::{Cause, Context, Error, Result, bail, ensure};
 use base::log;
 use base::mirror::Mirror;
 use base::process::{Channel, Given, Helper, Job, helpers, release_streams};
-use policy::{Handler, Policy};
+use policy::{Forecast, Handler, Policy};
 use runtime::audit::{self, Entry, Event};
 use runtime::container::spares::{self, HEAD_START, Reserve};
 use runtime::container::{self, Runtime, fingerprint};
@@ -187,6 +187,10 @@ impl Pool {
             crate::create(&runtime, &self.options, description, None)?;
         }
         let reserve = Reserve::of(&runtime, policy, &runtime.handler.choose(policy)?)?;
+        // Such a root needs a guest that was booted with its disk.
+        let is_held = self.options.fast_root || policy.runsc.holds_root;
+        let reserve = reserve
+            .filter(|_| !(is_held && Forecast::of(&runtime.handler, policy, false).is_gvisor));
         let own = reserve.map(|it| it.for_pool(folder.path(), self.size, self.options.limits()));
         own.map_or(Ok(()), |it| it.fill(policy))
     }
