@@ -215,7 +215,7 @@ fn the_ways_around_a_rule_are_taken_only_where_they_must_be() {
         ("sys::process::fork(", "runtime/backend/native/child.rs"),
         (
             "sys::process::plain_fork(",
-            "evidence/doctor/canary.rs init/command.rs init/gvisor/mod.rs init/gvisor/nursery.rs",
+            "evidence/doctor/canary.rs init/command.rs init/gvisor/nursery.rs init/mailbox.rs",
         ),
         // Only a sandbox's init has the signals that it takes for granted.
         ("sys::process::spawn(", "linux/enforce/program.rs"),

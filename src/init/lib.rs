@@ -9,6 +9,7 @@ mod files;
 mod gvisor;
 mod keyboard;
 mod leftovers;
+mod mailbox;
 mod microvm;
 mod process;
 mod session;
@@ -25,7 +26,7 @@ use nix::sys::signal::{SigSet, Signal};
 use rustix::event::PollFd;
 use rustix::stdio::{stderr, stdin, stdout};
 
-pub use self::gvisor::main as of_gvisor;
+pub use self::mailbox::main as of_gvisor;
 use self::session::Session;
 use self::watchdog::Watchdog;
 use base::error::{Result, ensure};

@@ -21,7 +21,7 @@ use base::poll;
 use base::process::{Channel, Ending, KILLED, Signals, null};
 use base::pump::{Flow, Pumps};
 use linux::enforce::terminal;
-use linux::network::cards;
+use linux::network::hop::cards;
 use runtime::backend::protocol::{Exit, Reply, Request};
 
 pub type Stdio = [OwnedFd; 3];

@@ -11,9 +11,10 @@ use base::variables;
 use bundle::{Bundle, Spec};
 use egress::secret::Seed;
 use files::image::{self, Image};
+use linux::host;
 use policy::{Forecast, Policy};
 use runtime::container::{self, Attach, Create, Launched, Runtime};
-use runtime::store::{Kind, RunOptions};
+use runtime::store::{Kind, Layer, RunOptions};
 
 /// In the container's state folder: a root that has no files of its own.
 const ROOT: &str = "rootfs";
@@ -27,6 +28,13 @@ pub struct Recipe<'a> {
     pub id: &'a str,
     /// May change the bundle before the policy sees it.
     pub adjust: Option<&'a dyn Fn(&mut Spec)>,
+}
+
+impl Recipe<'_> {
+    pub(crate) fn forecast(&self) -> Forecast {
+        let is_rootless = !rustix::process::geteuid().is_root();
+        Forecast::of(&self.runtime.handler, self.policy, is_rootless)
+    }
 }
 
 /// A sandbox that is ready to be started, any number of times.
@@ -52,6 +60,15 @@ impl Options {
         !self.is_throwaway || matches!(self.base, Base::Image(_) | Base::Folder(_))
     }
 
+    /// What backs the changes to a root of its own, if those stay in the guest.
+    pub(crate) fn layer(&self, forecast: &Forecast) -> Option<Layer> {
+        match self.is_throwaway && !host::is_rootless() {
+            _ if !forecast.is_gvisor || forecast.has_read_only_root() => None,
+            true => Some(Layer::Bounded(forecast.usual_disk())),
+            false => (self.fast_root || forecast.holds_root).then_some(Layer::BesideRoot),
+        }
+    }
+
     /// The last variable of each name: those that are text, and the others. A bundle holds only text, so the others
     /// go with each command.
     pub(crate) fn variables(&self) -> (Vec<OsString>, Vec<OsString>) {
@@ -64,8 +81,7 @@ impl<'a> Prepared<'a> {
     /// With a `home`, a root of its own is mounted there, in a mount namespace that this process makes for itself.
     pub fn new(recipe: Recipe<'a>, home: Option<&Home>, image: Option<&Image>) -> Result<Self> {
         let (runtime, options) = (recipe.runtime, recipe.options);
-        let is_rootless = !rustix::process::geteuid().is_root();
-        let forecast = Forecast::of(&runtime.handler, recipe.policy, is_rootless);
+        let forecast = recipe.forecast();
         let layout = if let Some(home) = home.filter(|_| options.has_own_root()) {
             let place = home.mounts()?;
             // The caller's umask is not for the root's folders, but `do` goes on to write the caller's files.
@@ -115,6 +131,7 @@ impl<'a> Prepared<'a> {
             options: RunOptions {
                 kind,
                 layer: layout.layer,
+                packed: layout.packed.clone(),
                 pool: self.pool.clone(),
                 builds_root: unbuilt.is_some(),
                 names_user: true,

@@ -16,7 +16,7 @@ use linux::enforce::passwd::{Account, Passwd};
 use linux::enforce::rootfs::Root;
 use linux::host;
 use policy::{Forecast, HOME};
-use runtime::store::Layer;
+use runtime::store::{Layer, Packed};
 
 pub struct Layout {
     pub root: PathBuf,
@@ -26,6 +26,7 @@ pub struct Layout {
     pub reserver: Option<disk::Reserver>,
     /// Present if the changes to that root stay in the guest.
     pub layer: Option<Layer>,
+    pub packed: Option<Packed>,
     pub forecast: Forecast,
     /// The user of its init, and that of its commands.
     pub first: (u32, u32),
@@ -57,6 +58,7 @@ impl Layout {
             disk: None,
             reserver: None,
             layer: None,
+            packed: None,
             first: forecast.user(),
             commands: forecast.user(),
             forecast,
@@ -83,7 +85,17 @@ impl Layout {
         let (disk, reserver) = disk::mount(place, storage)?;
         layout.disk = Some(disk);
         layout.reserver = reserver;
-        layout.choose_layer(options);
+        layout.layer = options
+            .layer(&layout.forecast)
+            .filter(|_| !layout.is_read_only);
+        if let Some(Layer::Bounded(most)) = layout.layer {
+            layout.disk = Some(format!("its own, on a disk of at most {}", show_size(most)));
+        }
+        let file = image
+            .map(Image::packed)
+            .filter(|it| layout.layer.is_some() && it.exists());
+        let additions = place.join(disk::UPPER);
+        layout.packed = file.map(|file| Packed { file, additions });
         let given = layout.skeleton.is_none().then_some(&layout.root);
         match (image.map(|it| &it.root).or(given), &layout.skeleton) {
             (Some(lower), _) => {
@@ -109,19 +121,6 @@ impl Layout {
 
     pub fn is_writable(&self) -> bool {
         self.disk.is_some() && !self.is_read_only && !self.forecast.has_read_only_root()
-    }
-
-    fn choose_layer(&mut self, options: &Options) {
-        if !self.forecast.is_gvisor || !self.is_writable() {
-            return;
-        }
-        if options.is_throwaway && !host::is_rootless() {
-            let most = self.forecast.usual_disk();
-            self.layer = Some(Layer::Bounded(most));
-            self.disk = Some(format!("its own, on a disk of at most {}", show_size(most)));
-        } else if options.fast_root || self.forecast.holds_root {
-            self.layer = Some(Layer::BesideRoot);
-        }
     }
 
     fn apply(&mut self, options: &Options, settings: &Settings, root: &Root) -> Result<()> {

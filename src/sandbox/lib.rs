@@ -23,6 +23,7 @@ pub mod format;
 mod home;
 mod layout;
 mod once;
+mod pack;
 pub mod pool;
 mod publish;
 mod report;

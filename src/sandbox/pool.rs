@@ -188,9 +188,10 @@ impl Pool {
         }
         let reserve = Reserve::of(&runtime, policy, &runtime.handler.choose(policy)?)?;
         // Such a root needs a guest that was booted with its disk.
-        let is_held = self.options.fast_root || policy.runsc.holds_root;
-        let reserve = reserve
-            .filter(|_| !(is_held && Forecast::of(&runtime.handler, policy, false).is_gvisor));
+        let layer = self
+            .options
+            .layer(&Forecast::of(&runtime.handler, policy, false));
+        let reserve = reserve.filter(|_| layer.is_none());
         let own = reserve.map(|it| it.for_pool(folder.path(), self.size, self.options.limits()));
         own.map_or(Ok(()), |it| it.fill(policy))
     }

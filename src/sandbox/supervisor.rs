@@ -117,6 +117,7 @@ impl SupervisorJob {
             id: &home.id,
             adjust: None,
         };
+        recipe.pack(image.as_ref());
         let mut prepared = Prepared::new(recipe, Some(home), image.as_ref())?;
         // What the sandbox has written down must still work after a restart.
         prepared.seed = Some(host::random()?);

@@ -4,13 +4,14 @@
 //! |---|---|
 //! | `DIGEST/rootfs`, `DIGEST/config.json` | An image. Whoever uses it holds a shared lock on its folder |
 //! | `DIGEST/image.json` | Its size, and the name that it came by |
+//! | `DIGEST/rootfs.erofs` | The same files in one, once gVisor has needed that. It is made under a lock on `image.json` |
 //! | `engine-ID` | A link to the image that an engine knows by that id |
 //! | `partial` | One that is being unpacked or removed, under the lock on the cache |
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Read};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FlockOperation, Mode, OFlags, flock};
@@ -30,6 +31,8 @@ use base::input::{self, MIB};
 use linux::host;
 
 const PARTIAL: &str = "partial";
+const LISTED: &str = "image.json";
+const PACKED: &str = "rootfs.erofs";
 const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -40,6 +43,42 @@ pub struct Listed {
     pub size: u64,
     #[serde(default)]
     pub in_use: bool,
+}
+
+impl Listed {
+    fn of(folder: &Path) -> Result<Self> {
+        Ok(serde_json::from_str(&input::read_path(
+            &folder.join(LISTED),
+            MIB,
+        )?)?)
+    }
+}
+
+impl Image {
+    /// Where it is as one file, or would be.
+    pub fn packed(&self) -> PathBuf {
+        self.root.with_file_name(PACKED)
+    }
+
+    /// Has `make` fill a file with it, unless that has been done or would take more than half of the disk's room.
+    /// `make` gets the file's path, and the most that it may write.
+    pub fn pack(&self, make: impl FnOnce(&Path, u64) -> Result<()>) -> Result<()> {
+        let (packed, draft) = (self.packed(), self.packed().with_extension("new"));
+        if packed.exists() {
+            return Ok(());
+        }
+        let turn = File::open(packed.with_file_name(LISTED))?;
+        retry_on_intr(|| flock(&turn, FlockOperation::LockExclusive))?;
+        let most = host::room(&turn)? / 2;
+        if packed.exists() || Listed::of(&packed.with_file_name(""))?.size > most {
+            return Ok(());
+        }
+        let file = File::create(&draft)?;
+        file.set_permissions(Permissions::from_mode(0o600))?;
+        let made = make(&draft, most).and_then(|()| Ok(file.sync_all()?));
+        made.inspect_err(|_| drop(fs::remove_file(&draft)))?;
+        Ok(fs::rename(draft, packed)?)
+    }
 }
 
 pub struct Cache(PathBuf);
@@ -125,7 +164,7 @@ impl Cache {
         }
         let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
         let archive = File::from(rustix::fs::open(&self.0, flags, Mode::RUSR)?);
-        let mut progress = Progress::new();
+        let mut progress = Progress::default();
         progress.show(format_args!("Copying {name} from its engine"));
         found.save(&archive)?;
         let image = self.of_source(&Source::of_archive(archive)?, name)?;
@@ -144,7 +183,7 @@ impl Cache {
             in_use: false,
         };
         fs::write(folder.join("config.json"), &manifest.config)?;
-        fs::write(folder.join("image.json"), serde_json::to_vec(&listed)?)?;
+        fs::write(folder.join(LISTED), serde_json::to_vec(&listed)?)?;
         // Or a crash of the machine could leave it whole in name only.
         rustix::fs::syncfs(File::open(&folder)?)?;
         Ok(fs::rename(folder, self.0.join(digest))?)
@@ -156,8 +195,8 @@ impl Cache {
         paths.retain(|it| it.file_name().is_some_and(|name| name.len() == 64));
         paths.sort();
         let describe = |path: PathBuf| {
-            let mut listed: Listed =
-                serde_json::from_str(&input::read_path(&path.join("image.json"), MIB)?)?;
+            let mut listed = Listed::of(&path)?;
+            listed.size += path.join(PACKED).metadata().map_or(0, |it| it.len());
             let lock = File::open(&path)?;
             listed.in_use = flock(&lock, FlockOperation::NonBlockingLockExclusive).is_err();
             Ok((path, listed, lock))
@@ -197,7 +236,7 @@ fn unpack_layers(source: &Source, manifest: &Manifest, root: PathBuf) -> Result<
     widen(&pipe);
     let unpacking = Unpacking::start(ImageJob::Layers(root.into(), layers), &[input.as_fd()])?;
     drop(input);
-    let (mut progress, count) = (Progress::new(), manifest.layers.len());
+    let (mut progress, count) = (Progress::default(), manifest.layers.len());
     let feed = |(number, (name, _)): (u32, &(String, _))| {
         let mut layer = open(name)?;
         let size = layer.limit();

@@ -16,6 +16,7 @@ use std::fs::File;
 use std::path::PathBuf;
 
 pub use cache::Cache;
+pub use progress::Progress;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 

@@ -13,14 +13,16 @@ pub struct Progress {
     due: Instant,
 }
 
-impl Progress {
-    pub fn new() -> Self {
+impl Default for Progress {
+    fn default() -> Self {
         Self {
             is_shown: io::stderr().is_terminal(),
             due: Instant::now(),
         }
     }
+}
 
+impl Progress {
     pub fn show(&mut self, text: std::fmt::Arguments) {
         if self.is_shown && self.due <= Instant::now() {
             self.due = Instant::now() + PERIOD;

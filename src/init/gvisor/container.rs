@@ -11,8 +11,8 @@ use rustix::fs::{FlockOperation, flock};
 use serde::{Deserialize, Serialize};
 
 use super::cgroup::Cgroup;
-use super::newborn::Order;
-use super::nursery::{self, News, Nursery};
+use super::newborn::{News, Order};
+use super::nursery::{self, Nursery};
 use super::process_cap::ProcessCap;
 use super::{root, settings};
 use crate::process::{Process, Scope, Stdio, Ward, pipe};
@@ -160,7 +160,8 @@ pub fn create(
     settings::apply(&plan, owner_of(Uts)?.is_none(), warn).map_err(Error::unenforceable)?;
     ward.cgroup.create(&spec.linux.resources)?;
     let layers = workload.in_gvisor.layers.as_deref();
-    ward.layer = layers.map(root::Layer::make).transpose()?;
+    let make = |place| root::Layer::make(place, workload.in_gvisor.image.clone());
+    ward.layer = layers.map(make).transpose()?;
     let mounts = root::build(&plan, ward.layer.as_ref(), ward.cgroup, &warn)?;
     let own = |kind| root::namespace_of("self", kind);
 

@@ -11,7 +11,6 @@ use rustix::stdio::{stderr, stdin, stdout};
 use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
 
-use super::nursery::News;
 use super::process_cap::ProcessCap;
 use super::root;
 use crate::command::take_streams;
@@ -35,6 +34,20 @@ pub struct Order {
     pub workload: Workload,
     /// Whether it is a container's first process.
     pub is_first: bool,
+}
+
+/// What its session hears of it, from itself or from its parent.
+#[derive(Serialize, Deserialize)]
+pub enum News {
+    Born(i32),
+    /// Comes with the master and the slave.
+    Terminal,
+    Warning(String),
+    /// It waits at its gate, fully confined.
+    Ready,
+    Failed(Error),
+    /// As `wait` gave it.
+    Exited(i32),
 }
 
 /// Returns only on failure, with the status to exit with.

@@ -10,25 +10,11 @@ use std::path::PathBuf;
 
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::Pid;
-use serde::{Deserialize, Serialize};
 
-use super::newborn;
-use base::error::{Cause, Context, Error, Result};
+use super::newborn::{self, News};
+use base::error::{Cause, Context, Result};
 use base::process::Channel;
 use runtime::backend::protocol::Reply;
-
-#[derive(Serialize, Deserialize)]
-pub enum News {
-    Born(i32),
-    /// Comes with the master and the slave.
-    Terminal,
-    Warning(String),
-    /// It waits at its gate, fully confined.
-    Ready,
-    Failed(Error),
-    /// As `wait` gave it.
-    Exited(i32),
-}
 
 /// A session's new pid namespace.
 pub struct Nursery {

@@ -44,23 +44,34 @@ pub fn namespace_of(process: impl Display, kind: NamespaceKind) -> Result<File> 
 }
 
 /// Where the changes to one container's root are kept, if they stay in the guest. Dropping it frees them.
-pub struct Layer(PathBuf);
+pub struct Layer {
+    folder: PathBuf,
+    /// What lies beneath the root.
+    image: Option<PathBuf>,
+}
 
 impl Layer {
-    pub fn make(layers: &Path) -> Result<Self> {
-        let layer = Self(layers.join(Pid::this().to_string()));
+    pub fn make(layers: &Path, image: Option<PathBuf>) -> Result<Self> {
+        let folder = layers.join(Pid::this().to_string());
+        let layer = Self { folder, image };
         // A session that was killed may have had this pid.
-        unless(&[libc::ENOENT], fs::remove_dir_all(&layer.0)).context("remove an old layer")?;
-        let made = ["upper", "work"].map(|it| layer.0.join(it));
+        unless(&[libc::ENOENT], fs::remove_dir_all(&layer.folder))
+            .context("remove an old layer")?;
+        let made = ["upper", "work"].map(|it| layer.folder.join(it));
         let made = made.iter().try_for_each(fs::create_dir_all);
         made.context("make the root's own layer").map(|()| layer)
     }
 
     fn cover(&self, root: &Path) -> Result<()> {
-        let (below, upper) = (root.metadata()?, self.0.join("upper"));
+        let (below, upper) = (root.metadata()?, self.folder.join("upper"));
         std::os::unix::fs::chown(&upper, Some(below.uid()), Some(below.gid()))?;
         fs::set_permissions(upper, below.permissions())?;
-        let (lower, layer) = (root.display(), self.0.display());
+        let lower = std::env::join_paths([root].into_iter().chain(self.image.as_deref()));
+        let (lower, layer) = (
+            lower.ok().context("a layer has a colon in its name")?,
+            self.folder.display(),
+        );
+        let lower = lower.display();
         let layers = format!("lowerdir={lower},upperdir={layer}/upper,workdir={layer}/work");
         mount("overlay", root, MountFlags::empty(), &layers)
     }
@@ -69,7 +80,7 @@ impl Layer {
 impl Drop for Layer {
     fn drop(&mut self) {
         // What is left goes with the guest.
-        let _ = fs::remove_dir_all(&self.0);
+        let _ = fs::remove_dir_all(&self.folder);
     }
 }
 

@@ -4,7 +4,6 @@
 //! repeated through another. Only `native::move_devices` touches the host's namespace. A namespace
 //! that outlives its containers is left as it was found.
 
-pub mod cards;
 pub mod dns;
 pub mod earlier;
 pub mod filter;

@@ -22,8 +22,8 @@ use base::process::Channel;
 use base::{log, text};
 use bundle::{ConsoleSize, NamespaceKind, Resources, Spec};
 use linux::enforce::cgroup::Stats;
-use linux::network::cards::Card;
 use linux::network::format::Carried;
+use linux::network::hop::cards::Card;
 
 /// The socket of a link's relay, in a sandbox's state folder or in a microVM's.
 pub const LINK: &str = "link.sock";
@@ -134,6 +134,8 @@ pub struct InGvisor {
     pub is_member: bool,
     /// Where the changes to its root go, if they stay in the guest: a filesystem that is backed by the host's disk.
     pub layers: Option<PathBuf>,
+    /// Where an image is mounted that lies beneath such a root.
+    pub image: Option<PathBuf>,
 }
 
 /// Who does something in a sandbox, and where. What is `None` is the init's own.

@@ -19,7 +19,7 @@ use linux::network::resolvers;
 use policy::{AuditLog, Facts, IN_A_HOME, Policy, Protected, Rules, volumes};
 
 /// The programs that Stockade looks for in the system's folders. One that is missing could be put there.
-const PROGRAMS: [&str; 4] = ["runsc", "mke2fs", "newuidmap", "newgidmap"];
+const PROGRAMS: [&str; 5] = ["runsc", "mke2fs", "mkfs.erofs", "newuidmap", "newgidmap"];
 
 /// Adds them to `facts`. A container that writes only what its engine made for it costs nothing.
 pub(super) fn survey(

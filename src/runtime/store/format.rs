@@ -53,6 +53,15 @@ pub enum Layer {
     Bounded(u64),
 }
 
+/// A sandbox's root in two parts, which gVisor lays over each other beneath its [`Layer`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Packed {
+    /// The image, in EROFS.
+    pub file: PathBuf,
+    /// A folder with what Stockade has added to it.
+    pub additions: PathBuf,
+}
+
 /// `state.json`.
 #[derive(Serialize, Deserialize)]
 pub(super) struct State<'a> {
@@ -81,6 +90,8 @@ pub(super) struct Options {
     pub kind: Option<Kind>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub layer: Option<Layer>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub packed: Option<Packed>,
 }
 
 mirror! {

@@ -36,7 +36,7 @@ use std::path::{Path, PathBuf};
 
 pub use container::Container;
 pub use folder::Folder;
-pub use format::{Kind, Layer};
+pub use format::{Kind, Layer, Packed};
 pub use record::{Record, RunOptions};
 
 use base::error::{Cause, Context, Error, Result, ensure, unless};

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::Deserialize;
 
-use super::format::{self, Kind, Layer, VERSION};
+use super::format::{self, Kind, Layer, Packed, VERSION};
 use base::error::{Context, Result, bail};
 use base::mirror::Mirror;
 use bundle::{Resources, Spec};
@@ -38,6 +38,7 @@ pub struct RunOptions {
     pub kind: Kind,
     /// Present if the sandbox's files end with its guest.
     pub layer: Option<Layer>,
+    pub packed: Option<Packed>,
     // The rest matter only to `create`, and are not stored.
     /// Its caller waits to hear from it through `NOTIFY_SOCKET`.
     pub notifies: bool,
@@ -117,6 +118,7 @@ impl Record {
                 no_new_keyring: options.no_new_keyring,
                 throw_away: options.kind.is_sandbox(),
                 kind: Some(options.kind),
+                packed: options.packed.clone(),
                 layer: options.layer,
             },
             audit_log: self.audit_log.clone(),
@@ -153,6 +155,7 @@ impl Record {
                 no_new_keyring: options.no_new_keyring,
                 kind: options.kind.or(earlier_kind).unwrap_or_default(),
                 layer: options.layer,
+                packed: options.packed,
                 ..RunOptions::default()
             },
             audit_log: state.audit_log,

@@ -4,9 +4,11 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use tar::EntryType;
+
 use super::MIB;
 use super::pods::{member, sandbox};
-use crate::sandboxes::images::layout;
+use crate::sandboxes::images::{layer, layout};
 use crate::support::*;
 
 fn named(bundle: Bundle) -> Bundle {
@@ -115,4 +117,66 @@ fn only_a_fast_root_keeps_its_files_from_the_host(runtime: &Runtime) {
         );
         assert_eq!(Path::new(&file).exists(), is_on_host);
     }
+}
+
+#[on(runsc)]
+fn a_packed_image_shows_what_the_file_server_would_and_is_packed_once(runtime: &Runtime) {
+    let entries = [
+        ("data", EntryType::Directory, ""),
+        ("data/file", EntryType::Regular, "text"),
+        ("data/empty", EntryType::Regular, ""),
+        ("data/hard", EntryType::Link, "data/file"),
+        ("data/soft", EntryType::Symlink, "file"),
+        ("etc/hosts", EntryType::Regular, "the builder's"),
+    ];
+    let (data, image) = (
+        log_folder(runtime),
+        layout(runtime, json!({}), &[layer(&entries)]),
+    );
+    let stockade = runtime.with_data(&data);
+    let look = "stat -c '%n %F %a %u:%g %h %s %Y' /data/*; stat -c '%a %u' / /tmp /work; cat /data/soft /etc/hosts; ls -A /";
+    let served = Sandbox::create(
+        stockade.clone(),
+        runtime.new_id(),
+        &format!("--image {}", image.display()),
+    );
+    let expected = served.cmd("exec", ["--", "sh", "-c", look]).run().ok();
+    let packs = || {
+        Cmd::new("find")
+            .arg(&data)
+            .args(["-name", "rootfs.*", "-printf", "%f %i\n"])
+            .run()
+            .ok()
+    };
+    assert_eq!(packs(), "");
+
+    let once = |script: &str| {
+        stockade
+            .clone()
+            .args(["do", "--image"])
+            .arg(&image)
+            .args(["sh", "-c", script])
+    };
+    for mut running in [(); 3].map(|()| once(look).spawn()) {
+        let output = running.wait();
+        assert_eq!((output.ok(), &*output.stderr), (expected.clone(), ""));
+    }
+    let pack = packs();
+    assert!(
+        pack.starts_with("rootfs.erofs ") && pack.lines().count() == 1,
+        "{pack}"
+    );
+
+    runtime.tier_policy("root_user = 'contain'");
+    let change = "echo more >>/data/file; rm /data/empty; mv /data/soft /data/moved; cat /data/moved; ls /data";
+    assert_eq!(once(change).run().ok(), "textmore\nfile\nhard\nmoved");
+    assert_eq!(once("cat /data/file").run().ok(), "text");
+    assert_eq!(packs(), pack);
+    let packed = Cmd::new("find")
+        .arg(&data)
+        .args(["-name", "rootfs.erofs"])
+        .run()
+        .ok();
+    fs::write(packed, [0; 8192]).unwrap();
+    once("true").run().fails("rootfs.erofs");
 }

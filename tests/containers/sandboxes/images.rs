@@ -8,9 +8,9 @@ use tar::EntryType;
 use super::*;
 
 /// A name, its kind, and its contents or its link's target. Nothing is checked.
-pub(super) type Entry<'a> = (&'a str, EntryType, &'a str);
+pub type Entry<'a> = (&'a str, EntryType, &'a str);
 
-pub(super) fn layer(entries: &[Entry]) -> Vec<u8> {
+pub fn layer(entries: &[Entry]) -> Vec<u8> {
     let mut archive = tar::Builder::new(Vec::new());
     for &(name, kind, content) in entries {
         let (mut header, is_file) = (tar::Header::new_gnu(), kind.is_file());

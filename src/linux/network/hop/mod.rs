@@ -5,6 +5,7 @@
 //! keeps those addresses too, for the gateway and the engine: flows that begin there are marked as its
 //! own, and whatever else arrives is routed to the guest ahead of the local table.
 
+pub mod cards;
 mod table;
 
 use std::net::{IpAddr, Ipv6Addr};
@@ -17,9 +18,9 @@ use netlink_packet_route::link::{InfoData, InfoKind, InfoVeth, LinkInfo as Info}
 use netlink_packet_route::route::{RouteAttribute::Oif, RouteMessage};
 use serde::{Deserialize, Serialize};
 
+use self::cards::Card;
 pub(super) use self::table::TO_GUEST;
 use self::table::{ROUTER, TABLE, table};
-use super::cards::{self, Card};
 use super::dns::{self, DnsRelay};
 use super::filter::{self, HOP, OURS, OWN};
 use super::layout::Layout;
@@ -297,7 +298,7 @@ fn survey(netlink: &Netlink, mut links: Vec<Link>) -> Result<Vec<Card>> {
 }
 
 /// The address of the guest's router, in the family of `like`.
-pub(super) fn router(like: IpAddr) -> IpAddr {
+fn router(like: IpAddr) -> IpAddr {
     match like {
         IpAddr::V4(_) => ROUTER.into(),
         IpAddr::V6(_) => ROUTER_V6.into(),

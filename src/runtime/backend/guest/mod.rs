@@ -29,7 +29,7 @@ use base::error::{Context, Result};
 use base::gate::Starter;
 use base::input::MIB;
 use base::log;
-use linux::network::cards::Card;
+use linux::network::hop::cards::Card;
 
 /// A container in another's guest has only its monitors on the host.
 pub const MEMORY_OF_MONITORS: u64 = 32 * MIB;

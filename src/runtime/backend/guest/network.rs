@@ -14,8 +14,8 @@ use base::error::{Context, Result, unless};
 use base::link::relay;
 use base::link::tunnel::TunnelJob;
 use base::process::{Given, Job, null};
-use linux::network::cards::Card;
 use linux::network::hop::Hop;
+use linux::network::hop::cards::Card;
 
 /// Call it in the monitor of `owner`. Returns the guest's interfaces, of which there may be none.
 pub fn connect(owner: &Container, machine: &dyn Machine, hop: &Hop) -> Result<Vec<Card>> {

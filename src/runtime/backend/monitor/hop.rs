@@ -4,7 +4,7 @@ use crate::store::Container;
 use base::error::{Context, Error, Result};
 use bundle::NamespaceKind::Network;
 use linux::enforce::namespaces::Handle;
-use linux::network::cards::Card;
+use linux::network::hop::cards::Card;
 use linux::network::hop::{self, Hop, Saved};
 use linux::network::{dns, earlier};
 

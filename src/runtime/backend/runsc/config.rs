@@ -16,7 +16,10 @@ use linux::enforce::credentials::capability_names;
 pub const SANDBOX: &str = "sandbox";
 /// In the export: Stockade's binary, and the mount points that the init has.
 pub const BINARY: &str = "init";
-pub const FOLDERS: [&str; 7] = ["/dev", "/proc", "/run", "/sys", OF_SANDBOX, OF_POD, SHARED];
+pub const IMAGE: &str = "/image";
+pub const FOLDERS: [&str; 8] = [
+    "/dev", "/proc", "/run", "/sys", OF_SANDBOX, IMAGE, OF_POD, SHARED,
+];
 
 pub struct Config<'a> {
     /// The export, where the file server can reach it.

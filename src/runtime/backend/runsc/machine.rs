@@ -16,7 +16,7 @@ use rustix::fs::Mode;
 use serde::{Deserialize, Serialize};
 
 use super::program::PATIENCE;
-use super::{earlier, layers, with_owner};
+use super::{config, earlier, layers, packed, with_owner};
 use crate::backend::guest::{FileServer, Machine, View};
 use crate::backend::monitor::Stdio;
 use crate::backend::protocol::{InGvisor, Session, Workload};
@@ -122,12 +122,23 @@ impl Machine for Gvisor {
             process_cap: limits.pids.limit.context("the guest has no process cap")?,
             cpus: limits.binding().cpus,
             is_member: record.is_member(),
+            image: None,
             layers: with_owner(container, |owner| layers::place_of(&record, owner))?
                 .map(Into::into),
         };
         // An exec has no root.
         if workload.spec.root.path.as_os_str().is_empty() {
             return Ok(());
+        }
+        if let Some(image) = record
+            .options
+            .packed
+            .as_ref()
+            .filter(|_| workload.in_gvisor.layers.is_some())
+        {
+            packed::mount(&self.folder, &image.file)?;
+            workload.spec.root.path.clone_from(&image.additions);
+            workload.in_gvisor.image = Some(config::IMAGE.into());
         }
         if self.is_beside_earlier {
             workload

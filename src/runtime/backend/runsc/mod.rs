@@ -16,6 +16,7 @@ mod config;
 mod earlier;
 mod layers;
 mod machine;
+mod packed;
 mod program;
 mod stall;
 

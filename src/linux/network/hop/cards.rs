@@ -10,9 +10,9 @@ use netlink_packet_route::address::{AddressAttribute, AddressMessage};
 use netlink_packet_route::link::LinkAttribute::{Address, IfName, Mtu};
 use serde::{Deserialize, Serialize};
 
-use super::hop::router;
-use super::netlink::Netlink;
-use super::routing;
+use super::router;
+use crate::network::netlink::Netlink;
+use crate::network::routing;
 use base::error::{Context, Result, unless};
 
 /// runsc passes over an interface that has no address.
