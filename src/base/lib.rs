@@ -3,6 +3,7 @@
 pub mod attend;
 pub mod error;
 pub mod fd;
+pub mod flood;
 pub mod gate;
 pub mod input;
 pub mod link;

@@ -17,6 +17,7 @@ use rustix::pipe::{PIPE_BUF, PipeFlags, pipe_with};
 use rustix::stdio::{stderr, stdin, stdout};
 
 use crate::error::{Context, Error, Result};
+use crate::flood::Flood;
 use crate::{fd, poll};
 
 const CHUNK: usize = 64 << 10;
@@ -105,16 +106,17 @@ struct Pump {
     flow: Flow,
     /// Once the workload has ended: how much more is read.
     budget: Option<usize>,
+    flood: Flood,
 }
 
 impl Pump {
     fn new(from: OwnedFd, to: Outlet, flow: Flow) -> Self {
-        let budget = None;
         Self {
             from,
             to,
             flow,
-            budget,
+            budget: None,
+            flood: Flood::default(),
         }
     }
 
@@ -265,14 +267,25 @@ impl Pumps {
             None => poll::ready(watched, time)?,
         };
         let mut can_move = ready.split_off(others.len()).into_iter();
+        let mut has_input = false;
         self.pumps.retain_mut(|pump| {
-            can_move.next() == Some(false)
-                || pump
-                    .step(&mut self.moved)
-                    .map_err(|error| self.lost = Some(error))
-                    == Ok(true)
-                    && pump.top_up()
+            if can_move.next() == Some(false) {
+                return true;
+            }
+            match pump.flow {
+                Flow::Output if pump.to.queue.is_empty() => {
+                    if pump.flood.gather(pump.from.as_fd()) {
+                        pump.to.queue.reserve_exact(4 * CHUNK);
+                    }
+                }
+                flow => has_input |= flow == Flow::Input,
+            }
+            let stepped = pump.step(&mut self.moved);
+            stepped.map_err(|error| self.lost = Some(error)) == Ok(true) && pump.top_up()
         });
+        if has_input {
+            self.pumps.iter_mut().for_each(|it| it.flood.end());
+        }
         Ok(ready)
     }
 

@@ -10,7 +10,7 @@ use files::{CopyJob, ImageJob};
 use runtime::backend::monitor::MonitorJob;
 use runtime::backend::protocol;
 use runtime::container::KeeperJob;
-use runtime::container::spares::TopUpJob;
+use runtime::container::spares::{PoolsJob, TopUpJob};
 use sandbox::SupervisorJob;
 use sandbox::pool::RefillJob;
 
@@ -29,6 +29,7 @@ pub fn run() -> Option<Result<u8>> {
         (job::COMMAND, RefillJob::NAME) => serve::<RefillJob>(),
         (job::COMMAND, RelayJob::NAME) => serve::<RelayJob>(),
         (job::COMMAND, SupervisorJob::NAME) => serve::<SupervisorJob>(),
+        (job::COMMAND, PoolsJob::NAME) => serve::<PoolsJob>(),
         (job::COMMAND, TopUpJob::NAME) => serve::<TopUpJob>(),
         (job::COMMAND, TunnelJob::NAME) => serve::<TunnelJob>(),
         (job::COMMAND, name) => Err(Error::new(format!("there is no helper {name:?}"))),

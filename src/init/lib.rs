@@ -19,6 +19,7 @@ mod watchdog;
 use std::ffi::OsStr;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use nix::sys::prctl;
@@ -30,6 +31,7 @@ pub use self::mailbox::main as of_gvisor;
 use self::session::Session;
 use self::watchdog::Watchdog;
 use base::error::{Result, ensure};
+use base::flood;
 use base::link::{Mux, Side};
 use base::poll;
 use base::process::{Signals, declare_free_of_secrets, descriptors, release_streams};
@@ -64,6 +66,7 @@ pub fn of_sandbox(mode: &OsStr) -> Result<u8> {
     // No command can trace it now, or open its descriptors through /proc.
     prctl::set_dumpable(false)?;
     SigSet::all().thread_block()?;
+    flood::IS_WORTH_IT.store(is_gvisor(), Ordering::Relaxed);
     let [input, output, errors] = [stdin(), stdout(), stderr()].map(|it| it.try_clone_to_owned());
     if mode == DIRECT {
         let channel = UnixStream::from(sys::fd::adopt(3)?).into();

@@ -34,6 +34,7 @@ const RESPITE: Duration = Duration::from_millis(30);
 
 /// Standard input is a socket of the host's. Each message there is a session, with its channel and its streams.
 pub fn main() -> Result<u8> {
+    base::flood::IS_WORTH_IT.store(true, std::sync::atomic::Ordering::Relaxed);
     ensure!(
         crate::is_gvisor(),
         "this is the first process of a gVisor guest, and can't be run by hand"

@@ -24,7 +24,7 @@ use base::mirror::Mirror;
 use base::process::{Channel, Given, Helper, Job, helpers, release_streams};
 use policy::{Forecast, Handler, Policy};
 use runtime::audit::{self, Entry, Event};
-use runtime::container::spares::{self, HEAD_START, Reserve};
+use runtime::container::spares::{self, HEAD_START, PoolsJob};
 use runtime::container::{self, Runtime, fingerprint};
 use runtime::store::{Folder, Record, Store};
 
@@ -186,14 +186,21 @@ impl Pool {
             };
             crate::create(&runtime, &self.options, description, None)?;
         }
-        let reserve = Reserve::of(&runtime, policy, &runtime.handler.choose(policy)?)?;
-        // Such a root needs a guest that was booted with its disk.
-        let layer = self
-            .options
-            .layer(&Forecast::of(&runtime.handler, policy, false));
-        let reserve = reserve.filter(|_| layer.is_none());
-        let own = reserve.map(|it| it.for_pool(folder.path(), self.size, self.options.limits()));
-        own.map_or(Ok(()), |it| it.fill(policy))
+        // A root with a layer needs a guest that was booted with its disk.
+        let layer = (self.options).layer(&Forecast::of(&runtime.handler, policy, false));
+        if layer.is_some() || !runtime.handler.choose(policy)?.backend.is_guest() {
+            return Ok(());
+        }
+        let job = PoolsJob {
+            policy: runtime.policy_source(),
+            runtime,
+            pool: folder.path().into(),
+            size: self.size,
+            limits: self.options.limits(),
+        };
+        job.spawn(&self.name, Given::default(), &[])?
+            .ready()
+            .map(drop)
     }
 }
 

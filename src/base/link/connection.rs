@@ -117,7 +117,7 @@ impl Carried for Connection {
                 source,
                 discardable: None,
                 ..
-            } => source.pump(id, scratch, out),
+            } => _ = source.pump(id, scratch, out),
             _ => self.discard(scratch),
         }
     }

@@ -74,11 +74,13 @@ impl Source {
         }
     }
 
-    pub fn pump(&mut self, session: SessionId, scratch: &mut [u8], out: &mut Vec<u8>) {
-        let Some(fd) = self.waiting() else { return };
+    /// Returns how many bytes it has sent.
+    pub fn pump(&mut self, session: SessionId, scratch: &mut [u8], out: &mut Vec<u8>) -> usize {
+        let Some(fd) = self.waiting() else { return 0 };
         let allowed = self.credit.min(self.left.unwrap_or(usize::MAX));
         let room = scratch.len().min(allowed);
-        match pump::read(fd, &mut scratch[..room]) {
+        let count = pump::read(fd, &mut scratch[..room]);
+        match count {
             Some(0) => {}
             None => {
                 self.stop();
@@ -93,6 +95,7 @@ impl Source {
                 }
             }
         }
+        count.unwrap_or(0)
     }
 }
 

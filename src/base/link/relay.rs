@@ -3,7 +3,7 @@
 //! Monitors and commands connect to its socket, and each connection becomes a session. When it ends, each sees
 //! the end of its session.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::time::Duration;
@@ -105,15 +105,18 @@ impl Job for RelayJob {
 pub fn pipes() -> Result<([OwnedFd; 2], [OwnedFd; 2])> {
     let (input, to_init) = std::io::pipe()?;
     let (from_init, output) = std::io::pipe()?;
-    // Larger pipes save a copy many wake-ups. An ordinary user has a quota of pipe space, which a pool would use up.
-    if rustix::process::geteuid().is_root() {
-        let _ = [input.as_fd(), output.as_fd()]
-            .map(|it| rustix::pipe::fcntl_setpipe_size(it, 512 << 10));
-    }
+    [input.as_fd(), output.as_fd()].into_iter().for_each(widen);
     Ok((
         [input.into(), output.into()],
         [from_init.into(), to_init.into()],
     ))
+}
+
+/// A larger pipe saves a guest many wake-ups. An ordinary user has a quota of pipe space, which a pool would use up.
+pub fn widen(pipe: BorrowedFd) {
+    if rustix::process::geteuid().is_root() {
+        let _ = rustix::pipe::fcntl_setpipe_size(pipe, 512 << 10);
+    }
 }
 
 /// Opens a session, and returns its control socket.

@@ -11,6 +11,7 @@ use super::frame::{Frame, Lane, SessionId};
 use super::lane::{Sink, Source, WINDOW};
 use super::mux::{Carried, Carrier, Side};
 use crate::error::{Context, Result, bail};
+use crate::flood::Flood;
 use crate::pump::Outlet;
 
 /// The control socket, and one for each lane.
@@ -45,6 +46,7 @@ pub struct Session {
     /// Keeps the socket open until the session is over, whatever happens to its lanes.
     control: OwnedFd,
     side: Side,
+    flood: Flood,
 }
 
 impl Session {
@@ -82,6 +84,7 @@ impl Carried for Session {
             phase: Phase::Running,
             control,
             side,
+            flood: Flood::default(),
         })
     }
 
@@ -93,7 +96,11 @@ impl Carried for Session {
 
     fn pump(&mut self, id: SessionId, lane: Lane, scratch: &mut [u8], out: &mut Vec<u8>) {
         if let Some(source) = self.sources.iter_mut().find(|it| it.lane == lane) {
-            source.pump(id, scratch, out);
+            let pipe = source.waiting().filter(|_| lane == Lane::Stdout);
+            let is_flood = pipe.is_some_and(|it| self.flood.gather(it));
+            // A turn costs a flood more than a read does.
+            while source.pump(id, scratch, out) == scratch.len() && is_flood && out.len() < WINDOW {
+            }
         } else if let Some(sink) = self.sinks.iter_mut().find(|it| it.lane == lane) {
             sink.pump(id, out);
         }
@@ -102,7 +109,10 @@ impl Carried for Session {
     fn receive(&mut self, frame: Frame) -> Result<()> {
         match frame {
             Frame::Open => bail!("a session was opened twice"),
-            Frame::Data(lane, payload) => self.sink(lane)?.accept(payload)?,
+            Frame::Data(lane, payload) => {
+                self.flood.end();
+                self.sink(lane)?.accept(payload)?
+            }
             Frame::Credit(lane, bytes) => self.source(lane)?.grant(bytes as usize)?,
             Frame::End(lane) => self.sink(lane)?.end(),
             Frame::Reset(Lane::Requests | Lane::Replies) => {}

@@ -41,6 +41,7 @@ pub struct Container {
     nursery: Option<i32>,
     /// Its places in the export.
     shares: Vec<PathBuf>,
+    layer: Option<PathBuf>,
 }
 
 impl Container {
@@ -96,6 +97,12 @@ impl Container {
                 "its processes survive SIGKILL"
             );
         }
+        // A session removes the layer as it ends, unless it is killed.
+        if let Some(layer) = container.layer
+            && nix::sys::signal::kill(Pid::from_raw(container.session), None).is_err()
+        {
+            unless(&[libc::ENOENT], fs::remove_dir_all(layer)).context("remove its layer")?;
+        }
         // The file server holds a share open until gVisor has seen that it is gone.
         for share in &container.shares {
             let _ = share.metadata();
@@ -142,8 +149,9 @@ pub fn create(
         }
     };
     ward.is_child = ward.nursery.is_some() || nursery.is_none();
-    // The other containers of a shared pid namespace could open the host's pipes, which belong to no user.
-    let streams = Some(stdio).filter(|_| ward.nursery.is_some());
+    // A pipe of the host's belongs to no user here. Either the workload could not open it again as /dev/stdout, or any
+    // container that shares its pid namespace could.
+    let streams = Some(stdio).filter(|_| workload.in_gvisor.is_sandbox);
     let ordered = Ordered::new(&order, connection, streams)?;
     let plan = Plan::unjudged(spec, &workload.layers.clone().back())?;
     for (kind, flag) in [
@@ -172,6 +180,7 @@ pub fn create(
         first: 0,
         nursery,
         shares: shares.chain([spec.root.path.clone()]).collect(),
+        layer: ward.layer.as_ref().map(|it| it.folder.clone()),
     };
     let process = ordered.start([mounts, own(Ipc)?, own(Uts)?], ward, host)?;
     container.first = process.pid.map_or(0, Pid::as_raw);

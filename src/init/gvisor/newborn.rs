@@ -129,8 +129,7 @@ struct Gvisor<'a> {
 }
 
 impl Kernel for Gvisor<'_> {
-    /// Lets the user open `/dev/stdout` and its kin. The host has seen to that for a pipe of its own, whose owner
-    /// gVisor can't change.
+    /// Lets the user open `/dev/stdout` and its kin. A sandbox's link stays closed, since gVisor can't change its owner.
     fn take_streams(&mut self) -> Result<()> {
         let user = &self.plan.credentials;
         for stream in [stdin(), stdout(), stderr()] {

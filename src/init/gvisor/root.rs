@@ -45,7 +45,7 @@ pub fn namespace_of(process: impl Display, kind: NamespaceKind) -> Result<File> 
 
 /// Where the changes to one container's root are kept, if they stay in the guest. Dropping it frees them.
 pub struct Layer {
-    folder: PathBuf,
+    pub folder: PathBuf,
     /// What lies beneath the root.
     image: Option<PathBuf>,
 }

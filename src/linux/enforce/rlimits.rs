@@ -1,6 +1,6 @@
 //! Resource limits of a process.
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 
 use base::error::{Context, Result};
 
@@ -19,6 +19,20 @@ pub fn make_room(limits: &[Rlimit]) -> Result<()> {
         if limit.hard > hard {
             set(limit.resource, soft, limit.hard)?;
         }
+    }
+    Ok(())
+}
+
+/// Lifts the limits that a process has inherited, for one that will serve others than its caller.
+pub fn lift() -> Result<()> {
+    use Resource::{RLIMIT_AS, RLIMIT_CPU, RLIMIT_DATA, RLIMIT_FSIZE, RLIMIT_NOFILE, RLIMIT_NPROC};
+    for resource in [RLIMIT_AS, RLIMIT_CPU, RLIMIT_DATA, RLIMIT_FSIZE] {
+        set(resource, RLIM_INFINITY, RLIM_INFINITY)?;
+    }
+    // A node in a container has these two bounded for everyone.
+    for (resource, most) in [(RLIMIT_NOFILE, 1 << 20), (RLIMIT_NPROC, RLIM_INFINITY)] {
+        let (_, hard) = getrlimit(resource).context("read a resource limit")?;
+        set(resource, most.max(hard), most.max(hard)).or_else(|_| set(resource, hard, hard))?;
     }
     Ok(())
 }

@@ -18,6 +18,15 @@ pub struct Tuning {
 }
 
 impl Tuning {
+    /// What a process has if nobody has changed its priorities.
+    pub fn plain() -> Self {
+        Self {
+            schedule: Some(Schedule::default()),
+            io_priority: Some((0, 0)),
+            ..Self::default()
+        }
+    }
+
     pub fn apply(&self) -> Result<()> {
         if let Some(schedule) = self.schedule {
             let result = task::set_schedule(schedule);

@@ -132,6 +132,8 @@ pub struct InGvisor {
     pub cpus: Option<f64>,
     /// Whether the guest is another container's, so that no cgroup of the host's has this one's memory limit.
     pub is_member: bool,
+    /// Whether its first process is a sandbox's init, whose streams are its link.
+    pub is_sandbox: bool,
     /// Where the changes to its root go, if they stay in the guest: a filesystem that is backed by the host's disk.
     pub layers: Option<PathBuf>,
     /// Where an image is mounted that lies beneath such a root.

@@ -171,8 +171,11 @@ fn make(request: Create, until: Until) -> Result<Made> {
         record: decided.record,
     };
     let plan = plan.and_then(|plan| container.save().and(values).map(|values| (plan, values)));
-    let (plan, values) =
-        plan.inspect_err(|_| delete::remove_folder(&container.folder).unwrap_or_else(log::warn))?;
+    let (plan, values) = plan.inspect_err(|_| {
+        spare = None;
+        delete::remove_unmade(&container.folder).unwrap_or_else(log::warn);
+        reserve.iter().for_each(Reserve::top_up_later);
+    })?;
 
     let is_run = until != Until::Created;
     let claimed = decided.volumes.map_or(Ok(()), |it| it.claim(&container));

@@ -36,7 +36,7 @@ pub fn delete(store: &Store, id: &str, force: bool) -> Result<()> {
     }
     let Some(bytes) = folder.record_bytes()? else {
         // Nothing is made before the record is written.
-        return remove_folder(&folder).and_then(|()| missing());
+        return remove_unmade(&folder).and_then(|()| missing());
     };
     let record = match Record::parse(&bytes) {
         Ok(record) => record,
@@ -145,8 +145,13 @@ fn remove_spare(taker: &Folder) -> Result<()> {
     spares::taken_by(taker)?.map_or(Ok(()), |id| delete(&spares::store(), &id, true))
 }
 
+/// For a container that has no process yet.
+pub(super) fn remove_unmade(folder: &Folder) -> Result<()> {
+    remove_spare(folder).and_then(|()| remove_folder(folder))
+}
+
 /// Removes the folder, and gives back any lease that it names.
-pub(super) fn remove_folder(folder: &Folder) -> Result<()> {
+fn remove_folder(folder: &Folder) -> Result<()> {
     lease::give_back(folder).and_then(|()| folder.remove())
 }
 
@@ -155,9 +160,8 @@ fn remove_damaged(folder: &Folder) -> Result<()> {
         init.signal(libc::SIGKILL)?;
         await_exit(&init)?;
     }
-    remove_spare(folder)?;
     crate::store::writers::withdraw(folder);
-    remove_folder(folder)
+    remove_unmade(folder)
 }
 
 fn await_exit(init: &Running) -> Result<()> {

@@ -3,6 +3,7 @@
 //! A spare's id is `KEEPER.STAMP.TABLE.RANDOM`. Its keeper is a policy file or a pool, and its stamp tells the policy
 //! and the binary that it was booted under.
 
+use std::ffi::OsString;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
@@ -29,7 +30,7 @@ pub const HEAD_START: Duration = Duration::from_millis(100);
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// The spare guests that one keeper has for one table of the policy, on one backend.
-pub struct Reserve {
+pub(super) struct Reserve {
     /// Its handler leads to that table and backend.
     runtime: Runtime,
     keeper: String,
@@ -55,7 +56,7 @@ fn ids_of(prefix: &str) -> Result<Vec<String>> {
 
 impl Reserve {
     /// The policy's own. `None` where there is no guest, and for an ordinary user.
-    pub fn of(runtime: &Runtime, policy: &Policy, choice: &Choice) -> Result<Option<Self>> {
+    fn of(runtime: &Runtime, policy: &Policy, choice: &Choice) -> Result<Option<Self>> {
         if !choice.backend.is_guest() || host::is_rootless() {
             return Ok(None);
         }
@@ -77,17 +78,6 @@ impl Reserve {
             size: profile.map_or(&policy.guest, |it| &it.guest).spare_guests,
             limits: Resources::default(),
         }))
-    }
-
-    /// The same table's, for the pool that has this folder.
-    pub fn for_pool(self, pool: &Path, size: u32, limits: Resources) -> Self {
-        let keeper = name_of(pool);
-        Self {
-            keeper,
-            size,
-            limits,
-            ..self
-        }
     }
 
     /// `None` too for a container that boots no guest.
@@ -164,18 +154,20 @@ impl Reserve {
         Ok(turn)
     }
 
-    /// Returns once it is full. Only one process at a time may call it.
-    pub fn fill(&self, policy: &Policy) -> Result<()> {
-        let own = self.prefix(&self.keeper);
-        loop {
-            let current = [&*self.keeper, &self.stamp].concat();
-            let waiting = sweep(&self.keeper, |id| id.starts_with(&current))?;
-            if waiting.iter().filter(|id| id.starts_with(&own)).count() >= self.size as usize {
-                return Ok(());
-            }
+    /// Boots as many as it lacks. Only one process at a time may call it.
+    ///
+    /// It looks only once, since a process that has read another version of the policy throws these away.
+    fn fill(&self, policy: &Policy) -> Result<()> {
+        let (own, current) = (
+            self.prefix(&self.keeper),
+            [&*self.keeper, &self.stamp].concat(),
+        );
+        let waiting = sweep(&self.keeper, |id| id.starts_with(&current))?;
+        for _ in waiting.iter().filter(|id| id.starts_with(&own)).count()..self.size as usize {
             let id = format!("{own}{:x}", u32::from_ne_bytes(host::random()?));
             self.boot(policy, &id).context("boot a spare guest")?;
         }
+        Ok(())
     }
 
     fn boot(&self, policy: &Policy, id: &str) -> Result<()> {
@@ -191,7 +183,7 @@ impl Reserve {
             ..RunOptions::default()
         };
         let bundle = Bundle {
-            spec: self.spec(&forecast, &path)?,
+            spec: self.spec(&forecast, id, &path)?,
             path,
         };
         let decided = decide(runtime, policy, id, bundle, options, |_, _| {});
@@ -219,7 +211,7 @@ impl Reserve {
     }
 
     /// A bundle that the table accepts, and whose process never runs.
-    fn spec(&self, forecast: &Forecast, folder: &Path) -> Result<Spec> {
+    fn spec(&self, forecast: &Forecast, id: &str, folder: &Path) -> Result<Spec> {
         use NamespaceKind::{Cgroup, Ipc, Mount, Network, Pid, Uts};
         let mut process = Process {
             args: vec!["/none".into()],
@@ -237,6 +229,10 @@ impl Reserve {
             .map(Namespace::new)
             .into();
         spec.linux.resources = self.limits.clone();
+        // Beneath its caller's cgroup, it would count against that one's limits and keep it from being removed.
+        if !self.runtime.systemd_cgroup {
+            spec.linux.cgroups_path = format!("/stockade-spare-{id}");
+        }
         // gVisor shows the memory that it was booted with, and programs take the lower of that and their limit.
         if forecast.is_gvisor {
             let machine = rustix::system::sysinfo();
@@ -260,15 +256,19 @@ fn ask_for(spare: &Container) -> Option<Channel> {
 fn sweep(keeper: &str, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<String>> {
     let (store, mut waiting) = (spares::store(), Vec::new());
     for id in ids_of(keeper)? {
+        let Some(folder) = store.folder(&id)?.filter(|it| !it.is_busy()) else {
+            continue;
+        };
         let is_over = match store.find(&id) {
-            _ if store.folder(&id)?.is_none_or(|it| it.is_busy()) => false,
+            // It may be a running container's guest.
+            Err(_) => matches!(folder.running(), Ok(None)),
             Ok(Some(spare)) if status(&spare)?.0 != Status::Stopped => {
                 let is_good = is_wanted(&id) && !backend::of(&spare.record).is_outdated(&spare);
                 waiting.extend((is_good && !spares::is_taken(&spare)).then(|| id.clone()));
                 // Asking for it makes sure that no container does at this moment.
                 !is_good && ask_for(&spare).is_some()
             }
-            _ => true,
+            Ok(_) => true,
         };
         if is_over {
             delete(&store, &id, true)?;
@@ -311,6 +311,44 @@ pub fn top_up_all(runtime: &Runtime) -> Result<()> {
         ));
     }
     Ok(())
+}
+
+/// Boots the spare guests of the pool that has this folder. A job does it, since the caller may have threads.
+#[derive(Serialize, Deserialize)]
+pub struct PoolsJob {
+    pub runtime: Runtime,
+    /// As its maker read it.
+    pub policy: Result<Option<String>>,
+    pub pool: OsString,
+    pub size: u32,
+    pub limits: Resources,
+}
+
+impl PoolsJob {
+    fn fill(self) -> Result<()> {
+        let policy = self.runtime.policy_of(self.policy)?;
+        let choice = self.runtime.handler.choose(&policy)?;
+        std::env::set_current_dir("/")?;
+        let own = Reserve::of(&self.runtime, &policy, &choice)?.map(|of_table| Reserve {
+            keeper: name_of(self.pool.as_ref()),
+            size: self.size,
+            limits: self.limits,
+            ..of_table
+        });
+        own.map_or(Ok(()), |it| it.fill(&policy))
+    }
+}
+
+impl Job for PoolsJob {
+    const NAME: &str = "pool-spares";
+
+    fn helper(&self) -> Helper {
+        helpers::ERRAND
+    }
+
+    fn run(self, _: Vec<OwnedFd>, maker: Channel) -> Option<u8> {
+        maker.conclude(self.fill()).map(|()| 0)
+    }
 }
 
 /// Throws away the spare guests of the pool that has this folder.

@@ -177,10 +177,20 @@ fn what_gvisor_cannot_do_is_refused(runtime: &Runtime) {
 }
 
 #[on(runsc)]
-fn a_member_cannot_be_paused_alone(runtime: &Runtime) {
+fn a_member_cannot_be_paused_alone_nor_limited_while_its_guest_is(runtime: &Runtime) {
     let pod = runtime.start(&Bundle::idle());
     let app = runtime.start(&Bundle::idle().join("network", pod.namespace("net")));
     app.call("pause", &[]).fails("only a whole sandbox");
+
+    let update = || {
+        runtime
+            .cmd(["update", "--memory", "33554432", &app.id])
+            .run()
+    };
+    pod.call("pause", &[]).ok();
+    update().fails("resume that first");
+    pod.call("resume", &[]).ok();
+    update().ok();
 }
 
 #[on(runsc)]

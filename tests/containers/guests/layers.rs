@@ -51,6 +51,7 @@ fn a_pods_files_stay_in_its_guest_where_the_kubelet_counts_them_and_are_not_memo
     runtime: &Runtime,
 ) {
     let logs = log_folder(runtime);
+    host::write(logs.join(".before-the-reboot.layers"), "", 0o600);
     let pod = runtime.start(
         &kubelets_pod(&logs).annotate("io.kubernetes.cri.sandbox-memory", &(128 * MIB).to_string()),
     );

@@ -289,3 +289,43 @@ fn a_connection_to_the_pods_loopback_reaches_the_guests(runtime: &Runtime) {
     );
     network.outside(fetch("10.7.0.2:81")).run().exits(7);
 }
+
+#[on(runsc)]
+fn a_container_that_joins_anothers_pids_cannot_write_that_ones_log(runtime: &Runtime) {
+    let pod = runtime.start(&sandbox());
+    let script = "echo own >/dev/stdout; exec sleep 3600";
+    let target = runtime.start(&member(&pod, Bundle::sh(script)).user(1000, 1000));
+    target.wait_for("own");
+    let forge = |uid| {
+        let bundle = member(&pod, Bundle::sh("echo by $(id -u) >/proc/1/fd/1"));
+        runtime.run(&bundle.user(uid, uid).join("pid", target.namespace("pid")))
+    };
+    forge(2000).fails("Permission denied");
+    forge(1000).ok();
+    assert_eq!(target.wait_for("by 1000").trim_end(), "own\nby 1000");
+}
+
+#[on(runsc, microvm)]
+fn a_second_path_to_a_volume_shows_no_mount_that_only_the_first_has(runtime: &Runtime) {
+    let (volume, alias) = (runtime.path("volume"), runtime.path("alias"));
+    host::write(volume.join("inner/plain"), "", 0o644);
+    std::fs::create_dir(&alias).unwrap();
+    let sh = |script| {
+        Cmd::new("sh")
+            .args(["-ec", script])
+            .args([&volume, &alias])
+            .run()
+            .ok()
+    };
+    sh(
+        "mount --bind $0 $1; mount --make-private $1; mount -t tmpfs none $0/inner; touch $0/inner/key",
+    );
+    let pod = runtime.start(&sandbox().bind(&volume, "/data", &[]));
+    let list = |source| {
+        runtime.run(&member(&pod, Bundle::new(["ls", "/data/inner"])).bind(source, "/data", &[]))
+    };
+    let seen = [list(&volume), list(&alias)];
+    drop(pod);
+    sh("umount $0/inner $1");
+    assert_eq!(seen.map(|it| it.ok()), ["key", "plain"]);
+}

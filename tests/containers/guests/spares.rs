@@ -254,3 +254,43 @@ fn a_container_that_no_spare_can_hold_starts_cold(runtime: &Runtime) {
     assert_eq!(reserve.waiting().0, spare);
     assert!(fs::read_link(runtime.root().join(&pod.id).join("spare")).is_err());
 }
+
+#[on(runsc, microvm)]
+fn a_spare_has_neither_the_limits_nor_the_cgroup_of_whoever_had_it_booted(runtime: &Runtime) {
+    runtime.tier_policy("spare_guests = 1");
+    let reserve = Reserve(runtime);
+    let limit = "ulimit -S -t 50; ulimit -S -f 2048; renice -n 5 $$ >/dev/null";
+    runtime.cmd(["pool", "spare"]).after(limit).run().ok();
+    let (spare, processes) = reserve.waiting();
+    assert_contains(
+        &host::read(format!("/proc/{spare}/cgroup")),
+        ":/stockade-spare-",
+    );
+    for pid in processes {
+        let limits = host::read(format!("/proc/{pid}/limits"));
+        let lifted = limits
+            .lines()
+            .filter(|it| it.contains("cpu time") || it.starts_with("Max file size"));
+        assert_eq!(
+            Vec::from_iter(lifted.map(|it| it.matches("unlimited").count())),
+            [2, 2]
+        );
+        let stat = host::read(format!("/proc/{pid}/stat"));
+        let nice = stat.rsplit(") ").next().unwrap().split(' ').nth(16);
+        // gVisor adds one for its stubs.
+        assert!(matches!(nice, Some("0" | "1")), "{stat}");
+    }
+}
+
+#[on(runsc)]
+fn a_running_container_keeps_a_spare_whose_record_cannot_be_read(runtime: &Runtime) {
+    let reserve = Reserve::fill(runtime, "");
+    let container = runtime.start(&Bundle::idle());
+    let record = runtime.root().join(&container.id).join("spare/state.json");
+    reserve.waiting();
+    let whole = host::read(&record);
+    host::write(&record, "{", 0o600);
+    runtime.cmd(["pool", "spare"]).run().ok();
+    container.exec(["true"]).ok();
+    host::write(&record, whole, 0o600);
+}

@@ -162,10 +162,8 @@ impl Export {
             if share.fence(&opened, &fences)? {
                 share.set_apart(&fences);
             }
-            // A writer that came later would find the mounts beneath it read-only.
-            let is_beneath = |it: &Entry| it.point != source && it.point.starts_with(source);
-            if share.is_read_only && table.as_ref().map_err(Error::clone)?.iter().any(is_beneath) {
-                share.set_apart("read-only");
+            if mount.has_option("rbind") {
+                share.set_apart_by_mounts(&opened, table.as_ref().map_err(Error::clone)?)?;
             }
             self.warn_if_apart(&share, mount)?;
             let in_guest = view.in_guest(&share.key);
@@ -315,6 +313,25 @@ impl Share {
     fn fence(&mut self, source: &OwnedFd, fences: &Fences) -> Result<bool> {
         let fenced = fences.apply(&self.tree, source)?;
         Ok(fenced.map(|tree| self.tree = tree).is_some())
+    }
+
+    /// Two paths to one folder may have different mounts beneath them.
+    fn set_apart_by_mounts(&mut self, source: &OwnedFd, table: &[Entry]) -> Result<()> {
+        let top = fs::read_link(fd::path(source))?;
+        let beneath = table.iter().filter(|it| it.point != top).filter_map(|it| {
+            Some((
+                it.point.strip_prefix(&top).ok()?,
+                &it.device,
+                &it.root,
+                it.has("ro"),
+            ))
+        });
+        let beneath = Vec::from_iter(beneath);
+        if !beneath.is_empty() {
+            // A writer that came after a reader would find them read-only.
+            self.set_apart((beneath, self.is_read_only));
+        }
+        Ok(())
     }
 
     fn set_apart(&mut self, difference: impl Hash) {

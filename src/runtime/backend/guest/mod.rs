@@ -49,7 +49,7 @@ pub trait Machine {
     fn views(&self, container: &Container, workload: &Workload) -> [View; 2];
 
     /// Makes the changes to a request that are particular to this kernel.
-    fn adapt(&self, _container: &Container, _workload: &mut Workload, _: &Stdio) -> Result<()> {
+    fn adapt(&self, _container: &Container, _workload: &mut Workload) -> Result<()> {
         Ok(())
     }
 

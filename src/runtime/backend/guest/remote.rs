@@ -73,7 +73,7 @@ impl<'a> Remote<'a> {
         let settings = termios::tcgetattr(&stdio[0]);
         workload.has_callers_terminal =
             settings.is_ok_and(|it| !it.output_modes.contains(OutputModes::ONLCR));
-        self.machine.adapt(container, &mut workload, &stdio)?;
+        self.machine.adapt(container, &mut workload)?;
         let request = match self.role {
             Role::Exec(_) => Request::Exec(Box::new(workload)),
             Role::First(_) => {

@@ -186,7 +186,7 @@ impl Machine for Vm {
         [View::Virtiofs; 2]
     }
 
-    fn adapt(&self, _: &Container, workload: &mut Workload, _: &Stdio) -> Result<()> {
+    fn adapt(&self, _: &Container, workload: &mut Workload) -> Result<()> {
         let resources = &mut workload.spec.linux.resources;
         *resources = size::for_guest(resources);
         Ok(())

@@ -18,7 +18,7 @@ use base::pump::Pumps;
 use base::{log, socket};
 use bundle::NamespaceKind::{self, Ipc, Network, User, Uts};
 use linux::enforce::procfs::Procfs;
-use linux::enforce::{namespaces, terminal, tuning};
+use linux::enforce::{namespaces, rlimits, terminal, tuning};
 use linux::hooks::Stage;
 use linux::network::native::raise_loopback;
 use linux::network::{hop, local, node};
@@ -122,6 +122,11 @@ fn prepare(
     cgroup.join().map_err(Error::unenforceable)?;
     if ties.spare.is_some() {
         maker.tell(Need::Spare, None)?;
+    }
+    // Whoever has it booted is not who will take it.
+    if container.record.options.kind == Kind::Spare {
+        rlimits::lift()?;
+        tuning::Tuning::plain().apply()?;
     }
     tuning::set_affinity(None)?;
     namespaces::join(&joined)?;

@@ -27,6 +27,7 @@ pub(super) fn pipes(link: Option<UnixListener>) -> Result<(Stdio, Pumps)> {
     let mut pumps = Pumps::default();
     let piped = pumps.interpose(|stream, _| link.is_none() || stream.as_raw_fd() == 2);
     let mut ends = piped.context("make pipes for the standard streams")?;
+    ends[1].iter().for_each(|it| relay::widen(it.as_fd()));
     if let Some(listener) = link {
         let ([input, output], [from_guest, to_guest]) = relay::pipes()?;
         (ends[0], ends[1]) = (Some(input), Some(output));

@@ -180,6 +180,12 @@ fn give_to_kubelet(owner: &Container, file: &Path, logs: &Path) -> Result<()> {
         fd::Links::Roots,
     )?);
     ensure!(folder.metadata()?.uid() == 0, "that folder is not root's");
+    // A guest that the pod had before a reboot has left its file, which would count against the pod.
+    for earlier in input::list(fd::path(&folder))? {
+        if earlier.extension().is_some_and(|it| it == "layers") {
+            unless(&[libc::ENOENT], fs::remove_file(earlier))?;
+        }
+    }
     let name = format!(".{}.layers", owner.record.id);
     let linked = symlink(logs.join(&name), owner.folder.path().join(PODS_FILE));
     unless(&[libc::EEXIST], linked)?;

@@ -12,7 +12,6 @@ use std::fs;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::Mode;
 use serde::{Deserialize, Serialize};
 
 use super::program::PATIENCE;
@@ -25,7 +24,7 @@ use base::error::{Context, Result, ensure};
 use base::mirror::Mirror;
 use base::process::Channel;
 use base::socket;
-use bundle::{Mount, NamespaceKind};
+use bundle::Mount;
 use linux::network::dns;
 
 pub const FOLDER: &str = "gvisor";
@@ -110,7 +109,7 @@ impl Machine for Gvisor {
         }
     }
 
-    fn adapt(&self, container: &Container, workload: &mut Workload, stdio: &Stdio) -> Result<()> {
+    fn adapt(&self, container: &Container, workload: &mut Workload) -> Result<()> {
         // `update` may have changed the limits since this monitor read them.
         let record = container.reload()?.context("the container was deleted")?;
         let limits = match record.is_member() {
@@ -122,6 +121,7 @@ impl Machine for Gvisor {
             process_cap: limits.pids.limit.context("the guest has no process cap")?,
             cpus: limits.binding().cpus,
             is_member: record.is_member(),
+            is_sandbox: record.options.kind.is_sandbox(),
             image: None,
             layers: with_owner(container, |owner| layers::place_of(&record, owner))?
                 .map(Into::into),
@@ -145,18 +145,6 @@ impl Machine for Gvisor {
                 .joins
                 .iter_mut()
                 .for_each(|(_, owner)| owner.clear());
-        }
-        // gVisor can't give a pipe of the host's to the workload's user, who may open it again as /dev/stdout. Only
-        // the container's own processes can name it. A sandbox's is its link, which its commands must not open.
-        let has_own_pids = record.spec().creates(NamespaceKind::Pid);
-        for stream in stdio
-            .iter()
-            .filter(|_| has_own_pids && !record.options.kind.is_sandbox())
-        {
-            if base::fd::kind(stream)?.is_fifo() {
-                rustix::fs::fchmod(stream, Mode::from(0o666))
-                    .context("open a pipe to every user")?;
-            }
         }
         // Docker's resolver is on the loopback of the container's network namespace, and the guest has its own.
         if let Some(text) = dns::resolv_conf(record.spec())? {

@@ -131,7 +131,7 @@ impl Backend for Runsc {
     fn update(&self, container: &Container, changes: &Resources) -> Result<()> {
         let record = &container.record;
         let changes = changes.limits();
-        let is_frozen = record.cgroup.is_frozen();
+        let is_frozen = with_owner(container, |owner| owner.record.cgroup.is_frozen())?;
         let moves_cap = changes.pids.limit.is_some() && changes.pids != record.resources().pids;
         ensure!(
             !(is_frozen && moves_cap),
@@ -141,6 +141,10 @@ impl Backend for Runsc {
             !(record.is_member() && moves_cap),
             "the containers of a gVisor guest share one process cap: update the first"
         );
+        ensure!(
+            !(is_frozen && record.is_member() && changes.memory.limit.is_some()),
+            "cannot change the memory limit of a container whose gVisor guest is paused: resume that first"
+        );
         let set_in_guest = |limits: &Resources| {
             let mut changes = Box::new(limits.clone());
             changes.pids.limit = changes.pids.limit.filter(|_| moves_cap);
@@ -148,7 +152,7 @@ impl Backend for Runsc {
             Gvisor::of(container)?.tell(&Request::Update { id, changes })
         };
         record.cgroup.update(&host_limits(record, &changes), || {
-            if with_owner(container, |owner| owner.record.cgroup.is_frozen())? {
+            if is_frozen {
                 return Ok(());
             }
             // A failed change may be half made, so it is undone. That is complete, since the tier sets every limit.
