@@ -128,6 +128,11 @@ impl Confined {
         self.decision.ids.first = Some(first);
     }
 
+    /// Gives a spare guest's file server the filter that a container with a writable workspace would need.
+    pub fn expect_workspace(&mut self) {
+        self.decision.ids.forbids_set_id |= !self.decision.ids.is_leased();
+    }
+
     /// Takes note of the limits that the owner of its guest has now.
     pub fn follow_guest(&mut self, limits: Binding) {
         self.decision.guest_limits = Some(limits);

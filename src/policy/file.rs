@@ -153,7 +153,7 @@ impl Policy {
         }
         if backend == BackendKind::Runsc && self.runsc.direct_files {
             found.push(
-                "runsc.direct_files is true: gVisor's kernel opens the host's files itself".into(),
+                "runsc.direct_files is true: gVisor's kernel runs as root, and opens the host's files itself".into(),
             );
         }
         found

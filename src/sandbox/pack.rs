@@ -25,7 +25,7 @@ impl Recipe<'_> {
         {
             let packed = image.pack(|file, most| make(&program, &image.root, file, most));
             packed
-                .context("pack the image for gVisor")
+                .context("the image's files will be slower: pack it for gVisor")
                 .unwrap_or_else(log::warn)
         }
     }

@@ -350,9 +350,11 @@ fn guest_jail(owner: &Record, program: &str, kernel: &HostProcess) -> Check {
     let is_hosts = |kind| kernel.namespace(kind).is_none() || kernel.is_in_hosts(kind);
     // On its usual platform, gVisor stays in the pid namespace that it was started in.
     let shared = [Mount, Network].into_iter().find(|&kind| is_hosts(kind));
+    // To open the host's files itself, it has to be root. That is on record as a relaxation.
     let is_root = kernel.ids("Uid").contains(&0);
+    let is_allowed = is_root && owner.decision().runsc.direct_files;
     let faults = [
-        is_root.then(|| "runs as root".into()),
+        (is_root && !is_allowed).then(|| "runs as root".into()),
         // Capabilities in a user namespace of its own are worth nothing on the host.
         extra_capabilities(kernel.capabilities(&HELD)).filter(|_| is_hosts(NamespaceKind::User)),
         no_filter(kernel),
@@ -362,5 +364,14 @@ fn guest_jail(owner: &Record, program: &str, kernel: &HostProcess) -> Check {
     ];
     let pid = kernel.pid;
     let faults = faults.iter().flatten().map(|it| format!("pid {pid} {it}"));
-    Check::new("guest", format!("{program} (pid {pid}), jailed"), faults)
+    let user = if is_allowed {
+        ", as root for direct_files"
+    } else {
+        ""
+    };
+    Check::new(
+        "guest",
+        format!("{program} (pid {pid}), jailed{user}"),
+        faults,
+    )
 }

@@ -39,6 +39,8 @@ pub(super) struct Reserve {
     size: u32,
     /// The limits that a guest is booted for. Those that are unset are the table's.
     limits: Resources,
+    /// A pool's guests are for what its members can't be given, which is most often a workspace.
+    expects_workspace: bool,
 }
 
 /// The start of the ids of a keeper's spares.
@@ -77,6 +79,7 @@ impl Reserve {
             table: format!("{}+{}.", name.map_or("untrusted", |it| it), choice.backend),
             size: profile.map_or(&policy.guest, |it| &it.guest).spare_guests,
             limits: Resources::default(),
+            expects_workspace: false,
         }))
     }
 
@@ -190,6 +193,9 @@ impl Reserve {
         let mut decided = decided.map_err(|it| it.error)?;
         // Its taker has the lines, as for a cold start.
         decided.record.audit_log = None;
+        if self.expects_workspace {
+            decided.record.confined.expect_workspace();
+        }
         let folder = runtime.store.reserve(id)?;
         let plan = ids::lease(&mut decided.record, &folder, None).and_then(|()| decided.plan());
         let container = Container {
@@ -306,7 +312,7 @@ pub fn top_up_all(runtime: &Runtime) -> Result<()> {
     }
     if wanted == 0 {
         log::warn(format_args!(
-            "{} asks for no spare_guests",
+            "{} asks for no spare_guests, so it has none now",
             policy.path.display()
         ));
     }
@@ -333,6 +339,7 @@ impl PoolsJob {
             keeper: name_of(self.pool.as_ref()),
             size: self.size,
             limits: self.limits,
+            expects_workspace: true,
             ..of_table
         });
         own.map_or(Ok(()), |it| it.fill(&policy))

@@ -306,6 +306,8 @@ fn only_with_direct_files_does_the_kernel_hold_files_of_the_hosts(runtime: &Runt
             .unwrap()
             .flatten();
         assert_eq!(held.any(|it| it.path().is_dir()), direct_files);
+        let verified = container.call("verify", &[]).ok();
+        assert_eq!(verified.contains("as root"), direct_files, "{verified}");
         let relaxations = runtime
             .audit()
             .into_iter()

@@ -39,9 +39,13 @@ fn a_workload_has_no_descriptor_or_socket_that_leads_to_the_init(runtime: &Runti
         .sh("for pid in $(pidof sleep); do echo $(ls /proc/$pid/fd); done")
         .ok();
     assert_eq!(held, "0 1 2\n0 1 2");
-    let kinds =
-        container.sh("for pid in $(pidof sleep); do stat -Lc %F /proc/$pid/fd/*; done | sort -u");
-    assert_eq!(kinds.ok(), "fifo");
+    // In a microVM, Landlock keeps one process from looking at another's.
+    let pids = match runtime.target {
+        Target::Runsc => "$(pidof sleep)",
+        _ => "$$",
+    };
+    let kinds = format!("for pid in {pids}; do stat -Lc %F /proc/$pid/fd/[012]; done | sort -u");
+    assert_eq!(container.sh(&kinds).ok(), "fifo");
     // A name that begins with @ can be reached from any mount namespace.
     container.sh("grep @ /proc/net/unix").exits(1);
     container

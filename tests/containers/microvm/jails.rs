@@ -116,17 +116,19 @@ fn the_export_holds_only_the_bundle_and_is_read_only_on_the_host(runtime: &Runti
             .find(|volume| volume.join(with).exists())
             .unwrap()
     };
-    assert_eq!(volumes.len(), 3);
+    // The root, the three folders and the setting, and the user and group files that Stockade adds.
+    let files = volumes.iter().filter(|it| it.is_file()).count();
+    assert_eq!((volumes.len() - files, files), (4, 3), "{volumes:?}");
     fs::write(volume("file").join("new"), "").unwrap();
 
     let home = export.join("containers").join(&container.id);
-    let setting = host::entries(&home)
-        .into_iter()
+    let setting = volumes
+        .iter()
         .find(|file| fs::read(file).is_ok_and(|text| text == b"on"));
     let folders = [
         export.clone(),
         home.clone(),
-        home.join("rootfs/tmp"),
+        volume("made").join("tmp"),
         volume("file").join("fenced"),
         volume("beneath").clone(),
         volume("beneath").join("beneath"),
@@ -134,7 +136,7 @@ fn the_export_holds_only_the_bundle_and_is_read_only_on_the_host(runtime: &Runti
     for path in folders
         .map(|folder| folder.join("new"))
         .into_iter()
-        .chain([setting.unwrap()])
+        .chain([setting.unwrap().clone()])
     {
         assert_eq!(
             fs::write(&path, "").unwrap_err().kind(),

@@ -12,8 +12,16 @@ fn member(bundle: Bundle, sandbox: &Container) -> Bundle {
         .annotate("io.kubernetes.cri.sandbox-id", &sandbox.id)
 }
 
-fn shared(sandbox: &Container, folder: &str) -> usize {
-    host::entries(&export(sandbox).join(folder)).len()
+/// How many containers the export has, how many roots, and how many volumes with the test's page.
+fn shared(sandbox: &Container) -> [usize; 3] {
+    let list = |folder| host::entries(&export(sandbox).join(folder));
+    let with = |name| {
+        list("volumes")
+            .iter()
+            .filter(|it| it.join(name).exists())
+            .count()
+    };
+    [list("containers").len(), with("bin/sh"), with("page")]
 }
 
 #[on(microvm)]
@@ -45,10 +53,7 @@ fn containers_join_and_leave_a_pods_vm(runtime: &Runtime) {
         (256..450).contains(&(memory.parse::<u64>().unwrap() >> 10)),
         "{memory} KiB"
     );
-    assert_eq!(
-        (shared(&sandbox, "containers"), shared(&sandbox, "volumes")),
-        (3, 1)
-    );
+    assert_eq!(shared(&sandbox), [3, 3, 1]);
 
     // A debugging container names the pid namespace of the container that it is to look at.
     let debugger =
@@ -68,16 +73,10 @@ fn containers_join_and_leave_a_pods_vm(runtime: &Runtime) {
         client.sh("netstat -ltn | grep -q 8080").code == 1
     });
     drop(server);
-    assert_eq!(
-        (shared(&sandbox, "containers"), shared(&sandbox, "volumes")),
-        (2, 1)
-    );
+    assert_eq!(shared(&sandbox), [2, 2, 1]);
     assert_eq!(client.sh("cat /data/page").ok(), "hello");
     drop(client);
-    assert_eq!(
-        (shared(&sandbox, "containers"), shared(&sandbox, "volumes")),
-        (1, 0)
-    );
+    assert_eq!(shared(&sandbox), [1, 1, 0]);
     assert_eq!(host::read(first.path("data/page")), "hello");
 
     let last = runtime.start(&second);
