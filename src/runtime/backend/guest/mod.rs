@@ -18,7 +18,7 @@ use std::time::{Duration, SystemTime};
 
 pub use self::export::{Export, FileServer, View};
 pub use self::held::Held;
-pub use self::network::connect;
+pub use self::network::{connect, ensure_owners_network};
 pub use self::remote::Remote;
 use super::Io;
 use super::console::Console;

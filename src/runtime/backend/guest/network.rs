@@ -5,6 +5,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 
 use super::Machine;
 use crate::backend::monitor::hop;
@@ -14,8 +15,32 @@ use base::error::{Context, Result, unless};
 use base::link::relay;
 use base::link::tunnel::TunnelJob;
 use base::process::{Given, Job, null};
+use bundle::NamespaceKind::Network;
+use linux::enforce::namespaces::inode_of;
 use linux::network::hop::Hop;
 use linux::network::hop::cards::Card;
+
+/// Call it before the monitor starts, which may be in a pid namespace where the owner can't be found.
+pub fn ensure_owners_network(container: &Container) -> Result<()> {
+    let Some(owner) = container.guest_owner()? else {
+        return Ok(());
+    };
+    let (choice, joined) = (
+        container.record.choice(),
+        container.record.spec().joined(Network),
+    );
+    let own = joined.and_then(|it| it.metadata().ok()).map(|it| it.ino());
+    if own == inode_of(owner.expect_running()?.pid, Network) {
+        return Ok(());
+    }
+    let kernel = choice.backend.title();
+    let why =
+        format!("runs on {kernel}, which can't give two networks to containers that share a guest");
+    choice.tier.refuse(
+        why,
+        "Join its network namespace too, or use the standard tier.",
+    )
+}
 
 /// Call it in the monitor of `owner`. Returns the guest's interfaces, of which there may be none.
 pub fn connect(owner: &Container, machine: &dyn Machine, hop: &Hop) -> Result<Vec<Card>> {

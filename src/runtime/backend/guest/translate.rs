@@ -1,14 +1,13 @@
 //! A confined spec, as the guest is to run it.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use crate::backend::protocol::{InGvisor, Workload};
 use crate::store::{Container, Record};
-use base::error::{Error, Result};
+use base::error::Result;
 use base::mirror::Mirror;
 use bundle::{Hooks, NamespaceKind};
-use linux::enforce::namespaces::{inode_of, pid_in};
+use linux::enforce::namespaces::pid_in;
 use policy::Confined;
 
 /// The guest has one network, which is the one that its init is in.
@@ -23,19 +22,7 @@ pub fn first(container: &Container) -> Result<Workload> {
         let (kind, path) = (namespace.kind, std::mem::take(&mut namespace.path));
         let is_joined = !path.as_os_str().is_empty();
         match (&guest_owner, kind) {
-            (None, NamespaceKind::Network) => namespace.path = GUEST_NETWORK.into(),
-            (Some(guest_owner), NamespaceKind::Network) => {
-                let theirs = inode_of(guest_owner.expect_running()?.pid, kind);
-                if path.metadata().ok().map(|file| file.ino()) != theirs {
-                    let kernel = record.choice().backend.title();
-                    let why = format!(
-                        "runs on {kernel}, which can't give two networks to containers that share a guest"
-                    );
-                    let fix = "Join its network namespace too, or use the standard tier.";
-                    return Err(Error::refused(record.choice().tier, why, fix));
-                }
-                namespace.path = GUEST_NETWORK.into();
-            }
+            (_, NamespaceKind::Network) => namespace.path = GUEST_NETWORK.into(),
             (Some(guest_owner), _) if is_joined => {
                 workload.joins.push((kind, owner_of(&path, guest_owner)?))
             }

@@ -85,6 +85,7 @@ impl Backend for Microvm {
 
     fn create(&self, container: &Container, plan: &Plan, io: Io, gate: Gate) -> Result<Spawned> {
         let record = &container.record;
+        guest::ensure_owners_network(container)?;
         guest::link_to_spare(container, machine::FOLDER, &io)?;
         let resources = size::host_cgroup(record, &plan.resources, own_size(container)?);
         monitor::create(container, plan, &resources, CloneFlags::empty(), io, gate)

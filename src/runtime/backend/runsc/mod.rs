@@ -80,6 +80,7 @@ impl Backend for Runsc {
             let kvm = DeviceRule::allowing("c", Some(10), Some(232), "rw");
             resources.devices.push(kvm);
         }
+        guest::ensure_owners_network(container)?;
         guest::link_to_spare(container, machine::FOLDER, &io)?;
         // runsc's processes outlive the commands that make them, so no parent-death signal reaches them. But the
         // kernel ends all of a pid namespace with its first process, which is the monitor.
