@@ -149,26 +149,36 @@ fn sizes<'a>(pids: impl IntoIterator<Item = &'a String>) -> Vec<f64> {
     all.map(|it| it / 1024.0).collect()
 }
 
-/// A pod has one shim, however many containers it has. Docker's containerd starts the same program.
+/// Each of several, since a node's pods share the pages of runsc and of the shim. A pod has one shim, however many
+/// containers it has. Docker's containerd starts the same program.
 pub fn idle_pod(report: &mut Report) -> Result<()> {
+    const PODS: usize = 10;
     engines::start_docker()?;
-    let docker = |line: &str| time(Command::new(DOCKER).args(line.split(' ')));
-    docker("run -d --name=idle --network=none --runtime=peer-runc localhost/busybox sleep 10000")?;
-    let (ours, before) = (Runtime::stockade("untrusted")?, processes()?);
+    let docker = |line: String| time(Command::new(DOCKER).args(line.split(' ')));
+    for number in 0..PODS {
+        let options = "--network=none --runtime=peer-runc";
+        docker(format!(
+            "run -d --name=idle{number} {options} localhost/busybox sleep 10000"
+        ))?;
+    }
+    let (ours, before, mut ids) = (Runtime::stockade("untrusted")?, processes()?, Vec::new());
     let idle = || bundle(&["/bin/sleep", "1000"]).map(with_list);
-    let pod = ours.start(&idle()?.in_pod(None)?.write()?)?;
-    let member = idle()?.in_pod(Some((&pod, &ours.pid_of(&pod)?)))?.write()?;
-    let ids = [ours.start(&member)?, ours.start(&member)?, pod];
+    for _ in 0..PODS {
+        let pod = ours.start(&idle()?.in_pod(None)?.write()?)?;
+        let member = idle()?.in_pod(Some((&pod, &ours.pid_of(&pod)?)))?.write()?;
+        ids.extend([ours.start(&member)?, ours.start(&member)?, pod]);
+    }
     sleep(Duration::from_secs(10));
 
     let own = sizes(processes()?.difference(&before));
-    let shim = succeed(Command::new("pgrep").args(["--newest", "containerd-shim"]))?;
-    let (without, shim) = (own.iter().sum(), sizes([&shim.trim().into()]).iter().sum());
+    let shims = succeed(Command::new("pgrep").arg("containerd-shim"))?;
+    let shims = sizes(&Vec::from_iter(shims.lines().map(String::from)));
+    let [without, shim] = [&own, &shims].map(|it| it.iter().sum::<f64>() / PODS as f64);
     let rows = [("without its shim", without), ("its shim", shim)];
-    let rows = rows.map(|(name, size): (_, f64)| (name.into(), vec![size]));
+    let rows = rows.map(|(name, size)| (name.into(), vec![size]));
     report
         .table(
-            "an idle pod of two containers with a list",
+            "each of ten idle pods of two containers with a list",
             "MiB",
             rows.into(),
         )
@@ -177,7 +187,11 @@ pub fn idle_pod(report: &mut Report) -> Result<()> {
             without + shim,
             Some(AtMost(36.0)),
         )
-        .judge("processes", own.len() as f64 + 1.0, None);
+        .judge(
+            "processes",
+            (own.len() + shims.len()) as f64 / PODS as f64,
+            None,
+        );
     ids.iter().try_for_each(|id| ours.delete(id).map(drop))?;
-    docker("rm --force idle").map(drop)
+    (0..PODS).try_for_each(|number| docker(format!("rm --force idle{number}")).map(drop))
 }
