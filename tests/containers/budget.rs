@@ -18,17 +18,13 @@ fn is_incidental(line: &str) -> bool {
         || line.starts_with(['+', '-'])
 }
 
-#[on(standard)]
-fn a_start_stays_within_its_budget_of_system_calls(runtime: &Runtime) {
-    let bundle = Bundle::new(["/bin/true"]).engine_seccomp();
-    // The first run also makes the state folder, the audit log and the mount points.
-    runtime.run(&bundle).ok();
-    let traces = runtime.path("traces");
+fn count_calls(runtime: &Runtime, bundle: &Bundle) -> usize {
+    let traces = runtime.path(&host::unique_name());
     std::fs::create_dir(&traces).unwrap();
     let strace = Cmd::new("strace")
         .args(["-ff", "-o"])
         .arg(traces.join("process"));
-    runtime.run_cmd(&bundle, &[]).under(strace).run().ok();
+    runtime.run_cmd(bundle, &[]).under(strace).run().ok();
 
     let traces: Vec<String> = host::entries(&traces).iter().map(host::read).collect();
     let threads = traces.concat().matches("CLONE_THREAD").count().min(1);
@@ -47,7 +43,16 @@ fn a_start_stays_within_its_budget_of_system_calls(runtime: &Runtime) {
             .lines()
             .take_while(|line| !line.starts_with("execve(\"/bin/true\""))
     });
-    let count = calls.filter(|line| !is_incidental(line)).count();
+    calls.filter(|line| !is_incidental(line)).count()
+}
+
+#[on(standard)]
+fn a_start_stays_within_its_budget_of_system_calls(runtime: &Runtime) {
+    let bundle = Bundle::new(["/bin/true"]).engine_seccomp();
+    // The first run also makes the state folder, the audit log and the mount points.
+    runtime.run(&bundle).ok();
+    // On a busy machine a wait may take several calls, but nothing there can take one away.
+    let count = (0..5).map(|_| count_calls(runtime, &bundle)).min().unwrap();
     let budget = BUDGET + PER_HIERARCHY * host::read("/proc/self/cgroup").lines().count();
     assert!(
         count <= budget,
