@@ -150,11 +150,10 @@ impl Pool {
         if let Some(old) = before.as_ref().and_then(|it| Self::parse(it).ok()) {
             policy.admit_refill(name, &old.handler, &self.handler)?;
         }
-        folder.replace(FILE, &self.encode()?)?;
+        let now = self.encode()?;
+        folder.replace(FILE, &now)?;
         folder.unlock()?;
-        let is_changed = before
-            .as_ref()
-            .is_some_and(|it| self.encode().as_ref() != Ok(it));
+        let is_changed = before.as_ref().is_some_and(|it| *it != now);
         let drained = is_changed.then(|| spares::drain(folder.path())).transpose();
         drained
             .and_then(|_| self.top_up(runtime, policy, &folder))

@@ -75,11 +75,10 @@ fn carry(
         }
         let was_used = tunnel.has_sessions();
         // The guest reads a port only when the link brings its connection, so to wait in a send would stop both.
-        let room = ports.map(|session| poll::room(session.as_fd()));
-        let is_behind = poll::ready(room.clone(), Some(Duration::ZERO))?.contains(&false);
-        let awaited = room
-            .filter(|_| is_behind)
-            .unwrap_or(poll::input(listener.as_fd()));
+        let awaited = match ports.map(|session| poll::room(session.as_fd())) {
+            Some(room) if !poll::ready([room.clone()], Some(Duration::ZERO))?[0] => room,
+            _ => poll::input(listener.as_fd()),
+        };
         has_clients = tunnel.turn(vec![awaited], linger, None)?[0];
         if was_used {
             used = Instant::now();

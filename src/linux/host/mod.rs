@@ -42,7 +42,8 @@ pub fn has_systemd() -> bool {
     Path::new("/run/systemd/system").is_dir()
 }
 
-/// How many bytes are free on the filesystem that `place` is on.
+/// How many bytes are free on the filesystem that `place` is on. `f_bfree` also counts what a filesystem keeps for
+/// root and for itself, and so never reaches zero.
 pub fn room(place: impl AsFd) -> Result<u64> {
     let filesystem = rustix::fs::fstatvfs(place)?;
     Ok(filesystem.f_bavail.saturating_mul(filesystem.f_frsize))

@@ -58,8 +58,7 @@ impl Room {
     }
 
     pub fn half_of(file: impl AsFd) -> Result<Self> {
-        let disk = rustix::fs::fstatvfs(file)?;
-        Ok(Self::of(disk.f_bavail.saturating_mul(disk.f_frsize) / 2))
+        Ok(Self::of(linux::host::room(file)? / 2))
     }
 
     fn take(&mut self, bytes: u64) -> Result<()> {
