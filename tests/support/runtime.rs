@@ -259,8 +259,12 @@ impl Runtime {
         assert!(state.is_empty(), "state is left: {state:?}");
         let mounts = host::mounts_named(&self.name);
         assert!(mounts.is_empty(), "mounts are left: {mounts:#?}");
-        let cgroups = host::cgroups_named(&self.name);
-        assert!(cgroups.is_empty(), "cgroups are left: {cgroups:#?}");
+        let cgroups = || host::cgroups_named(&self.name);
+        if host::uses_systemd() {
+            // `run` and `do` leave their empty scope for systemd to remove, and return first.
+            poll(|| cgroups().is_empty().then_some(()));
+        }
+        assert!(cgroups().is_empty(), "cgroups are left: {:#?}", cgroups());
         let has_no_spare = poll(|| self.spares().is_empty().then_some(())).is_some();
         assert!(has_no_spare, "spare guests are left: {:#?}", self.spares());
         // A process that has been killed may take a moment to go.
