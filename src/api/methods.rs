@@ -19,7 +19,7 @@ use files::image::Cache;
 use runtime::store::Store;
 use sandbox::earlier::Earlier;
 use sandbox::flags::{self, Globals, Selection};
-use sandbox::{Caller, Home, Invocation, Sandbox, pool};
+use sandbox::{Caller, Home, Invocation, Sandbox, Visit, pool};
 
 #[derive(Deserialize)]
 struct Request {
@@ -116,11 +116,13 @@ pub fn answer(request: Value, globals: Globals, exchange: &Exchange, steering: C
         std::env::set_current_dir(&folder).with_context(|| format!("enter {folder:?}"))?;
     }
     let callers = &request.environment.map_or_else(variables::own, unwrapped);
-    let store = &globals(&Selection::default())?.store;
+    let runtime = &globals(&Selection::default())?;
+    let (store, visit) = (&runtime.store, Visit::new(runtime, callers));
     let serving = Serving {
         globals,
         store,
         callers,
+        visit,
         exchange,
         steering,
     };
@@ -130,7 +132,7 @@ pub fn answer(request: Value, globals: Globals, exchange: &Exchange, steering: C
         Method::Exec(request) => serving.exec(request)?,
         Method::Put(request) => serving.put(request)?,
         Method::Get(request) => serving.get(request)?,
-        Method::Ls { name, user, path } => match serving.open(&name, user)? {
+        Method::Ls { name, user, path } => match serving.open(visit.to_read(), &name, user)? {
             Opened::Ours(sandbox) => to_value(sandbox.list(path.0)?)?,
             Opened::Earlier(sandbox) => sandbox.list(path.0)?,
         },
@@ -153,6 +155,7 @@ struct Serving<'a> {
     store: &'a Store,
     /// The client's environment.
     callers: &'a [OsString],
+    visit: Visit<'a>,
     exchange: &'a Exchange,
     steering: Channel,
 }
@@ -163,7 +166,12 @@ enum Opened<'a> {
 }
 
 impl<'a> Serving<'a> {
-    fn open(&self, name: &'a str, user: Option<String>) -> Result<Opened<'a>, Problem> {
+    fn open(
+        &self,
+        visit: Visit,
+        name: &'a str,
+        user: Option<String>,
+    ) -> Result<Opened<'a>, Problem> {
         if let Ok(Some(binary)) = Earlier::of_sandbox(self.store, name) {
             return Ok(Opened::Earlier(EarlierSandbox {
                 binary,
@@ -174,9 +182,9 @@ impl<'a> Serving<'a> {
             }));
         }
         let has_user = user.is_some();
-        let sandbox = Sandbox::open(self.store, name, user).map_err(|error| {
+        let sandbox = Sandbox::open(visit, name, user).map_err(|error| {
             let mut problem = Problem::from(error);
-            let is_users = has_user && Sandbox::open(self.store, name, None).is_ok();
+            let is_users = has_user && Sandbox::open(visit, name, None).is_ok();
             problem.field = is_users.then_some("user");
             problem
         })?;
@@ -220,7 +228,7 @@ impl<'a> Serving<'a> {
         mut invocation: Invocation,
         terminal: Option<Size>,
     ) -> Answer {
-        let sandbox = match self.open(name, user)? {
+        let sandbox = match self.open(self.visit, name, user)? {
             _ if self.exchange.is_cancelled() => return Err(Problem::cancelled()),
             Opened::Ours(sandbox) => sandbox,
             Opened::Earlier(it) => {
@@ -244,7 +252,7 @@ impl<'a> Serving<'a> {
     fn put(self, request: Put) -> Answer {
         let (path, input) = (request.path.0, &mut self.exchange.input());
         let source = request.source.as_ref().map(|it| Path::new(&it.0));
-        match (self.open(&request.name, request.user)?, source) {
+        match (self.open(self.visit, &request.name, request.user)?, source) {
             (Opened::Ours(sandbox), Some(source)) => sandbox.put(source, path)?,
             (Opened::Ours(sandbox), None) => sandbox.put_from(input, path)?,
             (Opened::Earlier(sandbox), _) => sandbox.put(source, path)?,
@@ -256,7 +264,10 @@ impl<'a> Serving<'a> {
         let (path, only_file) = (request.path.0, request.only_file);
         let target = request.target.as_ref().map(|it| Path::new(&it.0));
         let output = &mut self.exchange.output(STDOUT);
-        match (self.open(&request.name, request.user)?, target) {
+        match (
+            self.open(self.visit.to_read(), &request.name, request.user)?,
+            target,
+        ) {
             (Opened::Ours(sandbox), Some(target)) => sandbox.get(path, target, only_file, false)?,
             (Opened::Ours(sandbox), None) => sandbox.get_into(path, output, only_file)?,
             (Opened::Earlier(sandbox), _) => sandbox.get(path, target, only_file, output)?,

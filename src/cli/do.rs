@@ -6,7 +6,7 @@ use super::Global;
 use super::request::Reporting;
 use base::error::Result;
 use base::variables;
-use sandbox::{Caller, Sandbox, flags};
+use sandbox::{Caller, Sandbox, Visit, flags};
 
 pub const STATUSES: &str = "Exits with the command's status, or 124 (timed out), 125 (Stockade failed or refused), \
     126 (not executable) or 127 (not found).";
@@ -33,6 +33,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
             return args.flags.run_once(globals, id, callers, invocation);
         }
         args.flags.make(globals, id, callers)?;
-        Sandbox::open(&global.store()?, id, None)?.exec(invocation, Caller::this_process(None)?)
+        Sandbox::open(Visit::new(&global.usual_runtime()?, callers), id, None)?
+            .exec(invocation, Caller::this_process(None)?)
     })
 }

@@ -24,6 +24,7 @@ mod result_file;
 mod sandbox;
 mod setup;
 mod spec;
+mod state;
 mod update;
 mod verify;
 mod why;

@@ -3,27 +3,21 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use rustix::stdio::{stdin, stdout};
 
 use super::Global;
 use super::r#do::STATUSES;
-use super::output::{self, Cell, Listing, row};
+use super::output::{self, Listing, row};
 use super::request::Reporting;
 use base::error::Result;
 use base::log;
 use base::process::Running;
 use base::variables;
 use linux::host;
-use runtime::store::Store;
 use sandbox::earlier::Earlier;
 use sandbox::flags::{self, Create};
-use sandbox::{Caller, Home, Port, Sandbox, Summary};
-
-const COLUMNS: [&str; 7] = [
-    "NAME", "TIER", "BACKEND", "PROFILE", "IMAGE", "IDLE", "PORTS",
-];
+use sandbox::{Caller, Home, Sandbox, Visit};
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
@@ -38,13 +32,8 @@ pub enum Command {
     Get(Get),
     /// List a folder in a sandbox
     Ls(Ls),
-    /// List the sandboxes
-    List(Listing),
-    /// Remove sandboxes, with their processes and their files
-    Delete {
-        #[arg(required = true, value_name = "NAME")]
-        names: Vec<String>,
-    },
+    #[command(flatten)]
+    State(super::state::Command),
 }
 
 #[derive(clap::Args)]
@@ -110,7 +99,8 @@ pub struct Exec {
 }
 
 pub fn run(command: Command, global: &Global) -> Result<u8> {
-    let store = &global.store()?;
+    let (runtime, callers) = (&global.usual_runtime()?, &variables::own());
+    let (store, visit) = (&runtime.store, Visit::new(runtime, callers));
     if let Command::Exec(Exec { name, .. })
     | Command::Put(Put { name, .. })
     | Command::Get(Get { name, .. })
@@ -121,24 +111,18 @@ pub fn run(command: Command, global: &Global) -> Result<u8> {
     }
     match command {
         Command::Create(args) => create(*args, global),
-        Command::Exec(args) => return exec(args, store),
-        Command::Put(args) => put(args, store),
-        Command::Get(args) => get(args, store),
+        Command::Exec(args) => return exec(args, visit),
+        Command::Put(args) => put(args, visit),
+        Command::Get(args) => get(args, visit.to_read()),
         Command::Ls(args) => {
-            let all = Sandbox::open(store, &args.name, args.acting.user)?.list(args.path)?;
+            let all =
+                Sandbox::open(visit.to_read(), &args.name, args.acting.user)?.list(args.path)?;
             let names = &["KIND", "SIZE", "NAME"];
             output::print_list(args.listing.format, all, names, |it| {
                 row![&it.kind, it.size, &it.name]
             })
         }
-        Command::List(Listing { format }) => {
-            output::print_list(format, sandbox::list(store)?, &COLUMNS, summary)
-        }
-        Command::Delete { names } => {
-            let deleted = names.iter().map(|name| Home::get(store, name)?.delete());
-            let failures = deleted.filter_map(|it| it.map_err(log::error).err());
-            return Ok((failures.count() > 0).into());
-        }
+        Command::State(command) => return super::state::run(command, global),
     }
     .map(|()| 0)
 }
@@ -151,20 +135,20 @@ fn create(args: Create, global: &Global) -> Result<()> {
     output::line(&name).inspect_err(|_| delete().unwrap_or_else(log::warn))
 }
 
-fn exec(args: Exec, store: &Store) -> Result<u8> {
+fn exec(args: Exec, visit: Visit) -> Result<u8> {
     let (reporting, timeout) = (args.reporting, args.flags.time.timeout);
     reporting.report(timeout, args.quiet, || {
         let mut invocation = args.flags.invocation(args.command, &variables::own())?;
         invocation.counts_denials = reporting.result.is_some();
         let parent = || Running::open(nix::unistd::getppid());
         let owner = args.die_with_parent.then(parent).transpose()?;
-        let sandbox = Sandbox::open(store, &args.name, args.acting.user)?;
+        let sandbox = Sandbox::open(visit, &args.name, args.acting.user)?;
         sandbox.exec(invocation, Caller::this_process(owner)?)
     })
 }
 
-fn put(args: Put, store: &Store) -> Result<()> {
-    let sandbox = Sandbox::open(store, &args.name, args.acting.user)?;
+fn put(args: Put, visit: Visit) -> Result<()> {
+    let sandbox = Sandbox::open(visit, &args.name, args.acting.user)?;
     // A skipped entry fails the command.
     log::divert_warnings(log::error);
     match args.host_path.as_path() == "-" {
@@ -173,20 +157,12 @@ fn put(args: Put, store: &Store) -> Result<()> {
     }
 }
 
-fn get(args: Get, store: &Store) -> Result<()> {
-    let sandbox = Sandbox::open(store, &args.name, args.acting.user)?;
+fn get(args: Get, visit: Visit) -> Result<()> {
+    let sandbox = Sandbox::open(visit, &args.name, args.acting.user)?;
     log::divert_warnings(log::error);
     if args.host_path.as_path() != "-" {
         return sandbox.get(args.path, &args.host_path, args.file, true);
     }
     let output = &mut File::from(stdout().try_clone_to_owned()?);
     sandbox.get_into(args.path, output, args.file)
-}
-
-fn summary(it: &Summary) -> Vec<Cell> {
-    let route = |port: &Port| format!("127.0.0.1:{}->{}", port.host, port.sandbox);
-    let ports = Vec::from_iter(it.ports.iter().map(route)).join(" ");
-    let [profile, image] = [&it.profile, &it.image].map(|it| it.as_deref().unwrap_or("-"));
-    let idle = humantime::format_duration(Duration::from_secs(it.idle_seconds));
-    row![&it.name, it.tier, it.backend, profile, image, idle, ports]
 }

@@ -3,6 +3,7 @@
 pub mod archive;
 pub mod image;
 mod jail;
+pub mod layers;
 
 pub use archive::copy::host::CopyJob;
 pub use image::layers::ImageJob;

@@ -12,6 +12,7 @@ mod leftovers;
 mod mailbox;
 mod microvm;
 mod process;
+mod rest;
 mod session;
 mod tree;
 mod watchdog;

@@ -108,6 +108,8 @@ impl Session {
                 return serve(command::start(*run, standby, &stdio), channel, stdio, pumps);
             }
             Some(Request::Resolver) => return microvm::host_resolver(channel),
+            Some(Request::Changes { id }) => return gvisor::send_changes(&id, channel, stdio),
+            Some(Request::AtRest) => super::rest::check(),
             Some(Request::Lookup(name)) => command::look_up(&name),
             Some(Request::Files(actor, order)) => {
                 command::act_as(&actor).and_then(|()| files::serve(order, &channel, stdio))

@@ -31,6 +31,8 @@ tier_table! {
         #[serde(default)]
         disk_max: Option<u64> = None, some(disk), lower_if_set;
         max_lifetime: Option<Duration> = None, some(duration), lower_if_set;
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        stopped_max_age: Option<Duration> = None, some(duration), lower_if_set;
         root_user: RootUser = RootUser::Remap, word,
             ranked([RootUser::Refuse, RootUser::Remap, RootUser::Contain, RootUser::Keep]),
             says_of(RootUser::Keep, "is \"keep\": the workload may run as root");
@@ -88,6 +90,8 @@ table! {
         default_profile: Option<String> = None, some(text);
         /// The first of the ids to lease, and their number. systemd and the kubelet leave these alone.
         host_id_range: (u32, u32) = (0x7000_0000, FIRST_RESERVED_ID - 0x7000_0000), id_range;
+        /// The only ones that images are pulled from. With none, any will do.
+        registries: Option<Vec<String>> = None, some(list(text));
         audit_log: AuditLog = AuditLog::Default, |value| match value.as_str() {
             Some("off") => Ok(AuditLog::Off),
             _ => host_path(value).map(AuditLog::File),

@@ -48,9 +48,11 @@ pub struct Prepared<'a> {
 }
 
 impl Options {
-    pub(crate) fn obtain_image(&self) -> Result<Option<Image>> {
+    pub(crate) fn obtain_image(&self, policy: &Policy) -> Result<Option<Image>> {
         match &self.base {
-            Base::Image(reference) => image::obtain(reference).map(Some),
+            Base::Image(reference) => {
+                image::obtain(reference, self.pull, policy.node.registries.as_deref()).map(Some)
+            }
             _ => Ok(None),
         }
     }

@@ -11,8 +11,35 @@ use base::error::{Context, Result, bail};
 use base::process::{Channel, Running};
 use linux::host;
 use runtime::backend::protocol::{Account, Actor, Reply, Request, Session};
-use runtime::container::{self, Status};
-use runtime::store::{Container, Store};
+use runtime::container::{self, Runtime, Status};
+use runtime::store::Container;
+
+/// What it takes to start a sandbox that has stopped.
+#[derive(Clone, Copy)]
+pub struct Visit<'a> {
+    pub runtime: &'a Runtime,
+    /// The caller's environment, which has the values of its secrets.
+    pub callers: &'a [OsString],
+    pub(crate) only_reads: bool,
+}
+
+impl<'a> Visit<'a> {
+    pub fn new(runtime: &'a Runtime, callers: &'a [OsString]) -> Self {
+        Self {
+            runtime,
+            callers,
+            only_reads: false,
+        }
+    }
+
+    /// For `get` and `ls`, which work even if no command may run.
+    pub fn to_read(self) -> Self {
+        Self {
+            only_reads: true,
+            ..self
+        }
+    }
+}
 
 /// It does not count as idle while this is held.
 pub struct Sandbox {
@@ -27,7 +54,8 @@ pub struct Sandbox {
 
 impl Sandbox {
     /// With a `user`, it acts as the one who has that name in the sandbox's own files, if the policy lets it.
-    pub fn open(store: &Store, name: &str, user: Option<String>) -> Result<Self> {
+    pub fn open(visit: Visit, name: &str, user: Option<String>) -> Result<Self> {
+        let store = &visit.runtime.store;
         let missing = || {
             home::sweep(store);
             Home::missing(name)

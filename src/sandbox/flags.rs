@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use nix::unistd::{Pid, getpid};
 
+pub use crate::command::flags::Exec;
 use crate::environment::Variables;
 use crate::pool::{self, Pool};
 use crate::{Base, Description, Invocation, Options, Port, Report, USUAL_IDLE_TIMEOUT, Volume};
@@ -16,7 +17,7 @@ use base::error::{Context, Error, Result, ensure};
 use base::{fd, units};
 use bundle::{ContainerPath, Spec};
 use egress::{Rule, secret};
-use files::image;
+use files::image::{self, Pull};
 use policy::Policy;
 use runtime::container::Runtime;
 
@@ -47,9 +48,17 @@ pub struct Selection {
 struct SandboxFlags {
     #[command(flatten)]
     selection: Selection,
-    /// Use this image in place of the host's programs: one that Docker, podman or containerd has, or the path of an OCI layout or a `docker save` archive
+    /// Use this image in place of the host's programs: a registry's, an engine's, a snapshot, or the path of an OCI layout or a `docker save` archive
     #[arg(long, value_name = "REF", conflicts_with = "rootfs")]
     image: Option<String>,
+    /// When to pull the image from its registry
+    #[arg(
+        long,
+        value_name = "WHEN",
+        default_value = "missing",
+        requires = "image"
+    )]
+    pull: Pull,
     /// Use this folder, which is not changed, in place of the host's programs
     #[arg(long, value_name = "DIR")]
     rootfs: Option<PathBuf>,
@@ -105,6 +114,7 @@ impl SandboxFlags {
         let allow = allowed(&self.allow).context("--allow");
         let options = Options {
             base,
+            pull: self.pull,
             env: self.variables.gather(&secrets, callers)?,
             secrets,
             volumes: self.volume,
@@ -131,7 +141,7 @@ pub struct TimeLimit {
 }
 
 impl TimeLimit {
-    fn invocation(&self, command: Vec<OsString>) -> Invocation {
+    pub(crate) fn invocation(&self, command: Vec<OsString>) -> Invocation {
         Invocation {
             command,
             timeout: self.timeout,
@@ -190,28 +200,6 @@ impl Do {
             Some(pool) => pool::claim(&runtime, &policy, &pool, &options, description),
             None => crate::create(&runtime, &options, description, None),
         }
-    }
-}
-
-#[derive(clap::Args)]
-#[group(id = "command-flags")]
-pub struct Exec {
-    #[command(flatten)]
-    variables: Variables,
-    /// The working folder [default: the sandbox's]
-    #[arg(short, long, value_name = "DIR")]
-    workdir: Option<PathBuf>,
-    #[command(flatten)]
-    pub time: TimeLimit,
-}
-
-impl Exec {
-    pub fn invocation(self, command: Vec<OsString>, callers: &[OsString]) -> Result<Invocation> {
-        Ok(Invocation {
-            env: self.variables.gather(&[], callers)?,
-            workdir: self.workdir,
-            ..self.time.invocation(command)
-        })
     }
 }
 

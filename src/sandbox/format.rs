@@ -12,6 +12,7 @@ use base::process::{ProcessId, Running};
 use bundle::ContainerPath;
 use egress::Rule;
 use egress::secret::Grant;
+use files::image::Pull;
 use runtime::store::format::ProcessId as StoredProcess;
 
 /// Of `sandbox.json`. In version 1 the sandbox's parent has no socket, and its init speaks another protocol.
@@ -103,6 +104,10 @@ pub enum Base {
 
 as_they_are! { Base }
 
+fn is_usual(pull: &Pull) -> bool {
+    *pull == Pull::default()
+}
+
 mirror! {
     Options for crate::Options {
         base: Base,
@@ -117,6 +122,7 @@ mirror! {
         disk: Option<u64>,
         #[serde(default, skip_serializing_if = "std::ops::Not::not")] fast_root: bool,
         #[serde(default)] is_throwaway: bool,
+        #[serde(default, skip_serializing_if = "is_usual")] pull: Pull,
         #[serde(default)] secrets: Vec<Grant>,
     }
     Volume for crate::Volume {

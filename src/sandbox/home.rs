@@ -115,6 +115,13 @@ impl Home {
         Ok(self.folder.path().canonicalize()?.join(MOUNTS))
     }
 
+    /// The folder for its jobs' output.
+    pub fn jobs(store: &Store, name: &str) -> Result<PathBuf> {
+        let folder = Self::get(store, name)?.folder.path().join("jobs");
+        fs::create_dir_all(&folder)?;
+        Ok(folder)
+    }
+
     pub(crate) fn is_described(&self) -> bool {
         self.folder.has(DESCRIPTION)
     }

@@ -82,6 +82,7 @@ impl Layout {
         let forecast = &layout.forecast;
         let (storage, warnings) = forecast.storage(may_have_disk, options.disk, options.memory);
         warnings.into_iter().for_each(log::warn);
+        files::layers::enter_own_place(place)?;
         let (disk, reserver) = disk::mount(place, storage)?;
         layout.disk = Some(disk);
         layout.reserver = reserver;
@@ -97,10 +98,24 @@ impl Layout {
         let additions = place.join(disk::UPPER);
         layout.packed = file.map(|file| Packed { file, additions });
         let given = layout.skeleton.is_none().then_some(&layout.root);
-        match (image.map(|it| &it.root).or(given), &layout.skeleton) {
-            (Some(lower), _) => {
-                supplied::cover(lower, &place.join(disk::UPPER))?;
-                layout.root = disk::lay_over(place, lower)?;
+        let store = files::layers::Layers::open()?;
+        let of_image = image.map(|it| {
+            Vec::from_iter(
+                it.contents
+                    .layers
+                    .iter()
+                    .map(|id| store.folder(id).join("upper")),
+            )
+        });
+        match (
+            of_image.or(given.map(|it| vec![it.clone()])),
+            &layout.skeleton,
+        ) {
+            (Some(lowers), _) => {
+                let lower = files::layers::overlay(&place.join("disk/image"), &lowers, None)?;
+                supplied::cover(&lower, &place.join(disk::UPPER))?;
+                std::fs::create_dir(place.join("disk/work"))?;
+                layout.root = files::layers::overlay(place, &lowers, Some(&place.join("disk")))?;
                 layout.env.push(format!("HOSTNAME={HOSTNAME}"));
             }
             (None, Some(skeleton)) => skeleton.build(&layout.root)?,
@@ -111,10 +126,15 @@ impl Layout {
         }
         let root = Root::at(&layout.root)?;
         if let Some(image) = image {
-            let applied = layout.apply(options, &image.settings, &root);
+            let applied = layout.apply(
+                options,
+                &image.contents.settings()?.unwrap_or_default(),
+                &root,
+            );
             applied.context("apply the image's settings")?;
         }
-        let volumes = image.iter().flat_map(|it| &it.settings.volumes).flatten();
+        let settings = image.and_then(|it| it.contents.settings().ok()?);
+        let volumes = settings.iter().flat_map(|it| &it.volumes).flatten();
         layout.make_usual_folders(&root, volumes.map(|(path, _)| path.as_str()))?;
         Ok(layout)
     }

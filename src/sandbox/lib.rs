@@ -21,6 +21,7 @@ mod environment;
 pub mod flags;
 pub mod format;
 mod home;
+pub mod jobs;
 mod layout;
 mod once;
 mod pack;
@@ -41,7 +42,7 @@ use std::time::{Duration, SystemTime};
 use nix::unistd::Pid;
 
 pub use boot::Recipe;
-pub use client::Sandbox;
+pub use client::{Sandbox, Visit};
 pub use command::{Caller, Invocation};
 pub use format::{Base, Description, Port};
 pub use home::{Home, Summary, list};
@@ -54,6 +55,7 @@ use base::error::Result;
 use bundle::ContainerPath;
 use egress::Rule;
 use egress::secret::Grant;
+use files::image::Pull;
 use linux::host;
 
 const HOSTNAME: &str = "sandbox";
@@ -70,6 +72,7 @@ pub const USUAL_IDLE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 #[derive(Clone, Default)]
 pub struct Options {
     pub base: Base,
+    pub pull: Pull,
     pub volumes: Vec<Volume>,
     pub workspace: Option<Volume>,
     /// Each is `NAME=VALUE`.

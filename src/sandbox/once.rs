@@ -19,7 +19,7 @@ const SHUTDOWN: Duration = Duration::from_secs(15);
 pub fn run_once(recipe: Recipe, mut invocation: Invocation) -> Result<Report> {
     let (store, options) = (&recipe.runtime.store, recipe.options);
     home::sweep(store);
-    let image = options.obtain_image()?;
+    let image = options.obtain_image(recipe.policy)?;
     recipe.pack(image.as_ref());
     // From here on no signal ends this process, so that it always cleans up.
     let mut caller = Caller::this_process(None)?;

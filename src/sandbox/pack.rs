@@ -19,11 +19,22 @@ const OPTIONS: &str = "--quiet -x-1 -Enoinline_data,force-inode-extended /packed
 impl Recipe<'_> {
     /// Only a root whose changes stay in the guest can lie on such a file. Without one, the sandbox is only slower.
     pub(crate) fn pack(&self, image: Option<&Image>) {
-        if let Some(image) =
-            image.filter(|_| self.options.layer(&self.forecast()).is_some() && !host::is_rootless())
-            && let Some(program) = host::find_program("mkfs.erofs")
+        if let Some(image) = image.filter(|it| {
+            it.contents.layers.len() == 1
+                && self.options.layer(&self.forecast()).is_some()
+                && !host::is_rootless()
+        }) && let Some(program) = host::find_program("mkfs.erofs")
         {
-            let packed = image.pack(|file, most| make(&program, &image.root, file, most));
+            let packed = image.pack(|file, most| {
+                make(
+                    &program,
+                    &files::layers::Layers::open()?
+                        .folder(&image.contents.layers[0])
+                        .join("upper"),
+                    file,
+                    most,
+                )
+            });
             packed
                 .context("the image's files will be slower: pack it for gVisor")
                 .unwrap_or_else(log::warn)

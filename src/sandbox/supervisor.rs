@@ -23,7 +23,7 @@ use base::process::{
     null, release_streams,
 };
 use base::{poll, socket};
-use files::image::{Image, Settings};
+use files::image::{Contents, Image};
 use linux::host;
 use runtime::backend::protocol::init::MANY;
 use runtime::container::{self, Attach, Launched, Runtime};
@@ -51,9 +51,9 @@ pub fn create(
     pool: Option<&Path>,
 ) -> Result<()> {
     home::sweep(&runtime.store);
-    let image = options.obtain_image()?;
+    let image = options.obtain_image(&runtime.policy()?)?;
     let label = runtime.store.root().join(&description.id);
-    let describe = |it: &Image| (it.root.clone().into(), it.settings.clone());
+    let describe = |it: &Image| (it.folder.clone().into(), it.contents.clone());
     let job = SupervisorJob {
         runtime: runtime.clone(),
         policy: runtime.policy_source(),
@@ -75,7 +75,7 @@ pub struct SupervisorJob {
     /// As its maker read it, since a path such as `/dev/fd/7` means nothing in another process.
     policy: Result<Option<String>>,
     options: format::Options,
-    image: Option<(OsString, Settings)>,
+    image: Option<(OsString, Contents)>,
     description: Description,
     pool: Option<OsString>,
 }
@@ -102,9 +102,9 @@ impl SupervisorJob {
         rustix::process::umask(0o022.into());
         let (policy, options) = (&runtime.policy_of(self.policy)?, &self.options.back());
         let image = self.image.zip(lock.pop());
-        let image = image.map(|((root, settings), lock)| Image {
-            root: root.into(),
-            settings,
+        let image = image.map(|((folder, contents), lock)| Image {
+            folder: folder.into(),
+            contents,
             lock: lock.into(),
         });
         let home = &Home::make(&runtime.store, &description.id)?;

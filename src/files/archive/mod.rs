@@ -2,6 +2,7 @@
 
 pub mod copy;
 mod draft;
+pub mod pack;
 mod unpack;
 
 use std::ffi::{OsStr, OsString};
@@ -9,7 +10,7 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 
 pub use draft::Draft;
-pub(crate) use unpack::Unpacker;
+pub(crate) use unpack::{Unpacker, Usage};
 
 use base::error::Result;
 

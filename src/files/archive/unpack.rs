@@ -28,14 +28,20 @@ const HEADERS: u64 = MIB;
 /// Entries, each by its [`key`].
 type Keys = BTreeSet<(u64, u64)>;
 
+/// What an image's layers have made so far. The limits are for all of them together.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
+pub struct Usage {
+    pub bytes: u64,
+    entries: u64,
+}
+
 pub struct Unpacker {
     root: Root,
     keeps_owners: bool,
     room: u64,
     /// The blocks and the inodes that have to stay free.
     spared: (u64, u64),
-    pub used: u64,
-    entries: u64,
+    pub used: Usage,
     /// This layer's entries, since a whiteout hides only what lies in the lower ones.
     made: Keys,
 }
@@ -52,15 +58,21 @@ impl<R: Read, F: FnMut(&[u8]) -> io::Result<()>> Read for Watched<R, F> {
 
 impl Unpacker {
     /// It may fill half of the room that the folder's filesystem has.
-    pub fn new(folder: OwnedFd) -> Result<Self> {
+    pub fn new(folder: OwnedFd, used: Usage) -> Result<Self> {
         let disk = rustix::fs::fstatvfs(&folder)?;
         Ok(Self {
             root: folder.into(),
             keeps_owners: !linux::host::is_rootless(),
-            room: MOST_BYTES.min(disk.f_bavail.saturating_mul(disk.f_frsize) / 2 / MIB * MIB),
+            room: MOST_BYTES.min(
+                disk.f_bavail
+                    .saturating_mul(disk.f_frsize)
+                    .saturating_add(used.bytes)
+                    / 2
+                    / MIB
+                    * MIB,
+            ),
             spared: (disk.f_bavail / 2, disk.f_ffree / 2),
-            used: 0,
-            entries: 0,
+            used,
             made: BTreeSet::new(),
         })
     }
@@ -79,13 +91,17 @@ impl Unpacker {
         for entry in archive.entries()? {
             let mut entry = entry.context("read the archive")?;
             let path = entry.path()?.into_owned();
-            self.used = self.used.saturating_add(entry.size()).saturating_add(BLOCK);
-            self.entries += 1;
-            if self.used > self.room {
+            self.used.bytes = self
+                .used
+                .bytes
+                .saturating_add(entry.size())
+                .saturating_add(BLOCK);
+            self.used.entries += 1;
+            if self.used.bytes > self.room {
                 let room = show_size(self.room);
                 bail!("it unpacks to more than the {room} that it may take here");
             }
-            if self.entries > MOST_ENTRIES {
+            if self.used.entries > MOST_ENTRIES {
                 bail!("it has more than {MOST_ENTRIES} entries");
             }
             allowed.set(entry.size() + HEADERS);
@@ -107,8 +123,8 @@ impl Unpacker {
         // An archive need not name the folders that it makes, and with links one name can make any number.
         let folder = self.root.entry(path, true)?;
         let depth = self.depth(&folder)?;
-        self.used += BLOCK * depth;
-        self.entries += depth;
+        self.used.bytes += BLOCK * depth;
+        self.used.entries += depth;
         let disk = rustix::fs::fstatvfs(&folder)?;
         ensure!(
             disk.f_bavail >= self.spared.0 && disk.f_ffree >= self.spared.1,

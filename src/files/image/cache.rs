@@ -1,63 +1,58 @@
-//! The unpacked images.
+//! The images that a user has.
 //!
-//! | In the cache | |
+//! | In `images` | |
 //! |---|---|
-//! | `DIGEST/rootfs`, `DIGEST/config.json` | An image. Whoever uses it holds a shared lock on its folder |
-//! | `DIGEST/image.json` | Its size, and the name that it came by |
-//! | `DIGEST/rootfs.erofs` | The same files in one, once gVisor has needed that. It is made under a lock on `image.json` |
+//! | `DIGEST/` | An image. Whoever uses it holds a shared lock on this folder |
+//! | `DIGEST/config.json`, `image.json`, `layers.json` | Its configuration, its [`Facts`] and its [layers](crate::layers) |
+//! | `DIGEST/rootfs.erofs` | All its files in one, once gVisor has needed that. It is made under a lock on `image.json` |
+//! | `names/HASH` | A [`Name`] |
 //! | `engine-ID` | A link to the image that an engine knows by that id |
-//! | `partial` | One that is being unpacked or removed, under the lock on the cache |
+//! | `draft-*` | One that is being made, or that was removed. It goes once nobody holds a lock on it |
+//! | `downloads/` | What a pull has fetched and not yet unpacked |
 
-use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, Read};
-use std::os::fd::AsFd;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{FlockOperation, Mode, OFlags, flock};
+use rustix::fs::{FlockOperation, flock};
 use rustix::io::retry_on_intr;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::engine::Found;
-use super::layers::{ImageJob, Layer};
-use super::progress::Progress;
-use super::source::{Config, Manifest, Source};
-use super::{Image, hex};
-use crate::archive::copy::widen;
-use crate::jail::Unpacking;
-use base::error::{Context, Result, ensure, unless};
+use super::format::{CONFIG, FACTS, Facts, IMAGE_VERSION, NAME_VERSION, Name};
+use super::{Contents, Image, canonical, earlier, hex};
+use crate::layers::{self, Layers};
+use base::error::{Cause, Context, Result, ensure, unless};
 use base::input::{self, MIB};
+use base::log;
 use linux::host;
 
-const PARTIAL: &str = "partial";
-const LISTED: &str = "image.json";
+const DRAFT: &str = "draft-";
+const NAMES: &str = "names";
+const DOWNLOADS: &str = "downloads";
 const PACKED: &str = "rootfs.erofs";
-const VERSION: u32 = 1;
+/// The fewest digits of a digest that stand for an image.
+const SHORT: usize = 12;
 
-#[derive(Serialize, Deserialize)]
+/// A row of `image list`, under the names that its JSON has.
+#[derive(Clone, Serialize)]
 pub struct Listed {
     version: u32,
     pub digest: String,
     pub name: String,
     pub size: u64,
-    #[serde(default)]
     pub in_use: bool,
-}
-
-impl Listed {
-    fn of(folder: &Path) -> Result<Self> {
-        Ok(serde_json::from_str(&input::read_path(
-            &folder.join(LISTED),
-            MIB,
-        )?)?)
-    }
+    pub snapshot: bool,
 }
 
 impl Image {
     /// Where it is as one file, or would be.
     pub fn packed(&self) -> PathBuf {
-        self.root.with_file_name(PACKED)
+        self.folder.join(PACKED)
+    }
+
+    pub fn size(&self) -> Result<u64> {
+        Facts::of(&self.folder).map(|it| it.size)
     }
 
     /// Has `make` fill a file with it, unless that has been done or would take more than half of the disk's room.
@@ -67,10 +62,10 @@ impl Image {
         if packed.exists() {
             return Ok(());
         }
-        let turn = File::open(packed.with_file_name(LISTED))?;
+        let turn = File::open(self.folder.join(FACTS))?;
         retry_on_intr(|| flock(&turn, FlockOperation::LockExclusive))?;
         let most = host::room(&turn)? / 2;
-        if packed.exists() || Listed::of(&packed.with_file_name(""))?.size > most {
+        if packed.exists() || self.size()? > most {
             return Ok(());
         }
         let file = File::create(&draft)?;
@@ -81,176 +76,324 @@ impl Image {
     }
 }
 
-pub struct Cache(PathBuf);
+pub struct Cache {
+    pub(super) folder: PathBuf,
+    pub(super) layers: Layers,
+}
+
+/// An image that is being made. It keeps the layers that it lists.
+pub(super) struct Draft {
+    pub folder: PathBuf,
+    lock: File,
+}
+
+fn name_of(path: &Path) -> &str {
+    path.file_name()
+        .and_then(|it| it.to_str())
+        .unwrap_or_default()
+}
+
+/// `None` if somebody uses the folder, or it is gone.
+fn lock_alone(folder: &Path) -> Option<File> {
+    let lock = File::open(folder).ok()?;
+    flock(&lock, FlockOperation::NonBlockingLockExclusive)
+        .ok()
+        .map(|()| lock)
+}
 
 impl Cache {
     /// The caller's, whether it exists or not.
     pub fn place() -> PathBuf {
-        let own = host::xdg_folder("XDG_CACHE_HOME", Some(".cache"));
-        own.unwrap_or(host::DATA.into()).join("images")
+        host::data_folder().join("images")
     }
 
-    /// It is closed to others, since an image may hold setuid programs.
     pub fn open() -> Result<Self> {
-        let folder = Self::place();
-        let make = || {
-            fs::create_dir_all(folder.with_file_name(""))?;
-            let mut closed = DirBuilder::new();
-            closed.mode(0o700).recursive(true).create(&folder)?;
-            folder.canonicalize()
-        };
-        let cache = Self(make().with_context(|| format!("make {}", folder.display()))?);
-        // Unless somebody is at work there, it is what a killed command has left.
-        let lock = File::open(&cache.0)?;
-        if flock(&lock, FlockOperation::NonBlockingLockExclusive).is_ok() {
-            cache.clear()?;
-        }
-        Ok(cache)
+        let (folder, layers) = (layers::own_folder("images")?, Layers::open()?);
+        earlier::move_users_images(&folder);
+        Ok(Self { folder, layers })
     }
 
-    /// Also removes what a killed command has left.
-    fn lock(&self) -> Result<File> {
-        let lock = File::open(&self.0)?;
-        retry_on_intr(|| flock(&lock, FlockOperation::LockExclusive)).context("lock the cache")?;
-        self.clear().map(|()| lock)
+    /// Where a pull keeps what it may need again. `prune` removes each entry on which nobody holds a lock.
+    pub fn downloads(&self) -> Result<PathBuf> {
+        layers::own_folder(&format!("images/{DOWNLOADS}"))
     }
 
-    fn clear(&self) -> Result<()> {
-        unless(&[libc::ENOENT], fs::remove_dir_all(self.0.join(PARTIAL)))
-            .map(drop)
-            .with_context(|| format!("clear {}", self.0.display()))
-    }
-
-    fn find(&self, name: &str) -> Result<Option<Image>> {
-        let Some(folder) = unless(&[libc::ENOENT], self.0.join(name).canonicalize())? else {
+    /// `entry` is a digest or a link.
+    pub(super) fn find(&self, entry: &str) -> Result<Option<Image>> {
+        let Some(folder) = unless(&[libc::ENOENT], self.folder.join(entry).canonicalize())? else {
             return Ok(None);
         };
         let Some(lock) = unless(&[libc::ENOENT], File::open(&folder))? else {
             return Ok(None);
         };
         retry_on_intr(|| flock(&lock, FlockOperation::LockShared))?;
-        // It may have been pruned meanwhile, and even unpacked again.
+        // It may have been removed meanwhile, and even unpacked again.
+        let _held = self.layers.hold()?;
         let now = rustix::fs::stat(&folder).map(|it| it.st_ino);
         if now != Ok(rustix::fs::fstat(&lock)?.st_ino) {
             return Ok(None);
         }
-        let config: Config =
-            serde_json::from_str(&input::read_path(&folder.join("config.json"), 4 * MIB)?)?;
+        let facts = Facts::of(&folder)?;
+        if facts.version < IMAGE_VERSION {
+            earlier::make_layer(&folder, &self.layers)
+                .context("move it to this release's format")?;
+        }
+        let config = unless(
+            &[libc::ENOENT],
+            input::read_path(&folder.join(CONFIG), 4 * MIB),
+        )?;
+        let contents = Contents {
+            layers: layers::listed_by(&folder)?,
+            config,
+            beneath: facts.beneath,
+        };
         Ok(Some(Image {
-            root: folder.join("rootfs"),
-            settings: config.config.unwrap_or_default(),
+            contents,
+            folder,
             lock,
         }))
     }
 
-    pub(super) fn of_source(&self, source: &Source, name: &str) -> Result<Image> {
-        let manifest = source.manifest()?;
-        let digest = hex(Sha256::new_with_prefix(&manifest.config));
-        if let Some(image) = self.find(&digest)? {
-            return Ok(image);
-        }
-        let _turn = self.lock()?;
-        if !self.0.join(&digest).exists() {
-            self.unpack(source, &manifest, &digest, name)
-                .inspect_err(|_| drop(self.clear()))?;
-        }
-        self.find(&digest)?.context("it is not in the cache")
+    fn name_file(&self, name: &str) -> Result<PathBuf> {
+        let hash = hex(Sha256::new_with_prefix(canonical(name)?));
+        Ok(self.folder.join(NAMES).join(hash))
     }
 
-    pub(super) fn of_engine(&self, found: &Found, name: &str) -> Result<Image> {
-        let link = format!("engine-{}", found.id);
-        if let Some(image) = self.find(&link)? {
-            return Ok(image);
-        }
-        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-        let archive = File::from(rustix::fs::open(&self.0, flags, Mode::RUSR)?);
-        let mut progress = Progress::default();
-        progress.show(format_args!("Copying {name} from its engine"));
-        found.save(&archive)?;
-        let image = self.of_source(&Source::of_archive(archive)?, name)?;
-        let digest = image.root.parent().and_then(Path::file_name);
-        let linked = symlink(digest.unwrap_or_default(), self.0.join(link));
-        unless(&[libc::EEXIST], linked).map(|_| image)
+    /// The image that a pull or a snapshot has given this name.
+    pub fn named(&self, name: &str) -> Result<Option<Image>> {
+        let found = unless(&[libc::ENOENT], Name::at(&self.name_file(name)?))?;
+        found.map_or(Ok(None), |it| self.find(&it.image))
     }
 
-    fn unpack(&self, source: &Source, manifest: &Manifest, digest: &str, name: &str) -> Result<()> {
-        let folder = self.0.join(PARTIAL);
-        let listed = Listed {
-            version: VERSION,
+    /// An image that had the name before keeps its files until it is pruned.
+    pub fn give_name(&self, image: &Image, name: &str) -> Result<()> {
+        let (file, names) = (
+            self.name_file(name)?,
+            layers::own_folder(&format!("images/{NAMES}"))?,
+        );
+        let turn = File::open(&names)?;
+        retry_on_intr(|| flock(&turn, FlockOperation::LockExclusive))?;
+        let stored = Name {
+            version: NAME_VERSION,
+            name: name.into(),
+            image: name_of(&image.folder).into(),
+        };
+        layers::write_durably(&names, name_of(&file), &serde_json::to_vec(&stored)?)
+    }
+
+    pub(super) fn link(&self, image: &Image, link: &str) -> Result<()> {
+        let linked = symlink(name_of(&image.folder), self.folder.join(link));
+        unless(&[libc::EEXIST], linked).map(drop)
+    }
+
+    fn new_draft(&self) -> Result<PathBuf> {
+        Ok(self.folder.join(format!("{DRAFT}{}", layers::new_id()?)))
+    }
+
+    pub(super) fn draft(&self) -> Result<Draft> {
+        loop {
+            let folder = self.new_draft()?;
+            fs::create_dir(&folder).with_context(|| format!("make {}", folder.display()))?;
+            // Until it is locked, another command may take it for abandoned.
+            if let Some(lock) = lock_alone(&folder).filter(|_| folder.exists()) {
+                return Ok(Draft { folder, lock });
+            }
+        }
+    }
+
+    /// Call it once the draft lists its layers. If the cache has that digest already, the draft is dropped.
+    pub(super) fn publish(
+        &self,
+        draft: Draft,
+        facts: &Facts,
+        config: Option<&[u8]>,
+    ) -> Result<Image> {
+        config.map_or(Ok(()), |it| {
+            layers::write_durably(&draft.folder, CONFIG, it)
+        })?;
+        layers::write_durably(&draft.folder, FACTS, &serde_json::to_vec(facts)?)?;
+        let (held, digest) = (
+            self.layers.hold()?,
+            facts.digest.trim_start_matches("sha256:"),
+        );
+        let renamed = fs::rename(&draft.folder, self.folder.join(digest));
+        if unless(&[libc::ENOTEMPTY, libc::EEXIST], renamed)?.is_none() {
+            fs::remove_dir_all(&draft.folder)?;
+        }
+        flock(&draft.lock, FlockOperation::LockShared)?;
+        drop(held);
+        File::open(&self.folder)?.sync_all()?;
+        self.find(digest)?.context("it was removed at once")
+    }
+
+    /// Stores a snapshot, whose layers exist and have an owner meanwhile.
+    pub fn add(&self, name: &str, contents: &Contents, size: u64) -> Result<Image> {
+        let draft = self.draft()?;
+        self.layers.list_for(&draft.folder, &contents.layers)?;
+        let digest = hex(Sha256::new_with_prefix(serde_json::to_vec(&(
+            contents, name,
+        ))?));
+        let facts = Facts {
+            version: IMAGE_VERSION,
             digest: format!("sha256:{digest}"),
             name: name.into(),
-            size: unpack_layers(source, manifest, folder.join("rootfs"))?,
-            in_use: false,
+            size,
+            is_snapshot: true,
+            beneath: contents.beneath.clone(),
         };
-        fs::write(folder.join("config.json"), &manifest.config)?;
-        fs::write(folder.join(LISTED), serde_json::to_vec(&listed)?)?;
-        // Or a crash of the machine could leave it whole in name only.
-        rustix::fs::syncfs(File::open(&folder)?)?;
-        Ok(fs::rename(folder, self.0.join(digest))?)
+        let image = self.publish(draft, &facts, contents.config.as_deref().map(str::as_bytes))?;
+        self.give_name(&image, name).map(|()| image)
     }
 
-    /// Each image, with a lock that keeps others from it unless it is in use.
-    fn each(&self) -> Result<Vec<(PathBuf, Listed, File)>> {
-        let mut paths = input::list(&self.0)?;
-        paths.retain(|it| it.file_name().is_some_and(|name| name.len() == 64));
-        paths.sort();
-        let describe = |path: PathBuf| {
-            let mut listed = Listed::of(&path)?;
-            listed.size += path.join(PACKED).metadata().map_or(0, |it| it.len());
-            let lock = File::open(&path)?;
-            listed.in_use = flock(&lock, FlockOperation::NonBlockingLockExclusive).is_err();
-            Ok((path, listed, lock))
+    fn names(&self) -> Result<Vec<(PathBuf, Name)>> {
+        let files = unless(&[libc::ENOENT], input::list(self.folder.join(NAMES)))?;
+        let files = files
+            .into_iter()
+            .flatten()
+            .filter(|it| it.extension().is_none());
+        let read = |file: PathBuf| {
+            unless(&[libc::ENOENT], Name::at(&file)).map(|it| it.map(|it| (file, it)))
         };
-        paths.into_iter().map(describe).collect()
+        files.map(read).filter_map(Result::transpose).collect()
+    }
+
+    /// A row for each name of each image. One that has no name of its own shows the one that it came by.
+    fn rows(&self) -> Result<Vec<(PathBuf, Listed, bool)>> {
+        let (mut folders, names) = (input::list(&self.folder)?, self.names()?);
+        folders.retain(|it| name_of(it).len() == 64);
+        folders.sort();
+        let mut rows = Vec::new();
+        for folder in folders {
+            let facts = unless(&[libc::ENOENT], Facts::of(&folder)).map_err(log::warn);
+            let Ok(Some(facts)) = facts else { continue };
+            let listed = Listed {
+                version: 1,
+                digest: facts.digest,
+                name: facts.name,
+                size: facts.size + folder.join(PACKED).metadata().map_or(0, |it| it.len()),
+                in_use: lock_alone(&folder).is_none(),
+                snapshot: facts.is_snapshot,
+            };
+            let before = rows.len();
+            for (_, it) in names.iter().filter(|(_, it)| it.image == name_of(&folder)) {
+                let name = it.name.clone();
+                rows.push((
+                    folder.clone(),
+                    Listed {
+                        name,
+                        ..listed.clone()
+                    },
+                    true,
+                ));
+            }
+            if rows.len() == before {
+                let has_lost_name = names.iter().any(|(_, it)| it.name == listed.name);
+                let name = if has_lost_name {
+                    "-".into()
+                } else {
+                    listed.name.clone()
+                };
+                rows.push((folder, Listed { name, ..listed }, false));
+            }
+        }
+        Ok(rows)
     }
 
     pub fn list(&self) -> Result<Vec<Listed>> {
-        let _turn = self.lock()?;
-        Ok(self.each()?.into_iter().map(|it| it.1).collect())
+        self.tidy(false).unwrap_or_else(log::warn);
+        Ok(self.rows()?.into_iter().map(|it| it.1).collect())
     }
 
-    /// Removes those that are not in use, and returns them.
+    /// The folder of the one image that `image list` shows with this name, or with a digest that starts so.
+    fn folder_of(&self, reference: &str) -> Result<PathBuf> {
+        let digits = reference.trim_start_matches("sha256:");
+        let fits = |(folder, it, _): &(PathBuf, Listed, bool)| {
+            it.name == reference || digits.len() >= SHORT && name_of(folder).starts_with(digits)
+        };
+        let mut found = Vec::from_iter(self.rows()?.into_iter().filter(fits).map(|it| it.0));
+        found.dedup();
+        ensure!(
+            found.len() < 2,
+            "{} images are called {reference:?}. Give a digest",
+            found.len()
+        );
+        let missing = format!("there is no image {reference:?}. `stockade image list` shows them");
+        Ok(found.pop().ok_or(Cause::NotFound(missing))?)
+    }
+
+    /// An image that is in the cache, by a name or a digest.
+    pub fn get(&self, reference: &str) -> Result<Image> {
+        if let Ok(Some(image)) = self.named(reference) {
+            return Ok(image);
+        }
+        let found = self.find(name_of(&self.folder_of(reference)?))?;
+        found.context("it has just been removed")
+    }
+
+    /// Removes a name, and with its last name an image. A digest removes the image under all of its names.
+    pub fn remove(&self, reference: &str) -> Result<()> {
+        let (names, file) = (self.names()?, self.name_file(reference).ok());
+        let folder = match names.iter().find(|it| Some(&it.0) == file.as_ref()) {
+            Some((file, own)) if names.iter().filter(|it| it.1.image == own.image).count() > 1 => {
+                return Ok(fs::remove_file(file)?);
+            }
+            Some((_, own)) => self.folder.join(&own.image),
+            None => self.folder_of(reference)?,
+        };
+        self.discard(&folder).and_then(|()| self.tidy(true))
+    }
+
+    fn discard(&self, image: &Path) -> Result<()> {
+        // Whoever is reading the image, or collecting layers, sees it whole under one of its two names.
+        let _alone = self.layers.hold_alone()?;
+        unless(&[libc::ENOENT], fs::rename(image, self.new_draft()?))?;
+        Ok(File::open(&self.folder)?.sync_all()?)
+    }
+
+    /// Removes those that are not in use, and returns them. A snapshot is somebody's work, and stays while it has a name.
     pub fn prune(&self) -> Result<Vec<Listed>> {
-        let (_turn, mut removed) = (self.lock()?, Vec::new());
-        for (path, listed, _lock) in self.each()?.into_iter().filter(|(_, it, _)| !it.in_use) {
-            fs::rename(path, self.0.join(PARTIAL))?;
-            self.clear()?;
-            removed.push(listed);
+        let mut removed = Vec::new();
+        for (folder, listed, has_name) in self.rows()? {
+            if !listed.in_use && !(listed.snapshot && has_name) {
+                self.discard(&folder)?;
+                removed.push(listed);
+            }
         }
-        for link in input::list(&self.0)?.iter().filter(|it| !it.exists()) {
-            fs::remove_file(link)?;
+        for entry in input::list(self.downloads()?)? {
+            if let Some(_lock) = lock_alone(&entry) {
+                fs::remove_file(&entry).or_else(|_| fs::remove_dir_all(&entry))?;
+            }
         }
-        Ok(removed)
+        self.tidy(true).map(|()| removed)
     }
-}
 
-/// Returns their size. They go through a pipe, since the jailed process could change the owner of a file.
-fn unpack_layers(source: &Source, manifest: &Manifest, root: PathBuf) -> Result<u64> {
-    let open = |name: &str| (source.member(name)?).context(format!("it lacks the layer {name:?}"));
-    let mut layers = Vec::new();
-    for (name, digest) in &manifest.layers {
-        let (size, digest) = (open(name)?.limit(), digest.clone());
-        layers.push(Layer { size, digest });
-    }
-    let (input, mut pipe) = io::pipe()?;
-    widen(&pipe);
-    let unpacking = Unpacking::start(ImageJob::Layers(root.into(), layers), &[input.as_fd()])?;
-    drop(input);
-    let (mut progress, count) = (Progress::default(), manifest.layers.len());
-    let feed = |(number, (name, _)): (u32, &(String, _))| {
-        let mut layer = open(name)?;
-        let size = layer.limit();
-        while layer.limit() > 0 {
-            let done = 100 * u128::from(size - layer.limit()) / u128::from(size);
-            progress.show(format_args!("Unpacking layer {number} of {count}: {done}%"));
-            let copied = io::copy(&mut layer.by_ref().take(MIB), &mut pipe)?;
-            ensure!(copied > 0, "the archive ends within layer {number}");
+    /// Removes what was removed or abandoned and is no longer in use. `has_changed` is whether this command has left any.
+    pub fn tidy(&self, mut has_changed: bool) -> Result<()> {
+        for entry in input::list(&self.folder)? {
+            // Release 0.1 unpacked in `partial`, under a lock on the cache.
+            let guard = if name_of(&entry) == "partial" {
+                &self.folder
+            } else {
+                &entry
+            };
+            if name_of(&entry).starts_with(DRAFT) || *guard != entry {
+                let Some(_lock) = lock_alone(guard) else {
+                    continue;
+                };
+                layers::remove_tree(&entry)?;
+                has_changed = true;
+            } else if has_changed && entry.is_symlink() && !entry.exists() {
+                unless(&[libc::ENOENT], fs::remove_file(entry))?;
+            }
         }
-        Ok(())
-    };
-    let fed = (1..).zip(&manifest.layers).try_for_each(feed);
-    drop(pipe);
-    // If it stopped reading, it says why.
-    unless(&[libc::EPIPE], fed)?;
-    unpacking.finish()
+        if !has_changed {
+            return Ok(());
+        }
+        for (file, name) in self.names()? {
+            if !self.folder.join(name.image).exists() {
+                unless(&[libc::ENOENT], fs::remove_file(file))?;
+            }
+        }
+        self.layers.collect()
+    }
 }

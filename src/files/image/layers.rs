@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
 
 use libc::*;
 use rustix::fs::{CWD, Mode, OFlags};
@@ -15,11 +16,15 @@ use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 use serde::{Deserialize, Serialize};
 
 use super::hex;
-use crate::archive::Unpacker;
+use crate::archive::{Unpacker, Usage};
 use crate::jail;
+use crate::layers::{self, FILES};
 use base::error::{Context, Result, bail, ensure};
 use base::process::{Channel, Helper, Job, TARGET};
 use bundle::ContainerPath;
+
+/// What an overlay leaves in a draft beside its files.
+pub const SCRATCH: [&str; 2] = ["mounts", "work"];
 
 const MOST_MEMBERS: usize = 10_000;
 
@@ -49,8 +54,34 @@ pub type Index = BTreeMap<ContainerPath, (u64, u64)>;
 pub enum ImageJob {
     /// Finds the members of an image's archive.
     Index,
-    /// Makes this folder, and unpacks the layers there. They come one after another.
-    Layers(OsString, Vec<Layer>),
+    Layer(Order),
+}
+
+/// Fills the draft in `folder`. The kernel makes its whiteouts, since it is unpacked into an overlay of `lowers`.
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    pub folder: OsString,
+    pub lowers: Vec<OsString>,
+    pub layer: Layer,
+    pub before: Usage,
+}
+
+impl Order {
+    /// Returns the folder to unpack in.
+    fn prepare(&self) -> Result<PathBuf> {
+        let (folder, files) = (Path::new(&self.folder), Path::new(&self.folder).join(FILES));
+        fs::create_dir(&files)?;
+        if self.lowers.is_empty() {
+            return Ok(files);
+        }
+        let (place, lowers) = (
+            folder.join(SCRATCH[0]),
+            Vec::from_iter(self.lowers.iter().map(Into::into)),
+        );
+        fs::create_dir(folder.join(SCRATCH[1]))?;
+        layers::enter_own_place(&place)?;
+        layers::overlay(&place, &lowers, Some(folder))
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -67,7 +98,7 @@ impl Job for ImageJob {
     fn helper(&self) -> Helper {
         match self {
             Self::Index => jail::helper(&[SYS_lseek], Caps::empty()),
-            Self::Layers(..) => jail::helper(LAYER_CALLS, jail::WRITING | Caps::CHOWN),
+            Self::Layer(_) => jail::helper(LAYER_CALLS, jail::WRITING | Caps::CHOWN),
         }
     }
 
@@ -75,17 +106,16 @@ impl Job for ImageJob {
         let helper = self.helper();
         let enter = || match &self {
             Self::Index => helper.enter_jail(),
-            Self::Layers(root, _) => {
+            Self::Layer(order) => {
                 rustix::process::umask(0o022.into());
-                fs::create_dir_all(root)?;
                 // The answer is kept, and can't be found in the jail.
                 linux::host::is_rootless();
-                helper.enter_jail_with(Some(root.as_ref()))
+                helper.enter_jail_with(Some(&order.prepare()?))
             }
         };
         jail::run(descriptors, maker, enter, |caller, files| match &self {
             Self::Index => caller.conclude(index(&files.next()?)),
-            Self::Layers(_, all) => caller.conclude(unpack(files.next()?, all, TARGET)),
+            Self::Layer(it) => caller.conclude(unpack(files.next()?, &it.layer, it.before, TARGET)),
         })
     }
 }
@@ -116,19 +146,15 @@ fn index(mut archive: &File) -> Result<Index> {
     Ok(members)
 }
 
-/// Returns the size of what it has made beneath `root`.
-pub fn unpack(mut input: impl Read, layers: &[Layer], root: &str) -> Result<u64> {
+/// `before` is what the layers beneath it have made.
+pub fn unpack(input: impl Read, layer: &Layer, before: Usage, root: &str) -> Result<Usage> {
     let root = rustix::fs::openat(CWD, root, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-    let mut unpacker = Unpacker::new(root)?;
-    for (number, layer) in (1..).zip(layers) {
-        let stream = decompressed(input.by_ref().take(layer.size));
-        let unpacked = stream.and_then(|it| unpacker.unpack(it));
-        let hash = unpacked.with_context(|| format!("layer {number}"))?;
-        ensure!(
-            format!("sha256:{}", hex(hash)) == layer.digest,
-            "layer {number} does not have the digest that the image gives for it"
-        );
-    }
+    let mut unpacker = Unpacker::new(root, before)?;
+    let hash = unpacker.unpack(decompressed(input.take(layer.size))?)?;
+    ensure!(
+        format!("sha256:{}", hex(hash)) == layer.digest,
+        "it does not have the digest that the image gives for it"
+    );
     Ok(unpacker.used)
 }
 

@@ -1,11 +1,15 @@
-//! Images for sandboxes: from an engine, an OCI layout or a `docker save` archive, each unpacked once.
+//! Images for sandboxes: from a registry, an engine, an OCI layout, a `docker save` archive or a snapshot.
 //!
 //! An image is hostile input. Its name in the cache is the digest of its configuration, which names the digest
 //! of each layer, and all of these are checked. Only a jailed process parses tar, gzip or zstd.
 
 mod cache;
+mod earlier;
 mod engine;
+mod format;
+mod intake;
 pub(crate) mod layers;
+mod obtain;
 mod progress;
 mod source;
 #[cfg(test)]
@@ -15,18 +19,33 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::PathBuf;
 
-pub use cache::Cache;
+pub use cache::{Cache, Listed};
+pub use obtain::*;
 pub use progress::Progress;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use base::error::{Context, Result};
-
-/// Nobody can prune it while this is held.
+/// Its layers stay while this is held, even if the image is removed.
 pub struct Image {
-    pub root: PathBuf,
-    pub settings: Settings,
+    pub contents: Contents,
+    pub folder: PathBuf,
     pub lock: File,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Contents {
+    /// Their ids in [`crate::layers`], the lowest first.
+    pub layers: Vec<String>,
+    /// The configuration, as the image spells it.
+    pub config: Option<String>,
+    /// What a snapshot has of the host's beneath its layers. No other image can ask for that.
+    pub beneath: Option<Beneath>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Beneath {
+    HostPrograms,
+    Folder(PathBuf),
 }
 
 /// What applies of an image's configuration.
@@ -39,19 +58,14 @@ pub struct Settings {
     pub working_dir: Option<String>,
 }
 
-/// No engine's name for an image starts with a slash or a dot, or ends as an archive's does.
-pub fn is_path(reference: &str) -> bool {
-    reference.starts_with(['/', '.']) || reference.ends_with(".tar")
+impl Contents {
+    pub fn settings(&self) -> base::error::Result<Option<Settings>> {
+        let parse = |text| serde_json::from_str::<source::Config>(text);
+        let config = self.config.as_deref().map(parse).transpose()?;
+        Ok(config.map(|it| it.config.unwrap_or_default()))
+    }
 }
 
-pub fn obtain(reference: &str) -> Result<Image> {
-    let obtain = || match (Cache::open()?, is_path(reference)) {
-        (cache, true) => cache.of_source(&source::Source::open(reference.as_ref())?, reference),
-        (cache, false) => cache.of_engine(&engine::find(reference)?, reference),
-    };
-    obtain().with_context(|| format!("the image {reference:?}"))
-}
-
-fn hex(digest: Sha256) -> String {
+pub fn hex(digest: Sha256) -> String {
     String::from_iter(digest.finalize().iter().map(|byte| format!("{byte:02x}")))
 }

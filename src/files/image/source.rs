@@ -93,6 +93,11 @@ impl Source {
         }
     }
 
+    /// Says which layers are about to be read, in their order.
+    pub fn want(&self, _members: &[&str]) -> Result<()> {
+        Ok(())
+    }
+
     fn bytes(&self, name: &str) -> Result<Option<Vec<u8>>> {
         let bytes = self.member(name)?.map(|it| input::read_bytes(it, 4 * MIB));
         bytes.transpose().with_context(|| format!("read {name:?}"))

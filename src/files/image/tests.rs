@@ -1,6 +1,7 @@
 use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 
 use super::*;
+use base::error::Result;
 
 /// A tar archive of empty files, with any name.
 fn layer(names: &[&str]) -> Vec<u8> {
@@ -27,10 +28,17 @@ fn unpack(all: &[Vec<u8>], store: fn(&[u8]) -> Vec<u8>) -> Result<tempfile::Temp
         size: store(it).len() as u64,
         digest: format!("sha256:{}", hex(Sha256::new_with_prefix(it))),
     };
-    let stored = Vec::from_iter(all.iter().flat_map(|it| store(it)));
     let root = tempfile::tempdir()?;
-    let all = Vec::from_iter(all.iter().map(describe));
-    layers::unpack(&stored[..], &all, root.path().to_str().unwrap()).map(|_| root)
+    for layer in all {
+        let path = root.path().to_str().unwrap();
+        layers::unpack(
+            &store(layer)[..],
+            &describe(layer),
+            Default::default(),
+            path,
+        )?;
+    }
+    Ok(root)
 }
 
 #[test]

@@ -36,12 +36,12 @@ const LATEST_LOOK: Duration = Duration::from_secs(1);
 #[derive(Default, Serialize, Deserialize)]
 pub struct Container {
     session: i32,
-    first: i32,
+    pub first: i32,
     /// The session that made its pid namespace. `None` if it has the init's.
     nursery: Option<i32>,
     /// Its places in the export.
     shares: Vec<PathBuf>,
-    layer: Option<PathBuf>,
+    pub layer: Option<PathBuf>,
 }
 
 impl Container {

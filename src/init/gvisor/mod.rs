@@ -13,6 +13,7 @@
 //! No workload can name the init or a session, since they are outside its pid namespace.
 
 mod cgroup;
+mod changes;
 mod container;
 mod newborn;
 mod nursery;
@@ -21,6 +22,7 @@ mod root;
 mod settings;
 
 pub use self::cgroup::Cgroup;
+pub use self::changes::send as send_changes;
 use self::container::Container;
 pub use self::container::{create, exec};
 pub use self::nursery::Nursery;

@@ -18,6 +18,11 @@ pub use user::{in_user_namespace, is_nested_root, is_rootless, xdg_folder};
 /// The folder for what is too large for the state folder, which is often in memory.
 pub const DATA: &str = "/var/lib/stockade";
 
+/// The caller's folder for images and for the files of sandboxes.
+pub fn data_folder() -> PathBuf {
+    xdg_folder("XDG_DATA_HOME", Some(".local/share")).unwrap_or(DATA.into())
+}
+
 /// The room there that no sandbox gets, since the audit log may lie on the same disk.
 pub const SPARED: u64 = 16 << 20;
 

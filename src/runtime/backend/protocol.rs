@@ -93,6 +93,14 @@ pub enum Request {
         id: String,
     },
 
+    /// Writes the changes to the container's root on standard output, as `archive::pack` does. Its processes are
+    /// stopped from then until the session ends.
+    Changes {
+        id: String,
+    },
+
+    /// Fails if the sandbox has a process or a file that a restart would lose.
+    AtRest,
     /// Finds `USER[:GROUP]` in the sandbox's own files. Answered with `User`.
     Lookup(String),
     Files(Actor, Files),

@@ -13,7 +13,6 @@ use base::error::Result;
 use base::fd;
 use base::system_folders::{self, HOMES, ROOTS_HOME};
 use bundle::Spec;
-use files::image;
 use linux::host;
 use linux::network::resolvers;
 use policy::{AuditLog, Facts, IN_A_HOME, Policy, Protected, Rules, volumes};
@@ -78,7 +77,7 @@ impl Survey {
         let runsc_programs = runsc.map(|it| it.with_file_name("gvisor-bin"));
         let usual_state = host::xdg_folder("XDG_RUNTIME_DIR", Some(".local/state"));
         let mut named = vec![
-            ("Stockade's image cache", Some(image::Cache::place())),
+            ("Stockade's images and sandboxes", Some(host::data_folder())),
             ("the policy's runsc", runsc.cloned()),
             ("the programs of the policy's runsc", runsc_programs),
             ("the policy's ca_file", policy.gateway.ca_file.clone()),

@@ -6,19 +6,17 @@ mod reserver;
 
 use std::fs::{self, File};
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use nix::errno::Errno;
 use rustix::fs::{CWD, FileType, IFlags, Mode, OFlags, makedev};
 use rustix::mount::MountFlags;
 use rustix::path::Arg;
-use rustix::process::{getegid, geteuid};
 
 pub use reserver::Reserver;
 
 use base::error::{Context, Result, bail, ensure};
-use base::process;
 use base::units::show_size;
 use linux::host::{self, DATA};
 use policy::Storage;
@@ -35,20 +33,10 @@ pub const UPPER: &str = "disk/upper";
 
 /// Mounts it at `place/disk`, and says what it is. A disk grows only while its reserver is looked after.
 pub fn mount(place: &Path, storage: Storage) -> Result<(String, Option<Reserver>)> {
-    if !geteuid().is_root() {
-        process::enter_own_users(geteuid().as_raw(), getegid().as_raw())?;
-    }
-    process::own_mounts()?;
     let disk = place.join("disk");
-    let tmpfs = |at: &Path, options: &str| -> Result<()> {
-        fs::create_dir(at)?;
-        mount_new("tmpfs".as_ref(), at, "tmpfs", MountFlags::empty(), options)
-            .with_context(|| format!("mount a tmpfs on {}", at.display()))
-    };
-    tmpfs(place, "mode=755,size=1m")?;
     match storage {
         Storage::Memory(size) => {
-            tmpfs(&disk, &format!("mode=755,size={size}"))?;
+            files::layers::mount_tmpfs(&disk, size)?;
             let what = format!("its own, in at most {} of its memory", show_size(size));
             Ok((what, None))
         }
@@ -125,26 +113,4 @@ fn mount_file(file: &File, place: &Path, disk: &Path) -> Result<()> {
         return mount_new(&node, disk, "ext4", flags, OPTIONS).context("mount it");
     }
     bail!("every free loop device was taken by another program")
-}
-
-/// Mounts an overlay of `lower` that writes to the disk, and returns where.
-pub fn lay_over(place: &Path, lower: &Path) -> Result<PathBuf> {
-    let lay = || -> Result<()> {
-        std::env::set_current_dir(place)?;
-        let folders = ["lower", "root", UPPER, "disk/work"];
-        folders.iter().try_for_each(fs::create_dir_all)?;
-        let lower = base::fd::open_unlinked(lower, OFlags::PATH, Mode::empty())?;
-        rustix::mount::mount_bind(base::fd::path(&lower), "lower")?;
-        let mut options = format!("lowerdir=lower,upperdir={UPPER},workdir=disk/work,index=off");
-        options.extend(host::is_rootless().then_some(",userxattr"));
-        let (source, at) = (Path::new("overlay"), Path::new("root"));
-        mount_new(source, at, "overlay", MountFlags::NODEV, &options)
-    };
-    // Short relative names spare the options any comma in a path.
-    let before = rustix::fs::open(".", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-    let laid = lay();
-    // If that can't be entered, no path that is relative to it has worked before either.
-    let _ = before.and_then(rustix::process::fchdir);
-    laid.with_context(|| format!("mount an overlay of {}", lower.display()))?;
-    Ok(place.join("root"))
 }
