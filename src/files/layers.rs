@@ -11,11 +11,13 @@
 //! `layers`, and [`Layers::collect`] has it alone.
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::fs::{FlockOperation, Mode, OFlags, flock};
 use rustix::io::retry_on_intr;
@@ -51,6 +53,30 @@ pub struct Layers(PathBuf);
 pub struct Draft {
     pub folder: PathBuf,
     _lock: File,
+}
+
+/// What an overlay leaves in a draft beside its files.
+const SCRATCH: [&str; 2] = ["mounts", "work"];
+
+impl Draft {
+    /// In the process that fills the draft in `folder`: returns a view of `lowers` whose changes become the layer. The
+    /// kernel then makes its whiteouts.
+    pub(crate) fn lay_over(folder: &Path, lowers: &[OsString]) -> Result<PathBuf> {
+        rustix::process::umask(0o022.into());
+        fs::create_dir(folder.join(FILES))?;
+        if lowers.is_empty() {
+            return Ok(folder.join(FILES));
+        }
+        let [place, work] = SCRATCH.map(|it| folder.join(it));
+        fs::create_dir(work)?;
+        enter_own_place(&place)?;
+        overlay(&place, &Vec::from_iter(lowers.iter().map(Into::into)), Some(folder))
+    }
+
+    pub(crate) fn clear_scratch(&self) -> Result<()> {
+        let scratch = SCRATCH.iter().map(|it| self.folder.join(it));
+        scratch.filter(|it| it.exists()).try_for_each(|it| remove_tree(&it))
+    }
 }
 
 /// Makes a folder in the caller's data folder. It is closed to others, since a layer may hold setuid programs.
@@ -218,13 +244,17 @@ pub fn remove_tree(folder: &Path) -> Result<()> {
     remove().with_context(|| format!("remove {}", folder.display()))
 }
 
-/// Gives this process a mount namespace of its own, with an empty tmpfs at `place`.
+/// Mounts an empty tmpfs at `place`, in a mount namespace that this process makes for itself at the first call.
 pub fn enter_own_place(place: &Path) -> Result<()> {
+    static HAS_OWN: AtomicBool = AtomicBool::new(false);
     let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
-    if !uid.is_root() {
-        process::enter_own_users(uid.as_raw(), gid.as_raw())?;
+    if !HAS_OWN.load(Ordering::Relaxed) {
+        if !uid.is_root() {
+            process::enter_own_users(uid.as_raw(), gid.as_raw())?;
+        }
+        process::own_mounts()?;
+        HAS_OWN.store(true, Ordering::Relaxed);
     }
-    process::own_mounts()?;
     mount_tmpfs(place, 1 << 20)
 }
 

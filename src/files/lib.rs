@@ -4,6 +4,7 @@ pub mod archive;
 pub mod image;
 mod jail;
 pub mod layers;
+pub mod tree;
 
 pub use archive::copy::host::CopyJob;
 pub use image::layers::ImageJob;

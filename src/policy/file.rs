@@ -27,6 +27,8 @@ pub struct Policy {
     pub gateway: GatewaySettings,
     pub runsc: RunscSettings,
     pub microvm: MicrovmSettings,
+    /// Whether it was changed for one sandbox, and so is no longer what the file says.
+    pub is_adjusted: bool,
 }
 
 impl Default for Policy {
@@ -42,6 +44,7 @@ impl Default for Policy {
             gateway: GatewaySettings::default(),
             runsc: RunscSettings::default(),
             microvm: MicrovmSettings::default(),
+            is_adjusted: false,
         }
     }
 }

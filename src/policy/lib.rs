@@ -4,6 +4,7 @@
 //! workload controls loosens the result. To audit a tier, read `keys` and the function `confine`.
 
 pub mod abilities;
+mod adjust;
 mod choice;
 mod confine;
 mod decision;

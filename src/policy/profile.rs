@@ -18,6 +18,7 @@ pub struct Profile {
     pub guest: GuestChoice,
     /// Whether a sandbox gets a network just by naming it. A list that `untrusted` has inherited only restricts.
     pub offers_list: bool,
+    pub sets_root_user: bool,
 }
 
 impl Profile {
@@ -53,6 +54,7 @@ impl Profile {
             rules: table.clone(),
             guest: guest.clone(),
             offers_list: !is_guest || untrusted_sets_list || keys.has("egress"),
+            sets_root_user: keys.has("root_user"),
         };
         if is_guest {
             profile.guest.read(keys)?;

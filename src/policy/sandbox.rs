@@ -73,7 +73,7 @@ impl Forecast {
         USUAL_DISK.min(self.disk_max())
     }
 
-    /// `asked` is `--disk`, and `memory` is `--memory`. Also returns a warning for each time that the size was lowered.
+    /// `asked` is `--disk`, and `memory` is `--memory`. Also returns a warning if the size was lowered.
     pub fn storage(
         &self,
         may_have_disk: bool,
@@ -83,7 +83,7 @@ impl Forecast {
         let rules = self.rules.as_ref();
         let most = self.disk_max();
         let size = asked.map_or(self.usual_disk(), |it| it.min(most));
-        let mut warnings = Vec::from_iter(asked.filter(|&it| it > most).map(|asked| {
+        let warnings = Vec::from_iter(asked.filter(|&it| it > most).map(|asked| {
             let [asked, most] = [asked, most].map(show_size);
             format!("the disk is lowered from {asked} to {most}, the policy's disk_max")
         }));
@@ -94,10 +94,6 @@ impl Forecast {
         let limit = memory.or(rules.map(|it| it.memory_default));
         let limits = limit.into_iter().chain(rules.and_then(|it| it.memory_max));
         let room = limits.fold(size, |room, limit| room.min(limit / 2));
-        if asked.is_some() && room < size {
-            let room = show_size(room);
-            warnings.push(format!("an ordinary user's sandbox keeps its root in memory, so that is lowered to {room}, half of --memory"));
-        }
         (Storage::Memory(room), warnings)
     }
 }
@@ -180,7 +176,7 @@ impl Confined {
             return Ok(confined);
         }
         let why = format!("runs this sandbox as {uid}:{gid}, who can't become another user");
-        let fix = "Leave out --user, or use a profile with root_user = \"contain\".";
+        let fix = "Leave out --user, or make the sandbox with --user root.";
         self.decision.choice.tier.refuse(why, fix)
     }
 }

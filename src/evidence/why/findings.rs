@@ -67,7 +67,7 @@ impl Case<'_> {
     pub fn findings(&self, has_succeeded: bool) -> Vec<Finding> {
         let mut found = Vec::from_iter(self.story.iter().filter_map(|line| self.event(line)));
         let oom_kill = self.oom_kill();
-        let is_reclaim = |line: &Line| line.event == Event::Reclaim && line.reason.is_some();
+        let is_reclaim = |line: &Line| matches!(line.event, Event::Reclaim | Event::Stop) && line.reason.is_some();
         let was_killed = oom_kill.is_some() || self.story.iter().any(is_reclaim);
         found.extend(oom_kill.into_iter().chain(self.process_cap()));
         let denied = self.denied.iter().take(MOST_DENIALS);
@@ -116,6 +116,10 @@ impl Case<'_> {
                 Some(name) => Finding::new("timeout", reason, format!("Give it a longer {name}.")),
                 None => Finding::new("lifetime", reason, self.raise("max_lifetime")),
             },
+            Event::Stop => {
+                let fix = "Its files are kept, and `stockade sandbox exec` or `start` starts it again.";
+                Finding::new("stopped", reason, fix.to_owned())
+            }
             Event::Egress => {
                 let fix = "Start the container, or its pod, anew.";
                 Finding::new("gateway", reason, fix.to_owned())

@@ -46,6 +46,7 @@ pub enum Event {
     Refusal,
     Failure,
     Reclaim,
+    Stop,
     Egress,
     Delete,
     #[default]

@@ -15,6 +15,7 @@ use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid
 use sha2::{Digest, Sha256};
 use tar::EntryType;
 
+use super::pack::{NANOSECONDS, OPAQUE, Tree};
 use super::{BLOCK, DEEPEST, MOST_ENTRIES, list};
 use base::error::{Context, Result, bail, ensure, unless};
 use base::input::MIB;
@@ -37,6 +38,7 @@ pub struct Usage {
 
 pub struct Unpacker {
     root: Root,
+    pub tree: Tree,
     keeps_owners: bool,
     room: u64,
     /// The blocks and the inodes that have to stay free.
@@ -62,6 +64,7 @@ impl Unpacker {
         let disk = rustix::fs::fstatvfs(&folder)?;
         Ok(Self {
             root: folder.into(),
+            tree: Tree::Layer,
             keeps_owners: !linux::host::is_rootless(),
             room: MOST_BYTES.min(
                 disk.f_bavail
@@ -152,11 +155,19 @@ impl Unpacker {
             return Ok(());
         };
         let folder = &self.make_folder(parent)?;
-        match name.as_bytes().strip_prefix(b".wh.") {
+        let (mut is_opaque, mut nanoseconds) = (false, 0);
+        if self.tree == Tree::Changes {
+            for field in entry.pax_extensions()?.into_iter().flatten().flatten() {
+                is_opaque |= field.key() == Ok(OPAQUE);
+                let number = field.value().ok().filter(|_| field.key() == Ok(NANOSECONDS));
+                nanoseconds = number.and_then(|it| it.parse().ok()).unwrap_or(nanoseconds);
+            }
+        }
+        match name.as_bytes().strip_prefix(b".wh.").filter(|_| self.tree == Tree::Layer) {
             Some(b".wh..opq") => return clear(folder, ".".as_ref(), &self.made),
             Some(b"" | b"." | b"..") => bail!("it is a whiteout of no file"),
             Some(hidden) => return remove(folder, OsStr::from_bytes(hidden), &self.made),
-            None if kind.is_dir() && kind_at(folder, name)?.is_some_and(FileType::is_dir) => {}
+            None if kind.is_dir() && !is_opaque && kind_at(folder, name)?.is_some_and(FileType::is_dir) => {}
             None => remove(folder, name, &Keys::new())?,
         }
         let target = || entry.link_name()?.context("it links to nothing");
@@ -186,12 +197,12 @@ impl Unpacker {
         self.made.insert(key(folder, name)?);
         match kind {
             EntryType::Link => Ok(()),
-            _ => self.describe(folder, name, entry.header()),
+            _ => self.describe(folder, name, entry.header(), nanoseconds),
         }
     }
 
     /// Nobody else writes in the cache, so `name` is still what has just been made.
-    fn describe(&self, folder: &OwnedFd, name: &OsStr, header: &tar::Header) -> Result<()> {
+    fn describe(&self, folder: &OwnedFd, name: &OsStr, header: &tar::Header, tv_nsec: i64) -> Result<()> {
         let (kind, itself) = (header.entry_type(), AtFlags::SYMLINK_NOFOLLOW);
         if self.keeps_owners {
             let id = |id: u64| {
@@ -206,15 +217,15 @@ impl Unpacker {
             return Ok(());
         }
         // An ordinary user has to be able to fill a folder, and to remove it again.
-        let mode = match self.keeps_owners {
+        let mode = match self.keeps_owners || self.tree == Tree::Changes {
             true => header.mode()? & 0o7777,
             false => header.mode()? & 0o1777 | if kind.is_dir() { 0o700 } else { 0o400 },
         };
         rustix::fs::chmodat(folder, name, Mode::from(mode), AtFlags::empty())?;
         let tv_sec = header.mtime()?.try_into().unwrap_or(0);
         let times = Timestamps {
-            last_access: Timespec { tv_sec, tv_nsec: 0 },
-            last_modification: Timespec { tv_sec, tv_nsec: 0 },
+            last_access: Timespec { tv_sec, tv_nsec },
+            last_modification: Timespec { tv_sec, tv_nsec },
         };
         Ok(rustix::fs::utimensat(folder, name, &times, itself)?)
     }

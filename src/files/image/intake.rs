@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use super::cache::Draft;
 use super::engine::Found;
 use super::format::{Facts, IMAGE_VERSION};
-use super::layers::{ImageJob, Layer, Order, SCRATCH};
+use super::layers::{ImageJob, Layer, Order};
 use super::progress::Progress;
 use super::source::{Manifest, Source};
 use super::{Cache, Image, hex};
@@ -116,11 +116,7 @@ impl Cache {
                 ))
             };
             usage = feed(order, stream, show).with_context(|| format!("layer {number}"))?;
-            let mut scratch = SCRATCH
-                .iter()
-                .map(|it| draft.folder.join(it))
-                .filter(|it| it.exists());
-            scratch.try_for_each(|it| crate::layers::remove_tree(&it))?;
+            draft.clear_scratch()?;
             std::fs::write(draft.folder.join(USAGE), serde_json::to_vec(&usage)?)?;
             lowers.push(draft.folder.clone());
             drafts.push(draft);

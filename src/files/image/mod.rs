@@ -6,6 +6,7 @@
 mod cache;
 mod earlier;
 mod engine;
+mod export;
 mod format;
 mod intake;
 pub(crate) mod layers;
@@ -20,6 +21,7 @@ use std::fs::File;
 use std::path::PathBuf;
 
 pub use cache::{Cache, Listed};
+pub use export::export;
 pub use obtain::*;
 pub use progress::Progress;
 use serde::{Deserialize, Serialize};
@@ -64,6 +66,11 @@ impl Contents {
         let config = self.config.as_deref().map(parse).transpose()?;
         Ok(config.map(|it| it.config.unwrap_or_default()))
     }
+}
+
+/// Stands for any bytes in a file's name.
+pub fn hash(bytes: &[u8]) -> String {
+    hex(Sha256::new_with_prefix(bytes))
 }
 
 pub fn hex(digest: Sha256) -> String {

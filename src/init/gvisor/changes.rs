@@ -7,14 +7,15 @@ use super::container::Container;
 use crate::process::Stdio;
 use ::files::archive::copy::{CHUNK, widen};
 use ::files::archive::pack::{self, Tree};
-use base::error::{Context, Result};
+use base::error::{Context, Failure, Result};
 use base::process::Channel;
-use runtime::backend::protocol::{Reply, Request};
+use runtime::backend::protocol::Request;
 
+/// Its one reply is the failure, if there was any.
 pub fn send(id: &str, host: Channel, [_, output, _]: Stdio) -> Result<u8> {
     let container = match Container::get(id) {
         Ok(container) => container,
-        Err(error) => return host.send(&Reply::failed(error)).map(|()| 0),
+        Err(error) => return host.send(&Some(Failure::from(&error))).map(|()| 0),
     };
     // A sandbox's init kills a session that it sees stopped, so the init stops first and goes on last.
     container.kill(libc::SIGSTOP, false);
@@ -29,7 +30,7 @@ pub fn send(id: &str, host: Channel, [_, output, _]: Stdio) -> Result<u8> {
         let output = BufWriter::with_capacity(CHUNK, File::from(output));
         pack::write(&layer.join("upper"), Tree::Changes, u64::MAX, output)
     };
-    let told = host.send(&send().map_or_else(Reply::failed, |()| Reply::Done));
+    let told = host.send(&send().err().as_ref().map(Failure::from));
     let _ = told.and_then(|()| host.receive::<Request>());
     let others = container.cgroup().processes().into_iter();
     for process in others.filter(|it| it.as_raw() != container.first) {

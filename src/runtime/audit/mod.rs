@@ -39,6 +39,7 @@ pub enum Event {
     Refusal,
     Failure,
     Reclaim,
+    Stop,
     Egress,
     Delete,
 }

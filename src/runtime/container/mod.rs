@@ -37,7 +37,7 @@ pub use decide::{Decided, decide};
 pub use delete::{delete, sweep};
 pub use exec::{admit, conceal, exec};
 pub use foreground::NOT_FORWARDED;
-pub use gateway::{Denials, KeeperJob};
+pub use gateway::{Denials, KeeperJob, keeper};
 pub use guard::{earlier_courier, is_reclaimed, note as note_reclaim, reclaim, reclaimer};
 pub use job_control::JobControl;
 pub use network::{examine as examine_network, examine_local as examine_local_rule};

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FlockOperation::{
     LockExclusive, NonBlockingLockExclusive, NonBlockingLockShared, Unlock,
 };
-use rustix::fs::{AtFlags, Mode, OFlags, flock};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, RenameFlags, flock};
 use rustix::io::{Errno, retry_on_intr};
 
 use base::error::{Context, Result, unless};
@@ -137,6 +137,13 @@ impl Folder {
         changed.inspect_err(|_| _ = rustix::fs::unlinkat(&self.fd, &draft, AtFlags::empty()))?;
         rustix::fs::renameat(&self.fd, &draft, &self.fd, name)
             .with_context(|| format!("replace {}", self.path.join(name).display()))
+    }
+
+    /// Call it with the lock held. Returns false if that name is taken.
+    pub fn rename(&mut self, name: &str) -> Result<bool> {
+        let path = self.path.with_file_name(name);
+        let renamed = rustix::fs::renameat_with(CWD, &self.path, CWD, &path, RenameFlags::NOREPLACE);
+        Ok(unless(&[libc::EEXIST], renamed)?.map(|()| self.path = path).is_some())
     }
 
     /// Call it with the lock held.

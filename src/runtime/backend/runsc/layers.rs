@@ -17,7 +17,7 @@ use base::process::ProcessId;
 use base::units::show_size;
 use base::{fd, log};
 use bundle::Spec;
-use linux::host::{self, DATA};
+use linux::host;
 
 /// Where the guest has a sandbox's layer, and where it has those of a pod's containers.
 pub const OF_SANDBOX: &str = "/layers";
@@ -65,7 +65,7 @@ pub fn hints(record: &Record, guest: &Path) -> Result<Vec<Hint>> {
 
 /// Makes the folder for one hint. Its path tells the host's boot, so that a later one can remove what is left.
 fn stage(guest: &Path, point: &str) -> Result<PathBuf> {
-    let (all, link) = (Path::new(DATA).join("layers"), guest.join(STAGE));
+    let (all, link) = (host::data_folder().join("guest-layers"), guest.join(STAGE));
     let make = || -> Result<PathBuf> {
         if !link.is_symlink() {
             let now = all.join(ProcessId::of(nix::unistd::getpid())?.boot);
@@ -79,7 +79,7 @@ fn stage(guest: &Path, point: &str) -> Result<PathBuf> {
             symlink(now.join(name), &link)?;
         }
         let folder = fs::read_link(&link)?.join(&point[1..]);
-        fs::create_dir_all(DATA)?;
+        fs::create_dir_all(host::data_folder())?;
         DirBuilder::new()
             .mode(0o700)
             .recursive(true)

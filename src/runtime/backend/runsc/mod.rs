@@ -20,7 +20,7 @@ mod packed;
 mod program;
 mod stall;
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use nix::sched::CloneFlags;
@@ -32,13 +32,14 @@ use self::boot::Booted;
 use self::machine::Gvisor;
 use super::guest::{self, MEMORY_OF_MONITORS, Machine, Remote};
 use super::monitor::{Guest, Role};
-use super::protocol::{Reply, Request};
+use super::protocol::{Reply, Request, Session};
 use super::{Backend, Exec, Io, Spawned, monitor};
 use crate::plan::Plan;
 use crate::store::{Container, Record};
 use base::error::{Context, Error, Result, ensure};
 use base::gate::{Gate, Starter};
 use base::log;
+use base::process::null;
 use bundle::{DeviceRule, NamespaceKind, Resources};
 use linux::enforce::cgroup::Stats;
 use linux::enforce::namespaces::Handle;
@@ -278,4 +279,12 @@ fn host_limits(record: &Record, limits: &Resources) -> Resources {
 fn with_owner<T>(container: &Container, look: impl FnOnce(&Container) -> T) -> Result<T> {
     let guest = container.guest_owner().or_not_running("find its guest")?;
     Ok(look(guest.as_ref().unwrap_or(container)))
+}
+
+/// Has the guest write the changes to the container's root to `output`, and then say whether it could. The container's
+/// processes are stopped until the session is dropped.
+pub fn ask_for_changes(container: &Container, output: OwnedFd) -> Result<Session> {
+    let session = Gvisor::of(container)?.session(Some([null()?, output, null()?]))?;
+    let id = container.record.id.clone();
+    session.send(&Request::Changes { id }).map(|()| session)
 }

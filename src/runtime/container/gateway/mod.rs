@@ -17,7 +17,7 @@ use std::time::Duration;
 use super::network::{self, Namespace};
 use crate::store::Container;
 use base::error::{Context, Error, Result};
-use base::process::{self, Given, Job};
+use base::process::{self, Given, Job, ProcessId, Running};
 use bundle::Resources;
 use egress::secret::Value;
 use linux::enforce::cgroup::{Cgroup, Placement};
@@ -96,6 +96,12 @@ fn start_keeper(container: &Container, namespace: &Namespace) -> Result<()> {
     starting.answer(None)?;
     starting.ready()?.release();
     Ok(())
+}
+
+/// `None` if the container has no gateway, and an error if that has ended.
+pub fn keeper(container: &Container) -> Result<Option<Running>> {
+    let find = |it: ProcessId| it.find()?.context("the gateway has ended");
+    container.folder.process(KEEPER)?.map(find).transpose()
 }
 
 /// The container's first process is dead, so the keeper is on its way out, with the last of the record.
