@@ -1,15 +1,13 @@
 //! A lasting sandbox, as a command that uses it holds it.
 
 use std::ffi::OsString;
-use std::path::Path;
 
 use crate::command::{self, Parent, Streams};
 use crate::format::SANDBOX_VERSION;
 use crate::home::{self, Call, Notice};
-use crate::{Caller, Description, Home, Invocation, Report, disk};
+use crate::{Description, Home};
 use base::error::{Context, Result, bail};
 use base::process::{Channel, Running};
-use linux::host;
 use runtime::backend::protocol::{Account, Actor, Reply, Request, Session};
 use runtime::container::{self, Runtime, Status};
 use runtime::store::Container;
@@ -43,13 +41,13 @@ impl<'a> Visit<'a> {
 
 /// It does not count as idle while this is held.
 pub struct Sandbox {
-    home: Home,
-    description: Description,
+    pub(crate) home: Home,
+    pub(crate) description: Description,
     supervisor: Channel,
-    container: Container,
+    pub(crate) container: Container,
     init: Running,
     /// Another user than its own, and that one's `HOME`.
-    acting: Option<(Account, Option<OsString>)>,
+    pub(crate) acting: Option<(Account, Option<OsString>)>,
 }
 
 impl Sandbox {
@@ -104,7 +102,7 @@ impl Sandbox {
         Ok((account, home.map(|it| format!("HOME={it}").into())))
     }
 
-    fn account(&self) -> Account {
+    pub(crate) fn account(&self) -> Account {
         let ((uid, gid), groups) = (self.description.user, self.description.groups.clone());
         let acting = self.acting.clone();
         acting.map_or(Account { uid, gid, groups }, |(account, _)| account)
@@ -117,37 +115,8 @@ impl Sandbox {
         }
     }
 
-    fn parent(&self) -> Parent<'_> {
+    pub(crate) fn parent(&self) -> Parent<'_> {
         Parent::Supervisor(&self.supervisor, &self.container, &self.init)
-    }
-
-    /// Runs one command. If that is alone, the sandbox is then deleted, and nobody waits for that.
-    pub fn exec(&self, invocation: Invocation, mut caller: Caller) -> Result<Report> {
-        let (mut actor, is_alone) = (self.actor(), invocation.is_alone);
-        if let Some(folder) = &invocation.workdir {
-            let own = actor.cwd.unwrap_or_default();
-            actor.cwd = Some(Path::new(&own).join(folder).into());
-        }
-        let mut env = self.description.env.clone();
-        match &self.acting {
-            Some((_, home)) => env.extend(home.clone()),
-            None => actor.user = Some(container::admit(&self.container, self.account())?),
-        }
-        let mut report = command::run(self.parent(), invocation, actor, env, None, &mut caller)?;
-        let ending = &mut report.ending;
-        // Inside, a full host looks like a full disk, which a larger `--disk` would not mend.
-        let is_unexplained = ending.own_status() != 0 && ending.reason.is_none();
-        if is_unexplained && self.description.disk.is_some() && disk::is_host_full() {
-            let data = host::DATA;
-            ending.reason = Some(format!(
-                "the host has no room left in {data}, so the sandbox's disk fills before it has its full size"
-            ));
-        }
-        if is_alone {
-            // It may be gone.
-            let _ = self.home.call(&Call::Delete(Some(ending.own_status())));
-        }
-        Ok(report)
     }
 
     /// Opens a session. A stream that is not given is empty, or goes nowhere.

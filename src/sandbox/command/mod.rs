@@ -1,6 +1,7 @@
 //! Runs one command in a sandbox, and stays with it until its session is over.
 
 mod caller;
+mod exec;
 pub mod flags;
 mod parent;
 mod verdict;
