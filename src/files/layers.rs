@@ -70,12 +70,18 @@ impl Draft {
         let [place, work] = SCRATCH.map(|it| folder.join(it));
         fs::create_dir(work)?;
         enter_own_place(&place)?;
-        overlay(&place, &Vec::from_iter(lowers.iter().map(Into::into)), Some(folder))
+        overlay(
+            &place,
+            &Vec::from_iter(lowers.iter().map(Into::into)),
+            Some(folder),
+        )
     }
 
     pub(crate) fn clear_scratch(&self) -> Result<()> {
         let scratch = SCRATCH.iter().map(|it| self.folder.join(it));
-        scratch.filter(|it| it.exists()).try_for_each(|it| remove_tree(&it))
+        scratch
+            .filter(|it| it.exists())
+            .try_for_each(|it| remove_tree(&it))
     }
 }
 

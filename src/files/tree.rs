@@ -18,9 +18,32 @@ use crate::layers::Draft;
 use base::error::{Context, Failure, Result};
 use base::process::{Channel, Helper, Job, TARGET, helpers};
 
-const READING_CALLS: &[i64] = &[SYS_openat, SYS_getdents64, SYS_fstat, SYS_newfstatat, SYS_readlinkat, SYS_fgetxattr];
+const READING_CALLS: &[i64] = &[
+    SYS_openat,
+    SYS_getdents64,
+    SYS_fstat,
+    SYS_newfstatat,
+    SYS_readlinkat,
+    SYS_fgetxattr,
+];
 
-const LAYER_CALLS: &[i64] = &[SYS_openat,SYS_openat2,SYS_getdents64,SYS_fstat,SYS_newfstatat,SYS_fstatfs,SYS_readlinkat,SYS_mkdirat,SYS_mknodat,SYS_symlinkat,SYS_linkat,SYS_unlinkat,SYS_fchownat,SYS_fchmodat,SYS_utimensat];
+const LAYER_CALLS: &[i64] = &[
+    SYS_openat,
+    SYS_openat2,
+    SYS_getdents64,
+    SYS_fstat,
+    SYS_newfstatat,
+    SYS_fstatfs,
+    SYS_readlinkat,
+    SYS_mkdirat,
+    SYS_mknodat,
+    SYS_symlinkat,
+    SYS_linkat,
+    SYS_unlinkat,
+    SYS_fchownat,
+    SYS_fchmodat,
+    SYS_utimensat,
+];
 
 #[derive(Serialize, Deserialize)]
 pub enum TreeJob {
@@ -40,7 +63,11 @@ impl Job for TreeJob {
             Self::Pack(..) => (READING_CALLS, Caps::DAC_READ_SEARCH),
             Self::Unpack(..) => (LAYER_CALLS, jail::WRITING | Caps::CHOWN),
         };
-        Helper { more_calls, capabilities, ..helpers::UNPACKER }
+        Helper {
+            more_calls,
+            capabilities,
+            ..helpers::UNPACKER
+        }
     }
 
     fn run(self, descriptors: Vec<OwnedFd>, maker: Channel) -> Option<u8> {
@@ -56,7 +83,13 @@ impl Job for TreeJob {
         jail::run(descriptors, maker, enter, |caller, files| {
             let stream = files.next()?;
             caller.conclude(match &self {
-                Self::Pack(_, tree, most) => pack::write(TARGET.as_ref(), *tree, *most, BufWriter::with_capacity(CHUNK, stream)),
+                Self::Pack(_, tree, most) => pack::write(
+                    TARGET.as_ref(),
+                    *tree,
+                    linux::host::is_rootless(),
+                    *most,
+                    BufWriter::with_capacity(CHUNK, stream),
+                ),
                 Self::Unpack(..) => unpack(stream, files.next().map(OwnedFd::from)),
             })
         })
@@ -71,7 +104,9 @@ fn unpack(stream: std::fs::File, sender: Option<OwnedFd>) -> Result<()> {
         return Ok(());
     };
     let heard = Channel::from(UnixStream::from(sender)).receive::<Option<Failure>>()?;
-    heard.context("the guest has ended")?.map_or(Ok(()), |it| Err(it.distrust()))
+    heard
+        .context("the guest has ended")?
+        .map_or(Ok(()), |it| Err(it.distrust()))
 }
 
 /// A tree that is being written as a tar archive. Dropping this ends that.
@@ -92,9 +127,20 @@ impl Packing {
 }
 
 /// Makes `draft` the layer that has these `changes` to `lowers`. A guest that sends them says on `sender` how that went.
-pub fn fill(draft: &Draft, lowers: &[PathBuf], changes: OwnedFd, sender: Option<BorrowedFd>) -> Result<()> {
-    let job = TreeJob::Unpack(draft.folder.clone().into(), lowers.iter().map(Into::into).collect());
-    let unpacking = Unpacking::start(job, &Vec::from_iter([changes.as_fd()].into_iter().chain(sender)))?;
+pub fn fill(
+    draft: &Draft,
+    lowers: &[PathBuf],
+    changes: OwnedFd,
+    sender: Option<BorrowedFd>,
+) -> Result<()> {
+    let job = TreeJob::Unpack(
+        draft.folder.clone().into(),
+        lowers.iter().map(Into::into).collect(),
+    );
+    let unpacking = Unpacking::start(
+        job,
+        &Vec::from_iter([changes.as_fd()].into_iter().chain(sender)),
+    )?;
     drop(changes);
     unpacking.finish::<()>()?;
     draft.clear_scratch()?;

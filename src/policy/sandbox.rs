@@ -73,6 +73,11 @@ impl Forecast {
         USUAL_DISK.min(self.disk_max())
     }
 
+    /// `asked` is `--disk`.
+    pub fn disk(&self, asked: Option<u64>) -> u64 {
+        asked.map_or(self.usual_disk(), |it| it.min(self.disk_max()))
+    }
+
     /// `asked` is `--disk`, and `memory` is `--memory`. Also returns a warning if the size was lowered.
     pub fn storage(
         &self,
@@ -82,7 +87,7 @@ impl Forecast {
     ) -> (Storage, Vec<String>) {
         let rules = self.rules.as_ref();
         let most = self.disk_max();
-        let size = asked.map_or(self.usual_disk(), |it| it.min(most));
+        let size = self.disk(asked);
         let warnings = Vec::from_iter(asked.filter(|&it| it > most).map(|asked| {
             let [asked, most] = [asked, most].map(show_size);
             format!("the disk is lowered from {asked} to {most}, the policy's disk_max")

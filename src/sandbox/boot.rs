@@ -3,10 +3,9 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use crate::layout::Layout;
+use crate::layout::{Layout, Source};
 use crate::{Base, Description, Home, Options};
 use base::error::Result;
-use base::mirror::Mirror;
 use base::variables;
 use bundle::{Bundle, Spec};
 use egress::secret::Seed;
@@ -64,10 +63,12 @@ impl Options {
 
     /// What backs the changes to a root of its own, if those stay in the guest.
     pub(crate) fn layer(&self, forecast: &Forecast) -> Option<Layer> {
-        match self.is_throwaway && !host::is_rootless() {
+        let is_asked = self.fast_root || forecast.holds_root;
+        match (self.is_throwaway, host::is_rootless()) {
             _ if !forecast.is_gvisor || forecast.has_read_only_root() => None,
-            true => Some(Layer::Bounded(forecast.usual_disk())),
-            false => (self.fast_root || forecast.holds_root).then_some(Layer::BesideRoot),
+            (true, false) => Some(Layer::Bounded(forecast.usual_disk())),
+            (false, true) => is_asked.then(|| Layer::Bounded(forecast.disk(self.disk))),
+            _ => is_asked.then_some(Layer::BesideRoot),
         }
     }
 
@@ -81,19 +82,19 @@ impl Options {
 
 impl<'a> Prepared<'a> {
     /// With a `home`, a root of its own is mounted there, in a mount namespace that this process makes for itself.
-    pub fn new(recipe: Recipe<'a>, home: Option<&Home>, image: Option<&Image>) -> Result<Self> {
+    pub fn new(recipe: Recipe<'a>, home: Option<&Home>, source: Source) -> Result<Self> {
         let (runtime, options) = (recipe.runtime, recipe.options);
         let forecast = recipe.forecast();
         let layout = if let Some(home) = home.filter(|_| options.has_own_root()) {
             let place = home.mounts()?;
             // The caller's umask is not for the root's folders, but `do` goes on to write the caller's files.
             let umask = rustix::process::umask(0o022.into());
-            let layout = Layout::own(options, forecast, image, &place);
+            let layout = Layout::own(options, forecast, source, &place);
             rustix::process::umask(umask);
             layout?
         } else {
             let root = runtime.store.real_path(recipe.id)?.join(ROOT);
-            Layout::plain(options, forecast, root)?
+            Layout::plain(options, forecast, source.origin.beneath.as_ref(), root)?
         };
         Ok(Self {
             recipe,
@@ -118,10 +119,7 @@ impl<'a> Prepared<'a> {
         let path = runtime.store.real_path(id)?;
         attach.detach = true;
         let unbuilt = layout.skeleton.as_ref().filter(|_| layout.disk.is_none());
-        let folder = match &options.base {
-            Base::Folder(root) => Some(root.clone()),
-            _ => None,
-        };
+        let folder = layout.beneath.clone();
         let binds = options.volumes.iter().chain(&options.workspace);
         let sources = binds.map(|it| PathBuf::from(&it.source));
         let lockless = options.volumes.iter().filter(|it| it.nolock);
@@ -155,18 +153,15 @@ impl<'a> Prepared<'a> {
 
     /// Fills in what is known only once it runs.
     pub fn describe(&self, launched: &Launched, description: &mut Description) -> Result<()> {
-        let mut stored = self.recipe.options.clone();
-        let (texts, others) = self.recipe.options.variables();
-        [_, stored.env] =
-            container::conceal(&launched.container, Vec::new(), [texts, others].concat())?;
-        description.env = stored.variables().1;
+        let options = self.recipe.options;
+        [_, description.env] =
+            container::conceal(&launched.container, Vec::new(), options.variables().1)?;
         description.user = self.layout.commands;
         description.groups.clone_from(&self.layout.groups);
         description.disk.clone_from(&self.layout.disk);
-        if let Base::Image(reference) = &stored.base {
+        if let Base::Image(reference) = &options.base {
             description.image = Some(reference.clone());
         }
-        description.options = Some(Mirror::of(&stored));
         Ok(())
     }
 }

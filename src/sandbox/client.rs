@@ -1,16 +1,20 @@
 //! A lasting sandbox, as a command that uses it holds it.
 
 use std::ffi::OsString;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use crate::command::{self, Parent, Streams};
-use crate::format::SANDBOX_VERSION;
-use crate::home::{self, Call, Notice};
-use crate::{Description, Home};
-use base::error::{Context, Result, bail};
+use crate::format::{SANDBOX_VERSION, Stored};
+use crate::home::{Call, Notice};
+use crate::kept::{self, Kept};
+use crate::{Description, Home, PATIENCE, start};
+use base::error::{Context, Result, bail, ensure, unless};
+use base::poll;
 use base::process::{Channel, Running};
 use runtime::backend::protocol::{Account, Actor, Reply, Request, Session};
 use runtime::container::{self, Runtime, Status};
-use runtime::store::Container;
+use runtime::store::{Container, Store};
 
 /// What it takes to start a sandbox that has stopped.
 #[derive(Clone, Copy)]
@@ -39,6 +43,46 @@ impl<'a> Visit<'a> {
     }
 }
 
+/// What there is of a sandbox just now.
+pub(crate) enum State {
+    /// It has a supervisor, which may not be ready yet.
+    Running(Home),
+    Stopped(Kept, Box<Stored>),
+    /// Another command is at work on it.
+    Changing,
+}
+
+impl State {
+    pub fn of(store: &Store, name: &str) -> Result<Self> {
+        if let Some(home) = Home::find(store, name)?
+            && !home.clear()?
+        {
+            return Ok(Self::Running(home));
+        }
+        Kept::expire(store, name)?;
+        let kept = Kept::find(store, name)?.ok_or_else(|| Home::missing(name))?;
+        Ok(match kept.stored()?.filter(|_| !kept.folder.is_busy()) {
+            Some(stored) => Self::Stopped(kept, stored.into()),
+            None => Self::Changing,
+        })
+    }
+}
+
+/// Repeats an attempt that finds the sandbox between two states.
+pub(crate) fn retry<T>(name: &str, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let started = Instant::now();
+    for round in 0u32.. {
+        if let Some(done) = attempt()? {
+            return Ok(done);
+        }
+        if started.elapsed() > PATIENCE {
+            break;
+        }
+        std::thread::sleep(Duration::from_millis(round.min(50).into()));
+    }
+    bail!("the sandbox {name} is busy with another command")
+}
+
 /// It does not count as idle while this is held.
 pub struct Sandbox {
     pub(crate) home: Home,
@@ -53,43 +97,72 @@ pub struct Sandbox {
 impl Sandbox {
     /// With a `user`, it acts as the one who has that name in the sandbox's own files, if the policy lets it.
     pub fn open(visit: Visit, name: &str, user: Option<String>) -> Result<Self> {
+        let sandbox = Self::reach(visit, name)?;
+        if let (Status::Paused, _) = container::status(&sandbox.container)? {
+            bail!("the sandbox {name} is paused");
+        }
+        let acting = user.map(|it| sandbox.look_up(it)).transpose()?;
+        Ok(Self { acting, ..sandbox })
+    }
+
+    /// Starts it if it is stopped. It may be paused.
+    pub(crate) fn reach(visit: Visit, name: &str) -> Result<Self> {
         let store = &visit.runtime.store;
-        let missing = || {
-            home::sweep(store);
-            Home::missing(name)
-        };
-        let home = Home::get(store, name)?;
-        let description = home.description()?.ok_or_else(missing)?;
-        if let Some((pool, _)) = &description.pool {
-            bail!("{name} waits in the pool {pool}. Claim it with --from-pool");
-        }
-        if description.version < SANDBOX_VERSION && home.folder.is_busy() {
-            bail!("an earlier release made {name}, and that release's binary can't be opened");
-        }
-        let (supervisor, container, init) = loop {
-            let supervisor = home.call(&Call::Use).map_err(|_| missing())?;
-            let hear = || supervisor.receive().context("wait for the sandbox");
-            if let Notice::Ended(_) = hear()?.ok_or_else(missing)? {
-                continue;
+        retry(name, || match State::of(store, name)? {
+            State::Running(home) => {
+                Ok(Self::connect(home)?
+                    .filter(|it| visit.only_reads || !it.description.is_read_only))
             }
-            let container = store.find(&home.id)?.ok_or_else(missing)?;
-            match container::status(&container)? {
-                (Status::Paused, _) => bail!("the sandbox {name} is paused"),
-                (_, Some(init)) => break (supervisor, container, init),
-                // The supervisor is about to notice, and may start it again.
-                _ => drop(hear()?),
+            State::Changing => Ok(None),
+            State::Stopped(kept, stored) => match start::again(visit, &kept, &stored) {
+                Err(error) if !kept::is_taken(&error) => Err(error),
+                _ => Ok(None),
+            },
+        })
+    }
+
+    /// `None` if its container is ending.
+    pub(crate) fn connect(home: Home) -> Result<Option<Self>> {
+        if let Some(it) = home.description()? {
+            let name = &it.name;
+            if let Some((pool, _)) = &it.pool {
+                bail!("{name} waits in the pool {pool}. Claim it with --from-pool");
             }
+            let is_ours = it.version >= SANDBOX_VERSION;
+            ensure!(
+                is_ours,
+                "an earlier release made {name}, and only that release's commands work on it. Copy its files out with `get`, or delete it"
+            );
+        }
+        let Ok(supervisor) = home.call(&Call::Use) else {
+            return Ok(None);
         };
-        let mut sandbox = Self {
+        let heard =
+            unless(&[libc::ECONNRESET], supervisor.receive()).context("wait for the sandbox")?;
+        let Some(Notice::Done(admitted)) = heard.flatten() else {
+            return Ok(None);
+        };
+        admitted?;
+        let Some((description, container)) = home.description()?.zip(home.store.find(&home.id)?)
+        else {
+            return Ok(None);
+        };
+        let init = container::status(&container)?.1;
+        Ok(init.map(|init| Self {
             home,
             description,
             supervisor,
             container,
             init,
             acting: None,
-        };
-        sandbox.acting = user.map(|it| sandbox.look_up(it)).transpose()?;
-        Ok(sandbox)
+        }))
+    }
+
+    /// Makes a call that its supervisor may take long over. `None` if that has ended instead.
+    pub(crate) fn ask(&self, call: &Call) -> Result<Option<Notice>> {
+        self.supervisor.send(call)?;
+        poll::ready([poll::input(self.supervisor.as_fd())], None)?;
+        Ok(unless(&[libc::ECONNRESET], self.supervisor.receive())?.flatten())
     }
 
     fn look_up(&self, name: String) -> Result<(Account, Option<OsString>)> {

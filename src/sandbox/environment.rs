@@ -88,15 +88,22 @@ fn parse_terminated(bytes: &[u8]) -> Result<Vec<OsString>> {
 
 /// A secret as `NAME=VALUE`: the last of that name in `given`, or else the caller's variable.
 fn secret(name: &str, given: &[OsString], callers: &[OsString]) -> Result<OsString> {
-    let value = find(name.as_ref(), given).or_else(|| find(name.as_ref(), callers));
-    let Some(value) = value.filter(|it| !it.is_empty()) else {
-        // As in `--secret $API_KEY@...`, where the shell has put the value in the place of the name.
-        let is_value = name.contains(char::is_lowercase)
-            || callers.iter().filter_map(split).any(|(_, it)| it == name);
-        ensure!(
-            !is_value,
-            "no variable has the name before the @. Write the name there, with no $, and export the variable"
-        );
+    let found = needed(name, &[callers, given].concat());
+    // As in `--secret $API_KEY@...`, where the shell has put the value in the place of the name.
+    let is_value = || {
+        name.contains(char::is_lowercase)
+            || callers.iter().filter_map(split).any(|(_, it)| it == name)
+    };
+    ensure!(
+        found.is_ok() || !is_value(),
+        "no variable has the name before the @. Write the name there, with no $, and export the variable"
+    );
+    found
+}
+
+/// The caller's variable as `NAME=VALUE`.
+pub fn needed(name: &str, callers: &[OsString]) -> Result<OsString> {
+    let Some(value) = find(name.as_ref(), callers).filter(|it| !it.is_empty()) else {
         bail!(
             "the variable {name} is not set, or is empty. Export it, and with sudo pass it on by --preserve-env={name}"
         );

@@ -12,7 +12,7 @@ use nix::unistd::{Pid, getpid};
 pub use crate::command::flags::Exec;
 use crate::environment::Variables;
 use crate::pool::{self, Pool};
-use crate::{Base, Description, Invocation, Options, Port, Report, USUAL_IDLE_TIMEOUT, Volume};
+use crate::{Base, Description, Invocation, Options, Port, Report, Volume};
 use base::error::{Context, Error, Result, ensure};
 use base::{fd, units};
 use bundle::{ContainerPath, Spec};
@@ -22,7 +22,7 @@ use policy::Policy;
 use runtime::container::Runtime;
 
 /// What a claim can't change of a pool's member.
-const FIXED: [&str; 5] = ["rootfs", "image", "memory", "pids", "cpus"];
+const FIXED: [&str; 6] = ["rootfs", "image", "user", "memory", "pids", "cpus"];
 
 /// Adds a command's own selection to the global options.
 pub type Globals<'a> = &'a (dyn Fn(&Selection) -> Result<Runtime> + Sync);
@@ -76,6 +76,9 @@ struct SandboxFlags {
     /// Let it use the caller's variable NAME in request headers to these hosts, over HTTPS, and never read it
     #[arg(long, value_name = "NAME@HOST[,HOST]")]
     secret: Vec<String>,
+    /// Run as a contained root, who owns the image's files and nothing of the host's
+    #[arg(short, long, value_name = "root", value_parser = root)]
+    user: Option<bool>,
     /// The working folder [default: the image's, or /work]
     #[arg(short, long, value_name = "DIR", value_parser = folder)]
     workdir: Option<ContainerPath>,
@@ -115,6 +118,7 @@ impl SandboxFlags {
         let options = Options {
             base,
             pull: self.pull,
+            wants_root: self.user.is_some(),
             env: self.variables.gather(&secrets, callers)?,
             secrets,
             volumes: self.volume,
@@ -180,6 +184,10 @@ impl Do {
     ) -> Result<Report> {
         let (runtime, policy, options) = &mut self.options.resolve(globals, id, callers)?;
         options.is_throwaway = true;
+        options
+            .wants_root
+            .then(|| policy.contain_root(&runtime.handler))
+            .transpose()?;
         let recipe = crate::Recipe {
             runtime,
             policy,
@@ -198,7 +206,7 @@ impl Do {
         description.tie_to(getpid())?;
         match self.from_pool {
             Some(pool) => pool::claim(&runtime, &policy, &pool, &options, description),
-            None => crate::create(&runtime, &options, description, None),
+            None => crate::create(&runtime, &policy, &options, description, None),
         }
     }
 }
@@ -209,11 +217,11 @@ struct Lasting {
     /// The size of its root filesystem [default: 10GiB]
     #[arg(long, value_name = "SIZE", value_parser = units::disk)]
     disk: Option<u64>,
-    /// Under gVisor, keep the changes to its root in the guest. That is faster, and they are lost if the guest dies
+    /// Under gVisor, keep the changes to its root in the guest. That is faster, and those since the last save are lost if the guest dies
     #[arg(long)]
     fast_root: bool,
-    /// Remove it once no command has run for this long [default: 30m]
-    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    /// Delete it once it has been idle for this long [default: after 30m it is stopped, and keeps its files]
+    #[arg(long, value_name = "TIME|never", value_parser = idle_timeout)]
     idle_timeout: Option<Duration>,
 }
 
@@ -252,10 +260,7 @@ impl Create {
         }
         match self.from_pool {
             Some(pool) => pool::claim(&runtime, &policy, &pool, &options, description)?,
-            None => {
-                description.idle_timeout.get_or_insert(USUAL_IDLE_TIMEOUT);
-                crate::create(&runtime, &options, description, None)?
-            }
+            None => crate::create(&runtime, &policy, &options, description, None)?,
         }
         Ok(name)
     }
@@ -277,6 +282,11 @@ impl Fill {
     pub fn run(self, globals: Globals, callers: &[OsString]) -> Result<()> {
         let (runtime, policy, mut options) = self.options.resolve(globals, &self.pool, callers)?;
         (options.disk, options.fast_root) = (self.lasting.disk, self.lasting.fast_root);
+        // Only this fill pulls anew. Its members and their replacements take what is there.
+        if options.pull == Pull::Always {
+            options.obtain_image(&policy)?;
+            options.pull = Pull::Missing;
+        }
         let pool = Pool {
             name: self.pool,
             size: self.size,
@@ -288,7 +298,23 @@ impl Fill {
     }
 }
 
-fn port(text: &str) -> Result<Port> {
+fn root(text: &str) -> Result<bool> {
+    ensure!(
+        matches!(text, "root" | "0"),
+        "only root can be asked for. `sandbox exec --user` then takes any user"
+    );
+    Ok(true)
+}
+
+fn idle_timeout(text: &str) -> Result<Duration> {
+    if text == "never" {
+        Ok(crate::NEVER)
+    } else {
+        units::duration(text)
+    }
+}
+
+pub fn port(text: &str) -> Result<Port> {
     let number = |text: &str| {
         let number = text.parse().ok().filter(|&it| it > 0);
         number.with_context(|| format!("{text:?} is not a port from 1 to 65535"))

@@ -1,35 +1,37 @@
-//! A lasting sandbox's folder, `ID@sandbox`, beside its container's. Its parent holds the lock on it.
+//! A running sandbox's folder, `ID@sandbox`, beside its container's. Its parent holds the lock on it.
 //!
 //! | File | Holds |
 //! |---|---|
 //! | `sandbox.json` | Its [`Description`], once it is ready |
 //! | `supervisor.sock` | Where its supervisor takes a [`Call`] |
-//! | `activity` | Nothing. Its time is when the sandbox was last used |
 //! | `mounts/` | Its root, in its parent's mount namespace |
+//!
+//! What outlasts its processes is [kept](crate::kept) elsewhere.
 
-use std::fs::{self, File};
+use std::ffi::OsString;
+use std::fs;
 use std::ops::Deref;
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use rustix::mount::UnmountFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::format::{self, Description, Port, SANDBOX_VERSION};
+use crate::kept::{self, Kept};
 use base::error::{Cause, Context, Error, Result, ensure, unless};
 use base::log;
 use base::process::{Channel, Ending};
-use policy::{BackendKind, Tier};
+use runtime::audit::{Entry, Event};
 use runtime::container;
-use runtime::store::{Folder, Store};
+use runtime::store::{Folder, Record, Store};
 
 pub const KIND: &str = "sandbox";
 pub const SOCKET: &str = "supervisor.sock";
 const MOUNTS: &str = "mounts";
-const ACTIVITY: &str = "activity";
 const DESCRIPTION: &str = "sandbox.json";
 
-pub const DIED: &str = "the sandbox has ended";
+pub const DIED: &str = "the sandbox has stopped";
 pub const LIFETIME: &str = "the sandbox has reached the policy's max_lifetime";
 
 /// More than a gateway and a guest take to end.
@@ -49,11 +51,19 @@ pub enum Call {
     Restart,
     /// With the status of its one command, for the audit log.
     Delete(Option<u8>),
+    /// Answered only if its files can't be saved, and it therefore goes on.
+    Stop,
+    /// Answered with `Published`.
+    Publish(Port),
+    /// Has the folder `owner` list layers that hold its files as they are now. It is answered. `is_at_rest` is what its
+    /// init has said since the caller's `Use`.
+    Save { owner: OsString, is_at_rest: bool },
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Notice {
     Done(Result<()>),
+    Published(Port),
     /// Why the container has ended. The supervisor then hangs up.
     Ended(Ending),
 }
@@ -64,7 +74,7 @@ pub struct Home {
     pub folder: Folder,
 }
 
-/// A home whose lock is held. Dropping it removes the sandbox.
+/// A home whose lock is held. Dropping it removes the container and the folder.
 pub struct Made(Home);
 
 impl Deref for Made {
@@ -77,8 +87,7 @@ impl Deref for Made {
 
 impl Drop for Made {
     fn drop(&mut self) {
-        // A mount point can't be removed. The mounts themselves go with the container.
-        let _ = rustix::mount::unmount(self.folder.path().join(MOUNTS), UnmountFlags::DETACH);
+        self.unmount().unwrap_or_else(log::warn);
         self.remove().unwrap_or_else(log::warn);
     }
 }
@@ -86,8 +95,11 @@ impl Drop for Made {
 impl Home {
     pub(crate) fn make(store: &Store, id: &str) -> Result<Made> {
         let folder = store.make_side_folder(id, KIND)?;
-        let taken = || Cause::NameTaken(format!("there is a sandbox called {id} already"));
-        Ok(Made(Self::at(store, id, folder.ok_or_else(taken)?)))
+        Ok(Made(Self::at(
+            store,
+            id,
+            folder.ok_or_else(|| kept::taken(id))?,
+        )))
     }
 
     fn at(store: &Store, id: &str, folder: Folder) -> Self {
@@ -115,11 +127,23 @@ impl Home {
         Ok(self.folder.path().canonicalize()?.join(MOUNTS))
     }
 
+    /// Takes its root out of every mount namespace, also those that were copied from this one.
+    pub(crate) fn unmount(&self) -> Result<()> {
+        let mounts = self.folder.path().join(MOUNTS);
+        // If nothing is mounted there, the removal succeeds all the same.
+        let _ = rustix::mount::unmount(&mounts, UnmountFlags::DETACH);
+        unless(&[libc::ENOENT], fs::remove_dir(mounts))
+            .map(drop)
+            .context("unmount the sandbox's root")
+    }
+
     /// The folder for its jobs' output.
     pub fn jobs(store: &Store, name: &str) -> Result<PathBuf> {
-        let folder = Self::get(store, name)?.folder.path().join("jobs");
-        fs::create_dir_all(&folder)?;
-        Ok(folder)
+        let folder = match Kept::find(store, name)?.filter(Kept::is_stored) {
+            Some(kept) => kept.path().join("jobs"),
+            None => Self::get(store, name)?.folder.path().join("jobs"),
+        };
+        unless(&[libc::EEXIST], fs::create_dir(&folder)).map(|_| folder)
     }
 
     pub(crate) fn is_described(&self) -> bool {
@@ -146,10 +170,6 @@ impl Home {
         self.folder.replace(DESCRIPTION, &json)
     }
 
-    pub(crate) fn note_use(&self) -> Result<()> {
-        Ok(File::create(self.folder.path().join(ACTIVITY))?.set_modified(SystemTime::now())?)
-    }
-
     /// Connects to its supervisor, and makes the first call.
     pub(crate) fn call(&self, call: &Call) -> Result<Channel> {
         let supervisor = Channel::connect(&self.folder.path().join(SOCKET))?;
@@ -157,7 +177,7 @@ impl Home {
         supervisor.send(call).map(|()| supervisor)
     }
 
-    /// Has its supervisor end it. Nothing is left afterwards.
+    /// Has its supervisor end it. Nothing is left afterwards, unless the supervisor had to be killed.
     pub fn delete(&self) -> Result<()> {
         let called = self.call(&Call::Delete(None));
         let supervisor = self.description()?.and_then(|it| it.supervisor);
@@ -169,10 +189,45 @@ impl Home {
                 supervisor.signal(libc::SIGKILL)?;
             }
         }
+        self.await_end()
+    }
+
+    /// Waits until its parent has ended, and removes what that has left.
+    pub(crate) fn await_end(&self) -> Result<()> {
         match self.folder.lock()? {
-            true => self.remove(),
+            true => self.remove_abandoned(),
             false => Ok(()),
         }
+    }
+
+    /// Removes it if its parent is gone. Returns whether that was so.
+    pub(crate) fn clear(&self) -> Result<bool> {
+        let is_abandoned = self.folder.take()?;
+        is_abandoned
+            .then(|| self.remove_abandoned())
+            .transpose()
+            .map(|_| is_abandoned)
+    }
+
+    fn remove_abandoned(&self) -> Result<()> {
+        let description = self.description().ok().flatten();
+        let is_kept = |it: &Description| {
+            Kept::find(&self.store, &it.name).is_ok_and(|it| it.is_some_and(|it| it.is_stored()))
+        };
+        if let Ok(Some(container)) = self.store.find(&self.id)
+            && description.as_ref().is_some_and(is_kept)
+        {
+            note_stop(
+                &container.record,
+                "the sandbox's supervisor was killed, so it has stopped",
+            );
+        }
+        self.remove()?;
+        let names = [Some(self.id.clone()), description.map(|it| it.name)];
+        names
+            .iter()
+            .flatten()
+            .try_for_each(|it| Kept::expire(&self.store, it))
     }
 
     /// Call it with the lock held. The folder goes last, so that after a crash the next command knows of the rest.
@@ -196,65 +251,20 @@ impl Home {
     }
 }
 
-/// Removes the sandboxes whose parents were killed, or did not survive a reboot.
+pub(crate) fn note_stop(record: &Record, reason: &str) {
+    let mut entry = Entry::about(Event::Stop, record);
+    entry.reason = Some(reason.into());
+    entry.note(record.audit_log.as_deref());
+}
+
+/// Removes the containers and the folders of the sandboxes whose parents were killed.
 pub fn sweep(store: &Store) {
     container::sweep(store, crate::caller_of);
     for id in store.side_folders(KIND).unwrap_or_default() {
-        let remove = || match store.side_folder(&id, KIND)? {
-            Some(folder) if folder.take()? => Home::at(store, &id, folder).remove(),
-            _ => Ok(()),
+        let clear = || match store.side_folder(&id, KIND)? {
+            Some(folder) => Home::at(store, &id, folder).clear().map(drop),
+            None => Ok(()),
         };
-        remove().unwrap_or_else(log::warn);
-    }
-}
-
-/// A row of `sandbox list`, under the names that its JSON has.
-#[derive(Serialize)]
-pub struct Summary {
-    version: u32,
-    pub name: String,
-    id: String,
-    pub tier: Tier,
-    pub backend: BackendKind,
-    pub profile: Option<String>,
-    pub image: Option<String>,
-    root: Option<String>,
-    workdir: String,
-    pub idle_seconds: u64,
-    idle_timeout_seconds: Option<f64>,
-    pub ports: Vec<Port>,
-}
-
-/// Those that are ready, and wait in no pool.
-pub fn list(store: &Store) -> Result<Vec<Summary>> {
-    sweep(store);
-    let summarize = |id: &String| Home::find(store, id).map_err(log::warn).ok()??.summary();
-    let ids = store.side_folders(KIND)?;
-    Ok(ids.iter().filter_map(summarize).collect())
-}
-
-impl Home {
-    pub fn summary(&self) -> Option<Summary> {
-        let description = self.description().map_err(log::warn).ok()?;
-        let it = description.filter(|it| it.pool.is_none())?;
-        let activity = self.folder.path().join(ACTIVITY).metadata().ok()?;
-        let used = activity.modified().ok()?;
-        let record = self.store.find(&it.id).ok()??.record;
-        let own_folder = record.spec().process.as_ref().map(|it| it.cwd.clone());
-        let claimed_folder = it.cwd.map(|it| it.to_string_lossy().into());
-        Some(Summary {
-            version: 1,
-            name: it.name,
-            id: it.id,
-            tier: record.choice().tier,
-            backend: record.choice().backend,
-            profile: record.choice().profile.clone(),
-            image: it.image,
-            root: it.disk,
-            workdir: claimed_folder.or(own_folder)?,
-            idle_seconds: used.elapsed().unwrap_or_default().as_secs(),
-            idle_timeout_seconds: it.idle_timeout.map(|it| it.as_secs_f64()),
-            ports: it.ports,
-        })
+        clear().unwrap_or_else(log::warn);
     }
 }

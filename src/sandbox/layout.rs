@@ -6,24 +6,61 @@ use rustix::fs::Mode;
 
 use super::skeleton::Skeleton;
 use super::volume::WORKING_FOLDER;
-use super::{Base, HOSTNAME, Options, disk, supplied};
-use base::error::{Context, Result, bail};
+use super::{Base, HOSTNAME, Options, disk, pack, supplied};
+use crate::format::Origin;
+use crate::stack::Stack;
+use base::error::{Context, Result};
 use base::units::show_size;
 use base::{fd, log};
 use bundle::ContainerPath;
-use files::image::{Image, Settings};
+use files::image::{Beneath, Image, Settings};
+use files::layers::{self, FILES};
 use linux::enforce::passwd::{Account, Passwd};
 use linux::enforce::rootfs::Root;
 use linux::host;
 use policy::{Forecast, HOME};
 use runtime::store::{Layer, Packed};
 
+/// What a root of its own is made of.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    pub origin: &'a Origin,
+    pub layers: &'a [String],
+    /// If it is still at hand, and may be packed.
+    pub image: Option<&'a Image>,
+    /// The folder that its changes are stored in.
+    pub own: Option<&'a Path>,
+    /// Whether those are only to be read.
+    pub is_read_only: bool,
+}
+
+impl Origin {
+    pub(crate) fn of(options: &Options, image: Option<&Image>) -> Result<Self> {
+        let contents = image.map(|it| it.contents.clone()).unwrap_or_default();
+        Ok(Self {
+            beneath: match &options.base {
+                Base::HostPrograms => Some(Beneath::HostPrograms),
+                Base::Folder(root) => Some(Beneath::Folder(root.clone())),
+                _ => contents.beneath,
+            },
+            config: contents.config,
+            layers: contents.layers.len(),
+            size: image.map_or(Ok(0), Image::size)?,
+        })
+    }
+}
+
 pub struct Layout {
     pub root: PathBuf,
     pub skeleton: Option<Skeleton>,
     /// What the root is on, if it is the sandbox's own.
     pub disk: Option<String>,
-    pub reserver: Option<disk::Reserver>,
+    pub bound: Option<disk::Bound>,
+    /// What lies beneath its own changes, and where those are mounted.
+    pub lowers: Vec<PathBuf>,
+    pub changes: PathBuf,
+    /// The folder of the host's that is the lowest of those.
+    pub beneath: Option<PathBuf>,
     /// Present if the changes to that root stay in the guest.
     pub layer: Option<Layer>,
     pub packed: Option<Packed>,
@@ -42,13 +79,20 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// A read-only root. Unless the options name one, it is yet to be built at `root`.
-    pub fn plain(options: &Options, forecast: Forecast, root: PathBuf) -> Result<Self> {
-        let (root, skeleton) = match &options.base {
-            Base::Empty => (root, Some(Skeleton::default())),
-            Base::HostPrograms => (root, Some(Skeleton::survey(&options.volumes)?)),
-            Base::Folder(root) => (root.clone(), None),
-            Base::Image(_) => (root, None),
+    /// A read-only root that is yet to be built at `root`.
+    pub fn plain(
+        options: &Options,
+        forecast: Forecast,
+        beneath: Option<&Beneath>,
+        root: PathBuf,
+    ) -> Result<Self> {
+        let (skeleton, beneath) = match beneath {
+            Some(Beneath::HostPrograms) => (Some(Skeleton::survey(&options.volumes)?), None),
+            Some(Beneath::Folder(root)) => (None, Some(root.clone())),
+            None => (
+                matches!(options.base, Base::Empty).then(Skeleton::default),
+                None,
+            ),
         };
         let cwd = options.workdir.clone();
         let cwd = cwd.unwrap_or_else(|| ContainerPath::new(WORKING_FOLDER));
@@ -56,7 +100,10 @@ impl Layout {
             root,
             skeleton,
             disk: None,
-            reserver: None,
+            bound: None,
+            lowers: Vec::new(),
+            changes: PathBuf::new(),
+            beneath,
             layer: None,
             packed: None,
             first: forecast.user(),
@@ -74,69 +121,103 @@ impl Layout {
     pub fn own(
         options: &Options,
         forecast: Forecast,
-        image: Option<&Image>,
+        source: Source,
         place: &Path,
     ) -> Result<Self> {
-        let mut layout = Self::plain(options, forecast, place.join("disk/root"))?;
-        let may_have_disk = !options.is_throwaway && !host::is_rootless();
-        let forecast = &layout.forecast;
-        let (storage, warnings) = forecast.storage(may_have_disk, options.disk, options.memory);
-        warnings.into_iter().for_each(log::warn);
-        files::layers::enter_own_place(place)?;
-        let (disk, reserver) = disk::mount(place, storage)?;
-        layout.disk = Some(disk);
-        layout.reserver = reserver;
+        let mut layout = Self::plain(
+            options,
+            forecast,
+            source.origin.beneath.as_ref(),
+            PathBuf::new(),
+        )?;
+        let is_lasting = !options.is_throwaway && !source.is_read_only;
         layout.layer = options
             .layer(&layout.forecast)
-            .filter(|_| !layout.is_read_only);
-        if let Some(Layer::Bounded(most)) = layout.layer {
-            layout.disk = Some(format!("its own, on a disk of at most {}", show_size(most)));
-        }
-        let file = image
-            .map(Image::packed)
-            .filter(|it| layout.layer.is_some() && it.exists());
-        let additions = place.join(disk::UPPER);
-        layout.packed = file.map(|file| Packed { file, additions });
-        let given = layout.skeleton.is_none().then_some(&layout.root);
-        let store = files::layers::Layers::open()?;
-        let of_image = image.map(|it| {
-            Vec::from_iter(
-                it.contents
-                    .layers
-                    .iter()
-                    .map(|id| store.folder(id).join("upper")),
-            )
-        });
-        match (
-            of_image.or(given.map(|it| vec![it.clone()])),
-            &layout.skeleton,
-        ) {
-            (Some(lowers), _) => {
-                let lower = files::layers::overlay(&place.join("disk/image"), &lowers, None)?;
-                supplied::cover(&lower, &place.join(disk::UPPER))?;
-                std::fs::create_dir(place.join("disk/work"))?;
-                layout.root = files::layers::overlay(place, &lowers, Some(&place.join("disk")))?;
-                layout.env.push(format!("HOSTNAME={HOSTNAME}"));
+            .filter(|_| !layout.is_read_only && !source.is_read_only);
+        let mut stack = Stack::new(place)?;
+        let may_have_disk = is_lasting && !matches!(layout.layer, Some(Layer::Bounded(_)));
+        let (storage, warnings) =
+            layout
+                .forecast
+                .storage(may_have_disk, options.disk, options.memory);
+        warnings.into_iter().for_each(log::warn);
+        let own = disk::mount(
+            place,
+            storage,
+            source.own.filter(|_| is_lasting && layout.layer.is_none()),
+        )?;
+        layout.disk = Some(match layout.layer {
+            Some(Layer::Bounded(most)) => {
+                format!("its own, on a disk of at most {}", show_size(most))
             }
-            (None, Some(skeleton)) => skeleton.build(&layout.root)?,
-            (None, None) => bail!("the sandbox has no root"),
-        }
+            _ => own.what,
+        });
+        (layout.bound, layout.changes) = (own.bound, own.folder);
+        layout.stack_up(&mut stack, source)?;
+        layout.root = layers::overlay(place, &stack.lowers, Some(&layout.changes))?;
+        layout.lowers = stack.lowers;
         if layout.is_read_only {
             return Ok(layout);
         }
         let root = Root::at(&layout.root)?;
-        if let Some(image) = image {
-            let applied = layout.apply(
-                options,
-                &image.contents.settings()?.unwrap_or_default(),
-                &root,
-            );
+        let settings = source
+            .origin
+            .config
+            .as_deref()
+            .map(Settings::of)
+            .transpose()?;
+        if let Some(settings) = &settings {
+            let applied = layout.apply(options, settings, &root);
             applied.context("apply the image's settings")?;
         }
-        let settings = image.and_then(|it| it.contents.settings().ok()?);
         let volumes = settings.iter().flat_map(|it| &it.volumes).flatten();
-        layout.make_usual_folders(&root, volumes.map(|(path, _)| path.as_str()))?;
+        let made = layout.make_usual_folders(&root, volumes.map(|(path, _)| path.as_str()));
+        // What its workload has since put in their way must not keep it from starting.
+        made.or_else(|error| {
+            if source.image.is_none() && is_lasting {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        })?;
         Ok(layout)
+    }
+
+    /// The files that Stockade supplies lie above the image's, and beneath all that the sandbox has written.
+    fn stack_up(&mut self, stack: &mut Stack, source: Source) -> Result<()> {
+        let (of_image, of_sandbox) = source
+            .layers
+            .split_at_checked(source.origin.layers)
+            .context("some of its layers are missing")?;
+        stack.lowers.extend(self.beneath.clone());
+        self.skeleton
+            .iter()
+            .try_for_each(|it| stack.add_made(|folder| it.build(folder)))?;
+        stack.add_layers(of_image)?;
+        if self.skeleton.is_none() {
+            self.env.push(format!("HOSTNAME={HOSTNAME}"));
+            let view = stack.view()?;
+            // Only a root whose changes stay in the guest can lie on such a file.
+            let may_pack = self.layer.is_some() && self.beneath.is_none() && of_sandbox.is_empty();
+            let file = source
+                .image
+                .filter(|_| may_pack)
+                .and_then(|it| pack::obtain(it, &view));
+            self.packed = file.map(|file| Packed {
+                file,
+                additions: self.changes.join(FILES),
+            });
+            match &self.packed {
+                Some(packed) => supplied::cover(&view, &packed.additions)?,
+                None => stack.add_made(|folder| supplied::cover(&view, folder))?,
+            }
+        }
+        stack.add_layers(of_sandbox)?;
+        source
+            .own
+            .filter(|_| source.is_read_only)
+            .map_or(Ok(false), |it| stack.add(it))
+            .map(drop)
     }
 
     pub fn is_writable(&self) -> bool {
@@ -144,7 +225,8 @@ impl Layout {
     }
 
     fn apply(&mut self, options: &Options, settings: &Settings, root: &Root) -> Result<()> {
-        let named = match settings.user.as_deref().unwrap_or_default() {
+        let user = settings.user.as_deref().filter(|_| !options.wants_root);
+        let named = match user.unwrap_or_default() {
             group if group.is_empty() || group.starts_with(':') => format!("0{group}"),
             user => user.into(),
         };

@@ -9,7 +9,8 @@
 //!
 //! Every sandbox is booted by `boot`, and every command is run by `command`. What differs is the parent. A sandbox
 //! that lasts has a `supervisor`, which its users reach through a socket. One for a single command has its caller.
-//! There is no daemon: a sandbox dies with its parent, and the next command removes what a killed parent leaves.
+//! There is no daemon: a sandbox's processes die with its parent, and the next command removes what a killed parent
+//! leaves of those. A lasting sandbox is then stopped, and has only what is `kept`.
 
 mod boot;
 mod client;
@@ -22,16 +23,24 @@ pub mod flags;
 pub mod format;
 mod home;
 pub mod jobs;
+mod kept;
 mod layout;
+mod lifecycle;
+mod list;
 mod once;
 mod pack;
 pub mod pool;
 mod publish;
 mod report;
+mod share;
 mod skeleton;
 mod spec;
+mod stack;
+mod start;
+mod storage;
 mod supervisor;
 mod supplied;
+mod terms;
 #[cfg(test)]
 mod tests;
 mod volume;
@@ -45,10 +54,15 @@ pub use boot::Recipe;
 pub use client::{Sandbox, Visit};
 pub use command::{Caller, Invocation};
 pub use format::{Base, Description, Port};
-pub use home::{Home, Summary, list};
+pub use home::Home;
+pub use lifecycle::{delete, prune, publish, start, stop};
+pub use list::{Summary, list};
 pub use once::run_once;
 pub use report::Report;
-pub use supervisor::{SupervisorJob, create};
+pub use share::{fork, snapshot};
+pub use start::create;
+pub use storage::{StorageJob, save_image};
+pub use supervisor::SupervisorJob;
 pub use volume::Volume;
 
 use base::error::Result;
@@ -66,7 +80,8 @@ pub const INIT: &str = "/dev/init";
 /// For one reply, or for a new container after the last has ended.
 const PATIENCE: Duration = Duration::from_secs(180);
 
-pub const USUAL_IDLE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+/// `--idle-timeout never`.
+const NEVER: Duration = Duration::MAX;
 
 /// What a sandbox is made from.
 #[derive(Clone, Default)]
@@ -85,8 +100,10 @@ pub struct Options {
     pub allow: Option<Vec<Rule>>,
     /// The size of its disk, if not the usual one.
     pub disk: Option<u64>,
-    /// Whether gVisor keeps the changes to its root, which then end with the guest.
+    /// Whether gVisor keeps the changes to its root, which reach the host only when they are saved.
     pub fast_root: bool,
+    /// `--user root`.
+    pub wants_root: bool,
     /// As for `do`: only an image's files can be changed, and nothing reads them afterwards.
     pub is_throwaway: bool,
     /// Their values are in `env`. A pool has none.

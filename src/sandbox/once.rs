@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use crate::boot::Prepared;
 use crate::command::{self, Parent};
+use crate::format::Origin;
+use crate::layout::Source;
 use crate::{Caller, Home, Invocation, Recipe, Report, home};
 use base::error::Result;
 use base::process::{Channel, null};
@@ -20,12 +22,18 @@ pub fn run_once(recipe: Recipe, mut invocation: Invocation) -> Result<Report> {
     let (store, options) = (&recipe.runtime.store, recipe.options);
     home::sweep(store);
     let image = options.obtain_image(recipe.policy)?;
-    recipe.pack(image.as_ref());
+    let source = Source {
+        origin: &Origin::of(options, image.as_ref())?,
+        layers: image.as_ref().map_or(&[], |it| &it.contents.layers),
+        image: image.as_ref(),
+        own: None,
+        is_read_only: false,
+    };
     // From here on no signal ends this process, so that it always cleans up.
     let mut caller = Caller::this_process(None)?;
     let make_home = || Home::make(store, recipe.id);
     let home = options.has_own_root().then(make_home).transpose()?;
-    let prepared = Prepared::new(recipe, home.as_deref(), image.as_ref())?;
+    let prepared = Prepared::new(recipe, home.as_deref(), source)?;
     let layout = &prepared.layout;
 
     // On the host's kernel the init can be given the session itself, and no relay is needed.

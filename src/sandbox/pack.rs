@@ -1,8 +1,7 @@
 //! Packs an image into one EROFS file, which gVisor reads by itself instead of asking its file server for each name.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use crate::Recipe;
 use base::error::{Context, Error, Result, unless};
 use base::{log, process};
 use bundle::{Capabilities, Mount, Process, Rlimit};
@@ -16,30 +15,15 @@ use seccomp::{Filter, Profile};
 /// gVisor reads neither data within an inode nor attributes, and only an extended inode has a time of its own.
 const OPTIONS: &str = "--quiet -x-1 -Enoinline_data,force-inode-extended /packed /image";
 
-impl Recipe<'_> {
-    /// Only a root whose changes stay in the guest can lie on such a file. Without one, the sandbox is only slower.
-    pub(crate) fn pack(&self, image: Option<&Image>) {
-        if let Some(image) = image.filter(|it| {
-            it.contents.layers.len() == 1
-                && self.options.layer(&self.forecast()).is_some()
-                && !host::is_rootless()
-        }) && let Some(program) = host::find_program("mkfs.erofs")
-        {
-            let packed = image.pack(|file, most| {
-                make(
-                    &program,
-                    &files::layers::Layers::open()?
-                        .folder(&image.contents.layers[0])
-                        .join("upper"),
-                    file,
-                    most,
-                )
-            });
-            packed
-                .context("the image's files will be slower: pack it for gVisor")
-                .unwrap_or_else(log::warn)
-        }
+/// Returns the file, which is made from the files at `root` if it is missing. Without one, a sandbox is only slower.
+pub fn obtain(image: &Image, root: &Path) -> Option<PathBuf> {
+    if let Some(program) = host::find_program("mkfs.erofs").filter(|_| !host::is_rootless()) {
+        let packed = image.pack(|file, most| make(&program, root, file, most));
+        packed
+            .context("the image's files will be slower: pack it for gVisor")
+            .unwrap_or_else(log::warn)
     }
+    Some(image.packed()).filter(|it| it.exists())
 }
 
 /// The image is hostile, so the program runs in a jail.

@@ -22,6 +22,7 @@ use base::error::{Cause, Context, Error, Result, bail, ensure};
 use base::log;
 use base::mirror::Mirror;
 use base::process::{Channel, Given, Helper, Job, helpers, release_streams};
+use files::image::Cache;
 use policy::{Forecast, Handler, Policy};
 use runtime::audit::{self, Entry, Event};
 use runtime::container::spares::{self, HEAD_START, PoolsJob};
@@ -183,11 +184,14 @@ impl Pool {
                 pool: Some(stamp.clone()),
                 ..Description::new(&crate::new_name(&format!("{}.", self.name))?)
             };
-            crate::create(&runtime, &self.options, description, None)?;
+            crate::create(&runtime, policy, &self.options, description, None)?;
         }
         // A root with a layer needs a guest that was booted with its disk.
         let layer = (self.options).layer(&Forecast::of(&runtime.handler, policy, false));
-        if layer.is_some() || !runtime.handler.choose(policy)?.backend.is_guest() {
+        if layer.is_some()
+            || self.options.wants_root
+            || !runtime.handler.choose(policy)?.backend.is_guest()
+        {
             return Ok(());
         }
         let job = PoolsJob {
@@ -231,8 +235,7 @@ pub fn claim(
         let log = audit::path(&policy.node.audit_log);
         Entry::new(Event::Refusal, &wanted.id).note_if_refused(error, log.as_deref());
     })?;
-    let usual = pool.idle_timeout.unwrap_or(crate::USUAL_IDLE_TIMEOUT);
-    wanted.idle_timeout.get_or_insert(usual);
+    wanted.idle_timeout = wanted.idle_timeout.or(pool.idle_timeout);
     // A sandbox's mounts, ids, list and secrets are fixed before its first instruction.
     let needs_own = is_narrowed
         || secret_in(policy, claim).is_some()
@@ -267,6 +270,7 @@ pub fn claim(
     };
     let made = crate::create(
         &pool.runtime(runtime),
+        policy,
         &options,
         wanted,
         Some(folder.path()),
@@ -372,6 +376,21 @@ pub fn list(store: &Store) -> Result<Vec<Summary>> {
         })
     };
     Ok(store.side_folders(KIND)?.iter().filter_map(read).collect())
+}
+
+/// A pool makes each new member from its image, so that has to stay.
+pub fn remove_image(store: &Store, reference: &str) -> Result<()> {
+    let cache = Cache::open()?;
+    if let Ok(image) = cache.get(reference) {
+        let needs_it = |it: &Summary| {
+            let own = it.image.as_deref().and_then(|name| cache.named(name).ok()?);
+            own.is_some_and(|it| it.folder == image.folder)
+        };
+        if let Some(Summary { name, .. }) = list(store)?.into_iter().find(needs_it) {
+            bail!("the pool {name} makes its members from {reference}. Drain it first");
+        }
+    }
+    cache.remove(reference)
 }
 
 /// Sandboxes that were claimed from it stay.

@@ -11,6 +11,7 @@ use base::process::{Child, Given, Job, Running};
 use runtime::backend::protocol::Request;
 use runtime::store::Container;
 
+#[derive(Default)]
 pub struct Published(Vec<Listener>);
 
 struct Listener {
@@ -22,22 +23,25 @@ struct Listener {
 }
 
 impl Published {
-    /// Fills in each port that was left to the kernel.
-    pub fn listen(ports: &mut [Port]) -> Result<Self> {
-        let listen = |port: &mut Port| {
-            let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, port.host))
-                .with_context(|| format!("--publish: listen on 127.0.0.1:{}", port.host))?;
-            // The standard library's queue holds 128, and the kernel ignores a client that finds it full.
-            rustix::net::listen(&socket, libc::SOMAXCONN)?;
-            socket.set_nonblocking(true)?;
-            port.host = socket.local_addr()?.port();
-            Ok(Listener {
-                socket,
-                port: port.sandbox,
-                tunnel: None,
-            })
-        };
-        Ok(Self(ports.iter_mut().map(listen).collect::<Result<_>>()?))
+    /// Returns the port with the host's filled in, if that was left to the kernel.
+    pub fn listen(&mut self, port: Port) -> Result<Port> {
+        let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, port.host))
+            .with_context(|| format!("--publish: listen on 127.0.0.1:{}", port.host))?;
+        // The standard library's queue holds 128, and the kernel ignores a client that finds it full.
+        rustix::net::listen(&socket, libc::SOMAXCONN)?;
+        socket.set_nonblocking(true)?;
+        let host = socket.local_addr()?.port();
+        self.0.push(Listener {
+            socket,
+            port: port.sandbox,
+            tunnel: None,
+        });
+        Ok(Port { host, ..port })
+    }
+
+    /// Undoes the last [`Self::listen`].
+    pub fn withdraw(&mut self) {
+        self.0.pop();
     }
 
     pub fn is_idle(&self) -> bool {

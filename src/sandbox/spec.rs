@@ -134,7 +134,7 @@ impl Options {
             let is_in_volume = self.volumes.iter().any(holds_cwd);
             // The runtime would make a missing working folder in the workspace, as root.
             ensure!(
-                is_in_volume || !workspace.lacks(cwd),
+                is_in_volume || cwd == at || !workspace.lacks(cwd),
                 "the working folder {cwd} is not in the workspace. Make it first"
             );
             ensure!(

@@ -7,6 +7,7 @@ mod faults;
 mod formats;
 mod injector;
 mod input;
+mod kept;
 mod races;
 mod soak;
 mod state;

@@ -163,3 +163,10 @@ impl Drop for Mount {
         super::Cmd::new("umount").arg("--lazy").arg(&self.0).run();
     }
 }
+
+/// The folders in which the sandboxes with `name` in theirs keep their files.
+pub fn kept_sandboxes(data: &Path, name: &str) -> Vec<PathBuf> {
+    let mut all = entries(&data.join("sandboxes"));
+    all.retain(|it| it.file_name().unwrap().to_string_lossy().contains(name));
+    all
+}

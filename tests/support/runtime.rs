@@ -257,6 +257,8 @@ impl Runtime {
     pub fn assert_nothing_left(&self) {
         let state = host::entries(&self.root());
         assert!(state.is_empty(), "state is left: {state:?}");
+        let kept = host::kept_sandboxes(Path::new("/var/lib/stockade"), &self.name);
+        assert!(kept.is_empty(), "sandboxes are left: {kept:?}");
         let mounts = host::mounts_named(&self.name);
         assert!(mounts.is_empty(), "mounts are left: {mounts:#?}");
         let cgroups = || host::cgroups_named(&self.name);

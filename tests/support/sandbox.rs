@@ -43,6 +43,41 @@ impl Sandbox {
         with_result(exec, &["bash", "-c", script])
     }
 
+    /// Its row in `sandbox list`.
+    #[track_caller]
+    pub fn row(&self) -> Value {
+        let rows = self
+            .stockade
+            .clone()
+            .args(["sandbox", "list", "--format", "json"])
+            .run()
+            .json();
+        let mut rows = rows.as_array().unwrap().iter();
+        rows.find(|it| it["name"] == *self.name)
+            .cloned()
+            .unwrap_or_default()
+    }
+
+    /// The same as [`Self::sh`], for an image that has no bash.
+    #[track_caller]
+    pub fn run(&self, script: &str) -> Output {
+        self.cmd("exec", ["--", "sh", "-c", script]).run()
+    }
+
+    #[track_caller]
+    pub fn stop(&self) {
+        self.cmd("stop", [""; 0]).run().ok();
+    }
+
+    #[track_caller]
+    pub fn fork(&self, count: usize) -> Vec<Self> {
+        let names = self.cmd("fork", ["--count", &count.to_string()]).run().ok();
+        Vec::from_iter(names.lines().map(|name| Self {
+            name: name.into(),
+            stockade: self.stockade.clone(),
+        }))
+    }
+
     /// How many of its processes have this name.
     #[track_caller]
     pub fn count(&self, name: &str) -> usize {

@@ -124,6 +124,14 @@ impl User {
             .run()
     }
 
+    /// A folder of theirs on the disk, since their home is in memory.
+    pub fn data(&self) -> PathBuf {
+        let folder = Path::new("/var/lib").join(&self.name);
+        fs::create_dir_all(&folder).unwrap();
+        chown(&folder, Some(self.id), Some(self.id)).unwrap();
+        folder
+    }
+
     pub fn state_root(&self) -> PathBuf {
         self.runtime_folder.join("stockade")
     }

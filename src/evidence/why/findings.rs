@@ -67,7 +67,9 @@ impl Case<'_> {
     pub fn findings(&self, has_succeeded: bool) -> Vec<Finding> {
         let mut found = Vec::from_iter(self.story.iter().filter_map(|line| self.event(line)));
         let oom_kill = self.oom_kill();
-        let is_reclaim = |line: &Line| matches!(line.event, Event::Reclaim | Event::Stop) && line.reason.is_some();
+        let is_reclaim = |line: &Line| {
+            matches!(line.event, Event::Reclaim | Event::Stop) && line.reason.is_some()
+        };
         let was_killed = oom_kill.is_some() || self.story.iter().any(is_reclaim);
         found.extend(oom_kill.into_iter().chain(self.process_cap()));
         let denied = self.denied.iter().take(MOST_DENIALS);
@@ -117,7 +119,8 @@ impl Case<'_> {
                 None => Finding::new("lifetime", reason, self.raise("max_lifetime")),
             },
             Event::Stop => {
-                let fix = "Its files are kept, and `stockade sandbox exec` or `start` starts it again.";
+                let fix =
+                    "Its files are kept, and `stockade sandbox exec` or `start` starts it again.";
                 Finding::new("stopped", reason, fix.to_owned())
             }
             Event::Egress => {

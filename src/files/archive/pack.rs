@@ -32,6 +32,7 @@ pub enum Tree {
 struct Packer<W: Write> {
     archive: Builder<W>,
     tree: Tree,
+    is_users: bool,
     most: u64,
     bytes: u64,
     entries: u64,
@@ -39,11 +40,12 @@ struct Packer<W: Write> {
     linked: BTreeMap<(u64, u64), PathBuf>,
 }
 
-/// `most` bounds the archive's size. Sockets and extended attributes are left out, and a hole becomes zeros.
-pub fn write(top: &Path, tree: Tree, most: u64, output: impl Write) -> Result<()> {
+/// `is_users` is whether an ordinary user stores the tree, and `most` bounds the archive's size. Sockets and extended attributes are left out, and a hole becomes zeros.
+pub fn write(top: &Path, tree: Tree, is_users: bool, most: u64, output: impl Write) -> Result<()> {
     let mut packer = Packer {
         archive: Builder::new(output),
         tree,
+        is_users,
         most,
         bytes: 0,
         entries: 0,
@@ -53,13 +55,13 @@ pub fn write(top: &Path, tree: Tree, most: u64, output: impl Write) -> Result<()
     Ok(packer.archive.into_inner()?.flush()?)
 }
 
-fn is_opaque(folder: &OwnedFd) -> bool {
+fn is_opaque(folder: &OwnedFd, is_users: bool) -> bool {
     let says_so = |name| {
         let mut value = [0; 1];
         rustix::fs::fgetxattr(folder, name, &mut value).is_ok() && value == *b"y"
     };
     // A workload can set the second, which counts only in an ordinary user's overlay.
-    says_so(match linux::host::is_rootless() {
+    says_so(match is_users {
         true => "user.overlay.opaque",
         false => "trusted.overlay.opaque",
     })
@@ -125,7 +127,7 @@ impl<W: Write> Packer<W> {
         match FileType::from_raw_mode(found.st_mode) {
             FileType::Directory => {
                 let inner = open(OFlags::DIRECTORY)?;
-                let hides = self.tree == Tree::Changes && is_opaque(&inner);
+                let hides = self.tree == Tree::Changes && is_opaque(&inner, self.is_users);
                 self.append(EntryType::Directory, path, &found, hides, None, nothing)?;
                 return Ok(Some((inner, found)));
             }
@@ -208,11 +210,7 @@ impl<W: Write> Packer<W> {
         header.set_mode(found.st_mode & 0o7777);
         // An ordinary user's files all have one owner, who is root in an image.
         let own = |id: u32| {
-            if linux::host::is_rootless() {
-                0
-            } else {
-                id.into()
-            }
+            if self.is_users { 0 } else { id.into() }
         };
         header.set_uid(own(found.st_uid));
         header.set_gid(own(found.st_gid));

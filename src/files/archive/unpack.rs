@@ -159,15 +159,24 @@ impl Unpacker {
         if self.tree == Tree::Changes {
             for field in entry.pax_extensions()?.into_iter().flatten().flatten() {
                 is_opaque |= field.key() == Ok(OPAQUE);
-                let number = field.value().ok().filter(|_| field.key() == Ok(NANOSECONDS));
+                let number = field
+                    .value()
+                    .ok()
+                    .filter(|_| field.key() == Ok(NANOSECONDS));
                 nanoseconds = number.and_then(|it| it.parse().ok()).unwrap_or(nanoseconds);
             }
         }
-        match name.as_bytes().strip_prefix(b".wh.").filter(|_| self.tree == Tree::Layer) {
+        match name
+            .as_bytes()
+            .strip_prefix(b".wh.")
+            .filter(|_| self.tree == Tree::Layer)
+        {
             Some(b".wh..opq") => return clear(folder, ".".as_ref(), &self.made),
             Some(b"" | b"." | b"..") => bail!("it is a whiteout of no file"),
             Some(hidden) => return remove(folder, OsStr::from_bytes(hidden), &self.made),
-            None if kind.is_dir() && !is_opaque && kind_at(folder, name)?.is_some_and(FileType::is_dir) => {}
+            None if kind.is_dir()
+                && !is_opaque
+                && kind_at(folder, name)?.is_some_and(FileType::is_dir) => {}
             None => remove(folder, name, &Keys::new())?,
         }
         let target = || entry.link_name()?.context("it links to nothing");
@@ -202,7 +211,13 @@ impl Unpacker {
     }
 
     /// Nobody else writes in the cache, so `name` is still what has just been made.
-    fn describe(&self, folder: &OwnedFd, name: &OsStr, header: &tar::Header, tv_nsec: i64) -> Result<()> {
+    fn describe(
+        &self,
+        folder: &OwnedFd,
+        name: &OsStr,
+        header: &tar::Header,
+        tv_nsec: i64,
+    ) -> Result<()> {
         let (kind, itself) = (header.entry_type(), AtFlags::SYMLINK_NOFOLLOW);
         if self.keeps_owners {
             let id = |id: u64| {

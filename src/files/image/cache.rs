@@ -287,7 +287,8 @@ impl Cache {
                 ));
             }
             if rows.len() == before {
-                let has_lost_name = names.iter().any(|(_, it)| it.name == listed.name);
+                let has_lost_name =
+                    listed.snapshot || names.iter().any(|(_, it)| it.name == listed.name);
                 let name = if has_lost_name {
                     "-".into()
                 } else {

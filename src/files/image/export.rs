@@ -26,7 +26,13 @@ fn header(name: &str, size: u64) -> Result<tar::Header> {
 }
 
 fn path(blob: &Value) -> String {
-    format!("blobs/{}", blob["digest"].as_str().unwrap_or_default().replace(':', "/"))
+    format!(
+        "blobs/{}",
+        blob["digest"]
+            .as_str()
+            .unwrap_or_default()
+            .replace(':', "/")
+    )
 }
 
 fn describe(kind: &str, hash: Sha256, size: u64) -> Value {
@@ -50,7 +56,12 @@ fn add_layer(mut file: &File, mut layer: impl Read) -> Result<Value> {
 }
 
 /// `layer` is a tar archive of all its files, and `name` has a tag.
-pub fn export(file: &File, layer: impl Read, config: Option<&str>, name: Option<&str>) -> Result<()> {
+pub fn export(
+    file: &File,
+    layer: impl Read,
+    config: Option<&str>,
+    name: Option<&str>,
+) -> Result<()> {
     let layer = add_layer(file, layer)?;
     let mut archive = tar::Builder::new(io::BufWriter::new(file));
     let mut add = |name: &str, value: &Value| -> Result<()> {
@@ -63,10 +74,16 @@ pub fn export(file: &File, layer: impl Read, config: Option<&str>, name: Option<
         add(&path(&blob), &value).map(|()| blob)
     };
     let mut config: Value = serde_json::from_str(config.unwrap_or("{}"))?;
-    let fields = config.as_object_mut().context("its configuration is malformed")?;
+    let fields = config
+        .as_object_mut()
+        .context("its configuration is malformed")?;
     // It has an entry for each of the layers that are now one.
     fields.remove("history");
-    let architecture = if cfg!(target_arch = "x86_64") { "amd64" } else { "arm64" };
+    let architecture = if cfg!(target_arch = "x86_64") {
+        "amd64"
+    } else {
+        "arm64"
+    };
     fields.entry("architecture").or_insert(architecture.into());
     fields.entry("os").or_insert("linux".into());
     fields.entry("config").or_insert(json!({}));
@@ -76,10 +93,17 @@ pub fn export(file: &File, layer: impl Read, config: Option<&str>, name: Option<
     let manifest = json!({"schemaVersion": 2, "mediaType": format!("{TYPES}.{kind}"), "config": config, "layers": [layer]});
     let mut manifest = add_blob(kind, manifest)?;
     if let Some(name) = name {
-        manifest["annotations"] = json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name});
+        manifest["annotations"] =
+            json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name});
     }
     add("oci-layout", &json!({"imageLayoutVersion": "1.0.0"}))?;
-    add("index.json", &json!({"schemaVersion": 2, "manifests": [manifest]}))?;
-    add("manifest.json", &json!([{"Config": path(&config), "RepoTags": name.as_slice(), "Layers": [path(&layer)]}]))?;
+    add(
+        "index.json",
+        &json!({"schemaVersion": 2, "manifests": [manifest]}),
+    )?;
+    add(
+        "manifest.json",
+        &json!([{"Config": path(&config), "RepoTags": name.as_slice(), "Layers": [path(&layer)]}]),
+    )?;
     Ok(archive.into_inner()?.flush()?)
 }

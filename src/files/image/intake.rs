@@ -3,8 +3,10 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{FlockOperation, Mode, OFlags, flock};
+use rustix::io::retry_on_intr;
 use sha2::{Digest, Sha256};
 
 use super::cache::Draft;
@@ -77,7 +79,10 @@ impl Cache {
     fn unpack(&self, source: &Source, manifest: &Manifest, image: &Draft) -> Result<Usage> {
         let (layers, ids) = (&self.layers, ids(manifest));
         // Two commands that want one image would each do all of the work.
-        let _turn = ids.last().map(|it| self.take_turn(it)).transpose()?;
+        let _turn = ids
+            .last()
+            .map(|it| Turn::take(&self.downloads()?, it))
+            .transpose()?;
         let held = layers.hold()?;
         let present = ids
             .iter()
@@ -86,7 +91,7 @@ impl Cache {
         layers.list_for(&image.folder, &ids[..present])?;
         drop(held);
         let mut lowers = Vec::from_iter(ids[..present].iter().map(|it| layers.folder(it)));
-        let read = |it: &std::path::PathBuf| -> Result<Usage> {
+        let read = |it: &PathBuf| -> Result<Usage> {
             Ok(serde_json::from_str(&input::read_path(
                 &it.join(USAGE),
                 MIB,
@@ -129,14 +134,27 @@ impl Cache {
         }
         layers.list_for(&image.folder, &ids).map(|()| usage)
     }
+}
 
-    /// Images share 256 locks, so that none has to be removed again.
-    fn take_turn(&self, id: &str) -> Result<File> {
-        let lock = File::create(crate::layers::own_folder("turns")?.join(&id[..2]))?;
-        rustix::io::retry_on_intr(|| {
-            rustix::fs::flock(&lock, rustix::fs::FlockOperation::LockExclusive)
-        })?;
-        Ok(lock)
+/// A lock for one image. Two that still get one at once only do the same work twice.
+struct Turn {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Turn {
+    fn take(folder: &Path, id: &str) -> Result<Self> {
+        let path = folder.join(format!("turn-{id}"));
+        let lock = File::create(&path)?;
+        retry_on_intr(|| flock(&lock, FlockOperation::LockExclusive))?;
+        Ok(Self { path, _lock: lock })
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        // `prune` removes one that is left.
+        let _ = std::fs::remove_file(&self.path);
     }
 }
 

@@ -60,11 +60,10 @@ pub struct Settings {
     pub working_dir: Option<String>,
 }
 
-impl Contents {
-    pub fn settings(&self) -> base::error::Result<Option<Settings>> {
-        let parse = |text| serde_json::from_str::<source::Config>(text);
-        let config = self.config.as_deref().map(parse).transpose()?;
-        Ok(config.map(|it| it.config.unwrap_or_default()))
+impl Settings {
+    pub fn of(config: &str) -> base::error::Result<Self> {
+        let config: source::Config = serde_json::from_str(config)?;
+        Ok(config.config.unwrap_or_default())
     }
 }
 

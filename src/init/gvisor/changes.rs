@@ -28,7 +28,7 @@ pub fn send(id: &str, host: Channel, [_, output, _]: Stdio) -> Result<u8> {
             .context("its root is on the host")?;
         widen(&output);
         let output = BufWriter::with_capacity(CHUNK, File::from(output));
-        pack::write(&layer.join("upper"), Tree::Changes, u64::MAX, output)
+        pack::write(&layer.join("upper"), Tree::Changes, false, u64::MAX, output)
     };
     let told = host.send(&send().err().as_ref().map(Failure::from));
     let _ = told.and_then(|()| host.receive::<Request>());

@@ -56,6 +56,15 @@ pub fn protect_binary() -> Result<()> {
     Ok(())
 }
 
+/// For a helper that will need [`protect_binary`], before it reads its job: that may run the binary again. If its maker
+/// was protected, the job says where the binary came from.
+pub fn protect_binary_ahead() -> Result<()> {
+    match is_nameless(&current_link()?) {
+        true => Ok(()),
+        false => protect_binary(),
+    }
+}
+
 fn current_link() -> Result<PathBuf> {
     fs::read_link(SELF).context("find Stockade's own binary")
 }

@@ -12,7 +12,7 @@ use base::error::{Context, Result, ensure};
 use base::input::MIB;
 
 pub use accounts::{home_of, ids_in_use, subordinate_ids, user_name};
-pub use binary::{own_binary, protect_binary};
+pub use binary::{own_binary, protect_binary, protect_binary_ahead};
 pub use user::{in_user_namespace, is_nested_root, is_rootless, xdg_folder};
 
 /// The folder for what is too large for the state folder, which is often in memory.
@@ -54,14 +54,15 @@ pub fn room(place: impl AsFd) -> Result<u64> {
     Ok(filesystem.f_bavail.saturating_mul(filesystem.f_frsize))
 }
 
-/// The size of a new disk in [`DATA`], for which `asked` is wanted. It gets at most half of the room there.
+/// The size of a new disk in the [`data_folder`], for which `asked` is wanted. It gets at most half of the room there.
 pub fn disk_size(asked: u64) -> Result<u64> {
-    let made = std::fs::create_dir_all(DATA).and_then(|()| std::fs::File::open(DATA));
-    let free = room(made.with_context(|| format!("make {DATA}"))?)?;
+    let (folder, data) = (data_folder(), data_folder().display().to_string());
+    let made = std::fs::create_dir_all(&folder).and_then(|()| std::fs::File::open(&folder));
+    let free = room(made.with_context(|| format!("make {data}"))?)?;
     let size = asked.min(free / 2 / MIB * MIB);
     ensure!(
         size >= asked.min(16 * MIB),
-        "there is too little room in {DATA} for a sandbox's disk"
+        "there is too little room in {data} for a sandbox's disk"
     );
     Ok(size)
 }

@@ -89,7 +89,8 @@ impl Reserve {
         policy: &Policy,
         record: &Record,
     ) -> Result<Option<Self>> {
-        match record.is_member() {
+        // To a policy that was adjusted for one sandbox, every spare would look outdated.
+        match record.is_member() || policy.is_adjusted {
             true => Ok(None),
             false => Self::of(runtime, policy, record.choice()),
         }

@@ -142,8 +142,11 @@ impl Folder {
     /// Call it with the lock held. Returns false if that name is taken.
     pub fn rename(&mut self, name: &str) -> Result<bool> {
         let path = self.path.with_file_name(name);
-        let renamed = rustix::fs::renameat_with(CWD, &self.path, CWD, &path, RenameFlags::NOREPLACE);
-        Ok(unless(&[libc::EEXIST], renamed)?.map(|()| self.path = path).is_some())
+        let renamed =
+            rustix::fs::renameat_with(CWD, &self.path, CWD, &path, RenameFlags::NOREPLACE);
+        Ok(unless(&[libc::EEXIST], renamed)?
+            .map(|()| self.path = path)
+            .is_some())
     }
 
     /// Call it with the lock held.

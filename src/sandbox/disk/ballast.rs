@@ -25,12 +25,13 @@ pub struct Ballast {
 }
 
 impl Ballast {
-    /// An empty one, in the new filesystem at `disk`.
+    /// That of the filesystem at `disk`. A new one is empty.
     pub fn new(disk: &Path, backing: File) -> Result<Self> {
         // The file needs a name. Otherwise it would be freed with its last descriptor while the sandbox still ran.
         let file = File::options()
             .write(true)
-            .create_new(true)
+            .create(true)
+            .truncate(false)
             .mode(0o600)
             .open(disk.join("ballast"))?;
         Ok(Self { file, backing })
@@ -42,7 +43,13 @@ impl Ballast {
 
     /// Takes all of the filesystem but `free` bytes, and has the host allocate all else.
     pub fn lay(&self, free: u64) -> Result<()> {
-        let mut taken = self.extend(self.free()?.saturating_sub(free))?;
+        let now = self.free()?;
+        self.extend(now.saturating_sub(free))?;
+        self.file.set_len(
+            self.size()?
+                .saturating_sub(free.saturating_sub(now) / MIB * MIB),
+        )?;
+        let mut taken = extents::on_device(self.file.as_fd(), 0..self.size()?)?;
         taken.sort_by_key(|it| it.start);
         let mut next = 0;
         for part in taken {

@@ -32,7 +32,7 @@ pub struct Reserver {
 }
 
 impl Reserver {
-    /// For the new filesystem at `disk`, which `backing` holds. No workload may write until
+    /// For the filesystem at `disk`, which `backing` holds. No workload may write until
     /// [`Self::await_ballast`] has returned.
     pub fn new(disk: &Path, backing: File) -> Result<Self> {
         let ballast = Ballast::new(disk, backing)?;

@@ -97,7 +97,7 @@ fn the_files_of_one_command_are_bounded_as_a_disk_is_and_are_not_memory(runtime:
     assert_eq!(write(280).ok(), (280 * MIB).to_string());
     write(320).fails("No space left");
     let left = Cmd::new("find")
-        .arg(data.join("layers"))
+        .arg(data.join("guest-layers"))
         .args(["-mindepth", "2"]);
     assert_eq!(left.run().ok(), "");
 }

@@ -11,17 +11,44 @@ for n in range(1, 301):
     print(n)' | tail -1)"#;
 
 /// An ext4 of the test's own, where [`with_own_data`] keeps the disks.
-struct Host {
-    mount: host::Mount,
+pub struct Host {
+    pub mount: host::Mount,
+    image: tempfile::NamedTempFile,
 }
 
 impl Host {
-    fn new(runtime: &Runtime, size: u64) -> Self {
+    pub fn new(runtime: &Runtime, size: u64) -> Self {
         // On the disk, since the test's folder is in memory.
         let image = tempfile::NamedTempFile::new_in("/var/lib").unwrap();
         image.as_file().set_len(size).unwrap();
         let format = Cmd::new("mke2fs").args(["-qF", "-t", "ext4", "-b", "4096", "-J", "size=4"]);
         format.arg(image.path()).run().ok();
+        Self::mount(runtime, image)
+    }
+
+    /// As at a power cut, it takes no more writes, and loses all that was not yet on its disk.
+    pub fn cut_power(&self) {
+        let shut_down = "import fcntl, os, struct, sys; fcntl.ioctl(os.open(sys.argv[1], 0), 0x8004587d, struct.pack('I', 2))";
+        Cmd::new("python3")
+            .args(["-Sc", shut_down])
+            .arg(&self.mount.0)
+            .run()
+            .ok();
+    }
+
+    /// Mounts what its disk has now.
+    pub fn reboot(self, runtime: &Runtime) -> Self {
+        let image = tempfile::NamedTempFile::new_in("/var/lib").unwrap();
+        Cmd::new("cp")
+            .arg(self.image.path())
+            .arg(image.path())
+            .run()
+            .ok();
+        drop(self);
+        Self::mount(runtime, image)
+    }
+
+    fn mount(runtime: &Runtime, image: tempfile::NamedTempFile) -> Self {
         // `isolate` leaves these out.
         let nodes = "[ -e /dev/loop-control ] || mknod /dev/loop-control c 10 237";
         let attach = r#"until [ "$done" ]; do
@@ -32,7 +59,7 @@ impl Host {
         let device = script.arg(image.path()).run().ok();
         let mount = host::Mount::new(&[&device], folder(runtime, "data"));
         Cmd::new("losetup").args(["--detach", &device]).run().ok();
-        Self { mount }
+        Self { mount, image }
     }
 
     fn room(&self) -> u64 {
@@ -195,4 +222,41 @@ fn a_disk_takes_the_hosts_room_as_it_needs_it_and_gives_it_back(runtime: &Runtim
     });
     drop(sandbox);
     wait_until("the host has all of it back", || before - host.room() < MIB);
+}
+
+#[on(standard, runsc)]
+fn on_a_full_host_a_fork_or_a_stop_is_an_error_that_loses_nothing(runtime: &Runtime) {
+    let host = Host::new(runtime, 256 * MIB);
+    let options = if runtime.target.has_guest() {
+        "--fast-root"
+    } else {
+        ""
+    };
+    let sandbox = Sandbox::create(with_own_data(runtime), runtime.new_id(), options);
+    let sum = sandbox
+        .sh("head -c 20M /dev/urandom >file; sleep 600 >/dev/null 2>&1 & cksum file")
+        .ok();
+    host.fill();
+    let none = [""; 0];
+    assert_ne!(sandbox.cmd("fork", none).run().code, 0);
+    assert_ne!(sandbox.cmd("snapshot", ["prepared"]).run().code, 0);
+    if runtime.target.has_guest() {
+        sandbox.cmd("stop", none).run().fails("it still runs");
+    } else {
+        sandbox.stop();
+        host.fill();
+        assert_eq!(
+            sandbox
+                .cmd("get", ["file", "-"])
+                .under(Cmd::new("sh").args(["-c", "\"$@\" | cksum", "sh"]))
+                .run()
+                .ok()
+                + " file",
+            sum
+        );
+    }
+    host.empty();
+    sandbox.stop();
+    assert_eq!(sandbox.sh("cksum file").ok(), sum);
+    assert_eq!(listed(with_own_data(runtime), "sandbox").len(), 1);
 }

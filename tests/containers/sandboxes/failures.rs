@@ -181,8 +181,10 @@ fn a_root_that_gvisor_holds_is_bounded_outlives_a_hog_and_is_not_lost_unsaid(run
         base::process::Channel::connect(&runtime.home_of(&sandbox).join("supervisor.sock"))
             .unwrap();
     supervisor.send(&"Restart").unwrap();
-    caller.wait().fails("its files are gone too");
-    wait_for_empty_state(runtime);
+    caller
+        .wait()
+        .fails("changes since it was last saved are lost");
+    sandbox.sh("test ! -e more").ok();
 }
 
 #[on(runsc)]
@@ -237,11 +239,11 @@ fn output_that_dies_with_the_relay_is_no_success(runtime: &Runtime) {
         .spawn();
     wait_until("the command has ended", || shown.join("ended").exists());
     host::kill(runtime.supervisor_of(&sandbox), host::Signal::SIGKILL);
-    wait_until("the sandbox is gone", || {
-        listed(runtime.stockade(), "sandbox").is_empty()
+    wait_until("the sandbox has stopped", || {
+        sandbox.row()["status"] == "stopped"
     });
     host::write(shown.join("read"), "", 0o644);
     let output = caller.wait();
     assert_ne!(output.stdout.trim(), "250000", "nothing was lost");
-    output.exits(125).fails("the sandbox has ended");
+    output.exits(125).fails("the sandbox has stopped");
 }

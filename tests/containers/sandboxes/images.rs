@@ -93,7 +93,11 @@ pub(super) fn run(runtime: &Runtime, image: &Path, script: &str) -> Cmd {
 }
 
 fn cached(runtime: &Runtime) -> Vec<PathBuf> {
-    host::entries(&runtime.path("data/images"))
+    let mut images = host::entries(&runtime.path("data/images"));
+    images.retain(|it| !it.ends_with("downloads") && !it.ends_with("names"));
+    // No layer outlives the last image.
+    assert!(!images.is_empty() || host::entries(&runtime.path("data/layers")).is_empty());
+    images
 }
 
 #[on(standard, runsc, microvm)]
@@ -290,4 +294,27 @@ fn unpacking_shows_progress_and_a_killed_one_is_cleared(runtime: &Runtime) {
         ),
         (0, 0)
     );
+}
+
+#[on(standard)]
+fn images_share_their_base_and_list_waits_for_no_unpacking(runtime: &Runtime) {
+    let terminal = Terminal::open();
+    // Ctrl-S holds up the first line of progress, and with it the unpacking.
+    terminal.send("\x13");
+    let held = run(runtime, &programs::tool("images/debian.tar"), "true").spawn_on(&terminal);
+    wait_until("it is being unpacked", || {
+        !host::entries(&runtime.path("data/layers")).is_empty()
+    });
+    for name in ["a", "b", "c"] {
+        let image = layout(
+            runtime,
+            json!({}),
+            &[layer(&[("name", EntryType::Regular, name)])],
+        );
+        assert_eq!(run(runtime, &image, "cat /name").run().ok(), name);
+    }
+    assert_eq!(listed(with_own_data(runtime), "image").len(), 3);
+    drop(held);
+    listed(with_own_data(runtime), "image");
+    assert_eq!(host::entries(&runtime.path("data/layers")).len(), 4);
 }

@@ -37,18 +37,21 @@ fn it_is_reclaimed_at_the_end_of_its_lifetime_even_in_use(runtime: &Runtime) {
     assert_eq!((output.code, &result["ended"]), (124, &json!("reclaimed")));
 }
 
-#[on(standard, runsc, microvm)]
-fn its_processes_end_with_its_supervisor_and_the_next_command_clears_the_rest(runtime: &Runtime) {
-    let sandbox = runtime.sandbox("");
-    let init = runtime.cmd(["state", &sandbox.name]).run().json()["pid"]
-        .as_u64()
-        .unwrap() as u32;
-    host::kill(runtime.supervisor_of(&sandbox), host::Signal::SIGKILL);
-    wait_until("its init has ended", || !host::is_alive(init));
-    wait_until("it is cleared", || {
-        listed(runtime.stockade(), "sandbox").is_empty()
-            && host::entries(&runtime.root()).is_empty()
+#[on(standard, runsc)]
+fn it_is_not_idle_while_it_computes_or_is_paused(runtime: &Runtime) {
+    let (sandbox, seconds) = in_time(2, |seconds| {
+        let sandbox = runtime.sandbox(&format!("--idle-timeout {seconds}s"));
+        let output = sandbox.sh("timeout 120 sh -c 'while :; do :; done' >/dev/null 2>&1 &");
+        (output.code == 0).then_some((sandbox, seconds))
     });
+    let outlast = || std::thread::sleep(std::time::Duration::from_secs(2 * seconds));
+    outlast();
+    runtime.cmd(["pause", &sandbox.name]).run().ok();
+    outlast();
+    assert_eq!(sandbox.row()["status"], "paused");
+    runtime.cmd(["resume", &sandbox.name]).run().ok();
+    sandbox.sh("pkill timeout").ok();
+    wait_for_empty_state(runtime);
 }
 
 #[on(standard, runsc, microvm)]
@@ -99,6 +102,7 @@ fn it_leaves_an_engines_container_of_the_same_name_alone(runtime: &Runtime) {
 fn the_runtimes_own_delete_removes_all_of_it(runtime: &Runtime) {
     let sandbox = runtime.sandbox("");
     runtime.cmd(["delete", "--force", &sandbox.name]).run().ok();
+    assert_eq!(sandbox.row(), Value::Null);
     wait_for_empty_state(runtime);
 }
 
@@ -137,6 +141,8 @@ fn bad_names_and_options_are_errors(runtime: &Runtime) {
         ("--publish 0", "port"),
         ("--disk 1k", "--disk"),
         ("--idle-timeout soon", "--idle-timeout"),
+        ("--user 1000", "only root"),
+        ("--pull always", "--image"),
         ("--from-pool absent", "no pool"),
         ("--image /absent", "/absent"),
     ] {

@@ -89,6 +89,11 @@ fn layers_are_parsed_in_a_jail_that_holds_only_the_new_root(runtime: &Runtime) {
     terminal.send("\x13");
     let image = programs::tool("images/debian.tar");
     let client = images::run(runtime, &image, "true").spawn_on(&terminal);
-    let root = runtime.path("data/images/partial/rootfs");
+    let draft = || {
+        host::entries(&runtime.path("data/layers"))
+            .pop()
+            .map(|it| it.join("upper"))
+    };
+    let root = poll(|| draft().filter(|it| it.exists())).unwrap();
     assert_jailed(&client, Some(&root), WRITING | CHOWN);
 }

@@ -263,3 +263,44 @@ fn a_lasting_sandbox_hides_it_from_each_command_and_stores_it_nowhere(runtime: &
     );
     runtime.cmd(["verify", &lasting.name]).run().ok();
 }
+
+#[on(standard, runsc)]
+fn a_stopped_sandbox_and_a_fork_need_the_value_again_and_store_it_nowhere(runtime: &Runtime) {
+    let internet = internet(runtime, "");
+    let without = || {
+        internet
+            .network
+            .inside(runtime.with_data(&runtime.path("data")))
+    };
+    let options = format!("{OPTIONS} --disk 32m -e HEADER=Bearer-{KEY}");
+    let lasting = Sandbox::create(without().env("API_KEY", KEY), runtime.new_id(), &options);
+    let placeholder = lasting.sh("echo $API_KEY | tee file").ok();
+    lasting.stop();
+    assert_eq!(files_with_it(&runtime.path("data/sandboxes")), "");
+    for words in [
+        &["exec", &lasting.name, "--", "true"][..],
+        &["fork", &lasting.name],
+    ] {
+        without()
+            .arg("sandbox")
+            .args(words)
+            .run()
+            .fails("API_KEY is not set");
+    }
+    assert_eq!(
+        without()
+            .args(["sandbox", "get", &lasting.name, "file", "-"])
+            .run()
+            .ok(),
+        placeholder
+    );
+
+    let fork = lasting.fork(1).remove(0);
+    for (sandbox, is_same) in [(&lasting, true), (&fork, false)] {
+        assert_eq!(sandbox.sh(WHOAMI).ok(), "welcome");
+        let own = sandbox
+            .sh("[ $HEADER = Bearer-$API_KEY ] && echo $API_KEY")
+            .ok();
+        assert_eq!((own == placeholder, own == KEY), (is_same, false));
+    }
+}

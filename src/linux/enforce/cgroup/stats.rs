@@ -30,7 +30,9 @@ pub struct Stats {
 
 impl Stats {
     pub fn cpu_time(&self) -> Option<std::time::Duration> {
-        self.cpu["usage"]["total"].as_u64().map(std::time::Duration::from_nanos)
+        self.cpu["usage"]["total"]
+            .as_u64()
+            .map(std::time::Duration::from_nanos)
     }
 
     /// For a guest, whose processes the host's cgroup does not count.

@@ -1,0 +1,86 @@
+//! `stop`, `start`, `delete`, `prune` and `publish`.
+
+use std::time::Duration;
+
+use crate::client::{State, retry};
+use crate::format::Stored;
+use crate::home::{Call, Notice};
+use crate::kept::{self, Kept};
+use crate::{Home, Port, Sandbox, Visit};
+use base::error::{Context, Result, bail};
+use policy::Policy;
+use runtime::container::Runtime;
+use runtime::store::Store;
+
+/// Ends its processes, and keeps its files. It may be stopped already.
+pub fn stop(store: &Store, name: &str) -> Result<()> {
+    retry(name, || {
+        let home = match State::of(store, name)? {
+            State::Running(home) => home,
+            State::Stopped(..) => return Ok(Some(())),
+            State::Changing => return Ok(None),
+        };
+        let Some(sandbox) = Sandbox::connect(home)? else {
+            return Ok(None);
+        };
+        match sandbox.ask(&Call::Stop)? {
+            Some(Notice::Done(refusal)) => {
+                refusal.with_context(|| format!("stop {name}")).map(Some)
+            }
+            _ => sandbox.home.await_end().map(Some),
+        }
+    })
+}
+
+pub fn start(visit: Visit, name: &str) -> Result<()> {
+    Sandbox::reach(visit, name).map(drop)
+}
+
+/// Ends its processes, and removes its files. It also removes one whose stored files can't be read.
+pub fn delete(store: &Store, name: &str) -> Result<()> {
+    let mut was_there = false;
+    retry(name, || {
+        if let Some(home) = Home::find(store, name)? {
+            was_there = true;
+            home.delete()?;
+        }
+        let Some(kept) = Kept::find(store, name)? else {
+            return was_there
+                .then_some(Some(()))
+                .ok_or_else(|| Home::missing(name));
+        };
+        was_there = true;
+        kept.folder.take()?.then(|| kept.remove()).transpose()
+    })
+}
+
+/// Whether the policy's `stopped_max_age` is over for a stopped sandbox.
+pub(crate) fn is_too_old(policy: &Policy, kept: &Kept, stored: &Stored) -> bool {
+    let rules = stored.shown.as_ref().and_then(|shown| {
+        let profile = shown
+            .profile
+            .as_ref()
+            .and_then(|it| policy.profiles.get(it));
+        profile.map(|it| &it.rules).or(policy.rules(shown.tier))
+    });
+    rules
+        .and_then(|it| it.stopped_max_age)
+        .is_some_and(|it| it <= kept.idle_time())
+}
+
+/// Removes the stopped sandboxes that have not been used for `age`, or for the policy's time. Returns their names.
+pub fn prune(runtime: &Runtime, age: Duration) -> Result<Vec<String>> {
+    let policy = &runtime.policy()?;
+    let pruned = kept::sweep(&runtime.store, |kept, stored| {
+        age <= kept.idle_time() || is_too_old(policy, kept, stored)
+    });
+    files::image::Cache::open()?.tidy(true).map(|()| pruned)
+}
+
+pub fn publish(visit: Visit, name: &str, port: Port) -> Result<Port> {
+    match Sandbox::reach(visit, name)?.ask(&Call::Publish(port))? {
+        Some(Notice::Published(port)) => Ok(port),
+        Some(Notice::Done(Err(error))) => Err(error),
+        _ => bail!("the sandbox {name} has stopped meanwhile"),
+    }
+}
