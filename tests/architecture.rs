@@ -227,6 +227,7 @@ fn the_ways_around_a_rule_are_taken_only_where_they_must_be() {
         ),
         // TLS and the async runtime stay out of the `stockade` binary.
         ("gateway::main(", "bin/stockade-gateway.rs"),
+        ("pull::main(", "bin/stockade-pull.rs"),
         ("setns(&", "linux/enforce/namespaces.rs"),
         ("\"container not running", "base/error/cause.rs"),
     ];

@@ -1,4 +1,4 @@
-//! The two programs as files.
+//! The three programs as files.
 
 use std::fs;
 use std::process::Command;
@@ -15,4 +15,5 @@ fn each_program_runs_in_a_root_that_has_no_library() {
     assert_eq!(run("/bin/true"), Some(127));
     assert_eq!(run(env!("CARGO_BIN_EXE_stockade")), Some(0));
     assert_ne!(run(env!("CARGO_BIN_EXE_stockade-gateway")), Some(127));
+    assert_ne!(run(env!("CARGO_BIN_EXE_stockade-pull")), Some(127));
 }

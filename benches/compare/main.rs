@@ -13,6 +13,7 @@ mod gvisor;
 mod jobs;
 mod latency;
 mod microvm;
+mod pulls;
 mod report;
 mod resources;
 mod runtime;
@@ -30,7 +31,7 @@ pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + S
 
 type Measure = fn(&mut Report) -> Result<()>;
 
-const MEASURES: [(&str, Measure); 26] = [
+const MEASURES: [(&str, Measure); 27] = [
     ("run", latency::run),
     ("lifecycle", latency::lifecycle),
     ("exec", latency::exec),
@@ -57,6 +58,7 @@ const MEASURES: [(&str, Measure); 26] = [
     ("docker", engines::docker),
     ("pod", gvisor::idle_pod),
     ("sandbox-docker", sandboxes::beside_docker),
+    ("pull", pulls::beside_docker),
 ];
 
 fn main() -> Result<()> {

@@ -18,6 +18,7 @@ mod invariants;
 mod local_access;
 mod microvm;
 mod paths;
+mod pulls;
 mod sandboxes;
 mod secrets;
 mod spec;

@@ -55,6 +55,17 @@ impl Internet {
             .join("network", self.network.path())
     }
 
+    /// Runs the command on a node that is on the network, asks its resolver and trusts its authority.
+    pub fn node(&self, command: Cmd) -> Cmd {
+        let file = self.folder.join(host::unique_name());
+        host::write(&file, format!("nameserver {RESOLVER}\n"), 0o644);
+        let command = command
+            .env("SSL_CERT_FILE", self.folder.join("ca.pem"))
+            .after(&format!("mount --bind {} /etc/resolv.conf", file.display()))
+            .under(Cmd::new("unshare").args(["--mount", "--propagation", "slave"]));
+        self.network.inside(command)
+    }
+
     /// `do` on a node that is on the network, up to its command. It has the authority at `/ca.pem`.
     pub fn sandbox(&self, stockade: Cmd, options: &str) -> Cmd {
         let authority = format!("{}:/ca.pem:ro", self.folder.join("ca.pem").display());

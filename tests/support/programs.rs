@@ -45,10 +45,11 @@ pub fn stockade_as(name: &str) -> PathBuf {
         let built = env::var_os("STOCKADE_TEST_BINARY").map_or(built, PathBuf::from);
         let copy = scratch().join("bin/stockade");
         copy_program(&built, &copy);
-        // A release may be older than the gateway.
-        let gateway = built.with_file_name("stockade-gateway");
-        if gateway.exists() {
-            copy_program(&gateway, &copy.with_file_name("stockade-gateway"));
+        // A release may be older than these.
+        for name in ["stockade-gateway", "stockade-pull"] {
+            if built.with_file_name(name).exists() {
+                copy_program(&built.with_file_name(name), &copy.with_file_name(name));
+            }
         }
         copy
     });

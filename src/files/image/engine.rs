@@ -1,4 +1,4 @@
-//! Asks Docker, podman and containerd for an image, through their own clients. Nothing is pulled.
+//! Asks Docker, podman and containerd for an image, through their own clients. They pull nothing.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -36,10 +36,8 @@ fn full_name(reference: &str) -> String {
     format!("{prefix}{reference}{tag}")
 }
 
+/// `reference` must be a valid name or an id, so that no client takes it for an option.
 pub fn find(reference: &str) -> Result<Found> {
-    let is_allowed = |it: char| it.is_ascii_alphanumeric() || "._-/:@".contains(it);
-    let is_name = reference.starts_with(char::is_alphanumeric) && reference.chars().all(is_allowed);
-    ensure!(is_name, "it is neither a path nor the name of an image");
     let mut problem =
         "no engine here has it. Pull it first, or give the path of an archive.".to_owned();
     let mut ask = |words: &[&str]| {

@@ -1,4 +1,12 @@
-//! Reads an OCI layout or a `docker save` archive, as a folder or as a tar file.
+//! Reads an OCI layout or a `docker save` archive, as a folder or as a tar file, or an image in a registry.
+
+mod download;
+mod manifests;
+pub mod orders;
+mod platform;
+mod puller;
+pub mod reference;
+pub mod remote;
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Take};
@@ -10,30 +18,32 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use self::manifests::{DEEPEST, LARGEST};
+use self::platform::ARCHITECTURE;
+use self::remote::Remote;
 use super::Settings;
 use super::layers::{ImageJob, Index};
 use crate::jail::Unpacking;
 use base::error::{Cause, Context, Error, Result, bail, ensure};
 use base::fd;
-use base::input::{self, MIB};
+use base::input;
 use bundle::ContainerPath;
 use linux::enforce::rootfs::Root;
 
 const MOST_LAYERS: usize = 256;
-const ARCHITECTURE: &str = match cfg!(target_arch = "x86_64") {
-    true => "amd64",
-    false => "arm64",
-};
 
-pub enum Source {
+pub enum Source<'a> {
     Folder(Root),
     Archive(File, Index),
+    /// Its members are its layers, each under the digits of its digest.
+    Registry(&'a Remote),
 }
 
 #[derive(Deserialize)]
 pub struct Config {
     pub config: Option<Settings>,
     architecture: Option<String>,
+    os: Option<String>,
     rootfs: Layers,
 }
 
@@ -48,7 +58,7 @@ pub struct Manifest {
     pub layers: Vec<(String, String)>,
 }
 
-impl Source {
+impl Source<'_> {
     pub fn open(path: &Path) -> Result<Self> {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
         let as_missing = |error: Error| match error.errno() {
@@ -70,10 +80,11 @@ impl Source {
 
     /// The members of an archive share one position, so each has to be read before the next is opened.
     pub fn member(&self, name: &str) -> Result<Option<Take<File>>> {
-        let name = ContainerPath::new(name);
+        let path = ContainerPath::new(name);
         match self {
+            Self::Registry(remote) => remote.layer(name),
             Self::Archive(archive, members) => {
-                let Some(&(start, size)) = members.get(&name) else {
+                let Some(&(start, size)) = members.get(&path) else {
                     return Ok(None);
                 };
                 let mut file = archive.try_clone()?;
@@ -81,12 +92,12 @@ impl Source {
                 Ok(Some(file.take(size)))
             }
             Self::Folder(root) => {
-                let Some(found) = root.find(&name)? else {
+                let Some(found) = root.find(&path)? else {
                     return Ok(None);
                 };
                 let is_file = fd::kind(&found)?.is_file();
-                ensure!(is_file, "{:?} is not a regular file", name.as_str());
-                let file = File::from(root.open_as(&name, OFlags::RDONLY | OFlags::NONBLOCK)?);
+                ensure!(is_file, "{:?} is not a regular file", path.as_str());
+                let file = File::from(root.open_as(&path, OFlags::RDONLY | OFlags::NONBLOCK)?);
                 let size = file.metadata()?.len();
                 Ok(Some(file.take(size)))
             }
@@ -94,12 +105,15 @@ impl Source {
     }
 
     /// Says which layers are about to be read, in their order.
-    pub fn want(&self, _members: &[&str]) -> Result<()> {
-        Ok(())
+    pub fn want(&self, members: &[&str]) -> Result<()> {
+        match self {
+            Self::Registry(remote) => remote.want(members),
+            Self::Folder(_) | Self::Archive(..) => Ok(()),
+        }
     }
 
     fn bytes(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        let bytes = self.member(name)?.map(|it| input::read_bytes(it, 4 * MIB));
+        let bytes = self.member(name)?.map(|it| input::read_bytes(it, LARGEST));
         bytes.transpose().with_context(|| format!("read {name:?}"))
     }
 
@@ -108,7 +122,12 @@ impl Source {
         value.transpose().with_context(|| format!("read {name:?}"))
     }
 
-    pub fn manifest(&self) -> Result<Manifest> {
+    /// The configuration, and the member for each layer.
+    fn parts(&self) -> Result<(Vec<u8>, Vec<String>)> {
+        if let Self::Registry(Remote { parts, .. }) = self {
+            let members = parts.layers.iter().map(|it| it.0.clone());
+            return Ok((parts.config.clone(), members.collect()));
+        }
         let (name, members) = match self.json::<Vec<Value>>("manifest.json")?.as_deref() {
             Some([only]) => (
                 text(&only["Config"])?,
@@ -119,9 +138,17 @@ impl Source {
         };
         let config = self.bytes(&name)?;
         let config = config.with_context(|| format!("it lacks its configuration, {name:?}"))?;
+        Ok((config, members))
+    }
+
+    pub fn manifest(&self) -> Result<Manifest> {
+        let (config, members) = self.parts()?;
         let parsed: Config = serde_json::from_slice(&config).context("read its configuration")?;
         if let Some(other) = parsed.architecture.filter(|it| it != ARCHITECTURE) {
             bail!("it is for {other:?}, and this machine is {ARCHITECTURE}");
+        }
+        if let Some(other) = parsed.os.filter(|it| it != "linux") {
+            bail!("it is for {other:?}, and not for Linux");
         }
         let (count, named) = (members.len(), parsed.rootfs.diff_ids.len());
         if count != named {
@@ -136,19 +163,14 @@ impl Source {
 
     fn of_layout(&self) -> Result<(String, Vec<String>)> {
         let blob = |it: &Value| Ok(format!("blobs/{}", text(&it["digest"])?.replace(':', "/")));
-        let fits = |it: &&Value| match &it["platform"] {
-            Value::Null => true,
-            platform => platform["os"] == "linux" && platform["architecture"] == ARCHITECTURE,
-        };
         let index = self.json("index.json")?;
         let mut node: Value = index.context("it has neither manifest.json nor index.json")?;
-        // An index may lead to another, which has a manifest for each platform.
-        for _ in 0..4 {
+        for _ in 0..DEEPEST {
             if node["layers"].is_array() {
                 let layers = Result::from_iter(list(&node["layers"]).map(blob))?;
                 return Ok((blob(&node["config"])?, layers));
             }
-            let names = list(&node["manifests"]).filter(fits).map(blob);
+            let names = platform::fitting(&node).into_iter().map(blob);
             let mut names = names.collect::<Result<Vec<_>>>()?;
             names.dedup();
             let [only] = &names[..] else {

@@ -26,8 +26,9 @@ pub fn data_folder() -> PathBuf {
 /// The room there that no sandbox gets, since the audit log may lie on the same disk.
 pub const SPARED: u64 = 16 << 20;
 
-/// The program that lies beside this binary.
+/// The programs that lie beside this binary.
 pub const GATEWAY: &str = "stockade-gateway";
+pub const PULLER: &str = "stockade-pull";
 
 /// Finds a program in the system's own folders. Searching `PATH` would let the caller choose the program.
 pub fn find_program(name: &str) -> Option<PathBuf> {
