@@ -132,6 +132,21 @@ fn the_policy_lists_the_only_registries(runtime: &Runtime) {
 }
 
 #[on(standard)]
+fn a_pull_never_takes_a_snapshots_name(runtime: &Runtime) {
+    let registry = Registry::on_loopback(Login::Open);
+    push_note(&registry, "app:1", "work");
+    let name = format!("{}/app:1", registry.host());
+    let digest = pull(runtime, &name).run().ok();
+    let file = runtime.path(&format!("data/images/{}/image.json", &digest[7..]));
+    let mut facts: Value = host::read(&file).parse().unwrap();
+    facts["is_snapshot"] = true.into();
+    fs::write(file, facts.to_string()).unwrap();
+    push_note(&registry, "app:1", "other");
+    pull(runtime, &name).run().fails("a snapshot has that name");
+    assert_eq!(read_note(stockade(runtime), &name, "").run().ok(), "work");
+}
+
+#[on(standard)]
 fn what_is_not_a_name_is_not_pulled(runtime: &Runtime) {
     runtime.policy("registries = []");
     pull(runtime, "./app").run().fails("it is a path");

@@ -98,8 +98,8 @@ fn under_sudo_the_callers_configuration_counts_and_its_helper_is_not_root(runtim
     );
     push_note(&registry, "app:1", "");
     let (id, home) = (user.id, user.home.display());
-    let script = format!("echo $(/usr/bin/id -u) $(/usr/bin/id -G) >$HOME/ran");
-    helper(&user.home, &registry.host(), &script);
+    let script = "echo $(/usr/bin/id -u) $(/usr/bin/id -G) >$HOME/ran";
+    helper(&user.home, &registry.host(), script);
     configure(&user.home.join(".docker"), json!({"credsStore": "test"}));
     let passwd = runtime.path("passwd");
     host::write(&passwd, format!("ada:x:{id}:{id}::{home}:/bin/sh\n"), 0o644);

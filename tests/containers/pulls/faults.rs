@@ -167,6 +167,8 @@ fn bytes_with_the_wrong_digest_are_never_kept(runtime: &Runtime) {
         pull(runtime, &name).run().fails("do not have its digest");
         flip_byte(&registry.file(part), place);
         assert_absent(runtime);
+        // Or the next pull would have the other layers already.
+        stockade(runtime).args(["image", "prune"]).run().ok();
     }
     let manifest = registry.file(&image["manifest"]);
     let right = host::read(&manifest);

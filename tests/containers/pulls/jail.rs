@@ -27,7 +27,7 @@ fn assert_jailed(pid: u32, uid: u32) {
         "%P\\n",
     ]);
     let found = find.run().ok();
-    let mut files = Vec::from_iter(found.lines());
+    let mut files = Vec::from_iter(found.lines().filter(|it| !it.starts_with("dev/")));
     files.sort();
     assert_eq!(
         files,

@@ -76,6 +76,8 @@ impl Puller {
         }
         let outcome: Option<Outcome> = outcome.receive().context("hear from the puller")?;
         let Some(outcome) = outcome else {
+            // The channel ends with the process outside the jail, which has the last word.
+            let _ = self.requests.lock().map(|it| it.receive::<()>());
             let said = fd::text(&self.said, LONGEST_OUTCOME)?;
             bail!("the puller has ended, and says {}", quoted(&said));
         };
