@@ -83,7 +83,7 @@ class Front(Handler):
         now = int(time.time())
         claims = {"iss": "tokens", "aud": "registry", "nbf": now - 60, "exp": now + 3600, "access": access}
         signed = b".".join(unpadded(json.dumps(it).encode()) for it in ({"alg": "RS256", "x5c": [certificate]}, claims))
-        signature = subprocess.check_output("openssl dgst -sha256 -sign token.key".split(), input=signed)
+        signature = subprocess.check_output(["openssl", "dgst", "-sha256", "-sign", "token.key"], input=signed)
         self.answer(200, b'{"access_token": "%s.%s"}' % (signed, unpadded(signature)))
 
     def do_POST(self):
