@@ -20,6 +20,7 @@ mod runtime;
 mod sandboxes;
 mod scale;
 mod secrets;
+mod state;
 mod throwaway;
 
 use std::path::PathBuf;
@@ -31,7 +32,7 @@ pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + S
 
 type Measure = fn(&mut Report) -> Result<()>;
 
-const MEASURES: [(&str, Measure); 27] = [
+const MEASURES: [(&str, Measure); 29] = [
     ("run", latency::run),
     ("lifecycle", latency::lifecycle),
     ("exec", latency::exec),
@@ -55,7 +56,9 @@ const MEASURES: [(&str, Measure); 27] = [
     ("secret", secrets::measure),
     ("contained", latency::contained),
     ("sandboxes", sandboxes::crowd),
+    ("forks", state::forks),
     ("docker", engines::docker),
+    ("snapshot", state::beside_docker),
     ("pod", gvisor::idle_pod),
     ("sandbox-docker", sandboxes::beside_docker),
     ("pull", pulls::beside_docker),

@@ -91,12 +91,6 @@ fn first_command(run: impl Fn(&str) -> Result<f64>, lines: [String; 3]) -> Resul
 pub fn beside_docker(report: &mut Report) -> Result<()> {
     engines::start_docker()?;
     let (ours, _server) = (Runtime::stockade("standard")?, serve()?);
-    let puller = ours.program.with_file_name("../stockade-pull");
-    succeed(
-        Command::new("install")
-            .arg(puller)
-            .arg(ours.program.with_file_name("")),
-    )?;
     let docker = |line: &str| time(Command::new(DOCKER).args(line.split(' ')));
     let with_command = |start: &str, dashes: &str| {
         [

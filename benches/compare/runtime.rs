@@ -127,14 +127,13 @@ fn install(built: &Path) -> Result<PathBuf> {
     static COPY: OnceLock<PathBuf> = OnceLock::new();
     let copy = built.with_file_name("installed/stockade");
     if COPY.get().is_none() {
-        let (gateway, folder) = (
-            built.with_file_name("stockade-gateway"),
-            copy.with_file_name(""),
-        );
+        let programs =
+            ["stockade", "stockade-gateway", "stockade-pull"].map(|it| built.with_file_name(it));
         succeed(
             Command::new("install")
                 .arg("-Dt")
-                .args([&folder, built, &gateway]),
+                .arg(copy.with_file_name(""))
+                .args(programs),
         )?;
     }
     Ok(COPY.get_or_init(|| copy).clone())

@@ -87,7 +87,7 @@ install_stockade() {
   runsc=$(PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin command -v runsc) ||
     fail "runsc is missing: run scripts/setup run"
   mkdir -p $bin /etc/stockade
-  install -t $bin "$1" "$1-gateway"
+  install -t $bin "$1" "$1-gateway" "$1-pull"
   for handler in trusted standard untrusted microvm; do ln -s stockade "$bin/stockade-$handler"; done
   # A link of the node's own, which a test may remove.
   ln -s "$runsc" $bin/runsc

@@ -1,9 +1,13 @@
 //! `stockade image`.
 
+use std::path::PathBuf;
+
+use super::Global;
 use super::output::{self, Listing, row};
-use base::error::{Context, Result};
+use base::error::Result;
 use base::log;
-use files::image::{self, Cache, Listed};
+use files::image::{Cache, Listed};
+use runtime::store::Store;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -15,38 +19,39 @@ pub enum Command {
     },
     /// List the images that are unpacked
     List(Listing),
+    /// Write an image as an OCI archive, which `docker load` takes too
+    Save {
+        /// A name or a digest that `image list` shows
+        image: String,
+        file: PathBuf,
+    },
     /// Remove images. Sandboxes that were made from them are not harmed
     Remove {
         /// A name or a digest that `image list` shows
         #[arg(value_name = "IMAGE", required = true)]
         images: Vec<String>,
     },
-    /// Remove those that no sandbox uses, and list them
+    /// Remove those that no running sandbox uses, except snapshots, and list them
     Prune(Listing),
 }
 
-pub fn run(command: Command) -> Result<u8> {
+pub fn run(command: Command, global: &Global) -> Result<u8> {
     match command {
-        Command::Pull { reference } => pull(&reference),
+        Command::Pull { reference } => {
+            output::line(&sandbox::pull_image(&global.usual_runtime()?, &reference)?).map(|()| 0)
+        }
+        Command::Save { image, file } => sandbox::save_image(&image, &file).map(|()| 0),
         Command::List(args) => print(Cache::open()?.list()?, args),
-        Command::Remove { images } => remove(&images),
+        Command::Remove { images } => remove(&global.store()?, &images),
         Command::Prune(args) => print(Cache::open()?.prune()?, args),
     }
 }
 
-fn pull(reference: &str) -> Result<u8> {
-    let line = super::arguments::parse::<super::Cli>().0.ok();
-    let global = line.context("read the global options")?.global;
-    let policy = global.usual_runtime()?.policy()?;
-    let image = image::pull(reference, policy.node.registries.as_deref())?;
-    let digits = image.folder.file_name().unwrap_or_default().display();
-    output::line(&format!("sha256:{digits}")).map(|()| 0)
-}
-
 /// One that fails does not keep the others.
-fn remove(images: &[String]) -> Result<u8> {
-    let cache = Cache::open()?;
-    let failures = images.iter().filter_map(|it| cache.remove(it).err());
+fn remove(store: &Store, images: &[String]) -> Result<u8> {
+    let failures = images
+        .iter()
+        .filter_map(|it| sandbox::pool::remove_image(store, it).err());
     Ok((failures.map(log::error).count() > 0).into())
 }
 

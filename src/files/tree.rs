@@ -27,7 +27,7 @@ const READING_CALLS: &[i64] = &[
     SYS_fgetxattr,
 ];
 
-const LAYER_CALLS: &[i64] = &[
+pub(crate) const LAYER_CALLS: &[i64] = &[
     SYS_openat,
     SYS_openat2,
     SYS_getdents64,

@@ -12,6 +12,7 @@ use egress::secret::Seed;
 use files::image::{self, Image};
 use linux::host;
 use policy::{Forecast, Policy};
+use runtime::audit::{self, Entry, Event};
 use runtime::container::{self, Attach, Create, Launched, Runtime};
 use runtime::store::{Kind, Layer, RunOptions};
 
@@ -46,11 +47,28 @@ pub struct Prepared<'a> {
     pub pool: Option<PathBuf>,
 }
 
+/// `obtain` gets the policy's `registries`.
+fn noting_refusal(
+    policy: &Policy,
+    id: &str,
+    obtain: impl FnOnce(Option<&[String]>) -> Result<Image>,
+) -> Result<Image> {
+    obtain(policy.node.registries.as_deref()).inspect_err(|error| {
+        let log = audit::path(&policy.node.audit_log);
+        Entry::new(Event::Refusal, id).note_if_refused(error, log.as_deref());
+    })
+}
+
+/// `image pull`. Returns the image's digest.
+pub fn pull_image(runtime: &Runtime, name: &str) -> Result<String> {
+    noting_refusal(&runtime.policy()?, "pull", |it| image::pull(name, it)).map(|it| it.digest())
+}
+
 impl Options {
-    pub(crate) fn obtain_image(&self, policy: &Policy) -> Result<Option<Image>> {
+    pub(crate) fn obtain_image(&self, policy: &Policy, id: &str) -> Result<Option<Image>> {
         match &self.base {
             Base::Image(reference) => {
-                image::obtain(reference, self.pull, policy.node.registries.as_deref()).map(Some)
+                noting_refusal(policy, id, |it| image::obtain(reference, self.pull, it)).map(Some)
             }
             _ => Ok(None),
         }

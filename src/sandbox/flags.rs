@@ -284,7 +284,7 @@ impl Fill {
         (options.disk, options.fast_root) = (self.lasting.disk, self.lasting.fast_root);
         // Only this fill pulls anew. Its members and their replacements take what is there.
         if options.pull == Pull::Always {
-            options.obtain_image(&policy)?;
+            options.obtain_image(&policy, &self.pool)?;
             options.pull = Pull::Missing;
         }
         let pool = Pool {

@@ -50,7 +50,7 @@ use std::time::{Duration, SystemTime};
 
 use nix::unistd::Pid;
 
-pub use boot::Recipe;
+pub use boot::{Recipe, pull_image};
 pub use client::{Sandbox, Visit};
 pub use command::{Caller, Invocation};
 pub use format::{Base, Description, Port};

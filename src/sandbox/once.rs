@@ -21,7 +21,7 @@ const SHUTDOWN: Duration = Duration::from_secs(15);
 pub fn run_once(recipe: Recipe, mut invocation: Invocation) -> Result<Report> {
     let (store, options) = (&recipe.runtime.store, recipe.options);
     home::sweep(store);
-    let image = options.obtain_image(recipe.policy)?;
+    let image = options.obtain_image(recipe.policy, recipe.id)?;
     let source = Source {
         origin: &Origin::of(options, image.as_ref())?,
         layers: image.as_ref().map_or(&[], |it| &it.contents.layers),

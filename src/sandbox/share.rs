@@ -80,9 +80,8 @@ impl Sandbox {
 
 /// Returns the image's digest.
 pub fn snapshot(store: &Store, name: &str, image: &str) -> Result<String> {
-    let is_name = !image::is_path(image) && !image.contains('@');
     let checked = || {
-        ensure!(is_name, "it is a path or has a digest");
+        ensure!(!image.contains('@'), "it has a digest");
         image::canonical(image)
     };
     checked()
@@ -99,11 +98,7 @@ pub fn snapshot(store: &Store, name: &str, image: &str) -> Result<String> {
         config: origin.config,
         beneath: origin.beneath,
     };
-    let added = Cache::open()?.add(image, &contents, size)?;
-    Ok(format!(
-        "sha256:{}",
-        added.folder.file_name().unwrap_or_default().display()
-    ))
+    Ok(Cache::open()?.add(image, &contents, size)?.digest())
 }
 
 /// Returns the new sandboxes' names. If one can't be made, none is left.

@@ -45,7 +45,7 @@ pub fn create(
             })
         }
     }
-    let image = options.obtain_image(policy)?;
+    let image = options.obtain_image(policy, &description.id)?;
     let origin = Origin::of(options, image.as_ref())?;
     let start = Start::New {
         stored: Stored::new(runtime, options, origin, &description)?.into(),

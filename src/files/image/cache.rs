@@ -51,6 +51,10 @@ impl Image {
         self.folder.join(PACKED)
     }
 
+    pub fn digest(&self) -> String {
+        format!("sha256:{}", name_of(&self.folder))
+    }
+
     pub fn size(&self) -> Result<u64> {
         Facts::of(&self.folder).map(|it| it.size)
     }

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
 
-use libc::*;
+use libc::SYS_lseek;
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::thread::CapabilitySet as Caps;
 use ruzstd::decoding::errors::FrameDecoderError::ReadFrameHeaderError;
@@ -18,33 +17,13 @@ use serde::{Deserialize, Serialize};
 use super::hex;
 use crate::archive::{Unpacker, Usage};
 use crate::jail;
-use crate::layers::{self, FILES};
+use crate::layers::Draft;
+use crate::tree::LAYER_CALLS;
 use base::error::{Context, Result, bail, ensure};
 use base::process::{Channel, Helper, Job, TARGET};
 use bundle::ContainerPath;
 
-/// What an overlay leaves in a draft beside its files.
-pub const SCRATCH: [&str; 2] = ["mounts", "work"];
-
 const MOST_MEMBERS: usize = 10_000;
-
-const LAYER_CALLS: &[i64] = &[
-    SYS_openat,
-    SYS_openat2,
-    SYS_getdents64,
-    SYS_fstat,
-    SYS_newfstatat,
-    SYS_fstatfs,
-    SYS_readlinkat,
-    SYS_mkdirat,
-    SYS_mknodat,
-    SYS_symlinkat,
-    SYS_linkat,
-    SYS_unlinkat,
-    SYS_fchownat,
-    SYS_fchmodat,
-    SYS_utimensat,
-];
 
 /// Where each member lies in an archive, and its size.
 pub type Index = BTreeMap<ContainerPath, (u64, u64)>;
@@ -57,31 +36,13 @@ pub enum ImageJob {
     Layer(Order),
 }
 
-/// Fills the draft in `folder`. The kernel makes its whiteouts, since it is unpacked into an overlay of `lowers`.
+/// Fills the draft in `folder`.
 #[derive(Serialize, Deserialize)]
 pub struct Order {
     pub folder: OsString,
     pub lowers: Vec<OsString>,
     pub layer: Layer,
     pub before: Usage,
-}
-
-impl Order {
-    /// Returns the folder to unpack in.
-    fn prepare(&self) -> Result<PathBuf> {
-        let (folder, files) = (Path::new(&self.folder), Path::new(&self.folder).join(FILES));
-        fs::create_dir(&files)?;
-        if self.lowers.is_empty() {
-            return Ok(files);
-        }
-        let (place, lowers) = (
-            folder.join(SCRATCH[0]),
-            Vec::from_iter(self.lowers.iter().map(Into::into)),
-        );
-        fs::create_dir(folder.join(SCRATCH[1]))?;
-        layers::enter_own_place(&place)?;
-        layers::overlay(&place, &lowers, Some(folder))
-    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -107,10 +68,12 @@ impl Job for ImageJob {
         let enter = || match &self {
             Self::Index => helper.enter_jail(),
             Self::Layer(order) => {
-                rustix::process::umask(0o022.into());
                 // The answer is kept, and can't be found in the jail.
                 linux::host::is_rootless();
-                helper.enter_jail_with(Some(&order.prepare()?))
+                helper.enter_jail_with(Some(&Draft::lay_over(
+                    order.folder.as_ref(),
+                    &order.lowers,
+                )?))
             }
         };
         jail::run(descriptors, maker, enter, |caller, files| match &self {

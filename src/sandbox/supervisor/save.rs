@@ -70,17 +70,12 @@ impl Supervisor<'_> {
         }
         let (draft, own) = (Layers::open()?.draft()?, kept.own(&self.layers));
         let (container, store) = (&boot.launched.container, &self.runtime.store);
-        // Without a cgroup it can't be paused, and each file is then copied as it is at its turn.
-        let pauses = !is_paused(container)
-            && (!host::is_rootless()
-                || container
-                    .record
-                    .cgroup
-                    .pids()
-                    .is_ok_and(|it| !it.is_empty()));
-        pauses
-            .then(|| container::pause(store, &self.home.id))
-            .transpose()?;
+        let paused = (!is_paused(container)).then(|| container::pause(store, &self.home.id));
+        // An ordinary user may have no freezer. Each file is then copied as it is at its turn.
+        let pauses = paused
+            .filter(|it| it.is_ok() || !host::is_rootless())
+            .transpose()?
+            .is_some();
         let copied = match host::is_rootless() {
             true => copy_folder(&own.join(FILES), &draft, boot),
             false => copy_disk(&own.join(DISK), &draft, boot),

@@ -249,7 +249,15 @@ fn a_bomb_and_a_damaged_one_are_refused_and_leave_nothing(runtime: &Runtime) {
         .run()
         .exits(125)
         .fails("not a tar archive");
-    run(runtime, Path::new("absent.test/image"), "true")
+    with_own_data(runtime)
+        .args([
+            "do",
+            "--image",
+            "absent.test/image",
+            "--pull",
+            "never",
+            "true",
+        ])
         .run()
         .exits(125)
         .fails("no engine here has it");
