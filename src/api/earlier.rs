@@ -49,6 +49,9 @@ impl EarlierSandbox<'_> {
         if has_terminal {
             bail!("an earlier release made {name}, so it gives no terminal");
         }
+        if invocation.shell.is_some() {
+            bail!("an earlier release made {name}, so it has no shell sessions");
+        }
         let home = Home::get(self.store, name)?;
         let result = home.folder.path().join(sandbox::new_name("result-")?);
         let mut command = self.command("exec");

@@ -1,6 +1,7 @@
 //! What a request can ask for, and how each is done.
 
 use std::ffi::OsString;
+use std::os::fd::AsFd;
 use std::path::Path;
 
 use nix::sched::{CloneFlags, unshare};
@@ -11,7 +12,7 @@ use crate::earlier::EarlierSandbox;
 use crate::exchange::{Exchange, OUTPUT_DROPPED};
 use crate::options::Options;
 use crate::wire::{Bytes, Problem, STDOUT, Size, unwrapped};
-use base::error::{Context, Result};
+use base::error::{Context, Error, Result};
 use base::log;
 use base::process::{Channel, How};
 use base::variables;
@@ -19,6 +20,7 @@ use files::image::Cache;
 use runtime::store::Store;
 use sandbox::earlier::Earlier;
 use sandbox::flags::{self, Globals, Selection};
+use sandbox::jobs::Jobs;
 use sandbox::{Caller, Home, Invocation, Sandbox, Visit, pool};
 
 #[derive(Deserialize)]
@@ -41,6 +43,25 @@ enum Method {
     },
     #[serde(rename = "sandbox.exec")]
     Exec(Exec),
+    #[serde(rename = "sandbox.spawn")]
+    Spawn(Exec),
+    #[serde(rename = "sandbox.jobs")]
+    Jobs { name: String },
+    #[serde(rename = "sandbox.logs")]
+    Logs {
+        name: String,
+        job: String,
+        #[serde(default)]
+        follow: bool,
+    },
+    #[serde(rename = "sandbox.wait")]
+    Wait { name: String, job: String },
+    #[serde(rename = "sandbox.kill")]
+    Kill {
+        name: String,
+        job: String,
+        signal: Option<i32>,
+    },
     #[serde(rename = "sandbox.put")]
     Put(Put),
     #[serde(rename = "sandbox.get")]
@@ -130,6 +151,20 @@ pub fn answer(request: Value, globals: Globals, exchange: &Exchange, steering: C
         Method::Do(request) => serving.once(request)?,
         Method::Create { name, options } => serving.create(name, options.unwrap_or_default())?,
         Method::Exec(request) => serving.exec(request)?,
+        Method::Spawn(request) => serving.spawn(request)?,
+        Method::Jobs { name } => to_value(Jobs::of(store, &name)?.list()?)?,
+        Method::Logs { name, job, follow } => {
+            let (job, cancel) = (Jobs::of(store, &name)?.get(&job)?, serving.steering.as_fd());
+            json!({"dropped": job.logs(&mut exchange.output(STDOUT), follow, Some(cancel))?})
+        }
+        Method::Wait { name, job } => {
+            let job = Jobs::of(store, &name)?.get(&job)?;
+            to_value(job.wait(Some(serving.steering.as_fd()))?)?
+        }
+        Method::Kill { name, job, signal } => {
+            let job = Jobs::of(store, &name)?.get(&job)?;
+            to_value(job.kill(signal.unwrap_or(libc::SIGTERM))?)?
+        }
         Method::Put(request) => serving.put(request)?,
         Method::Get(request) => serving.get(request)?,
         Method::Ls { name, user, path } => match serving.open(visit.to_read(), &name, user)? {
@@ -218,7 +253,28 @@ impl<'a> Serving<'a> {
     fn exec(self, request: Exec) -> Answer {
         let flags: flags::Exec = request.options.unwrap_or_default().parse(None)?;
         let invocation = flags.invocation(words_of(request.command)?, self.callers)?;
+        if invocation.shell.is_some() && request.terminal.is_some() {
+            return Err(Problem::invalid("a shell session has no terminal"));
+        }
         self.run(&request.name, request.user, invocation, request.terminal)
+    }
+
+    fn spawn(self, request: Exec) -> Answer {
+        let flags: flags::Exec = request.options.unwrap_or_default().parse(None)?;
+        let invocation = flags.invocation(words_of(request.command)?, self.callers)?;
+        if invocation.shell.is_some() || request.terminal.is_some() {
+            return Err(Problem::invalid(
+                "a job has neither a shell session nor a terminal",
+            ));
+        }
+        let name = &request.name;
+        match self.open(self.visit, name, request.user)? {
+            _ if self.exchange.is_cancelled() => Err(Problem::cancelled()),
+            Opened::Ours(sandbox) => Ok(json!({"job": sandbox.spawn(invocation)?})),
+            Opened::Earlier(_) => {
+                Err(Error::new(format!("an earlier release made {name}, so it has no jobs")).into())
+            }
+        }
     }
 
     fn run(
@@ -244,6 +300,7 @@ impl<'a> Serving<'a> {
         if !is_whole && report.ending.how != How::Timeout {
             report.ending = report.ending.because(How::Timeout, OUTPUT_DROPPED);
         }
+        report.warnings.iter().for_each(log::warn);
         let mut value = to_value(&report)?;
         value["status"] = report.ending.status().into();
         Ok(value)

@@ -12,6 +12,7 @@ use runtime::backend::protocol;
 use runtime::container::KeeperJob;
 use runtime::container::spares::{PoolsJob, TopUpJob};
 use sandbox::SupervisorJob;
+use sandbox::jobs::KeepJob;
 use sandbox::pool::RefillJob;
 
 /// `None` if the command line is a user's.
@@ -24,6 +25,7 @@ pub fn run() -> Option<Result<u8>> {
         (protocol::init::COMMAND, _) => init::of_sandbox(&argument),
         (job::COMMAND, CopyJob::NAME) => serve::<CopyJob>(),
         (job::COMMAND, ImageJob::NAME) => serve::<ImageJob>(),
+        (job::COMMAND, KeepJob::NAME) => serve::<KeepJob>(),
         (job::COMMAND, KeeperJob::NAME) => serve::<KeeperJob>(),
         (job::COMMAND, MonitorJob::NAME) => serve::<MonitorJob>(),
         (job::COMMAND, RefillJob::NAME) => serve::<RefillJob>(),

@@ -14,6 +14,7 @@ mod features;
 mod global;
 mod image;
 mod inner;
+mod jobs;
 mod kill;
 mod list;
 mod output;

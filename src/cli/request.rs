@@ -41,6 +41,9 @@ impl Reporting {
             }
             _ => reason.for_each(log::error),
         }
+        if !is_quiet {
+            report.warnings.iter().for_each(log::warn);
+        }
         if let Some(file) = file {
             let line = text::printable_json(serde_json::to_string(&report)?) + "\n";
             file.write(&line).with_context(failed)?;

@@ -2,9 +2,10 @@
 
 use std::ffi::OsString;
 use std::fs::File;
+use std::io::IsTerminal;
 use std::path::PathBuf;
 
-use rustix::stdio::{stdin, stdout};
+use rustix::stdio::{stderr, stdin, stdout};
 
 use super::Global;
 use super::r#do::STATUSES;
@@ -32,6 +33,8 @@ pub enum Command {
     Get(Get),
     /// List a folder in a sandbox
     Ls(Ls),
+    #[command(flatten)]
+    Jobs(super::jobs::Command),
     #[command(flatten)]
     State(super::state::Command),
 }
@@ -93,6 +96,9 @@ pub struct Exec {
     /// End it as at a timeout when the process that runs this command ends
     #[arg(long)]
     die_with_parent: bool,
+    /// Start it as a job that outlives this command, and print the job's id
+    #[arg(long, conflicts_with_all = ["shell", "result", "die_with_parent"])]
+    background: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -111,6 +117,7 @@ pub fn run(command: Command, global: &Global) -> Result<u8> {
     }
     match command {
         Command::Create(args) => create(*args, global),
+        Command::Exec(args) if args.background => spawn(args, visit),
         Command::Exec(args) => return exec(args, visit),
         Command::Put(args) => put(args, visit),
         Command::Get(args) => get(args, visit.to_read()),
@@ -122,6 +129,7 @@ pub fn run(command: Command, global: &Global) -> Result<u8> {
                 row![&it.kind, it.size, &it.name]
             })
         }
+        Command::Jobs(command) => return super::jobs::run(command, store),
         Command::State(command) => return super::state::run(command, global),
     }
     .map(|()| 0)
@@ -143,8 +151,25 @@ fn exec(args: Exec, visit: Visit) -> Result<u8> {
         let parent = || Running::open(nix::unistd::getppid());
         let owner = args.die_with_parent.then(parent).transpose()?;
         let sandbox = Sandbox::open(visit, &args.name, args.acting.user)?;
-        sandbox.exec(invocation, Caller::this_process(owner)?)
+        let report = sandbox.exec(invocation, Caller::this_process(owner)?)?;
+        // A program that reads the command's errors must not find this among them.
+        if let Some(job) = report
+            .job
+            .as_ref()
+            .filter(|_| !args.quiet && stderr().is_terminal())
+        {
+            let logs = format!("stockade sandbox logs {} {job}", args.name);
+            log::error(format_args!(
+                "the command has left processes running. `{logs}` shows their output"
+            ));
+        }
+        Ok(report)
     })
+}
+
+fn spawn(args: Exec, visit: Visit) -> Result<()> {
+    let invocation = args.flags.invocation(args.command, visit.callers)?;
+    output::line(&Sandbox::open(visit, &args.name, args.acting.user)?.spawn(invocation)?)
 }
 
 fn put(args: Put, visit: Visit) -> Result<()> {

@@ -41,6 +41,7 @@ pub fn start(run: Run, standby: Option<Standby>, stdio: &Stdio) -> Result<Proces
     }
     let scope = Scope::Command {
         is_alone: run.is_alone,
+        is_job: run.is_job,
         oom_kills: if is_init { 0 } else { oom_kills() },
     };
     let mut process = Process {
@@ -86,6 +87,13 @@ fn report(error: Error) -> u8 {
 }
 
 impl Standby {
+    /// Starts a program of the session's own. Returns its pid, and its output and errors.
+    pub fn launch(run: &Run, input: &OwnedFd) -> Result<(Pid, OwnedFd)> {
+        let mut standby = Self::fork(input, None)?;
+        standby.orders.send(run)?;
+        Ok((standby.pid, standby.outputs.swap_remove(0)))
+    }
+
     pub fn fork(input: &OwnedFd, terminal: Option<ConsoleSize>) -> Result<Self> {
         let (streams, outputs) = match terminal {
             Some(size) => {
@@ -185,7 +193,7 @@ fn enter(run: &Run) -> Result<()> {
 }
 
 /// It starts from this process's own environment.
-fn program(run: &Run) -> Result<Program> {
+pub fn program(run: &Run) -> Result<Program> {
     let string = |word: &OsString| {
         CString::new(word.as_bytes())
             .ok()

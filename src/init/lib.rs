@@ -12,8 +12,11 @@ mod leftovers;
 mod mailbox;
 mod microvm;
 mod process;
+mod remains;
 mod rest;
 mod session;
+mod shell;
+mod switchboard;
 mod tree;
 mod watchdog;
 
@@ -30,6 +33,7 @@ use rustix::stdio::{stderr, stdin, stdout};
 
 pub use self::mailbox::main as of_gvisor;
 use self::session::Session;
+use self::switchboard::Switchboard;
 use self::watchdog::Watchdog;
 use base::error::{Result, ensure};
 use base::flood;
@@ -37,7 +41,7 @@ use base::link::{Mux, Side};
 use base::poll;
 use base::process::{Signals, declare_free_of_secrets, descriptors, release_streams};
 use base::pump::{Background, Pumps};
-use runtime::backend::protocol::init::{DIRECT, ONE};
+use runtime::backend::protocol::init::{DIRECT, ONE, PORTER};
 
 /// With a lower cap on processes, two would be missed.
 const ROOM_FOR_SPARE: u64 = 64;
@@ -55,11 +59,14 @@ pub fn of_microvm() -> Result<u8> {
     );
     declare_free_of_secrets();
     let mux = Mux::new(Side::Guest, microvm::boot()?.into())?;
-    serve(mux, Watchdog::of_microvm())
+    serve(mux, Watchdog::of_microvm(), None)
 }
 
 /// `mode` is one of those in `protocol::init`. With one command, it returns that command's status.
 pub fn of_sandbox(mode: &OsStr) -> Result<u8> {
+    if mode == PORTER {
+        return shell::porter::main();
+    }
     ensure!(
         rustix::process::getpid().is_init(),
         "this is the first process of a sandbox, and can't be run by hand"
@@ -78,7 +85,7 @@ pub fn of_sandbox(mode: &OsStr) -> Result<u8> {
     release_streams()?;
     match mode == ONE {
         true => serve_one(mux),
-        false => serve(mux, Watchdog::of_sandbox()),
+        false => serve(mux, Watchdog::of_sandbox(), Some(Switchboard::open()?)),
     }
 }
 
@@ -89,7 +96,7 @@ fn is_gvisor() -> bool {
         || kernel.release().to_bytes().ends_with(b"-gvisor")
 }
 
-fn serve(mut mux: Mux, mut watchdog: Watchdog) -> Result<u8> {
+fn serve(mut mux: Mux, mut watchdog: Watchdog, mut switchboard: Option<Switchboard>) -> Result<u8> {
     let signals = Signals::catch(SigSet::all())?;
     let limit = descriptors::raise_limit();
     let begin = |is_spare| Session::begin(is_spare, limit);
@@ -117,9 +124,16 @@ fn serve(mut mux: Mux, mut watchdog: Watchdog) -> Result<u8> {
             watchdog.sessions.insert(pid);
             Ok(ends)
         };
-        if mux.turn(vec![poll::input(signals.as_fd())], time, Some(&mut accept))?[0] {
+        let mut watched = vec![poll::input(signals.as_fd())];
+        watched.extend(switchboard.as_ref().map(|it| poll::input(it.as_fd())));
+        let ready = mux.turn(watched, time, Some(&mut accept))?;
+        if ready[0] {
             signals.next()?;
             watchdog.reap();
+        }
+        if let Some(switchboard) = switchboard.as_mut().filter(|_| ready[1]) {
+            // The session that dialled sees its line close.
+            let _ = switchboard.connect();
         }
         watchdog.look();
     }

@@ -13,12 +13,12 @@ use rustix::process::WaitOptions;
 
 use super::keyboard::Keyboard;
 use super::leftovers::Leftovers;
-use super::tree;
-use super::watchdog::{OUT_OF_MEMORY, OUT_OF_PROCESSES};
+use super::remains::{self, Heir, Whose};
+use super::{tree, watchdog};
 use base::attend::{Attended, Late, attend, usual_wait};
 use base::error::{Context, Result, bail, unless};
 use base::poll;
-use base::process::{Channel, Ending, KILLED, Signals, null};
+use base::process::{Channel, Ending, KILLED, Signals};
 use base::pump::{Flow, Pumps};
 use linux::enforce::terminal;
 use linux::network::hop::cards;
@@ -50,6 +50,7 @@ pub enum Scope {
     /// All that is beneath the session, if the host says so. It comes with the OOM kills before it.
     Command {
         is_alone: bool,
+        is_job: bool,
         oom_kills: u64,
     },
 }
@@ -155,25 +156,29 @@ pub fn serve(
         served.process.end();
     }
     let Served { process, .. } = served;
-    drop((channel, output, errors));
-    if matches!(process.scope, Scope::Command { is_alone, .. } if !is_alone) {
-        linger(&process.outputs, signals)?;
+    drop(errors);
+    if let Scope::Command {
+        is_alone: false,
+        is_job,
+        ..
+    } = process.scope
+    {
+        let heir = if !process.may_write() {
+            drop((channel, output));
+            None
+        } else if is_job {
+            // A job has no input, and each byte of its output was counted as it was read and as it was written.
+            let told = channel.send(&Reply::Wrote(pumps.moved / 2));
+            told.ok().map(|()| Heir::Present(channel, output))
+        } else {
+            let heir = Heir::invite(&channel).ok();
+            drop((channel, output));
+            heir
+        };
+        *pumps = Pumps::default();
+        remains::stay(&process.outputs, Whose::Own, heir, signals)?;
     }
     ending.map(|it| it.own_status())
-}
-
-/// Stays for as long as a command's jobs do. They must neither block nor die for writing to where nobody reads any more.
-fn linger(outputs: &[OwnedFd], signals: &Signals) -> Result<()> {
-    let (null, mut pumps) = (null()?, Pumps::default());
-    for from in outputs {
-        pumps.join(from.as_fd(), null.as_fd(), Flow::Output)?;
-    }
-    while let Ok(reaped) = rustix::process::wait(WaitOptions::NOHANG) {
-        if reaped.is_none() && pumps.turn(&[signals.as_fd()], None)?[0] {
-            signals.next()?;
-        }
-    }
-    Ok(())
 }
 
 impl Process {
@@ -187,6 +192,17 @@ impl Process {
         let master = self.terminal().filter(|_| !adds_returns);
         master.map_or(Ok(()), |it| terminal::add_no_returns(it.as_fd()))?;
         Ok(self)
+    }
+
+    /// Whether more output can come, after its end. In gVisor a terminal does not show that it has no writers.
+    fn may_write(&self) -> bool {
+        let are_alive = || {
+            tree::beneath(Pid::this(), |_| false)
+                .iter()
+                .any(tree::Member::is_alive)
+        };
+        remains::are_open(&self.outputs)
+            && (are_alive() || self.outputs.iter().any(remains::has_bytes))
     }
 
     fn ward(&self) -> Option<&dyn Ward> {
@@ -252,7 +268,12 @@ impl Served<'_> {
                     tree::signal_session(leader, Signal::SIGWINCH);
                 }
             }
-            _ if self.state != State::Running => self.state = State::Dismissed,
+            _ if self.state != State::Running => {
+                if let Scope::Command { is_job: true, .. } = self.process.scope {
+                    Whose::Own.obey(&request, &[]);
+                }
+                self.state = State::Dismissed;
+            }
             Request::Start => {
                 let start = self.process.start.take();
                 let started = start
@@ -306,18 +327,12 @@ impl Served<'_> {
         self.process.ward().filter(|_| self.state == State::Running)
     }
 
-    /// The watchdog says with a signal why it is about to kill a command.
-    fn note(&mut self, signal: &siginfo) {
-        self.exit.out_of_memory |= signal.ssi_signo == OUT_OF_MEMORY as u32;
-        self.exit.out_of_processes |= signal.ssi_signo == OUT_OF_PROCESSES as u32;
-    }
-
     fn report(&mut self, ending: &Ending) -> Result<()> {
         let status = ending.own_status();
         // The watchdog's signal comes before its kill, but a later signal may have been read first.
         let has_signal = || poll::ready([poll::input(self.signals.as_fd())], Some(Duration::ZERO));
         while status != 0 && has_signal()?[0] {
-            self.note(&self.signals.next()?);
+            watchdog::note(&self.signals.next()?, &mut self.exit);
         }
         let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
         let cpu_time = usage.user_time() + usage.system_time();
@@ -396,7 +411,7 @@ impl Attended for Served<'_> {
     fn signal(&mut self, signal: &siginfo, _: &mut Pumps) -> Result<bool> {
         match signal.ssi_signo as i32 {
             libc::SIGCHLD => self.reap()?,
-            _ if !rustix::process::getpid().is_init() => self.note(signal),
+            _ if !rustix::process::getpid().is_init() => watchdog::note(signal, &mut self.exit),
             // That is about this process's own output, or the command has had it from its terminal already.
             number if number == libc::SIGPIPE || signal.ssi_code == libc::SI_KERNEL => {}
             // As a container's first process, this one gets what is meant for its command.

@@ -8,7 +8,7 @@ use rustix::process::Rlimit;
 
 use super::command::{self, Standby};
 use super::process::{Stdio, pipe, receive, serve};
-use super::{files, gvisor, is_gvisor, microvm};
+use super::{files, gvisor, is_gvisor, microvm, remains, shell, switchboard};
 use base::error::{Context, Result};
 use base::link::Ends;
 use base::link::tunnel::{self, Goal};
@@ -51,7 +51,9 @@ impl Session {
     pub fn begin(is_spare: bool, limit: Rlimit) -> Result<(Ends, Pid)> {
         let (mut session, ends) = Self::with_ends()?;
         let [input, output, errors] = session.stdio.each_ref().map(AsFd::as_fd);
-        let given = Given::only(&[session.channel.as_fd(), input, output, errors]);
+        let mut kept = vec![session.channel.as_fd(), input, output, errors];
+        kept.extend(switchboard::door());
+        let given = Given::only(&kept);
         let work = || {
             descriptors::restore_limit(limit)?;
             rustix::process::setsid()?;
@@ -107,6 +109,11 @@ impl Session {
             Some(Request::Run(run)) => {
                 return serve(command::start(*run, standby, &stdio), channel, stdio, pumps);
             }
+            Some(Request::Shell(call)) => return shell::serve(*call, channel, stdio).map(|()| 0),
+            Some(Request::Adopt(key)) => match remains::adopt(key, &channel, &stdio) {
+                Ok(()) => return Ok(0),
+                Err(error) => Err(error),
+            },
             Some(Request::Resolver) => return microvm::host_resolver(channel),
             Some(Request::Changes { id }) => return gvisor::send_changes(&id, channel, stdio),
             Some(Request::AtRest) => super::rest::check(),

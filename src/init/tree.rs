@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
+use rustix::fs::Stat;
 
 use base::input;
 
@@ -52,7 +54,7 @@ impl Member {
         matches!(self.state, 'R' | 'D')
     }
 
-    fn is_alive(&self) -> bool {
+    pub fn is_alive(&self) -> bool {
         self.state != 'Z' || self.threads > 1
     }
 
@@ -154,10 +156,15 @@ impl Census {
 
 /// Kills all that [`beneath`] finds. They are stopped first, since each death would make room for a new fork.
 pub fn end(top: Pid, spared: impl Fn(Pid) -> bool) {
-    let own = [top, Pid::from_raw(1), Pid::from_raw(0)];
+    end_found(top, || beneath(top, &spared));
+}
+
+/// The same for all that `find` finds. Other processes in the group of `leader` are spared.
+pub fn end_found(leader: Pid, find: impl Fn() -> Vec<Member>) {
+    let own = [leader, Pid::this(), Pid::from_raw(1), Pid::from_raw(0)];
     let send = |signal, is_left: fn(&Member) -> bool, rounds| {
         for _ in 0..rounds {
-            let all = beneath(top, &spared);
+            let all = find();
             let mut groups = BTreeSet::new();
             // A group's signal also reaches the children that it forks meanwhile. Either may be gone.
             for member in &all {
@@ -175,6 +182,25 @@ pub fn end(top: Pid, spared: impl Fn(Pid) -> bool) {
     // gVisor does not show that a process is stopped.
     send(Signal::SIGSTOP, |it| !matches!(it.state, 'Z' | 'T'), 2);
     send(Signal::SIGKILL, Member::is_alive, MOST_ROUNDS);
+}
+
+/// The processes that have one of these files open, as far as this one may look.
+pub fn holding(files: &[OwnedFd], spared: &[Pid]) -> Vec<Member> {
+    let identity = |file: Stat| (file.st_dev, file.st_ino);
+    let files = Vec::from_iter(files.iter().flat_map(rustix::fs::fstat).map(identity));
+    let holds = |pid: &i32| {
+        let held = input::list(format!("/proc/{pid}/fd")).unwrap_or_default();
+        let mut held = held.iter().flat_map(rustix::fs::stat);
+        !spared.contains(&Pid::from_raw(*pid)) && held.any(|it| files.contains(&identity(it)))
+    };
+    Vec::from_iter(pids().into_iter().filter(holds).filter_map(Member::read))
+}
+
+pub fn signal(members: &[Member], signal: i32) {
+    for member in members {
+        // It may have just ended.
+        let _ = sys::process::kill(member.pid, signal);
+    }
 }
 
 /// Signals every process in the session of `leader`.

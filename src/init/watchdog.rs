@@ -9,12 +9,14 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
+use nix::sys::signalfd::siginfo;
 use nix::unistd::Pid;
 use rustix::process::WaitOptions;
 
 use super::tree::{self, Census, Member};
 use base::error::Result;
 use base::input::MIB;
+use runtime::backend::protocol::Exit;
 
 const FOR_MEMORY: Duration = Duration::from_millis(10);
 const FOR_PROCESSES: Duration = Duration::from_millis(100);
@@ -24,8 +26,14 @@ const AT_REST: Duration = Duration::from_millis(500);
 const INIT: Pid = Pid::from_raw(1);
 
 /// How a session is told why its command is killed.
-pub const OUT_OF_MEMORY: Signal = Signal::SIGUSR2;
-pub const OUT_OF_PROCESSES: Signal = Signal::SIGUSR1;
+const OUT_OF_MEMORY: Signal = Signal::SIGUSR2;
+const OUT_OF_PROCESSES: Signal = Signal::SIGUSR1;
+
+/// For a session, which is told with a signal why its command is about to be killed.
+pub fn note(signal: &siginfo, exit: &mut Exit) {
+    exit.out_of_memory |= signal.ssi_signo == OUT_OF_MEMORY as u32;
+    exit.out_of_processes |= signal.ssi_signo == OUT_OF_PROCESSES as u32;
+}
 
 /// The name of a session whose command is the sandbox's only one. No command can rename its session.
 const ALONE: &CStr = c"init-alone";

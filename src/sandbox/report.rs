@@ -11,6 +11,17 @@ pub struct Denied {
     count: u64,
 }
 
+/// What a call has done to its shell session.
+#[derive(Serialize)]
+pub struct ShellState {
+    /// The call has started a shell.
+    pub new: bool,
+    /// That one replaces an earlier shell, whose state is gone.
+    pub lost: bool,
+    /// The shell has ended with the call.
+    pub ended: bool,
+}
+
 #[derive(Serialize)]
 pub struct Report {
     pub(crate) version: u32,
@@ -22,6 +33,21 @@ pub struct Report {
     pub denied: Vec<Denied>,
     /// The container's id, for `why`.
     pub sandbox: Option<String>,
+    /// The job that keeps the output of what the command has left running.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shell: Option<ShellState>,
+    /// For a person, apart from the ending.
+    #[serde(skip)]
+    pub warnings: Vec<String>,
+    /// As the init has said them.
+    #[serde(skip)]
+    pub(crate) left: Option<u64>,
+    #[serde(skip)]
+    pub(crate) has_new_shell: bool,
+    #[serde(skip)]
+    pub(crate) has_ended_shell: bool,
     /// Whether the init itself reported the command's end, and then ended the session.
     #[serde(skip)]
     pub has_answered: bool,
@@ -37,6 +63,12 @@ impl Report {
             peak_memory: None,
             denied: Vec::new(),
             sandbox: None,
+            job: None,
+            shell: None,
+            warnings: Vec::new(),
+            left: None,
+            has_new_shell: false,
+            has_ended_shell: false,
             has_answered: false,
         }
     }

@@ -87,7 +87,8 @@ pub const MONITOR: Helper = Helper {
     ..ERRAND
 };
 
-/// Carries bytes between a listening socket and a workload: sessions, a published port's clients, or DNS.
+/// Carries bytes between a listening socket and a workload: sessions, a published port's clients, or DNS. With other
+/// calls in its jail, it carries a sandbox's job's output into a file.
 pub const RELAY: Helper = Helper {
     name: "a relay",
     title: Some(c"stockade-relay"),

@@ -1,6 +1,6 @@
 //! What the host says to Stockade's init, in a guest or in a sandbox, and what that answers.
 //!
-//! A session begins with one [`Request`]. `Create`, `Exec` and `Run` begin a session that lasts as long as its
+//! A session begins with one [`Request`]. Those from `Create` to `Adopt` begin a session that lasts as long as its
 //! process, and that takes the requests from `Cards` to `End`. Every other request is a session by itself.
 //!
 //! The host treats the init as hostile. Only the host makes requests, and no reply holds a path of the host's, a pid
@@ -44,6 +44,8 @@ pub mod init {
     pub const ONE: &str = "--one";
     /// One, on descriptor 3 and its own standard streams. Only the host's kernel can give it those.
     pub const DIRECT: &str = "--direct";
+    /// None: the init has started this process itself, to hold a shell's streams.
+    pub const PORTER: &str = "--porter";
 }
 
 const LONGEST_REPLY: usize = 64 << 10;
@@ -56,6 +58,10 @@ pub enum Request {
     Exec(Box<Workload>),
     /// Runs a command with the init's own confinement.
     Run(Box<Run>),
+    /// Runs text in a shell that lasts from one call to the next.
+    Shell(Box<ShellCall>),
+    /// Takes over the processes that a `Reply::Left` has named. All that they write comes on standard output.
+    Adopt(u64),
 
     /// Gives gVisor its network, before its first container starts.
     Cards(Vec<Card>),
@@ -176,6 +182,19 @@ pub struct Run {
     pub is_merged: bool,
     /// The sandbox exists for this one command, so there are no others to protect from it.
     pub is_alone: bool,
+    /// The session goes on for as long as anything that the command leaves behind can write to it.
+    #[serde(default)]
+    pub is_job: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ShellCall {
+    pub name: String,
+    /// Its `args` are the text. Its folder and its variables count only if the shell has to be started.
+    pub run: Run,
+    /// What to enter and to export before the text runs.
+    pub folder: Option<OsString>,
+    pub exports: Vec<OsString>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -210,6 +229,12 @@ pub enum Reply {
     Stopped,
     /// The session ends once the last output has been sent.
     Exited(Exit),
+    /// After `Exited`: the command has left processes that can still write. This is the key for `Request::Adopt`.
+    Left(u64),
+    /// Instead of that, for a job: its own output has this many bytes, and the rest is from what it has left.
+    Wrote(u64),
+    /// A shell had to be started for this call.
+    NewShell,
     Stats(Box<Stats>),
     /// gVisor's answer to `Stats`. The host has the other figures.
     Threads(usize),
@@ -239,6 +264,10 @@ pub struct Exit {
     pub out_of_memory: bool,
     /// It was killed for holding most of the sandbox's processes.
     pub out_of_processes: bool,
+    /// The shell has ended with this call.
+    pub ends_shell: bool,
+    /// `status` means nothing, since only a shell has seen it.
+    pub is_unknown: bool,
     pub cpu_seconds: Option<f64>,
     pub peak_memory: Option<u64>,
 }

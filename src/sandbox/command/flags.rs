@@ -8,6 +8,8 @@ use crate::environment::Variables;
 use crate::flags::TimeLimit;
 use base::error::Result;
 
+const LONGEST_NAME: usize = 64;
+
 #[derive(clap::Args)]
 #[group(id = "command-flags")]
 pub struct Exec {
@@ -16,6 +18,9 @@ pub struct Exec {
     /// The working folder [default: the sandbox's]
     #[arg(short, long, value_name = "DIR")]
     workdir: Option<PathBuf>,
+    /// Run the command as text in this shell session, which keeps its folder, variables and functions
+    #[arg(long, value_name = "SESSION", value_parser = session_name)]
+    shell: Option<String>,
     #[command(flatten)]
     pub time: TimeLimit,
 }
@@ -25,7 +30,19 @@ impl Exec {
         Ok(Invocation {
             env: self.variables.gather(&[], callers)?,
             workdir: self.workdir,
+            shell: self.shell,
             ..self.time.invocation(command)
         })
+    }
+}
+
+/// It becomes part of a file's name.
+fn session_name(text: &str) -> Result<String, String> {
+    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "_-.".contains(letter);
+    match (1..=LONGEST_NAME).contains(&text.len()) && text.chars().all(is_plain) {
+        true => Ok(text.into()),
+        false => Err(format!(
+            "expected up to {LONGEST_NAME} letters, digits, _, - and ."
+        )),
     }
 }

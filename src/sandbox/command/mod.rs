@@ -1,7 +1,7 @@
 //! Runs one command in a sandbox, and stays with it until its session is over.
 
 mod caller;
-mod exec;
+mod deadline;
 pub mod flags;
 mod parent;
 mod verdict;
@@ -14,8 +14,10 @@ use std::time::{Duration, Instant};
 use nix::sys::signalfd::siginfo;
 
 pub use caller::Caller;
+pub(crate) use deadline::Deadline;
+pub(crate) use parent::KILL_PATIENCE;
 pub use parent::Parent;
-pub(crate) use verdict::Heard;
+pub(crate) use verdict::{Heard, cut_short};
 
 use crate::{PATIENCE, Report};
 use base::attend::{Attended, LAST_CALL, Late, attend};
@@ -23,12 +25,12 @@ use base::error::{Context, Result};
 use base::process::{Channel, Ending, How, Running, null};
 use base::pump::Pumps;
 use base::{log, poll};
-use runtime::backend::protocol::{Actor, Reply, Request, Run, Session};
+use runtime::backend::protocol::{Actor, Reply, Request, Run, Session, ShellCall};
 use runtime::container::{self, Denials, JobControl, NOT_FORWARDED};
 use runtime::store::Container;
 
 /// For the init to start a command.
-const START_PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const START_PATIENCE: Duration = Duration::from_secs(60);
 
 pub const NO_SESSION: &str =
     "the sandbox could start no process, as when it has as many as its cap allows";
@@ -46,6 +48,8 @@ pub struct Invocation {
     pub counts_denials: bool,
     /// The sandbox exists for this one command.
     pub is_alone: bool,
+    /// The shell session that runs the command, which is then text.
+    pub shell: Option<String>,
 }
 
 /// A stream that is not given is empty, or goes nowhere.
@@ -68,10 +72,11 @@ pub fn run(
 ) -> Result<Report> {
     let (container, started) = (parent.container(), Instant::now());
     let [args, own] = container::conceal(container, invocation.command, invocation.env)?;
+    // A shell outlives any one caller's terminal.
+    caller.terminal.take_if(|_| invocation.shell.is_some());
     env.extend(caller.terminal.map(|_| "TERM=xterm".into()));
-    env.extend(own);
     let has_callers_terminal = caller.terminal.is_some() && caller.requests.is_none();
-    let request = Request::Run(Box::new(Run {
+    let mut run = Run {
         actor,
         args,
         env,
@@ -79,7 +84,20 @@ pub fn run(
         has_callers_terminal,
         is_merged: caller.is_merged,
         is_alone: invocation.is_alone,
-    }));
+        is_job: false,
+    };
+    let request = match invocation.shell {
+        Some(name) => Request::Shell(Box::new(ShellCall {
+            name,
+            run,
+            folder: invocation.workdir.map(Into::into),
+            exports: own,
+        })),
+        None => {
+            run.env.extend(own);
+            Request::Run(Box::new(run))
+        }
+    };
     let oom_kills = || container.record.cgroup.oom_kills();
     let kills_before = if invocation.is_alone { 0 } else { oom_kills() };
     let watch = || Denials::watch(container);
@@ -104,9 +122,7 @@ pub fn run(
         requests: caller.requests.take(),
         has_terminal: caller.terminal.is_some(),
         start_by: started + START_PATIENCE,
-        deadline: invocation.timeout.map(|it| started + it),
-        grace: invocation.grace,
-        is_ending: false,
+        deadline: Deadline::new(invocation.timeout.map(|it| started + it), invocation.grace),
         is_hurried: false,
         is_complete: is_direct,
         heard: Heard {
@@ -137,6 +153,9 @@ pub fn run(
         denied: Report::denials(&denied.unwrap_or_default()),
         sandbox: Some(container.record.id.clone()),
         has_answered: has_answered && exit.is_some(),
+        left: heard.left,
+        has_new_shell: heard.has_new_shell,
+        has_ended_shell: exit.is_some_and(|it| it.ends_shell),
         ..Report::new(ending)
     })
 }
@@ -151,12 +170,7 @@ struct Command<'a> {
     requests: Option<Channel>,
     has_terminal: bool,
     start_by: Instant,
-    /// When to take the next step towards its end.
-    deadline: Option<Instant>,
-    /// Until SIGTERM has been sent.
-    grace: Duration,
-    /// Whether the init has been sent `End`.
-    is_ending: bool,
+    deadline: Deadline,
     is_hurried: bool,
     /// Whether the end of the session shows that no output was lost on its way.
     is_complete: bool,
@@ -170,20 +184,15 @@ impl Command<'_> {
     }
 
     fn cancel(&mut self) {
-        self.deadline = Some(Instant::now());
+        self.deadline.next = Some(Instant::now());
     }
 
-    /// Its time is up: SIGTERM, then the end of all that it started, and then of all that the sandbox has.
     fn escalate(&mut self) -> Result<()> {
         self.heard.is_late = true;
-        let (request, time) = match std::mem::take(&mut self.grace) {
-            _ if self.is_ending => return self.give_up(),
-            Duration::ZERO => (Request::End, self.parent.kill_patience()),
-            grace => (Request::Terminate, grace),
-        };
-        self.is_ending = matches!(request, Request::End);
-        self.deadline = Some(Instant::now() + time);
-        self.send(request);
+        match self.deadline.escalate(self.parent.kill_patience()) {
+            Some(request) => self.send(request),
+            None => self.give_up()?,
+        }
         Ok(())
     }
 
@@ -196,7 +205,7 @@ impl Command<'_> {
     fn suspend(&mut self, pumps: &mut Pumps) -> Result<()> {
         self.send(Request::SignalGroup(libc::SIGSTOP));
         pumps.turn(&[], Some(Duration::ZERO))?;
-        let stopped = self.job_control.stop(self.deadline);
+        let stopped = self.job_control.stop(self.deadline.next);
         if self.has_terminal {
             self.send(Request::Resize(caller::window()));
         }
@@ -218,7 +227,7 @@ impl Attended for Command<'_> {
             return Some(Duration::ZERO);
         }
         let is_starting = self.session.is_some() && !self.heard.has_started;
-        let times = [self.deadline, is_starting.then_some(self.start_by)];
+        let times = [self.deadline.next, is_starting.then_some(self.start_by)];
         times.into_iter().flatten().min().map(poll::until)
     }
 
@@ -238,23 +247,25 @@ impl Attended for Command<'_> {
             Some(None) => {
                 self.is_complete |= self.session.take().is_some_and(|it| it.is_complete())
             }
-            Some(Some(Reply::Done)) => self.heard.has_started = true,
             Some(Some(Reply::Stopped)) if self.has_terminal && self.requests.is_none() => {
                 self.suspend(pumps)?
             }
-            Some(Some(Reply::Exited(exit))) => drop(self.heard.exit.get_or_insert(exit)),
-            _ => {}
+            Some(Some(reply)) => self.heard.note(reply),
+            None => {}
         }
         if self.heard.is_concluded {
             return Ok(None);
         }
         if self.heard.exit.is_some() || self.session.is_none() {
             // A command that has ended in time must not be timed out for its last output.
-            self.deadline = self.deadline.map(|it| it.max(Instant::now() + LAST_CALL));
-            self.is_ending = false;
+            self.deadline.next = self
+                .deadline
+                .next
+                .map(|it| it.max(Instant::now() + LAST_CALL));
+            self.deadline.is_ending = false;
             return self.heard.conclude(self.parent).map(Some);
         }
-        if self.deadline.is_some_and(|it| it <= Instant::now()) {
+        if self.deadline.is_over() {
             self.escalate()?;
         } else if !self.heard.has_started && self.start_by <= Instant::now() {
             self.give_up()?;
@@ -286,13 +297,13 @@ impl Attended for Command<'_> {
         self.session.as_ref()?;
         let last_call = Instant::now() + LAST_CALL;
         if late.is_hurried && !std::mem::replace(&mut self.is_hurried, true) {
-            self.deadline = Some(last_call);
+            self.deadline.next = Some(last_call);
         }
-        if self.deadline.is_some_and(|it| it <= Instant::now()) {
-            (!std::mem::replace(&mut self.is_ending, true)).then_some(())?;
+        if self.deadline.is_over() {
+            (!std::mem::replace(&mut self.deadline.is_ending, true)).then_some(())?;
             self.send(Request::End);
-            self.deadline = Some(last_call);
+            self.deadline.next = Some(last_call);
         }
-        Some(self.deadline.map_or(Duration::MAX, poll::until))
+        Some(self.deadline.next.map_or(Duration::MAX, poll::until))
     }
 }

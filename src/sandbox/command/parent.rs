@@ -10,6 +10,9 @@ use base::process::{Channel, Ending, How, Running};
 use runtime::container::{self, Launched};
 use runtime::store::Container;
 
+/// In a lasting sandbox.
+pub(crate) const KILL_PATIENCE: Duration = Duration::from_secs(20);
+
 #[derive(Clone, Copy)]
 pub enum Parent<'a> {
     /// With the sandbox's container, and that one's first process or monitor.
@@ -29,7 +32,7 @@ impl<'a> Parent<'a> {
     /// How long the init gets to kill a command, before all of the sandbox's processes are.
     pub(super) fn kill_patience(self) -> Duration {
         match self {
-            Self::Supervisor(..) => Duration::from_secs(20),
+            Self::Supervisor(..) => KILL_PATIENCE,
             Self::Caller(_) => Duration::from_secs(2),
         }
     }

@@ -10,13 +10,13 @@ use base::process::{Ending, How, KILLED};
 use base::units::show_size;
 use bundle::Binding;
 use runtime::backend;
-use runtime::backend::protocol::Exit;
+use runtime::backend::protocol::{Exit, Reply};
 
 const TOO_SOON: &str = "the sandbox ended before the command could start";
 const FROM_INSIDE: &str = "its session was killed from inside the sandbox, and it with that";
 
 /// For a command that has exited, and whose sandbox then ended with some of its output still on the way.
-pub(super) fn cut_short(own: Ending, sandbox: Option<Ending>) -> Ending {
+pub(crate) fn cut_short(own: Ending, sandbox: Option<Ending>) -> Ending {
     let how = sandbox.as_ref().map(|it| it.how);
     let how = how.filter(|&it| it == How::Reclaimed);
     let cause = sandbox.and_then(|it| it.reason).unwrap_or(DIED.into());
@@ -36,9 +36,22 @@ pub(crate) struct Heard {
     pub is_late: bool,
     pub exit: Option<Exit>,
     pub is_concluded: bool,
+    /// The key to what it has left behind.
+    pub left: Option<u64>,
+    pub has_new_shell: bool,
 }
 
 impl Heard {
+    pub fn note(&mut self, reply: Reply) {
+        match reply {
+            Reply::Done => self.has_started = true,
+            Reply::Exited(exit) => drop(self.exit.get_or_insert(exit)),
+            Reply::Left(key) => self.left = Some(key),
+            Reply::NewShell => self.has_new_shell = true,
+            _ => {}
+        }
+    }
+
     pub fn lateness(&self) -> String {
         let over = |it| format!("--timeout of {} is over", humantime::format_duration(it));
         self.timeout.map_or("it was cancelled".into(), over)

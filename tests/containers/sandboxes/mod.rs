@@ -7,6 +7,7 @@ mod disks;
 mod failures;
 mod files;
 pub mod images;
+mod jobs;
 mod late_output;
 mod lifetime;
 mod like_docker;
@@ -14,6 +15,7 @@ mod many_commands;
 mod pools;
 mod ports;
 mod rootless;
+mod shells;
 mod unpacker;
 mod variables;
 
