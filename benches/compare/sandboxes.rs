@@ -65,9 +65,14 @@ pub fn beside_docker(report: &mut Report) -> Result<()> {
     let docker = |line: &str| time(Command::new(DOCKER).args(line.split(' ')));
     docker("run -d --name=box --network=none --runtime=peer-runc localhost/busybox sleep 10000")?;
     create(&ours, "box")?;
+    let in_shell = ["sandbox", "exec", "box", "--shell", "main", "--", "true"];
+    let call = || time(&mut ours.command(&in_shell));
+    // The first call starts the shell.
+    call()?;
     let contenders = vec![
         contender("sandbox exec", || exec(&ours, "box")),
         contender("docker exec", || docker("exec box true")),
+        contender("shell call", call),
     ];
     report
         .race(
@@ -77,7 +82,8 @@ pub fn beside_docker(report: &mut Report) -> Result<()> {
             Pace::Paused,
             contenders,
         )?
-        .ratio("sandbox exec", "docker exec", Some(AtMost(0.1)));
+        .ratio("sandbox exec", "docker exec", Some(AtMost(0.1)))
+        .ratio("shell call", "sandbox exec", Some(AtMost(1.0)));
 
     let (file, size) = (&format!("{SCRATCH}/large"), report.count(1024));
     succeed(Command::new("dd").args([

@@ -62,6 +62,7 @@ fn pytest(runtime: &Runtime, file: &str) {
             .arg("--basetemp")
             .arg(runtime.path("pytest"))
             .env("HOME", runtime.path("home"))
+            .env("BUSYBOX", programs::tool("images/busybox.tar"))
             .env("PYTHONPATH", installed(runtime))
             .env("STOCKADE", runtime.stockade().line()),
     );
@@ -154,6 +155,41 @@ fn an_agents_task_as_an_ordinary_user(runtime: &Runtime) {
 #[on(standard, runsc)]
 fn the_sdk(runtime: &Runtime) {
     pytest(runtime, "test_sdk.py");
+}
+
+#[on(standard, runsc, microvm)]
+fn the_sdks_jobs_shells_and_terminals(runtime: &Runtime) {
+    pytest(runtime, "test_jobs.py");
+}
+
+#[on(standard, runsc)]
+fn the_sdks_stops_snapshots_and_forks(runtime: &Runtime) {
+    pytest(runtime, "test_state.py");
+}
+
+#[on(standard)]
+fn the_sdk_gives_a_stopped_sandbox_and_a_fork_their_secrets_again(runtime: &Runtime) {
+    let internet = Internet::new();
+    internet.policy(runtime, "");
+    let script = r#"
+import os
+from stockade import Sandbox, Secret
+secret = Secret("API_KEY", "the-key-of-the-rigs-api", ["api.example.com"])
+ask = 'curl -sS -H "X-Api-Key: $API_KEY" https://api.example.com/api/whoami'
+with Sandbox(allow=["api.example.com"], secrets=[secret]) as box, box.fork()[0] as fork:
+    for each in (box, fork, Sandbox.connect(box.name)):
+        each.stop()
+        if each not in (box, fork):
+            os.environ["API_KEY"] = secret.value
+        print(each.run(ask).stdout.strip())"#;
+    let python = Cmd::new("/usr/bin/python3")
+        .args(["-c", script])
+        .env("PYTHONPATH", installed(runtime))
+        .env("STOCKADE", runtime.stockade().line());
+    assert_eq!(
+        finish(internet.network.inside(python)),
+        "welcome\nwelcome\nwelcome"
+    );
 }
 
 #[on(standard, runsc)]

@@ -34,6 +34,7 @@ pub fn send(socket: BorrowedFd, bytes: &[u8], fds: &[BorrowedFd]) -> Result<usiz
 pub fn receive(socket: BorrowedFd, buffer: &mut [u8]) -> Result<(usize, Vec<OwnedFd>), Errno> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
+    let mut was_reset = false;
     let received = loop {
         match rustix::net::recvmsg(
             socket,
@@ -42,7 +43,10 @@ pub fn receive(socket: BorrowedFd, buffer: &mut [u8]) -> Result<(usize, Vec<Owne
             RecvFlags::CMSG_CLOEXEC,
         ) {
             // A peer that closed with a message unread: what it sent before is still to come.
-            Err(Errno::INTR | Errno::CONNRESET) => {}
+            Err(Errno::CONNRESET) if !was_reset => was_reset = true,
+            // Linux says so once, and gVisor for ever.
+            Err(Errno::CONNRESET) => return Ok((0, Vec::new())),
+            Err(Errno::INTR) => {}
             result => break result?,
         }
     };

@@ -321,7 +321,7 @@ sys.stdin.read()
         wait_until(lambda: sleepers(box) == 1)
         python.kill()
         wait_until(lambda: sleepers(box) == 0)
-        wait_until(lambda: tied not in [row["name"] for row in box._binary.call("sandbox.list")])
+        wait_until(lambda: tied not in [row["name"] for row in box._target.binary.call("sandbox.list")])
     assert (said, Sandbox.connect(free).run("true").ok) == ("child", True)
     Sandbox.connect(free).delete()
 

@@ -83,6 +83,9 @@ impl Interpreter {
             self.porter.hold(pipes)
         })?;
         self.number += 1;
+        if self.run.args == script::BASH {
+            self.say(script::RESET);
+        }
         self.say(&script::order(self.number, &paths));
         Ok(())
     }

@@ -46,17 +46,26 @@ pub fn running(run: &Run, program: &[&str]) -> Run {
     }
 }
 
+/// After an unfinished `$(`, bash 5.2 corrupts its heap at the next quote that it parses, unless a syntax error at its
+/// prompt has reset the parser first.
+pub const RESET: &str = ";\n";
+
 /// The line that runs a call. The text is sourced, so no mistake in it can swallow what follows.
 pub fn order(number: u64, [input, output, errors, text]: &[String; 4]) -> String {
     let signal = ABANDON.as_str().trim_start_matches("SIG");
     let trap = format!(r"\command trap '\command set +e; \command kill -INT $$' {signal}");
-    let question = question(number);
+    let question = asking(number, "\"$?\"");
     format!(r"{trap}; \. {text} <{input} >{output} 2>{errors}; {question}")
 }
 
-/// The line that has the shell say its status. A `set -e` that lasted would end the shell at a later call's failure.
+/// The line that has the shell say its status. It has no quotes, since it may come before a [`RESET`].
 pub fn question(number: u64) -> String {
-    format!("\\command echo \"{MARK} {number} $?\"; \\command set +e\n")
+    asking(number, "$?")
+}
+
+/// A `set -e` that lasted would end the shell at a later call's failure.
+fn asking(number: u64, status: &str) -> String {
+    format!("\\command echo {MARK} {number} {status}; \\command set +e\n")
 }
 
 /// The status, if this line of the shell's answers that question. A prompt may come before it.

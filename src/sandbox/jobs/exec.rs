@@ -103,13 +103,12 @@ impl Sandbox {
     }
 
     fn keeper(&self, request: Request) -> KeepJob {
-        let limits = self.container.record.spec().linux.resources.binding();
         KeepJob {
             request,
             timeout: None,
             grace: Default::default(),
-            memory: limits.memory,
-            pids: limits.pids,
+            store: self.home.store.clone(),
+            id: self.home.id.clone(),
         }
     }
 

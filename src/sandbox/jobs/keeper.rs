@@ -19,7 +19,9 @@ use base::error::{Context, Result};
 use base::process::{Channel, Ending, Helper, How, Job, Life, helpers};
 use base::{poll, pump};
 use bundle::Binding;
+use linux::enforce::cgroup::OomCounter;
 use runtime::backend::protocol::{Reply, Request, Session};
+use runtime::store::Store;
 
 /// For the supervisor to say why the sandbox has ended.
 const MOMENT: Duration = Duration::from_secs(1);
@@ -37,9 +39,9 @@ pub struct KeepJob {
     pub(super) request: Request,
     pub(super) timeout: Option<Duration>,
     pub(super) grace: Duration,
-    /// The sandbox's limits, for the reason of an ending.
-    pub(super) memory: Option<u64>,
-    pub(super) pids: Option<u64>,
+    pub(super) store: Store,
+    /// That of the sandbox's container.
+    pub(super) id: String,
 }
 
 impl Job for KeepJob {
@@ -51,7 +53,7 @@ impl Job for KeepJob {
             title: Some(c"stockade-job"),
             life: Life::Own,
             own_session: true,
-            jail: Some(&[libc::SYS_pwrite64, libc::SYS_fdatasync]),
+            jail: Some(&[libc::SYS_pread64, libc::SYS_pwrite64, libc::SYS_fdatasync]),
             ..helpers::RELAY
         }
     }
@@ -76,7 +78,10 @@ impl KeepJob {
         let [session, pipe, output, end, signals]: [OwnedFd; 5] = own;
         let session = Session::new(channel(session), PATIENCE)?;
         rustix::io::ioctl_fionbio(&pipe, true)?;
+        let record = self.store.get(&self.id)?.record;
+        let oom = record.cgroup.oom_counter();
         self.helper().enter_jail()?;
+        let kills_before = oom.as_ref().map_or(0, OomCounter::kills);
         session.send(&self.request)?;
         let is_command = matches!(self.request, Request::Run(_));
         Ok(Keeper {
@@ -94,14 +99,12 @@ impl KeepJob {
             is_complete: false,
             start_by: Instant::now() + START_PATIENCE,
             deadline: Deadline::new(self.timeout.map(|it| Instant::now() + it), self.grace),
-            limits: Binding {
-                memory: self.memory,
-                pids: self.pids,
-                ..Binding::default()
-            },
+            limits: record.spec().linux.resources.binding(),
+            oom,
             heard: Heard {
                 timeout: self.timeout,
                 has_started: !is_command,
+                kills_before,
                 ..Heard::default()
             },
         })
@@ -129,6 +132,7 @@ struct Keeper {
     start_by: Instant,
     deadline: Deadline,
     limits: Binding,
+    oom: Option<OomCounter>,
     heard: Heard,
 }
 
@@ -233,12 +237,20 @@ impl Keeper {
     }
 
     fn ending(&self) -> Ending {
+        let was_killed = self
+            .oom
+            .as_ref()
+            .is_some_and(|it| it.kills() > self.heard.kills_before);
         let Some(exit) = &self.heard.exit else {
-            return self.heard.ending(self.sandbox(), false, self.limits);
+            return self.heard.ending(self.sandbox(), was_killed, self.limits);
         };
+        if let Some(supervisor) = self.supervisor.as_ref().filter(|_| was_killed) {
+            // It may have ended since.
+            let _ = supervisor.send(&Call::Survived);
+        }
         let own = match exit.is_unknown {
             true => Ending::new(How::Exited, UNKNOWN),
-            false => self.heard.ending(None, false, self.limits),
+            false => self.heard.ending(None, was_killed, self.limits),
         };
         match &self.lost {
             Some(cause) => own.because(

@@ -98,7 +98,7 @@ fn a_mistake_in_one_call_does_not_reach_the_next(runtime: &Runtime) {
             "return 4",
         ] {
             let output = call(sandbox, text);
-            assert_ne!(output.code, Some(0), "{text}");
+            assert_ne!(output.code, 0, "{text}");
             assert_eq!(call(sandbox, "echo $A").ok(), "kept", "{text}");
         }
         for text in [
@@ -164,11 +164,9 @@ fn a_timeout_ends_only_what_its_call_has_started(runtime: &Runtime) {
                 call_with(sandbox, "", &format!("echo ready; {text}; A=overrun")).spawn();
             caller.stdout.wait_for("ready");
             caller.signal(signal);
-            let code = caller.wait().code;
-            assert!(
-                signal == host::Signal::SIGKILL || code == Some(124),
-                "{text}: {code:?}"
-            );
+            if signal == host::Signal::SIGALRM {
+                caller.wait().exits(124);
+            }
             let after = call(sandbox, &format!("kill -0 $EARLIER && echo $A; {sleepers}"));
             assert_eq!(after.ok(), "kept\n1", "{text}");
         }

@@ -1,54 +1,17 @@
-"""The same for asyncio."""
+"""A sandbox for asyncio."""
 
 import asyncio
-import contextlib
+import builtins
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self, TypeVar, Unpack
+from signal import SIGKILL
+from typing import Any, Self, Unpack
 
-from ._command import Command, Listener, Result, RunOptions
+from ._async_handles import AsyncCommand, AsyncJob, AsyncShell
+from ._command import Result, RunOptions, SpawnOptions
 from ._errors import Error
 from ._options import HostPath, Options
-from ._sandbox import MAX_FILE, Entry, Sandbox
-
-T = TypeVar("T")
-
-# These threads only wait. The loop's own pool has so few that long commands would hold up the rest.
-_threads = ThreadPoolExecutor(max_workers=4096, thread_name_prefix="stockade")
-
-
-def _aside(work: Callable[[], T]) -> asyncio.Future[T]:
-    return asyncio.get_running_loop().run_in_executor(_threads, work)
-
-
-def _on_loop(listener: Listener | None) -> Listener | None:
-    """Calls it in the loop's thread, and holds the stream up meanwhile."""
-    loop = asyncio.get_running_loop()
-
-    async def tell(text: str) -> None:
-        if listener and asyncio.iscoroutine(outcome := listener(text)):
-            await outcome
-
-    return (lambda text: asyncio.run_coroutine_threadsafe(tell(text), loop).result()) if listener else None
-
-
-class AsyncCommand:
-    """A `Command` whose waiting methods are coroutines. `sync` has the rest."""
-
-    def __init__(self, command: Command) -> None:
-        self.sync = command
-
-    def kill(self) -> None:
-        self.sync.kill()
-
-    async def write(self, data: str | bytes) -> None:
-        await _aside(lambda: self.sync.write(data))
-
-    async def close_stdin(self) -> None:
-        await _aside(self.sync.close_stdin)
-
-    async def wait(self) -> Result:
-        return await _aside(self.sync.wait)
+from ._sandbox import MAX_FILE, Entry, Sandbox, Status
+from ._threads import aside, made, with_listeners_on_loop
 
 
 class AsyncSandbox:
@@ -64,22 +27,26 @@ class AsyncSandbox:
         sandbox._make = lambda: Sandbox.connect(name, runtime=runtime)
         return await sandbox
 
+    @staticmethod
+    async def prune(older_than: float | None = None, *, runtime: Sequence[str] | None = None) -> builtins.list[str]:
+        return await aside(lambda: Sandbox.prune(older_than, runtime=runtime))
+
+    @classmethod
+    def _of(cls, sync: Sandbox) -> Self:
+        sandbox = cls()
+        sandbox._made = sync
+        return sandbox
+
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
         if self._made is None:
-            making = _threads.submit(self._make)
-            try:
-                self._made = await asyncio.wrap_future(making)
-            except asyncio.CancelledError:
-                # Nobody else would ever know of it.
-                _threads.submit(lambda: making.result().__exit__())
-                raise
+            self._made = await made(self._make, Sandbox.__exit__)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await asyncio.shield(_aside(self.sync.__exit__))
+        await asyncio.shield(aside(self.sync.__exit__))
 
     @property
     def sync(self) -> Sandbox:
@@ -92,39 +59,74 @@ class AsyncSandbox:
         return self.sync.name
 
     async def port(self, port: int) -> int:
-        return await _aside(lambda: self.sync.port(port))
+        return await aside(lambda: self.sync.port(port))
+
+    async def publish(self, port: int | str) -> int:
+        return await aside(lambda: self.sync.publish(port))
+
+    async def status(self) -> Status:
+        return await aside(self.sync.status)
+
+    async def stop(self) -> None:
+        await aside(self.sync.stop)
+
+    async def resume(self) -> None:
+        await aside(self.sync.resume)
+
+    async def snapshot(self, name: str) -> str:
+        return await aside(lambda: self.sync.snapshot(name))
+
+    async def fork(self, count: int = 1) -> builtins.list[Self]:
+        def delete(forks: Sequence[Sandbox]) -> None:
+            for each in forks:
+                each.delete()
+
+        return [self._of(each) for each in await made(lambda: self.sync.fork(count), delete)]
 
     async def run(self, command: str | Sequence[str], **options: Unpack[RunOptions]) -> Result:
         """Cancelling it ends all that the command started."""
-        with contextlib.ExitStack() as stack:
-            started = await self.start(command, **options)
-            stack.callback(started.kill)
-            return await started.wait()
+        return await (await self.start(command, **options))._finish()
 
     async def start(
-        self, command: str | Sequence[str], *, keep_stdin: bool = False, **options: Unpack[RunOptions]
+        self,
+        command: str | Sequence[str],
+        *,
+        keep_stdin: bool = False,
+        tty: bool | tuple[int, int] = False,
+        **options: Unpack[RunOptions],
     ) -> AsyncCommand:
         """`on_stdout` and `on_stderr` are called in the loop, and may be coroutine functions."""
-        options["on_stdout"], options["on_stderr"] = map(_on_loop, (options.get("on_stdout"), options.get("on_stderr")))
-        return AsyncCommand(self.sync.start(command, keep_stdin=keep_stdin, **options))
+        return AsyncCommand(self.sync.start(command, keep_stdin=keep_stdin, tty=tty, **with_listeners_on_loop(options)))
+
+    async def spawn(self, command: str | Sequence[str], **options: Unpack[SpawnOptions]) -> AsyncJob:
+        return AsyncJob(await made(lambda: self.sync.spawn(command, **options), lambda job: job.kill(SIGKILL)))
+
+    async def jobs(self) -> builtins.list[AsyncJob]:
+        return [AsyncJob(each) for each in await aside(self.sync.jobs)]
+
+    async def job(self, id: str) -> AsyncJob:
+        return AsyncJob(await aside(lambda: self.sync.job(id)))
+
+    def shell(self, name: str | None = None, *, user: str | None = None) -> AsyncShell:
+        return AsyncShell(self.sync.shell(name, user=user))
 
     async def write(self, path: str, data: str | bytes, *, user: str | None = None) -> None:
-        await _aside(lambda: self.sync.write(path, data, user=user))
+        await aside(lambda: self.sync.write(path, data, user=user))
 
     async def read(self, path: str, *, user: str | None = None, max_size: int = MAX_FILE) -> str:
-        return await _aside(lambda: self.sync.read(path, user=user, max_size=max_size))
+        return await aside(lambda: self.sync.read(path, user=user, max_size=max_size))
 
     async def read_bytes(self, path: str, *, user: str | None = None, max_size: int = MAX_FILE) -> bytes:
-        return await _aside(lambda: self.sync.read_bytes(path, user=user, max_size=max_size))
+        return await aside(lambda: self.sync.read_bytes(path, user=user, max_size=max_size))
 
     async def list(self, path: str = ".", *, user: str | None = None) -> Sequence[Entry]:
-        return await _aside(lambda: self.sync.list(path, user=user))
+        return await aside(lambda: self.sync.list(path, user=user))
 
     async def put(self, source: HostPath, path: str, *, user: str | None = None) -> None:
-        await _aside(lambda: self.sync.put(source, path, user=user))
+        await aside(lambda: self.sync.put(source, path, user=user))
 
     async def get(self, path: str, target: HostPath, *, user: str | None = None) -> None:
-        await _aside(lambda: self.sync.get(path, target, user=user))
+        await aside(lambda: self.sync.get(path, target, user=user))
 
     async def delete(self) -> None:
-        await asyncio.shield(_aside(self.sync.delete))
+        await asyncio.shield(aside(self.sync.delete))

@@ -5,7 +5,7 @@ import os
 import shlex
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ._connection import Connection, Request, Sink
@@ -41,6 +41,10 @@ class Binary:
             if key not in _connections or not _connections[key].is_alive:
                 _connections[key] = Connection(self.words)
             connection = _connections[key]
+        if isinstance(environment := fields.get("environment"), Mapping):
+            # The server falls back on its own, so an environment that has not changed need not be sent.
+            is_known = environment is os.environ and dict(environment) == connection.first_environment
+            fields["environment"] = None if is_known else [f"{name}={value}" for name, value in environment.items()]
         return connection.begin(method, fields, sink)
 
     def call(self, method: str, sink: Sink | None = None, input: bytes | None = None, **fields: Any) -> Any:

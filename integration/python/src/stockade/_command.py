@@ -3,32 +3,37 @@
 import codecs
 import contextlib
 import errno
+import operator
 import os
 import queue
 import signal
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
-from ._binary import Binary
 from ._connection import STDERR, STDOUT, WINDOW, Request
 from ._errors import failure
 from ._options import duration, variables
+from ._target import Target
 
 MAX_OUTPUT = 10 << 20
+USUAL_TERMINAL = (24, 80)
 
 Listener = Callable[[str], object]
 
 
-class RunOptions(TypedDict, total=False):
-    stdin: str | bytes | None
+class SpawnOptions(TypedDict, total=False):
     env: Mapping[str, str] | None
     cwd: str | None
     user: str | None
     """A name or a number. Any but the sandbox's own takes a contained root."""
     timeout: float | None
     """In seconds. It ends all that the command started."""
+
+
+class RunOptions(SpawnOptions, total=False):
+    stdin: str | bytes | None
     on_stdout: Listener | None
     """Called with each piece of text as it comes. An exception ends the command."""
     on_stderr: Listener | None
@@ -61,6 +66,12 @@ class Result:
     wall_seconds: float | None
     cpu_seconds: float | None
     peak_memory: int | None
+    job: str | None = None
+    """The id of the job that keeps the output of what the command has left running."""
+    shell_lost: bool = False
+    """Whether the session's earlier shell had ended, so that this call ran in a new one."""
+    shell_ended: bool = False
+    """Whether the session's shell has ended with this call."""
 
     @property
     def ok(self) -> bool:
@@ -75,7 +86,7 @@ class Result:
         return self.stderr_bytes.decode(errors="replace")
 
 
-class _Output:
+class Output:
     """Keeps the end of one stream. A listener gets a thread, so that a slow one holds up only this stream."""
 
     def __init__(self, lane: int, limit: int, listener: Listener | None) -> None:
@@ -116,39 +127,66 @@ class _Output:
             self.error = error
             request.say("cancel")
 
+    def finish(self) -> None:
+        """Call it once the request has its answer. It raises what the listener has raised."""
+        if self.teller:
+            self.teller.join()
+        if self.error:
+            raise self.error
+
+
+def command_fields(
+    command: str | Sequence[str], options: SpawnOptions, known: Collection[str], shell: str | None = None
+) -> dict[str, Any]:
+    """The fields of a request that starts a command. `known` are the options that it may have."""
+    for key in options.keys() - known:
+        raise TypeError(f"there is no option {key!r}")
+    words = ["/bin/sh", "-c", command] if isinstance(command, str) else [os.fspath(word) for word in command]
+    if not words:
+        raise ValueError("the command is empty")
+    user, timeout = options.get("user"), options.get("timeout")
+    sent = {
+        "workdir": options.get("cwd"),
+        "timeout": None if timeout is None else duration(timeout),
+        "env": variables(options.get("env") or {}),
+        "shell": shell,
+    }
+    return {"user": None if user is None else str(user), "command": words, "options": sent}
+
+
+def _size(rows: int, columns: int) -> dict[str, int]:
+    if not all(0 < operator.index(each) < 1 << 16 for each in (rows, columns)):
+        raise ValueError(f"a terminal can't have {rows} rows and {columns} columns")
+    return {"rows": rows, "columns": columns}
+
 
 class Command:
     """A command that is under way. It ends with this Python process, and until then its sandbox is not idle."""
 
     def __init__(
-        self, binary: Binary, sandbox: str, command: str | Sequence[str], options: RunOptions, keep_stdin: bool
+        self,
+        sandbox: Target,
+        command: str | Sequence[str],
+        options: RunOptions,
+        *,
+        keep_stdin: bool = False,
+        tty: bool | tuple[int, int] = False,
+        shell: str | None = None,
     ) -> None:
-        for key in options.keys() - RunOptions.__annotations__.keys():
-            raise TypeError(f"there is no option {key!r}")
-        words = ["/bin/sh", "-c", command] if isinstance(command, str) else [os.fspath(word) for word in command]
-        if not words:
-            raise ValueError("the command is empty")
-        timeout = options.get("timeout")
-        user, limit = options.get("user"), options.get("max_output", MAX_OUTPUT)
-        self._stdout = _Output(STDOUT, limit, options.get("on_stdout"))
-        self._stderr = _Output(STDERR, limit, options.get("on_stderr"))
+        fields = command_fields(command, options, RunOptions.__annotations__, shell)
+        if tty:
+            fields["terminal"] = _size(*(USUAL_TERMINAL if tty is True else tty))
+        self._has_terminal, limit = bool(tty), options.get("max_output", MAX_OUTPUT)
+        self._stdout = Output(STDOUT, limit, options.get("on_stdout"))
+        self._stderr = Output(STDERR, limit, options.get("on_stderr"))
         outputs = {STDOUT: self._stdout, STDERR: self._stderr}
         self._writing, self._is_stdin_open = threading.RLock(), True
         if not isinstance(limit, int):
             raise TypeError("max_output is a number of bytes")
         given = options.get("stdin") or b""
         given = given.encode() if isinstance(given, str) else given
-        self._request = binary.begin(
-            "sandbox.exec",
-            lambda request, lane, piece: outputs[lane].take(request, piece),
-            name=sandbox,
-            user=None if user is None else str(user),
-            command=words,
-            options={
-                "workdir": options.get("cwd"),
-                "timeout": None if timeout is None else duration(timeout),
-                "env": variables(options.get("env") or {}),
-            },
+        self._request = sandbox.begin(
+            "sandbox.exec", lambda request, lane, piece: outputs[lane].take(request, piece), **fields
         )
         feeding = threading.Event()
         try:
@@ -204,6 +242,11 @@ class Command:
         if number:
             self._request.say("signal", number=int(number))
 
+    def resize(self, rows: int, columns: int) -> None:
+        if not self._has_terminal:
+            raise ValueError("the command has no terminal")
+        self._request.say("resize", **_size(rows, columns))
+
     def kill(self) -> None:
         """Ends all that it started, as its timeout would."""
         self._request.say("cancel")
@@ -213,10 +256,7 @@ class Command:
         if not (answer := self._request.wait(timeout)):
             raise TimeoutError(f"the command still runs after {timeout} seconds")
         for output in (self._stdout, self._stderr):
-            if output.teller:
-                output.teller.join()
-            if output.error:
-                raise output.error
+            output.finish()
         report: dict[str, Any]
         if answer.get("kind") == "cancelled":
             report = {"ended": "timeout", "reason": answer["message"], "status": 124}
@@ -237,4 +277,14 @@ class Command:
             wall_seconds=report.get("wall_seconds"),
             cpu_seconds=report.get("cpu_seconds"),
             peak_memory=report.get("peak_memory"),
+            job=report.get("job"),
+            shell_lost=report.get("shell", {}).get("lost", False),
+            shell_ended=report.get("shell", {}).get("ended", False),
         )
+
+    def _finish(self) -> Result:
+        """Waits for it, and ends it if that is interrupted."""
+        try:
+            return self.wait()
+        finally:
+            self.kill()

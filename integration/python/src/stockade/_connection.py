@@ -143,6 +143,7 @@ class Connection:
 
     def __init__(self, words: Sequence[str]) -> None:
         self._owner, self._first_folder = os.getpid(), _folder_identity()
+        self.first_environment = dict(os.environ)
         try:
             # In its own session, the terminal's ^C reaches only Python, which decides what to end.
             pipe = subprocess.PIPE

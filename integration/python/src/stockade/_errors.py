@@ -16,7 +16,7 @@ class Refused(Error):
 
 
 class NotFound(Error):
-    """There is no such sandbox or pool. It may have been reclaimed."""
+    """There is no such sandbox, pool, job or image. A sandbox may have been reclaimed."""
 
 
 def failure(problem: Mapping[str, Any], path: str | None = None) -> Exception:

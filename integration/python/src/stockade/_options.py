@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 HostPath = str | os.PathLike[str]
 
@@ -26,6 +26,10 @@ class Options(TypedDict, total=False):
     backend: str | None
     profile: str | None
     image: HostPath | None
+    pull: Literal["never", "missing", "always"] | None
+    """When `image` is fetched from its registry. The default is "missing"."""
+    user: Literal["root"] | None
+    """Gives it a contained root."""
     rootfs: HostPath | None
     workspace: HostPath | None
     """A folder of the host's, at /work. End it with ":ro" to keep it unchanged."""
@@ -43,7 +47,8 @@ class Options(TypedDict, total=False):
     disk: int | str | None
     fast_root: bool
     """Whether gVisor keeps the changes to its root. That is faster, and they are lost if the guest dies."""
-    idle_timeout: float | None
+    idle_timeout: float | Literal["never"] | None
+    """After this much idle time it is deleted. Without it, an idle sandbox is stopped and keeps its files."""
     publish: Sequence[int | str] | None
     """Each is a port of its own, or "HOST_PORT:PORT"."""
     die_with_parent: bool
@@ -128,4 +133,11 @@ def fields(options: Options, **more: object) -> dict[str, Any]:
     sent["env"] = variables(env | named)
     # A secret and `-e NAME` look their values up here. The server's own environment is that of its start.
     callers = os.environ | env | named | secrets if sent.keys() & {"secret", "arguments"} else {}
-    return {"options": sent, "environment": [f"{name}={value}" for name, value in callers.items()]}
+    return {"options": sent, "environment": callers}
+
+
+def secrets_of(request: Mapping[str, Any]) -> dict[str, str]:
+    """The variables that hold the secrets of the sandbox that this request makes."""
+    words = [*request["options"].get("secret", ()), *request["options"].get("arguments", ())]
+    names = {word.removeprefix("--secret=").partition("@")[0] for word in words if "@" in word}
+    return {name: value for name, value in request["environment"].items() if name in names}

@@ -207,4 +207,4 @@ class StockadeEnvironment(SandboxEnvironment):
     async def connection(self, *, user: str | None = None) -> SandboxConnection:
         acting = [f"--user={user or self.user}"] if user or self.user else []
         words = ["sandbox", "exec", *acting, "--", self.sandbox.name, "/bin/sh"]
-        return SandboxConnection(type="stockade", command=shlex.join(self.sandbox.sync._binary.words + words))
+        return SandboxConnection(type="stockade", command=shlex.join(self.sandbox.sync._target.binary.words + words))
