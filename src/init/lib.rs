@@ -33,7 +33,7 @@ use rustix::stdio::{stderr, stdin, stdout};
 
 pub use self::mailbox::main as of_gvisor;
 use self::session::Session;
-use self::switchboard::Switchboard;
+use self::switchboard::{Job, Switchboard};
 use self::watchdog::Watchdog;
 use base::error::{Result, ensure};
 use base::flood;
@@ -105,7 +105,10 @@ fn serve(mut mux: Mux, mut watchdog: Watchdog, mut switchboard: Option<Switchboa
     let (mut spare, mut due) = (None, keeps_spare.then(Instant::now));
     loop {
         spare.take_if(|(_, pid)| !watchdog.sessions.contains(pid));
-        if mux.has_sessions() {
+        let mut count = |job| switchboard.as_mut().map_or(0, |it| it.count(job));
+        // What a command has left behind may sleep for hours, and must let the sandbox be idle.
+        let commands = mux.count().saturating_sub(count(Job::Leftover));
+        if commands > count(Job::Background) {
             due = keeps_spare.then(|| Instant::now() + RESPITE);
         } else if due.take_if(|it| *it <= Instant::now()).is_some() && spare.is_none() {
             spare = begin(true).ok();
@@ -113,7 +116,7 @@ fn serve(mut mux: Mux, mut watchdog: Watchdog, mut switchboard: Option<Switchboa
                 .sessions
                 .extend(spare.as_ref().map(|(_, pid)| *pid));
         }
-        let period = watchdog.period(mux.has_sessions(), spare.is_some());
+        let period = watchdog.period(commands > 0, spare.is_some());
         let time = period.into_iter().chain(due.map(|_| RESPITE)).min();
         let mut accept = || {
             let waiting = spare.take().inspect(|_| watchdog.reap());

@@ -14,6 +14,7 @@ use rustix::process::WaitOptions;
 use super::keyboard::Keyboard;
 use super::leftovers::Leftovers;
 use super::remains::{self, Heir, Whose};
+use super::switchboard::Job;
 use super::{tree, watchdog};
 use base::attend::{Attended, Late, attend, usual_wait};
 use base::error::{Context, Result, bail, unless};
@@ -150,19 +151,16 @@ pub fn serve(
     if let Some(start) = served.process.start.take_if(|_| is_command) {
         start()?;
     }
+    let is_job = matches!(served.process.scope, Scope::Command { is_job: true, .. });
+    let declared = is_job.then(|| Job::Background.declare());
     let ending = attend(&mut served, pumps, Some(signals));
     // Once a command has ended, its jobs may stay whatever happens.
     if served.state == State::Running {
         served.process.end();
     }
     let Served { process, .. } = served;
-    drop(errors);
-    if let Scope::Command {
-        is_alone: false,
-        is_job,
-        ..
-    } = process.scope
-    {
+    drop((errors, declared));
+    if matches!(process.scope, Scope::Command { is_alone, .. } if !is_alone) {
         let heir = if !process.may_write() {
             drop((channel, output));
             None

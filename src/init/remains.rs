@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 use rustix::process::WaitOptions;
 
 use super::process::{Stdio, oom_kills};
-use super::switchboard::{Line, Word};
+use super::switchboard::{Job, Line, Word};
 use super::{tree, watchdog};
 use base::attend::{Attended, Late, attend};
 use base::error::{Context, Result, ensure};
@@ -113,6 +113,7 @@ pub fn stay(
     signals: &Signals,
 ) -> Result<()> {
     let pass_on = |host: Option<Channel>, to: OwnedFd| {
+        let _declared = host.as_ref().map(|_| Job::Leftover.declare());
         let mut pumps = Pumps::default();
         for from in outputs {
             pumps.join(from.as_fd(), to.as_fd(), Flow::Output)?;

@@ -33,6 +33,20 @@ pub enum Word {
     Enter,
 }
 
+/// A session of the link that no caller waits for. The init counts them, and goes on as if they were not there.
+#[derive(Clone, Copy, Debug)]
+pub enum Job {
+    Background,
+    Leftover,
+}
+
+impl Job {
+    /// This process serves one for as long as it holds the line. Without that, the init is only busier.
+    pub fn declare(self) -> Option<Line> {
+        Line::dial(&format!("{self:?} {}", std::process::id())).ok()
+    }
+}
+
 /// The init's side.
 pub struct Switchboard {
     socket: UnixDatagram,
@@ -52,10 +66,7 @@ impl Switchboard {
         let mut name = [0; LONGEST_NAME];
         let (length, mut fds) = socket::receive(self.socket.as_fd(), &mut name)?;
         let line = fds.pop().context("no line came")?;
-        // A holder says nothing, so its line is readable only once it has gone.
-        let lines = self.holders.values().map(|it| poll::input(it.as_fd()));
-        let mut are_gone = poll::ready(lines, Some(Duration::ZERO))?.into_iter();
-        self.holders.retain(|_, _| are_gone.next() != Some(true));
+        self.forget_closed();
         if let Some(holder) = self.holders.get(&name[..length]) {
             return holder.send_with(&Word::Visitor, &[line.as_fd()]);
         }
@@ -64,6 +75,30 @@ impl Switchboard {
         line.send(&Word::Vacant)?;
         self.holders.insert(name[..length].into(), line);
         Ok(())
+    }
+
+    /// A holder says nothing, so its line is readable only once it has gone.
+    fn forget_closed(&mut self) {
+        let lines = self.holders.values().map(|it| poll::input(it.as_fd()));
+        let mut are_closed = poll::ready(lines, Some(Duration::ZERO))
+            .into_iter()
+            .flatten();
+        self.holders.retain(|_, _| are_closed.next() != Some(true));
+    }
+
+    pub fn count(&mut self, job: Job) -> usize {
+        let prefix = format!("{job:?} ");
+        let count = |board: &Self| {
+            board
+                .holders
+                .keys()
+                .filter(|it| it.starts_with(prefix.as_bytes()))
+                .count()
+        };
+        if count(self) > 0 {
+            self.forget_closed();
+        }
+        count(self)
     }
 }
 
