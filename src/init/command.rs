@@ -12,7 +12,7 @@ use rustix::process::{Gid, WaitId, WaitIdOptions};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios;
 
-use super::process::{Process, Scope, Stdio, oom_kills, pipe};
+use super::process::{Process, Scope, Stdio, pipe};
 use super::{keyboard, watchdog};
 use base::error::{Context, Error, Result, ensure, unless};
 use base::process::{self, Channel};
@@ -42,7 +42,7 @@ pub fn start(run: Run, standby: Option<Standby>, stdio: &Stdio) -> Result<Proces
     let scope = Scope::Command {
         is_alone: run.is_alone,
         is_job: run.is_job,
-        oom_kills: if is_init { 0 } else { oom_kills() },
+        oom_kills: if is_init { 0 } else { watchdog::oom_kills() },
     };
     let mut process = Process {
         pid: Err(0),

@@ -101,13 +101,6 @@ pub fn receive(channel: &Channel, pumps: &mut Pumps) -> Result<Option<Request>> 
     })
 }
 
-/// The host has this count too, unless the sandbox is in a microVM.
-pub fn oom_kills() -> u64 {
-    let events = std::fs::read_to_string("/sys/fs/cgroup/memory.events").unwrap_or_default();
-    let count = |line: &str| line.strip_prefix("oom_kill ")?.parse().ok();
-    events.lines().find_map(count).unwrap_or(0)
-}
-
 /// Returns the process's status, once the session has nothing more to do.
 pub fn serve(
     process: Result<Process>,
@@ -342,7 +335,7 @@ impl Served<'_> {
                 Scope::Container(ward) => status == KILLED && ward.is_out_of_memory(),
                 Scope::Command {
                     oom_kills: before, ..
-                } => status != 0 && (self.exit.out_of_memory || oom_kills() > *before),
+                } => status != 0 && (self.exit.out_of_memory || watchdog::oom_kills() > *before),
             },
             // gVisor also counts the time that a process waits for a CPU.
             cpu_seconds: (!super::is_gvisor()).then_some(cpu_time.num_microseconds() as f64 / 1e6),

@@ -11,7 +11,6 @@ use nix::sys::signalfd::siginfo;
 use nix::unistd::Pid;
 use rustix::process::WaitOptions;
 
-use super::process::{Stdio, oom_kills};
 use super::switchboard::{Job, Line, Word};
 use super::{tree, watchdog};
 use base::attend::{Attended, Late, attend};
@@ -60,7 +59,7 @@ fn name_of(key: u64) -> String {
 }
 
 /// Serves `Request::Adopt`.
-pub fn adopt(key: u64, host: &Channel, stdio: &Stdio) -> Result<()> {
+pub fn adopt(key: u64, host: &Channel, stdio: &[OwnedFd; 3]) -> Result<()> {
     let line = Line::dial(&name_of(key))?;
     let is_there = matches!(line.hear()?, Some(Word::Enter));
     ensure!(is_there, "nothing waits to be adopted");
@@ -121,7 +120,7 @@ pub fn stay(
         let mut remains = Remains {
             outputs,
             whose,
-            oom_kills: host.as_ref().map_or(0, |_| oom_kills()),
+            oom_kills: host.as_ref().map_or(0, |_| watchdog::oom_kills()),
             host,
             has_looked: false,
             last: None,
@@ -184,7 +183,7 @@ impl Attended for Remains<'_> {
             host.send(&Reply::Exited(Exit {
                 status: ending.own_status(),
                 signal: ending.signal.map(|it| it as u8),
-                out_of_memory: self.exit.out_of_memory || oom_kills() > self.oom_kills,
+                out_of_memory: self.exit.out_of_memory || watchdog::oom_kills() > self.oom_kills,
                 is_unknown: self.last.is_none(),
                 ..self.exit
             }))?;

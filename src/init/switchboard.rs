@@ -12,7 +12,6 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::process::Stdio;
 use base::error::{Context, Result};
 use base::process::Channel;
 use base::{poll, socket};
@@ -134,14 +133,19 @@ impl Line {
     }
 
     /// For a visitor that has heard `Enter`.
-    pub fn hand_over(self, errand: &impl Serialize, host: &Channel, stdio: &Stdio) -> Result<()> {
+    pub fn hand_over(
+        self,
+        errand: &impl Serialize,
+        host: &Channel,
+        stdio: &[OwnedFd; 3],
+    ) -> Result<()> {
         let [input, output, errors] = stdio.each_ref().map(AsFd::as_fd);
         let fds = [input, output, errors, host.as_fd()];
         self.0.send_with(errand, &fds)
     }
 
     /// For the holder, when this is readable. `None` if no visitor was there, or it has given up.
-    pub fn accept<T: DeserializeOwned>(&self) -> Result<Option<(T, Channel, Stdio)>> {
+    pub fn accept<T: DeserializeOwned>(&self) -> Result<Option<(T, Channel, [OwnedFd; 3])>> {
         let (_, mut fds): (Word, _) = self.0.receive_with()?.context("the init has hung up")?;
         let admit = |visitor: Channel| {
             visitor.send(&Word::Enter).ok()?;

@@ -176,6 +176,13 @@ fn memory_limit() -> u64 {
         .min(limit.unwrap_or(u64::MAX))
 }
 
+/// The host has this count too, unless the sandbox is in a microVM.
+pub fn oom_kills() -> u64 {
+    let events = fs::read_to_string("/sys/fs/cgroup/memory.events").unwrap_or_default();
+    let count = |line: &str| line.strip_prefix("oom_kill ")?.parse().ok();
+    events.lines().find_map(count).unwrap_or(0)
+}
+
 pub fn process_cap() -> Option<u64> {
     number("/sys/fs/cgroup/pids.max").or_else(|| number("/sys/fs/cgroup/pids/pids.max"))
 }

@@ -9,7 +9,7 @@ use nix::unistd::{Uid, fchown, geteuid};
 
 use super::interpreter::Interpreter;
 use super::script;
-use crate::process::{Stdio, oom_kills, pipe};
+use crate::process::{Stdio, pipe};
 use crate::remains::{self, Heir, Whose};
 use crate::{command, tree, watchdog};
 use base::attend::{Attended, Late, attend};
@@ -81,7 +81,7 @@ pub fn serve(
         text: Some(text),
         outputs: vec![from_output, from_errors],
         tick: Instant::now() + TICK,
-        oom_kills: oom_kills(),
+        oom_kills: watchdog::oom_kills(),
         exit: Exit::default(),
         ends_all: false,
         state: State::Running,
@@ -232,7 +232,8 @@ impl Call<'_> {
         let exit = Exit {
             status: self.shell.status,
             signal: ending.signal.map(|it| it as u8),
-            out_of_memory: has_failed && (self.exit.out_of_memory || oom_kills() > self.oom_kills),
+            out_of_memory: has_failed
+                && (self.exit.out_of_memory || watchdog::oom_kills() > self.oom_kills),
             ends_shell: self.shell.ending.is_some(),
             ..self.exit
         };
