@@ -27,8 +27,7 @@ pub fn run(command: Command, global: &Global) -> Result<u8> {
     let store = &global.store()?;
     let names = match command {
         Command::List(Listing { format }) => {
-            return output::print_list(format, sandbox::list(store)?, &COLUMNS, summary)
-                .map(|()| 0);
+            return output::print_list(format, sandbox::list(store)?, &COLUMNS, summary).map(|()| 0);
         }
         Command::Delete { names } => names,
     };
