@@ -7,6 +7,7 @@ use std::fs;
 use std::os::unix::fs::chown;
 use std::path::PathBuf;
 
+use support::registry::{Login, Registry};
 use support::user::User;
 use support::*;
 
@@ -45,6 +46,11 @@ fn finish(command: Cmd) -> String {
 
 #[track_caller]
 fn pytest(runtime: &Runtime, file: &str) {
+    pytest_with(runtime, file, "");
+}
+
+#[track_caller]
+fn pytest_with(runtime: &Runtime, file: &str, image: &str) {
     let pytest = Cmd::new(programs::tool("python/bin/python")).args([
         "-m",
         "pytest",
@@ -62,6 +68,7 @@ fn pytest(runtime: &Runtime, file: &str) {
             .arg("--basetemp")
             .arg(runtime.path("pytest"))
             .env("HOME", runtime.path("home"))
+            .env("IMAGE", image)
             .env("BUSYBOX", programs::tool("images/busybox.tar"))
             .env("PYTHONPATH", installed(runtime))
             .env("STOCKADE", runtime.stockade().line()),
@@ -231,4 +238,116 @@ fn langchains_standard_tests(runtime: &Runtime) {
 #[on(standard, runsc)]
 fn the_mcp_server(runtime: &Runtime) {
     pytest(runtime, "test_mcp.py");
+}
+
+/// A registry on loopback that has Debian with Python under this name.
+fn registry_with_python(name: &str) -> Registry {
+    let mut archive =
+        tar::Archive::new(fs::File::open(programs::tool("images/debian.tar")).unwrap());
+    let mut members = archive.entries().unwrap().map(Result::unwrap);
+    let (mut member, mut layer) = (
+        members
+            .find(|it| it.path().unwrap().ends_with("layer.tar"))
+            .unwrap(),
+        Vec::new(),
+    );
+    std::io::copy(&mut member, &mut layer).unwrap();
+    let registry = Registry::on_loopback(Login::Open);
+    registry.push(name, json!({}), &[layer]);
+    registry
+}
+
+#[on(trusted, standard, runsc)]
+fn an_image_is_pulled_prepared_once_and_run_many_times(runtime: &Runtime) {
+    let registry = registry_with_python("python:1");
+    pytest_with(
+        runtime,
+        "test_loop.py",
+        &format!("{}/python:1", registry.host()),
+    );
+}
+
+/// Ends TLS on port 443 of the first address, and passes each connection on to port 5000 there.
+const TLS: &str = r#"
+import asyncio, ssl, sys
+async def carry(reader, writer):
+    while data := await reader.read(1 << 16):
+        writer.write(data)
+        await writer.drain()
+    writer.close()
+async def serve(reader, writer):
+    answers, requests = await asyncio.open_connection(sys.argv[1], 5000)
+    await asyncio.gather(carry(reader, requests), carry(answers, writer), return_exceptions=True)
+async def main():
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain("server.pem", "server.key")
+    server = await asyncio.start_server(serve, sys.argv[1], 443, ssl=context)
+    print("ready", flush=True)
+    await server.serve_forever()
+asyncio.run(main())"#;
+
+/// A mock on loopback stands for Docker's default registry, in a mount namespace where its name leads there.
+#[on(runsc)]
+fn the_readmes_first_example_works_as_it_is_written(runtime: &Runtime) {
+    let readme = host::read(programs::repository().join("README.md"));
+    let example = readme
+        .split("```python\n")
+        .nth(1)
+        .unwrap()
+        .split("```")
+        .next()
+        .unwrap();
+    let reference: oci_spec::distribution::Reference = example
+        .split("image=\"")
+        .nth(1)
+        .unwrap()
+        .split('"')
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap();
+    let registry = registry_with_python(&format!(
+        "{}:{}",
+        reference.repository(),
+        reference.tag().unwrap()
+    ));
+    let (name, address, folder) = (
+        reference.resolve_registry(),
+        registry.host().replace(":5000", ""),
+        runtime.path("mock"),
+    );
+    host::write(folder.join("hosts"), format!("{address} {name}\n"), 0o644);
+    host::write(folder.join("first.py"), example, 0o644);
+    let certify = "req -x509 -newkey rsa:2048 -nodes -subj /CN=mock -keyout server.key -out server.pem -addext basicConstraints=CA:FALSE -addext";
+    Cmd::new("openssl")
+        .args(certify.split(' '))
+        .arg(format!("subjectAltName=DNS:{name}"))
+        .in_folder(&folder)
+        .run()
+        .ok();
+    let tls = Cmd::new("/usr/bin/python3")
+        .args(["-c", TLS, &address])
+        .in_folder(&folder)
+        .spawn();
+    tls.stdout.wait_for("ready");
+
+    let line = readme
+        .lines()
+        .find_map(|it| it.strip_prefix("sudo PYTHONPATH="))
+        .unwrap();
+    let line = format!("PYTHONPATH={}/{line}", programs::repository().display());
+    let mounts =
+        "mount --bind hosts /etc/hosts; mount --bind server.pem /etc/ssl/certs/ca-certificates.crt";
+    let python = Cmd::new("sh")
+        .args(["-c", &line])
+        .after(mounts)
+        .under(Cmd::new("unshare").arg("--mount"));
+    let path = format!(
+        "{}:/usr/bin:/bin",
+        programs::stockade().parent().unwrap().display()
+    );
+    let output = finish(python.env("PATH", path).in_folder(&folder));
+    assert!(output.starts_with("0 42\n"), "{output}");
+    assert_contains(&output, "1  Traceback");
+    assert_contains(&output, "No module named 'missing'");
 }

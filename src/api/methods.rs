@@ -15,7 +15,7 @@ use crate::wire::{Bytes, Problem, STDOUT, Size, unwrapped};
 use base::error::{Context, Error, Result};
 use base::log;
 use base::process::{Channel, How};
-use base::variables;
+use base::{units, variables};
 use files::image::Cache;
 use runtime::store::Store;
 use sandbox::earlier::Earlier;
@@ -76,6 +76,18 @@ enum Method {
     List {},
     #[serde(rename = "sandbox.delete")]
     Delete { name: String },
+    #[serde(rename = "sandbox.stop")]
+    Stop { name: String },
+    #[serde(rename = "sandbox.start")]
+    Start { name: String },
+    #[serde(rename = "sandbox.snapshot")]
+    Snapshot { name: String, image: String },
+    #[serde(rename = "sandbox.fork")]
+    Fork { name: String, count: u32 },
+    #[serde(rename = "sandbox.publish")]
+    Publish { name: String, port: String },
+    #[serde(rename = "sandbox.prune")]
+    PruneSandboxes { older_than: Option<String> },
     #[serde(rename = "pool.fill")]
     Fill { name: String, options: Options },
     #[serde(rename = "pool.list")]
@@ -86,6 +98,12 @@ enum Method {
     ListImages {},
     #[serde(rename = "image.prune")]
     Prune {},
+    #[serde(rename = "image.pull")]
+    Pull { image: String },
+    #[serde(rename = "image.save")]
+    Save { image: String, target: Bytes },
+    #[serde(rename = "image.remove")]
+    Remove { image: String },
 }
 
 #[derive(Deserialize)]
@@ -172,7 +190,26 @@ pub fn answer(request: Value, globals: Globals, exchange: &Exchange, steering: C
             Opened::Earlier(sandbox) => sandbox.list(path.0)?,
         },
         Method::List {} => to_value(sandbox::list(store)?)?,
-        Method::Delete { name } => to_value(Home::get(store, &name)?.delete()?)?,
+        Method::Delete { name } => to_value(sandbox::delete(store, &name)?)?,
+        Method::Stop { name } => to_value(sandbox::stop(store, &name)?)?,
+        Method::Start { name } => to_value(sandbox::start(visit, &name)?)?,
+        Method::Snapshot { name, image } => {
+            json!({"digest": sandbox::snapshot(store, &name, &image)?})
+        }
+        Method::Fork { name, count } => {
+            json!({"names": serving.hand_over(sandbox::fork(visit, &name, count)?)?})
+        }
+        Method::Publish { name, port } => {
+            let port = flags::port(&port).map_err(Problem::invalid)?;
+            to_value(sandbox::publish(visit, &name, port)?)?
+        }
+        Method::PruneSandboxes { older_than } => {
+            let age = older_than.as_deref().map(units::duration).transpose();
+            to_value(sandbox::prune(
+                runtime,
+                age.map_err(Problem::invalid)?.unwrap_or_default(),
+            )?)?
+        }
         Method::Fill { name, options } => {
             let flags: flags::Fill = options.parse(Some(name))?;
             to_value(flags.run(globals, callers)?)?
@@ -181,6 +218,11 @@ pub fn answer(request: Value, globals: Globals, exchange: &Exchange, steering: C
         Method::Drain { name } => to_value(pool::drain(store, &name)?)?,
         Method::ListImages {} => to_value(Cache::open()?.list()?)?,
         Method::Prune {} => to_value(Cache::open()?.prune()?)?,
+        Method::Pull { image } => json!({"digest": sandbox::pull_image(runtime, &image)?}),
+        Method::Save { image, target } => {
+            to_value(sandbox::save_image(&image, target.0.as_ref())?)?
+        }
+        Method::Remove { image } => to_value(pool::remove_image(store, &image)?)?,
     })
 }
 
@@ -229,11 +271,18 @@ impl<'a> Serving<'a> {
     fn create(self, name: Option<String>, options: Options) -> Answer {
         let flags: flags::Create = options.parse(name)?;
         let name = flags.run(self.globals, self.callers, nix::unistd::getpid())?;
+        Ok(json!({"name": self.hand_over(vec![name])?[0]}))
+    }
+
+    /// If the request was cancelled meanwhile, nobody would know of the new sandboxes.
+    fn hand_over(&self, names: Vec<String>) -> Result<Vec<String>, Problem> {
         if self.exchange.is_cancelled() {
-            Home::get(self.store, &name)?.delete()?;
+            names
+                .iter()
+                .try_for_each(|it| sandbox::delete(self.store, it))?;
             return Err(Problem::cancelled());
         }
-        Ok(json!({"name": name}))
+        Ok(names)
     }
 
     /// A process with threads can't be a sandbox's parent, so this `do` has a supervisor.

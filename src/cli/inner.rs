@@ -6,14 +6,16 @@ use base::link::relay::RelayJob;
 use base::link::tunnel::TunnelJob;
 use base::process::Job;
 use base::process::job::{self, main as serve};
+use files::tree::TreeJob;
 use files::{CopyJob, ImageJob};
+use linux::host::protect_binary_ahead;
 use runtime::backend::monitor::MonitorJob;
 use runtime::backend::protocol;
 use runtime::container::KeeperJob;
 use runtime::container::spares::{PoolsJob, TopUpJob};
-use sandbox::SupervisorJob;
 use sandbox::jobs::KeepJob;
 use sandbox::pool::RefillJob;
+use sandbox::{StorageJob, SupervisorJob};
 
 /// `None` if the command line is a user's.
 pub fn run() -> Option<Result<u8>> {
@@ -30,9 +32,13 @@ pub fn run() -> Option<Result<u8>> {
         (job::COMMAND, MonitorJob::NAME) => serve::<MonitorJob>(),
         (job::COMMAND, RefillJob::NAME) => serve::<RefillJob>(),
         (job::COMMAND, RelayJob::NAME) => serve::<RelayJob>(),
-        (job::COMMAND, SupervisorJob::NAME) => serve::<SupervisorJob>(),
+        (job::COMMAND, StorageJob::NAME) => serve::<StorageJob>(),
+        (job::COMMAND, SupervisorJob::NAME) => {
+            protect_binary_ahead().and_then(|()| serve::<SupervisorJob>())
+        }
         (job::COMMAND, PoolsJob::NAME) => serve::<PoolsJob>(),
         (job::COMMAND, TopUpJob::NAME) => serve::<TopUpJob>(),
+        (job::COMMAND, TreeJob::NAME) => serve::<TreeJob>(),
         (job::COMMAND, TunnelJob::NAME) => serve::<TunnelJob>(),
         (job::COMMAND, name) => Err(Error::new(format!("there is no helper {name:?}"))),
         _ => return None,

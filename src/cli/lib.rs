@@ -193,7 +193,7 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Do(args) => r#do::run(args, global),
         Command::Sandbox { command } => sandbox::run(command, global),
         Command::Pool { command } => pool::run(command, global),
-        Command::Image { command } => image::run(command),
+        Command::Image { command } => image::run(command, global),
         Command::Api => api::serve(&|it| global.runtime(it)).map(|never| match never {}),
         Command::Explain(args) => explain::run(args, global),
         Command::Verify(args) => verify::run(args, global),
@@ -211,7 +211,13 @@ fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Exec(args) => exec::run(args, global),
         Command::Kill(args) => kill::run(args, global),
         Command::Delete { force, id } => {
-            container::delete(&global.store()?, &id, force).map(|()| 0)
+            let store = &global.store()?;
+            // To its supervisor, the end of a sandbox's container would be no more than a stop.
+            match force && ::sandbox::is_running(store, &id) {
+                true => ::sandbox::delete(store, &id),
+                false => container::delete(store, &id, force),
+            }
+            .map(|()| 0)
         }
         Command::State(Id { id }) => {
             output::pretty_json(&container::State::of(&global.store()?.get(&id)?)?).map(|()| 0)

@@ -18,7 +18,7 @@ use base::variables;
 use linux::host;
 use sandbox::earlier::Earlier;
 use sandbox::flags::{self, Create};
-use sandbox::{Caller, Home, Sandbox, Visit};
+use sandbox::{Caller, Sandbox, Visit};
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
@@ -139,7 +139,7 @@ fn create(args: Create, global: &Global) -> Result<()> {
     host::protect_binary()?;
     let parent = nix::unistd::getppid();
     let name = args.run(&|it| global.runtime(it), &variables::own(), parent)?;
-    let delete = || Home::get(&global.store()?, &name)?.delete();
+    let delete = || sandbox::delete(&global.store()?, &name);
     output::line(&name).inspect_err(|_| delete().unwrap_or_else(log::warn))
 }
 

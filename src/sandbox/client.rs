@@ -8,40 +8,13 @@ use crate::command::{self, Parent, Streams};
 use crate::format::{SANDBOX_VERSION, Stored};
 use crate::home::{Call, Notice};
 use crate::kept::{self, Kept};
-use crate::{Description, Home, PATIENCE, start};
+use crate::{Description, Home, PATIENCE, Visit, start};
 use base::error::{Context, Result, bail, ensure, unless};
 use base::poll;
 use base::process::{Channel, Running};
 use runtime::backend::protocol::{Account, Actor, Reply, Request, Session};
-use runtime::container::{self, Runtime, Status};
+use runtime::container::{self, Status};
 use runtime::store::{Container, Store};
-
-/// What it takes to start a sandbox that has stopped.
-#[derive(Clone, Copy)]
-pub struct Visit<'a> {
-    pub runtime: &'a Runtime,
-    /// The caller's environment, which has the values of its secrets.
-    pub callers: &'a [OsString],
-    pub(crate) only_reads: bool,
-}
-
-impl<'a> Visit<'a> {
-    pub fn new(runtime: &'a Runtime, callers: &'a [OsString]) -> Self {
-        Self {
-            runtime,
-            callers,
-            only_reads: false,
-        }
-    }
-
-    /// For `get` and `ls`, which work even if no command may run.
-    pub fn to_read(self) -> Self {
-        Self {
-            only_reads: true,
-            ..self
-        }
-    }
-}
 
 /// What there is of a sandbox just now.
 pub(crate) enum State {
@@ -60,7 +33,7 @@ impl State {
             return Ok(Self::Running(home));
         }
         Kept::expire(store, name)?;
-        let kept = Kept::find(store, name)?.ok_or_else(|| Home::missing(name))?;
+        let kept = Kept::find(store, name)?.ok_or_else(|| kept::missing(name))?;
         Ok(match kept.stored()?.filter(|_| !kept.folder.is_busy()) {
             Some(stored) => Self::Stopped(kept, stored.into()),
             None => Self::Changing,
@@ -88,6 +61,8 @@ pub struct Sandbox {
     pub(crate) home: Home,
     pub(crate) description: Description,
     supervisor: Channel,
+    /// Whether this visit has started it without changes that its guest had not saved.
+    pub(crate) has_lost_changes: bool,
     pub(crate) container: Container,
     init: Running,
     /// Another user than its own, and that one's `HOME`.
@@ -108,16 +83,23 @@ impl Sandbox {
     /// Starts it if it is stopped. It may be paused.
     pub(crate) fn reach(visit: Visit, name: &str) -> Result<Self> {
         let store = &visit.runtime.store;
-        retry(name, || match State::of(store, name)? {
-            State::Running(home) => {
-                Ok(Self::connect(home)?
-                    .filter(|it| visit.only_reads || !it.description.is_read_only))
-            }
-            State::Changing => Ok(None),
-            State::Stopped(kept, stored) => match start::again(visit, &kept, &stored) {
-                Err(error) if !kept::is_taken(&error) => Err(error),
-                _ => Ok(None),
-            },
+        let mut has_lost_changes = false;
+        let sandbox =
+            retry(name, || match State::of(store, name)? {
+                State::Running(home) => Ok(Self::connect(home)?
+                    .filter(|it| visit.only_reads || !it.description.is_read_only)),
+                State::Changing => Ok(None),
+                State::Stopped(kept, stored) => {
+                    has_lost_changes |= kept.is(kept::UNSAVED);
+                    match start::again(visit, &kept, &stored) {
+                        Err(error) if !kept::is_taken(&error) => Err(error),
+                        _ => Ok(None),
+                    }
+                }
+            })?;
+        Ok(Self {
+            has_lost_changes,
+            ..sandbox
         })
     }
 
@@ -155,6 +137,7 @@ impl Sandbox {
             container,
             init,
             acting: None,
+            has_lost_changes: false,
         }))
     }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use nix::unistd::{Pid, getpid};
 
-pub use crate::command::flags::Exec;
+pub use crate::command::flags::{Exec, TimeLimit};
 use crate::environment::Variables;
 use crate::pool::{self, Pool};
 use crate::{Base, Description, Invocation, Options, Port, Report, Volume};
@@ -131,27 +131,6 @@ impl SandboxFlags {
             ..Options::default()
         };
         Ok((runtime, policy, options))
-    }
-}
-
-#[derive(clap::Args)]
-pub struct TimeLimit {
-    /// Kill all that the command started after this long, such as 90s
-    #[arg(long, value_name = "TIME", value_parser = units::duration)]
-    pub timeout: Option<Duration>,
-    /// At the timeout send SIGTERM, and kill only this much later
-    #[arg(long, value_name = "TIME", default_value = "0", value_parser = grace, requires = "timeout")]
-    grace: Duration,
-}
-
-impl TimeLimit {
-    pub(crate) fn invocation(&self, command: Vec<OsString>) -> Invocation {
-        Invocation {
-            command,
-            timeout: self.timeout,
-            grace: self.grace,
-            ..Invocation::default()
-        }
     }
 }
 
@@ -336,13 +315,5 @@ fn allowed(texts: &[String]) -> Result<Option<Vec<Rule>>> {
         [] => Ok(None),
         [only] if only == "none" => Ok(Some(Vec::new())),
         _ => egress::list(texts.iter().flat_map(|it| it.split(','))).map(Some),
-    }
-}
-
-fn grace(text: &str) -> Result<Duration> {
-    match humantime::parse_duration(text) {
-        Ok(Duration::ZERO) => Ok(Duration::ZERO),
-        _ if text == "0" => Ok(Duration::ZERO),
-        _ => units::duration(text),
     }
 }

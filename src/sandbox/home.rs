@@ -18,15 +18,14 @@ use rustix::mount::UnmountFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::format::{self, Description, Port, SANDBOX_VERSION};
-use crate::kept::{self, Kept};
-use base::error::{Cause, Context, Error, Result, ensure, unless};
+use crate::kept::{self, KIND, Kept};
+use base::error::{Context, Result, ensure, unless};
 use base::log;
 use base::process::{Channel, Ending};
 use runtime::audit::{Entry, Event};
 use runtime::container;
 use runtime::store::{Folder, Record, Store};
 
-pub const KIND: &str = "sandbox";
 pub const SOCKET: &str = "supervisor.sock";
 const MOUNTS: &str = "mounts";
 const DESCRIPTION: &str = "sandbox.json";
@@ -114,12 +113,7 @@ impl Home {
     }
 
     pub fn get(store: &Store, name: &str) -> Result<Self> {
-        Self::find(store, name)?.ok_or_else(|| Self::missing(name))
-    }
-
-    pub(crate) fn missing(name: &str) -> Error {
-        let hint = "If there was one, `stockade why` says how it ended";
-        Cause::NotFound(format!("there is no sandbox {name:?}. {hint}")).into()
+        Self::find(store, name)?.ok_or_else(|| kept::missing(name))
     }
 
     /// Where its root is to be mounted.

@@ -15,14 +15,16 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use crate::disk;
 use crate::format::{self, KEPT_VERSION, Stored};
-use crate::{StorageJob, disk};
 use base::error::{Cause, Context, Error, Result, ensure, unless};
 use base::{input, log};
 use files::image::{self, Cache};
 use files::layers::{self, DISK, FILES, Layers};
 use runtime::store::{Folder, Store};
 
+/// What a state folder calls the folder of a sandbox that runs.
+pub const KIND: &str = "sandbox";
 const STORED: &str = "kept.json";
 const ACTIVITY: &str = "activity";
 pub const UNSAVED: &str = "unsaved";
@@ -42,6 +44,11 @@ fn shelf(store: &Store) -> Result<(Store, String)> {
         Store::new(&layers::own_folder("sandboxes")?)?,
         hash[..16].into(),
     ))
+}
+
+pub fn missing(name: &str) -> Error {
+    let hint = "If there was one, `stockade why` says how it ended";
+    Cause::NotFound(format!("there is no sandbox {name:?}. {hint}")).into()
 }
 
 pub fn taken(name: &str) -> Error {
@@ -75,7 +82,7 @@ impl Kept {
     pub fn find(store: &Store, name: &str) -> Result<Option<Self>> {
         let (shelf, kind) = shelf(store)?;
         // The same check as for a running one, so that the error speaks of a sandbox.
-        store.side_folder(name, crate::home::KIND)?;
+        store.side_folder(name, KIND)?;
         let folder = shelf.side_folder(name, &kind)?;
         Ok(folder.map(|folder| Self {
             name: name.into(),
@@ -99,7 +106,7 @@ impl Kept {
 
     /// Waits until no supervisor has it.
     pub fn lock(store: &Store, name: &str) -> Result<(Self, Stored)> {
-        let missing = || crate::Home::missing(name);
+        let missing = || self::missing(name);
         let kept = Self::find(store, name)?.ok_or_else(missing)?;
         let stored = kept.folder.lock()?.then(|| kept.stored()).transpose()?;
         Ok((kept, stored.flatten().ok_or_else(missing)?))
@@ -239,9 +246,10 @@ impl Kept {
         self.forget()?;
         let has_layers = layers::listed_by(self.path()).map_or(true, |it| !it.is_empty());
         layers::remove_tree(self.path())?;
-        has_layers
-            .then(|| Cache::open()?.tidy(true))
-            .unwrap_or(Ok(()))
+        match has_layers {
+            true => Cache::open()?.tidy(true),
+            false => Ok(()),
+        }
     }
 
     /// Removes the one of this name, if it is stopped and its time is over.
@@ -274,23 +282,4 @@ impl Kept {
 
 fn sync(folder: &Path) -> Result<()> {
     Ok(File::open(folder)?.sync_all()?)
-}
-
-/// Removes the stopped sandboxes whose time is over, and those for which `is_unwanted` says so. Returns the latter.
-/// One that was killed gives back its reserved room.
-pub fn sweep(store: &Store, is_unwanted: impl Fn(&Kept, &Stored) -> bool) -> Vec<String> {
-    crate::home::sweep(store);
-    let all = Kept::all(store).map_err(log::warn).into_iter().flatten();
-    let is_removed = |kept: &Kept| {
-        let removed = kept
-            .remove_if(|it| is_unwanted(kept, it))
-            .map_err(log::warn);
-        if kept.is(UNSETTLED) && !kept.folder.is_busy() {
-            StorageJob::settle(store, &kept.name, None)
-                .map(drop)
-                .unwrap_or_else(log::warn);
-        }
-        removed == Ok(true)
-    };
-    Vec::from_iter(all.filter(is_removed).map(|it| it.name))
 }

@@ -40,6 +40,7 @@ mod start;
 mod storage;
 mod supervisor;
 mod supplied;
+mod sweep;
 mod terms;
 #[cfg(test)]
 mod tests;
@@ -51,16 +52,16 @@ use std::time::{Duration, SystemTime};
 use nix::unistd::Pid;
 
 pub use boot::{Recipe, pull_image};
-pub use client::{Sandbox, Visit};
+pub use client::Sandbox;
 pub use command::{Caller, Invocation};
 pub use format::{Base, Description, Port};
 pub use home::Home;
-pub use lifecycle::{delete, prune, publish, start, stop};
+pub use lifecycle::{delete, is_running, prune, publish, start, stop};
 pub use list::{Summary, list};
 pub use once::run_once;
 pub use report::Report;
 pub use share::{fork, snapshot};
-pub use start::create;
+pub use start::{Visit, create};
 pub use storage::{StorageJob, save_image};
 pub use supervisor::SupervisorJob;
 pub use volume::Volume;

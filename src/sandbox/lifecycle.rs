@@ -3,12 +3,10 @@
 use std::time::Duration;
 
 use crate::client::{State, retry};
-use crate::format::Stored;
 use crate::home::{Call, Notice};
-use crate::kept::{self, Kept};
-use crate::{Home, Port, Sandbox, Visit};
+use crate::kept::Kept;
+use crate::{Home, Port, Sandbox, Visit, sweep};
 use base::error::{Context, Result, bail};
-use policy::Policy;
 use runtime::container::Runtime;
 use runtime::store::Store;
 
@@ -36,6 +34,12 @@ pub fn start(visit: Visit, name: &str) -> Result<()> {
     Sandbox::reach(visit, name).map(drop)
 }
 
+/// Whether the container of this name is a lasting sandbox's, whose supervisor lives.
+pub fn is_running(store: &Store, name: &str) -> bool {
+    let is_supervised = |it: Home| it.folder.is_busy() && it.is_described();
+    Home::find(store, name).is_ok_and(|it| it.is_some_and(is_supervised))
+}
+
 /// Ends its processes, and removes its files. It also removes one whose stored files can't be read.
 pub fn delete(store: &Store, name: &str) -> Result<()> {
     let mut was_there = false;
@@ -47,32 +51,18 @@ pub fn delete(store: &Store, name: &str) -> Result<()> {
         let Some(kept) = Kept::find(store, name)? else {
             return was_there
                 .then_some(Some(()))
-                .ok_or_else(|| Home::missing(name));
+                .ok_or_else(|| crate::kept::missing(name));
         };
         was_there = true;
         kept.folder.take()?.then(|| kept.remove()).transpose()
     })
 }
 
-/// Whether the policy's `stopped_max_age` is over for a stopped sandbox.
-pub(crate) fn is_too_old(policy: &Policy, kept: &Kept, stored: &Stored) -> bool {
-    let rules = stored.shown.as_ref().and_then(|shown| {
-        let profile = shown
-            .profile
-            .as_ref()
-            .and_then(|it| policy.profiles.get(it));
-        profile.map(|it| &it.rules).or(policy.rules(shown.tier))
-    });
-    rules
-        .and_then(|it| it.stopped_max_age)
-        .is_some_and(|it| it <= kept.idle_time())
-}
-
 /// Removes the stopped sandboxes that have not been used for `age`, or for the policy's time. Returns their names.
 pub fn prune(runtime: &Runtime, age: Duration) -> Result<Vec<String>> {
     let policy = &runtime.policy()?;
-    let pruned = kept::sweep(&runtime.store, |kept, stored| {
-        age <= kept.idle_time() || is_too_old(policy, kept, stored)
+    let pruned = sweep::stopped(&runtime.store, |kept, stored| {
+        age <= kept.idle_time() || sweep::is_too_old(policy, kept, stored)
     });
     files::image::Cache::open()?.tidy(true).map(|()| pruned)
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::format::{Base, Port, Shown};
-use crate::kept::{self, Kept};
-use crate::{Home, NEVER, home};
+use crate::kept::{KIND, Kept};
+use crate::{Home, NEVER, sweep};
 use base::error::Result;
 use base::log;
 use base::mirror::Mirror;
@@ -123,12 +123,12 @@ impl Summary {
 
 /// In the order of their names.
 pub fn list(store: &Store) -> Result<Vec<Summary>> {
-    kept::sweep(store, |_, _| false);
+    sweep::stopped(store, |_, _| false);
     let running =
         |id: &String| Summary::of_running(&Home::find(store, id).map_err(log::warn).ok()??);
     let (stopped, ids) = (
         Kept::all(store)?.filter_map(|it| Summary::of_kept(&it)),
-        store.side_folders(home::KIND)?,
+        store.side_folders(KIND)?,
     );
     let all = stopped.chain(ids.iter().filter_map(running));
     Ok(BTreeMap::from_iter(all.map(|it| (it.name.clone(), it)))

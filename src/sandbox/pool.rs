@@ -72,7 +72,7 @@ fn filling(folder: &Folder) -> Result<File> {
 
 /// Those that wait in it.
 fn members(store: &Store, name: &str) -> Result<impl Iterator<Item = (Home, Description)>> {
-    let (ids, prefix) = (store.side_folders(home::KIND)?, format!("{name}."));
+    let (ids, prefix) = (store.side_folders(crate::kept::KIND)?, format!("{name}."));
     let ids = ids.into_iter().filter(move |id| id.starts_with(&prefix));
     Ok(ids.filter_map(move |id| {
         let home = Home::find(store, &id).ok()??;

@@ -48,6 +48,9 @@ pub struct Report {
     pub(crate) has_new_shell: bool,
     #[serde(skip)]
     pub(crate) has_ended_shell: bool,
+    /// Whether the sandbox was started for it, and lacks changes that its guest had not saved.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub lost_changes: bool,
     /// Whether the init itself reported the command's end, and then ended the session.
     #[serde(skip)]
     pub has_answered: bool,
@@ -69,6 +72,7 @@ impl Report {
             left: None,
             has_new_shell: false,
             has_ended_shell: false,
+            lost_changes: false,
             has_answered: false,
         }
     }

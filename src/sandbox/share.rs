@@ -8,8 +8,8 @@ use crate::home::{Call, Notice};
 use crate::kept::Kept;
 use crate::storage::StorageJob;
 use crate::supervisor::Start;
-use crate::{Description, Home, Sandbox, Visit, disk, lifecycle, start};
-use base::error::{Context, Result, bail, ensure};
+use crate::{Description, Sandbox, Visit, disk, lifecycle, start};
+use base::error::{Context, Error, Result, bail, ensure};
 use base::log;
 use files::image::{self, Cache, Contents};
 use files::layers::{self, Layers};
@@ -18,7 +18,7 @@ use runtime::backend::protocol::Request;
 use runtime::container::{self, Status};
 use runtime::store::Store;
 
-pub const MOST_FORKS: u32 = 1000;
+const MOST_FORKS: u32 = 1000;
 
 /// A sandbox's files. Their layers stay until this is dropped.
 struct Shared {
@@ -40,7 +40,7 @@ fn stored(store: &Store, name: &str) -> Result<Stored> {
     // A member of a pool, or an earlier release's sandbox, says here why it has nothing stored.
     home.map(Sandbox::connect).transpose()?;
     let kept = Kept::find(store, name)?.map(|it| it.stored()).transpose()?;
-    kept.flatten().ok_or_else(|| Home::missing(name))
+    kept.flatten().ok_or_else(|| crate::kept::missing(name))
 }
 
 /// It starts no sandbox that is stopped.
@@ -86,7 +86,7 @@ pub fn snapshot(store: &Store, name: &str, image: &str) -> Result<String> {
     };
     checked()
         .with_context(|| format!("{image:?} is no name for an image"))
-        .map_err(base::error::Error::invalid)?;
+        .map_err(Error::invalid)?;
     let origin = stored(store, name)?.origin;
     let shared = share(store, name).with_context(|| format!("take a snapshot of {name}"))?;
     let (layers, own) = (Layers::open()?, shared.layers.iter().skip(origin.layers));
@@ -106,10 +106,11 @@ pub fn fork(visit: Visit, name: &str, count: u32) -> Result<Vec<String>> {
     let store = &visit.runtime.store;
     let mut names = Vec::new();
     let mut fork = || {
-        ensure!(
-            (1..=MOST_FORKS).contains(&count),
-            "the count has to be from 1 to {MOST_FORKS}"
-        );
+        if !(1..=MOST_FORKS).contains(&count) {
+            return Err(
+                Error::new(format!("the count has to be from 1 to {MOST_FORKS}")).invalid(),
+            );
+        }
         let mut stored = stored(store, name)?.revealed(visit.callers)?;
         stored.ports.iter_mut().for_each(|it| it.host = 0);
         stored.fixed_ports.clear();

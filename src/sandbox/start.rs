@@ -1,16 +1,44 @@
 //! Starts a sandbox's supervisor: for a new sandbox, or for one that has stopped.
 
+use std::ffi::OsString;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use crate::format::{Origin, Stored};
 use crate::kept::{self, Kept};
 use crate::supervisor::{Start, SupervisorJob};
-use crate::{Description, Options, Visit, environment, lifecycle};
+use crate::{Description, Options, environment, sweep};
 use base::error::{Context, Result};
 use base::process::{Given, Job, Starting};
 use policy::Policy;
 use runtime::container::Runtime;
+
+/// What it takes to start a sandbox that has stopped.
+#[derive(Clone, Copy)]
+pub struct Visit<'a> {
+    pub runtime: &'a Runtime,
+    /// The caller's environment, which has the values of its secrets.
+    pub callers: &'a [OsString],
+    pub(crate) only_reads: bool,
+}
+
+impl<'a> Visit<'a> {
+    pub fn new(runtime: &'a Runtime, callers: &'a [OsString]) -> Self {
+        Self {
+            runtime,
+            callers,
+            only_reads: false,
+        }
+    }
+
+    /// For `get` and `ls`, which work even if no command may run.
+    pub fn to_read(self) -> Self {
+        Self {
+            only_reads: true,
+            ..self
+        }
+    }
+}
 
 pub(crate) fn spawn(
     runtime: Runtime,
@@ -40,8 +68,8 @@ pub fn create(
     match options.is_throwaway {
         true => crate::home::sweep(&runtime.store),
         false => {
-            _ = kept::sweep(&runtime.store, |kept, stored| {
-                lifecycle::is_too_old(policy, kept, stored)
+            _ = sweep::stopped(&runtime.store, |kept, stored| {
+                sweep::is_too_old(policy, kept, stored)
             })
         }
     }

@@ -175,7 +175,7 @@ pub fn assert_a_sandbox_takes_the_engines_image() {
             .ok()
             .contains(BUSYBOX)
     );
-    run("localhost/absent").fails_with(&["no engine here has it"]);
+    run("localhost/absent --pull never").fails_with(&["no engine here has it"]);
 }
 
 /// The options that mount [`CURL`], each with `more` in the client's own words.

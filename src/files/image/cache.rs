@@ -359,7 +359,7 @@ impl Cache {
     pub fn prune(&self) -> Result<Vec<Listed>> {
         let mut removed = Vec::new();
         for (folder, listed, has_name) in self.rows()? {
-            if !listed.in_use && !(listed.snapshot && has_name) {
+            if !(listed.in_use || listed.snapshot && has_name) {
                 self.discard(&folder)?;
                 removed.push(listed);
             }

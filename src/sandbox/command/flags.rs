@@ -2,11 +2,12 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::Invocation;
 use crate::environment::Variables;
-use crate::flags::TimeLimit;
 use base::error::Result;
+use base::units;
 
 const LONGEST_NAME: usize = 64;
 
@@ -44,5 +45,34 @@ fn session_name(text: &str) -> Result<String, String> {
         false => Err(format!(
             "expected up to {LONGEST_NAME} letters, digits, _, - and ."
         )),
+    }
+}
+
+#[derive(clap::Args)]
+pub struct TimeLimit {
+    /// Kill all that the command started after this long, such as 90s
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    pub timeout: Option<Duration>,
+    /// At the timeout send SIGTERM, and kill only this much later
+    #[arg(long, value_name = "TIME", default_value = "0", value_parser = grace, requires = "timeout")]
+    grace: Duration,
+}
+
+impl TimeLimit {
+    pub(crate) fn invocation(&self, command: Vec<OsString>) -> Invocation {
+        Invocation {
+            command,
+            timeout: self.timeout,
+            grace: self.grace,
+            ..Invocation::default()
+        }
+    }
+}
+
+fn grace(text: &str) -> Result<Duration> {
+    match humantime::parse_duration(text) {
+        Ok(Duration::ZERO) => Ok(Duration::ZERO),
+        _ if text == "0" => Ok(Duration::ZERO),
+        _ => units::duration(text),
     }
 }

@@ -52,6 +52,7 @@ impl Sandbox {
         if let Some(name) = shell {
             self.describe_shell(&name, &mut report);
         }
+        report.lost_changes = self.has_lost_changes;
         let ending = &mut report.ending;
         // Inside, a full host looks like a full disk, which a larger `--disk` would not mend.
         let is_unexplained = ending.own_status() != 0 && ending.reason.is_none();

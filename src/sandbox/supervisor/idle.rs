@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 const USUAL: Duration = Duration::from_secs(30 * 60);
-/// A guest that does nothing takes less than this share of a CPU, and a build takes more.
-const BUSY_SHARE: u32 = 20;
+pub const ON_HOST: f64 = 0.02;
+/// A guest's kernel takes up to half of this when it has nothing to do.
+pub const IN_GUEST: f64 = 0.09;
 const LONGEST_PERIOD: Duration = Duration::from_secs(60);
 
 #[derive(Debug, PartialEq)]
@@ -16,6 +17,8 @@ pub enum Verdict {
 }
 
 pub struct Idleness {
+    /// With more than this share of a CPU, it is at work.
+    pub busy_share: f64,
     used: Instant,
     /// The start of the current period, and the CPU time by then if that was read.
     period: (Instant, Option<Duration>),
@@ -24,6 +27,7 @@ pub struct Idleness {
 impl Idleness {
     pub fn new() -> Self {
         Self {
+            busy_share: ON_HOST,
             used: Instant::now(),
             period: (Instant::now(), None),
         }
@@ -49,7 +53,7 @@ impl Idleness {
             .period
             .1
             .map(|it| it.saturating_sub(before.unwrap_or(it)));
-        spent.is_none_or(|it| it > (now - start) / BUSY_SHARE)
+        spent.is_none_or(|it| it > (now - start).mul_f64(self.busy_share))
     }
 
     fn end_of_period(&self, timeout: Option<Duration>) -> Instant {

@@ -210,6 +210,11 @@ impl Supervisor<'_> {
         self.stored.shown = Some(Shown::of(record, boot.layout.disk.clone()));
         self.description.ports.clone_from(&self.stored.ports);
         self.description.supervisor = Some(Mirror::of(&ProcessId::of(nix::unistd::getpid())?));
+        self.idleness.busy_share = if boot.layout.forecast.is_guest {
+            idle::IN_GUEST
+        } else {
+            idle::ON_HOST
+        };
         let is_new = self.kept.as_ref().is_some_and(|it| !it.is_stored());
         if let Some(kept) = self.kept.as_ref().filter(|it| it.is(UNSAVED)) {
             log::warn(format_args!(

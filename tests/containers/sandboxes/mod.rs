@@ -6,6 +6,7 @@ mod copies;
 mod disks;
 mod failures;
 mod files;
+mod forks;
 pub mod images;
 mod jobs;
 mod late_output;
@@ -14,8 +15,10 @@ mod like_docker;
 mod many_commands;
 mod pools;
 mod ports;
+mod power;
 mod rootless;
 mod shells;
+mod stops;
 mod unpacker;
 mod variables;
 

@@ -124,8 +124,14 @@ fn a_root_that_gvisor_holds_is_saved_by_stop_and_a_loss_is_told(runtime: &Runtim
     sandbox.run("echo lost >/file").ok();
     host::kill(runtime.supervisor_of(&sandbox), host::Signal::SIGKILL);
     wait_for_stop(&sandbox);
-    let output = sandbox.run("ls -A /made; cat /file");
-    assert_eq!(output.ok(), "saved");
+    let (output, result) = with_result(
+        sandbox.cmd("exec", [""; 0]),
+        &["sh", "-c", "ls -A /made; cat /file"],
+    );
+    assert_eq!(
+        (&*output.ok(), &result["lost_changes"]),
+        ("saved", &json!(true))
+    );
     assert_contains(&output.stderr, "since it was last saved are lost");
 }
 

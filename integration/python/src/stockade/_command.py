@@ -72,6 +72,8 @@ class Result:
     """Whether the session's earlier shell had ended, so that this call ran in a new one."""
     shell_ended: bool = False
     """Whether the session's shell has ended with this call."""
+    lost_changes: bool = False
+    """Whether a sandbox with `fast_root` was started for it, without the changes that its guest had not saved."""
 
     @property
     def ok(self) -> bool:
@@ -280,6 +282,7 @@ class Command:
             job=report.get("job"),
             shell_lost=report.get("shell", {}).get("lost", False),
             shell_ended=report.get("shell", {}).get("ended", False),
+            lost_changes=report.get("lost_changes", False),
         )
 
     def _finish(self) -> Result:
