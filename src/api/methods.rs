@@ -206,7 +206,7 @@ pub fn answer(request: Value, globals: Globals, exchange: &Exchange, steering: C
         Method::PruneSandboxes { older_than } => {
             let age = older_than.as_deref().map(units::duration).transpose();
             to_value(sandbox::prune(
-                runtime,
+                store,
                 age.map_err(Problem::invalid)?.unwrap_or_default(),
             )?)?
         }

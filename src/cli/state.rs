@@ -88,7 +88,7 @@ pub fn run(command: Command, global: &Global) -> Result<u8> {
             output::line(&sandbox::publish(visit, &name, port)?.host.to_string())
         }
         Command::Prune { older_than } => {
-            print(&sandbox::prune(runtime, older_than.unwrap_or_default())?)
+            print(&sandbox::prune(store, older_than.unwrap_or_default())?)
         }
     }
     .map(|()| 0)

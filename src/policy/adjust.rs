@@ -74,19 +74,23 @@ impl Policy {
         if old == *own {
             return Ok(pinned);
         }
-        // A restart can't tell which of two seccomp profiles is the stricter, and keeps one that the policy has dropped.
+        // Nothing tells which of two seccomp profiles is the stricter. One that the policy has dropped is kept.
         let mut own = own.with_implied_keys();
         own.seccomp_profile = own.seccomp_profile.or(old.seccomp_profile.clone());
-        let both =
-            stricter([then.tier, choice.tier], old.with_implied_keys(), own).or_else(|key| {
-                let why = format!(
-                    "keeps the rules that the sandbox was made with, and {key} has changed since"
-                );
-                choice.tier.refuse(
-                    why,
-                    "Take a snapshot of it, and make a new sandbox from that.",
-                )
-            })?;
+        let both = match old.seccomp_profile.is_some() && old.seccomp_profile != own.seccomp_profile
+        {
+            true => Err("seccomp_profile"),
+            false => stricter([then.tier, choice.tier], old.with_implied_keys(), own),
+        };
+        let both = both.or_else(|key| {
+            let why = format!(
+                "keeps the rules that the sandbox was made with, and {key} has changed since"
+            );
+            choice.tier.refuse(
+                why,
+                "Take a snapshot of it, and make a new sandbox from that.",
+            )
+        })?;
         self.adjust(&choice, choice.tier, both);
         Ok(pinned)
     }
@@ -127,6 +131,18 @@ mod tests {
                 (20, 1, 1)
             );
         }
+    }
+
+    #[test]
+    fn a_restart_keeps_its_seccomp_profile_or_is_refused() {
+        let with = |name| format!("[tiers.standard]\nseccomp_profile = '/{name}.json'");
+        assert_eq!(
+            restarted(&with("strict"), "").1.seccomp_profile,
+            Some("/strict.json".into())
+        );
+        let changed =
+            policy(&with("lax")).keep_to(&policy(&with("strict")), &Handler::default(), false);
+        assert!(changed.unwrap_err().is_refusal());
     }
 
     #[test]

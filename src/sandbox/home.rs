@@ -43,7 +43,7 @@ pub enum Call {
     /// Answered once the sandbox takes commands and its disk has room.
     Use,
     /// A claim has given it this description. It is answered.
-    Describe(Box<Description>),
+    Claim(Box<Description>),
     /// Its init has outlived the OOM kills so far.
     Survived,
     /// Its init does not answer.

@@ -39,7 +39,8 @@ pub struct Kept {
 
 /// The folder of all of them, and what ends the names of those of `store`.
 fn shelf(store: &Store) -> Result<(Store, String)> {
-    let hash = image::hash(store.root().as_os_str().as_encoded_bytes());
+    // However the state folder is spelled.
+    let hash = image::hash(store.real_path(KIND)?.as_os_str().as_encoded_bytes());
     Ok((
         Store::new(&layers::own_folder("sandboxes")?)?,
         hash[..16].into(),
@@ -185,7 +186,8 @@ impl Kept {
     /// Call it with the lock held, and its own files not mounted. `place` is as for [`disk::settle`]. Returns whether it
     /// has any files of its own.
     pub fn settle(&self, place: &Path) -> Result<bool> {
-        let has_files = disk::settle(&self.own(&self.layers()?), place)?;
+        let own = self.own(&self.layers()?);
+        let has_files = !self.is(UNSETTLED) && disk::is_clean(&own) || disk::settle(&own, place)?;
         self.mark(UNSETTLED, false).map(|()| has_files)
     }
 

@@ -30,6 +30,8 @@ pub struct Source<'a> {
     pub image: Option<&'a Image>,
     /// The folder that its changes are stored in.
     pub own: Option<&'a Path>,
+    /// Whether no workload has had it yet.
+    pub is_new: bool,
     /// Whether those are only to be read.
     pub is_read_only: bool,
 }
@@ -153,7 +155,7 @@ impl Layout {
             _ => own.what,
         });
         (layout.bound, layout.changes) = (own.bound, own.folder);
-        layout.stack_up(&mut stack, source)?;
+        let image = layout.stack_up(&mut stack, source)?;
         layout.root = layers::overlay(place, &stack.lowers, Some(&layout.changes))?;
         layout.lowers = stack.lowers;
         if layout.is_read_only {
@@ -166,50 +168,62 @@ impl Layout {
             .as_deref()
             .map(Settings::of)
             .transpose()?;
-        if let Some(settings) = &settings {
-            let applied = layout.apply(options, settings, &root);
+        if let Some((settings, image)) = settings.as_ref().zip(image) {
+            // Its user is looked up in files that no workload has changed.
+            let applied = layout.apply(options, settings, &Root::at(&image)?);
             applied.context("apply the image's settings")?;
         }
         let volumes = settings.iter().flat_map(|it| &it.volumes).flatten();
         let made = layout.make_usual_folders(&root, volumes.map(|(path, _)| path.as_str()));
-        // What its workload has since put in their way must not keep it from starting.
-        made.or_else(|error| {
-            if source.image.is_none() && is_lasting {
-                Ok(())
-            } else {
-                Err(error)
-            }
-        })?;
+        if source.is_new {
+            return made.map(|()| layout);
+        }
+        // What its workload has since put in the way of those must not keep it from starting.
+        let is_folder = |it| fd::kind(&it).is_ok_and(|kind| kind.is_dir());
+        if options.workspace.is_none()
+            && !root
+                .find(&layout.cwd)
+                .is_ok_and(|it| it.is_none_or(is_folder))
+        {
+            log::warn(format_args!(
+                "{} is no folder any more, so commands start in /",
+                layout.cwd
+            ));
+            layout.cwd = ContainerPath::new("/");
+        }
         Ok(layout)
     }
 
-    /// The files that Stockade supplies lie above the image's, and beneath all that the sandbox has written.
-    fn stack_up(&mut self, stack: &mut Stack, source: Source) -> Result<()> {
+    /// The files that Stockade supplies lie above the image's, and beneath all that the sandbox has written. Returns
+    /// where the image shows by itself, unless it has the host's programs.
+    fn stack_up(&mut self, stack: &mut Stack, source: Source) -> Result<Option<PathBuf>> {
         let (of_image, of_sandbox) = source
             .layers
             .split_at_checked(source.origin.layers)
             .context("some of its layers are missing")?;
+        self.beneath
+            .take_if(|it| source.is_read_only && !it.exists());
         stack.lowers.extend(self.beneath.clone());
         self.skeleton
             .iter()
             .try_for_each(|it| stack.add_made(|folder| it.build(folder)))?;
         stack.add_layers(of_image)?;
-        if self.skeleton.is_none() {
+        let view = self.skeleton.is_none().then(|| stack.view()).transpose()?;
+        if let Some(view) = &view {
             self.env.push(format!("HOSTNAME={HOSTNAME}"));
-            let view = stack.view()?;
             // Only a root whose changes stay in the guest can lie on such a file.
             let may_pack = self.layer.is_some() && self.beneath.is_none() && of_sandbox.is_empty();
             let file = source
                 .image
                 .filter(|_| may_pack)
-                .and_then(|it| pack::obtain(it, &view));
+                .and_then(|it| pack::obtain(it, view));
             self.packed = file.map(|file| Packed {
                 file,
                 additions: self.changes.join(FILES),
             });
             match &self.packed {
-                Some(packed) => supplied::cover(&view, &packed.additions)?,
-                None => stack.add_made(|folder| supplied::cover(&view, folder))?,
+                Some(packed) => supplied::cover(view, &packed.additions)?,
+                None => stack.add_made(|folder| supplied::cover(view, folder))?,
             }
         }
         stack.add_layers(of_sandbox)?;
@@ -217,7 +231,7 @@ impl Layout {
             .own
             .filter(|_| source.is_read_only)
             .map_or(Ok(false), |it| stack.add(it))
-            .map(drop)
+            .map(|_| view)
     }
 
     pub fn is_writable(&self) -> bool {

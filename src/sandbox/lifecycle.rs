@@ -7,7 +7,6 @@ use crate::home::{Call, Notice};
 use crate::kept::Kept;
 use crate::{Home, Port, Sandbox, Visit, sweep};
 use base::error::{Context, Result, bail};
-use runtime::container::Runtime;
 use runtime::store::Store;
 
 /// Ends its processes, and keeps its files. It may be stopped already.
@@ -59,11 +58,8 @@ pub fn delete(store: &Store, name: &str) -> Result<()> {
 }
 
 /// Removes the stopped sandboxes that have not been used for `age`, or for the policy's time. Returns their names.
-pub fn prune(runtime: &Runtime, age: Duration) -> Result<Vec<String>> {
-    let policy = &runtime.policy()?;
-    let pruned = sweep::stopped(&runtime.store, |kept, stored| {
-        age <= kept.idle_time() || sweep::is_too_old(policy, kept, stored)
-    });
+pub fn prune(store: &Store, age: Duration) -> Result<Vec<String>> {
+    let pruned = sweep::stopped(store, Some(age));
     files::image::Cache::open()?.tidy(true).map(|()| pruned)
 }
 

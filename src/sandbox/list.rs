@@ -123,7 +123,7 @@ impl Summary {
 
 /// In the order of their names.
 pub fn list(store: &Store) -> Result<Vec<Summary>> {
-    sweep::stopped(store, |_, _| false);
+    sweep::stopped(store, None);
     let running =
         |id: &String| Summary::of_running(&Home::find(store, id).map_err(log::warn).ok()??);
     let (stopped, ids) = (

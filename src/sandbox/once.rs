@@ -27,6 +27,7 @@ pub fn run_once(recipe: Recipe, mut invocation: Invocation) -> Result<Report> {
         layers: image.as_ref().map_or(&[], |it| &it.contents.layers),
         image: image.as_ref(),
         own: None,
+        is_new: true,
         is_read_only: false,
     };
     // From here on no signal ends this process, so that it always cleans up.

@@ -8,7 +8,6 @@ use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::symlink;
 use std::time::Duration;
 
 use rustix::fs::{FlockOperation, flock};
@@ -281,20 +280,10 @@ pub fn claim(
 
 /// Call it with the lock on the pool held.
 fn take(home: &Home, member: Description, claim: &Options, wanted: &mut Description) -> Result<()> {
-    let describe = |description| {
-        let supervisor = home.call(&Call::Describe(Box::new(description)))?;
-        let Some(Notice::Done(done)) = supervisor.receive()? else {
-            bail!("the pool's member {} has just ended", home.id);
-        };
-        done
-    };
     let (name, container) = (&wanted.name, home.store.get(&home.id)?);
-    let before = home.description()?.context("the pool's member is gone")?;
     // Its image may have given it a secret.
     let [_, env] = container::conceal(&container, Vec::new(), claim.env.clone())?;
-    // First, so that no name ever leads to a member that another claim could get.
-    let link = home.store.path(name)?;
-    describe(Description {
+    let claimed = Description {
         name: name.clone(),
         idle_timeout: wanted.idle_timeout,
         owner: wanted.owner.take(),
@@ -302,15 +291,11 @@ fn take(home: &Home, member: Description, claim: &Options, wanted: &mut Descript
         env: [&member.env[..], &env].concat(),
         cwd: claim.workdir.as_ref().map(|it| it.as_str().into()),
         ..member
-    })?;
-    if let Err(error) = symlink(&home.id, link) {
-        describe(before)?;
-        let taken = format!("there is a sandbox or a container called {name} already");
-        return Err(match error.kind() {
-            std::io::ErrorKind::AlreadyExists => Cause::NameTaken(taken).into(),
-            _ => error.into(),
-        });
-    }
+    };
+    let Some(Notice::Done(done)) = home.call(&Call::Claim(claimed.into()))?.receive()? else {
+        bail!("the pool's member {} has just ended", home.id);
+    };
+    done?;
     let mut entry = Entry::about(Event::Claim, &container.record);
     entry.name = Some(name.clone());
     let recorded = entry.require(container.record.audit_log.as_deref());

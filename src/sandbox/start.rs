@@ -67,11 +67,7 @@ pub fn create(
 ) -> Result<()> {
     match options.is_throwaway {
         true => crate::home::sweep(&runtime.store),
-        false => {
-            _ = sweep::stopped(&runtime.store, |kept, stored| {
-                sweep::is_too_old(policy, kept, stored)
-            })
-        }
+        false => _ = sweep::stopped(&runtime.store, None),
     }
     let image = options.obtain_image(policy, &description.id)?;
     let origin = Origin::of(options, image.as_ref())?;

@@ -68,7 +68,10 @@ fn settle(store: &Store, name: &str, owner: Option<OsString>, place: &Path) -> R
     }
     layers::enter_own_place(place)?;
     match owner {
-        Some(owner) => Layers::open()?.list_for(owner.as_ref(), &kept.seal(place)?)?,
+        Some(owner) => {
+            kept.note_use()?;
+            Layers::open()?.list_for(owner.as_ref(), &kept.seal(place)?)?
+        }
         None => _ = kept.settle(place)?,
     }
     Ok(true)

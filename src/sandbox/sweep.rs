@@ -1,5 +1,9 @@
 //! Looks after the stopped sandboxes. No daemon does, so `create`, `list` and `prune` do.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
 use crate::StorageJob;
 use crate::format::Stored;
 use crate::kept::{Kept, UNSETTLED};
@@ -7,29 +11,36 @@ use base::log;
 use policy::Policy;
 use runtime::store::Store;
 
-/// Whether the policy's `stopped_max_age` is over for a stopped sandbox.
-pub(crate) fn is_too_old(policy: &Policy, kept: &Kept, stored: &Stored) -> bool {
-    let rules = stored.shown.as_ref().and_then(|shown| {
-        let profile = shown
-            .profile
-            .as_ref()
-            .and_then(|it| policy.profiles.get(it));
-        profile.map(|it| &it.rules).or(policy.rules(shown.tier))
-    });
-    rules
-        .and_then(|it| it.stopped_max_age)
-        .is_some_and(|it| it <= kept.idle_time())
+fn max_age(policy: &Policy, stored: &Stored) -> Option<Duration> {
+    let shown = stored.shown.as_ref()?;
+    let profile = shown
+        .profile
+        .as_ref()
+        .and_then(|it| policy.profiles.get(it));
+    profile
+        .map(|it| &it.rules)
+        .or(policy.rules(shown.tier))?
+        .stopped_max_age
 }
 
-/// Removes the stopped sandboxes whose time is over, and those for which `is_unwanted` says so. Returns the latter.
-/// One that was killed gives back its reserved room.
-pub fn stopped(store: &Store, is_unwanted: impl Fn(&Kept, &Stored) -> bool) -> Vec<String> {
+/// Removes those whose time is over, and those that have not been used for `age` or for the `stopped_max_age` of their
+/// own policy. Returns the latter. One that was killed gives back its reserved room.
+pub fn stopped(store: &Store, age: Option<Duration>) -> Vec<String> {
     crate::home::sweep(store);
-    let all = Kept::all(store).map_err(log::warn).into_iter().flatten();
+    let policies = RefCell::new(BTreeMap::new());
+    let is_too_old = |kept: &Kept, stored: &Stored| {
+        let mut policies = policies.borrow_mut();
+        let policy = policies
+            .entry(stored.policy_file.clone())
+            .or_insert_with(|| stored.runtime(store, None).policy().ok());
+        let own = policy.as_ref().and_then(|it| max_age(it, stored));
+        own.into_iter()
+            .chain(age)
+            .min()
+            .is_some_and(|it| it <= kept.idle_time())
+    };
     let is_removed = |kept: &Kept| {
-        let removed = kept
-            .remove_if(|it| is_unwanted(kept, it))
-            .map_err(log::warn);
+        let removed = kept.remove_if(|it| is_too_old(kept, it)).map_err(log::warn);
         if kept.is(UNSETTLED) && !kept.folder.is_busy() {
             StorageJob::settle(store, &kept.name, None)
                 .map(drop)
@@ -37,5 +48,6 @@ pub fn stopped(store: &Store, is_unwanted: impl Fn(&Kept, &Stored) -> bool) -> V
         }
         removed == Ok(true)
     };
+    let all = Kept::all(store).map_err(log::warn).into_iter().flatten();
     Vec::from_iter(all.filter(is_removed).map(|it| it.name))
 }

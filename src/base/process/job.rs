@@ -47,8 +47,10 @@ pub trait Job: Serialize + DeserializeOwned {
         command.arg0("stockade").args([COMMAND, Self::NAME, label]);
         command.stdin(OwnedFd::from(theirs));
         if helper.jail.is_some() {
-            let path = env::var_os("PATH").map(|it| ("PATH", it));
-            command.env_clear().envs(path);
+            // They say where programs are, and where an ordinary user's data is.
+            let kept = ["PATH", "HOME", "XDG_DATA_HOME"]
+                .map(|name| env::var_os(name).map(|it| (name, it)));
+            command.env_clear().envs(kept.into_iter().flatten());
         }
         let child = execute(command, &given).with_context(|| format!("start {}", helper.name))?;
         let start = Start {

@@ -169,14 +169,17 @@ impl Cache {
         found.map_or(Ok(None), |it| self.find(&it.image))
     }
 
+    /// Whoever gives a name, or removes something for the lack of one, holds this. Also returns the folder.
+    fn lock_names() -> Result<(PathBuf, File)> {
+        let names = layers::own_folder(&format!("images/{NAMES}"))?;
+        let lock = File::open(&names)?;
+        retry_on_intr(|| flock(&lock, FlockOperation::LockExclusive))?;
+        Ok((names, lock))
+    }
+
     /// An image that had the name before keeps its files until it is pruned.
     pub fn give_name(&self, image: &Image, name: &str) -> Result<()> {
-        let (file, names) = (
-            self.name_file(name)?,
-            layers::own_folder(&format!("images/{NAMES}"))?,
-        );
-        let turn = File::open(&names)?;
-        retry_on_intr(|| flock(&turn, FlockOperation::LockExclusive))?;
+        let (file, (names, _turn)) = (self.name_file(name)?, Self::lock_names()?);
         let stored = Name {
             version: NAME_VERSION,
             name: name.into(),
@@ -357,13 +360,14 @@ impl Cache {
 
     /// Removes those that are not in use, and returns them. A snapshot is somebody's work, and stays while it has a name.
     pub fn prune(&self) -> Result<Vec<Listed>> {
-        let mut removed = Vec::new();
+        let (mut removed, turn) = (Vec::new(), Self::lock_names()?);
         for (folder, listed, has_name) in self.rows()? {
             if !(listed.in_use || listed.snapshot && has_name) {
                 self.discard(&folder)?;
                 removed.push(listed);
             }
         }
+        drop(turn);
         for entry in input::list(self.downloads()?)? {
             if let Some(_lock) = lock_alone(&entry) {
                 fs::remove_file(&entry).or_else(|_| fs::remove_dir_all(&entry))?;
@@ -394,11 +398,13 @@ impl Cache {
         if !has_changed {
             return Ok(());
         }
+        let turn = Self::lock_names()?;
         for (file, name) in self.names()? {
             if !self.folder.join(name.image).exists() {
                 unless(&[libc::ENOENT], fs::remove_file(file))?;
             }
         }
+        drop(turn);
         self.layers.collect()
     }
 }

@@ -17,7 +17,7 @@ const WHILE_USED: Duration = Duration::from_millis(50);
 const AT_REST: Duration = Duration::from_millis(500);
 /// Whoever has filled it needs a command to make room.
 const SLACK: u64 = 4 * MIB;
-/// A tree that is deeper counts as too large.
+/// Each level takes a descriptor.
 const DEEPEST: usize = 512;
 
 pub struct Gauge {
@@ -53,11 +53,18 @@ impl Gauge {
             .taken
             .is_none_or(|it| it.saturating_add(self.lost) > self.most)
         {
-            let taken = beneath(&self.folder, 0);
-            if self.taken.replace(taken).is_none() && taken > self.most {
-                self.most = taken.saturating_add(SLACK);
-            }
-            self.lost = 0;
+            let mut is_whole = true;
+            let seen = beneath(&self.folder, 0, &mut is_whole);
+            let taken = match self.taken {
+                // Whatever the host has lost may lie in the part that can't be seen.
+                Some(before) if !is_whole => seen.max(before.saturating_add(self.lost)),
+                None if !is_whole || seen > self.most => {
+                    self.most = seen.saturating_add(SLACK);
+                    seen
+                }
+                _ => seen,
+            };
+            (self.taken, self.lost) = (Some(taken), 0);
             ensure!(
                 taken <= self.most,
                 "its files have outgrown --disk of {}",
@@ -73,13 +80,14 @@ impl Gauge {
 
 /// What a folder and all in it take on the disk.
 pub fn measure(folder: &Path) -> u64 {
-    File::open(folder).map_or(0, |it| beneath(&it.into(), 0))
+    File::open(folder).map_or(0, |it| beneath(&it.into(), 0, &mut true))
 }
 
 /// What vanishes meanwhile takes nothing.
-fn beneath(folder: &OwnedFd, depth: usize) -> u64 {
+fn beneath(folder: &OwnedFd, depth: usize, is_whole: &mut bool) -> u64 {
     if depth > DEEPEST {
-        return u64::MAX;
+        *is_whole = false;
+        return 0;
     }
     let size = |entry: rustix::fs::DirEntry| {
         let name = Some(entry.file_name()).filter(|it| *it != c"." && *it != c"..")?;
@@ -91,7 +99,7 @@ fn beneath(folder: &OwnedFd, depth: usize) -> u64 {
         }
         let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let inner = rustix::fs::openat(folder, name, flags, Mode::empty()).ok()?;
-        Some(own.saturating_add(beneath(&inner, depth + 1)))
+        Some(own.saturating_add(beneath(&inner, depth + 1, is_whole)))
     };
     let entries = Dir::read_from(folder).into_iter().flatten().flatten();
     entries.filter_map(size).fold(0, u64::saturating_add)

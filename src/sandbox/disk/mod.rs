@@ -6,6 +6,7 @@ mod gauge;
 mod reserver;
 
 use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Instant;
@@ -147,6 +148,26 @@ pub fn settle(folder: &Path, place: &Path) -> Result<bool> {
     let file = reclaimed.and_then(|()| lock(&folder.join(DISK)))?;
     device::trim(&file)?;
     Ok(file.sync_all().map(|()| true)?)
+}
+
+/// The same for a disk that is mounted at `at`, and that nothing uses. It is read-only afterwards.
+pub fn settle_mounted(folder: &Path, at: &Path) -> Result<()> {
+    let file = File::options()
+        .read(true)
+        .write(true)
+        .open(folder.join(DISK))?;
+    Ballast::new(at, file.try_clone()?).and_then(|it| it.reclaim(it.free()?))?;
+    rustix::mount::mount_remount(at, MountFlags::RDONLY | MountFlags::NODEV, "")?;
+    device::trim(&file)?;
+    Ok(file.sync_all()?)
+}
+
+/// Whether `folder` has a disk that can be mounted read-only.
+pub fn is_clean(folder: &Path) -> bool {
+    // The superblock's incompatible features, one of which is that the journal needs recovery.
+    let (mut features, at, needs_recovery) = ([0], 1024 + 0x60, 4);
+    let read = File::open(folder.join(DISK)).and_then(|it| it.read_exact_at(&mut features, at));
+    read.is_ok() && features[0] & needs_recovery == 0
 }
 
 /// Whether the host has so little room that the sandboxes' disks can't grow.

@@ -1,15 +1,18 @@
 //! Answers a sandbox's users.
 
+use std::os::unix::fs::symlink;
 use std::time::{Duration, Instant};
 
+use super::save::is_paused;
 use super::watch::{DELETED, end};
 use super::{Boot, End, Next, Supervisor};
 use crate::home::{Call, Notice};
 use crate::kept::UNSAVED;
 use crate::{Description, Port};
-use base::error::{Context, Result};
+use base::error::{Cause, Context, Result, ensure, unless};
 use base::mirror::Mirror;
 use base::process::{Channel, How};
+use bundle::ContainerPath;
 
 /// A user is Stockade itself, and sends each call whole.
 const USER_PATIENCE: Duration = Duration::from_secs(10);
@@ -59,7 +62,7 @@ impl Supervisor<'_> {
                 .filter(|_| is_over);
             }
             Some(Call::Use) => Notice::Done(self.admit_user(boot)),
-            Some(Call::Describe(description)) => Notice::Done(self.describe(*description, boot)),
+            Some(Call::Claim(description)) => Notice::Done(self.be_claimed(*description, boot)),
             Some(Call::Publish(port)) => self
                 .publish(port, boot)
                 .map_or_else(|it| Notice::Done(Err(it)), Notice::Published),
@@ -81,6 +84,8 @@ impl Supervisor<'_> {
                 boot.survived = boot.launched.container.record.cgroup.oom_kills();
                 return None;
             }
+            // A paused init can't answer.
+            Some(Call::Restart) if is_paused(&boot.launched.container) => return None,
             Some(Call::Restart) => return boot.restart(How::Failed, UNRESPONSIVE),
             Some(Call::Delete(status)) => {
                 boot.launched.status = status;
@@ -104,40 +109,60 @@ impl Supervisor<'_> {
         held.into_iter().try_for_each(|it| it.mark(UNSAVED, true))
     }
 
-    /// A claim gives a pool's member its name and its options, or takes them back.
-    fn describe(&mut self, wanted: Description, boot: &mut Boot) -> Result<()> {
+    /// Gives a pool's member the name and the options of a claim, or changes nothing.
+    fn be_claimed(&mut self, wanted: Description, boot: &mut Boot) -> Result<()> {
+        ensure!(
+            self.description.pool.is_some(),
+            "the pool's member {} is taken",
+            self.home.id
+        );
         // A command is about to come, and the disk can grow while the claim goes on.
         boot.layout
             .bound
             .iter_mut()
             .for_each(|it| *it.due() = Some(Instant::now()));
-        if let Some(kept) = self
-            .kept
-            .as_mut()
-            .filter(|it| it.name != wanted.name && crate::caller_of(&wanted.name).is_none())
-        {
-            kept.forget()?;
-            kept.rename(&self.runtime.store, &wanted.name)?;
-        }
-        let (before, stored) = (
+        let (description, stored) = (
             std::mem::replace(&mut self.description, wanted),
             self.stored.clone(),
         );
-        self.owner = None;
         let (it, mut options) = (&self.description, self.stored.options.clone().back());
-        options.env.retain(|entry| !before.env.contains(entry));
-        options.env.extend(it.env.iter().cloned());
-        options.workdir = it
+        options
+            .env
+            .extend(it.env.iter().skip(description.env.len()).cloned());
+        let cwd = it
             .cwd
             .as_ref()
-            .map(|it| bundle::ContainerPath::new(&it.to_string_lossy()))
-            .or(options.workdir);
+            .map(|it| ContainerPath::new(&it.to_string_lossy()));
+        options.workdir = cwd.or(options.workdir);
         self.stored.options = Mirror::of(&options);
         (self.stored.idle_timeout, self.stored.owner) = (it.idle_timeout, it.owner.clone());
-        let described = self
-            .store(boot)
-            .and_then(|()| self.home.describe(&self.description));
-        described.inspect_err(|_| (self.description, self.stored) = (before, stored))
+        let (link, name) = (self.runtime.store.path(&it.name), it.name.clone());
+        // The link comes last, so that no name ever leads to a member that another claim could get.
+        let claimed = self.take_name(boot).and_then(|()| {
+            let linked = unless(&[libc::EEXIST], symlink(&self.home.id, link?))?;
+            let taken = || format!("there is a sandbox or a container called {name} already");
+            Ok(linked.ok_or_else(|| Cause::NameTaken(taken()))?)
+        });
+        if claimed.is_err() {
+            (self.description, self.stored) = (description, stored);
+            self.take_name(boot)?;
+        }
+        claimed
+    }
+
+    /// Records its description. The member that a `do` has claimed stays under its id, and so is not stored.
+    fn take_name(&mut self, boot: &Boot) -> Result<()> {
+        let name = &self.description.name;
+        if let Some(kept) = self
+            .kept
+            .as_mut()
+            .filter(|it| it.name != *name && crate::caller_of(name).is_none())
+        {
+            kept.forget()?;
+            kept.rename(&self.runtime.store, name)?;
+        }
+        self.store(boot)
+            .and_then(|()| self.home.describe(&self.description))
     }
 
     fn publish(&mut self, asked: Port, boot: &Boot) -> Result<Port> {

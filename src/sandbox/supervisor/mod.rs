@@ -26,14 +26,14 @@ use crate::layout::{Layout, Source};
 use crate::publish::Published;
 use crate::terms::Terms;
 use crate::{Description, Recipe, disk};
-use base::error::Result;
+use base::error::{Result, ensure};
 use base::log;
 use base::mirror::Mirror;
 use base::process::{
     Channel, Ending, ProcessId, Running, Signals, descriptors, null, release_streams,
 };
 use files::image::Image;
-use files::layers::{self, Layers};
+use files::layers::{self, DISK, Layers, MOST_LAYERS};
 use runtime::backend::protocol::Session;
 use runtime::backend::protocol::init::MANY;
 use runtime::container::{self, Attach, Launched, Runtime};
@@ -125,6 +125,38 @@ impl Supervisor<'_> {
         self.home.unmount().and(done)
     }
 
+    /// Brings its stored files into the shape that the next container needs. Returns its layers.
+    fn ready_storage(&self, recipe: &Recipe) -> Result<Vec<String>> {
+        let mut layers = self.layers.clone();
+        self.home.unmount()?;
+        let Some(kept) = &self.kept else {
+            return Ok(layers);
+        };
+        if self.description.is_read_only {
+            // A disk whose journal has not been replayed can't be mounted read-only. Any other can, whatever fails here.
+            self.in_fresh_place(|place| kept.settle(place))
+                .map_err(log::debug)
+                .ok();
+            return Ok(layers);
+        }
+        let (forecast, own) = (recipe.forecast(), kept.own(&layers));
+        let is_in_guest = recipe.options.layer(&forecast).is_some();
+        let is_too_large = own
+            .join(DISK)
+            .metadata()
+            .is_ok_and(|it| it.len() > forecast.disk(recipe.options.disk));
+        // A guest's changes are saved as a layer, which has to lie above these. A disk can't shrink.
+        if is_too_large || is_in_guest && own.exists() {
+            layers = self.in_fresh_place(|place| kept.seal(place))?;
+        }
+        ensure!(
+            !is_in_guest || layers.len() < MOST_LAYERS,
+            "it has {MOST_LAYERS} layers, so its changes could not be saved. Take a snapshot, save that, and use the archive as a new sandbox's image"
+        );
+        kept.mark(UNSETTLED, !linux::host::is_rootless())
+            .map(|()| layers)
+    }
+
     /// One container, from mounting its root until it has been removed.
     fn live(&mut self) -> Result<Next> {
         let (runtime, is_read_only) = (self.runtime.clone(), self.description.is_read_only);
@@ -144,26 +176,14 @@ impl Supervisor<'_> {
             id: &home.id,
             adjust: None,
         };
-        if let Some(kept) = &self.kept
-            && !is_read_only
-            && options.layer(&recipe.forecast()).is_some()
-            && kept.own(&self.layers).exists()
-        {
-            // A guest's changes are saved as a layer, which has to lie above these.
-            self.layers = self.in_fresh_place(|place| kept.seal(place))?;
-        }
-        home.unmount()?;
-        let reserves = !is_read_only && !linux::host::is_rootless();
-        self.kept
-            .iter()
-            .filter(|_| reserves)
-            .try_for_each(|it| it.mark(UNSETTLED, true))?;
+        self.layers = self.ready_storage(&recipe)?;
         let own = self.kept.as_ref().map(|it| it.own(&self.layers));
         let source = Source {
             origin: &self.stored.origin,
             layers: &self.layers,
             image: self.image.as_ref(),
             own: own.as_deref(),
+            is_new: self.stored.shown.is_none(),
             is_read_only,
         };
         let mut prepared = Prepared::new(recipe, Some(home), source)?;
@@ -195,6 +215,11 @@ impl Supervisor<'_> {
             }
         };
         let next = self.conclude(boot, end);
+        if let (Next::Seal(..), Some(kept)) = (&next, &self.kept) {
+            // Otherwise the seal takes the longer way.
+            self.settle_in_place(kept, &prepared.layout)
+                .unwrap_or_else(log::debug);
+        }
         while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
         if let Some(kept) = self.kept.as_ref().filter(|_| !matches!(next, Next::Delete)) {
             self.layers = kept.layers()?;

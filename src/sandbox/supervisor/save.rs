@@ -12,9 +12,11 @@ use std::path::Path;
 
 use super::{Boot, Supervisor};
 use crate::disk;
-use crate::kept::{Kept, UNSAVED};
+use crate::kept::{Kept, UNSAVED, UNSETTLED};
+use crate::layout::Layout;
 use base::error::{Context, Result};
-use base::log;
+use base::process::{Given, helpers};
+use base::{input, log, poll};
 use files::archive::copy::widen;
 use files::archive::pack::Tree;
 use files::layers::{self, DISK, Draft, FILES, Layers};
@@ -28,7 +30,7 @@ use runtime::store::Container;
 /// Each of its layers costs every start a mount. With so many of its own, a sandbox's files are copied instead.
 const MOST_SEALED: usize = 32;
 
-fn is_paused(container: &Container) -> bool {
+pub fn is_paused(container: &Container) -> bool {
     matches!(container::status(container), Ok((Status::Paused, _)))
 }
 
@@ -53,6 +55,30 @@ impl Supervisor<'_> {
             && self.layers.len() < self.stored.origin.layers + MOST_SEALED
             && is_unchanged
             && self.runtime.policy_source() == self.today
+    }
+
+    /// Settles a disk that is still mounted. The kernel takes a time to unmount it that grows with the files in its cache,
+    /// so another process is left to wait for that.
+    pub(super) fn settle_in_place(&self, kept: &Kept, layout: &Layout) -> Result<()> {
+        if host::is_rootless() {
+            return Ok(());
+        }
+        disk::settle_mounted(&kept.own(&self.layers), &layout.changes)?;
+        kept.mark(UNSETTLED, false)?;
+        let (mounts, (unmounted, writer)) = (
+            [File::open(&layout.root)?, File::open(&layout.changes)?],
+            std::io::pipe()?,
+        );
+        let given = || Given::only(&[mounts[0].as_fd(), mounts[1].as_fd(), unmounted.as_fd()]);
+        let hold = || poll::ready([poll::input(unmounted.as_fd())], None).map(drop);
+        // As a grandchild, it is not left for this process to reap.
+        helpers::ERRAND.call(given(), || {
+            helpers::ERRAND
+                .start(given(), hold)
+                .map(|it| _ = it.release())
+        })?;
+        drop(mounts);
+        self.home.unmount().map(|()| drop(writer))
     }
 
     pub(super) fn seal_for(&mut self, owner: &Path) -> Result<()> {
@@ -93,6 +119,9 @@ impl Supervisor<'_> {
     fn publish_layer(&self, draft: Draft, filled: Result<()>, owner: &Path) -> Result<()> {
         let (layers, id) = (Layers::open()?, layers::new_id()?);
         let published = filled.and_then(|()| {
+            if input::list(draft.folder.join(FILES)).is_ok_and(|it| it.is_empty()) {
+                return layers.list_for(owner, &self.layers);
+            }
             File::open(&draft.folder)?.sync_all()?;
             let _held = layers.hold()?;
             layers.publish(draft, &id)?;

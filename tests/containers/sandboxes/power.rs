@@ -74,6 +74,10 @@ fn a_power_cut_leaves_each_sandbox_and_image_whole_or_absent(runtime: &Runtime) 
     let fork = parent.fork(1);
     host.cut_power();
     host = reboot(runtime, host);
+    // Before any other command, and with no way to start it.
+    runtime.tier_policy("max_lifetime = '1ms'");
+    assert_contains(&synced.cmd("get", ["sum", "-"]).run().ok(), "/work/file");
+    runtime.tier_policy("");
     assert_eq!(
         (
             names(runtime, "sandbox").len(),

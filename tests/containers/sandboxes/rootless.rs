@@ -116,4 +116,10 @@ fn an_ordinary_users_sandbox_stops_when_it_outgrows_its_disk_and_can_make_room(r
     sandbox
         .sh("rm hidden/large; head -c 8M /dev/zero >small")
         .ok();
+    // Nor does one that is too deep to measure, before a restart or after it.
+    let deep =
+        "d=$(printf 'd/%.0s' $(seq 600)); mkdir -p $d; head -c 40M /dev/zero >>$d/large; sleep 600";
+    for _ in 0..2 {
+        sandbox.sh(deep).exits(125).fails("outgrown --disk");
+    }
 }

@@ -225,7 +225,7 @@ fn its_lifetime_counts_across_stops_and_forks(runtime: &Runtime) {
 fn prune_removes_only_stopped_ones_of_that_age(runtime: &Runtime) {
     let [running, young, old, older] = [(); 4].map(|()| runtime.sandbox("--idle-timeout never"));
     for (sandbox, age) in [
-        (&young, "1 minute ago"),
+        (&young, "3 days ago"),
         (&old, "2 hours ago"),
         (&older, "2 days ago"),
     ] {
@@ -237,8 +237,23 @@ fn prune_removes_only_stopped_ones_of_that_age(runtime: &Runtime) {
             .run()
             .ok();
     }
+    // Another policy has no say, and a fork is a use.
+    host::write(
+        runtime.path("other.toml"),
+        "[tiers.standard]\nstopped_max_age = '1s'",
+        0o644,
+    );
+    let other = Cmd::new(programs::stockade())
+        .arg("--root")
+        .arg(runtime.root());
+    drop(Sandbox::create(
+        other.arg("--policy").arg(runtime.path("other.toml")),
+        runtime.new_id(),
+        "",
+    ));
+    assert_eq!(older.row()["status"], "stopped");
+    drop(young.fork(1));
     runtime.tier_policy("stopped_max_age = '1d'");
-    drop(runtime.sandbox(""));
     assert_eq!(older.row(), Value::Null);
     assert_eq!(
         runtime
@@ -323,4 +338,75 @@ fn user_root_is_contained_unless_the_policy_rules_it_out(runtime: &Runtime) {
     );
     runtime.tier_policy("root_user = 'remap'");
     run(&["--user", "root"]).refused(runtime.target.tier(), "root_user");
+}
+
+#[on(standard, runsc)]
+fn what_its_workload_has_removed_or_replaced_does_not_keep_it_from_starting(runtime: &Runtime) {
+    runtime.tier_policy("root_user = 'contain'");
+    let passwd = images::layer(&[(
+        "etc/passwd",
+        tar::EntryType::Regular,
+        "app:x:1200:1300::/home/app:/bin/sh\n",
+    )]);
+    let image = images::layout(runtime, json!({"User": "app"}), &[passwd]);
+    let sandbox = Sandbox::create(
+        with_own_data(runtime),
+        runtime.new_id(),
+        &format!("--image {}", text(&image)),
+    );
+    let harm = "cd /; rm -r /etc/passwd /work /home /tmp; echo kept | tee /work /home /tmp";
+    sandbox
+        .cmd("exec", ["-u", "0", "--", "sh", "-c", harm])
+        .run()
+        .ok();
+    sandbox.stop();
+    let output = sandbox.run("echo $(id -u) $PWD $(cat /work)");
+    assert_eq!(output.ok(), "1200 / kept");
+    assert_contains(&output.stderr, "/work is no folder");
+}
+
+#[on(standard)]
+fn a_lowered_disk_max_binds_a_restart_and_loses_nothing(runtime: &Runtime) {
+    let sandbox = runtime.sandbox("--disk 256m");
+    sandbox.sh("head -c 40M /dev/zero >first").ok();
+    sandbox.stop();
+    runtime.tier_policy("disk_max = '32m'");
+    sandbox
+        .sh("test -s first && head -c 40M /dev/zero >second")
+        .fails("No space left");
+}
+
+#[on(standard)]
+fn get_works_when_its_rootfs_folder_is_gone_and_however_the_state_folder_is_spelled(
+    runtime: &Runtime,
+) {
+    let root = runtime.path("root");
+    host::write(
+        root.join("bin/sh"),
+        fs::read(&programs::busybox().0).unwrap(),
+        0o755,
+    );
+    let sandbox = runtime.sandbox(&format!("--rootfs {}", text(&root)));
+    sandbox.run("echo kept >file").ok();
+    sandbox.stop();
+    fs::remove_dir_all(root).unwrap();
+    let stockade =
+        Cmd::new(programs::stockade()).args(["--root", &format!("{}//", text(&runtime.root()))]);
+    assert_eq!(
+        stockade
+            .args(["sandbox", "get", &sandbox.name, "file", "-"])
+            .run()
+            .ok(),
+        "kept"
+    );
+}
+
+#[on(runsc)]
+fn a_save_with_no_changes_adds_no_layer(runtime: &Runtime) {
+    let sandbox = Sandbox::create(with_own_data(runtime), runtime.new_id(), "--fast-root");
+    for script in ["echo kept >file", "cat file", "cat file"] {
+        sandbox.sh(script).ok();
+        sandbox.stop();
+    }
+    assert_eq!(host::entries(&runtime.path("data/layers")).len(), 1);
 }
