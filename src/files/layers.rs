@@ -296,7 +296,12 @@ pub fn overlay(place: &Path, lowers: &[PathBuf], changes: Option<&Path>) -> Resu
             bind(changes, "changes")?;
             options += ",upperdir=changes/upper,workdir=changes/work";
         }
-        options.extend(host::is_rootless().then_some(",userxattr"));
+        // Without redirects, which only root may have, a folder of a layer's can't be renamed.
+        options += if host::is_rootless() {
+            ",userxattr"
+        } else {
+            ",redirect_dir=on"
+        };
         let mount =
             |it: &_| rustix::mount::mount("overlay", "root", "overlay", MountFlags::NODEV, it);
         Ok(options.into_with_c_str(mount)?)

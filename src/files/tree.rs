@@ -43,6 +43,8 @@ pub(crate) const LAYER_CALLS: &[i64] = &[
     SYS_fchownat,
     SYS_fchmodat,
     SYS_utimensat,
+    SYS_pwrite64,
+    SYS_ftruncate,
 ];
 
 #[derive(Serialize, Deserialize)]

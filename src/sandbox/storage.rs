@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::kept::Kept;
 use crate::stack::Stack;
-use base::error::{Context, Result, bail};
+use base::error::{Context, Result, bail, ensure};
 use base::fd;
 use base::process::{Channel, Given, Helper, Job, Life, helpers};
 use files::archive::Draft;
@@ -89,7 +89,14 @@ fn save(contents: &Contents, name: Option<&str>, file: &File, place: &Path) -> R
     stack.add_layers(&contents.layers)?;
     let room = host::room(file)?.saturating_sub(host::SPARED);
     let (packing, layer) = Packing::start(&stack.merged()?, Tree::Layer, room)?;
-    image::export(file, File::from(layer), contents.config.as_deref(), name)?;
+    let now = humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string();
+    image::export(
+        file,
+        File::from(layer),
+        contents.config.as_deref(),
+        name,
+        &now,
+    )?;
     packing.finish()?;
     Ok(file.sync_all()?)
 }
@@ -97,6 +104,10 @@ fn save(contents: &Contents, name: Option<&str>, file: &File, place: &Path) -> R
 /// Writes an image of the cache's as an archive. `target` gets its name only once it is whole.
 pub fn save_image(reference: &str, target: &Path) -> Result<()> {
     let save = || {
+        ensure!(
+            target != Path::new("-"),
+            "it needs a file, since the start of the archive is written last"
+        );
         let cache = Cache::open()?;
         let image = cache.get(reference)?;
         let is_named =
@@ -104,7 +115,7 @@ pub fn save_image(reference: &str, target: &Path) -> Result<()> {
         let name = is_named.then(|| image::canonical(reference)).transpose()?;
         let (folder, through) = fd::beside(target, fd::Links::Systems)?;
         let is_other = through.symlink_metadata().is_ok_and(|it| !it.is_file());
-        base::error::ensure!(!is_other, "that is there already, and is no file");
+        ensure!(!is_other, "that is there already, and is no file");
         let mut draft = Draft::new(folder, 0o600)?;
         let job = StorageJob::Save(image.contents.clone(), name);
         job.spawn(reference, Given::default(), &[draft.file.as_fd()])?

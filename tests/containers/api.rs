@@ -310,7 +310,7 @@ fn an_error_has_a_kind_and_leaves_the_connection_usable(runtime: &Runtime) {
         "sandbox.exec",
         json!({"name": sandbox.name, "user": "1", "command": ["true"]}),
     );
-    assert_eq!(heard.fails("refused", "contain")["field"], "user");
+    assert_eq!(heard.fails("refused", "--user root")["field"], "user");
 }
 
 #[on(standard)]

@@ -120,7 +120,7 @@ impl Case<'_> {
             },
             Event::Stop => {
                 let fix =
-                    "Its files are kept, and `stockade sandbox exec` or `start` starts it again.";
+                    "Run its commands again. `stockade sandbox exec` starts it if it is stopped.";
                 Finding::new("stopped", reason, fix.to_owned())
             }
             Event::Egress => {

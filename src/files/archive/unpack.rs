@@ -9,6 +9,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
@@ -197,7 +198,10 @@ impl Unpacker {
             EntryType::Regular | EntryType::GNUSparse => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
                 let file = rustix::fs::openat(folder, name, flags, Mode::RUSR)?;
-                let written = io::copy(entry, &mut File::from(file))?;
+                let written = match self.tree {
+                    Tree::Layer => io::copy(entry, &mut File::from(file))?,
+                    Tree::Changes => write_with_holes(entry, &file.into())?,
+                };
                 ensure!(written == entry.size(), "the archive ends within it");
             }
             // A device is left out, and still replaces what was there.
@@ -228,15 +232,14 @@ impl Unpacker {
             let gid = Gid::from_raw(id(header.gid()?)?);
             rustix::fs::chownat(folder, name, Some(uid), Some(gid), itself)?;
         }
-        if kind.is_symlink() {
-            return Ok(());
-        }
         // An ordinary user has to be able to fill a folder, and to remove it again.
         let mode = match self.keeps_owners || self.tree == Tree::Changes {
             true => header.mode()? & 0o7777,
             false => header.mode()? & 0o1777 | if kind.is_dir() { 0o700 } else { 0o400 },
         };
-        rustix::fs::chmodat(folder, name, Mode::from(mode), AtFlags::empty())?;
+        if !kind.is_symlink() {
+            rustix::fs::chmodat(folder, name, Mode::from(mode), AtFlags::empty())?;
+        }
         let tv_sec = header.mtime()?.try_into().unwrap_or(0);
         let times = Timestamps {
             last_access: Timespec { tv_sec, tv_nsec },
@@ -244,6 +247,28 @@ impl Unpacker {
         };
         Ok(rustix::fs::utimensat(folder, name, &times, itself)?)
     }
+}
+
+/// A block of zeros takes no room, so that changes take no more here than where they were made. Returns the size.
+fn write_with_holes(entry: &mut tar::Entry<impl Read>, file: &File) -> io::Result<u64> {
+    let (mut piece, mut size) = (Vec::with_capacity(entry.size().min(MIB) as usize), 0);
+    let is_empty = |block: &[u8]| *block == [0; BLOCK as usize][..block.len()];
+    while entry.by_ref().take(MIB).read_to_end(&mut piece)? > 0 {
+        let (blocks, mut start) = (
+            Vec::from_iter(piece.chunks(BLOCK as usize).map(is_empty)),
+            0,
+        );
+        for run in blocks.chunk_by(|a, b| a == b) {
+            let end = piece.len().min(start + run.len() * BLOCK as usize);
+            if !run[0] {
+                file.write_all_at(&piece[start..end], size + start as u64)?;
+            }
+            start = end;
+        }
+        size += piece.len() as u64;
+        piece.clear();
+    }
+    file.set_len(size).map(|()| size)
 }
 
 /// The folder that holds `path`, and its name there. The top has none.

@@ -61,6 +61,7 @@ pub fn export(
     layer: impl Read,
     config: Option<&str>,
     name: Option<&str>,
+    created: &str,
 ) -> Result<()> {
     let layer = add_layer(file, layer)?;
     let mut archive = tar::Builder::new(io::BufWriter::new(file));
@@ -87,6 +88,7 @@ pub fn export(
     fields.entry("architecture").or_insert(architecture.into());
     fields.entry("os").or_insert("linux".into());
     fields.entry("config").or_insert(json!({}));
+    config["created"] = created.into();
     config["rootfs"] = json!({"type": "layers", "diff_ids": [layer["digest"]]});
     let config = add_blob("config.v1+json", config)?;
     let kind = "manifest.v1+json";

@@ -78,6 +78,11 @@ impl Survey {
         let usual_state = host::xdg_folder("XDG_RUNTIME_DIR", Some(".local/state"));
         let mut named = vec![
             ("Stockade's images and sandboxes", Some(host::data_folder())),
+            // What lies there is taken over as images.
+            (
+                "Stockade's earlier image cache",
+                host::xdg_folder("XDG_CACHE_HOME", Some(".cache")).map(|it| it.join("images")),
+            ),
             ("the policy's runsc", runsc.cloned()),
             ("the programs of the policy's runsc", runsc_programs),
             ("the policy's ca_file", policy.gateway.ca_file.clone()),

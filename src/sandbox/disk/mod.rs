@@ -3,6 +3,7 @@
 mod ballast;
 mod device;
 mod gauge;
+mod links;
 mod reserver;
 
 use std::fs::{self, File};
@@ -16,6 +17,7 @@ use rustix::mount::{MountFlags, UnmountFlags};
 
 pub use device::{copy, lock};
 pub use gauge::measure;
+pub use links::may_have_hard_links;
 
 use self::ballast::Ballast;
 use self::gauge::Gauge;

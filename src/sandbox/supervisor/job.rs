@@ -128,6 +128,7 @@ impl SupervisorJob {
             owner: None,
             users: Vec::new(),
             is_undisturbed: false,
+            interruption: None,
             idleness: Idleness::new(),
         };
         supervisor.supervise()

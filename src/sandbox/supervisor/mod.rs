@@ -67,6 +67,8 @@ struct Supervisor<'a> {
     /// Whether nobody else has used it since the last of them came.
     is_undisturbed: bool,
     idleness: Idleness,
+    /// Why its last container has ended, for the record of the next.
+    interruption: Option<String>,
 }
 
 /// One container of the sandbox's.
@@ -230,6 +232,7 @@ impl Supervisor<'_> {
     /// Records the new container. Returns false if the maker of a new sandbox is no longer there to be told of it.
     fn announce(&mut self, boot: &mut Boot) -> Result<bool> {
         let record = &boot.launched.container.record;
+        self.interruption.take().inspect(|it| note_stop(record, it));
         let deadline = record.max_lifetime().map(|it| self.stored.born + it);
         self.stored.deadline = self.stored.deadline.into_iter().chain(deadline).min();
         self.stored.shown = Some(Shown::of(record, boot.layout.disk.clone()));
@@ -298,6 +301,10 @@ impl Supervisor<'_> {
                 ending.reason.as_deref().unwrap_or_default(),
             );
         }
+        self.interruption = ending
+            .reason
+            .clone()
+            .filter(|_| matches!(next, Next::Restart));
         for user in self.users.drain(..) {
             // One that has left needs no reason.
             let _ = user.send(&Notice::Ended(ending.clone()));

@@ -55,14 +55,14 @@ impl Supervisor<'_> {
             && self.layers.len() < self.stored.origin.layers + MOST_SEALED
             && is_unchanged
             && self.runtime.policy_source() == self.today
+            // An ordinary user's overlay can't rename a layer's folders.
+            && !host::is_rootless()
+            && !disk::may_have_hard_links(&boot.layout.changes.join(FILES))
     }
 
     /// Settles a disk that is still mounted. The kernel takes a time to unmount it that grows with the files in its cache,
     /// so another process is left to wait for that.
     pub(super) fn settle_in_place(&self, kept: &Kept, layout: &Layout) -> Result<()> {
-        if host::is_rootless() {
-            return Ok(());
-        }
         disk::settle_mounted(&kept.own(&self.layers), &layout.changes)?;
         kept.mark(UNSETTLED, false)?;
         let (mounts, (unmounted, writer)) = (

@@ -234,3 +234,40 @@ fn a_saved_image_has_the_same_files_and_nothing_that_a_link_leads_to(runtime: &R
         parent.run(survey).ok()
     );
 }
+
+#[on(standard, runsc)]
+fn a_fork_leaves_its_parent_its_hard_links_and_both_can_rename_a_folder(runtime: &Runtime) {
+    let parent = runtime.sandbox("");
+    parent.sh("mkdir old; echo a >old/a").ok();
+    for sandbox in [&parent.fork(1)[0], &parent] {
+        sandbox
+            .sh("python3 -Sc 'import os; os.rename(\"old\", \"new\")'")
+            .ok();
+    }
+    parent.sh("ln new/a b").ok();
+    assert_eq!(
+        parent.fork(1)[0].sh("echo $(ls) $(cat new/a)").ok(),
+        "b new a"
+    );
+    assert_eq!(parent.sh("echo more >>new/a; cat b").ok(), "a\nmore");
+}
+
+#[on(runsc)]
+fn a_save_from_gvisor_keeps_holes_and_the_time_of_a_link(runtime: &Runtime) {
+    let sandbox = Sandbox::create(
+        with_own_data(runtime),
+        runtime.new_id(),
+        "--fast-root --disk 64m",
+    );
+    let survey = "cksum sparse; stat -c %Y link";
+    let made = "echo start >sparse; truncate -s 100M sparse; echo middle >>sparse; truncate -s 101M sparse; ln -s sparse link; touch -hd 2002-03-04 link";
+    let before = sandbox.sh(&format!("{made}; {survey}")).ok();
+    sandbox.stop();
+    assert!(
+        fs::metadata(layers(runtime)[0].join("upper/work/sparse"))
+            .unwrap()
+            .blocks()
+            < 100
+    );
+    assert_eq!(sandbox.sh(survey).ok(), before);
+}

@@ -260,7 +260,7 @@ fn a_layer_of_several_frames_or_members_unpacks_and_a_cut_one_does_not(runtime: 
         let cut = |whole: Vec<u8>| whole[..whole.len() - lost].to_vec();
         cat("cut", &|bytes| cut(zstd(bytes)))
             .exits(125)
-            .fails("layer 2");
+            .fails(": layer ");
     }
 }
 

@@ -82,6 +82,8 @@ fn an_ordinary_users_sandbox_is_stopped_forked_and_snapshotted(runtime: &Runtime
             &format!("{image} --user root {options}"),
         );
         let before = parent.run(&format!("{}; {job}", forks::CHANGE)).ok();
+        // gVisor can hold any owner, and an ordinary user can store only one.
+        let before = before.replace(" 7:8", " 0:0");
         let fork = parent.fork(1).remove(0);
         parent.cmd("snapshot", ["prepared"]).run().ok();
         parent.stop();

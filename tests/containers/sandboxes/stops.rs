@@ -81,6 +81,13 @@ fn whichever_helper_is_killed_the_files_are_kept_and_why_gives_the_cause(runtime
                         .iter()
                         .any(|it| it.0 == name && it.1 != pid)
             });
+            wait_until("why says so", || {
+                runtime
+                    .cmd(["why", &sandbox.name])
+                    .run()
+                    .ok()
+                    .contains("gateway has ended")
+            });
         } else {
             wait_for_stop(&sandbox);
             assert_contains(
