@@ -11,8 +11,8 @@
 mod access;
 mod credential;
 mod failure;
-mod identity_token;
 mod jail;
+mod login;
 mod registry;
 mod serve;
 mod trust;

@@ -10,12 +10,13 @@ use oci_client::manifest::{
     OCI_IMAGE_MEDIA_TYPE,
 };
 use oci_client::secrets::RegistryAuth;
+use oci_client::token_cache::RegistryTokenType;
 use oci_client::{Client, Reference, RegistryOperation};
 
 use crate::access::Access;
 use crate::credential::Credential;
 use crate::failure::{Failure, Kind};
-use crate::identity_token;
+use crate::login;
 
 const MANIFESTS: [&str; 4] = [
     OCI_IMAGE_INDEX_MEDIA_TYPE,
@@ -54,15 +55,7 @@ impl Session {
         authorities.extend(known.map(|it| certificate(CertificateEncoding::Der, it)));
         let auth = match &access.credential {
             Credential::None => RegistryAuth::Anonymous,
-            Credential::Password { user, password } => {
-                RegistryAuth::Basic(user.clone(), password.clone())
-            }
-            Credential::IdentityToken(token) => {
-                let origin = format!("{scheme}://{}", access.orders.registry.server());
-                let (client, repository) = (plain_client(&authorities)?, &access.orders.repository);
-                let traded = identity_token::trade(client, &origin, repository, token).await?;
-                traded.map_or(RegistryAuth::Anonymous, RegistryAuth::Bearer)
-            }
+            _ => login::answer_challenge(login_client(&authorities)?, scheme, access).await?,
         };
         let client = Client::try_from(ClientConfig {
             protocol: match scheme {
@@ -75,14 +68,23 @@ impl Session {
             user_agent: USER_AGENT,
             ..ClientConfig::default()
         })?;
-        let session = Self {
+        let mut session = Self {
             client,
-            auth,
+            auth: RegistryAuth::Anonymous,
             access,
         };
-        // The client would log in by itself, but then it hides why that failed.
         let (image, pull) = (session.image("latest"), RegistryOperation::Pull);
-        session.client.auth(&image, &session.auth, pull).await?;
+        if let RegistryAuth::Basic(user, password) = auth {
+            // From its cache the client sends a password only to the registry, and never to a token server.
+            let (client, header) = (&session.client, RegistryTokenType::Basic(user, password));
+            client.tokens.insert(&image, pull, header).await;
+            let server = image.resolve_registry();
+            client.store_auth_if_needed(server, &session.auth).await;
+        } else {
+            session.auth = auth;
+            // The client would log in by itself, but then it hides why that failed.
+            session.client.auth(&image, &session.auth, pull).await?;
+        }
         Ok(session)
     }
 
@@ -120,12 +122,11 @@ impl Session {
     }
 }
 
-/// It follows no redirect, which would take a request's body to another host.
-fn plain_client(authorities: &[Certificate]) -> Result<reqwest::Client, Failure> {
+fn login_client(authorities: &[Certificate]) -> Result<reqwest::Client, Failure> {
     let authorities = Result::<Vec<_>, _>::from_iter(authorities.iter().map(TryInto::try_into))?;
     let builder = reqwest::Client::builder()
         .tls_certs_only(authorities)
-        .redirect(reqwest::redirect::Policy::none())
+        .redirect(login::within_origin())
         .connect_timeout(TO_CONNECT)
         .read_timeout(TO_READ)
         .user_agent(USER_AGENT);

@@ -120,11 +120,15 @@ fn under_sudo_the_callers_configuration_counts_and_its_helper_is_not_root(runtim
 
 #[on(standard)]
 fn the_host_that_a_redirect_leads_to_gets_no_credential(runtime: &Runtime) {
-    for (login, sent) in [(Login::Password, " Basic "), (Login::Token, " Bearer ")] {
+    for (login, sent, fault, hops) in [
+        (Login::Password, " Basic ", "redirect", 1),
+        (Login::Password, " Basic ", "two-hops", 2),
+        (Login::Token, " Bearer ", "two-hops", 2),
+    ] {
         let internet = Internet::new();
         let registry = Registry::on_internet(&internet, login);
-        push_note(&registry, "app:1", sent);
-        registry.fault("redirect");
+        push_note(&registry, "app:1", &format!("{sent}{fault}"));
+        registry.fault(fault);
         configure(
             &runtime.path("docker"),
             logged_in(&registry.front(), PASSWORD),
@@ -139,8 +143,34 @@ fn the_host_that_a_redirect_leads_to_gets_no_credential(runtime: &Runtime) {
             "{log}"
         );
         assert!(
-            other.len() == own.len() && other.iter().all(|it| it.ends_with(" - -")),
+            other.len() == hops * own.len() && other.iter().all(|it| it.ends_with(" - -")),
             "{log}"
         );
+    }
+}
+
+#[on(standard)]
+fn only_the_registry_names_the_token_server_and_that_must_speak_tls(runtime: &Runtime) {
+    let internet = Internet::new();
+    let registry = Registry::on_internet(&internet, Login::Token);
+    push_note(&registry, "app:1", "");
+    let host = registry.front();
+    let pull = |fault| {
+        registry.fault(fault);
+        internet.node(pull(runtime, &format!("{host}/app:1"))).run()
+    };
+    let with_token = json!({"auths": {&host: {"identitytoken": IDENTITY_TOKEN}}});
+    for config in [logged_in(&host, PASSWORD), with_token] {
+        configure(&runtime.path("docker"), config);
+        pull("moved").fails("does not allow it");
+        let log = registry.log();
+        let mut other = log.lines().filter(|it| it.contains(" other.test:"));
+        assert!(
+            other.all(|it| it.starts_with("GET ") && it.ends_with(" - -")),
+            "{log}"
+        );
+        pull("realm http://example.com/token").fails("must have an https address");
+        assert!(!internet.log().contains("/token"), "{}", internet.log());
+        pull("").ok();
     }
 }

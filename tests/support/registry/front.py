@@ -4,6 +4,9 @@ It misbehaves as FOLDER/fault says. A layer is a blob of more than 64 KiB.
 
   limit N    answers N requests for a manifest with 429
   redirect   sends each blob's client to the storage at other.test
+  two-hops   does the same, and the storage redirects once more, to itself
+  moved      sends the client of /v2/ to the storage, which names itself as the token server
+  realm URL  names this token server
   cut        ends each layer's first connection half way
   no-ranges  does the same, and then ignores the range that is asked for
   stall      sends half of each layer, and then nothing
@@ -28,6 +31,7 @@ import store
 
 USER, PASSWORD, IDENTITY_TOKEN = "ada", "open-sesame", "refresh-me"
 REGISTRY_PORT, FRONT_PORT, STORAGE_PORT, PROXY_PORT = 5000, 5001, 5002, 5003
+STORAGE = f"https://other.test:{STORAGE_PORT}"
 
 
 def unpadded(data):
@@ -56,9 +60,16 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body[:sent])
 
+    def challenge(self, realm):
+        self.answer(401, headers=[("WWW-Authenticate", f'Bearer realm="{realm}",service="registry"')])
+
 
 class Storage(Handler):
     def do_GET(self):
+        if self.path.startswith("/hop/"):
+            return self.answer(307, headers=[("Location", self.path.removeprefix("/hop"))])
+        if self.path == "/v2/" or self.path.startswith("/token"):
+            return self.challenge(f"{STORAGE}/token")
         self.answer(200, store.blob_file(".", self.path[1:]).read_bytes())
 
 
@@ -115,17 +126,21 @@ class Front(Handler):
             if given not in (None, "Basic " + base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()):
                 return self.answer(401, b"wrong password")
             return self.give_token(dict(urllib.parse.parse_qsl(self.path[7:]))["scope"], given is not None)
-        fault, _, number = pathlib.Path("fault").read_text().partition(" ")
+        fault, _, argument = pathlib.Path("fault").read_text().partition(" ")
+        if fault == "moved" and self.path == "/v2/":
+            return self.answer(307, headers=[("Location", f"{STORAGE}/v2/")])
+        if fault == "realm" and self.path == "/v2/":
+            return self.challenge(argument)
         status, body, headers = self.ask_registry("range" if fault == "no-ranges" else None)
         is_manifest, is_layer = "/manifests/" in self.path, len(body) > 1 << 16
-        if fault == "limit" and is_manifest and self.count() <= int(number):
+        if fault == "limit" and is_manifest and self.count() <= int(argument):
             return self.answer(429, b'{"errors": [{"code": "TOOMANYREQUESTS", "message": "slow down"}]}')
         if fault == "flood" and is_manifest:
             self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
             while True:
                 self.wfile.write(b" " * (1 << 20))
-        if fault == "redirect" and "/blobs/" in self.path and status == 200:
-            place = f"https://other.test:{STORAGE_PORT}/{self.path.split('/')[-1]}"
+        if fault in ("redirect", "two-hops") and "/blobs/" in self.path and status == 200:
+            place = f"{STORAGE}{'/hop' * (fault == 'two-hops')}/{self.path.split('/')[-1]}"
             return self.answer(307, headers=[("Location", place)])
         if is_layer and (fault == "stall" or fault in ("cut", "no-ranges") and self.count() == 1):
             self.answer(status, body, headers, len(body) // 2)
@@ -134,7 +149,7 @@ class Front(Handler):
         if is_layer and fault == "meet":
             self.count()
             with self.has_seen:
-                self.has_seen.wait_for(lambda: len(set(self.seen)) >= int(number))
+                self.has_seen.wait_for(lambda: len(set(self.seen)) >= int(argument))
         self.answer(status, body, headers)
 
 
