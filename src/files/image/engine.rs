@@ -3,13 +3,15 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::ErrorKind;
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 
-use base::error::{Cause, Result, ensure};
-use base::text;
+use base::error::{Cause, Error, Result, ensure};
+use base::{log, text};
 
 /// containerd's namespaces: its own clients', and the kubelet's.
 const NAMESPACES: [&str; 2] = ["default", "k8s.io"];
+/// How Docker and podman say it, in lower case.
+const NO_SUCH_IMAGE: [&str; 3] = ["no such image", "no such object", "image not known"];
 
 pub struct Found {
     /// The engine's digest for it, in hexadecimal.
@@ -36,21 +38,85 @@ fn full_name(reference: &str) -> String {
     format!("{prefix}{reference}{tag}")
 }
 
+/// What the clients have said in place of an answer.
+#[derive(Default)]
+pub struct Missing {
+    said: Vec<(Why, String)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Why {
+    NoSuchImage,
+    /// As when there is no daemon, or this user may not use its socket. Each client has its own words for that.
+    NotAsked,
+    /// The daemon was reached and has failed, or the client was killed.
+    Broken,
+}
+
+impl Why {
+    fn of(status: ExitStatus, said: &str) -> Self {
+        let said = said.to_lowercase();
+        match status.code() {
+            None => Self::Broken,
+            _ if NO_SUCH_IMAGE.iter().any(|it| said.contains(it)) => Self::NoSuchImage,
+            _ if said.contains("error response from daemon") => Self::Broken,
+            _ => Self::NotAsked,
+        }
+    }
+}
+
+impl Missing {
+    fn words(&self, is_wanted: impl Fn(Why) -> bool) -> String {
+        let wanted = self.said.iter().filter(|it| is_wanted(it.0));
+        String::from_iter(wanted.map(|it| format!(" {}", it.1)))
+    }
+
+    /// A registry's image may be a stranger's, so it never silently stands in for one that an engine may have.
+    pub fn allow_pull(&self, reference: &str) -> Result<()> {
+        let broken = self.words(|why| why == Why::Broken);
+        ensure!(
+            broken.is_empty(),
+            "an engine that may have it has failed.{broken} To take it from its registry, use --pull always."
+        );
+        let unasked = self.words(|why| why == Why::NotAsked);
+        if !unasked.is_empty() {
+            log::warn(format!(
+                "pulling {reference} from its registry, since an engine that may have it can't be asked.{unasked}"
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl From<Missing> for Error {
+    fn from(missing: Missing) -> Self {
+        let problem = "no engine here has it. Pull it first, or give the path of an archive.";
+        Cause::NotFound(format!("{problem}{}", missing.words(|_| true))).into()
+    }
+}
+
 /// `reference` must be a valid name or an id, so that no client takes it for an option.
-pub fn find(reference: &str) -> Result<Found> {
-    let mut problem =
-        "no engine here has it. Pull it first, or give the path of an archive.".to_owned();
+pub fn find(reference: &str) -> Result<Found, Missing> {
+    let mut missing = Missing::default();
     let mut ask = |words: &[&str]| {
-        let said = match command(words).output() {
+        let (why, said) = match command(words).output() {
             Ok(output) if output.status.success() => {
                 return Some(String::from_utf8_lossy(&output.stdout).into_owned());
             }
-            Ok(output) => String::from_utf8_lossy(&output.stderr).trim().into(),
+            Ok(output) => {
+                let said = match String::from_utf8_lossy(&output.stderr).trim() {
+                    "" => output.status.to_string(),
+                    said => said.into(),
+                };
+                (Why::of(output.status, &said), said)
+            }
             Err(error) if error.kind() == ErrorKind::NotFound => return None,
-            Err(error) => error.to_string(),
+            Err(error) => (Why::NotAsked, error.to_string()),
         };
         let said = text::from_guest(said.trim_end_matches('.'));
-        problem += &format!(" {} says: {said}.", words[0]);
+        missing
+            .said
+            .push((why, format!("{} says: {said}.", words[0])));
         None
     };
     for engine in ["docker", "podman"] {
@@ -79,7 +145,7 @@ pub fn find(reference: &str) -> Result<Found> {
             return Ok(image);
         }
     }
-    Err(Cause::NotFound(problem).into())
+    Err(missing)
 }
 
 impl Found {

@@ -54,8 +54,11 @@ pub fn obtain(reference: &str, when: Pull, registries: Option<&[String]>) -> Res
         }
         match engine::find(reference) {
             Ok(found) => cache.of_engine(&found, reference),
-            Err(_) if when == Pull::Missing && !is_id => fetch(&cache, reference, registries),
-            Err(error) => Err(error),
+            Err(missing) if when == Pull::Missing && !is_id => {
+                missing.allow_pull(reference)?;
+                fetch(&cache, reference, registries)
+            }
+            Err(missing) => Err(missing.into()),
         }
     };
     obtain().with_context(|| format!("the image {reference:?}"))

@@ -52,6 +52,38 @@ fn an_engines_image_comes_before_the_registrys(runtime: &Runtime) {
 }
 
 #[on(standard)]
+fn an_engine_that_fails_is_not_taken_to_lack_the_image(runtime: &Runtime) {
+    let registry = Registry::on_loopback(Login::Open);
+    let read = |tag: &str, script: &str| {
+        push_note(&registry, &format!("app:{tag}"), "pulled");
+        host::write(
+            runtime.path("bin/docker"),
+            format!("#!/bin/sh\n{script}"),
+            0o755,
+        );
+        read_note(
+            stockade(runtime),
+            &format!("{}/app:{tag}", registry.front()),
+            "",
+        )
+        .run()
+    };
+    let says = |words: &str| format!("echo '{words}' >&2; exit 1");
+    for script in [&says("Error response from daemon: i/o error"), "kill -9 $$"] {
+        read("1", script).exits(125).fails("--pull always");
+    }
+    assert_eq!(registry.log(), "");
+    let absent = read(
+        "1",
+        &says("Error response from daemon: No such image: app:1"),
+    );
+    assert_eq!((&*absent.ok(), &*absent.stderr), ("pulled", ""));
+    let unasked = read("2", &says("Cannot connect to the Docker daemon"));
+    assert_eq!(unasked.ok(), "pulled");
+    assert_contains(&unasked.stderr, "docker says: Cannot connect");
+}
+
+#[on(standard)]
 fn a_layer_that_the_cache_has_is_not_fetched_again(runtime: &Runtime) {
     let registry = Registry::on_loopback(Login::Open);
     for note in ["one", "two"] {
