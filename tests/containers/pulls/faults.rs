@@ -224,3 +224,11 @@ fn a_full_disk_is_a_clear_error_that_leaves_nothing(runtime: &Runtime) {
     assert_absent(runtime);
     pull(runtime, &name).run().ok();
 }
+
+#[on(standard)]
+fn a_layer_that_does_not_unpack_leaves_no_download(runtime: &Runtime) {
+    let (_registry, name, _) = with_image(&[vec![b'x'; 1024]]);
+    assert_ne!(pull(runtime, &name).run().code, 0);
+    assert_eq!(downloads(runtime).len(), 0);
+    assert_absent(runtime);
+}

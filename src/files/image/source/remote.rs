@@ -38,7 +38,7 @@ struct Shared {
     next: AtomicUsize,
     /// How many of the layers that are wanted have not been read to their end.
     unread: AtomicUsize,
-    /// Why a layer's reader has met an early end.
+    /// Why a layer that was being read could not be fetched.
     failure: OnceLock<Error>,
 }
 
@@ -132,7 +132,8 @@ impl Remote {
             progress.show(format_args!("Fetching a layer: {done} of {all} MiB"));
             state = download.wait(|it| it.stored != state.stored || it.readable > 0);
         }
-        state.end.transpose()?;
+        let note = |error: &Error| drop(self.shared.failure.set(error.clone()));
+        state.end.transpose().inspect_err(note)?;
         let (reader, writer) = io::pipe()?;
         widen(&writer);
         self.spawn(move |shared| shared.feed(index, writer))?;
@@ -143,12 +144,11 @@ impl Remote {
     pub fn conclude<T>(mut self, result: Result<T>) -> Result<T> {
         let failure = self.shared.failure.get().cloned();
         self.stop();
-        let result = result.map_err(|error| failure.unwrap_or(error));
         let is_full = |error: &Error| matches!(error.errno(), Some(libc::ENOSPC | libc::EDQUOT));
-        if result.as_ref().err().is_none_or(is_full) {
+        if result.is_ok() || failure.as_ref().is_none_or(is_full) {
             self.shared.downloads().iter().for_each(Download::discard);
         }
-        result
+        result.map_err(|error| failure.unwrap_or(error))
     }
 
     /// Without the program every fetch fails at once. The caller may go on to fork, so no thread may stay.
