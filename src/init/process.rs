@@ -154,7 +154,9 @@ pub fn serve(
     let Served { process, .. } = served;
     drop((errors, declared));
     if matches!(process.scope, Scope::Command { is_alone, .. } if !is_alone) {
-        let heir = if !process.may_write() {
+        // `kill` must still reach what a job has left, wherever that writes.
+        let is_needed = process.may_write() || is_job && has_descendants();
+        let heir = if !is_needed {
             drop((channel, output));
             None
         } else if is_job {
@@ -172,6 +174,11 @@ pub fn serve(
     ending.map(|it| it.own_status())
 }
 
+fn has_descendants() -> bool {
+    let all = tree::beneath(Pid::this(), |_| false);
+    all.iter().any(tree::Member::is_alive)
+}
+
 impl Process {
     /// The master.
     fn terminal(&self) -> Option<&OwnedFd> {
@@ -187,13 +194,8 @@ impl Process {
 
     /// Whether more output can come, after its end. In gVisor a terminal does not show that it has no writers.
     fn may_write(&self) -> bool {
-        let are_alive = || {
-            tree::beneath(Pid::this(), |_| false)
-                .iter()
-                .any(tree::Member::is_alive)
-        };
         remains::are_open(&self.outputs)
-            && (are_alive() || self.outputs.iter().any(remains::has_bytes))
+            && (has_descendants() || self.outputs.iter().any(remains::has_bytes))
     }
 
     fn ward(&self) -> Option<&dyn Ward> {

@@ -66,9 +66,22 @@ pub fn run(
     parent: Parent,
     invocation: Invocation,
     actor: Actor,
+    env: Vec<OsString>,
+    session: Option<Session>,
+    caller: &mut Caller,
+) -> Result<Report> {
+    run_with(parent, invocation, actor, env, session, caller, &mut |_| {})
+}
+
+/// `listener` gets each reply as it comes, which may be long before the caller has read the output.
+pub(crate) fn run_with(
+    parent: Parent,
+    invocation: Invocation,
+    actor: Actor,
     mut env: Vec<OsString>,
     session: Option<Session>,
     caller: &mut Caller,
+    listener: &mut dyn FnMut(&Reply),
 ) -> Result<Report> {
     let (container, started) = (parent.container(), Instant::now());
     let [args, own] = container::conceal(container, invocation.command, invocation.env)?;
@@ -117,6 +130,7 @@ pub fn run(
     let mut command = Command {
         parent,
         session,
+        listener,
         job_control,
         owner: caller.owner.take(),
         requests: caller.requests.take(),
@@ -165,6 +179,7 @@ struct Command<'a> {
     parent: Parent<'a>,
     /// Until it is over.
     session: Option<Session>,
+    listener: &'a mut dyn FnMut(&Reply),
     job_control: JobControl,
     owner: Option<Running>,
     requests: Option<Channel>,
@@ -250,7 +265,10 @@ impl Attended for Command<'_> {
             Some(Some(Reply::Stopped)) if self.has_terminal && self.requests.is_none() => {
                 self.suspend(pumps)?
             }
-            Some(Some(reply)) => self.heard.note(reply),
+            Some(Some(reply)) => {
+                (self.listener)(&reply);
+                self.heard.note(reply);
+            }
             None => {}
         }
         if self.heard.is_concluded {

@@ -14,7 +14,7 @@ use crate::{Caller, Invocation, Report, Sandbox, disk};
 use base::error::{Result, ensure};
 use base::process::{Given, Job};
 use linux::host;
-use runtime::backend::protocol::{Actor, Request, Run};
+use runtime::backend::protocol::{Actor, Reply, Request, Run};
 use runtime::container;
 
 impl Sandbox {
@@ -40,17 +40,29 @@ impl Sandbox {
         let (actor, env) = self.admit(&mut invocation)?;
         let (words, shell) = (invocation.command.clone(), invocation.shell.clone());
         let is_alone = invocation.is_alone;
-        let mut report = command::run(self.parent(), invocation, actor, env, None, &mut caller)?;
-        if let Some(key) = report.left.filter(|_| !is_alone) {
-            match self.adopt(key, words) {
-                Ok(id) => report.job = Some(id),
-                Err(error) => report.warnings.push(format!(
-                    "the output of what the command has left running is dropped: {error}"
-                )),
+        let (mut adopted, mut had_shell) = (None, None);
+        // The init waits only briefly for an adoption, and this process may be killed before the command ends.
+        let mut listener = |reply: &Reply| match (reply, &shell) {
+            (&Reply::Left(key), _) if !is_alone && adopted.is_none() => {
+                adopted = Some(self.adopt(key, words.clone()));
             }
+            (Reply::NewShell, Some(name)) if had_shell.is_none() => {
+                had_shell = Some(self.jobs().and_then(|it| it.note_shell(name)));
+            }
+            _ => {}
+        };
+        let (parent, caller) = (self.parent(), &mut caller);
+        let mut report =
+            command::run_with(parent, invocation, actor, env, None, caller, &mut listener)?;
+        match report.left.and(adopted) {
+            Some(Ok(id)) => report.job = Some(id),
+            Some(Err(error)) => report.warnings.push(format!(
+                "the output of what the command has left running is dropped: {error}"
+            )),
+            None => {}
         }
         if let Some(name) = shell {
-            self.describe_shell(&name, &mut report);
+            self.describe_shell(&name, had_shell, &mut report);
         }
         report.lost_changes = self.has_lost_changes;
         let ending = &mut report.ending;
@@ -138,15 +150,16 @@ impl Sandbox {
         Ok(job.id)
     }
 
-    fn describe_shell(&self, name: &str, report: &mut Report) {
+    /// `had_shell` is what noting a new shell has returned.
+    fn describe_shell(&self, name: &str, had_shell: Option<Result<bool>>, report: &mut Report) {
         let (new, ended) = (report.has_new_shell, report.has_ended_shell);
-        let noted = new.then(|| self.jobs()?.note_shell(name)).transpose();
+        let noted = had_shell.unwrap_or_else(|| self.jobs()?.note_call(name).map(|()| false));
         let unnoted = |error| {
             report
                 .warnings
                 .push(format!("note the shell session {name}: {error}"))
         };
-        let lost = noted.map_err(unnoted) == Ok(Some(true));
+        let lost = noted.map_err(unnoted) == Ok(true);
         let state = "folder, variables and functions";
         if lost {
             let warning =

@@ -5,6 +5,7 @@ use std::fs::{self, DirBuilder, File};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use rustix::fs::{CWD, FileType, FlockOperation, Mode};
 
@@ -23,6 +24,9 @@ const MOST_LEFTOVERS: usize = 16;
 /// Beyond these, the oldest of the jobs that have ended are forgotten.
 const MOST_ENDED: usize = 200;
 const MOST_ENDED_OUTPUT: u64 = 128 * MIB;
+/// Beyond this, the shell sessions that have gone longest without a call are forgotten.
+const MOST_SHELLS: usize = 1024;
+const MARKER: &str = ".shell";
 /// Of a command that is stored, in characters.
 const LONGEST_COMMAND: usize = 4096;
 
@@ -138,8 +142,34 @@ impl Jobs {
 
     /// Notes that a shell has been started for this session, and returns whether one had been before.
     pub(super) fn note_shell(&self, name: &str) -> Result<bool> {
-        let made = create(&self.path.join(format!("{name}.shell")));
-        Ok(unless(&[libc::EEXIST], made)?.is_none())
+        let is_known = unless(&[libc::EEXIST], create(&self.marker(name)))?.is_none();
+        match is_known {
+            true => self.note_call(name)?,
+            false => self.forget_shells()?,
+        }
+        Ok(is_known)
+    }
+
+    /// Makes this session the last to be forgotten.
+    pub(super) fn note_call(&self, name: &str) -> Result<()> {
+        let touched =
+            File::open(self.marker(name)).and_then(|it| it.set_modified(SystemTime::now()));
+        unless(&[libc::ENOENT], touched).map(drop)
+    }
+
+    fn marker(&self, name: &str) -> PathBuf {
+        self.path.join(format!("{name}{MARKER}"))
+    }
+
+    fn forget_shells(&self) -> Result<()> {
+        let mut markers = input::list(&self.path)?;
+        markers.retain(|it| it.to_string_lossy().ends_with(MARKER));
+        let excess = markers.len().saturating_sub(MOST_SHELLS);
+        if excess > 0 {
+            markers.sort_by_cached_key(|it| it.metadata().and_then(|it| it.modified()).ok());
+        }
+        let remove = |path| unless(&[libc::ENOENT], fs::remove_file(path)).map(drop);
+        markers[..excess].iter().try_for_each(remove)
     }
 }
 

@@ -6,7 +6,7 @@
 //! | `ID/output` | Its last output, as `ring` lays it out |
 //! | `ID/end.json` | Spaces, which its [`End`] overwrites, so that a full disk can't keep it from ending |
 //! | `ID/signals` | A FIFO that its keeper has open. Each byte is a signal for the job |
-//! | `NAME.shell` | Nothing. It says that a shell session of this name has been started |
+//! | `NAME.shell` | Nothing. It says that a shell session of this name has been started, and its time is that of the last call |
 
 use std::time::SystemTime;
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::format::{self, End};
+use super::format::{self, END_SIZE, End};
 use super::ring::{PIECE, Ring};
 use crate::PATIENCE;
 use crate::command::{Deadline, Heard, KILL_PATIENCE, START_PATIENCE, cut_short};
@@ -62,8 +62,9 @@ impl Job for KeepJob {
         let mut keeper = maker.conclude(self.begin(descriptors))?;
         drop(maker);
         let ending = keeper.keep().unwrap_or_else(|it| Ending::of_error(&it));
-        keeper.record(ending).ok()?;
-        keeper.keep_late_output().ok().map(|()| 0)
+        let finished = format::now();
+        keeper.record(ending.clone(), finished).ok()?;
+        keeper.keep_late_output(ending, finished).ok().map(|()| 0)
     }
 }
 
@@ -150,20 +151,26 @@ impl Keeper {
                 self.heard.is_late = true;
                 match self.deadline.escalate(KILL_PATIENCE) {
                     Some(request) => self.send(&request),
-                    None => self.give_up(),
+                    None => self.ask_for_restart(),
                 }
             } else if !self.heard.has_started && self.start_by <= Instant::now() {
-                self.give_up();
+                self.ask_for_restart();
             }
         }
         Ok(self.ending())
     }
 
     /// The job has ended, so it no longer keeps the sandbox from being idle.
-    fn keep_late_output(mut self) -> Result<()> {
+    fn keep_late_output(mut self, ending: Ending, finished: u64) -> Result<()> {
         self.supervisor = None;
+        let mut whole = self.lost.is_none().then_some(ending);
         while self.session.is_some() {
             self.turn(None)?;
+            if let Some(cause) = &self.lost
+                && let Some(ending) = whole.take()
+            {
+                self.record(with_loss(ending, cause), finished)?;
+            }
         }
         Ok(())
     }
@@ -217,11 +224,18 @@ impl Keeper {
         let _ = self.session.as_ref().map(|it| it.send(request));
     }
 
-    /// The init does not answer, so every process has to go.
-    fn give_up(&mut self) {
-        self.session = None;
-        // If the sandbox has ended already, it has said why.
-        let _ = self.supervisor.as_ref().map(|it| it.send(&Call::Restart));
+    /// The init does not answer, so every process has to go, which ends the session. A paused sandbox is not
+    /// restarted, and its init answers once it is resumed.
+    fn ask_for_restart(&mut self) {
+        let asked = self.supervisor.as_ref().map(|it| it.send(&Call::Restart));
+        if !matches!(asked, Some(Ok(()))) {
+            // If the sandbox has ended already, it has said why.
+            self.session = None;
+        }
+        self.start_by = Instant::now() + KILL_PATIENCE;
+        if self.deadline.is_ending {
+            self.deadline.next = Some(self.start_by);
+        }
     }
 
     /// How the sandbox has ended, if it has.
@@ -253,23 +267,27 @@ impl Keeper {
             false => self.heard.ending(None, was_killed, self.limits),
         };
         match &self.lost {
-            Some(cause) => own.because(
-                How::Failed,
-                format!("some of its output could not be stored: {cause}"),
-            ),
+            Some(cause) => with_loss(own, cause),
             None if self.session.is_none() && !self.is_complete => cut_short(own, self.sandbox()),
             None => own,
         }
     }
 
-    fn record(&self, mut ending: Ending) -> Result<()> {
+    fn record(&self, mut ending: Ending, finished: u64) -> Result<()> {
         let shorten = |text: String| String::from_iter(text.chars().take(LONGEST_REASON));
         ending.reason = ending.reason.map(shorten);
-        let finished = Some(format::now());
+        let finished = Some(finished);
+        let mut text = serde_json::to_vec(&End { ending, finished })?;
+        // It may take the place of a longer one.
+        text.resize(text.len().max(END_SIZE), b' ');
         // No ending is on the disk before the output is. If that fails, the ending is still worth having.
         let _ = self.output.0.sync_data();
-        self.end
-            .write_all_at(&serde_json::to_vec(&End { ending, finished })?, 0)?;
+        self.end.write_all_at(&text, 0)?;
         Ok(self.end.sync_data()?)
     }
+}
+
+fn with_loss(ending: Ending, cause: &str) -> Ending {
+    let reason = format!("some of its output could not be stored: {cause}");
+    ending.because(How::Failed, reason)
 }

@@ -41,6 +41,13 @@ fn await_log(sandbox: &Sandbox, job: &str, part: &str) {
     wait_until(part, || logs(sandbox, job).contains(part));
 }
 
+/// Where the host keeps its jobs. Listing them makes the folder.
+pub fn folder(sandbox: &Sandbox) -> std::path::PathBuf {
+    jobs(sandbox);
+    let kept = host::kept_sandboxes("/var/lib/stockade".as_ref(), &sandbox.name);
+    kept[0].join("jobs")
+}
+
 fn keepers(sandbox: &Sandbox) -> Vec<u32> {
     let all = host::processes_named(&format!("{}/", sandbox.name)).into_iter();
     let is_keeper =
@@ -186,6 +193,52 @@ fn a_job_ends_with_its_command_and_later_output_is_still_kept(runtime: &Runtime)
     sandbox.cmd("kill", [job]).run().ok();
     wait_until("its keeper has gone", || keepers(&sandbox).is_empty());
     wait(&sandbox, job).exits(4);
+}
+
+#[on(standard, runsc)]
+fn kill_reaches_what_a_job_has_left_with_its_output_redirected(runtime: &Runtime) {
+    let sandbox = runtime.sandbox("");
+    let job = &spawn(&sandbox, "sleep 600 >/tmp/log 2>&1 &");
+    wait(&sandbox, job).ok();
+    wait_until("it runs", || sandbox.count("sleep") == 1);
+    sandbox.cmd("kill", [job, "--signal", "KILL"]).run().ok();
+    wait_until("nothing is left", || sandbox.count("sleep") == 0);
+    wait_until("its keeper has gone", || keepers(&sandbox).is_empty());
+    wait(&sandbox, job).ok();
+}
+
+#[on(standard, runsc)]
+fn a_leftover_becomes_a_job_before_a_slow_caller_has_read_the_output(runtime: &Runtime) {
+    let (sandbox, gate) = (runtime.sandbox(""), runtime.path("read"));
+    let reader = format!(
+        "\"$@\" | (until [ -e {} ]; do sleep 0.02; done; wc -l)",
+        gate.display()
+    );
+    let script = format!("({GATE}; echo late) & seq 20000");
+    let exec = sandbox.cmd("exec", ["--", "bash", "-c", &script]);
+    let mut exec = exec
+        .under(Cmd::new("sh").args(["-c", &reader, "sh"]))
+        .spawn();
+    wait_until("there is a job", || jobs(&sandbox).len() == 1);
+    open_gate(&sandbox);
+    wait(&sandbox, "1").ok();
+    assert_eq!(logs(&sandbox, "1"), "late");
+    host::write(gate, "", 0o644);
+    assert_eq!(exec.wait().ok(), "20000");
+}
+
+#[on(standard)]
+fn output_that_is_lost_after_a_job_has_ended_changes_its_ending(runtime: &Runtime) {
+    let sandbox = runtime.sandbox("");
+    let _disk = host::Mount::new(
+        &["-t", "tmpfs", "-o", "size=64k", "tmpfs"],
+        folder(&sandbox),
+    );
+    let job = &spawn(&sandbox, &format!("({GATE}; seq 100000) &"));
+    wait(&sandbox, job).ok();
+    open_gate(&sandbox);
+    wait_until("its keeper has gone", || keepers(&sandbox).is_empty());
+    wait(&sandbox, job).exits(125).fails("could not be stored");
 }
 
 #[on(standard)]

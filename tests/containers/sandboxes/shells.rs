@@ -1,6 +1,6 @@
 //! Shell sessions.
 
-use super::jobs::{GATE, logs, open_gate, wait};
+use super::jobs::{GATE, folder, logs, open_gate, wait};
 use super::*;
 
 fn call_with(sandbox: &Sandbox, options: &str, text: &str) -> Cmd {
@@ -262,4 +262,37 @@ fn a_calls_options_act_in_the_session_and_each_call_is_audited(runtime: &Runtime
     );
     assert_eq!(as_user("", "echo $PWD $A").ok(), "/usr it's");
     call(&sandbox, "true").exits(125).fails("another user");
+}
+
+#[on(standard)]
+fn a_lost_shell_is_reported_even_if_its_first_caller_was_killed(runtime: &Runtime) {
+    let sandbox = runtime.sandbox("");
+    let marker = folder(&sandbox).join("main.shell");
+    let mut first = call_with(&sandbox, "", "sleep 600").spawn();
+    wait_until("the shell is noted", || marker.exists());
+    first.signal(host::Signal::SIGKILL);
+    first.wait();
+    call(&sandbox, "exit 5").exits(5);
+    assert_eq!(result(&sandbox, ":").1["shell"]["lost"], true);
+}
+
+#[on(standard)]
+fn the_sessions_that_were_called_longest_ago_are_forgotten(runtime: &Runtime) {
+    let sandbox = runtime.sandbox("");
+    let folder = folder(&sandbox);
+    let age = |name: &str, seconds| {
+        let marker = std::fs::File::create(folder.join(format!("{name}.shell"))).unwrap();
+        let time = std::time::UNIX_EPOCH + std::time::Duration::from_secs(seconds);
+        marker.set_modified(time).unwrap();
+    };
+    call(&sandbox, ":").ok();
+    age("main", 0);
+    (1..1024).for_each(|number| age(&number.to_string(), number));
+    call(&sandbox, ":").ok();
+    sandbox
+        .cmd("exec", ["--shell", "new", "--", ":"])
+        .run()
+        .ok();
+    assert_eq!(host::entries(&folder).len(), 1024);
+    assert!(folder.join("main.shell").exists() && !folder.join("1.shell").exists());
 }
