@@ -2,6 +2,9 @@
 
 use super::*;
 
+/// What a stalled pull of three layers has among the downloads.
+const LAYERS_AND_LOCK: usize = 4;
+
 fn with_image(layers: &[Vec<u8>]) -> (Registry, String, Value) {
     let registry = Registry::on_loopback(Login::Open);
     let rest = [shell_layer(), layer(&[("note", b"whole")])];
@@ -124,7 +127,7 @@ fn prune_spares_a_download_until_its_pull_has_ended(runtime: &Runtime) {
     let mut pulling = stalled(runtime, &registry, &name, &image);
     let prune = || stockade(runtime).args(["image", "prune"]).run().ok();
     prune();
-    assert_eq!(downloads(runtime).len(), 3);
+    assert_eq!(downloads(runtime).len(), LAYERS_AND_LOCK);
     host::kill(child_of(child_of(pulling.pid())), host::Signal::SIGKILL);
     pulling.wait().fails("the puller has ended").fails("137");
     prune();
@@ -136,20 +139,21 @@ fn prune_spares_a_download_until_its_pull_has_ended(runtime: &Runtime) {
 fn a_pull_does_not_wait_for_another_that_has_the_same_layer(runtime: &Runtime) {
     let base = noise(4);
     let (registry, name, image) = with_image(std::slice::from_ref(&base));
+    registry.push("other:1", json!({}), &[base]);
     let _pulling = stalled(runtime, &registry, &name, &image);
-    // Images share a few locks, so the other gets a cache of its own but for the downloads.
+    // The other gets a cache of its own but for the downloads.
     let other = runtime.path("other");
     fs::create_dir_all(other.join("images/downloads")).unwrap();
     let share = format!(
         "mount --bind {} /var/lib/stockade/images/downloads",
         runtime.path("data/images/downloads").display()
     );
-    let direct = format!("{}/app:1", registry.host());
+    let direct = format!("{}/other:1", registry.host());
     let pull = runtime
         .cmd(["image", "pull", &direct])
         .env("DOCKER_CONFIG", &other);
     with_data(pull.after(&share), &other).run().ok();
-    assert_eq!(downloads(runtime).len(), 3);
+    assert_eq!(downloads(runtime).len(), LAYERS_AND_LOCK);
 }
 
 #[on(standard)]
