@@ -77,6 +77,14 @@ fn a_running_sandbox_keeps_its_files_jobs_and_ports(runtime: &Runtime) {
     assert_eq!(sandbox.cmd("get", ["page", "-"]).run().ok(), "kept");
     assert_contains(&sandbox.cmd("ls", ["folder"]).run().ok(), "piped");
 
+    // Its files are in no place that outlasts it.
+    for words in [&["stop"][..], &["fork"], &["snapshot", "image"]] {
+        sandbox
+            .cmd(words[0], &words[1..])
+            .run()
+            .fails("an earlier release made");
+    }
+    assert_eq!(sandbox.row()["status"], "running");
     stockade(runtime).args(["verify", &sandbox.name]).run().ok();
     sandbox.cmd("delete", [""; 0]).run().ok();
 }
@@ -133,10 +141,9 @@ fn a_cached_image_is_used_as_it_is_and_pruned_once_it_is_free(runtime: &Runtime)
             .run()
             .json()
     };
-    assert_eq!(
-        (prune(), listed(runtime, "image")),
-        (json!([]), before.clone())
-    );
+    let mut expected = before.clone();
+    expected[0]["snapshot"] = false.into();
+    assert_eq!((prune(), listed(runtime, "image")), (json!([]), expected));
     let run = stockade(runtime).args(["do", "--image"]).arg(image);
     assert_eq!(
         run.args(["--", "sh", "-c", "echo $(cat /marker) $(hostname -i)"])
@@ -144,6 +151,7 @@ fn a_cached_image_is_used_as_it_is_and_pruned_once_it_is_free(runtime: &Runtime)
             .ok(),
         "from the cache 127.0.0.1"
     );
+    assert_eq!(sandbox.run("cat /marker").ok(), "from the cache");
     drop(sandbox);
     assert_eq!(prune()[0]["digest"], before[0]["digest"]);
 }

@@ -122,8 +122,9 @@ impl Interpreter {
             return None;
         };
         self.heard.extend(&piece[..count]);
-        let mut lines = self.heard.rsplit(|&byte| byte == b'\n');
-        let unfinished = lines.next().map_or(0, <[u8]>::len).min(MOST_KEPT);
+        let mut lines = self.heard.split(|&byte| byte == b'\n');
+        let unfinished = lines.next_back().map_or(0, <[u8]>::len).min(MOST_KEPT);
+        // A question that was asked meanwhile has the same number, and its answer is not the call's status.
         let status = lines.find_map(|line| script::answer(line, self.number));
         self.heard.drain(..self.heard.len() - unfinished);
         status

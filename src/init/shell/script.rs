@@ -21,7 +21,8 @@ pub const BASH: &[&str] = &[
     "+m",
     "-i",
 ];
-pub const SH: &[&str] = &["/bin/sh", "+m", "-i"];
+/// BusyBox takes a child that ends while it waits at its prompt for the end of its input.
+pub const SH: &[&str] = &["/bin/sh", "+m", "-o", "ignoreeof", "-i"];
 
 /// Its prompts go nowhere.
 pub const GREETING: &str = "exec 2>/dev/null; unset HISTFILE MAILCHECK TMOUT\n";

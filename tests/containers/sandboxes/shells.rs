@@ -296,3 +296,51 @@ fn the_sessions_that_were_called_longest_ago_are_forgotten(runtime: &Runtime) {
     assert_eq!(host::entries(&folder).len(), 1024);
     assert!(folder.join("main.shell").exists() && !folder.join("1.shell").exists());
 }
+
+#[on(standard)]
+fn a_session_outlives_a_child_that_ends_between_two_calls(runtime: &Runtime) {
+    with_each_shell(runtime, |sandbox| {
+        for _ in 0..3 {
+            let child = call(sandbox, "A=kept; sleep 600 >/dev/null 2>&1 & echo $!").ok();
+            // It is a zombie, or gone, once its shell has had the signal.
+            let kill = format!(
+                "kill {child}; while grep -q 'State:.[^Z]' /proc/{child}/status; do sleep 0.05; done"
+            );
+            sandbox
+                .cmd("exec", ["--", "/bin/sh", "-c", &kill])
+                .run()
+                .ok();
+            let output = call(sandbox, "echo $A");
+            assert_eq!((&*output.ok(), &*output.stderr), ("kept", ""));
+        }
+    });
+}
+
+#[on(standard)]
+fn a_calls_status_is_its_own_when_two_answers_come_at_once(runtime: &Runtime) {
+    let sandbox = runtime.sandbox("");
+    // The session is the shell's parent, and asks again during the sleep. It then hears nothing until both are answered.
+    let mut caller = call_with(
+        &sandbox,
+        "",
+        &format!("sleep 0.3; echo ready; {GATE}; (exit 3)"),
+    )
+    .spawn();
+    caller.stdout.wait_for("ready");
+    let init = runtime.cmd(["state", &sandbox.name]).run().json()["pid"]
+        .as_u64()
+        .unwrap() as u32;
+    let session = host::read(format!("/proc/{init}/task/{init}/children"))
+        .parse()
+        .unwrap();
+    // The init would kill a session that it saw stopped.
+    [init, session]
+        .into_iter()
+        .for_each(|it| host::kill(it, host::Signal::SIGSTOP));
+    host::write(format!("/proc/{init}/root/tmp/gate"), "", 0o644);
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    [session, init]
+        .into_iter()
+        .for_each(|it| host::kill(it, host::Signal::SIGCONT));
+    caller.wait().exits(3);
+}
