@@ -58,3 +58,32 @@ fn a_sandbox_takes_an_image_of_the_engines_by_its_name() {
     crate::rig::start("docker", crate::RELEASE);
     crate::rig::assert_a_sandbox_takes_the_engines_image();
 }
+
+#[test]
+fn docker_loads_and_runs_a_saved_snapshot() {
+    crate::rig::start("docker", crate::RELEASE);
+    let stockade = |line: &str| rig::Cmd::new(format!("{}/stockade {line}", rig::BIN));
+    stockade(&format!(
+        "sandbox create saved --user root --image {}",
+        rig::BUSYBOX
+    ))
+    .ok();
+    stockade("sandbox exec saved --")
+        .sh("echo prepared >/file; rm /bin/sleep")
+        .ok();
+    for line in [
+        "sandbox snapshot saved saved:1",
+        "sandbox delete saved",
+        "image save saved:1 /tmp/saved.tar",
+        "image remove saved:1",
+    ] {
+        stockade(line).ok();
+    }
+    docker("load --input /tmp/saved.tar").ok();
+    assert_eq!(
+        docker("run --rm --network=none saved:1")
+            .sh("test ! -e /bin/sleep && cat /file")
+            .ok(),
+        "prepared"
+    );
+}
