@@ -27,7 +27,7 @@ pub fn rootfs() -> Result<PathBuf> {
     fs::set_permissions(root.join("data"), Permissions::from_mode(0o1777))?;
     fs::write(root.join("etc/passwd"), "root:x:0:0::/root:/bin/sh\n")?;
     fs::copy("/bin/busybox", root.join("bin/busybox"))?;
-    for applet in ["true", "sleep"] {
+    for applet in ["true", "sleep", "sh"] {
         symlink("busybox", root.join("bin").join(applet))?;
     }
     for program in ["floor", "work", "traffic"] {

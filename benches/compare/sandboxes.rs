@@ -65,7 +65,15 @@ pub fn beside_docker(report: &mut Report) -> Result<()> {
     let docker = |line: &str| time(Command::new(DOCKER).args(line.split(' ')));
     docker("run -d --name=box --network=none --runtime=peer-runc localhost/busybox sleep 10000")?;
     create(&ours, "box")?;
-    let in_shell = ["sandbox", "exec", "box", "--shell", "main", "--", "true"];
+    let in_shell = [
+        "sandbox",
+        "exec",
+        "box",
+        "--shell",
+        "main",
+        "--",
+        "/bin/true",
+    ];
     let call = || time(&mut ours.command(&in_shell));
     // The first call starts the shell.
     call()?;
