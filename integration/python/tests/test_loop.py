@@ -55,7 +55,9 @@ def test_prepare_once_and_run_many(tmp_path):
     name = "prepared-" + image.partition(":")[0].replace(".", "-")
     with Sandbox(image=image, user="root") as base:
         base.put(wheel(tmp_path), "/tmp")
-        installed = base.run("pip install -q --no-index --break-system-packages /tmp/*.whl && python3 -c 'import greeting as it; print(it.__file__)'")
+        installed = base.run(
+            "pip install -q --no-index --break-system-packages /tmp/*.whl && python3 -c 'import greeting as it; print(it.__file__)'"
+        )
         assert installed.stdout.startswith("/usr/local/lib/"), installed.stderr
         base.write("test_greeting.py", TESTS)
         base.snapshot(name)
@@ -71,7 +73,9 @@ def test_prepare_once_and_run_many(tmp_path):
     job.wait()
     kill_all_of_stockades_processes()
     assert stopped.run("python3 -m unittest && cat own").stdout == "kept"
-    log = subprocess.run([sys.executable, "-c", READER, crashed.name, job.id], check=True, capture_output=True, text=True)
+    log = subprocess.run(
+        [sys.executable, "-c", READER, crashed.name, job.id], check=True, capture_output=True, text=True
+    )
     assert log.stdout.startswith("1 listening") and "ZeroDivisionError" in log.stdout
     for fork in forks:
         fork.delete()
