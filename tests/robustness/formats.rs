@@ -218,7 +218,7 @@ fn stored_sandboxes_pools_lists_and_leases_are_shown_and_removed(runtime: &Runti
 
 #[on(standard)]
 fn a_stored_image_is_listed_and_runs_with_its_settings(runtime: &Runtime) {
-    let stored: Value = host::read(released("image/image.json")).parse().unwrap();
+    let mut stored: Value = host::read(released("image/image.json")).parse().unwrap();
     let (data, layout) = (runtime.path("data"), runtime.path("layout"));
     let folder = data
         .join("images")
@@ -241,6 +241,7 @@ fn a_stored_image_is_listed_and_runs_with_its_settings(runtime: &Runtime) {
     fs::copy(released("image/config.json"), layout.join("config.json")).unwrap();
 
     let stockade = || runtime.with_data(&data);
+    stored["snapshot"] = false.into();
     assert_eq!(
         stockade()
             .args(["image", "list", "--format", "json"])

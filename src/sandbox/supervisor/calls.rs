@@ -92,8 +92,10 @@ impl Supervisor<'_> {
                 return end(How::Failed, DELETED, Next::Delete);
             }
         };
-        // If it has left, that shows next.
-        let _ = self.users[index].send(&notice);
+        // Hanging up keeps it from waiting for an answer that won't come.
+        if self.users[index].send(&notice).is_err() {
+            self.users.remove(index);
+        }
         None
     }
 
