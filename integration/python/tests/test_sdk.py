@@ -106,7 +106,7 @@ def test_files(box, tmp_path):
 def test_a_refusal_has_the_fix(box):
     with pytest.raises(Refused, match="allowed_host_paths"):
         Sandbox(volumes=["/:/host"])
-    with pytest.raises(Refused, match="contain"):
+    with pytest.raises(Refused, match="--user root"):
         box.run("true", user="1")
 
 
