@@ -295,7 +295,9 @@ impl Served<'_> {
     fn reap(&mut self) -> Result<()> {
         let is_command = matches!(self.process.scope, Scope::Command { .. });
         let changes = WaitOptions::NOHANG | WaitOptions::UNTRACED;
-        while let Ok(Some((pid, status))) = rustix::process::wait(changes) {
+        // No second signal would tell of an end that is missed here.
+        let next = || unless(&[libc::ECHILD], rustix::process::wait(changes)).map(Option::flatten);
+        while let Some((pid, status)) = next()? {
             let pid = Pid::from_raw(pid.as_raw_pid());
             match status.stopping_signal() {
                 stopped if Ok(pid) != self.process.pid => {

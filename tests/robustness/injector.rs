@@ -41,6 +41,15 @@ impl Fault {
         command.under(tracer.args([&self.step, &errno]))
     }
 
+    /// Chooses no fault from the steps that come later, which a process of the command's takes for other commands.
+    pub fn stop_recording(&self, runtime: &Runtime) {
+        if self.step.is_empty() {
+            let (log, steps) = (self.log(runtime), host::read(self.log(runtime)));
+            std::fs::remove_file(&log).unwrap();
+            std::fs::write(log, steps).unwrap();
+        }
+    }
+
     fn log(&self, runtime: &Runtime) -> PathBuf {
         runtime.path(&format!("steps of {self}"))
     }

@@ -28,6 +28,7 @@ fn trial(runtime: &Runtime, fault: &Fault, is_stopped: bool, job: &str, words: &
         .after(&mount)
         .under(Cmd::new("unshare").args(["--mount", "--propagation", "slave"]))
         .run();
+    fault.stop_recording(runtime);
 
     let names = |what| {
         let rows = stockade(&[what, "list", "--format", "json"]).run().json();
