@@ -174,6 +174,14 @@ fn the_sdks_stops_snapshots_and_forks(runtime: &Runtime) {
     pytest(runtime, "test_state.py");
 }
 
+/// Runs `script` with the installed SDK and the runtime under test.
+fn with_sdk(runtime: &Runtime, script: &str) -> Cmd {
+    Cmd::new("/usr/bin/python3")
+        .args(["-c", script])
+        .env("PYTHONPATH", installed(runtime))
+        .env("STOCKADE", runtime.stockade().line())
+}
+
 #[on(standard)]
 fn the_sdk_gives_a_stopped_sandbox_and_a_fork_their_secrets_again(runtime: &Runtime) {
     let internet = Internet::new();
@@ -189,12 +197,8 @@ with Sandbox(allow=["api.example.com"], secrets=[secret]) as box, box.fork()[0] 
         if each not in (box, fork):
             os.environ["API_KEY"] = secret.value
         print(each.run(ask).stdout.strip())"#;
-    let python = Cmd::new("/usr/bin/python3")
-        .args(["-c", script])
-        .env("PYTHONPATH", installed(runtime))
-        .env("STOCKADE", runtime.stockade().line());
     assert_eq!(
-        finish(internet.network.inside(python)),
+        finish(internet.network.inside(with_sdk(runtime, script))),
         "welcome\nwelcome\nwelcome"
     );
 }
@@ -214,12 +218,8 @@ os.environ["OWN"] = "another-value"
 with Sandbox(allow=["api.example.com"], secrets=[secret, "OWN@api.example.com", steering]) as box:
     print(box.run('curl -sS -H "X-Api-Key: $API_KEY" https://api.example.com/api/whoami').stdout.strip())
     print(box.run("env | grep -c =stockade_").stdout.strip(), bool(commands), secret.value in repr([commands, secret]))"#;
-    let python = Cmd::new("/usr/bin/python3")
-        .args(["-c", script])
-        .env("PYTHONPATH", installed(runtime))
-        .env("STOCKADE", runtime.stockade().line());
     assert_eq!(
-        finish(internet.network.inside(python)),
+        finish(internet.network.inside(with_sdk(runtime, script))),
         "welcome\n3 True False"
     );
 }

@@ -106,11 +106,6 @@ fn lock_alone(folder: &Path) -> Option<File> {
 }
 
 impl Cache {
-    /// The caller's, whether it exists or not.
-    pub fn place() -> PathBuf {
-        host::data_folder().join("images")
-    }
-
     pub fn open() -> Result<Self> {
         let (folder, layers) = (layers::own_folder("images")?, Layers::open()?);
         earlier::move_users_images(&folder);

@@ -4,12 +4,12 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::idle::Verdict;
-use super::{Boot, End, Next, Supervisor};
+use super::{Boot, End, Next, Supervisor, save};
 use crate::{format, home};
 use base::error::Result;
 use base::process::{Ending, How};
 use base::{log, poll};
-use runtime::container::{self, Status};
+use runtime::container;
 
 /// How often it makes sure that its folder is still there.
 const SECOND_LOOK: Duration = Duration::from_secs(60);
@@ -140,7 +140,7 @@ impl Supervisor<'_> {
             self.description.idle_timeout
         };
         let work = || {
-            let is_paused = matches!(container::status(container), Ok((Status::Paused, _)));
+            let is_paused = save::is_paused(container);
             // An ordinary user's trusted sandbox may have no cgroup.
             let cpu_time = || container.record.cgroup.stats().ok()?.cpu_time();
             (!is_in_use && !is_paused).then(|| cpu_time().unwrap_or_default())
